@@ -1,0 +1,117 @@
+/* The mcax command: takes out what every subcommand accepts, and runs the one that is named. */
+#include "tool.h"
+
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const struct command {
+    const char *name;
+    int (*run)(int argc, char **argv, const char *const *settings);
+    const char *summary;
+} commands[] = {
+    {"info", info_main, "List the components, parameters and counters"},
+    {"serve", serve_main, "Print a key to a file, and serve the file"},
+    {"fetch", fetch_main, "Read such a key from standard input, and copy the file"},
+    {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
+    {0},
+};
+
+static int print_help(void)
+{
+    puts("Usage: mcax [--mca NAME VALUE]... COMMAND [ARGUMENT]...\n"
+         "Move memory between processes.\n\n"
+         "Commands:");
+    for (const struct command *command = commands; command->name; command++)
+        printf("  %-7s%s\n", command->name, command->summary);
+    puts("\nOptions:\n"
+         "  --mca NAME VALUE  Set a parameter, before or after the command; 'mcax info --all' lists them\n"
+         "  -h, --help        Show this help or, after a command, its own\n"
+         "  --version         Show the version\n\n"
+         "Example:\n"
+         "  mcax serve FILE | mcax fetch COPY");
+    return TOOL_OK;
+}
+
+/*
+ * A closed standard stream would hand its number, and so our output, to the next file opened.
+ * Its stand-in is opened the wrong way round, so that using it still fails.
+ */
+static bool reserve_standard_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY) != fd)
+            return false;
+    return true;
+}
+
+/* Moves each `--mca NAME VALUE` that comes before any `--` from argv to `settings`, as "NAME=VALUE". */
+static int take_settings(int *argc, char **argv, char **settings)
+{
+    int kept = 1;
+    bool in_options = true;
+
+    for (int i = 1; i < *argc; i++) {
+        in_options = in_options && strcmp(argv[i], "--") != 0;
+        if (!in_options || (strcmp(argv[i], "--mca") != 0 && strcmp(argv[i], "-mca") != 0)) {
+            argv[kept++] = argv[i];
+            continue;
+        }
+        if (i + 2 >= *argc || strchr(argv[i + 1], '='))
+            return tool_bad_usage("--mca takes a name and a value as two words, as in '--mca btl smcuda'");
+
+        char *setting;
+        if (asprintf(&setting, "%s=%s", argv[i + 1], argv[i + 2]) < 0)
+            return tool_fail("out of memory");
+        *settings++ = setting;
+        i += 2;
+    }
+    argv[kept] = NULL;
+    *argc = kept;
+    return TOOL_OK;
+}
+
+static int run(int argc, char **argv, const char *const *settings)
+{
+    if (argc < 1)
+        return tool_bad_usage("name a command: info, serve, fetch or bench");
+    if (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0 || strcmp(argv[0], "help") == 0)
+        return print_help();
+    if (strcmp(argv[0], "--version") == 0) {
+        printf("mcax %s\n", mcax_version());
+        return TOOL_OK;
+    }
+    for (const struct command *command = commands; command->name; command++) {
+        if (strcmp(argv[0], command->name) == 0) {
+            tool_set_command(command->name);
+            return command->run(argc, argv, settings);
+        }
+    }
+    return tool_bad_usage("unknown %s '%s'", argv[0][0] == '-' ? "option" : "command", argv[0]);
+}
+
+int main(int argc, char **argv)
+{
+    /* Whole lines, since both ends of a pipeline write to one terminal. */
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    if (!reserve_standard_streams())
+        return tool_fail("cannot open /dev/null: %m");
+
+    char **settings = calloc((size_t)argc + 1, sizeof *settings);
+    if (!settings)
+        return tool_fail("out of memory");
+
+    int result = take_settings(&argc, argv, settings);
+    if (result == TOOL_OK)
+        result = run(argc - 1, argv + 1, (const char *const *)settings);
+    if (result == TOOL_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        result = tool_fail("cannot write to standard output: %m");
+
+    for (char **setting = settings; *setting; setting++)
+        free(*setting);
+    free(settings);
+    return result;
+}

@@ -1,0 +1,129 @@
+/* Messages, options, sizes and time, for every subcommand. */
+#include "tool.h"
+
+#include <locale.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <wchar.h>
+#include <wctype.h>
+
+enum { CLOSE_TIMEOUT_MS = 2000 };
+
+static char speaker[32] = "mcax";
+
+void tool_set_command(const char *command)
+{
+    snprintf(speaker, sizeof speaker, "mcax %s", command);
+}
+
+/* The user's locale says what is printable. It holds here only, so that it cannot change how settings are read. */
+static void put_escaped(const char *text, FILE *stream)
+{
+    locale_t users = newlocale(LC_CTYPE_MASK, "", (locale_t)0);
+    locale_t previous = uselocale(users);
+
+    for (size_t left = strlen(text); left > 0;) {
+        wchar_t character;
+        size_t length = mbrtowc(&character, text, left, &(mbstate_t){0});
+        if (length <= left && iswprint((wint_t)character)) {
+            fwrite(text, 1, length, stream);
+        } else {
+            length = 1;
+            fprintf(stream, "\\x%02x", (unsigned char)*text);
+        }
+        text += length;
+        left -= length;
+    }
+    uselocale(previous);
+    if (users)
+        freelocale(users);
+}
+
+__attribute__((format(printf, 2, 0))) static void say(bool point_to_help, const char *format, va_list arguments)
+{
+    char *text;
+    if (vasprintf(&text, format, arguments) < 0)
+        text = NULL;
+
+    flockfile(stderr);
+    fprintf(stderr, "%s: ", speaker);
+    put_escaped(text ? text : "out of memory", stderr);
+    if (point_to_help)
+        fprintf(stderr, "; see '%s --help'", speaker);
+    fputc('\n', stderr);
+    funlockfile(stderr);
+    free(text);
+}
+
+void tool_say(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    say(false, format, arguments);
+    va_end(arguments);
+}
+
+int tool_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    say(false, format, arguments);
+    va_end(arguments);
+    return TOOL_FAILED;
+}
+
+int tool_bad_usage(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    say(true, format, arguments);
+    va_end(arguments);
+    return TOOL_BAD_USAGE;
+}
+
+int tool_next_option(int argc, char **argv, const struct option *options)
+{
+    int first_unread = optind;
+    int option = getopt_long(argc, argv, ":h", options, NULL);
+    if (option != '?' && option != ':')
+        return option;
+
+    if (option == ':')
+        tool_bad_usage("option '%s' needs a value", argv[optind - 1]);
+    else if (optind > first_unread && strncmp(argv[optind - 1], "--", 2) == 0)
+        tool_bad_usage("unknown option '%s'", argv[optind - 1]);
+    else
+        tool_bad_usage("unknown option '-%c'", optopt);
+    return '?';
+}
+
+void tool_close(mcax_t *mcax)
+{
+    /* After a timeout the library may still use our buffers, and exiting is the way to take them back. */
+    if (mcax_close(mcax, CLOSE_TIMEOUT_MS) != MCAX_OK)
+        tool_say("%s", mcax_last_error());
+}
+
+double tool_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+struct size_text tool_size_text(double bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    size_t unit = 0;
+    for (; bytes >= 1024 && unit + 1 < sizeof units / sizeof *units; unit++)
+        bytes /= 1024;
+
+    struct size_text size;
+    int decimals = unit > 0 && bytes != (double)(int)bytes;
+    snprintf(size.text, sizeof size.text, "%.*f %s", decimals, bytes, units[unit]);
+    return size;
+}
