@@ -1,30 +1,73 @@
 ACLOCAL_AMFLAGS = -I m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/framework/include
-AM_CFLAGS = -std=c11 -Wall -Wextra -pthread
+# The three -f options take the indirection out of calls and thread-local variables on the send path.
+AM_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread \
+	-fno-plt -fno-semantic-interposition -ftls-model=initial-exec
+# Programs and plugins find libmcax from where they lie, so that an installed tree can be moved.
+AM_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
+PLUGIN_LINK = -module -avoid-version -shared -Wl,-z,now -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/..'
 
 plugindir = $(libdir)/mcax
-PLUGIN_LINK = -module -avoid-version -shared -Wl,-z,now -Wl,-z,defs
+pkgconfigdir = $(libdir)/pkgconfig
+
+include_HEADERS = framework/include/mcax.h
+pkginclude_HEADERS = framework/include/mcax/btl.h framework/include/mcax/component.h
+pkgconfig_DATA = mcax.pc
 
 lib_LTLIBRARIES = libmcax.la
 libmcax_la_SOURCES =
-libmcax_la_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework
+libmcax_la_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework -DMCAX_LIB_TO_ETC='"$(LIB_TO_ETC)"'
+libmcax_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS)
 libmcax_la_LIBADD = -lltdl -lxxhash
+# nodelete: thread destructors and fork handlers outlive dlclose.
+libmcax_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/framework/libmcax.map \
+	-Wl,-z,nodelete -Wl,-z,now -Wl,-z,defs -Wl,-Bsymbolic-functions
+EXTRA_libmcax_la_DEPENDENCIES = framework/libmcax.map
 
 bin_PROGRAMS =
 plugin_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
-EXTRA_DIST =
+EXTRA_DIST = framework/libmcax.map
 CLEANFILES =
 
 include framework/mca/Makefile.inc
 include framework/link/Makefile.inc
 include framework/core/Makefile.inc
 include framework/tools/Makefile.inc
+if WITH_SMCUDA
 include components/smcuda/Makefile.inc
+endif
 include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
 include tests/behaviour/Makefile.inc
 include tests/tools/Makefile.inc
+
+# ---- Tests ----
+
+# Tests use the uninstalled plugins, and read no parameter file of the user's.
+AM_TESTS_ENVIRONMENT = \
+	export MCAX_TEST_BUILDDIR='$(abs_builddir)' MCAX_TEST_SRCDIR='$(abs_srcdir)'; \
+	export MCAX_COMPONENT_PATH="$(BUILT_COMPONENT_PATH)"; \
+	export HOME='$(abs_builddir)/tests/home'; $(MKDIR_P) "$$HOME";
+
+clean-local:
+	rm -rf tests/home
+
+# ---- Installation ----
+
+# libtool links each plugin again as it installs it, against the installed libmcax. Naming the target through a
+# variable adds to Automake's rule instead of replacing it.
+install_plugins = install-pluginLTLIBRARIES
+$(install_plugins): install-libLTLIBRARIES
+
+# The .la files hold absolute paths, and nothing reads them. Without them libtool cannot uninstall.
+install-data-hook:
+	rm -f '$(DESTDIR)$(libdir)/libmcax.la'
+	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$${la##*/}"; done
+
+uninstall-local:
+	rm -f '$(DESTDIR)$(libdir)'/libmcax.so*
+	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$$(basename $$la .la).so"; done

@@ -1,13 +1,70 @@
 AC_INIT([mcax], [0.1.0])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
-AM_INIT_AUTOMAKE([foreign subdir-objects -Wall])
+AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall])
 AM_SILENT_RULES([yes])
+
+m4_pattern_forbid([^MCAX_(COMPONENT|REQUIRE|RELATIVE_PATH)$])
+m4_ifndef([LT_INIT], [m4_fatal([libtool is missing; install the Debian package libtool])])
+m4_ifndef([PKG_PROG_PKG_CONFIG], [m4_fatal([pkg-config is missing; install the Debian package pkgconf])])
 
 AC_PROG_CC
 AM_PROG_AR
-LT_INIT([disable-static dlopen])
-PKG_CHECK_MODULES([CHECK], [check])
+LT_INIT([disable-static])
+PKG_PROG_PKG_CONFIG
 
-AC_CONFIG_FILES([Makefile])
+# ---- Dependencies ----
+
+MCAX_REQUIRE([libltdl-dev], [ltdl.h], [ltdl], [lt_dlinit])
+MCAX_REQUIRE([libxxhash-dev], [xxhash.h], [xxhash], [XXH3_64bits])
+MCAX_REQUIRE([uthash-dev], [uthash.h])
+
+# Only `make check` expands these flags, so only it stops.
+PKG_CHECK_MODULES([CHECK], [check], [tests=yes],
+    [missing="the tests need Check; install the Debian package check, and configure again"
+     tests="no ($missing)"
+     CHECK_CFLAGS="\$(error $missing)"])
+
+# ---- Components ----
+
+MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
+    [AC_CHECK_FUNC([memfd_create], [], [missing="it needs Linux's memfd_create"])
+     AC_CHECK_FUNC([process_vm_readv], [], [missing="it needs Linux's process_vm_readv"])])
+
+# ---- Compiler ----
+
+AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
+AS_IF([test "$enable_werror" = yes], [AC_SUBST([WERROR_CFLAGS], [-Werror])])
+
+AC_ARG_ENABLE([lto], [AS_HELP_STRING([--disable-lto], [do not optimise across source files])])
+AS_IF([test "$enable_lto" != no],
+    [AC_MSG_CHECKING([whether $CC links with -flto=auto])
+     plain_CFLAGS=$CFLAGS
+     CFLAGS="$CFLAGS -flto=auto"
+     AC_LINK_IFELSE([AC_LANG_PROGRAM()], [enable_lto=yes LTO_CFLAGS=-flto=auto], [enable_lto=no])
+     CFLAGS=$plain_CFLAGS
+     AC_MSG_RESULT([$enable_lto])])
+AC_SUBST([LTO_CFLAGS])
+
+# ---- An installed tree that can be moved ----
+
+MCAX_RELATIVE_PATH([BIN_TO_LIB], [$bindir], [$libdir])
+MCAX_RELATIVE_PATH([LIB_TO_ETC], [$libdir], [$sysconfdir])
+MCAX_RELATIVE_PATH([LIB_TO_PREFIX], [$libdir], [$prefix])
+MCAX_RELATIVE_PATH([PREFIX_TO_LIB], [$prefix], [$libdir])
+MCAX_RELATIVE_PATH([PREFIX_TO_INCLUDE], [$prefix], [$includedir])
+
+# libtool writes libdir into every binary's run path, unless it believes that the loader searches there.
+LIBTOOL="LT_SYS_LIBRARY_PATH=':\$(libdir)' $LIBTOOL"
+
+AC_CONFIG_FILES([Makefile mcax.pc])
 AC_OUTPUT
+
+AS_ECHO(["
+mcax $PACKAGE_VERSION
+  prefix: $prefix
+  compiler: $CC $CFLAGS
+  link-time optimisation: $enable_lto
+  tests: $tests
+  components:$mcax_component_summary
+"])

@@ -1,0 +1,27 @@
+# MCAX_COMPONENT(NAME, DESCRIPTION, CHECKS)
+# ----------------------------------------
+# Declares components/NAME. CHECKS look for its dependencies, and set $missing to the reason if one is absent.
+# The component is then left out, or, under --with-NAME, configure fails. --without-NAME skips CHECKS.
+#
+# Defines the Automake conditional WITH_<NAME>, adds a line to $mcax_component_summary, and adds the folder of
+# the uninstalled plugin to BUILT_COMPONENT_PATH.
+AC_DEFUN([MCAX_COMPONENT], [
+    AC_ARG_WITH([$1], [AS_HELP_STRING([--with-$1], [$2 @<:@default: where it can be built@:>@])])
+    missing=
+    AS_CASE([$with_$1],
+        [no], [missing="--without-$1 was given"],
+        [yes | ""], [$3],
+        [AC_MSG_ERROR([--with-$1 takes no value; name unusual folders in PKG_CONFIG_PATH, CPPFLAGS or LDFLAGS])])
+
+    AS_IF([test -z "$missing"],
+        [outcome=yes
+         BUILT_COMPONENT_PATH="${BUILT_COMPONENT_PATH:+$BUILT_COMPONENT_PATH:}\$(abs_builddir)/components/$1/.libs"],
+        [test "$with_$1" = yes],
+        [AC_MSG_ERROR([--with-$1 was given, but $missing])],
+        [outcome="no ($missing)"])
+
+    mcax_component_summary="$mcax_component_summary
+    $1: $outcome"
+    AM_CONDITIONAL(m4_toupper([WITH_$1]), [test "$outcome" = yes])
+    AC_SUBST([BUILT_COMPONENT_PATH])
+])
