@@ -1,0 +1,8 @@
+/* What the library itself does with mcax_last_error, beyond mcax_fail. */
+#ifndef MCA_ERROR_H
+#define MCA_ERROR_H
+
+/* Replaces this thread's mcax_last_error, as when it was set aside during a call that has not failed after all. */
+void mca_error_set(const char *sentence);
+
+#endif

@@ -1,0 +1,269 @@
+/* Takes each component that a framework's selection allows through load, register, open and query. */
+#include "mca/error.h"
+#include "mca/internal.h"
+#include "mca/selection.h"
+
+#include <string.h>
+#include <utlist.h>
+
+/* Small enough that the priorities of two peers can be added. */
+enum { MAX_PRIORITY = 1000000 };
+
+/* One framework while it is being opened. */
+struct opening {
+    struct mca *mca;
+    const struct mca_framework *framework;
+    struct param *param; /* the selection's */
+    struct selection selection;
+    struct component *components; /* by name */
+};
+
+static mcax_status_t register_selection(struct opening *opening)
+{
+    const struct mca_framework *framework = opening->framework;
+    const mcax_param_t row = {
+        .name = framework->name, .type = MCAX_PARAM_STRING, .default_text = "", .level = 2, .help = framework->help};
+    const char *text = "";
+    mcax_status_t status = registry_add(opening->mca, &(mcax_component_info_t){.framework = framework->name}, &row,
+                                        &text, &opening->param);
+    if (status != MCAX_OK)
+        return status;
+
+    opening->param->info.type = "list";
+    opening->param->info.allowed = SELECTION_ALLOWED;
+    return selection_parse(text, &opening->selection) == MCAX_OK ? MCAX_OK : registry_refuse(opening->param, text);
+}
+
+static mcax_status_t register_priority(struct component *component, struct param **param)
+{
+    struct mca *mca = component->instance.mca;
+    mcax_component_info_t *info = &component->instance.info;
+    const mcax_param_t row = {
+        .name = "priority",
+        .type = MCAX_PARAM_INT,
+        .default_text = arena_printf(&mca->arena, "%d", component->descriptor.priority),
+        .min = -MAX_PRIORITY,
+        .max = MAX_PRIORITY,
+        .level = 3,
+        .help = "Among the components that can do the job, the one with the highest priority gets it.",
+    };
+    return registry_add(mca, info, &row, &info->priority, param);
+}
+
+static void close_component(struct component *component)
+{
+    if (component->is_open && component->descriptor.close)
+        component->descriptor.close(component->instance.module);
+    component->is_open = false;
+    component->instance.module = NULL;
+}
+
+static void set_aside(struct component *component, mcax_log_level_t level, const char *reason)
+{
+    struct mca *mca = component->instance.mca;
+    mcax_component_info_t *info = &component->instance.info;
+    info->unused_because = slice_copy(&mca->arena, slice_of(reason));
+    mcax_log(&mca->core, level, "skipping %s %s, %s: %s", info->framework, info->name, info->file, reason);
+    close_component(component);
+}
+
+static mcax_status_t open_and_query(struct component *component, const void *config, struct param *priority_param)
+{
+    const mcax_component_t *descriptor = &component->descriptor;
+    mcax_instance_t *instance = &component->instance;
+    int priority = instance->info.priority;
+
+    mca_error_set("");
+    mcax_status_t status = descriptor->open ? descriptor->open(instance, config, &instance->module) : MCAX_OK;
+    component->is_open = status == MCAX_OK;
+    if (status == MCAX_OK && descriptor->query)
+        status = descriptor->query(instance->module, &priority);
+    if (status != MCAX_OK)
+        return *mcax_last_error() ? status : mcax_fail(status, "it gave %s and no reason", mcax_status_name(status));
+
+    if (priority_param->is_default && priority != instance->info.priority) {
+        instance->info.priority = priority;
+        priority_param->info.value = arena_printf(&instance->mca->arena, "%d", priority);
+        priority_param->info.source = "component";
+    }
+    return MCAX_OK;
+}
+
+/* A component that cannot run here is set aside. Bad settings and exhaustion fail the context: they have a remedy. */
+static mcax_status_t start_component(struct component *component)
+{
+    mcax_instance_t *instance = &component->instance;
+    const mcax_component_info_t *info = &instance->info;
+    struct mca *mca = instance->mca;
+
+    mcax_status_t status = repository_load(component);
+    if (status == MCAX_NO_RESOURCE)
+        return mcax_fail(status, "cannot load %s: %s", info->file, mcax_last_error());
+    if (status != MCAX_OK) {
+        set_aside(component, status == MCAX_INVALID ? MCAX_LOG_WARNING : MCAX_LOG_INFO, mcax_last_error());
+        return MCAX_OK;
+    }
+
+    void *config = arena_alloc(&mca->arena, component->descriptor.config_size);
+    struct param *priority_param = NULL;
+    status = config ? register_priority(component, &priority_param) : arena_failure();
+    if (status == MCAX_OK)
+        status = registry_add_all(mca, info, component->descriptor.params, config);
+    if (status == MCAX_OK)
+        status = counters_add(instance, component->descriptor.counters);
+    if (status != MCAX_OK)
+        return status;
+
+    status = open_and_query(component, config, priority_param);
+    if (status == MCAX_INVALID || status == MCAX_NO_RESOURCE)
+        return mcax_fail(status, "cannot open %s %s: %s", info->framework, info->name, mcax_last_error());
+    if (status != MCAX_OK)
+        set_aside(component, MCAX_LOG_INFO, mcax_last_error());
+    return MCAX_OK;
+}
+
+/* The one of that name that loaded, or else the first; NULL if there is none. */
+static const struct component *find_component(const struct opening *opening, struct slice name)
+{
+    const struct component *first = NULL, *component;
+    DL_FOREACH(opening->components, component)
+        if (slice_is(name, component->instance.info.name) && (!first || component->is_loaded))
+            first = component;
+    return first;
+}
+
+/* Of several files with one name, the first that loads wins. Those after it are forgotten. */
+static mcax_status_t start_components(struct opening *opening, struct component **found)
+{
+    struct component *component, *next;
+    DL_FOREACH_SAFE(*found, component, next) {
+        if (component->framework != opening->framework)
+            continue;
+        DL_DELETE(*found, component);
+
+        const mcax_component_info_t *info = &component->instance.info;
+        const struct component *namesake = find_component(opening, slice_of(info->name));
+        bool is_allowed = selection_allows(opening->selection, info->name);
+        if (namesake && (namesake->is_loaded || !is_allowed)) {
+            mcax_log(&opening->mca->core, MCAX_LOG_INFO, "%s is hidden by %s", info->file,
+                     namesake->instance.info.file);
+            continue;
+        }
+
+        DL_APPEND(opening->components, component);
+        if (!is_allowed) {
+            set_aside(component, MCAX_LOG_INFO,
+                      arena_printf(&opening->mca->arena, "excluded by %s = \"%s\", from %s", info->framework,
+                                   opening->param->info.value, opening->param->info.source));
+            continue;
+        }
+        mcax_status_t status = start_component(component);
+        if (status != MCAX_OK)
+            return status;
+    }
+    return MCAX_OK;
+}
+
+static const char *list_choices(const struct opening *opening)
+{
+    const char *choices = opening->framework->built_in, *previous = "";
+    const struct component *component;
+    DL_FOREACH(opening->components, component) {
+        const char *name = component->instance.info.name;
+        if (strcmp(name, previous) != 0)
+            choices = choices ? arena_printf(&opening->mca->arena, "%s, %s", choices, name) : name;
+        previous = name;
+    }
+    return choices ? choices : "none";
+}
+
+/* What was asked for by name must be there, and run. */
+static mcax_status_t check_requests(const struct opening *opening)
+{
+    struct selection rest = opening->selection;
+    for (struct slice name; !rest.is_exclusive && selection_take(&rest, &name);) {
+        const struct component *component = find_component(opening, name);
+        const char *built_in = opening->framework->built_in;
+        if ((built_in && slice_is(name, built_in)) || (component && component->is_open))
+            continue;
+
+        const char *problem = "there is no such component";
+        if (component)
+            problem = arena_printf(&opening->mca->arena, "%s cannot %s: %s", component->instance.info.file,
+                                   component->is_loaded ? "run" : "load", component->instance.info.unused_because);
+        const mcax_param_info_t *param = &opening->param->info;
+        return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s; choices: %s; folders searched: %s",
+                         param->name, param->source, SLICE_ARGS(name), problem, list_choices(opening),
+                         repository_folders(opening->mca));
+    }
+    return MCAX_OK;
+}
+
+static int compare_priorities(const struct component *left, const struct component *right)
+{
+    int left_priority = left->instance.info.priority, right_priority = right->instance.info.priority;
+    return (left_priority < right_priority) - (left_priority > right_priority);
+}
+
+static void select_components(struct opening *opening)
+{
+    struct mca *mca = opening->mca;
+    const char *best = NULL;
+    struct component *component;
+    DL_SORT(opening->components, compare_priorities);
+    DL_FOREACH(opening->components, component) {
+        const mcax_component_info_t *info = &component->instance.info;
+        if (!component->is_open)
+            continue;
+        if (best && opening->framework->picks_one) {
+            set_aside(component, MCAX_LOG_INFO, arena_printf(&mca->arena, "%s comes first by priority", best));
+            continue;
+        }
+        best = info->name;
+        mcax_log(&mca->core, MCAX_LOG_INFO, "using %s %s, %s, at priority %d", info->framework, info->name, info->file,
+                 info->priority);
+    }
+}
+
+mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framework, struct component **found)
+{
+    struct opening opening = {.mca = mca, .framework = framework};
+    mcax_status_t status = register_selection(&opening);
+    if (status == MCAX_OK)
+        status = start_components(&opening, found);
+    if (status == MCAX_OK)
+        status = check_requests(&opening);
+    if (status == MCAX_OK)
+        select_components(&opening);
+
+    /* After a failure too, so that frameworks_close finds them. */
+    DL_CONCAT(mca->components, opening.components);
+    return status;
+}
+
+void frameworks_close(struct mca *mca)
+{
+    while (mca->components) {
+        struct component *last = mca->components->prev;
+        DL_DELETE(mca->components, last);
+        close_component(last);
+        repository_unload(last);
+    }
+}
+
+mcax_instance_t *mca_selected(struct mca *mca, const char *framework, size_t index)
+{
+    struct component *component;
+    DL_FOREACH(mca->components, component)
+        if (component->is_open && strcmp(component->framework->name, framework) == 0 && index-- == 0)
+            return &component->instance;
+    return NULL;
+}
+
+const mcax_component_info_t *mca_component_info(struct mca *mca, size_t index)
+{
+    const struct component *component = mca->components;
+    for (; component && index > 0; index--)
+        component = component->next;
+    return component ? &component->instance.info : NULL;
+}

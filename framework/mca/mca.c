@@ -1,0 +1,101 @@
+/* Opening and closing the whole, and the parameters that the architecture itself needs. */
+#include "mca/error.h"
+#include "mca/internal.h"
+#include "mca/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const mcax_param_t param_files = {
+    MCAX_PATHS_PARAM(struct mca_config, param_files), .default_text = "", .level = 2,
+    .help = "More parameter files. They outrank the user's and the site's, and the leftmost wins."};
+
+static const mcax_param_t params[] = {
+    {MCAX_INT_PARAM(struct mca_config, verbose), .default_text = "0", .min = -1, .max = 100, .level = 1,
+     .help = "What is logged on stderr: -1 nothing, 0 warnings, 1 the choices made and why, 2 detail, 3 everything."},
+    {MCAX_PATHS_PARAM(struct mca_config, component_path), .default_text = "", .level = 3,
+     .help = "Folders to search for plugins before the installed one. The first plugin of a name wins."},
+    {0},
+};
+
+static mcax_status_t read_sources(struct mca *mca, const char *const *settings)
+{
+    struct param *named = NULL;
+    mcax_status_t status = install_locate(&mca->arena, &mca->install);
+    if (status == MCAX_OK)
+        status = sources_read(&mca->sources, mca->install.etc, settings);
+    if (status == MCAX_OK)
+        status = registry_add(mca, &mca->core.info, &param_files, &mca->config, &named);
+    if (status != MCAX_OK)
+        return status;
+
+    status = sources_read_named(&mca->sources, mca->config.param_files);
+    if (status != MCAX_OK)
+        return mcax_fail(status, "%s; param_files is from %s", mcax_last_error(), named->info.source);
+    return MCAX_OK;
+}
+
+static mcax_status_t follow_plan(struct mca *mca, const struct mca_plan *plan)
+{
+    struct component *found = NULL;
+    mcax_status_t status = registry_add_all(mca, &mca->core.info, params, &mca->config);
+    if (status == MCAX_OK)
+        status = registry_add_all(mca, &mca->core.info, plan->params, plan->config);
+    if (status == MCAX_OK)
+        status = counters_add(&mca->core, plan->counters);
+    if (status == MCAX_OK)
+        status = repository_scan(mca, plan->frameworks, &found);
+    for (const struct mca_framework *framework = plan->frameworks; status == MCAX_OK && framework->name; framework++)
+        status = framework_open(mca, framework, &found);
+    return status == MCAX_OK ? spelling_check(mca, plan->frameworks) : status;
+}
+
+mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings, struct mca **opened)
+{
+    struct mca *mca = calloc(1, sizeof(*mca));
+    if (!mca)
+        return arena_failure();
+    mca->core.mca = mca;
+    mca->sources.arena = &mca->arena;
+
+    /* Components decline by failing, which must not cost the caller the reason of its own last failure. */
+    const char *earlier_error = slice_copy(&mca->arena, slice_of(mcax_last_error()));
+
+    mcax_status_t status = read_sources(mca, settings);
+    if (status == MCAX_OK)
+        status = follow_plan(mca, plan);
+    if (mca->arena.ran_out)
+        status = arena_failure();
+    if (status != MCAX_OK) {
+        mca_close(mca);
+        return status;
+    }
+    mca_error_set(earlier_error);
+    *opened = mca;
+    return MCAX_OK;
+}
+
+void mca_close(struct mca *mca)
+{
+    if (!mca)
+        return;
+
+    /* The caller may be unwinding from a failure, whose reason a component's `close` must not replace. */
+    char error[TEXT_MAX_SENTENCE] = {0};
+    memcpy(error, mcax_last_error(), strlen(mcax_last_error()));
+    frameworks_close(mca);
+    mca_error_set(error);
+
+    arena_free(&mca->arena);
+    free(mca);
+}
+
+mcax_instance_t *mca_core(struct mca *mca)
+{
+    return &mca->core;
+}
+
+const char *mca_param_file(struct mca *mca, size_t index)
+{
+    return sources_file(&mca->sources, index);
+}

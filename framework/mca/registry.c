@@ -1,0 +1,186 @@
+/* Declared parameters: each takes the highest of the settings that name it. */
+#include "mca/internal.h"
+#include "mca/text.h"
+#include "mca/value.h"
+
+#include <string.h>
+#include <utlist.h>
+
+const char *registry_full_name(struct mca *mca, const mcax_component_info_t *owner, const char *name)
+{
+    if (!owner->name)
+        return name;
+    return arena_printf(&mca->arena, "%s_%s_%s", owner->framework, owner->name, name);
+}
+
+struct param *registry_find(struct mca *mca, const char *name)
+{
+    struct slice wanted = slice_of(name);
+    struct param *param = mca->params;
+    while (param && !slice_is(wanted, param->info.name))
+        param = param->next;
+    return param;
+}
+
+static const char *row_fault(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
+                             const mcax_param_t *row, size_t config_size)
+{
+    size_t size = value_size(row->type);
+    if (size == 0 || (row->type == MCAX_PARAM_CHOICE && !row->choices))
+        return "has an unknown type, or no choices";
+    if (size > config_size || row->offset > config_size - size)
+        return "lies outside config_size";
+
+    bool is_taken = strcmp(row->name, "priority") == 0 || registry_find(mca, registry_full_name(mca, owner, row->name));
+    for (; table < row; table++)
+        is_taken |= slice_is(slice_of(table->name), row->name);
+    if (is_taken)
+        return "has a name that is taken";
+
+    struct value value;
+    if (!row->default_text || value_parse(&mca->arena, row, row->default_text, &value) != MCAX_OK)
+        return "has no valid default";
+    return NULL;
+}
+
+mcax_status_t registry_check(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
+                             size_t config_size)
+{
+    for (const mcax_param_t *row = table; row && row->name; row++) {
+        const char *fault = row_fault(mca, owner, table, row, config_size);
+        if (mca->arena.ran_out)
+            return arena_failure();
+        if (fault)
+            return mcax_fail(MCAX_INVALID, "its parameter %s %s", row->name, fault);
+    }
+    return MCAX_OK;
+}
+
+struct claim {
+    const struct setting *winner;
+    const struct setting *overruled; /* the best of the rest, if whoever made it may be surprised to lose */
+    const struct setting *outdated;  /* the highest that uses an old name */
+};
+
+static void keep_higher(const struct setting **best, const struct setting *setting)
+{
+    if (!*best || setting->rank >= (*best)->rank)
+        *best = setting;
+}
+
+static struct claim claim_settings(struct mca *mca, const char *name, const char *old_names)
+{
+    struct claim claim = {0};
+    const struct setting *users = NULL, *other_variable = NULL;
+    struct setting *setting;
+    DL_FOREACH(mca->sources.settings, setting) {
+        struct slice written = slice_of(setting->name);
+        bool is_outdated = old_names && text_list_find(old_names, written) >= 0;
+        if (!is_outdated && !slice_is(written, name))
+            continue;
+
+        setting->is_claimed = true;
+        if (is_outdated)
+            keep_higher(&claim.outdated, setting);
+        if (setting->rank == RANK_ENVIRONMENT && users && users->rank == RANK_ENVIRONMENT)
+            other_variable = users;
+        if (setting->rank != RANK_SITE_FILE && setting->rank != RANK_OVERRIDE_FILE)
+            keep_higher(&users, setting);
+        keep_higher(&claim.winner, setting);
+    }
+
+    /* The environment has no order that a user could know, so two spellings of one variable are a surprise too. */
+    if (claim.winner && claim.winner->rank == RANK_OVERRIDE_FILE)
+        claim.overruled = users;
+    else if (claim.winner && claim.winner->rank == RANK_ENVIRONMENT)
+        claim.overruled = other_variable;
+    return claim;
+}
+
+static void warn_of_surprises(struct mca *mca, const mcax_param_t *row, const struct param *param, struct claim claim)
+{
+    const mcax_param_info_t *info = &param->info;
+    if (claim.outdated)
+        mcax_log(&mca->core, MCAX_LOG_WARNING, "%s, from %s, is an old name; write %s", claim.outdated->name,
+                 sources_describe(&mca->sources, claim.outdated), info->name);
+
+    struct value lost;
+    if (claim.overruled && (value_parse(&mca->arena, row, claim.overruled->value, &lost) != MCAX_OK ||
+                            strcmp(lost.text, info->value) != 0))
+        mcax_log(&mca->core, MCAX_LOG_WARNING, "%s = \"%.200s\", from %s, is overridden by \"%.200s\", from %s",
+                 info->name, claim.overruled->value, sources_describe(&mca->sources, claim.overruled),
+                 claim.winner->value, info->source);
+}
+
+mcax_status_t registry_refuse(const struct param *param, const char *text)
+{
+    return mcax_fail(MCAX_INVALID, "%s = \"%.200s\", from %s, is %s; allowed: %s", param->info.name, text,
+                     param->info.source, mcax_last_error(), param->info.allowed);
+}
+
+mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *row, void *config,
+                           struct param **added)
+{
+    struct param *param = arena_alloc(&mca->arena, sizeof(*param));
+    if (!param)
+        return arena_failure();
+
+    const char *name = registry_full_name(mca, owner, row->name);
+    struct claim claim = claim_settings(mca, name, row->old_names);
+    param->is_default = !claim.winner;
+    param->info = (mcax_param_info_t){
+        .name = name,
+        .framework = owner->framework,
+        .component = owner->name,
+        .type = value_type_name(row->type),
+        .allowed = value_allowed(&mca->arena, row),
+        .default_text = row->default_text ? row->default_text : "",
+        .help = row->help ? row->help : "",
+        .source = sources_describe(&mca->sources, claim.winner),
+        .level = row->level >= 1 && row->level <= 9 ? row->level : 9,
+    };
+
+    const char *text = claim.winner ? claim.winner->value : param->info.default_text;
+    struct value value;
+    mcax_status_t status = value_parse(&mca->arena, row, text, &value);
+    if (status != MCAX_OK)
+        return status == MCAX_INVALID ? registry_refuse(param, text) : status;
+
+    memcpy((char *)config + row->offset, &value.field, value_size(row->type));
+    param->info.value = value.text;
+    DL_APPEND(mca->params, param);
+    warn_of_surprises(mca, row, param, claim);
+    if (claim.winner)
+        mcax_log(&mca->core, MCAX_LOG_DEBUG, "%s = \"%s\", from %s", name, value.text, param->info.source);
+    if (added)
+        *added = param;
+    return MCAX_OK;
+}
+
+mcax_status_t registry_add_all(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
+                               void *config)
+{
+    mcax_status_t status = MCAX_OK;
+    for (const mcax_param_t *row = table; status == MCAX_OK && row && row->name; row++)
+        status = registry_add(mca, owner, row, config, NULL);
+    return status;
+}
+
+mcax_status_t mca_get_param(struct mca *mca, const char *name, const char **value)
+{
+    if (!name || !value)
+        return mcax_fail(MCAX_INVALID, "mcax_get_param needs a name and a place for the value");
+    const struct param *param = registry_find(mca, name);
+    if (!param)
+        return mcax_fail(MCAX_INVALID, "there is no parameter \"%.200s\"; `mcax info --all` lists them", name);
+    *value = param->info.value;
+    return MCAX_OK;
+}
+
+const mcax_param_info_t *mca_param_info(struct mca *mca, size_t index)
+{
+    const struct param *param = mca->params;
+    for (; param && index > 0; index--)
+        param = param->next;
+    return param ? &param->info : NULL;
+}

@@ -1,0 +1,221 @@
+#include "mca/value.h"
+#include "mca/number.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SECOND UINT64_C(1000000000)
+
+static const struct unit counts[] = {{"", "", 1}, {"k", "", 1 << 10}, {"m", "", 1 << 20}, {"g", "", 1 << 30}, {0}};
+
+static const struct unit sizes[] = {
+    {"", "b,byte,bytes", 1},
+    {"k", "kb,ki,kib", UINT64_C(1) << 10},
+    {"m", "mb,mi,mib", UINT64_C(1) << 20},
+    {"g", "gb,gi,gib", UINT64_C(1) << 30},
+    {"t", "tb,ti,tib", UINT64_C(1) << 40},
+    {0},
+};
+
+static const struct unit durations[] = {
+    {"ns", "nsec", 1},
+    {"us", "usec,\u00b5s,\u03bcs", SECOND / 1000000},
+    {"ms", "msec", SECOND / 1000},
+    {"s", "sec,secs,second,seconds", SECOND},
+    {"min", "mins,minute,minutes", 60 * SECOND},
+    {"h", "hour,hours", 3600 * SECOND},
+    {0},
+};
+
+static const struct type {
+    const char *name;
+    size_t size;
+    const char *allowed;
+    /* The rest is for numbers. */
+    const struct unit *units;
+    uint64_t bare_scale, max;
+    const char *examples;
+} types[] = {
+    [MCAX_PARAM_BOOL] = {"bool", sizeof(bool), .allowed = "true or false"},
+    [MCAX_PARAM_INT] = {"int", sizeof(int), "a whole number", counts, 1, INT_MAX, ""},
+    [MCAX_PARAM_SIZE] = {"size", sizeof(size_t), "a size", sizes, 1, SIZE_MAX, ", in bytes or with k, m, g or t"},
+    [MCAX_PARAM_DURATION] = {"duration", sizeof(int64_t), "a duration", durations, SECOND, INT64_MAX,
+                             ", in seconds or with ns, us, ms, s, min or h"},
+    [MCAX_PARAM_CHOICE] = {"choice", sizeof(int), .allowed = "one of"},
+    [MCAX_PARAM_STRING] = {"string", sizeof(char *), .allowed = "any text"},
+    [MCAX_PARAM_PATH] = {"path", sizeof(char *), .allowed = "a path"},
+    [MCAX_PARAM_PATHS] = {"paths", sizeof(char **), .allowed = "paths with ':' or ',' between"},
+};
+
+size_t value_size(mcax_param_type_t type)
+{
+    return (size_t)type < sizeof(types) / sizeof(types[0]) ? types[type].size : 0;
+}
+
+const char *value_type_name(mcax_param_type_t type)
+{
+    return types[type].name;
+}
+
+static const char *format_bound(struct arena *arena, const mcax_param_t *param, int64_t bound)
+{
+    if (param->type == MCAX_PARAM_INT || bound < 0)
+        return arena_printf(arena, "%" PRId64, bound);
+    return number_format(arena, (uint64_t)bound, types[param->type].units);
+}
+
+const char *value_allowed(struct arena *arena, const mcax_param_t *param)
+{
+    const struct type *type = &types[param->type];
+    if (param->type == MCAX_PARAM_CHOICE)
+        return arena_printf(arena, "%s %s", type->allowed, param->choices);
+    if (!type->units)
+        return type->allowed;
+
+    const char *min = format_bound(arena, param, param->min);
+    int64_t max = param->max == 0 && param->type == MCAX_PARAM_INT ? INT_MAX : param->max;
+    if (max == 0)
+        return arena_printf(arena, "%s of %s or more%s", type->allowed, min, type->examples);
+    return arena_printf(arena, "%s from %s to %s%s", type->allowed, min, format_bound(arena, param, max),
+                        type->examples);
+}
+
+static int compare(struct number number, int64_t bound)
+{
+    if (number.is_negative != (bound < 0))
+        return number.is_negative ? -1 : 1;
+    uint64_t magnitude = bound < 0 ? -(uint64_t)bound : (uint64_t)bound;
+    int order = (number.magnitude > magnitude) - (number.magnitude < magnitude);
+    return number.is_negative ? -order : order;
+}
+
+static bool is_in_range(const mcax_param_t *param, struct number number)
+{
+    if (number.is_negative ? param->type != MCAX_PARAM_INT || compare(number, INT_MIN) < 0
+                           : number.magnitude > types[param->type].max)
+        return false;
+    return compare(number, param->min) >= 0 && (param->max == 0 || compare(number, param->max) <= 0);
+}
+
+static mcax_status_t parse_number(struct arena *arena, const mcax_param_t *param, struct slice text,
+                                  struct value *value)
+{
+    const struct type *type = &types[param->type];
+    struct number number;
+    const char *problem = number_parse(text, type->units, type->bare_scale, &number);
+    if (problem || !is_in_range(param, number))
+        return mcax_fail(MCAX_INVALID, "%s", problem ? problem : "out of range");
+
+    if (param->type == MCAX_PARAM_INT) {
+        value->field.integer = (int)(number.is_negative ? -(int64_t)number.magnitude : (int64_t)number.magnitude);
+        value->text = arena_printf(arena, "%d", value->field.integer);
+    } else if (param->type == MCAX_PARAM_SIZE) {
+        value->field.size = (size_t)number.magnitude;
+        value->text = arena_printf(arena, "%zu", value->field.size);
+    } else {
+        value->field.nanoseconds = (int64_t)number.magnitude;
+        value->text = number_format(arena, number.magnitude, durations);
+    }
+    return MCAX_OK;
+}
+
+static mcax_status_t parse_bool(struct slice text, struct value *value)
+{
+    value->field.boolean = text_list_find("true,on,yes,enabled,enable,t,y,1", text) >= 0;
+    if (!value->field.boolean && text_list_find("false,off,no,disabled,disable,f,n,0", text) < 0)
+        return mcax_fail(MCAX_INVALID, "neither on nor off");
+    value->text = value->field.boolean ? "true" : "false";
+    return MCAX_OK;
+}
+
+static mcax_status_t parse_choice(struct arena *arena, const char *choices, struct slice text, struct value *value)
+{
+    value->field.integer = text_list_find(choices, text);
+    if (value->field.integer < 0)
+        return mcax_fail(MCAX_INVALID, "not among the choices");
+
+    struct slice rest = slice_of(choices), choice = rest;
+    for (int i = 0; i <= value->field.integer; i++)
+        slice_take_item(&rest, ",", &choice);
+    value->text = slice_copy(arena, choice);
+    return MCAX_OK;
+}
+
+/* As in a shell, ~ is $HOME, or without that the account's own folder. */
+static mcax_status_t expand_path(struct arena *arena, struct slice path, const char **expanded)
+{
+    struct slice rest = path;
+    if (!slice_take(&rest, "~") || (!slice_is_empty(rest) && *rest.start != '/')) {
+        *expanded = slice_copy(arena, path);
+        return MCAX_OK;
+    }
+
+    const char *home = getenv("HOME");
+    struct passwd account, *found = NULL;
+    char strings[4096];
+    if (!home || !*home) {
+        if (getpwuid_r(getuid(), &account, strings, sizeof(strings), &found) != 0 || !found)
+            return mcax_fail(MCAX_INVALID, "relative to ~, but HOME is not set");
+        home = account.pw_dir;
+    }
+    *expanded = arena_printf(arena, "%s%.*s", home, SLICE_ARGS(rest));
+    return MCAX_OK;
+}
+
+static mcax_status_t parse_paths(struct arena *arena, struct slice text, struct value *value)
+{
+    const char **paths = arena_alloc(arena, (slice_length(text) / 2 + 2) * sizeof(*paths));
+    if (!paths)
+        return arena_failure();
+
+    size_t count = 0, length = 0;
+    for (struct slice path; slice_take_item(&text, ":,", &path); count++) {
+        mcax_status_t status = expand_path(arena, path, &paths[count]);
+        if (status != MCAX_OK)
+            return status;
+        length += strlen(paths[count]) + 1;
+    }
+
+    char *joined = arena_alloc(arena, length + 1), *end = joined;
+    if (!joined)
+        return arena_failure();
+    for (size_t i = 0; i < count; i++)
+        end = stpcpy(stpcpy(end, i > 0 ? ":" : ""), paths[i]);
+    *value = (struct value){.field.paths = paths, .text = joined};
+    return MCAX_OK;
+}
+
+mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const char *text, struct value *value)
+{
+    struct slice trimmed = slice_trim(slice_of(text));
+    mcax_status_t status = MCAX_OK;
+    *value = (struct value){.field.string = text, .text = text};
+
+    switch (param->type) {
+    case MCAX_PARAM_BOOL:
+        status = parse_bool(trimmed, value);
+        break;
+    case MCAX_PARAM_INT:
+    case MCAX_PARAM_SIZE:
+    case MCAX_PARAM_DURATION:
+        status = parse_number(arena, param, trimmed, value);
+        break;
+    case MCAX_PARAM_CHOICE:
+        status = parse_choice(arena, param->choices, trimmed, value);
+        break;
+    case MCAX_PARAM_STRING:
+        break;
+    case MCAX_PARAM_PATH:
+        status = expand_path(arena, slice_of(text), &value->field.string);
+        value->text = value->field.string;
+        break;
+    case MCAX_PARAM_PATHS:
+        status = parse_paths(arena, trimmed, value);
+        break;
+    }
+    return arena->ran_out ? arena_failure() : status;
+}
