@@ -1,0 +1,133 @@
+/*
+ * The text is a prefix, 64-bit words in hexadecimal, the socket folder's bytes in hexadecimal, and a checksum of all
+ * that text. The prefix, the first word (the wire version) and the checksum keep their places in every version.
+ */
+#include "link/address.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, MAX_TEXT = 4096 };
+enum { ADDRESS_WORDS = 3, KEY_WORDS = 5 };
+
+struct form {
+    const char *prefix, *noun, *source;
+    size_t words;
+};
+
+static const struct form address_form = {"mcax-a-", "address", "mcax_address", ADDRESS_WORDS};
+static const struct form key_form = {"mcax-k-", "key", "mcax_region_key", KEY_WORDS};
+
+static const char digits[] = "0123456789abcdef";
+static const char white_space[] = " \t\n\v\f\r";
+
+static char *put_hex(char *text, uint64_t value, size_t count)
+{
+    for (size_t i = count; i-- > 0; value >>= 4)
+        text[i] = digits[value & 15];
+    return text + count;
+}
+
+/* The text is known to be digits. */
+static uint64_t take_hex(const char **text, size_t count)
+{
+    uint64_t value = 0;
+    for (; count > 0; count--, ++*text)
+        value = value << 4 | (uint64_t)(**text <= '9' ? **text - '0' : **text - 'a' + 10);
+    return value;
+}
+
+static size_t fixed_length(size_t words)
+{
+    return PREFIX_LENGTH + VERSION_DIGITS + (words + 1) * WORD_DIGITS;
+}
+
+static char *format(const struct form *form, const struct key *key)
+{
+    const struct address *owner = &key->owner;
+    const uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
+    char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * strlen(owner->socket_dir) + 1);
+    if (!text)
+        return NULL;
+
+    char *end = put_hex(stpcpy(text, form->prefix), WIRE_VERSION, VERSION_DIGITS);
+    for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
+        end = put_hex(end, words[i], WORD_DIGITS);
+    for (const char *byte = owner->socket_dir; *byte; byte++)
+        end = put_hex(end, (unsigned char)*byte, BYTE_DIGITS);
+    *put_hex(end, XXH3_64bits(text, (size_t)(end - text)), WORD_DIGITS) = '\0';
+    return text;
+}
+
+/* Returns the length without trailing white space, or 0 unless the text is whole. */
+static size_t intact_length(const struct form *form, const char *text)
+{
+    if (strnlen(text, MAX_TEXT) == MAX_TEXT || strncmp(text, form->prefix, PREFIX_LENGTH) != 0)
+        return 0;
+    size_t length = PREFIX_LENGTH + strspn(text + PREFIX_LENGTH, digits);
+    if (length < fixed_length(0) || text[length + strspn(text + length, white_space)] != '\0')
+        return 0;
+    const char *checksum = text + length - WORD_DIGITS;
+    return take_hex(&checksum, WORD_DIGITS) == XXH3_64bits(text, length - WORD_DIGITS) ? length : 0;
+}
+
+static mcax_status_t refuse(const struct form *form, const char *problem)
+{
+    return mcax_fail(MCAX_INVALID, "the %s %s; pass on what %s gave, whole and unchanged", form->noun, problem,
+                     form->source);
+}
+
+static mcax_status_t parse(const struct form *form, const struct form *other, const char *text, struct key *key)
+{
+    text = text ? text + strspn(text, white_space) : "";
+    if (!*text)
+        return refuse(form, "is empty");
+    size_t length = intact_length(form, text);
+    if (length == 0 && intact_length(other, text) > 0)
+        return refuse(form, form == &key_form ? "is a context's address" : "is a region's key");
+    if (length == 0)
+        return refuse(form, "is damaged, cut short or not from mcax");
+
+    text += PREFIX_LENGTH;
+    unsigned version = (unsigned)take_hex(&text, VERSION_DIGITS);
+    if (version != WIRE_VERSION)
+        return mcax_fail(MCAX_UNREACHABLE,
+                         "the %s is from an mcax of wire version %u, and this one has wire version %d; run the same "
+                         "release on both sides",
+                         form->noun, version, WIRE_VERSION);
+    size_t fixed = fixed_length(form->words);
+    if (length < fixed || (length - fixed) % BYTE_DIGITS != 0 || (length - fixed) / BYTE_DIGITS > MAX_SOCKET_DIR)
+        return refuse(form, "has the wrong length");
+
+    uint64_t words[KEY_WORDS] = {0};
+    for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
+        words[i] = take_hex(&text, WORD_DIGITS);
+    *key = (struct key){{.context = words[0], .secret = {words[1], words[2]}}, words[3], words[4]};
+    for (size_t i = 0; i < (length - fixed) / BYTE_DIGITS; i++)
+        key->owner.socket_dir[i] = (char)take_hex(&text, BYTE_DIGITS);
+    return MCAX_OK;
+}
+
+char *address_format(const struct address *address)
+{
+    return format(&address_form, &(struct key){.owner = *address});
+}
+
+char *key_format(const struct key *key)
+{
+    return format(&key_form, key);
+}
+
+mcax_status_t address_parse(const char *text, struct address *address)
+{
+    struct key key = {0};
+    mcax_status_t status = parse(&address_form, &key_form, text, &key);
+    *address = key.owner;
+    return status;
+}
+
+mcax_status_t key_parse(const char *text, struct key *key)
+{
+    return parse(&key_form, &address_form, text, key);
+}

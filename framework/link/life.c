@@ -1,0 +1,45 @@
+#include "link/life.h"
+
+#include "link/fork.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { TOKEN_SIZE = 1 }; /* never touched, so the file stays empty */
+
+mcax_status_t life_offer(struct life *life, int *fd)
+{
+    life_release(life);
+    *fd = memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0)
+        return mcax_fail_errno("cannot create a connection's shared memory");
+    life->ours = private_map(*fd, 0, TOKEN_SIZE);
+    if (life->ours)
+        return MCAX_OK;
+
+    mcax_status_t status = mcax_fail_errno("cannot map a connection's shared memory");
+    close(*fd);
+    return status;
+}
+
+void life_release(struct life *life)
+{
+    if (life->ours)
+        munmap(life->ours, TOKEN_SIZE);
+    life->ours = NULL;
+}
+
+bool life_goes_on(const struct life *life)
+{
+    return life->theirs >= 0 && fcntl(life->theirs, F_ADD_SEALS, F_SEAL_WRITE) < 0 && errno == EBUSY;
+}
+
+void life_close(struct life *life)
+{
+    life_release(life);
+    if (life->theirs >= 0)
+        close(life->theirs);
+    life->theirs = -1;
+}

@@ -1,0 +1,100 @@
+#include "link/socket.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { SOCKET_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC };
+
+struct name {
+    struct sockaddr_un address;
+    socklen_t length;
+};
+
+static struct name name_in(const char *dir, uint64_t context)
+{
+    struct name name = {.address.sun_family = AF_UNIX};
+    int length = snprintf(name.address.sun_path, sizeof name.address.sun_path, "%.*s%cmcax-%016" PRIx64, MAX_SOCKET_DIR,
+                          dir, *dir ? '/' : '\0', context);
+    name.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + (size_t)length);
+    return name;
+}
+
+static bool create(struct private_fd *file)
+{
+    private_fd_prepare();
+    return private_fd_adopt(file, socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0));
+}
+
+/* A folder has permissions of its own. An abstract name has none, so it joins only one user's processes and root's. */
+static int identify(const char *dir, int fd, int *pid)
+{
+    struct ucred peer;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0)
+        return errno;
+    *pid = peer.pid;
+    uid_t user = geteuid();
+    return *dir || peer.uid == user || peer.uid == 0 || user == 0 ? 0 : EPERM;
+}
+
+mcax_status_t socket_listen(const struct address *address, struct private_fd *socket)
+{
+    struct name name = name_in(address->socket_dir, address->context);
+    if (!create(socket))
+        return mcax_fail_errno("cannot create a Unix socket");
+    if (bind(socket->fd, (struct sockaddr *)&name.address, name.length) == 0 && listen(socket->fd, SOMAXCONN) == 0)
+        return MCAX_OK;
+
+    mcax_status_t status = *address->socket_dir
+                               ? mcax_fail_errno("link_socket_dir must name a folder that can hold a socket, but "
+                                                 "%s cannot",
+                                                 address->socket_dir)
+                               : mcax_fail_errno("cannot listen on an abstract Unix socket (link_socket_dir names a "
+                                                 "folder to use instead)");
+    socket_stop_listening(address, socket);
+    return status;
+}
+
+void socket_stop_listening(const struct address *address, struct private_fd *socket)
+{
+    struct name name = name_in(address->socket_dir, address->context);
+    if (*address->socket_dir)
+        unlink(name.address.sun_path);
+    private_fd_close(socket);
+}
+
+static int dial_in(const char *dir, uint64_t context, struct private_fd *socket, int *pid)
+{
+    struct name name = name_in(dir, context);
+    if (!create(socket))
+        return errno;
+    int error = connect(socket->fd, (struct sockaddr *)&name.address, name.length) < 0 ? errno : 0;
+    if (error == 0)
+        error = identify(dir, socket->fd, pid);
+    if (error != 0)
+        private_fd_close(socket);
+    return error;
+}
+
+int socket_dial(const struct address *address, const char *own_dir, struct private_fd *socket, int *pid)
+{
+    int error = ENOENT;
+    if (*address->socket_dir && *own_dir)
+        error = dial_in(own_dir, address->context, socket, pid);
+    return error == ENOENT ? dial_in(address->socket_dir, address->context, socket, pid) : error;
+}
+
+int socket_accept(const struct address *address, int listener, struct private_fd *socket, int *pid)
+{
+    private_fd_prepare();
+    if (!private_fd_adopt(socket, accept4(listener, NULL, NULL, SOCKET_FLAGS)))
+        return errno;
+    int error = identify(address->socket_dir, socket->fd, pid);
+    if (error != 0)
+        private_fd_close(socket);
+    return error;
+}
