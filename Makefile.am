@@ -30,7 +30,8 @@ plugin_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
-EXTRA_DIST = framework/libmcax.map
+EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore contrib/check contrib/lib contrib/quickstart docs \
+	framework/libmcax.map tests/install
 CLEANFILES =
 
 include framework/mca/Makefile.inc
@@ -52,6 +53,9 @@ AM_TESTS_ENVIRONMENT = \
 	export MCAX_TEST_BUILDDIR='$(abs_builddir)' MCAX_TEST_SRCDIR='$(abs_srcdir)'; \
 	export MCAX_COMPONENT_PATH="$(BUILT_COMPONENT_PATH)"; \
 	export HOME='$(abs_builddir)/tests/home'; $(MKDIR_P) "$$HOME";
+
+.PHONY: check-programs
+check-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)
 
 clean-local:
 	rm -rf tests/home

@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# What contrib/check and contrib/quickstart share: packages, a place to build, and configure.
+
+root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev)
+
+die() {
+    printf '%s: %s\n' "${0##*/}" "$*" >&2
+    exit 1
+}
+
+# quietly COMMAND...: shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) && return
+    printf '%s\n' "$output" >&2
+    return 1
+}
+
+# install_packages [PACKAGE...]: installs those that are missing, and what the build needs.
+install_packages() {
+    local package missing=() as_root=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "This is not Debian. Going on as if it had its own versions of: ${build_packages[*]} $*"
+        return
+    fi
+    for package in "${build_packages[@]}" "$@"; do
+        [[ $(dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null) == *" installed"* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+
+    echo "Installing ${missing[*]}"
+    if [[ $(id -u) != 0 ]]; then
+        command -v sudo >/dev/null || die "there is no sudo; as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    # One dead source fails the update, but seldom holds what is needed here.
+    "${as_root[@]}" apt-get -qq update || true
+    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install --yes --no-install-recommends "${missing[@]}"
+}
+
+# prepare_work NAME: sets $work to a folder to build in, $src to the sources and $scratch to a folder that is removed
+# at exit. Autotools refuse paths with spaces or the shell's special characters, so a checkout at such a path is
+# reached through a link and built in $scratch.
+prepare_work() {
+    local plain='^/[A-Za-z0-9/._+-]*$' temporary=${TMPDIR:-/tmp}
+    [[ $temporary =~ $plain ]] || temporary=/tmp
+    scratch=$(mktemp -d "$temporary/mcax.XXXXXX") || return
+    trap 'rm -rf "$scratch"' EXIT
+    if [[ $root =~ $plain ]]; then
+        src=$root work=$root/build/$1
+    else
+        src=$scratch/src work=$scratch/$1
+        ln -s "$root" "$src"
+    fi
+    mkdir -p "$work"
+}
+
+# configure_in FOLDER [ARGUMENT...]: configures there and stays there. What the same arguments built before is kept.
+configure_in() {
+    local folder=$1
+    shift
+    [[ $(cat "$folder/arguments" 2>/dev/null) == "$src $*" ]] || rm -rf "$folder"
+    mkdir -p "$folder" && cd "$folder" && echo "$src $*" >arguments && "$src/configure" --quiet "$@"
+}

@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# Counts tests for contrib/check. Each function prints "PASSED FAILED SKIPPED".
+
+# tally_program NAME: a test that Automake ran, from NAME.log and NAME.trs. A Check program counts as its cases, and
+# any other as one. A program that crashed or never ran has at least one failure, whatever it printed.
+tally_program() {
+    local result
+    result=$(sed -n 's/^:global-test-result: *//p' "$1.trs" 2>/dev/null) || result=
+    { cat "$1.log" 2>/dev/null || true; } | awk -v result="$result" -F '[ ,]+' '
+        /^[0-9]+%: Checks: [0-9]+, Failures: [0-9]+, Errors: [0-9]+$/ {
+            is_check = 1
+            passed += $3 - $5 - $7
+            failed += $5 + $7
+        }
+        END {
+            if (result == "SKIP")
+                skipped = 1
+            else if (result != "PASS" && !failed)
+                failed = 1
+            else if (!is_check)
+                passed = 1
+            print passed + 0, failed + 0, skipped + 0
+        }'
+}
+
+# tally_tap: TAP on standard input. Tests that were planned but never reported have failed.
+tally_tap() {
+    awk '
+        /^1\.\.[0-9]+$/      { planned = substr($0, 4) }
+        /^ok .* # skip/      { skipped++; next }
+        /^ok /               { passed++ }
+        END                  { print passed + 0, planned ? planned - passed - skipped : 1, skipped + 0 }'
+}
+
+# tally_sum: the sum of such lines on standard input.
+tally_sum() {
+    awk '{ passed += $1; failed += $2; skipped += $3 } END { print passed + 0, failed + 0, skipped + 0 }'
+}

@@ -1,0 +1,37 @@
+#!/usr/bin/env bats
+# contrib/quickstart, in a copy of the sources that has never been built.
+
+bats_require_minimum_version 1.5.0
+
+setup() {
+    cd "$BATS_TEST_TMPDIR" || return
+}
+
+copy_sources() {
+    mkdir "$1"
+    sed 's|^/|./|; s|/$||' "$MCAX_TEST_SRCDIR/.gitignore" >ignored
+    tar -C "$MCAX_TEST_SRCDIR" --exclude-from=ignored --exclude=./.git -c . | tar -C "$1" -x
+    [[ ! -e $1/configure ]]
+}
+
+@test "quickstart builds, moves a large file, runs the benchmark and leaves a tool that works" {
+    copy_sources mcax
+    run -0 mcax/contrib/quickstart
+    [[ $output == *"The copy is identical."*"mcax bench --quick"*smcuda:* ]]
+    mcax/build/mcax/bin/mcax info
+}
+
+@test "quickstart works with spaces in the checkout's path and in the file's" {
+    copy_sources "my sources"
+    seq 100000 >"my file"
+    run -0 "my sources/contrib/quickstart" "my file"
+    [[ $output == *'my\ file | mcax fetch'*"The copy is identical."* ]]
+    "my sources/build/mcax/bin/mcax" info
+}
+
+@test "quickstart refuses what is not a file before it builds" {
+    for file in absent .; do
+        run -1 "$MCAX_TEST_SRCDIR/contrib/quickstart" "$file"
+        [[ $output == "quickstart: '$file' is not a file that can be read" ]]
+    done
+}
