@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 #include <wchar.h>
 #include <wctype.h>
 
@@ -101,11 +102,21 @@ int tool_next_option(int argc, char **argv, const struct option *options)
     return '?';
 }
 
-void tool_close(mcax_t *mcax)
+int tool_help_or_bad_option(int option, const char *help)
 {
-    /* After a timeout the library may still use our buffers, and exiting is the way to take them back. */
-    if (mcax_close(mcax, CLOSE_TIMEOUT_MS) != MCAX_OK)
-        tool_say("%s", mcax_last_error());
+    if (option != 'h')
+        return TOOL_BAD_USAGE;
+    puts(help);
+    return TOOL_OK;
+}
+
+void tool_close(mcax_t *mcax, int result)
+{
+    /* After a timeout the library may still use our buffers, so the caller must not go on to free them. */
+    if (mcax_close(mcax, CLOSE_TIMEOUT_MS) != MCAX_OK) {
+        fflush(stdout);
+        _exit(result);
+    }
 }
 
 double tool_now(void)

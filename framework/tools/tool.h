@@ -27,9 +27,11 @@ __attribute__((format(printf, 1, 2))) int tool_bad_usage(const char *format, ...
 
 /* getopt_long for long options and -h. It returns '?' once it has reported a bad one. */
 int tool_next_option(int argc, char **argv, const struct option *options);
+/* The exit status for an option that is 'h', which prints `help`, or '?'. */
+int tool_help_or_bad_option(int option, const char *help);
 
-/* Closes a context, without letting a stopped peer keep the command from ending. */
-void tool_close(mcax_t *mcax);
+/* Closes a context. If a stopped peer holds that up, the process exits with `result` instead. */
+void tool_close(mcax_t *mcax, int result);
 
 /* Seconds on a clock that only goes forward. */
 double tool_now(void);

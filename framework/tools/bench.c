@@ -1,0 +1,65 @@
+/* mcax bench: reads the options, and runs the chosen groups of cases. */
+#include "bench.h"
+#include "tool.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static int print_help(void)
+{
+    puts("Usage: mcax bench [--quick] [--tsv] [GROUP]...\n"
+         "Start a second process, measure transfers between the two, and check the data.\n\n"
+         "  --quick  Take a few seconds, with fewer sizes and shorter timings\n"
+         "  --tsv    Print tab-separated values, with sizes in bytes\n\n"
+         "Groups, all of which run if none is named:");
+    for (const struct bench_group *group = bench_groups; group->name; group++)
+        printf("  %-11s%s\n", group->name, group->summary);
+    return TOOL_OK;
+}
+
+static const struct bench_group *find_group(const char *name)
+{
+    for (const struct bench_group *group = bench_groups; group->name; group++)
+        if (strcmp(group->name, name) == 0)
+            return group;
+    return NULL;
+}
+
+static void run_group(struct bench *bench, const struct bench_group *group)
+{
+    bench->group = group->name;
+    group->run(bench);
+}
+
+int bench_main(int argc, char **argv, const char *const *settings)
+{
+    static const struct option options[] = {{"quick", no_argument, NULL, 'q'},
+                                            {"tsv", no_argument, NULL, 't'},
+                                            {"follower", no_argument, NULL, 'f'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    struct bench bench = {.is_leader = true};
+
+    for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
+        if (option == 'q')
+            bench.is_quick = true;
+        else if (option == 't')
+            bench.is_tsv = true;
+        else if (option == 'f')
+            bench.is_leader = false;
+        else
+            return option == 'h' ? print_help() : TOOL_BAD_USAGE;
+    }
+    for (int i = optind; i < argc; i++)
+        if (!find_group(argv[i]))
+            return tool_bad_usage("unknown group '%s'", argv[i]);
+
+    pair_start(&bench, argc, argv, settings);
+    if (bench.is_leader)
+        report_heading(&bench);
+    for (int i = optind; i < argc; i++)
+        run_group(&bench, find_group(argv[i]));
+    for (const struct bench_group *group = bench_groups; optind == argc && group->name; group++)
+        run_group(&bench, group);
+    return pair_stop(&bench);
+}

@@ -1,0 +1,207 @@
+/* What the benchmark measures. A case is a description and a function that does its rounds. */
+#include "bench.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+
+/* ---- Latency ---- */
+
+static void ping_pong(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    for (uint64_t round = 0; round < rounds; round++) {
+        if (bench->is_leader)
+            bench_must(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->source.bytes, self->size, NULL));
+        bench_must(mcax_recv(bench->mcax, bench->peer, TAG_DATA, self->target.bytes, self->size, NULL, NULL));
+        if (!bench->is_leader)
+            bench_must(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->target.bytes, self->size, NULL));
+    }
+}
+
+static void measure_latency(const struct bench *bench)
+{
+    static const size_t sizes[] = {8, 256, 4 * KIB, 64 * KIB};
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+        bench_measure(bench, (struct bench_case){.operation = "send",
+                                                 .flow = THERE_AND_BACK,
+                                                 .size = sizes[i],
+                                                 .operations = 2,
+                                                 .buffer_size = sizes[i],
+                                                 .run = ping_pong});
+}
+
+/* ---- Rate and bandwidth: a round starts a window of operations, each on its own bytes, and waits for all ---- */
+
+static void stream_messages(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    mcax_t *mcax = bench->mcax;
+    for (uint64_t round = 0; round < rounds; round++) {
+        for (size_t at = 0; at < self->buffer_size; at += self->size)
+            bench_must(
+                bench->is_leader
+                    ? mcax_send(mcax, bench->peer, TAG_DATA, self->source.bytes + at, self->size, bench->done)
+                    : mcax_recv(mcax, bench->peer, TAG_DATA, self->target.bytes + at, self->size, NULL, bench->done));
+        bench_must(mcax_wait(bench->done, MCAX_FOREVER));
+        /* A send may complete before it is received, so the receiver ends the round. */
+        bench_must(bench->is_leader ? mcax_recv(mcax, bench->peer, TAG_DATA, &(char){0}, 0, NULL, NULL)
+                                    : mcax_send(mcax, bench->peer, TAG_DATA, "", 0, NULL));
+    }
+}
+
+static void stream_one_sided(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    for (uint64_t round = 0; round < rounds; round++) {
+        for (size_t at = 0; at < self->buffer_size; at += self->size)
+            bench_must(self->flow == TO_LEADER
+                           ? mcax_get(self->remote, at, self->target.bytes + at, self->size, bench->done)
+                           : mcax_put(self->remote, at, self->source.bytes + at, self->size, bench->done));
+        bench_must(mcax_wait(bench->done, MCAX_FOREVER));
+    }
+}
+
+static const struct bench_case send_stream = {.operation = "send", .flow = TO_FOLLOWER, .run = stream_messages};
+static const struct bench_case put_stream = {
+    .operation = "put", .flow = TO_FOLLOWER, .is_one_sided = true, .run = stream_one_sided};
+static const struct bench_case get_stream = {
+    .operation = "get", .flow = TO_LEADER, .is_one_sided = true, .run = stream_one_sided};
+
+/* The window is 64 operations, or as many as fit in 1 MiB. */
+static void measure_stream(const struct bench *bench, struct bench_case stream, enum memory_kind memory, size_t size)
+{
+    stream.memory = memory;
+    stream.size = size;
+    stream.operations = MAX(1, MIN(64, MIB / size));
+    bench_measure(bench, stream);
+}
+
+static void measure_rate(const struct bench *bench)
+{
+    measure_stream(bench, send_stream, MEMORY_MALLOC, 8);
+    measure_stream(bench, send_stream, MEMORY_MALLOC, 256);
+}
+
+static void measure_bandwidth(const struct bench *bench)
+{
+    const struct bench_case streams[] = {send_stream, put_stream, get_stream};
+    size_t smallest = bench->is_quick ? 4 * KIB : KIB, step = bench->is_quick ? 16 : 4;
+
+    for (size_t i = 0; i < sizeof streams / sizeof *streams; i++)
+        for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++)
+            for (size_t size = smallest; size <= 64 * MIB; size *= step)
+                measure_stream(bench, streams[i], memory, size);
+}
+
+/* ---- Scattered pages, as a KV cache is read ---- */
+
+static void get_pages(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    (void)bench;
+    for (uint64_t round = 0; round < rounds; round++)
+        bench_must(mcax_getv(self->remote, self->target.bytes, self->spans, self->operations, NULL));
+}
+
+/* An odd stride visits each of a power of two of pages once, and these two never step to a neighbour. */
+static mcax_span_t *scatter_pages(size_t count, size_t page_size, size_t pool_size)
+{
+    mcax_span_t *spans = bench_calloc(count, sizeof *spans);
+    for (uint64_t i = 0; i < count; i++)
+        spans[i] = (mcax_span_t){
+            .local = i * 40503 * page_size % pool_size, .remote = i * 25717 * page_size % pool_size, .size = page_size};
+    return spans;
+}
+
+static void measure_pages(const struct bench *bench)
+{
+    size_t pool_size = bench->is_quick ? 32 * MIB : 256 * MIB;
+
+    for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++) {
+        for (size_t page_size = 512; page_size <= 32 * KIB; page_size *= 8) {
+            size_t count = MIN(8192, pool_size / page_size / 4);
+            mcax_span_t *spans = scatter_pages(count, page_size, pool_size);
+            bench_measure(bench, (struct bench_case){.operation = "getv",
+                                                     .flow = TO_LEADER,
+                                                     .is_one_sided = true,
+                                                     .memory = memory,
+                                                     .size = page_size,
+                                                     .operations = count,
+                                                     .buffer_size = pool_size,
+                                                     .spans = spans,
+                                                     .run = get_pages});
+            free(spans);
+        }
+    }
+}
+
+/* ---- Puts from several threads through one remote ---- */
+
+enum { MOST_THREADS = 4 };
+
+struct putter {
+    const struct bench *bench;
+    const struct bench_case *self;
+    unsigned index;
+    uint64_t rounds;
+    pthread_t thread;
+};
+
+static void *put_own_word(void *arg)
+{
+    const struct putter *putter = arg;
+    const struct bench_case *self = putter->self;
+    mcax_span_t word = self->spans[putter->index];
+
+    pair_pin(putter->bench, putter->index);
+    for (uint64_t round = 0; round < putter->rounds; round++)
+        bench_must(mcax_put(self->remote, word.remote, self->source.bytes + word.local, word.size, NULL));
+    return NULL;
+}
+
+static void put_from_threads(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    struct putter putters[MOST_THREADS];
+    unsigned count = self->threads;
+
+    for (unsigned i = 0; i < count; i++) {
+        putters[i] = (struct putter){.bench = bench, .self = self, .index = i, .rounds = rounds};
+        int error = pthread_create(&putters[i].thread, NULL, put_own_word, &putters[i]);
+        if (error != 0)
+            bench_abort("cannot start a thread: %s", strerror(error));
+    }
+    for (unsigned i = 0; i < count; i++)
+        pthread_join(putters[i].thread, NULL);
+}
+
+static void measure_threads(const struct bench *bench)
+{
+    /* A page apart, so that the threads share nothing but the library. */
+    const size_t spacing = 4 * KIB;
+    mcax_span_t words[MOST_THREADS];
+    for (size_t i = 0; i < MOST_THREADS; i++)
+        words[i] = (mcax_span_t){.local = i * spacing, .remote = i * spacing, .size = 8};
+
+    for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++)
+        for (unsigned threads = 1; threads <= MOST_THREADS; threads *= 2)
+            bench_measure(bench, (struct bench_case){.operation = "put",
+                                                     .flow = TO_FOLLOWER,
+                                                     .is_one_sided = true,
+                                                     .memory = memory,
+                                                     .size = 8,
+                                                     .operations = threads,
+                                                     .threads = threads,
+                                                     .buffer_size = threads * spacing,
+                                                     .spans = words,
+                                                     .run = put_from_threads});
+}
+
+const struct bench_group bench_groups[] = {
+    {"latency", "A message one way, as half of a round trip", measure_latency},
+    {"rate", "Small messages, 64 in flight", measure_rate},
+    {"bandwidth", "Sends, puts and gets, by size", measure_bandwidth},
+    {"pages", "Pages scattered at both ends, read with one mcax_getv", measure_pages},
+    {"threads", "8-byte puts from 1, 2 and 4 threads through one remote", measure_threads},
+    {0},
+};

@@ -1,0 +1,204 @@
+/* Starts, pins, connects and ends the benchmark's two processes. */
+#include "bench.h"
+#include "tool.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static bool is_follower;
+
+void bench_abort(const char *format, ...)
+{
+    char cause[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+
+    /* Not exit, since other threads may be running. Each row was flushed as it was printed. */
+    _exit(tool_fail("%s%s", is_follower ? "in the second process: " : "", cause));
+}
+
+void bench_must(mcax_status_t status)
+{
+    if (status == MCAX_OK)
+        return;
+    /* The leader has given its own reason. */
+    if (status == MCAX_PEER_LOST && is_follower)
+        _exit(TOOL_FAILED);
+    bench_abort("%s%s", status == MCAX_PEER_LOST ? "the second process has gone: " : "", mcax_last_error());
+}
+
+void *bench_calloc(size_t count, size_t size)
+{
+    void *memory = calloc(count, size);
+    if (!memory)
+        bench_abort("out of memory");
+    return memory;
+}
+
+/* The lowest number among the hardware threads that share this one's core. */
+static long first_sibling(int core)
+{
+    char path[80], list[32];
+    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", core);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return core;
+    long first = fgets(list, sizeof list, file) ? strtol(list, NULL, 10) : core;
+    fclose(file);
+    return first;
+}
+
+/* The follower gets the nearest core that is not the leader's twin, with which it would share every cache. */
+static void choose_cores(struct bench *bench)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
+        bench_abort("cannot list the allowed cores: %m");
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &allowed))
+            bench->cores[bench->core_count++] = core;
+
+    int *last = &bench->cores[bench->core_count - 1];
+    for (int *core = &bench->cores[1]; core < last; core++) {
+        if (first_sibling(*core) != first_sibling(bench->cores[0])) {
+            int followers = *core;
+            *core = *last;
+            *last = followers;
+            break;
+        }
+    }
+}
+
+void pair_pin(const struct bench *bench, unsigned index)
+{
+    int core = bench->cores[index % bench->core_count];
+    cpu_set_t only;
+    CPU_ZERO(&only);
+    CPU_SET(core, &only);
+    if (sched_setaffinity(0, sizeof only, &only) < 0)
+        bench_abort("cannot move to core %d: %m", core);
+}
+
+/* Runs in the forked child, and does not return. Its memory goes with the exec. */
+static _Noreturn void become_follower(int argc, char **argv, const char *const *settings)
+{
+    size_t setting_count = 0;
+    while (settings[setting_count])
+        setting_count++;
+
+    const char **arguments = bench_calloc((size_t)argc + 3 * setting_count + 3, sizeof *arguments);
+    const char **next = arguments;
+    *next++ = "mcax";
+    for (size_t i = 0; i < setting_count; i++) {
+        size_t name_length = strcspn(settings[i], "=");
+        *next++ = "--mca";
+        *next++ = memcpy(bench_calloc(name_length + 1, 1), settings[i], name_length);
+        *next++ = settings[i] + name_length + 1;
+    }
+    *next++ = argv[0];
+    *next++ = "--follower";
+    memcpy(next, argv + 1, (size_t)(argc - 1) * sizeof *argv);
+
+    execv("/proc/self/exe", (char *const *)arguments);
+    bench_abort("cannot start the second process: %m");
+}
+
+/* Returns the follower's standard output. The leader has one thread yet, so the child may call anything. */
+static FILE *start_follower(struct bench *bench, int argc, char **argv, const char *const *settings)
+{
+    int output[2];
+    pid_t leader = getpid();
+
+    /* If whoever started us ignored it, the follower's exit status would be lost. */
+    signal(SIGCHLD, SIG_DFL);
+    if (pipe2(output, O_CLOEXEC) < 0)
+        bench_abort("cannot make a pipe: %m");
+    bench->follower = fork();
+    if (bench->follower < 0)
+        bench_abort("cannot start the second process: %m");
+    if (bench->follower == 0) {
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != leader || dup2(output[1], STDOUT_FILENO) < 0)
+            _exit(TOOL_FAILED);
+        become_follower(argc, argv, settings);
+    }
+    close(output[1]);
+    FILE *stream = fdopen(output[0], "r");
+    if (!stream)
+        bench_abort("out of memory");
+    return stream;
+}
+
+static int await_follower(const struct bench *bench)
+{
+    int status;
+    if (waitpid(bench->follower, &status, 0) < 0)
+        return tool_fail("cannot wait for the second process: %m");
+    if (WIFSIGNALED(status))
+        return tool_fail("the second process has gone: %s", strsignal(WTERMSIG(status)));
+    return WEXITSTATUS(status) == 0 ? TOOL_OK : TOOL_FAILED;
+}
+
+static void lead(struct bench *bench, int argc, char **argv, const char *const *settings)
+{
+    FILE *from_follower = start_follower(bench, argc, argv, settings);
+    char *address = NULL;
+
+    /* The follower opens first, so a bad setting is reported once. */
+    if (getline(&address, &(size_t){0}, from_follower) < 0) {
+        await_follower(bench);
+        _exit(TOOL_FAILED);
+    }
+    fclose(from_follower);
+    bench_must(mcax_open(settings, &bench->mcax));
+    bench_must(mcax_connect(bench->mcax, address, &bench->peer, NULL));
+    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, NULL));
+    free(address);
+}
+
+static void follow(struct bench *bench, const char *const *settings)
+{
+    mcax_message_t greeting;
+
+    if (mcax_open(settings, &bench->mcax) != MCAX_OK)
+        bench_abort("%s", mcax_last_error());
+    is_follower = true;
+    /* Not on the command line, where other users could read its secret. */
+    dprintf(STDOUT_FILENO, "%s\n", mcax_address(bench->mcax));
+    bench_must(mcax_recv(bench->mcax, MCAX_ANY_PEER, TAG_CONTROL, &(char){0}, 0, &greeting, NULL));
+    bench->peer = greeting.from;
+}
+
+void pair_start(struct bench *bench, int argc, char **argv, const char *const *settings)
+{
+    choose_cores(bench);
+    if (bench->is_leader)
+        lead(bench, argc, argv, settings);
+    else
+        follow(bench, settings);
+    bench_must(mcax_completion_create(bench->mcax, &bench->done));
+    /* Only now, so that the follower and the service threads inherit every allowed core. */
+    pair_pin(bench, bench->is_leader ? 0 : bench->core_count - 1);
+}
+
+void pair_meet(const struct bench *bench)
+{
+    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, bench->done));
+    bench_must(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &(char){0}, 0, NULL, NULL));
+    bench_must(mcax_wait(bench->done, MCAX_FOREVER));
+}
+
+int pair_stop(struct bench *bench)
+{
+    pair_meet(bench);
+    tool_close(bench->mcax, TOOL_OK);
+    return bench->is_leader ? await_follower(bench) : TOOL_OK;
+}

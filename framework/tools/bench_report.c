@@ -1,0 +1,46 @@
+/* The benchmark's output: one row for each case, as a table or as TSV. */
+#include "bench.h"
+#include "tool.h"
+
+#include <stdio.h>
+
+/* A long run shows its rows as they come, and stops when nobody can read them. */
+static void flush(void)
+{
+    if (fflush(stdout) != 0)
+        bench_abort("cannot write to standard output: %m");
+}
+
+void report_heading(const struct bench *bench)
+{
+    if (bench->is_tsv) {
+        puts("group\toperation\tmemory\tbytes\tthreads\tpath\tmicroseconds\toperations_per_second\tbytes_per_second");
+    } else {
+        printf("mcax %s, two processes on ", mcax_version());
+        if (bench->core_count > 1)
+            printf("cores %d and %d\n\n", bench->cores[0], bench->cores[bench->core_count - 1]);
+        else
+            printf("core %d alone\n\n", bench->cores[0]);
+        printf("%-9s  %-9s  %-10s  %7s  %7s  %-15s  %10s  %10s  %12s\n", "group", "operation", "memory", "size",
+               "threads", "path", "us each", "per second", "bandwidth");
+    }
+    flush();
+}
+
+void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
+                double seconds_per_operation)
+{
+    const char *memory = buffer_kind_name(self->memory);
+    double microseconds = seconds_per_operation * 1e6;
+    double rate = 1 / seconds_per_operation;
+    double bandwidth = rate * (double)self->size;
+
+    if (bench->is_tsv)
+        printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\n", bench->group, self->operation, memory, self->size,
+               self->threads, path, microseconds, rate, bandwidth);
+    else
+        printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s\n", bench->group, self->operation, memory,
+               tool_size_text((double)self->size).text, self->threads, path, microseconds, rate,
+               tool_size_text(bandwidth).text);
+    flush();
+}

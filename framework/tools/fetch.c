@@ -1,0 +1,156 @@
+/* mcax fetch: reads a key from standard input, and copies the file that `mcax serve` holds under it. */
+#include "fetch.h"
+#include "tool.h"
+
+#include <ctype.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10 };
+
+static const char help[] = "Usage: mcax fetch OUTPUT\n"
+                           "Read a key from standard input, and copy the file that 'mcax serve' holds to OUTPUT.\n"
+                           "OUTPUT appears only when it is whole; until then an older one is left as it is.\n"
+                           "A device, a pipe, or - for standard output, is written in place.\n\n"
+                           "Example:\n"
+                           "  mcax serve FILE | mcax fetch COPY";
+
+struct fetch {
+    struct output output;
+    mcax_t *mcax;
+    mcax_remote_t *remote;
+    mcax_peer_t server;
+};
+
+/* Takes the first line that is not blank, and waits for nothing after it: a server keeps its output open. */
+static int read_key(char key[KEY_INPUT_LIMIT])
+{
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    size_t length = 0;
+
+    if (isatty(STDIN_FILENO))
+        tool_say("paste the key that 'mcax serve' printed, and press Enter");
+    for (int character, count = 1; (character = getchar()) != EOF; count++) {
+        if (character == '\0' || count == KEY_INPUT_LIMIT)
+            return tool_fail("standard input does not hold a key; give it the line that 'mcax serve' prints");
+        if (length > 0 && (character == '\n' || character == '\r'))
+            break;
+        if (length > 0 || !isspace(character))
+            key[length++] = (char)character;
+        if (length == strlen(byte_order_mark) && memcmp(key, byte_order_mark, length) == 0)
+            length = 0;
+    }
+    key[length] = '\0';
+
+    if (ferror(stdin))
+        return tool_fail("cannot read the key from standard input: %m");
+    if (length == 0)
+        return tool_fail("no key on standard input; give it the line that 'mcax serve' prints");
+    return TOOL_OK;
+}
+
+static mcax_status_t ask_state(const struct fetch *fetch, int timeout_ms, struct file_state *state)
+{
+    mcax_message_t answer;
+    *state = (struct file_state){0};
+
+    mcax_status_t status = mcax_send(fetch->mcax, fetch->server, TAG_ASK_STATE, "", 0, NULL);
+    if (status == MCAX_OK)
+        status = mcax_probe(fetch->mcax, fetch->server, TAG_STATE, &answer, timeout_ms);
+    if (status == MCAX_OK)
+        status = mcax_recv(fetch->mcax, fetch->server, TAG_STATE, state, sizeof *state, NULL, NULL);
+    return status;
+}
+
+static int fail_for_change(void)
+{
+    return tool_fail("the file changed, or could not be read, while it was being served");
+}
+
+static int fail_for_server(const char *cause)
+{
+    return tool_fail("cannot get the file from 'mcax serve': %s", cause);
+}
+
+static int meet_server(struct fetch *fetch, struct file_state *file)
+{
+    char key[KEY_INPUT_LIMIT];
+    if (read_key(key) != TOOL_OK)
+        return TOOL_FAILED;
+
+    mcax_status_t status = mcax_attach(fetch->mcax, key, &fetch->remote, NULL);
+    if (status == MCAX_INVALID)
+        return tool_fail("standard input does not hold a whole key from 'mcax serve': %s", mcax_last_error());
+    if (status != MCAX_OK)
+        return tool_fail("cannot reach 'mcax serve', which without --keep ends after one fetch: %s", mcax_last_error());
+    fetch->server = mcax_remote_owner(fetch->remote);
+
+    status = ask_state(fetch, FIRST_ANSWER_SECONDS * 1000, file);
+    if (status == MCAX_TIMEOUT)
+        return tool_fail("no answer in %d seconds: the key's owner is stopped, or is not 'mcax serve'",
+                         FIRST_ANSWER_SECONDS);
+    if (status != MCAX_OK)
+        return fail_for_server(mcax_last_error());
+    return file->changed ? fail_for_change() : TOOL_OK;
+}
+
+static int copy_file(const struct fetch *fetch, uint64_t size)
+{
+    struct copy_failure failure;
+    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, &fetch->output, &failure);
+    if (failure.write_errno != 0)
+        return tool_fail("cannot write '%s': %s", fetch->output.name, strerror(failure.write_errno));
+
+    /* Also after a failed get, whose true cause may be that the file shrank. */
+    struct file_state file;
+    mcax_status_t status = ask_state(fetch, MCAX_FOREVER, &file);
+    if (status == MCAX_OK && file.changed)
+        return fail_for_change();
+    if (!is_copied)
+        return fail_for_server(failure.transfer_error);
+    return status == MCAX_OK ? TOOL_OK : fail_for_server(mcax_last_error());
+}
+
+static int fetch_file(struct fetch *fetch)
+{
+    struct file_state file = {0};
+    if (meet_server(fetch, &file) != TOOL_OK)
+        return TOOL_FAILED;
+
+    double began = tool_now();
+    if (output_reserve(&fetch->output, file.size) != TOOL_OK || copy_file(fetch, file.size) != TOOL_OK ||
+        output_commit(&fetch->output, file.permissions) != TOOL_OK)
+        return TOOL_FAILED;
+    double seconds = tool_now() - began;
+
+    tool_say("'%s': %s by %s in %.3f s, %s/s", fetch->output.name, tool_size_text((double)file.size).text,
+             mcax_remote_path(fetch->remote), seconds, tool_size_text((double)file.size / seconds).text);
+    /* The copy is good whether or not the server is still there to hear of it. */
+    mcax_send(fetch->mcax, fetch->server, TAG_FINISHED, "", 0, NULL);
+    return TOOL_OK;
+}
+
+int fetch_main(int argc, char **argv, const char *const *settings)
+{
+    static const struct option options[] = {{"help", no_argument, NULL, 'h'}, {0}};
+    int option = tool_next_option(argc, argv, options);
+    if (option != -1)
+        return tool_help_or_bad_option(option, help);
+    if (argc - optind != 1)
+        return tool_bad_usage("name one OUTPUT; the key comes from standard input");
+
+    /* A closed pipe and a limit on file size are failed writes like any other. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    /* The key is read last. If it stays unread, a server in the same pipeline knows at once that we failed. */
+    struct fetch fetch = {0};
+    if (output_open(argv[optind], &fetch.output) != TOOL_OK)
+        return TOOL_FAILED;
+    int result = mcax_open(settings, &fetch.mcax) == MCAX_OK ? fetch_file(&fetch) : tool_fail("%s", mcax_last_error());
+    output_close(&fetch.output);
+    tool_close(fetch.mcax, result);
+    return result;
+}

@@ -1,0 +1,194 @@
+/* mcax serve: registers a file as a read-only region, prints its key, and answers the fetches. */
+#include "serve.h"
+#include "tool.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+enum { LOOK_AROUND_MS = 100, LAST_ANSWER_MS = 1000 };
+
+static const char help[] = "Usage: mcax serve [--keep] FILE\n"
+                           "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
+                           "Whoever has the key can read the file.\n\n"
+                           "  --keep  Serve any number of fetches, until interrupted\n\n"
+                           "Examples:\n"
+                           "  mcax serve FILE | mcax fetch COPY\n"
+                           "  mcax serve --keep FILE > key &\n"
+                           "  mcax fetch COPY < key";
+
+struct running_fetch {
+    mcax_peer_t peer;
+    struct running_fetch *next;
+};
+
+/* Callbacks run inside mcax_progress, so one thread touches all of this. */
+struct server {
+    bool keep;
+    struct source source;
+    struct reader reader;
+    mcax_t *mcax;
+    struct file_state unchanged, changed; /* the two answers; constant, since sends borrow them */
+    mcax_completion_t *answers;
+    struct running_fetch *running;
+    bool one_has_finished, saw_change, out_of_memory;
+};
+
+static volatile sig_atomic_t interrupted;
+
+static void note_interrupt(int number)
+{
+    (void)number;
+    interrupted = 1;
+}
+
+static struct running_fetch *find_fetch(const struct server *server, mcax_peer_t peer)
+{
+    struct running_fetch *fetch;
+    LL_SEARCH_SCALAR(server->running, fetch, peer, peer);
+    return fetch;
+}
+
+static void begin_fetch(struct server *server, mcax_peer_t peer)
+{
+    struct running_fetch *fetch = malloc(sizeof *fetch);
+    if (!fetch) {
+        server->out_of_memory = true;
+        return;
+    }
+    fetch->peer = peer;
+    LL_PREPEND(server->running, fetch);
+    reader_note_fetch_began(&server->reader);
+}
+
+/* Returns whether that peer had a fetch running. */
+static bool end_fetch(struct server *server, mcax_peer_t peer)
+{
+    struct running_fetch *fetch = find_fetch(server, peer);
+    if (!fetch)
+        return false;
+    LL_DELETE(server->running, fetch);
+    free(fetch);
+    reader_note_fetch_ended(&server->reader);
+    return true;
+}
+
+static void answer(struct server *server, mcax_peer_t peer)
+{
+    if (!find_fetch(server, peer))
+        begin_fetch(server, peer);
+    server->saw_change = server->saw_change || source_has_changed(&server->source);
+
+    /* A fetch that cannot be answered must not be left waiting. */
+    const struct file_state *state = server->saw_change ? &server->changed : &server->unchanged;
+    if (mcax_send(server->mcax, peer, TAG_STATE, state, sizeof *state, server->answers) != MCAX_OK)
+        mcax_disconnect(server->mcax, peer);
+}
+
+static void on_message(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct server *server = arg;
+    struct file_range range;
+
+    if (message->tag == TAG_ASK_STATE) {
+        answer(server, message->from);
+    } else if (message->tag == TAG_FINISHED) {
+        end_fetch(server, message->from);
+        server->one_has_finished = true;
+    } else if (data && message->size == sizeof range) {
+        memcpy(&range, data, sizeof range);
+        source_release(&server->source, range);
+    }
+}
+
+static void on_peer_lost(void *arg, mcax_peer_t peer)
+{
+    if (end_fetch(arg, peer))
+        tool_say("a fetch ended before it had finished");
+}
+
+static mcax_status_t publish(struct server *server, mcax_region_t **region)
+{
+    static const uint64_t tags[] = {TAG_ASK_STATE, TAG_RANGE_READ, TAG_FINISHED};
+    const struct source *source = &server->source;
+
+    server->unchanged = (struct file_state){.size = (uint64_t)source->opened.st_size,
+                                            .permissions = source->opened.st_mode & ACCESSPERMS};
+    server->changed = (struct file_state){.changed = true};
+
+    mcax_status_t status = mcax_completion_create(server->mcax, &server->answers);
+    for (size_t i = 0; status == MCAX_OK && i < sizeof tags / sizeof *tags; i++)
+        status = mcax_on_message(server->mcax, tags[i], on_message, server);
+    if (status == MCAX_OK)
+        status = mcax_on_peer_lost(server->mcax, on_peer_lost, server);
+    if (status == MCAX_OK)
+        status = mcax_register(server->mcax, source->memory, source->memory_size, MCAX_READ, region);
+    return status;
+}
+
+static int answer_fetches(struct server *server)
+{
+    while (!interrupted && (server->keep || !server->one_has_finished)) {
+        if (server->out_of_memory)
+            return tool_fail("out of memory");
+        if (server->saw_change)
+            return tool_fail("'%s' changed, or could not be read, while it was being served; serve it again",
+                             server->source.name);
+        if (reader_left_key_unread(&server->reader))
+            return tool_fail("the key's reader has gone without reading it");
+        if (!server->keep && !server->running && reader_has_given_up(&server->reader))
+            return tool_fail("the key's reader has gone and no fetch has finished; to fetch later, send the key "
+                             "to a file or use --keep");
+
+        mcax_status_t status = mcax_progress(server->mcax, LOOK_AROUND_MS);
+        if (status != MCAX_OK && status != MCAX_TIMEOUT)
+            return tool_fail("%s", mcax_last_error());
+    }
+    return TOOL_OK;
+}
+
+static int serve_source(struct server *server)
+{
+    mcax_region_t *region;
+    if (publish(server, &region) != MCAX_OK)
+        return tool_fail("%s", mcax_last_error());
+    if (reader_give_key(&server->reader, mcax_region_key(region)) != TOOL_OK)
+        return TOOL_FAILED;
+
+    int result = answer_fetches(server);
+    /* Closing would cancel an unfinished answer. One that failed went to a fetch that is gone. */
+    mcax_wait(server->answers, LAST_ANSWER_MS);
+    while (server->running)
+        end_fetch(server, server->running->peer);
+    return result;
+}
+
+int serve_main(int argc, char **argv, const char *const *settings)
+{
+    static const struct option options[] = {{"keep", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'}, {0}};
+    struct server server = {0};
+
+    for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
+        if (option != 'k')
+            return tool_help_or_bad_option(option, help);
+        server.keep = true;
+    }
+    if (argc - optind != 1)
+        return tool_bad_usage("name one FILE to serve");
+
+    signal(SIGPIPE, SIG_IGN);
+    if (server.keep) {
+        signal(SIGINT, note_interrupt);
+        signal(SIGTERM, note_interrupt);
+    }
+    if (source_open(argv[optind], &server.source) != TOOL_OK)
+        return TOOL_FAILED;
+
+    int result =
+        mcax_open(settings, &server.mcax) == MCAX_OK ? serve_source(&server) : tool_fail("%s", mcax_last_error());
+    tool_close(server.mcax, result);
+    source_close(&server.source);
+    return result;
+}
