@@ -1,0 +1,4 @@
+check_PROGRAMS += contrib/examples/message contrib/examples/kv_handover
+
+contrib_examples_message_LDADD = libmcax.la
+contrib_examples_kv_handover_LDADD = libmcax.la

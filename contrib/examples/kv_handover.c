@@ -1,0 +1,197 @@
+/*
+ * A KV cache changes hands. The owner (a prefill server) keeps each request's pages scattered in a pool. The
+ * reader (a decode server) pulls them into its own pool with one call, and notifies the owner.
+ *
+ * The owner registers the pool once for each request, so each request has a key of its own. To abort a request
+ * it deregisters: from then on the pages are safe to reuse, however late the reader is.
+ */
+#include <err.h>
+#include <mcax.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PAGE_WORDS = 2048, POOL_PAGES = 1024, REQUEST_PAGES = 256, REQUESTS = 3, ABORTED_REQUEST = 2 };
+enum { TAG_OFFER, TAG_ATTACHED, TAG_READY, TAG_PULLED };
+
+typedef uint64_t page_t[PAGE_WORDS];
+
+struct offer {
+    uint32_t pages[REQUEST_PAGES]; /* where the request's pages lie in the owner's pool */
+    char key[4096];
+};
+
+struct side {
+    mcax_t *mcax;
+    mcax_peer_t peer;
+    page_t *pool;
+};
+
+static void check(mcax_status_t status)
+{
+    if (status != MCAX_OK)
+        errx(1, "%s", mcax_last_error());
+}
+
+/* Stands in for the model: no two words of any requests are alike. */
+static uint64_t cached_word(uint64_t request, uint64_t page, uint64_t word)
+{
+    return request << 48 | page << 24 | word;
+}
+
+/* Stands in for each side's page allocator. It always picks the same pages, so every request reuses them. */
+static uint32_t pool_page(uint32_t page, uint32_t odd_stride)
+{
+    return page * odd_stride % POOL_PAGES;
+}
+
+static struct side open_side(void)
+{
+    struct side side = {0};
+    void *pool;
+    check(mcax_open(NULL, &side.mcax));
+    check(mcax_alloc(side.mcax, POOL_PAGES * sizeof(page_t), &pool));
+    side.pool = pool;
+    return side;
+}
+
+/* ---- The owner ---- */
+
+static void prefill(const struct side *owner, const struct offer *offer, uint32_t request)
+{
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+        for (uint32_t word = 0; word < PAGE_WORDS; word++)
+            owner->pool[offer->pages[page]][word] = cached_word(request, page, word);
+}
+
+static void hand_over(const struct side *owner, uint32_t request)
+{
+    struct offer offer = {0};
+    mcax_region_t *region;
+    uint32_t echo;
+
+    check(mcax_register(owner->mcax, owner->pool, POOL_PAGES * sizeof(page_t), MCAX_READ, &region));
+    snprintf(offer.key, sizeof offer.key, "%s", mcax_region_key(region));
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+        offer.pages[page] = pool_page(page, 389);
+
+    /* The reader attaches while the pages are being computed. */
+    check(mcax_send(owner->mcax, owner->peer, TAG_OFFER, &offer, sizeof offer, NULL));
+    prefill(owner, &offer, request);
+    check(mcax_recv(owner->mcax, owner->peer, TAG_ATTACHED, &echo, sizeof echo, NULL, NULL));
+
+    if (request == ABORTED_REQUEST) {
+        check(mcax_deregister(region, MCAX_FOREVER));
+        prefill(owner, &offer, request + 1);
+        /* The worst case: the reader knows nothing of this, and pulls when the pages hold another's data. */
+        check(mcax_send(owner->mcax, owner->peer, TAG_READY, &request, sizeof request, NULL));
+        return;
+    }
+    check(mcax_send(owner->mcax, owner->peer, TAG_READY, &request, sizeof request, NULL));
+    check(mcax_recv(owner->mcax, owner->peer, TAG_PULLED, &echo, sizeof echo, NULL, NULL));
+    if (echo != request)
+        errx(1, "the reader reported request %u in place of %u", echo, request);
+    check(mcax_deregister(region, MCAX_FOREVER));
+}
+
+static void run_owner(int address_pipe)
+{
+    char address[4096] = "";
+    if (read(address_pipe, address, sizeof address - 1) <= 0)
+        errx(1, "the reader did not start");
+
+    struct side owner = open_side();
+    check(mcax_connect(owner.mcax, address, &owner.peer, NULL));
+    for (uint32_t request = 1; request <= REQUESTS; request++)
+        hand_over(&owner, request);
+    check(mcax_close(owner.mcax, MCAX_FOREVER));
+}
+
+/* ---- The reader ---- */
+
+static bool holds_request(const struct side *reader, const mcax_span_t *spans, uint32_t request)
+{
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+        for (uint32_t word = 0; word < PAGE_WORDS; word++)
+            if (reader->pool[spans[page].local / sizeof(page_t)][word] != cached_word(request, page, word))
+                return false;
+    return true;
+}
+
+/* The notification goes out only when every page has arrived, and never if one has not. */
+static mcax_status_t pull(const struct side *reader, mcax_remote_t *remote, const mcax_span_t *spans, uint32_t request)
+{
+    mcax_completion_t *done;
+    check(mcax_completion_create(reader->mcax, &done));
+    /* A call that fails also fails `done`, so the wait gives the one result. */
+    if (mcax_getv(remote, reader->pool, spans, REQUEST_PAGES, done) == MCAX_OK)
+        mcax_notify(reader->mcax, reader->peer, TAG_PULLED, &request, sizeof request, done);
+    mcax_status_t status = mcax_wait(done, MCAX_FOREVER);
+    check(mcax_completion_destroy(done));
+    return status;
+}
+
+static void take_over(const struct side *reader, uint32_t request)
+{
+    struct offer offer;
+    mcax_remote_t *remote;
+    mcax_span_t spans[REQUEST_PAGES];
+
+    check(mcax_recv(reader->mcax, reader->peer, TAG_OFFER, &offer, sizeof offer, NULL, NULL));
+    check(mcax_attach(reader->mcax, offer.key, &remote, NULL));
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+        spans[page] = (mcax_span_t){.local = pool_page(page, 173) * sizeof(page_t),
+                                    .remote = offer.pages[page] * sizeof(page_t),
+                                    .size = sizeof(page_t)};
+    check(mcax_send(reader->mcax, reader->peer, TAG_ATTACHED, &request, sizeof request, NULL));
+    check(mcax_recv(reader->mcax, reader->peer, TAG_READY, &request, sizeof request, NULL, NULL));
+
+    mcax_status_t status = pull(reader, remote, spans, request);
+    if (status == MCAX_REVOKED) {
+        if (!holds_request(reader, spans, request - 1))
+            errx(1, "request %u: bytes arrived after the abort", request);
+        printf("request %u: aborted by the owner; no byte of the reused pages was read\n", request);
+    } else {
+        check(status);
+        if (!holds_request(reader, spans, request))
+            errx(1, "request %u: wrong bytes", request);
+        printf("request %u: pulled %d pages by %s; every byte is right\n", request, REQUEST_PAGES,
+               mcax_remote_path(remote));
+    }
+    mcax_detach(remote);
+}
+
+static void run_reader(int address_pipe)
+{
+    struct side reader = open_side();
+    const char *address = mcax_address(reader.mcax);
+    if (write(address_pipe, address, strlen(address)) < 0)
+        err(1, "cannot pass on the address");
+
+    /* Do not wait for ever on an owner that failed before it connected. */
+    mcax_message_t first_offer;
+    check(mcax_probe(reader.mcax, MCAX_ANY_PEER, TAG_OFFER, &first_offer, 30 * 1000));
+    reader.peer = first_offer.from;
+    for (uint32_t request = 1; request <= REQUESTS; request++)
+        take_over(&reader, request);
+    check(mcax_close(reader.mcax, MCAX_FOREVER));
+}
+
+int main(void)
+{
+    int address_pipe[2], status;
+    if (pipe(address_pipe) < 0)
+        err(1, "cannot make a pipe");
+    pid_t reader = fork();
+    if (reader < 0)
+        err(1, "cannot start the reader");
+    if (reader == 0) {
+        run_reader(address_pipe[1]);
+        return 0;
+    }
+    close(address_pipe[1]);
+    run_owner(address_pipe[0]);
+    return waitpid(reader, &status, 0) == reader && status == 0 ? 0 : 1;
+}
