@@ -1,0 +1,20 @@
+check_PROGRAMS += tests/tools/test_tools tests/tools/mcax_lossy
+TESTS += tests/tools/test_tools
+
+tests_tools_test_tools_SOURCES = \
+	tests/tools/bench.c \
+	tests/tools/command.c \
+	tests/tools/examples.c \
+	tests/tools/fetch_failures.c \
+	tests/tools/main.c \
+	tests/tools/serve.c \
+	tests/tools/shell.c \
+	tests/tools/shell.h \
+	tests/tools/transfer.c
+tests_tools_test_tools_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework $(CHECK_CFLAGS)
+tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
+
+# The command once more, over a library that loses bytes, to show that the benchmark notices.
+tests_tools_mcax_lossy_SOURCES = $(framework_tools_mcax_SOURCES) tests/tools/lossy.c
+tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv
+tests_tools_mcax_lossy_LDADD = libmcax.la

@@ -1,0 +1,126 @@
+/* `mcax bench`: what it prints, what it checks, and the life of its second process. */
+#include "shell.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+START_TEST(every_group_is_measured_and_its_path_named)
+{
+    setenv("MALLOC_PATH", use_path(_i), 1);
+    ck_assert_str_eq(expect_success("mcax $MCA bench --quick --tsv > rows")->err, "");
+    expect_output("cut -f 1,2 rows | uniq | tr '\\t\\n' ' ,'",
+                  "group operation,latency send,rate send,bandwidth send,bandwidth put,bandwidth get,pages getv,"
+                  "threads put,",
+                  "");
+    expect_output("grep ^threads rows | cut -f 5 | xargs", "1 2 4 1 2 4\n", "");
+
+    /* Prints the rows that are malformed, name the wrong path, or whose three figures disagree. */
+    expect_output(
+        "awk -F '\\t' 'function far(a, b) { return a < 0.9 * b || a > 1.1 * b }"
+        "  { path = $2 == \"send\" ? \"smcuda\" : $3 == \"malloc\" ? ENVIRON[\"MALLOC_PATH\"] : \"smcuda:mapped\" }"
+        "  NF != 9 || NR > 1 && (index($6, path) != 1 || far($7 * $8, 1e6) || far($8 * $4, $9))' rows",
+        "", "");
+}
+END_TEST
+
+START_TEST(only_the_named_groups_run_and_the_default_is_a_table)
+{
+    expect_success("mcax bench rate --quick latency > table");
+    expect_output("tail -n +3 table | cut -d ' ' -f 1 | uniq", "group\nrate\nlatency\n", "");
+    expect_success("grep -E '^latency +send +malloc +4 KiB +1 +smcuda +[0-9.]+ +[0-9]+ +[0-9.]+ .iB/s$' table");
+}
+END_TEST
+
+static const char *const lossy_groups[] = {"latency", "rate", "bandwidth", "pages", "threads"};
+
+START_TEST(wrong_data_fails_the_run_and_gets_no_row)
+{
+    setenv("GROUP", lossy_groups[_i], 1);
+    expect_output("mcax_lossy bench --quick --tsv $GROUP | wc -l" STATUSES, "1\n1 0\n", "wrong data in ");
+}
+END_TEST
+
+START_TEST(a_bad_setting_is_reported_once)
+{
+    expect_output("mcax bench --mca btl_smcuda_eager_limit lots 2>&1 | grep -c lots" STATUSES, "1\n1 0\n", "");
+}
+END_TEST
+
+START_TEST(one_core_is_enough)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    ck_assert_int_eq(sched_setaffinity(0, sizeof one, &one), 0);
+    expect_text(expect_success("mcax bench --quick rate threads")->out, " alone\n");
+}
+END_TEST
+
+/* Returns the second process, once both are at work. */
+static pid_t start_long_run(struct job *leader)
+{
+    start(leader, "exec mcax bench --mca peer_timeout 77s $(yes rate | head -100) > table");
+    await("grep -q ^rate table");
+    set_number("LEADER", leader->pid);
+    const struct job *search = expect_success("grep -slx \"PPid:.$LEADER\" /proc/[0-9]*/status | cut -d / -f 3; true");
+    pid_t follower = (pid_t)strtol(search->out, NULL, 10);
+    ck_assert_int_gt(follower, 0);
+    return follower;
+}
+
+START_TEST(the_second_process_has_the_settings_and_a_core_of_its_own)
+{
+    struct job leader;
+    pid_t follower = start_long_run(&leader);
+    set_number("FOLLOWER", follower);
+    expect_text(expect_success("xargs -0 < /proc/$FOLLOWER/cmdline")->out, "--mca peer_timeout 77s");
+
+    cpu_set_t allowed, leaders, followers;
+    ck_assert_int_eq(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    ck_assert_int_eq(sched_getaffinity(leader.pid, sizeof leaders, &leaders), 0);
+    ck_assert_int_eq(sched_getaffinity(follower, sizeof followers, &followers), 0);
+    ck_assert_int_eq(CPU_COUNT(&leaders), 1);
+    ck_assert_int_eq(CPU_COUNT(&followers), 1);
+    ck_assert_int_eq(CPU_EQUAL(&leaders, &followers), CPU_COUNT(&allowed) == 1);
+}
+END_TEST
+
+START_TEST(the_second_process_dies_with_the_first)
+{
+    struct job leader;
+    int status;
+    ck_assert_int_eq(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
+    pid_t follower = start_long_run(&leader);
+
+    /* Stopped, it cannot notice the loss and leave by itself. */
+    kill(follower, SIGSTOP);
+    kill(leader.pid, SIGKILL);
+    expect_end(&leader, 128 + SIGKILL, "");
+    ck_assert_int_eq(waitpid(follower, &status, 0), follower);
+    ck_assert(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+}
+END_TEST
+
+START_TEST(the_death_of_the_second_process_fails_the_run)
+{
+    struct job leader;
+    kill(start_long_run(&leader), SIGKILL);
+    expect_end(&leader, 1, "the second process has gone");
+}
+END_TEST
+
+void add_bench_tests(Suite *suite)
+{
+    TCase *tests = add_case(suite, "bench");
+    tcase_add_loop_test(tests, every_group_is_measured_and_its_path_named, 0, PATHS);
+    tcase_add_test(tests, only_the_named_groups_run_and_the_default_is_a_table);
+    tcase_add_loop_test(tests, wrong_data_fails_the_run_and_gets_no_row, 0, sizeof lossy_groups / sizeof *lossy_groups);
+    tcase_add_test(tests, a_bad_setting_is_reported_once);
+    tcase_add_test(tests, one_core_is_enough);
+    tcase_add_test(tests, the_second_process_has_the_settings_and_a_core_of_its_own);
+    tcase_add_test(tests, the_second_process_dies_with_the_first);
+    tcase_add_test(tests, the_death_of_the_second_process_fails_the_run);
+}
