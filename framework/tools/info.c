@@ -310,6 +310,6 @@ int info_main(int argc, char **argv, const char *const *settings)
         result =
             tool_fail("nothing belongs to '%s %s'; 'mcax info' lists the frameworks and their components",
                       request.framework ? request.framework : "all", request.component ? request.component : "all");
-    tool_close(mcax);
+    tool_close(mcax, result);
     return result;
 }
