@@ -1,4 +1,4 @@
-libmcax_la_SOURCES += \
+mca_sources = \
 	framework/mca/arena.c \
 	framework/mca/arena.h \
 	framework/mca/counters.c \
@@ -28,3 +28,5 @@ libmcax_la_SOURCES += \
 	framework/mca/text.h \
 	framework/mca/value.c \
 	framework/mca/value.h
+
+libmcax_la_SOURCES += $(mca_sources)

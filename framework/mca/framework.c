@@ -243,11 +243,13 @@ mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framew
 
 void frameworks_close(struct mca *mca)
 {
-    while (mca->components) {
-        struct component *last = mca->components->prev;
-        DL_DELETE(mca->components, last);
-        close_component(last);
-        repository_unload(last);
+    /* The first one's `prev` is the last. */
+    for (struct component *component = mca->components; component;) {
+        component = component->prev;
+        close_component(component);
+        repository_unload(component);
+        if (component == mca->components)
+            break;
     }
 }
 

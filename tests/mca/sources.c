@@ -1,0 +1,331 @@
+/* Where a value comes from, and what becomes of a name that is old or wrong. */
+#include "suite.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+/* ---- A copy of the library in a tree of its own, used by a program that loads it with RTLD_LOCAL ---- */
+
+/* Deep enough that the way to etc stays inside the tree. */
+static const char *lib_folder(const char *tree)
+{
+    return format("%s%s", tree, repeat("/lib", (size_t)occurrences(MCAX_LIB_TO_ETC, "../")));
+}
+
+static const char *in_etc(const char *tree, const char *file)
+{
+    return in_sandbox(format("%s/%s/%s", tree, &MCAX_LIB_TO_ETC[3 * occurrences(MCAX_LIB_TO_ETC, "../")], file));
+}
+
+#define SITE_FILE in_etc("tree", "mcax-params.conf")
+#define OVERRIDE_FILE in_etc("tree", "mcax-params-override.conf")
+
+static void install_tree(void)
+{
+    copy_file(in_build(".libs/libmcax.so"), format("%s/libmcax.so", lib_folder("tree")));
+    install_specimen(format("%s/mcax", lib_folder("tree")), "alpha");
+}
+
+static const char *describe(int status, const char *first_setting, const char *second_setting)
+{
+    return run(status, LIST(in_build("tests/mca/host"), format("%s/libmcax.so", lib_folder("tree")), first_setting,
+                            second_setting));
+}
+
+/* Highest first. Test number _i leaves out the _i highest. */
+enum { OVERRIDE, CALLER, ENVIRONMENT, LEFT_FILE, RIGHT_FILE, USER, SITE, DEFAULT, RANKS };
+
+START_TEST(highest_source_wins)
+{
+    const char *files[RANKS] = {[OVERRIDE] = OVERRIDE_FILE,
+                                [LEFT_FILE] = in_sandbox("left"),
+                                [RIGHT_FILE] = in_sandbox("right"),
+                                [USER] = in_sandbox(USER_FILE),
+                                [SITE] = SITE_FILE};
+    const char *sources[RANKS] = {[CALLER] = "settings (mcax_open or --mca)",
+                                  [ENVIRONMENT] = "environment (MCAX_BTL_ALPHA_COUNT)",
+                                  [DEFAULT] = "default"};
+    const char *files_read = "";
+    for (int rank = 0; rank < RANKS; rank++) {
+        if (!files[rank])
+            continue;
+        write_file(files[rank], rank >= _i ? format("# a note\nbtl_alpha_count = %d\n", rank) : "");
+        sources[rank] = format("file (%s:2)", files[rank]);
+        files_read = format("%sread %s\n", files_read, files[rank]);
+    }
+    if (ENVIRONMENT >= _i)
+        setenv("MCAX_BTL_ALPHA_COUNT", format("%d", ENVIRONMENT), 1);
+
+    /* alpha's default happens to be DEFAULT's number. */
+    assert_has(describe(0, format("param_files=%s,%s", files[LEFT_FILE], files[RIGHT_FILE]),
+                        CALLER >= _i ? format("btl_alpha_count=%d", CALLER) : NULL),
+               files_read, format("btl_alpha_count=%d from %s\n", _i, sources[_i]));
+    ck_assert_int_eq(occurrences(take_log(), "warning"), _i == OVERRIDE);
+}
+END_TEST
+
+START_TEST(overriding_a_users_value_warns)
+{
+    write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\n");
+    setenv("MCAX_BTL_ALPHA_SIZE", "1m", 1);
+    assert_has(describe(0, NULL, NULL), "btl_alpha_size=8192");
+    assert_has(take_log(), "warning", "btl_alpha_size", "1m", "MCAX_BTL_ALPHA_SIZE", "overridden", "8k", OVERRIDE_FILE);
+}
+END_TEST
+
+START_TEST(override_is_quiet_where_no_user_loses)
+{
+    write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\nbtl_alpha_count = 1\n");
+    write_file(SITE_FILE, "btl_alpha_count = 2\n");
+    assert_has(describe(0, "btl_alpha_size=8192", NULL), "btl_alpha_count=1", "btl_alpha_size=8192");
+    ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+START_TEST(nothing_turns_the_override_file_off)
+{
+    write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\n");
+    unsetenv("HOME");
+    assert_has(describe(0, "param_files=", "btl_alpha_bytes=1"), "btl_alpha_size=8192");
+}
+END_TEST
+
+START_TEST(unreadable_override_file_is_an_error)
+{
+    write_file(format("%s/inside", OVERRIDE_FILE), "");
+    assert_has(describe(1, NULL, NULL), OVERRIDE_FILE, "Is a directory");
+}
+END_TEST
+
+START_TEST(moved_tree_works_with_no_environment)
+{
+    write_file(SITE_FILE, "btl_alpha_count = 1\n");
+    ck_assert_int_eq(rename("tree", "moved tree"), 0);
+    /* Reached through a link, by a relative path, from a folder that the program then leaves. */
+    ck_assert_int_eq(symlink(format("%s/libmcax.so", lib_folder("moved tree")), "link.so"), 0);
+
+    assert_has(run(0, LIST("env", "-i", in_build("tests/mca/host"), "./link.so")),
+               format("selected alpha from %s/mcax/mcax_btl_alpha.so", in_sandbox(lib_folder("moved tree"))),
+               format("btl_alpha_count=1 from file (%s:1)", in_etc("moved tree", "mcax-params.conf")));
+    ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+START_TEST(component_path_comes_before_the_installed_folder)
+{
+    const char *own = install_specimen("plugins", "alpha"), *description = describe(0, NULL, NULL);
+    assert_has(description, format("selected alpha from %s", own));
+    ck_assert_int_eq(occurrences(description, " alpha from "), 1);
+}
+END_TEST
+
+/* ---- In this process ---- */
+
+static const char *const variables[] = {"MCAX_BTL_ALPHA_SIZE", "MCAX_btl_alpha_size", "MCAX_Btl_Alpha_Size",
+                                        "MCAX_MCA_btl_alpha_size", "mcax_btl_alpha_size"};
+
+START_TEST(variable_works_in_each_spelling)
+{
+    setenv(variables[_i], "8k", 1);
+    const mcax_param_info_t *size = param_named(must_open(NULL), "btl_alpha_size");
+    ck_assert_str_eq(size->value, "8192");
+    ck_assert_str_eq(size->source, format("environment (%s)", variables[_i]));
+    ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+START_TEST(two_spellings_that_disagree_warn)
+{
+    setenv("MCAX_BTL_ALPHA_SIZE", "1", 1);
+    setenv("MCAX_MCA_btl_alpha_size", "2", 1);
+    ck_assert_str_eq(value_of(must_open(NULL), "btl_alpha_size"), "2");
+    assert_has(take_log(), "MCAX_BTL_ALPHA_SIZE", "overridden", "MCAX_MCA_btl_alpha_size");
+}
+END_TEST
+
+START_TEST(settings_are_copied_and_take_any_case)
+{
+    char setting[] = " BTL_alpha_Text = mine ";
+    mcax_t *mcax = must_open(LIST("btl_alpha_text=earlier", setting));
+    memset(setting, 'x', strlen(setting));
+    ck_assert_str_eq(value_of(mcax, "Btl_Alpha_Text"), "mine");
+}
+END_TEST
+
+START_TEST(setting_needs_a_name_and_an_equals_sign)
+{
+    assert_has(must_refuse(MCAX_INVALID, LIST("verbose")), "\"verbose\"", "name=value");
+    assert_has(must_refuse(MCAX_INVALID, LIST("=1")), "\"=1\"", "name=value");
+}
+END_TEST
+
+START_TEST(higher_source_mends_a_bad_value)
+{
+    write_file(USER_FILE, "btl_alpha_size = lots\n");
+    ck_assert_str_eq(value_of(must_open(LIST("btl_alpha_size=1")), "btl_alpha_size"), "1");
+}
+END_TEST
+
+START_TEST(unset_home_only_skips_the_users_file)
+{
+    write_file(USER_FILE, "btl_alpha_count = 1\n");
+    write_file("named", "btl_alpha_size = 1\n");
+    unsetenv("HOME");
+    mcax_t *mcax = must_open(LIST("param_files=named"));
+    ck_assert_str_eq(value_of(mcax, "btl_alpha_count"), "7");
+    ck_assert_str_eq(mcax_param_file(mcax, 0), "named");
+    ck_assert_ptr_null(mcax_param_file(mcax, 1));
+    ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+START_TEST(named_file_that_cannot_be_read_is_an_error)
+{
+    setenv("MCAX_PARAM_FILES", "absent.conf", 1);
+    assert_has(must_refuse(MCAX_INVALID, NULL), "absent.conf", "No such file", "MCAX_PARAM_FILES");
+    assert_has(must_refuse(MCAX_INVALID, LIST("param_files=plugins")), "plugins", "Is a directory");
+}
+END_TEST
+
+START_TEST(users_file_can_name_files_but_those_cannot)
+{
+    write_file(USER_FILE, "param_files = ~/first\nbtl_alpha_count = 1\n");
+    write_file("home/first", "btl_alpha_count = 2\nparam_files = ~/second\n");
+    ck_assert_str_eq(value_of(must_open(NULL), "btl_alpha_count"), "2");
+    assert_has(take_log(), "warning: param_files", "first:2", "no effect");
+}
+END_TEST
+
+START_TEST(higher_source_wins_whichever_name_it_uses)
+{
+    write_file(USER_FILE, "btl_alpha_bytes = 1\nbtl_alpha_bytes = 2\n");
+    setenv("MCAX_BTL_ALPHA_SIZE", "3", 1);
+    ck_assert_str_eq(value_of(must_open(NULL), "btl_alpha_size"), "3");
+    const char *log = take_log();
+    assert_has(log, "warning: btl_alpha_bytes", "params.conf:2", "old name", "btl_alpha_size");
+    ck_assert_int_eq(occurrences(log, "\n"), 1);
+
+    ck_assert_str_eq(value_of(must_open(LIST("btl_first_size=4")), "btl_alpha_size"), "4");
+    ck_assert_int_eq(occurrences(take_log(), "\n"), 1);
+}
+END_TEST
+
+static const struct {
+    const char *written, *nearest;
+} misspelt[] = {
+    {"verbos", "verbose"},
+    {"blt", "btl"},
+    {"btl_alpha_szie", "btl_alpha_size"},
+    {"btl-alpha-size", "btl_alpha_size"},
+    {"btl_alhpa_size", "btl_alpha_size"},
+};
+
+START_TEST(misspelt_name_warns_with_its_place_and_the_nearest_name)
+{
+    write_file(USER_FILE, format("\n\n%s = 1\n", misspelt[_i].written));
+    setenv(format("MCAX_%s", misspelt[_i].written), "1", 1);
+    must_open(NULL);
+    const char *nearest = format("the nearest is %s\n", misspelt[_i].nearest);
+    assert_has(take_log(), "warning", misspelt[_i].written, "params.conf:3", nearest, "warning",
+               format("environment (MCAX_%s)", misspelt[_i].written), nearest);
+}
+END_TEST
+
+START_TEST(misspelt_name_among_the_callers_settings_is_an_error)
+{
+    assert_has(must_refuse(MCAX_INVALID, LIST("btl_alpha_szie=1")), "btl_alpha_szie", "mcax_open", "btl_alpha_size");
+}
+END_TEST
+
+START_TEST(names_of_absent_or_unselected_components_are_quiet)
+{
+    install_specimen("plugins", "beta");
+    write_file(USER_FILE, "btl_openib_limit = x\nrcache_absent_limit = x\nbtl_alpha_szie = x\nbtl_alpha_size = x\n");
+    setenv("MCAX_BTL_BETA_NONSENSE", "x", 1);
+    setenv("MCAX_TEST_ANYTHING", "x", 1);
+    setenv("MCAXIMUM", "x", 1);
+    must_open(LIST("btl=^alpha", format("btl_beta_query_status=%d", MCAX_UNSUPPORTED), "btl_gone_priority=1"));
+    ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+START_TEST(open_mpis_base_is_not_taken_for_an_absent_component)
+{
+    setenv("MCAX_MCA_btl_base_verbose", "100", 1);
+    must_open(NULL);
+    assert_has(take_log(), "btl_base_verbose", "not a parameter");
+}
+END_TEST
+
+START_TEST(flood_of_misspellings_is_summed_up)
+{
+    write_file(USER_FILE, repeat("x=\n", 100000));
+    must_open(NULL);
+    const char *log = take_log();
+    ck_assert_int_eq(occurrences(log, "\n"), 21);
+    assert_has(log, "99980 more");
+}
+END_TEST
+
+START_TEST(fixed_names_exist)
+{
+    mcax_t *mcax = must_open(NULL);
+    for (const char *const *name =
+             LIST("btl", "accelerator", "rcache", "launch", "verbose", "param_files", "component_path", "peer_timeout",
+                  "connect_timeout", "require_direct", "max_callback_size", "link_socket_dir", "link_interfaces",
+                  "link_port", "btl_alpha_priority");
+         *name; name++)
+        ck_assert_str_eq(param_named(mcax, *name)->value, value_of(mcax, *name));
+
+    ck_assert_int_eq(mcax_get_param(mcax, "nonsense", &(const char *){0}), MCAX_INVALID);
+    assert_has(mcax_last_error(), "nonsense", "mcax info");
+}
+END_TEST
+
+#ifdef WITH_SMCUDA
+START_TEST(smcuda_has_its_fixed_names_and_uses_everything_by_default)
+{
+    mcax_t *mcax = must_open(LIST(format("component_path=%s", in_build("components/smcuda/.libs")),
+                                  "btl_smcuda_eager_limit=8k", "btl_smcuda_priority=5"));
+    ck_assert_str_eq(value_of(mcax, "btl_smcuda_eager_limit"), "8192");
+    ck_assert_int_eq(component_named(mcax, "smcuda")->priority, 5);
+    ck_assert_str_eq(value_of(mcax, "btl_smcuda_use_cma"), "true");
+    ck_assert_str_eq(value_of(mcax, "btl_smcuda_use_cuda_ipc"), "true");
+    ck_assert_str_eq(value_of(mcax, "btl_smcuda_use_cuda_ipc_same_gpu"), "true");
+}
+END_TEST
+#endif
+
+void add_source_tests(Suite *suite)
+{
+    TCase *tests = sandbox_case(suite, "tree");
+    tcase_add_checked_fixture(tests, install_tree, NULL);
+    tcase_add_loop_test(tests, highest_source_wins, 0, RANKS);
+    tcase_add_test(tests, overriding_a_users_value_warns);
+    tcase_add_test(tests, override_is_quiet_where_no_user_loses);
+    tcase_add_test(tests, nothing_turns_the_override_file_off);
+    tcase_add_test(tests, unreadable_override_file_is_an_error);
+    tcase_add_test(tests, moved_tree_works_with_no_environment);
+    tcase_add_test(tests, component_path_comes_before_the_installed_folder);
+
+    tests = sandbox_case(suite, "sources");
+    tcase_add_checked_fixture(tests, link_alpha, close_context);
+    tcase_add_loop_test(tests, variable_works_in_each_spelling, 0, COUNT(variables));
+    tcase_add_test(tests, two_spellings_that_disagree_warn);
+    tcase_add_test(tests, settings_are_copied_and_take_any_case);
+    tcase_add_test(tests, setting_needs_a_name_and_an_equals_sign);
+    tcase_add_test(tests, higher_source_mends_a_bad_value);
+    tcase_add_test(tests, unset_home_only_skips_the_users_file);
+    tcase_add_test(tests, named_file_that_cannot_be_read_is_an_error);
+    tcase_add_test(tests, users_file_can_name_files_but_those_cannot);
+    tcase_add_test(tests, higher_source_wins_whichever_name_it_uses);
+    tcase_add_loop_test(tests, misspelt_name_warns_with_its_place_and_the_nearest_name, 0, COUNT(misspelt));
+    tcase_add_test(tests, misspelt_name_among_the_callers_settings_is_an_error);
+    tcase_add_test(tests, names_of_absent_or_unselected_components_are_quiet);
+    tcase_add_test(tests, open_mpis_base_is_not_taken_for_an_absent_component);
+    tcase_add_test(tests, flood_of_misspellings_is_summed_up);
+    tcase_add_test(tests, fixed_names_exist);
+#ifdef WITH_SMCUDA
+    tcase_add_test(tests, smcuda_has_its_fixed_names_and_uses_everything_by_default);
+#endif
+}
