@@ -1,0 +1,15 @@
+plugin_LTLIBRARIES += components/smcuda/mcax_btl_smcuda.la
+components_smcuda_mcax_btl_smcuda_la_SOURCES = \
+	components/smcuda/cma.c \
+	components/smcuda/component.c \
+	components/smcuda/connect.c \
+	components/smcuda/doorbell.c \
+	components/smcuda/help.c \
+	components/smcuda/layout.h \
+	components/smcuda/memory.c \
+	components/smcuda/ring.c \
+	components/smcuda/smcuda.h \
+	components/smcuda/transfer.c
+components_smcuda_mcax_btl_smcuda_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS) -fvisibility=hidden
+components_smcuda_mcax_btl_smcuda_la_LDFLAGS = $(PLUGIN_LINK)
+components_smcuda_mcax_btl_smcuda_la_LIBADD = libmcax.la

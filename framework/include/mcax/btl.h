@@ -97,7 +97,7 @@ typedef struct {
      */
     mcax_status_t (*connect)(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                              mcax_btl_connection_t *connection);
-    /* Frees the endpoint; afterwards nothing lands. Completes any transfer that is left. No task is left. */
+    /* Frees the endpoint; afterwards nothing lands. No transfer, task, attachment or exposure is left. */
     void (*disconnect)(void *endpoint);
     /*
      * MCAX_OK: the packet is copied, and will arrive after the earlier ones of its lane with no help but `progress`.
@@ -139,9 +139,11 @@ typedef struct {
     void (*detach)(void *endpoint, void *handle);
     /*
      * MCAX_BUSY: mcax_btl_complete will follow. MCAX_UNSUPPORTED, here or there, declines: the core moves all of it,
-     * through `mapped` or in packets. Anything else is the result.
+     * through `mapped` or in packets. MCAX_UNREACHABLE declines later ones too. Anything else is the result.
      */
     mcax_status_t (*transfer)(void *endpoint, void *handle, mcax_transfer_t *transfer);
+    /* The peer is lost, and will touch nothing of ours again: complete the transfers that wait for it. */
+    void (*abandon)(void *endpoint);
     /* The second half of mcax_remote_path where packets carry the bytes; "messages" if NULL. */
     const char *packet_method;
 } mcax_btl_ops_t;
@@ -169,7 +171,7 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer);
 /* Sends at most MCAX_BTL_MAX_BLOB bytes, and a copy of `fd` unless it is -1, over the control link, in order. */
 mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd);
 
-/* Whether a local peer's address space still exists, and so `pid` still means it. A task may call this. */
+/* Whether a local peer can still touch our memory, and so `pid` still means it. A task may call this. */
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
 
 /* Work that is too long to do under the lock. The btl owns the struct, and keeps it until `finish`. */
@@ -184,6 +186,7 @@ typedef struct mcax_task {
     struct mcax_task *prev, *next;
 } mcax_task_t;
 
+/* Only once packets flow. */
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task);
 
 #ifdef __cplusplus

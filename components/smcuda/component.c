@@ -1,0 +1,99 @@
+#include "smcuda.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+static const mcax_param_t params[] = {
+    {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "64k", .max = 1 << 24, .level = 4,
+     .help = "Messages up to this size are sent without waiting for the receiver."},
+    {MCAX_SIZE_PARAM(struct config, piece_size), .default_text = "16k", .min = MCAX_BTL_MIN_SEND_SIZE,
+     .max = MAX_PIECE_SIZE, .level = 6,
+     .help = "Data passes through shared buffers in pieces of this size, so that the two copies overlap."},
+    {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
+     .help = "Messages of this size and above are copied straight between the processes, by both."},
+    {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
+     .help = "Copy straight between processes with process_vm_readv, where the kernel allows it."},
+    {MCAX_BOOL_PARAM(struct config, use_cuda_ipc), .default_text = "true", .level = 3,
+     .help = "Copy GPU memory from device to device, where an accelerator can share it."},
+    {MCAX_BOOL_PARAM(struct config, use_cuda_ipc_same_gpu), .default_text = "true", .level = 4,
+     .help = "Do so also between two processes that use the same GPU."},
+    {0},
+};
+
+static const mcax_counter_t counters[COUNTERS + 1] = {
+    [COUNT_WAKEUPS] = {"wakeups", "System calls made to wake a sleeping peer."},
+    [COUNT_MAPPED_BYTES] = {"mapped_bytes", "Bytes of large transfers that this process copied through a mapping."},
+    [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes of its own transfers that this process copied with CMA."},
+    [COUNT_HELPED_BYTES] = {"helped_bytes", "Bytes of its peers' transfers that this process copied while it waited."},
+    [COUNT_MAPPINGS] = {"mappings", "Peers' mcax_alloc blocks that are mapped now."},
+};
+
+static void smcuda_close(void *opaque)
+{
+    struct module *module = opaque;
+    if (module->doorbell) {
+        munmap(module->doorbell, sizeof *module->doorbell);
+        close(module->doorbell_fd);
+    }
+    if (module->waker >= 0)
+        close(module->waker);
+    free((void *)module->endpoints);
+    free(module);
+}
+
+static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, void **opened)
+{
+    struct module *module = malloc(sizeof *module);
+    if (!module)
+        return mcax_fail_errno("cannot open smcuda");
+    *module = (struct module){.instance = instance,
+                              .config = config,
+                              .counters = mcax_counters(instance),
+                              .has_barrier = barrier_enable(),
+                              .waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+
+    void *doorbell = NULL;
+    mcax_status_t status =
+        module->waker < 0 || getentropy(&module->cookie, sizeof module->cookie) < 0
+            ? mcax_fail_errno("cannot set up smcuda's doorbell")
+            : shared_create("mcax-doorbell", sizeof *module->doorbell, &module->doorbell_fd, &doorbell);
+    module->doorbell = doorbell;
+    if (status == MCAX_OK)
+        *opened = module;
+    else
+        smcuda_close(module);
+    return status;
+}
+
+static const mcax_btl_ops_t ops = {
+    .size = sizeof ops,
+    .connect = smcuda_connect,
+    .disconnect = smcuda_disconnect,
+    .send = smcuda_send,
+    .progress = smcuda_progress,
+    .arm = smcuda_arm,
+    .blob = smcuda_blob,
+    .attend = smcuda_attend,
+    .expose = smcuda_expose,
+    .forget = smcuda_forget,
+    .attach = smcuda_attach,
+    .detach = smcuda_detach,
+    .transfer = smcuda_transfer,
+    .abandon = smcuda_abandon,
+    .packet_method = "copy",
+};
+
+MCAX_EXPORT const mcax_component_t mcax_btl_smcuda_component = {
+    MCAX_BTL_COMPONENT("smcuda"),
+    .version = PACKAGE_VERSION,
+    .priority = 80,
+    .ops = &ops,
+    .params = params,
+    .config_size = sizeof(struct config),
+    .counters = counters,
+    .open = smcuda_open,
+    .close = smcuda_close,
+};

@@ -1,0 +1,216 @@
+/* Each side hands the other its doorbell, the eventfd that wakes it, and a mailbox to write into. */
+#include "smcuda.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+void *shared_map(int fd, uint64_t offset, size_t size)
+{
+    struct stat file;
+    if (fd < 0) {
+        mcax_fail(MCAX_NO_RESOURCE, "no descriptor is left for a peer's shared memory; raise `ulimit -n`");
+        return NULL;
+    }
+    if (fstat(fd, &file) < 0 || size > (uint64_t)file.st_size || offset > (uint64_t)file.st_size - size) {
+        mcax_fail(MCAX_INVALID, "a peer's shared memory is smaller than it said");
+        return NULL;
+    }
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+    if (base == MAP_FAILED) {
+        mcax_fail_errno("cannot map %zu bytes of shared memory (`ulimit -v` and vm.max_map_count limit that)", size);
+        return NULL;
+    }
+    madvise(base, size, MADV_DONTFORK);
+    return base;
+}
+
+/* Sealed, so that no peer can shrink the file under our mapping. */
+mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
+        return mcax_fail(MCAX_NO_RESOURCE, "cannot create %zu bytes of shared memory; raise `ulimit -f`", size);
+    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0)
+        return mcax_fail_errno("cannot create shared memory");
+
+    mcax_status_t status = MCAX_NO_RESOURCE;
+    if (ftruncate(*fd, (off_t)size) < 0 || fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0) {
+        status = mcax_fail_errno("cannot size shared memory to %zu bytes", size);
+        goto close_fd;
+    }
+    *base = shared_map(*fd, 0, size);
+    if (*base)
+        return MCAX_OK;
+
+close_fd:
+    close(*fd);
+    return status;
+}
+
+mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd)
+{
+    blob.version = LAYOUT_VERSION;
+    return mcax_btl_send_blob(endpoint->peer, &blob, sizeof blob, fd);
+}
+
+static mcax_status_t take_index(struct module *module, uint32_t *index)
+{
+    for (*index = 0; *index < module->capacity; ++*index)
+        if (!module->endpoints[*index])
+            return MCAX_OK;
+    if (module->capacity == MAX_ENDPOINTS)
+        return mcax_fail(MCAX_NO_RESOURCE, "it has %d peers already, which is its limit", MAX_ENDPOINTS);
+
+    size_t capacity = module->capacity ? 2 * module->capacity : 8;
+    void *endpoints = reallocarray((void *)module->endpoints, capacity, sizeof(void *));
+    if (!endpoints)
+        return mcax_fail_errno("cannot add an endpoint");
+    module->endpoints = endpoints;
+    while (module->capacity < capacity)
+        module->endpoints[module->capacity++] = NULL;
+    return MCAX_OK;
+}
+
+static mcax_status_t introduce(struct endpoint *endpoint)
+{
+    const struct module *module = endpoint->module;
+    int fd = -1;
+    void *mailbox = NULL;
+    mcax_status_t status = shared_create("mcax-mailbox", sizeof *endpoint->in, &fd, &mailbox);
+    if (status != MCAX_OK)
+        return status;
+    endpoint->in = mailbox;
+
+    const struct blob last = {.type = BLOB_MAILBOX,
+                              .mailbox = {module->cookie, (uintptr_t)&module->cookie, endpoint->index,
+                                          module->has_barrier, module->config->use_cma}};
+    status = send_blob(endpoint, (struct blob){.type = BLOB_DOORBELL}, module->doorbell_fd);
+    if (status == MCAX_OK)
+        status = send_blob(endpoint, (struct blob){.type = BLOB_WAKER}, module->waker);
+    if (status == MCAX_OK)
+        status = send_blob(endpoint, last, fd);
+    close(fd);
+    return status;
+}
+
+mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
+                             mcax_btl_connection_t *connection)
+{
+    if (!info->is_local)
+        return mcax_fail(MCAX_UNREACHABLE, "the peer is on another machine");
+    uint32_t index;
+    mcax_status_t status = take_index(module, &index);
+    if (status != MCAX_OK)
+        return status;
+    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return mcax_fail_errno("cannot add an endpoint");
+    *endpoint = (struct endpoint){.module = module, .peer = peer, .index = index, .their_waker = -1, .pid = info->pid};
+
+    status = introduce(endpoint);
+    if (status != MCAX_OK) {
+        smcuda_disconnect(endpoint);
+        return status;
+    }
+    const struct config *config = endpoint->module->config;
+    endpoint->module->endpoints[index] = endpoint;
+    *connection = (mcax_btl_connection_t){endpoint, config->piece_size, config->eager_limit};
+    return MCAX_BUSY;
+}
+
+void smcuda_disconnect(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    endpoint->module->endpoints[endpoint->index] = NULL;
+    doorbell_forget(endpoint);
+    ring_forget_refusal(endpoint);
+    segments_destroy(endpoint);
+    if (endpoint->in)
+        munmap(endpoint->in, sizeof *endpoint->in);
+    if (endpoint->out)
+        munmap(endpoint->out, sizeof *endpoint->out);
+    if (endpoint->their_doorbell)
+        munmap(endpoint->their_doorbell, sizeof *endpoint->their_doorbell);
+    if (endpoint->their_waker >= 0)
+        close(endpoint->their_waker);
+    free(endpoint);
+}
+
+/* Returns why CMA cannot be used, or NULL. */
+static const char *probe_cma(struct endpoint *endpoint, const struct blob *blob)
+{
+    if (!endpoint->module->config->use_cma || !blob->mailbox.allows_cma)
+        return "btl_smcuda_use_cma is false";
+    if (endpoint->pid == 0)
+        return "it is in another PID namespace";
+    uint64_t cookie = 0;
+    if (cma_read(endpoint, &cookie, blob->mailbox.cookie_address, sizeof cookie) != 0 || cookie != blob->mailbox.cookie)
+        return "the kernel refuses process_vm_readv (see kernel.yama.ptrace_scope and seccomp)";
+    return NULL;
+}
+
+static bool take_mailbox(struct endpoint *endpoint, const struct blob *blob, int fd)
+{
+    if (!endpoint->their_doorbell || endpoint->their_waker < 0 || blob->mailbox.index >= MAX_ENDPOINTS) {
+        mcax_fail(MCAX_INVALID, "the peer's introduction made no sense");
+        return false;
+    }
+    endpoint->out = shared_map(fd, 0, sizeof *endpoint->out);
+    if (!endpoint->out)
+        return false;
+    endpoint->their_index = blob->mailbox.index;
+    endpoint->has_barrier = endpoint->module->has_barrier && blob->mailbox.has_barrier;
+
+    const char *obstacle = probe_cma(endpoint, blob);
+    atomic_store(&endpoint->in->can_cma, !obstacle);
+    if (obstacle)
+        mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "pid %d: the path is copy, not cma: %s", endpoint->pid,
+                 obstacle);
+    mcax_btl_connected(endpoint->peer);
+    return true;
+}
+
+/* Returns false with mcax_last_error set. */
+static bool take_introduction(struct endpoint *endpoint, const struct blob *blob, int fd)
+{
+    if (blob->type == BLOB_DOORBELL && !endpoint->their_doorbell) {
+        endpoint->their_doorbell = shared_map(fd, 0, sizeof *endpoint->their_doorbell);
+        return endpoint->their_doorbell != NULL;
+    }
+    if (blob->type == BLOB_WAKER && endpoint->their_waker < 0) {
+        endpoint->their_waker = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        if (endpoint->their_waker < 0)
+            mcax_fail(MCAX_NO_RESOURCE, "no descriptor is left for another peer; raise `ulimit -n`");
+        return endpoint->their_waker >= 0;
+    }
+    return take_mailbox(endpoint, blob, fd);
+}
+
+void smcuda_blob(void *opaque, const void *data, size_t size, int fd)
+{
+    struct endpoint *endpoint = opaque;
+    struct blob blob = {0};
+    if (endpoint->has_failed || size == 0)
+        return;
+    memcpy(&blob, data, size < sizeof blob ? size : sizeof blob);
+
+    if (blob.version != LAYOUT_VERSION) {
+        mcax_fail(MCAX_UNREACHABLE, "the peer's smcuda has layout version %u, and this one has %d", blob.version,
+                  LAYOUT_VERSION);
+        endpoint->has_failed = true;
+    } else if (!endpoint->out) {
+        endpoint->has_failed = !take_introduction(endpoint, &blob, fd);
+    } else if (blob.type == BLOB_SEGMENT) {
+        segment_arrived(endpoint, &blob, fd);
+    } else if (blob.type == BLOB_FORGET) {
+        segment_withdrawn(endpoint, blob.segment.id);
+    }
+    if (endpoint->has_failed)
+        mcax_btl_failed(endpoint->peer);
+}

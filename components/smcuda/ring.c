@@ -1,0 +1,121 @@
+/*
+ * Packets. Each takes one slot, which is one cache line and carries its own sequence number; data that does not fit
+ * there takes the next stretch of the bulk buffer. The sender reads `consumed` only when it seems to be out of room.
+ */
+#include "smcuda.h"
+
+#include <string.h>
+
+/* A drain ends after this much, so that other peers and other threads get their turn. */
+enum { DRAIN_BYTES = BULK_SIZE, PACKET_COST = DRAIN_BYTES / 128 };
+
+/* Where in the endless stream of bulk bytes this packet begins: never across the buffer's end. */
+static uint32_t bulk_place(const struct endpoint *endpoint, uint32_t room)
+{
+    uint32_t left = BULK_SIZE - endpoint->bulk_head % BULK_SIZE;
+    return endpoint->bulk_head + (room > left ? left : 0);
+}
+
+static bool has_room(const struct endpoint *endpoint, uint32_t bulk_end)
+{
+    return endpoint->sent - endpoint->known_consumed < SLOTS && bulk_end - endpoint->bulk_tail <= BULK_SIZE;
+}
+
+void ring_forget_refusal(struct endpoint *endpoint)
+{
+    if (endpoint->is_refused)
+        DL_DELETE(endpoint->module->refused, endpoint);
+    endpoint->is_refused = false;
+}
+
+static __attribute__((noinline)) bool find_room(struct endpoint *endpoint, uint32_t bulk_end)
+{
+    uint32_t consumed = atomic_load_explicit(&endpoint->out->consumed, memory_order_acquire);
+    if (consumed != endpoint->known_consumed)
+        ring_forget_refusal(endpoint);
+    endpoint->known_consumed = consumed;
+    endpoint->bulk_tail = consumed == endpoint->sent ? endpoint->bulk_head : endpoint->bulk_starts[consumed % SLOTS];
+    if (has_room(endpoint, bulk_end))
+        return true;
+
+    if (!endpoint->is_refused) {
+        endpoint->is_refused = true;
+        DL_APPEND(endpoint->module->refused, endpoint);
+        /* A receiver that sleeps through packets that are not urgent has to make room now. */
+        if (!atomic_load(&endpoint->out->is_hot))
+            doorbell_ring(endpoint, true);
+    }
+    return false;
+}
+
+/* Two overlapping moves of a fixed size cost less than a call. */
+static void copy_inline(char *to, const char *from, size_t size)
+{
+    if (size >= 16) {
+        memcpy(to, from, 16);
+        memcpy(to + size - 16, from + size - 16, 16);
+    } else if (size >= 8) {
+        memcpy(to, from, 8);
+        memcpy(to + size - 8, from + size - 8, 8);
+    } else {
+        for (size_t i = 0; i < size; i++)
+            to[i] = from[i];
+    }
+}
+
+mcax_status_t smcuda_send(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
+{
+    (void)lane;
+    struct endpoint *endpoint = opaque;
+    struct mailbox *out = endpoint->out;
+    uint32_t room = size > INLINE_SIZE ? ((uint32_t)size + LINE - 1) / LINE * LINE : 0;
+    uint32_t place = bulk_place(endpoint, room);
+    if (!has_room(endpoint, place + room) && !find_room(endpoint, place + room))
+        return MCAX_BUSY;
+
+    /* The receiver may be polling the slot, so all of its stores come together. */
+    struct slot *slot = &out->slots[endpoint->sent % SLOTS];
+    endpoint->bulk_starts[endpoint->sent % SLOTS] = endpoint->bulk_head;
+    endpoint->bulk_head = place + room;
+    uint32_t sequence = ++endpoint->sent;
+    if (room > 0) {
+        memcpy(out->bulk + place % BULK_SIZE, data, size);
+        slot->bulk_offset = place % BULK_SIZE;
+    } else {
+        copy_inline(slot->bytes, data, size);
+    }
+    slot->size = (uint32_t)size;
+    slot->header = *header;
+    atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
+
+    atomic_signal_fence(memory_order_seq_cst); /* pairs with the barrier after cooling */
+    if (!atomic_load_explicit(&out->is_hot, memory_order_relaxed))
+        doorbell_ring(endpoint, mcax_btl_is_urgent(header));
+    return MCAX_OK;
+}
+
+void ring_drain(struct endpoint *endpoint)
+{
+    struct mailbox *in = endpoint->in;
+    bool is_enough = false;
+    for (size_t spent = 0; !is_enough && spent < DRAIN_BYTES && ring_has_packet(endpoint);) {
+        const struct slot *slot = &in->slots[endpoint->received % SLOTS];
+        uint32_t size = slot->size, offset = size > INLINE_SIZE ? slot->bulk_offset : 0;
+        if (size <= MAX_PIECE_SIZE && offset <= BULK_SIZE - size) {
+            is_enough = mcax_btl_deliver(endpoint->peer, &slot->header,
+                                         size > INLINE_SIZE ? in->bulk + offset : slot->bytes, size);
+        } else {
+            mcax_fail(MCAX_SYSTEM, "the shared memory between the two processes has been overwritten");
+            mcax_btl_failed(endpoint->peer);
+        }
+        atomic_store_explicit(&in->consumed, ++endpoint->received, memory_order_release);
+        spent += size + PACKET_COST;
+    }
+
+    if (endpoint->has_barrier)
+        atomic_signal_fence(memory_order_seq_cst); /* pairs with the barrier in smcuda_arm */
+    else
+        atomic_exchange(&in->consumed, endpoint->received);
+    if (atomic_load(&in->wants_room) && atomic_exchange(&in->wants_room, false))
+        doorbell_ring(endpoint, true);
+}

@@ -1,0 +1,181 @@
+/* The smcuda btl: shared memory between processes on one machine. The core's lock covers all but what tasks use. */
+#ifndef SMCUDA_H
+#define SMCUDA_H
+
+#include "layout.h"
+
+#include <sys/types.h>
+#include <utlist.h>
+
+#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
+struct config {
+    size_t eager_limit, piece_size, direct_threshold;
+    bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu;
+};
+
+enum counter { COUNT_WAKEUPS, COUNT_MAPPED_BYTES, COUNT_CMA_BYTES, COUNT_HELPED_BYTES, COUNT_MAPPINGS, COUNTERS };
+
+enum { MAX_HOT = 16 };
+
+struct module {
+    struct doorbell *doorbell;
+    struct endpoint *hot[MAX_HOT]; /* the rings that are polled */
+    size_t hot_count;
+    unsigned polls;
+    uint64_t armings;
+    struct endpoint *refused; /* those whose last send found no room */
+
+    struct endpoint **endpoints; /* by doorbell bit */
+    size_t capacity;
+
+    mcax_instance_t *instance;
+    const struct config *config;
+    uint64_t *counters;
+    int doorbell_fd, waker;
+    bool has_barrier;
+    uint64_t cookie;
+};
+
+struct endpoint {
+    struct module *module;
+    mcax_btl_peer_t *peer;
+    bool has_barrier; /* on both sides */
+
+    struct mailbox *out; /* NULL until it is connected */
+    uint32_t sent, known_consumed, bulk_head, bulk_tail;
+    bool is_refused;
+    struct endpoint *prev, *next;
+
+    struct mailbox *in;
+    uint32_t received, received_at_sweep, rings_while_cold;
+    bool is_hot;
+    uint32_t index;
+
+    struct doorbell *their_doorbell;
+    uint32_t their_index;
+    int their_waker;
+    pid_t pid;
+    bool has_failed;
+
+    struct segment *lent, *borrowed;
+
+    _Atomic(struct move *) sharing; /* the transfer that has `out->job` */
+    struct move *awaiting;          /* the same, once it only waits for the helper */
+    bool is_abandoned;
+    mcax_task_t help;
+    bool is_helping, has_run_dry;
+
+    uint32_t bulk_starts[SLOTS]; /* `bulk_head` before each slot's packet */
+};
+
+/* ---- connect.c ---- */
+
+/* A sealed file of that size, and its mapping. */
+mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base);
+/* NULL with mcax_last_error set. No child inherits the mapping. */
+void *shared_map(int fd, uint64_t offset, size_t size);
+mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd);
+
+mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
+                             mcax_btl_connection_t *connection);
+void smcuda_disconnect(void *endpoint);
+void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
+
+/* ---- ring.c ---- */
+
+mcax_status_t smcuda_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                          size_t size);
+/* Delivers a fair part of what has arrived. */
+void ring_drain(struct endpoint *endpoint);
+void ring_forget_refusal(struct endpoint *endpoint);
+
+static inline bool ring_has_packet(const struct endpoint *endpoint)
+{
+    const struct slot *slot = &endpoint->in->slots[endpoint->received % SLOTS];
+    return atomic_load_explicit(&slot->sequence, memory_order_acquire) == endpoint->received + 1;
+}
+
+/* ---- doorbell.c ---- */
+
+bool barrier_enable(void);
+/* Asks the peer for a visit, and wakes it if it sleeps for that much. A task may call this. */
+void doorbell_ring(struct endpoint *endpoint, bool is_urgent);
+void doorbell_forget(struct endpoint *endpoint);
+
+bool smcuda_progress(void *module);
+mcax_status_t smcuda_arm(void *module, mcax_btl_wake_t wake, int *fd);
+void smcuda_attend(void *module, bool is_polling);
+
+/* ---- memory.c ---- */
+
+/* A handle for the core. */
+struct attachment {
+    uint64_t address; /* in the owner */
+    char *mapped;     /* NULL for CMA */
+    struct segment *segment;
+};
+
+void segment_arrived(struct endpoint *endpoint, const struct blob *blob, int fd);
+void segment_withdrawn(struct endpoint *endpoint, uint64_t id);
+void segments_destroy(struct endpoint *endpoint);
+
+mcax_status_t smcuda_expose(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
+                            void **exposure);
+void smcuda_forget(void *module, const mcax_segment_t *segment);
+mcax_status_t smcuda_attach(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
+                            mcax_btl_attachment_t *attachment);
+void smcuda_detach(void *endpoint, void *handle);
+
+/* ---- cma.c: cross-memory attach. Tasks may call these, which return 0 or an errno ---- */
+
+/* `spans` begins with the one at `begin.index`. */
+struct chunk {
+    const mcax_span_t *spans;
+    struct mark begin, end;
+};
+
+static inline size_t chunk_span_count(const struct chunk *chunk)
+{
+    return chunk->end.index - chunk->begin.index + (chunk->end.offset > 0);
+}
+
+/* The part of its `i`th span that lies in the chunk. */
+static inline mcax_span_t chunk_span(const struct chunk *chunk, size_t i)
+{
+    mcax_span_t span = chunk->spans[i];
+    uint64_t from = i == 0 ? chunk->begin.offset : 0;
+    uint64_t to = chunk->begin.index + i == chunk->end.index ? chunk->end.offset : span.size;
+    return (mcax_span_t){span.local + from, span.remote + from, to - from};
+}
+
+/* A transfer's two ends, and which of them is in this process. */
+struct route {
+    uint64_t base, memory;
+    bool is_put, is_owner;
+};
+
+static inline bool cma_works(const struct endpoint *endpoint)
+{
+    return atomic_load_explicit(&endpoint->in->can_cma, memory_order_relaxed);
+}
+
+int cma_read(struct endpoint *endpoint, void *data, uint64_t address, size_t size);
+/* Adds the bytes moved to `counter`. */
+int cma_move(struct endpoint *endpoint, const struct route *route, const struct chunk *chunk, enum counter counter);
+/* What `error` means for a transfer. A refusal turns CMA off for this peer. */
+mcax_status_t cma_verdict(struct endpoint *endpoint, int error);
+
+/* ---- transfer.c and help.c ---- */
+
+/* Takes the job's next chunk, if there is one. */
+bool job_claim(struct job *job, uint32_t *index);
+bool job_is_open(struct job *job);
+
+mcax_status_t smcuda_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
+void smcuda_abandon(void *endpoint);
+/* Both follow a ring of the doorbell. */
+void transfer_check_helper(struct endpoint *endpoint);
+void help_if_asked(struct endpoint *endpoint);
+
+#endif

@@ -1,0 +1,104 @@
+/* What the core declares to the component architecture: its frameworks, its parameters and its counters. */
+#include "core/context.h"
+#include "core/op.h"
+
+static mcax_status_t check_btl_ops(const void *table)
+{
+    const mcax_btl_ops_t *ops = table;
+    const char *missing = !ops->connect      ? "connect"
+                          : !ops->disconnect ? "disconnect"
+                          : !ops->send       ? "send"
+                          : !ops->progress   ? "progress"
+                          : !ops->arm        ? "arm"
+                                             : NULL;
+    return missing ? mcax_fail(MCAX_INVALID, "it lacks the required operation %s", missing) : MCAX_OK;
+}
+
+static const struct mca_framework frameworks[] = {
+    {.name = "accelerator", .picks_one = true, .help = "The components that may handle GPU memory."},
+    {.name = "rcache", .help = "The caches that may keep exported and imported memory."},
+    {.name = "btl",
+     .abi = MCAX_BTL_ABI,
+     .ops_size = sizeof(mcax_btl_ops_t),
+     .built_in = "self",
+     .check_ops = check_btl_ops,
+     .help = "The transports that may be used: `a,b` for only those, `^a,b` for all but those."},
+    {.name = "launch", .picks_one = true, .help = "The components that may find peers through a launcher."},
+    {0},
+};
+
+static const mcax_param_t params[] = {
+    {MCAX_DURATION_PARAM(struct config, connect_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
+     .help = "How long a peer may take to answer a connect."},
+    {MCAX_DURATION_PARAM(struct config, peer_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
+     .help = "The silence after which a peer on another machine is lost. It never applies on this machine."},
+    {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
+     .help = "Refuse to stage GPU memory through the host."},
+    {MCAX_SIZE_PARAM(struct config, max_callback_size), .default_text = "1m", .max = 1 << 30, .level = 4,
+     .help = "The largest message whose bytes are handed to a callback; a larger one waits for mcax_recv."},
+    {MCAX_PATH_PARAM(struct config, link_socket_dir), .default_text = "", .level = 3,
+     .help = "A folder for the control socket, for containers that share a volume but no network."},
+    {MCAX_STRING_PARAM(struct config, link_interfaces), .default_text = "", .level = 2,
+     .help = "The interfaces or subnets to listen on while a btl can use a network; `^` excludes."},
+    {MCAX_INT_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
+     .help = "The TCP port to listen on while a btl can use a network; 0 takes a free one."},
+    {MCAX_SIZE_PARAM(struct config, eager_budget), .default_text = "4m", .level = 5,
+     .help = "The memory that each peer may fill with unreceived messages; past it, their bytes stay with the sender."},
+    {MCAX_INT_PARAM(struct config, max_operations), .default_text = "1048576", .min = 1, .max = MAX_OPERATIONS,
+     .level = 6, .help = "The unfinished operations past which a call gives MCAX_NO_RESOURCE."},
+    {MCAX_DURATION_PARAM(struct config, spin_time), .default_text = "200us", .level = 5,
+     .help = "How long a waiting thread polls in vain before it sleeps."},
+    {MCAX_DURATION_PARAM(struct config, progress_lease), .default_text = "1ms", .min = MILLISECOND, .max = SECOND,
+     .level = 8,
+     .help = "How long the service thread leaves the transports alone after the application has polled them."},
+    {0},
+};
+
+static const mcax_counter_t counters[COUNTERS + 1] = {
+    [COUNT_PEERS] = {"peers", "Peers that are connected now."},
+    [COUNT_PEERS_LOST] = {"peers_lost", "Peers that have closed, disconnected or died."},
+    [COUNT_REGIONS] = {"regions", "Regions that are registered now."},
+    [COUNT_REMOTES] = {"remotes", "Remotes that are attached now."},
+    [COUNT_QUEUED_MESSAGES] = {"queued_messages", "Messages that wait now for a receive or a callback."},
+    [COUNT_OFFERS] = {"offered_messages", "Messages sent whose bytes waited for the receiver."},
+    [COUNT_SLEEPS] = {"sleeps", "Times that a waiting thread went to sleep."},
+};
+
+mcax_status_t config_open(mcax_t *mcax, const char *const *settings)
+{
+    return mca_open(&(struct mca_plan){frameworks, params, &mcax->config, counters}, settings, &mcax->mca);
+}
+
+mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value)
+{
+    if (!mcax || !name || !value)
+        return fail_null(!mcax ? "mcax" : !name ? "name" : "value");
+    return mca_get_param(mcax->mca, name, value);
+}
+
+mcax_status_t mcax_get_counter(mcax_t *mcax, const char *name, uint64_t *value)
+{
+    if (!mcax || !name || !value)
+        return fail_null(!mcax ? "mcax" : !name ? "name" : "value");
+    return mca_get_counter(mcax->mca, name, value);
+}
+
+const mcax_component_info_t *mcax_component_info(mcax_t *mcax, size_t index)
+{
+    return mcax ? mca_component_info(mcax->mca, index) : NULL;
+}
+
+const mcax_param_info_t *mcax_param_info(mcax_t *mcax, size_t index)
+{
+    return mcax ? mca_param_info(mcax->mca, index) : NULL;
+}
+
+const mcax_counter_info_t *mcax_counter_info(mcax_t *mcax, size_t index)
+{
+    return mcax ? mca_counter_info(mcax->mca, index) : NULL;
+}
+
+const char *mcax_param_file(mcax_t *mcax, size_t index)
+{
+    return mcax ? mca_param_file(mcax->mca, index) : NULL;
+}

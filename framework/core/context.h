@@ -1,0 +1,120 @@
+/* A context. One lock covers it and all that hangs from it, except where a comment says otherwise. */
+#ifndef CORE_CONTEXT_H
+#define CORE_CONTEXT_H
+
+#include "core/lock.h"
+#include "core/table.h"
+#include "core/wire.h"
+#include "link/listener.h"
+#include "mca/mca.h"
+
+struct config {
+    int64_t peer_timeout, connect_timeout, spin_time, progress_lease;
+    size_t max_callback_size, eager_budget;
+    int max_operations, link_port;
+    bool require_direct;
+    const char *link_socket_dir, *link_interfaces;
+};
+
+enum counter {
+    COUNT_PEERS,
+    COUNT_PEERS_LOST,
+    COUNT_REGIONS,
+    COUNT_REMOTES,
+    COUNT_QUEUED_MESSAGES,
+    COUNT_OFFERS,
+    COUNT_SLEEPS,
+    COUNTERS
+};
+
+/* A selected btl, as one context drives it. */
+struct btl {
+    const mcax_btl_ops_t *ops;
+    void *module;
+    size_t endpoints;
+    const char *name;
+    int priority;
+    int fd;          /* -1 until it is first armed */
+    bool is_watched; /* the loop will report `fd` once */
+};
+
+struct mcax {
+    struct lock lock;
+
+    /* Work that cannot be done inside a btl's call. Whoever holds the lock does it before letting go. */
+    struct op *ready;
+    struct peer *unsettled;
+    bool has_news; /* for the sleepers */
+
+    /* Work that needs someone to keep polling. */
+    struct peer *stalled;
+    mcax_task_t *tasks, *favours;
+    size_t pending_notifications;
+
+    const mcax_completion_t *awaited; /* by the thread that is polling */
+    unsigned spinners;
+    struct sleeper *sleepers;
+
+    struct op *free_ops, **op_slabs;
+    size_t op_slab_count, unfinished;
+    uint64_t serial; /* orders operations and notices */
+
+    struct table peers, regions, holds, remotes;
+    struct peer *peers_by_context; /* those not lost */
+    size_t connections;            /* peers that are not gone */
+    struct channel *channels;
+    mcax_completion_t *completions;
+
+    struct notice *due;
+    const struct thread *reporter; /* the one that is running callbacks */
+    mcax_peer_lost_fn *on_peer_lost;
+    void *on_peer_lost_arg;
+
+    struct {
+        struct private_fd file;
+        uint64_t size, newest_id;
+        void *segments; /* a tsearch tree */
+    } heap;
+
+    struct {
+        pthread_t thread;
+        bool is_parked, has_served, must_stop;
+        atomic_bool was_polled; /* by the application, since the service thread last looked */
+    } service;
+
+    struct loop loop;
+    struct listener listener;
+    bool is_closing;
+
+    struct btl btls[MAX_BTLS], self_btl;
+    size_t btl_count;
+
+    /* For mcax_arm; no lock. */
+    _Alignas(CACHE_LINE) _Atomic enum { EVENT_NONE, EVENT_AWAITED, EVENT_HAPPENED } event;
+    int event_fd;
+
+    /* Constant while it is open. */
+    struct config config;
+    struct mca *mca;
+    mcax_instance_t *instance;
+    uint64_t *counters;
+    struct address address;
+    char *address_text;
+    uint64_t region_seed;
+    pid_t pid;
+};
+
+static inline void context_count(mcax_t *mcax, enum counter counter, int64_t change)
+{
+    mcax_count_locked(&mcax->counters[counter], change);
+}
+
+/* Fills `config` and `mca`. */
+mcax_status_t config_open(mcax_t *mcax, const char *const *settings);
+
+/* Fails with MCAX_INVALID. */
+mcax_status_t fail_null(const char *argument) __attribute__((cold));
+
+extern const mcax_btl_ops_t self_btl_ops;
+
+#endif

@@ -1,0 +1,129 @@
+/* Brings in the bytes of a matched message: as they come, by pulling them, or straight from the sender's buffer. */
+#include "core/match.h"
+#include "core/transfer.h"
+
+#include <stdlib.h>
+
+/* Owned by its operation. */
+struct direct_read {
+    mcax_btl_attachment_t attachment;
+    mcax_span_t span;
+    size_t ticket_size;
+    _Alignas(uint64_t) char ticket[];
+};
+
+static uint64_t wanted_size(const struct op *op)
+{
+    return smaller(op->recv.sent_size, op->size);
+}
+
+struct op *fetch_create_filler(struct peer *peer, struct message *message)
+{
+    struct op *op = op_create(peer->mcax, &recv_type, peer);
+    if (op) {
+        op->data = message->data;
+        op->size = message->size;
+        op->recv = (struct recv_state){.message = message, .sent_size = message->size, .sender = message->sender};
+        message->filler = op;
+    }
+    return op;
+}
+
+void fetch_abandon(struct op *op)
+{
+    if (op->transfer)
+        return;
+    if (!op->done)
+        message_destroy(op->recv.message);
+    op_fail_lost(op);
+}
+
+/* ---- In packets ---- */
+
+static bool land(struct op *op, uint64_t total, const void *data, size_t size)
+{
+    if (size > total - op->moved)
+        return false;
+    if (op->moved < op->size)
+        copy_bytes(op->data + op->moved, data, smaller(size, op->size - op->moved));
+    op->moved += size;
+    if (op->moved == total)
+        recv_filled(op);
+    return true;
+}
+
+void fetch_eager(struct op *op, const void *first_bytes, size_t size)
+{
+    op_enqueue(&op->peer->filling, op);
+    land(op, op->recv.sent_size, first_bytes, size);
+}
+
+bool fetch_on_more(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op;
+    DL_SEARCH_SCALAR(peer->filling, op, recv.sender, packet.op);
+    return op && land(op, op->recv.sent_size, data, size);
+}
+
+static void pull(struct op *op)
+{
+    op->recv.is_pulling = true;
+    outbox_reply(op->peer,
+                 (struct packet){.type = PACKET_PULL, .op = op->recv.sender, .a = op->id, .b = wanted_size(op)});
+}
+
+bool fetch_on_payload(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op = op_find(peer, packet.op, &recv_type);
+    return op && op->recv.is_pulling && land(op, wanted_size(op), data, size);
+}
+
+/* ---- Directly ---- */
+
+static void acknowledge(struct op *op)
+{
+    outbox_reply(op->peer, (struct packet){.type = PACKET_RECEIVED, .op = op->recv.sender});
+    recv_filled(op);
+}
+
+/* A sender that is not lost keeps its buffer until it hears from us, so what was read is what was offered. */
+static void read_ended(struct op *op, mcax_status_t status, const char *error)
+{
+    (void)error;
+    peer_detach(op->peer, &((struct direct_read *)op->owned)->attachment);
+    if (peer_is_lost(op->peer))
+        fetch_abandon(op);
+    else if (status == MCAX_OK)
+        acknowledge(op);
+    else
+        pull(op);
+}
+
+static void read_directly(struct op *op)
+{
+    struct direct_read *read = op->owned;
+    read->span = (mcax_span_t){.size = wanted_size(op)};
+    if (!peer_attach(op->peer, read->ticket, read->ticket_size, op->recv.sent_size, &read->attachment)) {
+        pull(op);
+        return;
+    }
+    const mcax_transfer_t request = {.base = op->data, .spans = &read->span, .count = 1, .bytes = read->span.size};
+    transfer_start(op, &read->attachment, &request, read_ended);
+}
+
+void fetch_offered(struct op *op, bool is_exposed, const void *ticket, size_t ticket_size)
+{
+    if (wanted_size(op) == 0) {
+        acknowledge(op);
+        return;
+    }
+    struct direct_read *read = is_exposed ? malloc(sizeof *read + ticket_size) : NULL;
+    if (!read) {
+        pull(op);
+        return;
+    }
+    read->ticket_size = ticket_size;
+    copy_bytes(read->ticket, ticket, ticket_size);
+    op->owned = read;
+    op_soon(op, read_directly);
+}

@@ -1,0 +1,177 @@
+/*
+ * Every block is a range of one sealed file, so that any number of them cost one descriptor. Ranges are never reused:
+ * a freed one is a hole, which costs nothing, and a peer's stale mapping can never show another block's bytes.
+ */
+#include "core/memory.h"
+
+#include "core/engine.h"
+
+#include <fcntl.h>
+#include <search.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+struct block {
+    mcax_segment_t segment;
+    ptrdiff_t regions;
+};
+
+/* Overlapping ranges compare equal. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const mcax_segment_t *a = left, *b = right;
+    uintptr_t a_start = (uintptr_t)a->base, b_start = (uintptr_t)b->base;
+    return a_start + a->size <= b_start ? -1 : b_start + b->size <= a_start;
+}
+
+static struct block *find_overlap(mcax_t *mcax, const void *base, size_t size)
+{
+    const mcax_segment_t range = {.base = (void *)base, .size = size};
+    struct block **found = size > 0 ? tfind(&range, &mcax->heap.segments, compare_ranges) : NULL;
+    return found ? *found : NULL;
+}
+
+const mcax_segment_t *memory_segment_of(mcax_t *mcax, const void *base, size_t size)
+{
+    const struct block *block = find_overlap(mcax, base, size);
+    return block && fits((uintptr_t)base - (uintptr_t)block->segment.base, size, block->segment.size) ? &block->segment
+                                                                                                      : NULL;
+}
+
+/* The lowest block that the range overlaps. */
+static struct block *first_overlap(mcax_t *mcax, const char *base, size_t size)
+{
+    struct block *first = NULL;
+    for (struct block *block; (block = find_overlap(mcax, base, size)) != NULL; first = block)
+        size = (uintptr_t)block->segment.base > (uintptr_t)base ? (uintptr_t)block->segment.base - (uintptr_t)base : 0;
+    return first;
+}
+
+void memory_cover(mcax_t *mcax, const void *base, size_t size, uint64_t newest_id, int change)
+{
+    uintptr_t end = (uintptr_t)base + size;
+    for (struct block *block; (block = first_overlap(mcax, base, size)) != NULL;) {
+        if (block->segment.id <= newest_id)
+            block->regions += change;
+        base = (char *)block->segment.base + block->segment.size;
+        size = (uintptr_t)base < end ? end - (uintptr_t)base : 0;
+    }
+}
+
+/* Shared memory is never refused by the kernel: it kills a process that touches too much of it. */
+static mcax_status_t check_size(size_t size)
+{
+    struct sysinfo machine;
+    if (size == 0)
+        return mcax_fail(MCAX_INVALID, "mcax_alloc needs a size above 0");
+    if (sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap)
+        return mcax_fail(MCAX_NO_RESOURCE, "%zu bytes are more than this machine's memory and swap together", size);
+    return MCAX_OK;
+}
+
+static mcax_status_t open_heap(mcax_t *mcax)
+{
+    private_fd_prepare();
+    if (private_fd_adopt(&mcax->heap.file, memfd_create("mcax-heap", MFD_CLOEXEC | MFD_ALLOW_SEALING)) &&
+        fcntl(mcax->heap.file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
+        return MCAX_OK;
+    private_fd_close(&mcax->heap.file);
+    return mcax_fail_errno("cannot create shared memory");
+}
+
+static mcax_status_t add_block(mcax_t *mcax, size_t size, struct block *block)
+{
+    mcax_status_t status = mcax->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
+    if (status != MCAX_OK)
+        return status;
+
+    uint64_t offset = mcax->heap.size;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
+        return mcax_fail(MCAX_NO_RESOURCE, "cannot allocate %zu bytes of shared memory; raise `ulimit -f`", size);
+    void *base = ftruncate(mcax->heap.file.fd, (off_t)(offset + size)) == 0
+                     ? private_map(mcax->heap.file.fd, (off_t)offset, size)
+                     : NULL;
+    if (!base)
+        return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
+    mcax->heap.size += size;
+
+    *block = (struct block){.segment = {++mcax->heap.newest_id, offset, size, base, mcax->heap.file.fd}};
+    if (tsearch(block, &mcax->heap.segments, compare_ranges))
+        return MCAX_OK;
+    munmap(base, size);
+    return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
+}
+
+mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
+{
+    if (!mcax || !memory)
+        return fail_null(mcax ? "memory" : "mcax");
+    *memory = NULL;
+    mcax_status_t status = check_size(size);
+    if (status != MCAX_OK)
+        return status;
+    struct block *block = malloc(sizeof *block);
+    if (!block)
+        return mcax_fail_errno("cannot record an allocation");
+
+    size_t page = (size_t)getpagesize();
+    struct thread *thread = engine_enter(mcax);
+    status = add_block(mcax, (size + page - 1) / page * page, block);
+    if (status == MCAX_OK)
+        *memory = block->segment.base;
+    else
+        free(block);
+    engine_leave(mcax, thread);
+    return status;
+}
+
+/* The hole frees the pages whoever still maps them. */
+static void release_block(void *item)
+{
+    struct block *block = item;
+    const mcax_segment_t *segment = &block->segment;
+    munmap(segment->base, segment->size);
+    fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset, (off_t)segment->size);
+    free(block);
+}
+
+static mcax_status_t remove_block(mcax_t *mcax, const void *memory, struct block **removed)
+{
+    struct block *block = find_overlap(mcax, memory, 1);
+    if (!block || block->segment.base != memory)
+        return mcax_fail(MCAX_INVALID, "%p did not come from this context's mcax_alloc, or is already freed", memory);
+    if (block->regions > 0)
+        return mcax_fail(MCAX_BUSY, "a region still covers the memory; deregister it first");
+
+    tdelete(block, &mcax->heap.segments, compare_ranges);
+    for (const struct btl *btl = mcax->btls; btl < mcax->btls + mcax->btl_count; btl++)
+        if (btl->ops->forget)
+            btl->ops->forget(btl->module, &block->segment);
+    *removed = block;
+    return MCAX_OK;
+}
+
+mcax_status_t mcax_free(mcax_t *mcax, void *memory)
+{
+    if (!memory)
+        return MCAX_OK;
+    if (!mcax)
+        return fail_null("mcax");
+    struct block *block = NULL;
+    struct thread *thread = engine_enter(mcax);
+    mcax_status_t status = remove_block(mcax, memory, &block);
+    engine_leave(mcax, thread);
+    if (block)
+        release_block(block);
+    return status;
+}
+
+void memory_destroy(mcax_t *mcax)
+{
+    tdestroy(mcax->heap.segments, release_block);
+    private_fd_close(&mcax->heap.file);
+}

@@ -1,0 +1,67 @@
+/* Packets that wait for room in a btl. */
+#include "core/peer.h"
+
+/* A receiver that keeps up must not let one stream hold the lock for long. */
+enum { PACKETS_AT_ONCE = 16 };
+
+void outbox_explain(struct peer *peer)
+{
+    handshake_judge(peer, mcax_last_error());
+    if (peer_is_lost(peer)) /* nothing more can be flushed, so the goodbye must not wait for that */
+        control_drop_link(peer);
+}
+
+void outbox_push(struct op *op, bool (*emit)(struct op *op))
+{
+    op->emit = emit;
+    op_enqueue(&op->peer->ordered, op);
+    peer_touch(op->peer);
+}
+
+void outbox_stream(struct op *op, bool (*emit)(struct op *op))
+{
+    op->emit = emit;
+    op_enqueue(&op->peer->streams, op);
+    peer_touch(op->peer);
+}
+
+static void abandon_reply(struct op *op)
+{
+    if (op->peer->state == PEER_GONE)
+        op_succeed(op);
+}
+
+static bool emit_reply(struct op *op)
+{
+    if (!outbox_emit(op->peer, op->lane, op->packet, NULL, 0))
+        return false;
+    op_succeed(op);
+    return true;
+}
+
+void outbox_reply(struct peer *peer, struct packet packet)
+{
+    static const struct op_type reply_type = {.abandon = abandon_reply};
+    struct op *op = op_create(peer->mcax, &reply_type, peer);
+    if (unlikely(!op)) {
+        peer_fail_memory(peer);
+        return;
+    }
+    op->packet = packet;
+    outbox_push(op, emit_reply);
+}
+
+bool outbox_flush(struct peer *peer)
+{
+    int sent = 0;
+    for (; sent < PACKETS_AT_ONCE; sent++) {
+        struct op *op = peer->ordered ? peer->ordered : peer->streams;
+        if (!op || !op->emit(op))
+            break;
+        if (peer->streams == op && op->next)
+            op_enqueue(&peer->streams, op);
+    }
+    if (peer->ordered || peer->streams)
+        peer_stall(peer);
+    return sent > 0;
+}

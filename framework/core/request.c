@@ -1,0 +1,242 @@
+/*
+ * One-sided operations that take time: a transfer where the btl has one, else packets for the owner to serve.
+ * An operation stays until every answer that it is owed has come, so no late packet can be taken for another's.
+ */
+#include "core/remote.h"
+#include "core/transfer.h"
+
+#include <stdlib.h>
+
+static void end(struct op *op, mcax_status_t status, const char *error)
+{
+    mcax_remote_t *remote = op->access.remote;
+    if (likely(status == MCAX_OK))
+        op_succeed(op);
+    else
+        op_fail(op, status, "%s", error ? error : remote_reason(remote, status));
+    remote->ops--;
+    remote_settle(remote);
+}
+
+static void cancel_request(struct op *op)
+{
+    if (op->transfer)
+        transfer_cancel(op->transfer);
+    else if (!op->access.has_begun)
+        end(op, MCAX_CANCELLED, NULL);
+}
+
+static void abandon_request(struct op *op)
+{
+    if (!op->transfer)
+        end(op, MCAX_PEER_LOST, NULL);
+}
+
+static const struct op_type request_type = {.cancel = cancel_request, .abandon = abandon_request};
+
+/* ---- In packets ---- */
+
+static bool emit_request(struct op *op, enum packet_type type, bool is_last, uint64_t offset, const void *data,
+                         size_t size)
+{
+    const struct packet packet = {type, is_last, op->id, op->access.remote->hold, offset};
+    if (!outbox_emit(op->peer, op->lane, packet, data, size))
+        return false;
+    op->access.has_begun = true;
+    op->access.answers_due += is_last || type == PACKET_GET;
+    if (is_last)
+        op_dequeue(op);
+    return true;
+}
+
+static bool emit_put(struct op *op)
+{
+    struct access_state *access = &op->access;
+    const mcax_span_t *span = &access->spans[access->index];
+    size_t size = smaller(span->size - op->moved, op->peer->connection.max_send_size);
+    bool ends_span = op->moved + size == span->size;
+    bool is_last = (ends_span && access->index + 1 == access->count) || access->remote->status != MCAX_OK;
+    if (!emit_request(op, PACKET_PUT, is_last, span->remote + op->moved, op->data + span->local + op->moved, size))
+        return false;
+    op->moved = ends_span ? 0 : op->moved + size;
+    access->index += ends_span;
+    return true;
+}
+
+static bool emit_get(struct op *op)
+{
+    struct access_state *access = &op->access;
+    size_t left = access->count - access->index;
+    size_t count = smaller(left, op->peer->connection.max_send_size / sizeof(mcax_span_t));
+    if (!emit_request(op, PACKET_GET, count == left, 0, access->spans + access->index, count * sizeof(mcax_span_t)))
+        return false;
+    access->index += count;
+    return true;
+}
+
+static bool emit_atomic(struct op *op)
+{
+    return emit_request(op, PACKET_ATOMIC, true, op->size, &op->access.atomic, sizeof op->access.atomic);
+}
+
+static void end_answered(struct op *op)
+{
+    end(op, op->access.status, NULL);
+}
+
+static void count_answer(struct op *op)
+{
+    if (--op->access.answers_due == 0 && !op->queue)
+        op_soon(op, end_answered);
+}
+
+static struct op *find_asker(struct peer *peer, uint32_t id)
+{
+    struct op *op = op_find(peer, id, &request_type);
+    return op && op->access.answers_due > 0 ? op : NULL;
+}
+
+bool request_on_got(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op = find_asker(peer, packet.op);
+    if (!op || !op->access.spans || op->access.is_put || !fits(packet.a, size, op->size))
+        return false;
+    copy_bytes(op->data + packet.a, data, size);
+    if (packet.detail)
+        count_answer(op);
+    return true;
+}
+
+bool request_on_done(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_asker(peer, packet.op);
+    if (!op)
+        return false;
+    if (packet.detail != 0)
+        op->access.status = -packet.detail == MCAX_REVOKED ? MCAX_REVOKED : MCAX_DENIED;
+    else if (!op->access.spans && op->data)
+        memcpy(op->data, &packet.a, sizeof packet.a);
+    count_answer(op);
+    return true;
+}
+
+static void move_in_packets(struct op *op)
+{
+    outbox_stream(op, op->access.is_put ? emit_put : emit_get);
+}
+
+/* ---- Directly ---- */
+
+static void transfer_ended(struct op *op, mcax_status_t status, const char *error)
+{
+    mcax_remote_t *remote = op->access.remote;
+    remote->transfers--;
+    if (status == MCAX_UNREACHABLE) {
+        remote->is_direct = false;
+        remote->path = remote->packet_path;
+    }
+    if (status == MCAX_UNREACHABLE || status == MCAX_UNSUPPORTED)
+        move_in_packets(op);
+    else
+        end(op, status, error);
+}
+
+/* ---- Starting ---- */
+
+/* The spans of one call, with no empty one and with neighbours merged. */
+struct plan {
+    mcax_span_t *spans, only_span;
+    size_t count;
+    uint64_t bytes, extent;
+};
+
+static bool make_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
+{
+    *plan = (struct plan){.spans = count > 1 ? reallocarray(NULL, count, sizeof *spans) : &plan->only_span};
+    if (!plan->spans)
+        return false;
+    mcax_span_t *last = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const mcax_span_t span = spans[i];
+        if (span.size == 0)
+            continue;
+        plan->bytes += span.size;
+        if (span.local + span.size > plan->extent)
+            plan->extent = span.local + span.size;
+        if (last && last->local + last->size == span.local && last->remote + last->size == span.remote) {
+            last->size += span.size;
+        } else {
+            last = &plan->spans[plan->count++];
+            *last = span;
+        }
+    }
+    return true;
+}
+
+/* NULL with *status set. */
+static struct op *start_request(struct call *call, mcax_remote_t *remote, mcax_status_t *status)
+{
+    if (remote->status != MCAX_OK) {
+        *status = mcax_fail(remote->status, "%s", remote_reason(remote, remote->status));
+        return NULL;
+    }
+    struct op *op = call_start(call, &request_type, remote->peer);
+    *status = op ? MCAX_OK : MCAX_NO_RESOURCE;
+    if (op) {
+        op->access = (struct access_state){.remote = remote};
+        remote->ops++;
+    }
+    return op;
+}
+
+mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const mcax_span_t *spans, size_t count,
+                           mcax_completion_t *done)
+{
+    struct plan plan;
+    if (!make_plan(&plan, spans, count))
+        return call_refuse(done, mcax_fail_errno("cannot copy a list of %zu spans", count));
+    void *owned = count > 1 ? plan.spans : NULL;
+
+    struct call call;
+    call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
+    mcax_status_t status;
+    struct op *op = start_request(&call, remote, &status);
+    if (!op) {
+        free(owned);
+        return call_end(&call, status);
+    }
+    op->owned = owned;
+    op->data = base;
+    op->size = plan.extent;
+    op->access.is_put = is_put;
+    op->access.only_span = plan.only_span;
+    op->access.spans = owned ? owned : &op->access.only_span;
+    op->access.count = plan.count;
+
+    if (plan.count == 0) {
+        end(op, MCAX_OK, NULL);
+    } else if (remote->is_direct) {
+        remote->transfers++;
+        const mcax_transfer_t request = {is_put, base, op->access.spans, plan.count, .bytes = plan.bytes};
+        transfer_start(op, &remote->attachment, &request, transfer_ended);
+    } else {
+        move_in_packets(op);
+    }
+    return call_end(&call, MCAX_OK);
+}
+
+mcax_status_t request_atomic(mcax_remote_t *remote, uint64_t offset, struct atomic atomic, uint64_t *old,
+                             mcax_completion_t *done)
+{
+    struct call call;
+    call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
+    mcax_status_t status;
+    struct op *op = start_request(&call, remote, &status);
+    if (op) {
+        op->data = (char *)old;
+        op->size = offset;
+        op->access.atomic = atomic;
+        outbox_stream(op, emit_atomic);
+    }
+    return call_end(&call, status);
+}

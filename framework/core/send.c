@@ -1,0 +1,274 @@
+/*
+ * A small message leaves at once, on credit from the receiver's budget. Any other is offered: the receiver then reads
+ * it directly with the offer's ticket, or pulls it in packets.
+ */
+#include "core/send.h"
+
+#include "core/memory.h"
+#include "core/transfer.h"
+
+#include <stdlib.h>
+
+mcax_status_t message_arguments_fail(const mcax_t *mcax, uint64_t tag, size_t size)
+{
+    if (mcax && tag == UINT64_MAX)
+        return mcax_fail(MCAX_INVALID, "the tag UINT64_MAX is reserved; use any other");
+    if (mcax && size > PTRDIFF_MAX)
+        return mcax_fail(MCAX_INVALID, "no buffer has %zu bytes; was a negative number passed as its size?", size);
+    return fail_null(mcax ? "data" : "mcax");
+}
+
+static bool is_eager(const struct peer *peer, size_t size)
+{
+    return size <= peer->connection.eager_limit && size + ENVELOPE_COST <= peer->credit;
+}
+
+static void withdraw_exposure(struct op *op)
+{
+    peer_unexpose(op->peer, op->send.exposure);
+    op->send.exposure = NULL;
+    op->send.is_exposed = false;
+}
+
+static bool emit_piece(struct op *op, struct packet packet)
+{
+    size_t size = smaller(op->size - op->moved, op->peer->connection.max_send_size);
+    if (!outbox_emit(op->peer, op->lane, packet, size > 0 ? op->data + op->moved : NULL, size))
+        return false;
+    op->moved += size;
+    if (op->moved == op->size)
+        op_succeed(op);
+    return true;
+}
+
+static bool emit_more(struct op *op)
+{
+    return emit_piece(op, (struct packet){.type = PACKET_MORE, .op = op->lane});
+}
+
+static bool emit_payload(struct op *op)
+{
+    withdraw_exposure(op);
+    return emit_piece(op, (struct packet){.type = PACKET_PAYLOAD, .op = op->send.receive});
+}
+
+static bool emit_eager(struct op *op)
+{
+    struct peer *peer = op->peer;
+    size_t cost = op->size + ENVELOPE_COST;
+    if (!emit_piece(op, (struct packet){.type = PACKET_EAGER, .op = op->lane, .a = op->send.tag, .b = op->size}))
+        return false;
+    peer->credit -= cost;
+    if (peer->ordered == op) {
+        op->send.stage = SEND_EAGER;
+        op->emit = emit_more;
+    }
+    return true;
+}
+
+static bool emit_offer(struct op *op)
+{
+    struct peer *peer = op->peer;
+    char ticket[MCAX_BTL_MAX_TICKET];
+    size_t ticket_size = 0;
+    if (op->size > peer->connection.eager_limit || peer->is_self) {
+        const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true};
+        op->send.is_exposed = peer_expose(peer, &memory, ticket, &ticket_size, &op->send.exposure);
+    }
+    const struct packet offer = {PACKET_OFFER, op->send.is_exposed, op->id, op->send.tag, op->size};
+    if (!outbox_emit(peer, op->lane, offer, ticket, ticket_size)) {
+        withdraw_exposure(op);
+        return false;
+    }
+    op->send.stage = SEND_OFFERED;
+    op_dequeue(op);
+    context_count(op->mcax, COUNT_OFFERS, 1);
+    return true;
+}
+
+static bool emit_first(struct op *op)
+{
+    return is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
+}
+
+static bool emit_withdrawal(struct op *op)
+{
+    if (!outbox_emit(op->peer, op->lane, (struct packet){.type = PACKET_WITHDRAW, .op = op->id, .a = op->send.tag},
+                     NULL, 0))
+        return false;
+    op_dequeue(op);
+    return true;
+}
+
+/* Only the receiver knows whether an offer has been matched. */
+static void cancel_send(struct op *op)
+{
+    if (op->send.stage == SEND_NEW) {
+        op_fail_cancelled(op);
+    } else if (op->send.stage == SEND_OFFERED && !peer_is_lost(op->peer)) {
+        op->send.stage = SEND_WITHDRAWN;
+        outbox_push(op, emit_withdrawal);
+    }
+}
+
+static void abandon_send(struct op *op)
+{
+    bool may_be_read = op->send.is_exposed && op->send.stage != SEND_PULLED && op->send.stage != SEND_ANSWERED;
+    if (may_be_read && op->peer->state != PEER_GONE) {
+        op_dequeue(op);
+        return;
+    }
+    withdraw_exposure(op);
+    op_fail_lost(op);
+}
+
+static const struct op_type send_type = {.cancel = cancel_send, .abandon = abandon_send};
+
+static struct op *find_offer(struct peer *peer, uint32_t id)
+{
+    struct op *op = op_find(peer, id, &send_type);
+    return op && (op->send.stage == SEND_OFFERED || op->send.stage == SEND_WITHDRAWN) ? op : NULL;
+}
+
+bool send_on_pull(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_offer(peer, packet.op);
+    if (!op || packet.b == 0 || packet.b > op->size)
+        return false;
+    op->send.stage = SEND_PULLED;
+    op->send.receive = (uint32_t)packet.a;
+    op->size = packet.b;
+    outbox_stream(op, emit_payload);
+    return true;
+}
+
+static void take_answer(struct op *op)
+{
+    withdraw_exposure(op);
+    if (op->send.was_withdrawn)
+        op_fail_cancelled(op);
+    else
+        op_succeed(op);
+}
+
+bool send_on_received(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_offer(peer, packet.op);
+    if (!op)
+        return false;
+    op->send.stage = SEND_ANSWERED;
+    op->send.was_withdrawn = packet.detail != 0;
+    op_soon(op, take_answer);
+    return true;
+}
+
+static void describe(struct op *op, uint64_t tag, const void *data, size_t size)
+{
+    op->data = (char *)data;
+    op->size = size;
+    op->send = (struct send_state){.tag = tag};
+}
+
+static __attribute__((noinline)) mcax_status_t queue_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data,
+                                                          size_t size, mcax_completion_t *done)
+{
+    struct call call;
+    call_begin(&call, mcax, thread_self(), done);
+    struct peer *peer = peer_find(mcax, to);
+    if (!peer)
+        return call_end(&call, peer_explain(mcax, to));
+    struct op *op = call_start(&call, &send_type, peer);
+    if (!op)
+        return call_end(&call, MCAX_NO_RESOURCE);
+    describe(op, tag, data, size);
+    outbox_push(op, emit_first);
+    return call_end(&call, MCAX_OK);
+}
+
+mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
+                        mcax_completion_t *done)
+{
+    if (unlikely(!message_arguments_hold(mcax, tag, data, size)))
+        return call_refuse(done, message_arguments_fail(mcax, tag, size));
+    struct thread *thread = thread_self();
+    if (unlikely(!call_may_use(mcax, thread, done)))
+        return call_refuse_completion(done);
+
+    /* The usual message is one packet that the btl has room for, and needs no operation. */
+    lock_take(&mcax->lock, thread);
+    struct peer *peer = peer_find(mcax, to);
+    if (unlikely(
+            !peer || peer->ordered || peer->heard_goodbye || size > peer->connection.max_send_size ||
+            !is_eager(peer, size) ||
+            !outbox_emit(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
+        return queue_send(mcax, to, tag, data, size, done);
+    peer->credit -= size + ENVELOPE_COST;
+    if (done)
+        engine_signal(mcax);
+    engine_leave(mcax, thread);
+    return MCAX_OK;
+}
+
+/* ---- Notifications: sends that wait until they are the oldest operation on their completion ---- */
+
+static void cancel_notification(struct op *op)
+{
+    op->mcax->pending_notifications--;
+    op_fail_cancelled(op);
+}
+
+static void abandon_notification(struct op *op)
+{
+    op->mcax->pending_notifications--;
+    op_fail_lost(op);
+}
+
+const struct op_type notify_type = {.cancel = cancel_notification, .abandon = abandon_notification};
+
+static void send_notification(struct op *op)
+{
+    if (op->done->status != MCAX_OK && op->done->first_failed < op->serial) {
+        cancel_notification(op);
+        return;
+    }
+    op->mcax->pending_notifications--;
+    op->type = &send_type;
+    outbox_push(op, emit_first);
+}
+
+void notify_release(struct op *op)
+{
+    op_soon(op, send_notification);
+}
+
+mcax_status_t mcax_notify(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
+                          mcax_completion_t *done)
+{
+    if (!done)
+        return mcax_send(mcax, to, tag, data, size, NULL);
+    if (!message_arguments_hold(mcax, tag, data, size))
+        return call_refuse(done, message_arguments_fail(mcax, tag, size));
+    if (done->mcax != mcax)
+        return call_refuse_completion(done);
+    void *copy = malloc(size + 1);
+    if (!copy)
+        return call_refuse(done, mcax_fail_errno("cannot copy a notification of %zu bytes", size));
+    copy_bytes(copy, data, size);
+
+    struct call call;
+    call_begin(&call, mcax, engine_enter(mcax), done);
+    struct peer *peer = peer_find(mcax, to);
+    struct op *op = peer ? call_start(&call, &notify_type, peer) : NULL;
+    if (!op) {
+        free(copy);
+        return call_end(&call, peer ? MCAX_NO_RESOURCE : peer_explain(mcax, to));
+    }
+    describe(op, tag, copy, size);
+    op->owned = copy;
+    mcax->pending_notifications++;
+    if (done->ops == op)
+        notify_release(op);
+    else
+        engine_need_driver(mcax); /* any packet can now be the one that releases it */
+    return call_end(&call, MCAX_OK);
+}
