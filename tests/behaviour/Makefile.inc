@@ -1,0 +1,35 @@
+check_PROGRAMS += tests/behaviour/behaviour
+TESTS += tests/behaviour/behaviour
+
+tests_behaviour_behaviour_SOURCES = \
+	tests/behaviour/buffer.c \
+	tests/behaviour/catalogue.c \
+	tests/behaviour/expect.c \
+	tests/behaviour/harness.h \
+	tests/behaviour/role.h \
+	tests/behaviour/runner.c \
+	tests/behaviour/side.c \
+	tests/behaviour/steps.c \
+	tests/behaviour/suite.h \
+	tests/behaviour/supervisor.c \
+	tests/behaviour/cases/argument.c \
+	tests/behaviour/cases/atomic.c \
+	tests/behaviour/cases/callback.c \
+	tests/behaviour/cases/cancel.c \
+	tests/behaviour/cases/completion.c \
+	tests/behaviour/cases/connect.c \
+	tests/behaviour/cases/context.c \
+	tests/behaviour/cases/event_loop.c \
+	tests/behaviour/cases/loss.c \
+	tests/behaviour/cases/matching.c \
+	tests/behaviour/cases/message.c \
+	tests/behaviour/cases/notify.c \
+	tests/behaviour/cases/process.c \
+	tests/behaviour/cases/region.c \
+	tests/behaviour/cases/resource.c \
+	tests/behaviour/cases/revocation.c \
+	tests/behaviour/cases/thread.c \
+	tests/behaviour/cases/transfer.c
+tests_behaviour_behaviour_CFLAGS = $(AM_CFLAGS) $(CHECK_CFLAGS)
+tests_behaviour_behaviour_LDFLAGS = -no-install
+tests_behaviour_behaviour_LDADD = libmcax.la $(CHECK_LIBS)

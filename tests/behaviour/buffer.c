@@ -1,0 +1,133 @@
+/* Guarded buffers of any kind of memory, and the patterns that fill them. */
+#include "harness.h"
+
+#include <stdio.h>
+#include <utlist.h>
+
+enum { GUARD_SIZE = 64, PIECE_SIZE = 16384, PIECE_WORDS = PIECE_SIZE / 8 + 1 };
+
+static void *heap_allocate(mcax_t *mcax, size_t size)
+{
+    (void)mcax;
+    return malloc(size);
+}
+
+static void heap_release(mcax_t *mcax, void *memory)
+{
+    (void)mcax;
+    free(memory);
+}
+
+static void *library_allocate(mcax_t *mcax, size_t size)
+{
+    void *memory = NULL;
+    OK(mcax_alloc(mcax, size, &memory));
+    return memory;
+}
+
+static void library_release(mcax_t *mcax, void *memory)
+{
+    OK(mcax_free(mcax, memory));
+}
+
+const struct memory_kind heap_memory = {heap_allocate, heap_release, memcpy};
+const struct memory_kind library_memory = {library_allocate, library_release, memcpy};
+
+/* No two words of one pattern are equal, so a block that lands in the wrong place shows, however far off. */
+__attribute__((no_sanitize("address", "thread", "undefined"))) static const unsigned char *
+pattern(uint64_t words[PIECE_WORDS], size_t size, uint64_t seed, uint64_t position)
+{
+    uint64_t state = (position / 8 + 1) * 0x9e3779b97f4a7c15 + (seed + 1) * 0xc2b2ae3d27d4eb4f;
+    for (size_t i = 0; i < (position % 8 + size + 7) / 8; i++, state += 0x9e3779b97f4a7c15)
+        words[i] = state ^ (state >> 29);
+    return (const unsigned char *)words + position % 8;
+}
+
+static size_t next_piece(size_t left)
+{
+    return left < PIECE_SIZE ? left : PIECE_SIZE;
+}
+
+static void write_pattern(const struct memory_kind *kind, char *data, size_t size, uint64_t seed, uint64_t position)
+{
+    uint64_t words[PIECE_WORDS];
+    for (size_t at = 0; at < size; at += PIECE_SIZE) {
+        size_t piece = next_piece(size - at);
+        kind->copy(data + at, pattern(words, piece, seed, position + at), piece);
+    }
+}
+
+static bool has_pattern(const struct memory_kind *kind, const char *data, size_t size, uint64_t seed, uint64_t position)
+{
+    uint64_t words[PIECE_WORDS];
+    unsigned char actual[PIECE_SIZE];
+    for (size_t at = 0; at < size; at += PIECE_SIZE) {
+        size_t piece = next_piece(size - at);
+        const unsigned char *expected = pattern(words, piece, seed, position + at);
+        if (memcmp(kind->copy(actual, data + at, piece), expected, piece) == 0)
+            continue;
+        size_t wrong = 0;
+        while (actual[wrong] == expected[wrong])
+            wrong++;
+        fprintf(stderr, "%s %zu of %zu is 0x%02x, not 0x%02x\n", seed == GUARD ? "guard byte" : "byte", at + wrong,
+                size, actual[wrong], expected[wrong]);
+        return false;
+    }
+    return true;
+}
+
+/* Keeps the buffers that cases do not free within reach, so that every leak reported is the library's. */
+static struct buffer *buffers;
+static pthread_mutex_t buffers_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed)
+{
+    struct buffer *buffer = malloc(sizeof *buffer);
+    char *block = side->memory->allocate(side->mcax, GUARD_SIZE + size + GUARD_SIZE);
+    EXPECT(buffer && block);
+    *buffer = (struct buffer){.data = block + GUARD_SIZE, .size = size, .kind = side->memory, .mcax = side->mcax};
+    write_pattern(buffer->kind, block, GUARD_SIZE, GUARD, 0);
+    write_pattern(buffer->kind, buffer->data + size, GUARD_SIZE, GUARD, GUARD_SIZE);
+    fill(buffer, seed);
+
+    pthread_mutex_lock(&buffers_lock);
+    DL_APPEND(buffers, buffer);
+    pthread_mutex_unlock(&buffers_lock);
+    return buffer;
+}
+
+void buffer_free(struct buffer *buffer)
+{
+    pthread_mutex_lock(&buffers_lock);
+    DL_DELETE(buffers, buffer);
+    pthread_mutex_unlock(&buffers_lock);
+    buffer->kind->release(buffer->mcax, buffer->data - GUARD_SIZE);
+    free(buffer);
+}
+
+void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed)
+{
+    write_pattern(buffer->kind, buffer->data + offset, size, seed, offset);
+}
+
+void fill(struct buffer *buffer, uint64_t seed)
+{
+    fill_part(buffer, 0, buffer->size, seed);
+}
+
+bool part_holds(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position)
+{
+    return has_pattern(buffer->kind, buffer->data + offset, size, seed, position) &&
+           has_pattern(buffer->kind, buffer->data - GUARD_SIZE, GUARD_SIZE, GUARD, 0) &&
+           has_pattern(buffer->kind, buffer->data + buffer->size, GUARD_SIZE, GUARD, GUARD_SIZE);
+}
+
+bool holds(const struct buffer *buffer, uint64_t seed)
+{
+    return part_holds(buffer, 0, buffer->size, seed, 0);
+}
+
+bool host_holds(const void *data, size_t size, uint64_t seed)
+{
+    return has_pattern(&heap_memory, data, size, seed, 0);
+}

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour atomic_cases[] = {{0}};

@@ -1,0 +1,243 @@
+/* Active messages, and mcax_progress. */
+#include "../harness.h"
+
+enum { TAG = 1, OTHER_TAG, REPLY_TAG, CALLBACK_LIMIT = 1 << 20, STREAM = 600 };
+enum { AS_THEY_COME, ALREADY_QUEUED };
+
+/* Message number i has the seed i. */
+struct listener {
+    struct side *side;
+    size_t (*size_of)(size_t index);
+    size_t count;
+};
+
+static void check_next(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct listener *listener = arg;
+    size_t index = listener->count++;
+    note("message %zu", index);
+    EXPECT(message->from == listener->side->peer && message->tag == TAG);
+    EXPECT_EQUAL(listener->size_of(index), message->size);
+    if (message->size > CALLBACK_LIMIT)
+        EXPECT(data == NULL);
+    else
+        EXPECT(data && host_holds(data, message->size, index));
+}
+
+static void progress_until(struct listener *listener, size_t count)
+{
+    while (listener->count < count)
+        OK(mcax_progress(listener->side->mcax, patience_ms()));
+    EXPECT_EQUAL(count, listener->count);
+}
+
+static void send_every_size(struct side *side)
+{
+    meet(side);
+    for (size_t i = 0; i < size_count(); i++)
+        start_send(side, TAG, size_at(i), i);
+    start_send(side, OTHER_TAG, 0, 0);
+    OK(await(side->done));
+}
+
+static void listen_to_every_size(struct side *side)
+{
+    struct listener listener = {side, size_at, 0};
+    if (this_case->variant == ALREADY_QUEUED) {
+        meet(side);
+        await_arrival(side, OTHER_TAG);
+    }
+    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    EXPECT_EQUAL(0, listener.count);
+    if (this_case->variant == AS_THEY_COME)
+        meet(side);
+    progress_until(&listener, size_count());
+
+    for (size_t i = 0; i < size_count(); i++)
+        if (size_at(i) > CALLBACK_LIMIT)
+            recv_pattern(side, TAG, size_at(i), i);
+    recv_pattern(side, OTHER_TAG, 0, 0);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
+    EXPECT(nothing_arrives(side, TAG));
+}
+
+/* Sends as many messages as it is told to, with a marker behind them, until it is told 0. */
+static void send_on_demand(struct side *side)
+{
+    size_t index = 0;
+    for (uint64_t count; (count = hear(side)) > 0;) {
+        for (; count > 0; count--, index++)
+            start_send(side, TAG, mixed_size(index), index);
+        start_send(side, OTHER_TAG, 0, 0);
+    }
+    OK(await(side->done));
+}
+
+static void demand(struct side *side, uint64_t count)
+{
+    tell(side, count);
+    recv_pattern(side, OTHER_TAG, 0, 0);
+}
+
+static void call_everything_but_progress(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, 0));
+    demand(side, 5);
+    start_recv(side, REPLY_TAG, SMALL);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    EXPECT(nothing_arrives(side, TAG));
+    sleep_ms(MOMENT_MS);
+    EXPECT_EQUAL(0, listener.count);
+    progress_until(&listener, 5);
+    tell(side, 0);
+}
+
+static void undo_callback(struct side *side)
+{
+    struct listener replaced = {side, mixed_size, 0}, listener = replaced;
+    OK(mcax_on_message(side->mcax, TAG, check_next, &replaced));
+    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    demand(side, 3);
+    progress_until(&listener, 3);
+
+    demand(side, 4); /* due, but not yet run */
+    OK(mcax_on_message(side->mcax, TAG, NULL, NULL));
+    demand(side, 2);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
+    for (size_t i = 3; i < 9; i++)
+        recv_pattern(side, TAG, mixed_size(i), i);
+    EXPECT(listener.count == 3 && replaced.count == 0);
+    tell(side, 0);
+}
+
+static void check_then_undo(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct listener *listener = arg;
+    OK(mcax_on_message(listener->side->mcax, TAG, NULL, NULL));
+    check_next(arg, message, data);
+}
+
+static void undo_from_inside(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    OK(mcax_on_message(side->mcax, TAG, check_then_undo, &listener));
+    demand(side, 6);
+    progress_until(&listener, 1);
+    for (size_t i = 1; i < 6; i++)
+        recv_pattern(side, TAG, mixed_size(i), i);
+    tell(side, 0);
+}
+
+static mcax_remote_t *remote_for_callback;
+
+static void try_to_wait(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct listener *listener = arg;
+    struct side *side = listener->side;
+    mcax_remote_t *remote = remote_for_callback;
+    mcax_completion_t *pending = new_completion(side);
+    mcax_message_t other;
+    mcax_peer_t peer;
+    uint64_t word = 0;
+    size_t count = listener->count;
+
+    OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, NULL, 0, NULL, pending));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(pending, MCAX_FOREVER));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, OTHER_TAG, &other, MCAX_FOREVER));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MCAX_FOREVER));
+    EXPECT_EQUAL(count, listener->count);
+
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_notify(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_recv(side->mcax, side->peer, OTHER_TAG, &word, 8, NULL, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &peer, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_put(remote, 0, &word, 8, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get(remote, 0, &word, 8, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_getv(remote, &word, &(mcax_span_t){0, 0, 8}, 1, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+
+    start_send(side, REPLY_TAG, mixed_size(count), count);
+    check_next(arg, message, data); /* still lent, after all of those calls */
+}
+
+static void work_inside_callback(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    remote_for_callback = attach_offer(side);
+    OK(mcax_on_message(side->mcax, TAG, try_to_wait, &listener));
+    progress_until(&listener, 4);
+    OK(await(side->done));
+}
+
+static void ask_and_get_replies(struct side *side)
+{
+    struct offer offer = offer_region(side, SMALL, READ_WRITE);
+    for (size_t i = 0; i < 4; i++)
+        start_send(side, TAG, mixed_size(i), i);
+    for (size_t i = 0; i < 4; i++)
+        recv_pattern(side, REPLY_TAG, mixed_size(i), i);
+    OK(await(side->done));
+    EXPECT(holds(offer.buffer, OWNERS));
+}
+
+/* Relaxed, so that ThreadSanitizer sees only the order that the library itself puts between callbacks. */
+static atomic_uint running, finished;
+
+static void check_alone(void *arg, const mcax_message_t *message, const void *data)
+{
+    EXPECT_EQUAL(0, atomic_fetch_add_explicit(&running, 1, memory_order_relaxed));
+    check_next(arg, message, data);
+    sched_yield();
+    atomic_fetch_sub_explicit(&running, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&finished, 1, memory_order_relaxed);
+}
+
+static void progress_until_finished(struct side *side)
+{
+    while (atomic_load_explicit(&finished, memory_order_relaxed) < STREAM)
+        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, (int)side->thread * 5));
+}
+
+static void progress_in_threads(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    OK(mcax_on_message(side->mcax, TAG, check_alone, &listener));
+    in_threads(side, 4, progress_until_finished);
+    EXPECT_EQUAL(STREAM, listener.count);
+}
+
+static void send_stream(struct side *side)
+{
+    for (size_t i = 0; i < STREAM; i++)
+        send_pattern(side, TAG, mixed_size(i), i);
+}
+
+const struct behaviour callback_cases[] = {
+    {"callback_gets_any_size",
+     "A tag's messages go to its callback in order; those over max_callback_size stay for mcax_recv.",
+     listen_to_every_size,
+     send_every_size,
+     SELF,
+     AS_THEY_COME,
+     {"max_callback_size=1m"}},
+    {"callback_gets_queued_messages",
+     "Messages that were already queued go to a new callback too.",
+     listen_to_every_size,
+     send_every_size,
+     SELF,
+     ALREADY_QUEUED,
+     {"max_callback_size=1m"}},
+    {"callbacks_run_only_in_progress", "Callbacks run in mcax_progress and nowhere else; it times out if none ran.",
+     call_everything_but_progress, send_on_demand, SELF},
+    {"callback_can_be_undone", "A NULL callback gives the tag back to mcax_recv, with nothing lost.", undo_callback,
+     send_on_demand, SELF},
+    {"callback_can_undo_itself", "A callback that undoes itself leaves the rest, in order, to mcax_recv.",
+     undo_from_inside, send_on_demand, SELF},
+    {"callback_never_waits", "Inside a callback, timeouts count as 0 and done == NULL is MCAX_INVALID.",
+     work_inside_callback, ask_and_get_replies, SELF},
+    {"callbacks_run_one_at_a_time", "Callbacks run one at a time, however many threads call mcax_progress.",
+     progress_in_threads, send_stream, SELF | THREADED},
+    {0},
+};

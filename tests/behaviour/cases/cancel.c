@@ -1,0 +1,197 @@
+/* mcax_cancel. */
+#include "../harness.h"
+
+enum { TAG = 1 };
+
+static mcax_status_t cancel(mcax_completion_t *done)
+{
+    OK(mcax_cancel(done));
+    return await(done);
+}
+
+static void cancel_receives(struct side *side)
+{
+    OK(cancel(side->done));
+    struct buffer *named = start_recv(side, TAG, LARGE), *wildcard = buffer_new(side, LARGE, BLANK);
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, wildcard->data, LARGE, NULL, side->done));
+    struct side bystander = *side;
+    bystander.done = new_completion(side);
+    struct buffer *kept = start_recv(&bystander, TAG, SMALL);
+
+    EXPECT_REFUSAL(side, MCAX_CANCELLED, cancel(side->done));
+    OK(mcax_wait(side->done, 0));
+    meet(side);
+    recv_pattern(side, TAG, LARGE, 2);
+    OK(cancel(bystander.done)); /* matched before the other was, so too late */
+    EXPECT(holds(kept, 1) && holds(named, BLANK) && holds(wildcard, BLANK));
+}
+
+static void send_small_then_large(struct side *side)
+{
+    meet(side);
+    send_pattern(side, TAG, SMALL, 1);
+    send_pattern(side, TAG, LARGE, 2);
+}
+
+/* A send that had completed is not withdrawn. One past eager_budget cannot have completed. */
+static void cancel_sends(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i += 3) {
+        note("size %zu", size_at(i));
+        struct buffer *buffer = start_send(side, TAG, size_at(i), i);
+        meet(side);
+        mcax_status_t status =
+            EXPECT_EITHER(size_at(i) < LARGE ? MCAX_OK : MCAX_CANCELLED, MCAX_CANCELLED, cancel(side->done));
+        buffer_free(buffer);
+        tell(side, status == MCAX_OK);
+        send_pattern(side, TAG, SMALL, BLANK + i);
+    }
+}
+
+static void receive_what_was_not_withdrawn(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i += 3) {
+        note("size %zu", size_at(i));
+        await_arrival(side, TAG);
+        meet(side);
+        if (hear(side))
+            recv_pattern(side, TAG, size_at(i), i);
+        recv_pattern(side, TAG, SMALL, BLANK + i);
+    }
+}
+
+static size_t raced_size(unsigned round)
+{
+    return round % 2 ? 600000 : mixed_size(round / 2);
+}
+
+static void cancel_sends_as_they_match(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(150); round++) {
+        note("round %u", round);
+        meet(side);
+        struct buffer *buffer = start_send(side, TAG, raced_size(round), round);
+        mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done));
+        fill(buffer, BLANK);
+        send_pattern(side, TAG, SMALL + 1, round);
+        tell(side, status == MCAX_OK);
+        buffer_free(buffer);
+    }
+}
+
+/* A receive must never be spent on a message that its sender then reports as withdrawn. */
+static void match_sends_as_they_are_cancelled(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(150); round++) {
+        note("round %u", round);
+        struct buffer *buffer = buffer_new(side, raced_size(round) + SMALL + 1, BLANK);
+        mcax_message_t message;
+        meet(side);
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL));
+        EXPECT(part_holds(buffer, 0, message.size, round, 0));
+        bool has_come = message.size != SMALL + 1;
+        if (has_come) {
+            EXPECT_EQUAL(raced_size(round), message.size);
+            recv_pattern(side, TAG, SMALL + 1, round);
+        }
+        EXPECT_EQUAL(has_come, hear(side));
+        buffer_free(buffer);
+    }
+}
+
+static void cancel_receives_as_they_match(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(150); round++) {
+        note("round %u", round);
+        struct buffer *buffer = start_recv(side, TAG, raced_size(round));
+        meet(side);
+        bool has_come = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done)) == MCAX_OK;
+        if (!has_come)
+            recv_pattern(side, TAG, raced_size(round), round);
+        EXPECT(holds(buffer, has_come ? round : BLANK));
+        buffer_free(buffer);
+    }
+    EXPECT(nothing_arrives(side, TAG));
+}
+
+static void send_as_receives_are_cancelled(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(150); round++) {
+        struct buffer *buffer = buffer_new(side, raced_size(round), round);
+        meet(side);
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL));
+        buffer_free(buffer);
+    }
+}
+
+static void cancel_gets(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffers[4];
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        buffers[i] = buffer_new(side, LARGE, BLANK);
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        OK(mcax_get(remote, 0, buffers[i]->data, LARGE, side->done));
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done));
+    for (size_t i = 0; i < COUNT_OF(buffers); i++) {
+        EXPECT(status != MCAX_OK || holds(buffers[i], OWNERS));
+        fill(buffers[i], BLANK);
+    }
+    read_and_write(side, remote);
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        EXPECT(holds(buffers[i], BLANK));
+}
+
+/* Once the wait has given its result, the outputs are the caller's, and a late answer must not reach them. */
+static void cancel_connect_and_attach(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *late_remote = NULL, *remote = NULL;
+    mcax_peer_t late_peer = MCAX_ANY_PEER;
+    hear_text(side, key);
+
+    for (int is_connected = 0; is_connected < 2; is_connected++) {
+        note("%s connecting", is_connected ? "after" : "before");
+        stop_peer(side);
+        if (!is_connected) {
+            OK(mcax_connect(side->mcax, side->address, &late_peer, side->done));
+            EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+            EXPECT_STATUS(MCAX_CANCELLED, cancel(side->done));
+        }
+        OK(mcax_attach(side->mcax, key, &late_remote, side->done));
+        EXPECT_STATUS(MCAX_CANCELLED, cancel(side->done));
+        late_remote = NULL;
+        late_peer = MCAX_ANY_PEER;
+        resume_peer(side);
+
+        OK(mcax_attach(side->mcax, key, &remote, NULL));
+        read_and_write(side, remote);
+        mcax_detach(remote);
+        EXPECT(late_remote == NULL && late_peer == MCAX_ANY_PEER);
+    }
+    meet(side);
+}
+
+static void own_region_then_revoke(struct side *side)
+{
+    struct offer offer = offer_region(side, 100 * KIB, READ_WRITE);
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+}
+
+const struct behaviour cancel_cases[] = {
+    {"cancel_withdraws_unmatched_receives", "Cancelling withdraws that completion's unmatched receives, and no others.",
+     cancel_receives, send_small_then_large, SELF},
+    {"cancel_withdraws_unmatched_sends", "A withdrawn send is never received, and a completed one always is.",
+     cancel_sends, receive_what_was_not_withdrawn, SELF},
+    {"cancelled_send_is_all_or_nothing", "A send that is cancelled as it matches either arrives whole or is withdrawn.",
+     cancel_sends_as_they_match, match_sends_as_they_are_cancelled, SELF},
+    {"cancelled_receive_loses_no_message",
+     "A receive that is cancelled as it matches gets its message or leaves it queued.", cancel_receives_as_they_match,
+     send_as_receives_are_cancelled, SELF},
+    {"cancelled_transfer_leaves_its_buffer", "After a cancelled transfer's result, nobody touches its buffer.",
+     cancel_gets, own_region, SELF},
+    {"cancel_withdraws_connect_and_attach", "Unfinished connects and attaches are withdrawn, and may be tried again.",
+     cancel_connect_and_attach, own_region_then_revoke, UNCONNECTED},
+    {0},
+};

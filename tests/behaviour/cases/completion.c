@@ -1,0 +1,214 @@
+/* Completions and timeouts. */
+#include "../harness.h"
+
+enum { TAG = 1, OTHER_TAG, BACK_TAG, NOTICE_TAG, BATCH = 3000, OPERATION_LIMIT = 64 };
+
+static void wait_for_all(struct side *side)
+{
+    OK(mcax_wait(side->done, 0));
+    for (unsigned round = 0; round < 3; round++) {
+        struct buffer *first = start_recv(side, TAG, LARGE), *last = start_recv(side, OTHER_TAG, SMALL);
+        meet(side);
+        meet(side);
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+        EXPECT_REFUSAL(side, MCAX_BUSY, mcax_completion_destroy(side->done));
+        meet(side);
+        OK(mcax_wait(side->done, MCAX_FOREVER));
+        EXPECT(holds(first, round) && holds(last, round));
+    }
+    OK(mcax_completion_destroy(side->done));
+}
+
+static void send_one_then_the_other(struct side *side)
+{
+    for (unsigned round = 0; round < 3; round++) {
+        meet(side);
+        send_pattern(side, TAG, LARGE, round);
+        meet(side);
+        meet(side);
+        send_pattern(side, OTHER_TAG, SMALL, round);
+    }
+}
+
+static void time_out(struct side *side)
+{
+    mcax_message_t message;
+    start_recv(side, TAG, SMALL);
+    int64_t start = now_ms();
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, OTHER_TAG, &message, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
+    EXPECT(now_ms() - start >= 3 * (int64_t)MOMENT_MS);
+
+    /* A caller that only ever looks once still gets its message. */
+    meet(side);
+    EXPECT_SOON(mcax_wait(side->done, 0) == MCAX_OK);
+}
+
+static void send_after_meeting(struct side *side)
+{
+    meet(side);
+    send_pattern(side, TAG, SMALL, 1);
+}
+
+static void fail_twice(struct side *side)
+{
+    uint64_t word = 0;
+    await_arrival(side, TAG);
+    EXPECT_STATUS(MCAX_INVALID, mcax_send(side->mcax, side->peer, UINT64_MAX, &word, 8, side->done));
+    struct buffer *cut = start_recv(side, TAG, SMALL - 1), *whole = start_recv(side, OTHER_TAG, SMALL);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    meet(side);
+    EXPECT_REFUSAL(side, MCAX_INVALID, await(side->done));
+    EXPECT(holds(cut, 1) && holds(whole, 2));
+    OK(mcax_wait(side->done, 0));
+
+    whole = start_recv(side, OTHER_TAG, SMALL);
+    OK(await(side->done));
+    EXPECT(holds(whole, 3));
+}
+
+static void send_around_failures(struct side *side)
+{
+    start_send(side, TAG, SMALL, 1);
+    meet(side);
+    start_send(side, OTHER_TAG, SMALL, 2);
+    start_send(side, OTHER_TAG, SMALL, 3);
+    OK(await(side->done));
+}
+
+static void expect_failed_done(struct side *side, mcax_status_t started)
+{
+    EXPECT(started != MCAX_OK);
+    EXPECT_REFUSAL(side, started, mcax_wait(side->done, 0));
+    OK(mcax_wait(side->done, 0));
+}
+
+static void fail_at_the_call(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side), *other;
+    mcax_completion_t *done = side->done;
+    mcax_peer_t peer;
+    uint64_t word = 0;
+    expect_failed_done(side, mcax_connect(side->mcax, NULL, &peer, done));
+    expect_failed_done(side, mcax_attach(side->mcax, NULL, &other, done));
+    expect_failed_done(side, mcax_send(side->mcax, side->peer, TAG, NULL, 8, done));
+    expect_failed_done(side, mcax_recv(side->mcax, side->peer, TAG, NULL, 8, NULL, done));
+    expect_failed_done(side, mcax_notify(side->mcax, side->peer, TAG, NULL, 8, done));
+    expect_failed_done(side, mcax_put(remote, 0, NULL, 8, done));
+    expect_failed_done(side, mcax_get(NULL, 0, &word, 8, done));
+    expect_failed_done(side, mcax_putv(remote, &word, NULL, 1, done));
+    expect_failed_done(side, mcax_getv(remote, &word, &(mcax_span_t){0, LARGE, 8}, 1, done));
+    expect_failed_done(side, mcax_atomic(remote, 0, 3, MCAX_ADD, 1, NULL, done));
+    expect_failed_done(side, mcax_compare_swap(remote, 0, 3, 0, 1, NULL, done));
+    EXPECT(nothing_arrives(side, TAG));
+    OK(mcax_completion_destroy(done));
+}
+
+/* One of each kind of work, with more small sends than any ring holds. */
+static struct {
+    mcax_remote_t *source, *target;
+    struct buffer *received, *fetched;
+    mcax_completion_t *done;
+} work;
+
+static void start_work(struct side *side)
+{
+    side->done = work.done;
+    struct buffer *data = buffer_new(side, LARGE, HOLDERS);
+    for (size_t i = 0; i < BATCH; i++)
+        OK(mcax_send(side->mcax, side->peer, OTHER_TAG, data->data + i * SMALL, SMALL, side->done));
+    start_send(side, TAG, LARGE, 1);
+    work.received = start_recv(side, BACK_TAG, LARGE);
+    work.fetched = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(work.source, 0, work.fetched->data, LARGE, side->done));
+    OK(mcax_put(work.target, 0, data->data, LARGE, side->done));
+    OK(mcax_notify(side->mcax, side->peer, NOTICE_TAG, NULL, 0, side->done));
+}
+
+static void collect_work(struct side *side)
+{
+    (void)side;
+    OK(await(work.done));
+    EXPECT(holds(work.received, 2) && holds(work.fetched, OWNERS));
+}
+
+static void prepare_work(struct side *side)
+{
+    work.source = attach_offer(side);
+    work.target = attach_offer(side);
+    work.done = side->done;
+}
+
+static void start_work_and_look_away(struct side *side)
+{
+    prepare_work(side);
+    start_work(side);
+    meet(side);
+    meet(side);
+    collect_work(side);
+}
+
+static void hand_work_between_threads(struct side *side)
+{
+    prepare_work(side);
+    in_threads(side, 1, start_work);
+    meet(side);
+    meet(side);
+    in_threads(side, 1, collect_work);
+}
+
+static void see_work_through(struct side *side)
+{
+    offer_region(side, LARGE, MCAX_READ);
+    struct offer target = offer_region(side, LARGE, MCAX_WRITE);
+    meet(side);
+    struct buffer *batch = buffer_new(side, BATCH * SMALL, BLANK);
+    for (size_t i = 0; i < BATCH; i++)
+        OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, batch->data + i * SMALL, SMALL, NULL, NULL));
+    recv_pattern(side, TAG, LARGE, 1);
+    send_pattern(side, BACK_TAG, LARGE, 2);
+    recv_pattern(side, NOTICE_TAG, 0, 0);
+    EXPECT(holds(batch, HOLDERS) && holds(target.buffer, HOLDERS));
+    meet(side);
+}
+
+static void exceed_operation_limit(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, SMALL, BLANK);
+    for (unsigned round = 0; round < 3; round++) {
+        for (unsigned i = 0; i < OPERATION_LIMIT; i++)
+            OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, NULL, 0, NULL, side->done));
+        mcax_completion_t *refused = new_completion(side);
+        EXPECT_REFUSAL(side, MCAX_NO_RESOURCE,
+                       mcax_recv(side->mcax, side->peer, TAG, buffer->data, SMALL, NULL, refused));
+        EXPECT(strstr(mcax_last_error(), "max_operations"));
+        EXPECT_STATUS(MCAX_NO_RESOURCE, mcax_wait(refused, 0));
+        OK(mcax_cancel(side->done));
+        EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    }
+    meet(side);
+    recv_pattern(side, TAG, SMALL, 1);
+    EXPECT(holds(buffer, BLANK));
+}
+
+const struct behaviour completion_cases[] = {
+    {"completion_waits_for_all",
+     "A completion waits for all of its operations, is MCAX_BUSY until then, and is reusable.", wait_for_all,
+     send_one_then_the_other, SELF},
+    {"timeouts_are_in_milliseconds", "A timeout lasts as long as it says, and 0 looks once.", time_out,
+     send_after_meeting, SELF | ANY_PATH},
+    {"first_error_is_given_once", "mcax_wait gives the first error, once, after every operation has finished.",
+     fail_twice, send_around_failures, SELF | ANY_PATH},
+    {"failed_call_fails_its_completion",
+     "A call that returns an error has started nothing, and fails its completion too.", fail_at_the_call, own_region,
+     SELF},
+    {"work_finishes_with_no_further_call", "Started work finishes while its process makes no call.",
+     start_work_and_look_away, see_work_through, SELF},
+    {"work_outlives_its_thread", "Work finishes even if its thread exits, and another thread may wait for it.",
+     hand_work_between_threads, see_work_through, SELF | THREADED},
+    {"operations_are_limited", "Past max_operations a call gives MCAX_NO_RESOURCE, until some have finished.",
+     exceed_operation_limit, send_after_meeting, SELF | ANY_PATH, .settings = {"max_operations=64"}},
+    {0},
+};

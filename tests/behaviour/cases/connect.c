@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour connect_cases[] = {{0}};

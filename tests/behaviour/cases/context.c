@@ -1,0 +1,223 @@
+/* Results, settings, what a context tells about itself, and closing it. */
+#include "../harness.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+enum { TAG = 1 };
+
+static void name_statuses(struct side *side)
+{
+    (void)side;
+    EXPECT(is_one_word(mcax_version()));
+    for (int status = MCAX_OK; status >= MCAX_SYSTEM; status--) {
+        note("status %d", status);
+        const char *name = mcax_status_name((mcax_status_t)status);
+        EXPECT(name && *name);
+        for (int other = MCAX_OK; other > status; other--)
+            EXPECT(strcmp(name, mcax_status_name((mcax_status_t)other)) != 0);
+    }
+    EXPECT(mcax_status_name((mcax_status_t)-1000) && mcax_status_name((mcax_status_t)1000));
+}
+
+static void fail_in_own_words(struct side *side)
+{
+    char name[32];
+    const char *value;
+    snprintf(name, sizeof name, "unknown_in_thread_%u", side->thread);
+    EXPECT(mcax_last_error() && !strstr(mcax_last_error(), "unknown_in"));
+    EXPECT_STATUS(MCAX_INVALID, mcax_get_param(side->mcax, name, &value));
+    sleep_ms(MOMENT_MS);
+    EXPECT(strstr(mcax_last_error(), name));
+}
+
+static void keep_errors_apart(struct side *side)
+{
+    const char *value;
+    EXPECT_STATUS(MCAX_INVALID, mcax_get_param(side->mcax, "unknown_in_main_%s%n", &value));
+    const char *error = mcax_last_error();
+    in_threads(side, 4, fail_in_own_words);
+    OK(mcax_get_param(side->mcax, "btl", &value));
+    EXPECT(strstr(error, "unknown_in_main_%s%n"));
+    EXPECT_TEXT(error, mcax_last_error());
+}
+
+static const char *param(struct side *side, const char *name)
+{
+    const char *value = NULL;
+    OK(mcax_get_param(side->mcax, name, &value));
+    return value;
+}
+
+static void rank_settings(struct side *side)
+{
+    EXPECT(setenv("MCAX_MAX_CALLBACK_SIZE", "2k", 1) == 0);
+    OK(mcax_open(NULL, &side->mcax));
+    EXPECT_TEXT("2048", param(side, "max_callback_size"));
+
+    char setting[] = "max_callback_size=3k";
+    struct side other = *side;
+    open_context(&other, setting);
+    memset(setting, 'x', sizeof setting - 1);
+    EXPECT_TEXT("3072", param(&other, "max_callback_size"));
+    EXPECT_TEXT("2048", param(side, "max_callback_size"));
+    close_context(&other);
+}
+
+static void open_with_bad_settings(struct side *side)
+{
+    static const char *const settings[] = {"max_callback_size=plenty", "max_callback_size", "btl=no_such_transport"};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        note("setting %s", settings[i]);
+        mcax_t *mcax = NULL;
+        EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){settings[i], NULL}, &mcax));
+        EXPECT(mcax == NULL);
+    }
+}
+
+static void list_components(struct side *side)
+{
+    const mcax_component_info_t *info;
+    bool has_transport = false;
+    for (size_t i = 0; (info = mcax_component_info(side->mcax, i)); i++) {
+        EXPECT(info->framework && info->name && info->version);
+        if (strcmp(info->framework, "btl") == 0 && strcmp(info->name, this_configuration->transport) == 0)
+            has_transport = info->unused_because == NULL;
+        for (size_t j = 0; j < i; j++) {
+            const mcax_component_info_t *earlier = mcax_component_info(side->mcax, j);
+            EXPECT(strcmp(earlier->framework, info->framework) != 0 || earlier->priority >= info->priority);
+        }
+    }
+    EXPECT(has_transport);
+    EXPECT(mcax_component_info(side->mcax, SIZE_MAX) == NULL);
+}
+
+static void list_parameters(struct side *side)
+{
+    const mcax_param_info_t *info;
+    size_t of_core = 0, of_transport = 0;
+    for (size_t i = 0; (info = mcax_param_info(side->mcax, i)); i++) {
+        note("parameter %s", info->name);
+        EXPECT(info->type && info->default_text && info->source && info->help && *info->help);
+        EXPECT(info->level >= 1 && info->level <= 9);
+        EXPECT_TEXT(info->value, param(side, info->name));
+        of_core += strcmp(info->name, "connect_timeout") == 0 && info->component == NULL;
+        of_transport += info->component && strcmp(info->component, this_configuration->transport) == 0;
+    }
+    EXPECT(of_core == 1 && of_transport > 0);
+    EXPECT(mcax_param_info(side->mcax, SIZE_MAX) == NULL);
+}
+
+static void list_parameter_files(struct side *side)
+{
+    char setting[] = "param_files=/tmp/mcax-behaviour-XXXXXX", *path = strchr(setting, '=') + 1;
+    int fd = mkstemp(path);
+    EXPECT(fd >= 0 && dprintf(fd, "max_callback_size = 5k\n") > 0 && close(fd) == 0);
+    mcax_status_t opened = mcax_open((const char *[]){setting, NULL}, &side->mcax);
+    EXPECT(unlink(path) == 0);
+    OK(opened);
+
+    size_t listed = 0;
+    for (size_t i = 0; mcax_param_file(side->mcax, i); i++)
+        listed += strcmp(mcax_param_file(side->mcax, i), path) == 0;
+    EXPECT_EQUAL(1, listed);
+    EXPECT_TEXT("5120", param(side, "max_callback_size"));
+    EXPECT(mcax_param_file(side->mcax, SIZE_MAX) == NULL);
+}
+
+static uint64_t sum_of_counters(struct side *side)
+{
+    const mcax_counter_info_t *info;
+    uint64_t sum = 0;
+    for (size_t i = 0; (info = mcax_counter_info(side->mcax, i)); i++) {
+        uint64_t count = 0;
+        EXPECT(info->help && *info->help);
+        OK(mcax_get_counter(side->mcax, info->name, &count));
+        sum += count;
+    }
+    return sum;
+}
+
+static void count_traffic(struct side *side)
+{
+    uint64_t before = sum_of_counters(side);
+    meet(side);
+    exchange_messages(side, SMALL);
+    exchange_messages(side, LARGE);
+    EXPECT(sum_of_counters(side) > before);
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get_counter(side->mcax, "no_such_counter", &before));
+    EXPECT(mcax_counter_info(side->mcax, SIZE_MAX) == NULL);
+}
+
+static void close_with_work_unfinished(struct side *side)
+{
+    side->memory = &heap_memory; /* these are looked at after the close */
+    struct buffer *small = start_recv(side, TAG, SMALL), *large = start_recv(side, TAG, LARGE);
+    start_send(side, TAG + 1, LARGE, 1);
+    close_context(side);
+    meet(side);
+    meet(side);
+    EXPECT(holds(small, BLANK) && holds(large, BLANK));
+}
+
+static void send_to_closed_context(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, LARGE, 1);
+    meet(side);
+    EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, SMALL, NULL));
+    await_loss(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, NULL));
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG + 1, buffer->data, LARGE, NULL, NULL));
+    meet(side);
+}
+
+static void close_while_holder_is_stopped(struct side *side)
+{
+    offer_region(side, LARGE, READ_WRITE);
+    meet(side);
+    stop_peer(side);
+    mcax_status_t status = EXPECT_EITHER(MCAX_TIMEOUT, MCAX_OK, mcax_close(side->mcax, MOMENT_MS));
+    if (status == MCAX_TIMEOUT)
+        status = EXPECT_EITHER(MCAX_TIMEOUT, MCAX_OK, mcax_close(side->mcax, 0));
+    resume_peer(side);
+    if (status == MCAX_TIMEOUT)
+        close_context(side);
+    side->mcax = NULL;
+    meet(side);
+}
+
+static void hold_region_of_closing_owner(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffer = buffer_new(side, SMALL, BLANK);
+    meet(side);
+    meet(side);
+    EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_get(remote, 0, buffer->data, SMALL, NULL));
+    EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_put(remote, 0, buffer->data, SMALL, NULL));
+    EXPECT(holds(buffer, BLANK));
+}
+
+const struct behaviour context_cases[] = {
+    {"statuses_have_names", "The library has a version, and every status a name of its own.", name_statuses,
+     .flags = ANY_PATH | BARE},
+    {"last_error_belongs_to_its_thread",
+     "mcax_last_error is never NULL, and lasts until the same thread's next failure.", keep_errors_apart,
+     .flags = ANY_PATH | THREADED},
+    {"settings_outrank_environment", "Settings are copied, outrank the environment, and bind only their context.",
+     rank_settings, .flags = ANY_PATH | BARE},
+    {"bad_setting_is_invalid", "A bad setting gives MCAX_INVALID, a sentence and no context.", open_with_bad_settings,
+     .flags = ANY_PATH},
+    {"components_are_listed", "Components are listed by falling priority, and the selected ones have no excuse.",
+     list_components, .flags = ANY_PATH},
+    {"parameters_are_listed", "Every parameter is listed, with the value that mcax_get_param gives.", list_parameters,
+     .flags = ANY_PATH},
+    {"parameter_files_are_listed", "Every parameter file that was read is listed.", list_parameter_files,
+     .flags = ANY_PATH | BARE},
+    {"counters_count", "Every listed counter can be read, and traffic shows in them.", count_traffic, count_traffic},
+    {"close_cancels_unfinished_operations", "mcax_close cancels what is unfinished, and nothing lands afterwards.",
+     close_with_work_unfinished, send_to_closed_context},
+    {"close_revokes_regions_and_can_be_repeated",
+     "mcax_close revokes every region; after MCAX_TIMEOUT it may be called again.", close_while_holder_is_stopped,
+     hold_region_of_closing_owner},
+    {0},
+};

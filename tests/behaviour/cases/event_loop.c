@@ -1,0 +1,168 @@
+/* mcax_arm, used with poll as an event loop would. */
+#include "../harness.h"
+
+#include <poll.h>
+
+enum { TAG = 1 };
+
+static int loop_fd = -1;
+
+static mcax_status_t arm(struct side *side)
+{
+    int fd = -1;
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_BUSY, mcax_arm(side->mcax, &fd));
+    EXPECT(fd >= 0 && (loop_fd == -1 || fd == loop_fd));
+    loop_fd = fd;
+    return status;
+}
+
+static bool is_readable(int timeout_ms)
+{
+    return poll(&(struct pollfd){.fd = loop_fd, .events = POLLIN}, 1, timeout_ms) == 1;
+}
+
+/* With nothing going on, arming succeeds and the descriptor stays quiet. */
+static void arm_quietly(struct side *side)
+{
+    EXPECT_SOON(arm(side) == MCAX_OK && !is_readable(MOMENT_MS));
+}
+
+/* One turn of the loop, after a look that found nothing. */
+static void sleep_until_event(struct side *side)
+{
+    EXPECT(arm(side) == MCAX_BUSY || is_readable(patience_ms()));
+}
+
+static void loop_until_done(struct side *side)
+{
+    while (EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_wait(side->done, 0)) == MCAX_TIMEOUT)
+        sleep_until_event(side);
+}
+
+static void send_when_told(struct side *side)
+{
+    for (uint64_t size; (size = hear(side)) > 0;) {
+        start_send(side, TAG, size, size);
+        tell(side, size);
+        OK(await(side->done));
+    }
+}
+
+static void wake_for_messages(struct side *side)
+{
+    const size_t sizes[] = {SMALL, 10 * KIB, LARGE};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        note("size %zu", sizes[i]);
+        mcax_message_t message;
+        arm_quietly(side);
+        tell(side, sizes[i]);
+        EXPECT(is_readable(patience_ms()));
+        while (mcax_probe(side->mcax, side->peer, TAG, &message, 0) != MCAX_OK)
+            sleep_until_event(side);
+        recv_pattern(side, TAG, hear(side), sizes[i]);
+    }
+    tell(side, 0);
+}
+
+static void arm_too_late(struct side *side)
+{
+    mcax_message_t message;
+    arm_quietly(side);
+    for (int round = 0; round < 2; round++) {
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
+        tell(side, SMALL);
+        hear(side);
+        sleep_ms(MOMENT_MS);
+        sleep_until_event(side);
+        recv_pattern(side, TAG, SMALL, SMALL);
+    }
+    tell(side, 0);
+}
+
+static void wake_for_completions(struct side *side)
+{
+    mcax_remote_t *remote = NULL;
+    char key[MAX_TEXT];
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, side->done));
+    loop_until_done(side);
+
+    struct buffer *local = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(remote, 0, local->data, LARGE, side->done));
+    loop_until_done(side);
+    EXPECT(holds(local, OWNERS));
+
+    start_send(side, TAG, LARGE, 1);
+    arm_quietly(side);
+    meet(side);
+    EXPECT(is_readable(patience_ms()));
+    loop_until_done(side);
+}
+
+static void own_then_receive(struct side *side)
+{
+    own_region(side);
+    meet(side);
+    recv_pattern(side, TAG, LARGE, 1);
+}
+
+static void wake_for_revocation(struct side *side)
+{
+    struct offer offer = offer_region(side, 100 * KIB, READ_WRITE);
+    meet(side);
+    stop_peer(side);
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
+    arm_quietly(side);
+    resume_peer(side);
+    EXPECT(status == MCAX_OK || is_readable(patience_ms()));
+    while (status == MCAX_TIMEOUT) {
+        status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
+        if (status == MCAX_TIMEOUT)
+            sleep_until_event(side);
+    }
+}
+
+static void hold_region(struct side *side)
+{
+    attach_offer(side);
+    meet(side);
+}
+
+static void wake_for_loss(struct side *side)
+{
+    arm_quietly(side);
+    kill_peer(side);
+    EXPECT(is_readable(patience_ms()));
+    while (mcax_peer_transport(side->mcax, side->peer))
+        sleep_until_event(side);
+    arm_quietly(side);
+}
+
+static void play_ping_pong(struct side *side)
+{
+    bool serves = side->pid != 0;
+    for (unsigned i = 0; i < rounds(600); i++) {
+        note("round %u", i);
+        struct buffer *ball =
+            i % 2 == serves ? start_recv(side, TAG, mixed_size(i)) : start_send(side, TAG, mixed_size(i), i);
+        loop_until_done(side);
+        EXPECT(holds(ball, i));
+        buffer_free(ball);
+    }
+}
+
+const struct behaviour event_loop_cases[] = {
+    {"arm_wakes_for_message", "The armed descriptor is quiet until a message comes.", wake_for_messages, send_when_told,
+     SELF},
+    {"arm_reports_what_came_already", "A message that comes between looking and arming is not slept through.",
+     arm_too_late, send_when_told, SELF | ANY_PATH},
+    {"arm_wakes_for_completion", "The armed descriptor turns readable at a completion.", wake_for_completions,
+     own_then_receive, SELF},
+    {"arm_wakes_for_revocation", "The armed descriptor turns readable at a confirmed revocation.", wake_for_revocation,
+     hold_region},
+    {"arm_wakes_for_lost_peer", "The armed descriptor turns readable at a lost peer.", wake_for_loss, stand_by,
+     ANY_PATH},
+    {"event_loops_lose_no_wakeup", "Two event loops that only look, arm and poll never stall.", play_ping_pong,
+     play_ping_pong},
+    {0},
+};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour loss_cases[] = {{0}};

@@ -1,0 +1,154 @@
+/* Which receive gets which message: tags, senders, wildcards and probes. */
+#include "../harness.h"
+
+enum { TAG = 1, OTHER_TAG, SENDERS = 3, EACH = 26 };
+
+/* They differ in only their high or their low bits. */
+static const uint64_t tags[] = {
+    0, 1, 0x80, 0xffffffff, 0x100000000, 0x100000001, UINT64_MAX / 2, UINT64_MAX / 2 + 1, UINT64_MAX - 1};
+
+static void send_to_every_tag(struct side *side)
+{
+    for (size_t i = 0; i < COUNT_OF(tags); i++) {
+        start_send(side, tags[i], SMALL, i);
+        start_send(side, tags[i], 300 * KIB, i);
+    }
+    OK(await(side->done));
+}
+
+static void receive_tags_backwards(struct side *side)
+{
+    for (size_t i = COUNT_OF(tags); i-- > 0;) {
+        note("tag %zu", i);
+        recv_pattern(side, tags[i], SMALL, i);
+        recv_pattern(side, tags[i], 300 * KIB, i);
+    }
+}
+
+static void send_numbered(struct side *side)
+{
+    meet(side);
+    for (size_t i = 0; i < EACH; i++)
+        start_send(side, TAG, mixed_size(i), (size_t)side->number * EACH + i);
+    OK(await(side->done));
+}
+
+static void receive_from_anyone(struct side *side)
+{
+    struct side senders[SENDERS] = {*side, start_peer(side, 1), start_peer(side, 2)};
+    struct buffer *buffers[SENDERS * EACH];
+    mcax_message_t messages[SENDERS * EACH];
+    for (size_t i = 0; i < COUNT_OF(buffers); i++) {
+        if (i == COUNT_OF(buffers) / 2) /* half are posted early, half late */
+            for (size_t j = 0; j < SENDERS; j++)
+                meet(&senders[j]);
+        buffers[i] = buffer_new(side, 300 * KIB, BLANK);
+        OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffers[i]->data, buffers[i]->size, &messages[i], side->done));
+    }
+    OK(await(side->done));
+
+    for (size_t j = 0; j < SENDERS; j++) {
+        size_t count = 0;
+        for (size_t i = 0; i < COUNT_OF(buffers); i++) {
+            if (messages[i].from != senders[j].peer)
+                continue;
+            note("message %zu of sender %zu", count, j);
+            EXPECT_EQUAL(mixed_size(count), messages[i].size);
+            EXPECT(part_holds(buffers[i], 0, messages[i].size, j * EACH + count++, 0));
+        }
+        EXPECT_EQUAL(EACH, count);
+    }
+    dismiss_peer(&senders[1]);
+    dismiss_peer(&senders[2]);
+}
+
+static void receive_numbered(struct side *side, size_t first)
+{
+    for (size_t i = first; i < EACH; i++)
+        recv_pattern(side, TAG, mixed_size(i), (size_t)side->number * EACH + i);
+}
+
+static void receive_by_sender(struct side *side)
+{
+    struct side other = start_peer(side, 1);
+    mcax_message_t message;
+    EXPECT(other.peer != side->peer);
+    struct buffer *first = start_recv(&other, TAG, mixed_size(0));
+    meet(side);
+    await_arrival(side, TAG);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(other.done, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, other.peer, TAG, &message, 0));
+
+    meet(&other);
+    OK(await(other.done));
+    EXPECT(holds(first, EACH));
+    receive_numbered(&other, 1);
+    receive_numbered(side, 0);
+    dismiss_peer(&other);
+}
+
+static void mix_named_and_wildcard(struct side *side)
+{
+    struct buffer *buffers[EACH];
+    for (size_t i = 0; i < EACH; i++) {
+        buffers[i] = buffer_new(side, mixed_size(i), BLANK);
+        mcax_peer_t from = i % 3 ? side->peer : MCAX_ANY_PEER;
+        OK(mcax_recv(side->mcax, from, TAG, buffers[i]->data, mixed_size(i), NULL, side->done));
+    }
+    meet(side);
+    OK(await(side->done));
+    for (size_t i = 0; i < EACH; i++)
+        EXPECT(holds(buffers[i], i));
+}
+
+static void probe_then_receive(struct side *side)
+{
+    mcax_message_t message;
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
+    meet(side);
+    for (size_t i = 0; i < EACH; i++) {
+        note("message %zu", i);
+        const mcax_peer_t sources[] = {side->peer, MCAX_ANY_PEER, side->peer};
+        for (size_t j = 0; j < COUNT_OF(sources); j++) {
+            message = (mcax_message_t){0};
+            OK(mcax_probe(side->mcax, sources[j], TAG, &message, j == 0 ? MCAX_FOREVER : 0));
+            EXPECT(message.from == side->peer && message.tag == TAG);
+            EXPECT_EQUAL(mixed_size(i), message.size);
+        }
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, OTHER_TAG, &message, 0));
+        recv_pattern(side, TAG, mixed_size(i), i);
+    }
+    EXPECT(nothing_arrives(side, TAG));
+}
+
+static void probe_first(struct side *side)
+{
+    await_arrival(side, TAG);
+}
+
+static void probe_in_threads(struct side *side)
+{
+    struct threads probers;
+    start_threads(&probers, side, 4, probe_first);
+    sleep_ms(MOMENT_MS);
+    meet(side);
+    join_threads(&probers);
+    receive_numbered(side, 0);
+}
+
+const struct behaviour matching_cases[] = {
+    {"every_tag_is_distinct", "Every tag but UINT64_MAX is the application's, and none waits for another.",
+     receive_tags_backwards, send_to_every_tag, SELF},
+    {"wildcard_receives_from_every_peer",
+     "MCAX_ANY_PEER gets each peer's messages in their order, and names the sender.", receive_from_anyone,
+     send_numbered},
+    {"named_receive_ignores_other_peers", "A receive or probe that names a peer sees only that peer's messages.",
+     receive_by_sender, send_numbered, ANY_PATH},
+    {"wildcard_and_named_receives_keep_order", "Messages arrive in order where named and wildcard receives are mixed.",
+     mix_named_and_wildcard, send_numbered, SELF},
+    {"probe_leaves_message_queued", "A probe describes the next message and leaves it queued.", probe_then_receive,
+     send_numbered, SELF},
+    {"probed_message_is_any_threads", "Every thread that probes sees the message, and another may receive it.",
+     probe_in_threads, send_numbered, SELF | THREADED | ANY_PATH},
+    {0},
+};

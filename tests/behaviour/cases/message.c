@@ -1,0 +1,195 @@
+/* Messages carry their bytes: every size, truncation, order, and flow control. */
+#include "../harness.h"
+
+enum { TAG = 1, OTHER_TAG };
+enum { EXPECTED = 0, UNEXPECTED = 1, MIXED_MEMORY = 2 };
+
+/* Posts a receive before its message is sent or, in the UNEXPECTED variant, after it has arrived. */
+static mcax_status_t receive_in_turn(struct side *side, struct buffer *buffer, mcax_message_t *message)
+{
+    bool is_unexpected = this_case->variant & UNEXPECTED;
+    if (is_unexpected) {
+        meet(side);
+        await_arrival(side, TAG);
+    }
+    mcax_status_t started = mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, message, side->done);
+    if (!is_unexpected)
+        meet(side);
+    return outcome(started, side->done);
+}
+
+static void send_every_size(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i++) {
+        note("size %zu", size_at(i));
+        meet(side);
+        send_pattern(side, TAG, size_at(i), i);
+    }
+}
+
+static void receive_every_size(struct side *side)
+{
+    if (this_case->variant & MIXED_MEMORY)
+        side->memory = side->memory == &heap_memory ? &library_memory : &heap_memory;
+    for (size_t i = 0; i < size_count(); i++) {
+        size_t size = size_at(i), spare = i % 2 ? 100 : 0;
+        note("size %zu", size);
+        struct buffer *buffer = buffer_new(side, size + spare, BLANK);
+        mcax_message_t message = {0};
+        OK(receive_in_turn(side, buffer, &message));
+        EXPECT(message.from == side->peer && message.tag == TAG);
+        EXPECT_EQUAL(size, message.size);
+        EXPECT(part_holds(buffer, 0, size, i, 0) && part_holds(buffer, size, spare, BLANK, size));
+        buffer_free(buffer);
+    }
+}
+
+/* Each size meets a buffer that is one byte short, half its size, or empty. */
+static void truncate_every_size(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i++) {
+        size_t size = size_at(i), capacities[] = {size ? size - 1 : 0, size / 2, size ? size - 1 : 0, 0};
+        struct buffer *buffer = buffer_new(side, capacities[i % COUNT_OF(capacities)], BLANK);
+        note("size %zu, capacity %zu", size, buffer->size);
+        mcax_message_t message = {0};
+        if (size == 0)
+            OK(receive_in_turn(side, buffer, &message));
+        else
+            EXPECT_REFUSAL(side, MCAX_TRUNCATED, receive_in_turn(side, buffer, &message));
+        EXPECT_EQUAL(size, message.size);
+        EXPECT(holds(buffer, i));
+        buffer_free(buffer);
+    }
+    EXPECT(nothing_arrives(side, TAG));
+}
+
+static void exchange_every_size(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i += 2) {
+        note("size %zu", size_at(i));
+        exchange_messages(side, size_at(i));
+    }
+}
+
+static const char constant_text[100000] = "In memory that nobody may write.";
+
+static void send_constant(struct side *side)
+{
+    OK(mcax_send(side->mcax, side->peer, TAG, constant_text, sizeof constant_text, NULL));
+}
+
+static void receive_on_stack(struct side *side)
+{
+    char text[sizeof constant_text + 1];
+    memset(text, 'x', sizeof text);
+    OK(mcax_recv(side->mcax, side->peer, TAG, text + 1, sizeof constant_text, NULL, NULL));
+    EXPECT(memcmp(text + 1, constant_text, sizeof constant_text) == 0);
+}
+
+/* A stream is messages of mixed sizes that lie end to end in one buffer, so any disorder spoils the pattern. */
+static struct buffer *new_stream(struct side *side, uint64_t seed)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < rounds(400); i++)
+        size += mixed_size(i);
+    return buffer_new(side, size, seed);
+}
+
+static void send_two_streams(struct side *side)
+{
+    struct buffer *one = new_stream(side, TAG), *other = new_stream(side, OTHER_TAG);
+    if (!(this_case->variant & UNEXPECTED))
+        meet(side);
+    for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++)) {
+        OK(mcax_send(side->mcax, side->peer, TAG, one->data + at, mixed_size(i), side->done));
+        OK(mcax_send(side->mcax, side->peer, OTHER_TAG, other->data + at, mixed_size(i), side->done));
+    }
+    if (this_case->variant & UNEXPECTED)
+        meet(side);
+    OK(await(side->done));
+}
+
+static void receive_two_streams(struct side *side)
+{
+    struct buffer *one = new_stream(side, BLANK), *other = new_stream(side, BLANK);
+    if (this_case->variant & UNEXPECTED)
+        meet(side);
+    for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++))
+        OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, other->data + at, mixed_size(i), NULL, side->done));
+    if (!(this_case->variant & UNEXPECTED))
+        meet(side);
+    for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++)) {
+        mcax_message_t message;
+        note("message %zu", i);
+        OK(mcax_recv(side->mcax, side->peer, TAG, one->data + at, mixed_size(i), &message, NULL));
+        EXPECT_EQUAL(mixed_size(i), message.size);
+    }
+    OK(await(side->done));
+    EXPECT(holds(one, TAG) && holds(other, OTHER_TAG));
+}
+
+/* Far more than eager_budget, in messages that would each be sent at once. */
+enum { FLOOD_COUNT = 12000, FLOOD_SIZE = 4000, FLOOD_BYTES = FLOOD_COUNT * FLOOD_SIZE };
+
+static void run_far_ahead(struct side *side)
+{
+    struct buffer *flood = buffer_new(side, FLOOD_BYTES, 1);
+    meet(side);
+    for (size_t at = 0; at < FLOOD_BYTES; at += FLOOD_SIZE)
+        OK(mcax_send(side->mcax, side->peer, TAG, flood->data + at, FLOOD_SIZE, side->done));
+    send_pattern(side, OTHER_TAG, SMALL, 2);
+    send_pattern(side, OTHER_TAG, 200 * KIB, 3);
+    read_and_write(side, attach_offer(side));
+    meet(side);
+    OK(await(side->done));
+}
+
+static void fall_far_behind(struct side *side)
+{
+    int64_t before = process_status("VmRSS");
+    meet(side);
+    recv_pattern(side, OTHER_TAG, SMALL, 2);
+    recv_pattern(side, OTHER_TAG, 200 * KIB, 3);
+    offer_region(side, 10 * KIB, READ_WRITE);
+    meet(side);
+    /* The budget and an envelope for each message, with room for a sanitizer's overhead. */
+    if (!this_configuration->is_self)
+        EXPECT_BELOW(FLOOD_BYTES / KIB / 2, process_status("VmRSS") - before);
+
+    struct buffer *buffer = buffer_new(side, FLOOD_SIZE, BLANK);
+    for (size_t at = 0; at < FLOOD_BYTES; at += FLOOD_SIZE) {
+        note("message %zu", at / FLOOD_SIZE);
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, FLOOD_SIZE, NULL, NULL));
+        EXPECT(part_holds(buffer, 0, FLOOD_SIZE, 1, at));
+    }
+}
+
+const struct behaviour message_cases[] = {
+    {"expected_message_of_any_size", "A message of any size reaches a receive that waits for it.", receive_every_size,
+     send_every_size, SELF, EXPECTED},
+    {"unexpected_message_of_any_size", "A message of any size waits for its receive.", receive_every_size,
+     send_every_size, SELF, UNEXPECTED},
+    {"expected_message_of_gigabytes", "Messages past 2 and 4 GiB reach a receive that waits for them.",
+     receive_every_size, send_every_size, SELF | GIGABYTES, EXPECTED},
+    {"unexpected_message_of_gigabytes", "Messages past 2 and 4 GiB wait for their receive.", receive_every_size,
+     send_every_size, SELF | GIGABYTES, UNEXPECTED},
+    {"message_between_kinds_of_memory", "The two sides of a message may use different kinds of memory.",
+     receive_every_size, send_every_size, .variant = MIXED_MEMORY},
+    {"message_from_constant_to_stack", "A data pointer may be any memory, registered or not.", receive_on_stack,
+     send_constant, SELF},
+    {"messages_cross", "Both sides may send at once.", exchange_every_size, exchange_every_size},
+    {"expected_message_is_truncated",
+     "A waiting receive that is too short holds the start, and learns the size as sent.", truncate_every_size,
+     send_every_size, SELF, EXPECTED},
+    {"unexpected_message_is_truncated",
+     "A late receive that is too short holds the start, and learns the size as sent.", truncate_every_size,
+     send_every_size, SELF, UNEXPECTED},
+    {"expected_messages_keep_order", "Messages with one tag arrive in order, whatever their sizes.",
+     receive_two_streams, send_two_streams, SELF, EXPECTED},
+    {"unexpected_messages_keep_order", "Queued messages with one tag are received in order, whatever their sizes.",
+     receive_two_streams, send_two_streams, SELF, UNEXPECTED},
+    {"sender_far_ahead_holds_nothing_up",
+     "Unreceived messages hold up no other tag, and do not fill the receiver's memory.", fall_far_behind, run_far_ahead,
+     SELF, .settings = {"eager_budget=1m"}},
+    {0},
+};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour process_cases[] = {{0}};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour region_cases[] = {{0}};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour resource_cases[] = {{0}};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour revocation_cases[] = {{0}};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour thread_cases[] = {{0}};

@@ -1,0 +1,3 @@
+#include "../harness.h"
+
+const struct behaviour transfer_cases[] = {{0}};

@@ -1,0 +1,69 @@
+/*
+ * The behaviour suite under Check: a Check suite for each configuration, and in it a test case for each row.
+ * To run a part of it, from the build folder:
+ *
+ *   CK_RUN_SUITE=smcuda:cma CK_RUN_CASE=probe_leaves_message_queued make check TESTS=tests/behaviour/behaviour
+ *   CK_INCLUDE_TAGS=threaded make check TESTS=tests/behaviour/behaviour
+ *
+ * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
+ * For gdb or strace -f, this runs one case's lead directly, with no deadline:
+ *
+ *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
+ */
+#include "suite.h"
+
+#include <check.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Check hands a test one number, which has to name both the case and the configuration. */
+enum { MAX_CONFIGURATIONS = 100 };
+
+START_TEST(keeps_promise)
+{
+    const struct behaviour *behaviour = behaviour_at((size_t)_i / MAX_CONFIGURATIONS);
+    const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
+    char *transcript = NULL;
+    enum verdict verdict = behaviour_run(behaviour, configuration, &transcript);
+    if (verdict != PASSED || *transcript)
+        fprintf(stderr, "--- %s %s%s\n%s", configuration->name, behaviour->name,
+                verdict == SKIPPED ? " is skipped" : "", transcript);
+    free(transcript);
+    ck_assert_msg(verdict != FAILED, "%s breaks a promise: %s", configuration->name, behaviour->promise);
+}
+END_TEST
+
+static Suite *suite_for(size_t configuration_index)
+{
+    const struct configuration *configuration = configuration_at(configuration_index);
+    Suite *suite = suite_create(configuration->name);
+    const struct behaviour *behaviour;
+    for (size_t i = 0; (behaviour = behaviour_at(i)); i++) {
+        if (!behaviour_applies(behaviour, configuration))
+            continue;
+        TCase *test_case = tcase_create(behaviour->name);
+        int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);
+        tcase_add_loop_test(test_case, keeps_promise, number, number + 1);
+        if (behaviour->flags & THREADED)
+            tcase_set_tags(test_case, "threaded");
+        suite_add_tcase(suite, test_case);
+    }
+    return suite;
+}
+
+int main(int argc, char **argv)
+{
+    play_role_if_asked(argc, argv);
+
+    SRunner *runner = srunner_create(NULL);
+    for (size_t i = 0; configuration_at(i); i++)
+        srunner_add_suite(runner, suite_for(i));
+    srunner_set_fork_status(runner, CK_NOFORK); /* each case has processes and a deadline of its own */
+    srunner_run_all(runner, CK_ENV);
+    int failed = srunner_ntests_failed(runner), run = srunner_ntests_run(runner);
+    srunner_free(runner);
+
+    if (run == 0)
+        fprintf(stderr, "No case was selected: see CK_RUN_SUITE, CK_RUN_CASE and CK_INCLUDE_TAGS.\n");
+    return run > 0 && failed == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}

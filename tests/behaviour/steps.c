@@ -1,0 +1,161 @@
+/* Steps that many cases take. */
+#include "harness.h"
+
+#include <ctype.h>
+
+enum { TOP_POWER = 22 };
+#define EXCHANGE_TAG (UINT64_MAX / 5)
+
+static const size_t gigabyte_sizes[] = {2048 * MIB + 4097, 4096 * MIB + 8193};
+
+/* 0, 1, 2, then three around each power from 4 up, then a large one. */
+size_t size_count(void)
+{
+    return this_case->flags & GIGABYTES ? COUNT_OF(gigabyte_sizes) : 3 * TOP_POWER + 1;
+}
+
+size_t size_at(size_t index)
+{
+    if (this_case->flags & GIGABYTES)
+        return gigabyte_sizes[index];
+    if (index < 3)
+        return index;
+    if (index == size_count() - 1)
+        return 17 * MIB + 12345;
+    return ((size_t)2 << (index / 3)) - 1 + index % 3;
+}
+
+size_t mixed_size(size_t index)
+{
+    static const size_t sizes[] = {8, 300001, 0, 33, 70001, 1, 4097, 20, 16385, 1000, 150, 8192, 40};
+    return sizes[index % COUNT_OF(sizes)];
+}
+
+mcax_completion_t *new_completion(const struct side *side)
+{
+    mcax_completion_t *done = NULL;
+    OK(mcax_completion_create(side->mcax, &done));
+    return done;
+}
+
+mcax_status_t await(mcax_completion_t *done)
+{
+    return mcax_wait(done, patience_ms());
+}
+
+mcax_status_t outcome(mcax_status_t started, mcax_completion_t *done)
+{
+    return started == MCAX_OK ? await(done) : EXPECT_STATUS(started, mcax_wait(done, 0));
+}
+
+struct buffer *start_send(struct side *side, uint64_t tag, size_t size, uint64_t seed)
+{
+    struct buffer *buffer = buffer_new(side, size, seed);
+    OK(mcax_send(side->mcax, side->peer, tag, buffer->data, size, side->done));
+    return buffer;
+}
+
+struct buffer *start_recv(struct side *side, uint64_t tag, size_t capacity)
+{
+    struct buffer *buffer = buffer_new(side, capacity, BLANK);
+    OK(mcax_recv(side->mcax, side->peer, tag, buffer->data, capacity, NULL, side->done));
+    return buffer;
+}
+
+void send_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed)
+{
+    struct buffer *buffer = buffer_new(side, size, seed);
+    OK(mcax_send(side->mcax, side->peer, tag, buffer->data, size, NULL));
+    fill(buffer, BLANK); /* it is ours again, so the receiver must not see this */
+    buffer_free(buffer);
+}
+
+void recv_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed)
+{
+    struct buffer *buffer = buffer_new(side, size, BLANK);
+    mcax_message_t message = {0};
+    OK(mcax_recv(side->mcax, side->peer, tag, buffer->data, size, &message, NULL));
+    EXPECT_EQUAL(side->peer, message.from);
+    EXPECT_EQUAL(tag, message.tag);
+    EXPECT_EQUAL(size, message.size);
+    EXPECT(holds(buffer, seed));
+    buffer_free(buffer);
+}
+
+void await_arrival(struct side *side, uint64_t tag)
+{
+    mcax_message_t message;
+    OK(mcax_probe(side->mcax, side->peer, tag, &message, patience_ms()));
+}
+
+bool nothing_arrives(struct side *side, uint64_t tag)
+{
+    mcax_message_t message;
+    return mcax_probe(side->mcax, MCAX_ANY_PEER, tag, &message, MOMENT_MS) == MCAX_TIMEOUT;
+}
+
+void await_loss(struct side *side)
+{
+    EXPECT_SOON(mcax_peer_transport(side->mcax, side->peer) == NULL);
+}
+
+void exchange_messages(struct side *side, size_t size)
+{
+    struct buffer *sent = start_send(side, EXCHANGE_TAG, size, size);
+    recv_pattern(side, EXCHANGE_TAG, size, size);
+    OK(await(side->done));
+    buffer_free(sent);
+}
+
+mcax_region_t *share(struct side *side, void *memory, size_t size, unsigned access)
+{
+    mcax_region_t *region = NULL;
+    OK(mcax_register(side->mcax, memory, size, access, &region));
+    tell_text(side, mcax_region_key(region));
+    return region;
+}
+
+struct offer offer_region(struct side *side, size_t size, unsigned access)
+{
+    struct buffer *buffer = buffer_new(side, size, OWNERS);
+    return (struct offer){buffer, share(side, buffer->data, size, access)};
+}
+
+mcax_remote_t *attach_offer(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    EXPECT_TEXT(this_configuration->path, mcax_remote_path(remote));
+    return remote;
+}
+
+void read_and_write(struct side *side, mcax_remote_t *remote)
+{
+    size_t size = mcax_remote_size(remote);
+    struct buffer *original = buffer_new(side, size, BLANK), *other = buffer_new(side, size, HOLDERS);
+    OK(mcax_get(remote, 0, original->data, size, NULL));
+    EXPECT(holds(original, OWNERS));
+    OK(mcax_put(remote, 0, other->data, size, NULL));
+    fill(other, BLANK);
+    OK(mcax_get(remote, 0, other->data, size, NULL));
+    EXPECT(holds(other, HOLDERS));
+    OK(mcax_put(remote, 0, original->data, size, NULL));
+    buffer_free(original);
+    buffer_free(other);
+}
+
+void own_region(struct side *side)
+{
+    offer_region(side, LARGE, READ_WRITE);
+}
+
+bool is_one_word(const char *text)
+{
+    if (!text || !*text)
+        return false;
+    while (isgraph((unsigned char)*text))
+        text++;
+    return *text == '\0';
+}

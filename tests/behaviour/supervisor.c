@@ -1,0 +1,142 @@
+/*
+ * Runs one case in processes of its own, and judges it. They are executed afresh, since UCX and CUDA do not survive
+ * a fork. They share one process group and one stderr, and each dies with its parent.
+ */
+#include "role.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+const struct configuration *this_configuration;
+const struct behaviour *this_case;
+
+pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes)
+{
+    char program[PATH_MAX];
+    EXPECT(realpath("/proc/self/exe", program));
+    const char *arguments[] = {program, "--role", this_configuration->name, this_case->name, role, NULL};
+    pid_t pid = 0;
+    EXPECT_EQUAL(0, posix_spawn(&pid, program, files, attributes, (char **)arguments, environ));
+    return pid;
+}
+
+void play_role_if_asked(int argc, char **argv)
+{
+    if (argc != 5 || strcmp(argv[1], "--role") != 0)
+        return;
+    const char *role = argv[4];
+    report_as(role);
+    EXPECT(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
+
+    for (size_t i = 0; (this_configuration = configuration_at(i)); i++)
+        if (strcmp(this_configuration->name, argv[2]) == 0)
+            break;
+    for (size_t i = 0; (this_case = behaviour_at(i)); i++)
+        if (strcmp(this_case->name, argv[3]) == 0)
+            break;
+    if (!this_configuration || !this_case)
+        fail_at(PLACE_AT(__LINE__), "there is no case %s in a configuration %s", argv[3], argv[2]);
+
+    if (strcmp(role, "lead") == 0)
+        play_lead();
+    else
+        play_peer((unsigned)strtoul(role, NULL, 10));
+    exit(EXIT_SUCCESS);
+}
+
+static int new_capture(void)
+{
+    int fd = memfd_create("transcript", MFD_CLOEXEC);
+    EXPECT(fd >= 0 && fcntl(fd, F_SETFL, O_APPEND) == 0);
+    return fd;
+}
+
+/* Closes the capture, and gives its text. */
+static char *take_capture(int fd)
+{
+    struct stat file;
+    EXPECT(fstat(fd, &file) == 0);
+    char *text = calloc(1, (size_t)file.st_size + 1);
+    EXPECT(text && pread(fd, text, (size_t)file.st_size, 0) == file.st_size);
+    close(fd);
+    return text;
+}
+
+static pid_t spawn_lead(int output, int errors)
+{
+    posix_spawn_file_actions_t files;
+    posix_spawnattr_t attributes;
+    posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, errors, STDERR_FILENO);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    pid_t lead = spawn_role("lead", &files, &attributes);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&files);
+    return lead;
+}
+
+/* Leaves it unreaped, so that its id still names the group. */
+static bool ends_in_time(pid_t lead)
+{
+    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms(); now_ms() < deadline; sleep_ms(2)) {
+        siginfo_t ended = {0};
+        EXPECT(waitid(P_PID, (id_t)lead, &ended, WEXITED | WNOHANG | WNOWAIT) == 0);
+        if (ended.si_pid == lead)
+            return true;
+    }
+    return false;
+}
+
+/* Gives the lead's wait status. */
+static int supervise(pid_t lead, int errors)
+{
+    bool is_late = !ends_in_time(lead);
+    if (is_late) {
+        dprintf(errors, "the case ran past its deadline\n");
+        kill(-lead, WHERE_ARE_YOU);
+        sleep_ms(200);
+    }
+    kill(-lead, SIGKILL);
+    int status = 0;
+    EXPECT(waitpid(lead, &status, 0) == lead);
+    if (!is_late && WIFSIGNALED(status))
+        dprintf(errors, "the lead died: %s\n", strsignal(WTERMSIG(status)));
+    return status;
+}
+
+/* An exit status would miss the reports of a peer that the case kills, and all of UBSan's. */
+static bool has_sanitizer_report(const char *transcript)
+{
+    return strstr(transcript, "Sanitizer") || strstr(transcript, "runtime error:");
+}
+
+enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
+                           char **transcript)
+{
+    this_case = behaviour;
+    this_configuration = configuration;
+    int output = new_capture(), errors = new_capture();
+    int status = supervise(spawn_lead(output, errors), errors);
+
+    char *printed = take_capture(output);
+    bool has_printed = *printed != '\0';
+    if (has_printed)
+        dprintf(errors, "the library must not print to stdout, but: %s\n", printed);
+    free(printed);
+
+    *transcript = take_capture(errors);
+    if (has_printed || has_sanitizer_report(*transcript) || !WIFEXITED(status))
+        return FAILED;
+    if (WEXITSTATUS(status) == EXIT_SKIPPED)
+        return SKIPPED;
+    return WEXITSTATUS(status) == EXIT_SUCCESS ? PASSED : FAILED;
+}
