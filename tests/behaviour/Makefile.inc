@@ -30,6 +30,7 @@ tests_behaviour_behaviour_SOURCES = \
 	tests/behaviour/cases/revocation.c \
 	tests/behaviour/cases/thread.c \
 	tests/behaviour/cases/transfer.c
-tests_behaviour_behaviour_CFLAGS = $(AM_CFLAGS) $(CHECK_CFLAGS)
+# A row in a table of cases leaves out the last fields where it has no use for them.
+tests_behaviour_behaviour_CFLAGS = $(AM_CFLAGS) $(CHECK_CFLAGS) -Wno-missing-field-initializers
 tests_behaviour_behaviour_LDFLAGS = -no-install
 tests_behaviour_behaviour_LDADD = libmcax.la $(CHECK_LIBS)

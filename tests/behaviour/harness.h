@@ -221,5 +221,7 @@ void read_and_write(struct side *side, mcax_remote_t *remote);
 void own_region(struct side *side);
 
 bool is_one_word(const char *text);
+/* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */
+int64_t process_status(const char *field);
 
 #endif

@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <ctype.h>
+#include <stdio.h>
 
 enum { TOP_POWER = 22 };
 #define EXCHANGE_TAG (UINT64_MAX / 5)
@@ -158,4 +159,17 @@ bool is_one_word(const char *text)
     while (isgraph((unsigned char)*text))
         text++;
     return *text == '\0';
+}
+
+int64_t process_status(const char *field)
+{
+    FILE *file = fopen("/proc/self/status", "re");
+    EXPECT(file);
+    char line[256];
+    size_t length = strlen(field);
+    do
+        EXPECT(fgets(line, sizeof line, file));
+    while (strncmp(line, field, length) != 0 || line[length] != ':');
+    fclose(file);
+    return strtoll(line + length + 1, NULL, 10);
 }
