@@ -22,6 +22,13 @@ START_TEST(the_message_example_fits_in_30_lines)
 }
 END_TEST
 
+START_TEST(the_readme_shows_the_message_example_as_it_is)
+{
+    expect_success("cd \"$MCAX_TEST_SRCDIR\" && "
+                   "sed -n '/^```c$/,/^```$/{//!p}' README.md | diff contrib/examples/message.c - >&2");
+}
+END_TEST
+
 START_TEST(the_kv_cache_changes_hands_and_an_abort_leaks_nothing)
 {
     setenv("MCAX_BTL_SMCUDA_USE_CMA", _i == PATH_COPY ? "false" : "true", 1);
@@ -39,5 +46,6 @@ void add_example_tests(Suite *suite)
     tcase_add_test(tests, the_message_arrives);
     tcase_add_test(tests, the_message_example_reports_a_bad_address);
     tcase_add_test(tests, the_message_example_fits_in_30_lines);
+    tcase_add_test(tests, the_readme_shows_the_message_example_as_it_is);
     tcase_add_loop_test(tests, the_kv_cache_changes_hands_and_an_abort_leaks_nothing, 0, PATHS);
 }
