@@ -42,9 +42,9 @@ typedef enum {
     MCAX_DENIED = -7,      /* outside the region, or against its access rights */
     MCAX_TRUNCATED = -8,   /* the message was longer than the buffer, which holds its start */
     MCAX_CANCELLED = -9,
-    MCAX_BUSY = -10,       /* still in use */
+    MCAX_BUSY = -10, /* still in use */
     MCAX_UNSUPPORTED = -11,
-    MCAX_SYSTEM = -12      /* the OS, the CUDA driver or UCX failed */
+    MCAX_SYSTEM = -12 /* the OS, the CUDA driver or UCX failed */
 } mcax_status_t;
 
 #define MCAX_FOREVER (-1)
@@ -220,8 +220,7 @@ size_t mcax_remote_size(const mcax_remote_t *remote);
 /* How the bytes travel, as "component:method", such as "smcuda:mapped", "smcuda:cuda_ipc" or "ucx:messages". */
 const char *mcax_remote_path(const mcax_remote_t *remote);
 
-mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size,
-                       mcax_completion_t *done);
+mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done);
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done);
 
 /* Many blocks in one call, in no order. `local` counts from `base`, within one allocation. One bad span
@@ -239,10 +238,10 @@ mcax_status_t mcax_getv(mcax_remote_t *remote, void *base, const mcax_span_t *sp
  * with every peer's, whatever its transport, and with the owner's C11 atomics. `old` may be NULL. */
 typedef enum { MCAX_ADD, MCAX_AND, MCAX_OR, MCAX_XOR, MCAX_SWAP } mcax_atomic_op_t;
 
-mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op,
-                          uint64_t value, uint64_t *old, mcax_completion_t *done);
-mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected,
-                                uint64_t value, uint64_t *old, mcax_completion_t *done);
+mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,
+                          uint64_t *old, mcax_completion_t *done);
+mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
+                                uint64_t *old, mcax_completion_t *done);
 
 #ifdef __cplusplus
 }
