@@ -22,16 +22,11 @@ static mcax_status_t register_selection(struct opening *opening)
 {
     const struct mca_framework *framework = opening->framework;
     const mcax_param_t row = {
-        .name = framework->name, .type = MCAX_PARAM_STRING, .default_text = "", .level = 2, .help = framework->help};
+        .name = framework->name, .type = MCAX_PARAM_LIST, .default_text = "", .level = 2, .help = framework->help};
     const char *text = "";
     mcax_status_t status = registry_add(opening->mca, &(mcax_component_info_t){.framework = framework->name}, &row,
                                         &text, &opening->param);
-    if (status != MCAX_OK)
-        return status;
-
-    opening->param->info.type = "list";
-    opening->param->info.allowed = SELECTION_ALLOWED;
-    return selection_parse(text, &opening->selection) == MCAX_OK ? MCAX_OK : registry_refuse(opening->param, text);
+    return status == MCAX_OK ? selection_parse(text, &opening->selection) : status;
 }
 
 static mcax_status_t register_priority(struct component *component, struct param **param)

@@ -48,8 +48,6 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
 /* The same for a table, which may be NULL. */
 mcax_status_t registry_add_all(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
                                void *config);
-/* Fails with MCAX_INVALID: the parameter, `text`, its source, mcax_last_error's few words, and what is allowed. */
-mcax_status_t registry_refuse(const struct param *param, const char *text);
 struct param *registry_find(struct mca *mca, const char *name);
 /* `name` behind its owner's prefix. */
 const char *registry_full_name(struct mca *mca, const mcax_component_info_t *owner, const char *name);

@@ -112,7 +112,8 @@ static void warn_of_surprises(struct mca *mca, const mcax_param_t *row, const st
                  claim.winner->value, info->source);
 }
 
-mcax_status_t registry_refuse(const struct param *param, const char *text)
+/* Builds a sentence around the few words in mcax_last_error. */
+static mcax_status_t refuse(const struct param *param, const char *text)
 {
     return mcax_fail(MCAX_INVALID, "%s = \"%.200s\", from %s, is %s; allowed: %s", param->info.name, text,
                      param->info.source, mcax_last_error(), param->info.allowed);
@@ -144,7 +145,7 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
     struct value value;
     mcax_status_t status = value_parse(&mca->arena, row, text, &value);
     if (status != MCAX_OK)
-        return status == MCAX_INVALID ? registry_refuse(param, text) : status;
+        return status == MCAX_INVALID ? refuse(param, text) : status;
 
     memcpy((char *)config + row->offset, &value.field, value_size(row->type));
     param->info.value = value.text;

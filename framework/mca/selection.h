@@ -10,8 +10,6 @@ struct selection {
     bool is_exclusive; /* as an empty list is */
 };
 
-#define SELECTION_ALLOWED "names with ',' between, or '^' and the names to leave out"
-
 /* MCAX_INVALID sets mcax_last_error to a few words, for the caller to put in a sentence. */
 mcax_status_t selection_parse(const char *text, struct selection *selection);
 /* Takes the first name, without its '^', off a copy of a selection. */

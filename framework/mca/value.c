@@ -1,5 +1,6 @@
 #include "mca/value.h"
 #include "mca/number.h"
+#include "mca/selection.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -49,6 +50,8 @@ static const struct type {
     [MCAX_PARAM_STRING] = {"string", sizeof(char *), .allowed = "any text"},
     [MCAX_PARAM_PATH] = {"path", sizeof(char *), .allowed = "a path"},
     [MCAX_PARAM_PATHS] = {"paths", sizeof(char **), .allowed = "paths with ':' or ',' between"},
+    [MCAX_PARAM_LIST] = {"list", sizeof(char *),
+                         .allowed = "names with ',' between, or '^' and the names to leave out"},
 };
 
 size_t value_size(mcax_param_type_t type)
@@ -215,6 +218,9 @@ mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const 
         break;
     case MCAX_PARAM_PATHS:
         status = parse_paths(arena, trimmed, value);
+        break;
+    case MCAX_PARAM_LIST:
+        status = selection_parse(text, &(struct selection){0});
         break;
     }
     return arena->ran_out ? arena_failure() : status;

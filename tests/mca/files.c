@@ -1,6 +1,7 @@
 /* Parameter files as people and their editors write them. */
 #include "suite.h"
 
+#include <stdlib.h>
 #include <uchar.h>
 #include <unistd.h>
 
@@ -169,6 +170,11 @@ START_TEST(each_setting_of_the_sample_file_works)
 
     ck_assert_int_gt(lines, 0);
     ck_assert_int_eq(from_file, lines);
+
+    /* The sample turns the log on. Without that, only warnings would be left. */
+    assert_has(take_log(), "using btl");
+    setenv("MCAX_VERBOSE", "0", 1);
+    open_with_real_plugins("uncommented");
     ck_assert_str_eq(take_log(), "");
 }
 END_TEST

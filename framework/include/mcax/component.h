@@ -33,7 +33,8 @@ typedef enum {
     MCAX_PARAM_CHOICE,   /* int, an index into `choices` */
     MCAX_PARAM_STRING,   /* const char *, never NULL */
     MCAX_PARAM_PATH,     /* const char *, never NULL, with ~/ expanded */
-    MCAX_PARAM_PATHS     /* const char *const *, NULL-terminated, with ~/ expanded */
+    MCAX_PARAM_PATHS,    /* const char *const *, NULL-terminated, with ~/ expanded */
+    MCAX_PARAM_LIST      /* const char *, never NULL: "a,b" to use only those, or "^a,b" for all but those */
 } mcax_param_type_t;
 
 /* One row of a table that ends with {0}. Users see `name` behind "<framework>_<component>_". */
@@ -59,6 +60,7 @@ typedef struct {
 #define MCAX_STRING_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_STRING, config, field)
 #define MCAX_PATH_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_PATH, config, field)
 #define MCAX_PATHS_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_PATHS, config, field)
+#define MCAX_LIST_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_LIST, config, field)
 
 /* One row of a table that ends with {0}, named as parameters are. */
 typedef struct {
