@@ -20,6 +20,11 @@ void mark_place(const char *place)
     latest_place = place;
 }
 
+const char *marked_place(void)
+{
+    return latest_place;
+}
+
 void note(const char *format, ...)
 {
     va_list arguments;
@@ -52,7 +57,7 @@ void fail_at(const char *place, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s: %s: %s%s%s\n    mcax_last_error: %s\n", place, role_name, text, *latest_note ? "; at " : "",
+    fprintf(stderr, "%s: %s: %s%s%s" FAILURE_MARK "%s\n", place, role_name, text, *latest_note ? "; at " : "",
             latest_note, mcax_last_error());
     _exit(EXIT_FAILURE);
 }

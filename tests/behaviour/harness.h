@@ -213,6 +213,8 @@ enum { READ_WRITE = MCAX_READ | MCAX_WRITE };
 mcax_region_t *share(struct side *side, void *memory, size_t size, unsigned access);
 /* Shares a new buffer, filled with OWNERS. */
 struct offer offer_region(struct side *side, size_t size, unsigned access);
+/* The configuration's, or its stand-in where this process may not read the other side's memory. */
+const char *expected_path(const struct side *side);
 /* Hears a key, attaches, and checks the path. */
 mcax_remote_t *attach_offer(struct side *side);
 /* Reads OWNERS from all of it, writes HOLDERS, reads that back, and puts OWNERS back. */

@@ -17,14 +17,14 @@
 static void transmit(struct side *side, const void *data, size_t size)
 {
     if (TEMP_FAILURE_RETRY(send(side->channel, data, size, MSG_NOSIGNAL)) != (ssize_t)size)
-        fail_at(PLACE_AT(__LINE__), "the other side has ended too early");
+        fail_at(marked_place(), "after this, the other side had ended too early");
 }
 
 static size_t collect(struct side *side, void *data, size_t capacity)
 {
     ssize_t size = TEMP_FAILURE_RETRY(recv(side->channel, data, capacity, MSG_TRUNC));
     if (size <= 0)
-        fail_at(PLACE_AT(__LINE__), "the other side has ended too early");
+        fail_at(marked_place(), "after this, the other side had ended too early");
     return (size_t)size;
 }
 
@@ -37,7 +37,7 @@ uint64_t hear(struct side *side)
 {
     uint64_t value = 0;
     if (collect(side, &value, sizeof value) != sizeof value)
-        fail_at(PLACE_AT(__LINE__), "the two sides are out of step");
+        fail_at(marked_place(), "after this, the two sides were out of step");
     return value;
 }
 
@@ -61,7 +61,7 @@ static void exchange_word(struct side *side, uint64_t word)
 {
     tell(side, word);
     if (hear(side) != word)
-        fail_at(PLACE_AT(__LINE__), "the two sides are out of step");
+        fail_at(marked_place(), "after this, the two sides were out of step");
 }
 
 void meet(struct side *side)

@@ -2,7 +2,10 @@
 #include "harness.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <stdio.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 enum { TOP_POWER = 22 };
 #define EXCHANGE_TAG (UINT64_MAX / 5)
@@ -122,13 +125,26 @@ struct offer offer_region(struct side *side, size_t size, unsigned access)
     return (struct offer){buffer, share(side, buffer->data, size, access)};
 }
 
+/* The kernel looks at the right before the address, so a read of address 0 tells. */
+static bool may_read_memory_of(pid_t pid)
+{
+    char byte;
+    return process_vm_readv(pid, &(struct iovec){&byte, 1}, 1, &(struct iovec){NULL, 1}, 1, 0) < 0 && errno == EFAULT;
+}
+
+const char *expected_path(const struct side *side)
+{
+    const char *stand_in = this_configuration->path_without_cma;
+    return stand_in && !may_read_memory_of(side->pid ? side->pid : getppid()) ? stand_in : this_configuration->path;
+}
+
 mcax_remote_t *attach_offer(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
     hear_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
-    EXPECT_TEXT(this_configuration->path, mcax_remote_path(remote));
+    EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
     return remote;
 }
 

@@ -14,6 +14,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { GRACE_MS = 3000 }; /* after a failure, for the other processes to report theirs */
+
 const struct configuration *this_configuration;
 const struct behaviour *this_case;
 
@@ -34,6 +36,7 @@ void play_role_if_asked(int argc, char **argv)
     const char *role = argv[4];
     report_as(role);
     EXPECT(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
+    prctl(PR_SET_PTRACER, getpgrp()); /* under Yama, lets the case's processes use cma on each other */
 
     for (size_t i = 0; (this_configuration = configuration_at(i)); i++)
         if (strcmp(this_configuration->name, argv[2]) == 0)
@@ -58,14 +61,12 @@ static int new_capture(void)
     return fd;
 }
 
-/* Closes the capture, and gives its text. */
-static char *take_capture(int fd)
+static char *read_capture(int fd)
 {
     struct stat file;
     EXPECT(fstat(fd, &file) == 0);
     char *text = calloc(1, (size_t)file.st_size + 1);
     EXPECT(text && pread(fd, text, (size_t)file.st_size, 0) == file.st_size);
-    close(fd);
     return text;
 }
 
@@ -84,10 +85,26 @@ static pid_t spawn_lead(int output, int errors)
     return lead;
 }
 
-/* Leaves it unreaped, so that its id still names the group. */
-static bool ends_in_time(pid_t lead)
+/* An exit status would miss the reports of a peer that the case kills, and all of UBSan's. */
+static bool has_report(const char *transcript)
 {
-    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms(); now_ms() < deadline; sleep_ms(2)) {
+    return strstr(transcript, FAILURE_MARK) || strstr(transcript, "Sanitizer") || strstr(transcript, "runtime error:");
+}
+
+static bool has_failure(int errors)
+{
+    char *transcript = read_capture(errors);
+    bool is_found = has_report(transcript);
+    free(transcript);
+    return is_found;
+}
+
+/* Leaves it unreaped, so that its id still names the group. A lead whose peer has failed may never notice. */
+static bool ends_in_time(pid_t lead, int errors)
+{
+    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms(); now_ms() < deadline; sleep_ms(1)) {
+        if (deadline > now_ms() + GRACE_MS && has_failure(errors))
+            deadline = now_ms() + GRACE_MS;
         siginfo_t ended = {0};
         EXPECT(waitid(P_PID, (id_t)lead, &ended, WEXITED | WNOHANG | WNOWAIT) == 0);
         if (ended.si_pid == lead)
@@ -99,7 +116,7 @@ static bool ends_in_time(pid_t lead)
 /* Gives the lead's wait status. */
 static int supervise(pid_t lead, int errors)
 {
-    bool is_late = !ends_in_time(lead);
+    bool is_late = !ends_in_time(lead, errors);
     if (is_late) {
         dprintf(errors, "the case ran past its deadline\n");
         kill(-lead, WHERE_ARE_YOU);
@@ -113,12 +130,6 @@ static int supervise(pid_t lead, int errors)
     return status;
 }
 
-/* An exit status would miss the reports of a peer that the case kills, and all of UBSan's. */
-static bool has_sanitizer_report(const char *transcript)
-{
-    return strstr(transcript, "Sanitizer") || strstr(transcript, "runtime error:");
-}
-
 enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
                            char **transcript)
 {
@@ -127,14 +138,16 @@ enum verdict behaviour_run(const struct behaviour *behaviour, const struct confi
     int output = new_capture(), errors = new_capture();
     int status = supervise(spawn_lead(output, errors), errors);
 
-    char *printed = take_capture(output);
+    char *printed = read_capture(output);
     bool has_printed = *printed != '\0';
     if (has_printed)
         dprintf(errors, "the library must not print to stdout, but: %s\n", printed);
     free(printed);
 
-    *transcript = take_capture(errors);
-    if (has_printed || has_sanitizer_report(*transcript) || !WIFEXITED(status))
+    *transcript = read_capture(errors);
+    close(output);
+    close(errors);
+    if (has_printed || has_report(*transcript) || !WIFEXITED(status))
         return FAILED;
     if (WEXITSTATUS(status) == EXIT_SKIPPED)
         return SKIPPED;

@@ -130,6 +130,50 @@ static void undo_from_inside(struct side *side)
     tell(side, 0);
 }
 
+static void outrank_posted_receive(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    struct buffer *buffer = start_recv(side, TAG, mixed_size(4));
+    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    demand(side, 4);
+    progress_until(&listener, 4);
+    demand(side, 1);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
+    OK(mcax_on_message(side->mcax, TAG, NULL, NULL));
+    OK(await(side->done));
+    EXPECT(holds(buffer, 4));
+    tell(side, 0);
+}
+
+/* As max_callback_size in its row. */
+enum { LOW_LIMIT = 33, ASSORTMENT = 39 };
+static struct buffer *long_messages[ASSORTMENT];
+
+static void receive_if_long(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct listener *listener = arg;
+    size_t index = listener->count++;
+    note("message %zu", index);
+    EXPECT_EQUAL(mixed_size(index), message->size);
+    EXPECT_EQUAL(message->size > LOW_LIMIT, data == NULL);
+    if (data)
+        EXPECT(host_holds(data, message->size, index));
+    else
+        long_messages[index] = start_recv(listener->side, TAG, message->size);
+}
+
+static void receive_from_inside(struct side *side)
+{
+    struct listener listener = {side, mixed_size, 0};
+    OK(mcax_on_message(side->mcax, TAG, receive_if_long, &listener));
+    tell(side, ASSORTMENT);
+    progress_until(&listener, ASSORTMENT);
+    OK(await(side->done));
+    for (size_t i = 0; i < ASSORTMENT; i++)
+        EXPECT(mixed_size(i) <= LOW_LIMIT || holds(long_messages[i], i));
+    tell(side, 0);
+}
+
 static mcax_remote_t *remote_for_callback;
 
 static void try_to_wait(void *arg, const mcax_message_t *message, const void *data)
@@ -157,6 +201,8 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get(remote, 0, &word, 8, NULL));
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_getv(remote, &word, &(mcax_span_t){0, 0, 8}, 1, NULL));
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_close(side->mcax, 0));
 
     start_send(side, REPLY_TAG, mixed_size(count), count);
     check_next(arg, message, data); /* still lent, after all of those calls */
@@ -235,6 +281,11 @@ const struct behaviour callback_cases[] = {
      send_on_demand, SELF},
     {"callback_can_undo_itself", "A callback that undoes itself leaves the rest, in order, to mcax_recv.",
      undo_from_inside, send_on_demand, SELF},
+    {"callback_outranks_posted_receive", "A receive that was posted first gets nothing until the callback is undone.",
+     outrank_posted_receive, send_on_demand, SELF | ANY_PATH},
+    {"callback_can_receive_long_message",
+     "A callback may itself start the receive of a message that is too long for it.", receive_from_inside,
+     send_on_demand, SELF, .settings = {"max_callback_size=33"}},
     {"callback_never_waits", "Inside a callback, timeouts count as 0 and done == NULL is MCAX_INVALID.",
      work_inside_callback, ask_and_get_replies, SELF},
     {"callbacks_run_one_at_a_time", "Callbacks run one at a time, however many threads call mcax_progress.",

@@ -60,6 +60,47 @@ static void receive_what_was_not_withdrawn(struct side *side)
     }
 }
 
+/* More than the way to a stopped peer holds, so that the cancellation finds sends at every stage. */
+enum { BACKLOG = 130 };
+
+static size_t backlog_size(size_t index)
+{
+    return index % 4 ? 50 * KIB : mixed_size(index);
+}
+
+static void cancel_backlog(struct side *side)
+{
+    struct side senders[BACKLOG];
+    stop_peer(side);
+    for (size_t i = 0; i < BACKLOG; i++) {
+        senders[i] = *side;
+        senders[i].done = new_completion(side);
+        start_send(&senders[i], TAG, backlog_size(i), i);
+    }
+    for (size_t i = 0; i < BACKLOG; i++)
+        if (i % 3)
+            OK(mcax_cancel(senders[i].done));
+    resume_peer(side);
+
+    bool is_sent[BACKLOG];
+    for (size_t i = 0; i < BACKLOG; i++)
+        is_sent[i] = i % 3 == 0 || EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(senders[i].done)) == MCAX_OK;
+    for (size_t i = 0; i < BACKLOG; i++)
+        tell(side, is_sent[i]);
+    for (size_t i = 0; i < BACKLOG; i++)
+        OK(await(senders[i].done));
+}
+
+static void receive_rest_of_backlog(struct side *side)
+{
+    for (size_t i = 0; i < BACKLOG; i++) {
+        note("message %zu", i);
+        if (hear(side))
+            recv_pattern(side, TAG, backlog_size(i), i);
+    }
+    EXPECT(nothing_arrives(side, TAG));
+}
+
 static size_t raced_size(unsigned round)
 {
     return round % 2 ? 600000 : mixed_size(round / 2);
@@ -96,6 +137,37 @@ static void match_sends_as_they_are_cancelled(struct side *side)
         }
         EXPECT_EQUAL(has_come, hear(side));
         buffer_free(buffer);
+    }
+}
+
+struct hearing {
+    unsigned round;
+    bool has_come, is_over;
+};
+
+static void hear_raced_message(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct hearing *hearing = arg;
+    EXPECT(host_holds(data, message->size, hearing->round));
+    if (message->size == SMALL + 1) {
+        hearing->is_over = true;
+    } else {
+        EXPECT(message->size == raced_size(hearing->round) && !hearing->has_come);
+        hearing->has_come = true;
+    }
+}
+
+static void listen_to_sends_as_they_are_cancelled(struct side *side)
+{
+    struct hearing hearing;
+    OK(mcax_on_message(side->mcax, TAG, hear_raced_message, &hearing));
+    for (unsigned round = 0; round < rounds(150); round++) {
+        note("round %u", round);
+        hearing = (struct hearing){.round = round};
+        meet(side);
+        while (!hearing.is_over)
+            OK(mcax_progress(side->mcax, patience_ms()));
+        EXPECT_EQUAL(hearing.has_come, hear(side));
     }
 }
 
@@ -186,6 +258,10 @@ const struct behaviour cancel_cases[] = {
      cancel_sends, receive_what_was_not_withdrawn, SELF},
     {"cancelled_send_is_all_or_nothing", "A send that is cancelled as it matches either arrives whole or is withdrawn.",
      cancel_sends_as_they_match, match_sends_as_they_are_cancelled, SELF},
+    {"cancelled_send_to_callback_is_all_or_nothing", "A callback gets a cancelled send whole, or never hears of it.",
+     cancel_sends_as_they_match, listen_to_sends_as_they_are_cancelled, SELF},
+    {"cancel_keeps_order_of_the_rest", "Withdrawing some sends of a backlog leaves the others whole and in order.",
+     cancel_backlog, receive_rest_of_backlog},
     {"cancelled_receive_loses_no_message",
      "A receive that is cancelled as it matches gets its message or leaves it queued.", cancel_receives_as_they_match,
      send_as_receives_are_cancelled, SELF},

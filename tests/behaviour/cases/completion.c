@@ -52,6 +52,41 @@ static void send_after_meeting(struct side *side)
     send_pattern(side, TAG, SMALL, 1);
 }
 
+static void ignore(void *arg, const mcax_message_t *message, const void *data)
+{
+    (void)arg, (void)message, (void)data;
+}
+
+/* The flood lasts until these calls have returned, so one that waits for a lull never does. */
+static void time_out_in_flood(struct side *side)
+{
+    mcax_message_t message;
+    OK(mcax_on_message(side->mcax, OTHER_TAG, ignore, NULL));
+    start_recv(side, TAG, SMALL);
+    meet(side);
+    for (int timeout_ms = 0; timeout_ms < 4; timeout_ms++) {
+        OK(mcax_progress(side->mcax, MCAX_FOREVER));
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, timeout_ms));
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, timeout_ms));
+    }
+    tell(side, 0);
+    while (!has_news(side))
+        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 1));
+    hear(side);
+}
+
+static void flood_until_told(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, SMALL, 1);
+    meet(side);
+    while (!has_news(side)) {
+        for (int i = 0; i < 100; i++)
+            OK(mcax_send(side->mcax, side->peer, OTHER_TAG, buffer->data, SMALL, side->done));
+        OK(await(side->done));
+    }
+    tell(side, hear(side));
+}
+
 static void fail_twice(struct side *side)
 {
     uint64_t word = 0;
@@ -174,6 +209,23 @@ static void see_work_through(struct side *side)
     meet(side);
 }
 
+/* The owner is stopped, so neither call can have finished with its text by the time that it is spoiled. */
+static void spoil_strings_after_the_call(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    hear_text(side, key);
+    stop_peer(side);
+    OK(mcax_attach(side->mcax, key, &remote, side->done));
+    OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
+    memset(key, 'x', sizeof key);
+    memset(side->address, 'x', sizeof side->address);
+    resume_peer(side);
+    OK(await(side->done));
+    EXPECT_EQUAL(side->peer, mcax_remote_owner(remote));
+    EXPECT_EQUAL(LARGE, mcax_remote_size(remote));
+}
+
 static void exceed_operation_limit(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, SMALL, BLANK);
@@ -199,6 +251,8 @@ const struct behaviour completion_cases[] = {
      send_one_then_the_other, SELF},
     {"timeouts_are_in_milliseconds", "A timeout lasts as long as it says, and 0 looks once.", time_out,
      send_after_meeting, SELF | ANY_PATH},
+    {"timeouts_hold_in_a_flood", "A wait, a probe and mcax_progress return while other messages keep coming.",
+     time_out_in_flood, flood_until_told, SELF | ANY_PATH},
     {"first_error_is_given_once", "mcax_wait gives the first error, once, after every operation has finished.",
      fail_twice, send_around_failures, SELF | ANY_PATH},
     {"failed_call_fails_its_completion",
@@ -208,6 +262,8 @@ const struct behaviour completion_cases[] = {
      start_work_and_look_away, see_work_through, SELF},
     {"work_outlives_its_thread", "Work finishes even if its thread exits, and another thread may wait for it.",
      hand_work_between_threads, see_work_through, SELF | THREADED},
+    {"strings_are_copied", "An address or key may be overwritten while its connect or attach is unfinished.",
+     spoil_strings_after_the_call, own_region, ANY_PATH | UNCONNECTED},
     {"operations_are_limited", "Past max_operations a call gives MCAX_NO_RESOURCE, until some have finished.",
      exceed_operation_limit, send_after_meeting, SELF | ANY_PATH, .settings = {"max_operations=64"}},
     {0},

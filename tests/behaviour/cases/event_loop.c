@@ -64,6 +64,28 @@ static void wake_for_messages(struct side *side)
     tell(side, 0);
 }
 
+static void note_size(void *arg, const mcax_message_t *message, const void *data)
+{
+    EXPECT(!data || host_holds(data, message->size, message->size));
+    *(size_t *)arg = message->size;
+}
+
+/* The second size has to be fetched between the first look and its callback. */
+static void wake_for_callbacks(struct side *side)
+{
+    const size_t sizes[] = {SMALL, 900 * KIB, 50 * KIB};
+    size_t heard = 0;
+    OK(mcax_on_message(side->mcax, TAG, note_size, &heard));
+    for (size_t i = 0; i < rounds(30); i++) {
+        note("round %zu", i);
+        tell(side, sizes[i % COUNT_OF(sizes)]);
+        while (EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 0)) == MCAX_TIMEOUT)
+            sleep_until_event(side);
+        EXPECT_EQUAL(hear(side), heard);
+    }
+    tell(side, 0);
+}
+
 static void arm_too_late(struct side *side)
 {
     mcax_message_t message;
@@ -154,6 +176,8 @@ static void play_ping_pong(struct side *side)
 const struct behaviour event_loop_cases[] = {
     {"arm_wakes_for_message", "The armed descriptor is quiet until a message comes.", wake_for_messages, send_when_told,
      SELF},
+    {"arm_wakes_for_callback", "An event loop that calls mcax_progress when it is woken gets every callback.",
+     wake_for_callbacks, send_when_told, SELF},
     {"arm_reports_what_came_already", "A message that comes between looking and arming is not slept through.",
      arm_too_late, send_when_told, SELF | ANY_PATH},
     {"arm_wakes_for_completion", "The armed descriptor turns readable at a completion.", wake_for_completions,

@@ -25,6 +25,33 @@ static void receive_tags_backwards(struct side *side)
     }
 }
 
+enum { MANY_TAGS = 5000 };
+
+static void send_to_many_tags(struct side *side)
+{
+    struct buffer *words = buffer_new(side, MANY_TAGS * SMALL, 1);
+    meet(side);
+    for (uint64_t i = 0; i < MANY_TAGS; i++)
+        OK(mcax_send(side->mcax, side->peer, i << 40, words->data + i * SMALL, SMALL, side->done));
+    OK(await(side->done));
+}
+
+/* Backwards, and half of them before their messages. */
+static void receive_many_tags(struct side *side)
+{
+    struct buffer *words = buffer_new(side, MANY_TAGS * SMALL, BLANK);
+    for (uint64_t i = MANY_TAGS; i-- > 0;) {
+        if (i == MANY_TAGS / 2) {
+            meet(side);
+            OK(await(side->done));
+        }
+        mcax_peer_t from = i % 2 ? side->peer : MCAX_ANY_PEER;
+        OK(mcax_recv(side->mcax, from, i << 40, words->data + i * SMALL, SMALL, NULL, side->done));
+    }
+    OK(await(side->done));
+    EXPECT(holds(words, 1));
+}
+
 static void send_numbered(struct side *side)
 {
     meet(side);
@@ -139,6 +166,8 @@ static void probe_in_threads(struct side *side)
 const struct behaviour matching_cases[] = {
     {"every_tag_is_distinct", "Every tag but UINT64_MAX is the application's, and none waits for another.",
      receive_tags_backwards, send_to_every_tag, SELF},
+    {"thousands_of_tags_are_distinct", "Thousands of tags may have a message or a receive waiting at once.",
+     receive_many_tags, send_to_many_tags, SELF | ANY_PATH},
     {"wildcard_receives_from_every_peer",
      "MCAX_ANY_PEER gets each peer's messages in their order, and names the sender.", receive_from_anyone,
      send_numbered},

@@ -114,6 +114,20 @@ static void expect_only_last_notice(struct side *side)
     EXPECT(nothing_arrives(side, NOTICE));
 }
 
+/* The gate belongs to another peer, and so stays shut. */
+static void lose_peer_before_notification(struct side *side)
+{
+    struct side other = start_peer(side, 1);
+    start_recv(&other, GATE, SMALL);
+    OK(notify(side, SMALL, 1, side->done));
+    kill_peer(side);
+    await_loss(side);
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    EXPECT_STATUS(MCAX_PEER_LOST, outcome(notify(side, SMALL, 2, side->done), side->done));
+    dismiss_peer(&other);
+}
+
 const struct behaviour notify_cases[] = {
     {"notification_follows_its_puts",
      "A notification is copied at the call, and arrives after the bytes that it announces.", put_then_notify,
@@ -126,5 +140,7 @@ const struct behaviour notify_cases[] = {
     {"failure_suppresses_notification",
      "A notification is never sent after a failure or a cancellation that mcax_wait has yet to report.",
      notify_after_failures, expect_only_last_notice, SELF},
+    {"notification_to_lost_peer_fails", "A notification that still waits fails when its peer is lost.",
+     lose_peer_before_notification, stand_by, ANY_PATH},
     {0},
 };
