@@ -1,0 +1,286 @@
+/* Legacy IPC handles: their bytes, what opening gives, reference counts, and reused addresses. */
+#include "probe.h"
+
+static CUipcMemHandle export_over(CUdeviceptr pointer, int background)
+{
+    CUipcMemHandle handle;
+    memset(&handle, background, sizeof handle);
+    MUST(cu.IpcGetMemHandle(&handle, pointer));
+    return handle;
+}
+
+static void compare(const char *name, CUipcMemHandle a, CUipcMemHandle b)
+{
+    answer(name, "%s", memcmp(&a, &b, sizeof a) == 0 ? "same" : "differs");
+}
+
+static unsigned long long attribute_of(CUdeviceptr pointer, CUpointer_attribute code)
+{
+    unsigned long long value = 0;
+    MUST(cu.PointerGetAttribute(&value, code, pointer));
+    return value;
+}
+
+static void errand_open(struct note *note)
+{
+    note->result = try_open(&note->pointer, note->handle);
+}
+
+static void handle_bytes(struct peer peer, const char *name, size_t size)
+{
+    topic("%s", name);
+    CUdeviceptr neighbour = new_device_memory(size, OTHER), pointer = new_device_memory(size, OLD);
+    unsigned long long id = attribute_of(pointer, CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    CUipcMemHandle handle = export_over(pointer, 0), over_ones = export_over(pointer, 0xff);
+
+    int unwritten = 0;
+    for (size_t i = 0; i < sizeof handle; i++)
+        unwritten += handle.reserved[i] == 0 && over_ones.reserved[i] == (char)0xff;
+    answer("bytes_left_unwritten", "%d", unwritten);
+    compare("second_export", handle, export_over(pointer, 0));
+    compare("interior_pointer", handle, export_over(pointer + 100, 0));
+    compare("neighbour", handle, export_over(neighbour, 0));
+    compare("after_other_exports", handle, export_over(pointer, 0));
+
+    MUST(cu.MemFree(pointer));
+    CUdeviceptr again = new_device_memory(size, NEW);
+    answer_whether("reallocated.same_address", again == pointer);
+    answer_whether("reallocated.same_buffer_id", attribute_of(again, CU_POINTER_ATTRIBUTE_BUFFER_ID) == id);
+    CUipcMemHandle fresh = export_over(again, 0);
+    compare("reallocated.handle", handle, fresh);
+    MUST(peer_run(peer, errand_open, (struct note){.handle = fresh}).result);
+    compare("after_a_peer_opened", fresh, export_over(again, 0));
+}
+
+static void ask_handles(void)
+{
+    struct peer peer = start_with_peer();
+    handle_bytes(peer, "large", 2 * BLOCK);
+    handle_bytes(peer, "small", 1000);
+
+    no_topic();
+    CUdeviceptr pointer = new_device_memory(2 * BLOCK, OLD);
+    fill(pointer + BLOCK, BLOCK, NEW);
+    struct note opened = peer_run(peer, errand_open, (struct note){.handle = export_over(pointer + BLOCK + 100, 0)});
+    MUST(opened.result);
+    answer_whether("interior_handle_opens_at_base", peer_run(peer, errand_read, opened).value == OLD);
+    answer_result("open_in_exporter", try_open(&(CUdeviceptr){0}, export_over(pointer, 0)));
+    answer_result("open_zeros", try_open(&(CUdeviceptr){0}, (CUipcMemHandle){0}));
+    MUST(cu.CtxCreate(&(CUcontext){0}, 0, device));
+    answer_result("open_in_exporters_second_context", try_open(&(CUdeviceptr){0}, export_over(pointer, 0)));
+}
+
+static void ask_reference_counts(void)
+{
+    struct peer peer = start_with_peer();
+    struct note exported = peer_export(peer, 2 * BLOCK, OLD);
+    CUdeviceptr first = open_handle(exported.handle), second = 0;
+
+    answer_result("second_open", try_open(&second, exported.handle));
+    answer_whether("same_pointer", first == second);
+    answer_result("first_close", cu.IpcCloseMemHandle(first));
+    answer("after_first_close", "%s", text_at(first));
+    answer_result("second_close", cu.IpcCloseMemHandle(first));
+    answer("after_second_close", "%s", text_at(first));
+    answer_result("third_close", cu.IpcCloseMemHandle(first));
+
+    if (answer_result("open_without_flag", cu.IpcOpenMemHandle(&second, exported.handle, 0)) == CUDA_SUCCESS)
+        MUST(cu.IpcCloseMemHandle(second));
+    first = open_handle(exported.handle);
+    answer_result("close_interior_pointer", cu.IpcCloseMemHandle(first + 4 * KIB));
+    answer("after_interior_close", "%s", text_at(first));
+    first = open_handle(peer_export(peer, 2 * BLOCK, OLD).handle);
+    answer_result("free_imported_pointer", cu.MemFree(first));
+    answer("after_free", "%s", text_at(first));
+    first = new_device_memory(BLOCK, OLD);
+    answer_result("close_own_allocation", cu.IpcCloseMemHandle(first));
+    answer("after_closing_own", "%s", text_at(first));
+}
+
+static void ask_second_context(void)
+{
+    struct peer peer = start_with_peer();
+    struct note exported = peer_export(peer, 2 * BLOCK, OLD);
+    CUdeviceptr first = open_handle(exported.handle), second = 0;
+
+    MUST(cu.CtxCreate(&(CUcontext){0}, 0, device));
+    stream = new_stream();
+    answer("copy_from_first_contexts_import", "%s", text_at(first));
+    if (answer_result("open", try_open(&second, exported.handle)) != CUDA_SUCCESS)
+        return;
+    answer_whether("same_pointer", first == second);
+    answer("reads", "%s", text_at(second));
+    answer_result("close", cu.IpcCloseMemHandle(second));
+    answer("first_reads_afterwards", "%s", text_at(first));
+}
+
+static void ask_shared_block(void)
+{
+    struct peer peer = start_with_peer();
+    struct note a = peer_export(peer, 1000, OLD), b = peer_export(peer, 1000, NEW);
+    CUdeviceptr apart = b.pointer - a.pointer, local = new_device_memory(BLOCK, BLANK), at_a;
+    answer("apart_in_exporter", "%lld", (long long)apart);
+
+    CUdeviceptr at_b = open_handle(b.handle);
+    answer("opened_pointer_reads", "%s", text_at(at_b));
+    answer_whether("keeps_offset_in_block", at_b % BLOCK == b.pointer % BLOCK);
+    answer("unopened_neighbour.by_copy", "%s", text_at(at_b - apart));
+    answer_result("copy_past_end", cu.MemcpyDtoDAsync(local, at_b, 1001, stream));
+
+    if (answer_result("open_neighbour", try_open(&at_a, a.handle)) == CUDA_SUCCESS) {
+        answer_whether("one_mapping", at_b - at_a == apart);
+        answer_whether("same_buffer_id", attribute_of(at_a, CU_POINTER_ATTRIBUTE_BUFFER_ID) ==
+                                             attribute_of(at_b, CU_POINTER_ATTRIBUTE_BUFFER_ID));
+        answer_result("close_neighbour", cu.IpcCloseMemHandle(at_a));
+        answer("closed_neighbour_reads", "%s", text_at(at_a));
+        answer("survivor_reads", "%s", text_at(at_b));
+        answer_result("close_neighbour_again", cu.IpcCloseMemHandle(at_a));
+        answer("survivor_then_reads", "%s", text_at(at_b));
+        answer_result("close_survivor", cu.IpcCloseMemHandle(at_b));
+        at_b = open_handle(b.handle);
+    }
+
+    struct spans spans = new_spans(1);
+    spans_add(&spans, local, at_b - apart, 1);
+    MUST(load_kernels());
+    MUST(move_by_kernel(&spans, stream));
+    answer("unopened_neighbour.by_kernel", "%s", text_at(local));
+}
+
+/* The exporter makes and frees the old allocations while they are open here, then makes the new one. */
+static const struct reuse {
+    const char *name;
+    size_t keeper; /* made first and never freed, to keep a shared block alive */
+    size_t old[2];
+    size_t padding; /* made just before the new one, to move it along */
+    size_t new;
+} reuses[] = {
+    {"same_size", .old = {4 * MIB}, .new = 4 * MIB},
+    {"same_size_huge", .old = {256 * MIB}, .new = 256 * MIB},
+    {"larger", .old = {4 * MIB}, .new = 8 * MIB},
+    {"smaller", .old = {8 * MIB}, .new = 4 * MIB},
+    {"inside", .old = {8 * MIB}, .padding = 4 * MIB, .new = 2 * MIB},
+    {"over_two", .old = {4 * MIB, 4 * MIB}, .new = 8 * MIB},
+    {"small_after_large", .old = {2 * MIB}, .new = KIB},
+    {"large_after_small", .old = {KIB}, .new = 2 * MIB},
+    {"new_block.same_size", .old = {KIB}, .new = KIB},
+    {"new_block.larger", .old = {KIB}, .new = 4 * KIB},
+    {"kept_block.same_size", .keeper = KIB, .old = {KIB}, .new = KIB},
+    {"kept_block.larger", .keeper = KIB, .old = {KIB}, .new = 4 * KIB},
+    {"kept_block.smaller", .keeper = KIB, .old = {4 * KIB}, .new = KIB},
+    {"kept_block.inside", .keeper = KIB, .old = {4 * KIB}, .padding = KIB, .new = KIB},
+    {"kept_block.over_two", .keeper = KIB, .old = {KIB, KIB}, .new = 2 * KIB},
+};
+
+static void describe_reopened(CUdeviceptr opened, size_t size, CUdeviceptr stale)
+{
+    answer("opened", "%s pointer, first byte %s, last byte %s; stale pointer reads %s",
+           opened == stale ? "the stale" : "another", text_at(opened), text_at(opened + size - 1), text_at(stale));
+}
+
+static void errand_reuse_address(struct note *note)
+{
+    const struct reuse *reuse = &reuses[note->value];
+    struct peer peer = start_with_peer();
+    struct note old[2];
+    CUdeviceptr stale[2], opened;
+    size_t olds = reuse->old[1] ? 2 : 1;
+
+    topic("%s", reuse->name);
+    if (reuse->keeper)
+        peer_export(peer, reuse->keeper, OTHER);
+    for (size_t i = 0; i < olds; i++) {
+        old[i] = peer_export(peer, reuse->old[i], OLD);
+        stale[i] = open_handle(old[i].handle);
+    }
+    for (size_t i = 0; i < olds; i++)
+        MUST(peer_run(peer, errand_free, old[i]).result);
+    if (reuse->padding)
+        peer_export(peer, reuse->padding, OTHER);
+    struct note new = peer_export(peer, reuse->new, NEW);
+
+    bool overlaps = new.pointer < old[0].pointer + old[0].size &&old[0].pointer < new.pointer + new.size;
+    CUresult result = try_open(&opened, new.handle);
+    answer("open", "%s (%s)", result_text(result),
+           new.pointer == old[0].pointer ? "same address"
+           : overlaps                    ? "overlapping"
+                                         : "elsewhere");
+    if (result == CUDA_SUCCESS)
+        describe_reopened(opened, new.size, stale[0]);
+    for (size_t i = 0; i < olds; i++) {
+        CUresult closed = cu.IpcCloseMemHandle(stale[i]);
+        if (result != CUDA_SUCCESS)
+            result = try_open(&opened, new.handle);
+        answer(i ? "close_second_stale" : "close_stale", "%s, then the new one gives %s", result_text(closed),
+               result == CUDA_SUCCESS ? text_at(opened + new.size - 1) : result_text(result));
+    }
+
+    if (result == CUDA_SUCCESS)
+        answer_result("close_new", cu.IpcCloseMemHandle(opened));
+}
+
+/* Each case has fresh processes, so that what one leaves mapped cannot answer for the next. */
+static void ask_reuse(void)
+{
+    for (int i = 0; i < (int)COUNT(reuses); i++) {
+        struct peer importer = peer_fork();
+        restart_deadline();
+        peer_run(importer, errand_reuse_address, (struct note){.value = i});
+        close(importer.socket);
+    }
+}
+
+static void open_and_read(const char *name, CUipcMemHandle handle)
+{
+    CUdeviceptr opened;
+    CUresult result = try_open(&opened, handle);
+    if (result != CUDA_SUCCESS) {
+        answer_result(name, result);
+        return;
+    }
+    answer(name, "ok, reads %s", text_at(opened));
+    MUST(cu.IpcCloseMemHandle(opened));
+}
+
+static void open_after_free(struct peer peer, const char *name, size_t size)
+{
+    topic("%s", name);
+    struct note old = peer_export(peer, size, OLD);
+    MUST(peer_run(peer, errand_free, old).result);
+    open_and_read("after_free", old.handle);
+    answer_whether("address_reused", peer_export(peer, size, NEW).pointer == old.pointer);
+    open_and_read("after_reallocation", old.handle);
+}
+
+static void ask_dead_handles(void)
+{
+    struct peer peer = start_with_peer();
+    open_after_free(peer, "large", 2 * BLOCK);
+    open_after_free(peer, "new_block", KIB);
+    open_after_free(peer, "kept_block", KIB); /* the previous step's second allocation keeps it */
+}
+
+/* Forks of one process lay their memory out alike, so their first allocations tend to have one address. */
+static void ask_two_exporters(void)
+{
+    struct peer one = peer_fork();
+    peer_begin(one, errand_start, (struct note){0});
+    struct peer two = start_with_peer();
+    peer_end(one);
+
+    struct note a = peer_export(one, 2 * BLOCK, OLD), b = peer_export(two, 2 * BLOCK, NEW);
+    answer_whether("same_address", a.pointer == b.pointer);
+    open_handle(a.handle);
+    open_and_read("open_second", b.handle);
+}
+
+const struct question ipc_questions[] = {
+    {"ipc.handle", ask_handles},
+    {"ipc.counts", ask_reference_counts},
+    {"ipc.second_context", ask_second_context},
+    {"ipc.shared_block", ask_shared_block},
+    {"ipc.reuse", ask_reuse},
+    {"ipc.dead_handle", ask_dead_handles},
+    {"ipc.two_exporters", ask_two_exporters},
+    {0},
+};

@@ -1,0 +1,173 @@
+/* What the driver says of each kind of memory, and which copies it refuses. */
+#include "probe.h"
+
+enum { INSIDE = 256, WIDEST = 16 };
+
+/* Addresses and ids change from run to run, so they are shown as an offset from the base and as "set". */
+enum style { NUMBER, ADDRESS, ID };
+
+static const struct attribute {
+    const char *name;
+    CUpointer_attribute code;
+    enum style style;
+} attributes[] = {
+    {"context", CU_POINTER_ATTRIBUTE_CONTEXT, ID},
+    {"type", CU_POINTER_ATTRIBUTE_MEMORY_TYPE, NUMBER},
+    {"device_pointer", CU_POINTER_ATTRIBUTE_DEVICE_POINTER, ADDRESS},
+    {"host_pointer", CU_POINTER_ATTRIBUTE_HOST_POINTER, ADDRESS},
+    {"sync_memops", CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, NUMBER},
+    {"buffer_id", CU_POINTER_ATTRIBUTE_BUFFER_ID, ID},
+    {"managed", CU_POINTER_ATTRIBUTE_IS_MANAGED, NUMBER},
+    {"ordinal", CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, NUMBER},
+    {"legacy_ipc", CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, NUMBER},
+    {"range_start", CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, ADDRESS},
+    {"range_size", CU_POINTER_ATTRIBUTE_RANGE_SIZE, NUMBER},
+    {"mapped", CU_POINTER_ATTRIBUTE_MAPPED, NUMBER},
+    {"handle_types", CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, NUMBER},
+    {"pool", CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, ID},
+    {"mapping_size", CU_POINTER_ATTRIBUTE_MAPPING_SIZE, NUMBER},
+    {"block_id", CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, ID},
+};
+
+static CUresult query(bool plural, CUpointer_attribute code, void *value, CUdeviceptr pointer)
+{
+    return plural ? cu.PointerGetAttributes(1, &code, &value, pointer) : cu.PointerGetAttribute(value, code, pointer);
+}
+
+/* Prints "name=value/width". The width is how many bytes come out alike over two different backgrounds. */
+static void print_attribute(FILE *line, bool plural, const struct attribute *attribute, CUdeviceptr base)
+{
+    _Alignas(8) unsigned char zeros[WIDEST] = {0}, ones[WIDEST];
+    memset(ones, 0xff, sizeof ones);
+    CUresult result = query(plural, attribute->code, zeros, base + INSIDE);
+    query(plural, attribute->code, ones, base + INSIDE);
+
+    int width = 0;
+    while (width < WIDEST && zeros[width] == ones[width])
+        width++;
+    long long value;
+    memcpy(&value, zeros, sizeof value);
+    if (width == sizeof(int))
+        value = (int)value;
+
+    fprintf(line, " %s=", attribute->name);
+    if (result != CUDA_SUCCESS)
+        fprintf(line, "error%d", result);
+    else if (width == 0)
+        fputs("unwritten", line);
+    else if (attribute->style == NUMBER || value == 0)
+        fprintf(line, "%lld/%d", value, width);
+    else if (attribute->style == ADDRESS && (CUdeviceptr)value - base <= INSIDE)
+        fprintf(line, "base+%llu/%d", (CUdeviceptr)value - base, width);
+    else
+        fprintf(line, "set/%d", width);
+}
+
+static void answer_attributes(const char *name, bool plural, CUdeviceptr base)
+{
+    char text[1000];
+    FILE *line = fmemopen(text, sizeof text, "w");
+    MUST_HOLD(line != NULL);
+    for (size_t i = 0; i < COUNT(attributes); i++)
+        print_attribute(line, plural, &attributes[i], base);
+    fclose(line);
+    answer(name, "%s", text + 1);
+}
+
+static void describe(const char *kind, CUdeviceptr base)
+{
+    CUdeviceptr start;
+    size_t size;
+    CUmemGenericAllocationHandle chunk;
+
+    topic("%s", kind);
+    answer_attributes("plural", true, base);
+    answer_attributes("singular", false, base);
+    CUresult result = cu.MemGetAddressRange(&start, &size, base + INSIDE);
+    if (result == CUDA_SUCCESS)
+        answer("address_range", "base%+lld, %zu bytes", (long long)(start - base), size);
+    else
+        answer_result("address_range", result);
+    answer_result("export", cu.IpcGetMemHandle(&(CUipcMemHandle){0}, base));
+    answer_result("set_sync_memops", cu.PointerSetAttribute(&(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, base));
+    if (answer_result("retain_chunk", cu.MemRetainAllocationHandle(&chunk, (void *)(uintptr_t)base)) == CUDA_SUCCESS) {
+        answer_result("export_chunk_as_fd",
+                      cu.MemExportToShareableHandle(&(int){0}, chunk, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+        MUST(cu.MemRelease(chunk));
+    }
+}
+
+/* Reserves four blocks and backs the first two, each with a chunk of its own. */
+static CUdeviceptr new_vmm_memory(CUmemAllocationHandleType handle_types)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = handle_types, .location = location};
+    CUdeviceptr base;
+
+    MUST(cu.MemAddressReserve(&base, 4 * BLOCK, 0, 0, 0));
+    for (size_t i = 0; i < 2; i++) {
+        CUmemGenericAllocationHandle chunk;
+        MUST(cu.MemCreate(&chunk, BLOCK, &properties, 0));
+        MUST(cu.MemMap(base + i * BLOCK, BLOCK, 0, chunk, 0));
+    }
+    MUST(cu.MemSetAccess(base, 2 * BLOCK, &(CUmemAccessDesc){location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1));
+    return base;
+}
+
+static void ask_kinds(void)
+{
+    struct peer peer = start_with_peer();
+    CUdeviceptr pointer;
+    CUmemoryPool pool;
+
+    describe("malloc", address(new_pageable_memory(BLOCK, OLD)));
+    describe("pinned", address(new_pinned_memory(BLOCK, OLD)));
+    void *registered = new_pageable_memory(BLOCK, OLD);
+    MUST(cu.MemHostRegister(registered, BLOCK, CU_MEMHOSTREGISTER_PORTABLE));
+    describe("registered", address(registered));
+    describe("device_small", new_device_memory(1000, OLD));
+    describe("device", pointer = new_device_memory(3 * MIB, OLD));
+    MUST(cu.MemFree(pointer));
+    describe("freed", pointer);
+    describe("imported", open_handle(peer_export(peer, 3 * MIB, OLD).handle));
+    describe("imported_small", open_handle(peer_export(peer, 1000, OLD).handle));
+    describe("vmm", new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE));
+    pointer = new_vmm_memory(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    describe("vmm_fd_second_chunk", pointer + BLOCK);
+    describe("vmm_unbacked", pointer + 2 * BLOCK);
+    MUST(cu.MemAllocAsync(&pointer, BLOCK, stream));
+    finish();
+    describe("pool", pointer);
+    MUST(cu.DeviceGetDefaultMemPool(&pool, device));
+    answer_result("export_default_pool_as_fd",
+                  cu.MemPoolExportToShareableHandle(&(int){0}, pool, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+    MUST(cu.MemAllocManaged(&pointer, BLOCK, CU_MEM_ATTACH_GLOBAL));
+    describe("managed", pointer);
+}
+
+static void ask_bounds(void)
+{
+    gpu_start();
+    CUdeviceptr first = new_device_memory(BLOCK, OLD), second = new_device_memory(BLOCK, NEW);
+    CUdeviceptr small = new_device_memory(1000, OLD), neighbour = new_device_memory(1000, NEW);
+    CUdeviceptr target = new_device_memory(2 * BLOCK, BLANK);
+
+    answer_whether("large_allocations_adjacent", second == first + BLOCK);
+    answer_result("across_two_large_allocations", copy_now(target, first, 2 * BLOCK));
+    answer("small_allocations_apart", "%lld", (long long)(neighbour - small));
+    answer_result("one_byte_past_small", copy_now(target, small, 1001));
+    answer_result("across_two_small_allocations", copy_now(target, small, 2000));
+    answer_result("across_two_vmm_chunks", copy_now(target, new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE), 2 * BLOCK));
+    answer_result("no_bytes_between_nulls", copy_now(0, 0, 0));
+    answer_result("overlapping", copy_now(target + KIB, target, 4 * KIB));
+    MUST(cu.MemFree(first));
+    answer_result("typed_from_freed", cu.MemcpyDtoDAsync(target, first, KIB, stream));
+    answer_result("untyped_from_freed", copy_now(target, first, KIB));
+}
+
+const struct question pointer_questions[] = {
+    {"pointer", ask_kinds},
+    {"bounds", ask_bounds},
+    {0},
+};

@@ -1,0 +1,140 @@
+#include "probe.h"
+
+#include <sys/mman.h>
+
+CUdevice device;
+CUcontext context;
+CUstream stream;
+
+static CUevent stall_end;
+
+void gpu_start(void)
+{
+    MUST(cu.Init(0));
+    MUST(cu.DeviceGet(&device, 0));
+    MUST(cu.DevicePrimaryCtxRetain(&context, device));
+    MUST(cu.CtxSetCurrent(context));
+    stream = new_stream();
+    stall_end = new_event(0);
+}
+
+void finish(void)
+{
+    MUST(cu.StreamSynchronize(stream));
+}
+
+CUstream new_stream(void)
+{
+    CUstream made;
+    MUST(cu.StreamCreate(&made, CU_STREAM_NON_BLOCKING));
+    return made;
+}
+
+CUevent new_event(unsigned flags)
+{
+    CUevent made;
+    MUST(cu.EventCreate(&made, CU_EVENT_DISABLE_TIMING | flags));
+    return made;
+}
+
+CUdeviceptr new_device_memory(size_t size, int byte)
+{
+    CUdeviceptr pointer;
+    MUST(cu.MemAlloc(&pointer, size));
+    fill(pointer, size, byte);
+    return pointer;
+}
+
+void *new_pinned_memory(size_t size, int byte)
+{
+    void *pointer;
+    MUST(cu.MemHostAlloc(&pointer, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
+    return memset(pointer, byte, size);
+}
+
+void *new_pageable_memory(size_t size, int byte)
+{
+    void *pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MUST_HOLD(pointer != MAP_FAILED);
+    return memset(pointer, byte, size);
+}
+
+void fill(CUdeviceptr pointer, size_t size, int byte)
+{
+    MUST(cu.MemsetD8Async(pointer, (unsigned char)byte, size, stream));
+    finish();
+}
+
+CUresult copy_now(CUdeviceptr to, CUdeviceptr from, size_t size)
+{
+    CUresult result = cu.MemcpyAsync(to, from, size, stream);
+    return result != CUDA_SUCCESS ? result : cu.StreamSynchronize(stream);
+}
+
+CUresult try_open(CUdeviceptr *pointer, CUipcMemHandle handle)
+{
+    return cu.IpcOpenMemHandle(pointer, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+}
+
+CUdeviceptr open_handle(CUipcMemHandle handle)
+{
+    CUdeviceptr pointer;
+    MUST(try_open(&pointer, handle));
+    return pointer;
+}
+
+/* Untyped copies take an unknown address for host memory and crash on it, so ask first. */
+static bool is_known(CUdeviceptr pointer)
+{
+    unsigned type;
+    return cu.PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pointer) == CUDA_SUCCESS;
+}
+
+int byte_at(CUdeviceptr pointer)
+{
+    unsigned char byte;
+    return is_known(pointer) && copy_now(address(&byte), pointer, 1) == CUDA_SUCCESS ? byte : -1;
+}
+
+const char *text_at(CUdeviceptr pointer)
+{
+    unsigned char byte = 0;
+    if (!is_known(pointer))
+        return "unknown pointer";
+    CUresult result = copy_now(address(&byte), pointer, 1);
+    if (result != CUDA_SUCCESS)
+        return result_text(result);
+    return byte == BLANK ? "blank" : byte == OLD ? "old" : byte == NEW ? "new" : byte == OTHER ? "other" : "garbage";
+}
+
+static void sleep_out_stall(void *unused)
+{
+    (void)unused;
+    usleep(STALL_US);
+}
+
+void stall(CUstream held)
+{
+    MUST(cu.LaunchHostFunc(held, sleep_out_stall, NULL));
+    MUST(cu.EventRecord(stall_end, held));
+}
+
+void stall_in_kernel(CUstream held)
+{
+    MUST(launch_spin(STALL_US, held));
+    MUST(cu.EventRecord(stall_end, held));
+}
+
+bool stall_over(void)
+{
+    return cu.EventQuery(stall_end) != CUDA_ERROR_NOT_READY;
+}
+
+void answer_waited(const char *name, CUresult result)
+{
+    if (result == CUDA_SUCCESS)
+        answer(name, "%s", stall_over() ? "waits" : "returns early");
+    else
+        answer_result(name, result);
+    MUST(cu.CtxSynchronize());
+}

@@ -1,0 +1,154 @@
+/* Asks the CUDA driver how it behaves. Arguments are prefixes of the questions to ask; with none, all are asked.
+ * This process never loads the driver: each question gets a fresh process group and a deadline. */
+#include "probe.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+
+enum { DEADLINE_SECONDS = 20 };
+
+static const char *question_name = "probe";
+static char topic_name[96];
+
+static void print_answer(const char *name, const char *format, va_list arguments)
+{
+    char text[1024];
+    vsnprintf(text, sizeof text, format, arguments);
+    dprintf(STDOUT_FILENO, "%s.%s%s%s\t%s\n", question_name, topic_name, *topic_name ? "." : "", name, text);
+}
+
+void answer(const char *name, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_answer(name, format, arguments);
+    va_end(arguments);
+}
+
+void give_up(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_answer("gave_up", format, arguments);
+    va_end(arguments);
+    _exit(EXIT_FAILURE);
+}
+
+void topic(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(topic_name, sizeof topic_name, format, arguments);
+    va_end(arguments);
+}
+
+void no_topic(void)
+{
+    *topic_name = '\0';
+}
+
+CUresult answer_result(const char *name, CUresult result)
+{
+    answer(name, "%s", result_text(result));
+    return result;
+}
+
+void answer_whether(const char *name, bool yes)
+{
+    answer(name, "%s", yes ? "yes" : "no");
+}
+
+void must(CUresult result, const char *call)
+{
+    if (result != CUDA_SUCCESS)
+        give_up("%s gave %s", call, result_text(result));
+}
+
+void must_hold(bool holds, const char *condition)
+{
+    if (!holds)
+        give_up("%s is false (errno: %s)", condition, strerror(errno));
+}
+
+void restart_deadline(void)
+{
+    alarm(DEADLINE_SECONDS);
+}
+
+double now_us(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static void ask(const struct question *question)
+{
+    question_name = question->name;
+    pid_t asker = fork();
+    MUST_HOLD(asker >= 0);
+    setpgid(asker, asker); /* in both processes, so that it holds whichever runs first */
+    if (asker == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        restart_deadline();
+        driver_load();
+        question->ask();
+        _exit(EXIT_SUCCESS);
+    }
+
+    int status;
+    MUST_HOLD(waitpid(asker, &status, 0) == asker);
+    if (WIFSIGNALED(status))
+        answer("ended", "%s", WTERMSIG(status) == SIGALRM ? "hung" : strsignal(WTERMSIG(status)));
+
+    /* The next question must find the GPU idle and its memory returned. */
+    kill(-asker, SIGKILL);
+    while (waitpid(-asker, NULL, 0) > 0)
+        continue;
+}
+
+static void errand_hold_driver(struct note *note)
+{
+    driver_load();
+    note->result = cu.Init(0);
+}
+
+static bool wanted(const char *name, char **prefixes)
+{
+    for (char **prefix = prefixes; *prefix; prefix++)
+        if (strncmp(name, *prefix, strlen(*prefix)) == 0)
+            return true;
+    return !*prefixes;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct question *const groups[] = {
+        context_questions, pointer_questions,  ipc_questions,   lifetime_questions, container_questions,
+        host_questions,    ordering_questions, batch_questions, timing_questions,
+    };
+    (void)argc;
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+
+    /* A GPU with no client may shut down, and take seconds to come back for each question. */
+    struct peer holder = peer_fork();
+    CUresult usable = peer_run(holder, errand_hold_driver, (struct note){0}).result;
+    if (usable != CUDA_SUCCESS)
+        give_up("cuInit gave %d: the probe needs a GPU and its driver", usable);
+
+    size_t asked = 0;
+    for (size_t i = 0; i < COUNT(groups); i++)
+        for (const struct question *question = groups[i]; question->name; question++)
+            if (wanted(question->name, argv + 1)) {
+                ask(question);
+                asked++;
+            }
+    peer_kill(holder);
+    if (asked == 0)
+        fputs("No question begins so. Give prefixes such as ipc or time.pages, or none to ask everything.\n", stderr);
+    return asked ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,89 @@
+#include "probe.h"
+
+/* The assembler looks for the file along -I. */
+__asm__(".pushsection .rodata\n"
+        "kernels_ptx: .incbin \"kernels.ptx\"\n"
+        ".byte 0\n"
+        ".popsection");
+extern const char kernels_ptx[];
+
+enum { GATHER_THREADS = 256, GATHER_SHARE = 32 * KIB, GATHER_MAX_SHARES = 65535 };
+
+size_t batch_failed_index;
+
+static CUfunction gather, spin;
+static CUmemcpyAttributes in_stream_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+
+struct spans new_spans(size_t capacity)
+{
+    return (struct spans){
+        .rows = new_pinned_memory(capacity * sizeof(struct span), 0),
+        .srcs = new_pageable_memory(capacity * sizeof(CUdeviceptr), 0),
+        .dsts = new_pageable_memory(capacity * sizeof(CUdeviceptr), 0),
+        .sizes = new_pageable_memory(capacity * sizeof(size_t), 0),
+    };
+}
+
+void spans_add(struct spans *spans, CUdeviceptr dst, CUdeviceptr src, size_t size)
+{
+    size_t i = spans->count++;
+    spans->rows[i] = (struct span){src, dst, size};
+    spans->srcs[i] = src;
+    spans->dsts[i] = dst;
+    spans->sizes[i] = size;
+    if (size > spans->largest)
+        spans->largest = size;
+}
+
+void spans_clear(struct spans *spans)
+{
+    spans->count = spans->largest = 0;
+}
+
+CUresult move_by_loop(const struct spans *spans, CUstream on)
+{
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < spans->count && result == CUDA_SUCCESS; i++)
+        result = cu.MemcpyAsync(spans->dsts[i], spans->srcs[i], spans->sizes[i], on);
+    return result;
+}
+
+CUresult move_by_batch_v1(const struct spans *spans, CUstream on)
+{
+    if (!cu.MemcpyBatchAsync_v1)
+        return CUDA_ERROR_NOT_FOUND;
+    return cu.MemcpyBatchAsync_v1(spans->dsts, spans->srcs, spans->sizes, spans->count, &in_stream_order, &(size_t){0},
+                                  1, &batch_failed_index, on);
+}
+
+CUresult move_by_batch_v2(const struct spans *spans, CUstream on)
+{
+    if (!cu.MemcpyBatchAsync_v2)
+        return CUDA_ERROR_NOT_FOUND;
+    return cu.MemcpyBatchAsync_v2(spans->dsts, spans->srcs, spans->sizes, spans->count, &in_stream_order, &(size_t){0},
+                                  1, on);
+}
+
+CUresult move_by_kernel(const struct spans *spans, CUstream on)
+{
+    size_t shares = (spans->largest + GATHER_SHARE - 1) / GATHER_SHARE;
+    CUdeviceptr rows = address(spans->rows);
+    return cu.LaunchKernel(gather, (unsigned)spans->count, shares < GATHER_MAX_SHARES ? shares : GATHER_MAX_SHARES, 1,
+                           GATHER_THREADS, 1, 1, 0, on, (void *[]){&rows}, NULL);
+}
+
+CUresult load_kernels(void)
+{
+    CUmodule module;
+    CUresult result = cu.ModuleLoadData(&module, kernels_ptx);
+    if (result != CUDA_SUCCESS)
+        return result;
+    MUST(cu.ModuleGetFunction(&gather, module, "gather"));
+    return cu.ModuleGetFunction(&spin, module, "spin");
+}
+
+CUresult launch_spin(uint64_t microseconds, CUstream on)
+{
+    uint64_t nanoseconds = microseconds * 1000;
+    return cu.LaunchKernel(spin, 1, 1, 1, 1, 1, 1, 0, on, (void *[]){&nanoseconds}, NULL);
+}
