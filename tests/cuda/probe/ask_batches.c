@@ -161,6 +161,7 @@ static void ask_queue_depth(void)
 }
 
 const struct question batch_questions[] = {
-    {"spans.batch_v1", ask_batch_v1},       {"spans.batch_v2", ask_batch_v2}, {"spans.kernel", ask_kernel},
-    {"spans.without_jit", ask_without_jit}, {"spans.loop", ask_queue_depth},  {0},
+    {"spans.batch_v1", .ask = ask_batch_v1}, {"spans.batch_v2", .ask = ask_batch_v2},
+    {"spans.kernel", .ask = ask_kernel},     {"spans.without_jit", .ask = ask_without_jit},
+    {"spans.loop", .ask = ask_queue_depth},  {0},
 };

@@ -70,8 +70,8 @@ static void ask_own_shm(void)
 }
 
 const struct question container_questions[] = {
-    {"container.equal_pids", ask_equal_pids},
-    {"container.distinct_pids", ask_distinct_pids},
-    {"container.own_shm_ipc_and_network", ask_own_shm},
+    {"container.equal_pids", .ask = ask_equal_pids},
+    {"container.distinct_pids", .ask = ask_distinct_pids},
+    {"container.own_shm_ipc_and_network", .ask = ask_own_shm},
     {0},
 };

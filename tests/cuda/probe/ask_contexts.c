@@ -1,27 +1,6 @@
 /* Loading, and what each call does before cuInit, without its context, after fork and at exit. */
 #include "probe.h"
 
-#include <sys/utsname.h>
-
-static void ask_machine(void)
-{
-    char text[256];
-    int version;
-    struct utsname system;
-
-    gpu_start();
-    MUST(cu.DeviceGetName(text, sizeof text, device));
-    answer("gpu", "%s", text);
-    MUST(cu.DriverGetVersion(&version));
-    answer("cuda", "%d", version);
-    FILE *module = fopen("/sys/module/nvidia/version", "r");
-    answer("driver", "%s", module && fscanf(module, "%255s", text) == 1 ? text : "unknown");
-    if (module)
-        fclose(module);
-    MUST_HOLD(uname(&system) == 0);
-    answer("kernel", "%s %s %s", system.sysname, system.release, system.machine);
-}
-
 static void look_up(const char *name, const char *symbol, int version)
 {
     void *found = NULL;
@@ -232,13 +211,12 @@ static void ask_at_exit(void)
 }
 
 const struct question context_questions[] = {
-    {"machine", ask_machine},
-    {"symbols", ask_symbols},
-    {"context.before_init", ask_before_init},
-    {"context.none", ask_no_context},
-    {"context.other", ask_other_context},
-    {"context.after_fork", ask_after_fork},
-    {"context.last_release", ask_last_release},
-    {"context.at_exit", ask_at_exit},
+    {"symbols", .ask = ask_symbols},
+    {"context.before_init", .ask = ask_before_init},
+    {"context.none", .ask = ask_no_context},
+    {"context.other", .ask = ask_other_context},
+    {"context.after_fork", .ask = ask_after_fork},
+    {"context.last_release", .ask = ask_last_release},
+    {"context.at_exit", .ask = ask_at_exit},
     {0},
 };

@@ -88,7 +88,7 @@ static void ask_overlaps(void)
 }
 
 const struct question host_questions[] = {
-    {"host.memfd", ask_memfd},
-    {"host.overlap", ask_overlaps},
+    {"host.memfd", .ask = ask_memfd},
+    {"host.overlap", .ask = ask_overlaps},
     {0},
 };

@@ -148,28 +148,11 @@ static void ask_shared_block(void)
 }
 
 /* The exporter makes and frees the old allocations while they are open here, then makes the new one. */
-static const struct reuse {
-    const char *name;
+struct reuse {
     size_t keeper; /* made first and never freed, to keep a shared block alive */
     size_t old[2];
     size_t padding; /* made just before the new one, to move it along */
     size_t new;
-} reuses[] = {
-    {"same_size", .old = {4 * MIB}, .new = 4 * MIB},
-    {"same_size_huge", .old = {256 * MIB}, .new = 256 * MIB},
-    {"larger", .old = {4 * MIB}, .new = 8 * MIB},
-    {"smaller", .old = {8 * MIB}, .new = 4 * MIB},
-    {"inside", .old = {8 * MIB}, .padding = 4 * MIB, .new = 2 * MIB},
-    {"over_two", .old = {4 * MIB, 4 * MIB}, .new = 8 * MIB},
-    {"small_after_large", .old = {2 * MIB}, .new = KIB},
-    {"large_after_small", .old = {KIB}, .new = 2 * MIB},
-    {"new_block.same_size", .old = {KIB}, .new = KIB},
-    {"new_block.larger", .old = {KIB}, .new = 4 * KIB},
-    {"kept_block.same_size", .keeper = KIB, .old = {KIB}, .new = KIB},
-    {"kept_block.larger", .keeper = KIB, .old = {KIB}, .new = 4 * KIB},
-    {"kept_block.smaller", .keeper = KIB, .old = {4 * KIB}, .new = KIB},
-    {"kept_block.inside", .keeper = KIB, .old = {4 * KIB}, .padding = KIB, .new = KIB},
-    {"kept_block.over_two", .keeper = KIB, .old = {KIB, KIB}, .new = 2 * KIB},
 };
 
 static void describe_reopened(CUdeviceptr opened, size_t size, CUdeviceptr stale)
@@ -178,15 +161,14 @@ static void describe_reopened(CUdeviceptr opened, size_t size, CUdeviceptr stale
            opened == stale ? "the stale" : "another", text_at(opened), text_at(opened + size - 1), text_at(stale));
 }
 
-static void errand_reuse_address(struct note *note)
+static void ask_reuse(void)
 {
-    const struct reuse *reuse = &reuses[note->value];
+    const struct reuse *reuse = question->variant;
     struct peer peer = start_with_peer();
     struct note old[2];
     CUdeviceptr stale[2], opened;
     size_t olds = reuse->old[1] ? 2 : 1;
 
-    topic("%s", reuse->name);
     if (reuse->keeper)
         peer_export(peer, reuse->keeper, OTHER);
     for (size_t i = 0; i < olds; i++) {
@@ -197,37 +179,26 @@ static void errand_reuse_address(struct note *note)
         MUST(peer_run(peer, errand_free, old[i]).result);
     if (reuse->padding)
         peer_export(peer, reuse->padding, OTHER);
-    struct note new = peer_export(peer, reuse->new, NEW);
+    struct note fresh = peer_export(peer, reuse->new, NEW);
 
-    bool overlaps = new.pointer < old[0].pointer + old[0].size &&old[0].pointer < new.pointer + new.size;
-    CUresult result = try_open(&opened, new.handle);
+    bool overlaps = fresh.pointer < old[0].pointer + old[0].size && old[0].pointer < fresh.pointer + fresh.size;
+    CUresult result = try_open(&opened, fresh.handle);
     answer("open", "%s (%s)", result_text(result),
-           new.pointer == old[0].pointer ? "same address"
-           : overlaps                    ? "overlapping"
-                                         : "elsewhere");
+           fresh.pointer == old[0].pointer ? "same address"
+           : overlaps                      ? "overlapping"
+                                           : "elsewhere");
     if (result == CUDA_SUCCESS)
-        describe_reopened(opened, new.size, stale[0]);
+        describe_reopened(opened, fresh.size, stale[0]);
     for (size_t i = 0; i < olds; i++) {
         CUresult closed = cu.IpcCloseMemHandle(stale[i]);
         if (result != CUDA_SUCCESS)
-            result = try_open(&opened, new.handle);
+            result = try_open(&opened, fresh.handle);
         answer(i ? "close_second_stale" : "close_stale", "%s, then the new one gives %s", result_text(closed),
-               result == CUDA_SUCCESS ? text_at(opened + new.size - 1) : result_text(result));
+               result == CUDA_SUCCESS ? text_at(opened + fresh.size - 1) : result_text(result));
     }
 
     if (result == CUDA_SUCCESS)
         answer_result("close_new", cu.IpcCloseMemHandle(opened));
-}
-
-/* Each case has fresh processes, so that what one leaves mapped cannot answer for the next. */
-static void ask_reuse(void)
-{
-    for (int i = 0; i < (int)COUNT(reuses); i++) {
-        struct peer importer = peer_fork();
-        restart_deadline();
-        peer_run(importer, errand_reuse_address, (struct note){.value = i});
-        close(importer.socket);
-    }
 }
 
 static void open_and_read(const char *name, CUipcMemHandle handle)
@@ -275,12 +246,32 @@ static void ask_two_exporters(void)
 }
 
 const struct question ipc_questions[] = {
-    {"ipc.handle", ask_handles},
-    {"ipc.counts", ask_reference_counts},
-    {"ipc.second_context", ask_second_context},
-    {"ipc.shared_block", ask_shared_block},
-    {"ipc.reuse", ask_reuse},
-    {"ipc.dead_handle", ask_dead_handles},
-    {"ipc.two_exporters", ask_two_exporters},
+    {"ipc.handle", .ask = ask_handles},
+    {"ipc.counts", .ask = ask_reference_counts},
+    {"ipc.second_context", .ask = ask_second_context},
+    {"ipc.shared_block", .ask = ask_shared_block},
+    {"ipc.reuse.same_size", .ask = ask_reuse, .variant = &(struct reuse){.old = {4 * MIB}, .new = 4 * MIB}},
+    {"ipc.reuse.same_size_huge", .ask = ask_reuse, .variant = &(struct reuse){.old = {256 * MIB}, .new = 256 * MIB}},
+    {"ipc.reuse.larger", .ask = ask_reuse, .variant = &(struct reuse){.old = {4 * MIB}, .new = 8 * MIB}},
+    {"ipc.reuse.smaller", .ask = ask_reuse, .variant = &(struct reuse){.old = {8 * MIB}, .new = 4 * MIB}},
+    {"ipc.reuse.inside", .ask = ask_reuse,
+     .variant = &(struct reuse){.old = {8 * MIB}, .padding = 4 * MIB, .new = 2 * MIB}},
+    {"ipc.reuse.over_two", .ask = ask_reuse, .variant = &(struct reuse){.old = {4 * MIB, 4 * MIB}, .new = 8 * MIB}},
+    {"ipc.reuse.small_after_large", .ask = ask_reuse, .variant = &(struct reuse){.old = {2 * MIB}, .new = KIB}},
+    {"ipc.reuse.large_after_small", .ask = ask_reuse, .variant = &(struct reuse){.old = {KIB}, .new = 2 * MIB}},
+    {"ipc.reuse.new_block.same_size", .ask = ask_reuse, .variant = &(struct reuse){.old = {KIB}, .new = KIB}},
+    {"ipc.reuse.new_block.larger", .ask = ask_reuse, .variant = &(struct reuse){.old = {KIB}, .new = 4 * KIB}},
+    {"ipc.reuse.kept_block.same_size", .ask = ask_reuse,
+     .variant = &(struct reuse){.keeper = KIB, .old = {KIB}, .new = KIB}},
+    {"ipc.reuse.kept_block.larger", .ask = ask_reuse,
+     .variant = &(struct reuse){.keeper = KIB, .old = {KIB}, .new = 4 * KIB}},
+    {"ipc.reuse.kept_block.smaller", .ask = ask_reuse,
+     .variant = &(struct reuse){.keeper = KIB, .old = {4 * KIB}, .new = KIB}},
+    {"ipc.reuse.kept_block.inside", .ask = ask_reuse,
+     .variant = &(struct reuse){.keeper = KIB, .old = {4 * KIB}, .padding = KIB, .new = KIB}},
+    {"ipc.reuse.kept_block.over_two", .ask = ask_reuse,
+     .variant = &(struct reuse){.keeper = KIB, .old = {KIB, KIB}, .new = 2 * KIB}},
+    {"ipc.dead_handle", .ask = ask_dead_handles},
+    {"ipc.two_exporters", .ask = ask_two_exporters},
     {0},
 };

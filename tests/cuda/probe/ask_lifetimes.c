@@ -151,10 +151,10 @@ static void ask_importer_death_from_host(void)
 }
 
 const struct question lifetime_questions[] = {
-    {"lifetime.free_while_imported", ask_free_while_imported},
-    {"lifetime.exporter_death", ask_exporter_death},
-    {"lifetime.exporter_leaves_child", ask_orphan},
-    {"lifetime.importer_death.dtod", ask_importer_death_from_device},
-    {"lifetime.importer_death.htod", ask_importer_death_from_host},
+    {"lifetime.free_while_imported", .ask = ask_free_while_imported},
+    {"lifetime.exporter_death", .ask = ask_exporter_death},
+    {"lifetime.exporter_leaves_child", .ask = ask_orphan},
+    {"lifetime.importer_death.dtod", .ask = ask_importer_death_from_device},
+    {"lifetime.importer_death.htod", .ask = ask_importer_death_from_host},
     {0},
 };

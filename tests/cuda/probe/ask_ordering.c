@@ -268,13 +268,13 @@ static void ask_kernel_fault(void)
 }
 
 const struct question ordering_questions[] = {
-    {"order.behind_kernel", ask_behind_kernel},
-    {"order.behind_host_function", ask_behind_host_function},
-    {"order.beside_waiting_close", ask_beside_close},
-    {"order.async_copy", ask_async_copies},
-    {"order.sync_copy", ask_synchronous_copies},
-    {"order.event", ask_events},
-    {"order.host_function", ask_host_functions},
-    {"order.kernel_fault", ask_kernel_fault},
+    {"order.behind_kernel", .ask = ask_behind_kernel},
+    {"order.behind_host_function", .ask = ask_behind_host_function},
+    {"order.beside_waiting_close", .ask = ask_beside_close},
+    {"order.async_copy", .ask = ask_async_copies},
+    {"order.sync_copy", .ask = ask_synchronous_copies},
+    {"order.event", .ask = ask_events},
+    {"order.host_function", .ask = ask_host_functions},
+    {"order.kernel_fault", .ask = ask_kernel_fault},
     {0},
 };

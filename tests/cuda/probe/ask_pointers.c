@@ -167,7 +167,7 @@ static void ask_bounds(void)
 }
 
 const struct question pointer_questions[] = {
-    {"pointer", ask_kinds},
-    {"bounds", ask_bounds},
+    {"pointer", .ask = ask_kinds},
+    {"bounds", .ask = ask_bounds},
     {0},
 };

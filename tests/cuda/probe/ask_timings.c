@@ -322,11 +322,11 @@ static void ask_time_slices(void)
 }
 
 const struct question timing_questions[] = {
-    {"time.start", ask_start},
-    {"time.call", ask_calls},
-    {"time.handle", ask_handles},
-    {"time.bandwidth", ask_bandwidth},
-    {"time.pages", ask_pages},
-    {"time.slice", ask_time_slices},
+    {"time.start", .ask = ask_start},
+    {"time.call", .ask = ask_calls},
+    {"time.handle", .ask = ask_handles},
+    {"time.bandwidth", .ask = ask_bandwidth},
+    {"time.pages", .ask = ask_pages},
+    {"time.slice", .ask = ask_time_slices},
     {0},
 };

@@ -9,16 +9,17 @@
 #include <sys/wait.h>
 #include <time.h>
 
-enum { DEADLINE_SECONDS = 20 };
+enum { DEADLINE_US = 20000000, POLL_US = 5000 };
 
-static const char *question_name = "probe";
+const struct question *question = &(const struct question){.name = "probe"};
+
 static char topic_name[96];
 
 static void print_answer(const char *name, const char *format, va_list arguments)
 {
     char text[1024];
     vsnprintf(text, sizeof text, format, arguments);
-    dprintf(STDOUT_FILENO, "%s.%s%s%s\t%s\n", question_name, topic_name, *topic_name ? "." : "", name, text);
+    dprintf(STDOUT_FILENO, "%s.%s%s%s\t%s\n", question->name, topic_name, *topic_name ? "." : "", name, text);
 }
 
 void answer(const char *name, const char *format, ...)
@@ -74,11 +75,6 @@ void must_hold(bool holds, const char *condition)
         give_up("%s is false (errno: %s)", condition, strerror(errno));
 }
 
-void restart_deadline(void)
-{
-    alarm(DEADLINE_SECONDS);
-}
-
 double now_us(void)
 {
     struct timespec now;
@@ -86,29 +82,38 @@ double now_us(void)
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
 }
 
-static void ask(const struct question *question)
+/* False if one of the children still lives at the deadline. It polls, since a process that is stuck inside the driver
+ * takes no signal. */
+static bool reap(pid_t children, int *status)
 {
-    question_name = question->name;
+    for (double deadline = now_us() + DEADLINE_US; now_us() < deadline; usleep(POLL_US))
+        if (waitpid(children, status, WNOHANG) < 0)
+            return true;
+    return false;
+}
+
+static void ask(void)
+{
     pid_t asker = fork();
     MUST_HOLD(asker >= 0);
     setpgid(asker, asker); /* in both processes, so that it holds whichever runs first */
     if (asker == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        restart_deadline();
         driver_load();
         question->ask();
         _exit(EXIT_SUCCESS);
     }
 
-    int status;
-    MUST_HOLD(waitpid(asker, &status, 0) == asker);
-    if (WIFSIGNALED(status))
-        answer("ended", "%s", WTERMSIG(status) == SIGALRM ? "hung" : strsignal(WTERMSIG(status)));
+    int status = 0;
+    if (!reap(asker, &status))
+        answer("ended", "hung");
+    else if (WIFSIGNALED(status))
+        answer("ended", "%s", strsignal(WTERMSIG(status)));
 
     /* The next question must find the GPU idle and its memory returned. */
     kill(-asker, SIGKILL);
-    while (waitpid(-asker, NULL, 0) > 0)
-        continue;
+    if (!reap(-asker, NULL))
+        answer("left_behind", "a process that SIGKILL does not end");
 }
 
 static void errand_hold_driver(struct note *note)
@@ -128,8 +133,8 @@ static bool wanted(const char *name, char **prefixes)
 int main(int argc, char **argv)
 {
     static const struct question *const groups[] = {
-        context_questions, pointer_questions,  ipc_questions,   lifetime_questions, container_questions,
-        host_questions,    ordering_questions, batch_questions, timing_questions,
+        machine_questions,   context_questions, pointer_questions,  ipc_questions,   lifetime_questions,
+        container_questions, host_questions,    ordering_questions, batch_questions, timing_questions,
     };
     (void)argc;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -142,9 +147,9 @@ int main(int argc, char **argv)
 
     size_t asked = 0;
     for (size_t i = 0; i < COUNT(groups); i++)
-        for (const struct question *question = groups[i]; question->name; question++)
+        for (question = groups[i]; question->name; question++)
             if (wanted(question->name, argv + 1)) {
-                ask(question);
+                ask();
                 asked++;
             }
     peer_kill(holder);

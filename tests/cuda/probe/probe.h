@@ -25,11 +25,15 @@ enum { BLANK = 0x00, OLD = 0x11, NEW = 0x22, OTHER = 0x33 };
 struct question {
     const char *name;
     void (*ask)(void);
+    const void *variant; /* for questions that share a function */
 };
 
+extern const struct question *question; /* the one being asked */
+
 /* Each ends with an empty row. */
-extern const struct question context_questions[], pointer_questions[], ipc_questions[], lifetime_questions[],
-    container_questions[], host_questions[], ordering_questions[], batch_questions[], timing_questions[];
+extern const struct question machine_questions[], context_questions[], pointer_questions[], ipc_questions[],
+    lifetime_questions[], container_questions[], host_questions[], ordering_questions[], batch_questions[],
+    timing_questions[];
 
 /* Prints "question.topic.name<TAB>answer". The topic lasts until the next one. */
 __attribute__((format(printf, 2, 3))) void answer(const char *name, const char *format, ...);
@@ -45,7 +49,6 @@ void must_hold(bool holds, const char *condition);
 #define MUST(call) must(call, #call)
 #define MUST_HOLD(condition) must_hold(condition, #condition)
 
-void restart_deadline(void);
 double now_us(void);
 
 /* gpu.c: the first device's primary context, and one non-blocking stream in it */
