@@ -1,3 +1,277 @@
+/* Atomics. Bad widths, offsets and rights are in argument.c. */
 #include "../harness.h"
 
-const struct behaviour atomic_cases[] = {{0}};
+#include <sched.h>
+
+#define AT(field) offsetof(struct words, field)
+
+/* The owner's region. Each 4-byte word has a neighbour that a wider operation would spoil. */
+struct words {
+    _Atomic(uint64_t) wide;
+    _Atomic(uint32_t) narrow, neighbour;
+    _Atomic(uint64_t) lock;
+    uint64_t guarded;
+};
+
+enum { PEERS = 3, THREADS = 2 };
+
+static struct words *words;
+static mcax_remote_t *remote;
+static _Atomic(uint64_t) tally; /* of this process's threads */
+
+/* Atomics need host memory, whatever the configuration's buffers are. */
+static const struct memory_kind *host_kind(const struct side *side)
+{
+    return side->memory == &library_memory ? &library_memory : &heap_memory;
+}
+
+static void create_words(const struct side *side)
+{
+    words = host_kind(side)->allocate(side->mcax, sizeof *words);
+    EXPECT(words);
+    *words = (struct words){0};
+}
+
+static void attach_words(struct side *side)
+{
+    char key[MAX_TEXT];
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    if (host_kind(side) == side->memory)
+        EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
+}
+
+static void own_words(struct side *side)
+{
+    create_words(side);
+    share(side, words, sizeof *words, READ_WRITE);
+}
+
+/* ---- One at a time ---- */
+
+/* Each follows from the one before, in 4 bytes as in 8. */
+static const struct {
+    mcax_atomic_op_t op;
+    uint64_t value, result;
+} steps[] = {
+    {MCAX_SWAP, 0x80000001fffffffe, 0x80000001fffffffe},
+    {MCAX_ADD, 0x0000000100000003, 0x8000000300000001},
+    {MCAX_OR, 0x8f0000018f000001, 0x8f0000038f000001},
+    {MCAX_AND, 0xf3fffffef3fffffe, 0x8300000283000000},
+    {MCAX_XOR, 0x0600000306000003, 0x8500000185000003},
+    {MCAX_ADD, UINT64_MAX, 0x8500000185000002},
+    {MCAX_ADD, 0x7afffffe7afffffe, 0},
+};
+
+static void expect_only_word(size_t offset, size_t width, uint64_t value)
+{
+    unsigned char expected[sizeof(struct words)] = {0}, actual[sizeof expected];
+    uint32_t narrow = (uint32_t)value;
+    memcpy(expected + offset, width == 4 ? (void *)&narrow : (void *)&value, width);
+    OK(mcax_get(remote, 0, actual, sizeof actual, NULL));
+    EXPECT(memcmp(expected, actual, sizeof actual) == 0);
+}
+
+static void take_steps(size_t offset, size_t width, bool wants_old)
+{
+    const uint64_t mask = UINT64_MAX >> (64 - 8 * width);
+    uint64_t before = 0;
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        note("step %zu on %zu bytes at %zu", i, width, offset);
+        uint64_t old = UINT64_MAX, after = steps[i].result & mask;
+        OK(mcax_atomic(remote, offset, width, steps[i].op, steps[i].value & mask, wants_old ? &old : NULL, NULL));
+        EXPECT_EQUAL(wants_old ? before : UINT64_MAX, old);
+        expect_only_word(offset, width, after);
+        before = after;
+    }
+}
+
+static void apply_every_operation(struct side *side)
+{
+    attach_words(side);
+    for (int wants_old = 0; wants_old <= 1; wants_old++) {
+        take_steps(AT(wide), 8, wants_old);
+        take_steps(AT(narrow), 4, wants_old);
+        take_steps(AT(neighbour), 4, wants_old);
+        take_steps(sizeof(struct words) - 8, 8, wants_old);
+    }
+}
+
+static void compare_and_swap_word(size_t offset, size_t width)
+{
+    const uint64_t top_bit = (uint64_t)1 << (8 * width - 1), value = top_bit | 5;
+    uint64_t old = UINT64_MAX;
+    note("%zu bytes", width);
+    OK(mcax_compare_swap(remote, offset, width, 0, value, &old, NULL));
+    EXPECT_EQUAL(0, old);
+    OK(mcax_compare_swap(remote, offset, width, value ^ top_bit, 7, &old, NULL));
+    EXPECT_EQUAL(value, old);
+    OK(mcax_compare_swap(remote, offset, width, value ^ 1, 7, NULL, NULL));
+    expect_only_word(offset, width, value);
+    OK(mcax_compare_swap(remote, offset, width, value, 0, NULL, NULL));
+    expect_only_word(offset, width, 0);
+}
+
+static void compare_and_swap(struct side *side)
+{
+    attach_words(side);
+    compare_and_swap_word(AT(wide), 8);
+    compare_and_swap_word(AT(narrow), 4);
+}
+
+static void use_shifted_region(struct side *side)
+{
+    attach_words(side);
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 0, 4, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 8, 8, MCAX_ADD, 1, NULL, NULL));
+    OK(mcax_atomic(remote, AT(neighbour) - 1, 4, MCAX_ADD, 2, NULL, NULL));
+    OK(mcax_atomic(remote, AT(lock) - 1, 8, MCAX_ADD, 3, NULL, NULL));
+    meet(side);
+}
+
+static void own_shifted_region(struct side *side)
+{
+    create_words(side);
+    share(side, (char *)words + 1, sizeof *words - 1, READ_WRITE);
+    meet(side);
+    EXPECT(words->wide == 0 && words->narrow == 0 && words->neighbour == 2 && words->lock == 3);
+}
+
+/* ---- Many at once ---- */
+
+static void leave_many_unfinished(struct side *side)
+{
+    enum { COUNT = 5000 };
+    static uint64_t tickets[COUNT];
+    static bool is_taken[COUNT];
+    attach_words(side);
+    for (size_t i = 0; i < COUNT; i++)
+        OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &tickets[i], side->done));
+    OK(await(side->done));
+    for (size_t i = 0; i < COUNT; i++) {
+        EXPECT(tickets[i] < COUNT && !is_taken[tickets[i]]);
+        is_taken[tickets[i]] = true;
+    }
+    expect_only_word(AT(wide), 8, COUNT);
+}
+
+/*
+ * Starts the other peers, and lets each run its threads on the owner's words. The owner repeats `step` until they have
+ * all finished. Gives the number of its steps, and adds the peers' tallies to its own.
+ */
+static uint64_t contend_with_peers(struct side *side, void (*step)(void))
+{
+    struct side peers[PEERS] = {*side};
+    for (unsigned i = 1; i < PEERS; i++)
+        peers[i] = start_peer(side, i);
+    create_words(side);
+    for (unsigned i = 0; i < PEERS; i++)
+        share(&peers[i], words, sizeof *words, READ_WRITE);
+
+    uint64_t count = 0;
+    for (unsigned i = 0; i < PEERS; i++) {
+        for (; !has_news(&peers[i]); sched_yield())
+            for (uint64_t end = count + 100; count < end; count++)
+                step();
+        tally += hear(&peers[i]);
+    }
+    for (unsigned i = 1; i < PEERS; i++)
+        dismiss_peer(&peers[i]);
+    return count;
+}
+
+static void contend_in_threads(struct side *side, void (*function)(struct side *))
+{
+    attach_words(side);
+    in_threads(side, THREADS, function);
+    tell(side, tally);
+}
+
+/* However fast an atomic is, each thread goes on for long enough to meet the others. */
+static void draw_tickets(struct side *side)
+{
+    int64_t end = now_ms() + rounds(100);
+    for (unsigned batch = 0; batch < 3 || now_ms() < end; batch++) {
+        uint64_t tickets[50];
+        for (size_t i = 0; i < COUNT_OF(tickets); i++) {
+            OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &tickets[i], side->done));
+            OK(mcax_atomic(remote, AT(narrow), 4, MCAX_ADD, 1, NULL, side->done));
+        }
+        OK(await(side->done));
+        for (size_t i = 0; i < COUNT_OF(tickets); i++)
+            tally += tickets[i];
+    }
+}
+
+static void draw_tickets_in_threads(struct side *side)
+{
+    contend_in_threads(side, draw_tickets);
+}
+
+static void draw_own_ticket(void)
+{
+    tally += atomic_fetch_add(&words->wide, 1);
+    atomic_fetch_add(&words->narrow, 1);
+}
+
+/* A lost update would give two callers the same ticket, and spoil the sum. */
+static void add_up_tickets(struct side *side)
+{
+    uint64_t own_tickets = contend_with_peers(side, draw_own_ticket), all = words->wide;
+    EXPECT(all > own_tickets);
+    EXPECT_EQUAL(all * (all - 1) / 2, tally);
+    EXPECT_EQUAL((uint32_t)all, words->narrow);
+    EXPECT_EQUAL(0, words->neighbour);
+}
+
+static void count_under_lock(struct side *side)
+{
+    const uint64_t name = 2 + side->number * THREADS + side->thread;
+    for (unsigned round = 0; round < rounds(30); round++, tally++) {
+        uint64_t holder, count;
+        while (OK(mcax_compare_swap(remote, AT(lock), 8, 0, name, &holder, NULL)), holder != 0)
+            sched_yield();
+        OK(mcax_get(remote, AT(guarded), &count, sizeof count, NULL));
+        count++;
+        OK(mcax_put(remote, AT(guarded), &count, sizeof count, NULL));
+        OK(mcax_atomic(remote, AT(lock), 8, MCAX_SWAP, 0, &holder, NULL));
+        EXPECT_EQUAL(name, holder);
+    }
+}
+
+static void count_under_lock_in_threads(struct side *side)
+{
+    contend_in_threads(side, count_under_lock);
+}
+
+static void count_if_unlocked(void)
+{
+    if (!atomic_compare_exchange_strong(&words->lock, &(uint64_t){0}, 1))
+        return;
+    words->guarded++;
+    tally++;
+    EXPECT_EQUAL(1, atomic_exchange(&words->lock, 0));
+}
+
+static void add_up_guarded_counts(struct side *side)
+{
+    contend_with_peers(side, count_if_unlocked);
+    EXPECT_EQUAL(0, words->lock);
+    EXPECT_EQUAL(tally, words->guarded);
+}
+
+const struct behaviour atomic_cases[] = {
+    {"atomic_changes_its_word", "Each atomic operation changes its word and no other byte, and gives the old value.",
+     apply_every_operation, own_words, SELF},
+    {"compare_swap_compares_whole_word", "mcax_compare_swap stores only if every bit is as expected.", compare_and_swap,
+     own_words, SELF},
+    {"alignment_is_the_owners", "A word must be aligned in its owner's memory, wherever the region starts.",
+     use_shifted_region, own_shifted_region, SELF},
+    {"unfinished_atomics_keep_their_results", "Each of many unfinished atomics gives its own old value.",
+     leave_many_unfinished, own_words, SELF},
+    {"atomics_add_up", "Atomics from several peers and threads, and the owner's C11 atomics, lose no update.",
+     add_up_tickets, draw_tickets_in_threads, THREADED},
+    {"atomics_make_a_lock", "A lock made of atomics orders the puts and gets of peers, and the owner's own accesses.",
+     add_up_guarded_counts, count_under_lock_in_threads, THREADED},
+    {0},
+};

@@ -1,3 +1,341 @@
+/* Puts and gets, of one block or of many. Bad spans and missing rights are in argument.c. */
 #include "../harness.h"
 
-const struct behaviour transfer_cases[] = {{0}};
+enum { YOUR_TURN = 1, MARGIN = 67 };
+
+/* The variant says where the owner is while the bytes move. */
+enum { OWNER_ELSEWHERE, OWNER_WAITING };
+
+static void wake_owner(struct side *side)
+{
+    if (this_case->variant == OWNER_WAITING)
+        OK(mcax_send(side->mcax, side->peer, YOUR_TURN, NULL, 0, NULL));
+    else
+        meet(side);
+}
+
+static void await_holder(struct side *side)
+{
+    if (this_case->variant == OWNER_WAITING)
+        OK(mcax_recv(side->mcax, side->peer, YOUR_TURN, NULL, 0, NULL, NULL));
+    else
+        meet(side);
+}
+
+/* Whether these bytes are as fill left them. */
+static bool is_untouched(const struct buffer *buffer, size_t begin, size_t end, uint64_t seed)
+{
+    return part_holds(buffer, begin, end - begin, seed, begin);
+}
+
+static void withdraw(struct offer offer)
+{
+    OK(mcax_deregister(offer.region, patience_ms()));
+    buffer_free(offer.buffer);
+}
+
+/* ---- One block ---- */
+
+/* These bytes hold the pattern from `origin` on, and no other has changed. */
+static void expect_block(const struct buffer *buffer, uint64_t background, size_t offset, size_t size, uint64_t seed,
+                         size_t origin)
+{
+    EXPECT(is_untouched(buffer, 0, offset, background));
+    EXPECT(part_holds(buffer, offset, size, seed, origin));
+    EXPECT(is_untouched(buffer, offset + size, buffer->size, background));
+}
+
+static mcax_span_t block_at(size_t index)
+{
+    mcax_span_t block = {.local = index * 5 % 16, .remote = index * 11 % MARGIN, .size = size_at(index)};
+    note("%zu bytes, from %zu here and %zu there", size_at(index), (size_t)block.local, (size_t)block.remote);
+    return block;
+}
+
+static void move_every_size(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i++) {
+        const mcax_span_t block = block_at(i);
+        struct buffer *local = buffer_new(side, block.size + MARGIN, BLANK);
+        mcax_remote_t *remote = attach_offer(side);
+        OK(mcax_get(remote, block.remote, local->data + block.local, block.size, NULL));
+        expect_block(local, BLANK, block.local, block.size, OWNERS, block.remote);
+        fill(local, HOLDERS);
+        OK(mcax_put(remote, block.remote, local->data + block.local, block.size, NULL));
+        wake_owner(side);
+        mcax_detach(remote);
+        buffer_free(local);
+    }
+}
+
+static void own_every_size(struct side *side)
+{
+    for (size_t i = 0; i < size_count(); i++) {
+        const mcax_span_t block = block_at(i);
+        struct offer offer = offer_region(side, block.size + MARGIN, READ_WRITE);
+        await_holder(side);
+        expect_block(offer.buffer, OWNERS, block.remote, block.size, HOLDERS, block.local);
+        withdraw(offer);
+    }
+}
+
+static void move_at_every_alignment(struct side *side)
+{
+    static const size_t sizes[] = {1, 3, 4, 7, 8, 9, 16, 33};
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *original = buffer_new(side, MARGIN, OWNERS), *source = buffer_new(side, MARGIN, HOLDERS);
+    struct buffer *seen = buffer_new(side, MARGIN, BLANK);
+    for (size_t step = 0; step < COUNT_OF(sizes) * 8 * 3; step++) {
+        size_t size = sizes[step / 24], there = step % 8, here = step % 3 * 2;
+        note("%zu bytes, from %zu here and %zu there", size, here, there);
+        fill(seen, BLANK);
+        OK(mcax_get(remote, there, seen->data + here, size, NULL));
+        expect_block(seen, BLANK, here, size, OWNERS, there);
+        OK(mcax_put(remote, there, source->data + here, size, NULL));
+        OK(mcax_get(remote, 0, seen->data, MARGIN, NULL));
+        expect_block(seen, OWNERS, there, size, HOLDERS, here);
+        OK(mcax_put(remote, 0, original->data, MARGIN, NULL));
+    }
+}
+
+static void move_nothing(struct side *side)
+{
+    static const mcax_span_t empty[] = {{0, 0, 0}, {SMALL, LARGE, 0}, {1, 1, 0}};
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *local = buffer_new(side, SMALL, BLANK);
+    mcax_completion_t *const completions[] = {NULL, side->done};
+    for (size_t i = 0; i < COUNT_OF(completions); i++) {
+        OK(mcax_put(remote, 0, NULL, 0, completions[i]));
+        OK(mcax_get(remote, LARGE, local->data, 0, completions[i]));
+        OK(mcax_putv(remote, NULL, NULL, 0, completions[i]));
+        OK(mcax_getv(remote, local->data, empty, 0, completions[i]));
+        OK(mcax_putv(remote, local->data, empty, COUNT_OF(empty), completions[i]));
+        OK(mcax_getv(remote, local->data, empty, COUNT_OF(empty), completions[i]));
+    }
+    OK(await(side->done));
+    EXPECT(holds(local, BLANK));
+    read_and_write(side, remote);
+}
+
+static void move_with_every_kind_of_buffer(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct side other = *side;
+    other.memory = &heap_memory;
+    read_and_write(&other, remote);
+    other.memory = &library_memory;
+    read_and_write(&other, remote);
+
+    mcax_region_t *region = NULL;
+    struct buffer *registered = buffer_new(side, LARGE, BLANK);
+    OK(mcax_register(side->mcax, registered->data, LARGE / 2, MCAX_READ, &region));
+    OK(mcax_get(remote, 0, registered->data, LARGE, NULL));
+    EXPECT(holds(registered, OWNERS));
+}
+
+/* ---- Many blocks ---- */
+
+/* Both buffers are cut into `count` slots, and each span joins a local slot to a remote one. */
+struct layout {
+    size_t count, slot_size;
+    enum { SCATTERED, RAGGED, ADJOINING } shape;
+};
+
+static const struct layout layouts[] = {
+    {1, 5000, RAGGED},      {2, 8, SCATTERED},       {16, 100, SCATTERED},   {17, 100, SCATTERED},
+    {256, 64, SCATTERED},   {257, 64, SCATTERED},    {1023, 300, SCATTERED}, {1024, 300, SCATTERED},
+    {1025, 300, SCATTERED}, {2048, 4096, SCATTERED}, {20000, 8, RAGGED},     {5000, 1000, RAGGED},
+    {9, 700001, RAGGED},    {3000, 333, ADJOINING},
+};
+
+/* Its offsets, and the sum of its sizes, overflow 32 bits. */
+static const struct layout gigabyte_layout = {4200, MIB, SCATTERED};
+
+static const struct layout *layout_at(size_t index)
+{
+    note("layout %zu", index);
+    if (this_case->flags & GIGABYTES)
+        return index == 0 ? &gigabyte_layout : NULL;
+    return index < COUNT_OF(layouts) ? &layouts[index] : NULL;
+}
+
+static mcax_span_t span_at(const struct layout *layout, size_t index)
+{
+    enum { PRIME = 7919 };
+    size_t slot = layout->slot_size, partner = layout->shape == ADJOINING ? index : (index + 1) * PRIME % layout->count;
+    mcax_span_t span = {index * slot, partner * slot, slot};
+    if (layout->shape == RAGGED) { /* with gaps, unaligned, and some of them empty */
+        span.size = index % 7 == 1 ? 0 : (index + 3) * PRIME * PRIME % (slot - 3);
+        span.local += index % 3;
+        span.remote += index % 4;
+    } else if (layout->shape == ADJOINING && index % 100 == 99) { /* runs that could travel as one */
+        span.size--;
+    }
+    return span;
+}
+
+static void expect_slot(const struct buffer *buffer, const struct layout *layout, uint64_t background, size_t offset,
+                        size_t size, uint64_t seed, size_t origin)
+{
+    size_t slot = offset - offset % layout->slot_size;
+    EXPECT(is_untouched(buffer, slot, offset, background));
+    EXPECT(part_holds(buffer, offset, size, seed, origin));
+    EXPECT(is_untouched(buffer, offset + size, slot + layout->slot_size, background));
+}
+
+/* Spoils the list as soon as the call returns. */
+static void move_layout(struct side *side, mcax_remote_t *remote, const struct layout *layout, char *base, bool is_put)
+{
+    mcax_span_t *spans = calloc(layout->count, sizeof *spans);
+    EXPECT(spans);
+    for (size_t i = 0; i < layout->count; i++)
+        spans[i] = span_at(layout, i);
+    OK(is_put ? mcax_putv(remote, base, spans, layout->count, side->done)
+              : mcax_getv(remote, base, spans, layout->count, side->done));
+    memset(spans, 0, layout->count * sizeof *spans);
+    OK(await(side->done));
+    free(spans);
+}
+
+static void move_every_layout(struct side *side)
+{
+    const struct layout *layout;
+    for (size_t i = 0; (layout = layout_at(i)); i++) {
+        struct buffer *local = buffer_new(side, layout->count * layout->slot_size, BLANK);
+        mcax_remote_t *remote = attach_offer(side);
+        move_layout(side, remote, layout, local->data, false);
+        for (size_t j = 0; j < layout->count; j++) {
+            const mcax_span_t span = span_at(layout, j);
+            expect_slot(local, layout, BLANK, span.local, span.size, OWNERS, span.remote);
+        }
+        fill(local, HOLDERS);
+        move_layout(side, remote, layout, local->data, true);
+        wake_owner(side);
+        mcax_detach(remote);
+        buffer_free(local);
+    }
+}
+
+static void own_every_layout(struct side *side)
+{
+    const struct layout *layout;
+    for (size_t i = 0; (layout = layout_at(i)); i++) {
+        struct offer offer = offer_region(side, layout->count * layout->slot_size, READ_WRITE);
+        await_holder(side);
+        for (size_t j = 0; j < layout->count; j++) {
+            const mcax_span_t span = span_at(layout, j);
+            expect_slot(offer.buffer, layout, OWNERS, span.remote, span.size, HOLDERS, span.local);
+        }
+        withdraw(offer);
+    }
+}
+
+static void copy_one_source_many_times(struct side *side)
+{
+    enum { COPIES = 500, SIZE = 3001 };
+    static mcax_span_t fan_in[COPIES], fan_out[COPIES];
+    for (size_t i = 0; i < COPIES; i++) {
+        fan_in[i] = (mcax_span_t){i * SIZE, LARGE - SIZE, SIZE};
+        fan_out[i] = (mcax_span_t){0, i * SIZE, SIZE};
+    }
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *local = buffer_new(side, COPIES * SIZE, BLANK);
+    OK(mcax_getv(remote, local->data, fan_in, COPIES, NULL));
+    for (size_t i = 0; i < COPIES; i++)
+        EXPECT(part_holds(local, i * SIZE, SIZE, OWNERS, LARGE - SIZE));
+
+    fill(local, HOLDERS);
+    OK(mcax_putv(remote, local->data, fan_out, COPIES, NULL));
+    OK(mcax_get(remote, 0, local->data, local->size, NULL));
+    for (size_t i = 0; i < COPIES; i++)
+        EXPECT(part_holds(local, i * SIZE, SIZE, HOLDERS, 0));
+}
+
+/* ---- Many operations at once ---- */
+
+enum { THREADS = 4, SHARE = LARGE / THREADS };
+
+static mcax_remote_t *shared_remote;
+
+/* Starts an operation for each piece of this thread's share of the region, and only then waits. */
+static void move_share(struct side *side, struct buffer *local, unsigned round, bool is_put)
+{
+    for (size_t i = round, at = 0, size; at < SHARE; i++, at += size) {
+        size = round % 3 == 1 ? SHARE : round % 3 == 2 ? 1000 : mixed_size(i);
+        size = size < SHARE - at ? size : SHARE - at;
+        uint64_t offset = (uint64_t)side->thread * SHARE + at;
+        OK(is_put ? mcax_put(shared_remote, offset, local->data + at, size, side->done)
+                  : mcax_get(shared_remote, offset, local->data + at, size, side->done));
+    }
+    OK(await(side->done));
+}
+
+static void rewrite_share(struct side *side)
+{
+    struct buffer *local = buffer_new(side, SHARE, BLANK);
+    for (unsigned round = 0; round < rounds(9); round++) {
+        uint64_t seed = round * THREADS + side->thread;
+        note("thread %u, round %u", side->thread, round);
+        fill(local, seed);
+        move_share(side, local, round, true);
+        fill(local, BLANK);
+        move_share(side, local, round + 1, false);
+        EXPECT(holds(local, seed));
+    }
+}
+
+static void expect_last_shares(const struct buffer *buffer)
+{
+    for (unsigned thread = 0; thread < THREADS; thread++)
+        EXPECT(part_holds(buffer, (size_t)thread * SHARE, SHARE, (rounds(9) - 1) * THREADS + thread, 0));
+}
+
+static void rewrite_from_threads(struct side *side)
+{
+    shared_remote = attach_offer(side);
+    in_threads(side, THREADS, rewrite_share);
+    wake_owner(side);
+}
+
+static void own_shares(struct side *side)
+{
+    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    await_holder(side);
+    expect_last_shares(offer.buffer);
+}
+
+static void rewrite_each_other(struct side *side)
+{
+    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    rewrite_from_threads(side);
+    expect_last_shares(offer.buffer);
+}
+
+const struct behaviour transfer_cases[] = {
+    {"every_size_moves", "Puts and gets of every size move their bytes and no others, while the owner makes no call.",
+     move_every_size, own_every_size, SELF, OWNER_ELSEWHERE},
+    {"every_size_moves_past_waiting_owner", "Puts and gets of every size work while the owner waits in the library.",
+     move_every_size, own_every_size, SELF, OWNER_WAITING},
+    {"gigabytes_move", "Puts and gets past 2 and 4 GiB move every byte.", move_every_size, own_every_size,
+     SELF | GIGABYTES, OWNER_WAITING},
+    {"every_alignment_moves", "Neither end of a put or a get needs any alignment.", move_at_every_alignment, own_region,
+     SELF},
+    {"empty_transfer_succeeds", "No bytes, no spans or only empty spans succeed, and move nothing.", move_nothing,
+     own_region, SELF},
+    {"any_local_buffer_will_do", "The local buffer may be of any kind, registered or not.",
+     move_with_every_kind_of_buffer, own_region, SELF},
+    {"scattered_spans_move",
+     "Any number of spans move their bytes and no others, and the list may be reused on return.", move_every_layout,
+     own_every_layout, SELF, OWNER_ELSEWHERE},
+    {"scattered_spans_move_past_waiting_owner", "Any number of spans move while the owner waits in the library.",
+     move_every_layout, own_every_layout, SELF, OWNER_WAITING},
+    {"gigabytes_of_spans_move", "Spans that add up to over 4 GiB move every byte.", move_every_layout, own_every_layout,
+     SELF | GIGABYTES, OWNER_ELSEWHERE},
+    {"spans_may_share_their_source", "Many spans may read the same bytes.", copy_one_source_many_times, own_region,
+     SELF},
+    {"threads_share_one_remote", "Every thread may use the one remote, with many operations unfinished.",
+     rewrite_from_threads, own_shares, SELF | THREADED, OWNER_WAITING},
+    {"transfers_cross", "Two processes may read and write each other's regions at once.", rewrite_each_other,
+     rewrite_each_other, THREADED, OWNER_ELSEWHERE},
+    {0},
+};
