@@ -1,3 +1,363 @@
+/* Peers that are killed, exit, close or disconnect; and stopped ones, which are only slow. */
 #include "../harness.h"
 
-const struct behaviour loss_cases[] = {{0}};
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { TAG = 1, UNUSED_TAG, UNRECEIVED_TAG, LAST_TAG, BACKLOG = 1000, NOTICE_MS = 100 };
+enum ending { KILLED, EXITED, CLOSED, DISCONNECTED };
+
+/* ---- The four endings, which the variant chooses ---- */
+
+static bool is_death(void)
+{
+    return this_case->variant == KILLED || this_case->variant == EXITED;
+}
+
+static void end_peer(struct side *side)
+{
+    if (this_case->variant == KILLED) {
+        kill_peer(side);
+        return;
+    }
+    tell(side, 0);
+    if (this_case->variant == EXITED) {
+        int status = -1;
+        EXPECT(waitpid(side->pid, &status, 0) == side->pid && status == 0);
+        close(side->channel);
+        side->pid = 0;
+    }
+}
+
+static void end_when_told(struct side *side)
+{
+    hear(side);
+    if (this_case->variant == EXITED)
+        exit(EXIT_SUCCESS);
+    if (this_case->variant == CLOSED)
+        close_context(side);
+    else
+        OK(mcax_disconnect(side->mcax, side->peer));
+}
+
+static void own_region_until_told(struct side *side)
+{
+    own_region(side);
+    end_when_told(side);
+}
+
+/* ---- Operations fail ---- */
+
+static void block_until_loss(struct side *side)
+{
+    mcax_message_t message;
+    switch (side->thread) {
+    case 0:
+        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, UNUSED_TAG, NULL, 0, NULL, NULL));
+        break;
+    case 1:
+        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, UNUSED_TAG, &message, MCAX_FOREVER));
+        break;
+    default:
+        OK(mcax_recv(side->mcax, side->peer, UNUSED_TAG, NULL, 0, NULL, side->done));
+        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_wait(side->done, MCAX_FOREVER));
+    }
+}
+
+static void fail_unfinished_operations(struct side *side)
+{
+    struct side sender = *side;
+    sender.done = new_completion(side);
+    struct buffer *unfilled = start_recv(side, TAG, LARGE);
+    start_send(&sender, UNRECEIVED_TAG, LARGE, 1);
+    OK(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, sender.done));
+    struct threads sleepers;
+    start_threads(&sleepers, side, 3, block_until_loss);
+    sleep_ms(3 * MOMENT_MS);
+
+    int64_t start = now_ms();
+    end_peer(side);
+    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
+    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(sender.done));
+    join_threads(&sleepers);
+    EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? NOTICE_MS : patience_ms(), now_ms() - start);
+    EXPECT(holds(unfilled, BLANK));
+}
+
+/* An owner that closes revokes its regions as well. */
+static void expect_owner_gone(mcax_status_t status)
+{
+    EXPECT_EITHER(MCAX_PEER_LOST, this_case->variant == CLOSED ? MCAX_REVOKED : MCAX_PEER_LOST, status);
+}
+
+static void fail_new_operations(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    end_peer(side);
+    await_loss(side);
+
+    for (size_t size = SMALL; size <= LARGE; size += LARGE - SMALL) {
+        note("size %zu", size);
+        const mcax_span_t span = {0, 0, size};
+        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, size, NULL));
+        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, buffer->data, size, NULL, NULL));
+        expect_owner_gone(mcax_put(remote, 0, buffer->data, size, NULL));
+        expect_owner_gone(mcax_get(remote, 0, buffer->data, size, NULL));
+        expect_owner_gone(outcome(mcax_putv(remote, buffer->data, &span, 1, side->done), side->done));
+        expect_owner_gone(outcome(mcax_getv(remote, buffer->data, &span, 1, side->done), side->done));
+    }
+    mcax_message_t message;
+    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
+    EXPECT_STATUS(MCAX_PEER_LOST, outcome(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done), side->done));
+    expect_owner_gone(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    expect_owner_gone(mcax_compare_swap(remote, 0, 8, 0, 1, NULL, NULL));
+    EXPECT(holds(buffer, BLANK));
+    EXPECT_EQUAL(side->peer, mcax_remote_owner(remote));
+    mcax_detach(remote);
+}
+
+/* A path that needs nothing of the owner finishes these while it is stopped. */
+static void kill_stopped_owner(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = attach_offer(side), *unattached = NULL;
+    hear_text(side, key);
+    struct buffer *read = buffer_new(side, LARGE, BLANK), *written = buffer_new(side, LARGE, OWNERS);
+    mcax_completion_t *got = new_completion(side), *attached = new_completion(side);
+    stop_peer(side);
+    OK(mcax_get(remote, 0, read->data, LARGE, got));
+    OK(mcax_put(remote, 0, written->data, LARGE, side->done));
+    OK(mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, side->done));
+    OK(mcax_attach(side->mcax, key, &unattached, attached));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(attached, MOMENT_MS));
+
+    kill_peer(side);
+    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(attached));
+    EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(side->done));
+    if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(got)) == MCAX_OK)
+        EXPECT(holds(read, OWNERS));
+}
+
+static void own_two_regions(struct side *side)
+{
+    own_region(side);
+    offer_region(side, SMALL, READ_WRITE);
+}
+
+static void read_until_loss(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    mcax_status_t status = MCAX_OK;
+    for (unsigned round = 0; status == MCAX_OK; round++) {
+        fill(buffer, BLANK);
+        status = mcax_get(remote, 0, buffer->data, LARGE, side->done);
+        if (round == 1)
+            kill_peer(side);
+        status = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, outcome(status, side->done));
+        EXPECT(status == MCAX_OK ? holds(buffer, OWNERS) : round > 0);
+    }
+}
+
+/* ---- What was delivered ---- */
+
+static void send_backlog_and_end(struct side *side)
+{
+    for (unsigned i = 0; i < BACKLOG; i++)
+        send_pattern(side, TAG, SMALL, i);
+    send_pattern(side, LAST_TAG, 0, 0);
+    end_when_told(side);
+}
+
+/* Only a death may cost messages that were sent but have not arrived. */
+static void end_peer_after_backlog(struct side *side)
+{
+    if (is_death())
+        await_arrival(side, LAST_TAG);
+    end_peer(side);
+}
+
+static void receive_backlog(struct side *side)
+{
+    end_peer_after_backlog(side);
+    await_loss(side);
+    await_arrival(side, TAG);
+    for (unsigned i = 0; i < BACKLOG; i++)
+        recv_pattern(side, TAG, SMALL, i);
+    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    recv_pattern(side, LAST_TAG, 0, 0);
+}
+
+struct tally {
+    mcax_peer_t peer;
+    unsigned messages, losses;
+};
+
+static void count_message(void *arg, const mcax_message_t *message, const void *data)
+{
+    struct tally *tally = arg;
+    EXPECT_EQUAL(0, tally->losses);
+    EXPECT(message->size == SMALL && host_holds(data, SMALL, tally->messages));
+    tally->messages++;
+}
+
+static void count_loss(void *arg, mcax_peer_t peer)
+{
+    struct tally *tally = arg;
+    EXPECT_EQUAL(tally->peer, peer);
+    tally->losses++;
+}
+
+static void hear_backlog_then_loss(struct side *side)
+{
+    struct tally tally = {.peer = side->peer};
+    OK(mcax_on_peer_lost(side->mcax, count_loss, &tally));
+    OK(mcax_on_message(side->mcax, TAG, count_message, &tally));
+    end_peer_after_backlog(side);
+    await_loss(side);
+    EXPECT_EQUAL(0, tally.messages + tally.losses);
+
+    while (tally.losses == 0)
+        OK(mcax_progress(side->mcax, patience_ms()));
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
+    EXPECT_EQUAL(BACKLOG, tally.messages);
+    EXPECT_EQUAL(1, tally.losses);
+}
+
+static void stream_until_killed(struct side *side)
+{
+    for (size_t i = 0; i < BACKLOG / 5; i++)
+        start_send(side, TAG, mixed_size(i), i);
+    meet(side);
+    hear(side);
+}
+
+/* The peer dies with small messages delivered behind large ones whose bytes it still holds. */
+static void receive_until_gap(struct side *side)
+{
+    size_t index = 0;
+    meet(side);
+    for (; index < 4 + side->number; index++)
+        recv_pattern(side, TAG, mixed_size(index), index);
+    kill_peer(side);
+
+    for (mcax_status_t status = MCAX_OK; status == MCAX_OK; index++) {
+        note("message %zu", index);
+        struct buffer *buffer = buffer_new(side, mixed_size(index), BLANK);
+        mcax_message_t message;
+        status = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST,
+                               mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL));
+        EXPECT(status != MCAX_OK || (message.size == buffer->size && holds(buffer, index)));
+        buffer_free(buffer);
+    }
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+}
+
+static void kill_streaming_peers(struct side *side)
+{
+    receive_until_gap(side);
+    for (unsigned number = 1; number < rounds(3); number++) {
+        struct side next = start_peer(side, number);
+        receive_until_gap(&next);
+    }
+}
+
+/* ---- MCAX_ANY_PEER ---- */
+
+static void outlive_peer_with_wildcard(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    mcax_message_t message, probed;
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffer->data, LARGE, &message, side->done));
+    kill_peer(side);
+    await_loss(side);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &probed, 0));
+
+    *side = start_peer(side, 1);
+    OK(await(side->done));
+    EXPECT(message.from == side->peer && holds(buffer, 1));
+}
+
+static void send_unless_first(struct side *side)
+{
+    if (side->number > 0)
+        send_pattern(side, TAG, LARGE, 1);
+}
+
+static void match_wildcard_with_dying_peer(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    await_arrival(side, TAG);
+    stop_peer(side);
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffer->data, LARGE, NULL, side->done));
+    kill_peer(side);
+    if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(side->done)) == MCAX_OK)
+        EXPECT(holds(buffer, 1));
+}
+
+static void start_large_send(struct side *side)
+{
+    start_send(side, TAG, LARGE, 1);
+}
+
+/* ---- Stopped peers ---- */
+
+static void wait_for_stopped_peer(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *read = buffer_new(side, LARGE, BLANK), *reply = start_recv(side, TAG, LARGE);
+    stop_peer(side);
+    for (unsigned i = 0; i < BACKLOG; i++)
+        start_send(side, TAG, SMALL, i);
+    OK(mcax_get(remote, 0, read->data, LARGE, side->done));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 200));
+    EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
+
+    resume_peer(side);
+    OK(await(side->done));
+    EXPECT(holds(read, OWNERS) && holds(reply, 1));
+}
+
+static void reply_to_backlog(struct side *side)
+{
+    own_region(side);
+    for (unsigned i = 0; i < BACKLOG; i++)
+        recv_pattern(side, TAG, SMALL, i);
+    send_pattern(side, TAG, LARGE, 1);
+}
+
+/* clang-format off */
+#define FOR_EACH_ENDING(name, promise, lead, peer, flags)            \
+    {name "_after_kill", promise, lead, peer, flags, KILLED},        \
+    {name "_after_exit", promise, lead, peer, ANY_PATH, EXITED},     \
+    {name "_after_close", promise, lead, peer, flags, CLOSED},       \
+    {name "_after_disconnect", promise, lead, peer, flags, DISCONNECTED}
+/* clang-format on */
+
+const struct behaviour loss_cases[] = {
+    FOR_EACH_ENDING("unfinished_operations_fail",
+                    "All that waits on a lost peer gives MCAX_PEER_LOST, in every thread.", fail_unfinished_operations,
+                    end_when_told, THREADED),
+    FOR_EACH_ENDING("new_operations_fail", "Every new operation with a lost peer fails, and moves no byte.",
+                    fail_new_operations, own_region_until_told, 0),
+    FOR_EACH_ENDING("messages_are_received", "What a lost peer had delivered is still received, in order.",
+                    receive_backlog, send_backlog_and_end, ANY_PATH),
+    FOR_EACH_ENDING("loss_is_reported", "The lost-peer callback runs once, after the last message's callback.",
+                    hear_backlog_then_loss, send_backlog_and_end, ANY_PATH),
+    {"one_sided_work_ends_with_its_owner", "Attaches, puts, gets and atomics do not outlast a killed owner.",
+     kill_stopped_owner, own_two_regions},
+    {"get_from_dying_owner_is_right_or_fails", "A get that succeeds has the owner's bytes, even as the owner dies.",
+     read_until_loss, own_region},
+    {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_streaming_peers,
+     stream_until_killed},
+    {"wildcard_outlives_lost_peer", "A receive from MCAX_ANY_PEER that has matched nothing waits on after a loss.",
+     outlive_peer_with_wildcard, send_unless_first, ANY_PATH},
+    {"wildcard_ends_with_its_message", "A receive from MCAX_ANY_PEER shares the fate of the message that it matched.",
+     match_wildcard_with_dying_peer, start_large_send},
+    {"stopped_peer_is_slow_not_lost", "A stopped peer on this machine outlasts peer_timeout, and loses nothing.",
+     wait_for_stopped_peer, reply_to_backlog, .settings = {"peer_timeout=50ms"}},
+    {0},
+};

@@ -1,3 +1,409 @@
+/* Living in someone else's process: forks, signals, standard streams and seccomp. */
 #include "../harness.h"
 
-const struct behaviour process_cases[] = {{0}};
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { TAG = 1 };
+enum { FORKED, SPAWNED };
+
+/* Both sides call it: messages go each way, and each reads and writes a region of the other's. */
+static void use_everything(struct side *side)
+{
+    exchange_messages(side, SMALL);
+    exchange_messages(side, LARGE);
+    struct offer offer = offer_region(side, MIB + 1, READ_WRITE);
+    mcax_remote_t *remote = attach_offer(side);
+    read_and_write(side, remote);
+    OK(mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, NULL));
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+    mcax_detach(remote);
+    buffer_free(offer.buffer);
+}
+
+static bool is_lead(const struct side *side)
+{
+    return side->pid != 0 || side->channel < 0;
+}
+
+/* For both sides of a BARE case. */
+static void open_and_connect(struct side *side, const char *extra_setting)
+{
+    open_context(side, extra_setting);
+    if (is_lead(side))
+        *side = start_peer(side, 0);
+    connect_sides(side);
+}
+
+/* ---- Forks ---- */
+
+static pid_t fork_child(void)
+{
+    pid_t child = fork();
+    EXPECT(child >= 0);
+    return child;
+}
+
+static void expect_clean_end(pid_t child)
+{
+    int status = -1;
+    EXPECT(waitpid(child, &status, 0) == child);
+    EXPECT_EQUAL(0, status);
+}
+
+static void fork_amid_work(struct side *side)
+{
+    void *memory = NULL;
+    OK(mcax_alloc(side->mcax, MIB, &memory));
+    char *page = (char *)memory - (uintptr_t)memory % (uintptr_t)getpagesize();
+    struct buffer *received = start_recv(side, TAG, LARGE);
+    start_send(side, TAG, LARGE, 1);
+
+    pid_t child = fork_child();
+    if (child == 0) {
+        EXPECT(msync(page, 1, MS_ASYNC) != 0 && errno == ENOMEM);
+        _exit(EXIT_SUCCESS);
+    }
+    expect_clean_end(child);
+    EXPECT(msync(page, 1, MS_ASYNC) == 0);
+    meet(side);
+    OK(await(side->done));
+    EXPECT(holds(received, 2));
+    use_everything(side);
+}
+
+static void answer_after_fork(struct side *side)
+{
+    meet(side);
+    recv_pattern(side, TAG, LARGE, 1);
+    send_pattern(side, TAG, LARGE, 2);
+    use_everything(side);
+}
+
+static bool declines_after_fork(mcax_t *mcax)
+{
+    const mcax_component_info_t *info;
+    for (size_t i = 0; (info = mcax_component_info(mcax, i)); i++)
+        if (strcmp(info->name, this_configuration->transport) == 0 && info->unused_because)
+            return strstr(info->unused_because, "fork") != NULL;
+    return false;
+}
+
+/* The child takes its parent's place on the channel, and then gives it back. */
+static void open_in_child(struct side *side)
+{
+    pid_t child = fork_child();
+    if (child == 0) {
+        OK(mcax_open((const char *[]){"link_interfaces=lo", NULL}, &side->mcax));
+        bool can_run = !declines_after_fork(side->mcax);
+        close_context(side);
+        tell(side, can_run);
+        if (can_run) {
+            open_context(side, NULL);
+            connect_sides(side);
+            use_everything(side);
+            close_context(side);
+        }
+        _exit(EXIT_SUCCESS);
+    }
+    expect_clean_end(child);
+    exchange_messages(side, LARGE);
+}
+
+static void meet_child_then_parent(struct side *side)
+{
+    if (hear(side)) {
+        struct side child = *side;
+        connect_sides(&child);
+        EXPECT(child.peer != side->peer);
+        use_everything(&child);
+        await_loss(&child);
+    }
+    exchange_messages(side, LARGE);
+}
+
+/* The child outlasts any wait of the lead's. */
+static void hold_region_and_leave_child(struct side *side)
+{
+    attach_offer(side);
+    pid_t child = 0;
+    if (this_case->variant == SPAWNED) {
+        const char *arguments[] = {"sleep", "1000", NULL};
+        EXPECT_EQUAL(0, posix_spawn(&child, "/bin/sleep", NULL, NULL, (char **)arguments, environ));
+    } else if ((child = fork_child()) == 0) {
+        sleep(1000);
+        _exit(EXIT_SUCCESS);
+    }
+    tell(side, (uint64_t)child);
+}
+
+static void kill_parent_of_living_child(struct side *side)
+{
+    struct offer offer = offer_region(side, SMALL, READ_WRITE);
+    pid_t child = (pid_t)hear(side);
+    start_recv(side, TAG, SMALL);
+    start_send(side, TAG, LARGE, 1);
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    OK(mcax_deregister(offer.region, patience_ms()));
+    EXPECT_STATUS(MCAX_UNREACHABLE,
+                  outcome(mcax_connect(side->mcax, side->address, &side->peer, side->done), side->done));
+    EXPECT(child > 0 && kill(child, SIGKILL) == 0);
+}
+
+/* ---- Signals ---- */
+
+static atomic_uint signals_caught;
+
+static void count_signal(int number)
+{
+    (void)number;
+    signals_caught++;
+}
+
+/* Without SA_RESTART, so that system calls are interrupted. */
+static void catch_signal(int number)
+{
+    EXPECT(sigaction(number, &(struct sigaction){.sa_handler = count_signal}, NULL) == 0);
+}
+
+struct disposition {
+    void (*handler)(int);
+    int flags, is_blocked;
+};
+
+static struct disposition disposition_of(int number)
+{
+    struct sigaction action = {0}; /* stays so for the numbers that the C library keeps for itself */
+    sigset_t blocked;
+    sigaction(number, NULL, &action);
+    EXPECT_EQUAL(0, pthread_sigmask(SIG_BLOCK, NULL, &blocked));
+    return (struct disposition){action.sa_handler, action.sa_flags & (SA_RESTART | SA_SIGINFO | SA_ONSTACK),
+                                sigismember(&blocked, number)};
+}
+
+static void expect_dispositions(const struct disposition before[NSIG])
+{
+    for (int number = 1; number < NSIG; number++) {
+        note("signal %d", number);
+        struct disposition now = disposition_of(number);
+        EXPECT(now.handler == before[number].handler);
+        EXPECT(now.flags == before[number].flags && now.is_blocked == before[number].is_blocked);
+    }
+}
+
+static void watch_dispositions(struct side *side)
+{
+    struct disposition before[NSIG];
+    catch_signal(SIGHUP);
+    catch_signal(SIGINT);
+    for (int number = 1; number < NSIG; number++)
+        before[number] = disposition_of(number);
+
+    open_and_connect(side, NULL);
+    use_everything(side);
+    expect_dispositions(before);
+    close_context(side);
+    expect_dispositions(before);
+}
+
+/* A thread of the library's that took the signal would end the process. */
+static void collect_blocked_signal(struct side *side)
+{
+    use_everything(side);
+    sigset_t terminate;
+    sigemptyset(&terminate);
+    sigaddset(&terminate, SIGTERM);
+    EXPECT_EQUAL(0, pthread_sigmask(SIG_BLOCK, &terminate, NULL));
+    EXPECT(kill(getpid(), SIGTERM) == 0);
+    sleep_ms(MOMENT_MS);
+    EXPECT_EQUAL(SIGTERM, sigtimedwait(&terminate, NULL, &(struct timespec){0}));
+}
+
+static void set_alarm_interval(int microseconds)
+{
+    const struct timeval interval = {.tv_usec = microseconds};
+    EXPECT(setitimer(ITIMER_REAL, &(struct itimerval){interval, interval}, NULL) == 0);
+}
+
+static void work_in_storm(struct side *side)
+{
+    catch_signal(SIGALRM);
+    set_alarm_interval(250);
+    open_and_connect(side, NULL);
+    for (unsigned round = 0; round < rounds(2); round++)
+        use_everything(side);
+
+    mcax_message_t message;
+    start_recv(side, TAG, SMALL);
+    int64_t start = now_ms();
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, MOMENT_MS));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
+    EXPECT(now_ms() - start >= 3 * (int64_t)MOMENT_MS);
+    meet(side);
+    close_context(side);
+    set_alarm_interval(0);
+    EXPECT(signals_caught > 0);
+}
+
+static char dying_key[MAX_TEXT];
+
+/* Every turn writes to the link, so some turn meets a socket whose far end has just gone. */
+static void attach_until_loss(struct side *side)
+{
+    for (mcax_status_t status = MCAX_OK; status == MCAX_OK;) {
+        mcax_remote_t *remote = NULL;
+        status = mcax_attach(side->mcax, dying_key, &remote, NULL);
+        EXPECT(status == MCAX_OK || status == MCAX_PEER_LOST || status == MCAX_UNREACHABLE);
+        mcax_detach(remote);
+    }
+}
+
+static void write_to_dying_peers(struct side *side)
+{
+    catch_signal(SIGPIPE);
+    open_context(side, NULL);
+    for (unsigned round = 0; round < rounds(8); round++) {
+        struct side victim = start_peer(side, round);
+        struct threads attachers;
+        hear_text(&victim, dying_key);
+        start_threads(&attachers, side, 3, attach_until_loss);
+        sleep_ms(3);
+        kill_peer(&victim);
+        join_threads(&attachers);
+    }
+    close_context(side);
+    EXPECT_EQUAL(0, signals_caught);
+}
+
+static void open_and_offer(struct side *side)
+{
+    open_context(side, NULL);
+    offer_region(side, SMALL, READ_WRITE);
+}
+
+/* ---- Standard streams ---- */
+
+/* Gives a copy of what `stream` was. */
+static int divert(int stream)
+{
+    int original = dup(stream), file = memfd_create("diverted", 0);
+    EXPECT(original >= 0 && file >= 0 && dup2(file, stream) == stream && close(file) == 0);
+    return original;
+}
+
+/* Gives the number of bytes that were written meanwhile. */
+static off_t restore(int stream, int original)
+{
+    off_t written = lseek(stream, 0, SEEK_END);
+    EXPECT(dup2(original, stream) == stream && close(original) == 0);
+    return written;
+}
+
+/* The supervisor fails every case that writes to stdout; this one gives the library the most to say. */
+static void log_everything(struct side *side)
+{
+    int errors = divert(STDERR_FILENO);
+    open_and_connect(side, "verbose=3");
+    use_everything(side);
+    close_context(side);
+    EXPECT(restore(STDERR_FILENO, errors) > 0);
+}
+
+/* ---- Seccomp ---- */
+
+enum { BY_BOTH, BY_LEAD_ALONE };
+
+/* In every thread, as a container's runtime would. */
+static void forbid_cma(void)
+{
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+    };
+    struct sock_fprog filter = {COUNT_OF(code), code};
+    EXPECT(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    EXPECT(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0);
+    EXPECT(process_vm_readv(getpid(), NULL, 0, NULL, 0, 0) < 0 && errno == EPERM);
+}
+
+static void expect_path_without_cma(void)
+{
+    static struct configuration confined;
+    confined = *this_configuration;
+    if (confined.path_without_cma)
+        confined.path = confined.path_without_cma;
+    this_configuration = &confined;
+}
+
+static void work_without_cma_from_start(struct side *side)
+{
+    forbid_cma();
+    expect_path_without_cma();
+    open_and_connect(side, NULL);
+    use_everything(side);
+}
+
+static void lose_cma_midway(struct side *side)
+{
+    bool is_confined = is_lead(side) || this_case->variant != BY_LEAD_ALONE;
+    own_region(side);
+    mcax_remote_t *remote = attach_offer(side);
+    read_and_write(side, remote);
+    meet(side);
+    if (is_confined) {
+        forbid_cma();
+        expect_path_without_cma();
+    }
+    meet(side);
+
+    for (unsigned round = 0; round < 2; round++) {
+        read_and_write(side, remote);
+        exchange_messages(side, LARGE);
+    }
+    EXPECT_TEXT(this_configuration->path, mcax_remote_path(remote));
+    meet(side);
+}
+
+const struct behaviour process_cases[] = {
+    {"fork_leaves_parent_working", "A child inherits no mcax_alloc memory, and its end does not disturb its parent.",
+     fork_amid_work, answer_after_fork},
+    {"forked_child_opens_own_context", "A child may open a context, whose components work or blame the fork.",
+     meet_child_then_parent, open_in_child},
+    {"forked_child_hides_no_death", "A forked child does not keep its dead parent looking alive.",
+     kill_parent_of_living_child, hold_region_and_leave_child, .variant = FORKED},
+    {"spawned_child_hides_no_death", "Nor does a program that was started without fork's handlers.",
+     kill_parent_of_living_child, hold_region_and_leave_child, ANY_PATH, SPAWNED},
+    {"signal_handlers_are_untouched", "Every signal's handler, and the caller's mask, stay as they were.",
+     watch_dispositions, watch_dispositions, ANY_PATH | BARE},
+    {"library_threads_take_no_signal", "A signal that the application blocks stays pending for it.",
+     collect_blocked_signal, use_everything, ANY_PATH},
+    {"signals_interrupt_nothing", "Under a storm of signals every call works, and every timeout is whole.",
+     work_in_storm, work_in_storm, BARE},
+    {"lost_peer_raises_no_sigpipe", "Writing to a peer as it dies raises no SIGPIPE.", write_to_dying_peers,
+     open_and_offer, ANY_PATH | BARE},
+    {"log_goes_to_stderr", "Even the fullest log goes to stderr, and nothing to stdout.", log_everything,
+     log_everything, ANY_PATH | BARE},
+    {"cma_is_forbidden_from_start", "Where process_vm_readv is forbidden, the same bytes move by copy.",
+     work_without_cma_from_start, work_without_cma_from_start, BARE},
+    {"cma_is_forbidden_midway", "When process_vm_readv becomes forbidden, the same bytes move by copy.",
+     lose_cma_midway, lose_cma_midway},
+    {"cma_is_forbidden_on_one_side", "A side that loses process_vm_readv moves to copy, and the other keeps its path.",
+     lose_cma_midway, lose_cma_midway, .variant = BY_LEAD_ALONE},
+    {0},
+};

@@ -1,3 +1,371 @@
+/* What the library costs, what it gives back, and what it does when something runs out. */
 #include "../harness.h"
 
-const struct behaviour resource_cases[] = {{0}};
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { TAG = 1, LAST_TAG, MAX_FD = 1024 };
+
+/* Both sides call it. The region and the remote are left for the context's end. */
+static void make_traffic(struct side *side)
+{
+    exchange_messages(side, SMALL);
+    exchange_messages(side, MIB);
+    offer_region(side, MIB, READ_WRITE);
+    read_and_write(side, attach_offer(side));
+    meet(side);
+}
+
+/* ---- Time ---- */
+
+enum { IDLE_MS = 2000, IDLE_PERCENT = 2, CROWD = 15 };
+
+static int64_t cpu_microseconds(void)
+{
+    struct timespec used;
+    EXPECT(clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used) == 0);
+    return (int64_t)used.tv_sec * 1000000 + used.tv_nsec / 1000;
+}
+
+/* The lead idles in mcax_recv and the peer outside the library. Other load does not count as their time. */
+static void idle(struct side *side)
+{
+    make_traffic(side);
+    int64_t before = cpu_microseconds();
+    if (side->pid) {
+        recv_pattern(side, TAG, SMALL, 1);
+    } else {
+        sleep_ms(IDLE_MS);
+        send_pattern(side, TAG, SMALL, 1);
+    }
+    EXPECT_BELOW(IDLE_MS * 1000 / 100 * IDLE_PERCENT, cpu_microseconds() - before);
+}
+
+static void serve_crowd(struct side *side)
+{
+    struct side crowd[CROWD] = {*side};
+    for (unsigned i = 1; i < CROWD; i++)
+        crowd[i] = start_peer(side, i);
+    for (unsigned round = 0; round < rounds(40); round++) {
+        for (unsigned i = 0; i < CROWD; i++)
+            send_pattern(&crowd[i], TAG, SMALL, round * CROWD + i);
+        for (unsigned i = 0; i < CROWD; i++)
+            recv_pattern(&crowd[i], TAG, SMALL, round * CROWD + i);
+    }
+    for (unsigned i = 1; i < CROWD; i++)
+        dismiss_peer(&crowd[i]);
+}
+
+static void echo(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(40); round++) {
+        recv_pattern(side, TAG, SMALL, round * CROWD + side->number);
+        send_pattern(side, TAG, SMALL, round * CROWD + side->number);
+    }
+}
+
+/* ---- What a process holds ---- */
+
+static size_t count_entries(const char *path)
+{
+    DIR *folder = opendir(path);
+    EXPECT(folder);
+    size_t count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+/* Tells each one's file to `listener`, unless that is NULL. Private mappings are mostly the allocator's. */
+static size_t count_shared_mappings(struct side *listener)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    EXPECT(maps);
+    size_t count = 0;
+    for (char line[MAX_TEXT]; fgets(line, sizeof line, maps);) {
+        line[strcspn(line, "\n")] = '\0';
+        if (!strstr(line, " rw-s "))
+            continue;
+        count++;
+        if (listener && strchr(line, '/'))
+            tell_text(listener, strchr(line, '/'));
+    }
+    fclose(maps);
+    return count;
+}
+
+struct holdings {
+    size_t descriptors, mappings, threads;
+};
+
+static struct holdings holdings(void)
+{
+    return (struct holdings){count_entries("/proc/self/fd"), count_shared_mappings(NULL),
+                             count_entries("/proc/self/task")};
+}
+
+static void expect_no_more_than(struct holdings before)
+{
+    EXPECT_SOON(holdings().descriptors <= before.descriptors);
+    EXPECT_SOON(holdings().mappings <= before.mappings);
+    EXPECT_SOON(holdings().threads <= before.threads);
+}
+
+static int64_t resident_bytes(void)
+{
+    char line[128], *rest;
+    FILE *statm = fopen("/proc/self/statm", "re");
+    EXPECT(statm && fgets(line, sizeof line, statm) && fclose(statm) == 0);
+    EXPECT(strtoll(line, &rest, 10) > 0);
+    return strtoll(rest, NULL, 10) * getpagesize();
+}
+
+/* ---- Leftovers ---- */
+
+static void tell_names_of(struct side *side, int fd)
+{
+    char link[32], target[MAX_TEXT] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    EXPECT(readlink(link, target, sizeof target - 1) > 0);
+    tell_text(side, target);
+
+    struct sockaddr_un bound = {0};
+    socklen_t size = sizeof bound - 1;
+    if (getsockname(fd, (struct sockaddr *)&bound, &size) == 0 && bound.sun_family == AF_UNIX && bound.sun_path[0])
+        tell_text(side, bound.sun_path);
+}
+
+/* Names each file that the library has opened, bound or shared, so that other programs' files do not matter. */
+static void list_own_files(struct side *side)
+{
+    bool was_open[MAX_FD];
+    for (int fd = 0; fd < MAX_FD; fd++)
+        was_open[fd] = fcntl(fd, F_GETFD) >= 0;
+    open_context(side, NULL);
+    connect_sides(side);
+    make_traffic(side);
+
+    for (int fd = 0; fd < MAX_FD; fd++)
+        if (!was_open[fd] && fcntl(fd, F_GETFD) >= 0)
+            tell_names_of(side, fd);
+    count_shared_mappings(side);
+    tell_text(side, "");
+}
+
+static void look_for_leftovers(struct side *side)
+{
+    static char names[128][MAX_TEXT];
+    char private_tmp[] = "/tmp/mcax-behaviour-XXXXXX";
+    EXPECT(mkdtemp(private_tmp) && setenv("TMPDIR", private_tmp, 1) == 0);
+    open_context(side, NULL);
+    *side = start_peer(side, 0);
+    connect_sides(side);
+    make_traffic(side);
+
+    size_t count = 0;
+    for (hear_text(side, names[0]); *names[count]; hear_text(side, names[count]))
+        EXPECT(++count < COUNT_OF(names));
+    EXPECT(count > 0);
+    kill_peer(side);
+    EXPECT(rmdir(private_tmp) == 0);
+    for (size_t i = 0; i < count; i++) {
+        note("%.100s", names[i]);
+        if (strstr(names[i], "/dev/shm/") == names[i] || strstr(names[i], "/tmp/") == names[i])
+            EXPECT(access(names[i], F_OK) != 0);
+    }
+}
+
+/* ---- Giving back ---- */
+
+/* The first round loads whatever stays loaded. */
+static void open_use_and_close(struct side *side)
+{
+    struct holdings first = {0};
+    if (side->channel < 0)
+        *side = start_peer(side, 0);
+    for (unsigned round = 0; round < rounds(3); round++) {
+        note("round %u", round);
+        open_context(side, NULL);
+        connect_sides(side);
+        make_traffic(side);
+        close_context(side);
+        if (round == 0)
+            first = holdings();
+        expect_no_more_than(first);
+    }
+}
+
+static void host_visitor(struct side *side, unsigned number)
+{
+    struct side visitor = start_peer(side, number);
+    mcax_remote_t *remote = attach_offer(&visitor);
+    read_and_write(&visitor, remote);
+    exchange_messages(&visitor, MIB);
+    if (number % 2)
+        kill_peer(&visitor);
+    else
+        dismiss_peer(&visitor);
+    await_loss(&visitor);
+    mcax_detach(remote);
+}
+
+/* The first peer stays, so that what all peers share is counted beforehand. */
+static void host_visitors(struct side *side)
+{
+    read_and_write(side, attach_offer(side));
+    exchange_messages(side, MIB);
+    struct holdings before = holdings();
+    for (unsigned number = 1; number <= rounds(4); number++) {
+        note("visitor %u", number);
+        host_visitor(side, number);
+        expect_no_more_than(before);
+    }
+}
+
+static void visit(struct side *side)
+{
+    offer_region(side, MIB, READ_WRITE);
+    exchange_messages(side, MIB);
+}
+
+/* ---- Running out ---- */
+
+/* Gives the limit that was in force. */
+static rlim_t limit_descriptors(rlim_t count)
+{
+    struct rlimit limit;
+    EXPECT(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    EXPECT(setrlimit(RLIMIT_NOFILE, &(struct rlimit){count, limit.rlim_max}) == 0);
+    return limit.rlim_cur;
+}
+
+static rlim_t lowest_free_descriptor(void)
+{
+    int fd = dup(STDERR_FILENO);
+    EXPECT(fd >= 0 && close(fd) == 0);
+    return (rlim_t)fd;
+}
+
+/* One more descriptor each time, so that every step of connecting is the one to fail. */
+static void connect_with_few_descriptors(struct side *side)
+{
+    mcax_status_t status = MCAX_NO_RESOURCE;
+    struct holdings before = holdings();
+    for (rlim_t first = lowest_free_descriptor(), spare = 0; status != MCAX_OK; spare++) {
+        note("%u spare descriptors", (unsigned)spare);
+        expect_no_more_than(before);
+        rlim_t usual = limit_descriptors(first + spare);
+        status = mcax_connect(side->mcax, side->address, &side->peer, NULL);
+        limit_descriptors(usual);
+        EXPECT(spare > 0 || status != MCAX_OK);
+        EXPECT_EITHER(MCAX_OK, MCAX_NO_RESOURCE, status);
+    }
+    meet(side);
+    connect_sides(side);
+    make_traffic(side);
+}
+
+static void await_connection(struct side *side)
+{
+    meet(side);
+    connect_sides(side);
+    make_traffic(side);
+}
+
+static void allocate_too_much(struct side *side)
+{
+    void *memory = NULL;
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, SIZE_MAX / 4, &memory));
+    EXPECT_EITHER(MCAX_NO_RESOURCE, MCAX_INVALID, mcax_alloc(side->mcax, SIZE_MAX, &memory));
+    OK(mcax_alloc(side->mcax, MIB, &memory));
+}
+
+enum { OPERATION_LIMIT = 16 };
+
+static void fill_limit_with_doomed_work(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffer = buffer_new(side, LARGE, 1);
+    for (unsigned i = 0; i < OPERATION_LIMIT; i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, side->done));
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, NULL));
+    EXPECT(strstr(mcax_last_error(), "max_operations"));
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    mcax_detach(remote);
+
+    *side = start_peer(side, 1);
+    read_and_write(side, attach_offer(side));
+    for (unsigned i = 0; i < OPERATION_LIMIT; i++)
+        start_recv(side, TAG, SMALL);
+}
+
+/* The variant is the size of a message, and together they are 64 times the budget. */
+static size_t flood_count(void)
+{
+    return 64 * MIB / this_case->variant;
+}
+
+static void flood(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, this_case->variant, 1);
+    meet(side);
+    for (size_t i = 0; i < flood_count(); i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, side->done));
+    send_pattern(side, LAST_TAG, 0, 0);
+    OK(await(side->done));
+}
+
+static void receive_flood_late(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, this_case->variant, BLANK);
+    int64_t before = resident_bytes();
+    meet(side);
+    recv_pattern(side, LAST_TAG, 0, 0);
+    EXPECT_BELOW(16 * MIB, resident_bytes() - before);
+    for (size_t i = 0; i < flood_count(); i++) {
+        fill_part(buffer, 0, SMALL, BLANK);
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL, NULL));
+        EXPECT(part_holds(buffer, 0, SMALL, 1, 0));
+    }
+}
+
+const struct behaviour resource_cases[] = {
+    {"waiting_costs_no_cpu", "A process that waits two seconds, in mcax_recv or elsewhere, uses under 2% of a core.",
+     idle, idle, ANY_PATH},
+    {"more_processes_than_cores", "Sixteen processes keep going, however few the cores.", serve_crowd, echo, ANY_PATH},
+    {"kill_leaves_no_file", "Nothing is left in /dev/shm or /tmp after kill -9.", look_for_leftovers, list_own_files,
+     BARE},
+    {"close_gives_everything_back", "mcax_close gives back every descriptor, mapping and thread.", open_use_and_close,
+     open_use_and_close, BARE},
+    {"lost_peer_gives_everything_back", "A peer that closes or dies leaves no descriptor or mapping behind.",
+     host_visitors, visit},
+    {"connect_runs_out_of_descriptors", "A connect without descriptors gives MCAX_NO_RESOURCE, and leaks nothing.",
+     connect_with_few_descriptors, await_connection, ANY_PATH | UNCONNECTED},
+    {"alloc_runs_out_of_memory", "An allocation that cannot be had gives MCAX_NO_RESOURCE.", allocate_too_much,
+     .flags = ANY_PATH},
+    {"lost_peer_frees_its_operations", "Sends count towards max_operations, until their peer is lost.",
+     fill_limit_with_doomed_work, own_region, ANY_PATH, .settings = {"max_operations=16"}},
+    {"fast_sender_of_small_messages_is_bounded",
+     "A sender far ahead of its receiver does not fill its memory.",
+     receive_flood_late,
+     flood,
+     ANY_PATH,
+     4000,
+     {"eager_budget=1m"}},
+    {"fast_sender_of_large_messages_is_bounded",
+     "Nor does one whose messages go in pieces.",
+     receive_flood_late,
+     flood,
+     0,
+     60000,
+     {"eager_budget=1m"}},
+    {0},
+};
