@@ -1,5 +1,7 @@
 plugin_LTLIBRARIES += components/smcuda/mcax_btl_smcuda.la
 components_smcuda_mcax_btl_smcuda_la_SOURCES = \
+	components/smcuda/bulk.c \
+	components/smcuda/copy.c \
 	components/smcuda/cma.c \
 	components/smcuda/component.c \
 	components/smcuda/connect.c \

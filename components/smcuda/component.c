@@ -14,6 +14,8 @@ static const mcax_param_t params[] = {
      .help = "Data passes through shared buffers in pieces of this size, so that the two copies overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
      .help = "Messages of this size and above are copied straight between the processes, by both."},
+    {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
+     .help = "The size, for all peers together, past which the shared buffers of busy peers stop growing."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
      .help = "Copy straight between processes with process_vm_readv, where the kernel allows it."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc), .default_text = "true", .level = 3,
@@ -29,6 +31,7 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes of its own transfers that this process copied with CMA."},
     [COUNT_HELPED_BYTES] = {"helped_bytes", "Bytes of its peers' transfers that this process copied while it waited."},
     [COUNT_MAPPINGS] = {"mappings", "Peers' mcax_alloc blocks that are mapped now."},
+    [COUNT_BUFFER_BYTES] = {"buffer_bytes", "The size now of the shared buffers that this process sends through."},
 };
 
 static void smcuda_close(void *opaque)
@@ -53,6 +56,7 @@ static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, 
                               .config = config,
                               .counters = mcax_counters(instance),
                               .has_barrier = barrier_enable(),
+                              .caches = caches_measure(),
                               .waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
     void *doorbell = NULL;
@@ -76,6 +80,7 @@ static const mcax_btl_ops_t ops = {
     .progress = smcuda_progress,
     .arm = smcuda_arm,
     .blob = smcuda_blob,
+    .tidy = smcuda_tidy,
     .attend = smcuda_attend,
     .expose = smcuda_expose,
     .forget = smcuda_forget,

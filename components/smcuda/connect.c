@@ -130,6 +130,7 @@ void smcuda_disconnect(void *opaque)
     endpoint->module->endpoints[endpoint->index] = NULL;
     doorbell_forget(endpoint);
     ring_forget_refusal(endpoint);
+    bulk_forget(endpoint);
     segments_destroy(endpoint);
     if (endpoint->in)
         munmap(endpoint->in, sizeof *endpoint->in);
@@ -140,6 +141,11 @@ void smcuda_disconnect(void *opaque)
     if (endpoint->their_waker >= 0)
         close(endpoint->their_waker);
     free(endpoint);
+}
+
+bool smcuda_tidy(void *endpoint)
+{
+    return bulk_tidy(endpoint);
 }
 
 /* Returns why CMA cannot be used, or NULL. */

@@ -8,7 +8,7 @@
 enum { LAYOUT_VERSION = 1 };
 
 /* Processors fetch cache lines in pairs, so what different sides write lies this far apart. */
-enum { LINE = 64, APART = 2 * LINE };
+enum { LINE = 64, APART = 2 * LINE, MAX_PAGE_SIZE = 64 << 10 };
 
 /* ---- One for each module, mapped by all its peers ---- */
 
@@ -24,7 +24,7 @@ struct doorbell {
 
 /* ---- One for each direction of each pair, made by the side that receives ---- */
 
-enum { SLOTS = 256, INLINE_SIZE = 32, BULK_SIZE = 256 << 10, MAX_PIECE_SIZE = BULK_SIZE / 4 };
+enum { SLOTS = 256, INLINE_SIZE = 32, MAX_BULK_SIZE = 4 << 20, MAX_PIECE_SIZE = 64 << 10 };
 
 struct slot {
     _Alignas(LINE) _Atomic uint32_t sequence; /* written last */
@@ -62,7 +62,7 @@ struct mailbox {
     _Alignas(APART) atomic_bool wants_room; /* the sender sleeps until `consumed` moves */
     _Alignas(APART) struct job job;
     _Alignas(APART) struct slot slots[SLOTS];
-    _Alignas(4096) char bulk[BULK_SIZE];
+    _Alignas(MAX_PAGE_SIZE) char bulk[MAX_BULK_SIZE]; /* resident only as far as the sender uses it */
 };
 
 /* ---- Blobs ---- */

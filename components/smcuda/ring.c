@@ -7,18 +7,11 @@
 #include <string.h>
 
 /* A drain ends after this much, so that other peers and other threads get their turn. */
-enum { DRAIN_BYTES = BULK_SIZE, PACKET_COST = DRAIN_BYTES / 128 };
+enum { DRAIN_BYTES = 256 << 10, PACKET_COST = DRAIN_BYTES / 128 };
 
-/* Where in the endless stream of bulk bytes this packet begins: never across the buffer's end. */
-static uint32_t bulk_place(const struct endpoint *endpoint, uint32_t room)
+static bool has_room(const struct endpoint *endpoint, uint32_t room)
 {
-    uint32_t left = BULK_SIZE - endpoint->bulk_head % BULK_SIZE;
-    return endpoint->bulk_head + (room > left ? left : 0);
-}
-
-static bool has_room(const struct endpoint *endpoint, uint32_t bulk_end)
-{
-    return endpoint->sent - endpoint->known_consumed < SLOTS && bulk_end - endpoint->bulk_tail <= BULK_SIZE;
+    return endpoint->sent - endpoint->known_consumed < SLOTS && endpoint->bulk_head + room <= endpoint->bulk_end;
 }
 
 void ring_forget_refusal(struct endpoint *endpoint)
@@ -28,14 +21,15 @@ void ring_forget_refusal(struct endpoint *endpoint)
     endpoint->is_refused = false;
 }
 
-static __attribute__((noinline)) bool find_room(struct endpoint *endpoint, uint32_t bulk_end)
+static __attribute__((noinline)) bool find_room(struct endpoint *endpoint, uint32_t room)
 {
     uint32_t consumed = atomic_load_explicit(&endpoint->out->consumed, memory_order_acquire);
     if (consumed != endpoint->known_consumed)
         ring_forget_refusal(endpoint);
     endpoint->known_consumed = consumed;
-    endpoint->bulk_tail = consumed == endpoint->sent ? endpoint->bulk_head : endpoint->bulk_starts[consumed % SLOTS];
-    if (has_room(endpoint, bulk_end))
+    if (room > 0)
+        bulk_find_room(endpoint, room);
+    if (has_room(endpoint, room))
         return true;
 
     if (!endpoint->is_refused) {
@@ -69,18 +63,18 @@ mcax_status_t smcuda_send(void *opaque, unsigned lane, const mcax_btl_header_t *
     struct endpoint *endpoint = opaque;
     struct mailbox *out = endpoint->out;
     uint32_t room = size > INLINE_SIZE ? ((uint32_t)size + LINE - 1) / LINE * LINE : 0;
-    uint32_t place = bulk_place(endpoint, room);
-    if (!has_room(endpoint, place + room) && !find_room(endpoint, place + room))
+    if (!has_room(endpoint, room) && !find_room(endpoint, room))
         return MCAX_BUSY;
 
     /* The receiver may be polling the slot, so all of its stores come together. */
     struct slot *slot = &out->slots[endpoint->sent % SLOTS];
-    endpoint->bulk_starts[endpoint->sent % SLOTS] = endpoint->bulk_head;
+    uint32_t place = endpoint->bulk_head;
+    endpoint->bulk_starts[endpoint->sent % SLOTS] = place;
     endpoint->bulk_head = place + room;
     uint32_t sequence = ++endpoint->sent;
     if (room > 0) {
-        memcpy(out->bulk + place % BULK_SIZE, data, size);
-        slot->bulk_offset = place % BULK_SIZE;
+        memcpy(out->bulk + place, data, size);
+        slot->bulk_offset = place;
     } else {
         copy_inline(slot->bytes, data, size);
     }
@@ -101,7 +95,7 @@ void ring_drain(struct endpoint *endpoint)
     for (size_t spent = 0; !is_enough && spent < DRAIN_BYTES && ring_has_packet(endpoint);) {
         const struct slot *slot = &in->slots[endpoint->received % SLOTS];
         uint32_t size = slot->size, offset = size > INLINE_SIZE ? slot->bulk_offset : 0;
-        if (size <= MAX_PIECE_SIZE && offset <= BULK_SIZE - size) {
+        if (size <= MAX_PIECE_SIZE && offset <= MAX_BULK_SIZE - size) {
             is_enough = mcax_btl_deliver(endpoint->peer, &slot->header,
                                          size > INLINE_SIZE ? in->bulk + offset : slot->bytes, size);
         } else {

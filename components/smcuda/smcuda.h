@@ -10,13 +10,28 @@
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 struct config {
-    size_t eager_limit, piece_size, direct_threshold;
+    size_t eager_limit, piece_size, direct_threshold, buffer_budget;
     bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu;
 };
 
-enum counter { COUNT_WAKEUPS, COUNT_MAPPED_BYTES, COUNT_CMA_BYTES, COUNT_HELPED_BYTES, COUNT_MAPPINGS, COUNTERS };
+enum counter {
+    COUNT_WAKEUPS,
+    COUNT_MAPPED_BYTES,
+    COUNT_CMA_BYTES,
+    COUNT_HELPED_BYTES,
+    COUNT_MAPPINGS,
+    COUNT_BUFFER_BYTES,
+    COUNTERS
+};
 
 enum { MAX_HOT = 16 };
+
+typedef void stream_fn(char *to, const char *from, size_t size, const char *ahead);
+
+struct caches {
+    size_t private_size, share; /* of one core's own, and of the last one */
+    stream_fn *stream;          /* a copy that bypasses them; NULL on a processor that has none */
+};
 
 struct module {
     struct doorbell *doorbell;
@@ -35,6 +50,7 @@ struct module {
     int doorbell_fd, waker;
     bool has_barrier;
     uint64_t cookie;
+    struct caches caches;
 };
 
 struct endpoint {
@@ -43,7 +59,8 @@ struct endpoint {
     bool has_barrier; /* on both sides */
 
     struct mailbox *out; /* NULL until it is connected */
-    uint32_t sent, known_consumed, bulk_head, bulk_tail;
+    uint32_t sent, known_consumed;
+    uint32_t bulk_head, bulk_end; /* what lies between is known to be free */
     bool is_refused;
     struct endpoint *prev, *next;
 
@@ -66,6 +83,8 @@ struct endpoint {
     mcax_task_t help;
     bool is_helping, has_run_dry;
 
+    uint32_t bulk_size, sent_at_tidy;
+    int64_t lap_began_ms;
     uint32_t bulk_starts[SLOTS]; /* `bulk_head` before each slot's packet */
 };
 
@@ -80,6 +99,7 @@ mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd);
 mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                              mcax_btl_connection_t *connection);
 void smcuda_disconnect(void *endpoint);
+bool smcuda_tidy(void *endpoint);
 void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
 
 /* ---- ring.c ---- */
@@ -95,6 +115,14 @@ static inline bool ring_has_packet(const struct endpoint *endpoint)
     const struct slot *slot = &endpoint->in->slots[endpoint->received % SLOTS];
     return atomic_load_explicit(&slot->sequence, memory_order_acquire) == endpoint->received + 1;
 }
+
+/* ---- bulk.c ---- */
+
+/* Moves `bulk_head` and `bulk_end` as far apart as `known_consumed` allows. */
+void bulk_find_room(struct endpoint *endpoint, uint32_t room);
+void bulk_forget(struct endpoint *endpoint);
+/* Returns whether it still takes memory. */
+bool bulk_tidy(struct endpoint *endpoint);
 
 /* ---- doorbell.c ---- */
 
@@ -165,6 +193,13 @@ int cma_read(struct endpoint *endpoint, void *data, uint64_t address, size_t siz
 int cma_move(struct endpoint *endpoint, const struct route *route, const struct chunk *chunk, enum counter counter);
 /* What `error` means for a transfer. A refusal turns CMA off for this peer. */
 mcax_status_t cma_verdict(struct endpoint *endpoint, int error);
+
+/* ---- copy.c ---- */
+
+struct caches caches_measure(void);
+/* Returns the bytes copied. A task may call this. */
+uint64_t copy_chunk(const struct caches *caches, const struct chunk *chunk, const mcax_transfer_t *transfer,
+                    char *mapped);
 
 /* ---- transfer.c and help.c ---- */
 

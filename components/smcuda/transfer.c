@@ -5,7 +5,6 @@
 #include "smcuda.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     ROUND_TRIP_BYTES = 4 << 10, /* up to here, a polling owner answers a packet sooner than the kernel copies */
@@ -62,13 +61,7 @@ static int move_chunk(struct endpoint *endpoint, const struct attachment *attach
         const struct route route = {(uintptr_t)transfer->base, attachment->address, transfer->is_put, false};
         return cma_move(endpoint, &route, &chunk, COUNT_CMA_BYTES);
     }
-    uint64_t bytes = 0;
-    for (size_t i = 0, count = chunk_span_count(&chunk); i < count; i++) {
-        mcax_span_t span = chunk_span(&chunk, i);
-        char *local = transfer->base + span.local, *remote = attachment->mapped + span.remote;
-        memcpy(transfer->is_put ? remote : local, transfer->is_put ? local : remote, span.size);
-        bytes += span.size;
-    }
+    uint64_t bytes = copy_chunk(&endpoint->module->caches, &chunk, transfer, attachment->mapped);
     mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)bytes);
     return 0;
 }

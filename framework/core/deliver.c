@@ -73,3 +73,19 @@ void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task)
 {
     engine_defer(peer_from_btl(peer), task);
 }
+
+static void tidy(void *arg)
+{
+    struct peer *peer = arg;
+    if (peer->btl->ops->tidy && peer->btl->ops->tidy(peer->connection.endpoint))
+        mcax_btl_tidy_later(arg);
+}
+
+void mcax_btl_tidy_later(mcax_btl_peer_t *peer)
+{
+    struct timer *timer = &peer_from_btl(peer)->tidy;
+    if (timer->when != 0)
+        return;
+    *timer = (struct timer){.fire = tidy, .arg = peer};
+    timer_set(&peer_from_btl(peer)->mcax->loop, timer, SECOND);
+}

@@ -164,6 +164,7 @@ void peer_drop_endpoint(struct peer *peer)
     if (!btl)
         return;
     btl->ops->disconnect(peer->connection.endpoint);
+    timer_clear(&peer->mcax->loop, &peer->tidy);
     btl->endpoints--;
     peer->btl = NULL;
 }

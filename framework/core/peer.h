@@ -51,7 +51,7 @@ struct peer {
     mcax_btl_peer_info_t info;
     struct link *link; /* NULL after a hang-up, and for the context itself */
     struct life life;
-    struct timer retry;
+    struct timer retry, tidy;
     int64_t retry_delay;
     struct handshake *handshake; /* until it is ready */
     uint8_t btl_rank;

@@ -120,6 +120,8 @@ typedef struct {
     void (*blob)(void *endpoint, const void *data, size_t size, int fd);
     /* A hint: application threads have begun, or ceased, to call `progress` in a tight loop. */
     void (*attend)(void *module, bool is_polling);
+    /* Follows mcax_btl_tidy_later: gives back what has lain idle. Returns whether to be called again, as late. */
+    bool (*tidy)(void *endpoint);
 
     /*
      * The owner's side: writes a ticket, of at most MCAX_BTL_MAX_TICKET bytes, for the peer's `attach`. Any failure
@@ -170,6 +172,9 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer);
 
 /* Sends at most MCAX_BTL_MAX_BLOB bytes, and a copy of `fd` unless it is -1, over the control link, in order. */
 mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd);
+
+/* Has `tidy` called in about a second, unless that is arranged already. */
+void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
 /* Whether a local peer can still touch our memory, and so `pid` still means it. A task may call this. */
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
