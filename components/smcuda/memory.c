@@ -8,11 +8,14 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
+enum { GRANULE = 64 << 10 };
+
 /* Among the lent, only the id matters. */
 struct segment {
     uint64_t id, size;
     char *base;
-    size_t references; /* its attachments, and the table */
+    size_t references;       /* its attachments, and the table */
+    atomic_bool *is_faulted; /* for each granule; tasks use it */
     UT_hash_handle hh;
 };
 
@@ -44,6 +47,7 @@ static void release(struct endpoint *endpoint, struct segment *segment)
         munmap(segment->base, segment->size);
         mcax_count(&endpoint->module->counters[COUNT_MAPPINGS], -1);
     }
+    free((void *)segment->is_faulted);
     free(segment);
 }
 
@@ -119,12 +123,27 @@ void segment_arrived(struct endpoint *endpoint, const struct blob *blob, int fd)
     if (!segment)
         return;
     segment->size = blob->segment.size;
+    segment->is_faulted = calloc(segment->size / GRANULE + 1, sizeof *segment->is_faulted);
     segment->base = shared_map(fd, blob->segment.offset, segment->size);
     if (segment->base)
         mcax_count(&endpoint->module->counters[COUNT_MAPPINGS], 1);
     else
         mcax_log(endpoint->module->instance, MCAX_LOG_WARNING, "pid %d: the path is not mapped: %s", endpoint->pid,
                  mcax_last_error());
+}
+
+void segment_fault_in(struct segment *segment, const char *start, size_t size)
+{
+    if (size < GRANULE || !segment->is_faulted)
+        return;
+    size_t offset = start - segment->base;
+    for (size_t i = (offset + GRANULE - 1) / GRANULE; i * GRANULE < offset + size; i++) {
+        if (atomic_load_explicit(&segment->is_faulted[i], memory_order_relaxed))
+            continue;
+        atomic_store_explicit(&segment->is_faulted[i], true, memory_order_relaxed);
+        size_t left = segment->size - i * GRANULE;
+        madvise(segment->base + i * GRANULE, left < GRANULE ? left : GRANULE, MADV_POPULATE_READ);
+    }
 }
 
 void segment_withdrawn(struct endpoint *endpoint, uint64_t id)

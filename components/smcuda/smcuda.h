@@ -145,6 +145,8 @@ struct attachment {
 };
 
 void segment_arrived(struct endpoint *endpoint, const struct blob *blob, int fd);
+/* Maps the pages of a large block that is new to this process, many to a call. A task may call this. */
+void segment_fault_in(struct segment *segment, const char *start, size_t size);
 void segment_withdrawn(struct endpoint *endpoint, uint64_t id);
 void segments_destroy(struct endpoint *endpoint);
 

@@ -25,7 +25,7 @@ struct move {
     int error;
 
     uint32_t next, count; /* of chunks; while it is shared, the job has the true `next` */
-    uint32_t own_claims, helper_claims;
+    uint32_t own_claims, helper_claims, faulted_in;
     bool may_share, is_shared;
     struct mark marks[]; /* `count` + 1 of them, made by the first run */
 };
@@ -111,6 +111,20 @@ static void share(struct move *move)
 
 /* ---- The task ---- */
 
+/* Covers the chunks that the owner took too, or each later transfer would meet their page faults instead. */
+static void fault_in_until(struct move *move, uint32_t end)
+{
+    const struct attachment *attachment = move->attachment;
+    for (; attachment->mapped && move->faulted_in < end; move->faulted_in++) {
+        const struct mark *marks = &move->marks[move->faulted_in];
+        const struct chunk chunk = {move->transfer->spans + marks[0].index, marks[0], marks[1]};
+        for (size_t i = 0, count = chunk_span_count(&chunk); i < count; i++) {
+            mcax_span_t span = chunk_span(&chunk, i);
+            segment_fault_in(attachment->segment, attachment->mapped + span.remote, span.size);
+        }
+    }
+}
+
 static bool run(mcax_task_t *task)
 {
     struct move *move = container_of(task, struct move, task);
@@ -129,6 +143,7 @@ static bool run(mcax_task_t *task)
         move->own_claims++;
     else
         return false;
+    fault_in_until(move, index + 1);
     move->error =
         move_chunk(move->endpoint, move->attachment, move->transfer, move->marks[index], move->marks[index + 1]);
     return move->error == 0 && (move->is_shared ? job_is_open(job) : move->next < move->count);

@@ -38,7 +38,7 @@ static const mcax_param_t params[] = {
      .help = "The largest message whose bytes are handed to a callback; a larger one waits for mcax_recv."},
     {MCAX_PATH_PARAM(struct config, link_socket_dir), .default_text = "", .level = 3,
      .help = "A folder for the control socket, for containers that share a volume but no network."},
-    {MCAX_STRING_PARAM(struct config, link_interfaces), .default_text = "", .level = 2,
+    {MCAX_LIST_PARAM(struct config, link_interfaces), .default_text = "", .level = 2,
      .help = "The interfaces or subnets to listen on while a btl can use a network; `^` excludes."},
     {MCAX_INT_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
      .help = "The TCP port to listen on while a btl can use a network; 0 takes a free one."},
