@@ -31,7 +31,7 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/check contrib/lib contrib/quickstart docs \
-	framework/libmcax.map tests/install
+	framework/libmcax.map tests/cuda/probe tests/install
 CLEANFILES =
 
 include framework/mca/Makefile.inc

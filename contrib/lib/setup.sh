@@ -41,6 +41,23 @@ install_packages() {
         apt-get install --yes --no-install-recommends "${missing[@]}"
 }
 
+# find_cuda_headers FOLDER: sets $cuda_include to the toolkit's headers. Without a toolkit of CUDA 13 or later, which
+# Debian 12 does not package, it installs conda-forge's headers in FOLDER.
+find_cuda_headers() {
+    local toolkit=${CUDA_HOME:-/usr/local/cuda}
+    cuda_include=$toolkit/include
+    grep -qsE '^#define CUDA_VERSION (1[3-9]|[2-9][0-9])[0-9]{3}$' "$cuda_include/cuda.h" && return
+
+    cuda_include=$1/targets/x86_64-linux/include
+    [[ -e $cuda_include/cuda.h ]] && return
+    command -v micromamba >/dev/null ||
+        die "$toolkit has no CUDA 13 headers; name a toolkit in CUDA_HOME, or install micromamba, which can fetch them"
+    echo "Installing the CUDA 13 headers from conda-forge in $1"
+    # The package only holds files, and the Driver API's headers are the same for every processor.
+    quietly micromamba create --yes --prefix "$1" --override-channels --channel conda-forge --no-deps \
+        cuda-cudart-dev_linux-64=13.0
+}
+
 # prepare_work NAME: sets $work to a folder to build in, $src to the sources and $scratch to a folder that is removed
 # at exit. Autotools refuse paths with spaces or the shell's special characters, so a checkout at such a path is
 # reached through a link and built in $scratch.
