@@ -92,7 +92,7 @@ static bool is_known(CUdeviceptr pointer)
 
 int byte_at(CUdeviceptr pointer)
 {
-    unsigned char byte;
+    unsigned char byte = 0;
     return is_known(pointer) && copy_now(address(&byte), pointer, 1) == CUDA_SUCCESS ? byte : -1;
 }
 
