@@ -24,7 +24,7 @@ struct doorbell {
 
 /* ---- One for each direction of each pair, made by the side that receives ---- */
 
-enum { SLOTS = 256, INLINE_SIZE = 32, MAX_BULK_SIZE = 4 << 20, MAX_PIECE_SIZE = 64 << 10 };
+enum { SLOTS = 256, SLOTS_OFFSET = 512, INLINE_SIZE = 32, MAX_BULK_SIZE = 4 << 20, MAX_PIECE_SIZE = 64 << 10 };
 
 struct slot {
     _Alignas(LINE) _Atomic uint32_t sequence; /* written last */
@@ -62,7 +62,8 @@ struct mailbox {
     _Alignas(APART) atomic_bool wants_room; /* the sender sleeps until `consumed` moves */
     _Alignas(APART) struct job job;
     _Alignas(APART) struct slot slots[SLOTS];
-    _Alignas(MAX_PAGE_SIZE) char bulk[MAX_BULK_SIZE]; /* resident only as far as the sender uses it */
+    char padding[MAX_PAGE_SIZE - SLOTS_OFFSET - SLOTS * LINE]; /* not _Alignas, which mmap would not honour */
+    char bulk[MAX_BULK_SIZE];                                  /* resident only as far as the sender uses it */
 };
 
 /* ---- Blobs ---- */
@@ -94,7 +95,8 @@ struct ticket {
     uint64_t segment, offset; /* `segment` is 0 for memory that cannot be mapped */
 };
 
-_Static_assert(sizeof(struct slot) == LINE && offsetof(struct mailbox, slots) == 512 && sizeof(struct blob) == 32 &&
+_Static_assert(sizeof(struct slot) == LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
+                   offsetof(struct mailbox, bulk) == MAX_PAGE_SIZE && sizeof(struct blob) == 32 &&
                    sizeof(struct ticket) == 24 && sizeof(struct doorbell) == 4352,
                "a change here needs a new LAYOUT_VERSION");
 

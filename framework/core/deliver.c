@@ -61,7 +61,7 @@ void mcax_btl_connected(mcax_btl_peer_t *peer)
 
 void mcax_btl_failed(mcax_btl_peer_t *peer)
 {
-    handshake_judge(peer_from_btl(peer), mcax_last_error());
+    handshake_decline(peer_from_btl(peer));
 }
 
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer)

@@ -5,6 +5,7 @@
  */
 #include "core/peer.h"
 #include "link/socket.h"
+#include "mca/error.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -24,7 +25,8 @@ struct handshake {
         int64_t priority;
     } candidates[MAX_BTLS];
     size_t candidate_count;
-    bool has_begun; /* the attempt on the candidate at the peer's `btl_rank` */
+    bool has_begun;      /* the attempt on the candidate at the peer's `btl_rank` */
+    bool lacks_resource; /* a btl declined here for want of memory or descriptors */
     enum verdict ours, theirs;
     char report[MAX_REPORT]; /* why each btl was not chosen */
 };
@@ -158,6 +160,13 @@ void handshake_judge(struct peer *peer, const char *refusal)
     peer_touch(peer);
 }
 
+void handshake_decline(struct peer *peer)
+{
+    if (peer->handshake && mca_error_status() == MCAX_NO_RESOURCE)
+        peer->handshake->lacks_resource = true;
+    handshake_judge(peer, mcax_last_error());
+}
+
 bool handshake_infer(struct peer *peer)
 {
     if (peer->state != PEER_CHOOSING || peer->handshake->ours != GOOD || peer->failure != MCAX_OK)
@@ -177,8 +186,10 @@ static void try_candidate(struct peer *peer)
         btl->endpoints++;
         engine_need_driver(peer->mcax);
     }
-    if (status != MCAX_BUSY)
-        handshake_judge(peer, status == MCAX_OK ? NULL : mcax_last_error());
+    if (status == MCAX_OK)
+        handshake_judge(peer, NULL);
+    else if (status != MCAX_BUSY)
+        handshake_decline(peer);
 }
 
 void handshake_settle(struct peer *peer)
@@ -187,7 +198,7 @@ void handshake_settle(struct peer *peer)
     if (peer->state != PEER_CHOOSING)
         return;
     if (peer->btl_rank == handshake->candidate_count) {
-        peer_fail(peer, MCAX_UNREACHABLE,
+        peer_fail(peer, handshake->lacks_resource ? MCAX_NO_RESOURCE : MCAX_UNREACHABLE,
                   "no transport reaches the peer (`mcax info` on each side shows what can run)%s", handshake->report);
     } else if (!handshake->has_begun) {
         try_candidate(peer);

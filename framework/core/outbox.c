@@ -6,7 +6,7 @@ enum { PACKETS_AT_ONCE = 16 };
 
 void outbox_explain(struct peer *peer)
 {
-    handshake_judge(peer, mcax_last_error());
+    handshake_decline(peer);
     if (peer_is_lost(peer)) /* nothing more can be flushed, so the goodbye must not wait for that */
         control_drop_link(peer);
 }

@@ -126,6 +126,8 @@ void handshake_hear(struct peer *peer, struct frame *frame);
 void handshake_hung_up(struct peer *peer);
 /* Safe inside a btl's call. `refusal` is NULL if the btl has connected. */
 void handshake_judge(struct peer *peer, const char *refusal);
+/* The same, with this thread's latest failure as the refusal. */
+void handshake_decline(struct peer *peer);
 /* A packet has overtaken the other side's verdict. Returns whether that made the peer ready. */
 bool handshake_infer(struct peer *peer);
 void handshake_settle(struct peer *peer);

@@ -15,6 +15,7 @@
 static pthread_key_t buffer_key;
 static bool has_buffer_key;
 static _Thread_local bool lacks_buffer;
+static _Thread_local mcax_status_t latest_status;
 
 __attribute__((constructor)) static void create_buffer_key(void)
 {
@@ -54,6 +55,11 @@ const char *mcax_last_error(void)
     return buffer ? buffer : "";
 }
 
+mcax_status_t mca_error_status(void)
+{
+    return latest_status;
+}
+
 mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
 {
     int error = errno;
@@ -64,6 +70,7 @@ mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
     va_end(arguments);
 
     mca_error_set(sentence);
+    latest_status = status;
     errno = error;
     return status;
 }

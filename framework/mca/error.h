@@ -2,7 +2,12 @@
 #ifndef MCA_ERROR_H
 #define MCA_ERROR_H
 
+#include <mcax.h>
+
 /* Replaces this thread's mcax_last_error, as when it was set aside during a call that has not failed after all. */
 void mca_error_set(const char *sentence);
+
+/* The status that this thread last gave to mcax_fail. */
+mcax_status_t mca_error_status(void);
 
 #endif

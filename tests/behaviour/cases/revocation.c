@@ -1,7 +1,7 @@
 /* mcax_deregister: after MCAX_OK, no peer reads or writes another byte. */
 #include "../harness.h"
 
-enum { REGION_SIZE = 2 * MIB + 8, SPANS = 2000, STREAMS = 3, PEERS = 3 };
+enum { REGION_SIZE = 2 * MIB + 8, PEERS = 3 };
 
 /* On the other paths the owner moves every byte itself, and so can revoke alone. */
 static bool is_direct(const struct side *side)
@@ -110,60 +110,63 @@ enum traffic { SMALL_PUTS, MEDIUM_PUTS, LARGE_PUTS, SCATTERED_PUTS, SMALL_GETS, 
 /* What the owner does before it deregisters. */
 enum { REVOKE, DISCONNECT, STOP_AND_RESUME, STOP_AND_KILL, STOP_AND_DISCONNECT };
 
+/* Each unfinished transfer of a holder has a lane of the region to itself, so that none races with another. */
+enum { STREAMS = 3, BURST = 2, SPANS = 600, STRIDE = 1000, LANE = SPANS * STRIDE, FLOW_SIZE = STREAMS * BURST * LANE };
+
 static struct {
     mcax_remote_t *remote;
+    struct buffer *local; /* the region's twin */
     enum traffic traffic;
-    mcax_span_t spans[SPANS];
+    mcax_span_t spans[STREAMS * BURST * SPANS];
     atomic_uint flowing; /* the threads that have moved bytes */
 } stream;
 
-/* A get that succeeds must not show what the owner wrote after revoking. */
-static mcax_status_t get_and_check(struct buffer *local, size_t size)
+static mcax_status_t start_in_lane(size_t lane, mcax_completion_t *done)
 {
-    mcax_status_t status = mcax_get(stream.remote, 0, local->data, size, NULL);
-    EXPECT(status != MCAX_OK || part_holds(local, 0, size, OWNERS, 0));
-    return status;
+    static const size_t sizes[] = {
+        [SMALL_PUTS] = 8, [MEDIUM_PUTS] = 30000, [LARGE_PUTS] = LANE, [SMALL_GETS] = 1000, [LARGE_GETS] = LANE};
+    const size_t offset = lane * LANE, size = sizes[stream.traffic];
+    char *base = stream.local->data;
+    if (stream.traffic == SCATTERED_PUTS)
+        return mcax_putv(stream.remote, base, &stream.spans[lane * SPANS], SPANS, done);
+    if (stream.traffic == SMALL_GETS || stream.traffic == LARGE_GETS)
+        return mcax_get(stream.remote, offset, base + offset, size, done);
+    return mcax_put(stream.remote, offset, base + offset, size, done);
 }
 
-/* The writers put OWNERS too, so that they can run beside the readers. Each thread keeps several puts unfinished. */
-static mcax_status_t move_burst(struct side *side, struct buffer *local)
+static mcax_status_t move_burst(struct side *side)
 {
-    static const size_t sizes[] = {[SMALL_PUTS] = 8, [MEDIUM_PUTS] = 30000, [LARGE_PUTS] = REGION_SIZE};
-    if (stream.traffic == SMALL_GETS || stream.traffic == LARGE_GETS)
-        return get_and_check(local, stream.traffic == SMALL_GETS ? 1000 : REGION_SIZE);
-    mcax_status_t status = MCAX_OK;
-    for (int i = 0; i < 4 && status == MCAX_OK; i++)
-        status = stream.traffic == SCATTERED_PUTS
-                     ? mcax_putv(stream.remote, local->data, stream.spans, SPANS, side->done)
-                     : mcax_put(stream.remote, 0, local->data, sizes[stream.traffic], side->done);
+    for (size_t i = 0; i < BURST; i++)
+        if (start_in_lane((size_t)side->thread * BURST + i, side->done) != MCAX_OK)
+            break;
     return await(side->done);
 }
 
 static void flow_until_refused(struct side *side)
 {
-    struct buffer *local = buffer_new(side, REGION_SIZE, OWNERS);
-    OK(move_burst(side, local));
+    OK(move_burst(side));
     if (++stream.flowing == STREAMS)
         tell(side, stream.traffic);
 
     mcax_status_t status;
-    while ((status = move_burst(side, local)) == MCAX_OK)
+    while ((status = move_burst(side)) == MCAX_OK)
         continue;
     bool is_cut_off = this_case->variant == DISCONNECT || this_case->variant == STOP_AND_DISCONNECT;
     EXPECT_EITHER(MCAX_REVOKED, is_cut_off ? MCAX_PEER_LOST : MCAX_REVOKED, status);
-    buffer_free(local);
 }
 
-/* A peer function: streams what it is told to, region after region. */
+/* A peer function: streams what it is told to, region after region. Writers put OWNERS, to run beside readers. */
 static void stream_on_request(struct side *side)
 {
-    for (uint64_t i = 0; i < SPANS; i++)
-        stream.spans[i] = (mcax_span_t){i * 1000, i * 1000, 900};
+    for (uint64_t i = 0; i < COUNT_OF(stream.spans); i++)
+        stream.spans[i] = (mcax_span_t){i * STRIDE, i * STRIDE, STRIDE - 100};
+    stream.local = buffer_new(side, FLOW_SIZE, OWNERS);
     while ((stream.traffic = hear(side)) != TRAFFIC_KINDS) {
         note("traffic %d", (int)stream.traffic);
         stream.remote = attach_offer(side);
         stream.flowing = 0;
         in_threads(side, STREAMS, flow_until_refused);
+        EXPECT(holds(stream.local, OWNERS)); /* no get has seen what the owner wrote after revoking */
         mcax_detach(stream.remote);
         meet(side);
     }
@@ -179,8 +182,8 @@ static void start_stream(struct side *holder, struct offer offer, enum traffic t
 
 static struct offer new_offer(struct side *side)
 {
-    struct offer offer = {buffer_new(side, REGION_SIZE, OWNERS), NULL};
-    OK(mcax_register(side->mcax, offer.buffer->data, REGION_SIZE, READ_WRITE, &offer.region));
+    struct offer offer = {buffer_new(side, FLOW_SIZE, OWNERS), NULL};
+    OK(mcax_register(side->mcax, offer.buffer->data, FLOW_SIZE, READ_WRITE, &offer.region));
     return offer;
 }
 
