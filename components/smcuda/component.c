@@ -80,6 +80,7 @@ static const mcax_btl_ops_t ops = {
     .progress = smcuda_progress,
     .arm = smcuda_arm,
     .blob = smcuda_blob,
+    .reserve = smcuda_reserve,
     .tidy = smcuda_tidy,
     .attend = smcuda_attend,
     .expose = smcuda_expose,

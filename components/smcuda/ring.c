@@ -57,12 +57,27 @@ static void copy_inline(char *to, const char *from, size_t size)
     }
 }
 
+static uint32_t room_for(size_t size)
+{
+    return size > INLINE_SIZE ? ((uint32_t)size + LINE - 1) / LINE * LINE : 0;
+}
+
+void *smcuda_reserve(void *opaque, unsigned lane, size_t size)
+{
+    (void)lane;
+    struct endpoint *endpoint = opaque;
+    uint32_t room = room_for(size);
+    if (!has_room(endpoint, room) && !find_room(endpoint, room))
+        return NULL;
+    return room > 0 ? endpoint->out->bulk + endpoint->bulk_head : endpoint->module->small_packet;
+}
+
 mcax_status_t smcuda_send(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
 {
     (void)lane;
     struct endpoint *endpoint = opaque;
     struct mailbox *out = endpoint->out;
-    uint32_t room = size > INLINE_SIZE ? ((uint32_t)size + LINE - 1) / LINE * LINE : 0;
+    uint32_t room = room_for(size);
     if (!has_room(endpoint, room) && !find_room(endpoint, room))
         return MCAX_BUSY;
 
@@ -73,7 +88,8 @@ mcax_status_t smcuda_send(void *opaque, unsigned lane, const mcax_btl_header_t *
     endpoint->bulk_head = place + room;
     uint32_t sequence = ++endpoint->sent;
     if (room > 0) {
-        memcpy(out->bulk + place, data, size);
+        if (data != out->bulk + place)
+            memcpy(out->bulk + place, data, size);
         slot->bulk_offset = place;
     } else {
         copy_inline(slot->bytes, data, size);

@@ -51,6 +51,7 @@ struct module {
     bool has_barrier;
     uint64_t cookie;
     struct caches caches;
+    char small_packet[INLINE_SIZE]; /* what smcuda_reserve gives for data that goes in a slot */
 };
 
 struct endpoint {
@@ -106,6 +107,7 @@ void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
 
 mcax_status_t smcuda_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
                           size_t size);
+void *smcuda_reserve(void *endpoint, unsigned lane, size_t size);
 /* Delivers a fair part of what has arrived. */
 void ring_drain(struct endpoint *endpoint);
 void ring_forget_refusal(struct endpoint *endpoint);

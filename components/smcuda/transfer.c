@@ -8,6 +8,7 @@
 
 enum {
     ROUND_TRIP_BYTES = 4 << 10, /* up to here, a polling owner answers a packet sooner than the kernel copies */
+    PACKED_BYTES = 1 << 10,     /* the kernel takes longer to find a block this small than to copy it twice */
     AT_ONCE_BYTES = 32 << 10,   /* up to here, a copy is short enough to make under the lock */
     AT_ONCE_SPANS = 16,
     MIN_CHUNK_BYTES = 64 << 10,
@@ -214,6 +215,9 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
         return cma_verdict(
             endpoint, move_chunk(endpoint, attachment, transfer, (struct mark){0}, (struct mark){transfer->count, 0}));
     }
+
+    if (!attachment->mapped && transfer->bytes / transfer->count <= PACKED_BYTES)
+        return MCAX_UNSUPPORTED;
 
     /* Each chunk but the last is full of bytes or of spans. */
     uint64_t most_chunks = transfer->bytes / chunk_bytes(transfer) + transfer->count / CHUNK_SPANS + 1;

@@ -8,6 +8,8 @@ libmcax_la_SOURCES += \
 	framework/core/context.c \
 	framework/core/context.h \
 	framework/core/control.c \
+	framework/core/cursor.c \
+	framework/core/cursor.h \
 	framework/core/deliver.c \
 	framework/core/engine.c \
 	framework/core/engine.h \

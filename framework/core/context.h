@@ -102,6 +102,8 @@ struct mcax {
     char *address_text;
     uint64_t region_seed;
     pid_t pid;
+
+    _Alignas(CACHE_LINE) char scratch[64 << 10]; /* one packet, for a btl that has no `reserve` */
 };
 
 static inline void context_count(mcax_t *mcax, enum counter counter, int64_t change)

@@ -26,6 +26,8 @@ static bool dispatch(struct peer *peer, struct packet packet, const void *data, 
         return true;
     case PACKET_PUT:
         return serve_put(peer, packet, data, size);
+    case PACKET_PUTV:
+        return serve_putv(peer, packet, data, size);
     case PACKET_GET:
         return serve_get(peer, packet, data, size);
     case PACKET_ATOMIC:

@@ -2,6 +2,7 @@
 #ifndef CORE_OP_H
 #define CORE_OP_H
 
+#include "core/cursor.h"
 #include "core/engine.h"
 #include "link/address.h"
 
@@ -43,7 +44,7 @@ struct recv_state {
 struct access_state {
     mcax_remote_t *remote;
     const mcax_span_t *spans; /* NULL for an atomic */
-    size_t count, index;      /* `moved` counts within the span at `index` */
+    struct cursor next;       /* to send */
     union {
         mcax_span_t only_span;
         struct atomic atomic;
@@ -56,7 +57,8 @@ struct access_state {
 struct serve_state {
     uint64_t hold;
     uint32_t get;
-    const mcax_span_t *span, *end;
+    uint64_t index; /* of the span at `next`, in the get's whole list */
+    struct cursor next;
     mcax_span_t only_span;
 };
 

@@ -11,6 +11,12 @@ void outbox_explain(struct peer *peer)
         control_drop_link(peer);
 }
 
+char *outbox_reserve(struct peer *peer, unsigned lane, size_t size)
+{
+    const mcax_btl_ops_t *ops = peer->btl->ops;
+    return ops->reserve ? ops->reserve(peer->connection.endpoint, lane, size) : peer->mcax->scratch;
+}
+
 void outbox_push(struct op *op, bool (*emit)(struct op *op))
 {
     op->emit = emit;

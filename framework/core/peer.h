@@ -167,6 +167,14 @@ static inline bool outbox_emit(struct peer *peer, unsigned lane, struct packet p
     return status == MCAX_OK;
 }
 
+/* Where to assemble the next packet's data, of at most outbox_room bytes; NULL if that would be in vain. */
+char *outbox_reserve(struct peer *peer, unsigned lane, size_t size);
+
+static inline size_t outbox_room(const struct peer *peer)
+{
+    return smaller(peer->connection.max_send_size, sizeof peer->mcax->scratch);
+}
+
 /* These three are safe inside a btl's call. `emit` is called until the operation leaves the queue. */
 void outbox_push(struct op *op, bool (*emit)(struct op *op));
 void outbox_stream(struct op *op, bool (*emit)(struct op *op));

@@ -36,6 +36,7 @@ void region_destroy(void *item);
 /* ---- serve.c ---- */
 
 bool serve_put(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool serve_putv(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool serve_get(struct peer *peer, struct packet packet, const void *spans, size_t size);
 bool serve_atomic(struct peer *peer, struct packet packet, const void *data, size_t size);
 

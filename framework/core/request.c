@@ -49,28 +49,61 @@ static bool emit_request(struct op *op, enum packet_type type, bool is_last, uin
     return true;
 }
 
+static struct side local_side(const struct op *op)
+{
+    return (struct side){op->data, false};
+}
+
+/* A put that is bound to fail ends early. */
+static bool emit_put_until(struct op *op, struct cursor after, enum packet_type type, uint64_t argument,
+                           const void *data, size_t size)
+{
+    bool is_last = cursor_is_at_end(&after) || op->access.remote->status != MCAX_OK;
+    if (!emit_request(op, type, is_last, argument, data, size))
+        return false;
+    op->access.next = after;
+    return true;
+}
+
+static bool emit_packed_put(struct op *op)
+{
+    struct cursor next = op->access.next, listed = next;
+    size_t count, bytes = cursor_measure(next, outbox_room(op->peer), sizeof(struct piece), &count);
+    size_t list_size = count * sizeof(struct piece);
+    char *data = outbox_reserve(op->peer, op->lane, list_size + bytes);
+    if (!data)
+        return false;
+    for (size_t i = 0, left = bytes; i < count; i++) {
+        const struct piece piece = {listed.span->remote + listed.offset, smaller(cursor_left_in_span(&listed), left)};
+        memcpy(data + i * sizeof piece, &piece, sizeof piece);
+        cursor_step(&listed, piece.size);
+        left -= piece.size;
+    }
+    cursor_gather(&next, local_side(op), data + list_size, bytes);
+    return emit_put_until(op, next, PACKET_PUTV, count, data, list_size + bytes);
+}
+
 static bool emit_put(struct op *op)
 {
-    struct access_state *access = &op->access;
-    const mcax_span_t *span = &access->spans[access->index];
-    size_t size = smaller(span->size - op->moved, op->peer->connection.max_send_size);
-    bool ends_span = op->moved + size == span->size;
-    bool is_last = (ends_span && access->index + 1 == access->count) || access->remote->status != MCAX_OK;
-    if (!emit_request(op, PACKET_PUT, is_last, span->remote + op->moved, op->data + span->local + op->moved, size))
-        return false;
-    op->moved = ends_span ? 0 : op->moved + size;
-    access->index += ends_span;
-    return true;
+    const struct cursor next = op->access.next;
+    if (cursor_is_worth_packing(&next, outbox_room(op->peer)))
+        return emit_packed_put(op);
+    struct cursor after = next;
+    size_t size = smaller(cursor_left_in_span(&next), op->peer->connection.max_send_size);
+    cursor_step(&after, size);
+    return emit_put_until(op, after, PACKET_PUT, next.span->remote + next.offset, cursor_address(&next, local_side(op)),
+                          size);
 }
 
 static bool emit_get(struct op *op)
 {
-    struct access_state *access = &op->access;
-    size_t left = access->count - access->index;
+    struct cursor *next = &op->access.next;
+    size_t left = next->end - next->span;
     size_t count = smaller(left, op->peer->connection.max_send_size / sizeof(mcax_span_t));
-    if (!emit_request(op, PACKET_GET, count == left, 0, access->spans + access->index, count * sizeof(mcax_span_t)))
+    if (!emit_request(op, PACKET_GET, count == left, next->span - op->access.spans, next->span,
+                      count * sizeof(mcax_span_t)))
         return false;
-    access->index += count;
+    next->span += count;
     return true;
 }
 
@@ -99,9 +132,12 @@ static struct op *find_asker(struct peer *peer, uint32_t id)
 bool request_on_got(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct op *op = find_asker(peer, packet.op);
-    if (!op || !op->access.spans || op->access.is_put || !fits(packet.a, size, op->size))
+    if (!op || !op->access.spans || op->access.is_put ||
+        packet.a >= (uint64_t)(op->access.next.end - op->access.spans) || packet.b >= op->access.spans[packet.a].size)
         return false;
-    copy_bytes(op->data + packet.a, data, size);
+    struct cursor place = {op->access.spans + packet.a, op->access.next.end, packet.b};
+    if (!cursor_scatter(&place, local_side(op), data, size))
+        return false;
     if (packet.detail)
         count_answer(op);
     return true;
@@ -147,7 +183,7 @@ static void transfer_ended(struct op *op, mcax_status_t status, const char *erro
 struct plan {
     mcax_span_t *spans, only_span;
     size_t count;
-    uint64_t bytes, extent;
+    uint64_t bytes;
 };
 
 static bool make_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
@@ -161,8 +197,6 @@ static bool make_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
         if (span.size == 0)
             continue;
         plan->bytes += span.size;
-        if (span.local + span.size > plan->extent)
-            plan->extent = span.local + span.size;
         if (last && last->local + last->size == span.local && last->remote + last->size == span.remote) {
             last->size += span.size;
         } else {
@@ -207,11 +241,10 @@ mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const
     }
     op->owned = owned;
     op->data = base;
-    op->size = plan.extent;
     op->access.is_put = is_put;
     op->access.only_span = plan.only_span;
     op->access.spans = owned ? owned : &op->access.only_span;
-    op->access.count = plan.count;
+    op->access.next = (struct cursor){op->access.spans, op->access.spans + plan.count, 0};
 
     if (plan.count == 0) {
         end(op, MCAX_OK, NULL);

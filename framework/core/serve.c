@@ -4,34 +4,71 @@
 
 #include <stdlib.h>
 
-static mcax_status_t locate(struct peer *peer, uint64_t hold_id, unsigned access, uint64_t offset, uint64_t size,
-                            char **memory)
+/* NULL once it is revoked. */
+static const mcax_region_t *held_region(struct peer *peer, uint64_t hold_id)
 {
     peer->mcax->service.has_served = true;
     const struct hold *hold = table_find(&peer->mcax->holds, hold_id);
-    if (!hold || hold->peer != peer || hold->region->is_revoked)
-        return MCAX_REVOKED;
-    if ((hold->region->access & access) != access || size == 0 || !fits(offset, size, hold->region->size))
-        return MCAX_DENIED;
-    *memory = hold->region->base + offset;
-    return MCAX_OK;
+    return hold && hold->peer == peer && !hold->region->is_revoked ? hold->region : NULL;
 }
 
-static struct packet answer(uint32_t op, mcax_status_t status, uint64_t old)
+/* A holder checks before it sends, so what fails here is no request of ours. */
+static bool allows(const mcax_region_t *region, unsigned access, uint64_t offset, uint64_t size)
 {
-    return (struct packet){.type = PACKET_DONE, .detail = (uint16_t)-status, .op = op, .a = old};
+    return (region->access & access) == access && size > 0 && fits(offset, size, region->size);
+}
+
+static void answer(struct peer *peer, uint32_t op, const mcax_region_t *region, uint64_t old)
+{
+    mcax_status_t status = region ? MCAX_OK : MCAX_REVOKED;
+    outbox_reply(peer, (struct packet){.type = PACKET_DONE, .detail = (uint16_t)-status, .op = op, .a = old});
 }
 
 /* A revocation is for good, so the last packet's status speaks for those before it. */
 bool serve_put(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    char *memory;
-    mcax_status_t status = locate(peer, packet.a, MCAX_WRITE, packet.b, size, &memory);
-    if (status == MCAX_OK)
-        region_store(memory, data, size);
+    const mcax_region_t *region = held_region(peer, packet.a);
+    if (region && !allows(region, MCAX_WRITE, packet.b, size))
+        return false;
+    if (region)
+        region_store(region->base + packet.b, data, size);
     if (packet.detail)
-        outbox_reply(peer, answer(packet.op, status, 0));
-    return status != MCAX_DENIED; /* a holder checks before it sends */
+        answer(peer, packet.op, region, 0);
+    return true;
+}
+
+static bool unpack(const mcax_region_t *region, const char *list, size_t count, const char *bytes, size_t size)
+{
+    enum { SPANS_AT_ONCE = 128 };
+    mcax_span_t spans[SPANS_AT_ONCE];
+    for (size_t first = 0; first < count; first += SPANS_AT_ONCE) {
+        size_t batch = smaller(count - first, SPANS_AT_ONCE), taken = 0;
+        for (size_t i = 0; i < batch; i++) {
+            struct piece piece;
+            memcpy(&piece, list + (first + i) * sizeof piece, sizeof piece);
+            if (!allows(region, MCAX_WRITE, piece.offset, piece.size) || piece.size > size - taken)
+                return false;
+            spans[i] = (mcax_span_t){.remote = piece.offset, .size = piece.size};
+            taken += piece.size;
+        }
+        cursor_scatter(&(struct cursor){spans, spans + batch, 0}, (struct side){region->base, true}, bytes, taken);
+        bytes += taken;
+        size -= taken;
+    }
+    return size == 0;
+}
+
+bool serve_putv(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    if (packet.b > size / sizeof(struct piece))
+        return false;
+    size_t list_size = packet.b * sizeof(struct piece);
+    const mcax_region_t *region = held_region(peer, packet.a);
+    if (region && !unpack(region, data, packet.b, (const char *)data + list_size, size - list_size))
+        return false;
+    if (packet.detail)
+        answer(peer, packet.op, region, 0);
+    return true;
 }
 
 bool serve_atomic(struct peer *peer, struct packet packet, const void *data, size_t size)
@@ -43,41 +80,63 @@ bool serve_atomic(struct peer *peer, struct packet packet, const void *data, siz
     if (atomic.width != 4 && atomic.width != 8)
         return false;
 
-    char *memory;
-    mcax_status_t status = locate(peer, packet.a, MCAX_READ | MCAX_WRITE, packet.b, atomic.width, &memory);
-    if (status == MCAX_OK && (uintptr_t)memory % atomic.width != 0)
+    const mcax_region_t *region = held_region(peer, packet.a);
+    if (region && (!allows(region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width) ||
+                   (uintptr_t)(region->base + packet.b) % atomic.width != 0))
         return false;
-    outbox_reply(peer, answer(packet.op, status, status == MCAX_OK ? region_atomic(memory, atomic) : 0));
+    answer(peer, packet.op, region, region ? region_atomic(region->base + packet.b, atomic) : 0);
     return true;
+}
+
+/* Gives the next packet's data and moves on, or returns NULL if there is no room for it. */
+static const char *next_bytes(struct op *op, struct cursor *next, struct side side, uint64_t *word, size_t *size)
+{
+    struct peer *peer = op->peer;
+    if (cursor_is_worth_packing(next, outbox_room(peer))) {
+        *size = cursor_measure(*next, outbox_room(peer), 0, &(size_t){0});
+        char *packed = outbox_reserve(peer, op->lane, *size);
+        if (packed)
+            cursor_gather(next, side, packed, *size);
+        return packed;
+    }
+    const char *data = cursor_address(next, side);
+    *size = smaller(cursor_left_in_span(next), peer->connection.max_send_size);
+    cursor_step(next, *size);
+    if (*size > sizeof *word)
+        return data;
+    region_load(word, data, *size);
+    return (const char *)word;
 }
 
 static bool emit_got(struct op *op)
 {
     struct serve_state *serve = &op->serve;
-    const mcax_span_t *span = serve->span;
-    char *memory;
-    mcax_status_t status = locate(op->peer, serve->hold, MCAX_READ, span->remote, span->size, &memory);
-    if (status != MCAX_OK) {
-        outbox_reply(op->peer, answer(serve->get, status, 0));
+    const mcax_region_t *region = held_region(op->peer, serve->hold);
+    if (!region) {
+        answer(op->peer, serve->get, NULL, 0);
         op_succeed(op);
         return true;
     }
 
-    size_t size = smaller(span->size - op->moved, op->peer->connection.max_send_size);
-    bool ends_span = op->moved + size == span->size, is_last = ends_span && span + 1 == serve->end;
-    const void *data = memory + op->moved;
+    struct cursor next = serve->next;
     uint64_t word;
-    if (size <= sizeof word) {
-        region_load(&word, data, size);
-        data = &word;
-    }
-    const struct packet got = {.type = PACKET_GOT, .detail = is_last, .op = serve->get, .a = span->local + op->moved};
-    if (!outbox_emit(op->peer, op->lane, got, data, size))
+    size_t size;
+    const char *data = next_bytes(op, &next, (struct side){region->base, true}, &word, &size);
+    const struct packet got = {PACKET_GOT, cursor_is_at_end(&next), serve->get, serve->index, serve->next.offset};
+    if (!data || !outbox_emit(op->peer, op->lane, got, data, size))
         return false;
-    op->moved = ends_span ? 0 : op->moved + size;
-    serve->span += ends_span;
-    if (is_last)
+    serve->index += next.span - serve->next.span;
+    serve->next = next;
+    if (cursor_is_at_end(&next))
         op_succeed(op);
+    return true;
+}
+
+static bool allows_reading(const mcax_region_t *region, struct cursor cursor)
+{
+    for (const mcax_span_t *span = cursor.span; span < cursor.end; span++)
+        if (!allows(region, MCAX_READ, span->remote, span->size))
+            return false;
     return true;
 }
 
@@ -95,9 +154,14 @@ bool serve_get(struct peer *peer, struct packet packet, const void *spans, size_
         return true;
     }
     op->owned = copy;
-    op->serve = (struct serve_state){.hold = packet.a, .get = packet.op};
-    op->serve.span = memcpy(copy ? copy : &op->serve.only_span, spans, size);
-    op->serve.end = op->serve.span + count;
+    op->serve = (struct serve_state){.hold = packet.a, .get = packet.op, .index = packet.b};
+    const mcax_span_t *first = memcpy(copy ? copy : &op->serve.only_span, spans, size);
+    op->serve.next = (struct cursor){first, first + count, 0};
+    const mcax_region_t *region = held_region(peer, packet.a);
+    if (region && !allows_reading(region, op->serve.next)) {
+        op_succeed(op);
+        return false;
+    }
     outbox_stream(op, emit_got);
     return true;
 }

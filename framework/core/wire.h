@@ -17,13 +17,14 @@ enum packet_type {
     PACKET_PAYLOAD,        /* the receive                                        the next bytes                */
     PACKET_RECEIVED,       /* the send                              is withdrawn                               */
     PACKET_CREDIT,         /*              bytes                                                               */
-    PACKET_GOT,            /* the get      local offset             is last      bytes                         */
+    PACKET_GOT,            /* the get      span         offset      is last      bytes, on across spans        */
     PACKET_DONE,           /* the access   old value                -status                                    */
     PACKET_OFFER = URGENT, /* the send     tag          size        is exposed   a ticket                      */
     PACKET_PULL,           /* the send     the receive  size                                                   */
     PACKET_WITHDRAW,       /* the send     tag                                                                 */
     PACKET_PUT,            /* the put      hold         offset      is last      bytes                         */
-    PACKET_GET,            /* the get      hold                                  spans; GOT or DONE ends them  */
+    PACKET_PUTV,           /* the put      hold         count       is last      struct piece each, then bytes */
+    PACKET_GET,            /* the get      hold         first span               spans; GOT or DONE ends them  */
     PACKET_ATOMIC,         /* the atomic   hold         offset                   struct atomic                 */
 };
 
@@ -46,6 +47,10 @@ static inline struct packet packet_decode(const mcax_btl_header_t *header)
     return (struct packet){(uint8_t)first, (uint16_t)(first >> 16), (uint32_t)(first >> 32), header->words[1],
                            header->words[2]};
 }
+
+struct piece {
+    uint64_t offset, size;
+};
 
 /* What an eager message takes from the receiver's budget beyond its bytes. */
 enum { ENVELOPE_COST = 128 };

@@ -118,6 +118,11 @@ typedef struct {
 
     /* Receives what the other side gave to mcax_btl_send_blob. `fd` is -1, or lent for the call. */
     void (*blob)(void *endpoint, const void *data, size_t size, int fd);
+    /*
+     * Where the next `send` of `size` bytes would copy them, or NULL if it would refuse. The core may then assemble
+     * them there, and pass that place as `data`. It commits to nothing.
+     */
+    void *(*reserve)(void *endpoint, unsigned lane, size_t size);
     /* A hint: application threads have begun, or ceased, to call `progress` in a tight loop. */
     void (*attend)(void *module, bool is_polling);
     /* Follows mcax_btl_tidy_later: gives back what has lain idle. Returns whether to be called again, as late. */

@@ -1,0 +1,52 @@
+#include "core/cursor.h"
+
+#include "core/word.h"
+
+/* The processor cannot guess where the next small block lies. */
+enum { SPANS_AHEAD = 6, BYTES_AHEAD = 512 };
+
+size_t cursor_measure(struct cursor cursor, size_t room, size_t span_cost, size_t *count)
+{
+    size_t bytes = 0;
+    for (*count = 0; !cursor_is_at_end(&cursor) && room > span_cost; ++*count) {
+        size_t size = smaller(cursor_left_in_span(&cursor), room - span_cost);
+        if (*count > 0 && size < cursor_left_in_span(&cursor) && cursor.span->size <= sizeof(uint64_t))
+            break; /* a word moves in one piece */
+        bytes += size;
+        room -= size + span_cost;
+        cursor_step(&cursor, size);
+    }
+    return bytes;
+}
+
+static void prefetch_ahead(const struct cursor *cursor, struct side side)
+{
+    if (cursor->end - cursor->span <= SPANS_AHEAD)
+        return;
+    const struct cursor later = {.span = cursor->span + SPANS_AHEAD};
+    for (size_t at = 0; at < smaller(later.span->size, BYTES_AHEAD); at += CACHE_LINE)
+        __builtin_prefetch(cursor_address(&later, side) + at);
+}
+
+void cursor_gather(struct cursor *cursor, struct side from, char *to, size_t size)
+{
+    for (size_t at = 0, part; at < size; at += part) {
+        part = smaller(cursor_left_in_span(cursor), size - at);
+        prefetch_ahead(cursor, from);
+        region_load(to + at, cursor_address(cursor, from), part);
+        cursor_step(cursor, part);
+    }
+}
+
+bool cursor_scatter(struct cursor *cursor, struct side to, const char *from, size_t size)
+{
+    for (size_t at = 0, part; at < size; at += part) {
+        if (cursor_is_at_end(cursor))
+            return false;
+        part = smaller(cursor_left_in_span(cursor), size - at);
+        prefetch_ahead(cursor, to);
+        region_store(cursor_address(cursor, to), from + at, part);
+        cursor_step(cursor, part);
+    }
+    return true;
+}
