@@ -20,12 +20,9 @@ void *shared_map(int fd, uint64_t offset, size_t size)
         mcax_fail(MCAX_INVALID, "a peer's shared memory is smaller than it said");
         return NULL;
     }
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
-    if (base == MAP_FAILED) {
+    void *base = mcax_map_shared(fd, offset, size);
+    if (!base)
         mcax_fail_errno("cannot map %zu bytes of shared memory (`ulimit -v` and vm.max_map_count limit that)", size);
-        return NULL;
-    }
-    madvise(base, size, MADV_DONTFORK);
     return base;
 }
 

@@ -34,6 +34,8 @@ static const mcax_param_t params[] = {
      .help = "The silence after which a peer on another machine is lost. It never applies on this machine."},
     {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
      .help = "Refuse to stage GPU memory through the host."},
+    {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
+     .help = "Back large mcax_alloc blocks with huge pages, which makes them resident at once."},
     {MCAX_SIZE_PARAM(struct config, max_callback_size), .default_text = "1m", .max = 1 << 30, .level = 4,
      .help = "The largest message whose bytes are handed to a callback; a larger one waits for mcax_recv."},
     {MCAX_PATH_PARAM(struct config, link_socket_dir), .default_text = "", .level = 3,

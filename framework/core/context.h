@@ -12,7 +12,7 @@ struct config {
     int64_t peer_timeout, connect_timeout, spin_time, progress_lease;
     size_t max_callback_size, eager_budget;
     int max_operations, link_port;
-    bool require_direct;
+    bool require_direct, alloc_huge_pages;
     const char *link_socket_dir, *link_interfaces;
 };
 

@@ -14,6 +14,10 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#ifndef MADV_COLLAPSE /* glibc 2.37 */
+#define MADV_COLLAPSE 25
+#endif
+
 struct block {
     mcax_segment_t segment;
     ptrdiff_t regions;
@@ -88,22 +92,33 @@ static mcax_status_t add_block(mcax_t *mcax, size_t size, struct block *block)
     if (status != MCAX_OK)
         return status;
 
-    uint64_t offset = mcax->heap.size;
+    uint64_t offset = mcax->heap.size + (size >= HUGE_PAGE_SIZE ? -mcax->heap.size % HUGE_PAGE_SIZE : 0);
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
         return mcax_fail(MCAX_NO_RESOURCE, "cannot allocate %zu bytes of shared memory; raise `ulimit -f`", size);
     void *base = ftruncate(mcax->heap.file.fd, (off_t)(offset + size)) == 0
-                     ? private_map(mcax->heap.file.fd, (off_t)offset, size)
+                     ? mcax_map_shared(mcax->heap.file.fd, offset, size)
                      : NULL;
     if (!base)
         return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
-    mcax->heap.size += size;
+    mcax->heap.size = offset + size;
 
     *block = (struct block){.segment = {++mcax->heap.newest_id, offset, size, base, mcax->heap.file.fd}};
     if (tsearch(block, &mcax->heap.segments, compare_ranges))
         return MCAX_OK;
     munmap(base, size);
     return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
+}
+
+/*
+ * Scattered reads are bound by page walks. Few machines give shared memory huge pages unasked, but any since Linux 6.1
+ * collapses a range that has one page present.
+ */
+static void make_huge(char *base, size_t size)
+{
+    for (size_t at = 0; at + HUGE_PAGE_SIZE <= size; at += HUGE_PAGE_SIZE)
+        if (madvise(base + at, 1, MADV_POPULATE_WRITE) < 0 || madvise(base + at, HUGE_PAGE_SIZE, MADV_COLLAPSE) < 0)
+            return;
 }
 
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
@@ -126,6 +141,8 @@ mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
     else
         free(block);
     engine_leave(mcax, thread);
+    if (status == MCAX_OK && mcax->config.alloc_huge_pages)
+        make_huge(*memory, size);
     return status;
 }
 

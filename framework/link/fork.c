@@ -61,10 +61,33 @@ void private_fd_close(struct private_fd *file)
     errno = error;
 }
 
-void *private_map(int fd, off_t offset, size_t size)
+static void *map_congruently(int fd, uint64_t offset, size_t size)
+{
+    size_t slack = size >= HUGE_PAGE_SIZE ? HUGE_PAGE_SIZE : 0;
+    if (slack == 0)
+        return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+
+    char *area = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (area == MAP_FAILED)
+        return MAP_FAILED;
+    size_t lead = (offset - (uintptr_t)area) % HUGE_PAGE_SIZE;
+    void *base = mmap(area + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
+    if (base == MAP_FAILED) {
+        munmap(area, size + slack);
+        return MAP_FAILED;
+    }
+    if (lead > 0)
+        munmap(area, lead);
+    size_t end = lead + (size + (size_t)getpagesize() - 1) / (size_t)getpagesize() * (size_t)getpagesize();
+    if (end < size + slack)
+        munmap(area + end, size + slack - end);
+    return base;
+}
+
+void *mcax_map_shared(int fd, uint64_t offset, size_t size)
 {
     hold_forks();
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
+    void *base = map_congruently(fd, offset, size);
     if (base != MAP_FAILED && madvise(base, size, MADV_DONTFORK) < 0) {
         munmap(base, size);
         base = MAP_FAILED;

@@ -2,9 +2,7 @@
 #ifndef LINK_FORK_H
 #define LINK_FORK_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <sys/types.h>
+#include <mcax/btl.h>
 
 /* Stays at one address while it is open. */
 struct private_fd {
@@ -19,7 +17,7 @@ bool private_fd_adopt(struct private_fd *file, int fd);
 /* Does nothing if it is closed. */
 void private_fd_close(struct private_fd *file);
 
-/* A shared, writable mapping that no child inherits; NULL with errno set. */
-void *private_map(int fd, off_t offset, size_t size);
+/* mcax_map_shared keeps addresses and offsets congruent modulo this. */
+enum { HUGE_PAGE_SIZE = 2 << 20 };
 
 #endif

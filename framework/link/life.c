@@ -15,7 +15,7 @@ mcax_status_t life_offer(struct life *life, int *fd)
     *fd = memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (*fd < 0)
         return mcax_fail_errno("cannot create a connection's shared memory");
-    life->ours = private_map(*fd, 0, TOKEN_SIZE);
+    life->ours = mcax_map_shared(*fd, 0, TOKEN_SIZE);
     if (life->ours)
         return MCAX_OK;
 

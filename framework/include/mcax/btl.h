@@ -61,6 +61,10 @@ typedef struct {
     int fd;
 } mcax_segment_t;
 
+/* Maps part of a file for reading and writing, where huge pages can back it. No child inherits it. NULL with errno set.
+ */
+void *mcax_map_shared(int fd, uint64_t offset, size_t size);
+
 /* Memory that a peer is to reach directly. */
 typedef struct {
     void *base;
