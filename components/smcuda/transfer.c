@@ -216,7 +216,8 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
             endpoint, move_chunk(endpoint, attachment, transfer, (struct mark){0}, (struct mark){transfer->count, 0}));
     }
 
-    if (!attachment->mapped && transfer->bytes / transfer->count <= PACKED_BYTES)
+    bool suits_cma = transfer->bytes / transfer->count > PACKED_BYTES;
+    if (!attachment->mapped && !suits_cma)
         return MCAX_UNSUPPORTED;
 
     /* Each chunk but the last is full of bytes or of spans. */
@@ -225,7 +226,7 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
         most_chunks < UINT32_MAX ? malloc(sizeof *move + (most_chunks + 1) * sizeof *move->marks) : NULL;
     if (!move)
         return MCAX_UNSUPPORTED;
-    *move = (struct move){{.run = run, .finish = finish}, endpoint, attachment, transfer, .may_share = true};
+    *move = (struct move){{.run = run, .finish = finish}, endpoint, attachment, transfer, .may_share = suits_cma};
     mcax_btl_defer(endpoint->peer, &move->task);
     return MCAX_BUSY;
 }
