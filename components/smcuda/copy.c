@@ -9,7 +9,7 @@
 #endif
 
 enum { USUAL_PRIVATE_CACHE = 1 << 20, PRIVATE_CACHES_PER_SHARE = 8 };
-enum { LOOK_AHEAD = 4 << 10, MIN_STREAMED = 4 * LINE };
+enum { LOOK_AHEAD = 4 << 10, MAX_BLOCKS_AHEAD = 12, MIN_STREAMED = 16 * LINE };
 
 #ifdef __x86_64__
 /* `to` is aligned, and `size` is whole lines. Each line of `ahead` is requested as the same line of `from` is read. */
@@ -78,19 +78,26 @@ struct block {
     size_t size;
 };
 
-static struct block block_at(const struct chunk *chunk, size_t i, const mcax_transfer_t *transfer, char *mapped)
+static struct block block_of(mcax_span_t span, const mcax_transfer_t *transfer, char *mapped)
 {
-    mcax_span_t span = chunk_span(chunk, i);
     char *local = transfer->base + span.local, *remote = mapped + span.remote;
     return transfer->is_put ? (struct block){remote, local, span.size} : (struct block){local, remote, span.size};
 }
 
-static void prefetch_block(struct block block)
+/* Requests each line of `next` while it copies the same line of `block`, so that many misses are under way at once. */
+static void copy_small_block(struct block block, struct block next)
 {
-    for (size_t at = 0; at < block.size && at < LOOK_AHEAD / 4; at += LINE) {
-        __builtin_prefetch(block.from + at, 0, 3);
-        __builtin_prefetch(block.to + at, 1, 3);
+    size_t at = 0;
+    for (; at + LINE <= block.size; at += LINE) {
+        __builtin_prefetch(next.from + at, 0, 2);
+        __builtin_prefetch(next.to + at, 0, 2);
+        memcpy(block.to + at, block.from + at, LINE);
     }
+    if (at == block.size)
+        return;
+    __builtin_prefetch(next.from + at, 0, 2);
+    __builtin_prefetch(next.to + at, 0, 2);
+    memcpy(block.to + at, block.from + at, block.size - at);
 }
 
 uint64_t copy_chunk(const struct caches *caches, const struct chunk *chunk, const mcax_transfer_t *transfer,
@@ -99,16 +106,16 @@ uint64_t copy_chunk(const struct caches *caches, const struct chunk *chunk, cons
     stream_fn *stream = transfer->bytes >= caches->share ? caches->stream : NULL;
     uint64_t bytes = 0;
     for (size_t i = 0, count = chunk_span_count(chunk); i < count; i++) {
-        struct block block = block_at(chunk, i, transfer, mapped);
-        size_t later = i + (block.size < LOOK_AHEAD / 2 ? 4 : 1);
-        struct block next =
-            later < count ? block_at(chunk, later, transfer, mapped) : (struct block){.from = block.from};
-        if (stream && block.size >= MIN_STREAMED) {
+        struct block block = block_of(chunk_span(chunk, i), transfer, mapped);
+        size_t later = chunk->begin.index + i +
+                       (block.size <= LOOK_AHEAD / 8 ? MAX_BLOCKS_AHEAD : 1 + LOOK_AHEAD / (block.size + 1));
+        struct block next = later < transfer->count ? block_of(transfer->spans[later], transfer, mapped) : block;
+        if (stream && block.size >= MIN_STREAMED)
             stream_block(stream, block.to, block.from, block.size, next.from);
-        } else {
-            prefetch_block(next);
+        else if (block.size <= LOOK_AHEAD && later < transfer->count)
+            copy_small_block(block, next);
+        else
             memcpy(block.to, block.from, block.size);
-        }
         bytes += block.size;
     }
     if (stream)

@@ -8,6 +8,8 @@
 
 /* A drain ends after this much, so that other peers and other threads get their turn. */
 enum { DRAIN_BYTES = 256 << 10, PACKET_COST = DRAIN_BYTES / 128 };
+/* Taking a line back from the receiver is as slow as sending one, so that begins this early. */
+enum { SLOTS_AHEAD = 8 };
 
 static bool has_room(const struct endpoint *endpoint, uint32_t room)
 {
@@ -57,6 +59,16 @@ static void copy_inline(char *to, const char *from, size_t size)
     }
 }
 
+/* The compiler's own is a read on x86-64, unless the whole build is for newer processors. */
+static void prefetch_for_writing(const void *line)
+{
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 static uint32_t room_for(size_t size)
 {
     return size > INLINE_SIZE ? ((uint32_t)size + LINE - 1) / LINE * LINE : 0;
@@ -101,6 +113,7 @@ mcax_status_t smcuda_send(void *opaque, unsigned lane, const mcax_btl_header_t *
     atomic_signal_fence(memory_order_seq_cst); /* pairs with the barrier after cooling */
     if (!atomic_load_explicit(&out->is_hot, memory_order_relaxed))
         doorbell_ring(endpoint, mcax_btl_is_urgent(header));
+    prefetch_for_writing(&out->slots[(sequence + SLOTS_AHEAD) % SLOTS]);
     return MCAX_OK;
 }
 
