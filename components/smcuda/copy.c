@@ -9,7 +9,7 @@
 #endif
 
 enum { USUAL_PRIVATE_CACHE = 1 << 20, PRIVATE_CACHES_PER_SHARE = 8 };
-enum { LOOK_AHEAD = 4 << 10, MAX_BLOCKS_AHEAD = 12, MIN_STREAMED = 16 * LINE };
+enum { LOOK_AHEAD = 4 << 10, MAX_BLOCKS_AHEAD = 12, MIN_STREAMED = 4 * LINE };
 
 #ifdef __x86_64__
 /* `to` is aligned, and `size` is whole lines. Each line of `ahead` is requested as the same line of `from` is read. */
@@ -66,10 +66,13 @@ static void stream_block(stream_fn *stream, char *to, const char *from, size_t s
 {
     size_t head = -(uintptr_t)to % LINE, body = (size - head) / LINE * LINE;
     size_t early = body > LOOK_AHEAD ? body - LOOK_AHEAD : 0;
-    memcpy(to, from, head);
-    stream(to + head, from + head, early, early > 0 ? from + head + LOOK_AHEAD : from);
+    if (head > 0)
+        memcpy(to, from, head);
+    if (early > 0)
+        stream(to + head, from + head, early, from + head + LOOK_AHEAD);
     stream(to + head + early, from + head + early, body - early, next);
-    memcpy(to + head + body, from + head + body, size - head - body);
+    if (head + body < size)
+        memcpy(to + head + body, from + head + body, size - head - body);
 }
 
 struct block {
@@ -84,36 +87,22 @@ static struct block block_of(mcax_span_t span, const mcax_transfer_t *transfer, 
     return transfer->is_put ? (struct block){remote, local, span.size} : (struct block){local, remote, span.size};
 }
 
-/* Requests each line of `next` while it copies the same line of `block`, so that many misses are under way at once. */
-static void copy_small_block(struct block block, struct block next)
-{
-    size_t at = 0;
-    for (; at + LINE <= block.size; at += LINE) {
-        __builtin_prefetch(next.from + at, 0, 2);
-        __builtin_prefetch(next.to + at, 0, 2);
-        memcpy(block.to + at, block.from + at, LINE);
-    }
-    if (at == block.size)
-        return;
-    __builtin_prefetch(next.from + at, 0, 2);
-    __builtin_prefetch(next.to + at, 0, 2);
-    memcpy(block.to + at, block.from + at, block.size - at);
-}
-
 uint64_t copy_chunk(const struct caches *caches, const struct chunk *chunk, const mcax_transfer_t *transfer,
                     char *mapped)
 {
-    stream_fn *stream = transfer->bytes >= caches->share ? caches->stream : NULL;
+    /* Scattered destinations are seldom in any cache, so reading them first only costs. */
+    size_t cached = transfer->bytes / transfer->count <= LOOK_AHEAD ? 2 * caches->private_size : caches->share;
+    stream_fn *stream = transfer->bytes >= cached ? caches->stream : NULL;
     uint64_t bytes = 0;
     for (size_t i = 0, count = chunk_span_count(chunk); i < count; i++) {
         struct block block = block_of(chunk_span(chunk, i), transfer, mapped);
         size_t later = chunk->begin.index + i +
                        (block.size <= LOOK_AHEAD / 8 ? MAX_BLOCKS_AHEAD : 1 + LOOK_AHEAD / (block.size + 1));
         struct block next = later < transfer->count ? block_of(transfer->spans[later], transfer, mapped) : block;
+        __builtin_prefetch(next.to, 0, 2); /* for the page walk */
+        __builtin_prefetch(next.from, 0, 2);
         if (stream && block.size >= MIN_STREAMED)
             stream_block(stream, block.to, block.from, block.size, next.from);
-        else if (block.size <= LOOK_AHEAD && later < transfer->count)
-            copy_small_block(block, next);
         else
             memcpy(block.to, block.from, block.size);
         bytes += block.size;

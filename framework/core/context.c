@@ -94,6 +94,7 @@ static void destroy(mcax_t *mcax)
     table_destroy(&mcax->peers, peer_destroy);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
+    free(mcax->spare_transfer);
     memory_destroy(mcax);
     mca_close(mcax->mca);
     if (mcax->event_fd >= 0)

@@ -57,6 +57,7 @@ struct mcax {
 
     struct op *free_ops, **op_slabs;
     size_t op_slab_count, unfinished;
+    struct transfer *spare_transfer;
     uint64_t serial; /* orders operations and notices */
 
     struct table peers, regions, holds, remotes;

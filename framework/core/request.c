@@ -15,7 +15,8 @@ static void end(struct op *op, mcax_status_t status, const char *error)
     else
         op_fail(op, status, "%s", error ? error : remote_reason(remote, status));
     remote->ops--;
-    remote_settle(remote);
+    if (unlikely(remote->status != MCAX_OK || remote->is_detached))
+        remote_settle(remote);
 }
 
 static void cancel_request(struct op *op)
@@ -119,7 +120,12 @@ static void end_answered(struct op *op)
 
 static void count_answer(struct op *op)
 {
-    if (--op->access.answers_due == 0 && !op->queue)
+    const mcax_remote_t *remote = op->access.remote;
+    if (--op->access.answers_due > 0 || op->queue)
+        return;
+    if (likely(remote->status == MCAX_OK && !remote->is_detached)) /* so settling it will not call the btl */
+        end_answered(op);
+    else
         op_soon(op, end_answered);
 }
 
@@ -156,9 +162,20 @@ bool request_on_done(struct peer *peer, struct packet packet)
     return true;
 }
 
+/* Most are one packet, which can leave at once. */
+static void send_packets(struct op *op, bool (*emit)(struct op *op))
+{
+    struct peer *peer = op->peer;
+    bool is_first = !peer->ordered && !peer->streams && !peer->heard_goodbye && peer->takes_packets;
+    op->emit = emit;
+    op_enqueue(&peer->streams, op);
+    if (!is_first || !emit(op) || op->queue)
+        peer_touch(peer);
+}
+
 static void move_in_packets(struct op *op)
 {
-    outbox_stream(op, op->access.is_put ? emit_put : emit_get);
+    send_packets(op, op->access.is_put ? emit_put : emit_get);
 }
 
 /* ---- Directly ---- */
@@ -181,26 +198,46 @@ static void transfer_ended(struct op *op, mcax_status_t status, const char *erro
 
 /* The spans of one call, with no empty one and with neighbours merged. */
 struct plan {
-    mcax_span_t *spans, only_span;
+    const mcax_span_t *spans;
+    mcax_span_t *copy; /* NULL where `spans` is the caller's */
     size_t count;
     uint64_t bytes;
 };
 
-static bool make_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
+static bool is_continued(mcax_span_t span, mcax_span_t next)
 {
-    *plan = (struct plan){.spans = count > 1 ? reallocarray(NULL, count, sizeof *spans) : &plan->only_span};
-    if (!plan->spans)
-        return false;
-    mcax_span_t *last = NULL;
+    return span.local + span.size == next.local && span.remote + span.size == next.remote;
+}
+
+/* Takes the list as it is, if that is a plan already. */
+static bool borrow_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
+{
+    *plan = (struct plan){.spans = spans, .count = count};
     for (size_t i = 0; i < count; i++) {
+        if (spans[i].size == 0 || (i > 0 && is_continued(spans[i - 1], spans[i])))
+            return false;
+        plan->bytes += spans[i].size;
+    }
+    return true;
+}
+
+static bool copy_plan(struct plan *plan, const mcax_span_t *spans, size_t count)
+{
+    *plan = (struct plan){0};
+    plan->spans = plan->copy = count > 1 ? reallocarray(NULL, count, sizeof *spans) : NULL;
+    if (count > 1 && !plan->copy)
+        return false;
+
+    mcax_span_t *last = NULL;
+    for (size_t i = 0; i < count && plan->copy; i++) {
         const mcax_span_t span = spans[i];
         if (span.size == 0)
             continue;
         plan->bytes += span.size;
-        if (last && last->local + last->size == span.local && last->remote + last->size == span.remote) {
+        if (last && is_continued(*last, span)) {
             last->size += span.size;
         } else {
-            last = &plan->spans[plan->count++];
+            last = &plan->copy[plan->count++];
             *last = span;
         }
     }
@@ -227,23 +264,24 @@ mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const
                            mcax_completion_t *done)
 {
     struct plan plan;
-    if (!make_plan(&plan, spans, count))
+    bool may_borrow = !done || count == 1; /* the call outlasts the operation, or that holds the one span itself */
+    if (!(may_borrow && borrow_plan(&plan, spans, count)) && !copy_plan(&plan, spans, count))
         return call_refuse(done, mcax_fail_errno("cannot copy a list of %zu spans", count));
-    void *owned = count > 1 ? plan.spans : NULL;
 
     struct call call;
     call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
     mcax_status_t status;
     struct op *op = start_request(&call, remote, &status);
     if (!op) {
-        free(owned);
+        free(plan.copy);
         return call_end(&call, status);
     }
-    op->owned = owned;
+    op->owned = plan.copy;
     op->data = base;
     op->access.is_put = is_put;
-    op->access.only_span = plan.only_span;
-    op->access.spans = owned ? owned : &op->access.only_span;
+    if (plan.count == 1)
+        op->access.only_span = *plan.spans;
+    op->access.spans = plan.count > 1 ? plan.spans : &op->access.only_span;
     op->access.next = (struct cursor){op->access.spans, op->access.spans + plan.count, 0};
 
     if (plan.count == 0) {
@@ -269,7 +307,7 @@ mcax_status_t request_atomic(mcax_remote_t *remote, uint64_t offset, struct atom
         op->data = (char *)old;
         op->size = offset;
         op->access.atomic = atomic;
-        outbox_stream(op, emit_atomic);
+        send_packets(op, emit_atomic);
     }
     return call_end(&call, status);
 }

@@ -74,6 +74,7 @@ static bool is_declined(mcax_status_t status)
 
 static void conclude(struct op *op)
 {
+    mcax_t *mcax = op->mcax;
     struct transfer *transfer = op->transfer;
     mcax_status_t status = transfer->status;
     const char *error = transfer->error ? transfer->error : "the transport failed";
@@ -92,8 +93,12 @@ static void conclude(struct op *op)
         peer_touch(op->peer);
     op->transfer = NULL;
     transfer->end(op, status, error);
-    free(transfer->error);
-    free(transfer);
+    if (transfer->error)
+        free(transfer->error);
+    if (mcax->spare_transfer)
+        free(transfer);
+    else
+        mcax->spare_transfer = transfer;
 }
 
 static void note_result(struct transfer *transfer, mcax_status_t status)
@@ -114,7 +119,8 @@ void transfer_start(struct op *op, const mcax_btl_attachment_t *attachment, cons
                     transfer_end_fn *end)
 {
     struct peer *peer = op->peer;
-    struct transfer *transfer = malloc(sizeof *transfer);
+    struct transfer *transfer = op->mcax->spare_transfer ? op->mcax->spare_transfer : malloc(sizeof *transfer);
+    op->mcax->spare_transfer = NULL;
     if (!transfer) {
         end(op, MCAX_UNSUPPORTED, NULL);
         return;
