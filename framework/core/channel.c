@@ -29,6 +29,7 @@ static struct channel *find_or_add(mcax_t *mcax, struct peer *peer, uint64_t tag
 
 static void discard(mcax_t *mcax, struct channel *channel)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the table */
     HASH_DEL(mcax->channels, channel);
     free(channel);
 }

@@ -129,7 +129,7 @@ mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
     mcax_status_t status = check_size(size);
     if (status != MCAX_OK)
         return status;
-    struct block *block = malloc(sizeof *block);
+    struct block *block = calloc(1, sizeof *block);
     if (!block)
         return mcax_fail_errno("cannot record an allocation");
 

@@ -135,6 +135,7 @@ struct op *op_find(struct peer *peer, uint32_t id, const struct op_type *type);
 static inline void op_dequeue(struct op *op)
 {
     if (op->queue)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
         DL_DELETE(*op->queue, op);
     op->queue = NULL;
 }

@@ -94,7 +94,7 @@ static struct op *finish_filler(struct op *filler)
 
 void recv_filled(struct op *op)
 {
-    op = op->done ? op : finish_filler(op);
+    op = op->recv.message && !op->done ? finish_filler(op) : op;
     if (!op)
         return;
     mcax_t *mcax = op->mcax;

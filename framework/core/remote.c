@@ -27,6 +27,7 @@ void remote_destroy(void *item)
     mcax_remote_t *remote = item;
     context_count(remote->mcax, COUNT_REMOTES, -1);
     table_remove(&remote->mcax->remotes, remote->id);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
     DL_DELETE(remote->peer->remotes, remote);
     peer_release(remote->peer);
     free(remote);

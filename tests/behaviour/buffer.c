@@ -67,7 +67,7 @@ static bool has_pattern(const struct memory_kind *kind, const char *data, size_t
         if (memcmp(kind->copy(actual, data + at, piece), expected, piece) == 0)
             continue;
         size_t wrong = 0;
-        while (actual[wrong] == expected[wrong])
+        while (memcmp(actual + wrong, expected + wrong, 1) == 0)
             wrong++;
         fprintf(stderr, "%s %zu of %zu is 0x%02x, not 0x%02x\n", seed == GUARD ? "guard byte" : "byte", at + wrong,
                 size, actual[wrong], expected[wrong]);
