@@ -52,7 +52,7 @@ struct mcax {
     size_t pending_notifications;
 
     const mcax_completion_t *awaited; /* by the thread that is polling */
-    unsigned spinners;
+    unsigned spinners, task_runners;  /* application threads that wait awake */
     struct sleeper *sleepers;
 
     struct op *free_ops, **op_slabs;
@@ -81,6 +81,7 @@ struct mcax {
         pthread_t thread;
         bool is_parked, has_served, must_stop;
         atomic_bool was_polled; /* by the application, since the service thread last looked */
+        atomic_bool has_tasks;  /* what it can see of `tasks` without the lock */
     } service;
 
     struct loop loop;

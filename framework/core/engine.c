@@ -86,6 +86,7 @@ static void queue_task(mcax_t *mcax, mcax_task_t *task)
 {
     if (!task->is_favour || peer_is_lost(peer_from_btl(task->peer))) {
         DL_APPEND(mcax->tasks, task);
+        atomic_store_explicit(&mcax->service.has_tasks, true, memory_order_relaxed);
         engine_need_driver(mcax);
         return;
     }
@@ -120,6 +121,7 @@ bool engine_run_task(mcax_t *mcax, struct thread *thread, bool does_favours)
     if (!task)
         return false;
     DL_DELETE(*queue, task);
+    atomic_store_explicit(&mcax->service.has_tasks, mcax->tasks != NULL, memory_order_relaxed);
 
     struct peer *peer = peer_from_btl(task->peer); /* which stays while it has tasks */
     if (!peer_is_lost(peer)) {

@@ -16,7 +16,7 @@ enum { MAX_SENTENCE = 400, MAX_REPORT = 2000 };
 enum verdict { UNKNOWN, GOOD, BAD };
 
 struct handshake {
-    struct address address; /* where we dial */
+    struct address address; /* where we dial; known once a call here has asked for the peer */
     struct timer deadline;
     struct op *waiting;
 
@@ -25,6 +25,7 @@ struct handshake {
         int64_t priority;
     } candidates[MAX_BTLS];
     size_t candidate_count;
+    bool is_accepted;    /* the link is the other side's dial */
     bool has_begun;      /* the attempt on the candidate at the peer's `btl_rank` */
     bool lacks_resource; /* a btl declined here for want of memory or descriptors */
     enum verdict ours, theirs;
@@ -332,6 +333,7 @@ void handshake_greet(void *arg, struct link *link, struct frame *first)
     timer_clear(&mcax->loop, &peer->retry);
     link->owner = (struct watch){control_listen, peer};
     peer->link = link;
+    peer->handshake->is_accepted = true;
     mcax_status_t status = send_hello(peer, FRAME_WELCOME, &mcax->address);
     if (status == MCAX_OK) {
         start_choosing(peer, first);
@@ -362,12 +364,29 @@ void handshake_hear(struct peer *peer, struct frame *frame)
     }
 }
 
+/* The link may have been a dial that the other side gave up, and that crossed ours. */
+static void start_over(struct peer *peer)
+{
+    struct handshake *handshake = peer->handshake;
+    peer_drop_endpoint(peer);
+    life_close(&peer->life);
+    peer->state = PEER_DIALING;
+    peer->btl_rank = 0;
+    handshake->candidate_count = 0;
+    handshake->is_accepted = handshake->has_begun = false;
+    handshake->ours = handshake->theirs = UNKNOWN;
+    *handshake->report = '\0';
+}
+
 void handshake_hung_up(struct peer *peer)
 {
+    const struct handshake *handshake = peer->handshake;
+    if (peer->state == PEER_CHOOSING && handshake->waiting && handshake->is_accepted && peer->failure == MCAX_OK)
+        start_over(peer);
     if (peer->state == PEER_DIALING)
         peer_retry_later(peer, dial);
     else
-        peer_fail(peer, MCAX_UNREACHABLE, "the peer closed or died while connecting%s", peer->handshake->report);
+        peer_fail(peer, MCAX_UNREACHABLE, "the peer closed or died while connecting%s", handshake->report);
 }
 
 /* ---- For connects and attaches ---- */
@@ -387,6 +406,8 @@ mcax_status_t handshake_reach(mcax_t *mcax, const struct address *address, struc
     if (mcax->is_closing)
         return mcax_fail(MCAX_INVALID, "the context is being closed; only mcax_close may still be called");
     HASH_FIND(hh, mcax->peers_by_context, &address->context, sizeof address->context, *peer);
+    if (*peer && (*peer)->handshake)
+        (*peer)->handshake->address = *address;
     if (*peer)
         return MCAX_OK;
 

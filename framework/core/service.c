@@ -33,8 +33,9 @@ static enum duty serve_once(mcax_t *mcax, struct thread *thread, int64_t *linger
     if (mcax->service.has_served)
         *linger_until = clock_now() + LINGER_AFTER_SERVING;
 
+    /* A thread whose every wait ends at once keeps the lease, but runs no task. */
     if (renew_lease(mcax) || would_wake_last_sleeper(mcax))
-        return LEASED;
+        return mcax->task_runners == 0 && engine_run_task(mcax, thread, false) ? DRIVE : LEASED;
     if (engine_run_task(mcax, thread, false) || has_moved || clock_now() < *linger_until || !engine_arm(mcax, false))
         return DRIVE;
     mcax->service.is_parked = true;
@@ -50,7 +51,8 @@ static void *serve(void *arg)
     pthread_setname_np(pthread_self(), "mcax-service");
 
     for (enum duty duty = PARKED;;) {
-        if (!loop_sleep(&mcax->loop, timeouts_ms[duty]) && duty == LEASED && renew_lease(mcax))
+        if (!loop_sleep(&mcax->loop, timeouts_ms[duty]) && duty == LEASED &&
+            !atomic_load_explicit(&mcax->service.has_tasks, memory_order_relaxed) && renew_lease(mcax))
             continue;
         struct thread *thread = engine_enter(mcax);
         if (mcax->service.must_stop) {

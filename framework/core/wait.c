@@ -55,9 +55,11 @@ static void doze(struct waiter *waiter)
     DL_APPEND(mcax->sleepers, &sleeper);
     context_count(mcax, COUNT_SLEEPS, 1);
     atomic_store(&thread->is_asleep, 1);
+    mcax->task_runners--;
     lock_release_with_bias(&mcax->lock, thread);
     thread_sleep(thread, waiter->wait->deadline);
     lock_take(&mcax->lock, thread);
+    mcax->task_runners++;
     if (sleeper.thread)
         DL_DELETE(mcax->sleepers, &sleeper);
     waiter->idle_since = 0;
@@ -123,6 +125,7 @@ bool engine_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 
     struct waiter waiter = {.mcax = mcax, .thread = thread, .wait = wait};
     bool is_over;
+    mcax->task_runners++;
     for (;;) {
         bool has_moved = poll_for(mcax, wait);
         is_over = wait->is_over(wait->arg);
@@ -144,6 +147,7 @@ bool engine_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
             lock_stand_back(&mcax->lock);
         lock_take(&mcax->lock, thread);
     }
+    mcax->task_runners--;
     set_spinning(&waiter, false);
     return is_over;
 }

@@ -242,7 +242,37 @@ static void receive_completed_sends(struct side *side)
     recv_pattern(side, SENDS, SMALL, SENDS);
 }
 
+/* Each round leaves a hello in the lead's socket whose sender has hung up. */
+static void dial_and_give_up(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(20); round++) {
+        close_context(side);
+        open_context(side, NULL);
+        exchange_addresses(side);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
+        OK(mcax_cancel(side->done));
+        tell(side, round);
+        EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done));
+        meet(side);
+    }
+}
+
+static void connect_across_dead_dial(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(20); round++) {
+        exchange_addresses(side);
+        if (round % 2 == 0)
+            hear(side);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+        if (round % 2 == 1)
+            hear(side);
+        meet(side);
+    }
+}
+
 const struct behaviour connect_cases[] = {
+    {"connect_survives_cancelled_dial", "A connect succeeds although it crosses one that the other side cancelled.",
+     connect_across_dead_dial, dial_and_give_up, UNCONNECTED | ANY_PATH},
     {"connecting_again_gives_same_id", "A connection has one id while it lives, whichever side made it.", connect_again,
      connect_again, SELF | ANY_PATH},
     {"connecting_after_loss_gives_new_id", "A new connection has a new id, and nothing of an old one's.",
