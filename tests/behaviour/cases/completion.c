@@ -245,15 +245,16 @@ static void exceed_operation_limit(struct side *side)
     EXPECT(holds(buffer, BLANK));
 }
 
-enum { BACKLOG = 200 };
+enum { READY_MESSAGES = 200 };
 
-static void own_and_send_backlog(struct side *side)
+static void own_and_send_on_demand(struct side *side)
 {
     own_region(side);
-    hear(side);
-    for (unsigned i = 0; i < BACKLOG; i++)
+    for (unsigned i = 0; i < READY_MESSAGES; i++) {
+        hear(side);
         OK(mcax_send(side->mcax, side->peer, 1, "", 0, NULL));
-    tell(side, 0);
+        tell(side, 0);
+    }
 }
 
 /* Each receive ends with its first poll, and renews the lease. */
@@ -261,22 +262,22 @@ static void get_while_receiving(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
-    EXPECT(nothing_arrives(side, 1));
-    tell(side, 0);
-    hear(side);
-    for (unsigned i = 0; i < BACKLOG; i++) {
+    for (unsigned i = 0; i < READY_MESSAGES; i++) {
+        tell(side, 0);
+        hear(side);
         OK(mcax_recv(side->mcax, side->peer, 1, NULL, 0, NULL, NULL));
-        if (i == 0)
+        if (i == READY_MESSAGES / 10)
             OK(mcax_get(remote, 0, buffer->data, LARGE, side->done));
-        sleep_ms(8);
+        sleep_ms(5);
     }
     OK(mcax_wait(side->done, 0));
     EXPECT(holds(buffer, OWNERS));
 }
 
 const struct behaviour completion_cases[] = {
-    {"work_finishes_amid_receives", "Started work finishes while its thread is busy with a backlog of messages.",
-     get_while_receiving, own_and_send_backlog, ANY_PATH, .settings = {"progress_lease=50ms"}},
+    {"work_finishes_amid_receives",
+     "Started work finishes while its thread is busy with messages that are there already.", get_while_receiving,
+     own_and_send_on_demand, ANY_PATH, .settings = {"progress_lease=50ms"}},
     {"completion_waits_for_all",
      "A completion waits for all of its operations, is MCAX_BUSY until then, and is reusable.", wait_for_all,
      send_one_then_the_other, SELF},
