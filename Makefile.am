@@ -12,7 +12,8 @@ plugindir = $(libdir)/mcax
 pkgconfigdir = $(libdir)/pkgconfig
 
 include_HEADERS = framework/include/mcax.h
-pkginclude_HEADERS = framework/include/mcax/btl.h framework/include/mcax/component.h
+pkginclude_HEADERS = framework/include/mcax/accelerator.h framework/include/mcax/btl.h \
+	framework/include/mcax/component.h framework/include/mcax/rcache.h
 pkgconfig_DATA = mcax.pc
 
 lib_LTLIBRARIES = libmcax.la

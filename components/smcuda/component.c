@@ -57,6 +57,7 @@ static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, 
                               .counters = mcax_counters(instance),
                               .has_barrier = barrier_enable(),
                               .caches = caches_measure(),
+                              .gpu = gpu_find(instance),
                               .waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
     void *doorbell = NULL;
@@ -87,6 +88,7 @@ static const mcax_btl_ops_t ops = {
     .forget = smcuda_forget,
     .attach = smcuda_attach,
     .detach = smcuda_detach,
+    .evict = smcuda_evict,
     .transfer = smcuda_transfer,
     .abandon = smcuda_abandon,
     .packet_method = "copy",

@@ -117,7 +117,7 @@ mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl
     }
     const struct config *config = endpoint->module->config;
     endpoint->module->endpoints[index] = endpoint;
-    *connection = (mcax_btl_connection_t){endpoint, config->piece_size, config->eager_limit};
+    *connection = (mcax_btl_connection_t){endpoint, config->piece_size, config->eager_limit, .takes_gpu_memory = true};
     return MCAX_BUSY;
 }
 
@@ -142,7 +142,8 @@ void smcuda_disconnect(void *opaque)
 
 bool smcuda_tidy(void *endpoint)
 {
-    return bulk_tidy(endpoint);
+    bool has_imports = gpu_tidy(endpoint);
+    return bulk_tidy(endpoint) || has_imports;
 }
 
 /* Returns why CMA cannot be used, or NULL. */

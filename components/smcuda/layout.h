@@ -95,9 +95,18 @@ struct ticket {
     uint64_t segment, offset; /* `segment` is 0 for memory that cannot be mapped */
 };
 
+/* Its size tells it from the other. */
+struct gpu_ticket {
+    uint64_t address;
+    uint64_t base, size, id; /* of the allocation */
+    mcax_gpu_uuid_t device;
+    mcax_gpu_handle_t handle;
+    uint64_t allows_same_gpu;
+};
+
 _Static_assert(sizeof(struct slot) == LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
                    offsetof(struct mailbox, bulk) == MAX_PAGE_SIZE && sizeof(struct blob) == 32 &&
-                   sizeof(struct ticket) == 24 && sizeof(struct doorbell) == 4352,
+                   sizeof(struct ticket) == 24 && sizeof(struct gpu_ticket) == 120 && sizeof(struct doorbell) == 4352,
                "a change here needs a new LAYOUT_VERSION");
 
 #endif

@@ -91,6 +91,8 @@ mcax_status_t smcuda_expose(void *opaque, const mcax_btl_memory_t *memory, void 
 {
     (void)exposure;
     struct endpoint *endpoint = opaque;
+    if (memory->gpu)
+        return gpu_expose(endpoint, memory, ticket, ticket_size);
     struct ticket made = {.address = (uintptr_t)memory->base};
     if (memory->segment && lend(endpoint, memory->segment)) {
         made.segment = memory->segment->id;
@@ -151,12 +153,27 @@ void segment_withdrawn(struct endpoint *endpoint, uint64_t id)
     drop(endpoint, &endpoint->borrowed, id);
 }
 
+static mcax_status_t attach_gpu_memory(struct endpoint *endpoint, const void *ticket, size_t size,
+                                       mcax_btl_attachment_t *attachment)
+{
+    struct gpu_ticket given;
+    memcpy(&given, ticket, sizeof given);
+    attachment->handle = calloc(1, sizeof(struct attachment));
+    mcax_status_t status =
+        attachment->handle ? gpu_attach(endpoint, &given, size, attachment) : mcax_fail_errno("cannot attach");
+    if (status != MCAX_OK)
+        free(attachment->handle);
+    return status;
+}
+
 /* A message's ticket can overtake its segment, and is then served as any other memory's. */
 mcax_status_t smcuda_attach(void *opaque, const void *ticket, size_t ticket_size, size_t size,
                             mcax_btl_attachment_t *attachment)
 {
     struct endpoint *endpoint = opaque;
     struct ticket given;
+    if (ticket_size == sizeof(struct gpu_ticket))
+        return attach_gpu_memory(endpoint, ticket, size, attachment);
     if (ticket_size != sizeof given)
         return MCAX_UNSUPPORTED;
     memcpy(&given, ticket, sizeof given);
@@ -172,7 +189,7 @@ mcax_status_t smcuda_attach(void *opaque, const void *ticket, size_t ticket_size
         made->segment = segment;
         segment->references++;
     }
-    *attachment = (mcax_btl_attachment_t){made, made->mapped, is_mapped ? "mapped" : "cma"};
+    *attachment = (mcax_btl_attachment_t){made, made->mapped, is_mapped ? "mapped" : "cma", NULL};
     return MCAX_OK;
 }
 
@@ -181,5 +198,7 @@ void smcuda_detach(void *endpoint, void *handle)
     struct attachment *attachment = handle;
     if (attachment->segment)
         release(endpoint, attachment->segment);
+    if (attachment->import)
+        gpu_detach(endpoint, attachment->import);
     free(attachment);
 }

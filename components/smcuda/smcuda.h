@@ -4,6 +4,7 @@
 
 #include "layout.h"
 
+#include <mcax/rcache.h>
 #include <sys/types.h>
 #include <utlist.h>
 
@@ -33,6 +34,17 @@ struct caches {
     stream_fn *stream;          /* a copy that bypasses them; NULL on a processor that has none */
 };
 
+struct cache {
+    const mcax_rcache_ops_t *ops; /* NULL where it is unused */
+    void *module;
+};
+
+struct gpu {
+    const mcax_accelerator_ops_t *accelerator; /* NULL where there is none */
+    void *module;
+    struct cache exports, imports;
+};
+
 struct module {
     struct doorbell *doorbell;
     struct endpoint *hot[MAX_HOT]; /* the rings that are polled */
@@ -51,6 +63,7 @@ struct module {
     bool has_barrier;
     uint64_t cookie;
     struct caches caches;
+    struct gpu gpu;
     char small_packet[INLINE_SIZE]; /* what smcuda_reserve gives for data that goes in a slot */
 };
 
@@ -144,6 +157,7 @@ struct attachment {
     uint64_t address; /* in the owner */
     char *mapped;     /* NULL for CMA */
     struct segment *segment;
+    const mcax_rcache_entry_t *import; /* for GPU memory, and then the only field in use */
 };
 
 void segment_arrived(struct endpoint *endpoint, const struct blob *blob, int fd);
@@ -158,6 +172,18 @@ void smcuda_forget(void *module, const mcax_segment_t *segment);
 mcax_status_t smcuda_attach(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
                             mcax_btl_attachment_t *attachment);
 void smcuda_detach(void *endpoint, void *handle);
+
+/* ---- gpu.c ---- */
+
+struct gpu gpu_find(const mcax_instance_t *instance);
+mcax_status_t gpu_expose(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size);
+/* The attachment's `handle` is an empty struct attachment already. */
+mcax_status_t gpu_attach(struct endpoint *endpoint, const struct gpu_ticket *ticket, size_t size,
+                         mcax_btl_attachment_t *attachment);
+void gpu_detach(struct endpoint *endpoint, const mcax_rcache_entry_t *import);
+/* Returns whether idle imports are left. */
+bool gpu_tidy(struct endpoint *endpoint);
+void smcuda_evict(void *endpoint, uint64_t address, uint64_t size);
 
 /* ---- cma.c: cross-memory attach. Tasks may call these, which return 0 or an errno ---- */
 

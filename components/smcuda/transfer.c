@@ -206,6 +206,8 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
 {
     struct endpoint *endpoint = opaque;
     const struct attachment *attachment = handle;
+    if (transfer->gpu)
+        return MCAX_UNSUPPORTED;
     if (!attachment->mapped && !cma_works(endpoint))
         return MCAX_UNREACHABLE;
     if (transfer->bytes <= AT_ONCE_BYTES && transfer->count <= AT_ONCE_SPANS) {

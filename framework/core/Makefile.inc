@@ -14,9 +14,13 @@ libmcax_la_SOURCES += \
 	framework/core/engine.c \
 	framework/core/engine.h \
 	framework/core/fetch.c \
+	framework/core/gate.c \
+	framework/core/gpu.c \
+	framework/core/gpu.h \
 	framework/core/handshake.c \
 	framework/core/hash.h \
 	framework/core/leave.c \
+	framework/core/loan.c \
 	framework/core/lock.c \
 	framework/core/lock.h \
 	framework/core/match.h \
@@ -38,6 +42,7 @@ libmcax_la_SOURCES += \
 	framework/core/send.h \
 	framework/core/serve.c \
 	framework/core/service.c \
+	framework/core/stage.c \
 	framework/core/table.c \
 	framework/core/table.h \
 	framework/core/thread.c \

@@ -1,4 +1,5 @@
 /* Puts, gets and atomics: their checks, and the small ones on a mapping, which take no lock and no fence. */
+#include "core/gpu.h"
 #include "core/remote.h"
 #include "core/word.h"
 
@@ -46,6 +47,13 @@ static __attribute__((cold)) mcax_status_t deny(const mcax_remote_t *remote, uns
                      size, offset, remote->size);
 }
 
+/* Whether the CPU may move these bytes, and now. Any doubt is left to request_move. */
+static bool is_ready_host_memory(const mcax_remote_t *remote, const void *data, const mcax_completion_t *done)
+{
+    mcax_gpu_memory_t memory;
+    return !gate_is_shut(done) && gpu_describe(remote->mcax, data, 1, &memory) == MCAX_OK && !memory.queue;
+}
+
 static inline void copy_span(bool is_put, char *local, char *remote, size_t size)
 {
     if (is_put)
@@ -66,7 +74,9 @@ move_block(mcax_remote_t *remote, bool is_put, uint64_t offset, void *data, size
     if (unlikely(!is_allowed(remote, access, offset, size)))
         return call_refuse(done, deny(remote, access, offset, size));
 
-    char *mapped = size <= MAX_INLINE_BYTES ? start_touching(remote, thread) : NULL;
+    bool is_inline =
+        size <= MAX_INLINE_BYTES && (likely(!remote->has_accelerator) || is_ready_host_memory(remote, data, done));
+    char *mapped = is_inline ? start_touching(remote, thread) : NULL;
     if (!mapped)
         return request_move(remote, is_put, data, &(mcax_span_t){0, offset, size}, 1, done);
     copy_span(is_put, data, mapped + offset, size);
@@ -118,7 +128,10 @@ static mcax_status_t move_spans(mcax_remote_t *remote, bool is_put, char *base, 
     if (status != MCAX_OK)
         return call_refuse(done, status);
 
-    char *mapped = bytes <= MAX_INLINE_BYTES && count <= MAX_INLINE_SPANS ? start_touching(remote, thread) : NULL;
+    bool is_inline = bytes <= MAX_INLINE_BYTES && count <= MAX_INLINE_SPANS;
+    if (is_inline && remote->has_accelerator)
+        is_inline = count > 0 && spans->size > 0 && is_ready_host_memory(remote, base + spans->local, done);
+    char *mapped = is_inline ? start_touching(remote, thread) : NULL;
     if (!mapped)
         return request_move(remote, is_put, base, spans, count, done);
     for (size_t i = 0; i < count; i++)
@@ -159,7 +172,7 @@ static inline __attribute__((always_inline)) mcax_status_t change_word(mcax_remo
                                      offset, width));
 
     atomic.width = (uint32_t)width;
-    char *mapped = start_touching(remote, thread);
+    char *mapped = unlikely(gate_is_shut(done)) ? NULL : start_touching(remote, thread);
     if (!mapped)
         return request_atomic(remote, offset, atomic, old, done);
     uint64_t seen = region_atomic(mapped + offset, atomic);

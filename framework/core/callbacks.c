@@ -48,7 +48,7 @@ static void fetch_in_place(struct message *message)
     struct peer *peer = message->channel->key.peer;
     message->data = malloc(message->size + 1);
     if (message->data && fetch_create_filler(peer, message)) {
-        fetch_offered(message->filler, message->is_exposed, message->tail, message->ticket_size);
+        fetch_offered(message->filler, message->offer, message->tail, message->ticket_size);
         return;
     }
     free(message->data);

@@ -2,6 +2,8 @@
 #include "core/context.h"
 #include "core/op.h"
 
+#include <mcax/rcache.h>
+
 static mcax_status_t check_btl_ops(const void *table)
 {
     const mcax_btl_ops_t *ops = table;
@@ -14,9 +16,40 @@ static mcax_status_t check_btl_ops(const void *table)
     return missing ? mcax_fail(MCAX_INVALID, "it lacks the required operation %s", missing) : MCAX_OK;
 }
 
+/* For a table that is a size and then functions. */
+static mcax_status_t check_whole(const void *table, size_t size)
+{
+    for (size_t at = sizeof(void *); at < size; at += sizeof(void *)) {
+        void (*operation)(void);
+        memcpy(&operation, (const char *)table + at, sizeof operation);
+        if (!operation)
+            return mcax_fail(MCAX_INVALID, "it lacks operation number %zu, and all are required", at / sizeof(void *));
+    }
+    return MCAX_OK;
+}
+
+static mcax_status_t check_accelerator_ops(const void *table)
+{
+    return check_whole(table, offsetof(mcax_accelerator_ops_t, deallocate) + sizeof(void *));
+}
+
+static mcax_status_t check_rcache_ops(const void *table)
+{
+    return check_whole(table, offsetof(mcax_rcache_ops_t, trim) + sizeof(void *));
+}
+
 static const struct mca_framework frameworks[] = {
-    {.name = "accelerator", .picks_one = true, .help = "The components that may handle GPU memory."},
-    {.name = "rcache", .help = "The caches that may keep exported and imported memory."},
+    {.name = "accelerator",
+     .abi = MCAX_ACCELERATOR_ABI,
+     .ops_size = sizeof(mcax_accelerator_ops_t),
+     .check_ops = check_accelerator_ops,
+     .picks_one = true,
+     .help = "The components that may handle GPU memory."},
+    {.name = "rcache",
+     .abi = MCAX_RCACHE_ABI,
+     .ops_size = sizeof(mcax_rcache_ops_t),
+     .check_ops = check_rcache_ops,
+     .help = "The caches that may keep exported and imported memory."},
     {.name = "btl",
      .abi = MCAX_BTL_ABI,
      .ops_size = sizeof(mcax_btl_ops_t),
@@ -64,6 +97,7 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_QUEUED_MESSAGES] = {"queued_messages", "Messages that wait now for a receive or a callback."},
     [COUNT_OFFERS] = {"offered_messages", "Messages sent whose bytes waited for the receiver."},
     [COUNT_SLEEPS] = {"sleeps", "Times that a waiting thread went to sleep."},
+    [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
 
 mcax_status_t config_open(mcax_t *mcax, const char *const *settings)

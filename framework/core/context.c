@@ -1,4 +1,5 @@
 /* Opening and closing. */
+#include "core/gpu.h"
 #include "core/match.h"
 #include "core/memory.h"
 #include "core/region.h"
@@ -94,6 +95,7 @@ static void destroy(mcax_t *mcax)
     table_destroy(&mcax->peers, peer_destroy);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
+    stage_destroy(mcax);
     free(mcax->spare_transfer);
     memory_destroy(mcax);
     mca_close(mcax->mca);
@@ -114,6 +116,7 @@ static mcax_status_t set_up(mcax_t *mcax, const char *const *settings)
         return status;
     mcax->instance = mca_core(mcax->mca);
     mcax->counters = mcax_counters(mcax->instance);
+    gpu_open(mcax);
     status = gather_btls(mcax);
     if (status == MCAX_OK)
         status = make_address(mcax);
@@ -150,6 +153,7 @@ static mcax_status_t part_from_peers(mcax_t *mcax, struct thread *thread, int ti
         return mcax_fail(MCAX_INVALID, "a callback cannot close its own context; close it after mcax_progress returns");
     mcax->is_closing = true;
     listener_close(&mcax->listener);
+    gates_abandon(mcax);
     while (mcax->peers_by_context)
         peer_disconnect(mcax->peers_by_context, "the context is being closed");
     if (engine_wait(mcax, thread,

@@ -24,6 +24,7 @@ enum counter {
     COUNT_QUEUED_MESSAGES,
     COUNT_OFFERS,
     COUNT_SLEEPS,
+    COUNT_STAGED_BYTES,
     COUNTERS
 };
 
@@ -38,6 +39,30 @@ struct btl {
     bool is_watched; /* the loop will report `fd` once */
 };
 
+/* An event of the accelerator's that someone waits for. */
+struct gpu_watch {
+    mcax_gpu_event_t *event;
+    void (*end)(struct gpu_watch *watch, mcax_status_t status);
+    bool is_copy; /* and so worth spinning for */
+    struct gpu_watch *prev, *next;
+};
+
+struct gpu {
+    void *module; /* the accelerator's */
+    struct gpu_watch *watches;
+    int64_t newest_watch, spin_until;
+    struct timer timer;
+    struct op *gates;
+    struct allocation *allocations; /* those that have regions */
+    bool has_warned;
+    struct stage {
+        struct chunk *reads, *writes; /* being copied */
+        struct chunk *filling, *spare;
+        size_t spare_count;
+        char *failure;
+    } stage;
+};
+
 struct mcax {
     struct lock lock;
 
@@ -45,6 +70,9 @@ struct mcax {
     struct op *ready;
     struct peer *unsettled;
     bool has_news; /* for the sleepers */
+
+    const mcax_accelerator_ops_t *accelerator; /* constant; NULL where no pointer can be GPU memory */
+    struct op *held;                           /* behind gates, in the order of their start */
 
     /* Work that needs someone to keep polling. */
     struct peer *stalled;
@@ -90,6 +118,7 @@ struct mcax {
 
     struct btl btls[MAX_BTLS], self_btl;
     size_t btl_count;
+    struct gpu gpu;
 
     /* For mcax_arm; no lock. */
     _Alignas(CACHE_LINE) _Atomic enum { EVENT_NONE, EVENT_AWAITED, EVENT_HAPPENED } event;

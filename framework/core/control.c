@@ -24,6 +24,8 @@ static bool hear_while_ready(struct peer *peer, const struct frame *frame)
         remote_on_attached(peer, frame->body, frame->size - offsetof(struct attach_reply, ticket));
     else if (frame->type == FRAME_REVOKE && take_word(frame, &id))
         remote_on_revoke(peer, id);
+    else if (frame->type == FRAME_EVICT && frame->size == sizeof(struct eviction))
+        loan_on_evict(peer, frame->body);
     else if (frame->type == FRAME_DETACH && take_word(frame, &id))
         region_on_detach(peer, id);
     else

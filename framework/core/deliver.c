@@ -13,6 +13,8 @@ static bool dispatch(struct peer *peer, struct packet packet, const void *data, 
         return fetch_on_more(peer, packet, data, size);
     case PACKET_PAYLOAD:
         return fetch_on_payload(peer, packet, data, size);
+    case PACKET_FAILED:
+        return fetch_on_failed(peer, packet);
     case PACKET_OFFER:
         return recv_on_offer(peer, packet, data, size);
     case PACKET_WITHDRAW:

@@ -1,6 +1,6 @@
 #include "core/engine.h"
 
-#include "core/op.h"
+#include "core/gpu.h"
 #include "core/peer.h"
 
 #include <sys/eventfd.h>
@@ -73,6 +73,8 @@ bool engine_poll(mcax_t *mcax)
     for (struct btl *btl = mcax->btls; btl < mcax->btls + mcax->btl_count; btl++)
         if (btl->endpoints > 0)
             has_moved |= btl->ops->progress(btl->module);
+    if (unlikely(mcax->gpu.watches))
+        has_moved |= gpu_poll(mcax);
     while (unlikely(mcax->stalled))
         peer_touch(mcax->stalled);
     if (mcax->ready || mcax->unsettled)
@@ -172,6 +174,8 @@ bool engine_arm(mcax_t *mcax, bool for_everything)
             return false;
         }
     }
+    if (mcax->gpu.watches)
+        gpu_arm(mcax);
     return true;
 }
 

@@ -45,7 +45,7 @@ static bool land(struct op *op, uint64_t total, const void *data, size_t size)
     if (size > total - op->moved)
         return false;
     if (op->moved < op->size)
-        copy_bytes(op->data + op->moved, data, smaller(size, op->size - op->moved));
+        fetch_store(op, op->moved, data, smaller(size, op->size - op->moved));
     op->moved += size;
     if (op->moved == total)
         recv_filled(op);
@@ -65,8 +65,43 @@ bool fetch_on_more(struct peer *peer, struct packet packet, const void *data, si
     return op && land(op, op->recv.sent_size, data, size);
 }
 
+/* A callback has no way to fail, so a message that the core fetches for one is lost with its connection. */
+static void fail_fetch(struct op *op, mcax_status_t status, const char *reason)
+{
+    if (!op->done) {
+        peer_fail(op->peer, status, "a message for a callback could not be fetched: %s", reason);
+        return;
+    }
+    op_spoil(op, status, reason);
+    recv_filled(op);
+}
+
+bool fetch_on_failed(struct peer *peer, struct packet packet)
+{
+    struct op *op = op_find(peer, packet.op, &recv_type);
+    if (!op || !op->recv.is_pulling)
+        return false;
+    op->recv.is_pulling = false;
+    if (-packet.detail == MCAX_UNSUPPORTED)
+        fail_fetch(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message through the host");
+    else
+        fail_fetch(op, MCAX_SYSTEM, "the sender's GPU failed to read the message");
+    return true;
+}
+
+/* A small message from the host is copied from a btl's buffer whichever way it comes. */
+static bool would_be_staged(const struct op *op)
+{
+    return (op->recv.offer & OFFER_IS_GPU) || (op->gpu && op->recv.sent_size > op->peer->connection.eager_limit);
+}
+
 static void pull(struct op *op)
 {
+    if (unlikely(op->mcax->config.require_direct) && op->done && would_be_staged(op)) {
+        outbox_reply(op->peer, (struct packet){PACKET_RECEIVED, -MCAX_UNSUPPORTED, .op = op->recv.sender});
+        fail_fetch(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host");
+        return;
+    }
     op->recv.is_pulling = true;
     outbox_reply(op->peer,
                  (struct packet){.type = PACKET_PULL, .op = op->recv.sender, .a = op->id, .b = wanted_size(op)});
@@ -104,6 +139,8 @@ static void read_directly(struct op *op)
     struct direct_read *read = op->owned;
     read->span = (mcax_span_t){.size = wanted_size(op)};
     if (!peer_attach(op->peer, read->ticket, read->ticket_size, op->recv.sent_size, &read->attachment)) {
+        if (op->recv.offer & OFFER_IS_GPU)
+            gpu_log_staging(op->mcax, op->peer, mcax_last_error());
         pull(op);
         return;
     }
@@ -111,13 +148,14 @@ static void read_directly(struct op *op)
     transfer_start(op, &read->attachment, &request, read_ended);
 }
 
-void fetch_offered(struct op *op, bool is_exposed, const void *ticket, size_t ticket_size)
+void fetch_offered(struct op *op, uint8_t offer, const void *ticket, size_t ticket_size)
 {
+    op->recv.offer = offer;
     if (wanted_size(op) == 0) {
         acknowledge(op);
         return;
     }
-    struct direct_read *read = is_exposed ? malloc(sizeof *read + ticket_size) : NULL;
+    struct direct_read *read = offer & OFFER_IS_EXPOSED ? malloc(sizeof *read + ticket_size) : NULL;
     if (!read) {
         pull(op);
         return;

@@ -10,6 +10,8 @@
 
 /* Other peers can keep a btl busy for ever, and each poll need only deliver a fair part. */
 enum { BARREN_POLLS = 64, MAX_DRAIN_POLLS = 1 << 16 };
+/* For a process whose end cannot be seen: it has called exec, or is in another PID namespace. */
+#define LONGEST_EXIT (2 * SECOND)
 
 void peer_drain(struct peer *peer)
 {
@@ -66,13 +68,23 @@ static void look_again(void *peer)
     peer_touch(peer);
 }
 
+/* The driver ends a dying process's copies only as it closes its files, which is after the life token has gone. */
+static bool may_still_copy(struct peer *peer)
+{
+    if (!peer->has_gpu_access)
+        return false;
+    if (peer->died_at == 0)
+        peer->died_at = clock_now();
+    return clock_now() - peer->died_at < LONGEST_EXIT && !life_has_exited(peer->info.pid);
+}
+
 static bool has_fallen_quiet(struct peer *peer)
 {
     if (peer->heard_goodbye || peer->is_self)
         return true;
     if (peer->link)
         return false;
-    if ((!peer->ops && !peer->holds && !peer->transfers) || !life_goes_on(&peer->life))
+    if ((!peer->ops && !peer->holds && !peer->transfers) || (!life_goes_on(&peer->life) && !may_still_copy(peer)))
         return true;
     if (peer->retry.when == 0)
         peer_retry_later(peer, look_again);
@@ -107,6 +119,7 @@ void leave_settle(struct peer *peer)
     /* Answers still in the outbox can complete operations of the peer's, unless it has given those up already. */
     if (!peer->said_goodbye && (!peer->ordered || !peer->link || peer->heard_goodbye)) {
         peer->said_goodbye = true;
+        loans_return(peer);
         life_release(&peer->life);
         if (peer->link)
             control_send(peer, FRAME_GOODBYE, &peer->packets_sent, sizeof peer->packets_sent);

@@ -2,6 +2,7 @@
 #ifndef CORE_MATCH_H
 #define CORE_MATCH_H
 
+#include "core/gpu.h"
 #include "core/peer.h"
 
 /*
@@ -37,7 +38,8 @@ struct message {
     char *data; /* NULL while it is only offered */
     uint32_t sender;
     uint16_t ticket_size;
-    bool is_exposed, is_reported;
+    uint8_t offer; /* its flags */
+    bool is_reported;
     _Alignas(max_align_t) char tail[]; /* an eager message's bytes, or an offer's ticket */
 };
 
@@ -95,14 +97,23 @@ void match_abandon(struct peer *peer, bool has_died);
 
 /* The core's own receive into `message->data`; NULL when out of memory. */
 struct op *fetch_create_filler(struct peer *peer, struct message *message);
+static inline void fetch_store(struct op *op, uint64_t offset, const void *data, size_t size)
+{
+    if (unlikely(op->gpu))
+        stage_write(op->mcax, op->gpu->memory.queue, &op->gpu->has_failed, op->data + offset, data, size);
+    else if (size > 0)
+        copy_bytes(op->data + offset, data, size);
+}
+
 /* These take `recv.sender` and `recv.sent_size` from the operation. */
 void fetch_eager(struct op *op, const void *first_bytes, size_t size);
-void fetch_offered(struct op *op, bool is_exposed, const void *ticket, size_t ticket_size);
+void fetch_offered(struct op *op, uint8_t offer, const void *ticket, size_t ticket_size);
 /* Fails it now, or when its transfer has ended. A filler takes its message with it. */
 void fetch_abandon(struct op *op);
 
 bool fetch_on_more(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool fetch_on_payload(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool fetch_on_failed(struct peer *peer, struct packet packet);
 
 /* ---- callbacks.c ---- */
 

@@ -1,5 +1,6 @@
 #include "core/op.h"
 
+#include "core/gpu.h"
 #include "core/peer.h"
 
 #include <stdarg.h>
@@ -35,8 +36,11 @@ bool op_pool_grow(mcax_t *mcax)
 
 void op_pool_destroy(mcax_t *mcax)
 {
-    for (size_t i = 0; i < mcax->op_slab_count; i++)
+    for (size_t i = 0; i < mcax->op_slab_count; i++) {
+        for (size_t j = 0; j < OP_SLAB_SIZE; j++) /* receives from any peer are still posted */
+            free(mcax->op_slabs[i][j].gpu);
         free(mcax->op_slabs[i]);
+    }
     free((void *)mcax->op_slabs);
 }
 
@@ -78,6 +82,10 @@ void op_succeed(struct op *op)
     op_dequeue(op);
     if (op->type->abandon)
         DL_DELETE2(op->peer->ops, op, peer_prev, peer_next);
+    if (unlikely(op->gpu)) {
+        gpu_buffer_destroy(op->mcax, op->gpu);
+        op->gpu = NULL;
+    }
     if (unlikely(op->owned)) {
         free(op->owned);
         op->owned = NULL;
@@ -111,4 +119,9 @@ void op_fail_cancelled(struct op *op)
 void op_fail_lost(struct op *op)
 {
     op_fail(op, op->peer->was_ready ? MCAX_PEER_LOST : op->peer->failure, "%s", peer_reason(op->peer));
+}
+
+void op_spoil(struct op *op, mcax_status_t status, const char *reason)
+{
+    completion_record(op->done, op->serial, status, strdup(reason));
 }

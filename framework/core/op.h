@@ -16,6 +16,8 @@ typedef void op_fn(struct op *op);
 struct op_type {
     op_fn *cancel;
     op_fn *abandon; /* its peer is lost; called again once that peer is quiet. NULL keeps it off the peer's list */
+    /* NULL, or whether `op` must not overtake `earlier`, which is of the same type and is held behind a gate. */
+    bool (*follows)(const struct op *op, const struct op *earlier);
 };
 
 struct attach_state {
@@ -27,7 +29,8 @@ struct send_state {
     uint64_t tag;
     enum { SEND_NEW, SEND_EAGER, SEND_OFFERED, SEND_WITHDRAWN, SEND_PULLED, SEND_ANSWERED } stage;
     uint32_t receive;
-    bool is_exposed, was_withdrawn;
+    bool is_exposed;
+    int8_t status; /* once it is answered, or has failed */
     void *exposure;
 };
 
@@ -39,6 +42,7 @@ struct recv_state {
     uint64_t sent_size;
     uint32_t sender; /* the sender's operation, or an eager message's lane */
     bool is_matched, is_pulling, is_filled;
+    uint8_t offer; /* its flags */
 };
 
 struct access_state {
@@ -62,6 +66,18 @@ struct serve_state {
     mcax_span_t only_span;
 };
 
+struct gate_state {
+    struct gpu_watch watch;
+    bool is_cancelled;
+};
+
+/* A receive that is held behind a gate. */
+struct held_recv_state {
+    mcax_peer_t from;
+    uint64_t tag;
+    mcax_message_t *result;
+};
+
 struct op {
     const struct op_type *type; /* NULL while it is free */
     mcax_t *mcax;
@@ -81,6 +97,7 @@ struct op {
     char *data;
     uint64_t size, moved;
     void *owned;               /* freed with it */
+    struct gpu_buffer *gpu;    /* NULL where its buffer is the host's; destroyed with it */
     struct transfer *transfer; /* while a btl or a task is moving its bytes */
 
     union {
@@ -92,14 +109,17 @@ struct op {
         struct recv_state recv;
         struct access_state access;
         struct serve_state serve;
+        struct gate_state gate;
+        struct held_recv_state held_recv;
     };
 };
 
 struct mcax_completion {
     mcax_t *mcax;
-    struct op *ops;      /* in the order of their start */
-    atomic_bool is_busy; /* cleared last, so that mcax_wait can read the result without the lock */
-    bool is_shared;      /* the application's, not one call's */
+    struct op *ops;         /* in the order of their start */
+    atomic_bool is_busy;    /* cleared last, so that mcax_wait can read the result without the lock */
+    bool is_shared;         /* the application's, not one call's */
+    _Atomic unsigned gates; /* among `ops`; its own thread reads this without the lock */
     mcax_status_t status;
     char *error;
     uint64_t first_failed; /* the lowest serial among the failures, if there is one */
@@ -159,6 +179,8 @@ void op_succeed(struct op *op);
 void op_fail(struct op *op, mcax_status_t status, const char *format, ...) MCAX_PRINTF(3, 4) __attribute__((cold));
 void op_fail_cancelled(struct op *op);
 void op_fail_lost(struct op *op);
+/* It goes on, but will end as a failure. */
+void op_spoil(struct op *op, mcax_status_t status, const char *reason) __attribute__((cold));
 
 /* The operation is now the oldest on its completion, and that is all that a notification waits for. */
 extern const struct op_type notify_type;

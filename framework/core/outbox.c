@@ -64,7 +64,7 @@ bool outbox_flush(struct peer *peer)
         struct op *op = peer->ordered ? peer->ordered : peer->streams;
         if (!op || !op->emit(op))
             break;
-        if (peer->streams == op && op->next)
+        if (peer->streams == op && op->next && !op->gpu) /* one that is staged keeps its turn, and so few hold chunks */
             op_enqueue(&peer->streams, op);
     }
     if (peer->ordered || peer->streams)

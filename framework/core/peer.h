@@ -59,6 +59,8 @@ struct peer {
     mcax_status_t failure; /* why it is lost, or will be when it is next settled */
     char *reason;
     bool was_ready, said_goodbye, heard_goodbye, is_quiet;
+    bool has_gpu_access; /* its copies of our GPU memory can outlast its own memory */
+    int64_t died_at;
     uint64_t packets_promised; /* by its goodbye */
     struct notice notice;
 };

@@ -3,6 +3,7 @@
 #include "core/send.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 static void cancel_recv(struct op *op)
 {
@@ -59,6 +60,8 @@ static void bind_in_line(struct op *op, struct channel *channel, uint64_t size, 
 
 static void finish(struct op *op)
 {
+    if (unlikely(op->gpu))
+        gpu_finish_writing(op);
     if (likely(op->recv.sent_size <= op->size))
         op_succeed(op);
     else
@@ -70,7 +73,7 @@ static void finish(struct op *op)
 
 static void take_whole(struct op *op, struct message *message)
 {
-    copy_bytes(op->data, message->data, smaller(message->size, op->size));
+    fetch_store(op, 0, message->data, smaller(message->size, op->size));
     message_destroy(message);
     op->recv.message = NULL;
 }
@@ -120,7 +123,7 @@ static void claim(struct op *op, struct message *message)
         take_whole(op, message);
         recv_filled(op);
     } else {
-        fetch_offered(op, message->is_exposed, message->tail, message->ticket_size);
+        fetch_offered(op, message->offer, message->tail, message->ticket_size);
         message_destroy(message);
     }
 }
@@ -169,7 +172,7 @@ bool recv_on_eager(struct peer *peer, struct packet packet, const void *data, si
     }
 
     if (likely(size == packet.b && !channel->matched)) {
-        copy_bytes(op->data, data, smaller(size, op->size));
+        fetch_store(op, 0, data, smaller(size, op->size));
         bind(op, channel, size);
         finish(op);
     } else {
@@ -188,7 +191,7 @@ bool recv_on_offer(struct peer *peer, struct packet packet, const void *ticket, 
     struct op *op = channel ? oldest_posted(channel, packet.b) : NULL;
     if (op) {
         bind_in_line(op, channel, packet.b, packet.op);
-        fetch_offered(op, packet.detail != 0, ticket, ticket_size);
+        fetch_offered(op, (uint8_t)packet.detail, ticket, ticket_size);
         return true;
     }
 
@@ -198,7 +201,7 @@ bool recv_on_offer(struct peer *peer, struct packet packet, const void *ticket, 
         return true;
     }
     message->sender = packet.op;
-    message->is_exposed = packet.detail != 0;
+    message->offer = (uint8_t)packet.detail;
     message->ticket_size = (uint16_t)ticket_size;
     copy_bytes(message->tail, ticket, ticket_size);
     message_enqueue(channel, message);
@@ -216,7 +219,7 @@ bool recv_on_withdraw(struct peer *peer, struct packet packet)
         message_dequeue(message);
         message_destroy(message);
         channel_tidy(peer->mcax, channel);
-        outbox_reply(peer, (struct packet){.type = PACKET_RECEIVED, .detail = true, .op = packet.op});
+        outbox_reply(peer, (struct packet){.type = PACKET_RECEIVED, .detail = -MCAX_CANCELLED, .op = packet.op});
     }
     return true;
 }
@@ -293,6 +296,62 @@ static struct channel *unusual_channel(mcax_t *mcax, mcax_peer_t from, uint64_t 
     return message ? message->channel : NULL;
 }
 
+/* NULL with *status set. */
+static inline struct channel *channel_for(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_status_t *status)
+{
+    *status = MCAX_OK;
+    struct peer *peer = peer_find(mcax, from);
+    struct channel *channel = likely(peer) ? channel_of(peer, tag) : unusual_channel(mcax, from, tag, status);
+    if (unlikely(!channel) && *status == MCAX_OK)
+        *status = mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a receive");
+    return channel;
+}
+
+static inline void post(struct op *op, struct channel *channel, mcax_message_t *result)
+{
+    op->peer = channel->key.peer;
+    op->recv = (struct recv_state){.channel = channel, .result = result};
+    struct message *queued = oldest_queued(op->mcax, channel);
+    if (queued)
+        claim(op, queued);
+    else
+        op_enqueue(&channel->posted, op);
+}
+
+static void post_held(struct op *op)
+{
+    mcax_status_t status;
+    const struct held_recv_state held = op->held_recv;
+    struct channel *channel = channel_for(op->mcax, held.from, held.tag, &status);
+    if (!channel) {
+        op_fail(op, status, "%s", mcax_last_error());
+        return;
+    }
+    op->type = &recv_type;
+
+    post(op, channel, held.result);
+}
+
+static bool recv_follows(const struct op *op, const struct op *earlier)
+{
+    const struct held_recv_state *a = &op->held_recv, *b = &earlier->held_recv;
+    return a->tag == b->tag && (a->from == b->from || a->from == MCAX_ANY_PEER || b->from == MCAX_ANY_PEER);
+}
+
+/* Returns whether it has to wait behind a gate. */
+static __attribute__((noinline)) bool hold_if_gated(struct op *op, struct held_recv_state held)
+{
+    static const struct op_type held_type = {.cancel = op_fail_cancelled, .follows = recv_follows};
+    op->held_recv = held;
+    op->type = &held_type;
+    if (!gate_holds(op)) {
+        op->type = &recv_type;
+        return false;
+    }
+    gate_hold(op, post_held);
+    return true;
+}
+
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
                         mcax_message_t *message, mcax_completion_t *done)
 {
@@ -300,29 +359,29 @@ mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data
         return call_refuse(done, message_arguments_fail(mcax, tag, capacity));
     if (unlikely(!call_may_use(mcax, thread_self(), done)))
         return call_refuse_completion(done);
+    struct gpu_buffer *gpu = NULL;
+    mcax_status_t status = unlikely(mcax->accelerator) ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
+    if (unlikely(status != MCAX_OK))
+        return call_refuse(done, status);
 
     struct call call;
     call_begin(&call, mcax, engine_enter(mcax), done);
-    mcax_status_t status = MCAX_OK;
-    struct peer *peer = peer_find(mcax, from);
-    struct channel *channel = likely(peer) ? channel_of(peer, tag) : unusual_channel(mcax, from, tag, &status);
-    if (unlikely(!channel))
-        return call_end(&call,
-                        status != MCAX_OK ? status : mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a receive"));
-    struct op *op = call_start(&call, &recv_type, peer);
+    struct channel *channel = channel_for(mcax, from, tag, &status);
+    struct op *op = likely(channel) ? call_start(&call, &recv_type, NULL) : NULL;
     if (unlikely(!op)) {
-        channel_tidy(mcax, channel);
-        return call_end(&call, MCAX_NO_RESOURCE);
+        free(gpu);
+        if (channel)
+            channel_tidy(mcax, channel);
+        return call_end(&call, channel ? MCAX_NO_RESOURCE : status);
     }
 
     op->data = data;
     op->size = capacity;
-    op->recv = (struct recv_state){.channel = channel, .result = message};
-    struct message *queued = oldest_queued(mcax, channel);
-    if (queued)
-        claim(op, queued);
+    op->gpu = gpu;
+    if (unlikely(mcax->accelerator) && hold_if_gated(op, (struct held_recv_state){from, tag, message}))
+        channel_tidy(mcax, channel);
     else
-        op_enqueue(&channel->posted, op);
+        post(op, channel, message);
     return call_end(&call, MCAX_OK);
 }
 

@@ -1,6 +1,7 @@
 /* Registration, and who holds each region. */
 #include "core/region.h"
 
+#include "core/gpu.h"
 #include "core/memory.h"
 #include "core/transfer.h"
 
@@ -10,6 +11,7 @@
 void region_destroy(void *item)
 {
     mcax_region_t *region = item;
+    loans_recall(region); /* only when the context closes is there any to do, and then nobody is left to ask */
     table_remove(&region->mcax->regions, region->id);
     free(region->key);
     free(region);
@@ -24,7 +26,7 @@ static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
     }
     region->secret = XXH3_64bits_withSeed(&region->id, sizeof region->id, mcax->region_seed);
     region->key = key_format(&(struct key){mcax->address, region->id, region->secret});
-    if (!region->key) {
+    if (!region->key || (region->gpu.queue && !loans_open(region))) {
         region_destroy(region);
         return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a region's key");
     }
@@ -46,13 +48,17 @@ mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned ac
                          memory, size);
     if (access == 0 || (access & ~(unsigned)(MCAX_READ | MCAX_WRITE)) != 0)
         return mcax_fail(MCAX_INVALID, "the access is %#x; it must be MCAX_READ, MCAX_WRITE or both", access);
+    mcax_gpu_memory_t gpu = {0};
+    mcax_status_t status = gpu_describe(mcax, memory, size, &gpu);
+    if (status != MCAX_OK)
+        return status;
     mcax_region_t *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return mcax_fail_errno("cannot create a region");
-    *fresh = (mcax_region_t){.mcax = mcax, .base = memory, .size = size, .access = access};
+    *fresh = (mcax_region_t){.mcax = mcax, .base = memory, .size = size, .access = access, .gpu = gpu};
 
     struct thread *thread = engine_enter(mcax);
-    mcax_status_t status = add_region(mcax, fresh);
+    status = add_region(mcax, fresh);
     engine_leave(mcax, thread);
     if (status == MCAX_OK)
         *region = fresh;
@@ -66,7 +72,7 @@ const char *mcax_region_key(const mcax_region_t *region)
 
 /* ---- Holds ---- */
 
-static struct hold *add_hold(struct peer *peer, mcax_region_t *region, uint64_t remote)
+struct hold *hold_create(struct peer *peer, mcax_region_t *region, uint64_t remote)
 {
     struct hold *hold = malloc(sizeof *hold);
     uint64_t id = hold ? table_add(&peer->mcax->holds, hold) : 0;
@@ -83,6 +89,8 @@ static struct hold *add_hold(struct peer *peer, mcax_region_t *region, uint64_t 
 static void drop_hold(struct hold *hold)
 {
     mcax_region_t *region = hold->region;
+    if (region->gpu.queue)
+        stage_drain(region->mcax);
     peer_unexpose(hold->peer, hold->exposure);
     DL_DELETE(region->holds, hold);
     DL_DELETE2(hold->peer->holds, hold, peer_prev, peer_next);
@@ -94,19 +102,35 @@ static void drop_hold(struct hold *hold)
     free(hold);
 }
 
+/* Returns the size of the ticket. */
+static size_t expose(struct hold *hold, struct attach_reply *reply)
+{
+    mcax_t *mcax = hold->peer->mcax;
+    const mcax_region_t *region = hold->region;
+    const mcax_btl_memory_t memory = {region->base, region->size, memory_segment_of(mcax, region->base, region->size),
+                                      .gpu = region->gpu.queue ? &region->gpu : NULL};
+    size_t size;
+    reply->is_exposed = hold->is_exposed = peer_expose(hold->peer, &memory, reply->ticket, &size, &hold->exposure);
+    if (!memory.gpu)
+        return size;
+    reply->gpu = mcax->config.require_direct ? REGION_ON_GPU_DIRECT_ONLY : REGION_ON_GPU;
+    if (hold->is_exposed)
+        return size;
+    size = strnlen(mcax_last_error(), sizeof reply->ticket);
+    memcpy(reply->ticket, mcax_last_error(), size);
+    return size;
+}
+
 void region_on_attach(struct peer *peer, const struct attach_request *request)
 {
     struct attach_reply reply = {.remote = request->remote, .status = MCAX_REVOKED};
     size_t ticket_size = 0;
     mcax_region_t *region = table_find(&peer->mcax->regions, request->region);
     if (region && region->secret == request->secret && !region->is_revoked) {
-        struct hold *hold = add_hold(peer, region, request->remote);
+        struct hold *hold = hold_create(peer, region, request->remote);
         reply.status = hold ? MCAX_OK : MCAX_NO_RESOURCE;
         if (hold) {
-            const mcax_btl_memory_t memory = {region->base, region->size,
-                                              memory_segment_of(peer->mcax, region->base, region->size), false};
-            hold->is_exposed = peer_expose(peer, &memory, reply.ticket, &ticket_size, &hold->exposure);
-            reply.is_exposed = hold->is_exposed;
+            ticket_size = expose(hold, &reply);
             reply.hold = hold->id;
             reply.size = region->size;
             reply.access = (uint8_t)region->access;
@@ -136,13 +160,16 @@ void holds_abandon(struct peer *peer)
 static void revoke_holds(mcax_region_t *region)
 {
     region->is_revoked = true;
+    loans_recall(region); /* first, so that a holder closes before it confirms */
     struct hold *hold, *next;
     DL_FOREACH_SAFE(region->holds, hold, next) {
-        if (!peer_is_lost(hold->peer))
+        if (hold->remote != 0 && !peer_is_lost(hold->peer))
             control_send(hold->peer, FRAME_REVOKE, &hold->remote, sizeof hold->remote);
         if (!hold->is_exposed)
             drop_hold(hold);
     }
+    if (region->gpu.queue)
+        stage_drain(region->mcax);
 }
 
 static bool is_unheld(void *region)

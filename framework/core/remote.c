@@ -1,6 +1,7 @@
 /* A remote's life: attached in one round trip, then detached, revoked or lost. */
 #include "core/remote.h"
 
+#include "core/gpu.h"
 #include "core/transfer.h"
 
 #include <stdio.h>
@@ -15,7 +16,11 @@ static mcax_remote_t *remote_create(struct peer *peer)
         free(remote);
         return NULL;
     }
-    *remote = (mcax_remote_t){.mcax = mcax, .peer = peer, .has_barrier = mcax->lock.has_barrier, .id = id};
+    *remote = (mcax_remote_t){.mcax = mcax,
+                              .peer = peer,
+                              .has_barrier = mcax->lock.has_barrier,
+                              .has_accelerator = mcax->accelerator != NULL,
+                              .id = id};
     DL_APPEND(peer->remotes, remote);
     peer->references++;
     context_count(mcax, COUNT_REMOTES, 1);
@@ -53,6 +58,8 @@ const char *remote_reason(const mcax_remote_t *remote, mcax_status_t status)
         return peer_reason(remote->peer);
     if (status == MCAX_REVOKED)
         return "the owner has deregistered the region; ask it for a new key";
+    if (status == MCAX_SYSTEM)
+        return "the owner's GPU failed to copy the bytes; its log says why. Attach again before another put";
     return status == MCAX_CANCELLED ? "mcax_cancel withdrew the operation" : "the owner refused the operation";
 }
 
@@ -115,18 +122,43 @@ static void adopt(mcax_remote_t *remote, const struct attach_reply *reply, size_
     remote->size = reply->size;
     remote->access = reply->access;
     remote->misalignment = reply->misalignment;
+    remote->gpu = reply->gpu;
     remote->is_attached =
         reply->is_exposed && peer_attach(remote->peer, reply->ticket, ticket_size, reply->size, &remote->attachment);
     remote->is_direct = remote->is_attached;
 
     (void)snprintf(remote->packet_path, MAX_PATH, "%s:%s", btl->name,
-                   btl->ops->packet_method ? btl->ops->packet_method : "messages");
+                   remote->gpu               ? "staged"
+                   : btl->ops->packet_method ? btl->ops->packet_method
+                                             : "messages");
     remote->path = remote->packet_path;
     if (remote->is_direct) {
         (void)snprintf(remote->direct_path, MAX_PATH, "%s:%s", btl->name, remote->attachment.method);
         remote->path = remote->direct_path;
-        remote->mapped = remote->attachment.mapped;
+        remote->mapped = remote->attachment.gpu ? NULL : remote->attachment.mapped;
     }
+}
+
+bool remote_may_stage(const mcax_remote_t *remote)
+{
+    return !remote->mcax->config.require_direct && remote->gpu != REGION_ON_GPU_DIRECT_ONLY;
+}
+
+/* Where GPU memory is not attached directly, mcax_last_error says why. */
+static void finish_attach(struct op *op, mcax_remote_t *remote)
+{
+    bool is_staged = remote->gpu && !remote->is_direct;
+    if (is_staged && !remote_may_stage(remote)) {
+        op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the region through the host: %s",
+                mcax_last_error());
+        remote->is_detached = true;
+        remote_settle(remote);
+        return;
+    }
+    if (is_staged)
+        gpu_log_staging(remote->mcax, remote->peer, mcax_last_error());
+    *op->attach.result = remote;
+    op_succeed(op);
 }
 
 void remote_on_attached(struct peer *peer, const struct attach_reply *reply, size_t ticket_size)
@@ -140,8 +172,9 @@ void remote_on_attached(struct peer *peer, const struct attach_reply *reply, siz
     struct op *op = remote->attaching;
     if (reply->status == MCAX_OK) {
         adopt(remote, reply, ticket_size);
-        *op->attach.result = remote;
-        op_succeed(op);
+        if (!reply->is_exposed && remote->gpu)
+            mcax_fail(MCAX_UNSUPPORTED, "%.*s", (int)ticket_size, reply->ticket);
+        finish_attach(op, remote);
         return;
     }
     if (reply->status == MCAX_REVOKED)

@@ -14,7 +14,8 @@ struct mcax_remote {
     struct peer *peer;
     uint64_t size;
     unsigned access, misalignment;
-    bool has_barrier;
+    bool has_barrier, has_accelerator;
+    uint8_t gpu; /* REGION_ON_* */
 
     _Alignas(CACHE_LINE) mcax_status_t status; /* MCAX_REVOKED or MCAX_PEER_LOST, in the end */
     uint64_t id, hold;
@@ -38,6 +39,7 @@ void remote_settle(mcax_remote_t *remote);
 void remotes_abandon(struct peer *peer);
 void remote_destroy(void *item);
 
+bool remote_may_stage(const mcax_remote_t *remote);
 /* Why operations on it end with `status`. */
 const char *remote_reason(const mcax_remote_t *remote, mcax_status_t status);
 

@@ -2,6 +2,7 @@
  * One-sided operations that take time: a transfer where the btl has one, else packets for the owner to serve.
  * An operation stays until every answer that it is owed has come, so no late packet can be taken for another's.
  */
+#include "core/gpu.h"
 #include "core/remote.h"
 #include "core/transfer.h"
 
@@ -56,20 +57,26 @@ static struct side local_side(const struct op *op)
 }
 
 /* A put that is bound to fail ends early. */
-static bool emit_put_until(struct op *op, struct cursor after, enum packet_type type, uint64_t argument,
+static bool emit_put_until(struct op *op, struct cursor after, size_t taken, enum packet_type type, uint64_t argument,
                            const void *data, size_t size)
 {
     bool is_last = cursor_is_at_end(&after) || op->access.remote->status != MCAX_OK;
     if (!emit_request(op, type, is_last, argument, data, size))
         return false;
     op->access.next = after;
+    if (unlikely(op->gpu) && is_last)
+        stage_close_window(op->mcax, op->gpu);
+    else if (unlikely(op->gpu))
+        stage_consume(op->gpu, taken);
     return true;
 }
 
-static bool emit_packed_put(struct op *op)
+/* `staged` is NULL, or the next `most` bytes. */
+static bool emit_packed_put(struct op *op, const char *staged, size_t most)
 {
     struct cursor next = op->access.next, listed = next;
-    size_t count, bytes = cursor_measure(next, outbox_room(op->peer), sizeof(struct piece), &count);
+    size_t count, bytes = cursor_measure(next, smaller(outbox_room(op->peer), most + sizeof(struct piece)),
+                                         sizeof(struct piece), &count);
     size_t list_size = count * sizeof(struct piece);
     char *data = outbox_reserve(op->peer, op->lane, list_size + bytes);
     if (!data)
@@ -80,20 +87,36 @@ static bool emit_packed_put(struct op *op)
         cursor_step(&listed, piece.size);
         left -= piece.size;
     }
-    cursor_gather(&next, local_side(op), data + list_size, bytes);
-    return emit_put_until(op, next, PACKET_PUTV, count, data, list_size + bytes);
+    if (staged)
+        memcpy(data + list_size, staged, bytes);
+    else
+        cursor_gather(&next, local_side(op), data + list_size, bytes);
+    return emit_put_until(op, listed, bytes, PACKET_PUTV, count, data, list_size + bytes);
+}
+
+/* The owner answers an empty last packet too, and only then is the operation free. */
+static bool emit_failed_put(struct op *op)
+{
+    return emit_request(op, PACKET_PUTV, true, 0, NULL, 0);
 }
 
 static bool emit_put(struct op *op)
 {
     const struct cursor next = op->access.next;
+    size_t most = op->peer->connection.max_send_size;
+    const char *staged = unlikely(op->gpu) ? stage_peek(op->mcax, op->gpu, next, local_side(op), &most) : NULL;
+    if (unlikely(op->gpu) && !staged) {
+        op_spoil(op, MCAX_SYSTEM, mcax_last_error());
+        op->emit = emit_failed_put;
+        return true;
+    }
     if (cursor_is_worth_packing(&next, outbox_room(op->peer)))
-        return emit_packed_put(op);
+        return emit_packed_put(op, staged, most);
     struct cursor after = next;
-    size_t size = smaller(cursor_left_in_span(&next), op->peer->connection.max_send_size);
+    size_t size = smaller(cursor_left_in_span(&next), most);
     cursor_step(&after, size);
-    return emit_put_until(op, after, PACKET_PUT, next.span->remote + next.offset, cursor_address(&next, local_side(op)),
-                          size);
+    return emit_put_until(op, after, size, PACKET_PUT, next.span->remote + next.offset,
+                          staged ? staged : cursor_address(&next, local_side(op)), size);
 }
 
 static bool emit_get(struct op *op)
@@ -115,6 +138,8 @@ static bool emit_atomic(struct op *op)
 
 static void end_answered(struct op *op)
 {
+    if (unlikely(op->gpu))
+        gpu_finish_writing(op);
     end(op, op->access.status, NULL);
 }
 
@@ -142,7 +167,9 @@ bool request_on_got(struct peer *peer, struct packet packet, const void *data, s
         packet.a >= (uint64_t)(op->access.next.end - op->access.spans) || packet.b >= op->access.spans[packet.a].size)
         return false;
     struct cursor place = {op->access.spans + packet.a, op->access.next.end, packet.b};
-    if (!cursor_scatter(&place, local_side(op), data, size))
+    if (!(op->gpu
+              ? stage_scatter(op->mcax, op->gpu->memory.queue, &op->gpu->has_failed, place, local_side(op), data, size)
+              : cursor_scatter(&place, local_side(op), data, size)))
         return false;
     if (packet.detail)
         count_answer(op);
@@ -155,7 +182,7 @@ bool request_on_done(struct peer *peer, struct packet packet)
     if (!op)
         return false;
     if (packet.detail != 0)
-        op->access.status = -packet.detail == MCAX_REVOKED ? MCAX_REVOKED : MCAX_DENIED;
+        op->access.status = -packet.detail == MCAX_REVOKED ? MCAX_REVOKED : MCAX_SYSTEM;
     else if (!op->access.spans && op->data)
         memcpy(op->data, &packet.a, sizeof packet.a);
     count_answer(op);
@@ -175,6 +202,15 @@ static void send_packets(struct op *op, bool (*emit)(struct op *op))
 
 static void move_in_packets(struct op *op)
 {
+    const mcax_remote_t *remote = op->access.remote;
+    if (unlikely(op->gpu || remote->gpu) && !remote_may_stage(remote)) {
+        end(op, MCAX_UNSUPPORTED,
+            "require_direct refuses to stage the GPU buffer through the host; the region has to be GPU memory too, or "
+            "from mcax_alloc");
+        return;
+    }
+    if (unlikely(op->gpu) && !remote->gpu)
+        gpu_log_staging(op->mcax, op->peer, "the region is host memory that this process cannot map");
     send_packets(op, op->access.is_put ? emit_put : emit_get);
 }
 
@@ -260,19 +296,53 @@ static struct op *start_request(struct call *call, mcax_remote_t *remote, mcax_s
     return op;
 }
 
+static void begin(struct op *op)
+{
+    mcax_remote_t *remote = op->access.remote;
+    const struct cursor all = op->access.next;
+    if (unlikely(remote->status != MCAX_OK)) { /* while it was held */
+        end(op, remote->status, NULL);
+    } else if (!op->access.spans) {
+        send_packets(op, emit_atomic);
+    } else if (cursor_is_at_end(&all)) {
+        end(op, MCAX_OK, NULL);
+    } else if (remote->is_direct) {
+        remote->transfers++;
+        const mcax_transfer_t request = {op->access.is_put, op->data, all.span, all.end - all.span, .bytes = op->size};
+        transfer_start(op, &remote->attachment, &request, transfer_ended);
+    } else {
+        move_in_packets(op);
+    }
+}
+
+static void begin_or_hold(struct op *op)
+{
+    if (unlikely(gate_is_shut(op->done)))
+        gate_hold(op, begin);
+    else
+        begin(op);
+}
+
 mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const mcax_span_t *spans, size_t count,
                            mcax_completion_t *done)
 {
+    struct gpu_buffer *gpu = NULL;
+    mcax_status_t status =
+        unlikely(remote->has_accelerator) ? gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu) : MCAX_OK;
+    if (unlikely(status != MCAX_OK))
+        return call_refuse(done, status);
     struct plan plan;
     bool may_borrow = !done || count == 1; /* the call outlasts the operation, or that holds the one span itself */
-    if (!(may_borrow && borrow_plan(&plan, spans, count)) && !copy_plan(&plan, spans, count))
+    if (!(may_borrow && borrow_plan(&plan, spans, count)) && !copy_plan(&plan, spans, count)) {
+        free(gpu);
         return call_refuse(done, mcax_fail_errno("cannot copy a list of %zu spans", count));
+    }
 
     struct call call;
     call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
-    mcax_status_t status;
     struct op *op = start_request(&call, remote, &status);
     if (!op) {
+        free(gpu);
         free(plan.copy);
         return call_end(&call, status);
     }
@@ -284,21 +354,18 @@ mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const
     op->access.spans = plan.count > 1 ? plan.spans : &op->access.only_span;
     op->access.next = (struct cursor){op->access.spans, op->access.spans + plan.count, 0};
 
-    if (plan.count == 0) {
-        end(op, MCAX_OK, NULL);
-    } else if (remote->is_direct) {
-        remote->transfers++;
-        const mcax_transfer_t request = {is_put, base, op->access.spans, plan.count, .bytes = plan.bytes};
-        transfer_start(op, &remote->attachment, &request, transfer_ended);
-    } else {
-        move_in_packets(op);
-    }
+    op->size = plan.bytes;
+    op->gpu = gpu;
+    begin_or_hold(op);
     return call_end(&call, MCAX_OK);
 }
 
 mcax_status_t request_atomic(mcax_remote_t *remote, uint64_t offset, struct atomic atomic, uint64_t *old,
                              mcax_completion_t *done)
 {
+    if (unlikely(remote->gpu))
+        return call_refuse(
+            done, mcax_fail(MCAX_UNSUPPORTED, "the region is GPU memory; atomics need a region of host memory"));
     struct call call;
     call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
     mcax_status_t status;
@@ -307,7 +374,7 @@ mcax_status_t request_atomic(mcax_remote_t *remote, uint64_t offset, struct atom
         op->data = (char *)old;
         op->size = offset;
         op->access.atomic = atomic;
-        send_packets(op, emit_atomic);
+        begin_or_hold(op);
     }
     return call_end(&call, status);
 }

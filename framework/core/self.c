@@ -5,11 +5,16 @@
 
 enum { SELF_EAGER_LIMIT = 64 << 10 };
 
+struct ticket {
+    void *base;
+    mcax_gpu_queue_t *gpu;
+};
+
 static mcax_status_t self_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                                   mcax_btl_connection_t *connection)
 {
     (void)module, (void)info;
-    *connection = (mcax_btl_connection_t){peer, SELF_EAGER_LIMIT, SELF_EAGER_LIMIT};
+    *connection = (mcax_btl_connection_t){peer, SELF_EAGER_LIMIT, SELF_EAGER_LIMIT, .takes_gpu_memory = true};
     return MCAX_OK;
 }
 
@@ -49,8 +54,8 @@ static mcax_status_t self_expose(void *endpoint, const mcax_btl_memory_t *memory
                                  void **exposure)
 {
     (void)endpoint, (void)exposure;
-    *ticket_size = sizeof memory->base;
-    memcpy(ticket, (const void *)&memory->base, *ticket_size);
+    *ticket_size = sizeof(struct ticket);
+    memcpy(ticket, &(struct ticket){memory->base, memory->gpu ? memory->gpu->queue : NULL}, *ticket_size);
     return MCAX_OK;
 }
 
@@ -58,8 +63,9 @@ static mcax_status_t self_attach(void *endpoint, const void *ticket, size_t tick
                                  mcax_btl_attachment_t *attachment)
 {
     (void)endpoint, (void)ticket_size, (void)size;
-    memcpy((void *)&attachment->mapped, ticket, sizeof attachment->mapped);
-    attachment->method = "mapped";
+    struct ticket given;
+    memcpy(&given, ticket, sizeof given);
+    *attachment = (mcax_btl_attachment_t){.mapped = given.base, .method = "mapped", .gpu = given.gpu};
     return MCAX_OK;
 }
 

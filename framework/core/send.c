@@ -4,10 +4,14 @@
  */
 #include "core/send.h"
 
+#include "core/gpu.h"
 #include "core/memory.h"
 #include "core/transfer.h"
 
 #include <stdlib.h>
+
+/* Past this, opening the sender's memory and one copy beat two copies through the host. */
+enum { GPU_EAGER_LIMIT = 8 << 10 };
 
 mcax_status_t message_arguments_fail(const mcax_t *mcax, uint64_t tag, size_t size)
 {
@@ -30,11 +34,47 @@ static void withdraw_exposure(struct op *op)
     op->send.is_exposed = false;
 }
 
+/* Tells a receiver that has pulled the message that no more of it will come. */
+static bool emit_failure(struct op *op)
+{
+    const struct packet packet = {PACKET_FAILED, (uint16_t)-op->send.status, .op = op->send.receive};
+    if (!outbox_emit(op->peer, op->lane, packet, NULL, 0))
+        return false;
+    op_succeed(op);
+    return true;
+}
+
+static bool give_up(struct op *op, mcax_status_t status, const char *reason)
+{
+    if (op->send.stage != SEND_PULLED) {
+        op_fail(op, status, "%s", reason);
+        return true;
+    }
+    op_spoil(op, status, reason);
+    op->send.status = (int8_t)status;
+    op->emit = emit_failure;
+    return true;
+}
+
+/* NULL with mcax_last_error set. */
+static const char *next_staged_bytes(struct op *op, size_t *size)
+{
+    const mcax_span_t all = {.size = op->size};
+    return stage_peek(op->mcax, op->gpu, (struct cursor){&all, &all + 1, 0}, (struct side){op->data, false}, size);
+}
+
 static bool emit_piece(struct op *op, struct packet packet)
 {
     size_t size = smaller(op->size - op->moved, op->peer->connection.max_send_size);
-    if (!outbox_emit(op->peer, op->lane, packet, size > 0 ? op->data + op->moved : NULL, size))
+    const char *data = size > 0 ? op->data + op->moved : NULL;
+    if (unlikely(op->gpu) && !(data = next_staged_bytes(op, &size)))
+        return give_up(op, MCAX_SYSTEM, mcax_last_error());
+    if (!outbox_emit(op->peer, op->lane, packet, data, size))
         return false;
+    if (packet.type == PACKET_EAGER)
+        op->peer->credit -= op->size + ENVELOPE_COST;
+    if (unlikely(op->gpu))
+        stage_consume(op->gpu, size);
     op->moved += size;
     if (op->moved == op->size)
         op_succeed(op);
@@ -49,16 +89,20 @@ static bool emit_more(struct op *op)
 static bool emit_payload(struct op *op)
 {
     withdraw_exposure(op);
+    if (unlikely(op->gpu) && op->mcax->config.require_direct)
+        return give_up(
+            op, MCAX_UNSUPPORTED,
+            "require_direct refuses to stage the message through the host, and its receiver cannot open the buffer");
     return emit_piece(op, (struct packet){.type = PACKET_PAYLOAD, .op = op->send.receive});
 }
 
 static bool emit_eager(struct op *op)
 {
     struct peer *peer = op->peer;
-    size_t cost = op->size + ENVELOPE_COST;
+
     if (!emit_piece(op, (struct packet){.type = PACKET_EAGER, .op = op->lane, .a = op->send.tag, .b = op->size}))
         return false;
-    peer->credit -= cost;
+
     if (peer->ordered == op) {
         op->send.stage = SEND_EAGER;
         op->emit = emit_more;
@@ -71,11 +115,20 @@ static bool emit_offer(struct op *op)
     struct peer *peer = op->peer;
     char ticket[MCAX_BTL_MAX_TICKET];
     size_t ticket_size = 0;
-    if (op->size > peer->connection.eager_limit || peer->is_self) {
-        const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true};
+    if (op->size > peer->connection.eager_limit || peer->is_self || op->gpu) {
+        const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true,
+                                          op->gpu ? &op->gpu->memory : NULL};
         op->send.is_exposed = peer_expose(peer, &memory, ticket, &ticket_size, &op->send.exposure);
     }
-    const struct packet offer = {PACKET_OFFER, op->send.is_exposed, op->id, op->send.tag, op->size};
+    if (op->gpu && !op->send.is_exposed && op->mcax->config.require_direct) {
+        op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host: %s",
+                mcax_last_error());
+        return true;
+    }
+    if (op->gpu && !op->send.is_exposed)
+        gpu_log_staging(op->mcax, peer, mcax_last_error());
+    const uint16_t flags = (op->send.is_exposed ? OFFER_IS_EXPOSED : 0) | (op->gpu ? OFFER_IS_GPU : 0);
+    const struct packet offer = {PACKET_OFFER, flags, op->id, op->send.tag, op->size};
     if (!outbox_emit(peer, op->lane, offer, ticket, ticket_size)) {
         withdraw_exposure(op);
         return false;
@@ -88,7 +141,8 @@ static bool emit_offer(struct op *op)
 
 static bool emit_first(struct op *op)
 {
-    return is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
+    bool may_be_eager = !op->gpu || (op->size <= GPU_EAGER_LIMIT && !op->mcax->config.require_direct);
+    return may_be_eager && is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
 }
 
 static bool emit_withdrawal(struct op *op)
@@ -122,7 +176,25 @@ static void abandon_send(struct op *op)
     op_fail_lost(op);
 }
 
-static const struct op_type send_type = {.cancel = cancel_send, .abandon = abandon_send};
+static bool send_follows(const struct op *op, const struct op *earlier)
+{
+    return op->peer == earlier->peer && op->lane == earlier->lane && op->send.tag == earlier->send.tag;
+}
+
+static const struct op_type send_type = {cancel_send, abandon_send, send_follows};
+
+static void begin_send(struct op *op)
+{
+    outbox_push(op, emit_first);
+}
+
+static void begin_or_hold(struct op *op)
+{
+    if (unlikely(op->mcax->accelerator) && gate_holds(op))
+        gate_hold(op, begin_send);
+    else
+        begin_send(op);
+}
 
 static struct op *find_offer(struct peer *peer, uint32_t id)
 {
@@ -145,7 +217,9 @@ bool send_on_pull(struct peer *peer, struct packet packet)
 static void take_answer(struct op *op)
 {
     withdraw_exposure(op);
-    if (op->send.was_withdrawn)
+    if (op->send.status == MCAX_UNSUPPORTED)
+        op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message through the host");
+    else if (op->send.status != MCAX_OK)
         op_fail_cancelled(op);
     else
         op_succeed(op);
@@ -157,7 +231,7 @@ bool send_on_received(struct peer *peer, struct packet packet)
     if (!op)
         return false;
     op->send.stage = SEND_ANSWERED;
-    op->send.was_withdrawn = packet.detail != 0;
+    op->send.status = (int8_t)-packet.detail;
     op_soon(op, take_answer);
     return true;
 }
@@ -169,19 +243,21 @@ static void describe(struct op *op, uint64_t tag, const void *data, size_t size)
     op->send = (struct send_state){.tag = tag};
 }
 
+/* The caller holds the lock. */
 static __attribute__((noinline)) mcax_status_t queue_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data,
-                                                          size_t size, mcax_completion_t *done)
+                                                          size_t size, struct gpu_buffer *gpu, mcax_completion_t *done)
 {
     struct call call;
     call_begin(&call, mcax, thread_self(), done);
     struct peer *peer = peer_find(mcax, to);
-    if (!peer)
-        return call_end(&call, peer_explain(mcax, to));
-    struct op *op = call_start(&call, &send_type, peer);
-    if (!op)
-        return call_end(&call, MCAX_NO_RESOURCE);
+    struct op *op = peer ? call_start(&call, &send_type, peer) : NULL;
+    if (!op) {
+        free(gpu);
+        return call_end(&call, peer ? MCAX_NO_RESOURCE : peer_explain(mcax, to));
+    }
     describe(op, tag, data, size);
-    outbox_push(op, emit_first);
+    op->gpu = gpu;
+    begin_or_hold(op);
     return call_end(&call, MCAX_OK);
 }
 
@@ -194,14 +270,25 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     if (unlikely(!call_may_use(mcax, thread, done)))
         return call_refuse_completion(done);
 
+    if (unlikely(mcax->accelerator)) {
+        struct gpu_buffer *gpu;
+        mcax_status_t status = gpu_buffer_for(mcax, data, size, &gpu);
+        if (status != MCAX_OK)
+            return call_refuse(done, status);
+        lock_take(&mcax->lock, thread);
+        if (gpu || mcax->held || gate_is_shut(done))
+            return queue_send(mcax, to, tag, data, size, gpu, done);
+    } else {
+        lock_take(&mcax->lock, thread);
+    }
+
     /* The usual message is one packet that the btl has room for, and needs no operation. */
-    lock_take(&mcax->lock, thread);
     struct peer *peer = peer_find(mcax, to);
     if (unlikely(
             !peer || peer->ordered || peer->heard_goodbye || size > peer->connection.max_send_size ||
             !is_eager(peer, size) ||
             !outbox_emit(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
-        return queue_send(mcax, to, tag, data, size, done);
+        return queue_send(mcax, to, tag, data, size, NULL, done);
     peer->credit -= size + ENVELOPE_COST;
     if (done)
         engine_signal(mcax);
@@ -233,7 +320,7 @@ static void send_notification(struct op *op)
     }
     op->mcax->pending_notifications--;
     op->type = &send_type;
-    outbox_push(op, emit_first);
+    begin_or_hold(op);
 }
 
 void notify_release(struct op *op)
@@ -253,7 +340,11 @@ mcax_status_t mcax_notify(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void
     void *copy = malloc(size + 1);
     if (!copy)
         return call_refuse(done, mcax_fail_errno("cannot copy a notification of %zu bytes", size));
-    copy_bytes(copy, data, size);
+    mcax_status_t status = mcax_gpu_copy(mcax, copy, data, &(mcax_span_t){.size = size}, size > 0);
+    if (status != MCAX_OK) {
+        free(copy);
+        return call_refuse(done, status);
+    }
 
     struct call call;
     call_begin(&call, mcax, engine_enter(mcax), done);

@@ -1,15 +1,22 @@
 /* The owner performs what holders ask for in packets. It checks each one under the lock, and so can revoke alone. */
+#include "core/gpu.h"
 #include "core/region.h"
 #include "core/word.h"
 
 #include <stdlib.h>
 
 /* NULL once it is revoked. */
-static const mcax_region_t *held_region(struct peer *peer, uint64_t hold_id)
+static struct hold *live_hold(struct peer *peer, uint64_t hold_id)
 {
     peer->mcax->service.has_served = true;
-    const struct hold *hold = table_find(&peer->mcax->holds, hold_id);
-    return hold && hold->peer == peer && !hold->region->is_revoked ? hold->region : NULL;
+    struct hold *hold = table_find(&peer->mcax->holds, hold_id);
+    return hold && hold->peer == peer && !hold->region->is_revoked ? hold : NULL;
+}
+
+static const mcax_region_t *held_region(struct peer *peer, uint64_t hold_id)
+{
+    const struct hold *hold = live_hold(peer, hold_id);
+    return hold ? hold->region : NULL;
 }
 
 /* A holder checks before it sends, so what fails here is no request of ours. */
@@ -18,28 +25,48 @@ static bool allows(const mcax_region_t *region, unsigned access, uint64_t offset
     return (region->access & access) == access && size > 0 && fits(offset, size, region->size);
 }
 
-static void answer(struct peer *peer, uint32_t op, const mcax_region_t *region, uint64_t old)
+static void answer(struct peer *peer, uint32_t op, mcax_status_t status, uint64_t old)
 {
-    mcax_status_t status = region ? MCAX_OK : MCAX_REVOKED;
     outbox_reply(peer, (struct packet){.type = PACKET_DONE, .detail = (uint16_t)-status, .op = op, .a = old});
 }
 
-/* A revocation is for good, so the last packet's status speaks for those before it. */
+static void answer_gpu_failure(struct peer *peer, uint32_t op, const char *reason)
+{
+    mcax_log(peer->mcax->instance, MCAX_LOG_WARNING, "pid %d: cannot serve GPU memory: %s", peer->info.pid, reason);
+    answer(peer, op, MCAX_SYSTEM, 0);
+}
+
+/* A revocation and a failed write are for good, so the last packet's status speaks for those before it. */
+static void answer_put(struct peer *peer, uint32_t op, const struct hold *hold)
+{
+    if (hold && unlikely(hold->region->gpu.queue))
+        stage_finish_writes(peer->mcax);
+    if (hold && unlikely(hold->has_failed))
+        answer_gpu_failure(peer, op, stage_failure(peer->mcax));
+    else
+        answer(peer, op, hold ? MCAX_OK : MCAX_REVOKED, 0);
+}
+
 bool serve_put(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    const mcax_region_t *region = held_region(peer, packet.a);
+    struct hold *hold = live_hold(peer, packet.a);
+    const mcax_region_t *region = hold ? hold->region : NULL;
     if (region && !allows(region, MCAX_WRITE, packet.b, size))
         return false;
-    if (region)
+    if (region && unlikely(region->gpu.queue))
+        stage_write(peer->mcax, region->gpu.queue, &hold->has_failed, region->base + packet.b, data, size);
+    else if (region)
         region_store(region->base + packet.b, data, size);
     if (packet.detail)
-        answer(peer, packet.op, region, 0);
+        answer_put(peer, packet.op, hold);
     return true;
 }
 
-static bool unpack(const mcax_region_t *region, const char *list, size_t count, const char *bytes, size_t size)
+static bool unpack(struct hold *hold, const char *list, size_t count, const char *bytes, size_t size)
 {
     enum { SPANS_AT_ONCE = 128 };
+    const mcax_region_t *region = hold->region;
+    const struct side side = {region->base, true};
     mcax_span_t spans[SPANS_AT_ONCE];
     for (size_t first = 0; first < count; first += SPANS_AT_ONCE) {
         size_t batch = smaller(count - first, SPANS_AT_ONCE), taken = 0;
@@ -51,7 +78,11 @@ static bool unpack(const mcax_region_t *region, const char *list, size_t count, 
             spans[i] = (mcax_span_t){.remote = piece.offset, .size = piece.size};
             taken += piece.size;
         }
-        cursor_scatter(&(struct cursor){spans, spans + batch, 0}, (struct side){region->base, true}, bytes, taken);
+        struct cursor cursor = {spans, spans + batch, 0};
+        if (region->gpu.queue)
+            stage_scatter(region->mcax, region->gpu.queue, &hold->has_failed, cursor, side, bytes, taken);
+        else
+            cursor_scatter(&cursor, side, bytes, taken);
         bytes += taken;
         size -= taken;
     }
@@ -63,11 +94,11 @@ bool serve_putv(struct peer *peer, struct packet packet, const void *data, size_
     if (packet.b > size / sizeof(struct piece))
         return false;
     size_t list_size = packet.b * sizeof(struct piece);
-    const mcax_region_t *region = held_region(peer, packet.a);
-    if (region && !unpack(region, data, packet.b, (const char *)data + list_size, size - list_size))
+    struct hold *hold = live_hold(peer, packet.a);
+    if (hold && size > 0 && !unpack(hold, data, packet.b, (const char *)data + list_size, size - list_size))
         return false;
     if (packet.detail)
-        answer(peer, packet.op, region, 0);
+        answer_put(peer, packet.op, hold);
     return true;
 }
 
@@ -81,10 +112,11 @@ bool serve_atomic(struct peer *peer, struct packet packet, const void *data, siz
         return false;
 
     const mcax_region_t *region = held_region(peer, packet.a);
-    if (region && (!allows(region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width) ||
+    if (region && (region->gpu.queue || !allows(region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width) ||
                    (uintptr_t)(region->base + packet.b) % atomic.width != 0))
         return false;
-    answer(peer, packet.op, region, region ? region_atomic(region->base + packet.b, atomic) : 0);
+    answer(peer, packet.op, region ? MCAX_OK : MCAX_REVOKED,
+           region ? region_atomic(region->base + packet.b, atomic) : 0);
     return true;
 }
 
@@ -108,12 +140,24 @@ static const char *next_bytes(struct op *op, struct cursor *next, struct side si
     return (const char *)word;
 }
 
+/* The same for GPU memory, but NULL is a failure. */
+static const char *next_staged_bytes(struct op *op, struct cursor *next, struct side side, size_t *size)
+{
+    *size = op->peer->connection.max_send_size;
+    const char *data = stage_peek(op->mcax, op->gpu, *next, side, size);
+    for (size_t left = data ? *size : 0, part; left > 0; left -= part) {
+        part = smaller(left, cursor_left_in_span(next));
+        cursor_step(next, part);
+    }
+    return data;
+}
+
 static bool emit_got(struct op *op)
 {
     struct serve_state *serve = &op->serve;
     const mcax_region_t *region = held_region(op->peer, serve->hold);
     if (!region) {
-        answer(op->peer, serve->get, NULL, 0);
+        answer(op->peer, serve->get, MCAX_REVOKED, 0);
         op_succeed(op);
         return true;
     }
@@ -121,10 +165,18 @@ static bool emit_got(struct op *op)
     struct cursor next = serve->next;
     uint64_t word;
     size_t size;
-    const char *data = next_bytes(op, &next, (struct side){region->base, true}, &word, &size);
+    const struct side side = {region->base, true};
+    const char *data = op->gpu ? next_staged_bytes(op, &next, side, &size) : next_bytes(op, &next, side, &word, &size);
+    if (unlikely(op->gpu) && !data) {
+        answer_gpu_failure(op->peer, serve->get, mcax_last_error());
+        op_succeed(op);
+        return true;
+    }
     const struct packet got = {PACKET_GOT, cursor_is_at_end(&next), serve->get, serve->index, serve->next.offset};
     if (!data || !outbox_emit(op->peer, op->lane, got, data, size))
         return false;
+    if (unlikely(op->gpu))
+        stage_consume(op->gpu, size);
     serve->index += next.span - serve->next.span;
     serve->next = next;
     if (cursor_is_at_end(&next))
@@ -161,6 +213,11 @@ bool serve_get(struct peer *peer, struct packet packet, const void *spans, size_
     if (region && !allows_reading(region, op->serve.next)) {
         op_succeed(op);
         return false;
+    }
+    if (region && region->gpu.queue && !(op->gpu = gpu_buffer_create(&region->gpu))) {
+        op_succeed(op);
+        peer_fail_memory(peer);
+        return true;
     }
     outbox_stream(op, emit_got);
     return true;

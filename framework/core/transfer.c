@@ -1,8 +1,13 @@
 #include "core/transfer.h"
 
+#include "core/gpu.h"
+#include "core/region.h"
+
 #include <stdlib.h>
 
 enum { SLICE_BYTES = 256 << 10, SPAN_COST = 64 };
+/* A copy between a GPU and memory that is not pinned blocks its caller. */
+enum { HOST_SLICE_BYTES = 4 << 20, HOST_SLICE_SPANS = 256 };
 enum { WAITING = 0, MOVING = 1 }; /* a negative course is the status that it was halted with */
 
 struct transfer {
@@ -17,6 +22,7 @@ struct transfer {
 
     mcax_task_t task; /* the core's own copy, through the mapping */
     size_t index, offset;
+    struct gpu_watch watch; /* of the latest slice, where that is the accelerator's copy */
 };
 
 bool mcax_btl_proceed(mcax_transfer_t *transfer)
@@ -67,6 +73,74 @@ static void copy_ended(mcax_task_t *task)
     mcax_btl_complete(&transfer->request, transfer->index == transfer->request.count ? MCAX_OK : MCAX_CANCELLED);
 }
 
+static void note_result(struct transfer *transfer, mcax_status_t status);
+static void conclude(struct op *op);
+
+/* Takes spans from the transfer's place on. `part` receives the one span of a slice that holds less than a whole. */
+static void cut_gpu_slice(struct transfer *transfer, mcax_gpu_copy_t *copy, mcax_span_t *part)
+{
+    const mcax_transfer_t *request = &transfer->request;
+    const mcax_span_t *first = &request->spans[transfer->index];
+    bool is_between_gpus = copy->local_queue && copy->remote_queue;
+    if (!is_between_gpus && first->size > HOST_SLICE_BYTES) {
+        *part = (mcax_span_t){first->local + transfer->offset, first->remote + transfer->offset,
+                              smaller(first->size - transfer->offset, HOST_SLICE_BYTES)};
+        copy->spans = part;
+        copy->count = 1;
+        transfer->offset = (transfer->offset + part->size) % first->size;
+        transfer->index += transfer->offset == 0;
+        return;
+    }
+    copy->spans = first;
+    copy->count = is_between_gpus ? request->count : 0;
+    for (uint64_t bytes = 0; transfer->index + copy->count < request->count && copy->count < HOST_SLICE_SPANS;
+         copy->count++)
+        if ((bytes += first[copy->count].size) > HOST_SLICE_BYTES)
+            break;
+    transfer->index += copy->count;
+}
+
+static bool copy_gpu_slice(mcax_task_t *task)
+{
+    struct transfer *transfer = container_of(task, struct transfer, task);
+    const mcax_transfer_t *request = &transfer->request;
+    const mcax_t *mcax = transfer->op->mcax;
+    mcax_gpu_event_t *earlier = transfer->watch.event;
+    transfer->watch.event = NULL;
+    mcax_status_t status = earlier ? mcax->accelerator->wait(mcax->gpu.module, earlier) : MCAX_OK;
+    if (status == MCAX_OK && !mcax_btl_proceed(&transfer->request))
+        status = MCAX_CANCELLED;
+    if (status == MCAX_OK) {
+        mcax_span_t part;
+        mcax_gpu_copy_t copy = {request->base, transfer->attachment->mapped, request->gpu, transfer->attachment->gpu,
+                                .is_put = request->is_put};
+        cut_gpu_slice(transfer, &copy, &part);
+        status = mcax->accelerator->copy(mcax->gpu.module, &copy, &transfer->watch.event);
+    }
+    if (status != MCAX_OK)
+        transfer->watch.event = NULL;
+    note_result(transfer, status);
+    return status == MCAX_OK && transfer->index < request->count;
+}
+
+static void gpu_copy_ended(struct gpu_watch *watch, mcax_status_t status)
+{
+    struct transfer *transfer = container_of(watch, struct transfer, watch);
+    bool is_cut_short = status == MCAX_OK && transfer->index < transfer->request.count;
+    mcax_btl_complete(&transfer->request, is_cut_short ? MCAX_CANCELLED : status);
+}
+
+static void gpu_slices_ended(mcax_task_t *task)
+{
+    struct transfer *transfer = container_of(task, struct transfer, task);
+    if (transfer->watch.event)
+        gpu_watch(transfer->op->mcax, &transfer->watch);
+    else if (transfer->error)
+        op_soon(transfer->op, conclude);
+    else
+        mcax_btl_complete(&transfer->request, MCAX_CANCELLED);
+}
+
 static bool is_declined(mcax_status_t status)
 {
     return status == MCAX_UNSUPPORTED || status == MCAX_UNREACHABLE;
@@ -83,7 +157,10 @@ static void conclude(struct op *op)
         status = course;
         error = NULL;
     } else if (is_declined(status) && transfer->attachment->mapped) {
-        transfer->task = (mcax_task_t){.run = copy_slice, .finish = copy_ended};
+        transfer->watch = (struct gpu_watch){.end = gpu_copy_ended, .is_copy = true};
+        transfer->task = transfer->request.gpu || transfer->attachment->gpu
+                             ? (mcax_task_t){.run = copy_gpu_slice, .finish = gpu_slices_ended}
+                             : (mcax_task_t){.run = copy_slice, .finish = copy_ended};
         engine_defer(op->peer, &transfer->task);
         return;
     }
@@ -127,13 +204,14 @@ void transfer_start(struct op *op, const mcax_btl_attachment_t *attachment, cons
     }
     *transfer = (struct transfer){.request = *request, .op = op, .attachment = attachment, .end = end};
     transfer->request.lane = op->lane;
+    transfer->request.gpu = op->gpu ? op->gpu->memory.queue : NULL;
     DL_APPEND(peer->transfers, transfer);
     op->transfer = transfer;
 
     const mcax_btl_ops_t *ops = peer->btl->ops;
-    mcax_status_t status = ops->transfer
-                               ? ops->transfer(peer->connection.endpoint, attachment->handle, &transfer->request)
-                               : MCAX_UNSUPPORTED;
+    bool is_offered = ops->transfer && !attachment->gpu && (!op->gpu || peer->connection.takes_gpu_memory);
+    mcax_status_t status = is_offered ? ops->transfer(peer->connection.endpoint, attachment->handle, &transfer->request)
+                                      : MCAX_UNSUPPORTED;
     if (status == MCAX_BUSY) {
         engine_need_driver(peer->mcax);
         return;
@@ -147,9 +225,17 @@ bool peer_expose(struct peer *peer, const mcax_btl_memory_t *memory, void *ticke
     const mcax_btl_ops_t *ops = peer->btl->ops;
     *ticket_size = 0;
     *exposure = NULL;
-    if (ops->expose && memory->size > 0 &&
-        ops->expose(peer->connection.endpoint, memory, ticket, ticket_size, exposure) == MCAX_OK)
-        return true;
+    if (memory->gpu && (!ops->expose || !peer->connection.takes_gpu_memory)) {
+        mcax_fail(MCAX_UNSUPPORTED, "the btl %s carries only host memory here", peer->btl->name);
+
+    } else if (ops->expose && memory->size > 0 &&
+               ops->expose(peer->connection.endpoint, memory, ticket, ticket_size, exposure) == MCAX_OK) {
+        peer->has_gpu_access |= memory->gpu != NULL;
+        if (!memory->gpu || loan_record(peer, memory->gpu))
+            return true;
+        peer_unexpose(peer, *exposure);
+        mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record who has it open");
+    }
     *ticket_size = 0;
     *exposure = NULL;
     return false;

@@ -15,11 +15,12 @@ enum packet_type {
     PACKET_EAGER = 1,      /* lane         tag          size                     the first bytes               */
     PACKET_MORE,           /* lane                                               the next bytes                */
     PACKET_PAYLOAD,        /* the receive                                        the next bytes                */
-    PACKET_RECEIVED,       /* the send                              is withdrawn                               */
+    PACKET_RECEIVED,       /* the send                              -status                                    */
+    PACKET_FAILED,         /* the receive                           -status                                    */
     PACKET_CREDIT,         /*              bytes                                                               */
     PACKET_GOT,            /* the get      span         offset      is last      bytes, on across spans        */
     PACKET_DONE,           /* the access   old value                -status                                    */
-    PACKET_OFFER = URGENT, /* the send     tag          size        is exposed   a ticket                      */
+    PACKET_OFFER = URGENT, /* the send     tag          size        OFFER_*      a ticket                      */
     PACKET_PULL,           /* the send     the receive  size                                                   */
     PACKET_WITHDRAW,       /* the send     tag                                                                 */
     PACKET_PUT,            /* the put      hold         offset      is last      bytes                         */
@@ -27,6 +28,8 @@ enum packet_type {
     PACKET_GET,            /* the get      hold         first span               spans; GOT or DONE ends them  */
     PACKET_ATOMIC,         /* the atomic   hold         offset                   struct atomic                 */
 };
+
+enum { OFFER_IS_EXPOSED = 1, OFFER_IS_GPU = 2 };
 
 struct packet {
     uint8_t type;
@@ -74,6 +77,7 @@ enum frame_type {
     FRAME_ATTACHED,  /* struct attach_reply */
     FRAME_REVOKE,    /* uint64_t, the holder's remote */
     FRAME_DETACH,    /* uint64_t, the owner's hold. Its sender has ceased to touch the region */
+    FRAME_EVICT,     /* struct eviction; FRAME_DETACH answers it */
 };
 
 enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };
@@ -92,11 +96,17 @@ struct attach_request {
     uint64_t region, secret, remote;
 };
 
+enum { REGION_ON_HOST, REGION_ON_GPU, REGION_ON_GPU_DIRECT_ONLY };
+
 struct attach_reply {
     uint64_t remote, hold, size;
     int32_t status;
-    uint8_t access, misalignment, is_exposed, unused;
-    char ticket[MCAX_BTL_MAX_TICKET]; /* only the bytes in use travel */
+    uint8_t access, misalignment, is_exposed, gpu;
+    char ticket[MCAX_BTL_MAX_TICKET]; /* only the bytes in use travel; for GPU memory that is not exposed, the reason */
+};
+
+struct eviction {
+    uint64_t hold, address, size;
 };
 
 _Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 48 &&

@@ -4,7 +4,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { TOKEN_SIZE = 1 }; /* never touched, so the file stays empty */
@@ -34,6 +37,18 @@ void life_release(struct life *life)
 bool life_goes_on(const struct life *life)
 {
     return life->theirs >= 0 && fcntl(life->theirs, F_ADD_SEALS, F_SEAL_WRITE) < 0 && errno == EBUSY;
+}
+
+bool life_has_exited(int pid)
+{
+    if (pid == 0)
+        return false;
+    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    if (process.fd < 0)
+        return kill(pid, 0) < 0 && errno == ESRCH;
+    bool has_exited = poll(&process, 1, 0) > 0;
+    close(process.fd);
+    return has_exited;
 }
 
 void life_close(struct life *life)

@@ -21,6 +21,8 @@ mcax_status_t life_offer(struct life *life, int *fd);
 void life_release(struct life *life);
 /* Any thread may ask. */
 bool life_goes_on(const struct life *life);
+/* Whether every thread of a process has ended and closed its files. False where that cannot be told. */
+bool life_has_exited(int pid);
 void life_close(struct life *life);
 
 #endif

@@ -257,6 +257,15 @@ mcax_instance_t *mca_selected(struct mca *mca, const char *framework, size_t ind
     return NULL;
 }
 
+mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name)
+{
+    const mcax_instance_t *found;
+    for (size_t i = 0; (found = mca_selected(instance->mca, framework, i)) != NULL; i++)
+        if (!name || strcmp(found->info.name, name) == 0)
+            return (mcax_module_t){found->ops, found->module};
+    return (mcax_module_t){0};
+}
+
 const mcax_component_info_t *mca_component_info(struct mca *mca, size_t index)
 {
     const struct component *component = mca->components;

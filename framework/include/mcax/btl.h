@@ -13,7 +13,7 @@
 #ifndef MCAX_BTL_H
 #define MCAX_BTL_H
 
-#include <mcax/component.h>
+#include <mcax/accelerator.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -34,9 +34,10 @@ typedef struct {
 
 /* What `connect` makes. The core owns this struct too. */
 typedef struct {
-    void *endpoint;       /* the btl's side, which the operations below receive */
-    size_t max_send_size; /* the most data in one packet; at least MCAX_BTL_MIN_SEND_SIZE */
-    size_t eager_limit;   /* messages up to this size leave before the receiver asks for them */
+    void *endpoint;        /* the btl's side, which the operations below receive */
+    size_t max_send_size;  /* the most data in one packet; at least MCAX_BTL_MIN_SEND_SIZE */
+    size_t eager_limit;    /* messages up to this size leave before the receiver asks for them */
+    bool takes_gpu_memory; /* in `expose` and `transfer`. Otherwise the core stages it through packets */
 } mcax_btl_connection_t;
 
 /* Carried unchanged in front of each packet's data. */
@@ -71,13 +72,15 @@ typedef struct {
     size_t size;
     const mcax_segment_t *segment; /* NULL unless one holds all of it */
     bool is_message;               /* it will be read once, so set-up must pay for itself at once */
+    const mcax_gpu_memory_t *gpu;  /* NULL for host memory; lent for the call */
 } mcax_btl_memory_t;
 
 /* What `attach` makes. */
 typedef struct {
-    void *handle;       /* the btl's, for `transfer` and `detach` */
-    void *mapped;       /* NULL, or where any thread of this process can load and store the memory */
-    const char *method; /* the second half of mcax_remote_path; a string constant */
+    void *handle;          /* the btl's, for `transfer` and `detach` */
+    void *mapped;          /* NULL, or where any thread of this process can load and store the memory */
+    const char *method;    /* the second half of mcax_remote_path; a string constant */
+    mcax_gpu_queue_t *gpu; /* not NULL where `mapped` is GPU memory, which the core then copies on this queue */
 } mcax_btl_attachment_t;
 
 /* The core owns it, and keeps it and the spans until it is complete. Bounds and rights are already checked. */
@@ -88,6 +91,7 @@ typedef struct {
     size_t count;
     uint64_t bytes;
     unsigned lane;
+    mcax_gpu_queue_t *gpu; /* of the local buffer; NULL for host memory */
 } mcax_transfer_t;
 
 typedef struct {
@@ -134,7 +138,8 @@ typedef struct {
 
     /*
      * The owner's side: writes a ticket, of at most MCAX_BTL_MAX_TICKET bytes, for the peer's `attach`. Any failure
-     * leaves the memory to packets. From now until `unexpose`, the core assumes that the peer can touch it.
+     * leaves the memory to packets; for GPU memory, say why. From now until `unexpose`, the core assumes that the peer
+     * can touch it.
      */
     mcax_status_t (*expose)(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
                             void **exposure);
@@ -148,6 +153,8 @@ typedef struct {
                             mcax_btl_attachment_t *attachment);
     /* No transfer is left, and nobody uses `mapped`. */
     void (*detach)(void *endpoint, void *handle);
+    /* The owner is about to free this range of its GPU memory: keep nothing of it open past the last `detach`. */
+    void (*evict)(void *endpoint, uint64_t address, uint64_t size);
     /*
      * MCAX_BUSY: mcax_btl_complete will follow. MCAX_UNSUPPORTED, here or there, declines: the core moves all of it,
      * through `mapped` or in packets. MCAX_UNREACHABLE declines later ones too. Anything else is the result.

@@ -120,6 +120,18 @@ typedef enum { MCAX_LOG_WARNING, MCAX_LOG_INFO, MCAX_LOG_DEBUG, MCAX_LOG_TRACE }
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...) MCAX_PRINTF(3, 4);
 bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);
 
+/* Another component of the same context. `ops` is NULL if there is none such. */
+typedef struct {
+    const void *ops;
+    void *module;
+} mcax_module_t;
+
+/*
+ * The selected component of that name, or with NULL the first. Frameworks open in the order accelerator, rcache, btl,
+ * launch, and close in reverse; a component may use those of an earlier one.
+ */
+mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name);
+
 /* The component's counters, in the order of its table. Change them with mcax_count. */
 uint64_t *mcax_counters(mcax_instance_t *instance);
 
