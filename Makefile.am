@@ -32,7 +32,7 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/check contrib/lib contrib/quickstart docs \
-	framework/libmcax.map tests/cuda/probe tests/install
+	framework/libmcax.map tests/install
 CLEANFILES =
 
 include framework/mca/Makefile.inc
@@ -41,6 +41,9 @@ include framework/core/Makefile.inc
 include framework/tools/Makefile.inc
 if WITH_SMCUDA
 include components/smcuda/Makefile.inc
+endif
+if WITH_CUDA
+include components/cuda/Makefile.inc
 endif
 include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
@@ -54,6 +57,10 @@ AM_TESTS_ENVIRONMENT = \
 	export MCAX_TEST_BUILDDIR='$(abs_builddir)' MCAX_TEST_SRCDIR='$(abs_srcdir)'; \
 	export MCAX_COMPONENT_PATH="$(BUILT_COMPONENT_PATH)"; \
 	export HOME='$(abs_builddir)/tests/home'; $(MKDIR_P) "$$HOME";
+
+if WITH_CUDA_TESTS
+include tests/cuda/Makefile.inc
+endif
 
 .PHONY: check-programs
 check-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)

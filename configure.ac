@@ -31,6 +31,21 @@ MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
     [AC_CHECK_FUNC([memfd_create], [], [missing="it needs Linux's memfd_create"])
      AC_CHECK_FUNC([process_vm_readv], [], [missing="it needs Linux's process_vm_readv"])])
 
+MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit],
+    [AS_IF([test -n "$folder"], [places="$folder/include $folder/targets/*/include"],
+        [places="${CUDA_HOME:-/usr/local/cuda}/include /opt/cuda/include /usr/include"])
+     missing="the headers of CUDA 12 or later are not in $places; name the toolkit with --with-cuda=FOLDER"
+     for place in $places; do
+         cuda_version=$(sed -n 's/^#define CUDA_VERSION //p' "$place/cuda.h" 2>/dev/null)
+         AS_IF([test "${cuda_version:-0}" -ge 12000 && test -e "$place/cudaTypedefs.h"], [missing=; break])
+     done
+     AS_IF([test -z "$missing" && test "$place" != /usr/include], [CUDA_CPPFLAGS="-isystem$place"])
+     AC_PATH_PROG([PTXAS], [ptxas], [], [$place/../bin:$PATH])],
+    [takes a folder])
+AC_SUBST([CUDA_CPPFLAGS])
+# The double and the probe cover calls that only the headers of CUDA 13 declare.
+AM_CONDITIONAL([WITH_CUDA_TESTS], [test -z "$missing" && test "$cuda_version" -ge 13000])
+
 # ---- Compiler ----
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])

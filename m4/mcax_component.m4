@@ -1,13 +1,15 @@
-# MCAX_COMPONENT(NAME, DESCRIPTION, CHECKS)
+# MCAX_COMPONENT(NAME, DESCRIPTION, CHECKS, [TAKES-FOLDER])
 # ----------------------------------------
 # Declares components/NAME. CHECKS look for its dependencies, and set $missing to the reason if one is absent.
 # The component is then left out, or, under --with-NAME, configure fails. --without-NAME skips CHECKS.
+# With TAKES-FOLDER, --with-NAME=FOLDER is allowed too, and CHECKS find that in $folder.
 #
 # Defines the Automake conditional WITH_<NAME>, adds a line to $mcax_component_summary, and adds the folder of
 # the uninstalled plugin to BUILT_COMPONENT_PATH.
 AC_DEFUN([MCAX_COMPONENT], [
     AC_ARG_WITH([$1], [AS_HELP_STRING([--with-$1], [$2 @<:@default: where it can be built@:>@])])
-    missing=
+    missing= folder=
+    m4_ifval([$4], [AS_CASE([$with_$1], [yes | no | ""], [], [folder=$with_$1 with_$1=yes])])
     AS_CASE([$with_$1],
         [no], [missing="--without-$1 was given"],
         [yes | ""], [$3],

@@ -363,11 +363,11 @@ mcax_status_t request_move(mcax_remote_t *remote, bool is_put, void *base, const
 mcax_status_t request_atomic(mcax_remote_t *remote, uint64_t offset, struct atomic atomic, uint64_t *old,
                              mcax_completion_t *done)
 {
-    if (unlikely(remote->gpu))
-        return call_refuse(
-            done, mcax_fail(MCAX_UNSUPPORTED, "the region is GPU memory; atomics need a region of host memory"));
     struct call call;
     call_begin(&call, remote->mcax, engine_enter(remote->mcax), done);
+    if (unlikely(remote->gpu) && remote->status == MCAX_OK)
+        return call_end(&call,
+                        mcax_fail(MCAX_UNSUPPORTED, "the region is GPU memory; atomics need a region of host memory"));
     mcax_status_t status;
     struct op *op = start_request(&call, remote, &status);
     if (op) {

@@ -1,17 +1,20 @@
 check_PROGRAMS += tests/behaviour/behaviour
 TESTS += tests/behaviour/behaviour
 
-tests_behaviour_behaviour_SOURCES = \
+harness_sources = \
 	tests/behaviour/buffer.c \
-	tests/behaviour/catalogue.c \
 	tests/behaviour/expect.c \
 	tests/behaviour/harness.h \
+	tests/behaviour/plan.c \
 	tests/behaviour/role.h \
 	tests/behaviour/runner.c \
 	tests/behaviour/side.c \
 	tests/behaviour/steps.c \
 	tests/behaviour/suite.h \
-	tests/behaviour/supervisor.c \
+	tests/behaviour/supervisor.c
+
+tests_behaviour_behaviour_SOURCES = $(harness_sources) \
+	tests/behaviour/catalogue.c \
 	tests/behaviour/cases/argument.c \
 	tests/behaviour/cases/atomic.c \
 	tests/behaviour/cases/callback.c \
@@ -34,3 +37,6 @@ tests_behaviour_behaviour_SOURCES = \
 tests_behaviour_behaviour_CFLAGS = $(AM_CFLAGS) $(CHECK_CFLAGS) -Wno-missing-field-initializers
 tests_behaviour_behaviour_LDFLAGS = -no-install
 tests_behaviour_behaviour_LDADD = libmcax.la $(CHECK_LIBS)
+if WITH_CUDA_TESTS
+tests_behaviour_behaviour_CFLAGS += -DWITH_GPU
+endif

@@ -1,6 +1,7 @@
 /* Guarded buffers of any kind of memory, and the patterns that fill them. */
 #include "harness.h"
 
+#include <mcax/accelerator.h>
 #include <stdio.h>
 #include <utlist.h>
 
@@ -30,8 +31,44 @@ static void library_release(mcax_t *mcax, void *memory)
     OK(mcax_free(mcax, memory));
 }
 
+/* GPU memory outlives a case's contexts, as an application's does. */
+static mcax_t *gpu_context;
+
+static void open_gpu_context(void)
+{
+    OK(mcax_open((const char *[]){"btl=self", "verbose=-1", NULL}, &gpu_context));
+}
+
+static void *gpu_allocate(mcax_t *mcax, size_t size)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    (void)mcax;
+    void *memory = NULL;
+    pthread_once(&once, open_gpu_context);
+    OK(mcax_gpu_alloc(gpu_context, size, &memory));
+    return memory;
+}
+
+static void gpu_release(mcax_t *mcax, void *memory)
+{
+    (void)mcax;
+    OK(mcax_gpu_free(gpu_context, memory));
+}
+
+static void *gpu_copy(void *to, const void *from, size_t size)
+{
+    OK(mcax_gpu_copy(gpu_context, to, from, &(mcax_span_t){.size = size}, 1));
+    return to;
+}
+
+void start_gpu(void)
+{
+    gpu_release(NULL, gpu_allocate(NULL, 1));
+}
+
 const struct memory_kind heap_memory = {heap_allocate, heap_release, memcpy};
 const struct memory_kind library_memory = {library_allocate, library_release, memcpy};
+const struct memory_kind gpu_memory = {gpu_allocate, gpu_release, gpu_copy};
 
 /* No two words of one pattern are equal, so a block that lands in the wrong place shows, however far off. */
 __attribute__((no_sanitize("address", "thread", "undefined"))) static const unsigned char *

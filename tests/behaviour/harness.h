@@ -56,7 +56,7 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* For the lead, on a machine that cannot stage the case. */
 _Noreturn void skip_case(const char *reason);
 
-/* ---- The run (catalogue.c, supervisor.c) ---- */
+/* ---- The run (plan.c, supervisor.c) ---- */
 
 extern const struct configuration *this_configuration;
 extern const struct behaviour *this_case;
@@ -151,7 +151,9 @@ struct memory_kind {
     void *(*copy)(void *to, const void *from, size_t size); /* between this kind and the host, either way */
 };
 
-extern const struct memory_kind heap_memory, library_memory;
+extern const struct memory_kind heap_memory, library_memory, gpu_memory;
+/* Starts the driver, as an application that has GPU memory would have. */
+void start_gpu(void);
 
 /* `size` bytes, aligned as malloc's are, with guard bytes on both sides. */
 struct buffer {

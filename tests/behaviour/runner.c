@@ -10,7 +10,7 @@
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
-#include "suite.h"
+#include "harness.h"
 
 #include <check.h>
 #include <stdio.h>
@@ -19,10 +19,21 @@
 /* Check hands a test one number, which has to name both the case and the configuration. */
 enum { MAX_CONFIGURATIONS = 100 };
 
+/* GPU memory comes from the driver in MCAX_TEST_DRIVER, if that is set. Other cases must meet no driver of ours. */
+static void choose_driver(const struct configuration *configuration)
+{
+    const char *folder = getenv("MCAX_TEST_DRIVER");
+    if (folder && configuration->memory == &gpu_memory)
+        setenv("LD_LIBRARY_PATH", folder, 1);
+    else if (folder)
+        unsetenv("LD_LIBRARY_PATH");
+}
+
 START_TEST(keeps_promise)
 {
     const struct behaviour *behaviour = behaviour_at((size_t)_i / MAX_CONFIGURATIONS);
     const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
+    choose_driver(configuration);
     char *transcript = NULL;
     enum verdict verdict = behaviour_run(behaviour, configuration, &transcript);
     if (verdict != PASSED || *transcript)

@@ -1,6 +1,6 @@
 /*
  * The behaviour suite as a program sees it: cases, configurations, and how to run one with the other.
- * Nothing behind this header uses a test framework, or more of the library than mcax.h.
+ * Nothing behind this header uses a test framework, or more of the library than its installed headers.
  */
 #ifndef BEHAVIOUR_SUITE_H
 #define BEHAVIOUR_SUITE_H
@@ -31,6 +31,7 @@ enum case_flag {
     GIGABYTES = 1 << 3,   /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
     UNCONNECTED = 1 << 4, /* the sides start with each other's address, but no connection */
     BARE = 1 << 5,        /* the sides start with no context, and the lead starts its own peers */
+    HOST_ONLY = 1 << 6,   /* has no meaning where the buffers are GPU memory */
 };
 
 /* The lead and each peer run in a process of their own. Unless a flag says otherwise, one peer is connected. */
@@ -43,6 +44,10 @@ struct behaviour {
     unsigned variant; /* tells apart the rows that share their functions */
     const char *settings[MAX_SETTINGS];
 };
+
+/* A program's catalogue: configurations and tables of cases, each ending with an empty row. */
+extern const struct configuration configurations[];
+extern const struct behaviour *const case_tables[];
 
 /* NULL past the last. */
 const struct configuration *configuration_at(size_t index);

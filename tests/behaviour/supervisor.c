@@ -88,7 +88,8 @@ static pid_t spawn_lead(int output, int errors)
 /* An exit status would miss the reports of a peer that the case kills, and all of UBSan's. */
 static bool has_report(const char *transcript)
 {
-    return strstr(transcript, FAILURE_MARK) || strstr(transcript, "Sanitizer") || strstr(transcript, "runtime error:");
+    return strstr(transcript, FAILURE_MARK) || strstr(transcript, "Sanitizer") ||
+           strstr(transcript, "runtime error:") || strstr(transcript, "double violation:");
 }
 
 static bool has_failure(int errors)

@@ -45,7 +45,7 @@ typedef struct {
 /* A span's bytes lie at `local` + span.local and at `remote` + span.remote, in sums that may wrap. No span is empty. */
 typedef struct {
     char *local, *remote;
-    const mcax_gpu_queue_t *local_queue, *remote_queue; /* of that memory; NULL for the host's */
+    mcax_gpu_queue_t *local_queue, *remote_queue; /* of that memory; NULL for the host's */
     const mcax_span_t *spans;
     size_t count;
     bool is_put;   /* from local to remote */

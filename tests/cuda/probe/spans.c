@@ -1,8 +1,8 @@
 #include "probe.h"
 
-/* The assembler looks for the file along -I. */
 __asm__(".pushsection .rodata\n"
-        "kernels_ptx: .incbin \"kernels.ptx\"\n"
+        "kernels_ptx: .incbin \"" SOURCE_DIR "/components/cuda/gather.ptx\"\n"
+        ".incbin \"" SOURCE_DIR "/tests/cuda/probe/spin.ptx\"\n"
         ".byte 0\n"
         ".popsection");
 extern const char kernels_ptx[];

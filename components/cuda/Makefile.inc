@@ -1,0 +1,35 @@
+plugin_LTLIBRARIES += \
+	components/cuda/mcax_accelerator_cuda.la \
+	components/cuda/mcax_rcache_gpusm.la \
+	components/cuda/mcax_rcache_rgpusm.la
+
+# Files that embed PTX name it by this.
+cuda_cppflags = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS) -DSOURCE_DIR='"$(srcdir)"'
+
+components_cuda_mcax_accelerator_cuda_la_SOURCES = \
+	components/cuda/accelerator.c \
+	components/cuda/accelerator.h \
+	components/cuda/copy.c \
+	components/cuda/driver.c \
+	components/cuda/driver.h \
+	components/cuda/event.c \
+	components/cuda/gather.ptx \
+	components/cuda/memory.c \
+	components/cuda/queue.c
+components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(cuda_cppflags)
+components_cuda_mcax_accelerator_cuda_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+# nodelete: what it knows of forks outlives each context.
+components_cuda_mcax_accelerator_cuda_la_LDFLAGS = $(PLUGIN_LINK) -Wl,-z,nodelete
+components_cuda_mcax_accelerator_cuda_la_LIBADD = libmcax.la
+gather_user = components/cuda/mcax_accelerator_cuda_la-copy.lo
+$(gather_user): components/cuda/gather.ptx
+
+components_cuda_mcax_rcache_gpusm_la_SOURCES = components/cuda/cache.h components/cuda/gpusm.c
+components_cuda_mcax_rcache_gpusm_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+components_cuda_mcax_rcache_gpusm_la_LDFLAGS = $(PLUGIN_LINK)
+components_cuda_mcax_rcache_gpusm_la_LIBADD = libmcax.la
+
+components_cuda_mcax_rcache_rgpusm_la_SOURCES = components/cuda/cache.h components/cuda/rgpusm.c
+components_cuda_mcax_rcache_rgpusm_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+components_cuda_mcax_rcache_rgpusm_la_LDFLAGS = $(PLUGIN_LINK)
+components_cuda_mcax_rcache_rgpusm_la_LIBADD = libmcax.la

@@ -1,0 +1,74 @@
+#include "accelerator.h"
+
+#include <stdlib.h>
+
+static const mcax_param_t params[] = {
+    {MCAX_CHOICE_PARAM(struct config, batch), .default_text = "auto", .choices = "auto,kernel,memcpy,loop", .level = 4,
+     .help = "How many spans are copied: by a gather kernel, by cuMemcpyBatchAsync, or one call each. "
+             "A method that is unavailable gives way to the next."},
+    {MCAX_INT_PARAM(struct config, batch_limit), .default_text = "2048", .min = 1, .level = 7,
+     .help = "The most spans in one call of cuMemcpyBatchAsync."},
+    {0},
+};
+
+static const mcax_counter_t counters[COUNTERS + 1] = {
+    [COUNT_COPIES] = {"copies", "Spans copied with a call of their own."},
+    [COUNT_BATCHES] = {"batches", "Calls of cuMemcpyBatchAsync."},
+    [COUNT_LAUNCHES] = {"launches", "Launches of the gather kernel."},
+};
+
+static mcax_status_t open_module(mcax_instance_t *instance, const void *config, void **opened)
+{
+    struct module *module = malloc(sizeof *module);
+    if (!module)
+        return mcax_fail_errno("cannot open the accelerator");
+    *module = (struct module){.instance = instance,
+                              .config = config,
+                              .counters = mcax_counters(instance),
+                              .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *opened = module;
+    return MCAX_OK;
+}
+
+static mcax_status_t query(void *module, int *priority)
+{
+    (void)priority;
+    return driver_load(&((struct module *)module)->cu);
+}
+
+static void close_module(void *module)
+{
+    queues_destroy(module);
+    free(module);
+}
+
+static const mcax_accelerator_ops_t ops = {
+    .size = sizeof ops,
+    .classify = cuda_classify,
+    .copy = cuda_copy,
+    .mark = cuda_mark,
+    .poll = cuda_poll,
+    .wait = cuda_wait,
+    .discard = cuda_discard,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .share = cuda_share,
+    .queue_for = cuda_queue_for,
+    .open = cuda_open,
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .deallocate = cuda_deallocate,
+};
+
+MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {
+    MCAX_ACCELERATOR_COMPONENT("cuda"),
+    .version = PACKAGE_VERSION,
+    .priority = 50,
+    .ops = &ops,
+    .params = params,
+    .config_size = sizeof(struct config),
+    .counters = counters,
+    .open = open_module,
+    .query = query,
+    .close = close_module,
+};

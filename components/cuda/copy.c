@@ -1,0 +1,172 @@
+/* A list of spans in few calls of the driver: by the gather kernel, by cuMemcpyBatchAsync, or else one by one. */
+#include "accelerator.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+__asm__(".pushsection .rodata\n"
+        ".hidden gather_ptx\n"
+        ".globl gather_ptx\n"
+        "gather_ptx: .incbin \"" SOURCE_DIR "/components/cuda/gather.ptx\"\n"
+        ".byte 0\n"
+        ".popsection");
+extern const char gather_ptx[];
+
+enum {
+    FEW_SPANS = 4,              /* up to here a loop costs no more than setting up anything else */
+    SMALL_SPAN = 1 << 20,       /* past this on average, the copy engines keep up and leave the kernels' cores free */
+    THREADS = 256,              /* of a block */
+    BYTES_PER_BLOCK = 32 << 10, /* of the average span */
+    MAX_SHARES = 65535,
+    FIRST_ROWS = 4096,
+};
+
+static struct row row_at(const mcax_gpu_copy_t *copy, size_t index)
+{
+    const mcax_span_t *span = &copy->spans[index];
+    CUdeviceptr local = device_pointer(copy->local) + span->local, remote = device_pointer(copy->remote) + span->remote;
+    return copy->is_put ? (struct row){local, remote, span->size} : (struct row){remote, local, span->size};
+}
+
+static CUresult copy_by_loop(const struct module *module, const mcax_gpu_copy_t *copy, CUstream stream)
+{
+    PFN_cuMemcpyAsync_v4000 call =
+        copy->local_queue && copy->remote_queue ? module->cu.MemcpyDtoDAsync : module->cu.MemcpyAsync;
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < copy->count && result == CUDA_SUCCESS; i++) {
+        struct row row = row_at(copy, i);
+        result = call(row.to, row.from, row.size, stream);
+    }
+    mcax_count(&module->counters[COUNT_COPIES], (int64_t)copy->count);
+    return result;
+}
+
+static CUresult copy_by_batches(const struct module *module, const mcax_gpu_copy_t *copy, CUstream stream)
+{
+    const struct driver *cu = &module->cu;
+    size_t limit = MIN(copy->count, (size_t)module->config->batch_limit);
+    CUdeviceptr *to = calloc(limit, 2 * sizeof *to + sizeof(size_t));
+    if (!to)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    CUdeviceptr *from = to + limit;
+    size_t *sizes = (size_t *)(from + limit);
+    struct batch_attributes attributes = {.source_access_order = ACCESS_IN_STREAM_ORDER};
+
+    CUresult result = CUDA_SUCCESS;
+    for (size_t first = 0; first < copy->count && result == CUDA_SUCCESS; first += limit) {
+        size_t count = MIN(limit, copy->count - first);
+        for (size_t i = 0; i < count; i++) {
+            struct row row = row_at(copy, first + i);
+            to[i] = row.to;
+            from[i] = row.from;
+            sizes[i] = row.size;
+        }
+        result = cu->batch_13
+                     ? cu->batch_13(to, from, sizes, count, &attributes, &(size_t){0}, 1, stream)
+                     : cu->batch_12(to, from, sizes, count, &attributes, &(size_t){0}, 1, &(size_t){0}, stream);
+        mcax_count(&module->counters[COUNT_BATCHES], 1);
+    }
+    free(to);
+    return result;
+}
+
+/* The driver compiles it, once for each context, unless that has been turned off. */
+static bool has_kernel(struct module *module, mcax_gpu_queue_t *queue)
+{
+    const struct driver *cu = &module->cu;
+    pthread_mutex_lock(&module->mutex);
+    if (!queue->has_tried_kernel) {
+        queue->has_tried_kernel = true;
+        CUresult result = cu->ModuleLoadData(&queue->kernels, gather_ptx);
+        if (result != CUDA_SUCCESS)
+            queue->kernels = NULL;
+        else if ((result = cu->ModuleGetFunction(&queue->gather, queue->kernels, "gather")) != CUDA_SUCCESS)
+            queue->gather = NULL;
+        if (driver_check(cu, result, "cannot load the gather kernel") != MCAX_OK)
+            mcax_log(module->instance, MCAX_LOG_INFO, "%s", mcax_last_error());
+    }
+    pthread_mutex_unlock(&module->mutex);
+    return queue->gather != NULL;
+}
+
+static CUresult make_room_for_rows(const struct driver *cu, mcax_gpu_event_t *event, size_t count)
+{
+    if (count <= event->row_capacity)
+        return CUDA_SUCCESS;
+    size_t capacity = MAX(count, MAX(FIRST_ROWS, 2 * event->row_capacity));
+    void *rows;
+    CUresult result = cu->MemHostAlloc(&rows, capacity * sizeof *event->rows, CU_MEMHOSTALLOC_DEVICEMAP);
+    if (result != CUDA_SUCCESS)
+        return result;
+    if (event->rows)
+        cu->MemFreeHost(event->rows);
+    event->rows = rows;
+    event->row_capacity = capacity;
+    return CUDA_SUCCESS;
+}
+
+static CUresult copy_by_kernel(const struct module *module, const mcax_gpu_copy_t *copy, uint64_t average,
+                               mcax_gpu_event_t *event)
+{
+    CUresult result = make_room_for_rows(&module->cu, event, copy->count);
+    if (result != CUDA_SUCCESS)
+        return result;
+    for (size_t i = 0; i < copy->count; i++)
+        event->rows[i] = row_at(copy, i);
+    CUdeviceptr rows = device_pointer(event->rows);
+    mcax_count(&module->counters[COUNT_LAUNCHES], 1);
+    return module->cu.LaunchKernel(event->queue->gather, (unsigned)copy->count,
+                                   (unsigned)MIN(MAX_SHARES, howmany(average, BYTES_PER_BLOCK)), 1, THREADS, 1, 1, 0,
+                                   event->queue->stream, (void *[]){&rows}, NULL);
+}
+
+static uint64_t average_size(const mcax_gpu_copy_t *copy)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < copy->count; i++)
+        bytes += copy->spans[i].size;
+    return howmany(bytes, copy->count);
+}
+
+/* A method that fails gives way to the next, which copies everything again. */
+static CUresult start(struct module *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t *event)
+{
+    mcax_gpu_queue_t *queue = event->queue;
+    enum batch_method method = copy->is_plain || copy->count <= FEW_SPANS ? BATCH_LOOP : module->config->batch;
+    bool has_batch = module->cu.batch_12 || module->cu.batch_13;
+    /* A kernel reaches only its own context's memory, and a fault in one would poison the process. */
+    bool can_reach = copy->local_queue == queue && copy->remote_queue == queue && copy->count <= INT32_MAX;
+    if (can_reach && (method == BATCH_KERNEL || method == BATCH_AUTO)) {
+        uint64_t average = average_size(copy);
+        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && has_kernel(module, queue) &&
+            copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
+            return CUDA_SUCCESS;
+    }
+    if (has_batch && method != BATCH_LOOP && copy_by_batches(module, copy, queue->stream) == CUDA_SUCCESS)
+        return CUDA_SUCCESS;
+    return copy_by_loop(module, copy, queue->stream);
+}
+
+mcax_status_t cuda_copy(void *opaque, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event)
+{
+    struct module *module = opaque;
+    mcax_gpu_queue_t *queue = copy->remote_queue ? copy->remote_queue : copy->local_queue;
+    mcax_status_t status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+
+    status = event_take(module, queue, event);
+    if (status == MCAX_OK) {
+        (*event)->is_copy = true;
+        CUresult result = start(module, copy, *event);
+        if (result == CUDA_SUCCESS)
+            result = module->cu.EventRecord((*event)->event, queue->stream);
+        if (result != CUDA_SUCCESS) {
+            module->cu.StreamSynchronize(queue->stream);
+            event_return(module, *event);
+        }
+        status = driver_check(&module->cu, result, "cannot start a GPU copy");
+    }
+    queue_leave(module);
+    return status;
+}

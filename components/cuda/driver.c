@@ -1,0 +1,79 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { OLDEST_VERSION = 12000, FIRST_WITH_BATCH = 12080, FIRST_WITH_BATCH_13 = 13000 };
+
+/* A fork concerns the whole process. */
+static _Atomic(PFN_cuCtxGetCurrent_v4000) get_current;
+static atomic_bool was_started_at_fork, is_unusable_child;
+
+static void before_fork(void)
+{
+    PFN_cuCtxGetCurrent_v4000 ask = get_current;
+    was_started_at_fork = ask && ask(&(CUcontext){0}) == CUDA_SUCCESS;
+}
+
+static void in_child(void)
+{
+    is_unusable_child = is_unusable_child || was_started_at_fork;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(before_fork, NULL, in_child);
+}
+
+static mcax_status_t find_version(void *library, int *version)
+{
+    PFN_cuDriverGetVersion_v2020 ask = (PFN_cuDriverGetVersion_v2020)dlsym(library, "cuDriverGetVersion");
+    CUresult result = ask ? ask(version) : CUDA_ERROR_NOT_FOUND;
+    if (result == CUDA_ERROR_STUB_LIBRARY)
+        return mcax_fail(MCAX_UNSUPPORTED, "libcuda.so.1 is the toolkit's stub, not a driver; see LD_LIBRARY_PATH");
+    if (result != CUDA_SUCCESS)
+        return mcax_fail(MCAX_UNSUPPORTED, "libcuda.so.1 does not tell its version (error %d)", result);
+    if (*version < OLDEST_VERSION)
+        return mcax_fail(MCAX_UNSUPPORTED, "the driver is for CUDA %d.%d, and mcax needs one for 12.0 or later",
+                         *version / 1000, *version % 1000 / 10);
+    return MCAX_OK;
+}
+
+mcax_status_t driver_load(struct driver *driver)
+{
+    if (is_unusable_child)
+        return mcax_fail(MCAX_UNSUPPORTED,
+                         "this process was forked after CUDA had started, which CUDA does not survive");
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
+    if (!library)
+        return mcax_fail(MCAX_UNSUPPORTED, "there is no CUDA driver: %s", dlerror());
+    int version = 0;
+    mcax_status_t status = find_version(library, &version);
+
+#define LOAD(name, suffix, type_version)                                              \
+    driver->name = (PFN_cu##name##_v##type_version)dlsym(library, "cu" #name suffix); \
+    if (!driver->name && status == MCAX_OK)                                           \
+        status = mcax_fail(MCAX_UNSUPPORTED, "the CUDA driver lacks cu" #name suffix);
+    DRIVER_CALLS(LOAD)
+#undef LOAD
+    if (version >= FIRST_WITH_BATCH_13)
+        driver->batch_13 = (batch_13_fn *)dlsym(library, "cuMemcpyBatchAsync_v2");
+    else if (version >= FIRST_WITH_BATCH)
+        driver->batch_12 = (batch_12_fn *)dlsym(library, "cuMemcpyBatchAsync");
+    dlclose(library);
+    if (status == MCAX_OK)
+        get_current = driver->CtxGetCurrent;
+    return status;
+}
+
+mcax_status_t driver_check(const struct driver *driver, CUresult result, const char *what)
+{
+    if (result == CUDA_SUCCESS)
+        return MCAX_OK;
+    const char *name = "an unknown error";
+    if (driver->GetErrorName(result, &name) != CUDA_SUCCESS)
+        name = "an unknown error";
+    return mcax_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? MCAX_NO_RESOURCE : MCAX_SYSTEM, "%s: %s (%d)", what, name,
+                     result);
+}

@@ -1,0 +1,128 @@
+/* Events, which each queue keeps for reuse. */
+#include "accelerator.h"
+
+#include <stdlib.h>
+
+enum { SPARE_EVENTS = 64, SPARE_ROWS = 1 << 17 };
+
+mcax_status_t event_take(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event)
+{
+    pthread_mutex_lock(&module->mutex);
+    *event = queue->spare_events;
+    if (*event) {
+        queue->spare_events = (*event)->next;
+        queue->spare_count--;
+    }
+    pthread_mutex_unlock(&module->mutex);
+    if (*event)
+        return MCAX_OK;
+
+    CUevent made;
+    mcax_status_t status =
+        driver_check(&module->cu, module->cu.EventCreate(&made, CU_EVENT_DISABLE_TIMING), "cannot create a CUDA event");
+    if (status != MCAX_OK)
+        return status;
+    *event = malloc(sizeof **event);
+    if (!*event) {
+        module->cu.EventDestroy(made);
+        mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a CUDA event");
+        return MCAX_NO_RESOURCE;
+    }
+    **event = (mcax_gpu_event_t){.queue = queue, .event = made};
+    return MCAX_OK;
+}
+
+void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is_alive)
+{
+    if (is_alive && event->rows)
+        module->cu.MemFreeHost(event->rows);
+    if (is_alive)
+        module->cu.EventDestroy(event->event);
+    free(event);
+}
+
+void event_return(struct module *module, mcax_gpu_event_t *event)
+{
+    mcax_gpu_queue_t *queue = event->queue;
+    pthread_mutex_lock(&module->mutex);
+    /* Freeing pinned memory waits for the whole device, so one that has the usual amount is always kept. */
+    bool is_kept = event->rows ? event->row_capacity <= SPARE_ROWS : queue->spare_count < SPARE_EVENTS;
+    if (is_kept) {
+        LL_PREPEND(queue->spare_events, event);
+        queue->spare_count++;
+    }
+    pthread_mutex_unlock(&module->mutex);
+    if (!is_kept)
+        event_destroy(module, event, true);
+}
+
+mcax_status_t cuda_mark(void *opaque, void *stream, mcax_gpu_event_t **event)
+{
+    struct module *module = opaque;
+    const struct driver *cu = &module->cu;
+    CUstream marked = stream ? stream : CU_STREAM_LEGACY;
+    CUcontext context;
+    mcax_gpu_queue_t *queue;
+    if (driver_check(cu, cu->StreamGetCtx(marked, &context), "cannot find the stream's CUDA context") != MCAX_OK)
+        return mcax_fail(MCAX_INVALID, "%s; pass a CUstream, or NULL from a thread with a current context",
+                         mcax_last_error());
+    mcax_status_t status = queue_of_context(module, context, &queue);
+    if (status == MCAX_OK)
+        status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+
+    status = event_take(module, queue, event);
+    if (status == MCAX_OK) {
+        (*event)->is_copy = false;
+        status = driver_check(cu, cu->EventRecord((*event)->event, marked), "cannot mark the CUDA stream");
+        if (status != MCAX_OK)
+            event_return(module, *event);
+    }
+    queue_leave(module);
+    return status;
+}
+
+/* Where the event gives no answer, the stream's is the only proof that the copy is over. */
+static mcax_status_t conclude(struct module *module, mcax_gpu_event_t *event, CUresult result)
+{
+    const mcax_gpu_queue_t *queue = event->queue;
+    if (result != CUDA_SUCCESS && event->is_copy)
+        result = module->cu.StreamSynchronize(queue->stream);
+    const char *what = event->is_copy ? "a GPU copy failed" : "the work on a CUDA stream failed";
+    event_return(module, event);
+    return driver_check(&module->cu, result, what);
+}
+
+static mcax_status_t finish(struct module *module, mcax_gpu_event_t *event, PFN_cuEventQuery_v2000 ask)
+{
+    mcax_status_t status = queue_reenter(module, event->queue);
+    if (status != MCAX_OK) { /* a context that is gone has no copy under way */
+        event_destroy(module, event, false);
+        return status;
+    }
+    CUresult result = ask(event->event);
+    status = result == CUDA_ERROR_NOT_READY ? MCAX_BUSY : conclude(module, event, result);
+    queue_leave(module);
+    return status;
+}
+
+mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event)
+{
+    return finish(module, event, ((struct module *)module)->cu.EventQuery);
+}
+
+mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event)
+{
+    return finish(module, event, ((struct module *)module)->cu.EventSynchronize);
+}
+
+void cuda_discard(void *module, mcax_gpu_event_t *event)
+{
+    if (queue_reenter(module, event->queue) != MCAX_OK) {
+        event_destroy(module, event, false);
+        return;
+    }
+    event_return(module, event);
+    queue_leave(module);
+}

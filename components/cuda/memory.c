@@ -1,0 +1,164 @@
+/* What a pointer is, and how its allocation is pinned, shared and opened. */
+#include "accelerator.h"
+
+#include <string.h>
+
+_Static_assert(sizeof(CUipcMemHandle) == sizeof(mcax_gpu_handle_t) && sizeof(CUuuid) == sizeof(mcax_gpu_uuid_t),
+               "the driver's are passed as they are");
+
+/* Zeroed first: the driver leaves some outputs alone, and writes only part of others. */
+struct attributes {
+    uint64_t type, is_managed;
+    CUcontext context;
+    CUdeviceptr base;
+    size_t size;
+    unsigned long long id;
+    CUmemoryPool pool;
+    int ordinal;
+};
+
+static CUresult ask(const struct driver *cu, const void *pointer, unsigned count, struct attributes *answers)
+{
+    static CUpointer_attribute questions[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_CONTEXT,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    };
+    void *places[] = {&answers->type, &answers->is_managed, &answers->context, &answers->base,
+                      &answers->size, &answers->id,         &answers->pool,    &answers->ordinal};
+    return cu->PointerGetAttributes(count, questions, places, device_pointer(pointer));
+}
+
+static const char *why_unshareable(const struct attributes *memory)
+{
+    if (memory->is_managed)
+        return "it is managed memory, which CUDA IPC cannot share; use cudaMalloc";
+    if (memory->pool)
+        return "it is from a memory pool, which CUDA IPC cannot share; use cudaMalloc, not cudaMallocAsync";
+    if (!memory->context)
+        return "it is from cuMemMap, which CUDA IPC cannot share; use cudaMalloc, and in PyTorch no "
+               "expandable_segments";
+    return NULL;
+}
+
+/* Never remembers that the driver has not started: it may have by the next call. */
+mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t *memory)
+{
+    enum { KIND_ONLY = 2, EVERYTHING = 8 };
+    struct module *module = opaque;
+    struct attributes found = {0};
+    memory->queue = NULL;
+    CUresult result = ask(&module->cu, pointer, KIND_ONLY, &found);
+    if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
+        (result >= CUDA_ERROR_SYSTEM_NOT_READY && result <= CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) ||
+        (result == CUDA_SUCCESS && found.type != CU_MEMORYTYPE_DEVICE && !found.is_managed))
+        return MCAX_OK;
+    if (result == CUDA_SUCCESS)
+        result = ask(&module->cu, pointer, EVERYTHING, &found);
+    if (result != CUDA_SUCCESS)
+        return driver_check(&module->cu, result, "cannot tell whether a buffer is GPU memory");
+
+    mcax_gpu_queue_t *queue = NULL;
+    mcax_status_t status = found.context ? queue_of_context(module, found.context, &queue)
+                                         : queue_of_primary(module, found.ordinal, &queue);
+    if (status == MCAX_OK && queue)
+        *memory = (mcax_gpu_memory_t){queue,       (char *)(uintptr_t)found.base, found.size, found.id + 1,
+                                      queue->uuid, why_unshareable(&found)};
+    return status;
+}
+
+/* Follows queue_enter and the one call that it was for. */
+static mcax_status_t leave_after(const struct module *module, CUresult result, const char *what)
+{
+    queue_leave(module);
+    return driver_check(&module->cu, result, what);
+}
+
+mcax_status_t cuda_pin(void *opaque, mcax_gpu_queue_t *queue, void *base, size_t size)
+{
+    const struct module *module = opaque;
+    mcax_status_t status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+    return leave_after(module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE),
+                       "cannot pin host memory");
+}
+
+void cuda_unpin(void *opaque, mcax_gpu_queue_t *queue, void *base)
+{
+    const struct module *module = opaque;
+    if (queue_reenter(module, queue) == MCAX_OK)
+        leave_after(module, module->cu.MemHostUnregister(base), "cannot unpin host memory");
+}
+
+mcax_status_t cuda_share(void *opaque, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle)
+{
+    const struct module *module = opaque;
+    if (memory->unshareable)
+        return mcax_fail(MCAX_UNSUPPORTED, "%s", memory->unshareable);
+    mcax_status_t status = queue_enter(module, memory->queue);
+    if (status != MCAX_OK)
+        return status;
+    return leave_after(module, module->cu.IpcGetMemHandle((CUipcMemHandle *)handle, device_pointer(memory->base)),
+                       "cannot make a CUDA IPC handle");
+}
+
+mcax_status_t cuda_open(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base)
+{
+    const struct module *module = opaque;
+    mcax_status_t status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+    CUipcMemHandle given;
+    CUdeviceptr opened = 0;
+    memcpy(&given, handle, sizeof given);
+    CUresult result = module->cu.IpcOpenMemHandle(&opened, given, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    *base = (char *)(uintptr_t)opened;
+    status = leave_after(module, result,
+                         "cannot open the peer's CUDA IPC handle; its GPU may be out of this process's reach");
+    return result == CUDA_ERROR_ALREADY_MAPPED || result == CUDA_ERROR_OUT_OF_MEMORY ? MCAX_BUSY : status;
+}
+
+void cuda_close(void *opaque, mcax_gpu_queue_t *queue, char *base)
+{
+    const struct module *module = opaque;
+    if (queue_reenter(module, queue) == MCAX_OK &&
+        leave_after(module, module->cu.IpcCloseMemHandle(device_pointer(base)), "cannot close a CUDA IPC handle") !=
+            MCAX_OK)
+        mcax_log(module->instance, MCAX_LOG_WARNING, "%s", mcax_last_error());
+}
+
+mcax_status_t cuda_allocate(void *opaque, size_t size, void **memory)
+{
+    struct module *module = opaque;
+    const struct driver *cu = &module->cu;
+    CUdevice device;
+    CUresult result = cu->Init(0);
+    if (driver_check(cu, result == CUDA_SUCCESS ? cu->DeviceGet(&device, 0) : result, "there is no usable GPU") !=
+        MCAX_OK)
+        return MCAX_UNSUPPORTED;
+    mcax_gpu_queue_t *queue = NULL;
+    mcax_status_t status = queue_of_primary(module, device, &queue);
+    if (status == MCAX_OK)
+        status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+    CUdeviceptr pointer = 0;
+    result = cu->MemAlloc(&pointer, size);
+    *memory = (void *)(uintptr_t)pointer;
+    return leave_after(module, result, "cannot allocate GPU memory");
+}
+
+mcax_status_t cuda_deallocate(void *opaque, void *memory)
+{
+    const struct module *module = opaque;
+    mcax_gpu_memory_t found;
+    mcax_status_t status = cuda_classify(opaque, memory, &found);
+    if (status == MCAX_OK && !found.queue)
+        return mcax_fail(MCAX_INVALID, "%p is not GPU memory, or is already freed", memory);
+    if (status == MCAX_OK)
+        status = queue_enter(module, found.queue);
+    if (status != MCAX_OK)
+        return status;
+    return leave_after(module, module->cu.MemFree(device_pointer(memory)), "cannot free GPU memory");
+}

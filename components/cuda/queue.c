@@ -1,0 +1,163 @@
+/* The application's contexts. mcax makes none of its own, and leaves each thread's current one as it was. */
+#include "accelerator.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool is_alive(const struct module *module, const mcax_gpu_queue_t *queue)
+{
+    unsigned long long id;
+    return module->cu.CtxGetId(queue->context, &id) == CUDA_SUCCESS && id == queue->context_id;
+}
+
+mcax_status_t queue_enter(const struct module *module, const mcax_gpu_queue_t *queue)
+{
+    if (!is_alive(module, queue))
+        return mcax_fail(MCAX_SYSTEM, "the memory's CUDA context has been destroyed or reset, or the driver has ended");
+    return driver_check(&module->cu, module->cu.CtxPushCurrent(queue->context),
+                        "cannot enter the memory's CUDA context");
+}
+
+mcax_status_t queue_reenter(const struct module *module, const mcax_gpu_queue_t *queue)
+{
+    return queue_enter(module, queue) == MCAX_OK ? MCAX_OK : queue_enter(module, queue);
+}
+
+void queue_leave(const struct module *module)
+{
+    module->cu.CtxPopCurrent(&(CUcontext){0});
+}
+
+static mcax_status_t set_up(const struct module *module, mcax_gpu_queue_t *queue)
+{
+    const struct driver *cu = &module->cu;
+    mcax_status_t status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+    CUresult result = cu->CtxGetDevice(&queue->device);
+    if (result == CUDA_SUCCESS)
+        result = cu->DeviceGetUuid((CUuuid *)&queue->uuid, queue->device);
+    if (result == CUDA_SUCCESS) /* it must not wait for the application's kernels on the legacy stream */
+        result = cu->StreamCreate(&queue->stream, CU_STREAM_NON_BLOCKING);
+    queue_leave(module);
+    return driver_check(cu, result, "cannot create a CUDA stream");
+}
+
+static mcax_status_t add_queue(struct module *module, CUcontext context, unsigned long long id,
+                               mcax_gpu_queue_t **added)
+{
+    mcax_gpu_queue_t *queue = malloc(sizeof *queue);
+    if (!queue)
+        return mcax_fail_errno("cannot record a CUDA context");
+    *queue = (mcax_gpu_queue_t){.context = context, .context_id = id};
+    mcax_status_t status = set_up(module, queue);
+    if (status != MCAX_OK) {
+        free(queue);
+        return status;
+    }
+    LL_APPEND(module->queues, queue);
+    *added = queue;
+    return MCAX_OK;
+}
+
+mcax_status_t queue_of_context(struct module *module, CUcontext context, mcax_gpu_queue_t **queue)
+{
+    unsigned long long id;
+    mcax_status_t status =
+        driver_check(&module->cu, module->cu.CtxGetId(context, &id), "cannot identify a CUDA context");
+    if (status != MCAX_OK)
+        return status;
+    pthread_mutex_lock(&module->mutex);
+    LL_SEARCH_SCALAR(module->queues, *queue, context_id, id);
+    if (!*queue)
+        status = add_queue(module, context, id, queue);
+    pthread_mutex_unlock(&module->mutex);
+    return status;
+}
+
+mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_queue_t **queue)
+{
+    const struct driver *cu = &module->cu;
+    CUcontext context;
+    mcax_status_t status =
+        driver_check(cu, cu->DevicePrimaryCtxRetain(&context, device), "cannot use the primary CUDA context");
+    if (status != MCAX_OK)
+        return status;
+    status = queue_of_context(module, context, queue);
+
+    pthread_mutex_lock(&module->mutex);
+    bool is_kept = status == MCAX_OK && !(*queue)->is_retained;
+    if (is_kept)
+        (*queue)->is_retained = true;
+    pthread_mutex_unlock(&module->mutex);
+    if (!is_kept)
+        cu->DevicePrimaryCtxRelease(device);
+    return status;
+}
+
+/* These two take a NULL `device` for any. */
+static mcax_gpu_queue_t *find_known(struct module *module, const mcax_gpu_uuid_t *device)
+{
+    mcax_gpu_queue_t *queue;
+    pthread_mutex_lock(&module->mutex);
+    LL_FOREACH(module->queues, queue)
+        if ((!device || memcmp(&queue->uuid, device, sizeof *device) == 0) && is_alive(module, queue))
+            break;
+    pthread_mutex_unlock(&module->mutex);
+    return queue;
+}
+
+static mcax_gpu_queue_t *find_running_primary(struct module *module, const mcax_gpu_uuid_t *device)
+{
+    const struct driver *cu = &module->cu;
+    int count = 0;
+    if (cu->DeviceGetCount(&count) != CUDA_SUCCESS)
+        return NULL;
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        CUdevice candidate;
+        CUuuid uuid;
+        int is_running = 0;
+        mcax_gpu_queue_t *queue = NULL;
+        if (cu->DeviceGet(&candidate, ordinal) == CUDA_SUCCESS && cu->DeviceGetUuid(&uuid, candidate) == CUDA_SUCCESS &&
+            (!device || memcmp(&uuid, device, sizeof uuid) == 0) &&
+            cu->DevicePrimaryCtxGetState(candidate, &(unsigned){0}, &is_running) == CUDA_SUCCESS && is_running &&
+            queue_of_primary(module, candidate, &queue) == MCAX_OK)
+            return queue;
+    }
+    return NULL;
+}
+
+/* Only one context for each device may open handles, so the choice must be the same each time. */
+mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
+                             mcax_gpu_uuid_t *own_device)
+{
+    if (!(*queue = find_known(module, device)) && !(*queue = find_running_primary(module, device)) &&
+        !(*queue = find_known(module, NULL)) && !(*queue = find_running_primary(module, NULL)))
+        return mcax_fail(MCAX_UNSUPPORTED, "this process has not started CUDA, and mcax does not start it");
+    *own_device = (*queue)->uuid;
+    return MCAX_OK;
+}
+
+static void destroy(const struct module *module, mcax_gpu_queue_t *queue)
+{
+    bool has_entered = queue_reenter(module, queue) == MCAX_OK;
+    mcax_gpu_event_t *event, *next;
+    LL_FOREACH_SAFE(queue->spare_events, event, next)
+        event_destroy(module, event, has_entered);
+    if (has_entered) {
+        if (queue->kernels)
+            module->cu.ModuleUnload(queue->kernels);
+        module->cu.StreamDestroy(queue->stream);
+        queue_leave(module);
+    }
+    if (queue->is_retained)
+        module->cu.DevicePrimaryCtxRelease(queue->device);
+    free(queue);
+}
+
+void queues_destroy(struct module *module)
+{
+    mcax_gpu_queue_t *queue, *next;
+    LL_FOREACH_SAFE(module->queues, queue, next)
+        destroy(module, queue);
+}

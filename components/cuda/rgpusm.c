@@ -1,0 +1,247 @@
+/*
+ * The rcache rgpusm: peers' allocations that this process has open. Opening takes about a millisecond, so an idle one
+ * is kept; but it also keeps its owner's memory from being freed, so not for long, and not past a limit.
+ */
+#include "cache.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <utlist.h>
+
+struct config {
+    size_t size_limit;
+    bool leave_pinned, empty_cache;
+};
+
+enum counter { COUNT_HITS, COUNT_MISSES, COUNT_STALE, COUNT_EVICTED, COUNT_ENTRIES, COUNT_BYTES, COUNTERS };
+
+struct import {
+    mcax_rcache_entry_t entry;
+    uint64_t address; /* in its owner */
+    size_t references;
+    bool is_listed;             /* in the tree; otherwise it closes with its last release */
+    bool is_fresh;              /* used since the last trim */
+    struct import *prev, *next; /* among the idle */
+};
+
+struct module {
+    struct cache cache;
+    const struct config *config;
+    void *tree;          /* by owner and range, of which no two overlap */
+    struct import *idle; /* least recently used first */
+};
+
+static void count(const struct module *module, enum counter counter, int64_t change)
+{
+    mcax_count_locked(&module->cache.counters[counter], change);
+}
+
+/* Overlapping ranges compare equal. */
+static int compare(const void *left, const void *right)
+{
+    const struct import *a = left, *b = right;
+    if (a->entry.owner != b->entry.owner)
+        return (uintptr_t)a->entry.owner < (uintptr_t)b->entry.owner ? -1 : 1;
+    if (a->address < b->address)
+        return b->address - a->address < a->entry.memory.size ? 0 : -1;
+    return a->address - b->address < b->entry.memory.size ? 0 : 1;
+}
+
+static struct import *find(const struct module *module, const void *owner, uint64_t address, uint64_t size)
+{
+    const struct import range = {.entry = {.owner = owner, .memory.size = size}, .address = address};
+    struct import **found = tfind(&range, &module->tree, compare);
+    return found ? *found : NULL;
+}
+
+static void close_import(const struct module *module, struct import *import)
+{
+    const mcax_gpu_memory_t *memory = &import->entry.memory;
+    cache_log(&module->cache, "closed", &import->entry);
+    module->cache.gpu->close(module->cache.gpu_module, memory->queue, memory->base);
+    count(module, COUNT_ENTRIES, -1);
+    count(module, COUNT_BYTES, -(int64_t)memory->size);
+    free(import);
+}
+
+/* Never closes what is in flight. */
+static void drop(struct module *module, struct import *import)
+{
+    tdelete(import, &module->tree, compare);
+    import->is_listed = false;
+    if (import->references > 0)
+        return;
+    DL_DELETE(module->idle, import); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    close_import(module, import);
+}
+
+/* Of one owner's, or with NULL of all. Returns whether there were any. */
+static bool evict_idle(struct module *module, const void *owner)
+{
+    bool has_evicted = false;
+    struct import *import, *next;
+    DL_FOREACH_SAFE(module->idle, import, next) {
+        if (!owner || import->entry.owner == owner) {
+            drop(module, import);
+            count(module, COUNT_EVICTED, 1);
+            has_evicted = true;
+        }
+    }
+    return has_evicted;
+}
+
+static bool is_over_limit(const struct module *module, size_t more)
+{
+    return module->config->size_limit > 0 && module->cache.counters[COUNT_BYTES] + more > module->config->size_limit;
+}
+
+static void make_room(struct module *module, size_t size)
+{
+    if (module->config->empty_cache && is_over_limit(module, size))
+        evict_idle(module, NULL);
+    while (module->idle && is_over_limit(module, size)) {
+        drop(module, module->idle); /* NOLINT(clang-analyzer-unix.Malloc): that takes it off the list */
+        count(module, COUNT_EVICTED, 1);
+    }
+}
+
+/* Small allocations share a block, so what is in the way may be a freed neighbour that no range shows. */
+static mcax_status_t open_import(struct module *module, mcax_rcache_entry_t *entry)
+{
+    const struct cache *cache = &module->cache;
+    mcax_status_t status;
+    do
+        status = cache->gpu->open(cache->gpu_module, entry->memory.queue, &entry->handle, &entry->memory.base);
+    while (status == MCAX_BUSY && (evict_idle(module, entry->owner) || evict_idle(module, NULL)));
+    return status == MCAX_BUSY ? MCAX_SYSTEM : status;
+}
+
+static mcax_status_t add(struct module *module, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+{
+    struct import *import = malloc(sizeof *import);
+    if (!import)
+        return mcax_fail_errno("cannot cache a peer's GPU memory");
+    *import = (struct import){*request, (uintptr_t)request->memory.base, .references = 1};
+    make_room(module, request->memory.size);
+    mcax_status_t status = open_import(module, &import->entry);
+    if (status != MCAX_OK) {
+        free(import);
+        return status;
+    }
+    import->is_listed = tsearch(import, &module->tree, compare) != NULL;
+    count(module, COUNT_ENTRIES, 1);
+    count(module, COUNT_BYTES, (int64_t)request->memory.size);
+    cache_log(&module->cache, "opened", &import->entry);
+    *entry = &import->entry;
+    return MCAX_OK;
+}
+
+static mcax_status_t acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+{
+    struct module *module = opaque;
+    const mcax_gpu_memory_t *wanted = &request->memory;
+    for (struct import *import; (import = find(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
+        if (import->entry.memory.id == wanted->id && import->entry.memory.queue == wanted->queue) {
+            if (import->references++ == 0)
+                DL_DELETE(module->idle, import);
+            count(module, COUNT_HITS, 1);
+            *entry = &import->entry;
+            return MCAX_OK;
+        }
+        drop(module, import);
+        count(module, COUNT_STALE, 1);
+    }
+    count(module, COUNT_MISSES, 1);
+    return add(module, request, entry);
+}
+
+static void release(void *opaque, const mcax_rcache_entry_t *entry)
+{
+    struct module *module = opaque;
+    struct import *import = (struct import *)entry;
+    if (--import->references > 0)
+        return;
+    if (!import->is_listed) {
+        close_import(module, import);
+        return;
+    }
+    import->is_fresh = true;
+    DL_APPEND(module->idle, import);
+    if (!module->config->leave_pinned)
+        drop(module, import);
+    make_room(module, 0);
+}
+
+static void invalidate(void *module, const void *owner, uint64_t address, uint64_t size)
+{
+    for (struct import *import; (import = find(module, owner, address, size));)
+        drop(module, import);
+}
+
+static bool trim(void *opaque, const void *owner)
+{
+    struct module *module = opaque;
+    bool is_any_left = false;
+    struct import *import, *next;
+    DL_FOREACH_SAFE(module->idle, import, next) {
+        if (import->entry.owner == owner && import->is_fresh) {
+            import->is_fresh = false;
+            is_any_left = true;
+        } else if (import->entry.owner == owner) {
+            drop(module, import);
+            count(module, COUNT_EVICTED, 1);
+        }
+    }
+    return is_any_left;
+}
+
+static mcax_status_t open_module(mcax_instance_t *instance, const void *config, void **opened)
+{
+    struct module *module = malloc(sizeof *module);
+    if (!module)
+        return mcax_fail_errno("cannot open the cache");
+    *module = (struct module){.cache = cache_of(instance), .config = config};
+    *opened = module;
+    return MCAX_OK;
+}
+
+static void close_module(void *module)
+{
+    evict_idle(module, NULL);
+    free(module);
+}
+
+static const mcax_param_t params[] = {
+    {MCAX_SIZE_PARAM(struct config, size_limit), .default_text = "16g", .level = 4,
+     .help = "How much of peers' GPU memory may be open before the least recently used is closed; 0 is no limit. "
+             "What is in use is never closed."},
+    {MCAX_BOOL_PARAM(struct config, leave_pinned), .default_text = "true", .level = 4,
+     .help = "Keep a peer's allocation open for a second or two after its last use."},
+    {MCAX_BOOL_PARAM(struct config, empty_cache), .default_text = "false", .level = 6,
+     .help = "At size_limit, close everything that is idle, and not only the least recently used."},
+    {0},
+};
+
+static const mcax_counter_t counters[COUNTERS + 1] = {
+    [COUNT_HITS] = {"hits", "Imports that found their allocation open."},
+    [COUNT_MISSES] = {"misses", "Imports that had to open it."},
+    [COUNT_STALE] = {"stale", "Allocations dropped because their owner has made another at that address."},
+    [COUNT_EVICTED] = {"evicted", "Allocations closed for room, or for lying idle."},
+    [COUNT_ENTRIES] = {"entries", "Allocations that are open now."},
+    [COUNT_BYTES] = {"bytes", "Their size."},
+};
+
+static const mcax_rcache_ops_t ops = {sizeof ops, acquire, release, invalidate, trim};
+
+MCAX_EXPORT const mcax_component_t mcax_rcache_rgpusm_component = {
+    MCAX_RCACHE_COMPONENT("rgpusm"),
+    .version = PACKAGE_VERSION,
+    .priority = 50,
+    .ops = &ops,
+    .params = params,
+    .config_size = sizeof(struct config),
+    .counters = counters,
+    .open = open_module,
+    .query = cache_query,
+    .close = close_module,
+};

@@ -1,0 +1,42 @@
+# The double, as tests/cuda/double/.libs/libcuda.so.1. libtool makes a shared object only if it is told where that
+# would be installed.
+check_LTLIBRARIES += tests/cuda/double/libcuda.la
+tests_cuda_double_libcuda_la_SOURCES = \
+	tests/cuda/double/backing.c \
+	tests/cuda/double/context.c \
+	tests/cuda/double/control.h \
+	tests/cuda/double/copy.c \
+	tests/cuda/double/double.h \
+	tests/cuda/double/driver.c \
+	tests/cuda/double/event.c \
+	tests/cuda/double/ipc.c \
+	tests/cuda/double/memory.c \
+	tests/cuda/double/obsolete.c \
+	tests/cuda/double/stream.c \
+	tests/cuda/double/vmm.c
+tests_cuda_double_libcuda_la_CPPFLAGS = $(cuda_cppflags)
+tests_cuda_double_libcuda_la_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fvisibility=hidden
+tests_cuda_double_libcuda_la_LDFLAGS = -shared -version-info 1:0:0 -rpath /uninstalled -Wl,-z,nodelete -Wl,-Bsymbolic
+AM_TESTS_ENVIRONMENT += export MCAX_TEST_DRIVER='$(abs_builddir)/tests/cuda/double/.libs' PTXAS='$(PTXAS)';
+
+check_PROGRAMS += tests/cuda/probe/probe
+tests_cuda_probe_probe_SOURCES = \
+	tests/cuda/probe/ask_batches.c \
+	tests/cuda/probe/ask_containers.c \
+	tests/cuda/probe/ask_contexts.c \
+	tests/cuda/probe/ask_host.c \
+	tests/cuda/probe/ask_ipc.c \
+	tests/cuda/probe/ask_lifetimes.c \
+	tests/cuda/probe/ask_machine.c \
+	tests/cuda/probe/ask_ordering.c \
+	tests/cuda/probe/ask_pointers.c \
+	tests/cuda/probe/ask_timings.c \
+	tests/cuda/probe/driver.c \
+	tests/cuda/probe/driver.h \
+	tests/cuda/probe/gpu.c \
+	tests/cuda/probe/main.c \
+	tests/cuda/probe/peer.c \
+	tests/cuda/probe/probe.h \
+	tests/cuda/probe/spans.c \
+	tests/cuda/probe/spin.ptx
+tests_cuda_probe_probe_CPPFLAGS = $(cuda_cppflags)

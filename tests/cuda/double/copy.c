@@ -1,0 +1,250 @@
+/* Copies, fills, and the two kernels that the double knows by name: it does not run PTX. */
+#include "double.h"
+
+#include <stdio.h>
+
+enum memory { UNKNOWN, PAGEABLE, HOST, GPU };
+
+static enum memory memory_at(CUdeviceptr address)
+{
+    const struct allocation *memory = allocation_at(address);
+    if (!memory)
+        return is_device_address(address) ? UNKNOWN : PAGEABLE;
+    return memory->kind == PINNED || memory->kind == REGISTERED ? HOST : GPU;
+}
+
+static bool is_backed(CUdeviceptr address, size_t size)
+{
+    for (size_t at = 0, part; at < size; at += part) {
+        part = size - at;
+        if (!resolve(address + at, &part) || (at > 0 && allocation_at(address + at) != allocation_at(address)))
+            return false;
+    }
+    return true;
+}
+
+static bool copy_row(struct row row)
+{
+    for (size_t at = 0, part; at < row.size; at += part) {
+        part = row.size - at;
+        char *to = resolve(row.to + at, &part);
+        const char *from = resolve(row.from + at, &part);
+        if (!to || !from)
+            return false;
+        memmove(to, from, part);
+    }
+    return true;
+}
+
+static bool fill_row(struct row row, size_t width)
+{
+    for (size_t at = 0, part; at < row.size; at += part) {
+        part = row.size - at;
+        char *to = resolve(row.to + at, &part);
+        if (!to)
+            return false;
+        memset(to, (int)row.from, part);
+        for (size_t i = 0; width > 1 && i < part; i += width)
+            memcpy(to + i, &row.from, width);
+    }
+    return true;
+}
+
+/* The odd rows backwards, then the even ones: a batch has no order. */
+bool copy_run(const struct command *command)
+{
+    if (command->type == FILL)
+        return fill_row(*command->rows, command->count);
+    for (size_t i = 0, odd = command->count / 2; i < command->count; i++)
+        if (!copy_row(command->rows[i < odd ? 2 * (odd - i) - 1 : 2 * (i - odd)]))
+            return false;
+    return true;
+}
+
+/* ---- Single copies ---- */
+
+enum { EITHER = UNKNOWN };
+
+static bool is_valid(CUdeviceptr address, size_t size, int side)
+{
+    return is_backed(address, size) &&
+           (side == EITHER || (side == GPU ? memory_at(address) != PAGEABLE : !is_device_address(address)));
+}
+
+/* Pageable memory is read at once and written before the call returns; but its bytes reach a device late. */
+static CUresult copy(CUstream stream, CUdeviceptr to, int to_side, CUdeviceptr from, int from_side, size_t size,
+                     bool is_async)
+{
+    CUresult result = stream_find(&stream);
+    if (result != CUDA_SUCCESS || size == 0)
+        return result;
+    REQUIRE(is_valid(to, size, to_side) && is_valid(from, size, from_side), INVALID_VALUE);
+    enum memory source = memory_at(from), target = memory_at(to);
+    struct command command = {COPY, .only_row = {from, to, size}, .count = 1};
+    if (source == PAGEABLE) {
+        command.owned = memcpy(new_object(size), (void *)(uintptr_t)from, size);
+        command.only_row.from = (uintptr_t)command.owned;
+    }
+    stream_add(stream, command);
+    bool waits = target == PAGEABLE || (!is_async && (target == HOST || source == HOST));
+    return waits ? stream_await(stream, stream->queued) : CUDA_SUCCESS;
+}
+
+#define COPY_CALLS(name, async_name, to_type, to_side, from_type, from_side)                     \
+    CUresult name(to_type to, from_type from, size_t size)                                       \
+    {                                                                                            \
+        CALL(CONTEXT);                                                                           \
+        return copy(NULL, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, false);  \
+    }                                                                                            \
+    CUresult async_name(to_type to, from_type from, size_t size, CUstream stream)                \
+    {                                                                                            \
+        CALL(CONTEXT);                                                                           \
+        return copy(stream, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, true); \
+    }
+
+COPY_CALLS(cuMemcpy, cuMemcpyAsync, CUdeviceptr, EITHER, CUdeviceptr, EITHER)
+COPY_CALLS(cuMemcpyDtoD, cuMemcpyDtoDAsync, CUdeviceptr, GPU, CUdeviceptr, GPU)
+COPY_CALLS(cuMemcpyHtoD, cuMemcpyHtoDAsync, CUdeviceptr, GPU, const void *, HOST)
+COPY_CALLS(cuMemcpyDtoH, cuMemcpyDtoHAsync, void *, HOST, CUdeviceptr, GPU)
+
+static CUresult fill(CUstream stream, CUdeviceptr to, unsigned value, size_t width, size_t count)
+{
+    CUresult result = stream_find(&stream);
+    if (result != CUDA_SUCCESS)
+        return result;
+    REQUIRE(is_valid(to, width * count, GPU), INVALID_VALUE);
+    stream_add(stream, (struct command){FILL, .only_row = {value, to, width * count}, .count = width});
+    return CUDA_SUCCESS;
+}
+
+#define FILL_CALLS(name, async_name, type)                                         \
+    CUresult name(CUdeviceptr to, type value, size_t count)                        \
+    {                                                                              \
+        CALL(CONTEXT);                                                             \
+        return fill(NULL, to, value, sizeof value, count);                         \
+    }                                                                              \
+    CUresult async_name(CUdeviceptr to, type value, size_t count, CUstream stream) \
+    {                                                                              \
+        CALL(CONTEXT);                                                             \
+        return fill(stream, to, value, sizeof value, count);                       \
+    }
+
+FILL_CALLS(cuMemsetD8, cuMemsetD8Async, unsigned char)
+FILL_CALLS(cuMemsetD32, cuMemsetD32Async, unsigned)
+
+/* ---- Batches ---- */
+
+static CUresult copy_batch(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes, size_t count,
+                           const CUmemcpyAttributes *attributes, size_t *failed, CUstream stream)
+{
+    REQUIRE(stream && stream != CU_STREAM_LEGACY && count > 0, INVALID_VALUE);
+    REQUIRE(attributes && attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_INVALID, INVALID_VALUE);
+    CUresult result = stream_find(&stream);
+    if (result != CUDA_SUCCESS)
+        return result;
+    for (*failed = 0; *failed < count; ++*failed)
+        REQUIRE(is_backed(to[*failed], sizes[*failed]) && is_backed(from[*failed], sizes[*failed]), INVALID_VALUE);
+    *failed = SIZE_MAX;
+    struct row *rows = new_object(count * sizeof *rows);
+    for (size_t i = 0; i < count; i++)
+        rows[i] = (struct row){from[i], to[i], sizes[i]};
+    stream_add(stream, (struct command){COPY, rows, .count = count, .owned = rows});
+    return CUDA_SUCCESS;
+}
+
+#undef cuMemcpyBatchAsync
+EXPORT CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count,
+                                   CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
+                                   size_t *failed, CUstream stream)
+{
+    CALL(CONTEXT);
+    if (driver_version() < 12080)
+        return violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync");
+    REQUIRE(firsts && attribute_count > 0, INVALID_VALUE);
+    return copy_batch(to, from, sizes, count, attributes, failed, stream);
+}
+
+CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count,
+                               CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count, CUstream stream)
+{
+    CALL(CONTEXT);
+    if (driver_version() < 13000)
+        return violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync_v2");
+    REQUIRE(firsts && attribute_count > 0, INVALID_VALUE);
+    return copy_batch(to, from, sizes, count, attributes, &(size_t){0}, stream);
+}
+
+/* ---- Kernels ---- */
+
+struct CUmod_st {
+    CUcontext context;
+    char *text;
+    struct CUfunc_st {
+        unsigned long long context_id;
+    } gather, spin;
+    struct CUmod_st *prev, *next;
+};
+
+static CUmodule modules;
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    CALL(CONTEXT);
+    REQUIRE(!setting("CUDA_DISABLE_PTX_JIT", 0), JIT_COMPILATION_DISABLED);
+    REQUIRE(strstr(image, ".version "), INVALID_PTX);
+    CUcontext context = current_context();
+    *module = new_object(sizeof **module);
+    **module = (struct CUmod_st){context, strdup(image), {context->id}, .spin = {context->id}};
+    context->objects++;
+    DL_APPEND(modules, *module);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module)
+{
+    CALL(CONTEXT | ENDS);
+    module->context->objects--;
+    DL_DELETE(modules, module); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    free(module->text);
+    free(module);
+    return ended();
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
+{
+    CALL(CONTEXT);
+    char entry[96];
+    snprintf(entry, sizeof entry, ".entry %s(", name);
+    REQUIRE(strstr(module->text, entry), NOT_FOUND);
+    *function = strcmp(name, "gather") == 0 ? &module->gather : strcmp(name, "spin") == 0 ? &module->spin : NULL;
+    return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+static bool is_gather(CUfunction function)
+{
+    CUmodule module = modules;
+    while (module && function != &module->gather)
+        module = module->next;
+    return module != NULL;
+}
+
+/* The kernel reads its rows only when it runs, and a bad address is then a fault. */
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
+                        void **extra)
+{
+    (void)shared_bytes, (void)extra;
+    CALL_ON(stream);
+    REQUIRE(current_context() == stream->context && function->context_id == stream->context_id, INVALID_HANDLE);
+    REQUIRE(grid_x > 0 && grid_x <= INT32_MAX && grid_y > 0 && grid_y <= UINT16_MAX && grid_z == 1 && block_x > 0 &&
+                block_x <= 1024 && block_y == 1 && block_z == 1,
+            INVALID_VALUE);
+    uint64_t argument = *(const uint64_t *)arguments[0];
+    if (!is_gather(function))
+        stream_add(stream, (struct command){AWAIT_TIME, .value = now_ns() + argument});
+    else if (is_valid(argument, grid_x * sizeof(struct row), GPU))
+        stream_add(stream, (struct command){COPY, (struct row *)resolve(argument, &(size_t){1}), .count = grid_x});
+    else
+        stream_add(stream, (struct command){COPY, .only_row.size = 1, .count = 1});
+    return CUDA_SUCCESS;
+}

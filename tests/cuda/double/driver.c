@@ -1,0 +1,269 @@
+/* The frame of every call: the driver's state, counters and injected faults. */
+#include "double.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+enum { MAX_SYMBOLS = 256 };
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static enum { FRESH, RUNNING, FORKED, EXITING } state;
+static uint64_t calls, faults, violations;
+static struct symbol {
+    const char *name;
+    uint64_t calls;
+} symbols[MAX_SYMBOLS];
+static struct {
+    char name[64];
+    uint64_t countdown;
+    CUresult error;
+} fault;
+static _Thread_local CUresult late_error;
+
+uint64_t setting(const char *variable, uint64_t fallback)
+{
+    const char *text = getenv(variable);
+    return text && *text ? strtoull(text, NULL, 0) : fallback;
+}
+
+int driver_version(void)
+{
+    return (int)setting("CUDA_DOUBLE_VERSION", 13000);
+}
+
+void *new_object(size_t size)
+{
+    void *object = calloc(1, size);
+    if (!object)
+        abort();
+    return object;
+}
+
+static void lock(void)
+{
+    pthread_mutex_lock(&mutex);
+}
+
+static void unlock(void)
+{
+    pthread_mutex_unlock(&mutex);
+}
+
+void pause_unlocked(void)
+{
+    unlock();
+    usleep(50);
+    lock();
+}
+
+static void poison_child(void)
+{
+    state = state == RUNNING ? FORKED : state;
+    unlock();
+}
+
+__attribute__((constructor)) static void load(void)
+{
+    pthread_atfork(lock, unlock, poison_child);
+}
+
+static void unload(void)
+{
+    lock();
+    state = EXITING;
+    unlock();
+}
+
+static void count_call(const char *name)
+{
+    size_t slot = (uintptr_t)name % MAX_SYMBOLS;
+    while (symbols[slot].name && symbols[slot].name != name)
+        slot = (slot + 1) % MAX_SYMBOLS;
+    symbols[slot].name = name;
+    symbols[slot].calls++;
+    calls++;
+}
+
+CUresult enter(const char *name, unsigned needs)
+{
+    static int is_stub = -1;
+    lock();
+    count_call(name);
+    late_error = CUDA_SUCCESS;
+    if (is_stub < 0)
+        is_stub = setting("CUDA_DOUBLE_STUB", 0) != 0;
+    REQUIRE(!is_stub, STUB_LIBRARY);
+    REQUIRE(state != EXITING || !(needs & STARTED), DEINITIALIZED);
+    REQUIRE(state == RUNNING || !(needs & STARTED), NOT_INITIALIZED);
+
+    if (fault.countdown > 0 && (!*fault.name || strcmp(fault.name, name) == 0) && --fault.countdown == 0) {
+        faults++;
+        late_error = fault.error;
+        if (!(needs & ENDS))
+            return fault.error;
+    }
+    if ((needs & CONTEXT) != CONTEXT)
+        return CUDA_SUCCESS;
+    REQUIRE(current_context(), INVALID_CONTEXT);
+    REQUIRE(current_context()->id != 0, CONTEXT_IS_DESTROYED);
+    REQUIRE(!current_context()->is_poisoned, ILLEGAL_ADDRESS);
+    return CUDA_SUCCESS;
+}
+
+void leave(const CUresult *unused)
+{
+    (void)unused;
+    unlock();
+}
+
+CUresult ended(void)
+{
+    return late_error;
+}
+
+CUresult violation(CUresult error, const char *what)
+{
+    fprintf(stderr, "CUDA double violation: %s\n", what);
+    violations++;
+    return error;
+}
+
+static uint64_t count_objects(bool imports_only)
+{
+    uint64_t count = 0;
+    for (const struct allocation *memory = allocations; memory; memory = memory->next)
+        count += memory->kind == IMPORTED || (!imports_only && (memory->kind == PINNED || memory->kind == REGISTERED));
+    for (CUcontext context = contexts; context && !imports_only; context = context->next)
+        count += context->objects + context->retains;
+    return count;
+}
+
+static uint64_t count_named(const char *name)
+{
+    if (strcmp(name, "calls") == 0)
+        return calls;
+    if (strcmp(name, "faults") == 0)
+        return faults;
+    if (strcmp(name, "violations") == 0)
+        return violations;
+    if (strcmp(name, "objects") == 0 || strcmp(name, "imports") == 0)
+        return count_objects(*name == 'i');
+    if (strcmp(name, "held_bytes") == 0)
+        return backing_held_bytes();
+    for (size_t slot = 0; slot < MAX_SYMBOLS; slot++)
+        if (symbols[slot].name && strcmp(symbols[slot].name, name) == 0)
+            return symbols[slot].calls;
+    if (!dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name))
+        abort(); /* a misspelt name must not read as 0 */
+    return 0;
+}
+
+uint64_t cuDoubleCount(const char *name)
+{
+    lock();
+    uint64_t count = count_named(name);
+    unlock();
+    return count;
+}
+
+void cuDoubleFail(const char *name, uint64_t nth, int error)
+{
+    lock();
+    snprintf(fault.name, sizeof fault.name, "%s", name ? name : "");
+    fault.countdown = nth;
+    fault.error = (CUresult)error;
+    unlock();
+}
+
+CUresult cuInit(unsigned flags)
+{
+    CALL(ANY_TIME);
+    REQUIRE(flags == 0, INVALID_VALUE);
+    REQUIRE(state != FORKED, NOT_INITIALIZED);
+    REQUIRE(state != EXITING, DEINITIALIZED);
+    if (state == FRESH) {
+        REQUIRE(devices_start(), NO_DEVICE);
+        atexit(unload);
+    }
+    state = RUNNING;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version)
+{
+    CALL(ANY_TIME);
+    *version = driver_version();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **name)
+{
+#define NAME(suffix)                               \
+    {                                              \
+        CUDA_ERROR_##suffix, "CUDA_ERROR_" #suffix \
+    }
+    static const struct {
+        CUresult error;
+        const char *name;
+    } names[] = {
+        {CUDA_SUCCESS, "CUDA_SUCCESS"},
+        NAME(INVALID_VALUE),
+        NAME(OUT_OF_MEMORY),
+        NAME(NOT_INITIALIZED),
+        NAME(DEINITIALIZED),
+        NAME(NO_DEVICE),
+        NAME(INVALID_DEVICE),
+        NAME(INVALID_CONTEXT),
+        NAME(ALREADY_MAPPED),
+        NAME(PEER_ACCESS_UNSUPPORTED),
+        NAME(INVALID_PTX),
+        NAME(JIT_COMPILATION_DISABLED),
+        NAME(INVALID_HANDLE),
+        NAME(NOT_FOUND),
+        NAME(NOT_READY),
+        NAME(ILLEGAL_ADDRESS),
+        NAME(CONTEXT_IS_DESTROYED),
+        NAME(HOST_MEMORY_ALREADY_REGISTERED),
+        NAME(HOST_MEMORY_NOT_REGISTERED),
+        NAME(NOT_PERMITTED),
+        NAME(NOT_SUPPORTED),
+        NAME(UNKNOWN),
+    };
+    CALL(ANY_TIME);
+    *name = NULL;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (names[i].error == error)
+            *name = names[i].name;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **text)
+{
+    return cuGetErrorName(error, text);
+}
+
+/* The newest form of a symbol, but for the one whose form depends on the version. */
+static void *find_symbol(const char *symbol, int version)
+{
+    void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    if (strcmp(symbol, "cuMemcpyBatchAsync") == 0)
+        return version < 12080 ? NULL : dlsym(self, version < 13000 ? symbol : "cuMemcpyBatchAsync_v2");
+    char newer[96];
+    snprintf(newer, sizeof newer, "%s_v2", symbol);
+    void *found = dlsym(self, newer);
+    return found ? found : dlsym(self, symbol);
+}
+
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status)
+{
+    (void)flags;
+    CALL(ANY_TIME);
+    REQUIRE(version <= driver_version(), INVALID_VALUE);
+    *function = find_symbol(symbol, version);
+    if (status)
+        *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,73 @@
+/* Legacy IPC of memory. */
+#include "double.h"
+
+#include <unistd.h>
+
+_Static_assert(sizeof(struct handle) <= sizeof(CUipcMemHandle), "it travels in one");
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
+{
+    CALL(CONTEXT);
+    const struct allocation *memory = allocation_at(pointer);
+    REQUIRE(memory && memory->kind == DEVICE, INVALID_VALUE);
+    REQUIRE(memory->context == current_context(), INVALID_CONTEXT);
+    *handle = (CUipcMemHandle){0};
+    memcpy(handle, &memory->handle, sizeof memory->handle);
+    return CUDA_SUCCESS;
+}
+
+static bool shares_block(const struct handle *a, const struct handle *b)
+{
+    return a->pid == b->pid && a->address / BLOCK <= (b->address + b->size - 1) / BLOCK &&
+           b->address / BLOCK <= (a->address + a->size - 1) / BLOCK;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned flags)
+{
+    CALL(CONTEXT);
+    CUcontext context = current_context();
+    struct handle handle;
+    memcpy(&handle, &given, sizeof handle);
+    REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
+    int ours = physical_device(context->device);
+    REQUIRE(ours == handle.physical ||
+                ((flags & CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) && can_reach(ours, handle.physical)),
+            PEER_ACCESS_UNSUPPORTED);
+
+    struct allocation *other, *same = NULL;
+    DL_FOREACH(allocations, other) {
+        if (other->kind != IMPORTED || other->device != context->device)
+            continue;
+        REQUIRE(other->handle.key != handle.key || other->context == context, INVALID_CONTEXT);
+        if (other->handle.key == handle.key)
+            same = other;
+        else
+            REQUIRE(!header_of(other->bytes)->is_freed || !shares_block(&other->handle, &handle), ALREADY_MAPPED);
+    }
+    if (!same) {
+        char *bytes = backing_open(&handle);
+        REQUIRE(bytes, INVALID_HANDLE);
+        same = allocation_add(
+            (struct allocation){0, handle.size, IMPORTED, context, context->device, .bytes = bytes, .handle = handle});
+        if (!same) {
+            backing_close(bytes, handle.size);
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        }
+    }
+    same->opens++;
+    *pointer = same->address;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
+{
+    CALL(CONTEXT | ENDS);
+    struct allocation *memory = allocation_at(pointer);
+    if (!memory || memory->kind != IMPORTED || memory->address != pointer || memory->context != current_context())
+        return violation(CUDA_ERROR_INVALID_VALUE, "a handle was closed that is not open in this context");
+    if (memory->opens == 1 && streams_touch(pointer, memory->size))
+        return violation(CUDA_ERROR_NOT_PERMITTED, "a handle was closed while a copy of its memory was queued");
+    if (--memory->opens == 0)
+        allocation_remove(memory);
+    return ended();
+}
