@@ -6,24 +6,22 @@
 
 enum { OLDEST_VERSION = 12000, FIRST_WITH_BATCH = 12080, FIRST_WITH_BATCH_13 = 13000 };
 
-/* A fork concerns the whole process. */
-static _Atomic(PFN_cuCtxGetCurrent_v4000) get_current;
-static atomic_bool was_started_at_fork, is_unusable_child;
+/* A fork concerns the whole process. Its handler must not ask the driver, whose own may hold its locks by then. */
+static atomic_bool was_seen_running, is_unusable_child;
 
-static void before_fork(void)
+void driver_note_running(void)
 {
-    PFN_cuCtxGetCurrent_v4000 ask = get_current;
-    was_started_at_fork = ask && ask(&(CUcontext){0}) == CUDA_SUCCESS;
+    was_seen_running = true;
 }
 
 static void in_child(void)
 {
-    is_unusable_child = is_unusable_child || was_started_at_fork;
+    is_unusable_child = was_seen_running;
 }
 
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(before_fork, NULL, in_child);
+    pthread_atfork(NULL, NULL, in_child);
 }
 
 static mcax_status_t find_version(void *library, int *version)
@@ -62,8 +60,8 @@ mcax_status_t driver_load(struct driver *driver)
     else if (version >= FIRST_WITH_BATCH)
         driver->batch_12 = (batch_12_fn *)dlsym(library, "cuMemcpyBatchAsync");
     dlclose(library);
-    if (status == MCAX_OK)
-        get_current = driver->CtxGetCurrent;
+    if (status == MCAX_OK && driver->CtxGetCurrent(&(CUcontext){0}) == CUDA_SUCCESS)
+        driver_note_running();
     return status;
 }
 

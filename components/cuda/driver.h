@@ -73,6 +73,8 @@ struct driver {
 
 /* Does not start it. The library stays for good, since the application may share it. */
 mcax_status_t driver_load(struct driver *driver);
+/* From now on, driver_load declines in a forked child. */
+void driver_note_running(void);
 /* MCAX_OK, or a failure that names `what` and the driver's error. */
 mcax_status_t driver_check(const struct driver *driver, CUresult result, const char *what);
 

@@ -55,6 +55,7 @@ static mcax_status_t add_queue(struct module *module, CUcontext context, unsigne
         free(queue);
         return status;
     }
+    driver_note_running();
     LL_APPEND(module->queues, queue);
     *added = queue;
     return MCAX_OK;

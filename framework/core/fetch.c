@@ -1,6 +1,7 @@
 /* Brings in the bytes of a matched message: as they come, by pulling them, or straight from the sender's buffer. */
 #include "core/match.h"
 #include "core/transfer.h"
+#include "mca/error.h"
 
 #include <stdlib.h>
 
@@ -137,6 +138,7 @@ static void read_ended(struct op *op, mcax_status_t status, const char *error)
 static void read_directly(struct op *op)
 {
     struct direct_read *read = op->owned;
+    KEEP_LAST_ERROR(op->recv.offer & OFFER_IS_GPU);
     read->span = (mcax_span_t){.size = wanted_size(op)};
     if (!peer_attach(op->peer, read->ticket, read->ticket_size, op->recv.sent_size, &read->attachment)) {
         if (op->recv.offer & OFFER_IS_GPU)

@@ -86,7 +86,7 @@ static mcax_status_t open_heap(mcax_t *mcax)
     return mcax_fail_errno("cannot create shared memory");
 }
 
-static mcax_status_t add_block(mcax_t *mcax, size_t size, struct block *block)
+static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
 {
     mcax_status_t status = mcax->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
     if (status != MCAX_OK)
@@ -103,9 +103,14 @@ static mcax_status_t add_block(mcax_t *mcax, size_t size, struct block *block)
         return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
     mcax->heap.size = offset + size;
 
-    *block = (struct block){.segment = {++mcax->heap.newest_id, offset, size, base, mcax->heap.file.fd}};
-    if (tsearch(block, &mcax->heap.segments, compare_ranges))
-        return MCAX_OK;
+    struct block *block = malloc(sizeof *block);
+    if (block)
+        *block = (struct block){.segment = {++mcax->heap.newest_id, offset, size, base, mcax->heap.file.fd}};
+    if (block && tsearch(block, &mcax->heap.segments, compare_ranges)) {
+        *memory = base;
+        return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
+    }
+    free(block);
     munmap(base, size);
     return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
 }
@@ -129,17 +134,10 @@ mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
     mcax_status_t status = check_size(size);
     if (status != MCAX_OK)
         return status;
-    struct block *block = calloc(1, sizeof *block);
-    if (!block)
-        return mcax_fail_errno("cannot record an allocation");
 
     size_t page = (size_t)getpagesize();
     struct thread *thread = engine_enter(mcax);
-    status = add_block(mcax, (size + page - 1) / page * page, block);
-    if (status == MCAX_OK)
-        *memory = block->segment.base;
-    else
-        free(block);
+    status = add_block(mcax, (size + page - 1) / page * page, memory);
     engine_leave(mcax, thread);
     if (status == MCAX_OK && mcax->config.alloc_huge_pages)
         make_huge(*memory, size);

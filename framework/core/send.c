@@ -7,6 +7,7 @@
 #include "core/gpu.h"
 #include "core/memory.h"
 #include "core/transfer.h"
+#include "mca/error.h"
 
 #include <stdlib.h>
 
@@ -115,6 +116,7 @@ static bool emit_offer(struct op *op)
     struct peer *peer = op->peer;
     char ticket[MCAX_BTL_MAX_TICKET];
     size_t ticket_size = 0;
+    KEEP_LAST_ERROR(op->gpu);
     if (op->size > peer->connection.eager_limit || peer->is_self || op->gpu) {
         const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true,
                                           op->gpu ? &op->gpu->memory : NULL};

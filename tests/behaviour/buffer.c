@@ -96,7 +96,7 @@ static void write_pattern(const struct memory_kind *kind, char *data, size_t siz
 
 static bool has_pattern(const struct memory_kind *kind, const char *data, size_t size, uint64_t seed, uint64_t position)
 {
-    uint64_t words[PIECE_WORDS];
+    uint64_t words[PIECE_WORDS] = {0};
     unsigned char actual[PIECE_SIZE];
     for (size_t at = 0; at < size; at += PIECE_SIZE) {
         size_t piece = next_piece(size - at);

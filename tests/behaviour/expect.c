@@ -110,7 +110,8 @@ void expect_new_error(const char *place, const char *call)
 
 int patience_ms(void)
 {
-    return is_full_run() ? 200000 : 20000;
+    const char *given = getenv("MCAX_TEST_PATIENCE_MS");
+    return given ? (int)strtol(given, NULL, 10) : is_full_run() ? 200000 : 20000;
 }
 
 int64_t now_ms(void)

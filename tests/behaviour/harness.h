@@ -224,6 +224,10 @@ void read_and_write(struct side *side, mcax_remote_t *remote);
 /* A peer function: offers a LARGE region, and makes no further call. */
 void own_region(struct side *side);
 
+bool is_lead(const struct side *side);
+/* For both sides of a BARE case. */
+void open_and_connect(struct side *side, const char *extra_setting);
+uint64_t counter_of(const struct side *side, const char *name);
 bool is_one_word(const char *text);
 /* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */
 int64_t process_status(const char *field);

@@ -27,8 +27,7 @@ bool behaviour_applies(const struct behaviour *behaviour, const struct configura
 {
     if ((behaviour->flags & GIGABYTES) && !is_full_run())
         return false;
-    if ((behaviour->flags & HOST_ONLY) && configuration->memory == &gpu_memory)
-        return false;
+
     if (configuration->is_self && !(behaviour->flags & SELF))
         return false;
     return !(behaviour->flags & ANY_PATH) || is_first_of_transport(configuration);

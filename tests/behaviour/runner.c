@@ -6,7 +6,8 @@
  *   CK_INCLUDE_TAGS=threaded make check TESTS=tests/behaviour/behaviour
  *
  * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
- * For gdb or strace -f, this runs one case's lead directly, with no deadline:
+ * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. For gdb or strace -f, this runs one case's
+ * lead directly, with no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */

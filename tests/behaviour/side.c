@@ -239,7 +239,7 @@ void in_threads(const struct side *side, unsigned count, void (*function)(struct
 static struct side first_side(void)
 {
     struct side side = {.memory = this_configuration->memory, .channel = -1};
-    if (side.memory == &gpu_memory)
+    if (side.memory == &gpu_memory && !(this_case->flags & COLD))
         start_gpu();
     if (!(this_case->flags & BARE))
         open_context(&side, NULL);

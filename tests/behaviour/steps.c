@@ -168,6 +168,26 @@ void own_region(struct side *side)
     offer_region(side, LARGE, READ_WRITE);
 }
 
+bool is_lead(const struct side *side)
+{
+    return side->pid != 0 || side->channel < 0;
+}
+
+void open_and_connect(struct side *side, const char *extra_setting)
+{
+    open_context(side, extra_setting);
+    if (is_lead(side))
+        *side = start_peer(side, 0);
+    connect_sides(side);
+}
+
+uint64_t counter_of(const struct side *side, const char *name)
+{
+    uint64_t value = 0;
+    OK(mcax_get_counter(side->mcax, name, &value));
+    return value;
+}
+
 bool is_one_word(const char *text)
 {
     if (!text || !*text)

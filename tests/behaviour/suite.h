@@ -31,7 +31,7 @@ enum case_flag {
     GIGABYTES = 1 << 3,   /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
     UNCONNECTED = 1 << 4, /* the sides start with each other's address, but no connection */
     BARE = 1 << 5,        /* the sides start with no context, and the lead starts its own peers */
-    HOST_ONLY = 1 << 6,   /* has no meaning where the buffers are GPU memory */
+    COLD = 1 << 6,        /* the GPU's driver is left for the case to start */
 };
 
 /* The lead and each peer run in a process of their own. Unless a flag says otherwise, one peer is connected. */

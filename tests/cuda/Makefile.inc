@@ -40,3 +40,22 @@ tests_cuda_probe_probe_SOURCES = \
 	tests/cuda/probe/spans.c \
 	tests/cuda/probe/spin.ptx
 tests_cuda_probe_probe_CPPFLAGS = $(cuda_cppflags)
+
+check_PROGRAMS += tests/cuda/gpu
+TESTS += tests/cuda/gpu tests/cuda/ptx.sh
+EXTRA_DIST += tests/cuda/ptx.sh
+tests_cuda_gpu_SOURCES = $(harness_sources) \
+	tests/cuda/cases/batch.c \
+	tests/cuda/cases/cache.c \
+	tests/cuda/cases/catalogue.c \
+	tests/cuda/cases/context.c \
+	tests/cuda/cases/double.c \
+	tests/cuda/cases/fault.c \
+	tests/cuda/cases/gpu.c \
+	tests/cuda/cases/gpu.h \
+	tests/cuda/cases/path.c \
+	tests/cuda/cases/stream.c
+tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
+tests_cuda_gpu_CFLAGS = $(tests_behaviour_behaviour_CFLAGS)
+tests_cuda_gpu_LDFLAGS = -no-install
+tests_cuda_gpu_LDADD = $(tests_behaviour_behaviour_LDADD)

@@ -128,7 +128,8 @@ static void kill_stopped_owner(struct side *side)
     stop_peer(side);
     OK(mcax_get(remote, 0, read->data, LARGE, got));
     OK(mcax_put(remote, 0, written->data, LARGE, side->done));
-    OK(mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, side->done));
+    if (side->memory != &gpu_memory)
+        OK(mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, side->done));
     OK(mcax_attach(side->mcax, key, &unattached, attached));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(attached, MOMENT_MS));
 

@@ -25,25 +25,12 @@ static void use_everything(struct side *side)
     struct offer offer = offer_region(side, MIB + 1, READ_WRITE);
     mcax_remote_t *remote = attach_offer(side);
     read_and_write(side, remote);
-    OK(mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, NULL));
+    EXPECT_STATUS(side->memory == &gpu_memory ? MCAX_UNSUPPORTED : MCAX_OK,
+                  mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, NULL));
     meet(side);
     OK(mcax_deregister(offer.region, patience_ms()));
     mcax_detach(remote);
     buffer_free(offer.buffer);
-}
-
-static bool is_lead(const struct side *side)
-{
-    return side->pid != 0 || side->channel < 0;
-}
-
-/* For both sides of a BARE case. */
-static void open_and_connect(struct side *side, const char *extra_setting)
-{
-    open_context(side, extra_setting);
-    if (is_lead(side))
-        *side = start_peer(side, 0);
-    connect_sides(side);
 }
 
 /* ---- Forks ---- */
@@ -93,9 +80,10 @@ static void answer_after_fork(struct side *side)
 
 static bool declines_after_fork(mcax_t *mcax)
 {
+    const char *needed = this_configuration->memory == &gpu_memory ? "cuda" : this_configuration->transport;
     const mcax_component_info_t *info;
     for (size_t i = 0; (info = mcax_component_info(mcax, i)); i++)
-        if (strcmp(info->name, this_configuration->transport) == 0 && info->unused_because)
+        if (strcmp(info->name, needed) == 0 && info->unused_because)
             return strstr(info->unused_because, "fork") != NULL;
     return false;
 }

@@ -91,7 +91,7 @@ static size_t count_shared_mappings(struct side *listener)
     size_t count = 0;
     for (char line[MAX_TEXT]; fgets(line, sizeof line, maps);) {
         line[strcspn(line, "\n")] = '\0';
-        if (!strstr(line, " rw-s "))
+        if (!strstr(line, " rw-s ") || strstr(line, "cuda-double") || strstr(line, "/dev/nvidia")) /* a driver's own */
             continue;
         count++;
         if (listener && strchr(line, '/'))

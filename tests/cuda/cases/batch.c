@@ -1,0 +1,91 @@
+/* Many pages in few calls of the driver. */
+#include "gpu.h"
+
+enum { PAGES = 10000, POOL_PAGES = 16384, PAGE = 4096, MOST_CALLS = 20 };
+
+static const struct method {
+    const char *setting, *variable, *value, *counter;
+} methods[] = {
+    {NULL, NULL, NULL, "accelerator_cuda_launches"},
+    {"accelerator_cuda_batch=memcpy", NULL, NULL, "accelerator_cuda_batches"},
+    {"accelerator_cuda_batch=memcpy", "CUDA_DOUBLE_VERSION", "12080", "accelerator_cuda_batches"},
+    {NULL, "CUDA_DISABLE_PTX_JIT", "1", "accelerator_cuda_batches"},
+    {"accelerator_cuda_batch=memcpy", "CUDA_DOUBLE_VERSION", "12040", "accelerator_cuda_copies"},
+    {"accelerator_cuda_batch=loop", NULL, NULL, "accelerator_cuda_copies"},
+};
+
+static uint64_t calls_so_far(const struct side *side)
+{
+    if (!is_double())
+        return counter_of(side, "accelerator_cuda_launches") + counter_of(side, "accelerator_cuda_batches") +
+               counter_of(side, "accelerator_cuda_copies");
+    return double_count("cuLaunchKernel") + double_count("cuMemcpyBatchAsync") + double_count("cuMemcpyBatchAsync_v2") +
+           double_count("cuMemcpyAsync") + double_count("cuMemcpyDtoDAsync_v2");
+}
+
+/* Some are a few bytes short or askew, for the kernel's heads and tails. */
+static mcax_span_t scattered_page(uint64_t i)
+{
+    return (mcax_span_t){i * 4093 % POOL_PAGES * PAGE + i % 5, i * 389 % POOL_PAGES * PAGE + i % 3, PAGE - 4 - i % 20};
+}
+
+static void get_scattered_pages(struct side *side)
+{
+    static mcax_span_t spans[PAGES];
+    const struct method *method = &methods[this_case->variant];
+    if (method->variable) {
+        need_double();
+        setenv(method->variable, method->value, 1);
+    }
+    start_gpu();
+    open_and_connect(side, method->setting);
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *pool = buffer_new(side, POOL_PAGES * PAGE, BLANK),
+                  *seen = buffer_of(side, &heap_memory, pool->size, BLANK);
+    for (uint64_t i = 0; i < PAGES; i++)
+        spans[i] = scattered_page(i);
+
+    uint64_t before = calls_so_far(side);
+    OK(mcax_getv(remote, pool->data, spans, PAGES, NULL));
+    EXPECT(counter_of(side, method->counter) > 0);
+    if (strstr(method->counter, "copies"))
+        EXPECT_EQUAL(PAGES, calls_so_far(side) - before);
+    else
+        EXPECT_BELOW(MOST_CALLS + 1, calls_so_far(side) - before);
+    gpu_memory.copy(seen->data, pool->data, pool->size);
+    for (size_t i = 0; i < PAGES; i++) {
+        uint64_t end = spans[i].local + spans[i].size;
+        EXPECT(part_holds(seen, spans[i].local, spans[i].size, OWNERS, spans[i].remote) &&
+               part_holds(seen, end, -end % PAGE, BLANK, end));
+    }
+
+    for (uint64_t i = 0; i < PAGES; i++)
+        spans[i] = (mcax_span_t){i * PAGE, i * PAGE, PAGE};
+    before = calls_so_far(side);
+    OK(mcax_getv(remote, pool->data, spans, PAGES, NULL));
+    EXPECT_EQUAL(1, calls_so_far(side) - before);
+    EXPECT(part_holds(pool, 0, PAGES * PAGE, OWNERS, 0));
+}
+
+static void own_pool(struct side *side)
+{
+    start_gpu();
+    open_and_connect(side, NULL);
+    offer_region(side, POOL_PAGES * PAGE, MCAX_READ);
+}
+
+#define METHOD(name, index)                                                                                          \
+    {                                                                                                                \
+        "pages_move_" name, "Adjacent pages are one copy, and only the loop makes over 20 calls for 10,000 others.", \
+            get_scattered_pages, own_pool, BARE | COLD, index                                                        \
+    }
+
+const struct behaviour batch_cases[] = {
+    METHOD("by_kernel", 0),
+    METHOD("by_batch", 1),
+    METHOD("by_batch_of_cuda_12", 2),
+    METHOD("by_batch_without_compiler", 3),
+    METHOD("by_loop_without_batch", 4),
+    METHOD("by_loop", 5),
+    {0},
+};

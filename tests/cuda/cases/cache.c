@@ -1,0 +1,272 @@
+/* The caches of exports and imports. */
+#include "gpu.h"
+
+#include <unistd.h>
+
+#define IMPORTS(side, name) counter_of(side, "rcache_rgpusm_" name)
+#define BIG (3 * MIB)
+
+static void send_buffer(struct side *side, struct buffer *buffer, uint64_t seed)
+{
+    fill(buffer, seed);
+    OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL));
+}
+
+/* ---- Hits ---- */
+
+enum { TRANSFERS = 1000, PART = 20000 };
+
+static void send_parts(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, MEDIUM, 1), *neighbour = buffer_new(side, MEDIUM, 2);
+    for (size_t i = 0; i < TRANSFERS; i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data + i, PART, NULL));
+    EXPECT_EQUAL(1, counter_of(side, "rcache_gpusm_misses"));
+    EXPECT(!is_double() || double_count("cuIpcGetMemHandle") == 1);
+    meet(side);
+    send_buffer(side, neighbour, 2);
+}
+
+static void receive_parts(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, PART, BLANK);
+    for (size_t i = 0; i < TRANSFERS; i++) {
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
+        EXPECT(part_holds(buffer, 0, PART, 1, i));
+    }
+    EXPECT_EQUAL(TRANSFERS - 1, IMPORTS(side, "hits"));
+    EXPECT(!is_double() || double_count("cuIpcOpenMemHandle_v2") == 1);
+    meet(side);
+    recv_pattern(side, TAG, MEDIUM, 2);
+    EXPECT_EQUAL(2, IMPORTS(side, "misses"));
+    EXPECT_SOON(IMPORTS(side, "entries") == 0);
+}
+
+/* ---- Stale entries ---- */
+
+/* ucx#2738: one new allocation covers two old ones. Then a freed neighbour is in the way, though no range shows it. */
+static void reuse_addresses(struct side *side)
+{
+    struct buffer *first = buffer_new(side, BIG, 0), *second = buffer_new(side, BIG, 0);
+    send_buffer(side, first, 1);
+    send_buffer(side, second, 2);
+    buffer_free(first);
+    buffer_free(second);
+    send_pattern(side, TAG, 2 * BIG, 3);
+
+    first = buffer_new(side, MEDIUM, 0);
+    second = buffer_new(side, MEDIUM, 0);
+    send_buffer(side, first, 4);
+    buffer_free(first);
+    send_buffer(side, second, 5);
+}
+
+static void receive_from_reused_addresses(struct side *side)
+{
+    const size_t sizes[] = {BIG, BIG, 2 * BIG, MEDIUM, MEDIUM};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        recv_pattern(side, TAG, sizes[i], i + 1);
+    EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
+    if (!is_double())
+        return;
+    EXPECT_EQUAL(2, IMPORTS(side, "stale"));
+    EXPECT_EQUAL(COUNT_OF(sizes) + 1, double_count("cuIpcOpenMemHandle_v2"));
+}
+
+/* ---- The limit, which has room for three ---- */
+
+/* ompi#12849. Each round leaves something in the way, so that the next has a new address. */
+static void allocate_send_and_free(struct side *side)
+{
+    for (unsigned round = 0; round < TRANSFERS; round++) {
+        void *memory = NULL;
+        OK(mcax_gpu_alloc(side->mcax, BIG, &memory));
+        OK(mcax_send(side->mcax, side->peer, TAG, memory, PART, NULL));
+        OK(mcax_gpu_free(side->mcax, memory));
+        if (round % 4 != 0)
+            OK(mcax_gpu_alloc(side->mcax, 2 * MIB, &memory));
+        EXPECT(!is_double() || double_count("held_bytes") <= 10 * MIB);
+    }
+}
+
+static void receive_within_limit(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, PART, BLANK);
+    for (unsigned round = 0; round < TRANSFERS; round++) {
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
+        EXPECT_BELOW(10 * MIB + 1, IMPORTS(side, "bytes"));
+    }
+    EXPECT_EQUAL(TRANSFERS, IMPORTS(side, "misses"));
+}
+
+static const unsigned order[] = {0, 1, 2, 0, 3, 0, 2, 1};
+static const struct {
+    unsigned hits, entries;
+} outcomes[] = {{3, 3}, {1, 1}, {0, 0}}; /* least recently used first; empty_cache; no leave_pinned */
+
+static void send_in_order(struct side *side)
+{
+    void *memory[4];
+    for (size_t i = 0; i < COUNT_OF(memory); i++)
+        OK(mcax_gpu_alloc(side->mcax, BIG, &memory[i]));
+    for (size_t i = 0; i < COUNT_OF(order); i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, memory[order[i]], PART, NULL));
+}
+
+static void count_hits(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, PART, BLANK);
+    for (size_t i = 0; i < COUNT_OF(order); i++)
+        OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
+    EXPECT_EQUAL(outcomes[this_case->variant].hits, IMPORTS(side, "hits"));
+    EXPECT_EQUAL(outcomes[this_case->variant].entries, IMPORTS(side, "entries"));
+}
+
+enum { HELD = 5 };
+
+static void own_several(struct side *side)
+{
+    for (int i = 0; i < HELD; i++)
+        offer_region(side, BIG - KIB, READ_WRITE);
+}
+
+/* ucx#4410: each is also detached amid its transfers. */
+static void use_more_than_limit(struct side *side)
+{
+    mcax_remote_t *remotes[HELD];
+    struct buffer *buffers[HELD];
+    for (int i = 0; i < HELD; i++) {
+        remotes[i] = attach_offer(side);
+        buffers[i] = buffer_new(side, 2 * MIB, BLANK);
+    }
+    EXPECT_EQUAL(HELD, IMPORTS(side, "entries"));
+    for (int i = 0; i < HELD; i++) {
+        OK(mcax_get(remotes[i], 0, buffers[i]->data, MIB, side->done));
+        OK(mcax_get(remotes[i], MIB, buffers[i]->data + MIB, MIB, side->done));
+        mcax_detach(remotes[i]);
+    }
+    OK(await(side->done));
+    for (int i = 0; i < HELD; i++)
+        EXPECT(holds(buffers[i], OWNERS));
+    EXPECT_BELOW(10 * MIB + 1, IMPORTS(side, "bytes"));
+}
+
+/* ---- Deregistration ---- */
+
+enum { ATTACHED, DETACHED, DISCONNECTED, COPYING };
+
+static void deregister_and_free(struct side *side)
+{
+    setenv("CUDA_DOUBLE_STRICT", "1", 1);
+    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    mcax_region_t *unheld = NULL;
+    OK(mcax_register(side->mcax, offer.buffer->data + 8, 8, MCAX_READ, &unheld));
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+    meet(side);
+    meet(side);
+    OK(mcax_deregister(unheld, patience_ms()));
+    buffer_free(offer.buffer);
+    meet(side);
+}
+
+static void hold_until_recalled(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(remote, 0, buffer->data, LARGE, NULL));
+    if (this_case->variant == DETACHED)
+        mcax_detach(remote);
+    if (this_case->variant == DISCONNECTED)
+        OK(mcax_disconnect(side->mcax, side->peer));
+    meet(side);
+    while (this_case->variant == COPYING && mcax_get(remote, 0, buffer->data, LARGE, NULL) == MCAX_OK)
+        continue;
+    meet(side);
+    EXPECT_EQUAL(1, IMPORTS(side, "misses"));
+    meet(side);
+    meet(side);
+    EXPECT_EQUAL(0, IMPORTS(side, "entries"));
+}
+
+/* ---- The application's own use of a handle (ucx#3192) ---- */
+
+static void share_handle_too(struct side *side)
+{
+    enter_primary();
+    side->memory = &plain_memory;
+    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    CUipcMemHandle handle;
+    CUdeviceptr base = 0;
+    CU(cuMemGetAddressRange, &base, NULL, address_of(offer.buffer->data));
+    CU(cuIpcGetMemHandle, &handle, base);
+    EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+    meet(side);
+}
+
+static void open_handle_too(struct side *side)
+{
+    char key[MAX_TEXT];
+    CUipcMemHandle handle;
+    CUdeviceptr opened = 0;
+    mcax_remote_t *remote = NULL;
+    enter_primary();
+    hear_text(side, key);
+    EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
+    CU(cuIpcOpenMemHandle, &opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    EXPECT_TEXT("smcuda:cuda_ipc", mcax_remote_path(remote));
+    read_and_write(side, remote);
+    meet(side);
+    meet(side);
+    CU(cuMemcpyDtoH, &(char){0}, opened, 1);
+    CU(cuIpcCloseMemHandle, opened);
+    EXPECT(!is_double() || double_count("imports") == 0);
+}
+
+static void log_handles(struct side *side)
+{
+    capture_log();
+    open_context(side, "verbose=3");
+    if (is_lead(side)) {
+        EXPECT(log_held("using rcache rgpusm"));
+        *side = start_peer(side, 0);
+        capture_log();
+    }
+    connect_sides(side);
+    exchange_messages(side, MEDIUM);
+    EXPECT(log_held(is_lead(side) ? "rgpusm: opened " : "gpusm: exported "));
+}
+
+#define LIMITED "rcache_rgpusm_size_limit=10m"
+
+const struct behaviour cache_cases[] = {
+    {"one_allocation_opens_one_handle",
+     "A thousand messages from within one allocation open it once, until it lies idle.", receive_parts, send_parts},
+    {"reused_address_gives_new_bytes", "Stale imports are dropped, whether a range or only the driver shows them.",
+     receive_from_reused_addresses, reuse_addresses},
+    {"imports_stay_within_limit", "A thousand rounds of allocate, send and free stay within size_limit.",
+     receive_within_limit, allocate_send_and_free, .settings = {LIMITED}},
+    {"least_recently_used_goes_first", "At size_limit the least recently used import is closed.", count_hits,
+     send_in_order, .settings = {LIMITED}},
+    {"empty_cache_closes_all", "With empty_cache every idle one is.", count_hits, send_in_order, .variant = 1,
+     .settings = {LIMITED, "rcache_rgpusm_empty_cache=true"}},
+    {"imports_need_not_be_left_open", "Without leave_pinned each closes after its use.", count_hits, send_in_order,
+     .variant = 2, .settings = {"rcache_rgpusm_leave_pinned=false"}},
+    {"imports_in_use_are_never_closed", "What is attached or in flight stays open past size_limit.",
+     use_more_than_limit, own_several, .settings = {LIMITED}},
+    {"last_region_recalls_attached", "After an allocation's last region is deregistered, no holder has it open.",
+     deregister_and_free, hold_until_recalled, .variant = ATTACHED},
+    {"last_region_recalls_detached", "Nor has one that detached earlier.", deregister_and_free, hold_until_recalled,
+     .variant = DETACHED},
+    {"last_region_recalls_disconnected", "Nor one that has disconnected.", deregister_and_free, hold_until_recalled,
+     .variant = DISCONNECTED},
+    {"last_region_recalls_copying", "Nor one that was copying.", deregister_and_free, hold_until_recalled,
+     .variant = COPYING},
+    {"application_may_open_the_same_handle", "Its own opening of a handle outlasts mcax's.", open_handle_too,
+     share_handle_too},
+    {"handles_are_logged", "verbose=3 shows each export and import.", log_handles, log_handles, BARE},
+    {0},
+};

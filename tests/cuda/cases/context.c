@@ -1,0 +1,147 @@
+/* mcax lives among the application's CUDA contexts, and disturbs none. */
+#include "gpu.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void use_both_ways(struct side *side)
+{
+    exchange_messages(side, SMALL);
+    exchange_messages(side, LARGE);
+    struct offer offer = offer_region(side, MEDIUM, READ_WRITE);
+    mcax_remote_t *remote = attach_by(side, NULL);
+    read_and_write(side, remote);
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+    mcax_detach(remote);
+    buffer_free(offer.buffer);
+}
+
+static bool has_started(void)
+{
+    return DRIVER(cuCtxGetCurrent)(&(CUcontext){0}) != CUDA_ERROR_NOT_INITIALIZED;
+}
+
+static void start_late(struct side *side)
+{
+    side->memory = &heap_memory;
+    use_both_ways(side);
+    EXPECT(!has_started());
+    enter_primary();
+    side->memory = &plain_memory;
+    meet(side);
+    use_both_ways(side);
+    EXPECT(counter_of(side, "rcache_rgpusm_misses") > 0);
+}
+
+static void own_and_send(struct side *side)
+{
+    start_gpu();
+    own_region(side);
+    send_pattern(side, TAG, LARGE, 1);
+}
+
+static void read_without_cuda(struct side *side)
+{
+    side->memory = &heap_memory;
+    read_and_write(side, attach_by(side, "smcuda:staged"));
+    recv_pattern(side, TAG, LARGE, 1);
+    EXPECT(!has_started());
+}
+
+static void expect_current(CUcontext expected)
+{
+    CUcontext current = NULL;
+    CU(cuCtxGetCurrent, &current);
+    EXPECT(current == expected);
+}
+
+static mcax_remote_t *shared_remote;
+
+/* ucx#5181 */
+static void work_in_own_context(struct side *side)
+{
+    CUcontext own = NULL;
+    if (side->thread % 2)
+        CU(cuCtxCreate, &own, NULL, 0, 0);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(shared_remote, 0, buffer->data, LARGE, NULL));
+    EXPECT(holds(buffer, OWNERS));
+    expect_current(own);
+    if (!own)
+        return;
+    side->memory = &plain_memory;
+    buffer = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(shared_remote, 0, buffer->data, LARGE, NULL));
+    EXPECT(holds(buffer, OWNERS));
+    expect_current(own);
+}
+
+static void work_in_threads(struct side *side)
+{
+    shared_remote = attach_offer(side);
+    in_threads(side, 4, work_in_own_context);
+    expect_current(NULL);
+}
+
+static void reset_between_uses(struct side *side)
+{
+    side->memory = &plain_memory;
+    for (int round = 0; round < 2; round++) {
+        enter_primary();
+        meet(side);
+        use_both_ways(side);
+        EXPECT_SOON(counter_of(side, "rcache_rgpusm_entries") == 0);
+        meet(side);
+        CU(cuDevicePrimaryCtxReset, 0);
+    }
+}
+
+static void open_in_child(struct side *side)
+{
+    (void)side;
+    pid_t child = fork();
+    if (child == 0) {
+        mcax_t *mcax = NULL;
+        OK(mcax_open(NULL, &mcax));
+        EXPECT_STATUS(MCAX_UNSUPPORTED, mcax_gpu_alloc(mcax, 1, &(void *){0}));
+        EXPECT(strstr(mcax_last_error(), "fork"));
+        _exit(EXIT_SUCCESS);
+    }
+    int status = -1;
+    EXPECT(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void copy_between_own_contexts(struct side *side)
+{
+    enter_primary();
+    struct side other = *side;
+    open_context(&other, NULL);
+    const struct memory_kind *kinds[] = {&plain_memory, &pooled_memory};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        struct buffer *owned = buffer_of(side, kinds[i], LARGE, OWNERS);
+        mcax_region_t *region = NULL;
+        mcax_remote_t *remote = NULL;
+        OK(mcax_register(side->mcax, owned->data, LARGE, READ_WRITE, &region));
+        OK(mcax_attach(other.mcax, mcax_region_key(region), &remote, NULL));
+        EXPECT_TEXT("smcuda:mapped", mcax_remote_path(remote));
+        read_and_write(&other, remote);
+    }
+    EXPECT_EQUAL(0, counter_of(side, "staged_bytes") + counter_of(&other, "staged_bytes") +
+                        counter_of(side, "rcache_gpusm_misses"));
+    close_context(&other);
+}
+
+const struct behaviour context_cases[] = {
+    {"cuda_may_start_late", "mcax does not start CUDA, and works once the application has.", start_late, start_late,
+     COLD},
+    {"process_without_cuda_reads_gpu_memory", "A peer's GPU memory does not start CUDA here.", read_without_cuda,
+     own_and_send, COLD},
+    {"threads_keep_their_contexts", "Threads work with any current context or none, and keep it.", work_in_threads,
+     own_region, THREADED},
+    {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses, COLD},
+    {"cuda_declines_after_fork", "In the child of a process that uses CUDA, the accelerator blames the fork.",
+     open_in_child},
+    {"contexts_of_one_process_copy_directly", "They need neither a handle nor the host.", copy_between_own_contexts},
+    {0},
+};

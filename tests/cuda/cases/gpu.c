@@ -1,0 +1,161 @@
+#include "gpu.h"
+
+#include "../double/control.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static void *find(const char *name)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    EXPECT(driver);
+    return dlsym(driver, name);
+}
+
+void *driver_symbol(const char *name)
+{
+    void *symbol = find(name);
+    EXPECT(symbol);
+    return symbol;
+}
+
+bool is_double(void)
+{
+    return find("cuDoubleCount") != NULL;
+}
+
+void need_double(void)
+{
+    if (!is_double())
+        skip_case("it needs the double");
+}
+
+uint64_t double_count(const char *name)
+{
+    return ((double_count_fn *)driver_symbol("cuDoubleCount"))(name);
+}
+
+void double_fail(const char *name, uint64_t nth, CUresult error)
+{
+    ((double_fail_fn *)driver_symbol("cuDoubleFail"))(name, nth, (int)error);
+}
+
+CUcontext enter_primary(void)
+{
+    CUcontext context = NULL;
+    CU(cuInit, 0);
+    CU(cuDevicePrimaryCtxRetain, &context, 0);
+    CU(cuCtxSetCurrent, context);
+    return context;
+}
+
+/* ---- Kinds of memory ---- */
+
+static void *copy(void *to, const void *from, size_t size)
+{
+    CU(cuMemcpy, address_of(to), address_of(from), size);
+    CU(cuStreamSynchronize, NULL);
+    return to;
+}
+
+#define ALLOCATOR(name, ...)                     \
+    static void *name(mcax_t *mcax, size_t size) \
+    {                                            \
+        (void)mcax;                              \
+        CUdeviceptr pointer = 0;                 \
+        CU(__VA_ARGS__);                         \
+        CU(cuStreamSynchronize, NULL);           \
+        return (void *)(uintptr_t)pointer;       \
+    }
+ALLOCATOR(allocate_plain, cuMemAlloc, &pointer, size)
+ALLOCATOR(allocate_managed, cuMemAllocManaged, &pointer, size, CU_MEM_ATTACH_GLOBAL)
+ALLOCATOR(allocate_pooled, cuMemAllocAsync, &pointer, size, NULL)
+ALLOCATOR(allocate_pinned, cuMemHostAlloc, (void **)&pointer, size, 0)
+
+static void release(mcax_t *mcax, void *memory)
+{
+    (void)mcax;
+    CU(cuMemFree, address_of(memory));
+}
+
+static void release_pinned(mcax_t *mcax, void *memory)
+{
+    (void)mcax;
+    CU(cuMemFreeHost, memory);
+}
+
+/* One reservation with a chunk for each 2 MiB, as PyTorch's expandable segments have. */
+static void *allocate_mapped(mcax_t *mcax, size_t size)
+{
+    (void)mcax;
+    const size_t chunk_size = 2 * MIB, total = (size + chunk_size - 1) / chunk_size * chunk_size;
+    const CUmemLocation device = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
+    const CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = device};
+    CUdeviceptr base = 0;
+    CU(cuMemAddressReserve, &base, total, 0, 0, 0);
+    for (size_t at = 0; at < total; at += chunk_size) {
+        CUmemGenericAllocationHandle chunk = 0;
+        CU(cuMemCreate, &chunk, chunk_size, &properties, 0);
+        CU(cuMemMap, base + at, chunk_size, 0, chunk, 0);
+        CU(cuMemRelease, chunk);
+    }
+    CU(cuMemSetAccess, base, total, &(CUmemAccessDesc){device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1);
+    return (void *)(uintptr_t)base;
+}
+
+static void release_mapped(mcax_t *mcax, void *memory)
+{
+    (void)mcax;
+    size_t size = 0;
+    CU(cuPointerGetAttribute, &size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, address_of(memory));
+    CU(cuMemUnmap, address_of(memory), size);
+    CU(cuMemAddressFree, address_of(memory), size);
+}
+
+const struct memory_kind plain_memory = {allocate_plain, release, copy};
+const struct memory_kind managed_memory = {allocate_managed, release, copy};
+const struct memory_kind pooled_memory = {allocate_pooled, release, copy};
+const struct memory_kind pinned_memory = {allocate_pinned, release_pinned, memcpy};
+const struct memory_kind mapped_memory = {allocate_mapped, release_mapped, copy};
+
+struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed)
+{
+    struct side other = *side;
+    other.memory = kind;
+    return buffer_new(&other, size, seed);
+}
+
+mcax_remote_t *attach_by(struct side *side, const char *path)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    if (path)
+        EXPECT_TEXT(path, mcax_remote_path(remote));
+    return remote;
+}
+
+/* ---- The log ---- */
+
+static int true_stderr, captured;
+
+void capture_log(void)
+{
+    true_stderr = dup(STDERR_FILENO);
+    captured = memfd_create("log", MFD_CLOEXEC);
+    EXPECT(dup2(captured, STDERR_FILENO) == STDERR_FILENO);
+}
+
+bool log_held(const char *text)
+{
+    static char log[64 << 10];
+    EXPECT(dup2(true_stderr, STDERR_FILENO) == STDERR_FILENO);
+    ssize_t size = pread(captured, log, sizeof log - 1, 0);
+    EXPECT(size >= 0);
+    log[size] = '\0';
+    close(captured);
+    close(true_stderr);
+    return strstr(log, text) != NULL;
+}
