@@ -31,7 +31,7 @@ plugin_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
-EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/check contrib/lib contrib/quickstart docs \
+EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/check contrib/gpu-check contrib/lib contrib/quickstart docs \
 	framework/libmcax.map tests/install
 CLEANFILES =
 

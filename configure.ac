@@ -43,6 +43,7 @@ MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit],
      AC_PATH_PROG([PTXAS], [ptxas], [], [$place/../bin:$PATH])],
     [takes a folder])
 AC_SUBST([CUDA_CPPFLAGS])
+AM_CONDITIONAL([HAVE_PTXAS], [test -n "$PTXAS"])
 # The double and the probe cover calls that only the headers of CUDA 13 declare.
 AM_CONDITIONAL([WITH_CUDA_TESTS], [test -z "$missing" && test "$cuda_version" -ge 13000])
 

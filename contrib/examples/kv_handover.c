@@ -4,9 +4,12 @@
  *
  * The owner registers the pool once for each request, so each request has a key of its own. To abort a request
  * it deregisters: from then on the pages are safe to reuse, however late the reader is.
+ *
+ * With --gpu both pools are GPU memory. Only how they are allocated, filled and checked differs.
  */
 #include <err.h>
 #include <mcax.h>
+#include <mcax/accelerator.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -28,6 +31,8 @@ struct side {
     mcax_peer_t peer;
     page_t *pool;
 };
+
+static bool is_gpu;
 
 static void check(mcax_status_t status)
 {
@@ -52,18 +57,27 @@ static struct side open_side(void)
     struct side side = {0};
     void *pool;
     check(mcax_open(NULL, &side.mcax));
-    check(mcax_alloc(side.mcax, POOL_PAGES * sizeof(page_t), &pool));
+    check((is_gpu ? mcax_gpu_alloc : mcax_alloc)(side.mcax, POOL_PAGES * sizeof(page_t), &pool));
     side.pool = pool;
     return side;
+}
+
+/* Between a pool and the stack. Memory from cudaMalloc, with cudaMemcpy here, would do as well. */
+static void copy_page(const struct side *side, void *to, const void *from)
+{
+    check(mcax_gpu_copy(side->mcax, to, from, &(mcax_span_t){.size = sizeof(page_t)}, 1));
 }
 
 /* ---- The owner ---- */
 
 static void prefill(const struct side *owner, const struct offer *offer, uint32_t request)
 {
-    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++) {
+        page_t words;
         for (uint32_t word = 0; word < PAGE_WORDS; word++)
-            owner->pool[offer->pages[page]][word] = cached_word(request, page, word);
+            words[word] = cached_word(request, page, word);
+        copy_page(owner, owner->pool + offer->pages[page], words);
+    }
 }
 
 static void hand_over(const struct side *owner, uint32_t request)
@@ -113,10 +127,13 @@ static void run_owner(int address_pipe)
 
 static bool holds_request(const struct side *reader, const mcax_span_t *spans, uint32_t request)
 {
-    for (uint32_t page = 0; page < REQUEST_PAGES; page++)
+    for (uint32_t page = 0; page < REQUEST_PAGES; page++) {
+        page_t words;
+        copy_page(reader, words, (char *)reader->pool + spans[page].local);
         for (uint32_t word = 0; word < PAGE_WORDS; word++)
-            if (reader->pool[spans[page].local / sizeof(page_t)][word] != cached_word(request, page, word))
+            if (words[word] != cached_word(request, page, word))
                 return false;
+    }
     return true;
 }
 
@@ -179,8 +196,11 @@ static void run_reader(int address_pipe)
     check(mcax_close(reader.mcax, MCAX_FOREVER));
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    is_gpu = argc == 2 && strcmp(argv[1], "--gpu") == 0;
+    if (argc > 1 && !is_gpu)
+        errx(2, "usage: kv_handover [--gpu]");
     int address_pipe[2], status;
     if (pipe(address_pipe) < 0)
         err(1, "cannot make a pipe");

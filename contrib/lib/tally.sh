@@ -12,6 +12,7 @@ tally_program() {
             passed += $3 - $5 - $7
             failed += $5 + $7
         }
+        /^--- .* is skipped$/ { skipped++; passed-- }
         END {
             if (result == "SKIP")
                 skipped = 1

@@ -7,8 +7,9 @@
 
 static int print_help(void)
 {
-    puts("Usage: mcax bench [--quick] [--tsv] [GROUP]...\n"
+    puts("Usage: mcax bench [--gpu] [--quick] [--tsv] [GROUP]...\n"
          "Start a second process, measure transfers between the two, and check the data.\n\n"
+         "  --gpu    Use GPU memory, and also time the driver's plain copies of the same bytes\n"
          "  --quick  Take a few seconds, with fewer sizes and shorter timings\n"
          "  --tsv    Print tab-separated values, with sizes in bytes\n\n"
          "Groups, all of which run if none is named:");
@@ -33,16 +34,16 @@ static void run_group(struct bench *bench, const struct bench_group *group)
 
 int bench_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {{"quick", no_argument, NULL, 'q'},
-                                            {"tsv", no_argument, NULL, 't'},
-                                            {"follower", no_argument, NULL, 'f'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {{"quick", no_argument, NULL, 'q'}, {"gpu", no_argument, NULL, 'g'},
+                                            {"tsv", no_argument, NULL, 't'},   {"follower", no_argument, NULL, 'f'},
+                                            {"help", no_argument, NULL, 'h'},  {0}};
     struct bench bench = {.is_leader = true};
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
         if (option == 'q')
             bench.is_quick = true;
+        else if (option == 'g')
+            bench.is_gpu = true;
         else if (option == 't')
             bench.is_tsv = true;
         else if (option == 'f')

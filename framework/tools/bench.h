@@ -13,7 +13,7 @@
 enum { TAG_CONTROL, TAG_DATA };
 
 struct bench {
-    bool is_quick, is_tsv, is_leader;
+    bool is_quick, is_tsv, is_gpu, is_leader;
     mcax_t *mcax;
     mcax_peer_t peer;
     mcax_completion_t *done;
@@ -41,17 +41,29 @@ void *bench_calloc(size_t count, size_t size);
 
 /* ---- bench_buffer.c: the only code that touches the bytes ---- */
 
-enum memory_kind { MEMORY_MALLOC, MEMORY_MCAX_ALLOC, MEMORY_KINDS };
+enum memory_kind { MEMORY_MALLOC, MEMORY_MCAX_ALLOC, MEMORY_GPU };
 
 struct buffer {
     enum memory_kind kind;
     char *bytes;
+    mcax_t *mcax;
 };
+
+/* The kinds that this run measures are these and those between. */
+static inline enum memory_kind first_kind(const struct bench *bench)
+{
+    return bench->is_gpu ? MEMORY_GPU : MEMORY_MALLOC;
+}
+
+static inline enum memory_kind last_kind(const struct bench *bench)
+{
+    return bench->is_gpu ? MEMORY_GPU : MEMORY_MCAX_ALLOC;
+}
 
 const char *buffer_kind_name(enum memory_kind kind);
 /* Every 8-byte word of a new buffer tells its own offset. Offsets and sizes are multiples of 8. */
 struct buffer buffer_create(const struct bench *bench, enum memory_kind kind, size_t size);
-void buffer_destroy(const struct bench *bench, struct buffer buffer);
+void buffer_destroy(struct buffer buffer);
 void buffer_clear(struct buffer buffer, size_t offset, size_t size);
 /* Whether these bytes are those that a new buffer has at `origin`. */
 bool buffer_came_from(struct buffer buffer, size_t offset, size_t size, size_t origin);
@@ -64,6 +76,7 @@ struct bench_case {
     const char *operation;
     enum flow flow;
     bool is_one_sided; /* the follower registers its buffer and only waits */
+    bool is_baseline;  /* both buffers are the leader's, and the follower only waits */
     enum memory_kind memory;
     size_t size;              /* of one operation: a message, a put, a page */
     size_t operations;        /* in one round */

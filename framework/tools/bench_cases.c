@@ -1,6 +1,7 @@
 /* What the benchmark measures. A case is a description and a function that does its rounds. */
 #include "bench.h"
 
+#include <mcax/accelerator.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,7 @@ static void measure_latency(const struct bench *bench)
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
         bench_measure(bench, (struct bench_case){.operation = "send",
                                                  .flow = THERE_AND_BACK,
+                                                 .memory = first_kind(bench),
                                                  .size = sizes[i],
                                                  .operations = 2,
                                                  .buffer_size = sizes[i],
@@ -63,6 +65,25 @@ static void stream_one_sided(const struct bench *bench, const struct bench_case 
     }
 }
 
+/* What a program would do within one process: cuMemcpyDtoDAsync for each block, and then one wait. */
+static void copy_plainly(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+{
+    const mcax_span_t whole = {.size = self->buffer_size};
+    for (uint64_t round = 0; round < rounds; round++)
+        bench_must(mcax_gpu_copy(bench->mcax, self->target.bytes, self->source.bytes,
+                                 self->spans ? self->spans : &whole, self->operations));
+}
+
+static void measure_baseline(const struct bench *bench, struct bench_case self)
+{
+    self.operation = "cuMemcpy";
+    self.flow = TO_LEADER;
+    self.is_one_sided = false;
+    self.is_baseline = true;
+    self.run = copy_plainly;
+    bench_measure(bench, self);
+}
+
 static const struct bench_case send_stream = {.operation = "send", .flow = TO_FOLLOWER, .run = stream_messages};
 static const struct bench_case put_stream = {
     .operation = "put", .flow = TO_FOLLOWER, .is_one_sided = true, .run = stream_one_sided};
@@ -80,19 +101,21 @@ static void measure_stream(const struct bench *bench, struct bench_case stream, 
 
 static void measure_rate(const struct bench *bench)
 {
-    measure_stream(bench, send_stream, MEMORY_MALLOC, 8);
-    measure_stream(bench, send_stream, MEMORY_MALLOC, 256);
+    measure_stream(bench, send_stream, first_kind(bench), 8);
+    measure_stream(bench, send_stream, first_kind(bench), 256);
 }
 
 static void measure_bandwidth(const struct bench *bench)
 {
     const struct bench_case streams[] = {send_stream, put_stream, get_stream};
     size_t smallest = bench->is_quick ? 4 * KIB : KIB, step = bench->is_quick ? 16 : 4;
-
+    size_t largest = bench->is_gpu ? 256 * MIB : 64 * MIB;
     for (size_t i = 0; i < sizeof streams / sizeof *streams; i++)
-        for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++)
-            for (size_t size = smallest; size <= 64 * MIB; size *= step)
+        for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++)
+            for (size_t size = smallest; size <= largest; size *= step)
                 measure_stream(bench, streams[i], memory, size);
+    for (size_t size = smallest; bench->is_gpu && size <= largest; size *= step)
+        measure_baseline(bench, (struct bench_case){.memory = MEMORY_GPU, .size = size, .operations = 1});
 }
 
 /* ---- Scattered pages, as a KV cache is read ---- */
@@ -118,19 +141,22 @@ static void measure_pages(const struct bench *bench)
 {
     size_t pool_size = bench->is_quick ? 32 * MIB : 256 * MIB;
 
-    for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++) {
+    for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++) {
         for (size_t page_size = 512; page_size <= 32 * KIB; page_size *= 8) {
-            size_t count = MIN(8192, pool_size / page_size / 4);
+            size_t count = MIN(bench->is_gpu ? 10000 : 8192, pool_size / page_size / 4);
             mcax_span_t *spans = scatter_pages(count, page_size, pool_size);
-            bench_measure(bench, (struct bench_case){.operation = "getv",
-                                                     .flow = TO_LEADER,
-                                                     .is_one_sided = true,
-                                                     .memory = memory,
-                                                     .size = page_size,
-                                                     .operations = count,
-                                                     .buffer_size = pool_size,
-                                                     .spans = spans,
-                                                     .run = get_pages});
+            const struct bench_case pages = {.operation = "getv",
+                                             .flow = TO_LEADER,
+                                             .is_one_sided = true,
+                                             .memory = memory,
+                                             .size = page_size,
+                                             .operations = count,
+                                             .buffer_size = pool_size,
+                                             .spans = spans,
+                                             .run = get_pages};
+            bench_measure(bench, pages);
+            if (bench->is_gpu)
+                measure_baseline(bench, pages);
             free(spans);
         }
     }
@@ -183,7 +209,7 @@ static void measure_threads(const struct bench *bench)
     for (size_t i = 0; i < MOST_THREADS; i++)
         words[i] = (mcax_span_t){.local = i * spacing, .remote = i * spacing, .size = 8};
 
-    for (enum memory_kind memory = 0; memory < MEMORY_KINDS; memory++)
+    for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++)
         for (unsigned threads = 1; threads <= MOST_THREADS; threads *= 2)
             bench_measure(bench, (struct bench_case){.operation = "put",
                                                      .flow = TO_FOLLOWER,

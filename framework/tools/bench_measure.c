@@ -59,7 +59,7 @@ static double run_batch(const struct bench *bench, const struct bench_case *self
     pair_meet(bench);
 
     double began = tool_now();
-    if (bench->is_leader || !self->is_one_sided)
+    if (bench->is_leader || !(self->is_one_sided || self->is_baseline))
         self->run(bench, self, batch.rounds);
     double seconds = tool_now() - began;
 
@@ -135,7 +135,9 @@ static void lead_case(const struct bench *bench, struct bench_case *self)
     /* No row before the follower has checked its last batch. */
     pair_meet(bench);
 
-    const char *path = self->remote ? mcax_remote_path(self->remote) : mcax_peer_transport(bench->mcax, bench->peer);
+    const char *path = self->is_baseline ? "driver"
+                       : self->remote    ? mcax_remote_path(self->remote)
+                                         : mcax_peer_transport(bench->mcax, bench->peer);
     if (!path)
         bench_abort("the second process has gone");
     report_row(bench, self, path, seconds_per_round / (double)self->operations);
@@ -165,7 +167,7 @@ void bench_measure(const struct bench *bench, struct bench_case self)
         self.threads = 1;
 
     bool bytes_start_here = bench->is_leader != (self.flow == TO_LEADER);
-    if (bytes_start_here)
+    if (self.is_baseline ? bench->is_leader : bytes_start_here)
         self.source = buffer_create(bench, self.memory, self.buffer_size);
     if (!bytes_start_here || self.flow == THERE_AND_BACK)
         self.target = buffer_create(bench, self.memory, self.buffer_size);
@@ -174,6 +176,6 @@ void bench_measure(const struct bench *bench, struct bench_case self)
         lead_case(bench, &self);
     else
         follow_case(bench, &self);
-    buffer_destroy(bench, self.source);
-    buffer_destroy(bench, self.target);
+    buffer_destroy(self.source);
+    buffer_destroy(self.target);
 }

@@ -3,6 +3,7 @@
 #include "tool.h"
 
 #include <ctype.h>
+#include <mcax/accelerator.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,10 +11,11 @@
 
 enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10 };
 
-static const char help[] = "Usage: mcax fetch OUTPUT\n"
+static const char help[] = "Usage: mcax fetch [--gpu] OUTPUT\n"
                            "Read a key from standard input, and copy the file that 'mcax serve' holds to OUTPUT.\n"
                            "OUTPUT appears only when it is whole; until then an older one is left as it is.\n"
                            "A device, a pipe, or - for standard output, is written in place.\n\n"
+                           "  --gpu  Fetch into GPU memory, and write OUTPUT from there\n\n"
                            "Example:\n"
                            "  mcax serve FILE | mcax fetch COPY";
 
@@ -22,6 +24,8 @@ struct fetch {
     mcax_t *mcax;
     mcax_remote_t *remote;
     mcax_peer_t server;
+    bool is_gpu;
+    void *on_gpu; /* COPY_WINDOW bytes, which go with the context's hold on the GPU */
 };
 
 /* Takes the first line that is not blank, and waits for nothing after it: a server keeps its output open. */
@@ -99,7 +103,7 @@ static int meet_server(struct fetch *fetch, struct file_state *file)
 static int copy_file(const struct fetch *fetch, uint64_t size)
 {
     struct copy_failure failure;
-    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, &fetch->output, &failure);
+    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, fetch->on_gpu, &fetch->output, &failure);
     if (failure.write_errno != 0)
         return tool_fail("cannot write '%s': %s", fetch->output.name, strerror(failure.write_errno));
 
@@ -116,6 +120,8 @@ static int copy_file(const struct fetch *fetch, uint64_t size)
 static int fetch_file(struct fetch *fetch)
 {
     struct file_state file = {0};
+    if (fetch->is_gpu && mcax_gpu_alloc(fetch->mcax, COPY_WINDOW, &fetch->on_gpu) != MCAX_OK)
+        return tool_fail("%s", mcax_last_error());
     if (meet_server(fetch, &file) != TOOL_OK)
         return TOOL_FAILED;
 
@@ -134,10 +140,13 @@ static int fetch_file(struct fetch *fetch)
 
 int fetch_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {{"help", no_argument, NULL, 'h'}, {0}};
-    int option = tool_next_option(argc, argv, options);
-    if (option != -1)
-        return tool_help_or_bad_option(option, help);
+    static const struct option options[] = {{"gpu", no_argument, NULL, 'g'}, {"help", no_argument, NULL, 'h'}, {0}};
+    struct fetch fetch = {0};
+    for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
+        if (option != 'g')
+            return tool_help_or_bad_option(option, help);
+        fetch.is_gpu = true;
+    }
     if (argc - optind != 1)
         return tool_bad_usage("name one OUTPUT; the key comes from standard input");
 
@@ -146,7 +155,7 @@ int fetch_main(int argc, char **argv, const char *const *settings)
     signal(SIGXFSZ, SIG_IGN);
 
     /* The key is read last. If it stays unread, a server in the same pipeline knows at once that we failed. */
-    struct fetch fetch = {0};
+
     if (output_open(argv[optind], &fetch.output) != TOOL_OK)
         return TOOL_FAILED;
     int result = mcax_open(settings, &fetch.mcax) == MCAX_OK ? fetch_file(&fetch) : tool_fail("%s", mcax_last_error());

@@ -38,8 +38,13 @@ struct copy_failure {
     char transfer_error[512];
 };
 
-/* Appends the region's first `size` bytes to `output`. It reports nothing: the caller may know a better cause. */
-bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, const struct output *output,
+enum { COPY_WINDOW = 2 << 20 };
+
+/*
+ * Appends the region's first `size` bytes to `output`, by way of `on_gpu` unless that is NULL. It reports nothing: the
+ * caller may know a better cause.
+ */
+bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *on_gpu, const struct output *output,
                  struct copy_failure *failure);
 
 /* ---- fetch_progress.c: a bar on stderr, if that is a terminal ---- */

@@ -5,18 +5,20 @@
 #include "fetch.h"
 
 #include <errno.h>
+#include <mcax/accelerator.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { CHUNK_SIZE = 1 << 20, COPIERS = 2, RELEASE_SIZE = 16 * CHUNK_SIZE };
+enum { COPIERS = 2, CHUNK_SIZE = COPY_WINDOW / COPIERS, RELEASE_SIZE = 16 * CHUNK_SIZE };
 
 struct copy {
     mcax_t *mcax;
     mcax_remote_t *remote;
     uint64_t size;
+    char *on_gpu;
     const struct output *output;
     atomic_uint_least64_t claimed;
     struct progress progress; /* belongs to the thread whose turn it is */
@@ -65,7 +67,10 @@ static bool copy_chunk(struct copy *copy, uint64_t offset, char *chunk)
     size_t size = MIN(CHUNK_SIZE, copy->size - offset);
     uint64_t end = offset + size;
 
-    if (mcax_get(copy->remote, offset, chunk, size, NULL) != MCAX_OK)
+    char *landing =
+        copy->on_gpu ? copy->on_gpu + offset % COPY_WINDOW : chunk; /* turns keep the threads within a window */
+    if (mcax_get(copy->remote, offset, landing, size, NULL) != MCAX_OK ||
+        (copy->on_gpu && mcax_gpu_copy(copy->mcax, chunk, landing, &(mcax_span_t){.size = size}, 1) != MCAX_OK))
         return fail(copy, 0);
     if (!await_turn(copy, offset))
         return false;
@@ -97,12 +102,13 @@ static void *copy_chunks(void *arg)
     return NULL;
 }
 
-bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, const struct output *output,
+bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *on_gpu, const struct output *output,
                  struct copy_failure *failure)
 {
     struct copy copy = {.mcax = mcax,
                         .remote = remote,
                         .size = size,
+                        .on_gpu = on_gpu,
                         .output = output,
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .turn_changed = PTHREAD_COND_INITIALIZER,

@@ -2,17 +2,20 @@
 #include "serve.h"
 #include "tool.h"
 
+#include <mcax/accelerator.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <utlist.h>
 
-enum { LOOK_AROUND_MS = 100, LAST_ANSWER_MS = 1000 };
+enum { LOOK_AROUND_MS = 100, LAST_ANSWER_MS = 1000, LOAD_SIZE = 16 << 20 };
 
-static const char help[] = "Usage: mcax serve [--keep] FILE\n"
+static const char help[] = "Usage: mcax serve [--gpu] [--keep] FILE\n"
                            "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
                            "Whoever has the key can read the file.\n\n"
+                           "  --gpu   Load the file into GPU memory, and serve it from there\n"
                            "  --keep  Serve any number of fetches, until interrupted\n\n"
                            "Examples:\n"
                            "  mcax serve FILE | mcax fetch COPY\n"
@@ -26,7 +29,7 @@ struct running_fetch {
 
 /* Callbacks run inside mcax_progress, so one thread touches all of this. */
 struct server {
-    bool keep;
+    bool keep, is_gpu;
     struct source source;
     struct reader reader;
     mcax_t *mcax;
@@ -109,6 +112,19 @@ static void on_peer_lost(void *arg, mcax_peer_t peer)
         tool_say("a fetch ended before it had finished");
 }
 
+/* The memory goes with the context's hold on the GPU. */
+static mcax_status_t load_into_gpu(const struct server *server, void **memory)
+{
+    const struct source *source = &server->source;
+    mcax_status_t status = mcax_gpu_alloc(server->mcax, source->memory_size, memory);
+    for (uint64_t at = 0; status == MCAX_OK && at < source->memory_size; at += LOAD_SIZE) {
+        const mcax_span_t part = {at, at, MIN(LOAD_SIZE, source->memory_size - at)};
+        status = mcax_gpu_copy(server->mcax, *memory, source->memory, &part, 1);
+        source_release(source, (struct file_range){at, part.size});
+    }
+    return status;
+}
+
 static mcax_status_t publish(struct server *server, mcax_region_t **region)
 {
     static const uint64_t tags[] = {TAG_ASK_STATE, TAG_RANGE_READ, TAG_FINISHED};
@@ -123,8 +139,11 @@ static mcax_status_t publish(struct server *server, mcax_region_t **region)
         status = mcax_on_message(server->mcax, tags[i], on_message, server);
     if (status == MCAX_OK)
         status = mcax_on_peer_lost(server->mcax, on_peer_lost, server);
+    void *memory = source->memory;
+    if (status == MCAX_OK && server->is_gpu)
+        status = load_into_gpu(server, &memory);
     if (status == MCAX_OK)
-        status = mcax_register(server->mcax, source->memory, source->memory_size, MCAX_READ, region);
+        status = mcax_register(server->mcax, memory, source->memory_size, MCAX_READ, region);
     return status;
 }
 
@@ -167,13 +186,14 @@ static int serve_source(struct server *server)
 
 int serve_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {{"keep", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option options[] = {
+        {"gpu", no_argument, NULL, 'g'}, {"keep", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'}, {0}};
     struct server server = {0};
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
-        if (option != 'k')
+        if (option != 'k' && option != 'g')
             return tool_help_or_bad_option(option, help);
-        server.keep = true;
+        *(option == 'k' ? &server.keep : &server.is_gpu) = true;
     }
     if (argc - optind != 1)
         return tool_bad_usage("name one FILE to serve");

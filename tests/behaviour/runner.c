@@ -6,8 +6,8 @@
  *   CK_INCLUDE_TAGS=threaded make check TESTS=tests/behaviour/behaviour
  *
  * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
- * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. For gdb or strace -f, this runs one case's
- * lead directly, with no deadline:
+ * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. MCAX_TEST_SHARE=I/N runs every Nth case, from
+ * the Ith. For gdb or strace -f, this runs one case's lead directly, with no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
@@ -45,13 +45,20 @@ START_TEST(keeps_promise)
 }
 END_TEST
 
+static bool is_in_share(size_t index)
+{
+    const char *share = getenv("MCAX_TEST_SHARE"), *slash = share ? strchr(share, '/') : NULL;
+    unsigned long count = slash ? strtoul(slash + 1, NULL, 10) : 0;
+    return count == 0 || index % count == strtoul(share, NULL, 10);
+}
+
 static Suite *suite_for(size_t configuration_index)
 {
     const struct configuration *configuration = configuration_at(configuration_index);
     Suite *suite = suite_create(configuration->name);
     const struct behaviour *behaviour;
     for (size_t i = 0; (behaviour = behaviour_at(i)); i++) {
-        if (!behaviour_applies(behaviour, configuration))
+        if (!behaviour_applies(behaviour, configuration) || !is_in_share(i))
             continue;
         TCase *test_case = tcase_create(behaviour->name);
         int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);

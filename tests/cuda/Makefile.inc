@@ -42,8 +42,11 @@ tests_cuda_probe_probe_SOURCES = \
 tests_cuda_probe_probe_CPPFLAGS = $(cuda_cppflags)
 
 check_PROGRAMS += tests/cuda/gpu
-TESTS += tests/cuda/gpu tests/cuda/ptx.sh
-EXTRA_DIST += tests/cuda/ptx.sh
+TESTS += tests/cuda/gpu tests/cuda/tools.sh
+if HAVE_PTXAS
+TESTS += tests/cuda/ptx.sh
+endif
+EXTRA_DIST += tests/cuda/bundle-run tests/cuda/ptx.sh tests/cuda/tools.sh
 tests_cuda_gpu_SOURCES = $(harness_sources) \
 	tests/cuda/cases/batch.c \
 	tests/cuda/cases/cache.c \

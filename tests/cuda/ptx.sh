@@ -1,7 +1,7 @@
 #!/bin/sh
 # The gather kernel assembles for the oldest and the newest GPU that this toolkit knows.
 set -eu
-[ -n "$PTXAS" ] || { echo "there is no ptxas, so only a driver can check the kernel"; exit 77; }
+
 for gpu in $("$PTXAS" --help | grep -oE "'sm_[0-9]+'" | tr -d "'" | sort -u -t _ -k 2n | sed -n '1p;$p'); do
     "$PTXAS" --gpu-name "$gpu" --warning-as-error --output-file /dev/null \
         "$MCAX_TEST_SRCDIR/components/cuda/gather.ptx"

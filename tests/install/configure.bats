@@ -82,3 +82,12 @@ builds_smcuda() {
     [[ $(realpath -m "$(PKG_CONFIG_PATH=$PWD/usr/lib/triplet/pkgconfig pkg-config --variable=includedir mcax)") == \
         "$(pwd -P)/usr/include" ]]
 }
+
+@test "--with-cuda=FOLDER names the toolkit, and one without headers is an error" {
+    run ! configure --with-cuda="$PWD"
+    [[ $output == *"error: --with-cuda was given, but the headers of CUDA 12 or later are not in $PWD/include"* ]]
+    mkdir include
+    echo '#define CUDA_VERSION 12040' | tee include/cuda.h >include/cudaTypedefs.h
+    run -0 configure --with-cuda="$PWD"
+    [[ $(value "\$(CUDA_CPPFLAGS)") == "-isystem$PWD/include" ]]
+}

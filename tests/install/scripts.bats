@@ -50,6 +50,7 @@ tally_of() {
 @test "a Check program counts as its cases" {
     [[ $(tally_of PASS '100%: Checks: 7, Failures: 0, Errors: 0') == "7 0 0" ]]
     [[ $(tally_of FAIL '57%: Checks: 7, Failures: 1, Errors: 2\n100%: Checks: 2, Failures: 0, Errors: 0') == "6 3 0" ]]
+    [[ $(tally_of PASS '--- gpu case is skipped\n100%: Checks: 7, Failures: 0, Errors: 0') == "6 0 1" ]]
     [[ $(tally_of PASS '100%: Checks: 0, Failures: 0, Errors: 0') == "0 0 0" ]]
 }
 
@@ -72,8 +73,9 @@ tally_of() {
 @test "contrib/check goes on after a failed stage, shows why it failed, and fails" {
     mkdir -p sources/contrib
     cp -r "$MCAX_TEST_SRCDIR"/contrib/{check,lib} sources/contrib
+    mkdir -p toolkit/include && echo '#define CUDA_VERSION 13000' >toolkit/include/cuda.h && export CUDA_HOME=$PWD/toolkit
     printf 'AC_INIT([broken], [1])\nAC_MSG_ERROR([cannot be configured])\n' >sources/configure.ac
     run -1 sources/contrib/check test asan
-    [[ $output == "test    FAILED"*"cannot be configured"*"asan    FAILED"* ]]
+    [[ $output == *"test    FAILED"*"cannot be configured"* && $output == *"asan    FAILED"* ]]
     [[ ${lines[-1]} == "0 passed, 2 failed, 0 skipped" ]]
 }

@@ -237,6 +237,8 @@ static void log_handles(struct side *side)
     }
     connect_sides(side);
     exchange_messages(side, MEDIUM);
+    meet(side);
+    close_context(side);
     EXPECT(log_held(is_lead(side) ? "rgpusm: opened " : "gpusm: exported "));
 }
 

@@ -10,7 +10,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
     CALL(CONTEXT);
     const struct allocation *memory = allocation_at(pointer);
     REQUIRE(memory && memory->kind == DEVICE, INVALID_VALUE);
-    REQUIRE(memory->context == current_context(), INVALID_CONTEXT);
+
     *handle = (CUipcMemHandle){0};
     memcpy(handle, &memory->handle, sizeof memory->handle);
     return CUDA_SUCCESS;

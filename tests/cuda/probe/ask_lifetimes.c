@@ -6,7 +6,8 @@
 #include <sys/wait.h>
 
 /* Large enough to stand out in the device's free memory, beside a context's own. */
-#define LARGE (4 * GIB)
+#define LARGE (4 * PART)
+#define PART (getenv("PROBE_SMALL") ? 4 * MIB : GIB) /* for the double, which copies with the CPU */
 
 enum { SETTLE_US = 300000 };
 
@@ -48,17 +49,17 @@ static void ask_free_while_imported(void)
 static void ask_exporter_death(void)
 {
     struct peer peer = start_with_peer();
-    CUdeviceptr local = new_device_memory(GIB, BLANK);
+    CUdeviceptr local = new_device_memory(PART, BLANK);
     size_t free_at_first = free_memory();
     struct note exported = peer_export(peer, LARGE, OLD), unopened = peer_export(peer, BLOCK, OLD);
     CUdeviceptr imported = open_handle(exported.handle);
 
     for (int i = 0; i < 500; i++)
-        MUST(cu.MemcpyAsync(local, imported, GIB, stream));
+        MUST(cu.MemcpyAsync(local, imported, PART, stream));
     answer_result("copies_at_kill", cu.StreamQuery(stream));
     peer_kill(peer);
     answer_result("copies_end", cu.StreamSynchronize(stream));
-    answer("copied", "%s", text_at(local + GIB - 1));
+    answer("copied", "%s", text_at(local + PART - 1));
     answer("later_read", "%s", text_at(imported + LARGE - 1));
     answer_result("later_write", copy_now(imported, local, MIB));
     answer_held("memory", free_at_first);
