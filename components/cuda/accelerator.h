@@ -33,13 +33,14 @@ struct mcax_gpu_queue {
     CUdevice device;
     mcax_gpu_uuid_t uuid;
     bool is_retained; /* by us, as its device's primary */
+    atomic_bool is_dead;
     CUstream stream;
 
     struct mcax_gpu_event *spare_events;
     size_t spare_count;
-    bool has_tried_kernel;
+    atomic_bool has_tried_kernel;
     CUmodule kernels;
-    CUfunction gather; /* NULL where it cannot be compiled */
+    _Atomic(CUfunction) gather; /* NULL until it is compiled */
     struct mcax_gpu_queue *next;
 };
 
@@ -64,9 +65,9 @@ mcax_status_t queue_of_context(struct module *module, CUcontext context, mcax_gp
 /* Starts that context where it is not running. */
 mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_queue_t **queue);
 /* Makes its context this thread's current one, until queue_leave. */
-mcax_status_t queue_enter(const struct module *module, const mcax_gpu_queue_t *queue);
+mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue);
 /* For ending things. A failure is taken to mean that the context is gone, so it is believed only the second time. */
-mcax_status_t queue_reenter(const struct module *module, const mcax_gpu_queue_t *queue);
+mcax_status_t queue_reenter(const struct module *module, mcax_gpu_queue_t *queue);
 void queue_leave(const struct module *module);
 void queues_destroy(struct module *module);
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
@@ -89,6 +90,8 @@ mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_even
 
 /* ---- memory.c ---- */
 
+/* False for memory from cuMemMap, whose reservation may be mapped only in part. */
+bool memory_has_no_holes(const struct module *module, CUdeviceptr pointer);
 mcax_status_t cuda_classify(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 mcax_status_t cuda_pin(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
 void cuda_unpin(void *module, mcax_gpu_queue_t *queue, void *base);

@@ -71,22 +71,20 @@ static CUresult copy_by_batches(const struct module *module, const mcax_gpu_copy
 }
 
 /* The driver compiles it, once for each context, unless that has been turned off. */
-static bool has_kernel(struct module *module, mcax_gpu_queue_t *queue)
+static bool has_kernel(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
-    pthread_mutex_lock(&module->mutex);
-    if (!queue->has_tried_kernel) {
-        queue->has_tried_kernel = true;
-        CUresult result = cu->ModuleLoadData(&queue->kernels, gather_ptx);
-        if (result != CUDA_SUCCESS)
-            queue->kernels = NULL;
-        else if ((result = cu->ModuleGetFunction(&queue->gather, queue->kernels, "gather")) != CUDA_SUCCESS)
-            queue->gather = NULL;
-        if (driver_check(cu, result, "cannot load the gather kernel") != MCAX_OK)
-            mcax_log(module->instance, MCAX_LOG_INFO, "%s", mcax_last_error());
-    }
-    pthread_mutex_unlock(&module->mutex);
-    return queue->gather != NULL;
+    if (queue->gather || atomic_exchange(&queue->has_tried_kernel, true))
+        return queue->gather != NULL;
+    CUfunction gather = NULL;
+    CUresult result = cu->ModuleLoadData(&queue->kernels, gather_ptx);
+    if (result != CUDA_SUCCESS)
+        queue->kernels = NULL;
+    else if ((result = cu->ModuleGetFunction(&gather, queue->kernels, "gather")) == CUDA_SUCCESS)
+        queue->gather = gather;
+    if (driver_check(cu, result, "cannot load the gather kernel") != MCAX_OK)
+        mcax_log(module->instance, MCAX_LOG_INFO, "%s", mcax_last_error());
+    return result == CUDA_SUCCESS;
 }
 
 static CUresult make_room_for_rows(const struct driver *cu, mcax_gpu_event_t *event, size_t count)
@@ -135,10 +133,11 @@ static CUresult start(struct module *module, const mcax_gpu_copy_t *copy, mcax_g
     enum batch_method method = copy->is_plain || copy->count <= FEW_SPANS ? BATCH_LOOP : module->config->batch;
     bool has_batch = module->cu.batch_12 || module->cu.batch_13;
     /* A kernel reaches only its own context's memory, and a fault in one would poison the process. */
-    bool can_reach = copy->local_queue == queue && copy->remote_queue == queue && copy->count <= INT32_MAX;
+    bool can_reach = copy->local_queue == copy->remote_queue && copy->count <= INT32_MAX;
     if (can_reach && (method == BATCH_KERNEL || method == BATCH_AUTO)) {
         uint64_t average = average_size(copy);
-        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && has_kernel(module, queue) &&
+        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && memory_has_no_holes(module, row_at(copy, 0).from) &&
+            memory_has_no_holes(module, row_at(copy, 0).to) && has_kernel(module, queue) &&
             copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
             return CUDA_SUCCESS;
     }

@@ -17,6 +17,8 @@ struct attributes {
     int ordinal;
 };
 
+enum { KIND_ONLY = 2, EVERYTHING = 8 };
+
 static CUresult ask(const struct driver *cu, const void *pointer, unsigned count, struct attributes *answers)
 {
     static CUpointer_attribute questions[] = {
@@ -41,10 +43,17 @@ static const char *why_unshareable(const struct attributes *memory)
     return NULL;
 }
 
+bool memory_has_no_holes(const struct module *module, CUdeviceptr pointer)
+{
+    struct attributes found = {0};
+    return ask(&module->cu, (void *)(uintptr_t)pointer, EVERYTHING, &found) == CUDA_SUCCESS &&
+           (found.context || found.pool);
+}
+
 /* Never remembers that the driver has not started: it may have by the next call. */
 mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t *memory)
 {
-    enum { KIND_ONLY = 2, EVERYTHING = 8 };
+
     struct module *module = opaque;
     struct attributes found = {0};
     memory->queue = NULL;
@@ -132,7 +141,7 @@ mcax_status_t cuda_allocate(void *opaque, size_t size, void **memory)
 {
     struct module *module = opaque;
     const struct driver *cu = &module->cu;
-    CUdevice device;
+    CUdevice device = 0;
     CUresult result = cu->Init(0);
     if (driver_check(cu, result == CUDA_SUCCESS ? cu->DeviceGet(&device, 0) : result, "there is no usable GPU") !=
         MCAX_OK)

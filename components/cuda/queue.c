@@ -4,27 +4,41 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool is_alive(const struct module *module, const mcax_gpu_queue_t *queue)
+/* While some thread captures a graph, another's waits would spoil it, unless that thread is in the relaxed mode. */
+static _Thread_local CUstreamCaptureMode callers_mode;
+
+/* A context that was destroyed is asked about no more, since its pointer dangles. */
+static bool is_alive(const struct module *module, mcax_gpu_queue_t *queue)
 {
-    unsigned long long id;
-    return module->cu.CtxGetId(queue->context, &id) == CUDA_SUCCESS && id == queue->context_id;
+    unsigned long long id = 0;
+    CUresult result = queue->is_dead ? CUDA_ERROR_CONTEXT_IS_DESTROYED : module->cu.CtxGetId(queue->context, &id);
+    if (result == CUDA_SUCCESS ? id != queue->context_id
+                               : result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT)
+        queue->is_dead = true;
+    return result == CUDA_SUCCESS && !queue->is_dead;
 }
 
-mcax_status_t queue_enter(const struct module *module, const mcax_gpu_queue_t *queue)
+mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue)
 {
+    const struct driver *cu = &module->cu;
     if (!is_alive(module, queue))
         return mcax_fail(MCAX_SYSTEM, "the memory's CUDA context has been destroyed or reset, or the driver has ended");
-    return driver_check(&module->cu, module->cu.CtxPushCurrent(queue->context),
-                        "cannot enter the memory's CUDA context");
+    mcax_status_t status =
+        driver_check(cu, cu->CtxPushCurrent(queue->context), "cannot enter the memory's CUDA context");
+    callers_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (status == MCAX_OK)
+        cu->ThreadExchangeStreamCaptureMode(&callers_mode);
+    return status;
 }
 
-mcax_status_t queue_reenter(const struct module *module, const mcax_gpu_queue_t *queue)
+mcax_status_t queue_reenter(const struct module *module, mcax_gpu_queue_t *queue)
 {
     return queue_enter(module, queue) == MCAX_OK ? MCAX_OK : queue_enter(module, queue);
 }
 
 void queue_leave(const struct module *module)
 {
+    module->cu.ThreadExchangeStreamCaptureMode(&callers_mode);
     module->cu.CtxPopCurrent(&(CUcontext){0});
 }
 
@@ -87,7 +101,7 @@ mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_
     status = queue_of_context(module, context, queue);
 
     pthread_mutex_lock(&module->mutex);
-    bool is_kept = status == MCAX_OK && !(*queue)->is_retained;
+    bool is_kept = status == MCAX_OK && *queue && !(*queue)->is_retained;
     if (is_kept)
         (*queue)->is_retained = true;
     pthread_mutex_unlock(&module->mutex);
@@ -97,12 +111,13 @@ mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_
 }
 
 /* These two take a NULL `device` for any. */
-static mcax_gpu_queue_t *find_known(struct module *module, const mcax_gpu_uuid_t *device)
+static mcax_gpu_queue_t *find_known(struct module *module, const mcax_gpu_uuid_t *device, bool is_primary)
 {
     mcax_gpu_queue_t *queue;
     pthread_mutex_lock(&module->mutex);
     LL_FOREACH(module->queues, queue)
-        if ((!device || memcmp(&queue->uuid, device, sizeof *device) == 0) && is_alive(module, queue))
+        if (queue->is_retained == is_primary && (!device || memcmp(&queue->uuid, device, sizeof *device) == 0) &&
+            is_alive(module, queue))
             break;
     pthread_mutex_unlock(&module->mutex);
     return queue;
@@ -128,12 +143,19 @@ static mcax_gpu_queue_t *find_running_primary(struct module *module, const mcax_
     return NULL;
 }
 
+/* A primary context first, since we can keep it alive. */
+static mcax_gpu_queue_t *find_on(struct module *module, const mcax_gpu_uuid_t *device)
+{
+    mcax_gpu_queue_t *queue = find_known(module, device, true);
+    queue = queue ? queue : find_running_primary(module, device);
+    return queue ? queue : find_known(module, device, false);
+}
+
 /* Only one context for each device may open handles, so the choice must be the same each time. */
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                              mcax_gpu_uuid_t *own_device)
 {
-    if (!(*queue = find_known(module, device)) && !(*queue = find_running_primary(module, device)) &&
-        !(*queue = find_known(module, NULL)) && !(*queue = find_running_primary(module, NULL)))
+    if (!(*queue = find_on(module, device)) && !(*queue = find_on(module, NULL)))
         return mcax_fail(MCAX_UNSUPPORTED, "this process has not started CUDA, and mcax does not start it");
     *own_device = (*queue)->uuid;
     return MCAX_OK;

@@ -66,6 +66,8 @@ static mcax_status_t take_result(mcax_completion_t *done)
     free(done->error);
     done->error = NULL;
     done->status = MCAX_OK;
+    done->broken_gate = 0;
+    atomic_store_explicit(&done->gates, 0, memory_order_relaxed);
     return status;
 }
 

@@ -92,6 +92,7 @@ static void destroy(mcax_t *mcax)
     table_destroy(&mcax->remotes, remote_destroy);
     table_destroy(&mcax->holds, free);
     table_destroy(&mcax->regions, region_destroy);
+    loans_expire(mcax, NEVER);
     table_destroy(&mcax->peers, peer_destroy);
     completions_destroy(mcax);
     op_pool_destroy(mcax);

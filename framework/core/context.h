@@ -53,7 +53,7 @@ struct gpu {
     int64_t newest_watch, spin_until;
     struct timer timer;
     struct op *gates;
-    struct allocation *allocations; /* those that have regions */
+    struct allocation *allocations, *unregistered; /* those that have regions or were lent lately; only the latter */
     bool has_warned;
     struct stage {
         struct chunk *reads, *writes; /* being copied */

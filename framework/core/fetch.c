@@ -96,13 +96,20 @@ static bool would_be_staged(const struct op *op)
     return (op->recv.offer & OFFER_IS_GPU) || (op->gpu && op->recv.sent_size > op->peer->connection.eager_limit);
 }
 
-static void pull(struct op *op)
+/* `obstacle` is NULL, or why GPU memory could not be read directly. */
+static void pull(struct op *op, const char *obstacle)
 {
     if (unlikely(op->mcax->config.require_direct) && op->done && would_be_staged(op)) {
         outbox_reply(op->peer, (struct packet){PACKET_RECEIVED, -MCAX_UNSUPPORTED, .op = op->recv.sender});
         fail_fetch(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host");
         return;
     }
+    if (unlikely(op->gpu || op->recv.offer & OFFER_IS_GPU) && would_be_staged(op))
+        gpu_log_staging(op->mcax, op->peer,
+                        obstacle ? obstacle
+                        : op->recv.offer & OFFER_IS_GPU
+                            ? "the sender cannot share its buffer; its log says why"
+                            : "the sender's buffer is host memory that this process cannot map");
     op->recv.is_pulling = true;
     outbox_reply(op->peer,
                  (struct packet){.type = PACKET_PULL, .op = op->recv.sender, .a = op->id, .b = wanted_size(op)});
@@ -125,27 +132,28 @@ static void acknowledge(struct op *op)
 /* A sender that is not lost keeps its buffer until it hears from us, so what was read is what was offered. */
 static void read_ended(struct op *op, mcax_status_t status, const char *error)
 {
-    (void)error;
+
     peer_detach(op->peer, &((struct direct_read *)op->owned)->attachment);
     if (peer_is_lost(op->peer))
         fetch_abandon(op);
     else if (status == MCAX_OK)
         acknowledge(op);
     else
-        pull(op);
+        pull(op, error);
 }
 
 static void read_directly(struct op *op)
 {
     struct direct_read *read = op->owned;
-    KEEP_LAST_ERROR(op->recv.offer & OFFER_IS_GPU);
+
     read->span = (mcax_span_t){.size = wanted_size(op)};
-    if (!peer_attach(op->peer, read->ticket, read->ticket_size, op->recv.sent_size, &read->attachment)) {
-        if (op->recv.offer & OFFER_IS_GPU)
-            gpu_log_staging(op->mcax, op->peer, mcax_last_error());
-        pull(op);
+    char *kept = op->recv.offer & OFFER_IS_GPU ? mca_error_keep() : NULL;
+    bool is_attached = peer_attach(op->peer, read->ticket, read->ticket_size, op->recv.sent_size, &read->attachment);
+    if (!is_attached)
+        pull(op, kept ? mcax_last_error() : NULL);
+    mca_error_restore(kept);
+    if (!is_attached)
         return;
-    }
     const mcax_transfer_t request = {.base = op->data, .spans = &read->span, .count = 1, .bytes = read->span.size};
     transfer_start(op, &read->attachment, &request, read_ended);
 }
@@ -159,7 +167,7 @@ void fetch_offered(struct op *op, uint8_t offer, const void *ticket, size_t tick
     }
     struct direct_read *read = offer & OFFER_IS_EXPOSED ? malloc(sizeof *read + ticket_size) : NULL;
     if (!read) {
-        pull(op);
+        pull(op, NULL);
         return;
     }
     read->ticket_size = ticket_size;

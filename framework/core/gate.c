@@ -11,6 +11,8 @@ static bool is_behind_gate(const struct op *op)
     const struct op *gate;
     if (!gate_is_shut(op->done))
         return false;
+    if (op->done->broken_gate != 0 && op->done->broken_gate < op->serial)
+        return true;
     DL_FOREACH(op->mcax->gpu.gates, gate)
         if (gate->done == op->done && gate->serial < op->serial)
             return true;
@@ -34,6 +36,8 @@ void gate_hold(struct op *op, op_fn *resume)
 {
     op->resume = resume;
     op_enqueue(&op->mcax->held, op);
+    if (op->done->broken_gate != 0)
+        op->type->cancel(op);
 }
 
 /* Each is resumed at once, so that no later call can come between it and its place in the order. */
@@ -51,12 +55,21 @@ static void release_held(mcax_t *mcax)
 static void end_gate(struct op *gate)
 {
     mcax_t *mcax = gate->mcax;
-    atomic_fetch_sub_explicit(&gate->done->gates, 1, memory_order_relaxed);
+    atomic_fetch_sub_explicit(&gate->done->gates, 1, memory_order_release);
     if (gate->gate.is_cancelled)
         op_fail_cancelled(gate);
     else
         op_succeed(gate);
     release_held(mcax);
+}
+
+/* The completion stays shut until its result is taken. */
+static void break_gate(struct op *gate)
+{
+    if (gate->done->broken_gate != 0)
+        return;
+    gate->done->broken_gate = gate->serial;
+    atomic_fetch_add_explicit(&gate->done->gates, 1, memory_order_relaxed);
 }
 
 /* What waits for a stream that has failed must never begin. */
@@ -69,6 +82,7 @@ static void stream_ended(struct gpu_watch *watch, mcax_status_t status)
         DL_FOREACH_SAFE(gate->mcax->held, op, next)
             if (op->done == gate->done && op->serial > gate->serial)
                 op->type->cancel(op);
+        break_gate(gate);
     }
     op_soon(gate, end_gate);
 }
@@ -82,6 +96,7 @@ static void cancel_gate(struct op *gate)
     mcax->accelerator->discard(mcax->gpu.module, gate->gate.watch.event);
     gate->gate.watch.event = NULL;
     gate->gate.is_cancelled = true;
+    break_gate(gate);
     op_soon(gate, end_gate);
 }
 
@@ -113,7 +128,7 @@ mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
         mcax->accelerator->discard(mcax->gpu.module, event);
         return call_end(&call, MCAX_NO_RESOURCE);
     }
-    gate->gate = (struct gate_state){.watch = {event, stream_ended}};
+    gate->gate = (struct gate_state){.watch = {.event = event, .end = stream_ended}};
     atomic_fetch_add_explicit(&done->gates, 1, memory_order_relaxed);
     op_enqueue(&mcax->gpu.gates, gate);
     gpu_watch(mcax, &gate->gate.watch);

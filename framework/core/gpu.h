@@ -78,7 +78,7 @@ void stage_destroy(mcax_t *mcax);
 
 static inline bool gate_is_shut(const mcax_completion_t *done)
 {
-    return done && atomic_load_explicit(&done->gates, memory_order_relaxed) > 0;
+    return done && atomic_load_explicit(&done->gates, memory_order_acquire) > 0;
 }
 
 /* Whether a new operation has to wait, for a stream or behind a message that does. */

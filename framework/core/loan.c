@@ -6,6 +6,9 @@
 
 #include <stdlib.h>
 
+/* A btl closes what only messages have opened well within this. */
+#define LONGEST_IDLE_LOAN (5 * SECOND)
+
 struct loan {
     mcax_peer_t peer;
     UT_hash_handle hh;
@@ -16,34 +19,57 @@ struct allocation {
     size_t regions;
     struct loan *loans;
     size_t count_after_sweep;
+    int64_t lent_at;
+    struct allocation *prev, *next; /* among those with no region, oldest first */
     UT_hash_handle hh;
 };
 
-static struct allocation *find_allocation(const mcax_t *mcax, uint64_t id)
+static void forget(mcax_t *mcax, struct allocation *allocation)
+{
+    struct loan *loan = allocation->loans;
+    HASH_CLEAR(hh, allocation->loans);
+    for (struct loan *next; loan; loan = next) {
+        next = loan->hh.next;
+        free(loan);
+    }
+    HASH_DEL(mcax->gpu.allocations, allocation); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
+    free(allocation);
+}
+
+void loans_expire(mcax_t *mcax, int64_t lent_before)
+{
+    struct allocation *allocation, *next;
+    DL_FOREACH_SAFE(mcax->gpu.unregistered, allocation, next) {
+        if (allocation->lent_at >= lent_before)
+            break;
+        DL_DELETE(mcax->gpu.unregistered, allocation);
+        forget(mcax, allocation);
+    }
+}
+
+/* Finds or makes it, and takes it off the list of those with no region. NULL when out of memory. */
+static struct allocation *take_allocation(mcax_t *mcax, uint64_t id)
 {
     struct allocation *allocation;
     HASH_FIND(hh, mcax->gpu.allocations, &id, sizeof id, allocation);
-    return allocation;
+    if (allocation && allocation->regions == 0)
+        DL_DELETE(mcax->gpu.unregistered, allocation);
+    if (allocation || !(allocation = malloc(sizeof *allocation)))
+        return allocation;
+    *allocation = (struct allocation){.id = id};
+    HASH_ADD(hh, mcax->gpu.allocations, id, sizeof id, allocation);
+    if (HASH_WAS_ADDED(allocation))
+        return allocation;
+    free(allocation);
+    return NULL;
 }
 
 bool loans_open(mcax_region_t *region)
 {
-    mcax_t *mcax = region->mcax;
-    struct allocation *allocation = find_allocation(mcax, region->gpu.id);
-    if (!allocation) {
-        allocation = malloc(sizeof *allocation);
-        if (!allocation)
-            return false;
-        *allocation = (struct allocation){.id = region->gpu.id};
-        HASH_ADD(hh, mcax->gpu.allocations, id, sizeof allocation->id, allocation);
-        if (!HASH_WAS_ADDED(allocation)) {
-            free(allocation);
-            return false;
-        }
-    }
-    allocation->regions++;
-    region->allocation = allocation;
-    return true;
+    region->allocation = take_allocation(region->mcax, region->gpu.id);
+    if (region->allocation)
+        region->allocation->regions++;
+    return region->allocation != NULL;
 }
 
 static struct peer *borrower(const mcax_t *mcax, const struct loan *loan)
@@ -72,16 +98,10 @@ void loans_recall(mcax_region_t *region)
     if (!allocation || --allocation->regions > 0)
         return;
 
-    struct loan *loan = allocation->loans;
-    HASH_CLEAR(hh, allocation->loans);
-    for (struct loan *next; loan; loan = next) {
+    for (const struct loan *loan = allocation->loans; loan; loan = loan->hh.next)
         if (borrower(region->mcax, loan))
             recall(region, borrower(region->mcax, loan));
-        next = loan->hh.next;
-        free(loan);
-    }
-    HASH_DEL(region->mcax->gpu.allocations, allocation);
-    free(allocation);
+    forget(region->mcax, allocation);
 }
 
 /* A pool outlives any number of peers. */
@@ -94,16 +114,24 @@ static void forget_the_gone(const mcax_t *mcax, struct allocation *allocation)
             free(loan);
         }
     }
-    allocation->count_after_sweep = HASH_COUNT(allocation->loans);
+    allocation->count_after_sweep = HASH_COUNT(allocation->loans); /* NOLINT(clang-analyzer-unix.Malloc) */
 }
 
 bool loan_record(struct peer *peer, const mcax_gpu_memory_t *memory)
 {
-    struct allocation *allocation = find_allocation(peer->mcax, memory->id);
-    struct loan *loan = NULL;
-    if (allocation)
-        HASH_FIND(hh, allocation->loans, &peer->id, sizeof peer->id, loan);
-    if (!allocation || loan) /* what a message alone has opened expires */
+    mcax_t *mcax = peer->mcax;
+    int64_t now = clock_now();
+    loans_expire(mcax, now - LONGEST_IDLE_LOAN);
+    struct allocation *allocation = take_allocation(mcax, memory->id);
+    if (!allocation)
+        return false;
+    allocation->lent_at = now;
+    if (allocation->regions == 0)
+        DL_APPEND(mcax->gpu.unregistered, allocation);
+
+    struct loan *loan;
+    HASH_FIND(hh, allocation->loans, &peer->id, sizeof peer->id, loan);
+    if (loan)
         return true;
     if (HASH_COUNT(allocation->loans) > 2 * allocation->count_after_sweep)
         forget_the_gone(peer->mcax, allocation);

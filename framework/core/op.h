@@ -120,6 +120,7 @@ struct mcax_completion {
     atomic_bool is_busy;    /* cleared last, so that mcax_wait can read the result without the lock */
     bool is_shared;         /* the application's, not one call's */
     _Atomic unsigned gates; /* among `ops`; its own thread reads this without the lock */
+    uint64_t broken_gate;   /* 0, or the serial of one that failed or was cancelled; it counts in `gates` too */
     mcax_status_t status;
     char *error;
     uint64_t first_failed; /* the lowest serial among the failures, if there is one */

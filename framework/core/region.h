@@ -44,6 +44,8 @@ void region_destroy(void *item);
 bool loans_open(mcax_region_t *region);
 /* If it is its allocation's last region, each borrower gets a hold on it that lasts until it has closed that. */
 void loans_recall(mcax_region_t *region);
+/* Forgets those that have no region. */
+void loans_expire(mcax_t *mcax, int64_t lent_before);
 /* Returns false when out of memory. */
 bool loan_record(struct peer *peer, const mcax_gpu_memory_t *memory);
 void loan_on_evict(struct peer *peer, const struct eviction *eviction);

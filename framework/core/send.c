@@ -6,6 +6,7 @@
 
 #include "core/gpu.h"
 #include "core/memory.h"
+#include "core/region.h"
 #include "core/transfer.h"
 #include "mca/error.h"
 
@@ -116,7 +117,7 @@ static bool emit_offer(struct op *op)
     struct peer *peer = op->peer;
     char ticket[MCAX_BTL_MAX_TICKET];
     size_t ticket_size = 0;
-    KEEP_LAST_ERROR(op->gpu);
+
     if (op->size > peer->connection.eager_limit || peer->is_self || op->gpu) {
         const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true,
                                           op->gpu ? &op->gpu->memory : NULL};
@@ -143,8 +144,13 @@ static bool emit_offer(struct op *op)
 
 static bool emit_first(struct op *op)
 {
-    bool may_be_eager = !op->gpu || (op->size <= GPU_EAGER_LIMIT && !op->mcax->config.require_direct);
-    return may_be_eager && is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
+    if (likely(!op->gpu))
+        return is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
+    bool may_be_eager = op->size <= GPU_EAGER_LIMIT && !op->mcax->config.require_direct;
+    char *kept = mca_error_keep();
+    bool is_emitted = may_be_eager && is_eager(op->peer, op->size) ? emit_eager(op) : emit_offer(op);
+    mca_error_restore(kept);
+    return is_emitted;
 }
 
 static bool emit_withdrawal(struct op *op)
@@ -218,6 +224,8 @@ bool send_on_pull(struct peer *peer, struct packet packet)
 
 static void take_answer(struct op *op)
 {
+    if (op->gpu && op->send.is_exposed) /* the receiver's idle time begins only now */
+        loan_record(op->peer, &op->gpu->memory);
     withdraw_exposure(op);
     if (op->send.status == MCAX_UNSUPPORTED)
         op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message through the host");

@@ -159,7 +159,7 @@ static bool open_window(mcax_t *mcax, struct gpu_buffer *buffer, struct cursor s
         window->only_span = *start.span;
         window->unread = (struct cursor){&window->only_span, &window->only_span + 1, start.offset};
     }
-    for (size_t i = 0; i < 2 && !cursor_is_at_end(&window->unread); i++) {
+    for (size_t i = 0; i == 0 || (i == 1 && !cursor_is_at_end(&window->unread)); i++) {
         window->chunks[i] = take_chunk(mcax, buffer->memory.queue, false);
         if (!window->chunks[i])
             return false;
@@ -174,7 +174,7 @@ const char *stage_peek(mcax_t *mcax, struct gpu_buffer *buffer, struct cursor st
     if (!window->chunks[0] && !open_window(mcax, buffer, start, side))
         return NULL;
     struct chunk *chunk = window->chunks[0];
-    if (chunk->filled > 0 && chunk->consumed == chunk->filled) {
+    if (window->chunks[1] && chunk->filled > 0 && chunk->consumed == chunk->filled) {
         read_ahead(mcax, window, chunk);
         window->chunks[0] = window->chunks[1];
         window->chunks[1] = chunk;

@@ -55,6 +55,19 @@ const char *mcax_last_error(void)
     return buffer ? buffer : "";
 }
 
+char *mca_error_keep(void)
+{
+    return strdup(mcax_last_error());
+}
+
+void mca_error_restore(char *kept)
+{
+    if (!kept)
+        return;
+    mca_error_set(kept);
+    free(kept);
+}
+
 mcax_status_t mca_error_status(void)
 {
     return latest_status;

@@ -7,8 +7,8 @@
 START_TEST(help_goes_to_standard_output)
 {
     static const char *const helps[][2] = {
-        {"mcax --help", "--mca NAME VALUE"}, {"mcax -h", "  bench  "},           {"mcax serve --help", "--keep"},
-        {"mcax fetch -h", "fetch OUTPUT"},   {"mcax bench --help", "  pages  "},
+        {"mcax --help", "--mca NAME VALUE"},       {"mcax -h", "  bench  "},           {"mcax serve --help", "--keep"},
+        {"mcax fetch -h", "fetch [--gpu] OUTPUT"}, {"mcax bench --help", "  pages  "},
     };
     for (size_t i = 0; i < sizeof helps / sizeof *helps; i++) {
         const struct job *job = expect_success(helps[i][0]);

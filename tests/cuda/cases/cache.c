@@ -189,6 +189,22 @@ static void hold_until_recalled(struct side *side)
     EXPECT_EQUAL(0, IMPORTS(side, "entries"));
 }
 
+static void send_then_register(struct side *side)
+{
+    setenv("CUDA_DOUBLE_STRICT", "1", 1);
+    struct buffer *buffer = buffer_new(side, LARGE, 0);
+    mcax_region_t *region = NULL;
+    send_buffer(side, buffer, 1);
+    OK(mcax_register(side->mcax, buffer->data, LARGE, MCAX_READ, &region));
+    OK(mcax_deregister(region, patience_ms()));
+    buffer_free(buffer);
+}
+
+static void receive_once(struct side *side)
+{
+    recv_pattern(side, TAG, LARGE, 1);
+}
+
 /* ---- The application's own use of a handle (ucx#3192) ---- */
 
 static void share_handle_too(struct side *side)
@@ -267,6 +283,8 @@ const struct behaviour cache_cases[] = {
      .variant = DISCONNECTED},
     {"last_region_recalls_copying", "Nor one that was copying.", deregister_and_free, hold_until_recalled,
      .variant = COPYING},
+    {"last_region_recalls_receiver", "Nor one that a message reached before the region was there.", send_then_register,
+     receive_once},
     {"application_may_open_the_same_handle", "Its own opening of a handle outlasts mcax's.", open_handle_too,
      share_handle_too},
     {"handles_are_logged", "verbose=3 shows each export and import.", log_handles, log_handles, BARE},

@@ -84,6 +84,18 @@ static void work_in_threads(struct side *side)
     expect_current(NULL);
 }
 
+static void destroy_unrelated_context(struct side *side)
+{
+    CUcontext own = NULL;
+    mcax_region_t *region = NULL;
+    CU(cuCtxCreate, &own, NULL, 0, 0);
+    OK(mcax_register(side->mcax, plain_memory.allocate(NULL, KIB), KIB, MCAX_READ, &region));
+    OK(mcax_deregister(region, patience_ms()));
+    mcax_remote_t *remote = attach_offer(side);
+    CU(cuCtxDestroy, own);
+    read_and_write(side, remote);
+}
+
 static void reset_between_uses(struct side *side)
 {
     side->memory = &plain_memory;
@@ -139,6 +151,8 @@ const struct behaviour context_cases[] = {
      own_and_send, COLD},
     {"threads_keep_their_contexts", "Threads work with any current context or none, and keep it.", work_in_threads,
      own_region, THREADED},
+    {"imports_live_in_the_primary", "Destroying another context does not break a remote.", destroy_unrelated_context,
+     own_region},
     {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses, COLD},
     {"cuda_declines_after_fork", "In the child of a process that uses CUDA, the accelerator blames the fork.",
      open_in_child},

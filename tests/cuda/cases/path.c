@@ -168,6 +168,35 @@ static void reach_past_allocation(struct side *side)
     EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
 }
 
+static void reach_into_hole(struct side *side)
+{
+    enter_primary();
+    mcax_remote_t *remote = attach_offer(side);
+    char *base = mapped_memory.allocate(NULL, 4 * MIB);
+    CU(cuMemUnmap, address_of(base + 2 * MIB), 2 * MIB);
+    mcax_span_t spans[8];
+    for (uint64_t i = 0; i < COUNT_OF(spans); i++)
+        spans[i] = (mcax_span_t){i * 400 * KIB, i * KIB, 8};
+    EXPECT_REFUSAL(side, MCAX_SYSTEM, mcax_getv(remote, base, spans, COUNT_OF(spans), NULL));
+    read_and_write(side, remote);
+}
+
+static void receive_from_host(struct side *side)
+{
+    start_gpu();
+    open_and_connect(side, "verbose=0");
+    capture_log();
+    recv_pattern(side, TAG, LARGE, 1);
+    EXPECT(log_held("the sender's buffer is host memory"));
+}
+
+static void send_from_host(struct side *side)
+{
+    side->memory = &heap_memory;
+    open_and_connect(side, NULL);
+    send_pattern(side, TAG, LARGE, 1);
+}
+
 #define OBSTACLE(name, index)                                                                                \
     {                                                                                                        \
         name "_is_staged", "The path and the log say so, and require_direct refuses it.", learn_of_obstacle, \
@@ -175,6 +204,10 @@ static void reach_past_allocation(struct side *side)
     }
 
 const struct behaviour path_cases[] = {
+    {"unmapped_span_poisons_nothing", "A span in a hole of a reservation fails its transfer, and not the process.",
+     reach_into_hole, own_region},
+    {"staged_message_is_logged", "A large message from the host into a GPU says that it is staged.", receive_from_host,
+     send_from_host, BARE | COLD},
     {"every_pairing_moves", "Messages, blocks and vectors move between any two kinds of memory.", pair_every_kind,
      pair_every_kind},
     OBSTACLE("managed_memory", 0),

@@ -175,6 +175,21 @@ static void receive_two(struct side *side)
     recv_pattern(side, TAG, MEDIUM, 2);
 }
 
+static void send_after_failed_stream(struct side *side)
+{
+    need_double();
+    enter_primary();
+    double_fail("cuEventQuery", 1, CUDA_ERROR_ILLEGAL_ADDRESS);
+    OK(mcax_after_stream(side->done, NULL));
+    EXPECT_SOON(double_count("faults") == 1);
+    sleep_ms(MOMENT_MS);
+    OK(mcax_send(side->mcax, side->peer, TAG, "too early", 9, side->done));
+    EXPECT_STATUS(MCAX_SYSTEM, await(side->done));
+    start_send(side, TAG, MEDIUM, 1);
+    start_send(side, TAG, MEDIUM, 2);
+    OK(await(side->done));
+}
+
 const struct behaviour stream_cases[] = {
     {"sends_wait_for_every_stream", "Calls add up, need no further call, keep a tag's order and hold up no other.",
      send_after_two_streams, receive_in_order},
@@ -189,6 +204,8 @@ const struct behaviour stream_cases[] = {
     {"held_work_ends_with_its_peer", "It fails with MCAX_PEER_LOST.", end_while_held, own_untouched, .variant = LOST},
     {"held_work_holds_up_no_close", "mcax_close does not wait for the stream.", end_while_held, own_untouched,
      .variant = CLOSED},
+    {"failed_stream_holds_for_good", "Nothing begins after it, until the result is taken.", send_after_failed_stream,
+     receive_two},
     {"null_is_the_legacy_stream", "NULL orders a send after cuMemcpyHtoD, and needs a current context.",
      send_after_legacy_stream, receive_two},
     {0},

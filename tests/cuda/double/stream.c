@@ -228,3 +228,13 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
     stream_add(stream, (struct command){AWAIT_WORD, .word = (void *)resolve(address, &(size_t){4}), .value = value});
     return CUDA_SUCCESS;
 }
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    static _Thread_local CUstreamCaptureMode current;
+    CALL(STARTED | ENDS);
+    CUstreamCaptureMode previous = current;
+    current = *mode;
+    *mode = previous;
+    return ended();
+}

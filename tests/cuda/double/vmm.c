@@ -192,7 +192,7 @@ CUresult cuMemUnmap(CUdeviceptr pointer, size_t size)
         struct mapping *mapping = mapping_at(reservation, at);
         REQUIRE(mapping, INVALID_VALUE);
         at += mapping->chunk->size;
-        LL_DELETE(reservation->mappings, mapping);
+        LL_DELETE(reservation->mappings, mapping); /* NOLINT(clang-analyzer-*): it is in the list */
         release(mapping->chunk);
         free(mapping);
     }

@@ -99,7 +99,7 @@ static void ask_orphan(void)
 static void errand_flood(struct note *note)
 {
     bool from_host = note->value;
-    size_t size = from_host ? 64 * MIB : note->size - BLOCK;
+    size_t size = from_host ? PART / 16 : note->size - BLOCK;
     CUdeviceptr target = open_handle(note->handle);
     CUdeviceptr source = from_host ? address(new_pinned_memory(size, NEW)) : new_device_memory(size, NEW);
     for (int i = 0; i < 500; i++)
