@@ -139,7 +139,7 @@ static void read_ended(struct op *op, mcax_status_t status, const char *error)
     else if (status == MCAX_OK)
         acknowledge(op);
     else
-        pull(op, error);
+        pull(op, status == MCAX_UNSUPPORTED || status == MCAX_UNREACHABLE ? NULL : error);
 }
 
 static void read_directly(struct op *op)
