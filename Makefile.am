@@ -13,7 +13,7 @@ pkgconfigdir = $(libdir)/pkgconfig
 
 include_HEADERS = framework/include/mcax.h
 pkginclude_HEADERS = framework/include/mcax/accelerator.h framework/include/mcax/btl.h \
-	framework/include/mcax/component.h framework/include/mcax/rcache.h
+	framework/include/mcax/component.h framework/include/mcax/launch.h framework/include/mcax/rcache.h
 pkgconfig_DATA = mcax.pc
 
 lib_LTLIBRARIES = libmcax.la
@@ -45,6 +45,12 @@ endif
 if WITH_CUDA
 include components/cuda/Makefile.inc
 endif
+if WITH_UCX
+include components/ucx/Makefile.inc
+endif
+if WITH_PMIX
+include components/pmix/Makefile.inc
+endif
 include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
 include tests/behaviour/Makefile.inc
@@ -56,6 +62,7 @@ include tests/tools/Makefile.inc
 AM_TESTS_ENVIRONMENT = \
 	export MCAX_TEST_BUILDDIR='$(abs_builddir)' MCAX_TEST_SRCDIR='$(abs_srcdir)'; \
 	export MCAX_COMPONENT_PATH="$(BUILT_COMPONENT_PATH)"; \
+	export MCAX_LINK_INTERFACES=lo UCX_NET_DEVICES=lo; \
 	export HOME='$(abs_builddir)/tests/home'; $(MKDIR_P) "$$HOME";
 
 if WITH_CUDA_TESTS

@@ -4,7 +4,7 @@ AC_CONFIG_MACRO_DIRS([m4])
 AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 
-m4_pattern_forbid([^MCAX_(COMPONENT|REQUIRE|RELATIVE_PATH)$])
+m4_pattern_forbid([^MCAX_(COMPONENT|LOADED_LIBRARY|REQUIRE|RELATIVE_PATH)$])
 m4_ifndef([LT_INIT], [m4_fatal([libtool is missing; install the Debian package libtool])])
 m4_ifndef([PKG_PROG_PKG_CONFIG], [m4_fatal([pkg-config is missing; install the Debian package pkgconf])])
 
@@ -30,6 +30,9 @@ PKG_CHECK_MODULES([CHECK], [check], [tests=yes],
 MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
     [AC_CHECK_FUNC([memfd_create], [], [missing="it needs Linux's memfd_create"])
      AC_CHECK_FUNC([process_vm_readv], [], [missing="it needs Linux's process_vm_readv"])])
+
+MCAX_COMPONENT([ucx], [networks between machines], [MCAX_LOADED_LIBRARY([UCX], [ucx], [1.13], [libucx-dev])])
+MCAX_COMPONENT([pmix], [peers by rank under mpirun and srun], [MCAX_LOADED_LIBRARY([PMIX], [pmix], [3.1], [libpmix-dev])])
 
 MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit],
     [AS_IF([test -n "$folder"], [places="$folder/include $folder/targets/*/include"],

@@ -17,8 +17,11 @@ libmcax_la_SOURCES += \
 	framework/core/gate.c \
 	framework/core/gpu.c \
 	framework/core/gpu.h \
+	framework/core/greeting.c \
 	framework/core/handshake.c \
+	framework/core/handshake.h \
 	framework/core/hash.h \
+	framework/core/join.c \
 	framework/core/leave.c \
 	framework/core/loan.c \
 	framework/core/lock.c \

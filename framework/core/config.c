@@ -2,6 +2,7 @@
 #include "core/context.h"
 #include "core/op.h"
 
+#include <mcax/launch.h>
 #include <mcax/rcache.h>
 
 static mcax_status_t check_btl_ops(const void *table)
@@ -38,6 +39,11 @@ static mcax_status_t check_rcache_ops(const void *table)
     return check_whole(table, offsetof(mcax_rcache_ops_t, trim) + sizeof(void *));
 }
 
+static mcax_status_t check_launch_ops(const void *table)
+{
+    return check_whole(table, offsetof(mcax_launch_ops_t, look_up) + sizeof(void *));
+}
+
 static const struct mca_framework frameworks[] = {
     {.name = "accelerator",
      .abi = MCAX_ACCELERATOR_ABI,
@@ -56,7 +62,12 @@ static const struct mca_framework frameworks[] = {
      .built_in = "self",
      .check_ops = check_btl_ops,
      .help = "The transports that may be used: `a,b` for only those, `^a,b` for all but those."},
-    {.name = "launch", .picks_one = true, .help = "The components that may find peers through a launcher."},
+    {.name = "launch",
+     .abi = MCAX_LAUNCH_ABI,
+     .ops_size = sizeof(mcax_launch_ops_t),
+     .check_ops = check_launch_ops,
+     .picks_one = true,
+     .help = "The components that may find peers through a launcher."},
     {0},
 };
 
@@ -103,6 +114,15 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
 mcax_status_t config_open(mcax_t *mcax, const char *const *settings)
 {
     return mca_open(&(struct mca_plan){frameworks, params, &mcax->config, counters}, settings, &mcax->mca);
+}
+
+mcax_status_t fail_unselected(mcax_t *mcax, const char *framework, const char *need)
+{
+    const mcax_component_info_t *info;
+    for (size_t i = 0; (info = mcax_component_info(mcax, i)) != NULL; i++)
+        if (strcmp(info->framework, framework) == 0)
+            return mcax_fail(MCAX_UNSUPPORTED, "%s, but %s is unused: %s", need, info->name, info->unused_because);
+    return mcax_fail(MCAX_UNSUPPORTED, "%s, but this mcax was built with no %s component", need, framework);
 }
 
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value)

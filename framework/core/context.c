@@ -56,11 +56,15 @@ static mcax_status_t make_address(mcax_t *mcax)
         return mcax_fail_errno("cannot make the context's secret");
     mcax->address = (struct address){.context = random[0], .secret = {random[1], random[2]}};
     mcax->region_seed = random[3];
-    mcax_status_t status = resolve_socket_dir(mcax->config.link_socket_dir, &mcax->address);
-    if (status != MCAX_OK)
-        return status;
-    mcax->address_text = address_format(&mcax->address);
-    return mcax->address_text ? MCAX_OK : mcax_fail_errno("cannot make the context's address");
+    return resolve_socket_dir(mcax->config.link_socket_dir, &mcax->address);
+}
+
+static bool can_use_network(const mcax_t *mcax)
+{
+    for (size_t i = 0; i < mcax->btl_count; i++)
+        if (mcax->btls[i].ops->uses_network)
+            return true;
+    return false;
 }
 
 static mcax_status_t start_serving(mcax_t *mcax)
@@ -68,12 +72,18 @@ static mcax_status_t start_serving(mcax_t *mcax)
     mcax_status_t status = loop_open(&mcax->loop);
     if (status != MCAX_OK)
         return status;
-    mcax->listener =
-        (struct listener){&mcax->loop, &mcax->address, mcax->config.connect_timeout, handshake_greet, .arg = mcax};
+    mcax->listener = (struct listener){&mcax->loop,
+                                       &mcax->address,
+                                       can_use_network(mcax) ? mcax->config.link_interfaces : NULL,
+                                       mcax->config.link_port,
+                                       mcax->config.connect_timeout,
+                                       handshake_greet,
+                                       .arg = mcax};
     status = listener_open(&mcax->listener);
     if (status != MCAX_OK)
         goto close_loop;
-    status = service_start(mcax);
+    mcax->address_text = address_format(&mcax->address);
+    status = mcax->address_text ? service_start(mcax) : mcax_fail_errno("cannot make the context's address");
     if (status != MCAX_OK)
         goto close_listener;
     return MCAX_OK;

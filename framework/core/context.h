@@ -148,6 +148,9 @@ mcax_status_t config_open(mcax_t *mcax, const char *const *settings);
 /* Fails with MCAX_INVALID. */
 mcax_status_t fail_null(const char *argument) __attribute__((cold));
 
+/* Fails with MCAX_UNSUPPORTED, and with why the framework has no component. */
+mcax_status_t fail_unselected(mcax_t *mcax, const char *framework, const char *need);
+
 extern const mcax_btl_ops_t self_btl_ops;
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { FRAMES_AT_ONCE = 64 };
+enum { FRAMES_AT_ONCE = 64, BEATS_PER_TIMEOUT = 4 };
 
 static bool take_word(const struct frame *frame, uint64_t *word)
 {
@@ -35,6 +35,8 @@ static bool hear_while_ready(struct peer *peer, const struct frame *frame)
 
 static void hear(struct peer *peer, struct frame *frame)
 {
+    if (frame->type == FRAME_HEARTBEAT)
+        return;
     if (frame->type == FRAME_BLOB) {
         if (peer->btl && peer->btl->ops->blob && frame->argument == peer->btl_rank)
             peer->btl->ops->blob(peer->connection.endpoint, frame->body, frame->size, frame->fd);
@@ -50,6 +52,7 @@ static void hear(struct peer *peer, struct frame *frame)
 
 void control_drop_link(struct peer *peer)
 {
+    timer_clear(&peer->mcax->loop, &peer->heartbeat);
     link_destroy(peer->link);
     peer->link = NULL;
 }
@@ -65,6 +68,7 @@ void control_listen(void *arg)
         if (status == MCAX_BUSY)
             break;
         if (status == MCAX_OK) {
+            peer->heard_at = peer->link->is_tcp ? clock_now() : 0;
             hear(peer, &frame);
             frame_release(&frame);
         } else {
@@ -78,6 +82,45 @@ void control_listen(void *arg)
     if (peer->state == PEER_LEAVING) /* it may be waiting for its goodbye to drain */
         peer_touch(peer);
     peer_release(peer);
+}
+
+/* ---- Silence ---- */
+
+static void set_heartbeat(struct peer *peer, int64_t now)
+{
+    int64_t patience_left = peer->mcax->config.peer_timeout - (now - peer->heard_at);
+    timer_set(&peer->mcax->loop, &peer->heartbeat, (int64_t)smaller(peer->beat_interval, patience_left));
+}
+
+static void beat(void *arg)
+{
+    struct peer *peer = arg;
+    mcax_t *mcax = peer->mcax;
+    int64_t now = clock_now();
+    peer->references++;
+    control_listen(peer); /* this process may be the one that was away */
+    if (peer->link && now - peer->heard_at >= mcax->config.peer_timeout) {
+        if (peer->state == PEER_READY)
+            peer_drain(peer);
+        peer_fail(
+            peer, MCAX_UNREACHABLE,
+            "the peer has been silent for peer_timeout (%g s): its machine or the network is down, or it is stopped",
+            (double)mcax->config.peer_timeout / (double)SECOND);
+        control_drop_link(peer);
+    } else if (peer->link) {
+        if (link_is_drained(peer->link))
+            control_send(peer, FRAME_HEARTBEAT, NULL, 0);
+        set_heartbeat(peer, now);
+    }
+    peer_release(peer);
+}
+
+void control_start_heartbeat(struct peer *peer, int64_t their_timeout)
+{
+    peer->beat_interval = (their_timeout > MILLISECOND ? their_timeout : MILLISECOND) / BEATS_PER_TIMEOUT;
+    peer->heard_at = clock_now();
+    peer->heartbeat = (struct timer){.fire = beat, .arg = peer};
+    set_heartbeat(peer, peer->heard_at);
 }
 
 /* ---- Sending. A context's frames to itself pass through the ready queue, which is empty before any peer goes ---- */

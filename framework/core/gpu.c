@@ -93,7 +93,7 @@ void gpu_finish_writing(struct op *op)
 void gpu_log_staging(mcax_t *mcax, const struct peer *peer, const char *reason)
 {
     mcax_log(mcax->instance, mcax->gpu.has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
-             "pid %d: GPU memory is staged through the host: %s", peer->info.pid, reason);
+             "%s: GPU memory is staged through the host: %s", peer_name(peer).text, reason);
     mcax->gpu.has_warned = true;
 }
 
@@ -145,13 +145,7 @@ mcax_status_t gpu_require(mcax_t *mcax)
 {
     if (!mcax)
         return fail_null("mcax");
-    if (mcax->accelerator)
-        return MCAX_OK;
-    const mcax_component_info_t *info = mcax_component_info(mcax, 0);
-    bool is_there = info && strcmp(info->framework, "accelerator") == 0;
-    return mcax_fail(MCAX_UNSUPPORTED, "GPU memory needs an accelerator, but %s%s%s", is_there ? info->name : "",
-                     is_there ? " is unused: " : "this mcax was built without one",
-                     is_there ? info->unused_because : "");
+    return mcax->accelerator ? MCAX_OK : fail_unselected(mcax, "accelerator", "GPU memory needs an accelerator");
 }
 
 mcax_status_t mcax_gpu_alloc(mcax_t *mcax, size_t size, void **memory)

@@ -1,38 +1,15 @@
 /*
- * From an address to a ready peer. The dialer's hello proves that it knows the secret, and the welcome answers it.
- * Both sides then rank the btls that they share, in the same order, and try one after another until each has sent a
- * good verdict on the same one.
+ * From a link to a ready peer. Both sides rank the btls that they share, in the same order, and try one after another
+ * until each has sent a good verdict on the same one.
  */
-#include "core/peer.h"
-#include "link/socket.h"
+#include "core/handshake.h"
+
 #include "mca/error.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-enum { MAX_SENTENCE = 400, MAX_REPORT = 2000 };
-enum verdict { UNKNOWN, GOOD, BAD };
-
-struct handshake {
-    struct address address; /* where we dial; known once a call here has asked for the peer */
-    struct timer deadline;
-    struct op *waiting;
-
-    struct candidate {
-        struct btl *btl;
-        int64_t priority;
-    } candidates[MAX_BTLS];
-    size_t candidate_count;
-    bool is_accepted;    /* the link is the other side's dial */
-    bool has_begun;      /* the attempt on the candidate at the peer's `btl_rank` */
-    bool lacks_resource; /* a btl declined here for want of memory or descriptors */
-    enum verdict ours, theirs;
-    char report[MAX_REPORT]; /* why each btl was not chosen */
-};
-
-static void report(struct peer *peer, const char *name, const char *where, const char *reason, size_t length)
+void handshake_report(struct peer *peer, const char *name, const char *where, const char *reason, size_t length)
 {
     char *text = peer->handshake->report;
     size_t used = strlen(text);
@@ -48,7 +25,7 @@ static void time_out(void *arg)
               (double)peer->mcax->config.connect_timeout / (double)SECOND, peer->handshake->report);
 }
 
-static struct peer *begin(mcax_t *mcax, uint64_t context)
+struct peer *handshake_begin(mcax_t *mcax, uint64_t context)
 {
     struct handshake *handshake = calloc(1, sizeof *handshake);
     struct peer *peer = handshake ? peer_create(mcax, context) : NULL;
@@ -69,6 +46,7 @@ void handshake_end(struct peer *peer)
         return;
     while (handshake->waiting)
         op_enqueue(&peer->mcax->ready, handshake->waiting);
+    greeting_end_attempts(peer);
     timer_clear(&peer->mcax->loop, &handshake->deadline);
     timer_clear(&peer->mcax->loop, &peer->retry);
     peer->retry_delay = 0;
@@ -81,11 +59,14 @@ static void become_ready(struct peer *peer)
     mcax_t *mcax = peer->mcax;
     peer->state = PEER_READY;
     peer->was_ready = true;
+    peer->largest_copied = peer->connection.max_send_size;
+    if (peer->btl->ops->lend && peer->connection.lend_threshold > 0)
+        peer->largest_copied = smaller(peer->largest_copied, peer->connection.lend_threshold - 1);
     peer->takes_packets = true;
     handshake_end(peer);
     context_count(mcax, COUNT_PEERS, 1);
     engine_need_driver(mcax);
-    mcax_log(mcax->instance, MCAX_LOG_INFO, "connected to pid %d through %s", peer->info.pid, peer->btl->name);
+    mcax_log(mcax->instance, MCAX_LOG_INFO, "connected to %s through %s", peer_name(peer).text, peer->btl->name);
 }
 
 /* ---- Choosing a btl ---- */
@@ -106,7 +87,7 @@ static void rank_candidates(struct peer *peer, const struct hello *hello)
         while (i < hello->btl_count && strncmp(hello->btls[i].name, btl->name, MAX_BTL_NAME) != 0)
             i++;
         if (i == hello->btl_count) {
-            report(peer, btl->name, "there", absent, sizeof absent);
+            handshake_report(peer, btl->name, "there", absent, sizeof absent);
             continue;
         }
         is_shared[i] = true;
@@ -115,22 +96,25 @@ static void rank_candidates(struct peer *peer, const struct hello *hello)
     }
     for (size_t i = 0; i < hello->btl_count; i++)
         if (!is_shared[i])
-            report(peer, hello->btls[i].name, "here", absent, sizeof absent);
+            handshake_report(peer, hello->btls[i].name, "here", absent, sizeof absent);
     qsort(handshake->candidates, handshake->candidate_count, sizeof *handshake->candidates, by_falling_priority);
 }
 
-static void start_choosing(struct peer *peer, struct frame *frame)
+void handshake_choose(struct peer *peer, struct frame *frame)
 {
     const struct hello *hello = frame->body;
-    if (frame->fd < 0) {
+    if (frame->fd < 0 && !peer->link->is_tcp) {
         peer_fail(peer, MCAX_NO_RESOURCE, "no descriptor is left for another peer; raise `ulimit -n`");
         return;
     }
     peer->life.theirs = frame->fd;
     frame->fd = -1;
-    peer->info = (mcax_btl_peer_info_t){true, peer->mcax->address.context < peer->context, peer->link->pid};
+    peer->info =
+        (mcax_btl_peer_info_t){!peer->link->is_tcp, peer->mcax->address.context < peer->context, peer->link->pid};
     peer->credit = hello->eager_budget;
     peer->state = PEER_CHOOSING;
+    if (peer->link->is_tcp)
+        control_start_heartbeat(peer, hello->peer_timeout);
     rank_candidates(peer, hello);
     peer_touch(peer);
 }
@@ -155,7 +139,7 @@ void handshake_judge(struct peer *peer, const char *refusal)
 
     size_t length = refusal ? strnlen(refusal, MAX_SENTENCE) : 0;
     if (refusal && handshake->theirs != BAD)
-        report(peer, candidate_name(peer), "here", refusal, length);
+        handshake_report(peer, candidate_name(peer), "here", refusal, length);
     handshake->ours = refusal ? BAD : GOOD;
     control_send(peer, FRAME_VERDICT, refusal, length);
     peer_touch(peer);
@@ -216,147 +200,15 @@ void handshake_settle(struct peer *peer)
     }
 }
 
-/* ---- Hellos ---- */
-
-static mcax_status_t send_hello(struct peer *peer, enum frame_type type, const struct address *listener)
-{
-    const mcax_t *mcax = peer->mcax;
-    struct hello hello = {WIRE_VERSION,
-                          (uint32_t)mcax->btl_count,
-                          mcax->address.context,
-                          peer->context,
-                          {listener->secret[0], listener->secret[1]},
-                          .eager_budget = mcax->config.eager_budget};
-    for (size_t i = 0; i < mcax->btl_count; i++) {
-        memcpy(hello.btls[i].name, mcax->btls[i].name, strnlen(mcax->btls[i].name, MAX_BTL_NAME));
-        hello.btls[i].priority = mcax->btls[i].priority;
-    }
-    size_t size = offsetof(struct hello, btls) + mcax->btl_count * sizeof *hello.btls;
-    struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello};
-    mcax_status_t status = life_offer(&peer->life, &frame.fd);
-    if (status != MCAX_OK)
-        return status;
-    status = link_send(peer->link, &frame);
-    close(frame.fd);
-    return status;
-}
-
-static bool is_hello_to(const mcax_t *mcax, const struct frame *frame, const struct address *listener)
-{
-    const struct hello *hello = frame->body;
-    return frame->size >= offsetof(struct hello, btls) && hello->wire_version == WIRE_VERSION &&
-           hello->btl_count <= MAX_BTLS &&
-           frame->size == offsetof(struct hello, btls) + hello->btl_count * sizeof *hello->btls &&
-           hello->to == mcax->address.context && hello->from != hello->to &&
-           ((hello->secret[0] ^ listener->secret[0]) | (hello->secret[1] ^ listener->secret[1])) == 0;
-}
-
-static void dial(void *arg)
-{
-    struct peer *peer = arg;
-    mcax_t *mcax = peer->mcax;
-    const struct address *address = &peer->handshake->address;
-    peer->link = link_create(&mcax->loop);
-    int error =
-        peer->link ? socket_dial(address, mcax->address.socket_dir, &peer->link->socket, &peer->link->pid) : ENOMEM;
-    if (error == EAGAIN || error == EINTR) {
-        control_drop_link(peer);
-        peer_retry_later(peer, dial);
-    } else if (error == ECONNREFUSED || error == ENOENT) {
-        peer_fail(peer, MCAX_UNREACHABLE,
-                  "nobody listens at that address: its context has closed or died, or is on another machine; "
-                  "containers that share only a volume need link_socket_dir");
-    } else if (error == EPERM || error == EACCES) {
-        peer_fail(peer, MCAX_UNREACHABLE,
-                  "the peer belongs to another user; set link_socket_dir on both sides to a folder that both may use");
-    } else {
-        errno = error;
-        mcax_status_t status = error != 0 ? mcax_fail_errno("cannot connect to the peer")
-                                          : link_start(peer->link, (struct watch){control_listen, peer});
-        if (status == MCAX_OK)
-            status = send_hello(peer, FRAME_HELLO, address);
-        if (status != MCAX_OK)
-            peer_fail(peer, status, "%s", mcax_last_error());
-    }
-}
-
-static void refuse(struct link *link, const char *sentence)
-{
-    link_send(link, &(struct frame){FRAME_REFUSAL, 0, (uint16_t)strnlen(sentence, MAX_SENTENCE), sentence, -1});
-    link_destroy(link);
-}
-
-/* Tells another version why it is refused, and anyone else nothing of use. */
-static void refuse_stranger(struct link *link, const struct frame *first)
-{
-    uint32_t version = WIRE_VERSION;
-    if (first->type == FRAME_HELLO && first->size >= sizeof version)
-        memcpy(&version, first->body, sizeof version);
-    char sentence[MAX_SENTENCE] = "the address is not its own";
-    if (version != WIRE_VERSION)
-        (void)snprintf(sentence, sizeof sentence, "it has wire version %d, and the caller has wire version %u",
-                       WIRE_VERSION, version);
-    refuse(link, sentence);
-}
-
-void handshake_greet(void *arg, struct link *link, struct frame *first)
-{
-    mcax_t *mcax = arg;
-    if (first->type != FRAME_HELLO || !is_hello_to(mcax, first, &mcax->address)) {
-        refuse_stranger(link, first);
-        return;
-    }
-    if (first->fd < 0) {
-        refuse(link, "it has no descriptor left; raise its `ulimit -n`");
-        return;
-    }
-
-    /*
-     * Of two dials that cross, the lower context's survives. The other side is only hung up on, since it may instead
-     * be dialing anew after a goodbye that we have not read yet; if it still needs to, it dials again.
-     */
-    uint64_t context = ((const struct hello *)first->body)->from;
-    struct peer *peer;
-    HASH_FIND(hh, mcax->peers_by_context, &context, sizeof context, peer);
-    if (peer && (peer->state != PEER_DIALING || peer->failure != MCAX_OK || mcax->address.context < context)) {
-        link_destroy(link);
-        return;
-    }
-    if (!peer)
-        peer = begin(mcax, context);
-    if (!peer) {
-        refuse(link, "it has no memory left");
-        return;
-    }
-
-    control_drop_link(peer);
-    timer_clear(&mcax->loop, &peer->retry);
-    link->owner = (struct watch){control_listen, peer};
-    peer->link = link;
-    peer->handshake->is_accepted = true;
-    mcax_status_t status = send_hello(peer, FRAME_WELCOME, &mcax->address);
-    if (status == MCAX_OK) {
-        start_choosing(peer, first);
-    } else {
-        peer_fail(peer, status, "%s", mcax_last_error());
-        peer->link = NULL;
-        refuse(link, mcax_last_error());
-    }
-    engine_settle(mcax);
-}
-
 void handshake_hear(struct peer *peer, struct frame *frame)
 {
     struct handshake *handshake = peer->handshake;
-    if (peer->state == PEER_DIALING && frame->type == FRAME_REFUSAL && frame->size > 0) {
-        peer_fail(peer, MCAX_UNREACHABLE, "the peer refused to connect: %.*s", (int)smaller(frame->size, MAX_SENTENCE),
-                  (const char *)frame->body);
-    } else if (peer->state == PEER_DIALING && frame->type == FRAME_WELCOME &&
-               is_hello_to(peer->mcax, frame, &handshake->address)) {
-        start_choosing(peer, frame);
+    if (peer->state == PEER_DIALING) {
+        if (!greeting_hear(peer, frame))
+            peer_fail_protocol(peer);
     } else if (peer->state == PEER_CHOOSING && frame->type == FRAME_VERDICT && frame->argument == peer->btl_rank) {
         if (frame->size > 0 && handshake->ours != BAD)
-            report(peer, candidate_name(peer), "there", frame->body, frame->size);
+            handshake_report(peer, candidate_name(peer), "there", frame->body, frame->size);
         handshake->theirs = frame->size > 0 ? BAD : GOOD;
         peer_touch(peer);
     } else {
@@ -384,7 +236,7 @@ void handshake_hung_up(struct peer *peer)
     if (peer->state == PEER_CHOOSING && handshake->waiting && handshake->is_accepted && peer->failure == MCAX_OK)
         start_over(peer);
     if (peer->state == PEER_DIALING)
-        peer_retry_later(peer, dial);
+        peer_retry_later(peer, greeting_dial);
     else
         peer_fail(peer, MCAX_UNREACHABLE, "the peer closed or died while connecting%s", handshake->report);
 }
@@ -411,14 +263,14 @@ mcax_status_t handshake_reach(mcax_t *mcax, const struct address *address, struc
     if (*peer)
         return MCAX_OK;
 
-    *peer = begin(mcax, address->context);
+    *peer = handshake_begin(mcax, address->context);
     if (!*peer)
         return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another peer");
     (*peer)->handshake->address = *address;
     if ((*peer)->is_self)
         reach_self(*peer);
     else
-        dial(*peer);
+        greeting_dial(*peer);
     return (*peer)->failure == MCAX_OK ? MCAX_OK : mcax_fail((*peer)->failure, "%s", peer_reason(*peer));
 }
 

@@ -77,11 +77,18 @@ static void leave_completion(struct op *op)
         engine_signal(mcax);
 }
 
+/* It is over but for its loans. */
+static const struct op_type lending_type = {0};
+
 void op_succeed(struct op *op)
 {
     op_dequeue(op);
     if (op->type->abandon)
         DL_DELETE2(op->peer->ops, op, peer_prev, peer_next);
+    if (unlikely(op->loans > 0)) {
+        op->type = &lending_type;
+        return;
+    }
     if (unlikely(op->gpu)) {
         gpu_buffer_destroy(op->mcax, op->gpu);
         op->gpu = NULL;
@@ -95,6 +102,13 @@ void op_succeed(struct op *op)
     op->type = NULL;
     op->id += OP_INDEXES;
     LL_PREPEND(op->mcax->free_ops, op);
+}
+
+void mcax_btl_return(void *loan)
+{
+    struct op *op = loan;
+    if (--op->loans == 0 && op->type == &lending_type)
+        op_succeed(op);
 }
 
 void op_fail(struct op *op, mcax_status_t status, const char *format, ...)

@@ -96,8 +96,9 @@ struct op {
 
     char *data;
     uint64_t size, moved;
-    void *owned;               /* freed with it */
-    struct gpu_buffer *gpu;    /* NULL where its buffer is the host's; destroyed with it */
+    size_t loans;           /* packets whose bytes the btl still reads from `data`; it cannot end before they return */
+    void *owned;            /* freed with it */
+    struct gpu_buffer *gpu; /* NULL where its buffer is the host's; destroyed with it */
     struct transfer *transfer; /* while a btl or a task is moving its bytes */
 
     union {

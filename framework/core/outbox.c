@@ -11,6 +11,19 @@ void outbox_explain(struct peer *peer)
         control_drop_link(peer);
 }
 
+bool outbox_lend(struct op *op, struct packet packet, const void *data, size_t size)
+{
+    struct peer *peer = op->peer;
+    if (!peer->btl->ops->lend || size < peer->connection.lend_threshold || op->gpu)
+        return outbox_emit(peer, op->lane, packet, data, size);
+    mcax_btl_header_t header = packet_encode(packet);
+    op->loans++;
+    bool is_taken =
+        outbox_count(peer, peer->btl->ops->lend(peer->connection.endpoint, op->lane, &header, data, size, op));
+    op->loans -= !is_taken;
+    return is_taken;
+}
+
 char *outbox_reserve(struct peer *peer, unsigned lane, size_t size)
 {
     const mcax_btl_ops_t *ops = peer->btl->ops;

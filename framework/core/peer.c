@@ -62,6 +62,16 @@ const char *peer_reason(const struct peer *peer)
     return peer->reason ? peer->reason : "the connection to the peer is lost";
 }
 
+struct peer_name peer_name(const struct peer *peer)
+{
+    struct peer_name name;
+    if (peer->info.pid != 0)
+        snprintf(name.text, sizeof name.text, "pid %d", peer->info.pid);
+    else
+        snprintf(name.text, sizeof name.text, "peer %" PRIu64, peer->id);
+    return name;
+}
+
 mcax_status_t peer_explain(const mcax_t *mcax, mcax_peer_t id)
 {
     const struct peer *peer = table_find(&mcax->peers, id);
@@ -124,8 +134,8 @@ static bool settle_ready(struct peer *peer)
     if (peer->heard_goodbye)
         peer_fail(peer, MCAX_PEER_LOST, "the peer has closed or disconnected");
     else
-        peer_fail(peer, MCAX_PEER_LOST, "the peer's process (pid %d) has died, or exited without mcax_close",
-                  peer->info.pid);
+        peer_fail(peer, MCAX_PEER_LOST, "the peer's process (%s) has died, or exited without mcax_close",
+                  peer_name(peer).text);
     peer_lose(peer, !has_all);
     return true;
 }

@@ -27,6 +27,7 @@ struct peer {
     bool takes_packets;
     struct btl *btl; /* set while the connection has an endpoint */
     mcax_btl_connection_t connection;
+    size_t largest_copied; /* as one packet, with no operation */
     uint64_t packets_sent, packets_received;
 
     /* The outbox. What is in `ordered` leaves first and in order; `streams` take turns. */
@@ -51,7 +52,8 @@ struct peer {
     mcax_btl_peer_info_t info;
     struct link *link; /* NULL after a hang-up, and for the context itself */
     struct life life;
-    struct timer retry, tidy;
+    struct timer retry, tidy, heartbeat;
+    int64_t beat_interval, heard_at;
     int64_t retry_delay;
     struct handshake *handshake; /* until it is ready */
     uint8_t btl_rank;
@@ -96,6 +98,11 @@ static inline struct peer *peer_find(const mcax_t *mcax, mcax_peer_t id)
 
 mcax_status_t peer_explain(const mcax_t *mcax, mcax_peer_t id) __attribute__((cold));
 const char *peer_reason(const struct peer *peer);
+/* Such as "pid 42", for sentences. Returned by value, so that it can be used within an argument list. */
+struct peer_name {
+    char text[48];
+};
+struct peer_name peer_name(const struct peer *peer);
 
 /* Has it settled before the lock is released. Safe inside a btl's call, as the next two are. */
 void peer_touch(struct peer *peer);
@@ -142,6 +149,8 @@ void control_listen(void *arg);
 /* A frame that cannot be sent loses the peer. */
 void control_send(struct peer *peer, enum frame_type type, const void *body, size_t size);
 void control_drop_link(struct peer *peer);
+/* From now on, a silence of peer_timeout ends the link. */
+void control_start_heartbeat(struct peer *peer, int64_t their_timeout);
 
 /* ---- leave.c ---- */
 
@@ -157,11 +166,8 @@ void leave_settle(struct peer *peer);
 
 void outbox_explain(struct peer *peer) __attribute__((cold));
 
-/* Returns whether the btl took it. */
-static inline bool outbox_emit(struct peer *peer, unsigned lane, struct packet packet, const void *data, size_t size)
+static inline bool outbox_count(struct peer *peer, mcax_status_t status)
 {
-    mcax_btl_header_t header = packet_encode(packet);
-    mcax_status_t status = peer->btl->ops->send(peer->connection.endpoint, lane, &header, data, size);
     if (likely(status == MCAX_OK))
         peer->packets_sent++;
     else if (status != MCAX_BUSY)
@@ -169,12 +175,23 @@ static inline bool outbox_emit(struct peer *peer, unsigned lane, struct packet p
     return status == MCAX_OK;
 }
 
+/* Returns whether the btl took it. */
+static inline bool outbox_emit(struct peer *peer, unsigned lane, struct packet packet, const void *data, size_t size)
+{
+    mcax_btl_header_t header = packet_encode(packet);
+    return outbox_count(peer, peer->btl->ops->send(peer->connection.endpoint, lane, &header, data, size));
+}
+
+/* The same for bytes of the operation's own buffer, which the btl may borrow. */
+bool outbox_lend(struct op *op, struct packet packet, const void *data, size_t size);
+
 /* Where to assemble the next packet's data, of at most outbox_room bytes; NULL if that would be in vain. */
 char *outbox_reserve(struct peer *peer, unsigned lane, size_t size);
 
 static inline size_t outbox_room(const struct peer *peer)
 {
-    return smaller(peer->connection.max_send_size, sizeof peer->mcax->scratch);
+    size_t most = peer->connection.max_send_size;
+    return peer->btl->ops->reserve ? most : smaller(most, sizeof peer->mcax->scratch);
 }
 
 /* These three are safe inside a btl's call. `emit` is called until the operation leaves the queue. */

@@ -194,8 +194,8 @@ mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
         region_destroy(region);
     } else {
         status =
-            mcax_fail(MCAX_TIMEOUT, "a peer (pid %d) has not let go of the region yet; keep the memory, and call again",
-                      region->holds->peer->info.pid);
+            mcax_fail(MCAX_TIMEOUT, "a peer (%s) has not let go of the region yet; keep the memory, and call again",
+                      peer_name(region->holds->peer).text);
     }
     engine_leave(mcax, thread);
     return status;

@@ -42,7 +42,8 @@ static bool emit_request(struct op *op, enum packet_type type, bool is_last, uin
                          size_t size)
 {
     const struct packet packet = {type, is_last, op->id, op->access.remote->hold, offset};
-    if (!outbox_emit(op->peer, op->lane, packet, data, size))
+    if (!(type == PACKET_PUT ? outbox_lend(op, packet, data, size)
+                             : outbox_emit(op->peer, op->lane, packet, data, size)))
         return false;
     op->access.has_begun = true;
     op->access.answers_due += is_last || type == PACKET_GET;

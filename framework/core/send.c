@@ -71,7 +71,7 @@ static bool emit_piece(struct op *op, struct packet packet)
     const char *data = size > 0 ? op->data + op->moved : NULL;
     if (unlikely(op->gpu) && !(data = next_staged_bytes(op, &size)))
         return give_up(op, MCAX_SYSTEM, mcax_last_error());
-    if (!outbox_emit(op->peer, op->lane, packet, data, size))
+    if (!outbox_lend(op, packet, data, size))
         return false;
     if (packet.type == PACKET_EAGER)
         op->peer->credit -= op->size + ENVELOPE_COST;
@@ -295,8 +295,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     /* The usual message is one packet that the btl has room for, and needs no operation. */
     struct peer *peer = peer_find(mcax, to);
     if (unlikely(
-            !peer || peer->ordered || peer->heard_goodbye || size > peer->connection.max_send_size ||
-            !is_eager(peer, size) ||
+            !peer || peer->ordered || peer->heard_goodbye || size > peer->largest_copied || !is_eager(peer, size) ||
             !outbox_emit(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return queue_send(mcax, to, tag, data, size, NULL, done);
     peer->credit -= size + ENVELOPE_COST;

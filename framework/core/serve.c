@@ -32,7 +32,7 @@ static void answer(struct peer *peer, uint32_t op, mcax_status_t status, uint64_
 
 static void answer_gpu_failure(struct peer *peer, uint32_t op, const char *reason)
 {
-    mcax_log(peer->mcax->instance, MCAX_LOG_WARNING, "pid %d: cannot serve GPU memory: %s", peer->info.pid, reason);
+    mcax_log(peer->mcax->instance, MCAX_LOG_WARNING, "%s: cannot serve GPU memory: %s", peer_name(peer).text, reason);
     answer(peer, op, MCAX_SYSTEM, 0);
 }
 

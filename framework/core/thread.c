@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <linux/futex.h>
 #include <linux/membarrier.h>
+#include <mcax/btl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -57,7 +58,7 @@ static struct block *block_after(struct block *block)
 struct thread *thread_adopt(void)
 {
     struct block *block = &first_block;
-    for (unsigned first_lane = 0;;) {
+    for (unsigned first_lane = 1;;) {
         for (unsigned i = 0; i < BLOCK_THREADS; i++) {
             struct thread *thread = &block->threads[i];
             if (atomic_load(&thread->is_taken) || atomic_exchange(&thread->is_taken, true))
@@ -72,6 +73,14 @@ struct thread *thread_adopt(void)
         first_lane += next != block ? BLOCK_THREADS : 0;
         block = next;
     }
+}
+
+bool mcax_btl_lane_is_live(unsigned lane)
+{
+    const struct block *block = &first_block;
+    for (; block && lane > BLOCK_THREADS; lane -= BLOCK_THREADS)
+        block = atomic_load(&block->next);
+    return lane == 0 || (block && atomic_load(&block->threads[lane - 1].is_taken));
 }
 
 bool threads_enable_barrier(void)

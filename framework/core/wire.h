@@ -67,7 +67,7 @@ struct atomic {
 
 /* The first three, and the first field of a hello, are the same in every wire version. */
 enum frame_type {
-    FRAME_HELLO = 1, /* struct hello, and a life token */
+    FRAME_HELLO = 1, /* struct hello, and on this machine a life token */
     FRAME_WELCOME,   /* the same, in answer */
     FRAME_REFUSAL,   /* a sentence */
     FRAME_VERDICT,   /* on the btl whose rank is the argument: empty if it has connected, else a sentence */
@@ -78,6 +78,7 @@ enum frame_type {
     FRAME_REVOKE,    /* uint64_t, the holder's remote */
     FRAME_DETACH,    /* uint64_t, the owner's hold. Its sender has ceased to touch the region */
     FRAME_EVICT,     /* struct eviction; FRAME_DETACH answers it */
+    FRAME_HEARTBEAT, /* empty; only over TCP */
 };
 
 enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };
@@ -86,6 +87,7 @@ struct hello {
     uint32_t wire_version, btl_count;
     uint64_t from, to, secret[2]; /* the secret is the listener's */
     uint64_t eager_budget;
+    int64_t peer_timeout; /* so that the other side beats often enough */
     struct offered_btl {
         char name[MAX_BTL_NAME]; /* cut to fit, and so not always terminated */
         int32_t priority;
@@ -109,7 +111,7 @@ struct eviction {
     uint64_t hold, address, size;
 };
 
-_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 48 &&
+_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 56 &&
                    sizeof(struct offered_btl) == 64 && offsetof(struct attach_reply, ticket) == 32,
                "a change here needs a new WIRE_VERSION");
 

@@ -5,4 +5,5 @@ libmcax_la_SOURCES += \
 	framework/link/link.c framework/link/link.h \
 	framework/link/listener.c framework/link/listener.h \
 	framework/link/loop.c framework/link/loop.h \
-	framework/link/socket.c framework/link/socket.h
+	framework/link/socket.c framework/link/socket.h \
+	framework/link/tcp.c framework/link/tcp.h

@@ -1,6 +1,7 @@
 /*
- * The text is a prefix, 64-bit words in hexadecimal, the socket folder's bytes in hexadecimal, and a checksum of all
- * that text. The prefix, the first word (the wire version) and the checksum keep their places in every version.
+ * The text is a prefix and then, in hexadecimal: 64-bit words, the count of hosts, the port and each host if there are
+ * any, the socket folder's bytes, and a checksum of all that text. The prefix, the first word (the wire version) and
+ * the checksum keep their places in every version.
  */
 #include "link/address.h"
 
@@ -8,7 +9,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, MAX_TEXT = 4096 };
+enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, PORT_DIGITS = 4, MAX_TEXT = 4096 };
 enum { ADDRESS_WORDS = 3, KEY_WORDS = 5 };
 
 struct form {
@@ -47,13 +48,22 @@ static char *format(const struct form *form, const struct key *key)
 {
     const struct address *owner = &key->owner;
     const uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
-    char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * strlen(owner->socket_dir) + 1);
+    size_t most_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + strlen(owner->socket_dir);
+    char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * most_bytes + 1);
     if (!text)
         return NULL;
 
     char *end = put_hex(stpcpy(text, form->prefix), WIRE_VERSION, VERSION_DIGITS);
     for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
         end = put_hex(end, words[i], WORD_DIGITS);
+    end = put_hex(end, owner->host_count, BYTE_DIGITS);
+    if (owner->host_count > 0)
+        end = put_hex(end, owner->port, PORT_DIGITS);
+    for (const struct host *host = owner->hosts; host < owner->hosts + owner->host_count; host++) {
+        end = put_hex(end, host->size, BYTE_DIGITS);
+        for (size_t i = 0; i < host->size; i++)
+            end = put_hex(end, host->bytes[i], BYTE_DIGITS);
+    }
     for (const char *byte = owner->socket_dir; *byte; byte++)
         end = put_hex(end, (unsigned char)*byte, BYTE_DIGITS);
     *put_hex(end, XXH3_64bits(text, (size_t)(end - text)), WORD_DIGITS) = '\0';
@@ -78,6 +88,31 @@ static mcax_status_t refuse(const struct form *form, const char *problem)
                      form->source);
 }
 
+/* Returns whether the digits up to `end` are hosts and a folder. */
+static bool take_places(const char *text, const char *end, struct address *address)
+{
+    if (end - text < BYTE_DIGITS || (end - text) % BYTE_DIGITS != 0)
+        return false;
+    size_t count = take_hex(&text, BYTE_DIGITS);
+    if (count > MAX_HOSTS || (count > 0 && end - text < PORT_DIGITS))
+        return false;
+    if (count > 0)
+        address->port = (uint16_t)take_hex(&text, PORT_DIGITS);
+    while (address->host_count < count) {
+        struct host *host = &address->hosts[address->host_count++];
+        host->size = text < end ? (uint8_t)take_hex(&text, BYTE_DIGITS) : 0;
+        if ((host->size != 4 && host->size != 16) || end - text < host->size * BYTE_DIGITS)
+            return false;
+        for (size_t i = 0; i < host->size; i++)
+            host->bytes[i] = (uint8_t)take_hex(&text, BYTE_DIGITS);
+    }
+    if (end - text > MAX_SOCKET_DIR * BYTE_DIGITS)
+        return false;
+    for (char *byte = address->socket_dir; text < end; byte++)
+        *byte = (char)take_hex(&text, BYTE_DIGITS);
+    return true;
+}
+
 static mcax_status_t parse(const struct form *form, const struct form *other, const char *text, struct key *key)
 {
     text = text ? text + strspn(text, white_space) : "";
@@ -89,6 +124,7 @@ static mcax_status_t parse(const struct form *form, const struct form *other, co
     if (length == 0)
         return refuse(form, "is damaged, cut short or not from mcax");
 
+    const char *checksum = text + length - WORD_DIGITS;
     text += PREFIX_LENGTH;
     unsigned version = (unsigned)take_hex(&text, VERSION_DIGITS);
     if (version != WIRE_VERSION)
@@ -96,17 +132,14 @@ static mcax_status_t parse(const struct form *form, const struct form *other, co
                          "the %s is from an mcax of wire version %u, and this one has wire version %d; run the same "
                          "release on both sides",
                          form->noun, version, WIRE_VERSION);
-    size_t fixed = fixed_length(form->words);
-    if (length < fixed || (length - fixed) % BYTE_DIGITS != 0 || (length - fixed) / BYTE_DIGITS > MAX_SOCKET_DIR)
+    if (length < fixed_length(form->words))
         return refuse(form, "has the wrong length");
 
     uint64_t words[KEY_WORDS] = {0};
     for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
         words[i] = take_hex(&text, WORD_DIGITS);
     *key = (struct key){{.context = words[0], .secret = {words[1], words[2]}}, words[3], words[4]};
-    for (size_t i = 0; i < (length - fixed) / BYTE_DIGITS; i++)
-        key->owner.socket_dir[i] = (char)take_hex(&text, BYTE_DIGITS);
-    return MCAX_OK;
+    return take_places(text, checksum, &key->owner) ? MCAX_OK : refuse(form, "has the wrong length");
 }
 
 char *address_format(const struct address *address)

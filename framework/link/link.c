@@ -51,8 +51,12 @@ static bool write_output(struct link *link, struct output *output, int fd)
     ssize_t sent = send_bytes(link->socket.fd, output->bytes + output->sent, output->size - output->sent, fd);
     if (sent < 0 && errno == ETOOMANYREFS) /* the other side will report the missing descriptor */
         sent = send_bytes(link->socket.fd, output->bytes, output->size, -1);
-    if (sent < 0)
-        return errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM;
+    if (sent < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOBUFS || errno == ENOMEM))
+        return false;
+    if (sent < 0) {
+        link->error = link->error ? link->error : errno;
+        return true;
+    }
     close_if_open(&output->fd);
     output->sent += (size_t)sent;
     return output->sent == output->size;
@@ -160,8 +164,12 @@ static mcax_status_t read_bytes(struct link *link, void *bytes, size_t size)
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
     ssize_t got = recvmsg(link->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOMEM))
+        return MCAX_BUSY;
+    if (got < 0 && link->error == 0)
+        link->error = errno;
     if (got <= 0)
-        return got < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOMEM) ? MCAX_BUSY : MCAX_PEER_LOST;
+        return MCAX_PEER_LOST;
 
     const struct cmsghdr *first = CMSG_FIRSTHDR(&message);
     if (first && first->cmsg_level == SOL_SOCKET && first->cmsg_type == SCM_RIGHTS)

@@ -21,7 +21,9 @@ struct frame_header {
 
 struct link {
     struct private_fd socket;
-    int pid; /* of the other end; 0 in another PID namespace */
+    int pid; /* of the other end; 0 in another PID namespace, and over TCP */
+    bool is_tcp;
+    int error; /* the errno that ended it, if one did */
     struct loop *loop;
     struct watch owner; /* called when there may be a frame or a hang-up, and when the output has drained */
     struct output *output;

@@ -1,6 +1,7 @@
 #include "link/listener.h"
 
 #include "link/socket.h"
+#include "link/tcp.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -48,12 +49,16 @@ static void hear_caller(void *arg)
 }
 
 /* Returns 0 or an errno. */
-static int take_call(struct listener *listener)
+static int take_call(struct listener *listener, const struct private_fd *socket)
 {
     struct caller *caller = malloc(sizeof *caller);
     struct link *link = link_create(listener->loop);
-    int error =
-        caller && link ? socket_accept(listener->address, listener->socket.fd, &link->socket, &link->pid) : ENOMEM;
+    int error = ENOMEM;
+    if (caller && link) {
+        link->is_tcp = socket != &listener->socket;
+        error = link->is_tcp ? tcp_accept(socket->fd, &link->socket)
+                             : socket_accept(listener->address, socket->fd, &link->socket, &link->pid);
+    }
     if (error == 0 && link_start(link, (struct watch){hear_caller, caller}) != MCAX_OK)
         error = ENOMEM;
     if (!caller || error != 0) {
@@ -72,21 +77,36 @@ static int take_call(struct listener *listener)
     return 0;
 }
 
-static void resume(void *arg)
+/* The Unix socket, then those of TCP; NULL past the last. */
+static struct private_fd *socket_at(struct listener *listener, size_t index)
 {
-    struct listener *listener = arg;
-    loop_change(listener->loop, listener->socket.fd, EPOLLIN);
+    return index == 0                               ? &listener->socket
+           : index <= listener->address->host_count ? &listener->tcp_sockets[index - 1]
+                                                    : NULL;
+}
+
+static void watch_for(struct listener *listener, uint32_t events)
+{
+    for (size_t i = 0; socket_at(listener, i); i++)
+        loop_change(listener->loop, socket_at(listener, i)->fd, events);
+}
+
+static void resume(void *listener)
+{
+    watch_for(listener, EPOLLIN);
 }
 
 static void take_calls(void *arg)
 {
     struct listener *listener = arg;
-    int error = 0;
-    for (int i = 0; i < ACCEPTS_AT_ONCE && (error == 0 || error == EPERM || error == ECONNABORTED); i++)
-        error = take_call(listener);
-    if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
-        loop_change(listener->loop, listener->socket.fd, 0);
-        timer_set(listener->loop, &listener->pause, PAUSE_WHEN_EXHAUSTED);
+    for (size_t i = 0; socket_at(listener, i); i++) {
+        int error = 0;
+        for (int taken = 0; taken < ACCEPTS_AT_ONCE && (error == 0 || error == EPERM || error == ECONNABORTED); taken++)
+            error = take_call(listener, socket_at(listener, i));
+        if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
+            watch_for(listener, 0);
+            timer_set(listener->loop, &listener->pause, PAUSE_WHEN_EXHAUSTED);
+        }
     }
 }
 
@@ -94,11 +114,12 @@ mcax_status_t listener_open(struct listener *listener)
 {
     listener->pause = (struct timer){.fire = resume, .arg = listener};
     mcax_status_t status = socket_listen(listener->address, &listener->socket);
+    if (status == MCAX_OK && listener->interfaces)
+        status = tcp_listen(listener->interfaces, listener->port, listener->address, listener->tcp_sockets);
+    for (size_t i = 0; status == MCAX_OK && socket_at(listener, i); i++)
+        status = loop_watch(listener->loop, socket_at(listener, i)->fd, EPOLLIN, (struct watch){take_calls, listener});
     if (status != MCAX_OK)
-        return status;
-    status = loop_watch(listener->loop, listener->socket.fd, EPOLLIN, (struct watch){take_calls, listener});
-    if (status != MCAX_OK)
-        socket_stop_listening(listener->address, &listener->socket);
+        listener_close(listener);
     return status;
 }
 
@@ -110,6 +131,9 @@ void listener_close(struct listener *listener)
     DL_FOREACH_SAFE(listener->callers, caller, next)
         turn_away(caller);
     timer_clear(listener->loop, &listener->pause);
-    loop_unwatch(listener->loop, listener->socket.fd);
+    for (size_t i = 0; socket_at(listener, i); i++)
+        loop_unwatch(listener->loop, socket_at(listener, i)->fd);
+    for (size_t i = 0; i < listener->address->host_count; i++)
+        private_fd_close(&listener->tcp_sockets[i]);
     socket_stop_listening(listener->address, &listener->socket);
 }

@@ -10,12 +10,14 @@ typedef void greet_fn(void *arg, struct link *link, struct frame *first);
 
 struct listener {
     struct loop *loop;
-    const struct address *address;
+    struct address *address; /* it gains the hosts and the port */
+    const char *interfaces;  /* NULL to do without TCP */
+    int port;
     int64_t patience; /* how long a caller may stay silent */
     greet_fn *greet;
     void *arg;
 
-    struct private_fd socket; /* from here on, the listener's own */
+    struct private_fd socket, tcp_sockets[MAX_HOSTS]; /* from here on, the listener's own */
     struct timer pause;
     struct caller *callers; /* oldest first */
     size_t caller_count;

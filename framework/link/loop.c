@@ -85,7 +85,8 @@ void loop_change(struct loop *loop, int fd, uint32_t events)
 void loop_unwatch(struct loop *loop, int fd)
 {
     epoll_ctl(loop->epoll_fd, EPOLL_CTL_DEL, fd, NULL);
-    loop->watches[fd] = (struct watch){0};
+    if ((size_t)fd < loop->capacity)
+        loop->watches[fd] = (struct watch){0};
 }
 
 void timer_set(struct loop *loop, struct timer *timer, int64_t delay)

@@ -152,6 +152,7 @@ static mcax_status_t start_components(struct opening *opening, struct component 
                                    opening->param->info.value, opening->param->info.source));
             continue;
         }
+        component->instance.is_named = selection_names_some(opening->selection);
         mcax_status_t status = start_component(component);
         if (status != MCAX_OK)
             return status;
@@ -255,6 +256,11 @@ mcax_instance_t *mca_selected(struct mca *mca, const char *framework, size_t ind
         if (component->is_open && strcmp(component->framework->name, framework) == 0 && index-- == 0)
             return &component->instance;
     return NULL;
+}
+
+bool mcax_is_named(const mcax_instance_t *instance)
+{
+    return instance->is_named;
 }
 
 mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name)

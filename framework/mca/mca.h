@@ -32,6 +32,7 @@ struct mcax_instance {
     const void *ops;
     void *module;
     uint64_t *counters;
+    bool is_named;
 };
 
 /* Reads every source of parameters, then loads, opens and queries the components that they allow. */

@@ -30,3 +30,8 @@ bool selection_allows(struct selection selection, const char *name)
             return !selection.is_exclusive;
     return selection.is_exclusive;
 }
+
+bool selection_names_some(struct selection selection)
+{
+    return !selection.is_exclusive && selection_take(&selection, &(struct slice){0});
+}

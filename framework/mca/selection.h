@@ -17,4 +17,7 @@ bool selection_take(struct selection *selection, struct slice *name);
 /* Names match in any letter case. */
 bool selection_allows(struct selection selection, const char *name);
 
+/* Whether it is "a,b", and not empty or "^a,b". */
+bool selection_names_some(struct selection selection);
+
 #endif

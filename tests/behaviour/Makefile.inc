@@ -40,3 +40,6 @@ tests_behaviour_behaviour_LDADD = libmcax.la $(CHECK_LIBS)
 if WITH_CUDA_TESTS
 tests_behaviour_behaviour_CFLAGS += -DWITH_GPU
 endif
+if WITH_UCX
+tests_behaviour_behaviour_CFLAGS += -DWITH_UCX
+endif

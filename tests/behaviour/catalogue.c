@@ -19,6 +19,32 @@ const struct configuration configurations[] = {
      .transport = "smcuda",
      .path = "smcuda:copy"},
     {.name = "self", .memory = &heap_memory, .transport = "self", .path = "self:mapped", .is_self = true},
+#ifdef WITH_UCX
+    {.name = "ucx:messages",
+     .settings = {"btl=ucx"},
+     .memory = &heap_memory,
+     .transport = "ucx",
+     .path = "ucx:messages"},
+    {.name = "ucx:rma",
+     .settings = {"btl=ucx", "btl_ucx_rma=native"},
+     .variable = "UCX_TLS=tcp",
+     .memory = &heap_memory,
+     .transport = "ucx",
+     .path = "ucx:rma"},
+    {.name = "ucx:rma:shm",
+     .settings = {"btl=ucx", "btl_ucx_rma=native"},
+     .variable = "UCX_TLS=sm",
+     .memory = &heap_memory,
+     .transport = "ucx",
+     .path = "ucx:rma"},
+#endif
+#if defined(WITH_UCX) && defined(WITH_GPU)
+    {.name = "ucx:staged",
+     .settings = {"btl=ucx", "verbose=-1"},
+     .memory = &gpu_memory,
+     .transport = "ucx",
+     .path = "ucx:staged"},
+#endif
 #ifdef WITH_GPU
     {.name = "smcuda:cuda_ipc",
      .settings = {"btl=smcuda"},

@@ -17,6 +17,7 @@ struct side;
 struct configuration {
     const char *name;
     const char *settings[MAX_SETTINGS];
+    const char *variable; /* NULL, or "NAME=value" for the environment */
     const struct memory_kind *memory;
     const char *transport;        /* what mcax_peer_transport must give */
     const char *path;             /* what mcax_remote_path must give */

@@ -47,6 +47,8 @@ void play_role_if_asked(int argc, char **argv)
     if (!this_configuration || !this_case)
         fail_at(PLACE_AT(__LINE__), "there is no case %s in a configuration %s", argv[3], argv[2]);
 
+    if (this_configuration->variable)
+        putenv((char *)this_configuration->variable);
     if (strcmp(role, "lead") == 0)
         play_lead();
     else

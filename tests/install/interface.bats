@@ -32,8 +32,7 @@ declared_functions() {
 }
 
 @test "the library exports the functions of the headers, each with a version, and nothing else" {
-    local undefined='mcax_(connect_rank|join)'
-    diff <(declared_functions | grep -vxE "$undefined" | sed 's/$/@@MCAX/' | sort) \
+    diff <(declared_functions | sed 's/$/@@MCAX/' | sort) \
         <(exports lib/libmcax.so | sed -E 's/@@MCAX_[0-9.]+$/@@MCAX/' | sort)
     exports lib/libmcax.so | grep -x 'mcax_open@@MCAX_0.1'
 }

@@ -38,6 +38,7 @@ typedef struct {
     size_t max_send_size;  /* the most data in one packet; at least MCAX_BTL_MIN_SEND_SIZE */
     size_t eager_limit;    /* messages up to this size leave before the receiver asks for them */
     bool takes_gpu_memory; /* in `expose` and `transfer`. Otherwise the core stages it through packets */
+    size_t lend_threshold; /* the fewest bytes that are worth `lend` */
 } mcax_btl_connection_t;
 
 /* Carried unchanged in front of each packet's data. */
@@ -110,7 +111,8 @@ typedef struct {
     /*
      * MCAX_OK: the packet is copied, and will arrive after the earlier ones of its lane with no help but `progress`.
      * MCAX_BUSY: no room; nothing was taken, and the core will try again. Any other status loses the peer.
-     * Lanes are small numbers, one for each live thread. A btl that keeps all packets in order can ignore them.
+     * Lanes are small numbers: one for each live thread, and 0 for the core's own answers.
+     * A btl that keeps all packets in order can ignore them.
      */
     mcax_status_t (*send)(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
                           size_t size);
@@ -131,6 +133,12 @@ typedef struct {
      * them there, and pass that place as `data`. It commits to nothing.
      */
     void *(*reserve)(void *endpoint, unsigned lane, size_t size);
+    /*
+     * A `send` of at least `lend_threshold` bytes that need not copy them: they stay as they are until mcax_btl_return
+     * gets `loan`, during this call or at the latest during `disconnect`. Only MCAX_OK takes the loan.
+     */
+    mcax_status_t (*lend)(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,
+                          void *loan);
     /* A hint: application threads have begun, or ceased, to call `progress` in a tight loop. */
     void (*attend)(void *module, bool is_polling);
     /* Follows mcax_btl_tidy_later: gives back what has lain idle. Returns whether to be called again, as late. */
@@ -164,6 +172,8 @@ typedef struct {
     void (*abandon)(void *endpoint);
     /* The second half of mcax_remote_path where packets carry the bytes; "messages" if NULL. */
     const char *packet_method;
+    /* It can reach other machines, so the context listens on TCP. */
+    bool uses_network;
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -178,6 +188,7 @@ void mcax_btl_failed(mcax_btl_peer_t *peer);
  */
 bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size);
 
+void mcax_btl_return(void *loan);
 /* Nothing, in any process, will touch the local buffer again. A failure's reason is in mcax_last_error. */
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
 /*
@@ -192,6 +203,8 @@ mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t
 /* Has `tidy` called in about a second, unless that is arranged already. */
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
+/* Whether some thread has this lane now. After its exit, what it had started may still be sent there. */
+bool mcax_btl_lane_is_live(unsigned lane);
 /* Whether a local peer can still touch our memory, and so `pid` still means it. A task may call this. */
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
 

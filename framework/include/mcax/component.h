@@ -120,6 +120,9 @@ typedef enum { MCAX_LOG_WARNING, MCAX_LOG_INFO, MCAX_LOG_DEBUG, MCAX_LOG_TRACE }
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...) MCAX_PRINTF(3, 4);
 bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);
 
+/* Whether the user has asked for this component by name, so that it should fail now rather than later. */
+bool mcax_is_named(const mcax_instance_t *instance);
+
 /* Another component of the same context. `ops` is NULL if there is none such. */
 typedef struct {
     const void *ops;

@@ -1,0 +1,273 @@
+/*
+ * Packets, as eager active messages. UCX promises them no order, and each thread's take another route, so they are
+ * numbered. None asks for a reply endpoint: UCX can abort when the sender of such a one dies.
+ */
+#include "ucx.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define HASH_NONFATAL_OOM 1
+#include <uthash.h>
+
+enum { SMALL_PARCEL = 256, SPARE_PARCELS = 16, PARCEL_COST = 1 << 10, MOST_PENDING_COST = 1 << 20 };
+
+struct frame {
+    mcax_btl_header_t header;
+    uint64_t to, number; /* the greeting's number is 0 */
+};
+
+/* What UCX reads until a send has finished. */
+struct parcel {
+    struct module *module;
+    struct route *route;
+    void *loan;
+    size_t cost; /* while it is pending */
+    bool is_large;
+    struct parcel *prev, *next;
+    struct frame frame;
+    char bytes[];
+};
+
+struct early {
+    struct frame frame;
+    size_t size;
+    UT_hash_handle hh;
+    char bytes[];
+};
+
+/* ---- Parcels ---- */
+
+static struct parcel *take_parcel(struct module *module, size_t room)
+{
+    bool is_large = room > SMALL_PARCEL;
+    struct parcel *parcel = module->spare_parcels[is_large];
+    if (parcel) {
+        module->spare_parcels[is_large] = parcel->next;
+        module->spare_counts[is_large]--;
+    } else if ((parcel = malloc(sizeof *parcel + (is_large ? module->config->piece_size : SMALL_PARCEL))) != NULL) {
+        parcel->module = module;
+        parcel->is_large = is_large;
+    }
+    return parcel;
+}
+
+static void return_parcel(struct parcel *parcel)
+{
+    struct module *module = parcel->module;
+    if (module->spare_counts[parcel->is_large] == SPARE_PARCELS) {
+        free(parcel);
+        return;
+    }
+    LL_PREPEND(module->spare_parcels[parcel->is_large], parcel);
+    module->spare_counts[parcel->is_large]++;
+}
+
+void parcels_destroy(struct module *module)
+{
+    struct parcel *parcel, *next;
+    for (size_t i = 0; i < 2; i++)
+        LL_FOREACH_SAFE(module->spare_parcels[i], parcel, next)
+            free(parcel);
+    free(module->reserved);
+}
+
+/* ---- Sending ---- */
+
+static void sent(void *request, ucs_status_t result, void *arg)
+{
+    struct parcel *parcel = arg;
+    struct route *route = parcel->route;
+    struct endpoint *endpoint = route->endpoint;
+    ucp.request_free(request);
+    route_count_request(route, -1);
+    if (endpoint) {
+        DL_DELETE(endpoint->pending, parcel);
+        endpoint->pending_cost -= parcel->cost;
+    }
+    if (result != UCS_OK)
+        endpoint_break(endpoint, result);
+    if (parcel->loan)
+        mcax_btl_return(parcel->loan);
+    route_release(route);
+    return_parcel(parcel);
+}
+
+static void post(struct endpoint *endpoint, struct parcel *parcel, const void *data, size_t size)
+{
+    struct route *route = endpoint->latest;
+    const ucp_request_param_t params = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS |
+                        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        .flags = UCP_AM_SEND_FLAG_EAGER,
+        .cb.send = sent,
+        .user_data = parcel,
+        .memory_type = UCS_MEMORY_TYPE_HOST,
+    };
+    parcel->frame.to = endpoint->their_id;
+    parcel->frame.number = endpoint->sent++;
+    ucs_status_ptr_t request =
+        ucp.am_send_nbx(route->handle, MESSAGE_ID, &parcel->frame, sizeof parcel->frame, data, size, &params);
+    if (UCS_PTR_IS_PTR(request)) {
+        parcel->route = route;
+        parcel->cost = PARCEL_COST + (parcel->is_large ? endpoint->module->config->piece_size : size);
+        route->references++;
+        route_count_request(route, 1);
+        DL_APPEND(endpoint->pending, parcel);
+        endpoint->pending_cost += parcel->cost;
+        return;
+    }
+    if (request)
+        endpoint_break(endpoint, UCS_PTR_STATUS(request));
+    if (parcel->loan)
+        mcax_btl_return(parcel->loan);
+    return_parcel(parcel);
+}
+
+/*
+ * The core's own packets follow the latest route. Another is taken only while nothing is pending, so that no more can
+ * overtake a packet than the network holds. A broken endpoint refuses until the core has heard of it.
+ */
+static mcax_status_t choose_route(struct endpoint *endpoint, unsigned number)
+{
+    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MOST_PENDING_COST)
+        return MCAX_BUSY;
+    if (number == 0)
+        return MCAX_OK;
+    const struct lane *lane = slots_get(&endpoint->module->lanes, number);
+    if (!lane) {
+        mcax_btl_tidy_later(endpoint->peer);
+        lane = lane_of(endpoint->module, number);
+    }
+    if (lane && (lane->worker == endpoint->latest->worker || endpoint->pending))
+        return MCAX_OK;
+    struct route *route = lane ? route_of(endpoint, lane->worker) : NULL;
+    if (route) /* otherwise the one that works will do */
+        endpoint->latest = route;
+    return MCAX_OK;
+}
+
+static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const mcax_btl_header_t *header,
+                                 const void *data, size_t size, void *loan)
+{
+    mcax_status_t status = choose_route(endpoint, lane);
+    if (status != MCAX_OK)
+        return status;
+    struct parcel *parcel = endpoint->module->reserved;
+    if (parcel && data == parcel->bytes)
+        endpoint->module->reserved = NULL;
+    else
+        parcel = take_parcel(endpoint->module, loan ? 0 : size);
+    if (!parcel)
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a packet");
+    if (!loan && data != parcel->bytes && size > 0)
+        memcpy(parcel->bytes, data, size);
+    parcel->frame.header = *header;
+    parcel->loan = loan;
+    post(endpoint, parcel, loan ? data : parcel->bytes, size);
+    return MCAX_OK;
+}
+
+mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
+{
+    return send_packet(endpoint, lane, header, data, size, NULL);
+}
+
+mcax_status_t ucx_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,
+                       void *loan)
+{
+    return send_packet(endpoint, lane, header, data, size, loan);
+}
+
+void *ucx_reserve(void *opaque, unsigned lane, size_t size)
+{
+    (void)size;
+    struct endpoint *endpoint = opaque;
+    struct module *module = endpoint->module;
+    if (choose_route(endpoint, lane) != MCAX_OK)
+        return NULL;
+    if (!module->reserved && !(module->reserved = take_parcel(module, module->config->piece_size)))
+        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+    return module->reserved ? module->reserved->bytes : NULL;
+}
+
+mcax_status_t packet_greet(struct endpoint *endpoint)
+{
+    return ucx_send(endpoint, 0, &(mcax_btl_header_t){0}, NULL, 0);
+}
+
+/* ---- Receiving ---- */
+
+static void take_in(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)
+{
+    if (endpoint->received++ > 0) {
+        mcax_btl_deliver(endpoint->peer, &frame->header, data, size);
+        return;
+    }
+    endpoint->is_greeted = true;
+    endpoint_check_connected(endpoint);
+}
+
+static void keep_early(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)
+{
+    struct early *early = malloc(sizeof *early + size);
+    if (!early) {
+        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    *early = (struct early){.frame = *frame, .size = size};
+    if (size > 0)
+        memcpy(early->bytes, data, size);
+    HASH_ADD(hh, endpoint->early, frame.number, sizeof frame->number, early);
+    if (!early->hh.tbl) {
+        free(early);
+        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+    }
+    count(endpoint->module, COUNT_REORDERED, 1);
+}
+
+ucs_status_t packet_arrived(void *opaque, const void *header, size_t header_size, void *data, size_t size,
+                            const ucp_am_recv_param_t *param)
+{
+    const struct module *module = opaque;
+    struct frame frame;
+    if (header_size != sizeof frame || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    memcpy(&frame, header, sizeof frame);
+    struct endpoint *endpoint = slots_get(&module->endpoints.slots, (uint32_t)frame.to);
+    if (!endpoint || endpoint->id != frame.to) /* it is of a connection that has ended */
+        return UCS_OK;
+    if (frame.number != endpoint->received) {
+        keep_early(endpoint, &frame, data, size);
+        return UCS_OK;
+    }
+
+    take_in(endpoint, &frame, data, size);
+    while (endpoint->early) {
+        struct early *early;
+        HASH_FIND(hh, endpoint->early, &endpoint->received, sizeof endpoint->received, early);
+        if (!early)
+            break;
+        HASH_DEL(endpoint->early, early);
+        take_in(endpoint, &early->frame, early->bytes, early->size);
+        free(early);
+    }
+    return UCS_OK;
+}
+
+/* A closed route sends nothing more, even where UCX has not said so yet. */
+void packets_forget(struct endpoint *endpoint)
+{
+    struct parcel *parcel;
+    DL_FOREACH(endpoint->pending, parcel) {
+        if (parcel->loan)
+            mcax_btl_return(parcel->loan);
+        parcel->loan = NULL;
+    }
+    struct early *early = endpoint->early;
+    HASH_CLEAR(hh, endpoint->early);
+    for (struct early *next; early; early = next) {
+        next = early->hh.next;
+        free(early);
+    }
+}
