@@ -8,11 +8,26 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <time.h>
 #include <unistd.h>
 
 /* Each progress of a worker is a system call over TCP, so one with nothing under way gets few. */
 enum { POLLS_PER_SWEEP = 4096, CLOSE_SECONDS = 2 };
+
+/* UCX reports a lack of descriptors as any other failure, or aborts, so we look first. */
+mcax_status_t check_descriptors(int wanted)
+{
+    int fds[DESCRIPTORS_TO_START], count = 0;
+    while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+    mcax_status_t status =
+        count == wanted ? MCAX_OK
+                        : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %d more descriptors; raise `ulimit -n`", wanted);
+    while (count > 0)
+        close(fds[--count]);
+    return status;
+}
 
 /* ---- Workers ---- */
 
@@ -69,7 +84,8 @@ static struct worker *take_worker(struct module *module)
     LL_FOREACH(module->workers, worker)
         if (worker->lanes < best->lanes)
             best = worker;
-    if (best->lanes > 0 && module->counters[COUNT_WORKERS] < (uint64_t)module->config->max_workers) {
+    if (best->lanes > 0 && module->counters[COUNT_WORKERS] < (uint64_t)module->config->max_workers &&
+        check_descriptors(DESCRIPTORS_TO_START) == MCAX_OK) {
         worker = add_worker(module);
         best = worker ? worker : best;
     }

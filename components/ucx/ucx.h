@@ -143,6 +143,9 @@ void registry_destroy(struct registry *registry);
 
 /* ---- pool.c ---- */
 
+enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3 };
+
+mcax_status_t check_descriptors(int wanted);
 mcax_status_t pool_start(struct module *module);
 void pool_stop(struct module *module);
 /* These two give NULL with mcax_last_error set. */
