@@ -76,17 +76,42 @@ void ucx_disconnect(void *opaque)
     free(endpoint);
 }
 
-/* No call tells this before UCX 1.14, but every release prints it. */
-static bool has_hardware_rma(const struct route *route)
+/*
+ * UCX 1.13 follows any active message but a short one with a handshake of its own, and aborts if the sender is gone
+ * before it can answer. Over TCP a short one can be as large as a segment, so there we send no other.
+ */
+static void keep_to_short_messages(struct endpoint *endpoint, const char *description)
 {
-    char *text = NULL;
-    FILE *stream = open_memstream(&text, &(size_t){0});
-    if (!stream)
-        return false;
-    ucp.ep_print_info(route->handle, stream);
-    bool has = fclose(stream) == 0 && (strstr(text, ":rc_") || strstr(text, ":dc_"));
-    free(text);
-    return has;
+    static const char marker[] = "am_send: 0..<egr/short>..";
+    const char *found = strstr(description, marker);
+    size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
+    if (!strstr(description, ":tcp/") || limit < MCAX_BTL_MIN_SEND_SIZE + FRAME_ROOM)
+        return;
+    endpoint->is_short_only = true;
+    if (endpoint->connection->max_send_size > limit - FRAME_ROOM / 2)
+        endpoint->connection->max_send_size = limit - FRAME_ROOM / 2;
+}
+
+/* No call tells a route's transports before UCX 1.14, but every release prints them. */
+static mcax_status_t adapt_to_route(struct endpoint *endpoint, unsigned ucx_minor)
+{
+    const struct module *module = endpoint->module;
+    char *description = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&description, &size);
+    if (stream)
+        ucp.ep_print_info(endpoint->latest->handle, stream);
+    if (!stream || fclose(stream) != 0 || !description) {
+        free(description);
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to examine a UCX endpoint");
+    }
+    bool has_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
+    endpoint->is_native = module->config->rma == RMA_NATIVE || (module->config->rma == RMA_AUTO && has_hardware);
+    endpoint->connection->takes_gpu_memory = endpoint->is_native && module->knows_gpu_memory;
+    if (ucx_minor == 13)
+        keep_to_short_messages(endpoint, description);
+    free(description);
+    return MCAX_OK;
 }
 
 static mcax_status_t take_introduction(struct endpoint *endpoint, const char *blob, size_t size)
@@ -111,10 +136,8 @@ static mcax_status_t take_introduction(struct endpoint *endpoint, const char *bl
     endpoint->latest = route_of(endpoint, module->workers);
     if (!endpoint->latest)
         return MCAX_UNREACHABLE;
-    endpoint->is_native =
-        module->config->rma == RMA_NATIVE || (module->config->rma == RMA_AUTO && has_hardware_rma(endpoint->latest));
-    endpoint->connection->takes_gpu_memory = endpoint->is_native && module->knows_gpu_memory;
-    return packet_greet(endpoint);
+    mcax_status_t status = adapt_to_route(endpoint, ours.ucx_minor);
+    return status == MCAX_OK ? packet_greet(endpoint) : status;
 }
 
 void ucx_blob(void *opaque, const void *data, size_t size, int fd)

@@ -22,7 +22,8 @@ struct parcel {
     struct module *module;
     struct route *route;
     void *loan;
-    size_t cost; /* while it is pending */
+    const void *data;
+    size_t size, cost;
     bool is_large;
     struct parcel *prev, *next;
     struct frame frame;
@@ -74,15 +75,23 @@ void parcels_destroy(struct module *module)
 
 /* ---- Sending ---- */
 
-static void sent(void *request, ucs_status_t result, void *arg)
+static void begin_pending(struct endpoint *endpoint, struct parcel *parcel)
 {
-    struct parcel *parcel = arg;
+    parcel->route = endpoint->latest;
+    parcel->cost = PARCEL_COST + (parcel->is_large ? endpoint->module->config->piece_size : parcel->size);
+    parcel->route->references++;
+    route_count_request(parcel->route, 1);
+    DL_APPEND(endpoint->pending, parcel);
+    endpoint->pending_cost += parcel->cost;
+}
+
+static void end_pending(struct parcel *parcel, ucs_status_t result)
+{
     struct route *route = parcel->route;
     struct endpoint *endpoint = route->endpoint;
-    ucp.request_free(request);
     route_count_request(route, -1);
     if (endpoint) {
-        DL_DELETE(endpoint->pending, parcel);
+        DL_DELETE(endpoint->pending, parcel); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
         endpoint->pending_cost -= parcel->cost;
     }
     if (result != UCS_OK)
@@ -93,35 +102,66 @@ static void sent(void *request, ucs_status_t result, void *arg)
     return_parcel(parcel);
 }
 
-static void post(struct endpoint *endpoint, struct parcel *parcel, const void *data, size_t size)
+static void sent(void *request, ucs_status_t result, void *parcel)
 {
-    struct route *route = endpoint->latest;
+    ucp.request_free(request);
+    end_pending(parcel, result);
+}
+
+/* Without a parcel it leaves now, or gives UCS_ERR_NO_RESOURCE. */
+static ucs_status_ptr_t post(const struct route *route, const struct frame *frame, const void *data, size_t size,
+                             struct parcel *parcel)
+{
     const ucp_request_param_t params = {
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS |
-                        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        .op_attr_mask =
+            UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+            (parcel ? UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA : UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
         .flags = UCP_AM_SEND_FLAG_EAGER,
         .cb.send = sent,
         .user_data = parcel,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    parcel->frame.to = endpoint->their_id;
-    parcel->frame.number = endpoint->sent++;
-    ucs_status_ptr_t request =
-        ucp.am_send_nbx(route->handle, MESSAGE_ID, &parcel->frame, sizeof parcel->frame, data, size, &params);
-    if (UCS_PTR_IS_PTR(request)) {
-        parcel->route = route;
-        parcel->cost = PARCEL_COST + (parcel->is_large ? endpoint->module->config->piece_size : size);
-        route->references++;
-        route_count_request(route, 1);
-        DL_APPEND(endpoint->pending, parcel);
-        endpoint->pending_cost += parcel->cost;
+    route->worker->looks_due = size > SMALL_PARCEL ? LOOKS_AFTER_WORK : route->worker->looks_due;
+    return ucp.am_send_nbx(route->handle, MESSAGE_ID, frame, sizeof *frame, data, size, &params);
+}
+
+static void submit(struct endpoint *endpoint, struct parcel *parcel)
+{
+    if (endpoint->is_short_only && !endpoint->pending)
+        DL_APPEND(endpoint->module->backlogged, endpoint);
+    begin_pending(endpoint, parcel);
+    if (endpoint->is_short_only)
         return;
+    ucs_status_ptr_t request = post(parcel->route, &parcel->frame, parcel->data, parcel->size, parcel);
+    if (!UCS_PTR_IS_PTR(request))
+        end_pending(parcel, UCS_PTR_STATUS(request));
+}
+
+static bool retry(struct endpoint *endpoint)
+{
+    bool has_moved = false;
+    struct parcel *parcel, *next;
+    DL_FOREACH_SAFE(endpoint->pending, parcel, next) {
+        ucs_status_t result = endpoint->error;
+        if (result == UCS_OK)
+            result = UCS_PTR_STATUS(post(parcel->route, &parcel->frame, parcel->data, parcel->size, NULL));
+        if (result == UCS_ERR_NO_RESOURCE)
+            return has_moved;
+        end_pending(parcel, result);
+        has_moved = true;
     }
-    if (request)
-        endpoint_break(endpoint, UCS_PTR_STATUS(request));
-    if (parcel->loan)
-        mcax_btl_return(parcel->loan);
-    return_parcel(parcel);
+    DL_DELETE(endpoint->module->backlogged,
+              endpoint); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    return true;
+}
+
+bool packets_retry(struct module *module)
+{
+    bool has_moved = false;
+    struct endpoint *endpoint, *next;
+    DL_FOREACH_SAFE(module->backlogged, endpoint, next)
+        has_moved |= retry(endpoint);
+    return has_moved;
 }
 
 /*
@@ -153,6 +193,14 @@ static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const
     mcax_status_t status = choose_route(endpoint, lane);
     if (status != MCAX_OK)
         return status;
+    const struct frame frame = {*header, endpoint->their_id, endpoint->sent};
+    if (endpoint->is_short_only && !endpoint->pending && post(endpoint->latest, &frame, data, size, NULL) == NULL) {
+        endpoint->sent++;
+        if (loan)
+            mcax_btl_return(loan);
+        return MCAX_OK;
+    }
+
     struct parcel *parcel = endpoint->module->reserved;
     if (parcel && data == parcel->bytes)
         endpoint->module->reserved = NULL;
@@ -162,9 +210,12 @@ static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const
         return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a packet");
     if (!loan && data != parcel->bytes && size > 0)
         memcpy(parcel->bytes, data, size);
-    parcel->frame.header = *header;
+    parcel->frame = frame;
     parcel->loan = loan;
-    post(endpoint, parcel, loan ? data : parcel->bytes, size);
+    parcel->data = loan ? data : parcel->bytes;
+    parcel->size = size;
+    endpoint->sent++;
+    submit(endpoint, parcel);
     return MCAX_OK;
 }
 

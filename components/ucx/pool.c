@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* Each progress of a worker is a system call over TCP, so one with nothing under way gets few. */
-enum { POLLS_PER_SWEEP = 4096, CLOSE_SECONDS = 2 };
+enum { POLLS_PER_SWEEP = 256, CLOSE_SECONDS = 2 };
 
 /* UCX reports a lack of descriptors as any other failure, or aborts, so we look first. */
 mcax_status_t check_descriptors(int wanted)
@@ -161,7 +161,7 @@ struct route *route_of(struct endpoint *endpoint, struct worker *worker)
         return NULL;
     }
     LL_PREPEND(endpoint->routes, route);
-    worker->needs_look = true;
+    worker->looks_due = LOOKS_AFTER_WORK;
     count_new(endpoint->module, COUNT_ENDPOINTS);
     mcax_btl_tidy_later(endpoint->peer);
     return route;
@@ -195,6 +195,7 @@ void routes_close(struct endpoint *endpoint)
     if (endpoint->error == UCS_OK)
         endpoint->error = UCS_ERR_CANCELED;
     endpoint->is_reported = true;
+    packets_retry(endpoint->module); /* which fails those that are still ours */
     for (struct route *route = endpoint->routes; route; route = route->next)
         if (route->handle)
             close_route(route);
@@ -204,8 +205,9 @@ void routes_close(struct endpoint *endpoint)
 
 static bool drive(struct worker *worker)
 {
-    worker->needs_look = ucp.worker_progress(worker->handle) != 0;
-    return worker->needs_look;
+    bool has_moved = ucp.worker_progress(worker->handle) != 0;
+    worker->looks_due = has_moved ? LOOKS_AFTER_WORK : worker->looks_due - (worker->looks_due > 0);
+    return has_moved;
 }
 
 bool ucx_progress(void *opaque)
@@ -214,8 +216,10 @@ bool ucx_progress(void *opaque)
     bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0;
     bool has_moved = drive(module->workers);
     for (struct worker *worker = module->workers->next; worker; worker = worker->next)
-        if (worker->pending > 0 || worker->needs_look || is_sweep)
+        if (worker->pending > 0 || worker->looks_due > 0 || is_sweep)
             has_moved |= drive(worker);
+    if (module->backlogged)
+        has_moved |= packets_retry(module);
     if (module->moves)
         has_moved |= moves_advance(module);
     if (module->has_broken && !has_moved) {
@@ -233,11 +237,13 @@ mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     *fd = module->epoll_fd;
     for (struct worker *worker = module->workers; worker; worker = worker->next) {
         if (drive(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
-            worker->needs_look = true;
+            worker->looks_due = LOOKS_AFTER_WORK;
             is_busy = true;
         }
     }
-    return is_busy || module->has_broken || (module->moves && moves_advance(module)) ? MCAX_BUSY : MCAX_OK;
+    return is_busy || packets_retry(module) || module->has_broken || (module->moves && moves_advance(module))
+               ? MCAX_BUSY
+               : MCAX_OK;
 }
 
 /* ---- Starting and stopping ---- */

@@ -47,9 +47,9 @@ struct registry {
 
 struct worker {
     ucp_worker_h handle;
-    unsigned lanes;  /* that use it; with none it is idle */
-    size_t pending;  /* requests */
-    bool needs_look; /* it may have something to do */
+    unsigned lanes;     /* that use it; with none it is idle */
+    size_t pending;     /* requests */
+    unsigned looks_due; /* for work of UCX's own, such as the rest of a packet that a socket had no room for */
     struct worker *next;
 };
 
@@ -62,6 +62,7 @@ struct module {
     struct worker *workers; /* the first is the published one. NULL until UCX has started */
     struct slots lanes;
     struct registry endpoints, remotes;
+    struct endpoint *backlogged;
     struct move *moves;                         /* transfers that have begun */
     struct parcel *reserved, *spare_parcels[2]; /* small and large */
     size_t spare_counts[2];
@@ -99,12 +100,13 @@ struct endpoint {
     void *their_address;
     struct route *routes, *latest;
     ucs_status_t error; /* the first on any route */
-    bool is_reported, is_greeted, is_connected, is_native;
+    bool is_reported, is_greeted, is_connected, is_native, is_short_only;
 
     uint64_t sent, received; /* packets, which are numbered so that they keep one order across all routes */
-    struct parcel *pending;  /* all are on `latest` */
+    struct parcel *pending;  /* all are for `latest`: in UCX's hands, or with `is_short_only` in ours */
     size_t pending_cost;
-    struct early *early; /* those that have overtaken one, by number */
+    struct endpoint *prev, *next; /* among the module's `backlogged` */
+    struct early *early;          /* those that have overtaken one, by number */
 
     struct registration *registrations;
     struct move *waiting;
@@ -143,6 +145,7 @@ void registry_destroy(struct registry *registry);
 
 /* ---- pool.c ---- */
 
+enum { LOOKS_AFTER_WORK = 64 };
 enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3 };
 
 mcax_status_t check_descriptors(int wanted);
@@ -183,6 +186,8 @@ void *ucx_reserve(void *endpoint, unsigned lane, size_t size);
 mcax_status_t packet_greet(struct endpoint *endpoint);
 ucs_status_t packet_arrived(void *module, const void *header, size_t header_size, void *data, size_t size,
                             const ucp_am_recv_param_t *param);
+/* Returns whether any packet left. */
+bool packets_retry(struct module *module);
 void packets_forget(struct endpoint *endpoint);
 void parcels_destroy(struct module *module);
 

@@ -21,6 +21,8 @@ bool outbox_lend(struct op *op, struct packet packet, const void *data, size_t s
     bool is_taken =
         outbox_count(peer, peer->btl->ops->lend(peer->connection.endpoint, op->lane, &header, data, size, op));
     op->loans -= !is_taken;
+    if (op->loans > 0) /* only progress can bring it back */
+        engine_need_driver(op->mcax);
     return is_taken;
 }
 
