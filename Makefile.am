@@ -55,6 +55,7 @@ include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
 include tests/behaviour/Makefile.inc
 include tests/tools/Makefile.inc
+include tests/cluster/Makefile.inc
 
 # ---- Tests ----
 

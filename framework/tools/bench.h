@@ -13,7 +13,7 @@
 enum { TAG_CONTROL, TAG_DATA };
 
 struct bench {
-    bool is_quick, is_tsv, is_gpu, is_leader;
+    bool is_quick, is_tsv, is_gpu, is_leader, is_launched;
     mcax_t *mcax;
     mcax_peer_t peer;
     mcax_completion_t *done;

@@ -177,12 +177,34 @@ static void follow(struct bench *bench, const char *const *settings)
     bench->peer = greeting.from;
 }
 
+/* Returns false where no launcher started this process, or started it alone. */
+static bool pair_as_ranks(struct bench *bench, const char *const *settings)
+{
+    uint32_t rank = 0, size = 1;
+    if (!getenv("PMIX_RANK") || !bench->is_leader)
+        return false;
+    bench_must(mcax_open(settings, &bench->mcax));
+    bench_must(mcax_join(bench->mcax, &rank, &size, MCAX_FOREVER));
+    if (size > 2)
+        bench_abort("it needs two ranks, and the launcher has started %u", size);
+    if (size == 1) {
+        bench_must(mcax_close(bench->mcax, MCAX_FOREVER));
+        return false;
+    }
+    bench->is_launched = true;
+    bench->is_leader = rank == 0;
+    is_follower = rank == 1;
+    bench_must(mcax_connect_rank(bench->mcax, 1 - rank, &bench->peer, NULL));
+    return true;
+}
+
 void pair_start(struct bench *bench, int argc, char **argv, const char *const *settings)
 {
     choose_cores(bench);
-    if (bench->is_leader)
+    bool is_paired = pair_as_ranks(bench, settings);
+    if (!is_paired && bench->is_leader)
         lead(bench, argc, argv, settings);
-    else
+    else if (!is_paired)
         follow(bench, settings);
     bench_must(mcax_completion_create(bench->mcax, &bench->done));
     /* Only now, so that the follower and the service threads inherit every allowed core. */
@@ -200,5 +222,5 @@ int pair_stop(struct bench *bench)
 {
     pair_meet(bench);
     tool_close(bench->mcax, TOOL_OK);
-    return bench->is_leader ? await_follower(bench) : TOOL_OK;
+    return bench->is_leader && !bench->is_launched ? await_follower(bench) : TOOL_OK;
 }

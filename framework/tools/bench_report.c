@@ -17,7 +17,9 @@ void report_heading(const struct bench *bench)
         puts("group\toperation\tmemory\tbytes\tthreads\tpath\tmicroseconds\toperations_per_second\tbytes_per_second");
     } else {
         printf("mcax %s, two processes on ", mcax_version());
-        if (bench->core_count > 1)
+        if (bench->is_launched)
+            printf("the launcher's two ranks\n\n");
+        else if (bench->core_count > 1)
             printf("cores %d and %d\n\n", bench->cores[0], bench->cores[bench->core_count - 1]);
         else
             printf("core %d alone\n\n", bench->cores[0]);

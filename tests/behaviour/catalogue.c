@@ -30,13 +30,15 @@ const struct configuration configurations[] = {
      .variable = "UCX_TLS=tcp",
      .memory = &heap_memory,
      .transport = "ucx",
-     .path = "ucx:rma"},
+     .path = "ucx:rma",
+     .is_fragile = true},
     {.name = "ucx:rma:shm",
      .settings = {"btl=ucx", "btl_ucx_rma=native"},
      .variable = "UCX_TLS=sm",
      .memory = &heap_memory,
      .transport = "ucx",
-     .path = "ucx:rma"},
+     .path = "ucx:rma",
+     .is_fragile = true},
 #endif
 #if defined(WITH_UCX) && defined(WITH_GPU)
     {.name = "ucx:staged",

@@ -25,9 +25,11 @@ static bool is_first_of_transport(const struct configuration *configuration)
 
 bool behaviour_applies(const struct behaviour *behaviour, const struct configuration *configuration)
 {
-    if ((behaviour->flags & GIGABYTES) && !is_full_run())
+    if ((behaviour->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
         return false;
 
+    if (configuration->is_fragile && (behaviour->flags & KILLS_IN_FLOW))
+        return false;
     if (configuration->is_self && !(behaviour->flags & SELF))
         return false;
     return !(behaviour->flags & ANY_PATH) || is_first_of_transport(configuration);

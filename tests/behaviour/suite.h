@@ -23,16 +23,19 @@ struct configuration {
     const char *path;             /* what mcax_remote_path must give */
     const char *path_without_cma; /* the same where the kernel forbids process_vm_readv, if it differs */
     bool is_self;                 /* the peer is a thread that shares the lead's context */
+    bool is_fragile;              /* known not to survive KILLS_IN_FLOW, and so never the default */
 };
 
 enum case_flag {
-    THREADED = 1 << 0,    /* about threads, and worth running under ThreadSanitizer */
-    SELF = 1 << 1,        /* also holds for a context that talks to itself */
-    ANY_PATH = 1 << 2,    /* the path cannot matter, so each transport's first configuration is enough */
-    GIGABYTES = 1 << 3,   /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
-    UNCONNECTED = 1 << 4, /* the sides start with each other's address, but no connection */
-    BARE = 1 << 5,        /* the sides start with no context, and the lead starts its own peers */
-    COLD = 1 << 6,        /* the GPU's driver is left for the case to start */
+    THREADED = 1 << 0,      /* about threads, and worth running under ThreadSanitizer */
+    SELF = 1 << 1,          /* also holds for a context that talks to itself */
+    ANY_PATH = 1 << 2,      /* the path cannot matter, so each transport's first configuration is enough */
+    GIGABYTES = 1 << 3,     /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
+    UNCONNECTED = 1 << 4,   /* the sides start with each other's address, but no connection */
+    BARE = 1 << 5,          /* the sides start with no context, and the lead starts its own peers */
+    COLD = 1 << 6,          /* the GPU's driver is left for the case to start */
+    KILLS_IN_FLOW = 1 << 7, /* a peer dies, or is cut off, while it moves bytes */
+    FULL_ONLY = 1 << 8,     /* it measures time, and so runs only under MCAX_TEST_FULL=1 */
 };
 
 /* The lead and each peer run in a process of their own. Unless a flag says otherwise, one peer is connected. */

@@ -133,7 +133,7 @@ static uint64_t sum_of_counters(struct side *side)
         uint64_t count = 0;
         EXPECT(info->help && *info->help);
         OK(mcax_get_counter(side->mcax, info->name, &count));
-        sum += count;
+        sum += count * (2 * i + 1) << i % 32; /* so that two changes do not cancel */
     }
     return sum;
 }
@@ -141,10 +141,12 @@ static uint64_t sum_of_counters(struct side *side)
 static void count_traffic(struct side *side)
 {
     uint64_t before = sum_of_counters(side);
+    uint64_t offers = counter_of(side, "offered_messages");
     meet(side);
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
-    EXPECT(sum_of_counters(side) > before);
+    EXPECT(counter_of(side, "offered_messages") > offers);
+    EXPECT(sum_of_counters(side) != before);
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get_counter(side->mcax, "no_such_counter", &before));
     EXPECT(mcax_counter_info(side->mcax, SIZE_MAX) == NULL);
 }

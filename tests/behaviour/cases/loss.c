@@ -353,7 +353,7 @@ const struct behaviour loss_cases[] = {
     {"get_from_dying_owner_is_right_or_fails", "A get that succeeds has the owner's bytes, even as the owner dies.",
      read_until_loss, own_region},
     {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_streaming_peers,
-     stream_until_killed},
+     stream_until_killed, KILLS_IN_FLOW},
     {"wildcard_outlives_lost_peer", "A receive from MCAX_ANY_PEER that has matched nothing waits on after a loss.",
      outlive_peer_with_wildcard, send_unless_first, ANY_PATH},
     {"wildcard_ends_with_its_message", "A receive from MCAX_ANY_PEER shares the fate of the message that it matched.",

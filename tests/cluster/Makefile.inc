@@ -1,0 +1,21 @@
+EXTRA_DIST += tests/cluster/launch.sh tests/cluster/tools.sh
+
+if WITH_UCX
+check_PROGRAMS += tests/cluster/cluster
+TESTS += tests/cluster/cluster tests/cluster/tools.sh
+tests_cluster_cluster_SOURCES = $(harness_sources) \
+	tests/cluster/cluster.c \
+	tests/cluster/cluster.h \
+	tests/cluster/fault.c \
+	tests/cluster/link.c \
+	tests/cluster/pool.c
+tests_cluster_cluster_CFLAGS = $(tests_behaviour_behaviour_CFLAGS)
+tests_cluster_cluster_LDFLAGS = -no-install
+tests_cluster_cluster_LDADD = $(tests_behaviour_behaviour_LDADD)
+
+if WITH_PMIX
+check_PROGRAMS += tests/cluster/ranks
+TESTS += tests/cluster/launch.sh
+tests_cluster_ranks_LDADD = libmcax.la
+endif
+endif

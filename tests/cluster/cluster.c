@@ -1,0 +1,108 @@
+#include "cluster.h"
+
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/mount.h>
+#include <unistd.h>
+
+const struct configuration configurations[] = {
+    {.name = "cluster", .memory = &heap_memory, .transport = "ucx", .path = "ucx:messages"},
+    {0},
+};
+
+extern const struct behaviour link_cases[], fault_cases[], pool_cases[];
+const struct behaviour *const case_tables[] = {link_cases, fault_cases, pool_cases, NULL};
+
+void command(const char *format, ...)
+{
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    note("%s", text);
+    EXPECT_EQUAL(0, system(text)); /* NOLINT(cert-env33-c): the text is the cases' own */
+}
+
+static void write_file(const char *path, const char *format, unsigned id)
+{
+    FILE *file = fopen(path, "we");
+    EXPECT(file && fprintf(file, format, id) > 0 && fclose(file) == 0);
+}
+
+/* Nothing in it can reach the machine's own network, so the variables that keep tests on loopback can go. */
+static void leave_network(void)
+{
+    unsigned user = geteuid(), group = getegid();
+    if (unshare(CLONE_NEWNET | CLONE_NEWNS | (user == 0 ? 0 : CLONE_NEWUSER)) < 0)
+        skip_case("network namespaces are not allowed here");
+    if (user != 0) {
+        write_file("/proc/self/setgroups", "deny%.0u", 0);
+        write_file("/proc/self/uid_map", "0 %u 1", user);
+        write_file("/proc/self/gid_map", "0 %u 1", group);
+    }
+    /* UCX finds its devices in /sys. */
+    EXPECT(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 && mount("sysfs", "/sys", "sysfs", 0, NULL) == 0);
+    unsetenv("UCX_NET_DEVICES");
+    unsetenv("MCAX_LINK_INTERFACES");
+    setenv("PATH", "/usr/sbin:/usr/bin:/sbin:/bin", 1);
+    command("ip link set lo up");
+}
+
+static void bring_up(const char *name, unsigned link, unsigned host)
+{
+    command("printf 'address add 10.77.%u.%u/24 dev %s%u\naddress add fd77:%u::%u/64 dev %s%u nodad\nlink set %s%u "
+            "up\n' | ip -batch -",
+            link, host, name, link, link, host, name, link, name, link);
+    command("until ip link show %s%u | grep -q 'state UP'; do sleep 0.01; done", name, link);
+}
+
+void found_network(unsigned links)
+{
+    leave_network();
+    for (unsigned link = 0; link < links; link++) {
+        command("ip link add hub%u up type bridge && ip link add port%u master hub%u up type veth peer name near%u",
+                link, link, link, link);
+        bring_up("near", link, 1);
+    }
+}
+
+struct side start_far_peer(const struct side *lead, unsigned number, unsigned first_link, unsigned links)
+{
+    struct side side = start_peer(lead, number);
+    meet(&side);
+    for (unsigned link = first_link; link < first_link + links; link++)
+        command("ip link add v%u-%d master hub%u up type veth peer name far%u netns %d", link, side.pid, link, link,
+                side.pid);
+    tell(&side, first_link);
+    tell(&side, links);
+    meet(&side);
+    return side;
+}
+
+void move_far_away(struct side *side)
+{
+    leave_network();
+    meet(side);
+    uint64_t first_link = hear(side), links = hear(side);
+    for (unsigned link = first_link; link < first_link + links; link++) {
+        bring_up("far", link, 2 + side->number % 250);
+    }
+    meet(side);
+}
+
+void open_untuned(struct side *side, const char *setting)
+{
+    OK(mcax_open((const char *[]){setting, NULL}, &side->mcax));
+    side->done = new_completion(side);
+}
+
+void connect_by(struct side *side, const char *transport)
+{
+    static struct configuration expected;
+    expected = configurations[0];
+    expected.transport = transport;
+    this_configuration = &expected;
+    connect_sides(side);
+}

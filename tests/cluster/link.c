@@ -1,0 +1,237 @@
+/* The link over TCP: reaching a peer, and choosing where to listen. */
+#include "cluster.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { PORT = 7077, ADDS = 2000, NEIGHBOUR = 0, FAR = 1 };
+
+/* ---- A neighbour and a far peer ---- */
+
+static bool has_loaded_ucx(void)
+{
+    char line[512];
+    bool is_found = false;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    EXPECT(maps);
+    while (fgets(line, sizeof line, maps))
+        is_found = is_found || strstr(line, "libucp");
+    fclose(maps);
+    return is_found;
+}
+
+static void own_word_for_both(struct side *side)
+{
+    found_network(1);
+    open_untuned(side, NULL);
+    struct side neighbour = start_peer(side, NEIGHBOUR), far = start_far_peer(side, FAR, 0, 1);
+    connect_by(&neighbour, "smcuda");
+    EXPECT(!has_loaded_ucx());
+    connect_by(&far, "ucx");
+
+    _Atomic uint64_t *word = library_memory.allocate(side->mcax, sizeof *word);
+    tell_text(&neighbour, mcax_region_key(share(&far, (void *)word, sizeof *word, READ_WRITE)));
+    own_region(&far);
+    meet(&far); /* the owner makes no call from here on */
+    meet(&neighbour);
+    meet(&far);
+    meet(&neighbour);
+    EXPECT_EQUAL(2 * ADDS, *word);
+    dismiss_peer(&neighbour);
+    dismiss_peer(&far);
+}
+
+static void add_to_word(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    if (side->number == FAR)
+        move_far_away(side);
+    open_untuned(side, NULL);
+    connect_by(side, side->number == FAR ? "ucx" : "smcuda");
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    EXPECT_TEXT(side->number == FAR ? "ucx:messages" : "smcuda:mapped", mcax_remote_path(remote));
+    mcax_remote_t *large = side->number == FAR ? attach_offer(side) : NULL;
+    meet(side);
+    for (int i = 0; i < ADDS; i++) {
+        OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+        if (!large && i % 20 == 0)
+            sleep_ms(0); /* so that the two overlap */
+    }
+    if (large)
+        read_and_write(side, large);
+    meet(side);
+}
+
+/* ---- Interfaces ---- */
+
+enum { FIRST_DROPPED, ONLY_IPV6, AT_ONCE };
+
+static void reach_far_peer(struct side *side)
+{
+    found_network(2);
+    open_untuned(side, NULL);
+    *side = start_far_peer(side, 0, 0, 2);
+    if (this_case->variant == FIRST_DROPPED)
+        command("nft 'add table inet t; add chain inet t c { type filter hook output priority 0; }; add rule inet t c "
+                "ip daddr != 10.77.1.2 tcp dport %d drop; add rule inet t c ip6 daddr ::/0 tcp dport %d drop'",
+                PORT, PORT);
+    if (this_case->variant == AT_ONCE) {
+        exchange_addresses(side);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    } else {
+        connect_by(side, "ucx");
+    }
+    exchange_messages(side, LARGE);
+    EXPECT_EQUAL(1, counter_of(side, "peers"));
+}
+
+static void be_reached(struct side *side)
+{
+    move_far_away(side);
+    open_untuned(side, this_case->variant == ONLY_IPV6 ? "link_interfaces=fd77::/16" : "link_port=7077");
+    if (this_case->variant == AT_ONCE) {
+        exchange_addresses(side);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    } else {
+        connect_by(side, "ucx");
+    }
+    exchange_messages(side, LARGE);
+}
+
+/* Gives a connected socket, or -1. */
+static int call(const char *host)
+{
+    struct sockaddr_in name = {AF_INET, htons(PORT)};
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    EXPECT(fd >= 0 && inet_pton(AF_INET, host, &name.sin_addr) == 1);
+    if (connect(fd, (struct sockaddr *)&name, sizeof name) == 0)
+        return fd;
+    EXPECT_EQUAL(ECONNREFUSED, errno);
+    close(fd);
+    return -1;
+}
+
+static void listen_where_told(struct side *side)
+{
+    static const char *const hosts[] = {"10.77.0.1", "10.77.1.1", "127.0.0.1"};
+    static const struct {
+        const char *setting;
+        unsigned listening; /* a bit for each host */
+    } choices[] = {
+        {"verbose=0", 3},
+        {"link_interfaces=near1", 2},
+        {"link_interfaces=^near1", 1},
+        {"link_interfaces= lo , 10.77.0.0/24", 5},
+        {"link_interfaces=^10.77.0.0/23", 0},
+        {"link_interfaces=10.77.1.1", 2},
+        {"btl=smcuda", 0},
+    };
+    found_network(2);
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        note("%s", choices[i].setting);
+        OK(mcax_open((const char *[]){"link_port=7077", choices[i].setting, NULL}, &side->mcax));
+        for (size_t host = 0; host < COUNT_OF(hosts); host++) {
+            int fd = call(hosts[host]);
+            EXPECT_EQUAL(choices[i].listening >> host & 1, fd >= 0 && close(fd) == 0);
+        }
+        close_context(side);
+    }
+
+    mcax_t *other = NULL;
+    open_untuned(side, "link_port=7077");
+    EXPECT_REFUSAL(side, MCAX_SYSTEM, mcax_open((const char *[]){"link_port=7077", NULL}, &other));
+    EXPECT(strstr(mcax_last_error(), "7077"));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=eth9", NULL}, &other));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=10.77.0.0/33", NULL}, &other));
+}
+
+/* ---- Strangers ---- */
+
+enum { STRANGERS = 1000 };
+
+static void talk_amid_strangers(struct side *side)
+{
+    found_network(1);
+    open_untuned(side, "link_port=7077");
+    struct side crowd = start_far_peer(side, 0, 0, 1), newcomer = start_far_peer(side, 1, 0, 1);
+    connect_by(&crowd, "ucx");
+    exchange_messages(&crowd, SMALL);
+    int64_t before = process_status("VmData");
+    meet(&crowd);
+    meet(&crowd);
+    exchange_messages(&crowd, SMALL);
+#ifndef __SANITIZE_ADDRESS__ /* which keeps what is freed */
+    EXPECT_BELOW(before + 20 * KIB, process_status("VmData"));
+#endif
+    (void)before;
+    tell_text(&newcomer, mcax_address(side->mcax));
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, NULL));
+    EXPECT_EQUAL(2, counter_of(side, "peers"));
+    dismiss_peer(&newcomer);
+    dismiss_peer(&crowd);
+}
+
+/* A frame is a type, an argument and a 16-bit size. A hello begins with the wire version. */
+static void expect_refusal(uint8_t version, const char *reason)
+{
+    unsigned char hello[4 + 56] = {1, 0, 56, 0, version};
+    char answer[512] = "";
+    int fd = call("10.77.0.1");
+    EXPECT(write(fd, hello, sizeof hello) == sizeof hello && recv(fd, answer, sizeof answer - 1, MSG_WAITALL) > 4);
+    EXPECT(strstr(answer + 4, reason));
+    close(fd);
+}
+
+static void be_strangers(struct side *side)
+{
+    move_far_away(side);
+    open_untuned(side, NULL);
+    if (side->number == 1) {
+        hear_text(side, side->address);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+        OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+        return;
+    }
+    struct rlimit limit;
+    EXPECT(getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+           setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);
+    connect_by(side, "ucx");
+    exchange_messages(side, SMALL);
+    meet(side);
+    const struct buffer *junk = buffer_new(side, 100 * KIB, 1);
+    for (size_t i = 0; i < STRANGERS; i++) {
+        int fd = call("10.77.0.1");
+        if (i % 4 == 0)
+            send(fd, junk->data + i, 90 * KIB, MSG_NOSIGNAL | MSG_DONTWAIT);
+        else if (i % 4 == 1) /* the largest frame, never finished */
+            send(fd, "\x01\x00\xff\xff-", 5, MSG_NOSIGNAL);
+        else if (i % 4 == 2)
+            expect_refusal(1, "the address is not its own");
+    }
+    expect_refusal(9, "it has wire version 1, and the caller has wire version 9");
+    meet(side);
+    exchange_messages(side, SMALL);
+}
+
+const struct behaviour link_cases[] = {
+    {"neighbour_and_far_peer_add_up",
+     "With no settings, one uses smcuda and the other ucx, on one word of an owner that makes no call.",
+     own_word_for_both, add_to_word, BARE},
+    {"dead_interface_holds_nothing_up", "A peer's addresses are tried together.", reach_far_peer, be_reached, BARE,
+     FIRST_DROPPED},
+    {"link_works_over_ipv6", "A peer that listens only on IPv6 is reached.", reach_far_peer, be_reached, BARE,
+     ONLY_IPV6},
+    {"far_connects_cross", "Connects that cross on several interfaces make one connection.", reach_far_peer, be_reached,
+     BARE, AT_ONCE},
+    {"parameters_choose_where_to_listen",
+     "link_interfaces and link_port hold, and TCP listens only for a btl that can use it.", listen_where_told,
+     .flags = BARE},
+    {"strangers_disturb_nobody", "Junk, silence and wrong secrets from 1,000 callers cost bounded memory.",
+     talk_amid_strangers, be_strangers, BARE},
+    {0},
+};

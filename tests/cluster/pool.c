@@ -1,0 +1,268 @@
+/* The worker pool, on loopback. A commit's id names a bug that Open MPI's pool had. */
+#include "cluster.h"
+
+#include <time.h>
+
+#define UCX(side, name) counter_of(side, "btl_ucx_" name)
+#define NATIVE "btl=ucx", "btl_ucx_rma=native"
+
+static mcax_remote_t *remote;
+static uint64_t one = 1;
+static pthread_barrier_t barrier;
+
+static mcax_remote_t *attach_natively(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *attached = NULL;
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &attached, NULL));
+    EXPECT_TEXT("ucx:rma", mcax_remote_path(attached));
+    return attached;
+}
+
+static void expect_flat_memory(int64_t before)
+{
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* which keep what is freed */
+    EXPECT_BELOW(before + 4 * KIB, process_status("VmRSS"));
+#endif
+    (void)before;
+}
+
+/* ---- Threads ---- */
+
+/* f073d63e4f: it exits with its put unflushed. */
+static void visit(struct side *side)
+{
+    OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    pthread_barrier_wait(&barrier);
+    OK(mcax_put(remote, 8 + 8 * side->thread, &one, sizeof one, side->done));
+}
+
+static void visit_in_threads(struct side *side)
+{
+    struct threads threads;
+    start_threads(&threads, side, MAX_THREADS, visit);
+    join_threads(&threads);
+    for (unsigned i = 0; i < MAX_THREADS; i++) {
+        OK(await(threads.workers[i].side.done));
+        OK(mcax_completion_destroy(threads.workers[i].side.done));
+    }
+}
+
+/* 5938c94aa3: workers pass from thread to thread. 19afd18425: parked ones keep no endpoint to a lost peer. */
+static void use_short_lived_threads(struct side *side)
+{
+    remote = attach_natively(side);
+    pthread_barrier_init(&barrier, NULL, MAX_THREADS);
+    int64_t before = 0;
+    for (unsigned round = 0; round < rounds(125); round++) {
+        visit_in_threads(side);
+        before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
+    }
+    expect_flat_memory(before);
+    EXPECT_BELOW(this_case->variant + 1, UCX(side, "workers_made"));
+    EXPECT(UCX(side, "workers_made") > 1);
+    EXPECT_SOON(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
+    EXPECT(UCX(side, "idle_workers") + 1 >= UCX(side, "workers"));
+    tell(side, rounds(125) * MAX_THREADS);
+    meet(side);
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_SOON(UCX(side, "endpoints") == 0);
+}
+
+/* 581478dc91: it makes no call, so the published worker is driven for it. */
+static void own_words(struct side *side)
+{
+    static _Atomic uint64_t words[1 + MAX_THREADS];
+    share(side, (void *)words, sizeof words, READ_WRITE);
+    uint64_t visits = hear(side);
+    EXPECT_EQUAL(visits, words[0]);
+    meet(side);
+}
+
+static void get_then_idle(struct side *side)
+{
+    (void)side;
+    for (int i = 0; i < 10; i++)
+        OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
+    pthread_barrier_wait(&barrier);
+    pthread_barrier_wait(&barrier);
+}
+
+enum { REVOKE, CLOSE };
+
+/* ebdc17353c: one record for each thread. fc025c78df: the main thread has none. */
+static void outlast_idle_threads(struct side *side)
+{
+    struct threads threads;
+    remote = attach_natively(side);
+    pthread_barrier_init(&barrier, NULL, 4);
+    start_threads(&threads, side, 3, get_then_idle);
+    pthread_barrier_wait(&barrier);
+    EXPECT(UCX(side, "records_made") == 3 && UCX(side, "rkeys_made") == 3 && UCX(side, "workers") >= 3);
+    if (this_case->variant == CLOSE)
+        close_context(side);
+    meet(side);
+    meet(side);
+    if (this_case->variant == REVOKE)
+        EXPECT(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
+    pthread_barrier_wait(&barrier);
+    join_threads(&threads);
+}
+
+static void own_then_revoke(struct side *side)
+{
+    struct offer offer = offer_region(side, SMALL, MCAX_READ);
+    meet(side);
+    OK(mcax_deregister(offer.region, patience_ms()));
+    meet(side);
+}
+
+/* 242336aa93, 3aadc2b5e1, e2cf80bfe5: each put has a flush of its own. */
+static void put_many_at_once(struct side *side)
+{
+    remote = attach_natively(side);
+    struct buffer *buffer = buffer_new(side, 1000 * KIB, HOLDERS);
+    for (size_t at = 0; at < buffer->size; at += KIB)
+        OK(mcax_put(remote, at, buffer->data + at, KIB, side->done));
+    OK(await(side->done));
+    meet(side);
+}
+
+static void own_and_check(struct side *side)
+{
+    struct offer offer = offer_region(side, 1000 * KIB, READ_WRITE);
+    meet(side);
+    EXPECT(holds(offer.buffer, HOLDERS));
+}
+
+/* ---- Remotes ---- */
+
+static void attach_again_and_again(struct side *side)
+{
+    int64_t before = 0;
+    for (unsigned round = 0, total = is_full_run() ? 100000 : 2000; round < total; round++) {
+        uint64_t word = 0;
+        remote = attach_natively(side);
+        OK(mcax_get(remote, 0, &word, sizeof word, NULL));
+        EXPECT_EQUAL(round, word);
+        mcax_detach(remote);
+        tell(side, round + 1 < total);
+        before = round == total / 2 ? process_status("VmRSS") : before;
+    }
+    expect_flat_memory(before);
+    EXPECT(UCX(side, "endpoints_made") == 1 && UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
+}
+
+static void register_again_and_again(struct side *side)
+{
+    bool goes_on = true;
+    for (uint64_t word = 0; goes_on; word++) {
+        mcax_region_t *region = share(side, &word, sizeof word, MCAX_READ);
+        goes_on = hear(side);
+        OK(mcax_deregister(region, patience_ms()));
+    }
+}
+
+enum { FEW = 10, MANY = 10000 };
+
+/* The shortest time, in nanoseconds, that it takes to start a get. */
+static int64_t time_to_start(struct side *side, mcax_remote_t **remotes, size_t count)
+{
+    int64_t best = INT64_MAX;
+    for (size_t i = 0; i < 2 * MANY / 4; i++) {
+        char byte;
+        struct timespec began, ended;
+        clock_gettime(CLOCK_MONOTONIC, &began);
+        OK(mcax_get(remotes[count - 1 - i % FEW * (count / FEW / 2)], 0, &byte, 1, side->done));
+        clock_gettime(CLOCK_MONOTONIC, &ended);
+        OK(await(side->done));
+        int64_t spent = (ended.tv_sec - began.tv_sec) * 1000000000 + ended.tv_nsec - began.tv_nsec;
+        best = spent < best ? spent : best;
+    }
+    return best;
+}
+
+static void look_up_among_many(struct side *side)
+{
+    static mcax_remote_t *remotes[MANY];
+    char key[MAX_TEXT];
+    int64_t among_few = 0;
+    hear_text(side, key);
+    for (size_t i = 0; i < MANY; i++) {
+        OK(mcax_attach(side->mcax, key, &remotes[i], NULL));
+        OK(mcax_get(remotes[i], 0, &(char){0}, 1, NULL));
+        among_few = i + 1 == FEW ? time_to_start(side, remotes, FEW) : among_few;
+    }
+    EXPECT_BELOW(2 * among_few, time_to_start(side, remotes, MANY));
+    EXPECT_EQUAL(MANY, UCX(side, "records_made"));
+}
+
+/* ---- Failures to start ---- */
+
+/* 61b8a1becb, 1aa6e74d1b, a383312393, 9bd8115627: a failed start or endpoint leaves the context whole. */
+static void connect_after_failures(struct side *side)
+{
+    mcax_peer_t peer;
+    setenv("UCX_TLS", "no_such_transport", 1);
+    for (int i = 0; i < 3; i++)
+        EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &peer, NULL));
+    EXPECT(strstr(mcax_last_error(), "UCX_TLS") && UCX(side, "workers") == 0);
+
+    struct side lonely = *side;
+    setenv("UCX_TLS", "self", 1);
+    open_context(&lonely, NULL);
+    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(lonely.mcax, side->address, &peer, NULL));
+    EXPECT_EQUAL(0, UCX(&lonely, "endpoints"));
+    close_context(&lonely);
+
+    unsetenv("UCX_TLS");
+    connect_sides(side);
+    exchange_messages(side, LARGE);
+}
+
+static void connect_and_exchange(struct side *side)
+{
+    connect_sides(side);
+    exchange_messages(side, LARGE);
+}
+
+const struct behaviour pool_cases[] = {
+    {"threads_reuse_workers",
+     "Short-lived threads, eight at a time, make at most ten workers, and leave no record.",
+     use_short_lived_threads,
+     own_words,
+     THREADED,
+     10,
+     {NATIVE}},
+    {"threads_share_past_the_cap",
+     "There are never more than max_workers.",
+     use_short_lived_threads,
+     own_words,
+     THREADED,
+     2,
+     {NATIVE, "btl_ucx_max_workers=2"}},
+    {"idle_threads_hold_up_no_revocation",
+     "Their records are cleaned for them.",
+     outlast_idle_threads,
+     own_then_revoke,
+     THREADED,
+     REVOKE,
+     {NATIVE}},
+    {"close_cleans_up_for_living_threads",
+     "They may exit afterwards.",
+     outlast_idle_threads,
+     own_then_revoke,
+     THREADED,
+     CLOSE,
+     {NATIVE}},
+    {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all land.", put_many_at_once, own_and_check,
+     .settings = {NATIVE}},
+    {"remotes_leave_nothing", "Any number of attaches make one endpoint, and leave no record or rkey.",
+     attach_again_and_again, register_again_and_again, .settings = {NATIVE}},
+    {"lookup_takes_constant_time", "A get starts as fast among 10,000 remotes as among 10.", look_up_among_many,
+     own_region, FULL_ONLY, .settings = {NATIVE}},
+    {"failed_start_leaves_context_whole", "The user's UCX variables hold, and a bad one is named.",
+     connect_after_failures, connect_and_exchange, UNCONNECTED, .settings = {"btl=ucx"}},
+    {0},
+};
