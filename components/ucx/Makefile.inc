@@ -12,7 +12,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/transfer.c \
 	components/ucx/ucx.h
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
-components_ucx_mcax_btl_ucx_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS) -fvisibility=hidden
+# UCX's own headers use GNU's keywords.
+components_ucx_mcax_btl_ucx_la_CFLAGS = $(AM_CFLAGS) -std=gnu11 $(LTO_CFLAGS) -fvisibility=hidden
 # nodelete: UCX keeps our log handler for good.
 components_ucx_mcax_btl_ucx_la_LDFLAGS = $(PLUGIN_LINK) $(UCX_RUNPATH) -Wl,-z,nodelete
 components_ucx_mcax_btl_ucx_la_LIBADD = libmcax.la

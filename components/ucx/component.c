@@ -11,8 +11,9 @@ static const mcax_param_t params[] = {
      .help = "The most UCX workers. Threads past it share them."},
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
      .help = "Messages up to this size are sent without waiting for the receiver."},
-    {MCAX_SIZE_PARAM(struct config, piece_size), .default_text = "256k", .min = MCAX_BTL_MIN_SEND_SIZE,
-     .max = LARGEST_PIECE, .level = 6, .help = "The most data in one active message."},
+    {MCAX_SIZE_PARAM(struct config, piece_size), .default_text = "511k", .min = MCAX_BTL_MIN_SEND_SIZE,
+     .max = LARGEST_PIECE, .level = 6,
+     .help = "The most data in one active message. With its headers it should just fit a multiple of TCP's 64 KiB."},
     {0},
 };
 

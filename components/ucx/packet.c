@@ -122,6 +122,11 @@ static ucs_status_ptr_t post(const struct route *route, const struct frame *fram
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
     route->worker->looks_due = size > SMALL_PARCEL ? LOOKS_AFTER_WORK : route->worker->looks_due;
+    if (!parcel && size <= SMALL_PARCEL) { /* each further piece of a gathered write costs more than this copy */
+        char whole[sizeof *frame + SMALL_PARCEL];
+        memcpy(mempcpy(whole, frame, sizeof *frame), size > 0 ? data : "", size);
+        return ucp.am_send_nbx(route->handle, MESSAGE_ID, NULL, 0, whole, sizeof *frame + size, &params);
+    }
     return ucp.am_send_nbx(route->handle, MESSAGE_ID, frame, sizeof *frame, data, size, &params);
 }
 
@@ -282,6 +287,12 @@ ucs_status_t packet_arrived(void *opaque, const void *header, size_t header_size
 {
     const struct module *module = opaque;
     struct frame frame;
+    if (header_size == 0 && size >= sizeof frame) {
+        header = data;
+        header_size = sizeof frame;
+        data = (char *)data + sizeof frame;
+        size -= sizeof frame;
+    }
     if (header_size != sizeof frame || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     memcpy(&frame, header, sizeof frame);

@@ -176,7 +176,7 @@ void endpoints_report_broken(struct module *module);
 
 /* ---- packet.c ---- */
 
-enum { MESSAGE_ID = 1, LARGEST_PIECE = 256 << 10, FRAME_ROOM = 256 /* our header and UCX's, at most */ };
+enum { MESSAGE_ID = 1, LARGEST_PIECE = 512 << 10, FRAME_ROOM = 256 /* our header and UCX's, at most */ };
 
 mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size);
 mcax_status_t ucx_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,

@@ -107,7 +107,9 @@ struct mcax {
 
     struct {
         pthread_t thread;
-        bool is_parked, has_served, must_stop;
+        bool is_parked, is_leased, has_served, must_stop;
+        unsigned polls; /* since the application last looked at `lease_end` */
+        _Atomic int64_t lease_end;
         atomic_bool was_polled; /* by the application, since the service thread last looked */
         atomic_bool has_tasks;  /* what it can see of `tasks` without the lock */
     } service;

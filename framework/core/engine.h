@@ -99,6 +99,8 @@ bool engine_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait);
 /* ---- The service thread ---- */
 
 mcax_status_t service_start(mcax_t *mcax);
+/* From a thread that is polling: puts off the service thread's next look. */
+void service_postpone(mcax_t *mcax);
 /* Without the lock. */
 void service_stop(mcax_t *mcax);
 

@@ -1,6 +1,7 @@
 /*
  * The service thread always answers the link. It drives the btls too, except under a lease: while the application
- * keeps polling, it only looks at one flag now and then, and leaves the lock and its bias alone.
+ * keeps polling, it only looks at one flag now and then, and leaves the lock and its bias alone. A thread that polls
+ * fast moves that alarm ahead itself, which costs its core a tenth of a wake-up.
  */
 #include "core/engine.h"
 
@@ -15,6 +16,22 @@ enum duty { DRIVE, LEASED, PARKED };
 static bool renew_lease(mcax_t *mcax)
 {
     return atomic_exchange_explicit(&mcax->service.was_polled, false, memory_order_relaxed);
+}
+
+static void extend_lease(mcax_t *mcax, int64_t now)
+{
+    atomic_store_explicit(&mcax->service.lease_end, now + mcax->config.progress_lease, memory_order_relaxed);
+    loop_set_alarm(&mcax->loop, now + mcax->config.progress_lease);
+}
+
+void service_postpone(mcax_t *mcax)
+{
+    mcax->service.polls = 0;
+    if (!mcax->service.is_leased)
+        return;
+    int64_t now = clock_now();
+    if (atomic_load_explicit(&mcax->service.lease_end, memory_order_relaxed) - now < mcax->config.progress_lease / 3)
+        extend_lease(mcax, now);
 }
 
 static bool would_wake_last_sleeper(const mcax_t *mcax)
@@ -45,13 +62,14 @@ static enum duty serve_once(mcax_t *mcax, struct thread *thread, int64_t *linger
 static void *serve(void *arg)
 {
     mcax_t *mcax = arg;
-    const int timeouts_ms[] = {
-        [DRIVE] = 0, [LEASED] = (int)((mcax->config.progress_lease + MILLISECOND - 1) / MILLISECOND), [PARKED] = -1};
+
     int64_t linger_until = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
 
     for (enum duty duty = PARKED;;) {
-        if (!loop_sleep(&mcax->loop, timeouts_ms[duty]) && duty == LEASED &&
+        if (duty == LEASED)
+            extend_lease(mcax, clock_now());
+        if (!loop_sleep(&mcax->loop, duty == DRIVE ? 0 : -1) && duty == LEASED &&
             !atomic_load_explicit(&mcax->service.has_tasks, memory_order_relaxed) && renew_lease(mcax))
             continue;
         struct thread *thread = engine_enter(mcax);
@@ -60,6 +78,7 @@ static void *serve(void *arg)
             return NULL;
         }
         duty = serve_once(mcax, thread, &linger_until);
+        mcax->service.is_leased = duty == LEASED;
         mcax->lock.streak = 0; /* a bias would only make the application pay on its return */
         engine_leave(mcax, thread);
         if (duty == DRIVE)

@@ -1,7 +1,7 @@
 /* How an application thread waits: it spins, yields if its core is shared, and then sleeps until it is woken. */
 #include "core/engine.h"
 
-enum { POLLS_PER_LOOK = 32 }; /* at the clock */
+enum { POLLS_PER_LOOK = 32, POLLS_PER_POSTPONEMENT = 128 }; /* at the clock */
 #define SPIN_BETWEEN_YIELDS (20 * MICROSECOND)
 
 /* After a yield this long the neighbour is one that computes, and only a sleeper gets the core back promptly. */
@@ -33,6 +33,8 @@ static void set_spinning(struct waiter *waiter, bool is_spinning)
 static bool poll_for(mcax_t *mcax, const struct wait *wait)
 {
     atomic_store_explicit(&mcax->service.was_polled, true, memory_order_relaxed);
+    if (unlikely(++mcax->service.polls >= POLLS_PER_POSTPONEMENT) && !mcax->tasks)
+        service_postpone(mcax);
     mcax->awaited = wait->done;
     bool has_moved = engine_poll(mcax);
     mcax->awaited = NULL;
@@ -133,6 +135,7 @@ bool engine_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
             break;
         if (unlikely(mcax->tasks || mcax->favours)) {
             set_spinning(&waiter, false);
+            service_postpone(mcax);
             has_moved |= engine_run_task(mcax, thread, true);
         }
         if (has_moved)

@@ -39,13 +39,16 @@ mcax_status_t loop_open(struct loop *loop)
         .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
         .kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
+        .alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
     };
-    if (loop->epoll_fd < 0 || loop->kick_fd < 0 || loop->timer_fd < 0)
+    if (loop->epoll_fd < 0 || loop->kick_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
         status = mcax_fail_errno("cannot create the service thread's descriptors");
     else
         status = loop_watch(loop, loop->kick_fd, EPOLLIN, (struct watch){take_kick, loop});
     if (status == MCAX_OK)
         status = loop_watch(loop, loop->timer_fd, EPOLLIN, (struct watch){fire_timers, loop});
+    if (status == MCAX_OK)
+        status = loop_watch(loop, loop->alarm_fd, EPOLLIN | EPOLLET, (struct watch){0});
     if (status != MCAX_OK)
         loop_close(loop);
     return status;
@@ -53,7 +56,7 @@ mcax_status_t loop_open(struct loop *loop)
 
 void loop_close(struct loop *loop)
 {
-    const int fds[] = {loop->timer_fd, loop->kick_fd, loop->epoll_fd};
+    const int fds[] = {loop->alarm_fd, loop->timer_fd, loop->kick_fd, loop->epoll_fd};
     for (size_t i = 0; i < sizeof fds / sizeof *fds; i++)
         if (fds[i] >= 0)
             close(fds[i]);
@@ -115,7 +118,12 @@ bool loop_sleep(struct loop *loop, int timeout_ms)
 {
     loop->event_count =
         epoll_wait(loop->epoll_fd, loop->events, sizeof loop->events / sizeof *loop->events, timeout_ms);
-    return loop->event_count > 0;
+    return loop->event_count > 1 || (loop->event_count == 1 && loop->events[0].data.fd != loop->alarm_fd);
+}
+
+void loop_set_alarm(struct loop *loop, int64_t when)
+{
+    timerfd_settime(loop->alarm_fd, TFD_TIMER_ABSTIME, &(struct itimerspec){.it_value = timespec_of(when)}, NULL);
 }
 
 void loop_dispatch(struct loop *loop)

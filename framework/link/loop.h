@@ -1,4 +1,4 @@
-/* What the service thread sleeps on: descriptors and timers. Only loop_sleep and loop_kick run without the lock. */
+/* What the service thread sleeps on: descriptors and timers. Only the last three functions run without the lock. */
 #ifndef LINK_LOOP_H
 #define LINK_LOOP_H
 
@@ -26,7 +26,7 @@ struct timer {
 };
 
 struct loop {
-    int epoll_fd, kick_fd, timer_fd;
+    int epoll_fd, kick_fd, timer_fd, alarm_fd;
     struct watch *watches; /* by descriptor */
     size_t capacity;
     struct timer *timers; /* soonest first */
@@ -58,9 +58,11 @@ void loop_unwatch(struct loop *loop, int fd);
 void timer_set(struct loop *loop, struct timer *timer, int64_t delay);
 void timer_clear(struct loop *loop, struct timer *timer);
 
-/* Returns whether there is something for loop_dispatch. */
-bool loop_sleep(struct loop *loop, int timeout_ms);
 void loop_dispatch(struct loop *loop);
+/* Returns whether there is something for loop_dispatch, which there is not if only the alarm has rung. */
+bool loop_sleep(struct loop *loop, int timeout_ms);
+/* Replaces the earlier one. */
+void loop_set_alarm(struct loop *loop, int64_t when);
 void loop_kick(struct loop *loop);
 
 #endif

@@ -6,8 +6,9 @@
  *   CK_INCLUDE_TAGS=threaded make check TESTS=tests/behaviour/behaviour
  *
  * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
- * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. MCAX_TEST_SHARE=I/N runs every Nth case, from
- * the Ith. For gdb or strace -f, this runs one case's lead directly, with no deadline:
+ * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. MCAX_TEST_TRANSPORT runs one btl's
+ * configurations, and MCAX_TEST_SHARE=I/N every Nth case, from the Ith. For gdb or strace -f, this runs one case's lead
+ * directly, with no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
@@ -75,8 +76,10 @@ int main(int argc, char **argv)
     play_role_if_asked(argc, argv);
 
     SRunner *runner = srunner_create(NULL);
+    const char *transport = getenv("MCAX_TEST_TRANSPORT");
     for (size_t i = 0; configuration_at(i); i++)
-        srunner_add_suite(runner, suite_for(i));
+        if (!transport || strcmp(transport, configuration_at(i)->transport) == 0)
+            srunner_add_suite(runner, suite_for(i));
     srunner_set_fork_status(runner, CK_NOFORK); /* each case has processes and a deadline of its own */
     srunner_run_all(runner, CK_ENV);
     int failed = srunner_ntests_failed(runner), run = srunner_ntests_run(runner);

@@ -1,4 +1,4 @@
-EXTRA_DIST += tests/cluster/launch.sh tests/cluster/tools.sh
+EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tools.sh tests/cluster/tsan.supp
 
 if WITH_UCX
 check_PROGRAMS += tests/cluster/cluster
