@@ -31,14 +31,17 @@ plugin_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
-EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/check contrib/gpu-check contrib/lib contrib/quickstart docs \
-	framework/libmcax.map tests/install
+EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore README.md contrib/btl-tcp contrib/check contrib/debian \
+	contrib/gpu-check contrib/lib contrib/quickstart docs \
+	framework/libmcax.map tests/abi tests/install
 CLEANFILES =
 
 include framework/mca/Makefile.inc
 include framework/link/Makefile.inc
 include framework/core/Makefile.inc
 include framework/tools/Makefile.inc
+include framework/verify/Makefile.inc
+include docs/Makefile.inc
 if WITH_SMCUDA
 include components/smcuda/Makefile.inc
 endif

@@ -50,6 +50,10 @@ AM_CONDITIONAL([HAVE_PTXAS], [test -n "$PTXAS"])
 # The double and the probe cover calls that only the headers of CUDA 13 declare.
 AM_CONDITIONAL([WITH_CUDA_TESTS], [test -z "$missing" && test "$cuda_version" -ge 13000])
 
+AC_CHECK_PROGS([LOWDOWN], [lowdown])
+AS_IF([test -n "$LOWDOWN" || test -e "$srcdir/mcax.1"], [man_pages=yes], [man_pages="no (they need lowdown)"])
+AM_CONDITIONAL([WITH_MAN_PAGES], [test "$man_pages" = yes])
+
 # ---- Compiler ----
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
@@ -85,5 +89,6 @@ mcax $PACKAGE_VERSION
   compiler: $CC $CFLAGS
   link-time optimisation: $enable_lto
   tests: $tests
+  man pages: $man_pages
   components:$mcax_component_summary
 "])

@@ -137,7 +137,9 @@ static mcax_status_t take_introduction(struct endpoint *endpoint, const char *bl
     if (!endpoint->latest)
         return MCAX_UNREACHABLE;
     mcax_status_t status = adapt_to_route(endpoint, ours.ucx_minor);
-    return status == MCAX_OK ? packet_greet(endpoint) : status;
+    if (status == MCAX_OK)
+        packet_greet(endpoint);
+    return status;
 }
 
 void ucx_blob(void *opaque, const void *data, size_t size, int fd)
@@ -168,6 +170,7 @@ void endpoint_break(struct endpoint *endpoint, ucs_status_t error)
         return;
     endpoint->error = error;
     endpoint->module->has_broken = true;
+    mcax_btl_need_progress(endpoint->peer);
 }
 
 void endpoints_report_broken(struct module *module)

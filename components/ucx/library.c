@@ -89,8 +89,9 @@ static void *open_sparing_handlers(void)
     for (size_t i = 0; i < sizeof taken / sizeof *taken; i++)
         sigaction(taken[i], NULL, &handlers[i]);
     void *library = dlopen(SONAME, RTLD_NOW | RTLD_NODELETE);
-    for (size_t i = 0; i < sizeof taken / sizeof *taken && !getenv("UCX_HANDLE_ERRORS"); i++)
-        sigaction(taken[i], &handlers[i], NULL);
+    for (size_t i = 0; i < sizeof taken / sizeof *taken; i++)
+        if (!getenv(taken[i] == SIGHUP ? "UCX_DEBUG_SIGNO" : "UCX_HANDLE_ERRORS"))
+            sigaction(taken[i], &handlers[i], NULL);
     sigaltstack(&stack, NULL);
     return library;
 }

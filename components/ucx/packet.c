@@ -10,11 +10,20 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
-enum { SMALL_PARCEL = 256, SPARE_PARCELS = 16, PARCEL_COST = 1 << 10, MOST_PENDING_COST = 1 << 20 };
+enum {
+    SMALL_PARCEL = 256,
+    SPARE_PARCELS = 16,
+    PARCEL_COST = 1 << 10,
+    MOST_PENDING_COST = 1 << 20,
+    MOST_UNPROVEN = 16 << 20
+};
+
+/* Our own packets have a header that begins with 0, which the core's never do, and then one of these. */
+enum remark { GREETING, QUESTION, ANSWER };
 
 struct frame {
     mcax_btl_header_t header;
-    uint64_t to, number; /* the greeting's number is 0 */
+    uint64_t to, number;
 };
 
 /* What UCX reads until a send has finished. */
@@ -135,10 +144,11 @@ static void submit(struct endpoint *endpoint, struct parcel *parcel)
     if (endpoint->is_short_only && !endpoint->pending)
         DL_APPEND(endpoint->module->backlogged, endpoint);
     begin_pending(endpoint, parcel);
-    if (endpoint->is_short_only)
-        return;
-    ucs_status_ptr_t request = post(parcel->route, &parcel->frame, parcel->data, parcel->size, parcel);
-    if (!UCS_PTR_IS_PTR(request))
+    ucs_status_ptr_t request =
+        endpoint->is_short_only ? NULL : post(parcel->route, &parcel->frame, parcel->data, parcel->size, parcel);
+    if (endpoint->is_short_only || UCS_PTR_IS_PTR(request))
+        mcax_btl_need_progress(endpoint->peer);
+    else
         end_pending(parcel, UCS_PTR_STATUS(request));
 }
 
@@ -170,12 +180,13 @@ bool packets_retry(struct module *module)
 }
 
 /*
- * The core's own packets follow the latest route. Another is taken only while nothing is pending, so that no more can
- * overtake a packet than the network holds. A broken endpoint refuses until the core has heard of it.
+ * The core's own packets follow the latest route. Another is taken only while nothing is pending, and then only
+ * so much may follow until the receiver has caught up, since it has to keep whatever overtakes. A broken endpoint
+ * refuses until the core has heard of it.
  */
 static mcax_status_t choose_route(struct endpoint *endpoint, unsigned number)
 {
-    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MOST_PENDING_COST)
+    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MOST_PENDING_COST || endpoint->unproven >= MOST_UNPROVEN)
         return MCAX_BUSY;
     if (number == 0)
         return MCAX_OK;
@@ -187,17 +198,16 @@ static mcax_status_t choose_route(struct endpoint *endpoint, unsigned number)
     if (lane && (lane->worker == endpoint->latest->worker || endpoint->pending))
         return MCAX_OK;
     struct route *route = lane ? route_of(endpoint, lane->worker) : NULL;
-    if (route) /* otherwise the one that works will do */
+    if (route) { /* otherwise the one that works will do */
         endpoint->latest = route;
+        endpoint->has_switched = true;
+    }
     return MCAX_OK;
 }
 
-static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const mcax_btl_header_t *header,
-                                 const void *data, size_t size, void *loan)
+static mcax_status_t send_numbered(struct endpoint *endpoint, const mcax_btl_header_t *header, const void *data,
+                                   size_t size, void *loan)
 {
-    mcax_status_t status = choose_route(endpoint, lane);
-    if (status != MCAX_OK)
-        return status;
     const struct frame frame = {*header, endpoint->their_id, endpoint->sent};
     if (endpoint->is_short_only && !endpoint->pending && post(endpoint->latest, &frame, data, size, NULL) == NULL) {
         endpoint->sent++;
@@ -224,6 +234,30 @@ static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const
     return MCAX_OK;
 }
 
+static void remark(struct endpoint *endpoint, enum remark remark)
+{
+    if (endpoint->error == UCS_OK &&
+        send_numbered(endpoint, &(mcax_btl_header_t){{0, remark}}, NULL, 0, NULL) != MCAX_OK)
+        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+}
+
+static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const mcax_btl_header_t *header,
+                                 const void *data, size_t size, void *loan)
+{
+    mcax_status_t status = choose_route(endpoint, lane);
+    if (status == MCAX_OK)
+        status = send_numbered(endpoint, header, data, size, loan);
+    if (status != MCAX_OK || !(endpoint->has_switched || endpoint->is_asking))
+        return status;
+    endpoint->unproven += size + SMALL_PARCEL;
+    if (endpoint->unproven >= MOST_UNPROVEN / 4 && !endpoint->is_asking) {
+        endpoint->is_asking = true;
+        endpoint->has_switched = false;
+        remark(endpoint, QUESTION);
+    }
+    return MCAX_OK;
+}
+
 mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
 {
     return send_packet(endpoint, lane, header, data, size, NULL);
@@ -247,21 +281,27 @@ void *ucx_reserve(void *opaque, unsigned lane, size_t size)
     return module->reserved ? module->reserved->bytes : NULL;
 }
 
-mcax_status_t packet_greet(struct endpoint *endpoint)
+void packet_greet(struct endpoint *endpoint)
 {
-    return ucx_send(endpoint, 0, &(mcax_btl_header_t){0}, NULL, 0);
+    remark(endpoint, GREETING);
 }
 
 /* ---- Receiving ---- */
 
 static void take_in(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)
 {
-    if (endpoint->received++ > 0) {
+    endpoint->received++;
+    if (frame->header.words[0] != 0) {
         mcax_btl_deliver(endpoint->peer, &frame->header, data, size);
-        return;
+    } else if (frame->header.words[1] == GREETING) {
+        endpoint->is_greeted = true;
+        endpoint_check_connected(endpoint);
+    } else if (frame->header.words[1] == ANSWER) {
+        endpoint->is_asking = false;
+        endpoint->unproven = 0;
+    } else if (endpoint->latest) {
+        remark(endpoint, ANSWER);
     }
-    endpoint->is_greeted = true;
-    endpoint_check_connected(endpoint);
 }
 
 static void keep_early(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)

@@ -142,6 +142,8 @@ struct route *route_of(struct endpoint *endpoint, struct worker *worker)
     LL_SEARCH_SCALAR(endpoint->routes, route, worker, worker);
     if (route)
         return route;
+    if (endpoint->routes && check_descriptors(DESCRIPTORS_TO_CONNECT) != MCAX_OK)
+        return NULL;
     route = malloc(sizeof *route);
     if (!route) {
         mcax_fail_errno("cannot add a UCX endpoint");
@@ -163,6 +165,7 @@ struct route *route_of(struct endpoint *endpoint, struct worker *worker)
     LL_PREPEND(endpoint->routes, route);
     worker->looks_due = LOOKS_AFTER_WORK;
     count_new(endpoint->module, COUNT_ENDPOINTS);
+    mcax_btl_need_progress(endpoint->peer);
     mcax_btl_tidy_later(endpoint->peer);
     return route;
 }
@@ -181,8 +184,8 @@ static void close_route(struct route *route)
     route->handle = NULL;
     ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
     for (time_t end = time(NULL) + CLOSE_SECONDS; time(NULL) <= end;) {
-        bool is_closed = !UCS_PTR_IS_PTR(request) || ucp.request_check_status(request) != UCS_INPROGRESS;
-        if (!ucp.worker_progress(route->worker->handle) && is_closed && route->requests == 0)
+        ucp.worker_progress(route->worker->handle);
+        if ((!UCS_PTR_IS_PTR(request) || ucp.request_check_status(request) != UCS_INPROGRESS) && route->requests == 0)
             break;
     }
     if (UCS_PTR_IS_PTR(request))
@@ -266,6 +269,7 @@ static void adjust(const struct module *module, ucp_config_t *config)
     snprintf(segment, sizeof segment, "%zu", (size_t)LARGEST_PIECE + FRAME_ROOM);
     suggest(config, "TCP_", "TX_SEG_SIZE", segment);
     suggest(config, "TCP_", "RX_SEG_SIZE", segment);
+    suggest(config, "TCP_", "CONN_NB", "y"); /* or a dial into a partition would hold the lock for minutes */
     suggest(config, "", "MAX_EAGER_RAILS", "1");
 
     /* A cached registration would outlive its revocation. */

@@ -105,6 +105,8 @@ struct endpoint {
     uint64_t sent, received; /* packets, which are numbered so that they keep one order across all routes */
     struct parcel *pending;  /* all are for `latest`: in UCX's hands, or with `is_short_only` in ours */
     size_t pending_cost;
+    size_t unproven; /* bytes that may have overtaken a packet on another route */
+    bool has_switched, is_asking;
     struct endpoint *prev, *next; /* among the module's `backlogged` */
     struct early *early;          /* those that have overtaken one, by number */
 
@@ -183,7 +185,7 @@ mcax_status_t ucx_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *h
                        void *loan);
 void *ucx_reserve(void *endpoint, unsigned lane, size_t size);
 /* The first packet each way, which proves the connection. */
-mcax_status_t packet_greet(struct endpoint *endpoint);
+void packet_greet(struct endpoint *endpoint);
 ucs_status_t packet_arrived(void *module, const void *header, size_t header_size, void *data, size_t size,
                             const ucp_am_recv_param_t *param);
 /* Returns whether any packet left. */

@@ -3,7 +3,7 @@
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev
-    libucx-dev libpmix-dev)
+    libucx-dev libpmix-dev lowdown)
 
 die() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2

@@ -33,13 +33,35 @@ static bool hear_while_ready(struct peer *peer, const struct frame *frame)
     return true;
 }
 
+static void hear_blob(struct peer *peer, struct frame *frame)
+{
+    if (peer->btl->ops->blob) {
+        peer->btl->ops->blob(peer->connection.endpoint, frame->body, frame->size, frame->fd);
+        return;
+    }
+    free(peer->blob);
+    peer->blob = (void *)frame->body;
+    peer->blob_size = frame->size;
+    frame->body = NULL;
+}
+
+size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity)
+{
+    struct peer *from = peer_from_btl(peer);
+    size_t size = from->blob ? from->blob_size : 0;
+    copy_bytes(data, from->blob, smaller(size, capacity));
+    free(from->blob);
+    from->blob = NULL;
+    return size;
+}
+
 static void hear(struct peer *peer, struct frame *frame)
 {
     if (frame->type == FRAME_HEARTBEAT)
         return;
     if (frame->type == FRAME_BLOB) {
-        if (peer->btl && peer->btl->ops->blob && frame->argument == peer->btl_rank)
-            peer->btl->ops->blob(peer->connection.endpoint, frame->body, frame->size, frame->fd);
+        if (peer->btl && frame->argument == peer->btl_rank)
+            hear_blob(peer, frame);
     } else if (peer->state < PEER_READY) {
         handshake_hear(peer, frame);
     } else if (frame->type == FRAME_GOODBYE && take_word(frame, &peer->packets_promised)) {

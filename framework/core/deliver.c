@@ -73,6 +73,11 @@ bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer)
     return life_goes_on(&peer_from_btl(peer)->life);
 }
 
+void mcax_btl_need_progress(mcax_btl_peer_t *peer)
+{
+    engine_need_driver(peer_from_btl(peer)->mcax);
+}
+
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task)
 {
     engine_defer(peer_from_btl(peer), task);

@@ -109,8 +109,11 @@ void handshake_choose(struct peer *peer, struct frame *frame)
     }
     peer->life.theirs = frame->fd;
     frame->fd = -1;
-    peer->info =
-        (mcax_btl_peer_info_t){!peer->link->is_tcp, peer->mcax->address.context < peer->context, peer->link->pid};
+    peer->info = (mcax_btl_peer_info_t){!peer->link->is_tcp, peer->mcax->address.context < peer->context,
+                                        peer->link->pid, peer->host.text, peer->own_host.text};
+    peer->host = peer->own_host = (struct host_text){"127.0.0.1"};
+    if (peer->link->is_tcp)
+        tcp_ends(peer->link->socket.fd, &peer->own_host, &peer->host);
     peer->credit = hello->eager_budget;
     peer->state = PEER_CHOOSING;
     if (peer->link->is_tcp)
@@ -128,6 +131,7 @@ void handshake_judge(struct peer *peer, const char *refusal)
 {
     struct handshake *handshake = peer->handshake;
     if (!handshake || handshake->ours != UNKNOWN) {
+        peer->is_btl_broken |= refusal != NULL;
         if (refusal)
             peer_fail(peer, MCAX_UNREACHABLE, "the transport to the peer has failed: %s", refusal);
         return;

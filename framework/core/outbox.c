@@ -7,8 +7,6 @@ enum { PACKETS_AT_ONCE = 16 };
 void outbox_explain(struct peer *peer)
 {
     handshake_decline(peer);
-    if (peer_is_lost(peer)) /* nothing more can be flushed, so the goodbye must not wait for that */
-        control_drop_link(peer);
 }
 
 bool outbox_lend(struct op *op, struct packet packet, const void *data, size_t size)
@@ -21,8 +19,7 @@ bool outbox_lend(struct op *op, struct packet packet, const void *data, size_t s
     bool is_taken =
         outbox_count(peer, peer->btl->ops->lend(peer->connection.endpoint, op->lane, &header, data, size, op));
     op->loans -= !is_taken;
-    if (op->loans > 0) /* only progress can bring it back */
-        engine_need_driver(op->mcax);
+
     return is_taken;
 }
 

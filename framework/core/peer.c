@@ -68,7 +68,8 @@ struct peer_name peer_name(const struct peer *peer)
     if (peer->info.pid != 0)
         snprintf(name.text, sizeof name.text, "pid %d", peer->info.pid);
     else
-        snprintf(name.text, sizeof name.text, "peer %" PRIu64, peer->id);
+        snprintf(name.text, sizeof name.text, "peer %" PRIu64 " at %s", peer->id,
+                 peer->info.is_local ? "this machine" : peer->host.text);
     return name;
 }
 
@@ -146,6 +147,8 @@ bool peer_settle(struct peer *peer)
     if (likely(peer->state == PEER_READY && peer->failure == MCAX_OK))
         return settle_ready(peer);
     if (peer->state == PEER_LEAVING) {
+        if (peer->is_btl_broken) /* the other side would wait for packets that will never come */
+            control_drop_link(peer);
         bool has_sent = peer->link && !peer->heard_goodbye && outbox_flush(peer);
         leave_settle(peer);
         return has_sent;
@@ -175,6 +178,8 @@ void peer_drop_endpoint(struct peer *peer)
         return;
     btl->ops->disconnect(peer->connection.endpoint);
     timer_clear(&peer->mcax->loop, &peer->tidy);
+    free(peer->blob);
+    peer->blob = NULL;
     btl->endpoints--;
     peer->btl = NULL;
 }

@@ -5,6 +5,7 @@
 #include "core/hash.h"
 #include "core/op.h"
 #include "link/life.h"
+#include "link/tcp.h"
 
 enum peer_state {
     PEER_DIALING,  /* until the hellos have crossed */
@@ -57,10 +58,13 @@ struct peer {
     int64_t retry_delay;
     struct handshake *handshake; /* until it is ready */
     uint8_t btl_rank;
+    void *blob; /* until a btl with no `blob` operation takes it */
+    size_t blob_size;
+    struct host_text host, own_host;
 
     mcax_status_t failure; /* why it is lost, or will be when it is next settled */
     char *reason;
-    bool was_ready, said_goodbye, heard_goodbye, is_quiet;
+    bool was_ready, said_goodbye, heard_goodbye, is_quiet, is_btl_broken;
     bool has_gpu_access; /* its copies of our GPU memory can outlast its own memory */
     int64_t died_at;
     uint64_t packets_promised; /* by its goodbye */
@@ -100,7 +104,7 @@ mcax_status_t peer_explain(const mcax_t *mcax, mcax_peer_t id) __attribute__((co
 const char *peer_reason(const struct peer *peer);
 /* Such as "pid 42", for sentences. Returned by value, so that it can be used within an argument list. */
 struct peer_name {
-    char text[48];
+    char text[80];
 };
 struct peer_name peer_name(const struct peer *peer);
 

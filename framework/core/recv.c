@@ -39,7 +39,7 @@ static struct message *oldest_queued(const mcax_t *mcax, const struct channel *c
     return message;
 }
 
-static void bind(struct op *op, struct channel *channel, uint64_t size)
+static void pair_up(struct op *op, struct channel *channel, uint64_t size)
 {
     op_dequeue(op);
     op->peer = channel->key.peer;
@@ -48,10 +48,10 @@ static void bind(struct op *op, struct channel *channel, uint64_t size)
         *op->recv.result = (mcax_message_t){op->peer->id, size, channel->key.tag};
 }
 
-/* Binds a receive that cannot finish yet, or not before an earlier one. */
-static void bind_in_line(struct op *op, struct channel *channel, uint64_t size, uint32_t sender)
+/* For a receive that cannot finish yet, or not before an earlier one. */
+static void pair_up_in_line(struct op *op, struct channel *channel, uint64_t size, uint32_t sender)
 {
-    bind(op, channel, size);
+    pair_up(op, channel, size);
     op->recv.channel = channel;
     op->recv.sender = sender;
     op->recv.is_matched = true;
@@ -114,7 +114,7 @@ void recv_filled(struct op *op)
 
 static void claim(struct op *op, struct message *message)
 {
-    bind_in_line(op, message->channel, message->size, message->sender);
+    pair_up_in_line(op, message->channel, message->size, message->sender);
     message_dequeue(message);
     if (message->filler) {
         message->claimant = op;
@@ -173,10 +173,10 @@ bool recv_on_eager(struct peer *peer, struct packet packet, const void *data, si
 
     if (likely(size == packet.b && !channel->matched)) {
         fetch_store(op, 0, data, smaller(size, op->size));
-        bind(op, channel, size);
+        pair_up(op, channel, size);
         finish(op);
     } else {
-        bind_in_line(op, channel, packet.b, packet.op);
+        pair_up_in_line(op, channel, packet.b, packet.op);
         fetch_eager(op, data, size);
     }
     credit_return(peer, packet.b);
@@ -190,7 +190,7 @@ bool recv_on_offer(struct peer *peer, struct packet packet, const void *ticket, 
     struct channel *channel = channel_of(peer, packet.a);
     struct op *op = channel ? oldest_posted(channel, packet.b) : NULL;
     if (op) {
-        bind_in_line(op, channel, packet.b, packet.op);
+        pair_up_in_line(op, channel, packet.b, packet.op);
         fetch_offered(op, (uint8_t)packet.detail, ticket, ticket_size);
         return true;
     }

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <utlist.h>
 
 enum { MAX_CALLERS = 256, ACCEPTS_AT_ONCE = 16 };
@@ -48,6 +49,14 @@ static void hear_caller(void *arg)
     }
 }
 
+/* Strangers must leave the rest of the process its descriptors. */
+static size_t most_callers(void)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur / 8 < MAX_CALLERS ? limit.rlim_cur / 8 + 1
+                                                                                     : MAX_CALLERS;
+}
+
 /* Returns 0 or an errno. */
 static int take_call(struct listener *listener, const struct private_fd *socket)
 {
@@ -67,7 +76,7 @@ static int take_call(struct listener *listener, const struct private_fd *socket)
         return error;
     }
 
-    if (listener->caller_count == MAX_CALLERS)
+    if (listener->caller_count >= most_callers())
         turn_away(listener->callers);
     *caller = (struct caller){listener, link, .deadline = {.fire = turn_away, .arg = caller}};
     DL_APPEND(listener->callers, caller);
@@ -104,6 +113,8 @@ static void take_calls(void *arg)
         for (int taken = 0; taken < ACCEPTS_AT_ONCE && (error == 0 || error == EPERM || error == ECONNABORTED); taken++)
             error = take_call(listener, socket_at(listener, i));
         if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
+            if (listener->callers)
+                turn_away(listener->callers);
             watch_for(listener, 0);
             timer_set(listener->loop, &listener->pause, PAUSE_WHEN_EXHAUSTED);
         }

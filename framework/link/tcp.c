@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <netdb.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -68,6 +69,15 @@ int tcp_accept(int listener, struct private_fd *socket)
         return errno;
     turn_on(socket->fd, IPPROTO_TCP, TCP_NODELAY);
     return 0;
+}
+
+void tcp_ends(int fd, struct host_text *near, struct host_text *far)
+{
+    union name name;
+    if (getsockname(fd, &name.any, &(socklen_t){sizeof name}) == 0)
+        getnameinfo(&name.any, sizeof name, near->text, sizeof near->text, NULL, 0, NI_NUMERICHOST);
+    if (getpeername(fd, &name.any, &(socklen_t){sizeof name}) == 0)
+        getnameinfo(&name.any, sizeof name, far->text, sizeof far->text, NULL, 0, NI_NUMERICHOST);
 }
 
 /* ---- Which addresses ---- */

@@ -22,5 +22,7 @@ struct host_text {
     char text[INET6_ADDRSTRLEN];
 };
 struct host_text host_text(const struct host *host);
+/* Leaves alone what it cannot learn. */
+void tcp_ends(int fd, struct host_text *near, struct host_text *far);
 
 #endif

@@ -1,12 +1,33 @@
 /* The mcax command: takes out what every subcommand accepts, and runs the one that is named. */
 #include "tool.h"
 
+#include <ctype.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* It is a program of its own, beside this one. Settings reach its many processes through the environment. */
+static int verify_main(int argc, char **argv, const char *const *settings)
+{
+    (void)argc;
+    char path[PATH_MAX + sizeof "mcax-verify"], *variable;
+    for (; *settings; settings++) {
+        if (asprintf(&variable, "MCAX_%s", *settings) < 0)
+            return tool_fail("out of memory");
+        for (char *letter = variable; *letter != '='; letter++) /* so that it replaces the user's */
+            *letter = (char)toupper((unsigned char)*letter);
+        putenv(variable);
+    }
+    if (!realpath("/proc/self/exe", path))
+        return tool_fail("cannot find this program's folder: %m");
+    memcpy(strrchr(path, '/') + 1, "mcax-verify", sizeof "mcax-verify");
+    execv(path, argv);
+    return tool_fail("cannot run %s: %m", path);
+}
 
 static const struct command {
     const char *name;
@@ -17,6 +38,7 @@ static const struct command {
     {"serve", serve_main, "Print a key to a file, and serve the file"},
     {"fetch", fetch_main, "Read such a key from standard input, and copy the file"},
     {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
+    {"verify", verify_main, "Check each promise of the library on the selected transport"},
     {0},
 };
 
@@ -26,7 +48,7 @@ static int print_help(void)
          "Move memory between processes.\n\n"
          "Commands:");
     for (const struct command *command = commands; command->name; command++)
-        printf("  %-7s%s\n", command->name, command->summary);
+        printf("  %-8s%s\n", command->name, command->summary);
     puts("\nOptions:\n"
          "  --mca NAME VALUE  Set a parameter, before or after the command; 'mcax info --all' lists them\n"
          "  -h, --help        Show this help or, after a command, its own\n"
@@ -77,7 +99,7 @@ static int take_settings(int *argc, char **argv, char **settings)
 static int run(int argc, char **argv, const char *const *settings)
 {
     if (argc < 1)
-        return tool_bad_usage("name a command: info, serve, fetch or bench");
+        return tool_bad_usage("name a command: info, serve, fetch, bench or verify");
     if (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0 || strcmp(argv[0], "help") == 0)
         return print_help();
     if (strcmp(argv[0], "--version") == 0) {

@@ -1,7 +1,7 @@
-/* Every configuration and every case. */
-#include "harness.h"
+/* Every way that the components of this tree can move bytes. */
+#include "verify/harness.h"
 
-const struct configuration configurations[] = {
+struct configuration configurations[] = {
     {.name = "smcuda:mapped",
      .settings = {"btl=smcuda"},
      .memory = &library_memory,
@@ -61,16 +61,4 @@ const struct configuration configurations[] = {
     {.name = "self:gpu", .memory = &gpu_memory, .transport = "self", .path = "self:mapped", .is_self = true},
 #endif
     {0},
-};
-
-/* Each is the end of a file in cases/, and ends with an empty row. */
-extern const struct behaviour context_cases[], argument_cases[], completion_cases[], cancel_cases[], message_cases[],
-    matching_cases[], callback_cases[], notify_cases[], event_loop_cases[], connect_cases[], loss_cases[],
-    region_cases[], revocation_cases[], transfer_cases[], atomic_cases[], thread_cases[], process_cases[],
-    resource_cases[];
-
-const struct behaviour *const case_tables[] = {
-    context_cases, argument_cases,   completion_cases, cancel_cases,   message_cases, matching_cases,   callback_cases,
-    notify_cases,  event_loop_cases, connect_cases,    loss_cases,     region_cases,  revocation_cases, transfer_cases,
-    atomic_cases,  thread_cases,     process_cases,    resource_cases, NULL,
 };

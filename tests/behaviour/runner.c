@@ -12,7 +12,7 @@
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
-#include "harness.h"
+#include "verify/harness.h"
 
 #include <check.h>
 #include <stdio.h>
@@ -73,7 +73,7 @@ static Suite *suite_for(size_t configuration_index)
 
 int main(int argc, char **argv)
 {
-    play_role_if_asked(argc, argv);
+    play_role_if_asked(argc, argv, NULL);
 
     SRunner *runner = srunner_create(NULL);
     const char *transport = getenv("MCAX_TEST_TRANSPORT");

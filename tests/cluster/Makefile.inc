@@ -3,15 +3,15 @@ EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tool
 if WITH_UCX
 check_PROGRAMS += tests/cluster/cluster
 TESTS += tests/cluster/cluster tests/cluster/tools.sh
-tests_cluster_cluster_SOURCES = $(harness_sources) \
+tests_cluster_cluster_SOURCES = \
 	tests/cluster/cluster.c \
 	tests/cluster/cluster.h \
 	tests/cluster/fault.c \
 	tests/cluster/link.c \
 	tests/cluster/pool.c
-tests_cluster_cluster_CFLAGS = $(tests_behaviour_behaviour_CFLAGS)
+tests_cluster_cluster_CFLAGS = $(cases_cflags)
 tests_cluster_cluster_LDFLAGS = -no-install
-tests_cluster_cluster_LDADD = $(tests_behaviour_behaviour_LDADD)
+tests_cluster_cluster_LDADD = $(runner_libs)
 
 if WITH_PMIX
 check_PROGRAMS += tests/cluster/ranks

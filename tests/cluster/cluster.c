@@ -6,7 +6,7 @@
 #include <sys/mount.h>
 #include <unistd.h>
 
-const struct configuration configurations[] = {
+struct configuration configurations[] = {
     {.name = "cluster", .memory = &heap_memory, .transport = "ucx", .path = "ucx:messages"},
     {0},
 };

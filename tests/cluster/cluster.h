@@ -2,7 +2,7 @@
 #ifndef CLUSTER_H
 #define CLUSTER_H
 
-#include "../behaviour/harness.h"
+#include "verify/harness.h"
 
 enum { TAG = 1 };
 

@@ -11,6 +11,12 @@ static void partition(void)
             "add chain inet t o { type filter hook output priority 0; policy drop; }'");
 }
 
+/* Its worker has no endpoint yet. */
+static void send_first_word(struct side *side)
+{
+    OK(mcax_send(side->mcax, side->peer, TAG, "", 1, side->done));
+}
+
 static void lose_by_partition(struct side *side)
 {
     found_network(1);
@@ -28,6 +34,7 @@ static void lose_by_partition(struct side *side)
     OK(mcax_deregister(offer.region, 0));
     buffer_free(offer.buffer);
     struct buffer *buffer = buffer_new(side, LARGE, OWNERS);
+    in_threads(side, 1, send_first_word);
     OK(mcax_put(remote, 0, buffer->data, LARGE, side->done));
     start_recv(side, TAG, SMALL);
     EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
@@ -76,6 +83,39 @@ static void listen_far_away(struct side *side)
     move_far_away(side);
     open_untuned(side, "link_port=7077");
     exchange_addresses(side);
+}
+
+static void connect_through_firewall(struct side *side)
+{
+    found_network(1);
+    open_untuned(side, "connect_timeout=1s");
+    *side = start_far_peer(side, 0, 0, 1);
+    exchange_addresses(side);
+    command("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i tcp "
+            "sport != 7077 drop'");
+    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+}
+
+/* Only the link is spared, so its heartbeats go on. */
+static void reset_data_connection(struct side *side)
+{
+    found_network(1);
+    open_untuned(side, NULL);
+    *side = start_far_peer(side, 0, 0, 1);
+    connect_by(side, "ucx");
+    command("nft 'add table inet t; add chain inet t o { type filter hook output priority 0; }; add rule inet t o ip "
+            "daddr 10.77.0.2 tcp dport != 7077 reject with tcp reset'");
+    EXPECT_SOON(mcax_send(side->mcax, side->peer, TAG + 1, "", 1, NULL) == MCAX_PEER_LOST);
+    meet(side);
+}
+
+static void await_message_in_vain(struct side *side)
+{
+    move_far_away(side);
+    open_untuned(side, "link_port=7077");
+    connect_by(side, "ucx");
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    meet(side);
 }
 
 static void meet_restarted_peer(struct side *side)
@@ -184,6 +224,10 @@ const struct behaviour fault_cases[] = {
      lose_by_partition, read_until_partition, BARE},
     {"connect_into_partition_times_out", "It fails after connect_timeout.", connect_into_partition, listen_far_away,
      BARE},
+    {"connect_through_firewall_times_out", "So does one where only the link's port is open.", connect_through_firewall,
+     listen_far_away, BARE},
+    {"broken_transport_ends_both_sides", "A connection whose data cannot flow is lost, though its link lives.",
+     reset_data_connection, await_message_in_vain, BARE},
     {"restarted_peer_connects_again", "On its old port it has a new address, and the old one is refused.",
      meet_restarted_peer, restart_on_same_port, BARE},
     {"streaming_peer_dies", "A peer that is killed while it streams does not take its survivor down.",

@@ -47,7 +47,7 @@ if HAVE_PTXAS
 TESTS += tests/cuda/ptx.sh
 endif
 EXTRA_DIST += tests/cuda/bundle-run tests/cuda/ptx.sh tests/cuda/tools.sh
-tests_cuda_gpu_SOURCES = $(harness_sources) \
+tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/batch.c \
 	tests/cuda/cases/cache.c \
 	tests/cuda/cases/catalogue.c \
@@ -59,6 +59,6 @@ tests_cuda_gpu_SOURCES = $(harness_sources) \
 	tests/cuda/cases/path.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
-tests_cuda_gpu_CFLAGS = $(tests_behaviour_behaviour_CFLAGS)
+tests_cuda_gpu_CFLAGS = $(cases_cflags)
 tests_cuda_gpu_LDFLAGS = -no-install
-tests_cuda_gpu_LDADD = $(tests_behaviour_behaviour_LDADD)
+tests_cuda_gpu_LDADD = $(runner_libs)

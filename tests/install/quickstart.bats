@@ -4,6 +4,7 @@
 bats_require_minimum_version 1.5.0
 
 setup() {
+    export CFLAGS=-O0
     cd "$BATS_TEST_TMPDIR" || return
 }
 
@@ -14,8 +15,11 @@ copy_sources() {
     [[ ! -e $1/configure ]]
 }
 
-@test "quickstart builds, moves a large file, runs the benchmark and leaves a tool that works" {
-    copy_sources mcax
+@test "in a clone of a git URL, quickstart builds, moves a large file, runs the benchmark and leaves a tool that works" {
+    copy_sources origin
+    git -C origin init --quiet && git -C origin add . &&
+        git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message sources
+    git clone --quiet "file://$PWD/origin" mcax
     run -0 mcax/contrib/quickstart
     [[ $output == *"The copy is identical."*"mcax bench --quick"*smcuda:* ]]
     mcax/build/mcax/bin/mcax info

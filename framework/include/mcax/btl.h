@@ -30,6 +30,8 @@ typedef struct {
     bool is_local;  /* on this machine, and so able to receive descriptors */
     bool is_leader; /* true on exactly one side, to break ties */
     int pid;        /* 0 for a peer on another machine or in another PID namespace */
+    const char *host,
+        *own_host; /* the two ends of the control link, as numeric IP addresses; loopback on one machine */
 } mcax_btl_peer_info_t;
 
 /* What `connect` makes. The core owns this struct too. */
@@ -41,7 +43,7 @@ typedef struct {
     size_t lend_threshold; /* the fewest bytes that are worth `lend` */
 } mcax_btl_connection_t;
 
-/* Carried unchanged in front of each packet's data. */
+/* Carried unchanged in front of each packet's data. The first word is never 0. */
 typedef struct {
     uint64_t words[3];
 } mcax_btl_header_t;
@@ -200,6 +202,13 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer);
 /* Sends at most MCAX_BTL_MAX_BLOB bytes, and a copy of `fd` unless it is -1, over the control link, in order. */
 mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd);
 
+/*
+ * For a btl with no `blob` operation: copies out the latest blob, once, and returns its size; or returns 0. `progress`
+ * is called after one arrives. What does not fit is lost, as is a descriptor.
+ */
+size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity);
+/* Work has come up that the descriptor from the latest `arm` may not show. */
+void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 /* Has `tidy` called in about a second, unless that is arranged already. */
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 

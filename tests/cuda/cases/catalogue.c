@@ -1,7 +1,7 @@
 /* The cases that are about GPU memory itself. The behaviour suite covers what it shares with host memory. */
 #include "gpu.h"
 
-const struct configuration configurations[] = {
+struct configuration configurations[] = {
     {.name = "gpu",
      .settings = {"btl=smcuda", "verbose=-1"},
      .memory = &gpu_memory,

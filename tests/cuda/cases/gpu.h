@@ -3,7 +3,7 @@
 #ifndef CASES_GPU_H
 #define CASES_GPU_H
 
-#include "../../behaviour/harness.h"
+#include "verify/harness.h"
 
 #include <cuda.h>
 #include <mcax/accelerator.h>

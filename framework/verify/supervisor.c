@@ -29,7 +29,7 @@ pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, cons
     return pid;
 }
 
-void play_role_if_asked(int argc, char **argv)
+void play_role_if_asked(int argc, char **argv, const struct behaviour *extra)
 {
     if (argc != 5 || strcmp(argv[1], "--role") != 0)
         return;
@@ -44,6 +44,8 @@ void play_role_if_asked(int argc, char **argv)
     for (size_t i = 0; (this_case = behaviour_at(i)); i++)
         if (strcmp(this_case->name, argv[3]) == 0)
             break;
+    if (extra && strcmp(extra->name, argv[3]) == 0)
+        this_case = extra;
     if (!this_configuration || !this_case)
         fail_at(PLACE_AT(__LINE__), "there is no case %s in a configuration %s", argv[3], argv[2]);
 

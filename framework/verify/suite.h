@@ -19,7 +19,7 @@ struct configuration {
     const char *settings[MAX_SETTINGS];
     const char *variable; /* NULL, or "NAME=value" for the environment */
     const struct memory_kind *memory;
-    const char *transport;        /* what mcax_peer_transport must give */
+    const char *transport;        /* what mcax_peer_transport must give; NULL for anything, as with `path` */
     const char *path;             /* what mcax_remote_path must give */
     const char *path_without_cma; /* the same where the kernel forbids process_vm_readv, if it differs */
     bool is_self;                 /* the peer is a thread that shares the lead's context */
@@ -50,7 +50,7 @@ struct behaviour {
 };
 
 /* A program's catalogue: configurations and tables of cases, each ending with an empty row. */
-extern const struct configuration configurations[];
+extern struct configuration configurations[];
 extern const struct behaviour *const case_tables[];
 
 /* NULL past the last. */
@@ -64,7 +64,8 @@ enum verdict { PASSED, FAILED, SKIPPED };
 enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
                            char **transcript);
 
-/* A case's processes are copies of this program. Call this first in main: in such a copy, it does not return. */
-void play_role_if_asked(int argc, char **argv);
+/* A case's processes are copies of this program. Call this first in main: in such a copy, it does not return.
+`extra` is NULL, or a case that is in no table. */
+void play_role_if_asked(int argc, char **argv, const struct behaviour *extra);
 
 #endif

@@ -117,7 +117,8 @@ void connect_sides(struct side *side)
         OK(mcax_recv(side->mcax, MCAX_ANY_PEER, GREETING_TAG, NULL, 0, &greeting, NULL));
         side->peer = greeting.from;
     }
-    EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
+    if (this_configuration->transport)
+        EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
     meet(side);
 }
 

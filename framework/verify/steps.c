@@ -144,7 +144,8 @@ mcax_remote_t *attach_offer(struct side *side)
     mcax_remote_t *remote = NULL;
     hear_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
-    EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
+    if (this_configuration->path)
+        EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
     return remote;
 }
 

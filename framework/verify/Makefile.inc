@@ -1,0 +1,43 @@
+# The harness and the cases, which `make check` runs too.
+noinst_LTLIBRARIES = framework/verify/libharness.la framework/verify/libcases.la
+# A row in a table of cases leaves out the last fields where it has no use for them.
+cases_cflags = $(AM_CFLAGS) -I$(srcdir)/framework -Wno-missing-field-initializers
+
+framework_verify_libharness_la_SOURCES = \
+	framework/verify/buffer.c \
+	framework/verify/expect.c \
+	framework/verify/harness.h \
+	framework/verify/plan.c \
+	framework/verify/role.h \
+	framework/verify/side.c \
+	framework/verify/steps.c \
+	framework/verify/suite.h \
+	framework/verify/supervisor.c
+framework_verify_libharness_la_CFLAGS = $(cases_cflags)
+
+framework_verify_libcases_la_SOURCES = \
+	framework/verify/cases/all.c \
+	framework/verify/cases/argument.c \
+	framework/verify/cases/atomic.c \
+	framework/verify/cases/callback.c \
+	framework/verify/cases/cancel.c \
+	framework/verify/cases/completion.c \
+	framework/verify/cases/connect.c \
+	framework/verify/cases/context.c \
+	framework/verify/cases/event_loop.c \
+	framework/verify/cases/loss.c \
+	framework/verify/cases/matching.c \
+	framework/verify/cases/message.c \
+	framework/verify/cases/notify.c \
+	framework/verify/cases/process.c \
+	framework/verify/cases/region.c \
+	framework/verify/cases/resource.c \
+	framework/verify/cases/revocation.c \
+	framework/verify/cases/thread.c \
+	framework/verify/cases/transfer.c
+framework_verify_libcases_la_CFLAGS = $(cases_cflags)
+
+bin_PROGRAMS += framework/tools/mcax-verify
+framework_tools_mcax_verify_SOURCES = framework/verify/main.c
+framework_tools_mcax_verify_CFLAGS = $(cases_cflags)
+framework_tools_mcax_verify_LDADD = framework/verify/libcases.la framework/verify/libharness.la libmcax.la

@@ -1,0 +1,108 @@
+#!/usr/bin/env bats
+# A third party's btl, built against the tree in MCAX_TEST_PREFIX alone, and `mcax verify`.
+
+bats_require_minimum_version 1.5.0
+
+setup_file() {
+    export PATH=$MCAX_TEST_PREFIX/bin:$PATH PKG_CONFIG_PATH=$MCAX_TEST_PREFIX/lib/pkgconfig
+    export MCAX_COMPONENT_PATH=$BATS_FILE_TMPDIR/btl-tcp
+    cp -r "$MCAX_TEST_SRCDIR/contrib/btl-tcp" "$BATS_FILE_TMPDIR"
+    make -C "$MCAX_COMPONENT_PATH" CFLAGS="-O2 -Wall -Wextra -Werror"
+    # shellcheck disable=SC2046 # they are several words
+    cc -shared -fPIC -Wl,-z,nodelete -o "$MCAX_COMPONENT_PATH/mcax_btl_faulty.so" \
+        "$MCAX_TEST_SRCDIR/tests/install/faulty.c" $(pkg-config --cflags --libs mcax)
+}
+
+setup() {
+    cd "$BATS_TEST_TMPDIR" && seq 100000 >file
+    set -o pipefail
+}
+
+# moves_by PATH [SERVE'S SELECTION] [FETCH'S]
+moves_by() {
+    MCAX_BTL=${2:-} mcax serve file | MCAX_BTL=${3:-} mcax fetch copy 2>said && cmp file copy && grep -F " by $1" said
+}
+
+# is_found_out FAULT PROMISE: `mcax verify` passes that promise without the fault, and names it with the fault.
+is_found_out() {
+    mcax verify --mca btl faulty "$2"
+    MCAX_TEST_FAULT=$1 run -1 mcax verify --mca btl faulty --fail-fast --timeout 2 "$2"
+    [[ $output == *"BROKEN  faulty:"*"$2"*": "*".c:"*" 1 broken"* ]]
+}
+
+@test "the example is about 400 lines, and keeps every promise" {
+    (($(wc -l <"$MCAX_COMPONENT_PATH/tcp.c") <= 440))
+    MCAX_BTL=tcp run -0 mcax verify
+    [[ $output == *"ok      tcp:messages     atomics_add_up: "* && ${lines[-1]} == *" kept, 0 broken, 0 skipped" ]]
+}
+
+@test "the example carries GPU memory" {
+    LD_LIBRARY_PATH=$MCAX_TEST_DRIVER MCAX_BTL=tcp run -0 mcax verify --gpu every_size_moves expected_message_of_any
+    [[ $output == *"ok      tcp:staged "* ]]
+}
+
+@test "smcuda keeps every promise" {
+    run -0 mcax verify
+    [[ $output == *"ok      smcuda:c"*"ok      smcuda:mapped"* ]]
+}
+
+@test "ucx keeps every promise" {
+    run -0 mcax verify --mca btl ucx
+    [[ $output == *"ok      ucx:messages"* ]]
+}
+
+@test "a dropped fragment is found out" {
+    is_found_out drop expected_message_of_any_size
+}
+
+@test "a corrupted fragment is found out" {
+    is_found_out corrupt every_size_moves
+}
+
+@test "a reordered fragment is found out" {
+    is_found_out reorder unexpected_messages_keep_order
+}
+
+@test "a lost wake-up is found out" {
+    is_found_out sleep messages_wake_sleepers
+}
+
+@test "a write after the disconnect is found out" {
+    is_found_out late revocation_covers_disconnected_holder
+}
+
+@test "verify fails where nothing connects, or no promise has the name" {
+    run -1 mcax verify --mca btl self
+    [[ $output == "BROKEN "*"no transport reaches the peer"* ]]
+    run -1 mcax verify no_such_promise
+    run -2 mcax verify --timeout soon
+}
+
+@test "a priority in a parameter file makes tcp win over smcuda" {
+    moves_by smcuda
+    echo 'btl_tcp_priority = 90' >tcp.conf
+    MCAX_PARAM_FILES=tcp.conf moves_by tcp
+}
+
+@test "different selections agree on a btl, or each side's reason is given" {
+    moves_by tcp smcuda,tcp ^smcuda
+    run ! moves_by nothing smcuda tcp
+    grep -E 'tcp, there: not selected.*smcuda, here: not selected' said
+}
+
+@test "a plugin that was built against the headers of 0.1 still works" {
+    mkdir old && cp "$MCAX_COMPONENT_PATH"/{Makefile,tcp.c} old
+    make -C old CPPFLAGS="-I$MCAX_TEST_SRCDIR/tests/abi/0.1"
+    MCAX_COMPONENT_PATH=old moves_by tcp tcp tcp
+}
+
+@test "the library and the plugin interfaces match their baselines" {
+    "$MCAX_TEST_SRCDIR/tests/abi/compare" "$MCAX_TEST_PREFIX"
+}
+
+@test "a field in the middle of a table does not match" {
+    cp -r "$MCAX_TEST_PREFIX" changed
+    sed -i 's|/\* ---- Optional ---- \*/|void *intruder;|' changed/include/mcax/btl.h
+    run ! "$MCAX_TEST_SRCDIR/tests/abi/compare" changed
+    [[ $output == *intruder* ]]
+}

@@ -1,0 +1,51 @@
+#!/usr/bin/env bats
+# The ways in which mcax reaches other builds: a tarball, Debian packages, CMake and man.
+
+bats_require_minimum_version 1.5.0
+
+setup() {
+    cd "$BATS_TEST_TMPDIR" || return
+    set -o pipefail
+}
+
+@test "a CMake project finds the library through pkg-config" {
+    cat >CMakeLists.txt <<TEXT
+cmake_minimum_required(VERSION 3.10)
+project(user C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(MCAX REQUIRED IMPORTED_TARGET mcax)
+add_executable(message $MCAX_TEST_SRCDIR/contrib/examples/message.c)
+target_link_libraries(message PkgConfig::MCAX)
+TEXT
+    cmake -DCMAKE_PREFIX_PATH="$MCAX_TEST_PREFIX" . && make
+    [[ $({ ./message | ./message hello; } 2>&1) == "received: hello" ]]
+}
+
+@test "the man pages come from the docs" {
+    grep -F 'fetch' "$MCAX_TEST_PREFIX/share/man/man1/mcax.1"
+    grep -F 'mcax_register' "$MCAX_TEST_PREFIX/share/man/man3/libmcax.3"
+    grep -F 'eager_limit' "$MCAX_TEST_PREFIX/share/man/man5/mcax-params.conf.5"
+}
+
+@test "the tarball builds into Debian packages without Autotools, and the core does not depend on UCX" {
+    mkdir absent
+    for tool in aclocal aclocal-1.16 autoconf autoreconf automake automake-1.16 libtoolize lowdown; do
+        ln -s /bin/false "absent/$tool"
+    done
+    make --silent -C "$MCAX_TEST_BUILDDIR" dist
+    tar -xf "$MCAX_TEST_BUILDDIR"/mcax-*.tar.gz
+    (cd mcax-*/ && cp -r contrib/debian . &&
+        PATH=$PWD/../absent:$PATH DEB_BUILD_OPTIONS="noopt noautodbgsym" dpkg-buildpackage --build=binary --no-sign)
+    [[ $(dpkg-deb --field libmcax0_*.deb Depends) != *ucx* && $(dpkg-deb --field mcax-ucx_*.deb Depends) == *libucx0* ]]
+
+    for package in libmcax0 libmcax-dev mcax mcax-smcuda; do
+        dpkg-deb --extract "$package"_*.deb root
+    done
+    PATH=$PWD/root/usr/bin:$PATH
+    seq 100000 >file
+    mcax serve file | mcax fetch copy
+    cmp file copy
+    [[ $(mcax info) != *"btl ucx"* && -e root/usr/include/mcax/btl.h ]]
+    dpkg-deb --extract mcax-ucx_*.deb root
+    MCAX_BTL=ucx mcax serve file | MCAX_BTL=ucx mcax fetch copy
+}
