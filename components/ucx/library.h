@@ -5,13 +5,14 @@
 #include <mcax/component.h>
 #include <ucp/api/ucp.h>
 
-#define UCP_CALLS(X)                                                                                                  \
-    X(am_send_nbx)                                                                                                    \
-    X(cleanup) X(config_modify) X(config_read) X(config_release) X(context_query) X(ep_close_nbx) X(ep_create)        \
-        X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) X(init_version) X(mem_map)       \
-            X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) X(rkey_destroy)    \
-                X(rkey_pack) X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_address) X(worker_get_efd) \
-                    X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
+/* clang-format off */
+#define UCP_CALLS(X) \
+    X(am_send_nbx) X(cleanup) X(config_modify) X(config_read) X(config_release) X(context_query) X(ep_close_nbx) \
+    X(ep_create) X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) X(init_version) \
+    X(mem_map) X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) \
+    X(rkey_destroy) X(rkey_pack) X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_address) \
+    X(worker_get_efd) X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
+/* clang-format on */
 
 /* Constant once library_load has succeeded. */
 extern struct ucp {

@@ -16,7 +16,6 @@ framework_verify_libharness_la_SOURCES = \
 framework_verify_libharness_la_CFLAGS = $(cases_cflags)
 
 framework_verify_libcases_la_SOURCES = \
-	framework/verify/cases/all.c \
 	framework/verify/cases/argument.c \
 	framework/verify/cases/atomic.c \
 	framework/verify/cases/callback.c \
@@ -38,6 +37,6 @@ framework_verify_libcases_la_SOURCES = \
 framework_verify_libcases_la_CFLAGS = $(cases_cflags)
 
 bin_PROGRAMS += framework/tools/mcax-verify
-framework_tools_mcax_verify_SOURCES = framework/verify/main.c
+framework_tools_mcax_verify_SOURCES = framework/verify/main.c framework/verify/cases/all.c
 framework_tools_mcax_verify_CFLAGS = $(cases_cflags)
 framework_tools_mcax_verify_LDADD = framework/verify/libcases.la framework/verify/libharness.la libmcax.la

@@ -6,11 +6,10 @@ runner_libs = tests/behaviour/librunner.la framework/verify/libharness.la libmca
 
 check_PROGRAMS += tests/behaviour/behaviour
 TESTS += tests/behaviour/behaviour
-tests_behaviour_behaviour_SOURCES = tests/behaviour/catalogue.c
+tests_behaviour_behaviour_SOURCES = tests/behaviour/catalogue.c framework/verify/cases/all.c
 tests_behaviour_behaviour_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_behaviour_behaviour_LDFLAGS = -no-install
-tests_behaviour_behaviour_LDADD = tests/behaviour/librunner.la framework/verify/libharness.la framework/verify/libcases.la \
-	libmcax.la $(CHECK_LIBS)
+tests_behaviour_behaviour_LDADD = framework/verify/libcases.la $(runner_libs)
 
 built_cppflags =
 if WITH_CUDA_TESTS
