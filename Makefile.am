@@ -72,6 +72,7 @@ AM_TESTS_ENVIRONMENT = \
 if WITH_CUDA_TESTS
 include tests/cuda/Makefile.inc
 endif
+include tests/faults/Makefile.inc
 
 .PHONY: check-programs
 check-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)

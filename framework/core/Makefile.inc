@@ -23,6 +23,7 @@ libmcax_la_SOURCES += \
 	framework/core/hash.h \
 	framework/core/join.c \
 	framework/core/leave.c \
+	framework/core/leftover.c \
 	framework/core/loan.c \
 	framework/core/lock.c \
 	framework/core/lock.h \

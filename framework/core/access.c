@@ -7,6 +7,7 @@
 
 /* A revocation waits for such a copy, and nobody helps with it. */
 enum { MAX_INLINE_BYTES = 64 << 10, MAX_INLINE_SPANS = 256 };
+enum { MAX_SPANS = 1 << 28 };
 
 /* Returns the mapping, which stays until stop_touching, or NULL if there is none. */
 static inline char *start_touching(mcax_remote_t *remote, struct thread *thread)
@@ -96,6 +97,9 @@ mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_
 static mcax_status_t check_spans(const mcax_remote_t *remote, unsigned access, const void *base,
                                  const mcax_span_t *spans, size_t count, uint64_t *bytes)
 {
+    if (count > MAX_SPANS)
+        return mcax_fail(MCAX_NO_RESOURCE, "%zu spans are more than the %d that one call takes; make several", count,
+                         MAX_SPANS);
     if (!is_allowed(remote, access, 0, 0))
         return deny(remote, access, 0, 0);
     for (size_t i = 0; i < count; i++) {

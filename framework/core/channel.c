@@ -120,6 +120,8 @@ void message_dequeue(struct message *message)
     context_count(channel->key.peer->mcax, COUNT_QUEUED_MESSAGES, -1);
     if (message->data == message->tail)
         credit_return(channel->key.peer, message->size);
+    if (unlikely(channel->key.peer->leftover_bytes > 0))
+        leftover_taken(channel->key.peer, message);
     message->channel = NULL;
 }
 

@@ -10,8 +10,8 @@
 
 struct config {
     int64_t peer_timeout, connect_timeout, spin_time, progress_lease;
-    size_t max_callback_size, eager_budget;
-    int max_operations, link_port;
+    size_t max_callback_size, eager_budget, leftover_budget;
+    int max_operations, max_regions, link_port;
     bool require_direct, alloc_huge_pages;
     const char *link_socket_dir, *link_interfaces;
 };
@@ -22,6 +22,7 @@ enum counter {
     COUNT_REGIONS,
     COUNT_REMOTES,
     COUNT_QUEUED_MESSAGES,
+    COUNT_DROPPED_MESSAGES,
     COUNT_OFFERS,
     COUNT_SLEEPS,
     COUNT_STAGED_BYTES,
@@ -91,6 +92,8 @@ struct mcax {
     struct table peers, regions, holds, remotes;
     struct peer *peers_by_context; /* those not lost */
     size_t connections;            /* peers that are not gone */
+    struct peer *departed;         /* those gone that have left messages, oldest first */
+    size_t leftover_bytes;
     struct channel *channels;
     mcax_completion_t *completions;
 

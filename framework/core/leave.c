@@ -101,6 +101,7 @@ static void go(struct peer *peer)
     control_drop_link(peer);
     life_close(&peer->life);
     timer_clear(&mcax->loop, &peer->retry);
+    leftovers_keep(peer);
     mcax->connections--;
     engine_announce(mcax);
     peer_release(peer);

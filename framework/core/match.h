@@ -115,6 +115,12 @@ bool fetch_on_more(struct peer *peer, struct packet packet, const void *data, si
 bool fetch_on_payload(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool fetch_on_failed(struct peer *peer, struct packet packet);
 
+/* ---- leftover.c ---- */
+
+/* The peer has just gone. */
+void leftovers_keep(struct peer *peer);
+void leftover_taken(struct peer *peer, const struct message *message);
+
 /* ---- callbacks.c ---- */
 
 /* Puts a queued message among the due, if its tag has a callback that has not had it. */

@@ -69,6 +69,8 @@ struct peer {
     int64_t died_at;
     uint64_t packets_promised; /* by its goodbye */
     struct notice notice;
+    size_t leftover_bytes; /* once it is gone; not 0 while it is among the `departed` */
+    struct peer *departed_prev, *departed_next;
 };
 
 static inline mcax_btl_peer_t *peer_to_btl(struct peer *peer)

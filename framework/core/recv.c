@@ -161,7 +161,7 @@ static bool queue_eager(struct channel *channel, struct packet packet, const voi
 
 bool recv_on_eager(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    if (unlikely(size > packet.b))
+    if (unlikely(size > packet.b || packet.b > peer->mcax->config.eager_budget))
         return false;
     struct channel *channel = channel_of(peer, packet.a);
     struct op *op = channel ? oldest_posted(channel, packet.b) : NULL;

@@ -19,10 +19,12 @@ void region_destroy(void *item)
 
 static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
 {
-    region->id = table_add(&mcax->regions, region);
+    bool is_past_limit = mcax->counters[COUNT_REGIONS] >= (uint64_t)mcax->config.max_regions;
+    region->id = is_past_limit ? 0 : table_add(&mcax->regions, region);
     if (region->id == 0) {
         free(region);
-        return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another region; deregister some");
+        return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another region; deregister some%s",
+                         is_past_limit ? ", or raise max_regions" : "");
     }
     region->secret = XXH3_64bits_withSeed(&region->id, sizeof region->id, mcax->region_seed);
     region->key = key_format(&(struct key){mcax->address, region->id, region->secret});

@@ -187,6 +187,8 @@ void remote_on_attached(struct peer *peer, const struct attach_reply *reply, siz
 static mcax_status_t start_attach(struct call *call, const struct key *key, mcax_remote_t **result)
 {
     static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
+    if (call->mcax->counters[COUNT_REMOTES] >= (uint64_t)call->mcax->config.max_regions)
+        return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another remote; detach some, or raise max_regions");
     struct peer *peer;
     mcax_status_t status = handshake_reach(call->mcax, &key->owner, &peer);
     if (status != MCAX_OK)

@@ -5,9 +5,11 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/bench.h \
 	framework/tools/bench_buffer.c \
 	framework/tools/bench_cases.c \
+	framework/tools/bench_costs.c \
 	framework/tools/bench_measure.c \
 	framework/tools/bench_pair.c \
 	framework/tools/bench_report.c \
+	framework/tools/bench_scale.c \
 	framework/tools/fetch.c \
 	framework/tools/fetch.h \
 	framework/tools/fetch_copy.c \

@@ -37,7 +37,7 @@ int bench_main(int argc, char **argv, const char *const *settings)
     static const struct option options[] = {{"quick", no_argument, NULL, 'q'}, {"gpu", no_argument, NULL, 'g'},
                                             {"tsv", no_argument, NULL, 't'},   {"follower", no_argument, NULL, 'f'},
                                             {"help", no_argument, NULL, 'h'},  {0}};
-    struct bench bench = {.is_leader = true};
+    struct bench bench = {.is_leader = true, .settings = settings};
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
         if (option == 'q')

@@ -21,6 +21,7 @@ struct bench {
     int cores[CPU_SETSIZE]; /* those allowed: the leader's first, the follower's last */
     unsigned core_count;
     const char *group; /* now running */
+    const char *const *settings;
 };
 
 /* ---- bench_pair.c: the two processes ---- */
@@ -77,6 +78,8 @@ struct bench_case {
     enum flow flow;
     bool is_one_sided; /* the follower registers its buffer and only waits */
     bool is_baseline;  /* both buffers are the leader's, and the follower only waits */
+    size_t count;      /* 0, or how many regions, spans, tags or idle peers there are */
+    size_t heap_each;  /* the bytes that each of those takes */
     enum memory_kind memory;
     size_t size;              /* of one operation: a message, a put, a page */
     size_t operations;        /* in one round */
@@ -91,6 +94,11 @@ struct bench_case {
 };
 
 void bench_measure(const struct bench *bench, struct bench_case self);
+/* Sorts them. */
+double bench_median(double *seconds, size_t count);
+/* The follower's half gives the region, and the leader's the remote. */
+mcax_region_t *bench_offer(const struct bench *bench, void *memory, size_t size);
+mcax_remote_t *bench_attach(const struct bench *bench);
 
 /* ---- bench_report.c ---- */
 
@@ -98,7 +106,15 @@ void report_heading(const struct bench *bench);
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
                 double seconds_per_operation);
 
+/* ---- bench_costs.c and bench_scale.c: groups that keep their own time ---- */
+
+void measure_costs(const struct bench *bench);
+void measure_scale(const struct bench *bench);
+
 /* ---- bench_cases.c ---- */
+
+/* With `idle_peers` that are connected to the leader already. */
+void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers);
 
 struct bench_group {
     const char *name, *summary;

@@ -23,17 +23,23 @@ static void ping_pong(const struct bench *bench, const struct bench_case *self, 
     }
 }
 
+void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers)
+{
+    bench_measure(bench, (struct bench_case){.operation = "send",
+                                             .flow = THERE_AND_BACK,
+                                             .count = idle_peers,
+                                             .memory = first_kind(bench),
+                                             .size = size,
+                                             .operations = 2,
+                                             .buffer_size = size,
+                                             .run = ping_pong});
+}
+
 static void measure_latency(const struct bench *bench)
 {
     static const size_t sizes[] = {8, 256, 4 * KIB, 64 * KIB};
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
-        bench_measure(bench, (struct bench_case){.operation = "send",
-                                                 .flow = THERE_AND_BACK,
-                                                 .memory = first_kind(bench),
-                                                 .size = sizes[i],
-                                                 .operations = 2,
-                                                 .buffer_size = sizes[i],
-                                                 .run = ping_pong});
+        measure_ping_pong(bench, sizes[i], 0);
 }
 
 /* ---- Rate and bandwidth: a round starts a window of operations, each on its own bytes, and waits for all ---- */
@@ -229,5 +235,7 @@ const struct bench_group bench_groups[] = {
     {"bandwidth", "Sends, puts and gets, by size", measure_bandwidth},
     {"pages", "Pages scattered at both ends, read with one mcax_getv", measure_pages},
     {"threads", "8-byte puts from 1, 2 and 4 threads through one remote", measure_threads},
+    {"costs", "Idle peers, a region's whole life and waking a peer, each beside its floor", measure_costs},
+    {"scale", "Time and memory for each region, span and queued tag, at two counts", measure_scale},
     {0},
 };

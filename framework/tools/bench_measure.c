@@ -81,6 +81,12 @@ static int compare_seconds(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
+double bench_median(double *seconds, size_t count)
+{
+    qsort(seconds, count, sizeof *seconds, compare_seconds);
+    return seconds[count / 2];
+}
+
 /* Returns the seconds that one round takes. */
 static double lead_batches(const struct bench *bench, const struct bench_case *self)
 {
@@ -99,8 +105,7 @@ static double lead_batches(const struct bench *bench, const struct bench_case *s
         seconds[i] = lead_batch(bench, self, batch);
     lead_batch(bench, self, (struct batch){0});
 
-    qsort(seconds, count, sizeof *seconds, compare_seconds);
-    return seconds[count / 2] / (double)batch.rounds;
+    return bench_median(seconds, count) / (double)batch.rounds;
 }
 
 static void follow_batches(const struct bench *bench, const struct bench_case *self)
@@ -114,7 +119,16 @@ static void follow_batches(const struct bench *bench, const struct bench_case *s
     }
 }
 
-static mcax_remote_t *attach_to_follower(const struct bench *bench)
+mcax_region_t *bench_offer(const struct bench *bench, void *memory, size_t size)
+{
+    mcax_region_t *region;
+    bench_must(mcax_register(bench->mcax, memory, size, MCAX_READ | MCAX_WRITE, &region));
+    const char *key = mcax_region_key(region);
+    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
+    return region;
+}
+
+mcax_remote_t *bench_attach(const struct bench *bench)
 {
     mcax_message_t message;
     mcax_remote_t *remote;
@@ -130,7 +144,7 @@ static mcax_remote_t *attach_to_follower(const struct bench *bench)
 static void lead_case(const struct bench *bench, struct bench_case *self)
 {
     if (self->is_one_sided)
-        self->remote = attach_to_follower(bench);
+        self->remote = bench_attach(bench);
     double seconds_per_round = lead_batches(bench, self);
     /* No row before the follower has checked its last batch. */
     pair_meet(bench);
@@ -146,13 +160,8 @@ static void lead_case(const struct bench *bench, struct bench_case *self)
 
 static void follow_case(const struct bench *bench, const struct bench_case *self)
 {
-    mcax_region_t *region = NULL;
-    if (self->is_one_sided) {
-        char *memory = self->flow == TO_LEADER ? self->source.bytes : self->target.bytes;
-        bench_must(mcax_register(bench->mcax, memory, self->buffer_size, MCAX_READ | MCAX_WRITE, &region));
-        const char *key = mcax_region_key(region);
-        bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
-    }
+    char *memory = self->flow == TO_LEADER ? self->source.bytes : self->target.bytes;
+    mcax_region_t *region = self->is_one_sided ? bench_offer(bench, memory, self->buffer_size) : NULL;
     follow_batches(bench, self);
     pair_meet(bench);
     if (region)

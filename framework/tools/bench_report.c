@@ -14,7 +14,8 @@ static void flush(void)
 void report_heading(const struct bench *bench)
 {
     if (bench->is_tsv) {
-        puts("group\toperation\tmemory\tbytes\tthreads\tpath\tmicroseconds\toperations_per_second\tbytes_per_second");
+        puts("group\toperation\tmemory\tbytes\tthreads\tpath\tmicroseconds\toperations_per_second\tbytes_per_second"
+             "\tcount\theap_bytes_each");
     } else {
         printf("mcax %s, two processes on ", mcax_version());
         if (bench->is_launched)
@@ -37,12 +38,16 @@ void report_row(const struct bench *bench, const struct bench_case *self, const 
     double rate = 1 / seconds_per_operation;
     double bandwidth = rate * (double)self->size;
 
+    char remark[64] = "";
+    if (self->count > 0)
+        snprintf(remark, sizeof remark, self->heap_each ? "  among %zu, of %zu B each" : "  among %zu", self->count,
+                 self->heap_each);
     if (bench->is_tsv)
-        printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\n", bench->group, self->operation, memory, self->size,
-               self->threads, path, microseconds, rate, bandwidth);
+        printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\t%zu\t%zu\n", bench->group, self->operation, memory,
+               self->size, self->threads, path, microseconds, rate, bandwidth, self->count, self->heap_each);
     else
-        printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s\n", bench->group, self->operation, memory,
+        printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s%s\n", bench->group, self->operation, memory,
                tool_size_text((double)self->size).text, self->threads, path, microseconds, rate,
-               tool_size_text(bandwidth).text);
+               tool_size_text(bandwidth).text, remark);
     flush();
 }

@@ -7,6 +7,7 @@ framework_verify_libharness_la_SOURCES = \
 	framework/verify/buffer.c \
 	framework/verify/expect.c \
 	framework/verify/harness.h \
+	framework/verify/holdings.c \
 	framework/verify/plan.c \
 	framework/verify/role.h \
 	framework/verify/side.c \

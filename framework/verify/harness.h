@@ -232,4 +232,15 @@ bool is_one_word(const char *text);
 /* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */
 int64_t process_status(const char *field);
 
+/* ---- holdings.c ---- */
+
+struct holdings {
+    size_t descriptors, mappings, threads;
+};
+
+struct holdings holdings(void);
+void expect_no_more_than(struct holdings before);
+/* Tells each one's file to `listener`, unless that is NULL. Private mappings are mostly the allocator's. */
+size_t count_shared_mappings(struct side *listener);
+
 #endif

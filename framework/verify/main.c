@@ -36,12 +36,14 @@ static const struct behaviour survey = {"survey", "Two processes connect, and on
 /* The findings are a transport and a path for each kind of memory, in order. */
 static size_t apply_findings(const char *findings)
 {
-    static char names[KINDS][2][MAX_NAME];
+    static char names[KINDS][2][MAX_NAME], selection[sizeof "btl=" + MAX_NAME];
     size_t kind = 0;
     for (int used;
          findings && kind < KINDS && sscanf(findings, "%99s %99s%n", names[kind][0], names[kind][1], &used) == 2;
          kind++) {
         findings += used;
+        snprintf(selection, sizeof selection, "btl=%s", names[0][0]);
+        configurations[kind].settings[0] = selection; /* or a lesser btl could stand in where this one fails */
         configurations[kind].transport = names[kind][0];
         configurations[kind].path = names[kind][1];
         configurations[kind].path_without_cma = strcmp(names[kind][1], "smcuda:cma") == 0 ? "smcuda:copy" : NULL;

@@ -30,6 +30,8 @@ bool behaviour_applies(const struct behaviour *behaviour, const struct configura
 
     if (configuration->is_fragile && (behaviour->flags & KILLS_IN_FLOW))
         return false;
+    if ((behaviour->flags & FIRST_ONLY) && configuration != configurations)
+        return false;
     if (configuration->is_self && !(behaviour->flags & SELF))
         return false;
     return !(behaviour->flags & ANY_PATH) || is_first_of_transport(configuration);

@@ -36,6 +36,7 @@ enum case_flag {
     COLD = 1 << 6,          /* the GPU's driver is left for the case to start */
     KILLS_IN_FLOW = 1 << 7, /* a peer dies, or is cut off, while it moves bytes */
     FULL_ONLY = 1 << 8,     /* it measures time, and so runs only under MCAX_TEST_FULL=1 */
+    FIRST_ONLY = 1 << 9,    /* it is about the catalogue's first configuration */
 };
 
 /* The lead and each peer run in a process of their own. Unless a flag says otherwise, one peer is connected. */

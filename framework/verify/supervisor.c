@@ -107,7 +107,9 @@ static bool has_failure(int errors)
 /* Leaves it unreaped, so that its id still names the group. A lead whose peer has failed may never notice. */
 static bool ends_in_time(pid_t lead, int errors)
 {
-    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms(); now_ms() < deadline; sleep_ms(1)) {
+    const char *seconds = getenv("MCAX_TEST_SECONDS"); /* for a case that runs as long as it is asked to */
+    int64_t asked_ms = seconds ? 1000 * strtoll(seconds, NULL, 10) : 0;
+    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms() + asked_ms; now_ms() < deadline; sleep_ms(1)) {
         if (deadline > now_ms() + GRACE_MS && has_failure(errors))
             deadline = now_ms() + GRACE_MS;
         siginfo_t ended = {0};

@@ -106,3 +106,10 @@ is_found_out() {
     run ! "$MCAX_TEST_SRCDIR/tests/abi/compare" changed
     [[ $output == *intruder* ]]
 }
+
+@test "a field at the end of a table matches" {
+    cp -r "$MCAX_TEST_PREFIX" changed
+    sed -i 's|^} mcax_btl_ops_t;|void *newcomer; &|' changed/include/mcax/btl.h
+    grep -q newcomer changed/include/mcax/btl.h
+    "$MCAX_TEST_SRCDIR/tests/abi/compare" changed
+}

@@ -72,3 +72,10 @@ tool_moves_a_file() {
     gcc -o binding -I"$tree/include" "$MCAX_TEST_SRCDIR/tests/install/binding.c"
     [[ $(bare ./binding "$tree/lib/libmcax.so.0" | grep smcuda) -ef $tree/lib/mcax/mcax_btl_smcuda.so ]]
 }
+
+@test "the tool runs with no environment at all" {
+    cd "$BATS_TEST_TMPDIR" && seq 1000 >file
+    env -i "$MCAX_TEST_PREFIX/bin/mcax" --mca link_interfaces lo serve file |
+        env -i "$MCAX_TEST_PREFIX/bin/mcax" --mca link_interfaces lo fetch copy
+    cmp file copy
+}

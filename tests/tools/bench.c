@@ -11,17 +11,19 @@ START_TEST(every_group_is_measured_and_its_path_named)
 {
     setenv("MALLOC_PATH", use_path(_i), 1);
     ck_assert_str_eq(expect_success("mcax $MCA bench --quick --tsv > rows")->err, "");
-    expect_output("cut -f 1,2 rows | uniq | tr '\\t\\n' ' ,'",
-                  "group operation,latency send,rate send,bandwidth send,bandwidth put,bandwidth get,pages getv,"
-                  "threads put,",
-                  "");
+    expect_output(
+        "cut -f 1,2 rows | uniq | tr '\\t\\n' ' ,'",
+        "group operation,latency send,rate send,bandwidth send,bandwidth put,bandwidth get,pages getv,"
+        "threads put,costs send,costs region,costs wake,costs socket,costs futex,scale regions,scale spans,scale tags,",
+        "");
     expect_output("grep ^threads rows | cut -f 5 | xargs", "1 2 4 1 2 4\n", "");
 
     /* Prints the rows that are malformed, name the wrong path, or whose three figures disagree. */
     expect_output(
         "awk -F '\\t' 'function far(a, b) { return a < 0.9 * b || a > 1.1 * b }"
         "  { path = $2 == \"send\" ? \"smcuda\" : $3 == \"malloc\" ? ENVIRON[\"MALLOC_PATH\"] : \"smcuda:mapped\" }"
-        "  NF != 9 || NR > 1 && (index($6, path) != 1 || far($7 * $8, 1e6) || far($8 * $4, $9))' rows",
+        "  $1 ~ /costs|scale/ { path = $2 ~ /socket|futex/ ? \"kernel\" : \"smcuda\" }"
+        "  NF != 11 || NR > 1 && (index($6, path) != 1 || far($7 * $8, 1e6) || far($8 * $4, $9))' rows",
         "", "");
 }
 END_TEST

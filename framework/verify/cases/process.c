@@ -93,7 +93,7 @@ static void open_in_child(struct side *side)
 {
     pid_t child = fork_child();
     if (child == 0) {
-        OK(mcax_open((const char *[]){"link_interfaces=lo", NULL}, &side->mcax));
+        OK(mcax_open((const char *[]){"link_interfaces=lo", "btl=", NULL}, &side->mcax));
         bool can_run = !declines_after_fork(side->mcax);
         close_context(side);
         tell(side, can_run);

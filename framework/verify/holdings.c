@@ -1,0 +1,46 @@
+/* What a process holds of the kernel's. */
+#include "harness.h"
+
+#include <dirent.h>
+#include <stdio.h>
+
+static size_t count_entries(const char *path)
+{
+    DIR *folder = opendir(path);
+    EXPECT(folder);
+    size_t count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+size_t count_shared_mappings(struct side *listener)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    EXPECT(maps);
+    size_t count = 0;
+    for (char line[MAX_TEXT]; fgets(line, sizeof line, maps);) {
+        line[strcspn(line, "\n")] = '\0';
+        if (!strstr(line, " rw-s ") || strstr(line, "cuda-double") || strstr(line, "/dev/nvidia")) /* a driver's own */
+            continue;
+        count++;
+        if (listener && strchr(line, '/'))
+            tell_text(listener, strchr(line, '/'));
+    }
+    fclose(maps);
+    return count;
+}
+
+struct holdings holdings(void)
+{
+    return (struct holdings){count_entries("/proc/self/fd"), count_shared_mappings(NULL),
+                             count_entries("/proc/self/task")};
+}
+
+void expect_no_more_than(struct holdings before)
+{
+    EXPECT_SOON(holdings().descriptors <= before.descriptors);
+    EXPECT_SOON(holdings().mappings <= before.mappings);
+    EXPECT_SOON(holdings().threads <= before.threads);
+}

@@ -1,0 +1,28 @@
+check_PROGRAMS += tests/faults/faults tests/faults/soak
+TESTS += tests/faults/faults tests/faults/soak.sh
+EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/models
+
+tests_faults_faults_SOURCES = \
+	tests/faults/catalogue.c \
+	tests/faults/inject.c \
+	tests/faults/inject.h \
+	tests/faults/injection.c \
+	tests/faults/limit.c \
+	tests/faults/scale.c
+tests_faults_faults_CFLAGS = $(cases_cflags) $(built_cppflags) -U_FORTIFY_SOURCE
+tests_faults_faults_LDFLAGS = -no-install -Wl,--export-dynamic
+tests_faults_faults_LDADD = $(runner_libs)
+
+tests_faults_soak_SOURCES = tests/faults/soak.c
+tests_faults_soak_CFLAGS = $(cases_cflags) $(built_cppflags)
+tests_faults_soak_LDFLAGS = -no-install
+tests_faults_soak_LDADD = $(runner_libs)
+
+soaks = smcuda
+if WITH_UCX
+soaks += ucx
+endif
+if WITH_CUDA_TESTS
+soaks += gpu
+endif
+AM_TESTS_ENVIRONMENT += export MCAX_TEST_SOAKS='$(soaks)';

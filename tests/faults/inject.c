@@ -1,0 +1,107 @@
+#include "inject.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <link.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/timerfd.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+/* A sanitizer calls some of these before it is ready. */
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+
+static int64_t countdown;
+static const char *victim;
+
+void inject_at(int64_t nth)
+{
+    if (nth > 0)
+        __atomic_store_n(&victim, NULL, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&countdown, nth, __ATOMIC_SEQ_CST);
+}
+
+const char *injected(void)
+{
+    return __atomic_load_n(&victim, __ATOMIC_SEQ_CST);
+}
+
+static EARLY bool is_due(const char *name, void *caller)
+{
+    struct dl_find_object object;
+    if (__atomic_load_n(&countdown, __ATOMIC_SEQ_CST) <= 0 || _dl_find_object(caller, &object) != 0)
+        return false;
+    const char *file = strrchr(object.dlfo_link_map->l_name, '/');
+    if (!file || !strstr(file, "mcax") || __atomic_sub_fetch(&countdown, 1, __ATOMIC_SEQ_CST) != 0)
+        return false;
+    __atomic_store_n(&victim, name, __ATOMIC_SEQ_CST);
+    errno = ENOMEM;
+    return true;
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): it takes types and lists */
+#define WRAP_IF(applies, type, name, failure, parameters, ...)                                      \
+    EARLY type name parameters                                                                      \
+    {                                                                                               \
+        static __typeof__(name) *next;                                                              \
+        if (!__atomic_load_n(&next, __ATOMIC_RELAXED))                                              \
+            __atomic_store_n(&next, (__typeof__(name) *)dlsym(RTLD_NEXT, #name), __ATOMIC_RELAXED); \
+        return (applies) && is_due(#name, __builtin_return_address(0))                              \
+                   ? failure                                                                        \
+                   : __atomic_load_n(&next, __ATOMIC_RELAXED)(__VA_ARGS__);                         \
+    }
+#define WRAP(...) WRAP_IF(true, __VA_ARGS__)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* clang-format off */
+WRAP(void *, malloc, NULL, (size_t a), a)
+WRAP(void *, calloc, NULL, (size_t a, size_t b), a, b)
+WRAP(void *, reallocarray, NULL, (void *a, size_t b, size_t c), a, b, c)
+WRAP(void *, aligned_alloc, NULL, (size_t a, size_t b), a, b)
+WRAP(char *, strdup, NULL, (const char *a), a)
+WRAP(int, vasprintf, -1, (char **a, const char *b, va_list c), a, b, c)
+WRAP(void *, tsearch, NULL, (const void *a, void **b, __compar_fn_t c), a, b, c)
+WRAP(FILE *, open_memstream, NULL, (char **a, size_t *b), a, b)
+WRAP(DIR *, opendir, NULL, (const char *a), a)
+WRAP(int, pthread_create, EAGAIN, (pthread_t *a, const pthread_attr_t *b, void *(*c)(void *), void *d), a, b, c, d)
+WRAP(int, memfd_create, -1, (const char *a, unsigned b), a, b)
+WRAP(int, ftruncate, -1, (int a, off_t b), a, b)
+WRAP(int, fstat, -1, (int a, struct stat *b), a, b)
+WRAP(void *, mmap, MAP_FAILED, (void *a, size_t b, int c, int d, int e, off_t f), a, b, c, d, e, f)
+WRAP(int, madvise, -1, (void *a, size_t b, int c), a, b, c)
+WRAP(int, socket, -1, (int a, int b, int c), a, b, c)
+WRAP(int, bind, -1, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), a, b, c)
+WRAP(int, listen, -1, (int a, int b), a, b)
+WRAP(int, connect, -1, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), a, b, c)
+WRAP(int, accept4, -1, (int a, __SOCKADDR_ARG b, socklen_t *c, int d), a, b, c, d)
+WRAP(int, getsockopt, -1, (int a, int b, int c, void *d, socklen_t *e), a, b, c, d, e)
+WRAP(ssize_t, sendmsg, -1, (int a, const struct msghdr *b, int c), a, b, c)
+WRAP(ssize_t, recvmsg, -1, (int a, struct msghdr *b, int c), a, b, c)
+WRAP(int, getifaddrs, -1, (struct ifaddrs **a), a)
+WRAP(int, getentropy, -1, (void *a, size_t b), a, b)
+WRAP(int, eventfd, -1, (unsigned a, int b), a, b)
+WRAP(int, timerfd_create, -1, (int a, int b), a, b)
+WRAP(int, epoll_create1, -1, (int a), a)
+/* The kernel needs memory only to add. */
+WRAP_IF(b == EPOLL_CTL_ADD, int, epoll_ctl, -1, (int a, int b, int c, struct epoll_event *d), a, b, c, d)
+WRAP(ssize_t, process_vm_readv, -1,
+     (pid_t a, const struct iovec *b, unsigned long c, const struct iovec *d, unsigned long e, unsigned long f),
+     a, b, c, d, e, f)
+WRAP(ssize_t, process_vm_writev, -1,
+     (pid_t a, const struct iovec *b, unsigned long c, const struct iovec *d, unsigned long e, unsigned long f),
+     a, b, c, d, e, f)
+/* clang-format on */

@@ -1,0 +1,146 @@
+/* Each limit refuses clearly, with little memory to spare; and the machine may be a narrow one. */
+#include "verify/harness.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { TAG = 1, LIMIT = 1000 };
+
+/* A sanitizer's allocator ends the process where a mapping is refused. */
+static bool cap_growth(size_t bytes)
+{
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    return bytes == 0;
+#else
+    const struct rlimit limit = {(rlim_t)process_status("VmSize") * KIB + bytes, RLIM_INFINITY};
+    return EXPECT(setrlimit(RLIMIT_AS, &limit) == 0), true;
+#endif
+}
+
+static void pass_each_limit(struct side *side)
+{
+    char key[MAX_TEXT], byte;
+    mcax_region_t *region = NULL;
+    mcax_remote_t *remote = NULL, *last = NULL;
+    hear_text(side, key);
+    char *endless = memset(buffer_new(side, 20 * MIB, BLANK)->data, 'a', 20 * MIB);
+    endless[20 * MIB - 1] = '\0';
+    cap_growth(16 * MIB);
+    EXPECT(setrlimit(RLIMIT_CPU, &(struct rlimit){30, 30}) == 0);
+
+    for (int i = 0; i < LIMIT; i++) {
+        OK(mcax_register(side->mcax, &byte, 1, MCAX_READ, &region));
+        OK(mcax_attach(side->mcax, key, &last, NULL));
+        OK(mcax_recv(side->mcax, side->peer, (uint64_t)i, NULL, 0, NULL,
+                     i + 1 < LIMIT ? side->done : new_completion(side)));
+    }
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_register(side->mcax, &byte, 1, MCAX_READ, &(mcax_region_t *){0}));
+    EXPECT(strstr(mcax_last_error(), "max_regions"));
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_attach(side->mcax, key, &remote, NULL));
+    EXPECT(strstr(mcax_last_error(), "max_regions"));
+    OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, side->done));
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    EXPECT(strstr(mcax_last_error(), "max_operations"));
+    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_getv(last, &byte, &(mcax_span_t){0}, ((size_t)1 << 28) + 1, NULL));
+    EXPECT(strstr(mcax_last_error(), "268435456"));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, endless, &remote, NULL));
+
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    OK(mcax_deregister(region, 0));
+    mcax_detach(last);
+    OK(mcax_register(side->mcax, &byte, 1, MCAX_READ, &region));
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+}
+
+static void run_short_of_addresses(struct side *side)
+{
+    void *memory = NULL;
+    if (cap_growth(2 * MIB)) {
+        EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, 64 * MIB, &memory));
+        EXPECT(strstr(mcax_last_error(), "67108864 bytes") && strstr(mcax_last_error(), "ulimit -v"));
+        if (strcmp(this_configuration->transport, "smcuda") == 0) {
+            EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+            EXPECT(strstr(mcax_last_error(), "ulimit -v"));
+        }
+    }
+    cap_growth(2048 * MIB);
+    connect_sides(side);
+    exchange_messages(side, LARGE);
+}
+
+static void connect_and_exchange(struct side *side)
+{
+    connect_sides(side);
+    exchange_messages(side, LARGE);
+}
+
+/* ---- A container ---- */
+
+static void use_both_memories(struct side *side)
+{
+    exchange_messages(side, LARGE);
+    for (int kind = 0; kind < 2; kind++) {
+        side->memory = kind ? &library_memory : &heap_memory;
+        own_region(side);
+        mcax_remote_t *remote = attach_offer(side);
+        EXPECT_TEXT(kind ? "smcuda:mapped" : "smcuda:copy", mcax_remote_path(remote));
+        read_and_write(side, remote);
+    }
+    meet(side);
+}
+
+static void reach_into_container(struct side *side)
+{
+    char setting[] = "link_socket_dir=/tmp/mcax-faults-XXXXXX", *folder = strchr(setting, '=') + 1;
+    if (geteuid() != 0)
+        skip_case("only root can make this container");
+    EXPECT(mkdtemp(folder));
+    open_context(side, setting);
+    *side = start_peer(side, 0);
+    tell_text(side, setting);
+    connect_sides(side);
+    use_both_memories(side);
+    dismiss_peer(side);
+    close_context(side);
+    EXPECT(rmdir(folder) == 0);
+}
+
+/* The child is the first process of a new PID namespace, with no network and a /dev/shm of one page. */
+static void live_in_container(struct side *side)
+{
+    char setting[MAX_TEXT];
+    hear_text(side, setting);
+    pid_t keeper = fork();
+    if (keeper == 0) {
+        EXPECT(unshare(CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET | CLONE_NEWNS) == 0);
+        EXPECT(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
+               mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=4k") == 0);
+        if (fork() == 0) {
+            open_context(side, setting);
+            connect_sides(side);
+            use_both_memories(side);
+            close_context(side);
+            _exit(EXIT_SUCCESS);
+        }
+    }
+    int status = -1;
+    EXPECT(wait(&status) > 0 && status == 0);
+    if (keeper == 0)
+        _exit(EXIT_SUCCESS);
+}
+
+const struct behaviour limit_cases[] = {
+    {"limits_refuse_clearly", "Regions, remotes, operations, spans and keys past their limits are refused by name.",
+     pass_each_limit, own_region, .settings = {"max_regions=1000", "max_operations=1001"}},
+    {"low_address_limit_is_named", "Under a low `ulimit -v` the size and the limit are named, and raising it helps.",
+     run_short_of_addresses, connect_and_exchange, UNCONNECTED},
+    {"containers_share_only_a_folder",
+     "They use smcuda with no common PID, IPC or network namespace, and no room in /dev/shm.", reach_into_container,
+     live_in_container, BARE | FIRST_ONLY},
+    {0},
+};

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The random test on every configuration at once, for MCAX_TEST_SECONDS or else a minute.
+export MCAX_TEST_SECONDS=${MCAX_TEST_SECONDS:-60}
+status=0
+runs=()
+for configuration in ${MCAX_TEST_SOAKS:?}; do
+    CK_RUN_SUITE=$configuration "$MCAX_TEST_BUILDDIR/tests/faults/soak" &
+    runs+=($!)
+done
+for run in "${runs[@]}"; do
+    wait "$run" || status=1
+done
+exit "$status"

@@ -1,0 +1,20 @@
+/* Parameter files, and each setting in one as a value of every type. */
+#include "mca/param_file.h"
+#include "mca/value.h"
+
+static mcax_status_t parse_as_every_type(void *arena, struct slice name, struct slice text, unsigned line)
+{
+    (void)name, (void)line;
+    for (mcax_param_type_t type = MCAX_PARAM_BOOL; type <= MCAX_PARAM_LIST; type++)
+        value_parse(arena, &(mcax_param_t){.name = "p", .type = type, .choices = "auto,native"},
+                    slice_copy(arena, text), &(struct value){0});
+    return MCAX_OK;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct arena arena = {0};
+    param_file_parse("input", (const char *)data, size, parse_as_every_type, &arena);
+    arena_free(&arena);
+    return 0;
+}
