@@ -7,8 +7,8 @@
  *
  * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
  * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. MCAX_TEST_TRANSPORT runs one btl's
- * configurations, and MCAX_TEST_SHARE=I/N every Nth case, from the Ith. For gdb or strace -f, this runs one case's lead
- * directly, with no deadline:
+ * configurations, MCAX_TEST_THINNING=N each case in every Nth configuration, and MCAX_TEST_SHARE=I/N every Nth case,
+ * from the Ith. For gdb or strace -f, this runs one case's lead directly, with no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
@@ -46,11 +46,30 @@ START_TEST(keeps_promise)
 }
 END_TEST
 
+static bool is_selected(const struct configuration *configuration)
+{
+    const char *transport = getenv("MCAX_TEST_TRANSPORT");
+    return !transport || strcmp(transport, configuration->transport) == 0;
+}
+
 static bool is_in_share(size_t index)
 {
     const char *share = getenv("MCAX_TEST_SHARE"), *slash = share ? strchr(share, '/') : NULL;
     unsigned long count = slash ? strtoul(slash + 1, NULL, 10) : 0;
     return count == 0 || index % count == strtoul(share, NULL, 10);
+}
+
+/* Cases take turns, so that every case and every configuration still runs. */
+static bool is_thinned_out(size_t index, size_t configuration_index)
+{
+    const char *thinning = getenv("MCAX_TEST_THINNING");
+    size_t step = thinning ? strtoul(thinning, NULL, 10) : 1, before = 0, all = 0;
+    for (size_t i = 0; configuration_at(i); i++) {
+        bool applies = is_selected(configuration_at(i)) && behaviour_applies(behaviour_at(index), configuration_at(i));
+        all += applies;
+        before += applies && i < configuration_index;
+    }
+    return step > 1 && all > step && (index + before) % step != 0;
 }
 
 static Suite *suite_for(size_t configuration_index)
@@ -59,7 +78,7 @@ static Suite *suite_for(size_t configuration_index)
     Suite *suite = suite_create(configuration->name);
     const struct behaviour *behaviour;
     for (size_t i = 0; (behaviour = behaviour_at(i)); i++) {
-        if (!behaviour_applies(behaviour, configuration) || !is_in_share(i))
+        if (!behaviour_applies(behaviour, configuration) || !is_in_share(i) || is_thinned_out(i, configuration_index))
             continue;
         TCase *test_case = tcase_create(behaviour->name);
         int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);
@@ -76,9 +95,8 @@ int main(int argc, char **argv)
     play_role_if_asked(argc, argv, NULL);
 
     SRunner *runner = srunner_create(NULL);
-    const char *transport = getenv("MCAX_TEST_TRANSPORT");
     for (size_t i = 0; configuration_at(i); i++)
-        if (!transport || strcmp(transport, configuration_at(i)->transport) == 0)
+        if (is_selected(configuration_at(i)))
             srunner_add_suite(runner, suite_for(i));
     srunner_set_fork_status(runner, CK_NOFORK); /* each case has processes and a deadline of its own */
     srunner_run_all(runner, CK_ENV);

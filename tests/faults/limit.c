@@ -88,7 +88,8 @@ static void use_both_memories(struct side *side)
         side->memory = kind ? &library_memory : &heap_memory;
         own_region(side);
         mcax_remote_t *remote = attach_offer(side);
-        EXPECT_TEXT(kind ? "smcuda:mapped" : "smcuda:copy", mcax_remote_path(remote));
+        /* The host can name the container's process, but not the other way round. */
+        EXPECT_TEXT(kind ? "smcuda:mapped" : is_lead(side) ? "smcuda:cma" : "smcuda:copy", mcax_remote_path(remote));
         read_and_write(side, remote);
     }
     meet(side);

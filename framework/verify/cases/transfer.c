@@ -284,10 +284,12 @@ static void rewrite_share(struct side *side)
     }
 }
 
-static void expect_last_shares(const struct buffer *buffer)
+static void expect_last_shares(struct offer offer)
 {
+    OK(mcax_deregister(offer.region, patience_ms())); /* an order that ThreadSanitizer can see too */
+
     for (unsigned thread = 0; thread < THREADS; thread++)
-        EXPECT(part_holds(buffer, (size_t)thread * SHARE, SHARE, (rounds(9) - 1) * THREADS + thread, 0));
+        EXPECT(part_holds(offer.buffer, (size_t)thread * SHARE, SHARE, (rounds(9) - 1) * THREADS + thread, 0));
 }
 
 static void rewrite_from_threads(struct side *side)
@@ -301,14 +303,14 @@ static void own_shares(struct side *side)
 {
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
     await_holder(side);
-    expect_last_shares(offer.buffer);
+    expect_last_shares(offer);
 }
 
 static void rewrite_each_other(struct side *side)
 {
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
     rewrite_from_threads(side);
-    expect_last_shares(offer.buffer);
+    expect_last_shares(offer);
 }
 
 const struct behaviour transfer_cases[] = {
