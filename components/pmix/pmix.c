@@ -21,7 +21,7 @@ struct fence {
 
 struct module {
     struct {
-#define FIELD(name) __typeof__(PMIx_##name) *name;
+#define FIELD(name) __typeof__(PMIx_##name) *(name);
         PMIX_CALLS(FIELD)
     } pmix;
     pthread_mutex_t mutex; /* covers the start */

@@ -62,7 +62,8 @@ static mcax_status_t take_index(struct module *module, uint32_t *index)
         if (!module->endpoints[*index])
             return MCAX_OK;
     if (module->capacity == MAX_ENDPOINTS)
-        return mcax_fail(MCAX_NO_RESOURCE, "it has %d peers already, which is its limit", MAX_ENDPOINTS);
+        return mcax_fail(MCAX_NO_RESOURCE, "it has its limit of %d peers; disconnect some, or open another context",
+                         MAX_ENDPOINTS);
 
     size_t capacity = module->capacity ? 2 * module->capacity : 8;
     void *endpoints = reallocarray((void *)module->endpoints, capacity, sizeof(void *));

@@ -16,7 +16,7 @@
 
 /* Constant once library_load has succeeded. */
 extern struct ucp {
-#define FIELD(name) __typeof__(ucp_##name) *name;
+#define FIELD(name) __typeof__(ucp_##name) *(name);
     UCP_CALLS(FIELD)
 #undef FIELD
     __typeof__(ucs_status_string) *status_string;

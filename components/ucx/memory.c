@@ -70,6 +70,7 @@ mcax_status_t ucx_expose(void *opaque, const mcax_btl_memory_t *memory, void *ti
         return MCAX_UNSUPPORTED;
     const struct range range = {memory->base, memory->size};
     struct registration *registration;
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it cannot read a pointer as bytes */
     HASH_FIND(hh, endpoint->registrations, &range, sizeof range, registration);
     if (!registration && !(registration = add_registration(endpoint, range, memory->gpu != NULL)))
         return MCAX_UNSUPPORTED;

@@ -125,6 +125,7 @@ bool moves_advance(struct module *module)
 {
     bool has_moved = false;
     struct move *move, *next;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that a move leaves this very list */
     DL_FOREACH_SAFE(module->moves, move, next)
         has_moved |= advance(move);
     return has_moved;

@@ -52,7 +52,7 @@ struct endpoint {
     struct module *module;
     mcax_btl_peer_t *peer;
     const mcax_btl_peer_info_t *info;
-    enum { UNINVITED, LISTENING, OPEN, ENDED } state;
+    enum { UNINVITED, LISTENING, DIALING, OPEN, ENDED } state;
     int listener, fd;
     uint64_t cookie;
     struct endpoint *next;
@@ -205,16 +205,15 @@ static mcax_status_t invite(struct endpoint *endpoint)
     return mcax_btl_send_blob(endpoint->peer, &invitation, sizeof invitation, -1);
 }
 
-/* The cookie waits in `out`, with any packets behind it, until the socket has connected. */
+/* The core hears of success only once the socket has connected, so that after a refusal it can try another btl. */
 static void accept_invitation(struct endpoint *endpoint, struct invitation invitation)
 {
-    if (open_socket(endpoint, endpoint->info->host, (unsigned)invitation.port, connect, &endpoint->fd) != MCAX_OK) {
-        fail(endpoint);
-        return;
-    }
+    endpoint->state = DIALING;
     append(&endpoint->out, &invitation.cookie, sizeof invitation.cookie);
-    flush(endpoint, false);
-    become_open(endpoint);
+    if (open_socket(endpoint, endpoint->info->host, (unsigned)invitation.port, connect, &endpoint->fd) == MCAX_OK)
+        watch(endpoint, EPOLL_CTL_MOD, endpoint->fd, EPOLLIN | EPOLLOUT);
+    else
+        fail(endpoint);
 }
 
 static bool look_for_invitations(struct module *module)
@@ -307,9 +306,11 @@ static void serve(struct endpoint *endpoint, uint32_t events)
         take_call(endpoint);
         return;
     }
+    if (endpoint->state == DIALING && events == EPOLLOUT)
+        become_open(endpoint);
     if (endpoint->state == OPEN && (events & EPOLLOUT))
         flush(endpoint, true);
-    if (endpoint->state != OPEN || events == EPOLLOUT)
+    if (endpoint->state == ENDED || events == EPOLLOUT)
         return;
     if (fill(endpoint)) {
         deliver_whole_packets(endpoint);

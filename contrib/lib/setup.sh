@@ -42,6 +42,11 @@ install_packages() {
         apt-get install --yes --no-install-recommends "${missing[@]}"
 }
 
+# from_conda_forge FOLDER ARGUMENT...: for what Debian does not package. Lanes take turns at the cache of downloads.
+from_conda_forge() {
+    quietly flock "$scratch/conda.lock" micromamba create --yes --override-channels --channel conda-forge --prefix "$@"
+}
+
 # find_cuda_headers FOLDER: sets $cuda_include to the toolkit's headers. Without a toolkit of CUDA 13 or later, which
 # Debian 12 does not package, it installs conda-forge's headers in FOLDER.
 find_cuda_headers() {
@@ -55,8 +60,7 @@ find_cuda_headers() {
         die "$toolkit has no CUDA 13 headers; name a toolkit in CUDA_HOME, or install micromamba, which can fetch them"
     echo "Installing the CUDA 13 headers from conda-forge in $1"
     # The package only holds files, and the Driver API's headers are the same for every processor.
-    quietly micromamba create --yes --prefix "$1" --override-channels --channel conda-forge --no-deps \
-        cuda-cudart-dev_linux-64=13.0
+    from_conda_forge "$1" --no-deps cuda-cudart-dev_linux-64=13.0
 }
 
 # prepare_work NAME: sets $work to a folder to build in, $src to the sources and $scratch to a folder that is removed

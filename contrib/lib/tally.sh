@@ -33,6 +33,12 @@ tally_tap() {
         END                  { print passed + 0, planned ? planned - passed - skipped : 1, skipped + 0 }'
 }
 
+# tally_junit: pytest's XML on standard input.
+tally_junit() {
+    sed -nE 's/.*<testsuite .*errors="([0-9]+)" failures="([0-9]+)" skipped="([0-9]+)" tests="([0-9]+)".*/\1 \2 \3 \4/p' |
+        awk '{ print $4 - $1 - $2 - $3, $1 + $2, $3 } END { if (!NR) print 0, 1, 0 }'
+}
+
 # tally_sum: the sum of such lines on standard input.
 tally_sum() {
     awk '{ passed += $1; failed += $2; skipped += $3 } END { print passed + 0, failed + 0, skipped + 0 }'

@@ -90,7 +90,7 @@ static const mcax_param_t params[] = {
      .help = "The TCP port to listen on while a btl can use a network; 0 takes a free one."},
     {MCAX_SIZE_PARAM(struct config, eager_budget), .default_text = "4m", .level = 5,
      .help = "The memory that each peer may fill with unreceived messages; past it, their bytes stay with the sender."},
-    {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "16m", .level = 5,
+    {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "64m", .level = 5,
      .help =
          "The memory that lost peers' unreceived messages may keep; past it, those of the longest lost are dropped."},
     {MCAX_INT_PARAM(struct config, max_regions), .default_text = "4194304", .min = 1, .max = TABLE_MAX_SLOTS,

@@ -167,6 +167,8 @@ static mcax_status_t part_from_peers(mcax_t *mcax, struct thread *thread, int ti
     gates_abandon(mcax);
     while (mcax->peers_by_context)
         peer_disconnect(mcax->peers_by_context, "the context is being closed");
+    receives_cancel(mcax);
+    engine_signal(mcax);
     if (engine_wait(mcax, thread,
                     &(struct wait){is_alone, mcax, deadline_after(thread, timeout_ms), .is_for_link = true}))
         return MCAX_OK;
@@ -175,17 +177,22 @@ static mcax_status_t part_from_peers(mcax_t *mcax, struct thread *thread, int ti
                      mcax->connections);
 }
 
-mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
+mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms)
 {
     if (!mcax)
-        return MCAX_OK;
+        return fail_null("mcax");
     if (mcax->pid != getpid())
         return mcax_fail(MCAX_INVALID, "the context belongs to the parent of this process; leave it alone");
-
     struct thread *thread = engine_enter(mcax);
     mcax_status_t status = part_from_peers(mcax, thread, timeout_ms);
     engine_leave(mcax, thread);
-    if (status != MCAX_OK)
+    return status;
+}
+
+mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
+{
+    mcax_status_t status = mcax ? mcax_shutdown(mcax, timeout_ms) : MCAX_OK;
+    if (!mcax || status != MCAX_OK)
         return status;
     service_stop(mcax);
     loop_close(&mcax->loop);

@@ -92,7 +92,7 @@ struct mcax {
     struct table peers, regions, holds, remotes;
     struct peer *peers_by_context; /* those not lost */
     size_t connections;            /* peers that are not gone */
-    struct peer *departed;         /* those gone that have left messages, oldest first */
+    struct peer *departed[2];      /* with messages left, oldest first: those that died, and those that said goodbye */
     size_t leftover_bytes;
     struct channel *channels;
     mcax_completion_t *completions;

@@ -157,7 +157,7 @@ static void hear_own_frame(struct op *op)
 
 static bool loop_back(struct peer *peer, enum frame_type type, const void *body, size_t size)
 {
-    void *copy = malloc(size);
+    void *copy = malloc(size + 1);
     struct op *op = copy ? op_create(peer->mcax, &loopback_type, peer) : NULL;
     if (!op) {
         free(copy);

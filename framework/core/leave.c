@@ -109,10 +109,13 @@ static void go(struct peer *peer)
 
 void leave_settle(struct peer *peer)
 {
-    if (!peer->is_quiet && has_fallen_quiet(peer)) {
-        peer->is_quiet = true;
-        if (peer->transfers && peer->btl->ops->abandon)
-            peer->btl->ops->abandon(peer->connection.endpoint);
+    peer->is_quiet = peer->is_quiet || has_fallen_quiet(peer);
+
+    /* One that waits for our goodbye takes it to mean that nothing of ours is on its way, so transfers must end in
+     * order. */
+    if (peer->is_quiet && !peer->link && peer->transfers && !peer->is_abandoned && peer->btl->ops->abandon) {
+        peer->is_abandoned = true;
+        peer->btl->ops->abandon(peer->connection.endpoint);
     }
     if (peer->tasks > 0 || peer->transfers)
         return;

@@ -3,7 +3,7 @@
 
 static size_t cost_of(const struct message *message)
 {
-    return message->size + sizeof *message + 2 * sizeof(struct channel);
+    return message->size + sizeof *message;
 }
 
 void leftover_taken(struct peer *peer, const struct message *message)
@@ -13,9 +13,9 @@ void leftover_taken(struct peer *peer, const struct message *message)
     mcax->leftover_bytes -= cost_of(message);
     if (peer->leftover_bytes > 0)
         return;
-    mcax->leftover_bytes -= sizeof *peer;
+    mcax->leftover_bytes -= peer->leftover_overhead;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
-    DL_DELETE2(mcax->departed, peer, departed_prev, departed_next);
+    DL_DELETE2(mcax->departed[peer->heard_goodbye], peer, departed_prev, departed_next);
 }
 
 static void drop_all(struct peer *peer)
@@ -40,17 +40,29 @@ static void drop_all(struct peer *peer)
     peer_release(peer);
 }
 
-/* The latest peer's stay in any case; eager_budget bounds them. */
+/* The dead go first, since nobody was promised their messages. The latest peer's stay; eager_budget bounds them. */
+static struct peer *next_to_drop(const mcax_t *mcax, const struct peer *latest)
+{
+    for (size_t has_parted = 0; has_parted < 2; has_parted++)
+        if (mcax->departed[has_parted] && mcax->departed[has_parted] != latest)
+            return mcax->departed[has_parted];
+    return NULL;
+}
+
 void leftovers_keep(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
-    for (const struct channel *channel = peer->channels; channel; channel = channel->next)
+    peer->leftover_overhead = sizeof *peer;
+    for (const struct channel *channel = peer->channels; channel; channel = channel->next) {
+        peer->leftover_overhead += 2 * sizeof *channel; /* with its tag's own */
         for (const struct message *message = channel->messages; message; message = message->next)
             peer->leftover_bytes += cost_of(message);
+    }
     if (peer->leftover_bytes == 0)
         return;
-    mcax->leftover_bytes += peer->leftover_bytes + sizeof *peer;
-    DL_APPEND2(mcax->departed, peer, departed_prev, departed_next);
-    while (mcax->leftover_bytes > mcax->config.leftover_budget && mcax->departed != peer)
-        drop_all(mcax->departed);
+    mcax->leftover_bytes += peer->leftover_bytes + peer->leftover_overhead;
+    DL_APPEND2(mcax->departed[peer->heard_goodbye], peer, departed_prev, departed_next);
+    for (struct peer *oldest;
+         mcax->leftover_bytes > mcax->config.leftover_budget && (oldest = next_to_drop(mcax, peer));)
+        drop_all(oldest);
 }

@@ -92,6 +92,8 @@ void recv_filled(struct op *op);
 /* Offers the tag's queued messages to the posted receives again. */
 void match_again(struct channel *any);
 void match_abandon(struct peer *peer, bool has_died);
+/* Those from any peer, which no loss ends. */
+void receives_cancel(mcax_t *mcax);
 
 /* ---- fetch.c: the bytes of a matched message ---- */
 

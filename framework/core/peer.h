@@ -64,11 +64,12 @@ struct peer {
 
     mcax_status_t failure; /* why it is lost, or will be when it is next settled */
     char *reason;
-    bool was_ready, said_goodbye, heard_goodbye, is_quiet, is_btl_broken;
+    bool was_ready, said_goodbye, heard_goodbye, is_quiet, is_abandoned, is_btl_broken;
     bool has_gpu_access; /* its copies of our GPU memory can outlast its own memory */
     int64_t died_at;
     uint64_t packets_promised; /* by its goodbye */
     struct notice notice;
+    size_t leftover_overhead;
     size_t leftover_bytes; /* once it is gone; not 0 while it is among the `departed` */
     struct peer *departed_prev, *departed_next;
 };

@@ -275,6 +275,18 @@ void match_abandon(struct peer *peer, bool has_died)
     }
 }
 
+void receives_cancel(mcax_t *mcax)
+{
+    struct channel *channel, *next;
+    HASH_ITER(hh, mcax->channels, channel, next) {
+        if (channel->key.peer || !channel->posted)
+            continue;
+        while (channel->posted)
+            op_fail_cancelled(channel->posted);
+        channel_tidy(mcax, channel);
+    }
+}
+
 /* ---- A receive comes ---- */
 
 /* What a receive from `from` would match now. */
@@ -352,8 +364,17 @@ static __attribute__((noinline)) bool hold_if_gated(struct op *op, struct held_r
     return true;
 }
 
-mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
-                        mcax_message_t *message, mcax_completion_t *done)
+static __attribute__((noinline)) mcax_status_t check_probed(mcax_t *mcax, mcax_peer_t from, uint64_t tag, size_t size)
+{
+    const struct message *next = look_up(mcax, from, tag);
+    return next && next->size == size
+               ? MCAX_OK
+               : mcax_fail(MCAX_BUSY, "the probed message was received or withdrawn meanwhile; probe again");
+}
+
+static inline __attribute__((always_inline)) mcax_status_t receive(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
+                                                                   void *data, size_t capacity, mcax_message_t *message,
+                                                                   mcax_completion_t *done, bool is_probed)
 {
     if (unlikely(!message_arguments_hold(mcax, tag, data, capacity)))
         return call_refuse(done, message_arguments_fail(mcax, tag, capacity));
@@ -366,7 +387,8 @@ mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data
 
     struct call call;
     call_begin(&call, mcax, engine_enter(mcax), done);
-    struct channel *channel = channel_for(mcax, from, tag, &status);
+    status = is_probed ? check_probed(mcax, from, tag, capacity) : MCAX_OK;
+    struct channel *channel = status == MCAX_OK ? channel_for(mcax, from, tag, &status) : NULL;
     struct op *op = likely(channel) ? call_start(&call, &recv_type, NULL) : NULL;
     if (unlikely(!op)) {
         free(gpu);
@@ -383,6 +405,18 @@ mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data
     else
         post(op, channel, message);
     return call_end(&call, MCAX_OK);
+}
+
+mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
+                        mcax_message_t *message, mcax_completion_t *done)
+{
+    return receive(mcax, from, tag, data, capacity, message, done, false);
+}
+
+mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void *data, mcax_completion_t *done)
+{
+    return probed ? receive(mcax, probed->from, probed->tag, data, probed->size, NULL, done, true)
+                  : call_refuse(done, fail_null("probed"));
 }
 
 struct probe {

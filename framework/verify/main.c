@@ -3,8 +3,10 @@
 
 #include <getopt.h>
 #include <stdio.h>
+#include <sys/param.h>
 
 #define FINDINGS "MCAX_TEST_FINDINGS" /* passes the survey's answers to the cases' processes */
+#define ANSWER "survey: "
 
 enum { MAX_NAME = 100, KINDS = 3 };
 
@@ -27,7 +29,7 @@ struct configuration configurations[KINDS + 1] = {
 static void report_path(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
-    fprintf(stderr, "\n%s %s ", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
+    fprintf(stderr, ANSWER "%s %s \n", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
 }
 
 static const struct behaviour survey = {"survey", "Two processes connect, and one attaches a region of the other's.",
@@ -72,9 +74,9 @@ static bool take_survey(size_t kinds)
     for (size_t kind = 0; kind < kinds; kind++) {
         char *transcript;
         enum verdict verdict = behaviour_run(&survey, &configurations[kind], &transcript);
-        const char *answer = strrchr(transcript, '\n');
+        const char *answer = strstr(transcript, ANSWER);
         if (verdict == PASSED && answer)
-            strncat(findings, answer + 1, 2 * MAX_NAME);
+            strncat(findings, answer + strlen(ANSWER), MIN(strcspn(answer + strlen(ANSWER), "\n"), 2 * MAX_NAME));
         else
             print_outcome(&survey, configurations[kind].name, FAILED, transcript);
         free(transcript);
@@ -97,8 +99,8 @@ static int check_promises(size_t kinds, char **names, bool fails_fast)
     unsigned counts[SKIPPED + 1] = {0};
     for (const struct configuration *configuration = configurations; configuration < configurations + kinds;
          configuration++) {
-        if (configuration > configurations && strcmp(configuration->path, configurations->path) == 0)
-            continue;
+        if (configuration->memory == &library_memory && strstr(configuration->path, ":messages"))
+            continue; /* packets treat all host memory alike */
         const struct behaviour *behaviour;
         for (size_t i = 0; (behaviour = behaviour_at(i)) && !(fails_fast && counts[FAILED]); i++) {
             if (!behaviour_applies(behaviour, configuration) || !is_named(behaviour, names))

@@ -96,6 +96,11 @@ WRAP(int, getentropy, -1, (void *a, size_t b), a, b)
 WRAP(int, eventfd, -1, (unsigned a, int b), a, b)
 WRAP(int, timerfd_create, -1, (int a, int b), a, b)
 WRAP(int, epoll_create1, -1, (int a), a)
+WRAP(char *, realpath, NULL, (const char *a, char *b), a, b)
+WRAP(ssize_t, pread, -1, (int a, void *b, size_t c, off_t d), a, b, c, d)
+WRAP(int, getsockname, -1, (int a, __SOCKADDR_ARG b, socklen_t *c), a, b, c)
+WRAP(int, setsockopt, -1, (int a, int b, int c, const void *d, socklen_t e), a, b, c, d, e)
+WRAP(int, pthread_setspecific, ENOMEM, (pthread_key_t a, const void *b), a, b)
 /* The kernel needs memory only to add. */
 WRAP_IF(b == EPOLL_CTL_ADD, int, epoll_ctl, -1, (int a, int b, int c, struct epoll_event *d), a, b, c, d)
 WRAP(ssize_t, process_vm_readv, -1,
@@ -105,3 +110,19 @@ WRAP(ssize_t, process_vm_writev, -1,
      (pid_t a, const struct iovec *b, unsigned long c, const struct iovec *d, unsigned long e, unsigned long f),
      a, b, c, d, e, f)
 /* clang-format on */
+
+/* These take one more argument at most, which the ABI passes as a word. */
+#define WRAP_VARIADIC(name, first_type)                                                   \
+    EARLY int name(first_type first, int second, ...)                                     \
+    {                                                                                     \
+        va_list rest;                                                                     \
+        va_start(rest, second);                                                           \
+        long third = va_arg(rest, long);                                                  \
+        va_end(rest);                                                                     \
+        return is_due(#name, __builtin_return_address(0))                                 \
+                   ? -1                                                                   \
+                   : ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))(first, second, third); \
+    }
+
+WRAP_VARIADIC(open, const char *)
+WRAP_VARIADIC(fcntl, int)

@@ -2,12 +2,16 @@
 #include "inject.h"
 #include "verify/harness.h"
 
+#include <mcax/component.h>
+
 enum { TAG = 1, SIZE = 2 << 20, SPANS = 100, IN_CLIENT = 0, IN_SERVER = 1 };
 
 static struct buffer *pool, *scratch;
 
-/* Returns whether it succeeded. A failure must have a cause. */
-static bool went_well(mcax_status_t status)
+/* Returns whether it succeeded. A failure must have a cause of its own. */
+#define WENT_WELL(call) has_gone_well((mcax_fail(MCAX_INVALID, "stale"), (call)))
+
+static bool has_gone_well(mcax_status_t status)
 {
     EXPECT(status == MCAX_OK || (status != MCAX_TIMEOUT && strchr(mcax_last_error(), ' ')));
     return status == MCAX_OK;
@@ -17,13 +21,13 @@ static bool open_by_hand(struct side *side)
 {
     const char *settings[] = {this_configuration->settings[0], "link_interfaces=lo", "verbose=-1", "connect_timeout=1s",
                               NULL};
-    return went_well(mcax_open(settings, &side->mcax));
+    return WENT_WELL(mcax_open(settings, &side->mcax));
 }
 
 static bool offer(struct side *side, void *memory)
 {
     mcax_region_t *region = NULL;
-    bool is_well = memory && went_well(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
+    bool is_well = memory && WENT_WELL(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
     tell_text(side, is_well ? mcax_region_key(region) : "");
     return is_well;
 }
@@ -32,15 +36,15 @@ static bool offer(struct side *side, void *memory)
 static void serve(struct side *side)
 {
     void *allocated = NULL;
-    bool is_well = open_by_hand(side) && went_well(mcax_alloc(side->mcax, SIZE, &allocated));
+    bool is_well = open_by_hand(side) && WENT_WELL(mcax_alloc(side->mcax, SIZE, &allocated));
     if (is_well)
         memcpy(allocated, pool->data, SIZE);
     is_well = offer(side, is_well ? pool->data : NULL);
     is_well = offer(side, is_well ? allocated : NULL);
     for (mcax_message_t message; is_well && !has_news(side);) {
         if (mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &message, 1) == MCAX_OK)
-            is_well = went_well(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
-                      went_well(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
+            is_well = WENT_WELL(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
+                      WENT_WELL(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
     }
     close_context(side);
     hear(side);
@@ -53,8 +57,8 @@ static bool use_region(struct side *side, const char *key)
         spans[i] = (mcax_span_t){i * 1000, i * 1000, 500};
     mcax_remote_t *remote = NULL;
     fill(scratch, BLANK);
-    if (!went_well(mcax_attach(side->mcax, key, &remote, NULL)) ||
-        !went_well(mcax_get(remote, 0, scratch->data, SIZE, NULL)))
+    if (!WENT_WELL(mcax_attach(side->mcax, key, &remote, NULL)) ||
+        !WENT_WELL(mcax_get(remote, 0, scratch->data, SIZE, NULL)))
         return false;
     EXPECT(holds(scratch, OWNERS));
     side->peer = mcax_remote_owner(remote);
@@ -63,14 +67,14 @@ static bool use_region(struct side *side, const char *key)
     mcax_atomic(remote, SIZE - 8, 8, MCAX_OR, 0, NULL, side->done);
     mcax_notify(side->mcax, side->peer, TAG + 1, "", 1, side->done);
     mcax_detach(remote);
-    return went_well(await(side->done));
+    return WENT_WELL(await(side->done));
 }
 
 static bool hear_echo(struct side *side, size_t size)
 {
     fill(scratch, BLANK);
-    if (!went_well(mcax_send(side->mcax, side->peer, TAG, pool->data, size, NULL)) ||
-        !went_well(mcax_recv(side->mcax, side->peer, TAG, scratch->data, SIZE, NULL, NULL)))
+    if (!WENT_WELL(mcax_send(side->mcax, side->peer, TAG, pool->data, size, NULL)) ||
+        !WENT_WELL(mcax_recv(side->mcax, side->peer, TAG, scratch->data, SIZE, NULL, NULL)))
         return false;
     EXPECT(part_holds(scratch, 0, size, OWNERS, 0));
     return true;
@@ -81,7 +85,7 @@ static bool visit(struct side *side)
     char keys[2][MAX_TEXT];
     hear_text(side, keys[0]);
     hear_text(side, keys[1]);
-    bool is_well = *keys[1] && open_by_hand(side) && went_well(mcax_completion_create(side->mcax, &side->done)) &&
+    bool is_well = *keys[1] && open_by_hand(side) && WENT_WELL(mcax_completion_create(side->mcax, &side->done)) &&
                    use_region(side, keys[0]) && use_region(side, keys[1]) && hear_echo(side, SMALL) &&
                    hear_echo(side, 50 * KIB) && hear_echo(side, SIZE);
     close_context(side);

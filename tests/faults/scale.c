@@ -4,7 +4,7 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-enum { TAG = 1, UNWANTED_TAG = 2, SETTLED_AFTER = 100, IDLE_PEERS = 256, EVERYONE = 64 };
+enum { TAG = 1, UNWANTED_TAG = 2, LAST_TAG = 3, SETTLED_AFTER = 100, IDLE_PEERS = 256, EVERYONE = 64 };
 
 static int64_t heap_bytes(void)
 {
@@ -46,7 +46,7 @@ static void serve_clients(struct side *side)
         heap = heap_bytes();
     }
     expect_no_more_than(settled);
-    EXPECT_SOON(heap_bytes() < heap + 512 * (int64_t)KIB);
+    EXPECT_SOON(heap_bytes() < heap + (is_full_run() ? 256 : 48) * (int64_t)KIB);
     EXPECT(counter_of(side, "dropped_messages") > SETTLED_AFTER);
     EXPECT_BELOW(SETTLED_AFTER / 2, counter_of(side, "queued_messages"));
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, UNWANTED_TAG, buffer_new(side, 4 * KIB, BLANK)->data, 4 * KIB, NULL, NULL));
@@ -62,6 +62,39 @@ static void be_client(struct side *side)
     const struct buffer *buffer = buffer_new(side, 100 * KIB, 1);
     OK(mcax_send(side->mcax, mcax_remote_owner(remote), UNWANTED_TAG, buffer->data, 4 * KIB, NULL));
     OK(mcax_put(remote, 0, buffer->data, buffer->size, NULL));
+    tell(side, 0);
+}
+
+/* The budget holds what the two that close have sent, but not what all the dead ones have. */
+enum { SENT_BEFORE_CLOSING = 2000, DEAD = 6 };
+
+static void collect_from_departed(struct side *side)
+{
+    open_context(side, NULL);
+    for (unsigned number = 0; number < 2 + DEAD; number++) {
+        struct side worker = start_peer(side, number);
+        connect_sides(&worker);
+        hear(&worker);
+        if (number < 2) {
+            dismiss_peer(&worker);
+        } else {
+            await_arrival(&worker, LAST_TAG);
+            kill_peer(&worker);
+        }
+        EXPECT_SOON(counter_of(side, "peers") == 0);
+    }
+    EXPECT_SOON(counter_of(side, "dropped_messages") > 0);
+    for (unsigned i = 0; i < 2 * SENT_BEFORE_CLOSING; i++)
+        OK(outcome(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, side->done), side->done));
+}
+
+static void send_and_depart(struct side *side)
+{
+    open_context(side, NULL);
+    connect_sides(side);
+    for (unsigned i = 0; i < (side->number < 2 ? SENT_BEFORE_CLOSING : 10); i++)
+        send_pattern(side, side->number < 2 ? TAG : UNWANTED_TAG, side->number < 2 ? 0 : 7 * KIB, 1);
+    OK(mcax_send(side->mcax, side->peer, LAST_TAG, NULL, 0, NULL));
     tell(side, 0);
 }
 
@@ -147,6 +180,8 @@ const struct behaviour scale_cases[] = {
     {"server_outlives_its_clients",
      "After any number, half of them killed, it holds what it held after the first hundred.", serve_clients, be_client,
      BARE, .settings = {"leftover_budget=128k", "verbose=-1"}},
+    {"messages_of_the_dead_go_first", "Past leftover_budget, those of peers that closed are the last to be dropped.",
+     collect_from_departed, send_and_depart, BARE, .settings = {"leftover_budget=700k", "verbose=-1"}},
     {"idle_peers_cost_little", "Each costs at most 128 KiB of resident memory and three descriptors.", keep_idle_peers,
      exchange_once},
     {"all_connect_to_all", "Far more processes than cores finish an exchange.", gather_crowd, exchange_with_everyone,

@@ -121,7 +121,7 @@ static void write_and_read_back(struct actor *actor, unsigned other)
     const struct notice *notice = &board->processes[other].pool;
     if (!view->pool && !(view->pool = attach(actor, other, notice, &view->pool_version)))
         return;
-    mcax_span_t spans[MAX_SPANS];
+    mcax_span_t spans[MAX_SPANS] = {0};
     size_t count = draw(&actor->random, 2) ? 1 : 1 + draw(&actor->random, MAX_SPANS), stride = LANE / count;
     uint64_t seed = draw(&actor->random, BLANK);
     for (size_t i = 0; i < count; i++) {
@@ -130,9 +130,16 @@ static void write_and_read_back(struct actor *actor, unsigned other)
         fill_part(actor->source, start, size, seed);
     }
     mcax_completion_t *done = actor->side.done;
-    mcax_status_t status = outcome(mcax_putv(view->pool, actor->source->data, spans, count, done), done);
+    const mcax_span_t only = spans[0];
+    mcax_status_t status =
+        outcome(count > 1 ? mcax_putv(view->pool, actor->source->data, spans, count, done)
+                          : mcax_put(view->pool, only.remote, actor->source->data + only.local, only.size, done),
+                done);
     if (status == MCAX_OK)
-        status = outcome(mcax_getv(view->pool, actor->target->data, spans, count, done), done);
+        status =
+            outcome(count > 1 ? mcax_getv(view->pool, actor->target->data, spans, count, done)
+                              : mcax_get(view->pool, only.remote, actor->target->data + only.local, only.size, done),
+                    done);
     for (size_t i = 0; status == MCAX_OK && i < count; i++)
         EXPECT(part_holds(actor->target, spans[i].local, spans[i].size, seed, spans[i].local));
     bool may_be_revoked = notice->version != view->pool_version || view->pool_version % 2 == 0 || other >= STEADY;
@@ -264,11 +271,26 @@ static uint64_t next_number(const mcax_message_t *message)
     return stream->received++;
 }
 
+static void check_message(void *arg, const mcax_message_t *message, const void *data)
+{
+    (void)arg;
+    EXPECT(data && host_holds(data, message->size, next_number(message)));
+}
+
+/* The first tag goes to a callback, and half of the other's messages are probed. */
 static void receive(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, LONGEST, BLANK);
     note("seed %llu, process %u", (unsigned long long)board->seed, side->number % PROCESSES);
+    if (side->thread == 0)
+        OK(mcax_on_message(side->mcax, 0, check_message, NULL));
+    while (side->thread == 0 && board->phase != OVER)
+        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 20));
     for (mcax_message_t message; board->phase != OVER;) {
+        if (board->operations % 2 &&
+            EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_probe(side->mcax, MCAX_ANY_PEER, side->thread, NULL, 20)) !=
+                MCAX_OK)
+            continue;
         OK(mcax_recv(side->mcax, MCAX_ANY_PEER, side->thread, buffer->data, LONGEST, &message, side->done));
         mcax_status_t status = mcax_wait(side->done, 20);
         if (status == MCAX_TIMEOUT && OK(mcax_cancel(side->done)) == MCAX_OK)
@@ -327,7 +349,8 @@ static struct side recruit(const struct side *lead, unsigned number, int board_f
 
 static uint64_t setting(const char *variable, uint64_t fallback)
 {
-    return getenv(variable) ? strtoull(getenv(variable), NULL, 10) : fallback;
+    const char *text = getenv(variable);
+    return text ? strtoull(text, NULL, 10) : fallback;
 }
 
 static void make_trouble(struct side *side)
@@ -373,7 +396,7 @@ static void make_trouble(struct side *side)
 
 static const struct behaviour soak_cases[] = {
     {"random_work_survives_random_faults", "Every byte, every message's order and every status is the model's.",
-     make_trouble, take_part, BARE | THREADED, .settings = {"verbose=-1"}},
+     make_trouble, take_part, BARE | THREADED, .settings = {"verbose=-1", "max_callback_size=4m"}},
     {0},
 };
 const struct behaviour *const case_tables[] = {soak_cases, NULL};

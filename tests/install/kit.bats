@@ -78,10 +78,20 @@ is_found_out() {
     run -2 mcax verify --timeout soon
 }
 
+@test "verify works with the log on" {
+    mcax verify --mca verbose 1 probe_leaves_message_queued
+}
+
 @test "a priority in a parameter file makes tcp win over smcuda" {
     moves_by smcuda
     echo 'btl_tcp_priority = 90' >tcp.conf
     MCAX_PARAM_FILES=tcp.conf moves_by tcp
+}
+
+@test "where tcp is preferred and cannot connect, smcuda takes over" {
+    export MCAX_BTL_TCP_PRIORITY=90 MCAX_LINK_SOCKET_DIR=$BATS_TEST_TMPDIR MCAX_BTL=tcp,smcuda
+    mcax serve file | unshare --net --map-root-user sh -c 'ip link set lo up && exec mcax fetch copy' 2>said
+    cmp file copy && grep -F " by smcuda" said
 }
 
 @test "different selections agree on a btl, or each side's reason is given" {
@@ -100,11 +110,24 @@ is_found_out() {
     "$MCAX_TEST_SRCDIR/tests/abi/compare" "$MCAX_TEST_PREFIX"
 }
 
-@test "a field in the middle of a table does not match" {
+# is_a_break SED-SCRIPT WORD
+is_a_break() {
     cp -r "$MCAX_TEST_PREFIX" changed
-    sed -i 's|/\* ---- Optional ---- \*/|void *intruder;|' changed/include/mcax/btl.h
+    sed -i "$1" changed/include/mcax/btl.h
     run ! "$MCAX_TEST_SRCDIR/tests/abi/compare" changed
-    [[ $output == *intruder* ]]
+    [[ $output == *"$2"* ]]
+}
+
+@test "a field in the middle of a table does not match" {
+    is_a_break 's|/\* ---- Optional ---- \*/|void *intruder;|' intruder
+}
+
+@test "two operations that have changed places do not match" {
+    is_a_break 's|(\*abandon)|(*swapped)|; s|(\*disconnect)|(*abandon)|; s|(\*swapped)|(*disconnect)|' abandon
+}
+
+@test "an operation with another parameter does not match" {
+    is_a_break 's|(\*abandon)(void \*endpoint|&, int more|' abandon
 }
 
 @test "a field at the end of a table matches" {

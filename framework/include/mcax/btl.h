@@ -170,7 +170,7 @@ typedef struct {
      * through `mapped` or in packets. MCAX_UNREACHABLE declines later ones too. Anything else is the result.
      */
     mcax_status_t (*transfer)(void *endpoint, void *handle, mcax_transfer_t *transfer);
-    /* The peer is lost, and will touch nothing of ours again: complete the transfers that wait for it. */
+    /* The peer has hung up, and will touch nothing of ours again: complete the transfers that wait for it. */
     void (*abandon)(void *endpoint);
     /* The second half of mcax_remote_path where packets carry the bytes; "messages" if NULL. */
     const char *packet_method;

@@ -199,6 +199,36 @@ static void hold_region_of_closing_owner(struct side *side)
     EXPECT(holds(buffer, BLANK));
 }
 
+static void shut_down_and_look(struct side *side)
+{
+    side->memory = &library_memory;
+    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    char byte;
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, side->done));
+    meet(side);
+    OK(mcax_shutdown(side->mcax, patience_ms()));
+    EXPECT_STATUS(MCAX_CANCELLED, mcax_wait(side->done, 0));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    meet(side);
+    meet(side);
+    EXPECT(holds(offer.buffer, OWNERS));
+    OK(mcax_deregister(offer.region, 0));
+    buffer_free(offer.buffer);
+}
+
+static void write_after_shutdown(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    hear_text(side, key);
+    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    meet(side);
+    meet(side);
+    EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_put(remote, 0, "late", 4, NULL));
+    EXPECT_STATUS(MCAX_UNREACHABLE, mcax_attach(side->mcax, key, &remote, NULL));
+    meet(side);
+}
+
 const struct behaviour context_cases[] = {
     {"statuses_have_names", "The library has a version, and every status a name of its own.", name_statuses,
      .flags = ANY_PATH | BARE},
@@ -221,5 +251,7 @@ const struct behaviour context_cases[] = {
     {"close_revokes_regions_and_can_be_repeated",
      "mcax_close revokes every region; after MCAX_TIMEOUT it may be called again.", close_while_holder_is_stopped,
      hold_region_of_closing_owner},
+    {"shutdown_frees_nothing", "mcax_shutdown ends all traffic, and leaves objects and memory valid.",
+     shut_down_and_look, write_after_shutdown, ANY_PATH},
     {0},
 };

@@ -163,6 +163,26 @@ static void probe_in_threads(struct side *side)
     receive_numbered(side, 0);
 }
 
+static void receive_probed(struct side *side)
+{
+    mcax_message_t first, second;
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    OK(mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &first, patience_ms()));
+    OK(mcax_recv_probed(side->mcax, &first, buffer->data, NULL));
+    EXPECT(part_holds(buffer, 0, SMALL, 1, 0));
+    OK(mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &second, patience_ms()));
+    EXPECT_REFUSAL(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &first, buffer->data, NULL));
+    OK(mcax_recv_probed(side->mcax, &second, buffer->data, NULL));
+    EXPECT(holds(buffer, 2));
+    EXPECT_REFUSAL(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &second, buffer->data, NULL));
+}
+
+static void send_small_then_large(struct side *side)
+{
+    send_pattern(side, TAG, SMALL, 1);
+    send_pattern(side, TAG, LARGE, 2);
+}
+
 const struct behaviour matching_cases[] = {
     {"every_tag_is_distinct", "Every tag but UINT64_MAX is the application's, and none waits for another.",
      receive_tags_backwards, send_to_every_tag, SELF},
@@ -179,5 +199,7 @@ const struct behaviour matching_cases[] = {
      send_numbered, SELF},
     {"probed_message_is_any_threads", "Every thread that probes sees the message, and another may receive it.",
      probe_in_threads, send_numbered, SELF | THREADED | ANY_PATH},
+    {"probed_receive_takes_no_other", "mcax_recv_probed takes the message that was described, or none.", receive_probed,
+     send_small_then_large, ANY_PATH},
     {0},
 };

@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -339,12 +340,28 @@ static void expect_path_without_cma(void)
     this_configuration = &confined;
 }
 
+static size_t count_in_diverted(int stream, const char *text)
+{
+    static char log[1 << 20];
+    size_t count = 0;
+    log[MAX(pread(stream, log, sizeof log - 1, 0), 0)] = '\0';
+    for (const char *at = log; (at = strstr(at, text)) != NULL; at++)
+        count++;
+    return count;
+}
+
 static void work_without_cma_from_start(struct side *side)
 {
     forbid_cma();
     expect_path_without_cma();
-    open_and_connect(side, NULL);
+    int errors = divert(STDERR_FILENO);
+    open_and_connect(side, "verbose=1");
     use_everything(side);
+    close_context(side);
+    size_t mentions = count_in_diverted(STDERR_FILENO, "the path is copy, not cma: ");
+    restore(STDERR_FILENO, errors);
+    EXPECT_BELOW(2, mentions);
+    EXPECT(mentions == 1 || !this_configuration->path_without_cma);
 }
 
 static void lose_cma_midway(struct side *side)
@@ -387,7 +404,8 @@ const struct behaviour process_cases[] = {
      open_and_offer, ANY_PATH | BARE},
     {"log_goes_to_stderr", "Even the fullest log goes to stderr, and nothing to stdout.", log_everything,
      log_everything, ANY_PATH | BARE},
-    {"cma_is_forbidden_from_start", "Where process_vm_readv is forbidden, the same bytes move by copy.",
+    {"cma_is_forbidden_from_start",
+     "Where process_vm_readv is forbidden, the same bytes move by copy, and the log says why once.",
      work_without_cma_from_start, work_without_cma_from_start, BARE},
     {"cma_is_forbidden_midway", "When process_vm_readv becomes forbidden, the same bytes move by copy.",
      lose_cma_midway, lose_cma_midway},

@@ -65,6 +65,11 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
  * from this context. After MCAX_TIMEOUT keep every buffer, and call it again or exit. Accepts NULL.
  */
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
+/*
+ * All of mcax_close but the freeing, for languages whose objects die in any order. Every object and all mcax_alloc
+ * memory stay valid, no peer can connect again, and after MCAX_OK the library has let go of every buffer.
+ */
+mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms);
 /* A parameter's value in effect, and a counter's count, by the names that `mcax info` lists. */
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value);
 mcax_status_t mcax_get_counter(mcax_t *mcax, const char *name, uint64_t *value);
@@ -154,13 +159,16 @@ typedef struct {
 mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
                         mcax_completion_t *done);
 /*
- * `message` may be NULL. What a lost peer had delivered is still received; if it died, each tag's last messages
- * may be missing, never earlier ones. A receive from MCAX_ANY_PEER fails only with the message that it matched.
+ * `message` may be NULL. What a lost peer had delivered is still received, within `leftover_budget`; if it died,
+ * each tag's last messages may be missing, never earlier ones. A receive from MCAX_ANY_PEER fails only with the message
+ * that it matched.
  */
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
                         mcax_message_t *message, mcax_completion_t *done);
 /* Describes the next such message and leaves it queued, for whichever thread receives first. */
 mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message, int timeout_ms);
+/* Receives into `probed->size` bytes if the next queued message is as described. MCAX_BUSY if not: probe again. */
+mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void *data, mcax_completion_t *done);
 /*
  * Copies `data` now and sends it, taking its place in the order then, once all that was started on `done`
  * since mcax_wait last gave a result has succeeded. If any of that failed, it is never sent.
