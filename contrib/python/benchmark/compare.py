@@ -1,0 +1,126 @@
+"""Times the package beside C and multiprocessing.Pipe, taking turns between the same two processes. It needs cc."""
+
+import ctypes
+import multiprocessing
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+import mcax
+
+POOL_BYTES, PAGE_BYTES, PAGES, PINGS = 256 << 20, 4096, 8192, 2000
+TAG_PING, TAG_ORDER = range(2)
+
+
+class Side:
+    def __init__(self, library: str, pipe: Connection, core: int) -> None:
+        os.sched_setaffinity(0, {core})
+        self.pipe, self.ctx, self.c = pipe, mcax.Context(), ctypes.CDLL(library)
+        self.c.start.restype = ctypes.c_char_p
+        self.pool = np.frombuffer(self.ctx.alloc(POOL_BYTES), np.uint8)
+        self.array = np.full(POOL_BYTES, core + 1, np.uint8)
+        self.pool[:] = core + 1
+        pipe.send((self.ctx.register(self.pool).key, self.c.start()))
+        key, c_address = pipe.recv()
+        self.remote = self.ctx.attach(key)
+        self.c.attach(key.encode())
+        self.c.meet(c_address)
+
+    def order(self, case: str) -> None:
+        self.ctx.send(self.remote.owner, case.encode(), TAG_ORDER)
+
+    def ping_pong(self, begins: bool) -> None:
+        ctx, peer, word = self.ctx, self.remote.owner, bytearray(8)
+        for _ in range(PINGS):
+            if begins:
+                ctx.send(peer, word)
+            ctx.recv_into(word, TAG_PING, peer)
+            if not begins:
+                ctx.send(peer, word)
+
+
+def follow(library: str, pipe: Connection, core: int) -> None:
+    side = Side(library, pipe, core)
+    cases: dict[bytes, Callable[[], object]] = {
+        b"ping": partial(side.ping_pong, False),
+        b"ping in C": partial(side.c.ping_pong, False, PINGS),
+        b"array": partial(side.ctx.send, side.remote.owner, side.array),
+        b"array by pipe": partial(pipe.send_bytes, side.array),
+    }
+    while case := side.ctx.recv(TAG_ORDER).data:
+        cases[case]()
+
+
+def take_turns(rounds: int, *cases: Callable[[], object]) -> list[float]:
+    """Gives each one's median time in microseconds, after a round to warm up."""
+    times: list[list[float]] = [[] for _ in cases]
+    for turn in range(rounds + 1):
+        for case, spent in list(zip(cases, times, strict=True))[:: 1 if turn % 2 else -1]:
+            began = time.perf_counter()
+            case()
+            spent.append((time.perf_counter() - began) * 1e6)
+    return [statistics.median(spent[1:]) for spent in times]
+
+
+def lead(side: Side) -> None:
+    def ordered(case: str, work: Callable[[], object]) -> Callable[[], object]:
+        def run() -> None:
+            side.order(case)
+            work()
+
+        return run
+
+    ours, theirs = (np.random.default_rng(seed).permutation(POOL_BYTES // PAGE_BYTES)[:PAGES] for seed in (1, 2))
+    spans = np.stack([ours, theirs, np.ones_like(ours)], axis=1) * PAGE_BYTES
+    python, c = take_turns(
+        400,
+        partial(side.remote.get_pages, side.pool, ours, theirs, PAGE_BYTES),
+        partial(side.c.get_pages, side.pool.ctypes, spans.ctypes, ctypes.c_size_t(PAGES)),
+    )
+    print(f"{PAGES} pages of 4 KiB: {python:.0f} us, and {c:.0f} us in C: {100 * (python / c - 1):+.1f}%")
+
+    times = take_turns(
+        40,
+        ordered("ping", partial(side.ping_pong, True)),
+        ordered("ping in C", partial(side.c.ping_pong, True, PINGS)),
+    )
+    python, c = (spent / PINGS / 2 for spent in times)
+    print(f"8 bytes, each way: {python:.2f} us, and {c:.2f} us in C: {python - c:+.2f} us")
+
+    python, pipe = take_turns(
+        3,
+        ordered("array", partial(side.ctx.recv_into, side.array)),
+        ordered("array by pipe", partial(side.pipe.recv_bytes_into, side.array)),
+    )
+    print(
+        f"256 MiB: {python / 1000:.0f} ms, and {pipe / 1000:.0f} ms by multiprocessing.Pipe: {pipe / python:.1f} times"
+    )
+    side.order("")
+
+
+def main() -> None:
+    native, cores = Path(mcax.__file__).parent / "_native", sorted(os.sched_getaffinity(0))
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        sources = [Path(__file__).with_name("in_c.c"), native / "lib/libmcax.so.0"]
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", f"-I{native}/include", *sources, "-o", library.name], check=True
+        )
+        spawn = multiprocessing.get_context("spawn")
+        here, there = spawn.Pipe()
+        follower = spawn.Process(target=follow, args=(library.name, there, cores[-1]), daemon=True)
+        follower.start()
+        there.close()
+        lead(Side(library.name, here, cores[0]))
+        follower.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+/* Opening, closing and inspecting a context; its peers. */
+#include "core.h"
+
+static unsigned generation;
+
+void count_fork(void)
+{
+    generation++;
+}
+
+bool is_inherited(const struct context *context)
+{
+    return context->generation != generation;
+}
+
+/* One that is not quiet is left as it is, since a peer may still write what it has lent. */
+static void destroy(PyObject *capsule)
+{
+    struct context *context = object_of(capsule);
+    if (is_inherited(context) || (context->mcax && !context->is_quiet))
+        return;
+    mcax_close(context->mcax, 0);
+    Py_XDECREF(context->lent);
+    Py_DECREF(context->add_event);
+    PyMem_Free(context);
+}
+
+static bool open_with(struct context *context, PyObject *list)
+{
+    Py_ssize_t count = PyList_Size(list), i = 0;
+    const char **settings = PyMem_Calloc((size_t)count + 1, sizeof *settings);
+    if (!settings)
+        return PyErr_NoMemory();
+    while (i < count && PyArg_Parse(PyList_GetItem(list, i), "y", &settings[i]))
+        i++;
+    mcax_status_t status = i == count ? UNLOCKED(mcax_open(settings, &context->mcax)) : MCAX_OK;
+    PyMem_Free((void *)settings);
+    return status == MCAX_OK ? i == count : raise_status(status) != NULL;
+}
+
+FUNCTION(open)
+{
+    PyObject *settings, *add_event;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &settings, &add_event))
+        return NULL;
+    PyObject *capsule = capsule_new(NULL, sizeof(struct context), destroy);
+    if (!capsule)
+        return NULL;
+    struct context *context = object_of(capsule);
+    *context = (struct context){
+        {context}, capsule, .generation = generation, .lent = PyDict_New(), .add_event = Py_NewRef(add_event)};
+    PyObject *result = context->lent && open_with(context, settings)
+                           ? Py_BuildValue("Os", capsule, mcax_address(context->mcax))
+                           : NULL;
+    Py_DECREF(capsule);
+    return result;
+}
+
+FUNCTION(shutdown)
+{
+    PyObject *capsule;
+    int timeout_ms;
+    struct context *context = PyArg_ParseTuple(args, "Oi", &capsule, &timeout_ms) ? object_of(capsule) : NULL;
+    if (!context)
+        return NULL;
+    if (is_inherited(context))
+        Py_RETURN_TRUE;
+    context->is_closed = true;
+    mcax_status_t status = UNLOCKED(mcax_shutdown(context->mcax, timeout_ms));
+    if (status == MCAX_OK) {
+        context->is_quiet = true;
+        orphans_reap(context, SIZE_MAX);
+        PyDict_Clear(context->lent);
+    }
+    return is_over(status);
+}
+
+/* ---- Inspection ---- */
+
+/* The lists give None past their end. */
+FUNCTION(component)
+{
+    struct context *context;
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "O&n", as_open, &context, &index))
+        return NULL;
+    const mcax_component_info_t *info = mcax_component_info(context->mcax, (size_t)index);
+    return info ? Py_BuildValue("yyyyiy", info->framework, info->name, info->version, info->file, info->priority,
+                                info->unused_because)
+                : Py_NewRef(Py_None);
+}
+
+FUNCTION(parameter)
+{
+    struct context *context;
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "O&n", as_open, &context, &index))
+        return NULL;
+    const mcax_param_info_t *info = mcax_param_info(context->mcax, (size_t)index);
+    return info ? Py_BuildValue("yyyyyyyi", info->name, info->value, info->source, info->type, info->allowed,
+                                info->default_text, info->help, info->level)
+                : Py_NewRef(Py_None);
+}
+
+FUNCTION(parameter_file)
+{
+    struct context *context;
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "O&n", as_open, &context, &index))
+        return NULL;
+    const char *path = mcax_param_file(context->mcax, (size_t)index);
+    return path ? Py_BuildValue("(y)", path) : Py_NewRef(Py_None);
+}
+
+FUNCTION(counter)
+{
+    struct context *context;
+    Py_ssize_t index;
+    uint64_t value;
+    if (!PyArg_ParseTuple(args, "O&n", as_open, &context, &index))
+        return NULL;
+    const mcax_counter_info_t *info = mcax_counter_info(context->mcax, (size_t)index);
+    if (!info)
+        Py_RETURN_NONE;
+    mcax_status_t status = mcax_get_counter(context->mcax, info->name, &value);
+    return status == MCAX_OK ? Py_BuildValue("yK", info->name, value) : raise_status(status);
+}
+
+/* ---- Peers ---- */
+
+FUNCTION(connect)
+{
+    struct completion *completion;
+    const char *address;
+    PyObject *result;
+    if (!PyArg_ParseTuple(args, "O&sY", as_open, &completion, &address, &result) ||
+        !completion_start(completion, result))
+        return NULL;
+    mcax_peer_t *peer = (void *)PyByteArray_AsString(result);
+    return completion_started(
+        completion, UNLOCKED(mcax_connect(completion->object.context->mcax, address, peer, completion->done)));
+}
+
+FUNCTION(connect_rank)
+{
+    struct completion *completion;
+    uint64_t wanted;
+    PyObject *result;
+    if (!PyArg_ParseTuple(args, "O&O&Y", as_open, &completion, as_number, &wanted, &result) ||
+        !completion_start(completion, result))
+        return NULL;
+    uint32_t rank = wanted > UINT32_MAX ? UINT32_MAX : (uint32_t)wanted;
+    mcax_peer_t *peer = (void *)PyByteArray_AsString(result);
+    return completion_started(
+        completion, UNLOCKED(mcax_connect_rank(completion->object.context->mcax, rank, peer, completion->done)));
+}
+
+FUNCTION(join)
+{
+    struct context *context;
+    int timeout_ms;
+    uint32_t rank, size;
+    if (!PyArg_ParseTuple(args, "O&i", as_open, &context, &timeout_ms))
+        return NULL;
+    mcax_status_t status = UNLOCKED(mcax_join(context->mcax, &rank, &size, timeout_ms));
+    return status == MCAX_OK ? Py_BuildValue("II", rank, size) : is_over(status);
+}
+
+FUNCTION(disconnect)
+{
+    struct context *context;
+    uint64_t peer;
+    if (!PyArg_ParseTuple(args, "O&O&", as_open, &context, as_number, &peer))
+        return NULL;
+    return result_of(UNLOCKED(mcax_disconnect(context->mcax, peer)));
+}
+
+FUNCTION(transport)
+{
+    struct context *context;
+    uint64_t peer;
+    if (!PyArg_ParseTuple(args, "O&O&", as_open, &context, as_number, &peer))
+        return NULL;
+    return Py_BuildValue("s", mcax_peer_transport(context->mcax, peer));
+}
+
+PyMethodDef context_functions[] = {
+    EXPORT(open),           EXPORT(shutdown),   EXPORT(component), EXPORT(parameter),
+    EXPORT(parameter_file), EXPORT(counter),    EXPORT(connect),   EXPORT(connect_rank),
+    EXPORT(join),           EXPORT(disconnect), EXPORT(transport), {0},
+};

@@ -1,0 +1,107 @@
+/* The module, its errors, and how arguments cross. */
+#include "core.h"
+
+#include <pthread.h>
+
+static PyObject *errors; /* a dict of exception classes, by status */
+
+PyObject *raise_text(mcax_status_t status, const char *text)
+{
+    PyObject *key = PyLong_FromLong(status);
+    PyObject *type = key ? PyDict_GetItem(errors, key) : NULL;
+    Py_XDECREF(key);
+    return PyErr_Format(type ? type : PyExc_RuntimeError, "%s", text);
+}
+
+PyObject *raise_status(mcax_status_t status)
+{
+    return raise_text(status, mcax_last_error());
+}
+
+PyObject *result_of(mcax_status_t status)
+{
+    return status == MCAX_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+PyObject *is_over(mcax_status_t status)
+{
+    return status == MCAX_OK || status == MCAX_TIMEOUT ? PyBool_FromLong(status == MCAX_OK) : raise_status(status);
+}
+
+int as_number(PyObject *object, uint64_t *number)
+{
+    PyObject *integer = PyNumber_Index(object);
+    if (!integer)
+        return 0;
+    *number = PyLong_AsUnsignedLongLong(integer);
+    Py_DECREF(integer);
+    if (*number != UINT64_MAX || !PyErr_Occurred())
+        return 1;
+    PyErr_Clear();
+    raise_text(MCAX_INVALID, "offsets, sizes, tags and peers must be from 0 to 2**64 - 1");
+    return 0;
+}
+
+int as_address(PyObject *object, void **address)
+{
+    *address = PyLong_AsVoidPtr(object);
+    return *address || !PyErr_Occurred();
+}
+
+void *object_of(PyObject *capsule)
+{
+    return PyCapsule_GetPointer(capsule, NULL);
+}
+
+int as_object(PyObject *capsule, void **object)
+{
+    const struct object *found = *object = object_of(capsule);
+    if (found && is_inherited(found->context))
+        return raise_text(MCAX_INVALID, "the context belongs to the parent of this process; open one here") != NULL;
+    return found != NULL;
+}
+
+int as_open(PyObject *capsule, void **object)
+{
+    if (!as_object(capsule, object))
+        return 0;
+    return !((struct object *)*object)->context->is_closed || raise_text(MCAX_INVALID, "the context is closed");
+}
+
+PyObject *capsule_new(struct context *context, size_t size, PyCapsule_Destructor destructor)
+{
+    struct object *object = PyMem_Calloc(1, size);
+    PyObject *capsule = object ? PyCapsule_New(object, NULL, destructor) : PyErr_NoMemory();
+    if (!capsule) {
+        PyMem_Free(object);
+    } else if (context) {
+        object->context = context;
+        Py_INCREF(context->capsule);
+    }
+    return capsule;
+}
+
+void object_free(struct object *object)
+{
+    PyObject *context = object->context->capsule;
+    PyMem_Free(object);
+    Py_DECREF(context);
+}
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mcax._core", .m_size = -1};
+    PyMethodDef *tables[] = {context_functions, completion_functions, message_functions,
+                             region_functions,  remote_functions,     buffer_functions};
+    pthread_atfork(NULL, NULL, count_fork);
+    PyObject *module = PyModule_Create(&definition);
+    bool is_whole =
+        module && (errors = PyDict_New()) && (memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)) &&
+        PyModule_AddObjectRef(module, "errors", errors) == 0 && PyModule_AddType(module, memory_type) == 0 &&
+        PyModule_AddStringConstant(module, "version", mcax_version()) == 0;
+    for (size_t i = 0; is_whole && i < sizeof tables / sizeof tables[0]; i++)
+        is_whole = PyModule_AddFunctions(module, tables[i]) == 0;
+    if (!is_whole)
+        Py_CLEAR(module);
+    return module;
+}

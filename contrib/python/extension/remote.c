@@ -1,0 +1,164 @@
+/* Remotes and one-sided operations. A remote is detached with its capsule. */
+#include "core.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void destroy(PyObject *capsule)
+{
+    struct remote *remote = object_of(capsule);
+    if (!is_inherited(remote->object.context))
+        mcax_detach(remote->remote);
+    object_free(&remote->object);
+}
+
+/* The capsule is of use once the completion has succeeded. */
+FUNCTION(attach)
+{
+    struct completion *completion;
+    const char *key;
+    if (!PyArg_ParseTuple(args, "O&s", as_open, &completion, &key))
+        return NULL;
+    struct context *context = completion->object.context;
+    PyObject *capsule = capsule_new(context, sizeof(struct remote), destroy), *started = NULL;
+    if (capsule && completion_start(completion, capsule)) {
+        struct remote *remote = object_of(capsule);
+        started = completion_started(completion,
+                                     UNLOCKED(mcax_attach(context->mcax, key, &remote->remote, completion->done)));
+    }
+    if (!started)
+        Py_CLEAR(capsule);
+    Py_XDECREF(started);
+    return capsule;
+}
+
+FUNCTION(describe)
+{
+    struct remote *remote;
+    if (!PyArg_ParseTuple(args, "O&", as_object, &remote))
+        return NULL;
+    return Py_BuildValue("Kns", mcax_remote_owner(remote->remote), mcax_remote_size(remote->remote),
+                         mcax_remote_path(remote->remote));
+}
+
+FUNCTION(move)
+{
+    struct completion *completion;
+    struct remote *remote;
+    PyObject *keeper;
+    void *data;
+    uint64_t size, offset;
+    int is_put;
+    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)O&p", as_open, &completion, as_open, &remote, &keeper, as_address, &data,
+                          as_number, &size, as_number, &offset, &is_put) ||
+        !completion_start(completion, keeper))
+        return NULL;
+    return completion_started(completion,
+                              UNLOCKED(is_put ? mcax_put(remote->remote, offset, data, size, completion->done)
+                                              : mcax_get(remote->remote, offset, data, size, completion->done)));
+}
+
+/* An `op` of -1 compares and swaps. */
+FUNCTION(atomic)
+{
+    struct completion *completion;
+    struct remote *remote;
+    PyObject *result;
+    uint64_t offset, width, expected, value;
+    int op;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iO&O&Y", as_open, &completion, as_open, &remote, as_number, &offset, as_number,
+                          &width, &op, as_number, &expected, as_number, &value, &result) ||
+        !completion_start(completion, result))
+        return NULL;
+    uint64_t *old = (void *)PyByteArray_AsString(result);
+    return completion_started(
+        completion,
+        UNLOCKED(op < 0
+                     ? mcax_compare_swap(remote->remote, offset, width, expected, value, old, completion->done)
+                     : mcax_atomic(remote->remote, offset, width, (mcax_atomic_op_t)op, value, old, completion->done)));
+}
+
+/* ---- Vectors ---- */
+
+/* Gives UINT64_MAX, which lies in no buffer and no region, for what is negative or overflows. */
+static inline uint64_t scaled_at(const Py_buffer *array, bool is_signed, Py_ssize_t index, uint64_t unit)
+{
+    const char *item = (const char *)array->buf + index * array->strides[0];
+    uint64_t value = 0;
+    if (array->itemsize == sizeof(uint64_t))
+        memcpy(&value, item, sizeof(uint64_t));
+    else if (array->itemsize == sizeof(uint32_t))
+        memcpy(&value, item, sizeof(uint32_t));
+    else
+        memcpy(&value, item, (size_t)array->itemsize);
+    bool is_negative = is_signed && value >> (8 * array->itemsize - 1);
+    return is_negative || __builtin_mul_overflow(value, unit, &value) ? UINT64_MAX : value;
+}
+
+/* The library cannot know where the local buffer ends. Gives the index of the first span outside it, or the count. */
+static Py_ssize_t fill_spans(mcax_span_t *spans, const Py_buffer arrays[3], uint64_t unit, uint64_t local_size)
+{
+    bool is_signed[3];
+    for (int i = 0; i < 3; i++)
+        is_signed[i] = arrays[i].obj && strpbrk(arrays[i].format, "bhilqn");
+    for (Py_ssize_t i = 0; i < arrays[0].shape[0]; i++) {
+        mcax_span_t span = {scaled_at(&arrays[0], is_signed[0], i, unit), scaled_at(&arrays[1], is_signed[1], i, unit),
+                            arrays[2].obj ? scaled_at(&arrays[2], is_signed[2], i, unit) : unit};
+        if (span.local > local_size || span.size > local_size - span.local)
+            return i;
+        spans[i] = span;
+    }
+    return arrays[0].shape[0];
+}
+
+static mcax_status_t move_spans(mcax_remote_t *remote, char *base, uint64_t size, const Py_buffer arrays[3],
+                                uint64_t unit, bool is_put, mcax_completion_t *done, Py_ssize_t *first_outside)
+{
+    size_t count = (size_t)arrays[0].shape[0];
+    mcax_span_t *spans = reallocarray(NULL, count + 1, sizeof *spans);
+    *first_outside = spans ? fill_spans(spans, arrays, unit, size) : -1;
+    mcax_status_t status = *first_outside != arrays[0].shape[0] ? MCAX_DENIED
+                           : is_put                             ? mcax_putv(remote, base, spans, count, done)
+                                                                : mcax_getv(remote, base, spans, count, done);
+    free(spans);
+    return status;
+}
+
+/* Local places, remote places and sizes count in units. They are flat integer arrays of one length; sizes may be None.
+ */
+FUNCTION(move_spans)
+{
+    struct completion *completion;
+    struct remote *remote;
+    PyObject *keeper, *columns[3], *result = NULL;
+    void *base;
+    uint64_t size, unit;
+    int is_put;
+    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)(OOO)O&p", as_open, &completion, as_open, &remote, &keeper, as_address,
+                          &base, as_number, &size, &columns[0], &columns[1], &columns[2], as_number, &unit, &is_put))
+        return NULL;
+    Py_buffer arrays[3] = {0};
+    bool has_arrays = true;
+    for (int i = 0; has_arrays && i < 3; i++)
+        has_arrays =
+            (i == 2 && columns[i] == Py_None) || PyObject_GetBuffer(columns[i], &arrays[i], PyBUF_RECORDS_RO) == 0;
+    if (has_arrays && completion_start(completion, keeper)) {
+        Py_ssize_t outside;
+        mcax_status_t status =
+            UNLOCKED(move_spans(remote->remote, base, size, arrays, unit, is_put, completion->done, &outside));
+        completion->is_in_use = false;
+        char text[128];
+        snprintf(text, sizeof text, "entry %zd lies outside the local buffer of %llu bytes", outside,
+                 (unsigned long long)size);
+        result = outside < 0                    ? PyErr_NoMemory()
+                 : outside < arrays[0].shape[0] ? raise_text(MCAX_DENIED, text)
+                                                : result_of(status);
+    }
+    for (int i = 0; i < 3; i++)
+        PyBuffer_Release(&arrays[i]);
+    return result;
+}
+
+PyMethodDef remote_functions[] = {EXPORT(attach), EXPORT(describe),   EXPORT(move),
+                                  EXPORT(atomic), EXPORT(move_spans), {0}};

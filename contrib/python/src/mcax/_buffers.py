@@ -1,0 +1,86 @@
+"""Finds the bytes of arrays and tensors, without copying them."""
+
+import array
+import math
+import re
+from collections.abc import Sequence
+from typing import NoReturn, TypeAlias
+
+from . import _core
+from ._errors import InvalidError
+from ._types import Buffer, Integers, Stream
+
+# What keeps the bytes alive, their address and their number.
+Loan: TypeAlias = tuple[object, int, int]
+
+
+def _refuse(buffer: Buffer, role: str, fault: str) -> NoReturn:
+    raise InvalidError(f"`{role}` ({type(buffer).__name__}) {fault}")
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:
+    if strides is None or 0 in shape:
+        return True
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent > 1 and stride != step:
+            return False
+        step *= extent
+    return True
+
+
+def _inspect_tensor(tensor: Buffer) -> tuple[Loan, bool, bool]:
+    capsule = tensor.__dlpack__()
+    address, bits, raw_shape, raw_strides = _core.tensor(capsule)
+    shape = array.array("q", raw_shape)
+    strides = None if raw_strides is None else array.array("q", raw_strides)
+    return (capsule, address, (math.prod(shape) * bits + 7) // 8), _is_contiguous(shape, strides, 1), False
+
+
+def _inspect_cuda_array(cuda_array: Buffer, done: object) -> tuple[Loan, bool, bool]:
+    interface = cuda_array.__cuda_array_interface__
+    (address, is_read_only), shape = interface["data"], interface["shape"]
+    item_size = int(re.findall(r"\d+", interface["typestr"])[0])
+    if done and interface.get("stream"):
+        _core.after_stream(done, interface["stream"])
+    loan = cuda_array, address, math.prod(shape) * item_size
+    return loan, _is_contiguous(shape, interface.get("strides"), item_size), is_read_only
+
+
+def lend(buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan:
+    """`role` names the argument in a refusal. `done` is made to follow a stream that the buffer names."""
+    try:
+        view = memoryview(buffer)
+    except (TypeError, BufferError):
+        if hasattr(buffer, "__dlpack__"):
+            loan, is_contiguous, is_read_only = _inspect_tensor(buffer)
+        elif hasattr(buffer, "__cuda_array_interface__"):
+            loan, is_contiguous, is_read_only = _inspect_cuda_array(buffer, done)
+        else:
+            kind = type(buffer).__name__
+            raise TypeError(f"`{role}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
+    else:
+        loan, is_contiguous, is_read_only = (view, _core.address(view), view.nbytes), view.c_contiguous, view.readonly
+        if view.format == "O":
+            _refuse(buffer, role, "holds Python objects, which mean nothing in another process")
+    if not is_contiguous:
+        _refuse(buffer, role, "is not contiguous in C order; use a contiguous one, or name its parts as pages or spans")
+    if writable and is_read_only:
+        _refuse(buffer, role, "is read-only; use a writable one")
+    return loan
+
+
+def integers(values: Integers, role: str) -> memoryview:
+    if isinstance(values, list | tuple | range):
+        values = array.array("q", values)
+    view = memoryview(values.__array__() if hasattr(values, "__array__") else values)
+    if view.ndim != 1 or (len(view) > 0 and not re.fullmatch("[@=<]?[bhilqnBHILQN]", view.format)):
+        _refuse(values, role, "must be a flat array of integers in this machine's byte order")
+    return view
+
+
+def stream_handle(stream: Stream) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if hasattr(stream, "cuda_stream"):
+        return int(stream.cuda_stream)
+    return int(stream.ptr if hasattr(stream, "ptr") else stream)

@@ -1,0 +1,65 @@
+"""The two ways to wait: in a thread, and in an event loop."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar
+
+from . import _core
+from ._errors import BusyError, InvalidError
+
+T = TypeVar("T")
+# Waits for up to so many milliseconds, and gives False if that was not enough.
+Attempt: TypeAlias = Callable[[int], T | Literal[False]]
+
+# Python handles signals, Ctrl-C among them, between two slices.
+SLICE_MS = 50
+
+
+def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidError(f"a timeout must be a number of seconds from 0, or None for no limit, not {timeout}")
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        left_ms = 1000 * max(deadline - time.monotonic(), 0)
+        result = attempt(math.ceil(min(left_ms, SLICE_MS)))
+        if result is not False or left_ms <= SLICE_MS:
+            return result
+
+
+class Watcher:
+    """Wakes the coroutines that wait on one context whenever its descriptor says that something has happened."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._sleepers: set[asyncio.Future[None]] = set()
+
+    async def wait_for(self, handle: object, attempt: Attempt[T]) -> T:
+        while (result := attempt(0)) is False:
+            await self._sleep(handle)
+        return result
+
+    async def _sleep(self, handle: object) -> None:
+        loop = asyncio.get_running_loop()
+        if self._sleepers and loop is not self._loop:
+            raise BusyError("another event loop is waiting on this context; give each loop its own")
+        self._loop = loop
+        sleeper = loop.create_future()
+        self._sleepers.add(sleeper)
+        fd, is_armed = _core.arm(handle)
+        try:
+            if is_armed:
+                loop.add_reader(fd, self._wake)
+            else:
+                loop.call_soon(self._wake)  # the news may be any sleeper's
+            await sleeper
+        finally:
+            self._sleepers.remove(sleeper)
+            if not self._sleepers:
+                loop.remove_reader(fd)
+
+    def _wake(self) -> None:
+        for sleeper in self._sleepers:
+            if not sleeper.done():
+                sleeper.set_result(None)

@@ -1,0 +1,86 @@
+import asyncio
+import selectors
+
+import numpy as np
+import pytest
+from peers import WORDS, attach_offer, echo, hold_region, on_every_btl, own_words
+
+import mcax
+
+
+@on_every_btl
+def test_many_transfers_are_awaited_at_once(ctx, start):
+    remote, out = attach_offer(ctx, start(own_words)), np.zeros((64, WORDS // 64), np.int64)
+
+    async def main():
+        await asyncio.gather(*(ctx.transfer().get(remote, row, i * row.nbytes) for i, row in enumerate(out)))
+
+    asyncio.run(main())
+    assert (out.ravel() == np.arange(WORDS)).all()
+
+
+def test_no_wake_up_is_lost(ctx, start):
+    async def converse(peer):
+        for number in range(1000):
+            data = bytes([number % 256]) * number * 20
+            await ctx.transfer().send(peer, data)
+            assert (await ctx.recv_async(source=peer)).data == data
+
+    async def main(peers):
+        await asyncio.gather(*map(converse, peers))
+
+    asyncio.run(main([start(echo).peer for _ in range(3)]))
+
+
+def test_waiting_is_no_busy_loop(ctx, me):
+    looks = 0
+
+    class CountingSelector(selectors.DefaultSelector):
+        def select(self, timeout=None):
+            nonlocal looks
+            looks += 1
+            return super().select(timeout)
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.5, ctx.send, me, b"late")
+        return await ctx.transfer().recv_into(bytearray(4))
+
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(CountingSelector())) as runner:
+        assert runner.run(main()) == [mcax.Message(me, 4, 0)]
+    assert looks < 30
+
+
+def test_a_cancelled_task_withdraws_its_receive(ctx, me):
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ctx.transfer().recv_into(bytearray(4)), 0.01)
+        ctx.send(me, b"kept")
+        return await ctx.recv_async()
+
+    assert asyncio.run(main()).data == b"kept"
+
+
+def test_callbacks_and_revocation(ctx, start):
+    child, region, seen = start(hold_region), ctx.register(ctx.alloc(4096)), []
+    ctx.on_message(0, seen.append)
+
+    async def main():
+        ctx.send(child.peer, region.key.encode())
+        await ctx.progress_async()
+        child.stop()
+        closing = asyncio.create_task(region.close_async())
+        await asyncio.sleep(0.05)
+        assert not closing.done()
+        child.resume()
+        await closing
+
+    asyncio.run(main())
+    assert seen == [mcax.Message(child.peer, 0, 0, b"")]
+
+
+def test_closing_wakes_the_waiters(ctx):
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, ctx.close)
+        return await asyncio.gather(ctx.recv_async(), ctx.transfer().recv_into(bytearray(1)), return_exceptions=True)
+
+    assert [type(error) for error in asyncio.run(main())] == [mcax.InvalidError, mcax.CancelledError]

@@ -1,0 +1,96 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from peers import echo, on_every_btl, stand_by
+
+import mcax
+
+
+@on_every_btl
+def test_messages_of_unknown_size(ctx, start, settings):
+    peer = start(echo).peer
+    assert ctx.transport(peer) == settings["btl"]
+    for size in (0, 1, 57, 4097, 70_000, 5_000_003):
+        data = np.random.default_rng(size).bytes(size)
+        ctx.send(peer, data)
+        assert ctx.recv() == mcax.Message(peer, size, 0, data)
+
+
+def test_probe_and_truncation(ctx, me):
+    assert ctx.probe(7) is None
+    ctx.send(me, b"abcdef", 7)
+    assert ctx.probe(7, timeout=60) == mcax.Message(me, 6, 7)
+    out = bytearray(4)
+    with pytest.raises(mcax.TruncatedError, match="6 bytes"):
+        ctx.recv_into(out, 7)
+    assert out == b"abcd"
+
+
+def test_a_timeout_loses_no_message(ctx, me):
+    out = bytearray(2)
+    for receive in (ctx.recv, lambda timeout: ctx.recv_into(out, timeout=timeout)):
+        with pytest.raises(TimeoutError):
+            receive(timeout=0.01)
+    ctx.send(me, b"hi")
+    assert ctx.recv(timeout=60).data == b"hi" and out == bytes(2)
+
+
+def test_a_send_that_times_out_is_withdrawn(ctx, me):
+    with pytest.raises(mcax.TimedOutError, match="withdrawn"):
+        ctx.send(me, bytes(8 << 20), timeout=0.01)
+    assert ctx.probe() is None
+
+
+def send_sizes(ctx, lead, count):
+    for size in range(1, count + 1):
+        ctx.send(lead, bytes([size % 256]) * size * 37)
+
+
+def test_threads_share_a_tag_of_unknown_sizes(ctx, start):
+    start(send_sizes, 2000)
+    with ThreadPoolExecutor(4) as threads:
+        messages = list(threads.map(lambda _: ctx.recv(timeout=60).data, range(2000)))
+    assert sorted(messages, key=len) == [bytes([size % 256]) * size * 37 for size in range(1, 2001)]
+
+
+@on_every_btl
+def test_a_lost_peer_is_raised_and_reported(ctx, start):
+    child, lost = start(stand_by), []
+    ctx.on_peer_lost(lost.append)
+    threading.Timer(0.05, child.process.kill).start()
+    with pytest.raises(mcax.PeerLostError):
+        ctx.recv(source=child.peer)
+    assert ctx.progress(60) and lost == [child.peer] and ctx.transport(child.peer) is None
+
+
+def test_disconnect(ctx, start):
+    child = start(stand_by)
+    ctx.disconnect(child.peer)
+    child.join()
+    with pytest.raises(ConnectionError, match="disconnected"):
+        ctx.send(child.peer, b"")
+
+
+@pytest.mark.parametrize("settings", [{"max_callback_size": "1k"}], indirect=True)
+def test_callbacks_may_wait_and_raise(ctx, me):
+    seen = []
+
+    def handle(message):
+        if message.data == b"bad":
+            raise KeyError
+        seen.append(ctx.recv(5).data if message.data is None else message.data)
+
+    ctx.on_message(5, handle)
+    assert not ctx.progress()
+    for data in (b"", b"bad", b"x" * 2000):
+        ctx.transfer().send(me, data, 5)
+    with pytest.raises(KeyError):
+        while True:
+            ctx.progress(60)
+    assert ctx.progress(60) and seen == [b"", b"x" * 2000]
+
+    ctx.on_message(5, None)
+    ctx.send(me, b"plain", 5)
+    assert ctx.recv(5).data == b"plain"

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+from peers import WORDS, attach_offer, hold_region, on_every_btl, own_words
+
+import mcax
+
+PAGE = 4096
+
+
+@on_every_btl
+def test_get_put_and_atomics(ctx, start):
+    remote, out = attach_offer(ctx, start(own_words)), np.empty(WORDS, np.int64)
+    assert remote.size == out.nbytes
+    remote.put(np.array([-1, -2]), 16)
+    assert remote.atomic(40, "add", -3) == 5 and remote.atomic(48, "swap", 60, width=4) == 6
+    assert remote.compare_swap(56, 7, 70) == 7 and remote.compare_swap(56, 7, 71) == 70
+    remote.get(out)
+    assert list(out[:8]) == [0, 1, -1, -2, 4, 2, 60, 70] and (out[8:] == np.arange(8, WORDS)).all()
+
+
+@on_every_btl
+def test_pages_and_spans(ctx, start):
+    remote, pool = attach_offer(ctx, start(own_words)), np.zeros((2048, PAGE // 8), np.int64)
+    ours, theirs = (np.random.default_rng(seed).permutation(2048)[:1000] for seed in (1, 2))
+    expected = np.zeros_like(pool)
+    expected[ours] = np.arange(WORDS).reshape(pool.shape)[theirs]
+    remote.get_pages(pool, ours, theirs, PAGE)
+    assert (pool == expected).all()
+
+    remote.put_pages(pool, ours[:1], [0], PAGE)
+    remote.put_spans(np.array([-5, -6]), [8], [8], [8])
+    out = np.zeros(4, np.int64)
+    remote.get_spans(out, [0, 16], [8, 16], [8, 16])
+    assert list(out) == [-6, 0, *pool[ours[0], 2:4]]
+
+
+@pytest.mark.parametrize("kind", [list, tuple, *(np.dtype(name).type for name in ("i1", "u2", "i4", "u4", "i8", "u8"))])
+def test_ids_of_any_integer_type(ctx, kind):
+    remote, out = ctx.attach(ctx.register(b"abcd").key), bytearray(b"....")
+    remote.get_pages(out, kind([3, 9, 0])[::2], kind([1, 2]), 1)
+    remote.get_pages(out, kind([]), kind([]), 1)
+    assert out == b"c..b"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "page_bytes", "error", "words"),
+    [
+        ([0, 2], [0, 1], 2, mcax.DeniedError, "entry 1 lies outside the local buffer"),
+        ([0, -1], [0, 1], 2, mcax.DeniedError, "entry 1"),
+        (np.array([0, -1], np.int8), [0, 1], 1, mcax.DeniedError, "entry 1"),
+        ([0, 1], [0, 2], 2, mcax.DeniedError, "region"),
+        ([0, 1], [0, -1], 2, mcax.DeniedError, "region"),
+        ([0, 0], [0, 1 << 62], 4, mcax.DeniedError, "region"),
+        ([0, 1], [0], 2, mcax.InvalidError, "`remote_ids` has 1"),
+        (np.array([0.0]), [0], 2, mcax.InvalidError, "`local_ids`.* integers"),
+        ([0], np.zeros((1, 1), int), 2, mcax.InvalidError, "`remote_ids`.* flat"),
+        ([0], [0], 0, mcax.InvalidError, "page_bytes"),
+    ],
+)
+def test_bad_pages_move_nothing_and_notify_nobody(ctx, ours, theirs, page_bytes, error, words):
+    remote, out, transfer = ctx.attach(ctx.register(b"abcd").key), bytearray(4), ctx.transfer()
+    with pytest.raises(error, match=words):
+        transfer.get_pages(remote, out, ours, theirs, page_bytes)
+    with pytest.raises(mcax.CancelledError):
+        transfer.notify(remote.owner)
+    assert out == bytes(4) and ctx.probe() is None
+
+
+def test_a_region_is_read_only_unless_asked(ctx, start):
+    remote = attach_offer(ctx, start(own_words, False))
+    with pytest.raises(mcax.DeniedError):
+        remote.put(b"x")
+    with pytest.raises(mcax.InvalidError, match="from 0"):
+        remote.get(bytearray(1), -1)
+    remote.close()
+    with pytest.raises(mcax.InvalidError, match="closed"):
+        remote.get(bytearray(1))
+
+
+def test_a_closed_region_is_revoked(ctx):
+    with ctx.register(bytes(8)) as region:
+        remote = ctx.attach(region.key)
+    with pytest.raises(mcax.RevokedError):
+        remote.get(bytearray(8))
+
+
+def test_a_stopped_holder_delays_the_close(ctx, start):
+    child, region = start(hold_region), ctx.register(ctx.alloc(4096), writable=True)
+    ctx.send(child.peer, region.key.encode())
+    ctx.recv()
+    child.stop()
+    with pytest.raises(mcax.TimedOutError):
+        region.close(0.05)
+    child.resume()
+    region.close()
+
+
+@on_every_btl
+def test_a_transfer_gives_its_results_in_order(ctx, start, soon):
+    child = start(own_words)
+    key, out = ctx.recv().data.decode(), np.zeros(WORDS, np.int64)
+    transfer = ctx.transfer()
+    remote, me = transfer.attach(key).connect(ctx.address).wait()
+    assert remote.owner == child.peer
+
+    transfer.get(remote, out).atomic(remote, 24, "or", 0).notify(me, b"pulled", 1).recv_into(bytearray(9), 2)
+    assert ctx.recv(1).data == b"pulled" and out[-1] == WORDS - 1
+    assert not transfer.done()
+    ctx.send(me, b"abc", 2)
+    soon(transfer.done)
+    assert transfer.wait() == [3, mcax.Message(me, 3, 2)]
+
+
+def test_an_error_that_polling_finds_is_not_forgotten(ctx, soon):
+    transfer = ctx.transfer().recv_into(bytearray(1))
+    transfer.cancel()
+    soon(transfer.done)
+    with pytest.raises(mcax.CancelledError):
+        transfer.wait()
+    assert transfer.wait() == []
+
+
+@pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
+def test_a_get_that_times_out_can_still_be_waited_for(ctx, start):
+    child, out = start(own_words), np.zeros(WORDS, np.int64)
+    remote = attach_offer(ctx, child)
+    child.stop()
+    with pytest.raises(mcax.TimedOutError) as caught:
+        remote.get(out, timeout=0.01)
+    child.resume()
+    caught.value.transfer.wait()
+    assert (out == np.arange(WORDS)).all()

@@ -1,0 +1,65 @@
+"""PyTorch's GPU tensors between two processes, for contrib/gpu-check. It skips where PyTorch has no GPU."""
+
+import importlib.util
+import multiprocessing
+import os
+import sys
+
+PAGES, PAGE_BYTES = 4096, 4096
+
+
+def make_pool(torch):
+    return torch.arange(PAGES * PAGE_BYTES // 4, dtype=torch.int32, device="cuda").view(PAGES, -1)
+
+
+def own(address):
+    import torch
+
+    import mcax
+
+    pool = make_pool(torch)
+    torch.cuda.synchronize()
+    with mcax.Context() as ctx, ctx.register(pool, writable=True) as region:
+        lead = ctx.connect(address)
+        ctx.send(lead, region.key.encode())
+        ctx.recv(1)
+        ctx.send(lead, pool)
+
+
+def lead(torch):
+    import mcax
+
+    with mcax.Context() as ctx:
+        owner = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address,), daemon=True)
+        owner.start()
+        pool, ids, stream = torch.zeros_like(make_pool(torch)), torch.randperm(PAGES), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        remote = ctx.attach(ctx.recv(timeout=60).data.decode())
+        remote.get_pages(pool, range(PAGES), ids, PAGE_BYTES)
+        assert torch.equal(pool, make_pool(torch)[ids])
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)
+            pool.neg_()
+        ctx.transfer().after(stream).put_pages(remote, pool, range(PAGES), ids, PAGE_BYTES).notify(
+            remote.owner, tag=1
+        ).wait()
+        ctx.recv_into(pool)
+        assert torch.equal(pool, -make_pool(torch))
+
+        is_expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        assert remote.path == ("smcuda:staged" if is_expandable else "smcuda:cuda_ipc"), remote.path
+        owner.join()
+
+
+def main():
+    if sys.version_info < (3, 11) or not importlib.util.find_spec("torch"):  # noqa: UP036
+        return print("skipped: there is no PyTorch in Python 3.11 or later")
+    import torch
+
+    return lead(torch) if torch.cuda.is_available() else print("skipped: PyTorch has no GPU")
+
+
+if __name__ == "__main__":
+    main()
