@@ -6,6 +6,7 @@ components_smcuda_mcax_btl_smcuda_la_SOURCES = \
 	components/smcuda/component.c \
 	components/smcuda/connect.c \
 	components/smcuda/doorbell.c \
+	components/smcuda/fill.c \
 	components/smcuda/gpu.c \
 	components/smcuda/help.c \
 	components/smcuda/layout.h \

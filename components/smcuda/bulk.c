@@ -38,7 +38,7 @@ static bool grow(struct endpoint *endpoint)
     int64_t began = endpoint->lap_began_ms;
     endpoint->lap_began_ms = now_ms();
     if (endpoint->lap_began_ms - began > FAST_LAP_MS || doubled > MAX_BULK_SIZE ||
-        endpoint->bulk_size >= 2 * module->caches.private_size ||
+        endpoint->bulk_size >= 2 * mcax_caches().private_size ||
         module->counters[COUNT_BUFFER_BYTES] + endpoint->bulk_size > module->config->buffer_budget)
         return false;
     resize(endpoint, doubled);

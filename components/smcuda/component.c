@@ -13,7 +13,8 @@ static const mcax_param_t params[] = {
      .max = MAX_PIECE_SIZE, .level = 6,
      .help = "Data passes through shared buffers in pieces of this size, so that the two copies overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
-     .help = "Messages of this size and above are copied straight between the processes, by both."},
+     .help = "Messages of this size and above are copied straight between the processes, unless their sender waits for "
+             "them."},
     {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
      .help = "The size, for all peers together, past which the shared buffers of busy peers stop growing."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
@@ -56,7 +57,7 @@ static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, 
                               .config = config,
                               .counters = mcax_counters(instance),
                               .has_barrier = barrier_enable(),
-                              .caches = caches_measure(),
+
                               .gpu = gpu_find(instance),
                               .waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
@@ -84,6 +85,7 @@ static const mcax_btl_ops_t ops = {
     .reserve = smcuda_reserve,
     .tidy = smcuda_tidy,
     .attend = smcuda_attend,
+    .take = smcuda_take,
     .expose = smcuda_expose,
     .forget = smcuda_forget,
     .attach = smcuda_attach,

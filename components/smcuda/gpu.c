@@ -65,7 +65,7 @@ static mcax_status_t attach_own(const struct gpu *gpu, const struct gpu_ticket *
     char *address = (char *)(uintptr_t)ticket->address;
     if (!gpu->accelerator || gpu->accelerator->classify(gpu->module, address, &memory) != MCAX_OK || !memory.queue)
         return mcax_fail(MCAX_UNSUPPORTED, "the receiving context has no accelerator that knows the memory");
-    *attachment = (mcax_btl_attachment_t){attachment->handle, address, "mapped", memory.queue};
+    *attachment = (mcax_btl_attachment_t){attachment->handle, address, "mapped", .gpu = memory.queue};
     return MCAX_OK;
 }
 
@@ -102,8 +102,8 @@ mcax_status_t gpu_attach(struct endpoint *endpoint, const struct gpu_ticket *tic
     if (status == MCAX_OK)
         status = imports.ops->acquire(imports.module, &request, &made->import);
     if (status == MCAX_OK)
-        *attachment =
-            (mcax_btl_attachment_t){made, made->import->memory.base + offset, "cuda_ipc", made->import->memory.queue};
+        *attachment = (mcax_btl_attachment_t){made, made->import->memory.base + offset, "cuda_ipc",
+                                              .gpu = made->import->memory.queue};
     return status;
 }
 

@@ -8,6 +8,8 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
+/* Up to here, a polling owner answers a packet sooner than the kernel copies. */
+enum { ROUND_TRIP_BYTES = 4 << 10 };
 enum { GRANULE = 64 << 10 };
 
 /* Among the lent, only the id matters. */
@@ -97,7 +99,7 @@ mcax_status_t smcuda_expose(void *opaque, const mcax_btl_memory_t *memory, void 
     if (memory->segment && lend(endpoint, memory->segment)) {
         made.segment = memory->segment->id;
         made.offset = made.address - (uintptr_t)memory->segment->base;
-    } else if (!atomic_load(&endpoint->out->can_cma) ||
+    } else if (!atomic_load(&endpoint->out->can_cma) || memory->is_attended ||
                (memory->is_message && memory->size < endpoint->module->config->direct_threshold)) {
         return MCAX_UNSUPPORTED;
     }
@@ -189,7 +191,10 @@ mcax_status_t smcuda_attach(void *opaque, const void *ticket, size_t ticket_size
         made->segment = segment;
         segment->references++;
     }
-    *attachment = (mcax_btl_attachment_t){made, made->mapped, is_mapped ? "mapped" : "cma", NULL};
+    *attachment =
+        (mcax_btl_attachment_t){made, made->mapped, is_mapped ? "mapped" : "cma", .packet_limit = ROUND_TRIP_BYTES};
+    if (!is_mapped)
+        attachment->prefers_packets = (const bool *)&endpoint->their_doorbell->is_polling;
     return MCAX_OK;
 }
 

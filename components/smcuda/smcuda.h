@@ -27,11 +27,12 @@ enum counter {
 
 enum { MAX_HOT = 16 };
 
-typedef void stream_fn(char *to, const char *from, size_t size, const char *ahead);
-
-struct caches {
-    size_t private_size, share; /* of one core's own, and of the last one */
-    stream_fn *stream;          /* a copy that bypasses them; NULL on a processor that has none */
+/* How a sender fills the bulk buffer; see fill.c. */
+struct fill {
+    bool streams;
+    unsigned packets, windows; /* in this window; in this manner */
+    size_t bytes;
+    uint64_t best, costs[2]; /* in picoseconds a byte: this window's least, and the last one's for each manner */
 };
 
 struct cache {
@@ -62,9 +63,9 @@ struct module {
     int doorbell_fd, waker;
     bool has_barrier;
     uint64_t cookie;
-    struct caches caches;
+
     struct gpu gpu;
-    char small_packet[INLINE_SIZE]; /* what smcuda_reserve gives for data that goes in a slot */
+    _Alignas(16) char staged[MAX_PIECE_SIZE]; /* what smcuda_reserve gives where the ring itself will not do */
 };
 
 struct endpoint {
@@ -97,6 +98,7 @@ struct endpoint {
     mcax_task_t help;
     bool is_helping, has_run_dry;
 
+    struct fill fill;
     uint32_t bulk_size, sent_at_tidy;
     int64_t lap_began_ms;
     uint32_t bulk_starts[SLOTS]; /* `bulk_head` before each slot's packet */
@@ -121,6 +123,7 @@ void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
 mcax_status_t smcuda_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
                           size_t size);
 void *smcuda_reserve(void *endpoint, unsigned lane, size_t size);
+ptrdiff_t smcuda_take(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
 /* Delivers a fair part of what has arrived. */
 void ring_drain(struct endpoint *endpoint);
 void ring_forget_refusal(struct endpoint *endpoint);
@@ -138,6 +141,12 @@ void bulk_find_room(struct endpoint *endpoint, uint32_t room);
 void bulk_forget(struct endpoint *endpoint);
 /* Returns whether it still takes memory. */
 bool bulk_tidy(struct endpoint *endpoint);
+
+/* ---- fill.c ---- */
+
+/* Whether the next packet of that size may be assembled in the bulk buffer itself. */
+bool fill_is_plain(const struct endpoint *endpoint, size_t size);
+void fill(struct endpoint *endpoint, char *place, const void *data, size_t size);
 
 /* ---- doorbell.c ---- */
 
@@ -226,10 +235,8 @@ mcax_status_t cma_verdict(struct endpoint *endpoint, int error);
 
 /* ---- copy.c ---- */
 
-struct caches caches_measure(void);
 /* Returns the bytes copied. A task may call this. */
-uint64_t copy_chunk(const struct caches *caches, const struct chunk *chunk, const mcax_transfer_t *transfer,
-                    char *mapped);
+uint64_t copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer, char *mapped);
 
 /* ---- transfer.c and help.c ---- */
 

@@ -7,9 +7,8 @@
 #include <stdlib.h>
 
 enum {
-    ROUND_TRIP_BYTES = 4 << 10, /* up to here, a polling owner answers a packet sooner than the kernel copies */
-    PACKED_BYTES = 1 << 10,     /* the kernel takes longer to find a block this small than to copy it twice */
-    AT_ONCE_BYTES = 32 << 10,   /* up to here, a copy is short enough to make under the lock */
+    PACKED_BYTES = 1 << 10,   /* the kernel takes longer to find a block this small than to copy it twice */
+    AT_ONCE_BYTES = 32 << 10, /* up to here, a copy is short enough to make under the lock */
     AT_ONCE_SPANS = 16,
     MIN_CHUNK_BYTES = 64 << 10,
     MAX_CHUNK_BYTES = 256 << 10,
@@ -62,7 +61,7 @@ static int move_chunk(struct endpoint *endpoint, const struct attachment *attach
         const struct route route = {(uintptr_t)transfer->base, attachment->address, transfer->is_put, false};
         return cma_move(endpoint, &route, &chunk, COUNT_CMA_BYTES);
     }
-    uint64_t bytes = copy_chunk(&endpoint->module->caches, &chunk, transfer, attachment->mapped);
+    uint64_t bytes = copy_chunk(&chunk, transfer, attachment->mapped);
     mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)bytes);
     return 0;
 }
@@ -202,6 +201,15 @@ void smcuda_abandon(void *opaque)
     transfer_check_helper(endpoint);
 }
 
+/* Pinning scattered pages takes as long as copying them, so an owner that waits anyway does better to send them. */
+static bool suits_packets(const struct endpoint *endpoint, const mcax_transfer_t *transfer)
+{
+    const struct doorbell *theirs = endpoint->their_doorbell;
+    return !transfer->is_put && transfer->bytes / transfer->count <= MIN_CHUNK_BYTES &&
+           transfer->bytes >= mcax_caches().share &&
+           (atomic_load(&theirs->is_polling) || (atomic_load(&theirs->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL);
+}
+
 mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
 {
     struct endpoint *endpoint = opaque;
@@ -210,16 +218,12 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
         return MCAX_UNSUPPORTED;
     if (!attachment->mapped && !cma_works(endpoint))
         return MCAX_UNREACHABLE;
-    if (transfer->bytes <= AT_ONCE_BYTES && transfer->count <= AT_ONCE_SPANS) {
-        if (!attachment->mapped && transfer->bytes <= ROUND_TRIP_BYTES &&
-            atomic_load_explicit(&endpoint->their_doorbell->is_polling, memory_order_relaxed))
-            return MCAX_UNSUPPORTED;
+    if (transfer->bytes <= AT_ONCE_BYTES && transfer->count <= AT_ONCE_SPANS)
         return cma_verdict(
             endpoint, move_chunk(endpoint, attachment, transfer, (struct mark){0}, (struct mark){transfer->count, 0}));
-    }
 
     bool suits_cma = transfer->bytes / transfer->count > PACKED_BYTES;
-    if (!attachment->mapped && !suits_cma)
+    if (!attachment->mapped && (!suits_cma || suits_packets(endpoint, transfer)))
         return MCAX_UNSUPPORTED;
 
     /* Each chunk but the last is full of bytes or of spans. */

@@ -47,6 +47,7 @@ libmcax_la_SOURCES += \
 	framework/core/serve.c \
 	framework/core/service.c \
 	framework/core/stage.c \
+	framework/core/stream.c \
 	framework/core/table.c \
 	framework/core/table.h \
 	framework/core/thread.c \

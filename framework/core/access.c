@@ -31,6 +31,24 @@ static inline mcax_status_t stop_touching(const mcax_completion_t *done, struct 
     return MCAX_OK;
 }
 
+/*
+ * A single word is what runtimes send most, and its cost is all in the checks. This way calls nothing, so that its
+ * callers need no frame. Any doubt gives NULL, and is left to the general way.
+ */
+static inline _Atomic uint64_t *start_touching_word(mcax_remote_t *remote, enum word_use use, uint64_t offset,
+                                                    const mcax_completion_t *done, struct thread *thread)
+{
+    if (unlikely(!remote || !thread || offset % 8 != 0 || offset / 8 >= remote->words[use]))
+        return NULL;
+    if (unlikely(!call_may_use(remote->mcax, thread, done) ||
+                 (done && (gate_is_shut(done) || !engine_has_signalled(done->mcax)))))
+        return NULL;
+    atomic_store_explicit(&thread->touching, remote, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst); /* as above */
+    char *mapped = atomic_load(&remote->mapped);
+    return likely(mapped) ? (_Atomic uint64_t *)(mapped + offset) : (stop_touching(NULL, thread), NULL);
+}
+
 static inline bool is_allowed(const mcax_remote_t *remote, unsigned access, uint64_t offset, uint64_t size)
 {
     return (remote->access & access) == access && fits(offset, size, remote->size);
@@ -63,8 +81,8 @@ static inline void copy_span(bool is_put, char *local, char *remote, size_t size
         region_load(local, remote, size);
 }
 
-static inline __attribute__((always_inline)) mcax_status_t
-move_block(mcax_remote_t *remote, bool is_put, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
+static __attribute__((noinline)) mcax_status_t move_block(mcax_remote_t *remote, uint64_t offset, void *data,
+                                                          size_t size, mcax_completion_t *done, bool is_put)
 {
     unsigned access = is_put ? MCAX_WRITE : MCAX_READ;
     struct thread *thread = thread_self();
@@ -86,12 +104,24 @@ move_block(mcax_remote_t *remote, bool is_put, uint64_t offset, void *data, size
 
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done)
 {
-    return move_block(remote, true, offset, (void *)data, size, done);
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = size == 8 && data ? start_touching_word(remote, WORD_PUT, offset, done, thread) : NULL;
+    if (!word)
+        return move_block(remote, offset, (void *)data, size, done, true);
+    uint64_t value;
+    memcpy(&value, data, sizeof value);
+    atomic_store_explicit(word, value, memory_order_release);
+    return stop_touching(NULL, thread);
 }
 
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
 {
-    return move_block(remote, false, offset, data, size, done);
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = size == 8 && data ? start_touching_word(remote, WORD_GET, offset, done, thread) : NULL;
+    if (!word)
+        return move_block(remote, offset, data, size, done, false);
+    memcpy(data, &(uint64_t){atomic_load_explicit(word, memory_order_acquire)}, size);
+    return stop_touching(NULL, thread);
 }
 
 static mcax_status_t check_spans(const mcax_remote_t *remote, unsigned access, const void *base,
@@ -185,17 +215,47 @@ static inline __attribute__((always_inline)) mcax_status_t change_word(mcax_remo
     return stop_touching(done, thread);
 }
 
-mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,
-                          uint64_t *old, mcax_completion_t *done)
+static __attribute__((noinline)) mcax_status_t apply_to_any_word(mcax_remote_t *remote, uint64_t offset, size_t width,
+                                                                 mcax_atomic_op_t op, uint64_t value, uint64_t *old,
+                                                                 mcax_completion_t *done)
 {
     if (unlikely((unsigned)op > MCAX_SWAP))
         return call_refuse(done, mcax_fail(MCAX_INVALID, "%d is not a value of mcax_atomic_op_t", (int)op));
     return change_word(remote, offset, width, (struct atomic){.value = value, .op = op}, old, done);
 }
 
-mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
-                                uint64_t *old, mcax_completion_t *done)
+static __attribute__((noinline)) mcax_status_t swap_any_word(mcax_remote_t *remote, uint64_t offset, size_t width,
+                                                             uint64_t expected, uint64_t value, uint64_t *old,
+                                                             mcax_completion_t *done)
 {
     return change_word(remote, offset, width, (struct atomic){.value = value, .expected = expected, .op = COMPARE_SWAP},
                        old, done);
+}
+
+mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,
+                          uint64_t *old, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word =
+        width == 8 && (unsigned)op <= MCAX_SWAP ? start_touching_word(remote, WORD_ATOMIC, offset, done, thread) : NULL;
+    if (!word)
+        return apply_to_any_word(remote, offset, width, op, value, old, done);
+    uint64_t seen =
+        likely(op == MCAX_ADD) ? atomic_fetch_add(word, value) : apply_atomic_64((void *)word, op, value, 0);
+    if (old)
+        *old = seen;
+    return stop_touching(NULL, thread);
+}
+
+mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
+                                uint64_t *old, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = width == 8 ? start_touching_word(remote, WORD_ATOMIC, offset, done, thread) : NULL;
+    if (!word)
+        return swap_any_word(remote, offset, width, expected, value, old, done);
+    atomic_compare_exchange_strong(word, &expected, value);
+    if (old)
+        *old = expected;
+    return stop_touching(NULL, thread);
 }

@@ -72,6 +72,10 @@ struct mcax {
     struct peer *unsettled;
     bool has_news; /* for the sleepers */
 
+    mcax_peer_t recent_id; /* with its peer, which is ready; or 0 and NULL */
+    struct peer *recent_peer;
+    unsigned takes; /* receives that took the short cut */
+
     const mcax_accelerator_ops_t *accelerator; /* constant; NULL where no pointer can be GPU memory */
     struct op *held;                           /* behind gates, in the order of their start */
 

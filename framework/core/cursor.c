@@ -2,6 +2,8 @@
 
 #include "core/word.h"
 
+#include <mcax/btl.h>
+
 /* The processor cannot guess where the next small block lies. */
 enum { SPANS_AHEAD = 6, BYTES_AHEAD = 512 };
 
@@ -38,15 +40,27 @@ void cursor_gather(struct cursor *cursor, struct side from, char *to, size_t siz
     }
 }
 
+static void stream_part(const struct cursor *cursor, struct side to, const char *from, size_t size)
+{
+    if (cursor->end - cursor->span > 2) /* for the page walk */
+        __builtin_prefetch(cursor_address(&(struct cursor){.span = cursor->span + 2}, to), 0, 2);
+    mcax_stream(cursor_address(cursor, to), from, size, from + size);
+}
+
 bool cursor_scatter(struct cursor *cursor, struct side to, const char *from, size_t size)
 {
-    for (size_t at = 0, part; at < size; at += part) {
-        if (cursor_is_at_end(cursor))
-            return false;
+    size_t at = 0;
+    for (size_t part; at < size && !cursor_is_at_end(cursor); at += part) {
         part = smaller(cursor_left_in_span(cursor), size - at);
-        prefetch_ahead(cursor, to);
-        region_store(cursor_address(cursor, to), from + at, part);
+        if (to.is_cold && part >= BYTES_AHEAD) {
+            stream_part(cursor, to, from + at, part);
+        } else {
+            prefetch_ahead(cursor, to);
+            region_store(cursor_address(cursor, to), from + at, part);
+        }
         cursor_step(cursor, part);
     }
-    return true;
+    if (to.is_cold)
+        mcax_stream_end();
+    return at == size;
 }

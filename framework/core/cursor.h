@@ -15,6 +15,7 @@ struct cursor {
 struct side {
     char *base;
     bool is_remote; /* it is the region, so each span's `remote` counts */
+    bool is_cold;   /* the batch is too large for the caches, so a scatter bypasses them */
 };
 
 static inline bool cursor_is_at_end(const struct cursor *cursor)

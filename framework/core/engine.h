@@ -31,10 +31,15 @@ static inline void engine_leave(mcax_t *mcax, struct thread *thread)
 
 void engine_signal_slowly(mcax_t *mcax);
 
+static inline bool engine_has_signalled(const mcax_t *mcax)
+{
+    return atomic_load_explicit(&mcax->event, memory_order_relaxed) == EVENT_HAPPENED;
+}
+
 /* Something happened that mcax_arm promises to report. Needs no lock. */
 static inline void engine_signal(mcax_t *mcax)
 {
-    if (unlikely(atomic_load_explicit(&mcax->event, memory_order_relaxed) != EVENT_HAPPENED))
+    if (unlikely(!engine_has_signalled(mcax)))
         engine_signal_slowly(mcax);
 }
 
@@ -103,5 +108,14 @@ mcax_status_t service_start(mcax_t *mcax);
 void service_postpone(mcax_t *mcax);
 /* Without the lock. */
 void service_stop(mcax_t *mcax);
+
+/* An application thread has looked for packets so many times. */
+static inline void engine_keep_lease(mcax_t *mcax, unsigned polls)
+{
+    enum { POLLS_PER_POSTPONEMENT = 128 };
+    atomic_store_explicit(&mcax->service.was_polled, true, memory_order_relaxed);
+    if (unlikely((mcax->service.polls += polls) >= POLLS_PER_POSTPONEMENT) && !mcax->tasks)
+        service_postpone(mcax);
+}
 
 #endif

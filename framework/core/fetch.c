@@ -45,8 +45,13 @@ static bool land(struct op *op, uint64_t total, const void *data, size_t size)
 {
     if (size > total - op->moved)
         return false;
-    if (op->moved < op->size)
-        fetch_store(op, op->moved, data, smaller(size, op->size - op->moved));
+    size_t wanted = op->moved < op->size ? smaller(size, op->size - op->moved) : 0;
+    if (total >= mcax_caches().share && !op->gpu && wanted > 0) {
+        mcax_stream(op->data + op->moved, data, wanted, NULL);
+        mcax_stream_end();
+    } else if (wanted > 0) {
+        fetch_store(op, op->moved, data, wanted);
+    }
     op->moved += size;
     if (op->moved == total)
         recv_filled(op);

@@ -59,6 +59,8 @@ static void become_ready(struct peer *peer)
     mcax_t *mcax = peer->mcax;
     peer->state = PEER_READY;
     peer->was_ready = true;
+    peer->send = peer->btl->ops->send;
+    peer->take = peer->btl->ops->take;
     peer->largest_copied = peer->connection.max_send_size;
     if (peer->btl->ops->lend && peer->connection.lend_threshold > 0)
         peer->largest_copied = smaller(peer->largest_copied, peer->connection.lend_threshold - 1);

@@ -40,6 +40,8 @@ void peer_lose(struct peer *peer, bool has_died)
     mcax_t *mcax = peer->mcax;
     peer->state = PEER_LEAVING;
     peer->takes_packets = false;
+    mcax->recent_id = 0;
+    mcax->recent_peer = NULL;
     HASH_DEL(mcax->peers_by_context, peer);
 
     transfers_halt(peer, NULL, MCAX_PEER_LOST);

@@ -51,4 +51,10 @@ static inline bool lock_is_wanted(struct lock *lock)
     return atomic_load_explicit(&lock->contenders, memory_order_relaxed) != 0;
 }
 
+/* While it does, nobody else is waiting for it. */
+static inline bool lock_favours(struct lock *lock, const struct thread *thread)
+{
+    return atomic_load_explicit(&lock->favourite, memory_order_relaxed) == thread;
+}
+
 #endif

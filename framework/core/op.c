@@ -80,28 +80,33 @@ static void leave_completion(struct op *op)
 /* It is over but for its loans. */
 static const struct op_type lending_type = {0};
 
-void op_succeed(struct op *op)
+static __attribute__((noinline)) bool release_extras(struct op *op)
 {
-    op_dequeue(op);
     if (op->type->abandon)
         DL_DELETE2(op->peer->ops, op, peer_prev, peer_next);
-    if (unlikely(op->loans > 0)) {
+    if (op->loans > 0) {
         op->type = &lending_type;
-        return;
+        return false;
     }
-    if (unlikely(op->gpu)) {
+    if (op->gpu)
         gpu_buffer_destroy(op->mcax, op->gpu);
-        op->gpu = NULL;
-    }
-    if (unlikely(op->owned)) {
-        free(op->owned);
-        op->owned = NULL;
-    }
+    free(op->owned);
+    op->gpu = op->owned = NULL;
+    return true;
+}
+
+inline void op_succeed(struct op *op)
+{
+    mcax_t *mcax = op->mcax;
+    bool has_extras = op->type->abandon || op->loans > 0 || op->gpu || op->owned;
+    op_dequeue(op);
+    if (has_extras && !release_extras(op))
+        return;
     if (op->done)
         leave_completion(op);
     op->type = NULL;
     op->id += OP_INDEXES;
-    LL_PREPEND(op->mcax->free_ops, op);
+    LL_PREPEND(mcax->free_ops, op);
 }
 
 void mcax_btl_return(void *loan)

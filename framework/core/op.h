@@ -29,7 +29,7 @@ struct send_state {
     uint64_t tag;
     enum { SEND_NEW, SEND_EAGER, SEND_OFFERED, SEND_WITHDRAWN, SEND_PULLED, SEND_ANSWERED } stage;
     uint32_t receive;
-    bool is_exposed;
+    bool is_exposed, is_attended;
     int8_t status; /* once it is answered, or has failed */
     void *exposure;
 };

@@ -28,6 +28,8 @@ struct peer {
     bool takes_packets;
     struct btl *btl; /* set while the connection has an endpoint */
     mcax_btl_connection_t connection;
+    __typeof__(((mcax_btl_ops_t *)0)->send) send; /* the btl's own two, a load nearer */
+    __typeof__(((mcax_btl_ops_t *)0)->take) take;
     size_t largest_copied; /* as one packet, with no operation */
     uint64_t packets_sent, packets_received;
 
@@ -97,10 +99,15 @@ void peer_release(struct peer *peer);
 void peer_destroy(void *item);
 
 /* Finds a peer that is not lost; after NULL, peer_explain gives the failure. */
-static inline struct peer *peer_find(const mcax_t *mcax, mcax_peer_t id)
+static inline struct peer *peer_find(mcax_t *mcax, mcax_peer_t id)
 {
+    if (likely(id == mcax->recent_id))
+        return mcax->recent_peer;
     struct peer *peer = table_find(&mcax->peers, id);
-    return peer && peer->state == PEER_READY ? peer : NULL;
+    if (!peer || peer->state != PEER_READY)
+        return NULL;
+    mcax->recent_id = id;
+    return mcax->recent_peer = peer;
 }
 
 mcax_status_t peer_explain(const mcax_t *mcax, mcax_peer_t id) __attribute__((cold));
@@ -186,7 +193,7 @@ static inline bool outbox_count(struct peer *peer, mcax_status_t status)
 static inline bool outbox_emit(struct peer *peer, unsigned lane, struct packet packet, const void *data, size_t size)
 {
     mcax_btl_header_t header = packet_encode(packet);
-    return outbox_count(peer, peer->btl->ops->send(peer->connection.endpoint, lane, &header, data, size));
+    return outbox_count(peer, peer->send(peer->connection.endpoint, lane, &header, data, size));
 }
 
 /* The same for bytes of the operation's own buffer, which the btl may borrow. */

@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+enum { LOOKS_BEFORE_POSTING = 256, TAKES_PER_POLL = 32 };
+
 static void cancel_recv(struct op *op)
 {
     if (op->recv.is_matched)
@@ -372,22 +374,15 @@ static __attribute__((noinline)) mcax_status_t check_probed(mcax_t *mcax, mcax_p
                : mcax_fail(MCAX_BUSY, "the probed message was received or withdrawn meanwhile; probe again");
 }
 
-static inline __attribute__((always_inline)) mcax_status_t receive(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
-                                                                   void *data, size_t capacity, mcax_message_t *message,
-                                                                   mcax_completion_t *done, bool is_probed)
+/* The caller holds the lock. */
+static inline __attribute__((always_inline)) mcax_status_t post_locked(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
+                                                                       void *data, size_t capacity,
+                                                                       mcax_message_t *message, mcax_completion_t *done,
+                                                                       struct gpu_buffer *gpu, bool is_probed)
 {
-    if (unlikely(!message_arguments_hold(mcax, tag, data, capacity)))
-        return call_refuse(done, message_arguments_fail(mcax, tag, capacity));
-    if (unlikely(!call_may_use(mcax, thread_self(), done)))
-        return call_refuse_completion(done);
-    struct gpu_buffer *gpu = NULL;
-    mcax_status_t status = unlikely(mcax->accelerator) ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
-    if (unlikely(status != MCAX_OK))
-        return call_refuse(done, status);
-
     struct call call;
-    call_begin(&call, mcax, engine_enter(mcax), done);
-    status = is_probed ? check_probed(mcax, from, tag, capacity) : MCAX_OK;
+    call_begin(&call, mcax, thread_self(), done);
+    mcax_status_t status = is_probed ? check_probed(mcax, from, tag, capacity) : MCAX_OK;
     struct channel *channel = status == MCAX_OK ? channel_for(mcax, from, tag, &status) : NULL;
     struct op *op = likely(channel) ? call_start(&call, &recv_type, NULL) : NULL;
     if (unlikely(!op)) {
@@ -407,10 +402,76 @@ static inline __attribute__((always_inline)) mcax_status_t receive(mcax_t *mcax,
     return call_end(&call, MCAX_OK);
 }
 
+static __attribute__((noinline)) mcax_status_t receive(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data,
+                                                       size_t capacity, mcax_message_t *message,
+                                                       mcax_completion_t *done, bool is_probed)
+{
+    if (!message_arguments_hold(mcax, tag, data, capacity))
+        return call_refuse(done, message_arguments_fail(mcax, tag, capacity));
+    if (!call_may_use(mcax, thread_self(), done))
+        return call_refuse_completion(done);
+    struct gpu_buffer *gpu = NULL;
+    mcax_status_t status = mcax->accelerator ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
+    if (status != MCAX_OK)
+        return call_refuse(done, status);
+    engine_enter(mcax);
+    return post_locked(mcax, from, tag, data, capacity, message, done, gpu, is_probed);
+}
+
+/*
+ * A receive that waits, and has nothing before it, takes a small message from the btl with no operation. One that does
+ * not wait leaves the btl alone: reading close behind a stream of packets slows their sender.
+ */
+static ptrdiff_t take_next(struct peer *peer, const struct thread *thread, uint64_t tag, void *data, size_t capacity)
+{
+    mcax_t *mcax = peer->mcax;
+    const struct channel *channel = peer->latest_channel;
+    if (!peer->take || !peer->takes_packets || !channel || channel->key.tag != tag || channel->posted ||
+        channel->messages || channel->matched || channel->any->posted || channel->any->callback || mcax->tasks)
+        return MCAX_BTL_OTHER_PACKET;
+    for (unsigned looks = thread->shares_core ? 1 : LOOKS_BEFORE_POSTING;;) {
+        ptrdiff_t size = peer->take(peer->connection.endpoint, PACKET_EAGER, tag, data, capacity);
+        if (size != MCAX_BTL_NO_PACKET || --looks == 0 || !lock_favours(&mcax->lock, thread))
+            return size;
+    }
+}
+
+static __attribute__((noinline)) mcax_status_t receive_now(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data,
+                                                           size_t capacity, mcax_message_t *message)
+{
+    struct thread *thread = engine_enter(mcax);
+    if (++mcax->takes % TAKES_PER_POLL == 0)
+        engine_keep_lease(mcax, TAKES_PER_POLL);
+    struct peer *peer = mcax->takes % TAKES_PER_POLL != 0 ? peer_find(mcax, from) : NULL; /* the others' turn */
+    ptrdiff_t size = peer ? take_next(peer, thread, tag, data, capacity) : MCAX_BTL_OTHER_PACKET;
+    if (size < 0)
+        return post_locked(mcax, from, tag, data, capacity, message, NULL, NULL, false);
+    if (message)
+        *message = (mcax_message_t){from, (size_t)size, tag};
+    peer->packets_received++;
+    credit_return(peer, (size_t)size);
+    engine_leave(mcax, thread);
+    return MCAX_OK;
+}
+
+static __attribute__((noinline, nonnull(7))) mcax_status_t receive_later(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
+                                                                         void *data, size_t capacity,
+                                                                         mcax_message_t *message,
+                                                                         mcax_completion_t *done)
+{
+
+    engine_enter(mcax);
+    return post_locked(mcax, from, tag, data, capacity, message, done, NULL, false);
+}
+
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
                         mcax_message_t *message, mcax_completion_t *done)
 {
-    return receive(mcax, from, tag, data, capacity, message, done, false);
+    if (unlikely(!this_thread || !message_arguments_hold(mcax, tag, data, capacity) || mcax->accelerator ||
+                 !call_may_use(mcax, this_thread, done)))
+        return receive(mcax, from, tag, data, capacity, message, done, false);
+    return done ? receive_later(mcax, from, tag, data, capacity, message, done)
+                : receive_now(mcax, from, tag, data, capacity, message);
 }
 
 mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void *data, mcax_completion_t *done)

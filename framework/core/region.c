@@ -109,7 +109,9 @@ static size_t expose(struct hold *hold, struct attach_reply *reply)
 {
     mcax_t *mcax = hold->peer->mcax;
     const mcax_region_t *region = hold->region;
-    const mcax_btl_memory_t memory = {region->base, region->size, memory_segment_of(mcax, region->base, region->size),
+    const mcax_btl_memory_t memory = {.base = region->base,
+                                      region->size,
+                                      memory_segment_of(mcax, region->base, region->size),
                                       .gpu = region->gpu.queue ? &region->gpu : NULL};
     size_t size;
     reply->is_exposed = hold->is_exposed = peer_expose(hold->peer, &memory, reply->ticket, &size, &hold->exposure);

@@ -113,6 +113,15 @@ static void ask_owner(struct op *op)
     control_send(op->peer, FRAME_ATTACH, &request, sizeof request);
 }
 
+/* With an accelerator, the local end of a put or a get has to be examined first. */
+static void count_words(mcax_remote_t *remote)
+{
+    uint64_t words = remote->mapped && remote->has_barrier && remote->misalignment % 8 == 0 ? remote->size / 8 : 0;
+    remote->words[WORD_GET] = remote->access & MCAX_READ && !remote->has_accelerator ? words : 0;
+    remote->words[WORD_PUT] = remote->access & MCAX_WRITE && !remote->has_accelerator ? words : 0;
+    remote->words[WORD_ATOMIC] = remote->access == (MCAX_READ | MCAX_WRITE) ? words : 0;
+}
+
 static void adopt(mcax_remote_t *remote, const struct attach_reply *reply, size_t ticket_size)
 {
     const struct btl *btl = remote->peer->btl;
@@ -136,6 +145,7 @@ static void adopt(mcax_remote_t *remote, const struct attach_reply *reply, size_
         (void)snprintf(remote->direct_path, MAX_PATH, "%s:%s", btl->name, remote->attachment.method);
         remote->path = remote->direct_path;
         remote->mapped = remote->attachment.gpu ? NULL : remote->attachment.mapped;
+        count_words(remote);
     }
 }
 

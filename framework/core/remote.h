@@ -5,12 +5,14 @@
 #include "core/peer.h"
 
 enum { MAX_PATH = 96 };
+enum word_use { WORD_GET, WORD_PUT, WORD_ATOMIC, WORD_USES };
 
 struct mcax_remote {
     /* Read without the lock. A thread uses `mapped` only while its `touching` names this remote. */
     _Alignas(CACHE_LINE) _Atomic(char *) mapped; /* NULL unless there is a mapping and `status` is MCAX_OK */
-    _Atomic(const char *) path;
+    uint64_t words[WORD_USES];                   /* how many 8-byte words each use may reach with no further check */
     mcax_t *mcax;
+    _Atomic(const char *) path;
     struct peer *peer;
     uint64_t size;
     unsigned access, misalignment;

@@ -54,7 +54,7 @@ static bool emit_request(struct op *op, enum packet_type type, bool is_last, uin
 
 static struct side local_side(const struct op *op)
 {
-    return (struct side){op->data, false};
+    return (struct side){op->data, false, op->size >= 2 * mcax_caches().private_size};
 }
 
 /* A put that is bound to fail ends early. */
@@ -297,6 +297,12 @@ static struct op *start_request(struct call *call, mcax_remote_t *remote, mcax_s
     return op;
 }
 
+static bool prefers_packets(const struct op *op, const mcax_btl_attachment_t *attachment)
+{
+    return attachment->prefers_packets && op->size <= attachment->packet_limit && !op->gpu &&
+           __atomic_load_n(attachment->prefers_packets, __ATOMIC_RELAXED);
+}
+
 static void begin(struct op *op)
 {
     mcax_remote_t *remote = op->access.remote;
@@ -307,7 +313,7 @@ static void begin(struct op *op)
         send_packets(op, emit_atomic);
     } else if (cursor_is_at_end(&all)) {
         end(op, MCAX_OK, NULL);
-    } else if (remote->is_direct) {
+    } else if (remote->is_direct && !prefers_packets(op, &remote->attachment)) {
         remote->transfers++;
         const mcax_transfer_t request = {op->access.is_put, op->data, all.span, all.end - all.span, .bytes = op->size};
         transfer_start(op, &remote->attachment, &request, transfer_ended);

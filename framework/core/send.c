@@ -62,7 +62,8 @@ static bool give_up(struct op *op, mcax_status_t status, const char *reason)
 static const char *next_staged_bytes(struct op *op, size_t *size)
 {
     const mcax_span_t all = {.size = op->size};
-    return stage_peek(op->mcax, op->gpu, (struct cursor){&all, &all + 1, 0}, (struct side){op->data, false}, size);
+    return stage_peek(op->mcax, op->gpu, (struct cursor){&all, &all + 1, 0},
+                      (struct side){op->data, .is_remote = false}, size);
 }
 
 static bool emit_piece(struct op *op, struct packet packet)
@@ -119,8 +120,12 @@ static bool emit_offer(struct op *op)
     size_t ticket_size = 0;
 
     if (op->size > peer->connection.eager_limit || peer->is_self || op->gpu) {
-        const mcax_btl_memory_t memory = {op->data, op->size, memory_segment_of(op->mcax, op->data, op->size), true,
-                                          op->gpu ? &op->gpu->memory : NULL};
+        const mcax_btl_memory_t memory = {op->data,
+                                          op->size,
+                                          memory_segment_of(op->mcax, op->data, op->size),
+                                          true,
+                                          op->gpu ? &op->gpu->memory : NULL,
+                                          op->send.is_attended};
         op->send.is_exposed = peer_expose(peer, &memory, ticket, &ticket_size, &op->send.exposure);
     }
     if (op->gpu && !op->send.is_exposed && op->mcax->config.require_direct) {
@@ -267,6 +272,7 @@ static __attribute__((noinline)) mcax_status_t queue_send(mcax_t *mcax, mcax_pee
     }
     describe(op, tag, data, size);
     op->gpu = gpu;
+    op->send.is_attended = !done && !call.thread->shares_core;
     begin_or_hold(op);
     return call_end(&call, MCAX_OK);
 }

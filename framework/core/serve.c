@@ -66,7 +66,7 @@ static bool unpack(struct hold *hold, const char *list, size_t count, const char
 {
     enum { SPANS_AT_ONCE = 128 };
     const mcax_region_t *region = hold->region;
-    const struct side side = {region->base, true};
+    const struct side side = {region->base, .is_remote = true};
     mcax_span_t spans[SPANS_AT_ONCE];
     for (size_t first = 0; first < count; first += SPANS_AT_ONCE) {
         size_t batch = smaller(count - first, SPANS_AT_ONCE), taken = 0;
@@ -165,7 +165,7 @@ static bool emit_got(struct op *op)
     struct cursor next = serve->next;
     uint64_t word;
     size_t size;
-    const struct side side = {region->base, true};
+    const struct side side = {region->base, .is_remote = true};
     const char *data = op->gpu ? next_staged_bytes(op, &next, side, &size) : next_bytes(op, &next, side, &word, &size);
     if (unlikely(op->gpu) && !data) {
         answer_gpu_failure(op->peer, serve->get, mcax_last_error());

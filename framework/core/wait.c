@@ -1,7 +1,7 @@
 /* How an application thread waits: it spins, yields if its core is shared, and then sleeps until it is woken. */
 #include "core/engine.h"
 
-enum { POLLS_PER_LOOK = 32, POLLS_PER_POSTPONEMENT = 128 }; /* at the clock */
+enum { POLLS_PER_LOOK = 32 }; /* at the clock */
 #define SPIN_BETWEEN_YIELDS (20 * MICROSECOND)
 
 /* After a yield this long the neighbour is one that computes, and only a sleeper gets the core back promptly. */
@@ -32,9 +32,7 @@ static void set_spinning(struct waiter *waiter, bool is_spinning)
 
 static bool poll_for(mcax_t *mcax, const struct wait *wait)
 {
-    atomic_store_explicit(&mcax->service.was_polled, true, memory_order_relaxed);
-    if (unlikely(++mcax->service.polls >= POLLS_PER_POSTPONEMENT) && !mcax->tasks)
-        service_postpone(mcax);
+    engine_keep_lease(mcax, 1);
     mcax->awaited = wait->done;
     bool has_moved = engine_poll(mcax);
     mcax->awaited = NULL;
@@ -75,7 +73,7 @@ static void give_way(struct waiter *waiter, int64_t now)
         doze(waiter);
         return;
     }
-    set_spinning(waiter, false);
+    set_spinning(waiter, !thread->shares_core);
     engine_leave(waiter->mcax, thread);
     thread_yield(thread);
     int64_t later = clock_now();

@@ -30,7 +30,7 @@ PyObject *is_over(mcax_status_t status)
 
 int as_number(PyObject *object, uint64_t *number)
 {
-    PyObject *integer = PyNumber_Index(object);
+    PyObject *integer = PyLong_CheckExact(object) ? Py_NewRef(object) : PyNumber_Index(object);
     if (!integer)
         return 0;
     *number = PyLong_AsUnsignedLongLong(integer);

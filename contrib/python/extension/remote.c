@@ -81,35 +81,39 @@ FUNCTION(atomic)
 
 /* ---- Vectors ---- */
 
-/* Gives UINT64_MAX, which lies in no buffer and no region, for what is negative or overflows. */
-static inline uint64_t scaled_at(const Py_buffer *array, bool is_signed, Py_ssize_t index, uint64_t unit)
+/* UINT64_MAX, which lies in no buffer and no region, stands for what is negative or overflows. */
+static inline __attribute__((always_inline)) void scale(uint64_t *field, const Py_buffer *array, size_t width,
+                                                        uint64_t unit)
 {
-    const char *item = (const char *)array->buf + index * array->strides[0];
-    uint64_t value = 0;
-    if (array->itemsize == sizeof(uint64_t))
-        memcpy(&value, item, sizeof(uint64_t));
-    else if (array->itemsize == sizeof(uint32_t))
-        memcpy(&value, item, sizeof(uint32_t));
-    else
-        memcpy(&value, item, (size_t)array->itemsize);
-    bool is_negative = is_signed && value >> (8 * array->itemsize - 1);
-    return is_negative || __builtin_mul_overflow(value, unit, &value) ? UINT64_MAX : value;
+    const uint64_t sign = (uint64_t)(strpbrk(array->format, "bhilqn") != NULL) << (8 * width - 1);
+    const Py_ssize_t stride = array->strides[0];
+    const char *item = array->buf;
+    for (Py_ssize_t left = array->shape[0]; left > 0; left--, item += stride, field += 3) {
+        uint64_t value = 0;
+        memcpy(&value, item, width);
+        *field = (value & sign) || __builtin_mul_overflow(value, unit, &value) ? UINT64_MAX : value;
+    }
 }
 
 /* The library cannot know where the local buffer ends. Gives the index of the first span outside it, or the count. */
 static Py_ssize_t fill_spans(mcax_span_t *spans, const Py_buffer arrays[3], uint64_t unit, uint64_t local_size)
 {
-    bool is_signed[3];
-    for (int i = 0; i < 3; i++)
-        is_signed[i] = arrays[i].obj && strpbrk(arrays[i].format, "bhilqn");
-    for (Py_ssize_t i = 0; i < arrays[0].shape[0]; i++) {
-        mcax_span_t span = {scaled_at(&arrays[0], is_signed[0], i, unit), scaled_at(&arrays[1], is_signed[1], i, unit),
-                            arrays[2].obj ? scaled_at(&arrays[2], is_signed[2], i, unit) : unit};
-        if (span.local > local_size || span.size > local_size - span.local)
-            return i;
-        spans[i] = span;
+    for (int i = 0; i < 3 && arrays[i].obj; i++) {
+        if (arrays[i].itemsize == sizeof(uint64_t))
+            scale((uint64_t *)spans + i, &arrays[i], sizeof(uint64_t), unit);
+        else if (arrays[i].itemsize == sizeof(uint32_t))
+            scale((uint64_t *)spans + i, &arrays[i], sizeof(uint32_t), unit);
+        else
+            scale((uint64_t *)spans + i, &arrays[i], (size_t)arrays[i].itemsize, unit);
     }
-    return arrays[0].shape[0];
+    const bool has_sizes = arrays[2].obj != NULL;
+    const Py_ssize_t count = arrays[0].shape[0];
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const uint64_t size = spans[i].size = has_sizes ? spans[i].size : unit;
+        if (spans[i].local > local_size || size > local_size - spans[i].local)
+            return i;
+    }
+    return count;
 }
 
 static mcax_status_t move_spans(mcax_remote_t *remote, char *base, uint64_t size, const Py_buffer arrays[3],

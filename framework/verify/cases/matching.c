@@ -183,6 +183,55 @@ static void send_small_then_large(struct side *side)
     send_pattern(side, TAG, LARGE, 2);
 }
 
+/* Long enough for a transport's fastest way to be in use, which each kind of round then has to leave. */
+enum round_kind { PLAIN, OTHER_TAG_FIRST, TOO_LONG, AFTER_NAMED, AFTER_WILDCARD, ROUND_KINDS };
+enum { BRISK_ROUNDS = 3000, SLOTS_WORTH = 200 };
+
+static enum round_kind kind_of(unsigned round)
+{
+    return round % 7 == 0 ? round / 7 % ROUND_KINDS : PLAIN;
+}
+
+static void ask_briskly(struct side *side)
+{
+    struct buffer *earlier = buffer_new(side, SLOTS_WORTH, BLANK), *buffer = buffer_new(side, SLOTS_WORTH, BLANK);
+    for (unsigned round = 0; round < BRISK_ROUNDS; round++) {
+        const enum round_kind kind = kind_of(round);
+        const size_t size = 2 + round % (SLOTS_WORTH - 1);
+        mcax_message_t message = {0};
+        note("round %u", round);
+        if (kind >= AFTER_NAMED)
+            OK(mcax_recv(side->mcax, kind == AFTER_NAMED ? side->peer : MCAX_ANY_PEER, TAG, earlier->data, size, NULL,
+                         side->done));
+        fill(buffer, BLANK);
+        OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+        const size_t capacity = kind == TOO_LONG ? size - 1 : size;
+        EXPECT_STATUS(kind == TOO_LONG ? MCAX_TRUNCATED : MCAX_OK,
+                      mcax_recv(side->mcax, side->peer, TAG, buffer->data, capacity, &message, NULL));
+        EXPECT(message.from == side->peer && message.size == size && message.tag == TAG);
+        EXPECT(part_holds(buffer, 0, capacity, round, 0) &&
+               part_holds(buffer, capacity, SLOTS_WORTH - capacity, BLANK, capacity));
+        if (kind == OTHER_TAG_FIRST)
+            OK(mcax_recv(side->mcax, side->peer, TAG + 1, earlier->data, size, NULL, side->done));
+        OK(await(side->done));
+        EXPECT(kind == PLAIN || kind == TOO_LONG || part_holds(earlier, 0, size, OWNERS, 0));
+    }
+}
+
+static void answer_briskly(struct side *side)
+{
+    struct buffer *earlier = buffer_new(side, SLOTS_WORTH, OWNERS), *buffer = buffer_new(side, SLOTS_WORTH, BLANK);
+    for (unsigned round = 0; round < BRISK_ROUNDS; round++) {
+        const enum round_kind kind = kind_of(round);
+        const size_t size = 2 + round % (SLOTS_WORTH - 1);
+        fill(buffer, round);
+        OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+        if (kind != PLAIN && kind != TOO_LONG)
+            OK(mcax_send(side->mcax, side->peer, TAG + (kind == OTHER_TAG_FIRST), earlier->data, size, NULL));
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, size, NULL));
+    }
+}
+
 const struct behaviour matching_cases[] = {
     {"every_tag_is_distinct", "Every tag but UINT64_MAX is the application's, and none waits for another.",
      receive_tags_backwards, send_to_every_tag, SELF},
@@ -199,6 +248,8 @@ const struct behaviour matching_cases[] = {
      send_numbered, SELF},
     {"probed_message_is_any_threads", "Every thread that probes sees the message, and another may receive it.",
      probe_in_threads, send_numbered, SELF | THREADED | ANY_PATH},
+    {"brisk_exchange_keeps_every_rule", "Tags, order and truncation hold in the midst of a fast ping-pong.",
+     ask_briskly, answer_briskly, ANY_PATH},
     {"probed_receive_takes_no_other", "mcax_recv_probed takes the message that was described, or none.", receive_probed,
      send_small_then_large, ANY_PATH},
     {0},

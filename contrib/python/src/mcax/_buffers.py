@@ -13,6 +13,8 @@ from ._types import Buffer, Integers, Stream
 # What keeps the bytes alive, their address and their number.
 Loan: TypeAlias = tuple[object, int, int]
 
+_INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
+
 
 def _refuse(buffer: Buffer, role: str, fault: str) -> NoReturn:
     raise InvalidError(f"`{role}` ({type(buffer).__name__}) {fault}")
@@ -59,9 +61,9 @@ def lend(buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan
             kind = type(buffer).__name__
             raise TypeError(f"`{role}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
     else:
-        loan, is_contiguous, is_read_only = (view, _core.address(view), view.nbytes), view.c_contiguous, view.readonly
         if view.format == "O":
             _refuse(buffer, role, "holds Python objects, which mean nothing in another process")
+        loan, is_contiguous, is_read_only = (view, _core.address(view), view.nbytes), view.c_contiguous, view.readonly
     if not is_contiguous:
         _refuse(buffer, role, "is not contiguous in C order; use a contiguous one, or name its parts as pages or spans")
     if writable and is_read_only:
@@ -73,7 +75,7 @@ def integers(values: Integers, role: str) -> memoryview:
     if isinstance(values, list | tuple | range):
         values = array.array("q", values)
     view = memoryview(values.__array__() if hasattr(values, "__array__") else values)
-    if view.ndim != 1 or (len(view) > 0 and not re.fullmatch("[@=<]?[bhilqnBHILQN]", view.format)):
+    if view.ndim != 1 or (len(view) > 0 and view.format not in _INTEGER_FORMATS):
         _refuse(values, role, "must be a flat array of integers in this machine's byte order")
     return view
 

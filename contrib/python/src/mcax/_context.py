@@ -15,7 +15,7 @@ from ._buffers import lend
 from ._errors import BusyError, InvalidError, TimedOutError
 from ._region import Region
 from ._remote import Remote
-from ._transfer import Transfer
+from ._transfer import ENVELOPE, Transfer, read_envelope
 from ._types import ANY_PEER, Buffer, Message, Peer
 from ._waiting import Attempt, Watcher, wait_for
 
@@ -123,12 +123,16 @@ class Context:
 
     def send(self, peer: Peer, data: Buffer, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when `data` may be reused, which can be as late as the matching receive."""
-        transfer = Transfer(self)
-        _core.send(transfer._done, lend(data, "data", False, transfer._done), peer, tag, False)
-        transfer._finish(timeout)
+        done = _core.completion(self._handle)
+        _core.send(done, lend(data, "data", False, done), peer, tag, False)
+        if not _core.wait(done, 0):  # a small one has left already, in less time than it takes to make a Transfer
+            Transfer(self, done)._finish(timeout)
 
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
-        return cast(Message, Transfer(self).recv_into(out, tag, source)._finish(timeout, None)[0])
+        transfer, envelope = Transfer(self), bytearray(ENVELOPE.size)
+        _core.recv(transfer._done, lend(out, "out", True, transfer._done), source, tag, envelope)
+        transfer._finish(timeout, None)
+        return read_envelope(envelope)
 
     def recv(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
         """Receives a message of any size, into bytes."""

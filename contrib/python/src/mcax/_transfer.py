@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._context import Context
 
 _Method = TypeVar("_Method", bound=Callable[..., "Transfer"])
-_ENVELOPE = struct.Struct("QNQ")
+ENVELOPE = struct.Struct("QNQ")
 _ATOMIC_OPS = get_args(AtomicOp)
 _COMPARE_SWAP = -1
 # A withdrawal may need the peer's word.
@@ -30,8 +30,8 @@ def _read_word(word: bytearray) -> int:
     return int.from_bytes(word, "little")
 
 
-def _read_envelope(envelope: bytearray) -> Message:
-    return Message(*_ENVELOPE.unpack(envelope))
+def read_envelope(envelope: bytearray) -> Message:
+    return tuple.__new__(Message, (*ENVELOPE.unpack(envelope), None))  # twice as fast as its constructor
 
 
 def _as_word(value: int, width: int) -> int:
@@ -66,9 +66,9 @@ class Transfer:
 
     __slots__ = ("_context", "_done", "_outputs", "_error", "_is_spoiled")
 
-    def __init__(self, context: "Context") -> None:
+    def __init__(self, context: "Context", done: object = None) -> None:
         self._context = context
-        self._done = _core.completion(context._handle)
+        self._done = done or _core.completion(context._handle)
         self._outputs: list[tuple[Callable[[Any], object], object]] = []
         self._error: Error | None = None  # which done has found, and wait is to raise
         self._is_spoiled = False
@@ -194,9 +194,9 @@ class Transfer:
 
     @_starts
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
-        envelope = bytearray(_ENVELOPE.size)
+        envelope = bytearray(ENVELOPE.size)
         _core.recv(self._done, lend(out, "out", True, self._done), source, tag, envelope)
-        self._outputs.append((_read_envelope, envelope))
+        self._outputs.append((read_envelope, envelope))
         return self
 
     # ---- One-sided operations ----

@@ -49,6 +49,7 @@ typedef struct {
 } mcax_btl_header_t;
 
 enum { MCAX_BTL_MIN_SEND_SIZE = 1024, MCAX_BTL_MAX_TICKET = 1000, MCAX_BTL_MAX_BLOB = 60000 };
+enum { MCAX_BTL_NO_PACKET = -1, MCAX_BTL_OTHER_PACKET = -2 };
 
 /* A packet that is not urgent can wait until the application looks for it. A btl may treat all as urgent. */
 static inline bool mcax_btl_is_urgent(const mcax_btl_header_t *header)
@@ -76,6 +77,7 @@ typedef struct {
     const mcax_segment_t *segment; /* NULL unless one holds all of it */
     bool is_message;               /* it will be read once, so set-up must pay for itself at once */
     const mcax_gpu_memory_t *gpu;  /* NULL for host memory; lent for the call */
+    bool is_attended;              /* its sender waits for it on a core of its own, and so can copy too */
 } mcax_btl_memory_t;
 
 /* What `attach` makes. */
@@ -84,6 +86,10 @@ typedef struct {
     void *mapped;          /* NULL, or where any thread of this process can load and store the memory */
     const char *method;    /* the second half of mcax_remote_path; a string constant */
     mcax_gpu_queue_t *gpu; /* not NULL where `mapped` is GPU memory, which the core then copies on this queue */
+    /* NULL, or a flag that anyone may change. While it is set, a host block of at most `packet_limit` goes in packets.
+     */
+    const bool *prefers_packets;
+    size_t packet_limit;
 } mcax_btl_attachment_t;
 
 /* The core owns it, and keeps it and the spans until it is complete. Bounds and rights are already checked. */
@@ -176,6 +182,13 @@ typedef struct {
     const char *packet_method;
     /* It can reach other machines, so the context listens on TCP. */
     bool uses_network;
+
+    /*
+     * A short cut, for a btl that sees a packet with a load or two. If the endpoint's next packet has come, begins with
+     * these two words and fits, copies its data and gives its size instead of delivering it. Else it gives
+     * MCAX_BTL_NO_PACKET if asking again may help, or MCAX_BTL_OTHER_PACKET.
+     */
+    ptrdiff_t (*take)(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -231,6 +244,19 @@ typedef struct mcax_task {
 
 /* Only once packets flow. */
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task);
+
+/* ---- Large copies; any thread ---- */
+
+typedef struct {
+    size_t private_size, share; /* of one core's own cache, and of the last one */
+} mcax_caches_t;
+
+mcax_caches_t mcax_caches(void);
+/* A memcpy that bypasses the caches where it can. `next` is NULL, or where reading will go on; it need not be mapped.
+ */
+void mcax_stream(void *to, const void *from, size_t size, const void *next);
+/* Other cores see a streamed byte only after this. */
+void mcax_stream_end(void);
 
 #ifdef __cplusplus
 }
