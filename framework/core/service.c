@@ -11,7 +11,10 @@
 /* One-sided requests come in runs, and a wake-up costs about this much. */
 #define LINGER_AFTER_SERVING (25 * MICROSECOND)
 
-enum duty { DRIVE, LEASED, PARKED };
+/* A look at the link is a system call, which would double the time that a request waits. */
+enum { POLLS_PER_LOOK_AT_LINK = 16 };
+
+enum duty { DRIVE, POLL, LEASED, PARKED }; /* POLL is DRIVE with no time spent on a task */
 
 static bool renew_lease(mcax_t *mcax)
 {
@@ -53,7 +56,11 @@ static enum duty serve_once(mcax_t *mcax, struct thread *thread, int64_t *linger
     /* A thread whose every wait ends at once keeps the lease, but runs no task. */
     if (renew_lease(mcax) || would_wake_last_sleeper(mcax))
         return mcax->task_runners == 0 && engine_run_task(mcax, thread, false) ? DRIVE : LEASED;
-    if (engine_run_task(mcax, thread, false) || has_moved || clock_now() < *linger_until || !engine_arm(mcax, false))
+    if (engine_run_task(mcax, thread, false))
+        return DRIVE;
+    if (has_moved || clock_now() < *linger_until)
+        return POLL;
+    if (!engine_arm(mcax, false))
         return DRIVE;
     mcax->service.is_parked = true;
     return PARKED;
@@ -64,12 +71,14 @@ static void *serve(void *arg)
     mcax_t *mcax = arg;
 
     int64_t linger_until = 0;
+    unsigned polls = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
 
     for (enum duty duty = PARKED;;) {
         if (duty == LEASED)
             extend_lease(mcax, clock_now());
-        if (!loop_sleep(&mcax->loop, duty == DRIVE ? 0 : -1) && duty == LEASED &&
+        bool looks = duty != POLL || ++polls % POLLS_PER_LOOK_AT_LINK == 0;
+        if (looks && !loop_sleep(&mcax->loop, duty <= POLL ? 0 : -1) && duty == LEASED &&
             !atomic_load_explicit(&mcax->service.has_tasks, memory_order_relaxed) && renew_lease(mcax))
             continue;
         struct thread *thread = engine_enter(mcax);
@@ -81,7 +90,7 @@ static void *serve(void *arg)
         mcax->service.is_leased = duty == LEASED;
         mcax->lock.streak = 0; /* a bias would only make the application pay on its return */
         engine_leave(mcax, thread);
-        if (duty == DRIVE)
+        if (duty <= POLL)
             lock_stand_back(&mcax->lock);
     }
 }

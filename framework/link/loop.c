@@ -133,6 +133,7 @@ void loop_dispatch(struct loop *loop)
         if (watch.ready)
             watch.ready(watch.arg);
     }
+    loop->event_count = 0;
 }
 
 void loop_kick(struct loop *loop)
