@@ -9,7 +9,7 @@
 #include <uthash.h>
 
 /* Up to here, a polling owner answers a packet sooner than the kernel copies. */
-enum { ROUND_TRIP_BYTES = 4 << 10 };
+enum { ROUND_TRIP_BYTES = 64 << 10 };
 enum { GRANULE = 64 << 10 };
 
 /* Among the lent, only the id matters. */

@@ -79,3 +79,10 @@ tool_moves_a_file() {
         env -i "$MCAX_TEST_PREFIX/bin/mcax" --mca link_interfaces lo fetch copy
     cmp file copy
 }
+
+@test "the plot has a curve for each operation and kind of memory" {
+    plot=(/usr/bin/python3 "$MCAX_TEST_SRCDIR/contrib/plot-bandwidth")
+    "$MCAX_TEST_PREFIX/bin/mcax" bench --quick --tsv bandwidth | "${plot[@]}" >"$BATS_TEST_TMPDIR/plot.svg"
+    (($(grep -cE '>(send|put|get), (malloc|mcax_alloc)<' "$BATS_TEST_TMPDIR/plot.svg") == 6))
+    run -1 "${plot[@]}" </dev/null
+}

@@ -1,5 +1,7 @@
-/* Where the bytes of a memoryview or a DLPack capsule lie. */
+/* Where the bytes of a buffer or a DLPack capsule lie. */
 #include "core.h"
+
+#include <string.h>
 
 /* How a "dltensor" capsule's struct begins. */
 struct tensor {
@@ -11,15 +13,27 @@ struct tensor {
     uint64_t byte_offset;
 };
 
-FUNCTION(address)
+/* Gives what lend does for the usual buffer, or None. */
+FUNCTION(lend_plain)
 {
     PyObject *object;
-    Py_buffer view;
-    if (!PyArg_ParseTuple(args, "O", &object) || PyObject_GetBuffer(object, &view, PyBUF_FULL_RO) < 0)
+    int must_be_writable;
+    if (!PyArg_ParseTuple(args, "Op", &object, &must_be_writable))
         return NULL;
-    void *address = view.buf;
+    PyObject *keeper = PyObject_CheckBuffer(object) ? PyMemoryView_FromObject(object) : NULL;
+    Py_buffer view;
+    if (!keeper ||
+        PyObject_GetBuffer(keeper, &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (must_be_writable ? PyBUF_WRITABLE : 0)) <
+            0) {
+        Py_XDECREF(keeper);
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    PyObject *loan = strcmp(view.format, "O") == 0 ? Py_NewRef(Py_None)
+                                                   : Py_BuildValue("OKn", keeper, (uintptr_t)view.buf, view.len);
     PyBuffer_Release(&view);
-    return PyLong_FromVoidPtr(address);
+    Py_DECREF(keeper);
+    return loan;
 }
 
 /* Gives the address, the bits of an element, and the bytes of the shape and the strides. The capsule stays unconsumed.
@@ -36,4 +50,4 @@ FUNCTION(tensor)
                          size ? (char *)tensor->shape : "", size, (char *)tensor->strides, size);
 }
 
-PyMethodDef buffer_functions[] = {EXPORT(address), EXPORT(tensor), {0}};
+PyMethodDef buffer_functions[] = {EXPORT(lend_plain), EXPORT(tensor), {0}};

@@ -4,6 +4,7 @@ import array
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn, TypeAlias
 
 from . import _core
@@ -13,6 +14,8 @@ from ._types import Buffer, Integers, Stream
 # What keeps the bytes alive, their address and their number.
 Loan: TypeAlias = tuple[object, int, int]
 
+_NOT_CONTIGUOUS = "is not contiguous in C order; use a contiguous one, or name its parts as pages or spans"
+_READ_ONLY = "is read-only; use a writable one"
 _INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
 
 
@@ -48,26 +51,27 @@ def _inspect_cuda_array(cuda_array: Buffer, done: object) -> tuple[Loan, bool, b
     return loan, _is_contiguous(shape, interface.get("strides"), item_size), is_read_only
 
 
+def _inspect(buffer: Buffer, role: str, done: object) -> tuple[Loan, bool, bool]:
+    """Gives the loan, whether the bytes are contiguous, and whether they are read-only."""
+    with suppress(TypeError, BufferError), memoryview(buffer) as view:  # lend_plain has found a fault in it
+        objects = "holds Python objects, which mean nothing in another process"
+        _refuse(buffer, role, objects if view.format == "O" else _READ_ONLY if view.c_contiguous else _NOT_CONTIGUOUS)
+    if hasattr(buffer, "__dlpack__"):
+        return _inspect_tensor(buffer)
+    if hasattr(buffer, "__cuda_array_interface__"):
+        return _inspect_cuda_array(buffer, done)
+    raise TypeError(f"`{role}` ({type(buffer).__name__}) has no buffer protocol, DLPack or __cuda_array_interface__")
+
+
 def lend(buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan:
     """`role` names the argument in a refusal. `done` is made to follow a stream that the buffer names."""
-    try:
-        view = memoryview(buffer)
-    except (TypeError, BufferError):
-        if hasattr(buffer, "__dlpack__"):
-            loan, is_contiguous, is_read_only = _inspect_tensor(buffer)
-        elif hasattr(buffer, "__cuda_array_interface__"):
-            loan, is_contiguous, is_read_only = _inspect_cuda_array(buffer, done)
-        else:
-            kind = type(buffer).__name__
-            raise TypeError(f"`{role}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
-    else:
-        if view.format == "O":
-            _refuse(buffer, role, "holds Python objects, which mean nothing in another process")
-        loan, is_contiguous, is_read_only = (view, _core.address(view), view.nbytes), view.c_contiguous, view.readonly
+    if loan := _core.lend_plain(buffer, writable):
+        return loan
+    loan, is_contiguous, is_read_only = _inspect(buffer, role, done)
     if not is_contiguous:
-        _refuse(buffer, role, "is not contiguous in C order; use a contiguous one, or name its parts as pages or spans")
+        _refuse(buffer, role, _NOT_CONTIGUOUS)
     if writable and is_read_only:
-        _refuse(buffer, role, "is read-only; use a writable one")
+        _refuse(buffer, role, _READ_ONLY)
     return loan
 
 

@@ -17,7 +17,7 @@ from ._region import Region
 from ._remote import Remote
 from ._transfer import ENVELOPE, Transfer, read_envelope
 from ._types import ANY_PEER, Buffer, Message, Peer
-from ._waiting import Attempt, Watcher, wait_for
+from ._waiting import SLICE_MS, Attempt, Watcher, wait_for
 
 T = TypeVar("T")
 
@@ -129,9 +129,15 @@ class Context:
             Transfer(self, done)._finish(timeout)
 
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
-        transfer, envelope = Transfer(self), bytearray(ENVELOPE.size)
-        _core.recv(transfer._done, lend(out, "out", True, transfer._done), source, tag, envelope)
-        transfer._finish(timeout, None)
+        done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
+        _core.recv(done, lend(out, "out", True, done), source, tag, envelope)
+        try:
+            is_over = _core.wait(done, SLICE_MS if timeout is None else 0)
+        except BaseException:
+            _core.cancel(done)
+            raise
+        if not is_over:
+            Transfer(self, done)._finish(timeout, None)
         return read_envelope(envelope)
 
     def recv(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:

@@ -13,7 +13,7 @@ from ._buffers import integers, lend, stream_handle
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._remote import Remote
 from ._types import ANY_PEER, AtomicOp, Buffer, Integers, Message, Peer, Stream
-from ._waiting import SLICE_MS, wait_for
+from ._waiting import wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -143,7 +143,7 @@ class Transfer:
     def _finish(self, timeout: float | None, grace: float | None = _WITHDRAWAL_SECONDS) -> list[Any]:
         """Waits for a caller that has no transfer of its own, and so withdraws what it gives up on."""
         try:
-            if (timeout is None and self._attempt(SLICE_MS)) or wait_for(self._attempt, timeout):
+            if wait_for(self._attempt, timeout):
                 return self._results()
         except BaseException:
             self.cancel()
