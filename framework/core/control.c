@@ -164,7 +164,7 @@ static bool loop_back(struct peer *peer, enum frame_type type, const void *body,
         return false;
     }
     op->frame_type = type;
-    op->owned = memcpy(copy, body, size);
+    op->owned = size ? memcpy(copy, body, size) : copy;
     op->size = size;
     op_soon(op, hear_own_frame);
     return true;

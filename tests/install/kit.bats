@@ -114,8 +114,8 @@ is_found_out() {
 is_a_break() {
     cp -r "$MCAX_TEST_PREFIX" changed
     sed -i "$1" changed/include/mcax/btl.h
-    run ! "$MCAX_TEST_SRCDIR/tests/abi/compare" changed
-    [[ $output == *"$2"* ]]
+    "$MCAX_TEST_SRCDIR/tests/abi/compare" changed >said 2>&1 && return 1
+    grep -F "$2" said
 }
 
 @test "a field in the middle of a table does not match" {

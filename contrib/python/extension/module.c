@@ -71,7 +71,9 @@ int as_open(PyObject *capsule, void **object)
 PyObject *capsule_new(struct context *context, size_t size, PyCapsule_Destructor destructor)
 {
     struct object *object = PyMem_Calloc(1, size);
-    PyObject *capsule = object ? PyCapsule_New(object, NULL, destructor) : PyErr_NoMemory();
+    if (!object)
+        return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(object, NULL, destructor);
     if (!capsule) {
         PyMem_Free(object);
     } else if (context) {
