@@ -132,7 +132,7 @@ static bool report_due(mcax_t *mcax, struct thread *thread)
 static bool can_report(void *arg)
 {
     const mcax_t *mcax = arg;
-    return mcax->due && !mcax->reporter;
+    return mcax->due ? !mcax->reporter : mcax->is_closing;
 }
 
 mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
@@ -142,10 +142,13 @@ mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
     struct thread *thread = engine_enter(mcax);
     const struct wait wait = {can_report, mcax, .deadline = deadline_after(thread, timeout_ms)};
     bool has_run = false;
-    while (!has_run && engine_wait(mcax, thread, &wait))
+    while (!has_run && engine_wait(mcax, thread, &wait) && mcax->due)
         has_run = report_due(mcax, thread);
+    mcax_status_t status = has_run            ? MCAX_OK
+                           : mcax->is_closing ? fail_closing()
+                                              : mcax_fail(MCAX_TIMEOUT, "no callback was due");
     engine_leave(mcax, thread);
-    return has_run ? MCAX_OK : mcax_fail(MCAX_TIMEOUT, "no callback was due");
+    return status;
 }
 
 static void set_callback(mcax_t *mcax, struct channel *any, mcax_message_fn *callback, void *arg)

@@ -15,6 +15,11 @@ mcax_status_t fail_null(const char *argument)
     return mcax_fail(MCAX_INVALID, "the argument `%s` must not be NULL", argument);
 }
 
+mcax_status_t fail_closing(void)
+{
+    return mcax_fail(MCAX_INVALID, "the context is closed or shut down; open another");
+}
+
 static mcax_status_t gather_btls(mcax_t *mcax)
 {
     mcax->self_btl = (struct btl){.ops = &self_btl_ops, .name = "self"};
@@ -168,6 +173,7 @@ static mcax_status_t part_from_peers(mcax_t *mcax, struct thread *thread, int ti
     while (mcax->peers_by_context)
         peer_disconnect(mcax->peers_by_context, "the context is being closed");
     receives_cancel(mcax);
+    engine_announce(mcax);
     engine_signal(mcax);
     if (engine_wait(mcax, thread,
                     &(struct wait){is_alone, mcax, deadline_after(thread, timeout_ms), .is_for_link = true}))

@@ -154,8 +154,9 @@ static inline void context_count(mcax_t *mcax, enum counter counter, int64_t cha
 /* Fills `config` and `mca`. */
 mcax_status_t config_open(mcax_t *mcax, const char *const *settings);
 
-/* Fails with MCAX_INVALID. */
+/* These fail with MCAX_INVALID. */
 mcax_status_t fail_null(const char *argument) __attribute__((cold));
+mcax_status_t fail_closing(void) __attribute__((cold));
 
 /* Fails with MCAX_UNSUPPORTED, and with why the framework has no component. */
 mcax_status_t fail_unselected(mcax_t *mcax, const char *framework, const char *need);

@@ -262,7 +262,7 @@ static void reach_self(struct peer *peer)
 mcax_status_t handshake_reach(mcax_t *mcax, const struct address *address, struct peer **peer)
 {
     if (mcax->is_closing)
-        return mcax_fail(MCAX_INVALID, "the context is being closed; only mcax_close may still be called");
+        return fail_closing();
     HASH_FIND(hh, mcax->peers_by_context, &address->context, sizeof address->context, *peer);
     if (*peer && (*peer)->handshake)
         (*peer)->handshake->address = *address;

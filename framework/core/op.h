@@ -76,6 +76,7 @@ struct held_recv_state {
     mcax_peer_t from;
     uint64_t tag;
     mcax_message_t *result;
+    bool is_probed;
 };
 
 struct op {

@@ -302,6 +302,10 @@ static struct message *look_up(mcax_t *mcax, mcax_peer_t from, uint64_t tag)
 /* The channel for a receive from any peer, or from one that is lost; NULL with *status set. */
 static struct channel *unusual_channel(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_status_t *status)
 {
+    if (from == MCAX_ANY_PEER && mcax->is_closing) {
+        *status = fail_closing();
+        return NULL;
+    }
     if (from == MCAX_ANY_PEER)
         return channel_open(mcax, NULL, tag);
     const struct message *message = look_up(mcax, from, tag);
@@ -332,11 +336,19 @@ static inline void post(struct op *op, struct channel *channel, mcax_message_t *
         op_enqueue(&channel->posted, op);
 }
 
+static __attribute__((noinline)) mcax_status_t check_probed(mcax_t *mcax, mcax_peer_t from, uint64_t tag, size_t size)
+{
+    const struct message *next = look_up(mcax, from, tag);
+    return next && next->size == size
+               ? MCAX_OK
+               : mcax_fail(MCAX_BUSY, "the probed message was received or withdrawn meanwhile; probe again");
+}
+
 static void post_held(struct op *op)
 {
-    mcax_status_t status;
     const struct held_recv_state held = op->held_recv;
-    struct channel *channel = channel_for(op->mcax, held.from, held.tag, &status);
+    mcax_status_t status = held.is_probed ? check_probed(op->mcax, held.from, held.tag, op->size) : MCAX_OK;
+    struct channel *channel = status == MCAX_OK ? channel_for(op->mcax, held.from, held.tag, &status) : NULL;
     if (!channel) {
         op_fail(op, status, "%s", mcax_last_error());
         return;
@@ -366,14 +378,6 @@ static __attribute__((noinline)) bool hold_if_gated(struct op *op, struct held_r
     return true;
 }
 
-static __attribute__((noinline)) mcax_status_t check_probed(mcax_t *mcax, mcax_peer_t from, uint64_t tag, size_t size)
-{
-    const struct message *next = look_up(mcax, from, tag);
-    return next && next->size == size
-               ? MCAX_OK
-               : mcax_fail(MCAX_BUSY, "the probed message was received or withdrawn meanwhile; probe again");
-}
-
 /* The caller holds the lock. */
 static inline __attribute__((always_inline)) mcax_status_t post_locked(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
                                                                        void *data, size_t capacity,
@@ -395,7 +399,7 @@ static inline __attribute__((always_inline)) mcax_status_t post_locked(mcax_t *m
     op->data = data;
     op->size = capacity;
     op->gpu = gpu;
-    if (unlikely(mcax->accelerator) && hold_if_gated(op, (struct held_recv_state){from, tag, message}))
+    if (unlikely(mcax->accelerator) && hold_if_gated(op, (struct held_recv_state){from, tag, message, is_probed}))
         channel_tidy(mcax, channel);
     else
         post(op, channel, message);
@@ -440,9 +444,11 @@ static __attribute__((noinline)) mcax_status_t receive_now(mcax_t *mcax, mcax_pe
                                                            size_t capacity, mcax_message_t *message)
 {
     struct thread *thread = engine_enter(mcax);
-    if (++mcax->takes % TAKES_PER_POLL == 0)
+    if (++mcax->takes % TAKES_PER_POLL == 0) { /* whoever keeps the lease must serve the others too */
         engine_keep_lease(mcax, TAKES_PER_POLL);
-    struct peer *peer = mcax->takes % TAKES_PER_POLL != 0 ? peer_find(mcax, from) : NULL; /* the others' turn */
+        engine_poll(mcax);
+    }
+    struct peer *peer = peer_find(mcax, from);
     ptrdiff_t size = peer ? take_next(peer, thread, tag, data, capacity) : MCAX_BTL_OTHER_PACKET;
     if (size < 0)
         return post_locked(mcax, from, tag, data, capacity, message, NULL, NULL, false);
@@ -489,7 +495,7 @@ struct probe {
 static bool probe_is_over(void *arg)
 {
     const struct probe *probe = arg;
-    return look_up(probe->mcax, probe->from, probe->tag) ||
+    return look_up(probe->mcax, probe->from, probe->tag) || probe->mcax->is_closing ||
            (probe->from != MCAX_ANY_PEER && !peer_find(probe->mcax, probe->from));
 }
 
@@ -505,7 +511,9 @@ mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_mess
     const struct message *found = look_up(mcax, from, tag);
     mcax_status_t status = MCAX_OK;
     if (!found)
-        status = is_over ? peer_explain(mcax, from) : mcax_fail(MCAX_TIMEOUT, "no such message has arrived yet");
+        status = !is_over                ? mcax_fail(MCAX_TIMEOUT, "no such message has arrived yet")
+                 : from == MCAX_ANY_PEER ? fail_closing()
+                                         : peer_explain(mcax, from);
     else if (message)
         *message = (mcax_message_t){found->channel->key.peer->id, found->size, tag};
     engine_leave(mcax, thread);

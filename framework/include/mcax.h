@@ -67,7 +67,7 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
 /*
  * All of mcax_close but the freeing, for languages whose objects die in any order. Every object and all mcax_alloc
- * memory stay valid, no peer can connect again, and after MCAX_OK the library has let go of every buffer.
+ * memory stay valid, every wait ends, nothing new begins, and after MCAX_OK the library has let go of every buffer.
  */
 mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms);
 /* A parameter's value in effect, and a counter's count, by the names that `mcax info` lists. */

@@ -260,6 +260,28 @@ static void add_up_guarded_counts(struct side *side)
     EXPECT_EQUAL(tally, words->guarded);
 }
 
+static void talk_to_self(struct side *side)
+{
+    mcax_peer_t self;
+    OK(mcax_connect(side->mcax, mcax_address(side->mcax), &self, NULL));
+    own_region(side);
+    while (!has_news(side)) {
+        for (int i = 0; i < 1000; i++) {
+            OK(mcax_send(side->mcax, self, 1, NULL, 0, NULL));
+            OK(mcax_recv(side->mcax, self, 1, NULL, 0, NULL, NULL));
+        }
+    }
+    hear(side);
+}
+
+static void change_word_of_busy_owner(struct side *side)
+{
+    mcax_remote_t *remote = attach_offer(side);
+    for (int i = 0; i < 100; i++)
+        OK(outcome(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, side->done), side->done));
+    tell(side, 0);
+}
+
 const struct behaviour atomic_cases[] = {
     {"atomic_changes_its_word", "Each atomic operation changes its word and no other byte, and gives the old value.",
      apply_every_operation, own_words, SELF},
@@ -273,5 +295,7 @@ const struct behaviour atomic_cases[] = {
      add_up_tickets, draw_tickets_in_threads, THREADED},
     {"atomics_make_a_lock", "A lock made of atomics orders the puts and gets of peers, and the owner's own accesses.",
      add_up_guarded_counts, count_under_lock_in_threads, THREADED},
+    {"owner_that_never_waits_serves", "An owner whose every receive ends at once still serves its peers.",
+     change_word_of_busy_owner, talk_to_self, ANY_PATH},
     {0},
 };

@@ -199,14 +199,25 @@ static void hold_region_of_closing_owner(struct side *side)
     EXPECT(holds(buffer, BLANK));
 }
 
+static void wait_for_ever(struct side *side)
+{
+    EXPECT_STATUS(MCAX_INVALID, side->thread == 0 ? mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, NULL, MCAX_FOREVER)
+                                                  : mcax_progress(side->mcax, MCAX_FOREVER));
+}
+
 static void shut_down_and_look(struct side *side)
 {
     side->memory = &library_memory;
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
     char byte;
+    struct threads waiters;
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, side->done));
+    start_threads(&waiters, side, 2, wait_for_ever);
     meet(side);
+    sleep_ms(MOMENT_MS);
     OK(mcax_shutdown(side->mcax, patience_ms()));
+    join_threads(&waiters);
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, NULL));
     EXPECT_STATUS(MCAX_CANCELLED, mcax_wait(side->done, 0));
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &side->peer, NULL));
     meet(side);
