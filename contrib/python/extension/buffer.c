@@ -1,8 +1,6 @@
 /* Where the bytes of a buffer or a DLPack capsule lie. */
 #include "core.h"
 
-#include <string.h>
-
 /* How a "dltensor" capsule's struct begins. */
 struct tensor {
     char *data;
@@ -12,6 +10,17 @@ struct tensor {
     int64_t *shape, *strides; /* in elements; strides may be NULL */
     uint64_t byte_offset;
 };
+
+/* The names of fields stand between colons. */
+static bool holds_objects(const char *format)
+{
+    for (bool is_name = false; *format; format++) {
+        is_name ^= *format == ':';
+        if (*format == 'O' && !is_name)
+            return true;
+    }
+    return false;
+}
 
 /* Gives what lend does for the usual buffer, or None. */
 FUNCTION(lend_plain)
@@ -29,8 +38,8 @@ FUNCTION(lend_plain)
         PyErr_Clear();
         Py_RETURN_NONE;
     }
-    PyObject *loan = strcmp(view.format, "O") == 0 ? Py_NewRef(Py_None)
-                                                   : Py_BuildValue("OKn", keeper, (uintptr_t)view.buf, view.len);
+    PyObject *loan =
+        holds_objects(view.format) ? Py_NewRef(Py_None) : Py_BuildValue("OKn", keeper, (uintptr_t)view.buf, view.len);
     PyBuffer_Release(&view);
     Py_DECREF(keeper);
     return loan;

@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import selectors
+import threading
 
 import numpy as np
 import pytest
@@ -84,3 +86,51 @@ def test_closing_wakes_the_waiters(ctx):
         return await asyncio.gather(ctx.recv_async(), ctx.transfer().recv_into(bytearray(1)), return_exceptions=True)
 
     assert [type(error) for error in asyncio.run(main())] == [mcax.InvalidError, mcax.CancelledError]
+
+
+def send_words(ctx, lead):
+    transfer = ctx.transfer().send(lead, np.arange(WORDS))
+    transfer.wait()
+
+
+@pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
+def test_a_cancelled_receive_leaves_its_message_to_the_next(ctx, start):
+    child = start(send_words)
+    ctx.probe(timeout=60)
+    child.stop()
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(ctx.recv_async(), 0.05))
+    child.resume()
+    assert ctx.recv(timeout=60).data == np.arange(WORDS).tobytes()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_cancelled_task_waits_for_its_revocation(ctx, start, is_async):
+    child, region = start(hold_region), ctx.register(ctx.alloc(4096), writable=True)
+    ctx.send(child.peer, region.key.encode())
+    ctx.recv()
+    resumed = threading.Event()
+
+    async def serve():
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(region) if is_async else stack.enter_context(region)
+            child.stop()
+            threading.Timer(0.2, lambda: (resumed.set(), child.resume())).start()
+            await asyncio.sleep(60)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(serve(), 0.01))
+    assert resumed.is_set()
+
+
+def test_one_task_at_a_time_awaits_a_transfer(ctx, me):
+    async def main():
+        transfer = ctx.transfer().recv_into(bytearray(1))
+        first = asyncio.ensure_future(transfer)
+        await asyncio.sleep(0)
+        with pytest.raises(mcax.BusyError):
+            await transfer
+        ctx.send(me, b"x")
+        return await first
+
+    assert asyncio.run(main()) == [mcax.Message(me, 1, 0)]

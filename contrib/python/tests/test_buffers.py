@@ -1,4 +1,5 @@
 import array
+import ctypes
 import gc
 import mmap
 import os
@@ -23,6 +24,7 @@ class OnlyDLPack:
         lambda ctx: array.array("d", [0, 0]),
         lambda ctx: mmap.mmap(-1, 16),
         lambda ctx: ctx.alloc(16),
+        lambda ctx: np.zeros(2, [("Offset", "i8")]),
         lambda ctx: np.zeros((3, 2, 2), np.float32)[1],
     ],
 )
@@ -47,6 +49,9 @@ def test_dlpack_with_an_offset(ctx):
         (np.zeros((2, 2), np.uint8).T, "not contiguous"),
         (OnlyDLPack(np.zeros((2, 2), np.uint8).T), "not contiguous"),
         (np.array([None]), "Python objects"),
+        (np.zeros(1, [("a", "O")]), "Python objects"),
+        ((ctypes.py_object * 1)(None), "Python objects"),
+        (np.zeros(1, "datetime64[s]"), "integer type"),
     ],
 )
 def test_an_unfit_destination_is_refused_by_name(ctx, out, words):
@@ -73,6 +78,8 @@ def test_torch_tensors(ctx, start):
     assert torch.equal(copy, halves[2])
     with pytest.raises(mcax.InvalidError, match="Tensor.* not contiguous"):
         remote.get(halves.t())
+    with pytest.raises(mcax.InvalidError, match="sign"):
+        remote.put(torch.tensor([1 + 2j]).conj().imag)
 
 
 def test_a_region_keeps_its_buffer(ctx):

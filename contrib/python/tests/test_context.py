@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,16 +51,26 @@ def test_errors_carry_the_librarys_text(ctx):
 
 
 @pytest.mark.parametrize("timeout", [-1, float("nan")])
-def test_a_bad_timeout_is_refused(ctx, timeout):
-    with pytest.raises(mcax.InvalidError, match="timeout"):
-        ctx.recv(timeout=timeout)
+def test_a_bad_timeout_is_refused_before_anything_moves(ctx, me, timeout):
+    word = bytearray(8)
+    remote = ctx.attach(ctx.register(word, writable=True).key)
+    for use in (
+        ctx.recv,
+        partial(remote.atomic, 0, "add", 1),
+        partial(ctx.send, me, b""),
+        partial(ctx.recv_into, word),
+    ):
+        with pytest.raises(mcax.InvalidError, match="timeout"):
+            use(timeout=timeout)
+    assert word == bytes(8) and ctx.probe() is None
 
 
 def test_a_closed_context_refuses():
     with mcax.Context() as ctx:
         region = ctx.register(bytes(8))
         remote, transfer = ctx.attach(region.key), ctx.transfer().recv_into(bytearray(1))
-    for use in (ctx.recv, ctx.transfer, lambda: remote.get(bytearray(8)), lambda: transfer.send(remote.owner, b"")):
+        unused = ctx.transfer()
+    for use in (ctx.recv, ctx.transfer, lambda: remote.get(bytearray(8)), lambda: unused.send(remote.owner, b"")):
         with pytest.raises(mcax.InvalidError, match="closed"):
             use()
     with pytest.raises(mcax.CancelledError):

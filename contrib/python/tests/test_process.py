@@ -93,6 +93,20 @@ def test_ctrl_c_ends_a_wait(wait):
         assert script.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
 
 
+def test_an_interrupted_receive_loses_no_message(ctx, me):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    for microseconds in range(1, 40):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+            ctx.recv_into(bytearray(1))
+        ctx.send(me, b"x")
+        assert ctx.recv(timeout=5).data == b"x"
+    signal.signal(signal.SIGALRM, before)
+
+
 def test_exit_delivers_completed_sends_and_passes_over_a_waiting_thread(ctx):
     script = """
 threading.Thread(target=ctx.progress, args=(None,), daemon=True).start()

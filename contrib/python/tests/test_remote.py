@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from peers import WORDS, attach_offer, hold_region, on_every_btl, own_words
@@ -63,6 +65,8 @@ def test_bad_pages_move_nothing_and_notify_nobody(ctx, ours, theirs, page_bytes,
         transfer.get_pages(remote, out, ours, theirs, page_bytes)
     with pytest.raises(mcax.CancelledError):
         transfer.notify(remote.owner)
+    with pytest.raises(error, match=words):
+        transfer.wait()
     assert out == bytes(4) and ctx.probe() is None
 
 
@@ -128,5 +132,6 @@ def test_a_get_that_times_out_can_still_be_waited_for(ctx, start):
     with pytest.raises(mcax.TimedOutError) as caught:
         remote.get(out, timeout=0.01)
     child.resume()
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     caught.value.transfer.wait()
     assert (out == np.arange(WORDS)).all()

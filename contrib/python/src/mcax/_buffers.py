@@ -15,6 +15,7 @@ from ._types import Buffer, Integers, Stream
 Loan: TypeAlias = tuple[object, int, int]
 
 _NOT_CONTIGUOUS = "is not contiguous in C order; use a contiguous one, or name its parts as pages or spans"
+_OF_OBJECTS = "holds Python objects, which mean nothing in another process"
 _READ_ONLY = "is read-only; use a writable one"
 _INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
 
@@ -33,7 +34,17 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: in
     return True
 
 
-def _inspect_tensor(tensor: Buffer) -> tuple[Loan, bool, bool]:
+def _follow_stream(buffer: Buffer, done: object) -> None:
+    stream = None
+    with suppress(Exception):  # PyTorch raises for the types that the interface lacks
+        stream = buffer.__cuda_array_interface__["stream"]
+    if done and stream:
+        _core.after_stream(done, stream)
+
+
+def _inspect_tensor(tensor: Buffer, role: str) -> tuple[Loan, bool, bool]:
+    if hasattr(tensor, "is_neg") and tensor.is_neg():
+        _refuse(tensor, role, "is a view whose sign is not in its bytes; use its resolve_neg()")
     capsule = tensor.__dlpack__()
     address, bits, raw_shape, raw_strides = _core.tensor(capsule)
     shape = array.array("q", raw_shape)
@@ -41,37 +52,44 @@ def _inspect_tensor(tensor: Buffer) -> tuple[Loan, bool, bool]:
     return (capsule, address, (math.prod(shape) * bits + 7) // 8), _is_contiguous(shape, strides, 1), False
 
 
-def _inspect_cuda_array(cuda_array: Buffer, done: object) -> tuple[Loan, bool, bool]:
+def _inspect_cuda_array(cuda_array: Buffer, role: str) -> tuple[Loan, bool, bool]:
     interface = cuda_array.__cuda_array_interface__
     (address, is_read_only), shape = interface["data"], interface["shape"]
+    if "O" in interface["typestr"]:
+        _refuse(cuda_array, role, _OF_OBJECTS)
     item_size = int(re.findall(r"\d+", interface["typestr"])[0])
-    if done and interface.get("stream"):
-        _core.after_stream(done, interface["stream"])
     loan = cuda_array, address, math.prod(shape) * item_size
     return loan, _is_contiguous(shape, interface.get("strides"), item_size), is_read_only
 
 
-def _inspect(buffer: Buffer, role: str, done: object) -> tuple[Loan, bool, bool]:
-    """Gives the loan, whether the bytes are contiguous, and whether they are read-only."""
-    with suppress(TypeError, BufferError), memoryview(buffer) as view:  # lend_plain has found a fault in it
-        objects = "holds Python objects, which mean nothing in another process"
-        _refuse(buffer, role, objects if view.format == "O" else _READ_ONLY if view.c_contiguous else _NOT_CONTIGUOUS)
-    if hasattr(buffer, "__dlpack__"):
-        return _inspect_tensor(buffer)
-    if hasattr(buffer, "__cuda_array_interface__"):
-        return _inspect_cuda_array(buffer, done)
-    raise TypeError(f"`{role}` ({type(buffer).__name__}) has no buffer protocol, DLPack or __cuda_array_interface__")
+def _inspect(buffer: Buffer, role: str, writable: bool) -> tuple[Loan, bool, bool]:
+    """For what lend_plain has passed over. Gives the loan, whether it is contiguous, and whether it is read-only."""
+    try:
+        view = memoryview(buffer)
+    except ValueError as error:
+        _refuse(buffer, role, f"does not lend its bytes ({error}); use a view of it with an integer type")
+    except (TypeError, BufferError):
+        if hasattr(buffer, "__dlpack__"):
+            return _inspect_tensor(buffer, role)
+        if hasattr(buffer, "__cuda_array_interface__"):
+            return _inspect_cuda_array(buffer, role)
+        kind = type(buffer).__name__
+        raise TypeError(f"`{role}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
+    if not view.c_contiguous:
+        _refuse(buffer, role, _NOT_CONTIGUOUS)
+    _refuse(buffer, role, _READ_ONLY if writable and view.readonly else _OF_OBJECTS)
 
 
 def lend(buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan:
     """`role` names the argument in a refusal. `done` is made to follow a stream that the buffer names."""
     if loan := _core.lend_plain(buffer, writable):
         return loan
-    loan, is_contiguous, is_read_only = _inspect(buffer, role, done)
+    loan, is_contiguous, is_read_only = _inspect(buffer, role, writable)
     if not is_contiguous:
         _refuse(buffer, role, _NOT_CONTIGUOUS)
     if writable and is_read_only:
         _refuse(buffer, role, _READ_ONLY)
+    _follow_stream(buffer, done)
     return loan
 
 

@@ -8,18 +8,20 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from . import _core
 from ._buffers import lend
-from ._errors import BusyError, InvalidError, TimedOutError
+from ._errors import BusyError, Error, InvalidError, TimedOutError
 from ._region import Region
 from ._remote import Remote
 from ._transfer import ENVELOPE, Transfer, read_envelope
 from ._types import ANY_PEER, Buffer, Message, Peer
-from ._waiting import SLICE_MS, Attempt, Watcher, wait_for
+from ._waiting import SLICE_MS, Attempt, Watcher, check_timeout, is_leaving, wait_for
 
 T = TypeVar("T")
+# A message, and the transfer that is filling its bytes.
+_Claim: TypeAlias = tuple[Transfer, Message]
 
 # How long a context that nobody closed waits for its peers' goodbyes, as at the interpreter's exit.
 _PARTING_MS = 2000
@@ -62,6 +64,7 @@ class Context:
         self._open_handle: object | None = handle
         self._part = weakref.finalize(self, _core.shutdown, handle, _PARTING_MS)
         self._watcher = Watcher()
+        self._abandoned: list[_Claim] = []  # by a recv that was interrupted, for the next one
         self._on_message: dict[int, Callable[[Message], object]] = {}
         self._on_peer_lost: Callable[[Peer], object] | None = None
         self._reporting = threading.RLock()
@@ -87,11 +90,13 @@ class Context:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-            return
-        with suppress(TimedOutError):  # a stopped peer must not hold back the exception, which may be Ctrl-C
-            self.close(_PARTING_MS / 1000)
+        with suppress(TimedOutError):
+            self.close(_PARTING_MS / 1000 if is_leaving(kind) else None)
+
+    def _prepare(self, timeout: float | None) -> Transfer:
+        """For a method that waits, which must refuse a bad timeout before anything starts."""
+        check_timeout(timeout)
+        return Transfer(self)
 
     def transfer(self) -> Transfer:
         return Transfer(self)
@@ -100,7 +105,7 @@ class Context:
 
     def connect(self, address: str, *, timeout: float | None = None) -> Peer:
         """One side connects; the other learns the peer from its first message."""
-        return Peer(Transfer(self).connect(address)._finish(timeout)[0])
+        return Peer(self._prepare(timeout).connect(address)._finish(timeout)[0])
 
     def join(self, timeout: float | None = None) -> tuple[int, int]:
         """Under a PMIx launcher, waits for every process to call it. Gives this one's rank, and their number."""
@@ -110,7 +115,7 @@ class Context:
         return place
 
     def connect_rank(self, rank: int, *, timeout: float | None = None) -> Peer:
-        return Peer(Transfer(self).connect_rank(rank)._finish(timeout)[0])
+        return Peer(self._prepare(timeout).connect_rank(rank)._finish(timeout)[0])
 
     def disconnect(self, peer: Peer) -> None:
         _core.disconnect(self._handle, peer)
@@ -123,41 +128,65 @@ class Context:
 
     def send(self, peer: Peer, data: Buffer, tag: int = 0, *, timeout: float | None = None) -> None:
         """Returns when `data` may be reused, which can be as late as the matching receive."""
-        done = _core.completion(self._handle)
-        _core.send(done, lend(data, "data", False, done), peer, tag, False)
-        if not _core.wait(done, 0):  # a small one has left already, in less time than it takes to make a Transfer
-            Transfer(self, done)._finish(timeout)
+        check_timeout(timeout)
+        done = _core.completion(self._handle)  # a small one has left in less time than it takes to make a Transfer
+        try:
+            _core.send(done, lend(data, "data", False, done), peer, tag, False)
+            if not _core.wait(done, 0):
+                Transfer(self, done)._finish(timeout)
+        except BaseException as error:
+            Transfer(self, done)._interrupt(error)
+            raise
 
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
+        check_timeout(timeout)
         done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
-        _core.recv(done, lend(out, "out", True, done), source, tag, envelope)
         try:
-            is_over = _core.wait(done, SLICE_MS if timeout is None else 0)
-        except BaseException:
-            _core.cancel(done)
+            _core.recv(done, lend(out, "out", True, done), source, tag, envelope)
+            if not _core.wait(done, SLICE_MS if timeout is None else 0):
+                Transfer(self, done)._finish(timeout, None)
+            return read_envelope(envelope)
+        except BaseException as error:
+            transfer = Transfer(self, done)
+            transfer._outputs.append((read_envelope, envelope))
+            transfer._interrupt(error)
             raise
-        if not is_over:
-            Transfer(self, done)._finish(timeout, None)
-        return read_envelope(envelope)
 
     def recv(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
-        """Receives a message of any size, into bytes."""
-        claim: tuple[Transfer, Message] | Literal[False] = wait_for(partial(self._claim, source, tag), timeout)
-        if not claim:
-            raise TimedOutError(f"no message with the tag {tag} arrived in {timeout} s")
-        claim[0]._finish(None)
-        return claim[1]
+        """Receives a message of any size, into bytes. One that is interrupted leaves its message to the next."""
+        claims: list[_Claim] = []
+        try:
+            if not wait_for(partial(self._claim, claims, source, tag), timeout):
+                raise TimedOutError(f"no message with the tag {tag} arrived in {timeout} s")
+            claims[0][0].wait()
+            return claims[0][1]
+        except BaseException as error:
+            self._abandoned += [] if isinstance(error, Error) else claims
+            raise
 
     async def recv_async(self, tag: int = 0, source: Peer = ANY_PEER) -> Message:
-        claim: tuple[Transfer, Message] = await self._watch(partial(self._claim, source, tag))
-        await claim[0]
-        return claim[1]
+        claims: list[_Claim] = []
+        try:
+            await self._watch(partial(self._claim, claims, source, tag))
+            await claims[0][0]
+            return claims[0][1]
+        except BaseException as error:
+            self._abandoned += [] if isinstance(error, Error) else claims
+            raise
 
-    def _claim(self, source: Peer, tag: int, timeout_ms: int) -> tuple[Transfer, Message] | Literal[False]:
+    def _claim(self, claims: list[_Claim], source: Peer, tag: int, timeout_ms: int) -> bool:
+        for claim in self._abandoned[:]:
+            if claim[1].tag == tag and source in (ANY_PEER, claim[1].source):
+                with suppress(ValueError):  # another thread was faster
+                    self._abandoned.remove(claim)
+                    claims.append(claim)
+                    return True
         while envelope := _core.probe(self._handle, source, tag, timeout_ms):
             transfer, timeout_ms = Transfer(self), 0
-            with suppress(BusyError):  # another thread was faster
-                return transfer, Message(Peer(envelope[0]), *envelope[1:], _core.recv_probed(transfer._done, envelope))
+            with suppress(BusyError):  # the same
+                data = _core.recv_probed(transfer._done, envelope)
+                claims.append((transfer, Message(Peer(envelope[0]), *envelope[1:], data)))
+                return True
         return False
 
     def probe(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = 0) -> Message | None:
@@ -216,7 +245,7 @@ class Context:
 
     def attach(self, key: str, *, timeout: float | None = None) -> Remote:
         """Connects to the region's owner where needed."""
-        return cast(Remote, Transfer(self).attach(key)._finish(timeout)[0])
+        return cast(Remote, self._prepare(timeout).attach(key)._finish(timeout)[0])
 
     # ---- Inspection ----
 

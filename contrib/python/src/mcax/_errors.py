@@ -25,6 +25,9 @@ class TimedOutError(Error, TimeoutError, status=-1):
 
     transfer: "Transfer | None" = None
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.args  # the transfer means nothing in another process
+
 
 class InvalidError(Error, ValueError, status=-2):
     """A bad argument, setting, address or key, or an object that is closed."""

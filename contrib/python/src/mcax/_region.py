@@ -1,13 +1,13 @@
 """Memory that is lent to peers."""
 
-from functools import partial
+import time
 from typing import TYPE_CHECKING
 
 from . import _core
 from ._buffers import lend
-from ._errors import TimedOutError
+from ._errors import BusyError, TimedOutError
 from ._types import Buffer
-from ._waiting import wait_for
+from ._waiting import is_leaving, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -21,8 +21,14 @@ class Region:
 
     def __init__(self, context: "Context", buffer: Buffer, writable: bool) -> None:
         self._context = context
-        handle, self.key = _core.register(context._handle, lend(buffer, "buffer", writable), writable, object())
-        self._deregister = partial(_core.deregister, handle)
+        self._handle, self.key = _core.register(context._handle, lend(buffer, "buffer", writable), writable, object())
+
+    def _deregister(self, timeout_ms: int) -> bool:
+        try:
+            return _core.deregister(self._handle, timeout_ms)
+        except BusyError:  # another thread is closing it
+            time.sleep(min(timeout_ms, 1) / 1000)
+            return False
 
     def close(self, timeout: float | None = None) -> None:
         """Revokes the key. Afterwards no peer touches another byte; after TimedOutError, call again."""
@@ -37,7 +43,13 @@ class Region:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or issubclass(kind, Exception):
-            self.close()
+        if is_leaving(kind):
+            self._deregister(0)
         else:
-            self._deregister(0)  # Ctrl-C must not wait for a stopped peer
+            self.close()
+
+    async def __aenter__(self) -> "Region":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close_async()

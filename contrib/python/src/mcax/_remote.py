@@ -31,21 +31,21 @@ class Remote:
 
     def get(self, out: Buffer, offset: int = 0, *, timeout: float | None = None) -> None:
         """Fills `out` with the bytes from `offset` on."""
-        self._context.transfer().get(self, out, offset)._finish(timeout)
+        self._context._prepare(timeout).get(self, out, offset)._finish(timeout)
 
     def put(self, data: Buffer, offset: int = 0, *, timeout: float | None = None) -> None:
-        self._context.transfer().put(self, data, offset)._finish(timeout)
+        self._context._prepare(timeout).put(self, data, offset)._finish(timeout)
 
     def get_pages(
         self, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int, *, timeout: float | None = None
     ) -> None:
         """Copies the region's page remote_ids[i] to the pool's page local_ids[i], for every i."""
-        self._context.transfer().get_pages(self, pool, local_ids, remote_ids, page_bytes)._finish(timeout)
+        self._context._prepare(timeout).get_pages(self, pool, local_ids, remote_ids, page_bytes)._finish(timeout)
 
     def put_pages(
         self, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int, *, timeout: float | None = None
     ) -> None:
-        self._context.transfer().put_pages(self, pool, local_ids, remote_ids, page_bytes)._finish(timeout)
+        self._context._prepare(timeout).put_pages(self, pool, local_ids, remote_ids, page_bytes)._finish(timeout)
 
     def get_spans(
         self,
@@ -57,7 +57,7 @@ class Remote:
         timeout: float | None = None,
     ) -> None:
         """Like get_pages, for blocks of any sizes at any offsets, in bytes."""
-        self._context.transfer().get_spans(self, pool, local_offsets, remote_offsets, sizes)._finish(timeout)
+        self._context._prepare(timeout).get_spans(self, pool, local_offsets, remote_offsets, sizes)._finish(timeout)
 
     def put_spans(
         self,
@@ -68,16 +68,16 @@ class Remote:
         *,
         timeout: float | None = None,
     ) -> None:
-        self._context.transfer().put_spans(self, pool, local_offsets, remote_offsets, sizes)._finish(timeout)
+        self._context._prepare(timeout).put_spans(self, pool, local_offsets, remote_offsets, sizes)._finish(timeout)
 
     def atomic(self, offset: int, op: AtomicOp, value: int, *, width: int = 8, timeout: float | None = None) -> int:
         """Changes an aligned word of 4 or 8 bytes, and gives its old value, unsigned."""
-        return int(self._context.transfer().atomic(self, offset, op, value, width=width)._finish(timeout)[0])
+        return int(self._context._prepare(timeout).atomic(self, offset, op, value, width=width)._finish(timeout)[0])
 
     def compare_swap(
         self, offset: int, expected: int, value: int, *, width: int = 8, timeout: float | None = None
     ) -> int:
-        transfer = self._context.transfer().compare_swap(self, offset, expected, value, width=width)
+        transfer = self._context._prepare(timeout).compare_swap(self, offset, expected, value, width=width)
         return int(transfer._finish(timeout)[0])
 
     def close(self) -> None:

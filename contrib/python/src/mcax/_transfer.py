@@ -13,7 +13,7 @@ from ._buffers import integers, lend, stream_handle
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._remote import Remote
 from ._types import ANY_PEER, AtomicOp, Buffer, Integers, Message, Peer, Stream
-from ._waiting import wait_for
+from ._waiting import is_leaving, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -44,14 +44,16 @@ def _as_word(value: int, width: int) -> int:
 
 
 def _starts(method: _Method) -> _Method:
-    """The library does not hear of a refusal that is made here, and would let a notification follow it."""
+    """A refusal fails its transfer too, as in C. The library does not hear of those that are made here."""
 
     @wraps(method)
     def start(transfer: "Transfer", *arguments: Any, **named: Any) -> "Transfer":
         try:
             return method(transfer, *arguments, **named)
-        except BaseException:
-            transfer._is_spoiled = True
+        except BusyError:
+            raise
+        except BaseException as error:
+            transfer._error = transfer._error or error
             raise
 
     return cast(_Method, start)
@@ -64,26 +66,20 @@ class Transfer:
     buffers are held until all have finished, even if the transfer is dropped.
     """
 
-    __slots__ = ("_context", "_done", "_outputs", "_error", "_is_spoiled")
+    __slots__ = ("_context", "_done", "_outputs", "_error", "_is_awaited")
 
     def __init__(self, context: "Context", done: object = None) -> None:
         self._context = context
         self._done = done or _core.completion(context._handle)
         self._outputs: list[tuple[Callable[[Any], object], object]] = []
-        self._error: Error | None = None  # which done has found, and wait is to raise
-        self._is_spoiled = False
+        self._error: BaseException | None = None  # which wait is to raise
+        self._is_awaited = False
 
     # ---- Ending ----
 
     def done(self) -> bool:
         """Looks once at whether all have finished. Whether they succeeded is for wait to say."""
-        try:
-            return _core.wait(self._done, 0)
-        except BusyError:
-            raise
-        except Error as error:
-            self._error, self._is_spoiled = self._error or error, True
-            return True
+        return self._look(0)
 
     def wait(self, timeout: float | None = None) -> list[Any]:
         """Raises the first error, or gives the results of the operations that have one, in the order of their start.
@@ -96,12 +92,17 @@ class Transfer:
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         """Like wait. Cancelling the task cancels the transfer."""
+        if self._is_awaited:
+            raise BusyError("another task is awaiting this transfer; share that task instead")
         try:
+            self._is_awaited = True
             if not self._attempt(0):
                 yield from self._context._watch(self._attempt).__await__()
         except asyncio.CancelledError:
             self.cancel()
             raise
+        finally:
+            self._is_awaited = False
         return self._results()
 
     def cancel(self) -> None:
@@ -116,23 +117,27 @@ class Transfer:
             self._finish(None)
             return
         self.cancel()
-        with suppress(Error):
-            self.wait(None if issubclass(kind, Exception) else 0)
+        with suppress(Exception):
+            self.wait(0 if is_leaving(kind) else None)
 
-    def _attempt(self, timeout_ms: int) -> bool:
+    def _look(self, timeout_ms: int) -> bool:
         try:
-            is_over = _core.wait(self._done, timeout_ms)
-            if is_over and self._error:
-                raise self._error
+            return _core.wait(self._done, timeout_ms)
         except BusyError:
             raise
-        except Error:
-            self._outputs, self._error, self._is_spoiled = [], None, False
-            raise
+        except Error as error:
+            self._error = self._error or error
+            return True
+
+    def _attempt(self, timeout_ms: int) -> bool:
+        is_over = self._look(timeout_ms)
+        if is_over and self._error:
+            first, self._error, self._outputs = self._error, None, []
+            raise first
         return is_over
 
     def _results(self) -> list[Any]:
-        outputs, self._outputs, self._is_spoiled = self._outputs, [], False
+        outputs, self._outputs = self._outputs, []
         return [read(output) for read, output in outputs] if outputs else []
 
     def _timed_out(self, text: str) -> TimedOutError:
@@ -145,16 +150,23 @@ class Transfer:
         try:
             if wait_for(self._attempt, timeout):
                 return self._results()
-        except BaseException:
             self.cancel()
+            with suppress(CancelledError):
+                if wait_for(self._attempt, grace):
+                    return self._results()
+                raise self._timed_out(
+                    f"not finished after {timeout} s; the buffer is in use until this error's `transfer` is"
+                )
+        except BaseException as error:
+            self._interrupt(error)
             raise
-        self.cancel()
-        try:
-            if wait_for(self._attempt, grace):
-                return self._results()
-        except CancelledError:
-            raise TimedOutError(f"nothing had moved after {timeout} s, so the operation was withdrawn") from None
-        raise self._timed_out(f"not finished after {timeout} s; the buffer is in use until this error's `transfer` is")
+        raise TimedOutError(f"nothing had moved after {timeout} s, so the operation was withdrawn")
+
+    def _interrupt(self, error: BaseException) -> None:
+        """Whoever catches Ctrl-C can still learn how the operation ended."""
+        if not isinstance(error, Error):
+            self.cancel()
+            vars(error)["transfer"] = self
 
     # ---- Ordering ----
 
@@ -166,7 +178,7 @@ class Transfer:
 
     def notify(self, peer: Peer, data: Buffer = b"", tag: int = 0) -> "Transfer":
         """Sends a copy of `data` once all that was started before has succeeded, and never if any of it failed."""
-        if self._is_spoiled:
+        if self._error:
             raise CancelledError("an earlier operation of this transfer has failed, so nothing is notified")
         _core.send(self._done, lend(data, "data", False), peer, tag, True)
         return self

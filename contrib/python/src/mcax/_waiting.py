@@ -17,9 +17,18 @@ Attempt: TypeAlias = Callable[[int], T | Literal[False]]
 SLICE_MS = 50
 
 
-def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
+def is_leaving(kind: type[BaseException] | None) -> bool:
+    """Whether a `with` block ends by Ctrl-C or sys.exit, which must not wait for a stopped peer."""
+    return kind is not None and issubclass(kind, KeyboardInterrupt | SystemExit)
+
+
+def check_timeout(timeout: float | None) -> None:
     if timeout is not None and not timeout >= 0:
         raise InvalidError(f"a timeout must be a number of seconds from 0, or None for no limit, not {timeout}")
+
+
+def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
+    check_timeout(timeout)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
         left_ms = 1000 * max(deadline - time.monotonic(), 0)
@@ -42,6 +51,8 @@ class Watcher:
 
     async def _sleep(self, handle: object) -> None:
         loop = asyncio.get_running_loop()
+        if self._loop and self._loop.is_closed():
+            self._sleepers.clear()
         if self._sleepers and loop is not self._loop:
             raise BusyError("another event loop is waiting on this context; give each loop its own")
         self._loop = loop
@@ -55,7 +66,7 @@ class Watcher:
                 loop.call_soon(self._wake)  # the news may be any sleeper's
             await sleeper
         finally:
-            self._sleepers.remove(sleeper)
+            self._sleepers.discard(sleeper)
             if not self._sleepers:
                 loop.remove_reader(fd)
 
