@@ -61,8 +61,9 @@ def train() -> None:
             agreeing = sum(torch.allclose(theirs, answer(model)) for theirs in publish(ctx, model, workers))
             print(f"version {version}: {agreeing} of {WORKERS} workers answer as the trainer does")
 
-        for worker, process in zip(workers, processes, strict=True):
+        for worker in workers:
             ctx.send(worker, b"", TAG_WEIGHTS)
+        for process in processes:
             process.join()
 
 
