@@ -15,8 +15,11 @@
 #include "verify/harness.h"
 
 #include <check.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 /* Check hands a test one number, which has to name both the case and the configuration. */
 enum { MAX_CONFIGURATIONS = 100 };
@@ -31,13 +34,26 @@ static void choose_driver(const struct configuration *configuration)
         unsetenv("LD_LIBRARY_PATH");
 }
 
+/* A case of gigabytes takes 9 GiB, so the builds of one tree run theirs in turn. Closing the result ends the turn. */
+static int wait_for_turn(const struct behaviour *behaviour)
+{
+    const char *tree = getenv("MCAX_TEST_SRCDIR");
+    int turn = tree && (behaviour->flags & GIGABYTES) ? open(tree, O_RDONLY | O_CLOEXEC) : -1;
+    if (turn >= 0)
+        flock(turn, LOCK_EX);
+    return turn;
+}
+
 START_TEST(keeps_promise)
 {
     const struct behaviour *behaviour = behaviour_at((size_t)_i / MAX_CONFIGURATIONS);
     const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
     choose_driver(configuration);
     char *transcript = NULL;
+    int turn = wait_for_turn(behaviour);
     enum verdict verdict = behaviour_run(behaviour, configuration, &transcript);
+    if (turn >= 0)
+        close(turn);
     if (verdict != PASSED || *transcript)
         fprintf(stderr, "--- %s %s%s\n%s", configuration->name, behaviour->name,
                 verdict == SKIPPED ? " is skipped" : "", transcript);
