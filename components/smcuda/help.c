@@ -37,7 +37,9 @@ static bool run(mcax_task_t *task)
     if (endpoint->has_run_dry)
         return false;
 
+    ORDER_AFTER_PEER(endpoint);
     int error = move_claimed_chunk(endpoint, job, index);
+    ORDER_BEFORE_PEER(endpoint);
     if (error != 0)
         atomic_store(&job->failed, index + 1);
     if (error != 0 && error != EFAULT) /* that one is for the peer to meet again, and to report */

@@ -102,6 +102,7 @@ static inline mcax_status_t publish(struct endpoint *endpoint, struct slot *slot
     slot->size = (uint32_t)size;
     for (size_t i = 0; i < sizeof header->words / sizeof *header->words; i++)
         slot->header.words[i] = ((const volatile uint64_t *)header->words)[i];
+    ORDER_BEFORE_PEER(endpoint);
     atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
     prefetch_for_writing(&out->slots[(sequence + SLOTS_AHEAD) % SLOTS]);
 
@@ -184,6 +185,7 @@ ptrdiff_t smcuda_take(void *opaque, uint64_t first, uint64_t second, void *data,
         return MCAX_BTL_OTHER_PACKET;
     if (!ring_has_packet(endpoint))
         return MCAX_BTL_NO_PACKET;
+    ORDER_AFTER_PEER(endpoint);
     const uint32_t size = slot->size;
     if (slot->header.words[0] != first || slot->header.words[1] != second || size > capacity)
         return MCAX_BTL_OTHER_PACKET;
@@ -199,6 +201,7 @@ void ring_drain(struct endpoint *endpoint)
     bool is_enough = false;
     for (size_t spent = 0; !is_enough && spent < DRAIN_BYTES && ring_has_packet(endpoint);) {
         const struct slot *slot = &in->slots[endpoint->received % SLOTS];
+        ORDER_AFTER_PEER(endpoint);
         if (spent > 0) /* a run of packets */
             __builtin_prefetch(&in->slots[(endpoint->received + 2) % SLOTS]);
         uint32_t size = slot->size, offset = size > INLINE_SIZE ? slot->bulk_offset : 0;

@@ -10,6 +10,16 @@
 
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
+/* An order between two of our threads that passes through the peer is one that ThreadSanitizer has to be told of. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define ORDER_BEFORE_PEER(endpoint) __tsan_release(endpoint)
+#define ORDER_AFTER_PEER(endpoint) __tsan_acquire(endpoint)
+#else
+#define ORDER_BEFORE_PEER(endpoint) ((void)0)
+#define ORDER_AFTER_PEER(endpoint) ((void)0)
+#endif
+
 struct config {
     size_t eager_limit, piece_size, direct_threshold, buffer_budget;
     bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu;
