@@ -51,7 +51,7 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
 static void ucx_close(void *opaque)
 {
     struct module *module = opaque;
-    if (module->workers)
+    if (module->context)
         pool_stop(module);
     parcels_destroy(module);
     registry_destroy(&module->endpoints);

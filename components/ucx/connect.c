@@ -38,9 +38,7 @@ mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
 {
     (void)info;
     struct module *module = opaque;
-    mcax_status_t status = check_descriptors(module->workers ? DESCRIPTORS_TO_CONNECT : DESCRIPTORS_TO_START);
-    if (status == MCAX_OK && !module->workers)
-        status = pool_start(module);
+    mcax_status_t status = pool_prepare(module);
     if (status != MCAX_OK)
         return status;
     size_t index;

@@ -14,9 +14,10 @@
 
 /* Each progress of a worker is a system call over TCP, so one with nothing under way gets few. */
 enum { POLLS_PER_SWEEP = 256, CLOSE_SECONDS = 2 };
+enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3, PEERS_BEFORE_RENEWAL = 128 };
 
 /* UCX reports a lack of descriptors as any other failure, or aborts, so we look first. */
-mcax_status_t check_descriptors(int wanted)
+static mcax_status_t check_descriptors(int wanted)
 {
     int fds[DESCRIPTORS_TO_START], count = 0;
     while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
@@ -333,29 +334,14 @@ static bool is_gpu_running(const struct module *module)
                                  &(mcax_gpu_uuid_t){0}) == MCAX_OK;
 }
 
-mcax_status_t pool_start(struct module *module)
-{
-    mcax_status_t status = library_load();
-    if (status != MCAX_OK)
-        return status;
-    library_enter(&module->log_reader, is_gpu_running(module));
-    module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    status = module->epoll_fd < 0 ? mcax_fail_errno("cannot start UCX") : create_context(module);
-    if (status == MCAX_OK)
-        status = add_worker(module) ? publish(module, module->workers) : MCAX_SYSTEM;
-    if (status != MCAX_OK)
-        pool_stop(module);
-    return status;
-}
-
-/* Every endpoint is gone, and with them every route and record. Threads that still live lose their lanes here. */
-void pool_stop(struct module *module)
+static void drop_workers(struct module *module)
 {
     for (size_t number = 0; number < module->lanes.capacity; number++)
         if (module->lanes.items[number])
             retire(module, number);
     if (module->address && module->workers)
         ucp.worker_release_address(module->workers->handle, module->address);
+    module->address = NULL;
     while (module->workers) {
         struct worker *worker = module->workers;
         module->workers = worker->next;
@@ -364,11 +350,53 @@ void pool_stop(struct module *module)
         count(module, COUNT_IDLE_WORKERS, -1);
         free(worker);
     }
+    module->peers_met = 0;
+}
+
+static mcax_status_t add_published_worker(struct module *module)
+{
+    mcax_status_t status = add_worker(module) ? publish(module, module->workers) : MCAX_SYSTEM;
+    if (status != MCAX_OK)
+        drop_workers(module);
+    return status;
+}
+
+static mcax_status_t pool_start(struct module *module)
+{
+    mcax_status_t status = library_load();
+    if (status != MCAX_OK)
+        return status;
+    library_enter(&module->log_reader, is_gpu_running(module));
+    module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    status = module->epoll_fd < 0 ? mcax_fail_errno("cannot start UCX") : create_context(module);
+    if (status == MCAX_OK)
+        status = add_published_worker(module);
+    if (status != MCAX_OK)
+        pool_stop(module);
+    return status;
+}
+
+/* A worker keeps some 140 bytes for each peer that it has ever met, and only its end frees them. */
+mcax_status_t pool_prepare(struct module *module)
+{
+    bool has_peers = module->endpoints.used > module->endpoints.free_count;
+    if (module->peers_met >= PEERS_BEFORE_RENEWAL && !has_peers)
+        drop_workers(module);
+    mcax_status_t status = check_descriptors(module->workers ? DESCRIPTORS_TO_CONNECT : DESCRIPTORS_TO_START);
+    if (status == MCAX_OK && !module->workers)
+        status = module->context ? add_published_worker(module) : pool_start(module);
+    module->peers_met += status == MCAX_OK;
+    return status;
+}
+
+/* Every endpoint is gone, and with them every route and record. Threads that still live lose their lanes here. */
+void pool_stop(struct module *module)
+{
+    drop_workers(module);
     if (module->context)
         ucp.cleanup(module->context);
     if (module->epoll_fd >= 0)
         close(module->epoll_fd);
-    module->address = NULL;
     module->context = NULL;
     library_leave(&module->log_reader);
 }

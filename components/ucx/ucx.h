@@ -75,6 +75,7 @@ struct module {
     bool knows_gpu_memory;
     int epoll_fd;
     uint64_t newest_serial;
+    size_t peers_met; /* by the present workers */
 
     mcax_instance_t *instance;
     const struct config *config;
@@ -148,10 +149,9 @@ void registry_destroy(struct registry *registry);
 /* ---- pool.c ---- */
 
 enum { LOOKS_AFTER_WORK = 64 };
-enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3 };
 
-mcax_status_t check_descriptors(int wanted);
-mcax_status_t pool_start(struct module *module);
+/* For another peer. It starts UCX where needed. */
+mcax_status_t pool_prepare(struct module *module);
 void pool_stop(struct module *module);
 /* These two give NULL with mcax_last_error set. */
 struct lane *lane_of(struct module *module, unsigned number);

@@ -164,6 +164,23 @@ static void register_again_and_again(struct side *side)
     }
 }
 
+enum { PEERS_BEFORE_RENEWAL = 128 };
+
+/* Each visit is another peer to both sides. */
+static void visit_again_and_again(struct side *side)
+{
+    for (uint64_t visit = 0, word; visit < PEERS_BEFORE_RENEWAL + 2; visit++) {
+        remote = attach_natively(side);
+        OK(mcax_get(remote, 0, &word, sizeof word, NULL));
+        EXPECT_EQUAL(visit, word);
+        EXPECT(UCX(side, "workers") == 1 && UCX(side, "workers_made") == 1 + visit / PEERS_BEFORE_RENEWAL);
+        OK(mcax_disconnect(side->mcax, mcax_remote_owner(remote)));
+        mcax_detach(remote);
+        EXPECT_SOON(UCX(side, "endpoints") == 0);
+        tell(side, visit < PEERS_BEFORE_RENEWAL + 1);
+    }
+}
+
 enum { FEW = 10, MANY = 10000 };
 
 /* The shortest time, in nanoseconds, that it takes to start a get. */
@@ -260,6 +277,8 @@ const struct behaviour pool_cases[] = {
      .settings = {NATIVE}},
     {"remotes_leave_nothing", "Any number of attaches make one endpoint, and leave no record or rkey.",
      attach_again_and_again, register_again_and_again, .settings = {NATIVE}},
+    {"workers_are_renewed_between_peers", "What UCX keeps of past peers is let go, and the new workers serve.",
+     visit_again_and_again, register_again_and_again, UNCONNECTED, .settings = {NATIVE}},
     {"lookup_takes_constant_time", "A get starts as fast among 10,000 remotes as among 10.", look_up_among_many,
      own_region, FULL_ONLY, .settings = {NATIVE}},
     {"failed_start_leaves_context_whole", "The user's UCX variables hold, and a bad one is named.",
