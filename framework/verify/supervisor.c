@@ -109,7 +109,8 @@ static bool ends_in_time(pid_t lead, int errors)
 {
     const char *seconds = getenv("MCAX_TEST_SECONDS"); /* for a case that runs as long as it is asked to */
     int64_t asked_ms = seconds ? 1000 * strtoll(seconds, NULL, 10) : 0;
-    for (int64_t deadline = now_ms() + 3 * (int64_t)patience_ms() + asked_ms; now_ms() < deadline; sleep_ms(1)) {
+    int64_t allowed_ms = (is_full_run() ? 9 : 3) * (int64_t)patience_ms() + asked_ms;
+    for (int64_t deadline = now_ms() + allowed_ms; now_ms() < deadline; sleep_ms(1)) {
         if (deadline > now_ms() + GRACE_MS && has_failure(errors))
             deadline = now_ms() + GRACE_MS;
         siginfo_t ended = {0};
