@@ -4,11 +4,14 @@ AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/framework/include
 # The three -f options take the indirection out of calls and thread-local variables on the send path.
 AM_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread \
 	-fno-plt -fno-semantic-interposition -ftls-model=initial-exec
+AM_CXXFLAGS = -std=c++17 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fno-plt
 # Programs and plugins find libmcax from where they lie, so that an installed tree can be moved.
 AM_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
 PLUGIN_LINK = -module -avoid-version -shared -Wl,-z,now -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/..'
 
 plugindir = $(libdir)/mcax
+# Apart from $(plugindir), where every file is a component.
+nixldir = $(libdir)/mcax-nixl
 pkgconfigdir = $(libdir)/pkgconfig
 
 include_HEADERS = framework/include/mcax.h
@@ -28,6 +31,7 @@ EXTRA_libmcax_la_DEPENDENCIES = framework/libmcax.map
 
 bin_PROGRAMS =
 plugin_LTLIBRARIES =
+nixl_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
@@ -56,6 +60,9 @@ include components/ucx/Makefile.inc
 endif
 if WITH_PMIX
 include components/pmix/Makefile.inc
+endif
+if WITH_NIXL
+include contrib/nixl/Makefile.inc
 endif
 include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
@@ -87,14 +94,14 @@ clean-local:
 
 # libtool links each plugin again as it installs it, against the installed libmcax. Naming the target through a
 # variable adds to Automake's rule instead of replacing it.
-install_plugins = install-pluginLTLIBRARIES
+install_plugins = install-pluginLTLIBRARIES install-nixlLTLIBRARIES
 $(install_plugins): install-libLTLIBRARIES
 
 # The .la files hold absolute paths, and nothing reads them. Without them libtool cannot uninstall.
 install-data-hook:
-	rm -f '$(DESTDIR)$(libdir)/libmcax.la'
+	rm -f '$(DESTDIR)$(libdir)/libmcax.la' '$(DESTDIR)$(nixldir)/libplugin_MCAX.la'
 	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$${la##*/}"; done
 
 uninstall-local:
-	rm -f '$(DESTDIR)$(libdir)'/libmcax.so*
+	rm -f '$(DESTDIR)$(libdir)'/libmcax.so* '$(DESTDIR)$(nixldir)/libplugin_MCAX.so'
 	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$$(basename $$la .la).so"; done

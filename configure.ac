@@ -4,11 +4,31 @@ AC_CONFIG_MACRO_DIRS([m4])
 AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 
-m4_pattern_forbid([^MCAX_(COMPONENT|LOADED_LIBRARY|REQUIRE|RELATIVE_PATH)$])
+m4_pattern_forbid([^MCAX_(COMPONENT|OPTIONAL|LOADED_LIBRARY|REQUIRE|RELATIVE_PATH)$])
 m4_ifndef([LT_INIT], [m4_fatal([libtool is missing; install the Debian package libtool])])
 m4_ifndef([PKG_PROG_PKG_CONFIG], [m4_fatal([pkg-config is missing; install the Debian package pkgconf])])
 
 AC_PROG_CC
+AC_PROG_CXX
+
+# ---- The NIXL plugin, which is the only part in C++ ----
+
+MCAX_OPTIONAL([nixl], [the backend for NIXL, and `mcax nixl`],
+    [AC_CACHE_CHECK([whether $CXX has C++17 and the libstdc++ that NIXL uses], [mcax_cv_cxx_suits_nixl],
+        [AC_LANG_PUSH([C++])
+         plain_CXXFLAGS=$CXXFLAGS
+         CXXFLAGS="$CXXFLAGS -std=c++17"
+         AC_LINK_IFELSE([AC_LANG_PROGRAM([@%:@include <filesystem>],
+                            [static_assert(_GLIBCXX_USE_CXX11_ABI); std::filesystem::canonical(".");])],
+             [mcax_cv_cxx_suits_nixl=yes], [mcax_cv_cxx_suits_nixl=no])
+         CXXFLAGS=$plain_CXXFLAGS
+         AC_LANG_POP([C++])])
+     AS_IF([test "$mcax_cv_cxx_suits_nixl" = no],
+         [missing="it needs a C++17 compiler with GCC's libstdc++; install the Debian package g++"])])
+nixl_plugin=$outcome
+# Otherwise libtool insists on a working C++ compiler.
+AS_IF([test "$outcome" != yes], [CXX=no])
+
 AM_PROG_AR
 LT_INIT([disable-static])
 PKG_PROG_PKG_CONFIG
@@ -34,21 +54,23 @@ MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
 MCAX_COMPONENT([ucx], [networks between machines], [MCAX_LOADED_LIBRARY([UCX], [ucx], [1.13], [libucx-dev])])
 MCAX_COMPONENT([pmix], [peers by rank under mpirun and srun], [MCAX_LOADED_LIBRARY([PMIX], [pmix], [3.1], [libpmix-dev])])
 
-MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit],
+# The plugins declare the driver's calls themselves. Only their tests need the toolkit's headers.
+MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit, for the tests],
     [AS_IF([test -n "$folder"], [places="$folder/include $folder/targets/*/include"],
         [places="${CUDA_HOME:-/usr/local/cuda}/include /opt/cuda/include /usr/include"])
-     missing="the headers of CUDA 12 or later are not in $places; name the toolkit with --with-cuda=FOLDER"
      for place in $places; do
          cuda_version=$(sed -n 's/^#define CUDA_VERSION //p' "$place/cuda.h" 2>/dev/null)
-         AS_IF([test "${cuda_version:-0}" -ge 12000 && test -e "$place/cudaTypedefs.h"], [missing=; break])
+         AS_IF([test "${cuda_version:-0}" -ge 12000 && test -e "$place/cudaTypedefs.h"], [cuda_headers=$place; break])
      done
-     AS_IF([test -z "$missing" && test "$place" != /usr/include], [CUDA_CPPFLAGS="-isystem$place"])
+     AS_IF([test -n "$folder" && test -z "$cuda_headers"],
+         [missing="the headers of CUDA 12 or later are not in $places; only the tests need them, so leave out =FOLDER"])
+     AS_IF([test -n "$cuda_headers" && test "$cuda_headers" != /usr/include], [CUDA_CPPFLAGS="-isystem$cuda_headers"])
      AC_PATH_PROG([PTXAS], [ptxas], [], [$place/../bin:$PATH])],
     [takes a folder])
 AC_SUBST([CUDA_CPPFLAGS])
 AM_CONDITIONAL([HAVE_PTXAS], [test -n "$PTXAS"])
 # The double and the probe cover calls that only the headers of CUDA 13 declare.
-AM_CONDITIONAL([WITH_CUDA_TESTS], [test -z "$missing" && test "$cuda_version" -ge 13000])
+AM_CONDITIONAL([WITH_CUDA_TESTS], [test -n "$cuda_headers" && test "$cuda_version" -ge 13000])
 
 AC_CHECK_PROGS([LOWDOWN], [lowdown])
 AS_IF([test -n "$LOWDOWN" || test -e "$srcdir/mcax.1"], [man_pages=yes], [man_pages="no (they need lowdown)"])
@@ -90,5 +112,6 @@ mcax $PACKAGE_VERSION
   link-time optimisation: $enable_lto
   tests: $tests
   man pages: $man_pages
+  NIXL plugin: $nixl_plugin
   components:$mcax_component_summary
 "])

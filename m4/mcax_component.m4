@@ -1,12 +1,11 @@
-# MCAX_COMPONENT(NAME, DESCRIPTION, CHECKS, [TAKES-FOLDER])
-# ----------------------------------------
-# Declares components/NAME. CHECKS look for its dependencies, and set $missing to the reason if one is absent.
-# The component is then left out, or, under --with-NAME, configure fails. --without-NAME skips CHECKS.
+# MCAX_OPTIONAL(NAME, DESCRIPTION, CHECKS, [TAKES-FOLDER])
+# -------------------------------------------------------
+# Declares a part that may be left out. CHECKS look for its dependencies, and set $missing to the reason if one is
+# absent. The part is then left out, or, under --with-NAME, configure fails. --without-NAME skips CHECKS.
 # With TAKES-FOLDER, --with-NAME=FOLDER is allowed too, and CHECKS find that in $folder.
 #
-# Defines the Automake conditional WITH_<NAME>, adds a line to $mcax_component_summary, and adds the folder of
-# the uninstalled plugin to BUILT_COMPONENT_PATH.
-AC_DEFUN([MCAX_COMPONENT], [
+# Defines the Automake conditional WITH_<NAME>, and sets $outcome to "yes" or to "no (REASON)".
+AC_DEFUN([MCAX_OPTIONAL], [
     AC_ARG_WITH([$1], [AS_HELP_STRING([--with-$1], [$2 @<:@default: where it can be built@:>@])])
     missing= folder=
     m4_ifval([$4], [AS_CASE([$with_$1], [yes | no | ""], [], [folder=$with_$1 with_$1=yes])])
@@ -15,15 +14,21 @@ AC_DEFUN([MCAX_COMPONENT], [
         [yes | ""], [$3],
         [AC_MSG_ERROR([--with-$1 takes no value; name unusual folders in PKG_CONFIG_PATH, CPPFLAGS or LDFLAGS])])
 
-    AS_IF([test -z "$missing"],
-        [outcome=yes
-         BUILT_COMPONENT_PATH="${BUILT_COMPONENT_PATH:+$BUILT_COMPONENT_PATH:}\$(abs_builddir)/components/$1/.libs"],
-        [test "$with_$1" = yes],
-        [AC_MSG_ERROR([--with-$1 was given, but $missing])],
+    AS_IF([test -z "$missing"], [outcome=yes],
+        [test "$with_$1" = yes], [AC_MSG_ERROR([--with-$1 was given, but $missing])],
         [outcome="no ($missing)"])
+    AM_CONDITIONAL(m4_toupper([WITH_$1]), [test "$outcome" = yes])
+])
 
+# MCAX_COMPONENT(NAME, DESCRIPTION, CHECKS, [TAKES-FOLDER])
+# --------------------------------------------------------
+# MCAX_OPTIONAL for components/NAME. It also adds a line to $mcax_component_summary, and the folder of the
+# uninstalled plugin to BUILT_COMPONENT_PATH.
+AC_DEFUN([MCAX_COMPONENT], [
+    MCAX_OPTIONAL($@)
+    AS_IF([test "$outcome" = yes],
+        [BUILT_COMPONENT_PATH="${BUILT_COMPONENT_PATH:+$BUILT_COMPONENT_PATH:}\$(abs_builddir)/components/$1/.libs"])
     mcax_component_summary="$mcax_component_summary
     $1: $outcome"
-    AM_CONDITIONAL(m4_toupper([WITH_$1]), [test "$outcome" = yes])
     AC_SUBST([BUILT_COMPONENT_PATH])
 ])

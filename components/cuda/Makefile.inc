@@ -4,11 +4,12 @@ plugin_LTLIBRARIES += \
 	components/cuda/mcax_rcache_rgpusm.la
 
 # Files that embed PTX name it by this.
-cuda_cppflags = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS) -DSOURCE_DIR='"$(srcdir)"'
+ptx_cppflags = $(AM_CPPFLAGS) -DSOURCE_DIR='"$(srcdir)"'
 
 components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/accelerator.c \
 	components/cuda/accelerator.h \
+	components/cuda/api.h \
 	components/cuda/copy.c \
 	components/cuda/driver.c \
 	components/cuda/driver.h \
@@ -16,7 +17,7 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/gather.ptx \
 	components/cuda/memory.c \
 	components/cuda/queue.c
-components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(cuda_cppflags)
+components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(ptx_cppflags)
 components_cuda_mcax_accelerator_cuda_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 # nodelete: what it knows of forks outlives each context.
 components_cuda_mcax_accelerator_cuda_la_LDFLAGS = $(PLUGIN_LINK) -Wl,-z,nodelete

@@ -30,7 +30,7 @@ static struct row row_at(const mcax_gpu_copy_t *copy, size_t index)
 
 static CUresult copy_by_loop(const struct module *module, const mcax_gpu_copy_t *copy, CUstream stream)
 {
-    PFN_cuMemcpyAsync_v4000 call =
+    CUresult (*call)(CUdeviceptr, CUdeviceptr, size_t, CUstream) =
         copy->local_queue && copy->remote_queue ? module->cu.MemcpyDtoDAsync : module->cu.MemcpyAsync;
     CUresult result = CUDA_SUCCESS;
     for (size_t i = 0; i < copy->count && result == CUDA_SUCCESS; i++) {

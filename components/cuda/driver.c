@@ -26,7 +26,7 @@ __attribute__((constructor)) static void watch_forks(void)
 
 static mcax_status_t find_version(void *library, int *version)
 {
-    PFN_cuDriverGetVersion_v2020 ask = (PFN_cuDriverGetVersion_v2020)dlsym(library, "cuDriverGetVersion");
+    CUresult (*ask)(int *) = (CUresult(*)(int *))dlsym(library, "cuDriverGetVersion");
     CUresult result = ask ? ask(version) : CUDA_ERROR_NOT_FOUND;
     if (result == CUDA_ERROR_STUB_LIBRARY)
         return mcax_fail(MCAX_UNSUPPORTED, "libcuda.so.1 is the toolkit's stub, not a driver; see LD_LIBRARY_PATH");
@@ -49,10 +49,10 @@ mcax_status_t driver_load(struct driver *driver)
     int version = 0;
     mcax_status_t status = find_version(library, &version);
 
-#define LOAD(name, suffix, type_version)                                              \
-    driver->name = (PFN_cu##name##_v##type_version)dlsym(library, "cu" #name suffix); \
-    if (!driver->name && status == MCAX_OK)                                           \
-        status = mcax_fail(MCAX_UNSUPPORTED, "the CUDA driver lacks cu" #name suffix);
+#define LOAD(name, suffix, ...)                                                  \
+    driver->name = (CUresult(*)(__VA_ARGS__))dlsym(library, "cu" #name #suffix); \
+    if (!driver->name && status == MCAX_OK)                                      \
+        status = mcax_fail(MCAX_UNSUPPORTED, "the CUDA driver lacks cu" #name #suffix);
     DRIVER_CALLS(LOAD)
 #undef LOAD
     if (version >= FIRST_WITH_BATCH_13)

@@ -60,7 +60,7 @@ mcax_status_t cuda_mark(void *opaque, void *stream, mcax_gpu_event_t **event)
 {
     struct module *module = opaque;
     const struct driver *cu = &module->cu;
-    CUstream marked = stream ? stream : CU_STREAM_LEGACY;
+    CUstream marked = stream ? stream : LEGACY_STREAM;
     CUcontext context;
     mcax_gpu_queue_t *queue;
     if (driver_check(cu, cu->StreamGetCtx(marked, &context), "cannot find the stream's CUDA context") != MCAX_OK)
@@ -94,7 +94,7 @@ static mcax_status_t conclude(struct module *module, mcax_gpu_event_t *event, CU
     return driver_check(&module->cu, result, what);
 }
 
-static mcax_status_t finish(struct module *module, mcax_gpu_event_t *event, PFN_cuEventQuery_v2000 ask)
+static mcax_status_t finish(struct module *module, mcax_gpu_event_t *event, CUresult (*ask)(CUevent))
 {
     mcax_status_t status = queue_reenter(module, event->queue);
     if (status != MCAX_OK) { /* a context that is gone has no copy under way */

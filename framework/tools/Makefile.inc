@@ -10,6 +10,7 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/bench_pair.c \
 	framework/tools/bench_report.c \
 	framework/tools/bench_scale.c \
+	framework/tools/external.c \
 	framework/tools/fetch.c \
 	framework/tools/fetch.h \
 	framework/tools/fetch_copy.c \

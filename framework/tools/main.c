@@ -1,33 +1,12 @@
 /* The mcax command: takes out what every subcommand accepts, and runs the one that is named. */
 #include "tool.h"
 
-#include <ctype.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-/* It is a program of its own, beside this one. Settings reach its many processes through the environment. */
-static int verify_main(int argc, char **argv, const char *const *settings)
-{
-    (void)argc;
-    char path[PATH_MAX + sizeof "mcax-verify"], *variable;
-    for (; *settings; settings++) {
-        if (asprintf(&variable, "MCAX_%s", *settings) < 0)
-            return tool_fail("out of memory");
-        for (char *letter = variable; *letter != '='; letter++) /* so that it replaces the user's */
-            *letter = (char)toupper((unsigned char)*letter);
-        putenv(variable);
-    }
-    if (!realpath("/proc/self/exe", path))
-        return tool_fail("cannot find this program's folder: %m");
-    memcpy(strrchr(path, '/') + 1, "mcax-verify", sizeof "mcax-verify");
-    execv(path, argv);
-    return tool_fail("cannot run %s: %m", path);
-}
 
 static const struct command {
     const char *name;
@@ -39,6 +18,7 @@ static const struct command {
     {"fetch", fetch_main, "Read such a key from standard input, and copy the file"},
     {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
     {"verify", verify_main, "Check each promise of the library on the selected transport"},
+    {"nixl", nixl_main, "Run a program that uses NIXL, such as vLLM, SGLang or Ray, on mcax"},
     {0},
 };
 
@@ -70,14 +50,17 @@ static bool reserve_standard_streams(void)
     return true;
 }
 
-/* Moves each `--mca NAME VALUE` that comes before any `--` from argv to `settings`, as "NAME=VALUE". */
+/*
+ * Moves each `--mca NAME VALUE` that comes before any `--` from argv to `settings`, as "NAME=VALUE". What follows the
+ * command `nixl` is left to the launcher, which knows where another program's arguments begin.
+ */
 static int take_settings(int *argc, char **argv, char **settings)
 {
     int kept = 1;
     bool in_options = true;
 
     for (int i = 1; i < *argc; i++) {
-        in_options = in_options && strcmp(argv[i], "--") != 0;
+        in_options = in_options && strcmp(argv[i], "--") != 0 && !(kept == 1 && strcmp(argv[i], "nixl") == 0);
         if (!in_options || (strcmp(argv[i], "--mca") != 0 && strcmp(argv[i], "-mca") != 0)) {
             argv[kept++] = argv[i];
             continue;
@@ -99,7 +82,7 @@ static int take_settings(int *argc, char **argv, char **settings)
 static int run(int argc, char **argv, const char *const *settings)
 {
     if (argc < 1)
-        return tool_bad_usage("name a command: info, serve, fetch, bench or verify");
+        return tool_bad_usage("name a command: info, serve, fetch, bench, verify or nixl");
     if (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0 || strcmp(argv[0], "help") == 0)
         return print_help();
     if (strcmp(argv[0], "--version") == 0) {

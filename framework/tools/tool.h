@@ -13,6 +13,8 @@ int info_main(int argc, char **argv, const char *const *settings);
 int serve_main(int argc, char **argv, const char *const *settings);
 int fetch_main(int argc, char **argv, const char *const *settings);
 int bench_main(int argc, char **argv, const char *const *settings);
+int verify_main(int argc, char **argv, const char *const *settings);
+int nixl_main(int argc, char **argv, const char *const *settings);
 
 /* Names the subcommand that later messages speak for. */
 void tool_set_command(const char *command);

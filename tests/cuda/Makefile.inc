@@ -1,3 +1,10 @@
+cuda_cppflags = $(ptx_cppflags) $(CUDA_CPPFLAGS)
+
+check_PROGRAMS += tests/cuda/api
+TESTS += tests/cuda/api
+tests_cuda_api_SOURCES = tests/cuda/api.c
+tests_cuda_api_CPPFLAGS = $(cuda_cppflags) -I$(srcdir)/components
+
 # The double, as tests/cuda/double/.libs/libcuda.so.1. libtool makes a shared object only if it is told where that
 # would be installed.
 check_LTLIBRARIES += tests/cuda/double/libcuda.la

@@ -91,3 +91,18 @@ builds_smcuda() {
     run -0 configure --with-cuda="$PWD"
     [[ $(value "\$(CUDA_CPPFLAGS)") == "-isystem$PWD/include" ]]
 }
+
+@test "the cuda plugins are built with no toolkit" {
+    run -0 configure CUDA_HOME="$PWD"
+    [[ $output == *"cuda: yes"* && -z $(value "\$(CUDA_CPPFLAGS)") ]]
+    make --silent components/cuda/mcax_accelerator_cuda_la-{copy,driver,memory}.lo
+    run -1 grep -E '/cuda(Typedefs)?\.h' components/cuda/.deps/*
+}
+
+@test "with no C++ compiler the NIXL plugin is left out, and the summary says why" {
+    rm config.cache
+    run -0 configure CXX=absent
+    [[ $output == *"NIXL plugin: no (it needs a C++17 compiler"* ]]
+    run -0 make --dry-run all
+    [[ $output != *contrib/nixl/* ]]
+}

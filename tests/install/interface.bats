@@ -43,6 +43,14 @@ declared_functions() {
     done
 }
 
+@test "the NIXL plugin exports its two entry points, and only it needs C++" {
+    diff <(printf 'nixl_plugin_%s\n' fini init) <(exports lib/mcax-nixl/libplugin_MCAX.so)
+    run -0 readelf --dynamic lib/mcax-nixl/libplugin_MCAX.so
+    [[ $output == *"[libstdc++.so.6]"* && $output != *libnixl* ]]
+    run -0 readelf --dynamic lib/libmcax.so lib/mcax/* bin/mcax
+    [[ $output != *libstdc++* ]]
+}
+
 @test "the library has a soname, is bound at load and stays loaded" {
     run readelf --dynamic lib/libmcax.so
     [[ $output == *"soname: [libmcax.so.0]"* ]]

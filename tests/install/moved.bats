@@ -55,7 +55,7 @@ tool_moves_a_file() {
 
 @test "after a move, the tool and the plugins find the library beside them" {
     move_tree
-    for binary in "$tree"/bin/* "$tree"/lib/mcax/*; do
+    for binary in "$tree"/bin/mcax{,-verify} "$tree"/lib/mcax/* "$tree"/lib/mcax-nixl/*.so; do
         [[ $(bare ldd "$binary" | sed -nE 's/.*libmcax.* => (.*) \(0x.*/\1/p') -ef $tree/lib/libmcax.so ]]
     done
 }

@@ -48,4 +48,11 @@ TEXT
     [[ $(mcax info) != *"btl ucx"* && -e root/usr/include/mcax/btl.h ]]
     dpkg-deb --extract mcax-ucx_*.deb root
     MCAX_BTL=ucx mcax serve file | MCAX_BTL=ucx mcax fetch copy
+
+    run -1 mcax nixl --help
+    [[ $output == *"install the package mcax-nixl"* ]]
+    dpkg-deb --extract mcax-nixl_*.deb root
+    dpkg-deb --extract mcax-cuda_*.deb root
+    [[ $(mcax nixl --help) == *--no-alias* && $(mcax info) == *cuda* ]]
+    [[ -e root/usr/bin/$(sed -n 's/^BIN_TO_LIB = "\(.*\)"/\1/p' root/usr/bin/mcax-nixl)/mcax-nixl/libplugin_MCAX.so ]]
 }

@@ -45,7 +45,9 @@ FUNCTION(lend_plain)
     return loan;
 }
 
-/* Gives the address, the bits of an element, and the bytes of the shape and the strides. The capsule stays unconsumed.
+/*
+ * Gives the device's type, the address, the bits of an element, and the bytes of the shape and the strides. The capsule
+ * stays unconsumed.
  */
 FUNCTION(tensor)
 {
@@ -55,8 +57,9 @@ FUNCTION(tensor)
     if (!tensor)
         return NULL;
     Py_ssize_t size = tensor->dimensions * (Py_ssize_t)sizeof(int64_t);
-    return Py_BuildValue("Kiy#y#", (uintptr_t)tensor->data + tensor->byte_offset, tensor->bits * tensor->lanes,
-                         size ? (char *)tensor->shape : "", size, (char *)tensor->strides, size);
+    return Py_BuildValue("iKiy#y#", tensor->device_type, (uintptr_t)tensor->data + tensor->byte_offset,
+                         tensor->bits * tensor->lanes, size ? (char *)tensor->shape : "", size, (char *)tensor->strides,
+                         size);
 }
 
 PyMethodDef buffer_functions[] = {EXPORT(lend_plain), EXPORT(tensor), {0}};

@@ -3,9 +3,11 @@
 import ctypes
 import multiprocessing
 import sys
+from functools import partial
 import threading
 
 import numpy as np
+import pytest
 
 import mcax
 
@@ -42,6 +44,24 @@ class GpuArray:
         words = np.empty_like(self.like)
         call("cuMemcpyDtoH_v2", words.ctypes, self.pointer, ctypes.c_size_t(words.nbytes))
         return words
+
+
+DLPACK_CUDA, DLPACK_ROCM = 2, 10
+
+
+class GpuTensor:
+    """Offers a GpuArray through DLPack, in a capsule of NumPy's whose address and device are overwritten."""
+
+    def __init__(self, array, device):
+        self.array, self.device = array, device
+
+    def __dlpack__(self):
+        capsule = np.empty_like(self.array.like).__dlpack__()
+        get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_uint64.from_address(tensor).value = self.array.pointer.value
+        ctypes.c_int32.from_address(tensor + 8).value = self.device
+        return capsule
 
 
 def own(address):
@@ -104,6 +124,27 @@ def refusals(ctx):
             assert words in str(error)
         else:
             raise AssertionError(words)
+
+
+def assert_refused(ctx, buffer, words):
+    me, remote = ctx.connect(ctx.address), ctx.attach(ctx.register(bytearray(64), writable=True).key)
+    for use in ctx.register, remote.get, remote.put, partial(ctx.send, me), partial(ctx.recv_into, timeout=0):
+        with pytest.raises(mcax.UnsupportedError, match=words):
+            use(buffer)
+
+
+def without_accelerator(_):
+    with mcax.Context({"accelerator": "^cuda"}) as ctx:
+        array = GpuArray(np.zeros(4, int))
+        for buffer in array, GpuTensor(array, DLPACK_CUDA):
+            assert_refused(ctx, buffer, r"on a CUDA device, and no accelerator is selected for that \(cuda: \w")
+
+
+def by_dlpack(ctx):
+    array = GpuArray(np.zeros(4, int))
+    ctx.attach(ctx.register(np.arange(4)).key).get(GpuTensor(array, DLPACK_CUDA))
+    assert array.read().tolist() == [0, 1, 2, 3]
+    assert_refused(ctx, GpuTensor(array, DLPACK_ROCM), "on a ROCm device.*cuda: it knows only CUDA memory")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,17 @@ def test_publish_weights():
     assert run(HERE.parent / "examples/publish_weights.py").count("2 of 2 workers") == 3
 
 
-@pytest.mark.parametrize("case", ["pages_and_messages", "after_a_stream", "after_the_interfaces_stream", "refusals"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "pages_and_messages",
+        "after_a_stream",
+        "after_the_interfaces_stream",
+        "refusals",
+        "without_accelerator",
+        "by_dlpack",
+    ],
+)
 def test_gpu_buffers(case):
     run(HERE / "on_gpu.py", case, LD_LIBRARY_PATH=os.environ["MCAX_TEST_DRIVER"])
 

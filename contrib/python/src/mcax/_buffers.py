@@ -5,11 +5,14 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 from . import _core
-from ._errors import InvalidError
+from ._errors import InvalidError, UnsupportedError
 from ._types import Buffer, Integers, Stream
+
+if TYPE_CHECKING:
+    from ._context import Context
 
 # What keeps the bytes alive, their address and their number.
 Loan: TypeAlias = tuple[object, int, int]
@@ -18,6 +21,11 @@ _NOT_CONTIGUOUS = "is not contiguous in C order; use a contiguous one, or name i
 _OF_OBJECTS = "holds Python objects, which mean nothing in another process"
 _READ_ONLY = "is read-only; use a writable one"
 _INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
+
+# DLPack's device types. The CPU can reach plain memory, CUDA's and ROCm's pinned memory, and CUDA's managed memory.
+_CUDA = 2
+_REACHED_BY_CPU = {1, 3, 11, 13}
+_DEVICE_NAMES = {_CUDA: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 
 
 def _refuse(buffer: Buffer, role: str, fault: str) -> NoReturn:
@@ -42,27 +50,43 @@ def _follow_stream(buffer: Buffer, done: object) -> None:
         _core.after_stream(done, stream)
 
 
-def _inspect_tensor(tensor: Buffer, role: str) -> tuple[Loan, bool, bool]:
+def _require_accelerator(context: "Context", buffer: Buffer, role: str, device: int) -> None:
+    """The library takes for host memory whatever its accelerator does not know, and the CPU would fault on it."""
+    accelerators = context._accelerators
+    if any(not found.unused_because and (found.name != "cuda" or device == _CUDA) for found in accelerators):
+        return
+    reasons = [f"{found.name}: {found.unused_because or 'it knows only CUDA memory'}" for found in accelerators]
+    raise UnsupportedError(
+        f"`{role}` ({type(buffer).__name__}) is on a {_DEVICE_NAMES.get(device, f'type {device}')} device, and no "
+        f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); mend that, or copy it to the CPU"
+    )
+
+
+def _inspect_tensor(context: "Context", tensor: Buffer, role: str) -> tuple[Loan, bool, bool]:
     if hasattr(tensor, "is_neg") and tensor.is_neg():
         _refuse(tensor, role, "is a view whose sign is not in its bytes; use its resolve_neg()")
     capsule = tensor.__dlpack__()
-    address, bits, raw_shape, raw_strides = _core.tensor(capsule)
+    device, address, bits, raw_shape, raw_strides = _core.tensor(capsule)
     shape = array.array("q", raw_shape)
+    if device not in _REACHED_BY_CPU and 0 not in shape:
+        _require_accelerator(context, tensor, role, device)
     strides = None if raw_strides is None else array.array("q", raw_strides)
     return (capsule, address, (math.prod(shape) * bits + 7) // 8), _is_contiguous(shape, strides, 1), False
 
 
-def _inspect_cuda_array(cuda_array: Buffer, role: str) -> tuple[Loan, bool, bool]:
+def _inspect_cuda_array(context: "Context", cuda_array: Buffer, role: str) -> tuple[Loan, bool, bool]:
     interface = cuda_array.__cuda_array_interface__
     (address, is_read_only), shape = interface["data"], interface["shape"]
     if "O" in interface["typestr"]:
         _refuse(cuda_array, role, _OF_OBJECTS)
+    if 0 not in shape:
+        _require_accelerator(context, cuda_array, role, _CUDA)
     item_size = int(re.findall(r"\d+", interface["typestr"])[0])
     loan = cuda_array, address, math.prod(shape) * item_size
     return loan, _is_contiguous(shape, interface.get("strides"), item_size), is_read_only
 
 
-def _inspect(buffer: Buffer, role: str, writable: bool) -> tuple[Loan, bool, bool]:
+def _inspect(context: "Context", buffer: Buffer, role: str, writable: bool) -> tuple[Loan, bool, bool]:
     """For what lend_plain has passed over. Gives the loan, whether it is contiguous, and whether it is read-only."""
     try:
         view = memoryview(buffer)
@@ -70,9 +94,9 @@ def _inspect(buffer: Buffer, role: str, writable: bool) -> tuple[Loan, bool, boo
         _refuse(buffer, role, f"does not lend its bytes ({error}); use a view of it with an integer type")
     except (TypeError, BufferError):
         if hasattr(buffer, "__dlpack__"):
-            return _inspect_tensor(buffer, role)
+            return _inspect_tensor(context, buffer, role)
         if hasattr(buffer, "__cuda_array_interface__"):
-            return _inspect_cuda_array(buffer, role)
+            return _inspect_cuda_array(context, buffer, role)
         kind = type(buffer).__name__
         raise TypeError(f"`{role}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
     if not view.c_contiguous:
@@ -80,11 +104,11 @@ def _inspect(buffer: Buffer, role: str, writable: bool) -> tuple[Loan, bool, boo
     _refuse(buffer, role, _READ_ONLY if writable and view.readonly else _OF_OBJECTS)
 
 
-def lend(buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan:
+def lend(context: "Context", buffer: Buffer, role: str, writable: bool, done: object = None) -> Loan:
     """`role` names the argument in a refusal. `done` is made to follow a stream that the buffer names."""
     if loan := _core.lend_plain(buffer, writable):
         return loan
-    loan, is_contiguous, is_read_only = _inspect(buffer, role, writable)
+    loan, is_contiguous, is_read_only = _inspect(context, buffer, role, writable)
     if not is_contiguous:
         _refuse(buffer, role, _NOT_CONTIGUOUS)
     if writable and is_read_only:

@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from . import _core
@@ -131,7 +131,7 @@ class Context:
         check_timeout(timeout)
         done = _core.completion(self._handle)  # a small one has left in less time than it takes to make a Transfer
         try:
-            _core.send(done, lend(data, "data", False, done), peer, tag, False)
+            _core.send(done, lend(self, data, "data", False, done), peer, tag, False)
             if not _core.wait(done, 0):
                 Transfer(self, done)._finish(timeout)
         except BaseException as error:
@@ -142,7 +142,7 @@ class Context:
         check_timeout(timeout)
         done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
         try:
-            _core.recv(done, lend(out, "out", True, done), source, tag, envelope)
+            _core.recv(done, lend(self, out, "out", True, done), source, tag, envelope)
             if not _core.wait(done, SLICE_MS if timeout is None else 0):
                 Transfer(self, done)._finish(timeout, None)
             return read_envelope(envelope)
@@ -255,6 +255,10 @@ class Context:
 
     def components(self) -> list[Component]:
         return [Component(*row) for row in self._rows(_core.component)]
+
+    @cached_property
+    def _accelerators(self) -> list[Component]:
+        return [found for found in self.components() if found.framework == "accelerator"]
 
     def parameters(self) -> dict[str, Parameter]:
         return {row[0]: Parameter(*row) for row in self._rows(_core.parameter)}

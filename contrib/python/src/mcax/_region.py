@@ -21,7 +21,9 @@ class Region:
 
     def __init__(self, context: "Context", buffer: Buffer, writable: bool) -> None:
         self._context = context
-        self._handle, self.key = _core.register(context._handle, lend(buffer, "buffer", writable), writable, object())
+        self._handle, self.key = _core.register(
+            context._handle, lend(context, buffer, "buffer", writable), writable, object()
+        )
 
     def _deregister(self, timeout_ms: int) -> bool:
         try:

@@ -180,7 +180,7 @@ class Transfer:
         """Sends a copy of `data` once all that was started before has succeeded, and never if any of it failed."""
         if self._error:
             raise CancelledError("an earlier operation of this transfer has failed, so nothing is notified")
-        _core.send(self._done, lend(data, "data", False), peer, tag, True)
+        _core.send(self._done, lend(self._context, data, "data", False), peer, tag, True)
         return self
 
     # ---- Peers and messages ----
@@ -201,13 +201,13 @@ class Transfer:
 
     @_starts
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
-        _core.send(self._done, lend(data, "data", False, self._done), peer, tag, False)
+        _core.send(self._done, lend(self._context, data, "data", False, self._done), peer, tag, False)
         return self
 
     @_starts
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
         envelope = bytearray(ENVELOPE.size)
-        _core.recv(self._done, lend(out, "out", True, self._done), source, tag, envelope)
+        _core.recv(self._done, lend(self._context, out, "out", True, self._done), source, tag, envelope)
         self._outputs.append((read_envelope, envelope))
         return self
 
@@ -220,12 +220,12 @@ class Transfer:
 
     @_starts
     def get(self, remote: Remote, out: Buffer, offset: int = 0) -> "Transfer":
-        _core.move(self._done, remote._attached(), lend(out, "out", True, self._done), offset, False)
+        _core.move(self._done, remote._attached(), lend(self._context, out, "out", True, self._done), offset, False)
         return self
 
     @_starts
     def put(self, remote: Remote, data: Buffer, offset: int = 0) -> "Transfer":
-        _core.move(self._done, remote._attached(), lend(data, "data", False, self._done), offset, True)
+        _core.move(self._done, remote._attached(), lend(self._context, data, "data", False, self._done), offset, True)
         return self
 
     @_starts
@@ -265,7 +265,12 @@ class Transfer:
             raise InvalidError(f"`page_bytes` must be 1 or more, not {unit}")
         spans = arrays[0], arrays[1], arrays[2] if "sizes" in columns else None
         _core.move_spans(
-            self._done, remote._attached(), lend(pool, "pool", not is_put, self._done), spans, unit, is_put
+            self._done,
+            remote._attached(),
+            lend(self._context, pool, "pool", not is_put, self._done),
+            spans,
+            unit,
+            is_put,
         )
         return self
 

@@ -1,0 +1,85 @@
+/* What all parts of one engine share: the mcax context and the counters. It outlives them all. */
+#ifndef MCAX_NIXL_CONTEXT_H
+#define MCAX_NIXL_CONTEXT_H
+
+#include "counters.h"
+#include "error.h"
+
+#include <chrono>
+
+namespace mcax_nixl
+{
+
+/* How long a call waits for a peer before it logs the peer's name. */
+constexpr int patience_ms = 5000;
+
+using Clock = std::chrono::steady_clock;
+
+class Context
+{
+  public:
+    /* Passes on the parameters that begin with "mcax_". */
+    explicit Context(const InitParameters &init);
+    Context(const Context &) = delete;
+    ~Context();
+
+    /* Throws, with the reason, unless an accelerator is selected. Without one mcax takes every pointer for the host's.
+     */
+    void require_accelerator() const;
+
+    /* To be called with each btl that comes into use. Warns once if that starts UCX beside NIXL's own copy. */
+    void note_transport(const char *btl);
+
+    mcax_t *mcax = nullptr;
+    const std::string agent;
+    Counters counters;
+
+  private:
+    std::atomic<bool> has_warned_of_ucx{false};
+};
+
+/* Owns an mcax completion. One thread at a time may use it. */
+class Completion
+{
+  public:
+    explicit Completion(const Context &context)
+    {
+        require(mcax_completion_create(context.mcax, &done));
+    }
+
+    Completion(const Completion &) = delete;
+
+    /* Nothing on it may be unfinished. */
+    ~Completion()
+    {
+        mcax_completion_destroy(done);
+    }
+
+    operator mcax_completion_t *() const
+    {
+        return done;
+    }
+
+    /* Throws the first failure among its operations, once they have all finished. */
+    bool has_finished(int timeout_ms = 0)
+    {
+        mcax_status_t status = mcax_wait(done, timeout_ms);
+        if (status != MCAX_TIMEOUT)
+            require(status);
+        return status != MCAX_TIMEOUT;
+    }
+
+    /* For connects and attaches, which mcax withdraws at once. */
+    void withdraw() noexcept
+    {
+        mcax_cancel(done);
+        mcax_wait(done, MCAX_FOREVER);
+    }
+
+  private:
+    mcax_completion_t *done = nullptr;
+};
+
+} // namespace mcax_nixl
+
+#endif

@@ -1,0 +1,251 @@
+#include "engine.h"
+
+#include <csignal>
+
+namespace mcax_nixl
+{
+
+using namespace std::chrono_literals;
+
+/* ---- The progress thread ---- */
+
+/*
+ * The thread does what no call of NIXL's may wait for: it finishes connects, starts the transfers whose attach ended
+ * late, sends the notifications of transfers that nobody checks, and receives those that nobody collects.
+ *
+ * It sleeps on a timer. A thread that sleeps inside mcax invites the peers to have it copy their reads, which is
+ * slower.
+ */
+constexpr std::chrono::milliseconds busy_tick = 1ms, idle_tick = 20ms, chores_interval = 1s;
+
+void Engine::run()
+{
+    pthread_setname_np(pthread_self(), "mcax-nixl");
+    Clock::time_point next_drain, next_chores;
+    for (;;) {
+        const Clock::time_point now = Clock::now();
+        bool is_needed = false;
+        try {
+            is_needed = peers.advance();
+            is_needed |= requests.advance(busy_tick.count());
+            if (now >= next_drain) {
+                next_drain = now + idle_tick;
+                inbox.drain();
+            }
+            if (now >= next_chores) {
+                next_chores = now + chores_interval;
+                peers.sweep();
+                write_counters(); /* servers often end by a signal or by _exit */
+            }
+        } catch (const std::exception &error) {
+            log_failure("cannot advance unfinished work, and will try again", nullptr, error.what());
+        }
+
+        std::unique_lock lock(mutex);
+        is_idle = !std::exchange(has_work, false) && !is_needed;
+        wakeup.wait_until(lock, now + (is_idle ? idle_tick : busy_tick),
+                          [&] { return must_stop || (is_idle && has_work); });
+        is_idle = false;
+        if (must_stop)
+            return;
+    }
+}
+
+/* Costs a system call only for the first work after a pause. */
+void Engine::wake()
+{
+    std::lock_guard lock(mutex);
+    if (!std::exchange(has_work, true) && is_idle)
+        wakeup.notify_one();
+}
+
+/* The program's signals are for its own threads. Faults stay deliverable, so that its handlers still see them. */
+template <typename Body> static std::thread start_without_signals(Body body)
+{
+    struct Mask {
+        Mask()
+        {
+            sigset_t blocked;
+            sigfillset(&blocked);
+            sigdelset(&blocked, SIGBUS);
+            sigdelset(&blocked, SIGSEGV);
+            pthread_sigmask(SIG_SETMASK, &blocked, &before);
+        }
+
+        ~Mask()
+        {
+            pthread_sigmask(SIG_SETMASK, &before, nullptr);
+        }
+
+        sigset_t before;
+    } mask;
+    return std::thread(body);
+}
+
+/* ---- Start and end ---- */
+
+Engine::Engine(const InitParameters &init)
+    : context(init), info(ConnectionInfo::of(context.mcax)), inbox(context), peers(context), regions(context),
+      requests(context, regions)
+{
+    peers.load(context.agent, info);
+    thread = start_without_signals([this] { run(); });
+}
+
+void Engine::flush()
+{
+    const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(patience_ms);
+    while (peers.has_unsent_notifications() && Clock::now() < deadline)
+        std::this_thread::sleep_for(busy_tick);
+    write_counters();
+}
+
+bool Engine::shut_down()
+{
+    requests.abort_all();
+    flush();
+    {
+        std::lock_guard lock(mutex);
+        must_stop = true;
+        wakeup.notify_one();
+    }
+    thread.join();
+
+    if (mcax_shutdown(context.mcax, patience_ms) == MCAX_OK)
+        return true;
+    log_failure("leaving an engine behind", nullptr, "a peer has not confirmed the goodbye in 5 s; is it stopped?");
+    return false;
+}
+
+void Engine::write_counters()
+{
+    context.counters.write(context.agent, context.mcax);
+}
+
+/* ---- Local memory ---- */
+
+RegionId Engine::register_memory(const Registration &memory, MemoryKind kind)
+{
+    if (kind == MemoryKind::vram)
+        context.require_accelerator();
+    else if (kind != MemoryKind::dram)
+        throw Error(Status::unsupported, "mcax moves only DRAM and VRAM");
+    return regions.add_local({memory.address, memory.size});
+}
+
+/* NIXL ignores the result, and the program frees the memory next, so this must not give up. */
+void Engine::deregister(RegionId id)
+{
+    const std::shared_ptr<LocalRegion> local = regions.remove_local(id);
+    if (!local)
+        return;
+    requests.stop_users_of(*local);
+    if (mcax_deregister(local->region, patience_ms) != MCAX_TIMEOUT)
+        return;
+
+    const std::string cause = mcax_last_error(), holder = cause.substr(0, cause.find(';'));
+    const std::string agents = inbox.agents_in(cause);
+    log_warning("deregistering memory has waited 5 s" + (agents.empty() ? "" : " for agent " + agents) + ": " + holder +
+                "; is it stopped?");
+    mcax_deregister(local->region, MCAX_FOREVER);
+}
+
+std::string Engine::public_data(RegionId id)
+{
+    const std::shared_ptr<LocalRegion> local = regions.local(id);
+    return info.pack_key(local->key, local->range.address, local->range.size);
+}
+
+std::string Engine::connection_info() const
+{
+    return info.format();
+}
+
+/* ---- Peers and their memory ---- */
+
+void Engine::load_peer(const std::string &name, const std::string &blob)
+{
+    if (peers.load(name, ConnectionInfo::parse(blob))->is_busy())
+        wake();
+}
+
+void Engine::connect(const std::string &name)
+{
+    peers.find(name)->dial();
+    wake();
+}
+
+void Engine::forget_peer(const std::string &name)
+{
+    if (name != context.agent)
+        peers.forget(name);
+}
+
+RegionId Engine::load_remote_region(const Registration &memory, const std::string &owner)
+{
+    std::shared_ptr<Peer> peer = peers.find(owner);
+    std::string key = peer->info.unpack_key(memory);
+    return regions.add_remote(std::move(peer), {memory.address, memory.size}, std::move(key));
+}
+
+RegionId Engine::load_local_region(RegionId id)
+{
+    const std::shared_ptr<LocalRegion> local = regions.local(id);
+    return regions.add_remote(peers.find(context.agent), local->range, local->key);
+}
+
+void Engine::unload_region(RegionId remote)
+{
+    regions.remove_remote(remote);
+}
+
+/* ---- Transfers ---- */
+
+Handle *Engine::prepare(Direction direction, const DescriptorList &local, const DescriptorList &remote,
+                        const std::string &peer)
+{
+    return new Handle{std::make_shared<Request>(requests, direction, local, remote, peers.find(peer))};
+}
+
+/* A disconnect makes NIXL drop whatever agent has the name now, which must not hit one that has restarted. */
+Status Engine::report(const Request &request, Status status)
+{
+    return status == Status::remote_disconnect && peers.is_replaced(*request.peer) ? Status::backend : status;
+}
+
+Status Engine::post(Handle &handle, const TransferOptions *options)
+{
+    const Status status = handle.request->post(options && options->has_notification ? &options->notification : nullptr);
+    if (status == Status::in_progress)
+        wake();
+    return report(*handle.request, status);
+}
+
+Status Engine::check(Handle &handle)
+{
+    return report(*handle.request, handle.request->check());
+}
+
+void Engine::release(Handle *handle)
+{
+    if (handle)
+        handle->request->abort();
+    delete handle;
+}
+
+/* ---- Notifications ---- */
+
+void Engine::notify(const std::string &name, const std::string &payload)
+{
+    const std::shared_ptr<Peer> peer = peers.find(name);
+    peer->notify(payload);
+    if (peer->is_busy())
+        wake();
+}
+
+void Engine::collect(Notifications &notifications)
+{
+    inbox.collect(notifications);
+}
+
+} // namespace mcax_nixl

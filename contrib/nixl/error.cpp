@@ -1,0 +1,90 @@
+#include "error.h"
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <string_view>
+#include <unistd.h>
+
+namespace mcax_nixl
+{
+
+static Status translate(mcax_status_t failure)
+{
+    switch (failure) {
+    case MCAX_PEER_LOST:
+    case MCAX_UNREACHABLE:
+        return Status::remote_disconnect;
+    case MCAX_REVOKED: /* not a disconnect, or one stale key would cost the whole peer */
+        return Status::not_found;
+    case MCAX_INVALID:
+    case MCAX_DENIED:
+        return Status::invalid;
+    case MCAX_CANCELLED:
+        return Status::cancelled;
+    case MCAX_UNSUPPORTED:
+        return Status::unsupported;
+    default:
+        return Status::backend;
+    }
+}
+
+Error::Error(mcax_status_t failure) : Error(translate(failure), mcax_last_error())
+{
+}
+
+constexpr int longest_name = 200, longest_line = 2048;
+
+std::string quoted(const std::string &name)
+{
+    return "'" + name.substr(0, longest_name) + "'";
+}
+
+/* One call, so that the lines of threads and processes stay apart. A reader that has left raises no SIGPIPE. */
+static void write_line(const char *line, size_t size)
+{
+    sigset_t sigpipe, old_mask, pending;
+    sigemptyset(&sigpipe);
+    sigaddset(&sigpipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &sigpipe, &old_mask);
+    sigpending(&pending);
+    const timespec no_wait = {};
+    if (TEMP_FAILURE_RETRY(write(STDERR_FILENO, line, size)) < 0 && errno == EPIPE && !sigismember(&pending, SIGPIPE))
+        sigtimedwait(&sigpipe, nullptr, &no_wait);
+    pthread_sigmask(SIG_SETMASK, &old_mask, nullptr);
+}
+
+static void log(const char *level, std::string_view text) noexcept
+{
+    char line[longest_line];
+    size_t size = snprintf(line, sizeof line, "mcax[%d] nixl:%s ", getpid(), level);
+    for (unsigned char byte : text) {
+        if (size + sizeof "\\xff\n" > sizeof line)
+            break;
+        size += snprintf(line + size, sizeof line - size, byte < ' ' || byte == 0x7f ? "\\x%02x" : "%c", byte);
+    }
+    line[size++] = '\n';
+    write_line(line, size);
+}
+
+void log_note(const std::string &text) noexcept
+{
+    log("", text);
+}
+
+void log_warning(const std::string &text) noexcept
+{
+    log(" warning:", text);
+}
+
+void log_failure(const char *action, const std::string *peer, const char *cause) noexcept
+{
+    char text[longest_line];
+    if (peer)
+        snprintf(text, sizeof text, "%s agent '%.*s': %s", action, longest_name, peer->c_str(), cause);
+    else
+        snprintf(text, sizeof text, "%s: %s", action, cause);
+    log(" warning:", text);
+}
+
+} // namespace mcax_nixl

@@ -1,0 +1,94 @@
+/*
+ * Notifications travel as mcax messages, in one stream for each direction of a connection. The stream's first message
+ * is a hello, which names the sending agent, since the receiver may never have loaded that agent's metadata.
+ *
+ * mcax keeps only the messages of one thread in order, and both the program's threads and the progress thread send
+ * here. So each message carries its number in the stream, and the receiver restores that order.
+ */
+#ifndef MCAX_NIXL_NOTIFICATIONS_H
+#define MCAX_NIXL_NOTIFICATIONS_H
+
+#include "context.h"
+
+#include <deque>
+
+namespace mcax_nixl
+{
+
+/* A message's number in its stream. */
+using Sequence = uint64_t;
+constexpr Sequence hello = 0;
+
+constexpr size_t largest_notification = 64 << 20;
+constexpr size_t largest_message = sizeof(Sequence) + largest_notification;
+
+/* What is still to be sent to one peer. It never waits. Its owner lets one thread at a time use it. */
+class Outbox
+{
+  public:
+    explicit Outbox(Context &context);
+
+    /* Copies the payload. Throws if it is too large, or if the peer has left too much unreceived. */
+    Sequence add(const std::string &payload);
+    /* Sends what it can. Throws if the connection has failed, and nothing is being sent any more. */
+    void flush(mcax_peer_t peer);
+    /* After a failure: drops every message, and starts a new stream. */
+    void reset();
+
+    /* The messages before this one will arrive with no further call here. */
+    Sequence first_unsent() const
+    {
+        return front;
+    }
+
+    size_t unsent_notifications() const
+    {
+        return messages.size() - (front == hello);
+    }
+
+    bool is_empty() const
+    {
+        return messages.empty();
+    }
+
+  private:
+    Context &context;
+    Completion sending;
+    std::deque<std::string> messages; /* mcax reads the first `in_flight` of them, which a deque never moves */
+    size_t in_flight = 0, bytes = 0;
+    Sequence front = hello; /* the number of messages.front() */
+};
+
+/* What has arrived from all peers, in a bounded queue that drops the oldest. Any thread may use it. */
+class Inbox
+{
+  public:
+    explicit Inbox(Context &context);
+
+    /* Moves what mcax has received into the queue, which gives the senders their credit back. It never waits. */
+    void drain();
+    /* Drains, and then empties the queue into `notifications`. */
+    void collect(Notifications &notifications);
+    /* The quoted names of the agents that this error text of mcax's speaks of, or "" if none has said hello. */
+    std::string agents_in(const std::string &error);
+
+  private:
+    struct Stream {
+        std::string agent, pid;
+        Sequence next = 0;
+        std::map<Sequence, std::string> early; /* payloads that overtook message `next` */
+    };
+
+    void receive(mcax_peer_t from, const char *message, size_t size);
+    void deliver(Stream &stream, std::string payload);
+
+    Context &context;
+    std::mutex mutex;
+    std::unordered_map<mcax_peer_t, Stream> streams;
+    std::deque<Notifications::value_type> queue;
+    size_t queued_bytes = 0;
+};
+
+} // namespace mcax_nixl
+
+#endif

@@ -1,0 +1,215 @@
+#include "peers.h"
+
+#include <algorithm>
+
+namespace mcax_nixl
+{
+
+/* ---- One peer ---- */
+
+Peer::Peer(Context &context, std::string name, ConnectionInfo info)
+    : name(std::move(name)), info(std::move(info)), context(context), connecting(context), outbox(context)
+{
+    start_connecting();
+}
+
+Peer::~Peer()
+{
+    connecting.withdraw();
+}
+
+void Peer::start_connecting()
+{
+    if (state != State::unconnected)
+        return;
+    if (mcax_connect(context.mcax, info.address.c_str(), &id, connecting) != MCAX_OK)
+        connecting.has_finished(); /* throws the refusal, and so clears it from the completion */
+    state = State::connecting;
+    busy = true;
+    failure.reset();
+}
+
+void Peer::step()
+{
+    try {
+        if (state == State::connecting && connecting.has_finished()) {
+            state = State::connected;
+            context.note_transport(mcax_peer_transport(context.mcax, id));
+        }
+        if (state == State::connected)
+            outbox.flush(id);
+    } catch (const Error &error) {
+        fail(error);
+    }
+    busy = state == State::connecting || (state == State::connected && !outbox.is_empty());
+
+    /* A notification came before any transfer, so only the btl is known. */
+    if (logged_paths.empty() && outbox.first_unsent() > hello + 1)
+        if (const char *btl = mcax_peer_transport(context.mcax, id))
+            log_new_path(btl);
+}
+
+void Peer::fail(const Error &error)
+{
+    if (state == State::connected) {
+        /* A send that failed only for want of memory leaves a gap in the stream, which ends the connection too. */
+        mcax_disconnect(context.mcax, id);
+        first_lost = outbox.first_unsent();
+    }
+    state = state == State::connected ? State::lost : State::unconnected;
+    failure.emplace(Status::remote_disconnect, error.what());
+    const size_t unsent = outbox.unsent_notifications();
+    outbox.reset();
+    if (unsent > 0)
+        log_warning("dropping " + std::to_string(unsent) + " unsent notifications for agent " + quoted(name) + ": " +
+                    error.what());
+}
+
+void Peer::require_no_failure() const
+{
+    if (failure)
+        throw Error(*failure);
+}
+
+void Peer::dial()
+{
+    std::lock_guard lock(mutex);
+    start_connecting();
+}
+
+bool Peer::is_connected()
+{
+    std::lock_guard lock(mutex);
+    if (state == State::connecting)
+        step();
+    require_no_failure();
+    return state == State::connected;
+}
+
+bool Peer::is_lost()
+{
+    std::lock_guard lock(mutex);
+    if (state == State::connecting)
+        step();
+    return state == State::lost || (state == State::connected && !mcax_peer_transport(context.mcax, id));
+}
+
+bool Peer::is_unconnected()
+{
+    std::lock_guard lock(mutex);
+    return state == State::unconnected;
+}
+
+Sequence Peer::notify(const std::string &payload)
+{
+    std::lock_guard lock(mutex);
+    start_connecting();
+    require_no_failure();
+    const Sequence notification = outbox.add(payload);
+    step();
+    require_no_failure();
+    return notification;
+}
+
+bool Peer::has_sent(Sequence notification)
+{
+    std::lock_guard lock(mutex);
+    if (notification >= outbox.first_unsent())
+        step();
+    if (notification < first_lost)
+        return true;
+    require_no_failure();
+    return notification < outbox.first_unsent();
+}
+
+bool Peer::has_unsent_notifications()
+{
+    std::lock_guard lock(mutex);
+    return outbox.unsent_notifications() > 0;
+}
+
+void Peer::advance()
+{
+    std::lock_guard lock(mutex);
+    step();
+}
+
+void Peer::log_new_path(const char *path)
+{
+    if (logged_paths.insert(path).second)
+        log_note("agent " + quoted(context.agent) + " reaches " + quoted(name) + " by " + path);
+}
+
+void Peer::log_path(const char *path)
+{
+    std::lock_guard lock(mutex);
+    log_new_path(path);
+}
+
+/* ---- All peers ---- */
+
+std::shared_ptr<Peer> Peers::load(const std::string &name, const ConnectionInfo &info)
+{
+    std::lock_guard lock(mutex);
+    const auto [first, last] = by_address.equal_range(info.address);
+    auto entry = std::find_if(first, last, [](const auto &known) { return !known.second->is_lost(); });
+    if (entry == last)
+        entry = by_address.emplace(info.address, std::make_shared<Peer>(context, name, info));
+    entry->second->dial();
+    return by_name[name] = entry->second;
+}
+
+void Peers::forget(const std::string &name)
+{
+    std::lock_guard lock(mutex);
+    by_name.erase(name);
+}
+
+std::shared_ptr<Peer> Peers::find(const std::string &name)
+{
+    std::lock_guard lock(mutex);
+    const auto entry = by_name.find(name);
+    if (entry == by_name.end())
+        throw Error(Status::not_found, "its connection info has not been loaded; add its metadata first");
+    return entry->second;
+}
+
+bool Peers::is_replaced(const Peer &peer)
+{
+    std::lock_guard lock(mutex);
+    const auto entry = by_name.find(peer.name);
+    return entry != by_name.end() && entry->second.get() != &peer;
+}
+
+bool Peers::has_unsent_notifications()
+{
+    std::lock_guard lock(mutex);
+    return std::any_of(by_address.begin(), by_address.end(),
+                       [](const auto &entry) { return entry.second->has_unsent_notifications(); });
+}
+
+bool Peers::advance()
+{
+    std::vector<std::shared_ptr<Peer>> busy;
+    std::unique_lock lock(mutex);
+    for (const auto &[address, peer] : by_address)
+        if (peer->is_busy())
+            busy.push_back(peer);
+    lock.unlock();
+
+    for (const auto &peer : busy)
+        peer->advance();
+    return std::any_of(busy.begin(), busy.end(), [](const auto &peer) { return peer->is_busy(); });
+}
+
+void Peers::sweep()
+{
+    std::lock_guard lock(mutex);
+    for (auto entry = by_address.begin(); entry != by_address.end();) {
+        const auto &peer = entry->second;
+        const bool is_spent = peer->is_lost() || (peer.use_count() == 1 && peer->is_unconnected());
+        entry = is_spent && !peer->is_busy() ? by_address.erase(entry) : std::next(entry);
+    }
+}
+
+} // namespace mcax_nixl

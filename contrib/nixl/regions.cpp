@@ -1,0 +1,121 @@
+#include "regions.h"
+
+namespace mcax_nixl
+{
+
+/* ---- A peer's region ---- */
+
+RemoteRegion::RemoteRegion(Context &context, std::shared_ptr<Peer> owner, Range range, std::string key)
+    : owner(std::move(owner)), range(range), context(context), key(std::move(key))
+{
+}
+
+RemoteRegion::~RemoteRegion()
+{
+    if (attaching)
+        attaching->withdraw();
+    mcax_detach(remote);
+}
+
+/* The caller holds the mutex. A refusal fails the completion, and `attached` reports it. */
+void RemoteRegion::start()
+{
+    if (!attaching && !remote)
+        mcax_attach(context.mcax, key.c_str(), &remote, attaching.emplace(context));
+}
+
+void RemoteRegion::start_attaching()
+{
+    std::lock_guard lock(mutex);
+    start();
+}
+
+mcax_remote_t *RemoteRegion::attached()
+{
+    std::lock_guard lock(mutex);
+    start();
+    try {
+        if (attaching && !attaching->has_finished())
+            return nullptr;
+    } catch (const Error &) {
+        attaching.reset();
+        throw;
+    }
+    attaching.reset();
+    return remote;
+}
+
+/* ---- The tables ---- */
+
+template <typename Table> static auto find(Table &table, RegionId id, const char *if_missing)
+{
+    const auto entry = table.find(id);
+    if (entry == table.end())
+        throw Error(Status::not_found, if_missing);
+    return entry->second;
+}
+
+static const char local_is_gone[] = "the local memory has been deregistered; register it, and prepare its list again";
+static const char remote_is_gone[] = "the metadata of the remote memory has been removed; prepare its list again";
+
+/* NIXL passes no access rights. mcax accepts read-only memory with both, and fails a write to it. */
+RegionId Regions::add_local(Range range)
+{
+    std::lock_guard lock(mutex);
+    const auto known = by_range.find({range.address, range.size});
+    if (known != by_range.end()) {
+        locals.at(known->second)->registrations++;
+        return known->second;
+    }
+
+    const auto local = std::make_shared<LocalRegion>();
+    const RegionId id{++last_id};
+    local->range = range;
+    require(mcax_register(context.mcax, reinterpret_cast<void *>(range.address), range.size, MCAX_READ | MCAX_WRITE,
+                          &local->region));
+    local->key = mcax_region_key(local->region);
+    locals[id] = local;
+    return by_range[{range.address, range.size}] = id;
+}
+
+std::shared_ptr<LocalRegion> Regions::remove_local(RegionId id)
+{
+    std::lock_guard lock(mutex);
+    auto local = find(locals, id, local_is_gone);
+    if (--local->registrations > 0)
+        return nullptr;
+    locals.erase(id);
+    by_range.erase({local->range.address, local->range.size});
+    local->is_deregistered = true;
+    return local;
+}
+
+std::shared_ptr<LocalRegion> Regions::local(RegionId id)
+{
+    std::lock_guard lock(mutex);
+    return find(locals, id, local_is_gone);
+}
+
+RegionId Regions::add_remote(std::shared_ptr<Peer> owner, Range range, std::string key)
+{
+    auto remote = std::make_shared<RemoteRegion>(context, std::move(owner), range, std::move(key));
+    std::lock_guard lock(mutex);
+    const RegionId id{++last_id};
+    remotes[id] = std::move(remote);
+    return id;
+}
+
+void Regions::remove_remote(RegionId id)
+{
+    std::unique_lock lock(mutex);
+    const auto removed = remotes.extract(id);
+    lock.unlock(); /* the detach, if this is the last holder, follows */
+}
+
+std::shared_ptr<RemoteRegion> Regions::remote(RegionId id)
+{
+    std::lock_guard lock(mutex);
+    return find(remotes, id, remote_is_gone);
+}
+
+} // namespace mcax_nixl

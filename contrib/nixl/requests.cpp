@@ -1,0 +1,261 @@
+#include "requests.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace mcax_nixl
+{
+
+/* ---- Preparing ---- */
+
+Request::Request(Requests &requests, Direction direction, const DescriptorList &local, const DescriptorList &remote,
+                 std::shared_ptr<Peer> peer)
+    : peer(std::move(peer)), requests(requests), direction(direction), moving(requests.context)
+{
+    if (local.descriptors.size() != remote.descriptors.size())
+        throw Error(Status::invalid, "the local and the remote list have different lengths");
+    sort_into_batches(local, remote);
+    for (const Batch &batch : batches)
+        batch.remote->start_attaching();
+}
+
+/* Lists have up to millions of descriptors, mostly in long runs for one pair of regions, so look up once for a run. */
+void Request::sort_into_batches(const DescriptorList &local, const DescriptorList &remote)
+{
+    const std::vector<Descriptor> &near = local.descriptors, &far = remote.descriptors;
+    std::map<std::pair<RegionId, RegionId>, size_t> places;
+    for (size_t first = 0, end = 0; first < near.size(); first = end) {
+        const std::pair ids(near[first].region, far[first].region);
+        while (end < near.size() && near[end].region == ids.first && far[end].region == ids.second)
+            end++;
+        const auto [place, is_new] = places.try_emplace(ids, batches.size());
+        if (is_new) {
+            batches.push_back({requests.regions.local(ids.first), requests.regions.remote(ids.second), {}, 0, nullptr});
+            batches.back().spans.reserve(end - first);
+        }
+
+        Batch &batch = batches[place->second];
+        const Range near_range = batch.local->range, far_range = batch.remote->range;
+        for (size_t i = first; i < end; i++) {
+            if (near[i].size != far[i].size)
+                throw Error(Status::invalid,
+                            "descriptor " + std::to_string(i) + " has different sizes on its two sides");
+            batch.spans.push_back({near_range.offset_of(near[i]), far_range.offset_of(far[i]), near[i].size});
+            batch.bytes += near[i].size;
+        }
+    }
+}
+
+/* ---- The stages ---- */
+
+Status Request::post(const std::string *payload)
+{
+    std::lock_guard lock(mutex);
+    if (stage != Stage::idle)
+        throw Error(Status::not_allowed, "the request is still in progress");
+    if (status != Status::success)
+        return status;
+
+    peer->dial();
+    notification = payload ? std::optional(*payload) : std::nullopt;
+    {
+        /* Before start_moving reads is_deregistered: a deregistration either finds the request, or is seen by it. */
+        std::lock_guard listing(requests.mutex);
+        requests.unfinished.insert(shared_from_this());
+    }
+    stage = Stage::attaching;
+    status = Status::in_progress;
+    was_checked = true;
+    step();
+    return status;
+}
+
+/* Another thread holds the mutex only while it drives or stops this request, and it publishes the result. */
+Status Request::check()
+{
+    was_checked.store(true, std::memory_order_relaxed);
+    if (std::unique_lock lock{mutex, std::try_to_lock})
+        step();
+    return status;
+}
+
+/* No error leaves the moving stage while mcax can touch a buffer: the completion reports only once all has ended. */
+void Request::step(int timeout_ms)
+{
+    try {
+        if (stage == Stage::attaching && is_attached())
+            start_moving();
+        if (stage == Stage::moving && moving.has_finished(timeout_ms))
+            finish_moving();
+        if (stage == Stage::notifying && peer->has_sent(notification_number))
+            finish(Status::success);
+    } catch (const std::exception &error) {
+        const auto *known = dynamic_cast<const Error *>(&error);
+        log_failure(direction == Direction::read ? "cannot read from" : "cannot write to", &peer->name, error.what());
+        finish(known ? known->status : Status::backend);
+    }
+}
+
+/* The hello goes out with the connection, so an owner knows by name who holds its regions. */
+bool Request::is_attached()
+{
+    return peer->is_connected() && std::all_of(batches.begin(), batches.end(), [](Batch &batch) {
+               return batch.attached || (batch.attached = batch.remote->attached());
+           });
+}
+
+void Request::start_moving()
+{
+    for (const Batch &batch : batches)
+        if (batch.local->is_deregistered)
+            throw Error(Status::not_found, "the local memory has been deregistered");
+
+    stage = Stage::moving;
+    for (const Batch &batch : batches) {
+        void *base = reinterpret_cast<void *>(batch.local->range.address);
+        const mcax_status_t started =
+            direction == Direction::read
+                ? mcax_getv(batch.attached, base, batch.spans.data(), batch.spans.size(), moving)
+                : mcax_putv(batch.attached, base, batch.spans.data(), batch.spans.size(), moving);
+        if (started != MCAX_OK) /* which has failed the completion too */
+            break;
+    }
+}
+
+void Request::finish_moving()
+{
+    Counters &counters = requests.context.counters;
+    for (auto batch = batches.begin(); batch != batches.end();) {
+        const char *path = mcax_remote_path(batch->attached);
+        uint64_t bytes = 0;
+        do
+            bytes += batch->bytes;
+        while (++batch != batches.end() && strcmp(mcax_remote_path(batch->attached), path) == 0);
+        (direction == Direction::read ? counters.bytes_read : counters.bytes_written) += bytes;
+        counters.bytes_by(path) += bytes;
+        peer->log_path(path);
+    }
+
+    if (!notification) {
+        finish(Status::success);
+        return;
+    }
+    notification_number = peer->notify(*notification);
+    stage = Stage::notifying;
+}
+
+void Request::finish(Status result)
+{
+    Counters &counters = requests.context.counters;
+    ++(result == Status::success     ? counters.transfers
+       : result == Status::cancelled ? counters.transfers_cancelled
+                                     : counters.transfers_failed);
+    stage = Stage::idle;
+    notification.reset();
+    status = result;
+    std::lock_guard listing(requests.mutex);
+    requests.unfinished.erase(shared_from_this()); /* the caller holds another reference */
+}
+
+/* ---- Stopping ---- */
+
+/* mcax withdraws only what has not begun to move. The rest runs to its end. */
+void Request::quiesce(const char *waiter)
+{
+    if (stage == Stage::attaching)
+        finish(Status::cancelled);
+    if (stage != Stage::moving)
+        return;
+
+    mcax_cancel(moving);
+    mcax_status_t result = mcax_wait(moving, patience_ms);
+    if (result == MCAX_TIMEOUT) {
+        log_failure(waiter, &peer->name, "it has not finished its part of the transfer; is it stopped?");
+        result = mcax_wait(moving, MCAX_FOREVER);
+    }
+    try {
+        if (result == MCAX_OK)
+            finish_moving();
+        else
+            finish(Status::cancelled);
+    } catch (const std::exception &error) {
+        log_failure("cannot notify", &peer->name, error.what());
+        finish(Status::backend);
+    }
+}
+
+void Request::abort()
+{
+    waiters++;
+    std::lock_guard lock(mutex);
+    waiters--;
+    notification.reset();
+    quiesce("releasing a request has waited 5 s for");
+    if (stage == Stage::notifying) /* the outbox sends it regardless */
+        finish(Status::success);
+}
+
+void Request::stop_moving()
+{
+    waiters++;
+    std::lock_guard lock(mutex);
+    waiters--;
+    const bool was_unfinished = status == Status::in_progress;
+    quiesce("deregistering memory has waited 5 s for");
+    if (was_unfinished && status == Status::cancelled)
+        log_failure("cancelled a transfer with", &peer->name, "its local memory was deregistered before it finished");
+}
+
+bool Request::uses(const LocalRegion &region) const
+{
+    return std::any_of(batches.begin(), batches.end(),
+                       [&](const Batch &batch) { return batch.local.get() == &region; });
+}
+
+/* ---- All unfinished requests ---- */
+
+/*
+ * mcax moves the bytes with no further call, so only a late attach or a notification needs the progress thread.
+ * It stays away from other requests: each look keeps mcax's own thread from polling for a while.
+ */
+bool Request::advance(int timeout_ms)
+{
+    if (was_checked.exchange(false, std::memory_order_relaxed) || waiters > 0)
+        return true;
+    std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock)
+        return true;
+    if (stage == Stage::attaching || notification)
+        step(timeout_ms);
+    return stage == Stage::attaching || notification;
+}
+
+std::vector<std::shared_ptr<Request>> Requests::snapshot()
+{
+    std::lock_guard lock(mutex);
+    return {unfinished.begin(), unfinished.end()};
+}
+
+bool Requests::advance(int timeout_ms)
+{
+    const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(timeout_ms);
+    bool is_needed = false;
+    for (const auto &request : snapshot())
+        is_needed |= request->advance(Clock::now() < deadline ? timeout_ms : 0);
+    return is_needed;
+}
+
+void Requests::stop_users_of(const LocalRegion &region)
+{
+    for (const auto &request : snapshot())
+        if (request->uses(region))
+            request->stop_moving();
+}
+
+void Requests::abort_all()
+{
+    for (const auto &request : snapshot())
+        request->abort();
+}
+
+} // namespace mcax_nixl

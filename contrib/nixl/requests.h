@@ -1,0 +1,109 @@
+/*
+ * Transfer requests. A posted request passes through three stages, none of which waits:
+ *
+ *   attaching   the connection and the attachments of its remote regions are being made
+ *   moving      mcax moves the bytes, with one vector call for each pair of a local and a remote region
+ *   notifying   the bytes are in place, and the notification waits in the peer's outbox
+ *
+ * Whoever looks at the request takes it to its next stage: the program when it checks, or else the progress thread.
+ */
+#ifndef MCAX_NIXL_REQUESTS_H
+#define MCAX_NIXL_REQUESTS_H
+
+#include "regions.h"
+
+namespace mcax_nixl
+{
+
+class Requests;
+
+/* Any thread may call. */
+class Request : public std::enable_shared_from_this<Request>
+{
+  public:
+    /* Starts to attach the remote regions. */
+    Request(Requests &requests, Direction direction, const DescriptorList &local, const DescriptorList &remote,
+            std::shared_ptr<Peer> peer);
+
+    /* A request that has succeeded may be posted again. One that has failed gives the same failure for ever. */
+    Status post(const std::string *notification);
+    Status check();
+    /* Ends it without its notification, and returns once no byte moves. That waits for a peer that is stopped. */
+    void abort();
+
+    const std::shared_ptr<Peer> peer;
+
+  private:
+    friend class Requests;
+    enum class Stage { idle, attaching, moving, notifying };
+
+    struct Batch {
+        std::shared_ptr<LocalRegion> local;
+        std::shared_ptr<RemoteRegion> remote;
+        std::vector<mcax_span_t> spans;
+        uint64_t bytes;
+        mcax_remote_t *attached; /* null until it is */
+    };
+
+    void sort_into_batches(const DescriptorList &local, const DescriptorList &remote);
+    bool uses(const LocalRegion &region) const;
+    /* As `abort`, but a transfer whose bytes have all arrived goes on to its notification. */
+    void stop_moving();
+    /* For the progress thread, which may wait for `timeout_ms`. Returns whether the request still depends on it. */
+    bool advance(int timeout_ms);
+
+    /* The caller of these holds the mutex. */
+    void step(int timeout_ms = 0);
+    bool is_attached();
+    void start_moving();
+    void finish_moving();
+    void quiesce(const char *waiter);
+    void finish(Status result);
+
+    Requests &requests;
+    const Direction direction;
+    std::vector<Batch> batches; /* only `attached` changes */
+
+    std::mutex mutex;
+    Stage stage = Stage::idle;
+    Completion moving;
+    std::optional<std::string> notification;
+    Sequence notification_number = 0;
+
+    /* These are used without the mutex. */
+    std::atomic<Status> status{Status::success};
+    std::atomic<bool> was_checked{false}; /* since the progress thread's last look */
+    std::atomic<int> waiters{0};          /* threads that want the mutex in order to stop it */
+};
+
+/* The requests of one engine that have been posted and have not finished. */
+class Requests
+{
+  public:
+    Requests(Context &context, Regions &regions) : context(context), regions(regions)
+    {
+    }
+
+    /* Returns once no request reads or writes the region, which is marked as deregistered already. */
+    void stop_users_of(const LocalRegion &region);
+    void abort_all();
+
+    /*
+     * For the progress thread: advances the requests that the program does not check. It may wait for `timeout_ms` on
+     * one of them. Returns whether any request still depends on it.
+     */
+    bool advance(int timeout_ms);
+
+  private:
+    friend class Request;
+    std::vector<std::shared_ptr<Request>> snapshot();
+
+    Context &context;
+    Regions &regions;
+    std::mutex mutex; /* taken after a Request's */
+    std::set<std::shared_ptr<Request>> unfinished;
+};
+
+} // namespace mcax_nixl
+
+#endif

@@ -1,0 +1,22 @@
+/* The plugin's own declarations of the Driver API agree with NVIDIA's headers. Most of this fails as it compiles. */
+#include <cuda.h>
+
+#include "cuda/api.h"
+
+#define SAME_VALUE(name, value) _Static_assert((name) == (value), #name);
+DRIVER_CONSTANTS(SAME_VALUE)
+
+#define HAS_TYPE(expression, ...) __builtin_types_compatible_p(__typeof__(expression), __VA_ARGS__)
+#define SAME_PROTOTYPE(name, suffix, ...) _Static_assert(HAS_TYPE(cu##name##suffix, CUresult(__VA_ARGS__)), #name);
+DRIVER_CALLS(SAME_PROTOTYPE)
+
+_Static_assert(HAS_TYPE(CUresult, unsigned) && HAS_TYPE(CUpointer_attribute, unsigned) &&
+                   HAS_TYPE(CUstreamCaptureMode, unsigned),
+               "enumerations");
+_Static_assert(HAS_TYPE(CUdevice, int) && HAS_TYPE(CUdeviceptr, unsigned long long), "numbers");
+_Static_assert(sizeof(CUuuid) == UUID_BYTES && sizeof(CUipcMemHandle) == IPC_HANDLE_BYTES, "structs");
+
+int main(void)
+{
+    return LEGACY_STREAM != CU_STREAM_LEGACY; /* NOLINT(misc-redundant-expression): that is the point */
+}
