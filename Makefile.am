@@ -69,6 +69,7 @@ include tests/mca/Makefile.inc
 include tests/behaviour/Makefile.inc
 include tests/tools/Makefile.inc
 include tests/cluster/Makefile.inc
+include tests/nixl/Makefile.inc
 
 # ---- Tests ----
 

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <ucs/config/global_opts.h>
 #include <ucs/debug/log_def.h>
+#include <unistd.h>
 #include <utlist.h>
 
 #define SONAME "libucp.so.0"
@@ -96,6 +97,40 @@ static void *open_sparing_handlers(void)
     return library;
 }
 
+/*
+ * With memory events on, UCX's constructors patch glibc's mmap and brk, and try the patch by moving the program break.
+ * mcax loads UCX while the application's threads run, and that cuts memory off the heap beneath their malloc. It also
+ * overwrites the patch of any other copy of UCX. Only UCX's caches need the events, and mcax does without those.
+ * The switches are variables that the constructors read, so they are set for this load alone, unless the user has them.
+ */
+static void *open_without_memory_events(void)
+{
+    static char *const names[] = {"UCX_MEM_EVENTS", "UCX_MEMTYPE_CACHE"};
+    static char *const settings[] = {"UCX_MEM_EVENTS=no", "UCX_MEMTYPE_CACHE=no"};
+    enum { SWITCHES = sizeof names / sizeof *names };
+
+    /* setenv could free the list beneath another thread's getenv, so this makes a longer one, which stays. */
+    static char **extended;
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    if (!(extended = calloc(count + SWITCHES + 1, sizeof *extended)))
+        return NULL;
+    for (size_t i = 0; i < count; i++)
+        extended[i] = environ[i];
+    bool is_ours[SWITCHES];
+    for (size_t i = 0; i < SWITCHES; i++)
+        if ((is_ours[i] = !getenv(names[i])))
+            extended[count++] = settings[i];
+    __atomic_store_n(&environ, extended, __ATOMIC_RELEASE);
+
+    void *library = open_sparing_handlers();
+    for (size_t i = SWITCHES; i-- > 0;)
+        if (is_ours[i])
+            unsetenv(names[i]);
+    return library;
+}
+
 /* An application that has loaded UCX itself keeps its log and its modules. */
 static void take_charge(void *library)
 {
@@ -109,8 +144,10 @@ static mcax_status_t load(void)
 {
     void *library = dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     bool is_ours = !library;
-    if (is_ours && !(library = open_sparing_handlers()))
-        return mcax_fail(MCAX_UNSUPPORTED, "cannot load UCX: %s", dlerror());
+    if (is_ours && !(library = open_without_memory_events())) {
+        const char *error = dlerror();
+        return mcax_fail(MCAX_UNSUPPORTED, "cannot load UCX: %s", error ? error : "no memory is left");
+    }
     bool has_all = (ucp.status_string = (__typeof__(ucp.status_string))dlsym(library, "ucs_status_string")) != NULL;
 #define LOAD(name) has_all = has_all && (ucp.name = (__typeof__(ucp.name))dlsym(library, "ucp_" #name));
     UCP_CALLS(LOAD)

@@ -2,7 +2,7 @@
 # What contrib/check and contrib/quickstart share: packages, a place to build, and configure.
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev
+build_packages=(gcc g++ libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev
     libucx-dev libpmix-dev lowdown)
 
 die() {

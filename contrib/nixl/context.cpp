@@ -64,8 +64,9 @@ static int is_renamed_ucx(dl_phdr_info *object, size_t, void *)
 void Context::note_transport(const char *btl)
 {
     if (btl && strcmp(btl, "ucx") == 0 && dl_iterate_phdr(is_renamed_ucx, nullptr) && !has_warned_of_ucx.exchange(true))
-        log_warning("the btl ucx starts a second copy of UCX beside NIXL's UCX backend. That one may then miss freed "
-                    "memory and move stale bytes; run `mcax nixl` without --no-alias, or set MCAX_BTL=^ucx");
+        log_warning("the btl ucx starts a second copy of UCX beside NIXL's own UCX backend, which is untested on RDMA "
+                    "hardware and unsafe with UCX_MEM_EVENTS set; run `mcax nixl` without --no-alias, or set "
+                    "MCAX_BTL=^ucx");
 }
 
 } // namespace mcax_nixl

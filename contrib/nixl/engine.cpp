@@ -10,8 +10,9 @@ using namespace std::chrono_literals;
 /* ---- The progress thread ---- */
 
 /*
- * The thread does what no call of NIXL's may wait for: it finishes connects, starts the transfers whose attach ended
- * late, sends the notifications of transfers that nobody checks, and receives those that nobody collects.
+ * The thread does what no call of NIXL's may wait for: it finishes connects, starts the transfers that are long or
+ * whose attach ended late, sends the notifications of transfers that nobody checks, and receives those that nobody
+ * collects.
  *
  * It sleeps on a timer. A thread that sleeps inside mcax invites the peers to have it copy their reads, which is
  * slower.
@@ -43,19 +44,19 @@ void Engine::run()
 
         std::unique_lock lock(mutex);
         is_idle = !std::exchange(has_work, false) && !is_needed;
-        wakeup.wait_until(lock, now + (is_idle ? idle_tick : busy_tick),
-                          [&] { return must_stop || (is_idle && has_work); });
-        is_idle = false;
+        wakeup.wait_until(lock, now + (is_idle ? idle_tick : busy_tick), [&] { return must_stop || is_wanted; });
+        is_idle = is_wanted = false;
         if (must_stop)
             return;
     }
 }
 
-/* Costs a system call only for the first work after a pause. */
-void Engine::wake()
+/* Work that can wait for the next busy tick costs a system call only after a pause. */
+void Engine::wake(bool at_once)
 {
     std::lock_guard lock(mutex);
-    if (!std::exchange(has_work, true) && is_idle)
+    has_work = true;
+    if ((at_once || is_idle) && !std::exchange(is_wanted, true))
         wakeup.notify_one();
 }
 
@@ -217,7 +218,7 @@ Status Engine::post(Handle &handle, const TransferOptions *options)
 {
     const Status status = handle.request->post(options && options->has_notification ? &options->notification : nullptr);
     if (status == Status::in_progress)
-        wake();
+        wake(handle.request->is_long);
     return report(*handle.request, status);
 }
 

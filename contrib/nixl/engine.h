@@ -53,7 +53,7 @@ class Engine
   private:
     void write_counters();
     Status report(const Request &request, Status status);
-    void wake();
+    void wake(bool at_once = false);
     void run();
 
     Context context;
@@ -65,7 +65,10 @@ class Engine
 
     std::mutex mutex; /* for the progress thread's sleep */
     std::condition_variable wakeup;
-    bool has_work = false, is_idle = false, must_stop = false;
+    bool has_work = false;  /* since the thread's last round */
+    bool is_idle = false;   /* it sleeps for an idle tick */
+    bool is_wanted = false; /* it must end its sleep now */
+    bool must_stop = false;
     std::thread thread;
 };
 

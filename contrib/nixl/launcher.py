@@ -199,7 +199,8 @@ def find_nixl(python: str) -> Nixl:
         library = Path(in_child(python, find_libnixl))
     except ChildProcessError as error:
         raise Refusal(
-            f"{python} cannot import NIXL: {error}; run `pip install nixl`, or name the program's interpreter with --python"
+            f"{python} cannot import NIXL: {error}; "
+            "run `pip install nixl`, or name the program's interpreter with --python"
         ) from None
     common = library.with_name("libnixl_common.so")
     release = re.search(rb"NIXL version: \0+([ -~]+)", common.read_bytes() if common.exists() else b"")

@@ -26,6 +26,7 @@ void Peer::start_connecting()
         connecting.has_finished(); /* throws the refusal, and so clears it from the completion */
     state = State::connecting;
     busy = true;
+    dial_count++;
     failure.reset();
 }
 

@@ -26,6 +26,12 @@ class Peer
 
     /* Starts to connect again if the latest attempt failed. */
     void dial();
+    /* How many connects it has started. */
+    unsigned dials() const
+    {
+        return dial_count;
+    }
+
     /* False while it connects. Throws if that has failed. */
     bool is_connected();
     bool is_lost();
@@ -66,6 +72,7 @@ class Peer
     std::mutex mutex;
     State state = State::unconnected;
     std::atomic<bool> busy{false};
+    std::atomic<unsigned> dial_count{0};
     std::optional<Error> failure; /* why it is unconnected or lost */
     Completion connecting;
     mcax_peer_t id = MCAX_ANY_PEER;

@@ -20,8 +20,10 @@ RemoteRegion::~RemoteRegion()
 /* The caller holds the mutex. A refusal fails the completion, and `attached` reports it. */
 void RemoteRegion::start()
 {
-    if (!attaching && !remote)
-        mcax_attach(context.mcax, key.c_str(), &remote, attaching.emplace(context));
+    if (attaching || remote)
+        return;
+    dials_at_start = owner->dials();
+    mcax_attach(context.mcax, key.c_str(), &remote, attaching.emplace(context));
 }
 
 void RemoteRegion::start_attaching()
@@ -39,7 +41,10 @@ mcax_remote_t *RemoteRegion::attached()
             return nullptr;
     } catch (const Error &) {
         attaching.reset();
-        throw;
+        if (dials_at_start == owner->dials())
+            throw;
+        start(); /* it failed with an earlier connect, and nobody looked */
+        return nullptr;
     }
     attaching.reset();
     return remote;

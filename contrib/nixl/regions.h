@@ -7,15 +7,10 @@
 namespace mcax_nixl
 {
 
-/* NIXL names memory by absolute addresses, and mcax by offsets into a region. */
 struct Range {
-    /* Throws if the descriptor reaches outside. */
-    uint64_t offset_of(const Descriptor &descriptor) const
+    bool holds(const Descriptor &descriptor) const
     {
-        const uint64_t offset = descriptor.address - address;
-        if (offset > size || descriptor.size > size - offset)
-            throw Error(Status::invalid, "a descriptor reaches outside its registration");
-        return offset;
+        return descriptor.size <= size && descriptor.address - address <= size - descriptor.size;
     }
 
     uintptr_t address;
@@ -56,6 +51,7 @@ class RemoteRegion
     const std::string key;
     std::mutex mutex;
     std::optional<Completion> attaching;
+    unsigned dials_at_start = 0;     /* the owner's, when the attach began */
     mcax_remote_t *remote = nullptr; /* mcax writes it while `attaching` is unfinished */
 };
 

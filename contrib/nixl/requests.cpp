@@ -6,11 +6,16 @@
 namespace mcax_nixl
 {
 
+/* An inference engine posts from the thread that schedules its steps. Starting takes about 10 ns for each descriptor.
+ */
+constexpr size_t longest_started_inline = 4096;
+
 /* ---- Preparing ---- */
 
 Request::Request(Requests &requests, Direction direction, const DescriptorList &local, const DescriptorList &remote,
                  std::shared_ptr<Peer> peer)
-    : peer(std::move(peer)), requests(requests), direction(direction), moving(requests.context)
+    : peer(std::move(peer)), is_long(local.descriptors.size() > longest_started_inline), requests(requests),
+      direction(direction), moving(requests.context)
 {
     if (local.descriptors.size() != remote.descriptors.size())
         throw Error(Status::invalid, "the local and the remote list have different lengths");
@@ -22,28 +27,37 @@ Request::Request(Requests &requests, Direction direction, const DescriptorList &
 /* Lists have up to millions of descriptors, mostly in long runs for one pair of regions, so look up once for a run. */
 void Request::sort_into_batches(const DescriptorList &local, const DescriptorList &remote)
 {
-    const std::vector<Descriptor> &near = local.descriptors, &far = remote.descriptors;
     std::map<std::pair<RegionId, RegionId>, size_t> places;
-    for (size_t first = 0, end = 0; first < near.size(); first = end) {
-        const std::pair ids(near[first].region, far[first].region);
-        while (end < near.size() && near[end].region == ids.first && far[end].region == ids.second)
-            end++;
+    const Descriptor *near = local.descriptors.data(), *far = remote.descriptors.data();
+    for (size_t left = local.descriptors.size(); left > 0;) {
+        const std::pair ids(near->region, far->region);
+        size_t run = 1;
+        while (run < left && near[run].region == ids.first && far[run].region == ids.second)
+            run++;
         const auto [place, is_new] = places.try_emplace(ids, batches.size());
-        if (is_new) {
-            batches.push_back({requests.regions.local(ids.first), requests.regions.remote(ids.second), {}, 0, nullptr});
-            batches.back().spans.reserve(end - first);
-        }
-
-        Batch &batch = batches[place->second];
-        const Range near_range = batch.local->range, far_range = batch.remote->range;
-        for (size_t i = first; i < end; i++) {
-            if (near[i].size != far[i].size)
-                throw Error(Status::invalid,
-                            "descriptor " + std::to_string(i) + " has different sizes on its two sides");
-            batch.spans.push_back({near_range.offset_of(near[i]), far_range.offset_of(far[i]), near[i].size});
-            batch.bytes += near[i].size;
-        }
+        if (is_new)
+            batches.push_back({requests.regions.local(ids.first), requests.regions.remote(ids.second)});
+        batches[place->second].add(near, far, run);
+        near += run;
+        far += run;
+        left -= run;
     }
+}
+
+/* NIXL names memory by absolute addresses, and mcax by offsets into a region. */
+void Request::Batch::add(const Descriptor *near, const Descriptor *far, size_t count)
+{
+    const Range near_range = local->range, far_range = remote->range;
+    spans.resize(spans.size() + count);
+    mcax_span_t *span = &spans[spans.size() - count];
+    uint64_t added = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (near[i].size != far[i].size || !near_range.holds(near[i]) || !far_range.holds(far[i]))
+            throw Error(Status::invalid, "a descriptor reaches outside its registration, or has two different sizes");
+        span[i] = {near[i].address - near_range.address, far[i].address - far_range.address, near[i].size};
+        added += near[i].size;
+    }
+    bytes += added;
 }
 
 /* ---- The stages ---- */
@@ -63,10 +77,11 @@ Status Request::post(const std::string *payload)
         std::lock_guard listing(requests.mutex);
         requests.unfinished.insert(shared_from_this());
     }
-    stage = Stage::attaching;
+    stage = Stage::starting;
     status = Status::in_progress;
-    was_checked = true;
-    step();
+    was_checked = !is_long;
+    if (!is_long)
+        step();
     return status;
 }
 
@@ -83,7 +98,7 @@ Status Request::check()
 void Request::step(int timeout_ms)
 {
     try {
-        if (stage == Stage::attaching && is_attached())
+        if (stage == Stage::starting && is_attached())
             start_moving();
         if (stage == Stage::moving && moving.has_finished(timeout_ms))
             finish_moving();
@@ -162,7 +177,7 @@ void Request::finish(Status result)
 /* mcax withdraws only what has not begun to move. The rest runs to its end. */
 void Request::quiesce(const char *waiter)
 {
-    if (stage == Stage::attaching)
+    if (stage == Stage::starting)
         finish(Status::cancelled);
     if (stage != Stage::moving)
         return;
@@ -215,7 +230,7 @@ bool Request::uses(const LocalRegion &region) const
 /* ---- All unfinished requests ---- */
 
 /*
- * mcax moves the bytes with no further call, so only a late attach or a notification needs the progress thread.
+ * mcax moves the bytes with no further call, so only a late start or a notification needs the progress thread.
  * It stays away from other requests: each look keeps mcax's own thread from polling for a while.
  */
 bool Request::advance(int timeout_ms)
@@ -225,9 +240,9 @@ bool Request::advance(int timeout_ms)
     std::unique_lock lock(mutex, std::try_to_lock);
     if (!lock)
         return true;
-    if (stage == Stage::attaching || notification)
+    if (stage == Stage::starting || notification)
         step(timeout_ms);
-    return stage == Stage::attaching || notification;
+    return stage == Stage::starting || notification;
 }
 
 std::vector<std::shared_ptr<Request>> Requests::snapshot()

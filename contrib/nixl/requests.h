@@ -1,7 +1,7 @@
 /*
  * Transfer requests. A posted request passes through three stages, none of which waits:
  *
- *   attaching   the connection and the attachments of its remote regions are being made
+ *   starting    it waits for the connection, for the attachments of its remote regions, or for a thread to start it
  *   moving      mcax moves the bytes, with one vector call for each pair of a local and a remote region
  *   notifying   the bytes are in place, and the notification waits in the peer's outbox
  *
@@ -32,17 +32,21 @@ class Request : public std::enable_shared_from_this<Request>
     void abort();
 
     const std::shared_ptr<Peer> peer;
+    /* Its list takes longer to start than a thread takes to wake, so `post` leaves that to whoever looks next. */
+    const bool is_long;
 
   private:
     friend class Requests;
-    enum class Stage { idle, attaching, moving, notifying };
+    enum class Stage { idle, starting, moving, notifying };
 
     struct Batch {
+        void add(const Descriptor *near, const Descriptor *far, size_t count);
+
         std::shared_ptr<LocalRegion> local;
         std::shared_ptr<RemoteRegion> remote;
-        std::vector<mcax_span_t> spans;
-        uint64_t bytes;
-        mcax_remote_t *attached; /* null until it is */
+        std::vector<mcax_span_t> spans = {};
+        uint64_t bytes = 0;
+        mcax_remote_t *attached = nullptr; /* until it is */
     };
 
     void sort_into_batches(const DescriptorList &local, const DescriptorList &remote);

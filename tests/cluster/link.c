@@ -2,6 +2,7 @@
 #include "cluster.h"
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -23,6 +24,16 @@ static bool has_loaded_ucx(void)
     return is_found;
 }
 
+/* UCX's memory hooks write a jump over these. Patching brk beneath running threads would corrupt their heap. */
+static void read_libc_code(char code[3][16])
+{
+    static const char *const names[] = {"brk", "mmap", "munmap"};
+    void *libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+    for (size_t i = 0; i < 3; i++)
+        memcpy(code[i], dlsym(libc, names[i]), sizeof code[i]);
+    dlclose(libc);
+}
+
 static void own_word_for_both(struct side *side)
 {
     found_network(1);
@@ -30,7 +41,11 @@ static void own_word_for_both(struct side *side)
     struct side neighbour = start_peer(side, NEIGHBOUR), far = start_far_peer(side, FAR, 0, 1);
     connect_by(&neighbour, "smcuda");
     EXPECT(!has_loaded_ucx());
+    char before[3][16], after[3][16];
+    read_libc_code(before);
     connect_by(&far, "ucx");
+    read_libc_code(after);
+    EXPECT(memcmp(before, after, sizeof before) == 0 && !getenv("UCX_MEM_EVENTS") && !getenv("UCX_MEMTYPE_CACHE"));
 
     _Atomic uint64_t *word = library_memory.allocate(side->mcax, sizeof *word);
     tell_text(&neighbour, mcax_region_key(share(&far, (void *)word, sizeof *word, READ_WRITE)));

@@ -51,7 +51,7 @@ five_lines_work() {
     git -C origin --work-tree="$MCAX_TEST_SRCDIR" add .
     git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message sources
     /usr/bin/python3 -m venv --without-pip --system-site-packages venv
-    CFLAGS=-O0 venv/bin/python -m pip install --quiet --no-index --no-build-isolation \
+    CFLAGS=-O0 CXXFLAGS=-O0 venv/bin/python -m pip install --quiet --no-index --no-build-isolation \
         "git+file://$PWD/origin#subdirectory=contrib/python"
     five_lines_work
 }

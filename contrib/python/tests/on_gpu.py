@@ -3,8 +3,8 @@
 import ctypes
 import multiprocessing
 import sys
-from functools import partial
 import threading
+from functools import partial
 
 import numpy as np
 import pytest

@@ -58,7 +58,8 @@ def _require_accelerator(context: "Context", buffer: Buffer, role: str, device: 
     reasons = [f"{found.name}: {found.unused_because or 'it knows only CUDA memory'}" for found in accelerators]
     raise UnsupportedError(
         f"`{role}` ({type(buffer).__name__}) is on a {_DEVICE_NAMES.get(device, f'type {device}')} device, and no "
-        f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); mend that, or copy it to the CPU"
+        f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); "
+        "mend that, or copy it to the CPU"
     )
 
 

@@ -1,0 +1,183 @@
+"""Peers that are killed, restarted or stopped."""
+
+import pytest
+from agents import MIB, NixlError, pattern
+
+# Without CMA the owner has to serve each transfer, so a stopped one holds it up.
+SERVED = {"MCAX_BTL_SMCUDA_USE_CMA": "false"}
+
+
+def pair(spawn, **env):
+    owner, initiator = spawn("owner", **env), spawn("initiator", **env)
+    return owner, initiator, owner.register(pattern(1, MIB)), initiator.register(bytes(MIB))
+
+
+def assert_others_go_on(spawn, initiator):
+    other = spawn("other")
+    far, near = other.register(pattern(9, MIB)), initiator.register(bytes(MIB))
+    initiator.add(other)
+    initiator.transfer("READ", "other", [(near, far, MIB)], b"read")
+    assert initiator.contents(near) == pattern(9, MIB)
+    assert other.collect(1) == [("initiator", b"read")]
+
+
+@pytest.mark.parametrize("moment", ["before_first_contact", "while_idle", "while_attaching", "in_mid_transfer"])
+def test_a_killed_peer_gives_an_error_that_stays(spawn, moment):
+    owner, initiator, far, near = pair(spawn, **(SERVED if moment == "in_mid_transfer" else {}))
+    metadata, blocks = owner.metadata(), [(near, far, MIB)]
+    if moment == "before_first_contact":
+        owner.kill()
+    elif moment == "while_attaching":
+        owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    if moment in ("while_idle", "in_mid_transfer"):
+        initiator.transfer("READ", "owner", blocks)
+        (owner.kill if moment == "while_idle" else owner.stop)()
+
+    handle = initiator.prepare("READ", "owner", blocks, b"never")
+    with pytest.raises(NixlError, match="RemoteDisconnect"):
+        assert initiator.post(handle) == "PROC"
+        owner.kill()
+        initiator.wait(handle)
+    for again in initiator.check, initiator.post, initiator.check:
+        with pytest.raises(NixlError):
+            again(handle)
+    initiator.release(handle)
+    assert "cannot read from agent 'owner'" in initiator.log()
+    assert_others_go_on(spawn, initiator)
+    assert initiator.counters()["transfers_failed"] == 1
+
+
+def test_a_restarted_peer_works_once_it_is_added_again(spawn):
+    owner, initiator, far, near = pair(spawn, **SERVED)
+    initiator.add(owner)
+    initiator.transfer("READ", "owner", [(near, far, MIB)], b"to the first")
+    owner.stop()
+    old = initiator.start("READ", "owner", [(near, far, MIB)])
+    owner.kill()
+
+    owner = spawn("owner")
+    far = owner.register(pattern(2, MIB))
+    initiator.api("remove_remote_agent", "owner")
+    initiator.add(owner)
+    for _ in range(2):
+        with pytest.raises(NixlError) as failure:
+            initiator.wait(old)
+        assert "RemoteDisconnect" not in str(failure.value)  # or NIXL would drop the new agent
+    initiator.transfer("READ", "owner", [(near, far, MIB)], b"to the second")
+    assert initiator.contents(near) == pattern(2, MIB)
+    assert owner.collect(1) == [("initiator", b"to the second")]
+
+
+def test_the_same_metadata_works_again_after_a_disconnect(spawn):
+    owner, initiator, far, near = pair(spawn, MCAX_CONNECT_TIMEOUT="2s")
+    metadata = owner.metadata()
+    owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    with pytest.raises(NixlError, match="RemoteDisconnect"):
+        initiator.transfer("READ", "owner", [(near, far, MIB)])
+    owner.resume()
+    owner.metadata()  # it runs again
+    initiator.api("add_remote_agent", metadata)
+    initiator.transfer("READ", "owner", [(near, far, MIB)], b"at last")
+    assert initiator.contents(near) == pattern(1, MIB)
+    assert owner.collect(1) == [("initiator", b"at last")]
+
+
+def test_a_killed_holder_does_not_hold_up_its_owner(spawn):
+    owner, initiator, far, near = pair(spawn)
+    initiator.add(owner)
+    initiator.transfer("READ", "owner", [(near, far, MIB)], b"read")
+    initiator.kill()
+    owner.deregister(far)
+    assert owner.collect(1) == [("initiator", b"read")]
+
+
+@pytest.mark.parametrize("has_met", [False, True])
+def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_met):
+    owner, initiator, far, near = pair(spawn, **SERVED)
+    metadata, blocks = owner.metadata(), [(near, far, MIB)]
+    if has_met:
+        initiator.api("add_remote_agent", metadata)
+        initiator.transfer("READ", "owner", [(near, far, 8)])
+    owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    initiator.api("make_connection", "owner")
+    handle = initiator.start("READ", "owner", blocks, b"read")
+    payloads = [b"small", *(pattern(seed, MIB) for seed in range(8))]  # more than the peer's credit
+    for payload in payloads:
+        initiator.api("send_notif", "owner", payload)
+        assert initiator.check(handle) == "PROC"
+    assert initiator.look() == []
+    assert_others_go_on(spawn, initiator)
+
+    owner.resume()
+    assert [payload for _, payload in owner.collect(len(payloads) + 1)] == [*payloads, b"read"]
+    assert initiator.contents(near) == pattern(1, MIB)
+    initiator.wait(handle)
+
+
+@pytest.mark.parametrize("ending", ["release", "deregister"])
+def test_a_transfer_that_never_reached_a_stopped_peer_ends_at_once(spawn, ending):
+    owner, initiator, far, near = pair(spawn)
+    metadata = owner.metadata()
+    owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    handle = initiator.start("READ", "owner", [(near, far, MIB)], b"never")
+    initiator.release(handle) if ending == "release" else initiator.deregister(near)
+    owner.resume()
+    spare = initiator.register(bytes(MIB))
+    initiator.transfer("READ", "owner", [(spare, far, MIB)], b"later")
+    assert owner.collect(1) == [("initiator", b"later")]
+    assert initiator.contents(near) == bytes(MIB)
+    assert initiator.counters()["transfers_cancelled"] == 1
+
+
+def then_wipe(side, method, argument, address):
+    getattr(side, method)(argument)
+    side.wipe(address)
+
+
+def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(spawn):
+    """The cases run side by side, since each takes five seconds."""
+    cases = []
+    for ending, waiter in ("release", "releasing a request"), ("deregister", "deregistering memory"):
+        for direction in "READ", "WRITE":
+            owner, initiator, far, near = pair(spawn, **SERVED)
+            initiator.add(owner)
+            initiator.transfer("READ", "owner", [(near, far, MIB)])
+            owner.stop()
+            handle = initiator.start(direction, "owner", [(near, far, MIB)])
+            initiator.begin("run", then_wipe, ending, handle if ending == "release" else near, near)
+            cases.append((owner, initiator, far, near, waiter))
+
+    for owner, initiator, far, near, waiter in cases:
+        initiator.await_log(f"{waiter} has waited 5 s for agent 'owner'")
+        assert not initiator.has_returned()
+        owner.resume()
+        initiator.result()
+        assert owner.contents(far) == pattern(1, MIB)  # a write that read its buffer late would have left zeros
+        owner.wipe(far)
+        spare = initiator.register(bytes(MIB))
+        initiator.transfer("READ", "owner", [(spare, far, MIB)])  # it passes whatever was still on its way
+        assert initiator.contents(near) == owner.contents(far) == bytes(MIB)
+
+
+def test_deregistration_waits_for_a_stopped_holder_and_names_it(spawn):
+    size = 256 * MIB
+    owner, writer = spawn("owner"), spawn("the writer")  # the owner never loads the writer's metadata
+    far, near = owner.register(bytes(MIB)), writer.register(pattern(1, MIB))
+    writer.add(owner)
+    writer.transfer("WRITE", "owner", [(near, far, 8)])
+    handle = writer.start("WRITE", "owner", [(near, far, MIB)] * (size // MIB))
+    writer.stop()
+    owner.begin("run", then_wipe, "deregister", far, far)
+    owner.await_log(f"deregistering memory has waited 5 s for agent 'the writer'.*pid {writer.process.pid}")
+    assert not owner.has_returned()
+    writer.resume()
+    owner.result()
+    with pytest.raises(NixlError, match="NotFound"):
+        writer.wait(handle)  # which succeeds only if it had ended before the stop
+        writer.post(handle)
+        writer.wait(handle)
+    assert owner.contents(far) == bytes(MIB)

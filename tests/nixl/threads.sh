@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs the C++ driver of the NIXL plugin on each btl. The driver stands where libnixl would, so its build id is listed.
+set -euo pipefail
+
+driver=$MCAX_TEST_BUILDDIR/tests/nixl/driver
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+ln -s "$MCAX_TEST_BUILDDIR/contrib/nixl/.libs/libplugin_MCAX.so" "$folder"
+
+"$driver" "$folder/libplugin_MCAX.so" 1 2>"$folder/said" && exit 1
+grep -F 'has not been tried with it' "$folder/said"
+
+readelf --notes "$driver" | sed -n 's/.*Build ID: //p' >"$folder/mcax-builds"
+for btl in smcuda ucx; do
+    [[ $MCAX_COMPONENT_PATH == */components/$btl/* ]] || continue
+    MCAX_BTL=$btl timeout 900 "$driver" "$folder/libplugin_MCAX.so" $((${MCAX_TEST_FULL:-0} ? 5000 : 200)) 2>&1 |
+        sed '/cancelled a transfer/d' | tee "$folder/said"
+    grep -qF "reaches 'target' by $btl" "$folder/said"
+done
