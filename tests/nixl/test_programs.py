@@ -94,7 +94,7 @@ def test_lmcache(tmp_path, backend):
 @pytest.mark.parametrize("env", [{}, {"SGLANG_DISAGGREGATION_NIXL_BACKEND": "MCAX"}], ids=["alias", "by_name"])
 def test_sglang(tmp_path, env):
     output = launch(tmp_path, PROGRAMS / "sglang_pair.py", **env)
-    assert total(tmp_path, "bytes_written") >= moved(output)
+    assert total(tmp_path, "bytes_written") == moved(output)
 
 
 # ---- Releases of NIXL that import PyTorch ----

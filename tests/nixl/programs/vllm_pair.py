@@ -32,6 +32,7 @@ def serve(role, port):
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1),
         "PYTHONPATH": str(Path(__file__).with_name("vllm-cpu-platform")),
         "OMP_NUM_THREADS": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
     command = ["vllm", "serve", MODEL, "--port", str(port), "--kv-transfer-config", json.dumps(config), *ON_THE_CPU]
     return subprocess.Popen(command, env=env, stdout=sys.stderr)
