@@ -102,6 +102,7 @@ static void *open_sparing_handlers(void)
  * mcax loads UCX while the application's threads run, and that cuts memory off the heap beneath their malloc. It also
  * overwrites the patch of any other copy of UCX. Only UCX's caches need the events, and mcax does without those.
  * The switches are variables that the constructors read, so they are set for this load alone, unless the user has them.
+ * A child that is started during the load inherits them, which at worst turns off the caches of its own UCX.
  */
 static void *open_without_memory_events(void)
 {

@@ -29,7 +29,10 @@ contrib_nixl_libplugin_MCAX_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 # nodelete: NIXL unloads plugins while their engines are alive. The map hides libstdc++'s templates.
 contrib_nixl_libplugin_MCAX_la_LDFLAGS = -Wl,-rpath,'$$ORIGIN/mcax-lib' $(PLUGIN_LINK) -Wl,-z,nodelete \
 	-Wl,--version-script=$(srcdir)/contrib/nixl/plugin.map
-contrib_nixl_libplugin_MCAX_la_LIBADD = libmcax.la -lxxhash -lpthread
+# It is linked as C: for C++ libtool passes -nostdlib, which leaves out the runtimes that flags like -fsanitize ask for.
+contrib_nixl_libplugin_MCAX_la_LINK = $(LIBTOOL) $(AM_V_lt) --tag=CC $(LIBTOOLFLAGS) --mode=link $(CCLD) -pthread \
+	$(CFLAGS) $(contrib_nixl_libplugin_MCAX_la_LDFLAGS) $(LDFLAGS) -o $@
+contrib_nixl_libplugin_MCAX_la_LIBADD = libmcax.la -lxxhash -lstdc++
 EXTRA_contrib_nixl_libplugin_MCAX_la_DEPENDENCIES = contrib/nixl/plugin.map
 EXTRA_DIST += contrib/nixl/examples contrib/nixl/launcher.py contrib/nixl/plugin.map
 

@@ -52,7 +52,7 @@ void Context::require_accelerator() const
                 component->unused_because;
     throw Error(Status::unsupported, "VRAM needs an accelerator, and none is selected (" +
                                          (reasons.empty() ? "none is installed" : reasons) +
-                                         "); mend that, or register host memory as DRAM");
+                                         "); it takes a CUDA 12 driver, and the parameter accelerator unset");
 }
 
 /* NIXL's wheel renames its libraries, as in libucs-14c218c5.so.0, so the loader does not share that copy with mcax. */
@@ -63,7 +63,14 @@ static int is_renamed_ucx(dl_phdr_info *object, size_t, void *)
 
 void Context::note_transport(const char *btl)
 {
-    if (btl && strcmp(btl, "ucx") == 0 && dl_iterate_phdr(is_renamed_ucx, nullptr) && !has_warned_of_ucx.exchange(true))
+    if (btl && strcmp(btl, "ucx") == 0)
+        uses_ucx = true;
+    warn_of_second_ucx();
+}
+
+void Context::warn_of_second_ucx()
+{
+    if (uses_ucx && !has_warned_of_ucx && dl_iterate_phdr(is_renamed_ucx, nullptr) && !has_warned_of_ucx.exchange(true))
         log_warning("the btl ucx starts a second copy of UCX beside NIXL's own UCX backend, which is untested on RDMA "
                     "hardware and unsafe with UCX_MEM_EVENTS set; run `mcax nixl` without --no-alias, or set "
                     "MCAX_BTL=^ucx");

@@ -10,7 +10,7 @@
 namespace mcax_nixl
 {
 
-/* How long a call waits for a peer before it logs the peer's name. */
+/* How long a call waits for a peer before it logs the peer's name, and how long a queue waits for its reader. */
 constexpr int patience_ms = 5000;
 
 using Clock = std::chrono::steady_clock;
@@ -23,19 +23,20 @@ class Context
     Context(const Context &) = delete;
     ~Context();
 
-    /* Throws, with the reason, unless an accelerator is selected. Without one mcax takes every pointer for the host's.
-     */
+    /* Throws, with the reason, unless an accelerator is selected. Without one, the CPU would copy GPU memory. */
     void require_accelerator() const;
 
-    /* To be called with each btl that comes into use. Warns once if that starts UCX beside NIXL's own copy. */
+    /* To be called with each btl that comes into use. */
     void note_transport(const char *btl);
+    /* Warns, once, if the btl ucx is in use and NIXL has loaded its own copy of UCX. */
+    void warn_of_second_ucx();
 
     mcax_t *mcax = nullptr;
     const std::string agent;
     Counters counters;
 
   private:
-    std::atomic<bool> has_warned_of_ucx{false};
+    std::atomic<bool> uses_ucx{false}, has_warned_of_ucx{false};
 };
 
 /* Owns an mcax completion. One thread at a time may use it. */

@@ -14,8 +14,8 @@ using namespace std::chrono_literals;
  * whose attach ended late, sends the notifications of transfers that nobody checks, and receives those that nobody
  * collects.
  *
- * It sleeps on a timer. A thread that sleeps inside mcax invites the peers to have it copy their reads, which is
- * slower.
+ * It sleeps on a timer. While a thread sleeps inside mcax, peers have it copy their large reads for them, in packets,
+ * which is slower than their own copy.
  */
 constexpr std::chrono::milliseconds busy_tick = 1ms, idle_tick = 20ms, chores_interval = 1s;
 
@@ -51,7 +51,7 @@ void Engine::run()
     }
 }
 
-/* Work that can wait for the next busy tick costs a system call only after a pause. */
+/* Signals the thread only in its idle sleep, unless `at_once`. Otherwise its next busy tick is soon enough. */
 void Engine::wake(bool at_once)
 {
     std::lock_guard lock(mutex);
@@ -96,8 +96,11 @@ Engine::Engine(const InitParameters &init)
 void Engine::flush()
 {
     const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(patience_ms);
-    while (peers.has_unsent_notifications() && Clock::now() < deadline)
+    while (!peers.with_unsent_notifications().empty() && Clock::now() < deadline)
         std::this_thread::sleep_for(busy_tick);
+    for (const auto &[name, count] : peers.with_unsent_notifications())
+        log_warning("giving up on " + std::to_string(count) + " notifications for agent " + quoted(name) +
+                    ", which has not taken them in 5 s; is it stopped?");
     write_counters();
 }
 
@@ -131,6 +134,7 @@ RegionId Engine::register_memory(const Registration &memory, MemoryKind kind)
         context.require_accelerator();
     else if (kind != MemoryKind::dram)
         throw Error(Status::unsupported, "mcax moves only DRAM and VRAM");
+    context.warn_of_second_ucx();
     return regions.add_local({memory.address, memory.size});
 }
 
@@ -239,7 +243,15 @@ void Engine::release(Handle *handle)
 void Engine::notify(const std::string &name, const std::string &payload)
 {
     const std::shared_ptr<Peer> peer = peers.find(name);
-    peer->notify(payload);
+    try {
+        peer->notify(payload);
+    } catch (const Error &) {
+        /* Only a failed transfer makes NIXL load the peer afresh, so the next notification needs a new connection. */
+        if (peer->is_lost())
+            peers.renew(*peer);
+        wake();
+        throw;
+    }
     if (peer->is_busy())
         wake();
 }

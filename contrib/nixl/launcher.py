@@ -83,16 +83,16 @@ TRIAL_BYTES = 1 << 20
 TRIAL_NOTIFICATIONS = [b"read\0\xff", b"written", b"alone"]
 
 
-def make_agent(name: str, memory: ctypes.Array[ctypes.c_char]) -> Any:
+def make_agent(name: str, backend: str, memory: ctypes.Array[ctypes.c_char]) -> Any:
     api = importlib.import_module("nixl._api")
     agent = api.nixl_agent(name, api.nixl_agent_config(backends=[]))
-    agent.create_backend("MCAX", {})
+    agent.create_backend(backend, {})
     agent.register_memory([(ctypes.addressof(memory), len(memory), 0, "")], "DRAM")
     return agent
 
 
-def be_target(pipe: Connection, memory: ctypes.Array[ctypes.c_char]) -> None:
-    agent = make_agent("target", memory)
+def be_target(pipe: Connection, backend: str, memory: ctypes.Array[ctypes.c_char]) -> None:
+    agent = make_agent("target", backend, memory)
     pipe.send(agent.get_agent_metadata())
     received: list[bytes] = []
     while len(received) < len(TRIAL_NOTIFICATIONS) and not pipe.poll(0.001):
@@ -101,16 +101,21 @@ def be_target(pipe: Connection, memory: ctypes.Array[ctypes.c_char]) -> None:
     pipe.poll(CHILD_SECONDS)
 
 
-def try_transfers() -> None:
-    """Reads one half of another process's buffer, writes the other half, and notifies. Names miss data offsets."""
+def try_transfers(backend: str) -> None:
+    """Reads one half of another process's buffer, writes the other half, and notifies.
+
+    check_layout compares only the names of functions, so it takes real transfers to show that no field has moved.
+    """
     importlib.import_module("nixl._api")
     half, ours, theirs = TRIAL_BYTES // 2, os.urandom(TRIAL_BYTES), os.urandom(TRIAL_BYTES)
     local, remote = (ctypes.create_string_buffer(contents, TRIAL_BYTES) for contents in (ours, theirs))
     pipe, target_pipe = multiprocessing.Pipe()
-    multiprocessing.get_context("fork").Process(target=be_target, args=(target_pipe, remote), daemon=True).start()
+    multiprocessing.get_context("fork").Process(
+        target=be_target, args=(target_pipe, backend, remote), daemon=True
+    ).start()
     target_pipe.close()
 
-    agent = make_agent("initiator", local)
+    agent = make_agent("initiator", backend, local)
     agent.add_remote_agent(pipe.recv())
     for direction, start, notification in zip(("READ", "WRITE"), (0, half), TRIAL_NOTIFICATIONS, strict=False):
         lists = [
@@ -127,9 +132,6 @@ def try_transfers() -> None:
     expected = theirs[:half] + ours[half:]
     if pipe.recv() != (TRIAL_NOTIFICATIONS, expected) or local.raw != expected:
         sys.exit("the bytes or the notifications arrived changed")
-
-
-CHILD_JOBS: dict[str, Callable[..., object]] = {job.__name__: job for job in (find_libnixl, read_layout, try_transfers)}
 
 
 def in_child(python: str, job: Callable[..., object], *arguments: str, env: dict[str, str] | None = None) -> Any:
@@ -228,11 +230,16 @@ def check_layout(nixl: Nixl) -> None:
             )
 
 
-def run_trial(nixl: Nixl, plugins: Path) -> list[str]:
+def run_trial(nixl: Nixl, plugins: Path, alias: bool) -> list[str]:
     """Returns the paths by which the bytes went."""
     with tempfile.TemporaryDirectory() as counters:
         try:
-            in_child(nixl.python, try_transfers, env={"NIXL_PLUGIN_DIR": str(plugins), "NIXL_MCAX_COUNTERS": counters})
+            in_child(
+                nixl.python,
+                try_transfers,
+                "UCX" if alias else "MCAX",
+                env={"NIXL_PLUGIN_DIR": str(plugins), "NIXL_MCAX_COUNTERS": counters},
+            )
         except ChildProcessError as error:
             remedy = "" if nixl.is_tested() else f". If NIXL is the cause, {REMEDY}"
             raise Refusal(f"a transfer between two processes failed with {nixl}: {error}{remedy}") from None
@@ -248,23 +255,26 @@ PLUGINS_IN_MIRROR = Path("mcax-nixl/mcax-plugins")
 
 
 def fill_mirror(root: Path, nixl: Nixl, alias: bool) -> None:
+    """Adds whatever is missing, so that any number of launchers may do this to one folder at once."""
     plugins = root / PLUGINS_IN_MIRROR
-    plugins.mkdir(parents=True)
-    (plugins / "mcax-builds").write_text(f"{nixl.build_id} {nixl.release}\n")
-    (plugins / "mcax-lib").symlink_to(LIBDIR)
-    for name in ("MCAX", "UCX") if alias else ("MCAX",):
-        (plugins / f"libplugin_{name}.so").symlink_to(PLUGIN)
+    links = {
+        mirror / entry.name: entry
+        for mirror, original in zip(
+            (plugins, *plugins.parents[:2]), (nixl.plugins, *nixl.plugins.parents), strict=False
+        )
+        for entry in original.glob("*")
+    }
+    links |= {plugins / f"libplugin_{name}.so": PLUGIN for name in (("MCAX", "UCX") if alias else ("MCAX",))}
+    links[plugins / "mcax-lib"] = LIBDIR
     if nixl.chosen_plugins:
-        (plugins / "mcax-source").symlink_to(nixl.chosen_plugins)
+        links[plugins / "mcax-source"] = nixl.chosen_plugins
 
-    for mirror, original in (
-        (plugins, nixl.plugins),
-        (plugins.parent, nixl.plugins.parent),
-        (root, nixl.plugins.parent.parent),
-    ):
-        for entry in original.glob("*"):
-            with suppress(FileExistsError):
-                (mirror / entry.name).symlink_to(entry)
+    plugins.mkdir(parents=True, exist_ok=True)
+    if not (plugins / "mcax-builds").exists():
+        (plugins / "mcax-builds").write_text(f"{nixl.build_id} {nixl.release}\n")
+    for link, target in links.items():
+        with suppress(FileExistsError):
+            link.symlink_to(target)
 
 
 def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
@@ -273,9 +283,9 @@ def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
     inputs = nixl.library, nixl.build_id, sorted(nixl.plugins.glob("*")), PLUGIN, PLUGIN.stat().st_mtime_ns, alias
     root = cache / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     if root.exists():
-        if all((root / PLUGINS_IN_MIRROR / name).exists() for name in ("mcax-builds", "mcax-lib", PLUGIN.name)):
-            return root / PLUGINS_IN_MIRROR
-        shutil.rmtree(root)  # a cleaner of old files has been at it
+        with suppress(OSError):  # it may be read-only, as in a container's image
+            fill_mirror(root, nixl, alias)  # a cleaner of old files may have been at it
+        return root / PLUGINS_IN_MIRROR
 
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -288,7 +298,7 @@ def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
         if not nixl.is_tested():
             print(f"mcax nixl: trying {nixl}, a build that mcax has not met", file=sys.stderr)
             check_layout(nixl)
-            run_trial(nixl, draft / PLUGINS_IN_MIRROR)
+            run_trial(nixl, draft / PLUGINS_IN_MIRROR, alias)
         try:
             draft.rename(root)
         except OSError:
@@ -381,7 +391,7 @@ def report_check(nixl: Nixl, alias: bool) -> None:
     plugins = make_plugin_folder(nixl, alias)
     print(f"Plugins:   {plugins}")
     print(f"Backends:  MCAX{', and UCX as its alias' if alias else ''}", flush=True)
-    paths = ", ".join(run_trial(nixl, plugins))
+    paths = ", ".join(run_trial(nixl, plugins, alias))
     print(f"Transfer:  a read, a write and their notifications went between two processes by {paths}")
 
 
@@ -420,7 +430,7 @@ def launch(options: argparse.Namespace) -> None:
 def main() -> None:
     if sys.argv[1:2] == ["--in-child"]:
         job, result, *arguments = sys.argv[2:]
-        Path(result).write_text(json.dumps(CHILD_JOBS[job](*arguments)))
+        Path(result).write_text(json.dumps(globals()[job](*arguments)))
         return
     try:
         launch(parse_arguments())

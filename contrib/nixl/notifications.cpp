@@ -10,9 +10,9 @@ namespace mcax_nixl
 /* A message is its Sequence and then the payload. The payload of a hello is the pid, a space and the agent's name. */
 constexpr uint64_t tag = 1;
 
-/* Each of the two queues holds this much. An outbox also charges a message for its bookkeeping. */
-constexpr size_t most_bytes = 128 << 20, message_overhead = 64;
-constexpr size_t most_queued = 1 << 18;
+/* An outbox also charges each message for its bookkeeping. */
+constexpr size_t most_unsent_bytes = 512 << 20, message_overhead = 64;
+constexpr size_t most_queued = 1 << 18, most_queued_bytes = 128 << 20;
 /* Each send that finds no credit is one of the context's `max_operations`, which all peers share. */
 constexpr size_t most_in_flight = 4096;
 
@@ -28,8 +28,9 @@ Sequence Outbox::add(const std::string &payload)
     if (payload.size() > largest_notification)
         throw Error(Status::invalid, "a notification has " + std::to_string(payload.size()) +
                                          " bytes, and the limit is 64 MiB; move that much with a transfer");
-    if (bytes + payload.size() > most_bytes)
-        throw Error(Status::backend, "128 MiB of notifications wait for it already; is it stopped?");
+    if (bytes + payload.size() > most_unsent_bytes)
+        throw Error(Status::backend, "512 MiB of notifications wait for it already; it is stopped, or receives more "
+                                     "slowly than this agent sends");
 
     const Sequence sequence = front + messages.size();
     messages.push_back(std::string(reinterpret_cast<const char *>(&sequence), sizeof sequence) + payload);
@@ -123,7 +124,7 @@ void Inbox::deliver(Stream &stream, std::string payload)
     auto size_of = [](const Notifications::value_type &entry) { return entry.first.size() + entry.second.size(); };
     queued_bytes += size_of(queue.emplace_back(stream.agent, std::move(payload)));
     context.counters.notifications_received++;
-    for (; queue.size() > most_queued || queued_bytes > most_bytes; queue.pop_front()) {
+    for (; is_overfull() && !is_being_collected(); queue.pop_front()) {
         queued_bytes -= size_of(queue.front());
         if (context.counters.notifications_dropped++ == 0)
             log_warning("agent " + quoted(context.agent) + " does not collect its notifications, so the oldest are " +
@@ -132,18 +133,37 @@ void Inbox::deliver(Stream &stream, std::string payload)
     }
 }
 
+bool Inbox::is_overfull() const
+{
+    return queue.size() > most_queued || queued_bytes > most_queued_bytes;
+}
+
+bool Inbox::is_being_collected() const
+{
+    return Clock::now() < collected_until;
+}
+
+bool Inbox::has_room()
+{
+    std::lock_guard lock(mutex);
+    return !is_overfull() || !is_being_collected();
+}
+
 void Inbox::drain()
 {
     /* Each round takes what one poll brings. The bound lets the caller go even while senders keep up. */
     constexpr int most_rounds = 1024;
-    for (int round = 0; round < most_rounds && mcax_progress(context.mcax, 0) == MCAX_OK; round++)
+    for (int round = 0; round < most_rounds && has_room() && mcax_progress(context.mcax, 0) == MCAX_OK; round++)
         continue;
 }
 
 void Inbox::collect(Notifications &notifications)
 {
+    std::unique_lock lock(mutex);
+    collected_until = Clock::now() + std::chrono::milliseconds(patience_ms);
+    lock.unlock();
     drain();
-    std::lock_guard lock(mutex);
+    lock.lock();
     notifications.insert(notifications.end(), make_move_iterator(queue.begin()), make_move_iterator(queue.end()));
     queue.clear();
     queued_bytes = 0;

@@ -35,7 +35,7 @@ class Outbox
     /* After a failure: drops every message, and starts a new stream. */
     void reset();
 
-    /* The messages before this one will arrive with no further call here. */
+    /* mcax has completed the sends of the messages before this one. */
     Sequence first_unsent() const
     {
         return front;
@@ -59,7 +59,11 @@ class Outbox
     Sequence front = hello; /* the number of messages.front() */
 };
 
-/* What has arrived from all peers, in a bounded queue that drops the oldest. Any thread may use it. */
+/*
+ * What has arrived from all peers, in a bounded queue. Any thread may use it. While the program keeps collecting, a
+ * full queue takes no more, which holds back the senders. Once it has not collected for a while, the oldest are
+ * dropped.
+ */
 class Inbox
 {
   public:
@@ -80,13 +84,19 @@ class Inbox
     };
 
     void receive(mcax_peer_t from, const char *message, size_t size);
+    bool has_room();
+
+    /* The caller of these holds the mutex. */
     void deliver(Stream &stream, std::string payload);
+    bool is_overfull() const;
+    bool is_being_collected() const;
 
     Context &context;
     std::mutex mutex;
     std::unordered_map<mcax_peer_t, Stream> streams;
     std::deque<Notifications::value_type> queue;
     size_t queued_bytes = 0;
+    Clock::time_point collected_until;
 };
 
 } // namespace mcax_nixl

@@ -123,10 +123,10 @@ bool Peer::has_sent(Sequence notification)
     return notification < outbox.first_unsent();
 }
 
-bool Peer::has_unsent_notifications()
+size_t Peer::unsent_notifications()
 {
     std::lock_guard lock(mutex);
-    return outbox.unsent_notifications() > 0;
+    return outbox.unsent_notifications();
 }
 
 void Peer::advance()
@@ -149,15 +149,28 @@ void Peer::log_path(const char *path)
 
 /* ---- All peers ---- */
 
-std::shared_ptr<Peer> Peers::load(const std::string &name, const ConnectionInfo &info)
+std::shared_ptr<Peer> Peers::reach(const std::string &name, const ConnectionInfo &info)
 {
-    std::lock_guard lock(mutex);
     const auto [first, last] = by_address.equal_range(info.address);
     auto entry = std::find_if(first, last, [](const auto &known) { return !known.second->is_lost(); });
     if (entry == last)
         entry = by_address.emplace(info.address, std::make_shared<Peer>(context, name, info));
     entry->second->dial();
-    return by_name[name] = entry->second;
+    return entry->second;
+}
+
+std::shared_ptr<Peer> Peers::load(const std::string &name, const ConnectionInfo &info)
+{
+    std::lock_guard lock(mutex);
+    return by_name[name] = reach(name, info); /* the right side comes first, so a refusal leaves no entry */
+}
+
+void Peers::renew(const Peer &lost)
+{
+    std::lock_guard lock(mutex);
+    const auto entry = by_name.find(lost.name);
+    if (entry != by_name.end() && entry->second.get() == &lost)
+        entry->second = reach(lost.name, lost.info);
 }
 
 void Peers::forget(const std::string &name)
@@ -179,14 +192,17 @@ bool Peers::is_replaced(const Peer &peer)
 {
     std::lock_guard lock(mutex);
     const auto entry = by_name.find(peer.name);
-    return entry != by_name.end() && entry->second.get() != &peer;
+    return entry != by_name.end() && entry->second->info.address != peer.info.address;
 }
 
-bool Peers::has_unsent_notifications()
+std::vector<std::pair<std::string, size_t>> Peers::with_unsent_notifications()
 {
+    std::vector<std::pair<std::string, size_t>> found;
     std::lock_guard lock(mutex);
-    return std::any_of(by_address.begin(), by_address.end(),
-                       [](const auto &entry) { return entry.second->has_unsent_notifications(); });
+    for (const auto &[address, peer] : by_address)
+        if (size_t count = peer->unsent_notifications())
+            found.emplace_back(peer->name, count);
+    return found;
 }
 
 bool Peers::advance()

@@ -14,7 +14,7 @@ namespace mcax_nixl
 
 /*
  * One connection to another agent's engine. A connect that fails is tried again at the next use. Once an established
- * connection is lost, every use throws, and loading the agent's metadata again makes a new Peer.
+ * connection is lost, every use throws, and it takes a new Peer to reach that agent again.
  */
 class Peer
 {
@@ -42,7 +42,7 @@ class Peer
     Sequence notify(const std::string &payload);
     /* Throws if the notification will never be sent. */
     bool has_sent(Sequence notification);
-    bool has_unsent_notifications();
+    size_t unsent_notifications();
 
     /* Whether a connect or a send is unfinished, so that the progress thread has to call `advance`. */
     bool is_busy() const
@@ -93,13 +93,16 @@ class Peers
     }
 
     std::shared_ptr<Peer> load(const std::string &name, const ConnectionInfo &info);
+    /* Gives the name of a lost peer a new connection, unless it stands for another by now. */
+    void renew(const Peer &lost);
     void forget(const std::string &name);
     /* Throws if the name is not loaded. */
     std::shared_ptr<Peer> find(const std::string &name);
-    /* Whether the peer's name now stands for another connection, as after the agent has restarted. */
+    /* Whether the peer's name now stands for another engine, as after the agent has restarted. */
     bool is_replaced(const Peer &peer);
 
-    bool has_unsent_notifications();
+    /* The name of each such peer, and how many. */
+    std::vector<std::pair<std::string, size_t>> with_unsent_notifications();
 
     /* For the progress thread. Returns whether any peer is still busy. */
     bool advance();
@@ -107,6 +110,9 @@ class Peers
     void sweep();
 
   private:
+    /* The caller holds the mutex. */
+    std::shared_ptr<Peer> reach(const std::string &name, const ConnectionInfo &info);
+
     Context &context;
     std::mutex mutex; /* taken before any Peer's */
     std::unordered_map<std::string, std::shared_ptr<Peer>> by_name;

@@ -1,5 +1,4 @@
-/* What NIXL calls: the plugin's two entry points, and a backend that forwards to an Engine and lets no exception out.
- */
+/* What NIXL calls: the two entry points, and a backend that forwards to an Engine and lets no exception out. */
 #include "builds.h"
 #include "engine.h"
 

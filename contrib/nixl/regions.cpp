@@ -43,7 +43,7 @@ mcax_remote_t *RemoteRegion::attached()
         attaching.reset();
         if (dials_at_start == owner->dials())
             throw;
-        start(); /* it failed with an earlier connect, and nobody looked */
+        start(); /* that failure belongs to an earlier connect, and the peer has been dialled again since */
         return nullptr;
     }
     attaching.reset();
@@ -63,7 +63,7 @@ template <typename Table> static auto find(Table &table, RegionId id, const char
 static const char local_is_gone[] = "the local memory has been deregistered; register it, and prepare its list again";
 static const char remote_is_gone[] = "the metadata of the remote memory has been removed; prepare its list again";
 
-/* NIXL passes no access rights. mcax accepts read-only memory with both, and fails a write to it. */
+/* NIXL passes no access rights, so every region gets both. Read-only memory works as long as nobody writes to it. */
 RegionId Regions::add_local(Range range)
 {
     std::lock_guard lock(mutex);
@@ -114,7 +114,7 @@ void Regions::remove_remote(RegionId id)
 {
     std::unique_lock lock(mutex);
     const auto removed = remotes.extract(id);
-    lock.unlock(); /* the detach, if this is the last holder, follows */
+    lock.unlock(); /* `removed` may detach as it is destroyed, which need not hold up other threads */
 }
 
 std::shared_ptr<RemoteRegion> Regions::remote(RegionId id)

@@ -19,7 +19,7 @@ struct Range {
 
 struct LocalRegion {
     Range range = {};
-    mcax_region_t *region = nullptr; /* until it has been revoked */
+    mcax_region_t *region = nullptr; /* only the thread that deregisters it uses this */
     std::string key;
     size_t registrations = 1; /* under the mutex of Regions */
     /* Set before the transfers that use it are stopped, so that no other starts afterwards. */

@@ -6,8 +6,7 @@
 namespace mcax_nixl
 {
 
-/* An inference engine posts from the thread that schedules its steps. Starting takes about 10 ns for each descriptor.
- */
+/* Starting takes about 10 ns for each descriptor, so past this it is quicker to wake the progress thread. */
 constexpr size_t longest_started_inline = 4096;
 
 /* ---- Preparing ---- */
@@ -75,7 +74,8 @@ Status Request::post(const std::string *payload)
     {
         /* Before start_moving reads is_deregistered: a deregistration either finds the request, or is seen by it. */
         std::lock_guard listing(requests.mutex);
-        requests.unfinished.insert(shared_from_this());
+        post_number = ++requests.posts;
+        requests.unfinished.emplace(post_number, shared_from_this());
     }
     stage = Stage::starting;
     status = Status::in_progress;
@@ -111,7 +111,7 @@ void Request::step(int timeout_ms)
     }
 }
 
-/* The hello goes out with the connection, so an owner knows by name who holds its regions. */
+/* It waits for the connection too. That sends the hello, by which the owner can name who holds its regions. */
 bool Request::is_attached()
 {
     return peer->is_connected() && std::all_of(batches.begin(), batches.end(), [](Batch &batch) {
@@ -169,7 +169,7 @@ void Request::finish(Status result)
     notification.reset();
     status = result;
     std::lock_guard listing(requests.mutex);
-    requests.unfinished.erase(shared_from_this()); /* the caller holds another reference */
+    requests.unfinished.erase(post_number); /* the caller holds another reference */
 }
 
 /* ---- Stopping ---- */
@@ -248,7 +248,11 @@ bool Request::advance(int timeout_ms)
 std::vector<std::shared_ptr<Request>> Requests::snapshot()
 {
     std::lock_guard lock(mutex);
-    return {unfinished.begin(), unfinished.end()};
+    std::vector<std::shared_ptr<Request>> all;
+    all.reserve(unfinished.size());
+    for (const auto &[number, request] : unfinished)
+        all.push_back(request);
+    return all;
 }
 
 bool Requests::advance(int timeout_ms)

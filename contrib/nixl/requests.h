@@ -32,7 +32,7 @@ class Request : public std::enable_shared_from_this<Request>
     void abort();
 
     const std::shared_ptr<Peer> peer;
-    /* Its list takes longer to start than a thread takes to wake, so `post` leaves that to whoever looks next. */
+    /* It has so many descriptors that `post` does not start it. The progress thread or the next check does. */
     const bool is_long;
 
   private:
@@ -46,7 +46,7 @@ class Request : public std::enable_shared_from_this<Request>
         std::shared_ptr<RemoteRegion> remote;
         std::vector<mcax_span_t> spans = {};
         uint64_t bytes = 0;
-        mcax_remote_t *attached = nullptr; /* until it is */
+        mcax_remote_t *attached = nullptr; /* null until the remote region is attached */
     };
 
     void sort_into_batches(const DescriptorList &local, const DescriptorList &remote);
@@ -70,6 +70,7 @@ class Request : public std::enable_shared_from_this<Request>
 
     std::mutex mutex;
     Stage stage = Stage::idle;
+    uint64_t post_number = 0;
     Completion moving;
     std::optional<std::string> notification;
     Sequence notification_number = 0;
@@ -105,7 +106,8 @@ class Requests
     Context &context;
     Regions &regions;
     std::mutex mutex; /* taken after a Request's */
-    std::set<std::shared_ptr<Request>> unfinished;
+    uint64_t posts = 0;
+    std::map<uint64_t, std::shared_ptr<Request>> unfinished; /* by the number of their post, so the oldest is first */
 };
 
 } // namespace mcax_nixl

@@ -185,11 +185,14 @@ class Agent:
     def await_log(self, expression):
         return until(lambda: re.search(expression, self.log()), f"{expression!r} in the log of {self.name}")
 
+    def latest_counters(self):
+        """They are up to a second old."""
+        return next((json.loads(file.read_text()) for file in self.folder.glob("*.json")), {})
+
     def counters(self):
         """Destroys the agent, which writes them."""
         self.close()
-        (file,) = self.folder.glob("*.json")
-        return json.loads(file.read_text())
+        return self.latest_counters()
 
     def stop(self):
         os.kill(self.process.pid, signal.SIGSTOP)

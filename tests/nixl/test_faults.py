@@ -1,7 +1,7 @@
 """Peers that are killed, restarted or stopped."""
 
 import pytest
-from agents import MIB, NixlError, pattern
+from agents import MIB, NixlError, pattern, until
 
 # Without CMA the owner has to serve each transfer, so a stopped one holds it up.
 SERVED = {"MCAX_BTL_SMCUDA_USE_CMA": "false"}
@@ -74,14 +74,46 @@ def test_the_same_metadata_works_again_after_a_disconnect(spawn):
     metadata = owner.metadata()
     owner.stop()
     initiator.api("add_remote_agent", metadata)
+    failed = initiator.prepare("READ", "owner", [(near, far, MIB)])
     with pytest.raises(NixlError, match="RemoteDisconnect"):
-        initiator.transfer("READ", "owner", [(near, far, MIB)])
+        initiator.post(failed)
+        initiator.wait(failed)
     owner.resume()
     owner.metadata()  # it runs again
     initiator.api("add_remote_agent", metadata)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"at last")
     assert initiator.contents(near) == pattern(1, MIB)
     assert owner.collect(1) == [("initiator", b"at last")]
+    with pytest.raises(NixlError):  # though it could succeed now
+        initiator.post(failed)
+
+
+def test_notifying_a_killed_peer_fails_and_is_logged(spawn):
+    owner, initiator, far, near = pair(spawn)
+    initiator.add(owner)
+    initiator.transfer("READ", "owner", [(near, far, MIB)])
+    owner.kill()
+
+    def is_refused():
+        try:
+            initiator.api("send_notif", "owner", b"anyone?")
+        except NixlError as error:
+            return "RemoteDisconnect" in str(error)
+
+    until(is_refused, "a refusal")
+    assert "cannot notify agent 'owner'" in initiator.log()
+    assert_others_go_on(spawn, initiator)
+
+
+def test_notifications_that_a_stopped_peer_has_not_taken_at_exit_are_reported(spawn):
+    owner, initiator, _, _ = pair(spawn)
+    metadata = owner.metadata()
+    owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    for _ in range(3):
+        initiator.api("send_notif", "owner", b"unheard")
+    initiator.close()
+    assert "giving up on 3 notifications for agent 'owner'" in initiator.log()
 
 
 def test_a_killed_holder_does_not_hold_up_its_owner(spawn):

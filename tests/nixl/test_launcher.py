@@ -87,7 +87,7 @@ def test_launchers_that_race_agree_and_a_damaged_folder_is_made_again(tmp_path):
     racers = [subprocess.Popen([MCAX, "nixl", "--env", "ray"], env=env, stdout=subprocess.PIPE) for _ in range(4)]
     (printed,) = {racer.communicate()[0] for racer in racers}
     assert len(os.listdir(tmp_path / "mcax/nixl")) == 1
-    link = Path(json.loads(printed)["env_vars"]["NIXL_PLUGIN_DIR"], "libplugin_MCAX.so")
+    link = Path(json.loads(printed)["env_vars"]["NIXL_PLUGIN_DIR"], "libplugin_UCX.so")
     link.unlink()
     environment(XDG_CACHE_HOME=str(tmp_path))
     assert link.exists()

@@ -74,3 +74,11 @@ def test_the_btl_ucx_warns_beside_the_real_ucx(btl, spawn, launched_without_alia
     owner.collect(1)
     for agent in owner, reader:
         assert agent.log().count("second copy of UCX") == (has_real_ucx and btl == "ucx")
+
+
+def test_the_btl_ucx_warns_of_a_real_ucx_that_comes_later(spawn, launched_without_alias):
+    agent = spawn("agent", MCAX_BTL="ucx", **launched_without_alias)
+    agent.api("create_backend", "UCX", {})
+    assert "second copy of UCX" not in agent.log()
+    agent.register(bytes(8))
+    assert "second copy of UCX" in agent.log()

@@ -1,7 +1,7 @@
 """Notifications between agents that stay alive, on each btl."""
 
 import pytest
-from agents import FULL, MIB, NixlError, pattern, resident_bytes
+from agents import FULL, MIB, NixlError, pattern, resident_bytes, until
 
 KEPT = 1 << 18
 
@@ -84,12 +84,6 @@ def memory(_):
     return resident_bytes()
 
 
-def collect_until(side, last):
-    while not side.look() or side.notifications[-1][1] != last:
-        pass
-    return [int(payload) for _, payload in side.collect(1)]
-
-
 def test_a_million_that_nobody_collects_block_nothing_and_stop_growing(btl, spawn):
     total = 1_000_000 if FULL or btl == "smcuda" else 400_000
     target, sender = spawn("target"), spawn("sender")
@@ -99,9 +93,9 @@ def test_a_million_that_nobody_collects_block_nothing_and_stop_growing(btl, spaw
     after = sender.run(read_and_notify, near, far, range(300_000, total)), target.run(memory)
     assert after[0] - before[0] < 16 * MIB and after[1] - before[1] < 16 * MIB
 
-    kept = target.run(collect_until, b"%d" % (total - 1))
-    assert len(kept) >= KEPT and kept == list(range(total - len(kept), total))
-    assert target.counters()["notifications_dropped"] == total - len(kept) > 0
+    until(lambda: target.latest_counters().get("notifications_received") == total, "the last one")
+    assert [int(payload) for _, payload in target.collect(1)] == list(range(total - KEPT, total))
+    assert target.counters()["notifications_dropped"] == total - KEPT
     assert target.log().count("does not collect its notifications") == 1
 
 
@@ -110,10 +104,20 @@ def notify_large(side, count, size):
         side.agent.send_notif("target", bytes([number]) * size)
 
 
-def first_bytes_until(side, last):
-    while not side.look() or side.notifications[-1][1] != last:
-        pass
-    return [payload[0] for _, payload in side.notifications[:-1]]
+def first_bytes(side, count):
+    found = []
+    while len(found) < count:
+        found += [payload[0] for payload in side.agent.get_new_notifs().get("sender", [])]
+    return found
+
+
+def test_a_burst_past_the_queue_loses_nothing_of_a_program_that_collects(btl, spawn):
+    target, sender = spawn("target"), spawn("sender")
+    sender.add(target)
+    target.look()
+    target.begin("run", first_bytes, 200)
+    sender.run(notify_large, 200, MIB)
+    assert target.result() == list(range(200))
 
 
 def test_large_ones_are_bounded_on_both_sides(spawn):
@@ -127,11 +131,8 @@ def test_large_ones_are_bounded_on_both_sides(spawn):
     sender.transfer("READ", "target", [(near, far, 8)])
     target.stop()
     with pytest.raises(NixlError, match="Backend"):
-        sender.run(notify_large, 9, 15 * MIB)
-    assert "cannot notify agent 'target': 128 MiB of notifications wait for it" in sender.log()
+        sender.run(notify_large, 9, 60 * MIB)
+    assert "cannot notify agent 'target': 512 MiB of notifications wait for it" in sender.log()
     target.resume()
-    sender.transfer("READ", "target", [(near, far, 8)], b"\x64")
-    sender.transfer("READ", "target", [(near, far, 8)], b"\x65" * (15 * MIB))
-    sender.transfer("READ", "target", [(near, far, 8)], b"end")
-    target.await_log("does not collect its notifications")
-    assert target.run(first_bytes_until, b"end") == [1, 2, 3, 4, 5, 6, 7, 0x64, 0x65]
+    until(lambda: target.latest_counters().get("notifications_received") == 8, "all that were accepted")
+    assert target.run(first_bytes, 2) == [6, 7]

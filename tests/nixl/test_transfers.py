@@ -213,15 +213,15 @@ def fetch(side, near, far, metadata):
 def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
     owner, reader = spawn("owner"), spawn("reader")
     near = reader.register(bytes(4096))
-    for count in 200, 800:
+    for count in 200, 3800:
         before = [agent.run(holdings) for agent in (owner, reader)]
         for _ in range(count):
             reader.run(fetch, near, *owner.run(publish))
     for agent, (memory, descriptors) in zip((owner, reader), before, strict=True):
         now = agent.run(holdings)
-        assert now[0] - memory < 2 * MIB and now[1] <= descriptors
+        assert now[0] - memory < MIB // 2 and now[1] <= descriptors
     counters = reader.counters()
-    assert (counters["bytes_read"], counters["mcax"]["remotes"], counters["mcax"]["peers_lost"]) == (1000 * 4096, 0, 0)
+    assert (counters["bytes_read"], counters["mcax"]["remotes"], counters["mcax"]["peers_lost"]) == (4000 * 4096, 0, 0)
 
 
 def exit_in_a_forked_child(side):

@@ -59,7 +59,7 @@ def _require_accelerator(context: "Context", buffer: Buffer, role: str, device: 
     raise UnsupportedError(
         f"`{role}` ({type(buffer).__name__}) is on a {_DEVICE_NAMES.get(device, f'type {device}')} device, and no "
         f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); "
-        "mend that, or copy it to the CPU"
+        "copy it to the CPU; for CUDA, install the driver and leave the parameter accelerator unset"
     )
 
 

@@ -1,7 +1,7 @@
 """One process computes a prompt's KV cache; another reads it through NIXL, and writes the answer.
 
     pip install nixl torch transformers
-    mcax nixl python prefill_decode.py
+    mcax nixl python kv_cache.py
 
 Nothing here names mcax: the agents ask for NIXL's default backend, UCX, and the launcher has mcax stand in for it.
 """
