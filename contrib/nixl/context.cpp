@@ -50,9 +50,10 @@ void Context::require_accelerator() const
         if (strcmp(component->framework, "accelerator") == 0)
             reasons.append(reasons.empty() ? "" : "; ").append(component->name).append(": ") +=
                 component->unused_because;
-    throw Error(Status::unsupported, "VRAM needs an accelerator, and none is selected (" +
-                                         (reasons.empty() ? "none is installed" : reasons) +
-                                         "); it takes a CUDA 12 driver, and the parameter accelerator unset");
+    throw Error(Status::unsupported,
+                "VRAM needs an accelerator, and none is selected (" +
+                    (reasons.empty() ? "none is installed" : reasons) +
+                    "); install a driver for CUDA 12 or later, and do not set the parameter accelerator");
 }
 
 /* NIXL's wheel renames its libraries, as in libucs-14c218c5.so.0, so the loader does not share that copy with mcax. */

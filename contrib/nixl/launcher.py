@@ -153,11 +153,13 @@ def in_child(python: str, job: Callable[..., object], *arguments: str, env: dict
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-        if status == 0:
-            return json.load(result)
         output.seek(0)
         lines = output.read().strip().splitlines()
         causes = [line.partition("warning: ")[2] for line in lines if re.match(r"mcax\[\d+].* warning: ", line)]
+        if status == 0:
+            for warning in dict.fromkeys(causes):
+                print(f"mcax nixl: warning: {warning}", file=sys.stderr)
+            return json.load(result)
         ending = [f"it crashed ({signal.strsignal(-status)})"] if status < 0 else lines[-1:]
         raise ChildProcessError("; ".join(causes[:1] or ending) or f"it exited with status {status}")
 
@@ -189,11 +191,11 @@ def chosen_plugins() -> Path | None:
     if not (chosen := os.environ.get("NIXL_PLUGIN_DIR")):
         return None
     folder = Path(chosen)
-    if not folder.is_dir():
+    if not folder.is_dir() and folder.name != PLUGINS_IN_MIRROR.name:
         raise Refusal(f"NIXL_PLUGIN_DIR is {chosen}, which is not a folder; unset it, or name NIXL's plugins")
     if (folder / "mcax-source").exists():
         return (folder / "mcax-source").resolve()
-    return None if (folder / "mcax-lib").is_symlink() else folder.resolve()
+    return None if folder.name == PLUGINS_IN_MIRROR.name or (folder / "mcax-lib").is_symlink() else folder.resolve()
 
 
 def find_nixl(python: str) -> Nixl:
@@ -202,7 +204,7 @@ def find_nixl(python: str) -> Nixl:
     except ChildProcessError as error:
         raise Refusal(
             f"{python} cannot import NIXL: {error}; "
-            "run `pip install nixl`, or name the program's interpreter with --python"
+            "install or mend it there with `pip install nixl`, or name the program's interpreter with --python"
         ) from None
     common = library.with_name("libnixl_common.so")
     release = re.search(rb"NIXL version: \0+([ -~]+)", common.read_bytes() if common.exists() else b"")
@@ -308,8 +310,8 @@ def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
 
 
 def point_link(link: Path, folder: Path) -> None:
-    if link.exists() and not link.is_symlink():
-        raise Refusal(f"{link} exists and is not a link; give --link a path that is free")
+    if os.path.lexists(link) and not (link.is_symlink() and link.readlink().name == folder.name):
+        raise Refusal(f"{link} exists and is not a link of this launcher's; give --link a path that is free")
     link.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=link.parent) as workshop:
         Path(workshop, "link").symlink_to(folder)
@@ -346,6 +348,17 @@ def interpreter_of(program: str) -> str | None:
         words = first_line[2:].split() if first_line.startswith("#!") else []
         return next((shutil.which(word) for word in words if is_python(Path(word).name)), None)
     return None
+
+
+def find_program(name: str) -> str:
+    if program := shutil.which(name):
+        return program
+    if os.path.isfile(name):
+        advice = "name its interpreter first, as in `python FILE`, or give the path of an executable file"
+    else:
+        advice = "put variables before `mcax`" if "=" in name else "check its name and PATH"
+    print(f"mcax nixl: there is no program '{name}'; {advice}", file=sys.stderr)
+    sys.exit(127)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -396,10 +409,7 @@ def report_check(nixl: Nixl, alias: bool) -> None:
 
 
 def launch(options: argparse.Namespace) -> None:
-    program = shutil.which(options.command[0]) if options.command else ""
-    if program is None:
-        print(f"mcax nixl: there is no program '{options.command[0]}'; check its name and PATH", file=sys.stderr)
-        sys.exit(127)
+    program = find_program(options.command[0]) if options.command else ""
     python = shutil.which(options.python or interpreter_of(program) or sys.executable)
     if not python:
         raise Refusal(f"there is no program '{options.python}'; give --python the path of an interpreter")
@@ -417,7 +427,10 @@ def launch(options: argparse.Namespace) -> None:
     if alias:
         variables["NIXL_UCX_DEEPBIND"] = "0"  # or a preloaded allocator would free what the plugin got from glibc
     if options.counters:
-        options.counters.mkdir(parents=True, exist_ok=True)
+        try:
+            options.counters.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Refusal(f"cannot make {options.counters}: {error.strerror}; give --counters a folder") from None
         variables["NIXL_MCAX_COUNTERS"] = str(options.counters.absolute())
     if options.env:
         print(format_environment(variables, options.env))

@@ -91,6 +91,9 @@ def test_launchers_that_race_agree_and_a_damaged_folder_is_made_again(tmp_path):
     link.unlink()
     environment(XDG_CACHE_HOME=str(tmp_path))
     assert link.exists()
+    shutil.rmtree(tmp_path / "mcax")
+    environment(XDG_CACHE_HOME=str(tmp_path), NIXL_PLUGIN_DIR=str(link.parent))
+    assert link.exists()
 
 
 def test_a_build_that_mcax_has_not_met_is_tried_once(launched):
@@ -127,6 +130,10 @@ def test_the_interpreter_is_the_commands_own(tmp_path):
         (("--env", "yaml"), {}, 2, "systemd"),
         (("--mca", "btl=ucx", "true", "true"), {}, 2, "two words"),
         (("no-such-program",), {}, 127, "there is no program 'no-such-program'"),
+        (("A=1", "true"), {}, 127, "put variables before `mcax`"),
+        ((__file__,), {}, 127, "name its interpreter first"),
+        (("--counters", "/dev/null/x", "true"), {}, 1, "give --counters a folder"),
+        (("--mca", "btll", "ucx", "--check"), {}, 0, "the nearest is btl"),
         (("--python", "/absent", "true"), {}, 1, "give --python the path"),
         (("--link", "/usr", "true"), {}, 1, "is not a link"),
         (("true",), {"NIXL_PLUGIN_DIR": "/absent"}, 1, "not a folder"),

@@ -78,6 +78,8 @@ def test_the_btl_ucx_warns_beside_the_real_ucx(btl, spawn, launched_without_alia
 
 def test_the_btl_ucx_warns_of_a_real_ucx_that_comes_later(spawn, launched_without_alias):
     agent = spawn("agent", MCAX_BTL="ucx", **launched_without_alias)
+    agent.api("send_notif", "agent", b"its connection to itself is made")
+    agent.collect(1)
     agent.api("create_backend", "UCX", {})
     assert "second copy of UCX" not in agent.log()
     agent.register(bytes(8))

@@ -219,9 +219,12 @@ def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
             reader.run(fetch, near, *owner.run(publish))
     for agent, (memory, descriptors) in zip((owner, reader), before, strict=True):
         now = agent.run(holdings)
-        assert now[0] - memory < MIB // 2 and now[1] <= descriptors
+        # The progress thread gets a UCX worker of its own, with its sockets, whenever it first starts a transfer.
+        assert now[0] - memory < (4 * MIB if btl == "ucx" else MIB // 2)
+        assert now[1] - descriptors <= (16 if btl == "ucx" else 1)  # the one is the counters' file, as it is written
     counters = reader.counters()
     assert (counters["bytes_read"], counters["mcax"]["remotes"], counters["mcax"]["peers_lost"]) == (4000 * 4096, 0, 0)
+    assert counters["mcax"]["btl_ucx_workers_made"] <= 4  # the published one, and one for each thread
 
 
 def exit_in_a_forked_child(side):

@@ -1,6 +1,6 @@
 """One process computes a prompt's KV cache; another reads it through NIXL, and writes the answer.
 
-    pip install nixl torch transformers
+    pip install nixl torch 'transformers>=5.27'
     mcax nixl python kv_cache.py
 
 Nothing here names mcax: the agents ask for NIXL's default backend, UCX, and the launcher has mcax stand in for it.
@@ -22,14 +22,14 @@ NEW_TOKENS = 12
 
 def generate(model: Any, tokens: torch.Tensor, cache: DynamicCache | None = None) -> list[int]:
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": model.config.eos_token_id}
-    written = model.generate(tokens, attention_mask=torch.ones_like(tokens), past_key_values=cache, **options)
+    written = model.generate(tokens, attention_mask=torch.ones_like(tokens), cache=cache, **options)
     return list(written[0, tokens.shape[1] :].tolist())
 
 
 def prefill(pipe: Connection, model: Any, tokens: torch.Tensor) -> None:
     """Offers a K and a V tensor for each layer, and keeps them until the decoder's notification comes."""
     with torch.no_grad():
-        cache = model(tokens[:, :-1]).past_key_values  # the decoder feeds the last token itself
+        cache = model(tokens[:, :-1]).cache  # the decoder feeds the last token itself
     tensors = [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
     agent = nixl_agent("prefill")

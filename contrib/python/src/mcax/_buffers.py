@@ -59,7 +59,7 @@ def _require_accelerator(context: "Context", buffer: Buffer, role: str, device: 
     raise UnsupportedError(
         f"`{role}` ({type(buffer).__name__}) is on a {_DEVICE_NAMES.get(device, f'type {device}')} device, and no "
         f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); "
-        "copy it to the CPU; for CUDA, install the driver and leave the parameter accelerator unset"
+        "copy it to the CPU; for CUDA, install a driver and do not set the parameter accelerator"
     )
 
 
