@@ -150,7 +150,7 @@ def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_met):
 
 
 @pytest.mark.parametrize("ending", ["release", "deregister"])
-def test_a_transfer_that_never_reached_a_stopped_peer_ends_at_once(spawn, ending):
+def test_a_transfer_that_never_reached_a_stopped_peer_ends_at_once(btl, spawn, ending):
     owner, initiator, far, near = pair(spawn)
     metadata = owner.metadata()
     owner.stop()
@@ -170,7 +170,7 @@ def then_wipe(side, method, argument, address):
     side.wipe(address)
 
 
-def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(spawn):
+def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(btl, spawn):
     """The cases run side by side, since each takes five seconds."""
     cases = []
     for ending, waiter in ("release", "releasing a request"), ("deregister", "deregistering memory"):

@@ -10,7 +10,7 @@ def flipped(metadata, place):
     return metadata[:place] + bytes([metadata[place] ^ 2]) + metadata[place + 1 :]
 
 
-def test_each_kind_of_damage_is_refused_with_its_cause(spawn):
+def test_each_kind_of_damage_is_refused_with_its_cause(btl, spawn):
     owner, reader = spawn("owner"), spawn("reader")
     far, near = owner.register(pattern(1, MIB)), reader.register(bytes(MIB))
     metadata = owner.metadata()
@@ -42,7 +42,7 @@ def test_a_region_adds_little_to_the_metadata(spawn):
     assert (len(owner.metadata()) - before) / 300 < 110  # about 45 of them are NIXL's own
 
 
-def test_a_peer_with_the_real_ucx_is_an_error_on_both_sides(spawn, launched_without_alias):
+def test_a_peer_with_the_real_ucx_is_an_error_on_both_sides(btl, spawn, launched_without_alias):
     ours, real = spawn("ours", "UCX"), spawn("real", "UCX", **launched_without_alias)
     for agent in ours, real:
         agent.register(bytes(4096))
