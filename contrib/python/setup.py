@@ -19,14 +19,7 @@ def install_library(scratch: Path) -> Path:
     shutil.copytree(TREE, sources, ignore=shutil.ignore_patterns(".git", "build", "autom4te.cache", "python"))
     for command in (
         ["autoreconf", "--install"],
-        [
-            "./configure",
-            f"--prefix={prefix}",
-            f"--libdir={prefix}/lib",
-            "--disable-dependency-tracking",
-            "--with-cuda",
-            "--with-nixl",
-        ],
+        ["./configure", f"--prefix={prefix}", f"--libdir={prefix}/lib", "--disable-dependency-tracking"],
         ["make", f"--jobs={os.cpu_count()}", "install-strip", r"LDFLAGS=-Wl,-rpath,\$$ORIGIN"],
     ):
         subprocess.run(command, cwd=sources, check=True)
@@ -36,7 +29,8 @@ def install_library(scratch: Path) -> Path:
 def bundle(prefix: Path, native: Path) -> None:
     """UCX, PMIx and the CUDA driver stay the machine's own: plugins load them when they are there."""
     for folder in ("bin", "include", "lib/mcax", "lib/mcax-nixl"):
-        shutil.copytree(prefix / folder, native / folder, dirs_exist_ok=True)
+        if (prefix / folder).exists():  # the last needs a C++ compiler
+            shutil.copytree(prefix / folder, native / folder, dirs_exist_ok=True)
     library = prefix / "lib/libmcax.so.0"
     needed = subprocess.check_output(["ldd", library], text=True)
     for path in [library, *re.findall(r"lib(?:ltdl|xxhash)\S* => (\S+)", needed)]:
