@@ -213,17 +213,28 @@ def fetch(side, near, far, metadata):
 def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
     owner, reader = spawn("owner"), spawn("reader")
     near = reader.register(bytes(4096))
+    # A thread gets a UCX worker of 4 MiB when it first sends. This long list has the progress thread get its own now.
+    far, _ = owner.run(publish)
+    reader.add(owner)
+    handle = reader.start("READ", "owner", [(near, far, 8)] * 8192, b"unchecked")
+    owner.collect(1)
+    reader.release(handle)
+    reader.api("remove_remote_agent", "owner")
+
     for count in 200, 3800:
         before = [agent.run(holdings) for agent in (owner, reader)]
         for _ in range(count):
             reader.run(fetch, near, *owner.run(publish))
     for agent, (memory, descriptors) in zip((owner, reader), before, strict=True):
         now = agent.run(holdings)
-        # The progress thread gets a UCX worker of its own, with its sockets, whenever it first starts a transfer.
-        assert now[0] - memory < (4 * MIB if btl == "ucx" else MIB // 2)
-        assert now[1] - descriptors <= (16 if btl == "ucx" else 1)  # the one is the counters' file, as it is written
+        assert now[0] - memory < MIB // 2
+        assert now[1] - descriptors <= 1  # the counters' file, if it is being written
     counters = reader.counters()
-    assert (counters["bytes_read"], counters["mcax"]["remotes"], counters["mcax"]["peers_lost"]) == (4000 * 4096, 0, 0)
+    assert (counters["bytes_read"], counters["mcax"]["remotes"], counters["mcax"]["peers_lost"]) == (
+        8 * 8192 + 4000 * 4096,
+        0,
+        0,
+    )
     assert counters["mcax"]["btl_ucx_workers_made"] <= 4  # the published one, and one for each thread
 
 
