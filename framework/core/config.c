@@ -1,6 +1,8 @@
 /* What the core declares to the component architecture: its frameworks, its parameters and its counters. */
-#include "core/context.h"
-#include "core/op.h"
+#include "core/config.h"
+
+#include "core/progress/op.h"
+#include "core/util/table.h"
 
 #include <mcax/launch.h>
 #include <mcax/rcache.h>
@@ -17,8 +19,8 @@ static mcax_status_t check_btl_ops(const void *table)
     return missing ? mcax_fail(MCAX_INVALID, "it lacks the required operation %s", missing) : MCAX_OK;
 }
 
-/* For a table that is a size and then functions. */
-static mcax_status_t check_whole(const void *table, size_t size)
+/* For a table that holds its size and then only function pointers, all of them required. */
+static mcax_status_t check_all_present(const void *table, size_t size)
 {
     for (size_t at = sizeof(void *); at < size; at += sizeof(void *)) {
         void (*operation)(void);
@@ -31,17 +33,17 @@ static mcax_status_t check_whole(const void *table, size_t size)
 
 static mcax_status_t check_accelerator_ops(const void *table)
 {
-    return check_whole(table, offsetof(mcax_accelerator_ops_t, deallocate) + sizeof(void *));
+    return check_all_present(table, offsetof(mcax_accelerator_ops_t, deallocate) + sizeof(void *));
 }
 
 static mcax_status_t check_rcache_ops(const void *table)
 {
-    return check_whole(table, offsetof(mcax_rcache_ops_t, trim) + sizeof(void *));
+    return check_all_present(table, offsetof(mcax_rcache_ops_t, trim) + sizeof(void *));
 }
 
 static mcax_status_t check_launch_ops(const void *table)
 {
-    return check_whole(table, offsetof(mcax_launch_ops_t, look_up) + sizeof(void *));
+    return check_all_present(table, offsetof(mcax_launch_ops_t, look_up) + sizeof(void *));
 }
 
 static const struct mca_framework frameworks[] = {
@@ -55,7 +57,7 @@ static const struct mca_framework frameworks[] = {
      .abi = MCAX_RCACHE_ABI,
      .ops_size = sizeof(mcax_rcache_ops_t),
      .check_ops = check_rcache_ops,
-     .help = "The caches that may keep exported and imported memory."},
+     .help = "The registration caches that may keep exported and imported GPU memory."},
     {.name = "btl",
      .abi = MCAX_BTL_ABI,
      .ops_size = sizeof(mcax_btl_ops_t),
@@ -73,35 +75,41 @@ static const struct mca_framework frameworks[] = {
 
 static const mcax_param_t params[] = {
     {MCAX_DURATION_PARAM(struct config, connect_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
-     .help = "How long a peer may take to answer a connect."},
+     .help = "How long connecting to a peer may take."},
     {MCAX_DURATION_PARAM(struct config, peer_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
-     .help = "The silence after which a peer on another machine is lost. It never applies on this machine."},
+     .help = "How long a peer whose control link is TCP may stay silent before it is lost. A peer on a Unix socket is "
+             "never timed out."},
     {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
-     .help = "Refuse to stage GPU memory through the host."},
+     .help = "Fail an operation on GPU memory instead of staging it through host buffers."},
     {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
      .help = "Back large mcax_alloc blocks with huge pages, which makes them resident at once."},
     {MCAX_SIZE_PARAM(struct config, max_callback_size), .default_text = "1m", .max = 1 << 30, .level = 4,
-     .help = "The largest message whose bytes are handed to a callback; a larger one waits for mcax_recv."},
+     .help = "The largest message whose bytes are handed to a callback. For a larger one the callback gets NULL, and "
+             "the message waits for mcax_recv."},
     {MCAX_PATH_PARAM(struct config, link_socket_dir), .default_text = "", .level = 3,
      .help = "A folder for the control socket, for containers that share a volume but no network."},
     {MCAX_LIST_PARAM(struct config, link_interfaces), .default_text = "", .level = 2,
-     .help = "The interfaces or subnets to listen on while a btl can use a network; `^` excludes."},
+     .help = "The interfaces or subnets on which the control link listens, if a selected btl uses the network; `^` "
+             "excludes."},
     {MCAX_INT_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
-     .help = "The TCP port to listen on while a btl can use a network; 0 takes a free one."},
+     .help = "The TCP port on which the control link listens, if a selected btl uses the network; 0 takes a free one."},
     {MCAX_SIZE_PARAM(struct config, eager_budget), .default_text = "4m", .level = 5,
-     .help = "The memory that each peer may fill with unreceived messages; past it, their bytes stay with the sender."},
+     .help = "The memory that each peer may fill here with unexpected eager messages. Past it, the peer sends by "
+             "rendezvous."},
     {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "64m", .level = 5,
-     .help =
-         "The memory that lost peers' unreceived messages may keep; past it, those of the longest lost are dropped."},
+     .help = "The memory that unreceived messages from lost peers may take. Past it they are dropped, a peer at a "
+             "time, starting with the peer that died first."},
     {MCAX_INT_PARAM(struct config, max_regions), .default_text = "4194304", .min = 1, .max = TABLE_MAX_SLOTS,
-     .level = 6, .help = "The regions, and apart from them the remotes, past which a call gives MCAX_NO_RESOURCE."},
+     .level = 6,
+     .help =
+         "The most regions, and separately the most remotes, in one context. Past it a call gives MCAX_NO_RESOURCE."},
     {MCAX_INT_PARAM(struct config, max_operations), .default_text = "1048576", .min = 1, .max = MAX_OPERATIONS,
-     .level = 6, .help = "The unfinished operations past which a call gives MCAX_NO_RESOURCE."},
+     .level = 6, .help = "The most unfinished operations in one context. Past it a call gives MCAX_NO_RESOURCE."},
     {MCAX_DURATION_PARAM(struct config, spin_time), .default_text = "200us", .level = 5,
-     .help = "How long a waiting thread polls in vain before it sleeps."},
+     .help = "How long a waiting thread polls with no result before it sleeps."},
     {MCAX_DURATION_PARAM(struct config, progress_lease), .default_text = "1ms", .min = MILLISECOND, .max = SECOND,
      .level = 8,
-     .help = "How long the service thread leaves the transports alone after the application has polled them."},
+     .help = "How long the progress thread leaves the transports alone after the application has polled them."},
     {0},
 };
 
@@ -110,9 +118,12 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_PEERS_LOST] = {"peers_lost", "Peers that have closed, disconnected or died."},
     [COUNT_REGIONS] = {"regions", "Regions that are registered now."},
     [COUNT_REMOTES] = {"remotes", "Remotes that are attached now."},
-    [COUNT_QUEUED_MESSAGES] = {"queued_messages", "Messages that wait now for a receive or a callback."},
-    [COUNT_DROPPED_MESSAGES] = {"dropped_messages", "Lost peers' messages that were dropped for leftover_budget."},
-    [COUNT_OFFERS] = {"offered_messages", "Messages sent whose bytes waited for the receiver."},
+    [COUNT_QUEUED_MESSAGES] =
+        {"queued_messages", "Unexpected messages: those that have arrived and now wait for a receive or a callback."},
+    [COUNT_DROPPED_MESSAGES] =
+        {"dropped_messages",
+         "Unreceived messages of lost peers that were dropped because leftover_budget was exceeded."},
+    [COUNT_OFFERED_MESSAGES] = {"offered_messages", "Messages that were sent by rendezvous instead of eagerly."},
     [COUNT_SLEEPS] = {"sleeps", "Times that a waiting thread went to sleep."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
@@ -120,15 +131,6 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
 mcax_status_t config_open(mcax_t *mcax, const char *const *settings)
 {
     return mca_open(&(struct mca_plan){frameworks, params, &mcax->config, counters}, settings, &mcax->mca);
-}
-
-mcax_status_t fail_unselected(mcax_t *mcax, const char *framework, const char *need)
-{
-    const mcax_component_info_t *info;
-    for (size_t i = 0; (info = mcax_component_info(mcax, i)) != NULL; i++)
-        if (strcmp(info->framework, framework) == 0)
-            return mcax_fail(MCAX_UNSUPPORTED, "%s, but %s is unused: %s", need, info->name, info->unused_because);
-    return mcax_fail(MCAX_UNSUPPORTED, "%s, but this mcax was built with no %s component", need, framework);
 }
 
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value)

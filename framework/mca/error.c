@@ -1,4 +1,4 @@
-/* Statuses, and each thread's latest error. */
+/* The names of the statuses, and each thread's latest error message. */
 #include "mca/error.h"
 #include "mca/text.h"
 
@@ -8,64 +8,75 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum audience { FOR_APPLICATION, INTERNAL, AUDIENCES };
+
 /*
- * A thread's buffer is on the heap, since a library loaded with dlopen gets little static thread-local storage. Only
- * the key points to it, so a failure inside another key's destructor gets a new buffer and never a freed one.
+ * A thread's messages are on the heap, because a library that is loaded with dlopen gets little static thread-local
+ * storage. Only the key points to them, so a failure inside another key's destructor allocates anew and never writes
+ * to freed memory.
  */
-static pthread_key_t buffer_key;
-static bool has_buffer_key;
-static _Thread_local bool lacks_buffer;
+struct messages {
+    char text[AUDIENCES][TEXT_MAX_SENTENCE];
+};
+
+static pthread_key_t messages_key;
+static bool has_messages_key;
+static _Thread_local bool was_lost[AUDIENCES]; /* there was no memory to store the latest message */
 static _Thread_local mcax_status_t latest_status;
+_Thread_local unsigned mca_error_depth;
 
-__attribute__((constructor)) static void create_buffer_key(void)
+__attribute__((constructor)) static void create_messages_key(void)
 {
-    has_buffer_key = pthread_key_create(&buffer_key, free) == 0;
+    has_messages_key = pthread_key_create(&messages_key, free) == 0;
 }
 
-static char *existing_buffer(void)
+static struct messages *existing_messages(void)
 {
-    return has_buffer_key ? pthread_getspecific(buffer_key) : NULL;
+    return has_messages_key ? pthread_getspecific(messages_key) : NULL;
 }
 
-static char *new_buffer(void)
+static struct messages *new_messages(void)
 {
-    char *buffer = has_buffer_key ? calloc(1, TEXT_MAX_SENTENCE) : NULL;
-    if (buffer && pthread_setspecific(buffer_key, buffer) != 0) {
-        free(buffer);
+    struct messages *messages = has_messages_key ? calloc(1, sizeof *messages) : NULL;
+    if (messages && pthread_setspecific(messages_key, messages) != 0) {
+        free(messages);
         return NULL;
     }
-    return buffer;
+    return messages;
 }
 
-void mca_error_set(const char *sentence)
+static enum audience current_audience(void)
 {
-    char *buffer = existing_buffer();
-    if (!buffer && *sentence)
-        buffer = new_buffer();
-    if (buffer)
-        memmove(buffer, sentence, strnlen(sentence, TEXT_MAX_SENTENCE - 1) + 1);
-    lacks_buffer = !buffer && *sentence;
+    return mca_error_depth > 0 ? INTERNAL : FOR_APPLICATION;
+}
+
+static void store_message(enum audience audience, const char *message)
+{
+    struct messages *messages = existing_messages();
+    if (!messages && *message)
+        messages = new_messages();
+    if (messages)
+        memmove(messages->text[audience], message, strnlen(message, TEXT_MAX_SENTENCE - 1) + 1);
+    was_lost[audience] = !messages && *message;
+}
+
+void mca_error_set(const char *message)
+{
+    store_message(current_audience(), message);
 }
 
 const char *mcax_last_error(void)
 {
-    if (lacks_buffer)
+    if (was_lost[current_audience()])
         return "out of memory, even for the reason of this failure";
-    const char *buffer = existing_buffer();
-    return buffer ? buffer : "";
+    const struct messages *messages = existing_messages();
+    return messages ? messages->text[current_audience()] : "";
 }
 
-char *mca_error_keep(void)
+void mca_error_publish(void)
 {
-    return strdup(mcax_last_error());
-}
-
-void mca_error_restore(char *kept)
-{
-    if (!kept)
-        return;
-    mca_error_set(kept);
-    free(kept);
+    if (mca_error_depth == 1)
+        store_message(FOR_APPLICATION, mcax_last_error());
 }
 
 mcax_status_t mca_error_status(void)
@@ -76,13 +87,13 @@ mcax_status_t mca_error_status(void)
 mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
 {
     int error = errno;
-    char sentence[TEXT_MAX_SENTENCE];
+    char message[TEXT_MAX_SENTENCE];
     va_list arguments;
     va_start(arguments, format);
-    text_format_line(sentence, format, arguments);
+    text_format_line(message, format, arguments);
     va_end(arguments);
 
-    mca_error_set(sentence);
+    mca_error_set(message);
     latest_status = status;
     errno = error;
     return status;

@@ -1,4 +1,4 @@
-/* Bytes on the control link: from a stranger, and from a connected peer. */
+/* Bytes on the control link: from a process that has not proved the secret, and from a connected peer. */
 #include "link/socket.h"
 #include "victim.h"
 
@@ -8,21 +8,21 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct victim victim = victim_open();
-    struct private_fd stranger;
-    if (socket_dial(&victim.mcax->address, "", &stranger, &(int){0}) != 0)
+    struct private_fd outsider;
+    if (socket_dial(&victim.mcax->address, "", &outsider, &(int){0}) != 0)
         abort();
-    send(stranger.fd, data, size, MSG_NOSIGNAL);
-    shutdown(stranger.fd, SHUT_WR);
-    poll(&(struct pollfd){.fd = stranger.fd, .events = POLLIN}, 1, 10000);
-    private_fd_close(&stranger);
+    send(outsider.fd, data, size, MSG_NOSIGNAL);
+    shutdown(outsider.fd, SHUT_WR);
+    poll(&(struct pollfd){.fd = outsider.fd, .events = POLLIN}, 1, 10000);
+    private_fd_close(&outsider);
 
-    struct thread *thread = engine_enter(victim.other);
-    const struct peer *peer = table_find(&victim.other->peers, victim.from_other);
+    struct thread *thread = progress_enter(victim.other);
+    const struct peer *peer = peer_find_any(victim.other, victim.from_other);
     send(peer->link->socket.fd, data, size, MSG_NOSIGNAL);
-    engine_leave(victim.other, thread);
-    thread = engine_enter(victim.mcax);
-    control_listen(table_find(&victim.mcax->peers, victim.peer));
-    engine_leave(victim.mcax, thread);
+    progress_leave(victim.other, thread, MCAX_OK);
+    thread = progress_enter(victim.mcax);
+    control_receive(peer_find_any(victim.mcax, victim.peer));
+    progress_leave(victim.mcax, thread, MCAX_OK);
     victim_close(victim);
     return 0;
 }

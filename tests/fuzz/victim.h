@@ -2,7 +2,8 @@
 #ifndef FUZZ_VICTIM_H
 #define FUZZ_VICTIM_H
 
-#include "core/peer.h"
+#include "core/peer/control.h"
+#include "core/peer/state.h"
 
 #include <stdlib.h>
 
@@ -21,8 +22,8 @@ static inline void must(mcax_status_t status)
 }
 
 /* A btl that connects, and then loses every packet. */
-static mcax_status_t deaf_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
-                                  mcax_btl_connection_t *connection)
+static mcax_status_t lossy_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
+                                   mcax_btl_connection_t *connection)
 {
     (void)module, (void)info;
     *connection =
@@ -30,25 +31,25 @@ static mcax_status_t deaf_connect(void *module, mcax_btl_peer_t *peer, const mca
     return MCAX_OK;
 }
 
-static void deaf_disconnect(void *endpoint)
+static void lossy_disconnect(void *endpoint)
 {
     (void)endpoint;
 }
 
-static mcax_status_t deaf_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
-                               size_t size)
+static mcax_status_t lossy_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                                size_t size)
 {
     (void)endpoint, (void)lane, (void)header, (void)data, (void)size;
     return MCAX_OK;
 }
 
-static bool deaf_progress(void *module)
+static bool lossy_progress(void *module)
 {
     (void)module;
     return false;
 }
 
-static mcax_status_t deaf_arm(void *module, mcax_btl_wake_t wake, int *fd)
+static mcax_status_t lossy_arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
     static int silent = -1;
     (void)module, (void)wake;
@@ -59,16 +60,16 @@ static mcax_status_t deaf_arm(void *module, mcax_btl_wake_t wake, int *fd)
 static inline struct victim victim_open(void)
 {
     static const mcax_btl_ops_t ops = {
-        .size = sizeof ops, deaf_connect, deaf_disconnect, deaf_send, deaf_progress, deaf_arm};
-    static const mcax_component_t deaf = {MCAX_BTL_COMPONENT("deaf"), .ops = &ops};
-    const char *settings[] = {"btl=deaf", "verbose=-1", NULL};
+        .size = sizeof ops, lossy_connect, lossy_disconnect, lossy_send, lossy_progress, lossy_arm};
+    static const mcax_component_t lossy = {MCAX_BTL_COMPONENT("lossy"), .ops = &ops};
+    const char *settings[] = {"btl=lossy", "verbose=-1", NULL};
     struct victim victim;
     mcax_region_t *ours, *theirs;
     mcax_remote_t *remote, *theirs_on_ours;
     mcax_completion_t *done;
     for (size_t i = 0; i < 5; i++)
         victim.buffers[i] = calloc(1, VICTIM_SIZE);
-    must(mcax_add_component(&deaf));
+    must(mcax_add_component(&lossy));
     must(mcax_open(settings, &victim.mcax));
     must(mcax_open(settings, &victim.other));
     must(mcax_register(victim.mcax, victim.buffers[0], VICTIM_SIZE, MCAX_READ | MCAX_WRITE, &ours));
@@ -86,14 +87,14 @@ static inline struct victim victim_open(void)
     return victim;
 }
 
-/* A goodbye would count packets that were lost, so the other side only hangs up. */
+/* A CLOSE would make the victim wait for the packets that the btl dropped, so the other side only hangs up. */
 static inline void victim_close(struct victim victim)
 {
-    struct thread *thread = engine_enter(victim.other);
-    struct peer *peer = table_find(&victim.other->peers, victim.from_other);
+    struct thread *thread = progress_enter(victim.other);
+    struct peer *peer = peer_find_any(victim.other, victim.from_other);
     control_drop_link(peer);
-    peer_touch(peer);
-    engine_leave(victim.other, thread);
+    peer_on_link_down(peer);
+    progress_leave(victim.other, thread, MCAX_OK);
     must(mcax_close(victim.other, 10000));
     must(mcax_close(victim.mcax, 10000));
     for (size_t i = 0; i < 5; i++)

@@ -1,0 +1,122 @@
+/* The one place that knows every protocol: the packet table, the frame table, and the fan-out of a peer's teardown. */
+#include "core/dispatch.h"
+
+#include "core/mem/zcopy.h"
+#include "core/msg/active_message.h"
+#include "core/msg/match.h"
+#include "core/msg/orphans.h"
+#include "core/msg/recv_data.h"
+#include "core/msg/rndv_recv.h"
+#include "core/msg/send.h"
+#include "core/rma/gpu_importers.h"
+#include "core/rma/initiator.h"
+#include "core/rma/target.h"
+
+#include <stdlib.h>
+
+static bool dispatch_other_packet(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    switch (packet.type) {
+    case PACKET_EAGER_MORE:
+        return recv_on_eager_more(peer, packet, data, size);
+    case PACKET_CREDIT:
+        return send_on_credit(peer, packet);
+    case PACKET_RTS:
+        return match_on_rts(peer, packet, data, size);
+    case PACKET_RTS_CANCEL:
+        return match_on_rts_cancel(peer, packet);
+    case PACKET_CTS:
+        return send_on_cts(peer, packet);
+    case PACKET_DATA:
+        return rndv_on_data(peer, packet, data, size);
+    case PACKET_DATA_ABORT:
+        return rndv_on_data_abort(peer, packet);
+    case PACKET_FIN:
+        return send_on_fin(peer, packet);
+
+    case PACKET_PUT:
+        return target_on_put(peer, packet, data, size);
+    case PACKET_PUTV:
+        return target_on_putv(peer, packet, data, size);
+    case PACKET_GET:
+        return target_on_get(peer, packet, data, size);
+    case PACKET_ATOMIC:
+        return target_on_atomic(peer, packet, data, size);
+    case PACKET_GET_DATA:
+        return initiator_on_get_data(peer, packet, data, size);
+    case PACKET_ACK:
+        return initiator_on_ack(peer, packet);
+    default:
+        return false;
+    }
+}
+
+/* Eager messages are the most frequent packets, so they skip the table. */
+inline bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size)
+{
+    return packet->type == PACKET_EAGER ? match_on_eager(peer, *packet, data, size)
+                                        : dispatch_other_packet(peer, *packet, data, size);
+}
+
+bool dispatch_frame(struct peer *peer, const struct frame *frame)
+{
+    switch (frame->type) {
+    case FRAME_ATTACH:
+        return region_on_attach(peer, frame);
+    case FRAME_ATTACHED:
+        return remote_on_attached(peer, frame);
+    case FRAME_REVOKE:
+        return remote_on_revoke(peer, frame);
+    case FRAME_EVICT:
+        return importer_on_evict(peer, frame);
+    case FRAME_DETACH:
+        return region_on_detach(peer, frame);
+    default:
+        return false;
+    }
+}
+
+struct peer *dispatch_peer_alloc(void)
+{
+    struct {
+        struct peer peer;
+        struct peer_msg msg;
+        struct peer_mem mem;
+        struct peer_rma rma;
+    } *whole = calloc(1, sizeof *whole);
+    if (!whole)
+        return NULL;
+    whole->peer.mem = &whole->mem;
+    whole->peer.msg = &whole->msg;
+    whole->peer.rma = &whole->rma;
+    return &whole->peer;
+}
+
+/* Transfers are halted first. An operation that has one ends with that transfer, and the later steps pass it over. */
+void dispatch_peer_lost(struct peer *peer, bool has_gaps)
+{
+    zcopy_halt(peer, NULL, MCAX_PEER_LOST);
+    match_on_peer_lost(peer, has_gaps);
+    peer_abandon_ops(peer);
+    remotes_on_peer_lost(peer);
+    grants_on_peer_lost(peer);
+    if (peer->was_ready)
+        callbacks_on_peer_lost(peer);
+}
+
+void dispatch_peer_gone(struct peer *peer)
+{
+    peer_abandon_ops(peer);
+    grants_on_peer_gone(peer);
+    orphans_on_peer_gone(peer);
+}
+
+struct peer_usage dispatch_peer_usage(const struct peer *peer)
+{
+    return (struct peer_usage){.has_transfers = peer->mem->transfers != NULL, .has_grants = peer->rma->grants != NULL};
+}
+
+bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory)
+{
+    return importers_add(peer, memory);
+}

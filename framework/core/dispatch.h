@@ -1,0 +1,38 @@
+/*
+ * The only calls from a lower folder to a higher one. peer/ carries packets and frames, but knows no protocol, and
+ * msg/ and rma/ do not know each other. dispatch.c knows them all. Every function here needs the lock.
+ */
+#ifndef CORE_DISPATCH_H
+#define CORE_DISPATCH_H
+
+#include <mcax/btl.h>
+
+struct frame;
+struct packet;
+struct peer;
+
+/*
+ * Both pass what a connected peer has sent to its handler. They return false if it breaks the protocol, and the caller
+ * then drops the peer. dispatch_packet runs inside a btl's call, so no packet handler may call the btl.
+ */
+bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size);
+bool dispatch_frame(struct peer *peer, const struct frame *frame);
+
+/* A zeroed peer with every folder's part, in one block for free(). NULL when out of memory. */
+struct peer *dispatch_peer_alloc(void);
+/* The peer has entered PEER_CLOSING: fails all that can be failed at once. `has_gaps`: some of its packets are lost. */
+void dispatch_peer_lost(struct peer *peer, bool has_gaps);
+/* The peer has entered PEER_GONE: frees what had to wait until it could no longer touch our memory. */
+void dispatch_peer_gone(struct peer *peer);
+
+/* What holds up a lost peer's teardown, besides its operations and tasks. */
+struct peer_usage {
+    bool has_transfers; /* this process still touches the peer's memory */
+    bool has_grants;    /* the peer can still touch our regions */
+};
+struct peer_usage dispatch_peer_usage(const struct peer *peer);
+
+/* The peer may import this GPU allocation, and keep it open for a while. Returns false when out of memory. */
+bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory);
+
+#endif

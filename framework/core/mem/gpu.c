@@ -1,0 +1,218 @@
+/* The core's use of the accelerator: classifying buffers, polling events, and the mcax_gpu_* functions for tools. */
+#include "core/mem/gpu.h"
+
+#include <stdlib.h>
+
+/* A copy counts as progress for this long, so its waiter spins. A sleep would add over a tenth to a shorter copy. */
+#define SPIN_FOR_COPY (2 * MILLISECOND)
+/* The bounds on the timer by which events are polled while every thread sleeps. */
+#define SHORTEST_POLL_DELAY (50 * MICROSECOND)
+#define LONGEST_POLL_DELAY MILLISECOND
+
+/* ---- Events ---- */
+
+void gpu_watch_start(mcax_t *mcax, struct gpu_watch *watch)
+{
+    struct gpu *gpu = &mcax->mem->gpu;
+    DL_APPEND(gpu->watches, watch);
+    gpu->poller.is_active = true;
+    gpu->newest_watch_at = clock_now();
+    if (watch->is_copy)
+        gpu->spin_until = gpu->newest_watch_at + SPIN_FOR_COPY;
+    progress_need_polling(mcax);
+}
+
+void gpu_watch_stop(mcax_t *mcax, struct gpu_watch *watch)
+{
+    struct gpu *gpu = &mcax->mem->gpu;
+    DL_DELETE(gpu->watches, watch);
+    gpu->poller.is_active = gpu->watches != NULL;
+    watch->event = NULL;
+}
+
+static bool poll_gpu_events(void *arg)
+{
+    mcax_t *mcax = arg;
+    bool has_moved = false, is_copying = false;
+    struct gpu_watch *watch, *next;
+    DL_FOREACH_SAFE(mcax->mem->gpu.watches, watch, next) {
+        if (watch->is_copy && is_copying) /* copies usually end in order, so those behind a busy one are not polled */
+            continue;
+        mcax_status_t status = gpu_ops(mcax)->poll(gpu_module(mcax), watch->event);
+        if (status == MCAX_BUSY) {
+            is_copying |= watch->is_copy;
+            continue;
+        }
+        gpu_watch_stop(mcax, watch);
+        watch->on_end(watch, status, status == MCAX_OK ? NULL : mcax_last_error());
+        has_moved = true;
+    }
+    return has_moved || (is_copying && clock_now() < mcax->mem->gpu.spin_until);
+}
+
+static void on_poll_timer(void *arg)
+{
+    (void)arg; /* waking the progress thread is all that is needed: it polls after every timer */
+}
+
+/* An event has no descriptor to sleep on. So a timer wakes the progress thread, after an eighth of the wait so far. */
+static bool arm_gpu_timer(struct poller *poller, mcax_btl_wake_t wake)
+{
+    (void)wake;
+    mcax_t *mcax = poller->arg;
+    struct gpu *gpu = &mcax->mem->gpu;
+    int64_t delay = (clock_now() - gpu->newest_watch_at) / 8;
+    timer_set(progress_loop(mcax), &gpu->timer,
+              delay < SHORTEST_POLL_DELAY ? SHORTEST_POLL_DELAY : smaller(delay, LONGEST_POLL_DELAY));
+    return true;
+}
+
+void gpu_open(mcax_t *mcax)
+{
+    mcax_module_t found = mcax_find_module(mcax->instance, "accelerator", NULL);
+    mcax->mem->gpu = (struct gpu){.ops = found.ops,
+                                  .module = found.module,
+                                  .poller = {.poll = poll_gpu_events, .arg = mcax, .arm = arm_gpu_timer},
+                                  .timer.fire = on_poll_timer};
+    if (found.ops)
+        progress_add_poller(mcax, &mcax->mem->gpu.poller);
+}
+
+/* ---- Buffers ---- */
+
+static mcax_status_t check_extent(const mcax_gpu_memory_t *memory, const char *data, uint64_t size)
+{
+    if (fits((uintptr_t)data - (uintptr_t)memory->base, size, memory->size))
+        return MCAX_OK;
+    return mcax_fail(MCAX_INVALID, "%zu bytes at %p reach outside their GPU allocation, which has %zu bytes at %p",
+                     (size_t)size, (const void *)data, memory->size, (void *)memory->base);
+}
+
+mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
+{
+    memory->queue = NULL;
+    if (!gpu_ops(mcax) || size == 0)
+        return MCAX_OK;
+    mca_error_divert();
+    mcax_status_t status = mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), data, memory));
+    return status == MCAX_OK && memory->queue ? check_extent(memory, data, size) : status;
+}
+
+struct gpu_buffer *gpu_buffer_create(const mcax_gpu_memory_t *memory)
+{
+    struct gpu_buffer *buffer = malloc(sizeof *buffer);
+    if (buffer)
+        *buffer = (struct gpu_buffer){.memory = *memory};
+    return buffer;
+}
+
+mcax_status_t gpu_buffer_for(const mcax_t *mcax, const void *data, size_t size, struct gpu_buffer **buffer)
+{
+    return gpu_buffer_for_spans(mcax, data, &(mcax_span_t){.size = size}, 1, buffer);
+}
+
+/* The first span that is not empty decides what kind of memory it is. On a GPU, all must lie in its allocation. */
+mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const mcax_span_t *spans, size_t count,
+                                   struct gpu_buffer **buffer)
+{
+    *buffer = NULL;
+    size_t first = 0;
+    while (first < count && spans[first].size == 0)
+        first++;
+    if (first == count)
+        return MCAX_OK;
+
+    mcax_gpu_memory_t memory;
+    mcax_status_t status = gpu_classify(mcax, base + spans[first].local, spans[first].size, &memory);
+    if (status != MCAX_OK || !memory.queue)
+        return status;
+    for (size_t i = first + 1; i < count; i++)
+        if (spans[i].size > 0 && check_extent(&memory, base + spans[i].local, spans[i].size) != MCAX_OK)
+            return mcax_fail(MCAX_INVALID, "span %zu: %s", i, mcax_last_error());
+    *buffer = gpu_buffer_create(&memory);
+    return *buffer ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "no memory is left to describe a GPU buffer");
+}
+
+static void await_staged_writes(struct op *op)
+{
+    if (staging_is_writing(op->mcax, &op->gpu->has_failed))
+        staging_finish_writes(op->mcax);
+}
+
+void gpu_buffer_release(struct op *op)
+{
+    staging_close_reader(op->mcax, &op->gpu->reader);
+    await_staged_writes(op);
+    free(op->gpu);
+    op->gpu = NULL;
+}
+
+void gpu_buffer_finish_writes(struct op *op)
+{
+    await_staged_writes(op);
+    if (op->gpu->has_failed)
+        op_record_failure(op, MCAX_SYSTEM, staging_write_error(op->mcax));
+}
+
+void gpu_log_staging(const struct peer *peer, const char *reason)
+{
+    struct gpu *gpu = &peer->mcax->mem->gpu;
+    mcax_log(peer->mcax->instance, gpu->has_warned_of_staging ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+             "%s: GPU memory is staged through the host: %s", peer_name(peer).text, reason);
+    gpu->has_warned_of_staging = true;
+}
+
+/* ---- For tools ---- */
+
+mcax_status_t gpu_require(mcax_t *mcax)
+{
+    if (!mcax)
+        return fail_null("mcax");
+    return gpu_ops(mcax) ? MCAX_OK : fail_unselected(mcax, "accelerator", "GPU memory needs an accelerator");
+}
+
+mcax_status_t mcax_gpu_alloc(mcax_t *mcax, size_t size, void **memory)
+{
+    if (!memory)
+        return fail_null("memory");
+    *memory = NULL;
+    mcax_status_t status = gpu_require(mcax);
+    if (status != MCAX_OK)
+        return status;
+    mca_error_divert();
+    return mca_error_return(gpu_ops(mcax)->allocate(gpu_module(mcax), size, memory));
+}
+
+mcax_status_t mcax_gpu_free(mcax_t *mcax, void *memory)
+{
+    mcax_status_t status = memory ? gpu_require(mcax) : MCAX_OK;
+    if (!memory || status != MCAX_OK)
+        return status;
+    mca_error_divert();
+    return mca_error_return(gpu_ops(mcax)->deallocate(gpu_module(mcax), memory));
+}
+
+mcax_status_t mcax_gpu_copy(mcax_t *mcax, void *to, const void *from, const mcax_span_t *spans, size_t count)
+{
+    if (!mcax || (!spans && count > 0))
+        return fail_null(mcax ? "spans" : "mcax");
+    if (count == 0)
+        return MCAX_OK;
+    mcax_gpu_memory_t target, source;
+    mcax_status_t status = gpu_classify(mcax, (char *)to + spans->local, spans->size, &target);
+    if (status == MCAX_OK)
+        status = gpu_classify(mcax, (const char *)from + spans->remote, spans->size, &source);
+    if (status != MCAX_OK)
+        return status;
+    if (!target.queue && !source.queue) {
+        for (size_t i = 0; i < count; i++)
+            copy_bytes((char *)to + spans[i].local, (const char *)from + spans[i].remote, spans[i].size);
+        return MCAX_OK;
+    }
+
+    mcax_gpu_event_t *event;
+    const mcax_gpu_copy_t copy = {to, (char *)from, target.queue, source.queue, spans, count, .is_plain = true};
+    mca_error_divert();
+    status = gpu_ops(mcax)->copy(gpu_module(mcax), &copy, &event);
+    return mca_error_return(status == MCAX_OK ? gpu_ops(mcax)->wait(gpu_module(mcax), event) : status);
+}

@@ -1,0 +1,64 @@
+/* GPU memory in the core: recognising it, an operation's GPU buffer, and watching the accelerator's events. */
+#ifndef CORE_MEM_GPU_H
+#define CORE_MEM_GPU_H
+
+#include "core/mem/gpu_staging.h"
+
+/* ---- The accelerator. None of these needs the lock ---- */
+
+/* Finds the accelerator, if there is one, and adds its events to the pollers. */
+void gpu_open(mcax_t *mcax);
+
+static inline const mcax_accelerator_ops_t *gpu_ops(const mcax_t *mcax)
+{
+    return mcax->mem->gpu.ops;
+}
+
+static inline void *gpu_module(const mcax_t *mcax)
+{
+    return mcax->mem->gpu.module;
+}
+
+/* Fails, with the reason, if there is no accelerator. */
+mcax_status_t gpu_require(mcax_t *mcax);
+/* Describes the allocation of these bytes, which must not cross its end. For host memory `memory->queue` is NULL. */
+mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory);
+
+/* ---- An operation's buffer ---- */
+
+/* What `op->gpu` points to. Until an operation owns one, free() disposes of it. */
+struct gpu_buffer {
+    mcax_gpu_memory_t memory;
+    bool has_failed; /* a staged write to it has failed */
+    struct staging_reader reader;
+};
+
+/* These two classify a call's buffer, without the lock. They leave NULL in *buffer for host memory. */
+mcax_status_t gpu_buffer_for(const mcax_t *mcax, const void *data, size_t size, struct gpu_buffer **buffer);
+mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const mcax_span_t *spans, size_t count,
+                                   struct gpu_buffer **buffer);
+/* NULL when out of memory. */
+struct gpu_buffer *gpu_buffer_create(const mcax_gpu_memory_t *memory);
+/* The `release` hook of every type of operation that can have one. It waits until staging has let go of the buffer. */
+void gpu_buffer_release(struct op *op);
+/* Waits for the bytes that were staged into the operation's buffer, and records a failure if they did not arrive. */
+void gpu_buffer_finish_writes(struct op *op);
+
+/* Logs that GPU memory is staged, and why: as a warning the first time in a context, and then as information. */
+void gpu_log_staging(const struct peer *peer, const char *reason);
+
+/* ---- Events ---- */
+
+/* An event of the accelerator's that the core waits for. */
+struct gpu_watch {
+    mcax_gpu_event_t *event; /* NULL once it has ended */
+    /* Called from a poll, so it must defer whatever would call a btl. `error` is NULL after MCAX_OK. */
+    void (*on_end)(struct gpu_watch *watch, mcax_status_t status, const char *error);
+    bool is_copy; /* a copy of the core's, which ends soon enough to be worth spinning for */
+    struct gpu_watch *prev, *next;
+};
+
+void gpu_watch_start(mcax_t *mcax, struct gpu_watch *watch);
+void gpu_watch_stop(mcax_t *mcax, struct gpu_watch *watch);
+
+#endif

@@ -1,0 +1,149 @@
+/* mcax_after_stream, and the operations that it defers. */
+#include "core/mem/gpu_stream_wait.h"
+
+#include "core/mem/gpu.h"
+
+struct stream_wait {
+    struct gpu_watch watch;
+    struct op *op;
+    bool is_cancelled;
+};
+DEFINE_OP_STATE(stream_wait_of, struct stream_wait);
+
+static bool is_behind_stream(const struct op *op)
+{
+    const mcax_completion_t *done = op->done;
+    if (!stream_wait_is_pending(done))
+        return false;
+    if (done->streams.failed_serial != 0 && done->streams.failed_serial < op->serial)
+        return true;
+    const struct op *wait;
+    DL_FOREACH(op->mcax->mem->stream_waits, wait)
+        if (wait->done == done && wait->serial < op->serial)
+            return true;
+    return false;
+}
+
+static bool is_behind_deferred_op(const struct op *op)
+{
+    if (!op->type->follows)
+        return false;
+    for (const struct op *earlier = op->mcax->mem->deferred_ops; earlier && earlier != op; earlier = earlier->next)
+        if (earlier->type == op->type && op->type->follows(op, earlier))
+            return true;
+    return false;
+}
+
+bool stream_wait_must_defer(const struct op *op)
+{
+    return is_behind_stream(op) || is_behind_deferred_op(op);
+}
+
+void stream_wait_defer(struct op *op, op_fn *resume)
+{
+    op->resume = resume;
+    op_enqueue(&op->mcax->mem->deferred_ops, op);
+    if (op->done->streams.failed_serial != 0)
+        op->type->cancel(op);
+}
+
+/* Each is resumed directly, not through the ready queue, so that it takes its place in the order before the next. */
+static void resume_deferred_ops(mcax_t *mcax)
+{
+    struct op *op, *next;
+    DL_FOREACH_SAFE(mcax->mem->deferred_ops, op, next) {
+        if (!stream_wait_must_defer(op)) {
+            op_dequeue(op);
+            op->resume(op);
+        }
+    }
+}
+
+static void finish_stream_wait(struct op *op)
+{
+    mcax_t *mcax = op->mcax;
+    atomic_fetch_sub_explicit(&op->done->streams.count, 1, memory_order_release);
+    if (stream_wait_of(op)->is_cancelled)
+        op_fail_cancelled(op);
+    else
+        op_finish(op);
+    resume_deferred_ops(mcax);
+}
+
+/*
+ * The stream's work has failed or was never awaited, so its data cannot be trusted. Until mcax_wait has taken the
+ * failure, each new operation on the completion is deferred and at once cancelled.
+ */
+static void block_completion(struct op *op)
+{
+    struct stream_dependencies *streams = &op->done->streams;
+    if (streams->failed_serial != 0)
+        return;
+    streams->failed_serial = op->serial;
+    atomic_fetch_add_explicit(&streams->count, 1, memory_order_relaxed);
+}
+
+static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const char *error)
+{
+    struct op *op = container_of(watch, struct stream_wait, watch)->op;
+    if (status != MCAX_OK) {
+        op_record_failure(op, status, error);
+        struct op *later, *next;
+        DL_FOREACH_SAFE(op->mcax->mem->deferred_ops, later, next)
+            if (later->done == op->done && later->serial > op->serial)
+                later->type->cancel(later);
+        block_completion(op);
+    }
+    op_defer(op, finish_stream_wait);
+}
+
+static void cancel_stream_wait(struct op *op)
+{
+    mcax_t *mcax = op->mcax;
+    struct stream_wait *wait = stream_wait_of(op);
+    if (!wait->watch.event) /* it has ended, and is in the ready queue */
+        return;
+    gpu_ops(mcax)->discard(gpu_module(mcax), wait->watch.event);
+    gpu_watch_stop(mcax, &wait->watch);
+    wait->is_cancelled = true;
+    block_completion(op);
+    op_defer(op, finish_stream_wait);
+}
+
+void stream_waits_cancel_all(mcax_t *mcax)
+{
+    struct mem *mem = mcax->mem;
+    while (mem->deferred_ops)
+        mem->deferred_ops->type->cancel(mem->deferred_ops);
+    while (mem->stream_waits)
+        cancel_stream_wait(mem->stream_waits);
+}
+
+mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
+{
+    static const struct op_type stream_wait_type = {.cancel = cancel_stream_wait};
+    if (!done)
+        return fail_null("done");
+    mcax_t *mcax = done->mcax;
+    mcax_gpu_event_t *event = NULL;
+    mcax_status_t status = gpu_require(mcax);
+    if (status == MCAX_OK) {
+        mca_error_divert();
+        status = mca_error_return(gpu_ops(mcax)->mark(gpu_module(mcax), cuda_stream, &event));
+    }
+    if (status != MCAX_OK)
+        return call_refuse(done, status);
+
+    struct call call;
+    call_begin(&call, mcax, progress_enter(mcax), done);
+    struct op *op = call_start(&call, &stream_wait_type);
+    if (!op) {
+        gpu_ops(mcax)->discard(gpu_module(mcax), event);
+        return call_end(&call, MCAX_NO_RESOURCE);
+    }
+    *stream_wait_of(op) = (struct stream_wait){.watch = {.event = event, .on_end = on_stream_ended}, .op = op};
+    atomic_fetch_add_explicit(&done->streams.count, 1, memory_order_relaxed);
+    op_enqueue(&mcax->mem->stream_waits, op);
+    gpu_watch_start(mcax, &stream_wait_of(op)->watch);
+    return call_end(&call, MCAX_OK);
+}

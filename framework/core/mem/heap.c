@@ -1,0 +1,191 @@
+/*
+ * mcax_alloc. Every block is a range of one sealed memfd, so that any number of them cost one descriptor. Ranges are
+ * never reused: a freed one is a hole, which costs nothing, and a peer's stale mapping can never show another block's
+ * bytes.
+ */
+#include "core/mem/heap.h"
+
+#include "core/peer/btl_glue.h"
+
+#include <fcntl.h>
+#include <search.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#ifndef MADV_COLLAPSE /* glibc 2.37 */
+#define MADV_COLLAPSE 25
+#endif
+
+struct block {
+    mcax_segment_t segment;
+    ptrdiff_t regions; /* that overlap it, and so forbid mcax_free */
+};
+
+/* Overlapping ranges compare equal, so tfind finds a block that overlaps a range. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const mcax_segment_t *a = left, *b = right;
+    uintptr_t a_start = (uintptr_t)a->base, b_start = (uintptr_t)b->base;
+    return a_start + a->size <= b_start ? -1 : b_start + b->size <= a_start;
+}
+
+static struct block *find_overlap(mcax_t *mcax, const void *base, size_t size)
+{
+    const mcax_segment_t range = {.base = (void *)base, .size = size};
+    struct block **found = size > 0 ? tfind(&range, &mcax->mem->heap.segments, compare_ranges) : NULL;
+    return found ? *found : NULL;
+}
+
+const mcax_segment_t *heap_segment_of(mcax_t *mcax, const void *base, size_t size)
+{
+    const struct block *block = find_overlap(mcax, base, size);
+    return block && fits((uintptr_t)base - (uintptr_t)block->segment.base, size, block->segment.size) ? &block->segment
+                                                                                                      : NULL;
+}
+
+/* The lowest block that the range overlaps. */
+static struct block *first_overlap(mcax_t *mcax, const char *base, size_t size)
+{
+    struct block *first = NULL;
+    for (struct block *block; (block = find_overlap(mcax, base, size)) != NULL; first = block)
+        size = (uintptr_t)block->segment.base > (uintptr_t)base ? (uintptr_t)block->segment.base - (uintptr_t)base : 0;
+    return first;
+}
+
+void heap_count_region(mcax_t *mcax, const void *base, size_t size, uint64_t newest_id, int change)
+{
+    uintptr_t end = (uintptr_t)base + size;
+    for (struct block *block; (block = first_overlap(mcax, base, size)) != NULL;) {
+        if (block->segment.id <= newest_id)
+            block->regions += change;
+        base = (char *)block->segment.base + block->segment.size;
+        size = (uintptr_t)base < end ? end - (uintptr_t)base : 0;
+    }
+}
+
+/* The kernel never refuses to size shared memory, but kills a process that touches too much. So refuse that here. */
+static mcax_status_t check_size(size_t size)
+{
+    struct sysinfo machine;
+    if (size == 0)
+        return mcax_fail(MCAX_INVALID, "mcax_alloc needs a size above 0");
+    if (sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap)
+        return mcax_fail(MCAX_NO_RESOURCE, "%zu bytes are more than this machine's memory and swap together", size);
+    return MCAX_OK;
+}
+
+static mcax_status_t open_heap(mcax_t *mcax)
+{
+    private_fd_prepare();
+    if (private_fd_adopt(&mcax->mem->heap.file, memfd_create("mcax-heap", MFD_CLOEXEC | MFD_ALLOW_SEALING)) &&
+        fcntl(mcax->mem->heap.file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
+        return MCAX_OK;
+    private_fd_close(&mcax->mem->heap.file);
+    return mcax_fail_errno("cannot create shared memory");
+}
+
+static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
+{
+    mcax_status_t status = mcax->mem->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
+    if (status != MCAX_OK)
+        return status;
+
+    uint64_t offset = mcax->mem->heap.size + (size >= HUGE_PAGE_SIZE ? -mcax->mem->heap.size % HUGE_PAGE_SIZE : 0);
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
+        return mcax_fail(MCAX_NO_RESOURCE, "cannot allocate %zu bytes of shared memory; raise `ulimit -f`", size);
+    void *base = ftruncate(mcax->mem->heap.file.fd, (off_t)(offset + size)) == 0
+                     ? mcax_map_shared(mcax->mem->heap.file.fd, offset, size)
+                     : NULL;
+    if (!base)
+        return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
+    mcax->mem->heap.size = offset + size;
+
+    struct block *block = malloc(sizeof *block);
+    if (block)
+        *block = (struct block){.segment = {++mcax->mem->heap.newest_id, offset, size, base, mcax->mem->heap.file.fd}};
+    if (block && tsearch(block, &mcax->mem->heap.segments, compare_ranges)) {
+        *memory = base;
+        return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
+    }
+    free(block);
+    munmap(base, size);
+    return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
+}
+
+/*
+ * Page walks dominate the cost of scattered reads, so huge pages pay. Few machines give them to shared memory by
+ * default, but since Linux 6.1 MADV_COLLAPSE makes one from any range that has at least one page present.
+ */
+static void use_huge_pages(char *base, size_t size)
+{
+    for (size_t at = 0; at + HUGE_PAGE_SIZE <= size; at += HUGE_PAGE_SIZE)
+        if (madvise(base + at, 1, MADV_POPULATE_WRITE) < 0 || madvise(base + at, HUGE_PAGE_SIZE, MADV_COLLAPSE) < 0)
+            return;
+}
+
+mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
+{
+    if (!mcax || !memory)
+        return fail_null(mcax ? "memory" : "mcax");
+    *memory = NULL;
+    mcax_status_t status = check_size(size);
+    if (status != MCAX_OK)
+        return status;
+
+    size_t page = (size_t)getpagesize();
+    struct thread *thread = progress_enter(mcax);
+    status = add_block(mcax, (size + page - 1) / page * page, memory);
+    progress_leave(mcax, thread, status);
+    if (status == MCAX_OK && mcax->config.alloc_huge_pages)
+        use_huge_pages(*memory, size);
+    return status;
+}
+
+/* Punching the hole frees the pages even if a peer still maps them. */
+static void release_block(void *item)
+{
+    struct block *block = item;
+    const mcax_segment_t *segment = &block->segment;
+    munmap(segment->base, segment->size);
+    fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset, (off_t)segment->size);
+    free(block);
+}
+
+static mcax_status_t remove_block(mcax_t *mcax, const void *memory, struct block **removed)
+{
+    struct block *block = find_overlap(mcax, memory, 1);
+    if (!block || block->segment.base != memory)
+        return mcax_fail(MCAX_INVALID, "%p did not come from this context's mcax_alloc, or is already freed", memory);
+    if (block->regions > 0)
+        return mcax_fail(MCAX_BUSY, "a region still covers the memory; deregister it first");
+
+    tdelete(block, &mcax->mem->heap.segments, compare_ranges);
+    btls_segment_freed(mcax, &block->segment);
+    *removed = block;
+    return MCAX_OK;
+}
+
+mcax_status_t mcax_free(mcax_t *mcax, void *memory)
+{
+    if (!memory)
+        return MCAX_OK;
+    if (!mcax)
+        return fail_null("mcax");
+    struct block *block = NULL;
+    struct thread *thread = progress_enter(mcax);
+    mcax_status_t status = remove_block(mcax, memory, &block);
+    progress_leave(mcax, thread, status);
+    if (block)
+        release_block(block);
+    return status;
+}
+
+void heap_destroy(mcax_t *mcax)
+{
+    tdestroy(mcax->mem->heap.segments, release_block);
+    private_fd_close(&mcax->mem->heap.file);
+}

@@ -1,0 +1,19 @@
+/* Setting up and freeing this folder's part of the context. */
+#include "core/mem/mem.h"
+
+#include "core/mem/gpu_staging.h"
+#include "core/mem/heap.h"
+
+#include <stdlib.h>
+
+void mem_init(mcax_t *mcax)
+{
+    mcax->mem->heap.file.fd = -1;
+}
+
+void mem_destroy(mcax_t *mcax)
+{
+    staging_destroy(mcax);
+    free(mcax->mem->spare_transfer);
+    heap_destroy(mcax);
+}

@@ -1,0 +1,73 @@
+/*
+ * Moving bytes, for messages and one-sided operations alike: the shared heap, zero-copy transfers, payloads in packets,
+ * and GPU memory. This header has the folder's part of the context and of a peer, and the paths that bytes can take.
+ */
+#ifndef CORE_MEM_MEM_H
+#define CORE_MEM_MEM_H
+
+#include "core/peer/peer.h"
+
+/* The ways in which a rendezvous, a put, a get or an atomic can move its bytes. Each is a bit, so they form sets. */
+enum path {
+    PATH_INLINE = 1 << 0, /* the calling thread loads or stores through the mapping, with no lock and no operation */
+
+    /* The three zero-copy paths, which zcopy.h runs. */
+    PATH_BTL_TRANSFER = 1 << 1, /* the btl's `transfer`, such as CMA or RDMA */
+    PATH_CPU_COPY = 1 << 2,     /* a task of the core's copies through the mapping */
+    PATH_GPU_COPY = 1 << 3,     /* the accelerator copies through the mapping, since one end or both are on a GPU */
+
+    PATH_PACKETS = 1 << 4,
+    PATH_STAGED = 1 << 5,  /* in packets, with GPU memory copied through host buffers */
+    PATH_REFUSED = 1 << 6, /* no path is allowed, so the operation fails */
+
+    PATH_UNDECIDED = 1 << 7, /* not inline; ask again with the lock held */
+    PATHS_ZCOPY = PATH_BTL_TRANSFER | PATH_CPU_COPY | PATH_GPU_COPY,
+};
+
+/* This folder's part of the context. */
+struct mem {
+    /* gpu.c. The first two are constant, and may be read without the lock. */
+    struct gpu {
+        const mcax_accelerator_ops_t *ops; /* NULL if there is no accelerator; then every pointer is host memory */
+        void *module;
+        struct poller poller; /* active while there are watches */
+        struct gpu_watch *watches;
+        int64_t newest_watch_at, spin_until;
+        struct timer timer;
+        bool has_warned_of_staging;
+    } gpu;
+
+    /* gpu_stream_wait.c */
+    struct op *stream_waits; /* one for each unfinished mcax_after_stream */
+    struct op *deferred_ops; /* those that wait for them, in the order of their start */
+
+    /* gpu_staging.c */
+    struct staging {
+        struct chunk *reads, *writes; /* whose copies are under way, oldest first */
+        struct chunk *filling;        /* collects bytes for the next write */
+        struct chunk *spare;
+        size_t spare_count;
+        char *write_error;
+    } staging;
+
+    /* zcopy.c */
+    struct transfer *spare_transfer;
+
+    /* heap.c */
+    struct heap {
+        struct private_fd file;
+        uint64_t size, newest_id;
+        void *segments; /* a tsearch tree */
+    } heap;
+};
+
+/* This folder's part of a peer. */
+struct peer_mem {
+    struct transfer *transfers; /* the zero-copy transfers that this process has under way with it */
+};
+
+void mem_init(mcax_t *mcax);
+/* Call before the accelerator closes. */
+void mem_destroy(mcax_t *mcax);
+
+#endif

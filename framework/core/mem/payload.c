@@ -1,0 +1,118 @@
+/* Cutting an operation's spans into packets, and storing the packets that arrive. */
+#include "core/mem/payload.h"
+
+#include "core/peer/btl_glue.h"
+
+static struct side side_of(const struct op *op, const struct payload *payload)
+{
+    return (struct side){.base = op->data, .is_remote = payload->is_region};
+}
+
+static mcax_status_t peek_staged(struct op *op, const struct payload *payload, const char **data, size_t *size)
+{
+    struct staging_reader *reader = &op->gpu->reader;
+    op->keeps_turn = true; /* if staged operations took turns, each of them would hold two chunks at once */
+    mcax_status_t status = reader->chunks[0] ? MCAX_OK
+                                             : staging_open_reader(op->mcax, reader, op->gpu->memory.queue,
+                                                                   payload->next, side_of(op, payload));
+    return status == MCAX_OK ? staging_peek(op->mcax, reader, data, size) : status;
+}
+
+/* Writes a struct piece for each of the next `count` spans, which hold `bytes` in all. Returns the position after. */
+static struct cursor list_pieces(struct cursor cursor, size_t count, size_t bytes, char *list)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct piece piece = {cursor.span->remote + cursor.offset, smaller(cursor_left_in_span(&cursor), bytes)};
+        memcpy(list + i * sizeof piece, &piece, sizeof piece);
+        cursor_step(&cursor, piece.size);
+        bytes -= piece.size;
+    }
+    return cursor;
+}
+
+/* Assembles at most `most` bytes of several spans in the btl's buffer. `staged` is NULL, or has those bytes. */
+static mcax_status_t pack_spans(struct op *op, const struct payload *payload, enum packing packing, const char *staged,
+                                size_t most, struct fragment *fragment)
+{
+    size_t span_cost = packing == PACK_WITH_OFFSETS ? sizeof(struct piece) : 0, count;
+    size_t room = smaller(btl_max_reserve(op->peer), most + span_cost);
+    size_t bytes = cursor_measure(payload->next, room, span_cost, &count), list_size = count * span_cost;
+    char *packed = btl_reserve(op->peer, op->lane, list_size + bytes);
+    if (!packed)
+        return MCAX_BUSY;
+
+    if (staged)
+        memcpy(packed + list_size, staged, bytes);
+    else
+        cursor_gather(&fragment->after, side_of(op, payload), packed + list_size, bytes);
+    if (packing == PACK_WITH_OFFSETS) {
+        fragment->pieces = count;
+        fragment->after = list_pieces(payload->next, count, bytes, packed);
+    }
+    fragment->data = packed;
+    fragment->size = list_size + bytes;
+    return MCAX_OK;
+}
+
+mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
+                           struct fragment *fragment)
+{
+    const struct cursor *next = &payload->next;
+    *fragment = (struct fragment){.after = *next};
+    if (cursor_is_at_end(next))
+        return MCAX_OK;
+
+    size_t most = op->peer->transport.connection.max_send_size;
+    const char *staged = NULL;
+    if (unlikely(op->gpu) && peek_staged(op, payload, &staged, &most) != MCAX_OK)
+        return MCAX_SYSTEM;
+    if (staged && packing == PACK_BYTES) { /* staging has packed them already */
+        fragment->data = staged;
+        fragment->size = most;
+        cursor_skip(&fragment->after, most);
+        return MCAX_OK;
+    }
+    if (cursor_is_worth_packing(next, btl_max_reserve(op->peer)))
+        return pack_spans(op, payload, packing, staged, most, fragment);
+
+    fragment->data = staged ? staged : cursor_address(next, side_of(op, payload));
+    fragment->size = smaller(cursor_left_in_span(next), most);
+    cursor_step(&fragment->after, fragment->size);
+
+    /* A region is never sent in place: it may be deregistered and freed as soon as the lock is released. */
+    fragment->is_in_place = !staged && !payload->is_region;
+    if (payload->is_region && fragment->size <= sizeof fragment->word) {
+        region_load(&fragment->word, fragment->data, fragment->size);
+        fragment->data = (const char *)&fragment->word;
+    }
+    return MCAX_OK;
+}
+
+bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment)
+{
+    if (!(fragment->is_in_place ? btl_send_zcopy(op, header, fragment->data, fragment->size)
+                                : btl_send(op->peer, op->lane, header, fragment->data, fragment->size)))
+        return false;
+    payload->next = fragment->after;
+    if (likely(!op->gpu))
+        return true;
+    if (cursor_is_at_end(&payload->next))
+        staging_close_reader(op->mcax, &op->gpu->reader);
+    else
+        staging_consume(&op->gpu->reader, fragment->size - fragment->pieces * sizeof(struct piece));
+    return true;
+}
+
+bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size)
+{
+    if (likely(!sink.queue))
+        return cursor_scatter(&at, sink.side, data, size);
+    for (size_t stored = 0, part; stored < size; stored += part) {
+        if (cursor_is_at_end(&at))
+            return false;
+        part = smaller(cursor_left_in_span(&at), size - stored);
+        staging_write(mcax, sink.queue, sink.has_failed, cursor_address(&at, sink.side), data + stored, part);
+        cursor_step(&at, part);
+    }
+    return true;
+}

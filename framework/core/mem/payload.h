@@ -1,0 +1,64 @@
+/*
+ * An operation's bytes in packets. A message, a put and the answer to a get all send theirs with payload_peek and
+ * payload_send, one packet at a time. Packing small spans, staging GPU memory and zero-copy sends happen here, so a
+ * protocol only writes the headers.
+ */
+#ifndef CORE_MEM_PAYLOAD_H
+#define CORE_MEM_PAYLOAD_H
+
+#include "core/mem/gpu.h"
+
+/* What an operation has yet to send, from `op->data`. It lives in the operation's state, and so never moves. */
+struct payload {
+    struct cursor next;
+    mcax_span_t only_span; /* what `next` points to if there is just one, which saves an allocation */
+    bool is_region;        /* `op->data` is a region's base, so each span's `remote` counts, not its `local` */
+};
+
+/* A list of more than one span must last as long as the operation. No span is empty. */
+static inline void payload_init(struct payload *payload, const mcax_span_t *spans, size_t count, bool is_region)
+{
+    if (count == 1)
+        payload->only_span = *spans;
+    if (count <= 1)
+        spans = &payload->only_span;
+    payload->next = (struct cursor){spans, spans + count, 0};
+    payload->is_region = is_region;
+}
+
+/* How a packet carries bytes of several spans. */
+enum packing {
+    PACK_BYTES,        /* back to back, for a receiver that has the list of spans */
+    PACK_WITH_OFFSETS, /* behind a list of struct piece, as in PACKET_PUTV */
+};
+
+/* The data of one packet. It is valid until the next call for the same peer, and must not be copied. */
+struct fragment {
+    const char *data;
+    size_t size;
+    size_t pieces;       /* how many struct piece `data` starts with; 0 if it is only bytes */
+    struct cursor after; /* the payload's position once this is sent */
+    bool is_in_place;    /* `data` is in the application's own buffer, and so can be sent with no copy */
+    uint64_t word;       /* where `data` points for a single word of a region, which is loaded atomically */
+};
+
+/*
+ * Prepares the next packet, but does not advance. Returns MCAX_BUSY if the btl has no room now, and MCAX_SYSTEM if GPU
+ * memory could not be read. At the payload's end, as for an empty message, the fragment is empty.
+ */
+mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
+                           struct fragment *fragment);
+/* Sends the fragment and advances, or returns false as btl_send does. */
+bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment);
+
+/* Where received bytes go. */
+struct sink {
+    struct side side;
+    mcax_gpu_queue_t *queue; /* NULL for host memory. Otherwise the bytes are staged; see staging_write */
+    bool *has_failed;
+};
+
+/* Writes received bytes into the spans from `at` on. Returns false if the spans end first. */
+bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size);
+
+#endif

@@ -1,0 +1,123 @@
+/* The life of a zero-copy transfer: starting it on a path, halting it, and reporting its end. */
+#include "core/mem/transfer.h"
+
+#include <stdlib.h>
+
+bool mcax_btl_proceed(mcax_transfer_t *transfer)
+{
+    atomic_int *phase = &container_of(transfer, struct transfer, request)->phase;
+    int seen = atomic_load_explicit(phase, memory_order_relaxed);
+    return (seen == TRANSFER_WAITING && atomic_compare_exchange_strong(phase, &seen, TRANSFER_MOVING)) ||
+           seen == TRANSFER_MOVING;
+}
+
+void zcopy_cancel(struct op *op)
+{
+    atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED);
+}
+
+void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status)
+{
+    struct transfer *transfer;
+    DL_FOREACH(peer->mem->transfers, transfer)
+        if ((!attachment || transfer->attachment == attachment) && atomic_load(&transfer->phase) >= TRANSFER_WAITING)
+            atomic_store(&transfer->phase, status);
+}
+
+/* btl.h gives these two statuses of `transfer` that meaning. */
+static bool is_btl_decline(mcax_status_t status)
+{
+    return status == MCAX_UNSUPPORTED || status == MCAX_UNREACHABLE;
+}
+
+static void recycle_transfer(struct mem *mem, struct transfer *transfer)
+{
+    if (mem->spare_transfer)
+        free(transfer);
+    else
+        mem->spare_transfer = transfer;
+}
+
+/* The transfer is recycled before its callback runs, since that may start another. */
+static void end_transfer(struct op *op)
+{
+    struct peer *peer = op->peer;
+    struct transfer *transfer = op->transfer;
+    const struct zcopy_callbacks *callbacks = transfer->callbacks;
+    const mcax_status_t status = transfer->status;
+    const int phase = atomic_load(&transfer->phase);
+    const bool is_declined = transfer->path == PATH_BTL_TRANSFER && is_btl_decline(status);
+    char *error = transfer->error;
+
+    DL_DELETE(peer->mem->transfers, transfer);
+    op->transfer = NULL;
+    recycle_transfer(op->mcax->mem, transfer);
+    if (peer_is_lost(peer)) /* its teardown waits for the last transfer */
+        peer_schedule(peer);
+
+    if (status == MCAX_OK)
+        callbacks->on_end(op, MCAX_OK, NULL);
+    else if (phase < TRANSFER_WAITING)
+        callbacks->on_end(op, phase, NULL);
+    else if (is_declined)
+        callbacks->on_decline(op, PATH_BTL_TRANSFER, status == MCAX_UNREACHABLE);
+    else
+        callbacks->on_end(op, status, error ? error : "the transport failed");
+    if (unlikely(error))
+        free(error);
+}
+
+void transfer_set_result(struct transfer *transfer, mcax_status_t status, const char *error)
+{
+    transfer->status = status;
+    if (error)
+        transfer->error = strdup(error);
+}
+
+void transfer_end_soon(struct transfer *transfer)
+{
+    op_defer(transfer->op, end_transfer);
+}
+
+static void set_btl_result(struct transfer *transfer, mcax_status_t status)
+{
+    bool has_message = status != MCAX_OK && status != MCAX_CANCELLED && !is_btl_decline(status);
+    transfer_set_result(transfer, status, has_message ? mcax_last_error() : NULL);
+}
+
+void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
+{
+    struct transfer *whole = container_of(transfer, struct transfer, request);
+    set_btl_result(whole, status);
+    transfer_end_soon(whole);
+}
+
+void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                 const struct zcopy_callbacks *callbacks)
+{
+    struct mem *mem = op->mcax->mem;
+    struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
+    mem->spare_transfer = NULL;
+    if (!transfer) { /* packets need no memory of their own */
+        callbacks->on_decline(op, path, false);
+        return;
+    }
+    *transfer = (struct transfer){
+        .request = *request, .path = path, .op = op, .attachment = attachment, .callbacks = callbacks};
+    transfer->request.lane = op->lane;
+    transfer->request.gpu = op->gpu ? op->gpu->memory.queue : NULL;
+    DL_APPEND(op->peer->mem->transfers, transfer);
+    op->transfer = transfer;
+
+    if (path != PATH_BTL_TRANSFER) {
+        mapped_copy_start(transfer);
+        return;
+    }
+    mcax_status_t status = btl_transfer(op->peer, attachment, &transfer->request);
+    if (status == MCAX_BUSY) {
+        progress_need_polling(op->mcax);
+        return;
+    }
+    set_btl_result(transfer, status);
+    end_transfer(op);
+}

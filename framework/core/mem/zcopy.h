@@ -1,0 +1,49 @@
+/*
+ * Zero-copy transfers: bytes that move straight between a local buffer and a peer's memory, with no packets. They need
+ * an attachment, which the btl unpacks from the peer's rkey. The protocol chooses the path, and this file runs it.
+ */
+#ifndef CORE_MEM_ZCOPY_H
+#define CORE_MEM_ZCOPY_H
+
+#include "core/mem/mem.h"
+#include "core/peer/btl_glue.h"
+
+/*
+ * The best zero-copy path that the btl's stated facts allow, leaving out the set `excluded`. PATH_PACKETS if there is
+ * none. The functions that choose a rendezvous's path and a put's or get's path both start from this.
+ */
+static inline enum path zcopy_best_path(const struct peer *peer, const mcax_btl_attachment_t *attachment,
+                                        bool is_local_gpu, unsigned excluded)
+{
+    if (!(excluded & PATH_BTL_TRANSFER) && !attachment->gpu && btl_can_transfer(peer, is_local_gpu))
+        return PATH_BTL_TRANSFER;
+    enum path copy = is_local_gpu || attachment->gpu ? PATH_GPU_COPY : PATH_CPU_COPY;
+    return attachment->mapped && !(excluded & copy) ? copy : PATH_PACKETS;
+}
+
+/* One of the two is called, once, outside any btl's call. By then nothing touches the local buffer. */
+struct zcopy_callbacks {
+    /* `error` is NULL after MCAX_OK, and when the status comes from zcopy_cancel or zcopy_halt. */
+    void (*on_end)(struct op *op, mcax_status_t status, const char *error);
+    /*
+     * The path has declined the transfer, so choose another and start over. `is_for_good`: the btl will decline every
+     * later transfer on this attachment too. A transfer that was cancelled or halted never counts as declined.
+     */
+    void (*on_decline)(struct op *op, enum path path, bool is_for_good);
+};
+
+/*
+ * Starts to move the spans in `request` on one of PATHS_ZCOPY. The spans and the attachment must last until the
+ * callback, which may come before this returns.
+ */
+void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                 const struct zcopy_callbacks *callbacks);
+
+/* After these two a transfer starts no further slice. It still ends through on_end, once its last slice has. */
+
+/* Cancels `op->transfer`, unless that has begun to move bytes. */
+void zcopy_cancel(struct op *op);
+/* Halts the peer's transfers that use `attachment`, or all of them if that is NULL, with the failure `status`. */
+void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status);
+
+#endif

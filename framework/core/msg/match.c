@@ -1,0 +1,312 @@
+/* Pairs messages with receives, whichever comes first, and finishes each peer's receives on one tag in order. */
+#include "core/msg/match.h"
+
+#include "core/msg/active_message.h"
+#include "core/msg/recv_data.h"
+#include "core/msg/rndv_recv.h"
+#include "core/peer/state.h"
+
+#include <inttypes.h>
+
+/* ---- Finding a partner ---- */
+
+/* If the tag has a callback, a receive may match only the messages that are too large for that. */
+static bool is_receivable(const mcax_t *mcax, const struct match_queue *wildcard, uint64_t size)
+{
+    return likely(!wildcard->callback) || size > mcax->config.max_callback_size;
+}
+
+static struct op *oldest_posted(const struct match_queue *queue, uint64_t size)
+{
+    struct op *named = queue->posted, *wildcard = queue->wildcard->posted;
+    if (unlikely(!is_receivable(queue->key.peer->mcax, queue->wildcard, size)))
+        return NULL;
+    return wildcard && (!named || wildcard->serial < named->serial) ? wildcard : named;
+}
+
+inline struct unexpected *match_peek(const mcax_t *mcax, const struct match_queue *queue)
+{
+    struct unexpected *message = queue->unexpected;
+    while (message && !is_receivable(mcax, queue->wildcard ? queue->wildcard : queue, message->size))
+        message = queue->wildcard ? message->next : message->wildcard_next;
+    return message;
+}
+
+/* ---- Matching and finishing ---- */
+
+static void set_matched(struct op *op, struct match_queue *queue, uint64_t size)
+{
+    struct recv_state *recv = recv_state(op);
+    op_dequeue(op);
+    op->peer = queue->key.peer;
+    recv->sent_size = size;
+    if (recv->result)
+        *recv->result = (mcax_message_t){op->peer->id, size, queue->key.tag};
+}
+
+/* For a receive that cannot finish yet, or not before an earlier one. */
+static void set_matched_in_order(struct op *op, struct match_queue *queue, uint64_t size, uint32_t send_id)
+{
+    struct recv_state *recv = recv_state(op);
+    set_matched(op, queue, size);
+    recv->queue = queue;
+    recv->send_id = send_id;
+    recv->stage = RECV_MATCHED;
+    recv->next_matched = NULL;
+    if (queue->matched)
+        recv_state(queue->last_matched)->next_matched = op;
+    else
+        queue->matched = op;
+    queue->last_matched = op;
+}
+
+static struct op *pop_matched(struct match_queue *queue)
+{
+    struct op *oldest = queue->matched;
+    queue->matched = recv_state(oldest)->next_matched;
+    return oldest;
+}
+
+static void finish_recv(struct op *op)
+{
+    uint64_t sent_size = recv_state(op)->sent_size;
+    if (unlikely(op->gpu))
+        gpu_buffer_finish_writes(op);
+    if (likely(sent_size <= op->size))
+        op_finish(op);
+    else
+        op_fail(op, MCAX_TRUNCATED,
+                "a message of %" PRIu64 " bytes was cut to fit a buffer of %" PRIu64
+                "; mcax_probe gives a message's size",
+                sent_size, op->size);
+}
+
+/* Copies a complete unexpected message into the application's receive, and frees it. */
+static void copy_out_unexpected(struct op *op, struct unexpected *message)
+{
+    recv_store(op, 0, message->data, smaller(message->size, op->size));
+    unexpected_destroy(message);
+    recv_state(op)->message = NULL;
+}
+
+/* Returns the application's receive that had matched the message meanwhile, now filled; or NULL. */
+static struct op *finish_internal_recv(struct op *op)
+{
+    struct unexpected *message = recv_state(op)->message;
+    struct op *app_recv = message->app_recv;
+    mcax_t *mcax = op->mcax;
+    op_finish(op);
+    message->internal_recv = NULL;
+    if (app_recv) {
+        copy_out_unexpected(app_recv, message);
+    } else {
+        callbacks_add_message(message, true);
+        progress_signal_eventfd(mcax);
+    }
+    return app_recv;
+}
+
+void match_on_filled(struct op *op)
+{
+    op = op->done ? op : finish_internal_recv(op);
+    if (!op)
+        return;
+    mcax_t *mcax = op->mcax;
+    struct match_queue *queue = recv_state(op)->queue;
+    op_dequeue(op);
+    recv_state(op)->stage = RECV_FILLED;
+    while (queue->matched && recv_state(queue->matched)->stage == RECV_FILLED)
+        finish_recv(pop_matched(queue));
+    match_queue_free_if_idle(mcax, queue);
+}
+
+/* ---- A receive comes ---- */
+
+static void match_unexpected(struct op *op, struct unexpected *message)
+{
+    set_matched_in_order(op, message->queue, message->size, message->send_id);
+    unexpected_dequeue(message);
+    if (message->internal_recv) {
+        message->app_recv = op;
+        recv_state(op)->message = message;
+    } else if (message->data) {
+        copy_out_unexpected(op, message);
+        match_on_filled(op);
+    } else {
+        rndv_start(op, message->rts_flags, message->tail, message->rkey_size);
+        unexpected_destroy(message);
+    }
+}
+
+inline void match_post(struct op *op, struct match_queue *queue, mcax_message_t *result)
+{
+    op->peer = queue->key.peer;
+    *recv_state(op) = (struct recv_state){.queue = queue, .result = result, .stage = RECV_POSTED};
+    struct unexpected *message = match_peek(op->mcax, queue);
+    if (message)
+        match_unexpected(op, message);
+    else
+        op_enqueue(&queue->posted, op);
+}
+
+void match_again(struct match_queue *wildcard)
+{
+    struct unexpected *message, *next;
+    DL_FOREACH_SAFE2(wildcard->unexpected, message, next, wildcard_next) {
+        struct op *op = oldest_posted(message->queue, message->size);
+        if (op)
+            match_unexpected(op, message);
+    }
+}
+
+/* ---- A message comes ---- */
+
+/* Returns false when out of memory. */
+static bool keep_unexpected_eager(struct match_queue *queue, struct packet packet, const void *data, size_t size)
+{
+    struct unexpected *message = unexpected_create(packet.b, packet.b);
+    if (!message)
+        return false;
+    message->data = message->tail;
+    message->send_id = packet.op;
+    if (size == message->size) {
+        copy_bytes(message->data, data, size);
+    } else if (recv_create_internal(queue->key.peer, message)) {
+        recv_start_eager(message->internal_recv, data, size);
+    } else {
+        unexpected_destroy(message);
+        return false;
+    }
+    unexpected_enqueue(queue, message);
+    return true;
+}
+
+bool match_on_eager(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    if (unlikely(size > packet.b || packet.b > peer->mcax->config.eager_budget))
+        return false;
+    struct match_queue *queue = match_queue_of(peer, packet.a);
+    struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
+    if (!op) {
+        if (unlikely(!queue || !keep_unexpected_eager(queue, packet, data, size)))
+            peer_fail_no_memory(peer);
+        return true;
+    }
+
+    if (likely(size == packet.b && !queue->matched)) {
+        recv_store(op, 0, data, smaller(size, op->size));
+        set_matched(op, queue, size);
+        finish_recv(op);
+    } else {
+        set_matched_in_order(op, queue, packet.b, packet.op);
+        recv_start_eager(op, data, size);
+    }
+    credit_return(peer, packet.b);
+    return true;
+}
+
+bool match_on_rts(struct peer *peer, struct packet packet, const void *rkey, size_t rkey_size)
+{
+    if (rkey_size > MCAX_BTL_MAX_TICKET)
+        return false;
+    struct match_queue *queue = match_queue_of(peer, packet.a);
+    struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
+    if (op) {
+        set_matched_in_order(op, queue, packet.b, packet.op);
+        rndv_start(op, (uint8_t)packet.detail, rkey, rkey_size);
+        return true;
+    }
+
+    struct unexpected *message = queue ? unexpected_create(packet.b, rkey_size) : NULL;
+    if (!message) {
+        peer_fail_no_memory(peer);
+        return true;
+    }
+    message->send_id = packet.op;
+    message->rts_flags = (uint8_t)packet.detail;
+    message->rkey_size = (uint16_t)rkey_size;
+    copy_bytes(message->tail, rkey, rkey_size);
+    unexpected_enqueue(queue, message);
+    return true;
+}
+
+/* An RTS that is no longer unexpected has been matched. Its sender then gets the usual CTS or FIN, and nothing more. */
+bool match_on_rts_cancel(struct peer *peer, struct packet packet)
+{
+    struct match_queue *queue = match_queue_find(peer->mcax, peer, packet.a);
+    struct unexpected *message = queue ? queue->unexpected : NULL;
+    while (message && (message->data || message->send_id != packet.op))
+        message = message->next;
+    if (message) {
+        unexpected_dequeue(message);
+        unexpected_destroy(message);
+        match_queue_free_if_idle(peer->mcax, queue);
+        sendq_reply(peer, (struct packet){.type = PACKET_FIN, .detail = -MCAX_CANCELLED, .op = packet.op});
+    }
+    return true;
+}
+
+/* ---- The sender is lost ---- */
+
+static void drop_unexpected(struct unexpected *message)
+{
+    if (message->queue)
+        unexpected_dequeue(message);
+    message->app_recv = NULL;
+    if (message->internal_recv)
+        recv_abandon(message->internal_recv);
+    else
+        unexpected_destroy(message);
+}
+
+/*
+ * After a clean close, drop only the incomplete messages: their sender knows that those sends failed. After a crash
+ * nobody knows, so drop all from the first incomplete one on, and the receiver sees no gap.
+ */
+static void abandon_queue(struct match_queue *queue, bool has_gaps)
+{
+    bool drops_rest = false;
+    while (queue->posted)
+        op_fail_peer_lost(queue->posted);
+    while (queue->matched) {
+        struct op *op = pop_matched(queue);
+        if (recv_state(op)->stage == RECV_FILLED && !drops_rest) {
+            finish_recv(op);
+            continue;
+        }
+        drops_rest = has_gaps;
+        if (recv_state(op)->message)
+            drop_unexpected(recv_state(op)->message);
+        recv_abandon(op);
+    }
+
+    struct unexpected *message, *next;
+    DL_FOREACH_SAFE(queue->unexpected, message, next) {
+        if (drops_rest || !unexpected_is_complete(message)) {
+            drops_rest = has_gaps;
+            drop_unexpected(message);
+        }
+    }
+}
+
+void match_on_peer_lost(struct peer *peer, bool has_gaps)
+{
+    peer->msg->latest_queue = NULL;
+    struct match_queue *queue, *next;
+    DL_FOREACH_SAFE(peer->msg->queues, queue, next) {
+        abandon_queue(queue, has_gaps);
+        match_queue_free_if_idle(peer->mcax, queue);
+    }
+}
+
+void match_cancel_wildcards(mcax_t *mcax)
+{
+    struct match_queue *queue, *next;
+    HASH_ITER(hh, mcax->msg->queues, queue, next) {
+        if (queue->key.peer || !queue->posted)
+            continue;
+        while (queue->posted)
+            op_fail_cancelled(queue->posted);
+        match_queue_free_if_idle(mcax, queue);
+    }
+}

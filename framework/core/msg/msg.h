@@ -1,0 +1,61 @@
+/*
+ * Tagged messages. send.c and notify.c are the sender. On the receiver, recv.c posts receives, match.c pairs them with
+ * messages, and recv_data.c and rndv_recv.c bring in the bytes. docs/architecture.md draws both protocols.
+ *
+ * This header has the folder's part of the context and of a peer.
+ */
+#ifndef CORE_MSG_MSG_H
+#define CORE_MSG_MSG_H
+
+#include "core/peer/peer.h"
+
+/* A callback that mcax_progress has yet to run: for a message, or for the loss of a peer. */
+struct due_callback {
+    struct peer *lost; /* NULL for a message */
+    uint64_t serial;
+    struct due_callback *prev, *next; /* `prev` is NULL while it is not in the list */
+};
+
+/* This folder's part of the context. */
+struct msg {
+    unsigned blocking_recvs;    /* recv.c counts them, to poll now and then */
+    struct match_queue *queues; /* a hash table, by peer and tag */
+
+    /* active_message.c */
+    struct due_callback *due;
+    const struct thread *callback_thread; /* the one that is running callbacks, or NULL */
+    mcax_peer_lost_fn *on_peer_lost;
+    void *on_peer_lost_arg;
+
+    /* orphans.c. Both lists hold peers that are gone and have messages left, oldest first. */
+    struct peer *crashed, *closed;
+    size_t orphan_bytes;
+    bool has_warned_of_orphans;
+};
+
+/* This folder's part of a peer. */
+struct peer_msg {
+    /* Flow control for eager messages. Each costs its size plus ENVELOPE_COST until the receiver has consumed it. */
+    uint64_t credit_used; /* of the peer's eager_budget, by our messages */
+    uint64_t credit_owed; /* what we have freed of our own, and not yet announced in a PACKET_CREDIT */
+
+    struct match_queue *queues;
+    struct match_queue *latest_queue; /* a cache that saves the hash lookup. It is kept even while idle */
+    struct op *reassembling;          /* receives that await more fragments of an eager message; one for each lane */
+
+    struct due_callback loss_callback;
+
+    /* orphans.c, once the peer is gone. `orphan_bytes` is not 0 exactly while it is in one of the two lists. */
+    size_t orphan_bytes, orphan_overhead;
+    struct peer *orphan_prev, *orphan_next;
+};
+
+/* Checks the arguments that all calls on messages share. After false, msg_fail_arguments gives the error. */
+static inline bool msg_arguments_are_valid(const mcax_t *mcax, uint64_t tag, const void *data, size_t size)
+{
+    return mcax && tag != UINT64_MAX && (data || size == 0) && size <= PTRDIFF_MAX;
+}
+
+mcax_status_t msg_fail_arguments(const mcax_t *mcax, uint64_t tag, size_t size) __attribute__((cold));
+
+#endif

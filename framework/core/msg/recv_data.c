@@ -1,0 +1,56 @@
+/* Internal receives, and the reassembly of messages from packets. */
+#include "core/msg/recv_data.h"
+
+bool recv_create_internal(struct peer *peer, struct unexpected *message)
+{
+    struct op *op = peer_adopt_op(peer, op_create(peer->mcax, &recv_type));
+    if (!op)
+        return false;
+    op->data = message->data;
+    op->size = message->size;
+    *recv_state(op) = (struct recv_state){
+        .message = message, .sent_size = message->size, .send_id = message->send_id, .stage = RECV_MATCHED};
+    message->internal_recv = op;
+    return true;
+}
+
+bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t size)
+{
+    struct recv_state *recv = recv_state(op);
+    if (size > total - recv->received)
+        return false;
+    size_t fitting = recv->received < op->size ? smaller(size, op->size - recv->received) : 0;
+    if (total >= mcax_caches().share && !op->gpu && fitting > 0) { /* it would only flush the caches */
+        mcax_stream(op->data + recv->received, data, fitting, NULL);
+        mcax_stream_end();
+    } else if (fitting > 0) {
+        recv_store(op, recv->received, data, fitting);
+    }
+    recv->received += size;
+    if (recv->received == total)
+        match_on_filled(op);
+    return true;
+}
+
+void recv_start_eager(struct op *op, const void *data, size_t size)
+{
+    op_enqueue(&op->peer->msg->reassembling, op);
+    recv_store_next(op, recv_state(op)->sent_size, data, size);
+}
+
+bool recv_on_eager_more(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op = peer->msg->reassembling;
+    while (op && recv_state(op)->send_id != packet.op)
+        op = op->next;
+    return op && recv_store_next(op, recv_state(op)->sent_size, data, size);
+}
+
+void recv_abandon(struct op *op)
+{
+    if (op->transfer)
+        return;
+    if (!op->done)
+        unexpected_destroy(recv_state(op)->message);
+    op_fail_peer_lost(op);
+}

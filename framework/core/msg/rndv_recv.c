@@ -1,0 +1,198 @@
+/*
+ * Fetches the bytes of a matched RTS. If the RTS has an rkey, the receiver reads the sender's buffer itself and then
+ * sends FIN. If it has none, or the read fails, the receiver sends CTS, and the bytes come as DATA packets.
+ */
+#include "core/msg/rndv_recv.h"
+
+#include "core/mem/zcopy.h"
+#include "core/msg/recv_data.h"
+#include "core/peer/state.h"
+
+#include <stdlib.h>
+
+/* What a zero-copy read needs. It is the operation's `owned`. */
+struct rndv_read {
+    mcax_btl_attachment_t attachment;
+    bool is_attached;
+    mcax_span_t span;
+    size_t rkey_size;
+    _Alignas(uint64_t) char rkey[];
+};
+
+static void fetch_bytes(struct op *op, const char *why_not_direct);
+
+static uint64_t wanted_size(const struct op *op)
+{
+    return smaller(recv_state(op)->sent_size, op->size);
+}
+
+/* The path of every rendezvous is chosen here, and chosen again whenever a zero-copy path has been ruled out. */
+static enum path rndv_choose_path(const struct op *op)
+{
+    const struct recv_state *recv = recv_state(op);
+    const struct rndv_read *read = op->owned;
+    if (read && read->is_attached) {
+        enum path path = zcopy_best_path(op->peer, &read->attachment, op->gpu != NULL, recv->excluded_paths);
+        if (path != PATH_PACKETS)
+            return path;
+    }
+
+    /* A small message from host memory does not count as staged: it would pass through a btl's buffer anyway. */
+    bool is_large = recv->sent_size > op->peer->transport.connection.eager_limit;
+    if (!(recv->rts_flags & RTS_IS_GPU) && !(op->gpu && is_large))
+        return PATH_PACKETS;
+    /* An internal receive is exempt from require_direct, since a callback can only be given host memory. */
+    return op->mcax->config.require_direct && op->done ? PATH_REFUSED : PATH_STAGED;
+}
+
+static void send_fin(struct op *op, mcax_status_t status)
+{
+    sendq_reply(op->peer, (struct packet){PACKET_FIN, (uint16_t)-status, .op = recv_state(op)->send_id});
+}
+
+/* A callback has no way to report a failure. So if its message cannot be fetched, the peer is dropped instead. */
+static void fail_rndv(struct op *op, mcax_status_t status, const char *error)
+{
+    if (!op->done) {
+        peer_fail(op->peer, status, "a message for a callback could not be fetched: %s", error);
+        return;
+    }
+    op_record_failure(op, status, error);
+    match_on_filled(op);
+}
+
+/* ---- With the rkey ---- */
+
+static void detach_sender(struct op *op)
+{
+    struct rndv_read *read = op->owned;
+    if (!read || !read->is_attached)
+        return;
+    btl_detach(op->peer, &read->attachment);
+    read->is_attached = false;
+}
+
+/* A sender that is not lost keeps its buffer until our FIN, so what was read is what it sent. */
+static void on_read_ended(struct op *op, mcax_status_t status, const char *error)
+{
+    detach_sender(op);
+    if (peer_is_lost(op->peer)) {
+        recv_abandon(op);
+    } else if (status == MCAX_OK) {
+        send_fin(op, MCAX_OK);
+        match_on_filled(op);
+    } else {
+        fetch_bytes(op, error);
+    }
+}
+
+static void on_read_declined(struct op *op, enum path path, bool is_for_good)
+{
+    (void)is_for_good; /* the attachment serves only this read */
+    recv_state(op)->excluded_paths |= path;
+    fetch_bytes(op, NULL);
+}
+
+static void start_read(struct op *op, enum path path)
+{
+    static const struct zcopy_callbacks callbacks = {on_read_ended, on_read_declined};
+    struct rndv_read *read = op->owned;
+    read->span = (mcax_span_t){.size = wanted_size(op)};
+    const mcax_transfer_t request = {.base = op->data, .spans = &read->span, .count = 1, .bytes = read->span.size};
+    zcopy_start(op, path, &read->attachment, &request, &callbacks);
+}
+
+static void attach_sender(struct op *op)
+{
+    struct rndv_read *read = op->owned;
+    struct reason why_not;
+    bool is_gpu = recv_state(op)->rts_flags & RTS_IS_GPU;
+    read->is_attached = btl_unpack_rkey(op->peer, read->rkey, read->rkey_size, recv_state(op)->sent_size,
+                                        &read->attachment, is_gpu ? &why_not : NULL);
+    fetch_bytes(op, is_gpu && !read->is_attached ? why_not.text : NULL);
+}
+
+/* ---- In packets ---- */
+
+static void log_staged_message(const struct op *op, const char *why_not_direct)
+{
+    if (!why_not_direct)
+        why_not_direct = recv_state(op)->rts_flags & RTS_IS_GPU
+                             ? "the sender cannot share its buffer; its log says why"
+                             : "the sender's buffer is host memory that this process cannot map";
+    gpu_log_staging(op->peer, why_not_direct);
+}
+
+static void send_cts(struct op *op)
+{
+    struct recv_state *recv = recv_state(op);
+    recv->stage = RECV_CTS_SENT;
+    sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id, .b = wanted_size(op)});
+}
+
+/* The receive that has asked for this DATA or DATA_ABORT, or NULL. */
+static struct op *find_cts(struct peer *peer, uint32_t id)
+{
+    struct op *op = peer_find_op(peer, id, &recv_type);
+    return op && recv_state(op)->stage == RECV_CTS_SENT ? op : NULL;
+}
+
+bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op = find_cts(peer, packet.op);
+    return op && recv_store_next(op, wanted_size(op), data, size);
+}
+
+bool rndv_on_data_abort(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_cts(peer, packet.op);
+    if (!op)
+        return false;
+    recv_state(op)->stage = RECV_MATCHED;
+    if (-packet.detail == MCAX_UNSUPPORTED)
+        fail_rndv(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message through the host");
+    else
+        fail_rndv(op, MCAX_SYSTEM, "the sender's GPU failed to read the message");
+    return true;
+}
+
+/* ---- Starting ---- */
+
+/* Runs the path that is chosen now. It calls the btl only if the sender's buffer is attached. */
+static void fetch_bytes(struct op *op, const char *why_not_direct)
+{
+    enum path path = rndv_choose_path(op);
+    if (path & PATHS_ZCOPY) {
+        start_read(op, path);
+        return;
+    }
+    detach_sender(op);
+    if (path == PATH_REFUSED) {
+        send_fin(op, MCAX_UNSUPPORTED);
+        fail_rndv(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host");
+        return;
+    }
+    if (path == PATH_STAGED)
+        log_staged_message(op, why_not_direct);
+    send_cts(op);
+}
+
+void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_size)
+{
+    recv_state(op)->rts_flags = rts_flags;
+    if (wanted_size(op) == 0) {
+        send_fin(op, MCAX_OK);
+        match_on_filled(op);
+        return;
+    }
+    struct rndv_read *read = rts_flags & RTS_HAS_RKEY ? malloc(sizeof *read + rkey_size) : NULL;
+    if (!read) {
+        fetch_bytes(op, NULL);
+        return;
+    }
+    read->is_attached = false;
+    read->rkey_size = rkey_size;
+    copy_bytes(read->rkey, rkey, rkey_size);
+    op->owned = read;
+    op_defer(op, attach_sender); /* unpacking the rkey calls the btl, which may be the caller here */
+}

@@ -1,0 +1,347 @@
+/*
+ * mcax_send. A small message is sent eagerly, if the receiver's budget has room for it. Any other goes by rendezvous:
+ * an RTS announces it, and its bytes stay here until a receive matches. The receiver then either reads them with the
+ * RTS's rkey and answers FIN, or answers CTS and gets them as DATA packets.
+ */
+#include "core/msg/send.h"
+
+#include "core/dispatch.h"
+#include "core/mem/gpu_stream_wait.h"
+#include "core/mem/heap.h"
+#include "core/peer/btl_glue.h"
+#include "core/peer/send_queue.h"
+
+#include <stdlib.h>
+
+/* ---- Choosing the protocol ---- */
+
+/* Above this, importing the sender's GPU memory and copying once is faster than two copies through the host. */
+enum { GPU_EAGER_LIMIT = 8 << 10 };
+
+enum send_path {
+    SEND_PATH_SHORT,     /* eager, as one packet that the btl copies. That can leave with no operation */
+    SEND_PATH_EAGER,     /* eager, but fragmented, staged or zero-copy */
+    SEND_PATH_RNDV_RKEY, /* rendezvous, with an rkey if the btl can make one */
+    SEND_PATH_RNDV,      /* rendezvous with no rkey: a small message that only lacks credit is not worth one */
+};
+
+/* Every send's protocol is chosen here, when its first packet is about to leave. */
+static inline enum send_path send_choose_path(const struct peer *peer, size_t size, bool is_gpu)
+{
+    if (size > peer->transport.connection.eager_limit)
+        return SEND_PATH_RNDV_RKEY;
+    if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
+        return SEND_PATH_RNDV_RKEY;
+    if (size + ENVELOPE_COST > peer->eager_budget - peer->msg->credit_used)
+        return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_RNDV;
+    return !is_gpu && size <= peer->transport.largest_copied ? SEND_PATH_SHORT : SEND_PATH_EAGER;
+}
+
+bool send_on_credit(struct peer *peer, struct packet packet)
+{
+    peer->msg->credit_used -= packet.a;
+    return true;
+}
+
+/* ---- Bytes in packets ---- */
+
+static bool emit_data_abort(struct op *op)
+{
+    const struct send_state *send = send_state(op);
+    if (!btl_send(op->peer, op->lane, (struct packet){PACKET_DATA_ABORT, (uint16_t)-send->status, .op = send->recv_id},
+                  NULL, 0))
+        return false;
+    op_finish(op);
+    return true;
+}
+
+/* Fails a send whose bytes cannot be sent. A receiver that has sent a CTS waits for them, and so has to be told. */
+static void abort_send(struct op *op, mcax_status_t status, const char *error)
+{
+    if (send_state(op)->stage != SEND_CTS_RECEIVED) {
+        op_fail(op, status, "%s", error);
+        return;
+    }
+    op_record_failure(op, status, error);
+    send_state(op)->status = (int8_t)status;
+    op->emit = emit_data_abort;
+}
+
+/* Sends the message's next bytes in the packet that its stage calls for, and finishes the send after the last. */
+static bool emit_bytes(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    struct fragment fragment;
+    mcax_status_t status = payload_peek(op, &send->payload, PACK_BYTES, &fragment);
+    if (unlikely(status != MCAX_OK)) { /* never MCAX_BUSY, since a single span needs no packing */
+        abort_send(op, status, mcax_last_error());
+        return true;
+    }
+
+    bool is_first = send->stage == SEND_QUEUED, is_last = cursor_is_at_end(&fragment.after);
+    struct packet header = {.type = PACKET_DATA, .op = send->recv_id};
+    if (is_first)
+        header = (struct packet){.type = PACKET_EAGER, .op = is_last ? 0 : op->lane, .a = send->tag, .b = op->size};
+    else if (send->stage == SEND_EAGER_MORE)
+        header = (struct packet){.type = PACKET_EAGER_MORE, .op = op->lane};
+    if (!payload_send(op, &send->payload, header, &fragment))
+        return false;
+
+    if (is_first) {
+        op->peer->msg->credit_used += op->size + ENVELOPE_COST;
+        send->stage = SEND_EAGER_MORE;
+        op->emit = emit_bytes;
+    }
+    if (is_last)
+        op_finish(op);
+    return true;
+}
+
+/* ---- Rendezvous ---- */
+
+static void unexpose_buffer(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    btl_unexpose(op->peer, send->exposure);
+    send->exposure = NULL;
+    send->is_exposed = false;
+}
+
+/* Sets `is_exposed`, and returns the rkey's size. `why_not` is filled only for a GPU buffer. */
+static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
+{
+    struct send_state *send = send_state(op);
+    const mcax_btl_memory_t memory = {.base = op->data,
+                                      .size = op->size,
+                                      .segment = heap_segment_of(op->mcax, op->data, op->size),
+                                      .is_message = true,
+                                      .gpu = op->gpu ? &op->gpu->memory : NULL,
+                                      .is_attended = send->can_help};
+    size_t rkey_size;
+    send->is_exposed = btl_pack_rkey(op->peer, &memory, rkey, &rkey_size, &send->exposure, op->gpu ? why_not : NULL);
+    if (!send->is_exposed || !op->gpu || dispatch_gpu_exported(op->peer, memory.gpu))
+        return rkey_size;
+    unexpose_buffer(op);
+    reason_set(why_not, "no memory is left to record which peers import the buffer");
+    return 0;
+}
+
+static bool emit_rts(struct op *op, enum send_path path)
+{
+    struct send_state *send = send_state(op);
+    char rkey[MCAX_BTL_MAX_TICKET];
+    struct reason why_not;
+    size_t rkey_size = path == SEND_PATH_RNDV_RKEY ? expose_buffer(op, rkey, &why_not) : 0;
+    if (op->gpu && !send->is_exposed) {
+        if (op->mcax->config.require_direct) {
+            op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host: %s",
+                    why_not.text);
+            return true;
+        }
+        gpu_log_staging(op->peer, why_not.text);
+    }
+
+    const uint16_t flags = (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0);
+    if (!btl_send(op->peer, op->lane, (struct packet){PACKET_RTS, flags, op->id, send->tag, op->size}, rkey,
+                  rkey_size)) {
+        unexpose_buffer(op);
+        return false;
+    }
+    send->stage = SEND_RTS_SENT;
+    op_dequeue(op);
+    context_count(op->mcax, COUNT_OFFERED_MESSAGES, 1);
+    return true;
+}
+
+static bool emit_rts_cancel(struct op *op)
+{
+    const struct packet packet = {.type = PACKET_RTS_CANCEL, .op = op->id, .a = send_state(op)->tag};
+    if (!btl_send(op->peer, op->lane, packet, NULL, 0))
+        return false;
+    op_dequeue(op);
+    return true;
+}
+
+/* The first step after a CTS, which means that the receiver will not use the rkey. */
+static bool emit_first_data(struct op *op)
+{
+    unexpose_buffer(op);
+    op->emit = emit_bytes;
+    if (likely(!op->gpu) || !op->mcax->config.require_direct)
+        return emit_bytes(op);
+    abort_send(op, MCAX_UNSUPPORTED,
+               "require_direct refuses to stage the message through the host, and its receiver cannot open the buffer");
+    return true;
+}
+
+static void finish_after_fin(struct op *op)
+{
+    const struct send_state *send = send_state(op);
+    if (op->gpu && send->is_exposed) /* the receiver keeps its import for a while, and that time starts only now */
+        dispatch_gpu_exported(op->peer, &op->gpu->memory);
+    unexpose_buffer(op);
+    if (send->status == MCAX_UNSUPPORTED)
+        op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message through the host");
+    else if (send->status != MCAX_OK)
+        op_fail_cancelled(op);
+    else
+        op_finish(op);
+}
+
+/* ---- The operation ---- */
+
+static bool emit_first_packet(struct op *op)
+{
+    enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL);
+    return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? emit_bytes(op) : emit_rts(op, path);
+}
+
+/* Only the receiver knows whether an RTS has been matched, so cancelling one asks it, and waits for its answer. */
+static void cancel_send(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    if (send->stage == SEND_AWAITING_EARLIER)
+        notify_stop_waiting(op);
+    if (send->stage == SEND_QUEUED) {
+        op_fail_cancelled(op);
+    } else if (send->stage == SEND_RTS_SENT && !peer_is_lost(op->peer)) {
+        send->stage = SEND_RTS_CANCELLED;
+        sendq_push_ordered(op, emit_rts_cancel);
+    }
+}
+
+/* If the receiver may be reading the buffer with its rkey, the send must not complete until that peer is gone. */
+static void abandon_send(struct op *op)
+{
+    const struct send_state *send = send_state(op);
+    if (send->stage == SEND_AWAITING_EARLIER)
+        notify_stop_waiting(op);
+    bool may_be_read = send->is_exposed && (send->stage == SEND_RTS_SENT || send->stage == SEND_RTS_CANCELLED);
+    if (may_be_read && op->peer->state != PEER_GONE) {
+        op_dequeue(op);
+        return;
+    }
+    unexpose_buffer(op);
+    op_fail_peer_lost(op);
+}
+
+static bool send_follows(const struct op *op, const struct op *earlier)
+{
+    return op->peer == earlier->peer && op->lane == earlier->lane && send_state(op)->tag == send_state(earlier)->tag;
+}
+
+static const struct op_type send_type = {.cancel = cancel_send,
+                                         .abandon = abandon_send,
+                                         .release = gpu_buffer_release,
+                                         .on_oldest = notify_on_oldest,
+                                         .follows = send_follows};
+
+/* The send that a CTS or a FIN answers, or NULL if there is no such send. */
+static struct op *find_rts(struct peer *peer, uint32_t id)
+{
+    struct op *op = peer_find_op(peer, id, &send_type);
+    return op && (send_state(op)->stage == SEND_RTS_SENT || send_state(op)->stage == SEND_RTS_CANCELLED) ? op : NULL;
+}
+
+bool send_on_cts(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_rts(peer, packet.op);
+    if (!op || packet.b == 0 || packet.b > op->size)
+        return false;
+    struct send_state *send = send_state(op);
+    send->stage = SEND_CTS_RECEIVED;
+    send->recv_id = (uint32_t)packet.a;
+    payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
+    sendq_push_bulk(op, emit_first_data);
+    return true;
+}
+
+bool send_on_fin(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_rts(peer, packet.op);
+    if (!op)
+        return false;
+    send_state(op)->stage = SEND_FIN_RECEIVED;
+    send_state(op)->status = (int8_t)-packet.detail;
+    op_defer(op, finish_after_fin);
+    return true;
+}
+
+struct op *send_create(struct call *call, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
+                       mcax_status_t *status)
+{
+    struct peer *peer = peer_find(call->mcax, to);
+    struct op *op = peer ? peer_adopt_op(peer, call_start(call, &send_type)) : NULL;
+    *status = op ? MCAX_OK : peer ? MCAX_NO_RESOURCE : peer_fail_lookup(call->mcax, to);
+    if (!op)
+        return NULL;
+    op->data = (char *)data;
+    op->size = size;
+    *send_state(op) = (struct send_state){.tag = tag, .stage = SEND_QUEUED};
+    payload_init(&send_state(op)->payload, &(mcax_span_t){.size = size}, size > 0, false);
+    return op;
+}
+
+static void enqueue_send(struct op *op)
+{
+    sendq_push_ordered(op, emit_first_packet);
+}
+
+void send_submit(struct op *op)
+{
+    if (unlikely(gpu_ops(op->mcax)) && stream_wait_must_defer(op))
+        stream_wait_defer(op, enqueue_send);
+    else
+        enqueue_send(op);
+}
+
+/* The caller has entered the core, and this leaves it. Takes over `gpu`. */
+static __attribute__((noinline)) mcax_status_t send_with_operation(mcax_t *mcax, mcax_peer_t to, uint64_t tag,
+                                                                   const void *data, size_t size,
+                                                                   struct gpu_buffer *gpu, mcax_completion_t *done)
+{
+    struct call call;
+    call_begin(&call, mcax, thread_self(), done);
+    mcax_status_t status;
+    struct op *op = send_create(&call, to, tag, data, size, &status);
+    if (!op) {
+        free(gpu);
+        return call_end(&call, status);
+    }
+    op->gpu = gpu;
+    send_state(op)->can_help = !done && !call.thread->shares_core;
+    send_submit(op);
+    return call_end(&call, MCAX_OK);
+}
+
+mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
+                        mcax_completion_t *done)
+{
+    if (unlikely(!msg_arguments_are_valid(mcax, tag, data, size)))
+        return call_refuse(done, msg_fail_arguments(mcax, tag, size));
+    struct thread *thread = thread_self();
+    if (unlikely(!call_may_use(mcax, thread, done)))
+        return call_refuse_completion(done);
+
+    if (unlikely(gpu_ops(mcax))) {
+        struct gpu_buffer *gpu;
+        mcax_status_t status = gpu_buffer_for(mcax, data, size, &gpu);
+        if (status != MCAX_OK)
+            return call_refuse(done, status);
+        progress_enter_as(mcax, thread);
+        if (gpu || stream_wait_has_deferred_ops(mcax) || stream_wait_is_pending(done))
+            return send_with_operation(mcax, to, tag, data, size, gpu, done);
+    } else {
+        progress_enter_as(mcax, thread);
+    }
+
+    /* The usual message is one packet that the btl has room for, and needs no operation. */
+    struct peer *peer = peer_find(mcax, to);
+    if (unlikely(!peer || !sendq_may_bypass(peer) || send_choose_path(peer, size, false) != SEND_PATH_SHORT ||
+                 !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
+        return send_with_operation(mcax, to, tag, data, size, NULL, done);
+    peer->msg->credit_used += size + ENVELOPE_COST;
+    if (done)
+        progress_signal_eventfd(mcax);
+    return progress_leave(mcax, thread, MCAX_OK);
+}

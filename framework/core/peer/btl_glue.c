@@ -1,0 +1,325 @@
+/* Calls into the btls, and the mcax_btl_* functions that they call back. Those on transfers are in mem/zcopy.c. */
+#include "core/peer/btl_glue.h"
+
+#include "core/dispatch.h"
+#include "core/peer/handshake.h"
+#include "core/peer/state.h"
+
+#include <stdlib.h>
+
+/* ---- The context's btls ---- */
+
+static void on_btl_readable(void *arg)
+{
+    ((struct btl *)arg)->is_watched = false; /* the progress thread polls after every event in its loop */
+}
+
+/* The descriptor is watched for one event at a time, so that it wakes nobody while the application polls. */
+static bool arm_btl(struct poller *poller, mcax_btl_wake_t wake)
+{
+    struct btl *btl = container_of(poller, struct btl, poller);
+    struct loop *loop = progress_loop(btl->mcax);
+    int fd;
+    if (btl->ops->arm(btl->module, wake, &fd) != MCAX_OK)
+        return false;
+    if (btl->fd < 0 && loop_watch(loop, fd, EPOLLIN | EPOLLONESHOT, (struct watch){on_btl_readable, btl}) != MCAX_OK)
+        return false;
+    if (btl->fd >= 0 && !btl->is_watched)
+        loop_change(loop, fd, EPOLLIN | EPOLLONESHOT);
+    btl->fd = fd;
+    btl->is_watched = true;
+    return true;
+}
+
+static void set_btl_polling(struct poller *poller, bool is_polling)
+{
+    const struct btl *btl = container_of(poller, struct btl, poller);
+    btl->ops->attend(btl->module, is_polling);
+}
+
+mcax_status_t btls_open(mcax_t *mcax)
+{
+    struct peers *peers = mcax->peers;
+    peers->self_btl = (struct btl){.ops = &self_btl_ops, .name = "self"}; /* it needs no polling */
+    for (const mcax_instance_t *found; (found = mca_selected(mcax->mca, "btl", peers->btl_count)) != NULL;) {
+        if (peers->btl_count == MAX_BTLS)
+            return mcax_fail(MCAX_NO_RESOURCE, "more than %d btls can run; choose among them with the parameter btl",
+                             MAX_BTLS);
+        const mcax_btl_ops_t *ops = found->ops;
+        struct btl *btl = &peers->btls[peers->btl_count++];
+        *btl = (struct btl){.poller = {.poll = ops->progress,
+                                       .arg = found->module,
+                                       .arm = arm_btl,
+                                       .set_polling = ops->attend ? set_btl_polling : NULL},
+                            .ops = ops,
+                            .module = found->module,
+                            .mcax = mcax,
+                            .name = found->info.name,
+                            .priority = found->info.priority,
+                            .fd = -1};
+        progress_add_poller(mcax, &btl->poller);
+    }
+    return MCAX_OK;
+}
+
+bool btls_use_network(const mcax_t *mcax)
+{
+    for (size_t i = 0; i < mcax->peers->btl_count; i++)
+        if (mcax->peers->btls[i].ops->uses_network)
+            return true;
+    return false;
+}
+
+void btls_segment_freed(mcax_t *mcax, const mcax_segment_t *segment)
+{
+    for (const struct btl *btl = mcax->peers->btls; btl < mcax->peers->btls + mcax->peers->btl_count; btl++)
+        if (btl->ops->forget)
+            btl->ops->forget(btl->module, segment);
+}
+
+/* ---- A peer's endpoint ---- */
+
+static const mcax_btl_ops_t *ops_of(const struct peer *peer)
+{
+    return peer->transport.btl->ops;
+}
+
+static void *endpoint_of(const struct peer *peer)
+{
+    return peer->transport.connection.endpoint;
+}
+
+mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
+{
+    peer->transport.connection = (mcax_btl_connection_t){0};
+    mcax_status_t status = btl->ops->connect(btl->module, &peer->handle, &peer->info, &peer->transport.connection);
+    if (status != MCAX_OK && status != MCAX_BUSY)
+        return status;
+    peer->transport.btl = btl;
+    btl->endpoints++;
+    btl->poller.is_active = true;
+    progress_need_polling(peer->mcax);
+    return status;
+}
+
+void btl_prepare_fast_path(struct peer *peer)
+{
+    struct transport *transport = &peer->transport;
+    transport->send = ops_of(peer)->send;
+    transport->recv_inline = ops_of(peer)->take;
+    transport->largest_copied = transport->connection.max_send_size;
+    if (ops_of(peer)->lend && transport->connection.lend_threshold > 0)
+        transport->largest_copied = smaller(transport->largest_copied, transport->connection.lend_threshold - 1);
+}
+
+void btl_disconnect(struct peer *peer)
+{
+    struct transport *transport = &peer->transport;
+    struct btl *btl = transport->btl;
+    if (!btl)
+        return;
+    btl->ops->disconnect(endpoint_of(peer));
+    timer_clear(progress_loop(peer->mcax), &transport->trim_timer);
+    free(transport->blob);
+    transport->blob = NULL;
+    btl->poller.is_active = --btl->endpoints > 0;
+    transport->btl = NULL;
+}
+
+bool btl_poll(struct peer *peer)
+{
+    return ops_of(peer)->progress(peer->transport.btl->module);
+}
+
+void btl_fail_connection(struct peer *peer, const char *error)
+{
+    peer->transport.has_failed = true;
+    peer_fail(peer, MCAX_UNREACHABLE, "the transport to the peer (%s) has failed: %s", peer_name(peer).text, error);
+}
+
+void mcax_btl_connected(mcax_btl_peer_t *peer)
+{
+    if (select_btl_awaits_result(peer_of_handle(peer)))
+        select_btl_on_own_result(peer_of_handle(peer), MCAX_OK, NULL);
+}
+
+/* btl.h has the btl report the status and the message through mcax_fail. From here on they travel as arguments. */
+void mcax_btl_failed(mcax_btl_peer_t *peer)
+{
+    mcax_status_t status = mca_error_status() == MCAX_NO_RESOURCE ? MCAX_NO_RESOURCE : MCAX_UNREACHABLE;
+    if (select_btl_awaits_result(peer_of_handle(peer)))
+        select_btl_on_own_result(peer_of_handle(peer), status, mcax_last_error());
+    else
+        btl_fail_connection(peer_of_handle(peer), mcax_last_error());
+}
+
+bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer)
+{
+    return life_goes_on(&peer_of_handle(peer)->life);
+}
+
+void mcax_btl_need_progress(mcax_btl_peer_t *peer)
+{
+    progress_need_polling(peer_of_handle(peer)->mcax);
+}
+
+void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task)
+{
+    task_submit(peer_of_handle(peer)->mcax, peer, task);
+}
+
+static void trim_idle(void *arg)
+{
+    struct peer *peer = arg;
+    if (ops_of(peer)->tidy && ops_of(peer)->tidy(endpoint_of(peer)))
+        mcax_btl_tidy_later(&peer->handle);
+}
+
+void mcax_btl_tidy_later(mcax_btl_peer_t *peer)
+{
+    struct timer *timer = &peer_of_handle(peer)->transport.trim_timer;
+    if (timer->when != 0)
+        return;
+    *timer = (struct timer){.fire = trim_idle, .arg = peer_of_handle(peer)};
+    timer_set(progress_loop(peer_of_handle(peer)->mcax), timer, SECOND);
+}
+
+/* ---- Blobs: what the two sides of a btl tell each other over the link ---- */
+
+mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd)
+{
+    const struct peer *to = peer_of_handle(peer);
+    if (size > MCAX_BTL_MAX_BLOB)
+        return mcax_fail(MCAX_INVALID, "a blob of %zu bytes is over MCAX_BTL_MAX_BLOB; send it in parts", size);
+    const struct frame frame = {FRAME_BLOB, to->btl_rank, (uint16_t)size, data, fd};
+    return to->link ? link_send(to->link, &frame) : MCAX_OK;
+}
+
+void btl_deliver_blob(struct peer *peer, struct frame *frame)
+{
+    if (ops_of(peer)->blob) {
+        ops_of(peer)->blob(endpoint_of(peer), frame->body, frame->size, frame->fd);
+        return;
+    }
+    free(peer->transport.blob);
+    peer->transport.blob = (void *)frame->body;
+    peer->transport.blob_size = frame->size;
+    frame->body = NULL;
+}
+
+size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity)
+{
+    struct transport *transport = &peer_of_handle(peer)->transport;
+    size_t size = transport->blob ? transport->blob_size : 0;
+    copy_bytes(data, transport->blob, smaller(size, capacity));
+    free(transport->blob);
+    transport->blob = NULL;
+    return size;
+}
+
+/* ---- Packets ---- */
+
+bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size)
+{
+    struct peer *from = peer_of_handle(peer);
+    if (unlikely(!peer_can_receive(from)) && !select_btl_on_early_packet(from))
+        return false;
+    from->transport.packets_received++;
+
+    const struct packet packet = packet_decode(header);
+    if (unlikely(!dispatch_packet(from, &packet, data, size)))
+        peer_fail_protocol(from);
+    return completion_awaited_is_finished(from->mcax);
+}
+
+bool btl_send_zcopy(struct op *op, struct packet packet, const void *data, size_t size)
+{
+    struct peer *peer = op->peer;
+    if (!ops_of(peer)->lend || size < peer->transport.connection.lend_threshold)
+        return btl_send(peer, op->lane, packet, data, size);
+    mcax_btl_header_t header = packet_encode(packet);
+    op->pins++; /* first, because the send may complete during the call */
+    bool is_sent = btl_count_sent(peer, ops_of(peer)->lend(endpoint_of(peer), op->lane, &header, data, size, op));
+    op->pins -= !is_sent;
+    return is_sent;
+}
+
+void mcax_btl_return(void *loan)
+{
+    op_unpin(loan);
+}
+
+char *btl_reserve(struct peer *peer, unsigned lane, size_t size)
+{
+    return ops_of(peer)->reserve ? ops_of(peer)->reserve(endpoint_of(peer), lane, size) : peer->mcax->peers->scratch;
+}
+
+/* ---- Direct access to memory ---- */
+
+bool btl_pack_rkey(struct peer *peer, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size, void **exposure,
+                   struct reason *why_not)
+{
+    *rkey_size = 0;
+    *exposure = NULL;
+    if (!ops_of(peer)->expose || memory->size == 0 || (memory->gpu && !peer->transport.connection.takes_gpu_memory)) {
+        reason_set(why_not, "the btl %s carries only host memory here", peer->transport.btl->name);
+        return false;
+    }
+    if (ops_of(peer)->expose(endpoint_of(peer), memory, rkey, rkey_size, exposure) != MCAX_OK) {
+        reason_set(why_not, "%s", mcax_last_error());
+        *rkey_size = 0;
+        *exposure = NULL;
+        return false;
+    }
+    peer->transport.has_exported_gpu |= memory->gpu != NULL;
+    return true;
+}
+
+void btl_unexpose(struct peer *peer, void *exposure)
+{
+    if (exposure)
+        ops_of(peer)->unexpose(endpoint_of(peer), exposure);
+}
+
+bool btl_unpack_rkey(struct peer *peer, const void *rkey, size_t rkey_size, size_t size,
+                     mcax_btl_attachment_t *attachment, struct reason *why_not)
+{
+    *attachment = (mcax_btl_attachment_t){0};
+    if (!ops_of(peer)->attach) {
+        reason_set(why_not, "the btl %s cannot reach a peer's memory directly", peer->transport.btl->name);
+        return false;
+    }
+    if (ops_of(peer)->attach(endpoint_of(peer), rkey, rkey_size, size, attachment) != MCAX_OK) {
+        reason_set(why_not, "%s", mcax_last_error());
+        return false;
+    }
+    return true;
+}
+
+void btl_detach(struct peer *peer, const mcax_btl_attachment_t *attachment)
+{
+    if (ops_of(peer)->detach)
+        ops_of(peer)->detach(endpoint_of(peer), attachment->handle);
+}
+
+void btl_evict(struct peer *peer, uint64_t address, uint64_t size)
+{
+    if (peer->transport.btl && ops_of(peer)->evict)
+        ops_of(peer)->evict(endpoint_of(peer), address, size);
+}
+
+mcax_status_t btl_transfer(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_transfer_t *transfer)
+{
+    return ops_of(peer)->transfer(endpoint_of(peer), attachment->handle, transfer);
+}
+
+void btl_abort_transfers(struct peer *peer)
+{
+    if (ops_of(peer)->abandon)
+        ops_of(peer)->abandon(endpoint_of(peer));
+}
+
+const char *btl_packet_method(const struct peer *peer)
+{
+    return ops_of(peer)->packet_method ? ops_of(peer)->packet_method : "messages";
+}

@@ -1,0 +1,146 @@
+/* Receiving and sending frames, and heartbeats. */
+#include "core/peer/control.h"
+
+#include "core/dispatch.h"
+#include "core/peer/btl_glue.h"
+#include "core/peer/handshake.h"
+#include "core/peer/state.h"
+#include "core/peer/teardown.h"
+
+#include <stdlib.h>
+
+enum { FRAMES_AT_ONCE = 64, HEARTBEATS_PER_TIMEOUT = 4 };
+
+/* ---- Receiving ---- */
+
+static void handle_frame(struct peer *peer, struct frame *frame)
+{
+    uint64_t packets_sent;
+    if (frame->type == FRAME_HEARTBEAT)
+        return;
+    if (frame->type == FRAME_BLOB) {
+        if (peer->transport.btl && frame->argument == peer->btl_rank) /* else that btl has been given up */
+            btl_deliver_blob(peer, frame);
+    } else if (peer->state < PEER_READY) {
+        handshake_on_frame(peer, frame);
+    } else if (frame->type == FRAME_CLOSE && frame_read_word(frame, &packets_sent)) {
+        peer_on_close(peer, packets_sent);
+    } else if (frame->type == FRAME_BTL_RESULT) {
+        return; /* a packet overtook it, and has made the peer ready already */
+    } else if (peer_can_receive(peer) && !dispatch_frame(peer, frame)) {
+        peer_fail_protocol(peer);
+    }
+}
+
+void control_drop_link(struct peer *peer)
+{
+    timer_clear(progress_loop(peer->mcax), &peer->heartbeat);
+    link_destroy(peer->link);
+    peer->link = NULL;
+}
+
+/* Deferred work runs before each frame, since a frame's handler counts on the effects of the frames before it. */
+void control_receive(void *arg)
+{
+    struct peer *peer = arg;
+    peer_retain(peer);
+    progress_run_deferred(peer->mcax);
+    for (int i = 0; i < FRAMES_AT_ONCE && peer->link; i++) {
+        struct frame frame;
+        mcax_status_t status = link_receive(peer->link, &frame);
+        if (status == MCAX_BUSY)
+            break;
+        if (status == MCAX_OK) {
+            peer->last_frame_at = peer->link->is_tcp ? clock_now() : 0;
+            handle_frame(peer, &frame);
+            frame_release(&frame);
+        } else {
+            control_drop_link(peer);
+            peer_on_link_down(peer);
+        }
+        progress_run_deferred(peer->mcax);
+    }
+    /* The link also calls this when its output has drained, which the teardown waits for after sending CLOSE. */
+    if (peer_is_lost(peer) && peer->state != PEER_GONE)
+        peer_schedule(peer);
+    peer_release(peer);
+}
+
+/* ---- Heartbeats ---- */
+
+static void set_heartbeat_timer(struct peer *peer, int64_t now)
+{
+    int64_t until_timeout = peer->mcax->config.peer_timeout - (now - peer->last_frame_at);
+    timer_set(progress_loop(peer->mcax), &peer->heartbeat, (int64_t)smaller(peer->heartbeat_interval, until_timeout));
+}
+
+static void on_heartbeat_timer(void *arg)
+{
+    struct peer *peer = arg;
+    mcax_t *mcax = peer->mcax;
+    int64_t now = clock_now();
+    peer_retain(peer);
+    control_receive(peer); /* if this process was the one that stood still, the peer's heartbeats are in the socket */
+    if (peer->link && now - peer->last_frame_at >= mcax->config.peer_timeout) {
+        if (peer_can_receive(peer))
+            teardown_drain(peer);
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the peer (%s) has been silent for peer_timeout (%g s): its machine or the network is down, or its "
+                  "process is stopped",
+                  peer_name(peer).text, (double)mcax->config.peer_timeout / (double)SECOND);
+        control_drop_link(peer);
+    } else if (peer->link) {
+        if (link_is_drained(peer->link))
+            control_send(peer, FRAME_HEARTBEAT, NULL, 0);
+        set_heartbeat_timer(peer, now);
+    }
+    peer_release(peer);
+}
+
+void control_start_heartbeat(struct peer *peer, int64_t their_timeout)
+{
+    peer->heartbeat_interval = (their_timeout > MILLISECOND ? their_timeout : MILLISECOND) / HEARTBEATS_PER_TIMEOUT;
+    peer->last_frame_at = clock_now();
+    peer->heartbeat = (struct timer){.fire = on_heartbeat_timer, .arg = peer};
+    set_heartbeat_timer(peer, peer->last_frame_at);
+}
+
+/* ---- Sending ---- */
+
+DEFINE_OP_STATE(own_frame_type, uint8_t);
+
+static void receive_own_frame(struct op *op)
+{
+    handle_frame(op->peer, &(struct frame){*own_frame_type(op), 0, (uint16_t)op->size, op->owned, -1});
+    op_finish(op);
+}
+
+/*
+ * A context's frames to itself pass through the ready queue, as operations. They need no `abandon` hook, because that
+ * queue is emptied before a peer's teardown can go on. Returns false when out of memory.
+ */
+static bool send_to_self(struct peer *peer, enum frame_type type, const void *body, size_t size)
+{
+    static const struct op_type loopback_type = {0};
+    void *copy = malloc(size + 1);
+    struct op *op = copy ? peer_adopt_op(peer, op_create(peer->mcax, &loopback_type)) : NULL;
+    if (!op) {
+        free(copy);
+        return false;
+    }
+    *own_frame_type(op) = type;
+    op->owned = size ? memcpy(copy, body, size) : copy;
+    op->size = size;
+    op_defer(op, receive_own_frame);
+    return true;
+}
+
+void control_send(struct peer *peer, enum frame_type type, const void *body, size_t size)
+{
+    const struct frame frame = {type, peer->btl_rank, (uint16_t)size, body, -1};
+    if (peer->is_self ? send_to_self(peer, type, body, size) : !peer->link || link_send(peer->link, &frame) == MCAX_OK)
+        return;
+    peer_fail_no_memory(peer);
+    if (type == FRAME_CLOSE) /* the peer has to learn of the end somehow, and a hang-up needs no memory */
+        control_drop_link(peer);
+}

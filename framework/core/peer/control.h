@@ -1,0 +1,25 @@
+/* Frames on a peer's control link. The progress thread reads the link; any thread that holds the lock may send. */
+#ifndef CORE_PEER_CONTROL_H
+#define CORE_PEER_CONTROL_H
+
+#include "core/peer/peer.h"
+
+/* Reads and handles the frames that have arrived. It is the callback of the peer's link, and takes the peer. */
+void control_receive(void *arg);
+/* Copies the body. If memory runs out, the peer fails. If the link is down, the frame is dropped. */
+void control_send(struct peer *peer, enum frame_type type, const void *body, size_t size);
+/* Closes the link, if there is one, and leaves the state as it is. */
+void control_drop_link(struct peer *peer);
+/* For a link over TCP: sends heartbeats from now on, and fails the peer after a silence of peer_timeout. */
+void control_start_heartbeat(struct peer *peer, int64_t their_timeout);
+
+/* Reads a frame whose body is one uint64_t. Returns false if it has another size. */
+static inline bool frame_read_word(const struct frame *frame, uint64_t *word)
+{
+    if (frame->size != sizeof *word)
+        return false;
+    memcpy(word, frame->body, sizeof *word);
+    return true;
+}
+
+#endif

@@ -1,0 +1,281 @@
+/*
+ * From an address to a link. The side that dials sends a hello, which proves that it knows the listener's secret, and
+ * the listener answers with a welcome. The Unix socket is tried first. If nobody is there, every host in the address is
+ * dialled at once, because any of them may be unreachable from here, or lead to some other program.
+ */
+#include "core/peer/control.h"
+#include "core/peer/handshake.h"
+#include "core/peer/state.h"
+#include "link/socket.h"
+#include "link/tcp.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* `listener` is the address of whichever side listens. Over a Unix socket the frame also carries our life token. */
+static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame_type type,
+                                const struct address *listener)
+{
+    const mcax_t *mcax = peer->mcax;
+    struct hello hello = {WIRE_VERSION,
+                          (uint32_t)mcax->peers->btl_count,
+                          mcax->address.context,
+                          peer->context,
+                          {listener->secret[0], listener->secret[1]},
+                          .eager_budget = mcax->config.eager_budget,
+                          .peer_timeout = mcax->config.peer_timeout};
+    for (size_t i = 0; i < mcax->peers->btl_count; i++) {
+        memcpy(hello.btls[i].name, mcax->peers->btls[i].name, strnlen(mcax->peers->btls[i].name, MAX_BTL_NAME));
+        hello.btls[i].priority = mcax->peers->btls[i].priority;
+    }
+    size_t size = offsetof(struct hello, btls) + mcax->peers->btl_count * sizeof *hello.btls;
+    struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello, .fd = -1};
+    if (link->is_tcp)
+        return link_send(link, &frame);
+    mcax_status_t status = life_offer(&peer->life, &frame.fd);
+    if (status != MCAX_OK)
+        return status;
+    status = link_send(link, &frame);
+    close(frame.fd);
+    return status;
+}
+
+/* Checks a hello or a welcome. The secret is compared in constant time. */
+static bool is_valid_hello(const mcax_t *mcax, const struct frame *frame, const struct address *listener)
+{
+    const struct hello *hello = frame->body;
+    return frame->size >= offsetof(struct hello, btls) && hello->wire_version == WIRE_VERSION &&
+           hello->btl_count <= MAX_BTLS &&
+           frame->size == offsetof(struct hello, btls) + hello->btl_count * sizeof *hello->btls &&
+           hello->to == mcax->address.context && hello->from != hello->to &&
+           ((hello->secret[0] ^ listener->secret[0]) | (hello->secret[1] ^ listener->secret[1])) == 0;
+}
+
+static bool is_welcome(const struct peer *peer, const struct frame *frame)
+{
+    return frame->type == FRAME_WELCOME && is_valid_hello(peer->mcax, frame, &peer->handshake->address);
+}
+
+bool dial_on_answer(struct peer *peer, struct frame *frame)
+{
+    if (frame->type == FRAME_REFUSAL && frame->size > 0)
+        peer_fail(peer, MCAX_UNREACHABLE, "the peer refused to connect: %.*s",
+                  (int)smaller(frame->size, MAX_WIRE_ERROR), (const char *)frame->body);
+    else if (is_welcome(peer, frame))
+        select_btl_begin(peer, frame);
+    else
+        return false;
+    return true;
+}
+
+/* ---- Dialling ---- */
+
+void dial_end_attempts(struct peer *peer)
+{
+    for (struct tcp_attempt *attempt = peer->handshake->attempts; attempt < peer->handshake->attempts + MAX_HOSTS;
+         attempt++) {
+        link_destroy(attempt->link);
+        attempt->link = NULL;
+    }
+}
+
+static void give_up_attempt(struct tcp_attempt *attempt, const char *reason, size_t length)
+{
+    struct handshake *handshake = attempt->peer->handshake;
+    char port[16];
+    snprintf(port, sizeof port, "port %u", handshake->address.port);
+    handshake_report(attempt->peer, host_text(&handshake->address.hosts[attempt - handshake->attempts]).text, port,
+                     reason, length);
+    link_destroy(attempt->link);
+    attempt->link = NULL;
+}
+
+/* A listener hangs up without a word when two dials cross, or when it is overloaded. That is worth another round. */
+static void check_attempts_left(struct peer *peer)
+{
+    const struct handshake *handshake = peer->handshake;
+    for (size_t i = 0; i < MAX_HOSTS; i++)
+        if (handshake->attempts[i].link)
+            return;
+    if (handshake->was_hung_up_on)
+        peer_retry_later(peer, dial_peer);
+    else
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "cannot connect to any host in the peer's address: its context has closed or died, or a firewall "
+                  "blocks the port%s",
+                  handshake->report);
+}
+
+static void adopt_attempt(struct tcp_attempt *attempt, struct frame *welcome)
+{
+    struct peer *peer = attempt->peer;
+    peer->link = attempt->link;
+    peer->link->owner = (struct watch){control_receive, peer};
+    attempt->link = NULL;
+    dial_end_attempts(peer);
+    *peer->handshake->report = '\0';
+    select_btl_begin(peer, welcome);
+}
+
+static void on_attempt_readable(void *arg)
+{
+    struct tcp_attempt *attempt = arg;
+    struct peer *peer = attempt->peer;
+    struct frame frame = {.fd = -1};
+    mcax_status_t status = link_receive(attempt->link, &frame);
+    if (status == MCAX_BUSY)
+        return;
+    int error = attempt->link->error;
+    if (status == MCAX_OK && is_welcome(peer, &frame)) {
+        adopt_attempt(attempt, &frame);
+    } else {
+        const char *reason = status == MCAX_OK ? "another program listens there"
+                             : error           ? strerrordesc_np(error)
+                                               : "it hung up";
+        bool is_refusal = status == MCAX_OK && frame.type == FRAME_REFUSAL && frame.size > 0;
+        peer->handshake->was_hung_up_on |= status != MCAX_OK && (error == 0 || error == ECONNRESET || error == EPIPE);
+        give_up_attempt(attempt, is_refusal ? frame.body : reason, is_refusal ? frame.size : strlen(reason));
+        check_attempts_left(peer);
+    }
+    frame_release(&frame);
+    progress_run_deferred(peer->mcax);
+}
+
+/* Fails only if this process lacks memory or descriptors. An unreachable host just ends the attempt. */
+static mcax_status_t begin_attempt(struct tcp_attempt *attempt, const struct host *host)
+{
+    struct peer *peer = attempt->peer;
+    const struct address *address = &peer->handshake->address;
+    attempt->link = link_create(progress_loop(peer->mcax));
+    errno = attempt->link ? tcp_dial(host, address->port, &attempt->link->socket) : ENOMEM;
+    if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
+        return mcax_fail_errno("cannot connect to the peer");
+    if (errno != 0) {
+        give_up_attempt(attempt, strerrordesc_np(errno), MAX_WIRE_ERROR);
+        return MCAX_OK;
+    }
+    attempt->link->is_tcp = true;
+    mcax_status_t status = link_start(attempt->link, (struct watch){on_attempt_readable, attempt});
+    return status == MCAX_OK ? send_hello(peer, attempt->link, FRAME_HELLO, address) : status;
+}
+
+static void dial_hosts(struct peer *peer)
+{
+    struct handshake *handshake = peer->handshake;
+    handshake->was_hung_up_on = false;
+    *handshake->report = '\0';
+    for (size_t i = 0; i < handshake->address.host_count; i++) {
+        handshake->attempts[i].peer = peer;
+        mcax_status_t status = begin_attempt(&handshake->attempts[i], &handshake->address.hosts[i]);
+        if (status != MCAX_OK) {
+            peer_fail(peer, status, "%s", mcax_last_error());
+            return;
+        }
+    }
+    check_attempts_left(peer);
+}
+
+void dial_peer(void *arg)
+{
+    struct peer *peer = arg;
+    mcax_t *mcax = peer->mcax;
+    const struct address *address = &peer->handshake->address;
+    peer->link = link_create(progress_loop(mcax));
+    int error =
+        peer->link ? socket_dial(address, mcax->address.socket_dir, &peer->link->socket, &peer->link->pid) : ENOMEM;
+    if (error == EAGAIN || error == EINTR) {
+        control_drop_link(peer);
+        peer_retry_later(peer, dial_peer);
+    } else if ((error == ECONNREFUSED || error == ENOENT || error == EPERM || error == EACCES) &&
+               address->host_count > 0) {
+        control_drop_link(peer);
+        dial_hosts(peer);
+    } else if (error == ECONNREFUSED || error == ENOENT) {
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "nobody listens at that address: its context has closed or died, or is on another machine and has no "
+                  "btl that uses the network; containers that share only a volume need link_socket_dir");
+    } else if (error == EPERM || error == EACCES) {
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the peer belongs to another user; set link_socket_dir on both sides to a folder that both may use");
+    } else {
+        errno = error;
+        mcax_status_t status = error != 0 ? mcax_fail_errno("cannot connect to the peer")
+                                          : link_start(peer->link, (struct watch){control_receive, peer});
+        if (status == MCAX_OK)
+            status = send_hello(peer, peer->link, FRAME_HELLO, address);
+        if (status != MCAX_OK)
+            peer_fail(peer, status, "%s", mcax_last_error());
+    }
+}
+
+/* ---- Answering ---- */
+
+static void refuse_incoming(struct link *link, const char *error)
+{
+    link_send(link, &(struct frame){FRAME_REFUSAL, 0, (uint16_t)strnlen(error, MAX_WIRE_ERROR), error, -1});
+    link_destroy(link);
+}
+
+/* A peer of another wire version learns why it is refused. One with a wrong id or secret learns nothing about ours. */
+static void refuse_bad_hello(struct link *link, const struct frame *first)
+{
+    uint32_t version = WIRE_VERSION;
+    if (first->type == FRAME_HELLO && first->size >= sizeof version)
+        memcpy(&version, first->body, sizeof version);
+    char error[MAX_WIRE_ERROR] =
+        "another context now listens there; the one that made this address has closed, exited or restarted";
+    if (version != WIRE_VERSION)
+        (void)snprintf(error, sizeof error,
+                       "it has wire version %d, and the caller has wire version %u; install the same release of mcax "
+                       "on both sides",
+                       WIRE_VERSION, version);
+    refuse_incoming(link, error);
+}
+
+void dial_on_incoming(void *arg, struct link *link, struct frame *first)
+{
+    mcax_t *mcax = arg;
+    if (first->type != FRAME_HELLO || !is_valid_hello(mcax, first, &mcax->address)) {
+        refuse_bad_hello(link, first);
+        return;
+    }
+    if (first->fd < 0 && !link->is_tcp) {
+        refuse_incoming(link, "it has no descriptor left; raise its `ulimit -n`");
+        return;
+    }
+
+    /*
+     * When two contexts dial each other at once, the dial of the one with the lower id survives. We hang up on the
+     * other instead of refusing it, because it may also be a new dial that follows a CLOSE which we have not read yet.
+     * After a hang-up the other side dials again if it still needs to.
+     */
+    uint64_t context = ((const struct hello *)first->body)->from;
+    struct peer *peer = peer_find_by_context(mcax, context);
+    if (peer && (peer->state != PEER_DIALING || mcax->address.context < context)) {
+        link_destroy(link);
+        return;
+    }
+    if (!peer)
+        peer = handshake_begin(mcax, context);
+    if (!peer) {
+        refuse_incoming(link, "it has no memory left");
+        return;
+    }
+
+    control_drop_link(peer);
+    dial_end_attempts(peer);
+    timer_clear(progress_loop(mcax), &peer->retry);
+    link->owner = (struct watch){control_receive, peer};
+    peer->link = link;
+    peer->handshake->is_incoming = true;
+    mcax_status_t status = send_hello(peer, link, FRAME_WELCOME, &mcax->address);
+    if (status == MCAX_OK) {
+        select_btl_begin(peer, first);
+    } else {
+        peer_fail(peer, status, "%s", mcax_last_error());
+        peer->link = NULL;
+        refuse_incoming(link, mcax_last_error());
+    }
+    progress_run_deferred(mcax);
+}

@@ -1,0 +1,85 @@
+/*
+ * The handshake has two halves. dial.c brings up the link and exchanges hellos (PEER_DIALING), and select_btl.c then
+ * agrees on a btl (PEER_SELECTING). handshake.c has what they share. Only this folder includes this header.
+ */
+#ifndef CORE_PEER_HANDSHAKE_H
+#define CORE_PEER_HANDSHAKE_H
+
+#include "core/peer/peer.h"
+
+enum { MAX_WIRE_ERROR = 400, MAX_REPORT = 2000 }; /* one error message in a frame, and all of them together */
+enum btl_result { BTL_PENDING, BTL_CONNECTED, BTL_DECLINED };
+
+struct handshake {
+    struct address address; /* where to dial. It is known only once a call in this process has asked for the peer */
+    struct timer deadline;
+    struct op *waiting;      /* connects and attaches */
+    char report[MAX_REPORT]; /* why each host or btl has failed so far, for the final error message */
+
+    /* dial.c */
+    struct tcp_attempt { /* one for each host in the address, until the first is welcomed */
+        struct peer *peer;
+        struct link *link;
+    } attempts[MAX_HOSTS];
+    bool was_hung_up_on; /* in this round of attempts */
+    bool is_incoming;    /* the link in use was dialled by the other side */
+
+    /* select_btl.c */
+    struct candidate {
+        struct btl *btl;
+        int64_t priority; /* the sum of both sides' */
+    } candidates[MAX_BTLS];
+    size_t candidate_count;
+    bool is_trying;               /* `connect` was called for the candidate at the peer's `btl_rank` */
+    enum btl_result ours, theirs; /* for that candidate */
+    bool lacks_resource;          /* some btl has declined here for lack of memory or descriptors */
+};
+
+/* ---- handshake.c ---- */
+
+/* Creates a peer with a handshake, and starts connect_timeout. NULL when out of memory. */
+struct peer *handshake_begin(mcax_t *mcax, uint64_t context);
+/* Frees the handshake, if there is one, and resumes the operations that still wait for it. */
+void handshake_end(struct peer *peer);
+/* Appends "; name, where: reason" to the report. `reason` need not be terminated within `length`. */
+void handshake_report(struct peer *peer, const char *name, const char *where, const char *reason, size_t length);
+void handshake_on_frame(struct peer *peer, struct frame *frame);
+void handshake_on_link_down(struct peer *peer);
+
+/* ---- dial.c ---- */
+
+/* Dials the peer, which is its argument. */
+loop_fn dial_peer;
+/* The listener's callback for a new connection's first frame. */
+greet_fn dial_on_incoming;
+/* Handles the answer to our hello. Returns false if the frame is no such answer. */
+bool dial_on_answer(struct peer *peer, struct frame *frame);
+void dial_end_attempts(struct peer *peer);
+
+/* ---- select_btl.c ---- */
+
+/* The peer's hello or welcome has arrived on `peer->link`. Takes over the frame's descriptor. */
+void select_btl_begin(struct peer *peer, struct frame *frame);
+/* Undoes select_btl_begin and all that followed, for a new dial. */
+void select_btl_reset(struct peer *peer);
+/* Takes the next step that the results so far allow. Not inside a btl's call. */
+void select_btl_advance(struct peer *peer);
+void select_btl_on_their_result(struct peer *peer, const struct frame *frame);
+
+/* The next three are safe inside a btl's call. */
+
+/* Whether the btl that is being tried has yet to say if it has connected. */
+static inline bool select_btl_awaits_result(const struct peer *peer)
+{
+    return peer->handshake && peer->handshake->ours == BTL_PENDING;
+}
+
+/* The btl has connected (MCAX_OK and NULL), or has declined with this status and message. */
+void select_btl_on_own_result(struct peer *peer, mcax_status_t status, const char *error);
+/*
+ * A packet has come from a peer that is not ready. It may have overtaken the peer's FRAME_BTL_RESULT, and then implies
+ * a good one. Returns whether it has made the peer ready.
+ */
+bool select_btl_on_early_packet(struct peer *peer);
+
+#endif

@@ -1,0 +1,138 @@
+/* Creating, finding, naming and freeing peers. */
+#include "core/peer/peer.h"
+
+#include "core/dispatch.h"
+#include "core/peer/state.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FIRST_RETRY_DELAY (500 * MICROSECOND)
+#define LONGEST_RETRY_DELAY (50 * MILLISECOND)
+
+struct peer *peer_create(mcax_t *mcax, uint64_t context)
+{
+    struct peers *peers = mcax->peers;
+    struct peer *peer = dispatch_peer_alloc();
+    if (!peer)
+        return NULL;
+    peer->handle.deferred.run = peer_advance;
+    peer->mcax = mcax;
+    peer->context = context;
+    peer->is_self = context == mcax->address.context;
+    peer->references = 1;
+    peer->life.theirs = -1;
+
+    peer->id = table_add(&peers->by_id, peer);
+    if (peer->id == 0)
+        goto free_block;
+    HASH_ADD(hh, peers->by_context, context, sizeof context, peer);
+    if (!HASH_WAS_ADDED(peer))
+        goto remove_id;
+    peers->not_gone++;
+    return peer;
+
+remove_id:
+    table_remove(&peers->by_id, peer->id);
+free_block:
+    free(peer);
+    return NULL;
+}
+
+static void free_peer(void *item)
+{
+    struct peer *peer = item;
+    progress_unschedule(&peer->handle.deferred);
+    table_remove(&peer->mcax->peers->by_id, peer->id);
+    free(peer->teardown.reason);
+    free(peer);
+}
+
+void peer_release(struct peer *peer)
+{
+    if (--peer->references == 0)
+        free_peer(peer);
+}
+
+void peers_destroy(mcax_t *mcax)
+{
+    table_destroy(&mcax->peers->by_id, free_peer);
+}
+
+struct peer *peer_find_by_context(const mcax_t *mcax, uint64_t context)
+{
+    struct peer *peer;
+    HASH_FIND(hh, mcax->peers->by_context, &context, sizeof context, peer);
+    return peer;
+}
+
+void peer_unlist(struct peer *peer)
+{
+    struct peers *peers = peer->mcax->peers;
+    peers->recent_id = 0;
+    peers->recent = NULL;
+    HASH_DEL(peers->by_context, peer);
+}
+
+mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
+{
+    const struct peer *peer = peer_find_any(mcax, id);
+    if (peer && peer->was_ready)
+        return mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer));
+    if (!peer && table_has_given(&mcax->peers->by_id, id))
+        return mcax_fail(MCAX_PEER_LOST,
+                         "the peer %" PRIu64 " has closed, disconnected or died; connect again for a new id", id);
+    return mcax_fail(MCAX_INVALID,
+                     "%" PRIu64 " is not a peer of this context; use an id from mcax_connect or a message", id);
+}
+
+struct peer_name peer_name(const struct peer *peer)
+{
+    struct peer_name name;
+    if (peer->info.pid != 0)
+        snprintf(name.text, sizeof name.text, "pid %d", peer->info.pid);
+    else
+        snprintf(name.text, sizeof name.text, "peer %" PRIu64 " at %s", peer->id,
+                 peer->info.is_local     ? "this machine"
+                 : *peer->host.text != 0 ? peer->host.text
+                                         : "an address that has not answered");
+    return name;
+}
+
+const char *peer_reason(const struct peer *peer)
+{
+    return peer->teardown.reason ? peer->teardown.reason : "the connection to the peer is lost";
+}
+
+void op_fail_peer_lost(struct op *op)
+{
+    op_fail(op, op->peer->teardown.status, "%s", peer_reason(op->peer));
+}
+
+void peer_abandon_ops(struct peer *peer)
+{
+    struct op *op, *next;
+    DL_FOREACH_SAFE2(peer->ops, op, next, peer_next)
+        op->type->abandon(op);
+}
+
+void peer_retry_later(struct peer *peer, loop_fn *fire)
+{
+    int64_t delay = peer->retry_delay ? 2 * peer->retry_delay : FIRST_RETRY_DELAY;
+    peer->retry_delay = delay < LONGEST_RETRY_DELAY ? delay : LONGEST_RETRY_DELAY;
+    peer->retry.fire = fire;
+    peer->retry.arg = peer;
+    timer_set(progress_loop(peer->mcax), &peer->retry, peer->retry_delay);
+}
+
+const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer)
+{
+    if (!mcax)
+        return NULL;
+    struct thread *thread = progress_enter(mcax);
+    const struct peer *found = peer_find(mcax, peer);
+    const char *name = found ? found->transport.btl->name : NULL;
+    progress_leave(mcax, thread, MCAX_OK);
+    return name;
+}

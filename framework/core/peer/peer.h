@@ -1,0 +1,250 @@
+/* A peer: the connection to one other context, from the first dial until nothing of it is left. */
+#ifndef CORE_PEER_PEER_H
+#define CORE_PEER_PEER_H
+
+#include "core/peer/wire.h"
+#include "core/progress/call.h"
+#include "core/progress/task.h"
+#include "core/util/hash.h"
+#include "core/util/table.h"
+#include "link/life.h"
+#include "link/listener.h"
+#include "link/tcp.h"
+
+/* Only state.c changes a peer's state. Apart from one way back to PEER_DIALING, it only moves down this list. */
+enum peer_state {
+    PEER_DIALING,   /* until the hello and the welcome have been exchanged */
+    PEER_SELECTING, /* the two sides try the btls that both have */
+    PEER_READY,
+    PEER_DRAINING, /* the peer sent CLOSE or hung up; the packets that it sent before are still being received */
+    PEER_FAILED,   /* it has a reason to be lost, and moves on to the next state before the lock is released */
+
+    /* From here on the application has lost the peer, but either side may still be touching the other's memory. */
+    PEER_CLOSING,    /* our tasks and transfers finish, and our last replies leave */
+    PEER_ABORTING,   /* the peer will never finish our transfers, so the btl was told to abort them */
+    PEER_CLOSE_SENT, /* we no longer touch its memory, and wait until it has quiesced too */
+    PEER_GONE,       /* kept only while unreceived messages, remotes or a callback refer to it */
+};
+
+/* A selected btl, as one context drives it. */
+struct btl {
+    struct poller poller; /* active while it has endpoints */
+    const mcax_btl_ops_t *ops;
+    void *module;
+    mcax_t *mcax;
+    size_t endpoints;
+    const char *name;
+    int priority;
+    int fd;          /* from its `arm`; -1 until the first */
+    bool is_watched; /* the loop will report `fd` once */
+};
+
+/* This folder's part of the context. */
+struct peers {
+    mcax_peer_t recent_id; /* peer_find's cache, with the next field; or 0 and NULL */
+    struct peer *recent;
+    struct table by_id;      /* every peer that is not yet freed */
+    struct peer *by_context; /* a hash table of those that are not lost */
+    size_t not_gone;
+
+    struct listener listener;
+    size_t btl_count;
+    struct btl btls[MAX_BTLS], self_btl;
+
+    _Alignas(CACHE_LINE) char scratch[64 << 10]; /* where a packet is assembled for a btl that has no `reserve` */
+};
+
+struct peer {
+    struct mcax_btl_peer handle; /* progress/'s part */
+    mcax_t *mcax;
+    enum peer_state state;
+    bool was_ready; /* it has reached PEER_READY at some time, so the application may know its id */
+    bool is_self;   /* it is this same context. Then it has no link */
+
+    /* The parts of the higher folders, defined in their own headers. */
+    struct peer_mem *mem;
+    struct peer_msg *msg;
+    struct peer_rma *rma;
+
+    /* send_queue.c writes this. */
+    struct send_queue {
+        struct op *ordered, *bulk;
+    } sendq;
+
+    /* btl_glue.c writes this. */
+    struct transport {
+        struct btl *btl; /* NULL unless there is an endpoint */
+        mcax_btl_connection_t connection;
+        __typeof__(((mcax_btl_ops_t *)0)->send) send; /* copies from the btl's table, which save two loads */
+        __typeof__(((mcax_btl_ops_t *)0)->take) recv_inline;
+        size_t largest_copied; /* the most data that one packet takes, short of a zero-copy send */
+        uint64_t packets_sent, packets_received;
+        bool has_failed;
+        bool has_exported_gpu; /* the peer was given an rkey for our GPU memory */
+        void *blob;            /* the latest, until a btl with no `blob` operation takes it */
+        size_t blob_size;
+        struct timer trim_timer;
+    } transport;
+
+    mcax_peer_t id;
+    size_t references; /* one until it is gone, and one for each peer_retain */
+    struct op *ops;    /* those of its operations that have an `abandon` hook */
+    uint64_t context;  /* the id of its context, by which it is hashed */
+    UT_hash_handle hh;
+
+    /* The handshake writes these. */
+    struct handshake *handshake; /* NULL once it is ready or lost */
+    uint8_t btl_rank;            /* the index of the btl in use, in the order that both sides agree on */
+    uint64_t eager_budget;       /* the peer's */
+    mcax_btl_peer_info_t info;
+    struct host_text host, own_host;
+    struct life life;
+
+    /* control.c writes these, once the handshake has set the link. */
+    struct link *link; /* NULL after a hang-up */
+    struct timer heartbeat;
+    int64_t heartbeat_interval, last_frame_at;
+
+    struct timer retry; /* for dialling again, and for checking a life token again */
+    int64_t retry_delay;
+
+    /* state.c and teardown.c write this. */
+    struct teardown {
+        mcax_status_t status; /* what its operations fail with, from PEER_FAILED on */
+        char *reason;
+        bool has_received_close;
+        uint64_t packets_announced; /* by its CLOSE */
+        int64_t token_ended_at;     /* when its life token was first seen to be gone, or 0 */
+    } teardown;
+};
+
+static inline struct peer *peer_of_handle(const mcax_btl_peer_t *handle)
+{
+    return container_of(handle, struct peer, handle);
+}
+
+/* ---- What the state allows ---- */
+
+static inline bool peer_is_lost(const struct peer *peer)
+{
+    return peer->state >= PEER_CLOSING;
+}
+
+/* Whether the application may start operations with it. */
+static inline bool peer_is_connected(const struct peer *peer)
+{
+    return peer->was_ready && !peer_is_lost(peer);
+}
+
+/* Whether its packets and frames still go to their handlers. */
+static inline bool peer_can_receive(const struct peer *peer)
+{
+    return peer->state == PEER_READY || peer->state == PEER_DRAINING;
+}
+
+/*
+ * Whether a packet may be handed to the btl. While closing, only replies are left in the send queue. They still leave,
+ * since they complete operations of the peer's, unless it has closed or hung up and so has failed those already.
+ */
+static inline bool peer_can_send(const struct peer *peer)
+{
+    return likely(peer->state == PEER_READY) ||
+           (peer->state == PEER_CLOSING && peer->link && !peer->teardown.has_received_close);
+}
+
+/* ---- Lifetime and lookup ---- */
+
+/* In PEER_DIALING. NULL when out of memory. */
+struct peer *peer_create(mcax_t *mcax, uint64_t context);
+
+static inline void peer_retain(struct peer *peer)
+{
+    peer->references++;
+}
+
+/* May free it. */
+void peer_release(struct peer *peer);
+/* Frees the peers that are left when the context closes. All of them are gone. */
+void peers_destroy(mcax_t *mcax);
+
+/* The peer with this id in any state, or NULL. */
+static inline struct peer *peer_find_any(const mcax_t *mcax, mcax_peer_t id)
+{
+    return table_find(&mcax->peers->by_id, id);
+}
+
+/* The connected peer with this id. After NULL, peer_fail_lookup gives the error. */
+static inline struct peer *peer_find(mcax_t *mcax, mcax_peer_t id)
+{
+    struct peers *peers = mcax->peers;
+    if (likely(id == peers->recent_id))
+        return peers->recent;
+    struct peer *peer = peer_find_any(mcax, id);
+    if (!peer || !peer_is_connected(peer))
+        return NULL;
+    peers->recent_id = id;
+    return peers->recent = peer;
+}
+
+mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id) __attribute__((cold));
+/* The peer for that context, unless there is none or it is lost. */
+struct peer *peer_find_by_context(const mcax_t *mcax, uint64_t context);
+/* Takes a peer that is being lost out of the reach of peer_find and peer_find_by_context. */
+void peer_unlist(struct peer *peer);
+
+/* ---- Texts ---- */
+
+/* Such as "pid 42". It is returned by value, so that it can be used inside an argument list. */
+struct peer_name {
+    char text[80];
+};
+struct peer_name peer_name(const struct peer *peer);
+/* Why it has failed or is lost. */
+const char *peer_reason(const struct peer *peer);
+
+/* ---- Its operations ---- */
+
+/* Makes `op` one of the peer's, and returns it. NULL passes through, so this can wrap op_create or call_start. */
+static inline struct op *peer_adopt_op(struct peer *peer, struct op *op)
+{
+    if (unlikely(!op))
+        return NULL;
+    op->peer = peer;
+    op->keeps_turn = false;
+    if (op->type->abandon) {
+        op->peer_list = &peer->ops;
+        DL_APPEND2(peer->ops, op, peer_prev, peer_next);
+    }
+    return op;
+}
+
+/* The operation that one of this peer's packets names, or NULL if it has none with that id and type. */
+static inline struct op *peer_find_op(const struct peer *peer, uint32_t id, const struct op_type *type)
+{
+    struct op *op = op_find(peer->mcax, id, type);
+    return op && op->peer == peer ? op : NULL;
+}
+
+/* Fails an operation with the status and the reason for which its peer was lost. */
+void op_fail_peer_lost(struct op *op);
+/* Calls the `abandon` hook of each of its operations. */
+void peer_abandon_ops(struct peer *peer);
+
+/* ---- Later ---- */
+
+/* Has its state machine run, and so its send queue flushed, before the lock is released. Safe inside a btl's call. */
+static inline void peer_schedule(struct peer *peer)
+{
+    progress_schedule(peer->mcax, &peer->handle.deferred);
+}
+
+/* Has its state machine run again after the next poll. */
+static inline void peer_block(struct peer *peer)
+{
+    progress_block(peer->mcax, &peer->handle.deferred);
+}
+
+/* Calls fire(peer) from the progress thread, after a delay that doubles with each call. */
+void peer_retry_later(struct peer *peer, loop_fn *fire);
+
+#endif

@@ -1,0 +1,154 @@
+/*
+ * From a link to a ready peer. Each hello lists its side's btls. Both sides rank those that they share by the sum of
+ * the two priorities, and so get the same order. They try one btl at a time, and tell each other the result in a
+ * FRAME_BTL_RESULT. The first that connects on both sides carries all of the peer's packets.
+ */
+#include "core/peer/btl_glue.h"
+#include "core/peer/control.h"
+#include "core/peer/handshake.h"
+#include "core/peer/state.h"
+
+#include <stdlib.h>
+
+static int by_falling_priority(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+    return a->priority != b->priority ? (a->priority < b->priority ? 1 : -1) : strcmp(a->btl->name, b->btl->name);
+}
+
+static void rank_candidates(struct peer *peer, const struct hello *hello)
+{
+    static const char absent[] = "not selected, or unable to run";
+    struct peers *peers = peer->mcax->peers;
+    struct handshake *handshake = peer->handshake;
+    bool is_shared[MAX_BTLS] = {false};
+    for (struct btl *btl = peers->btls; btl < peers->btls + peers->btl_count; btl++) {
+        size_t i = 0;
+        while (i < hello->btl_count && strncmp(hello->btls[i].name, btl->name, MAX_BTL_NAME) != 0)
+            i++;
+        if (i == hello->btl_count) {
+            handshake_report(peer, btl->name, "there", absent, sizeof absent);
+            continue;
+        }
+        is_shared[i] = true;
+        handshake->candidates[handshake->candidate_count++] =
+            (struct candidate){btl, (int64_t)btl->priority + hello->btls[i].priority};
+    }
+    for (size_t i = 0; i < hello->btl_count; i++)
+        if (!is_shared[i])
+            handshake_report(peer, hello->btls[i].name, "here", absent, sizeof absent);
+    qsort(handshake->candidates, handshake->candidate_count, sizeof *handshake->candidates, by_falling_priority);
+}
+
+void select_btl_begin(struct peer *peer, struct frame *frame)
+{
+    const struct hello *hello = frame->body;
+    const struct link *link = peer->link;
+    if (frame->fd < 0 && !link->is_tcp) /* the kernel has dropped the peer's life token */
+        peer_fail(peer, MCAX_NO_RESOURCE, "no descriptor is left for another peer; raise `ulimit -n`");
+    if (!peer_start_selecting(peer))
+        return;
+
+    peer->life.theirs = frame->fd;
+    frame->fd = -1;
+    peer->info = (mcax_btl_peer_info_t){.is_local = !link->is_tcp,
+                                        .is_leader = peer->mcax->address.context < peer->context,
+                                        .pid = link->pid,
+                                        .host = peer->host.text,
+                                        .own_host = peer->own_host.text};
+    peer->host = peer->own_host = (struct host_text){"127.0.0.1"};
+    peer->eager_budget = hello->eager_budget;
+    if (link->is_tcp) {
+        tcp_ends(link->socket.fd, &peer->own_host, &peer->host);
+        control_start_heartbeat(peer, hello->peer_timeout);
+    }
+    rank_candidates(peer, hello);
+}
+
+static void drop_candidate(struct peer *peer)
+{
+    btl_disconnect(peer);
+    peer->handshake->is_trying = false;
+    peer->handshake->ours = peer->handshake->theirs = BTL_PENDING;
+}
+
+void select_btl_reset(struct peer *peer)
+{
+    drop_candidate(peer);
+    life_close(&peer->life);
+    peer->btl_rank = 0;
+    peer->handshake->candidate_count = 0;
+    peer->handshake->is_incoming = false;
+    *peer->handshake->report = '\0';
+}
+
+static struct btl *current_candidate(const struct peer *peer)
+{
+    return peer->handshake->candidates[peer->btl_rank].btl;
+}
+
+/* Only the side that declines first is reported, since the other side's refusal is just a consequence. */
+void select_btl_on_own_result(struct peer *peer, mcax_status_t status, const char *error)
+{
+    struct handshake *handshake = peer->handshake;
+    handshake->lacks_resource |= status == MCAX_NO_RESOURCE;
+    if (status == MCAX_OK && peer->transport.connection.max_send_size < MCAX_BTL_MIN_SEND_SIZE)
+        error = "its max_send_size is below MCAX_BTL_MIN_SEND_SIZE";
+    if (error && !*error) /* an empty frame would mean success */
+        error = "it gave no reason";
+
+    size_t length = error ? strnlen(error, MAX_WIRE_ERROR) : 0;
+    if (error && handshake->theirs != BTL_DECLINED)
+        handshake_report(peer, current_candidate(peer)->name, "here", error, length);
+    handshake->ours = error ? BTL_DECLINED : BTL_CONNECTED;
+    control_send(peer, FRAME_BTL_RESULT, error, length);
+    peer_schedule(peer);
+}
+
+void select_btl_on_their_result(struct peer *peer, const struct frame *frame)
+{
+    struct handshake *handshake = peer->handshake;
+    if (frame->size > 0 && handshake->ours != BTL_DECLINED)
+        handshake_report(peer, current_candidate(peer)->name, "there", frame->body, frame->size);
+    handshake->theirs = frame->size > 0 ? BTL_DECLINED : BTL_CONNECTED;
+    peer_schedule(peer);
+}
+
+bool select_btl_on_early_packet(struct peer *peer)
+{
+    if (peer->state != PEER_SELECTING || peer->handshake->ours != BTL_CONNECTED)
+        return false;
+    peer_become_ready(peer);
+    return true;
+}
+
+static void try_candidate(struct peer *peer)
+{
+    peer->handshake->is_trying = true;
+    mcax_status_t status = btl_connect(peer, current_candidate(peer));
+    if (status == MCAX_BUSY) /* mcax_btl_connected or mcax_btl_failed will follow */
+        return;
+    if (select_btl_awaits_result(peer))
+        select_btl_on_own_result(peer, status, status == MCAX_OK ? NULL : mcax_last_error());
+    else if (status != MCAX_OK) /* it reported a result from inside `connect`, and then declined after all */
+        btl_fail_connection(peer, mcax_last_error());
+}
+
+void select_btl_advance(struct peer *peer)
+{
+    struct handshake *handshake = peer->handshake;
+    if (peer->btl_rank == handshake->candidate_count) {
+        peer_fail(peer, handshake->lacks_resource ? MCAX_NO_RESOURCE : MCAX_UNREACHABLE,
+                  "no transport reaches the peer (`mcax info` on each side shows what can run)%s", handshake->report);
+    } else if (!handshake->is_trying) {
+        try_candidate(peer);
+    } else if (handshake->ours == BTL_PENDING && handshake->theirs == BTL_DECLINED) {
+        select_btl_on_own_result(peer, MCAX_UNREACHABLE, "the other side declined");
+    } else if (handshake->ours == BTL_CONNECTED && handshake->theirs == BTL_CONNECTED) {
+        peer_become_ready(peer);
+    } else if (handshake->ours != BTL_PENDING && handshake->theirs != BTL_PENDING) {
+        drop_candidate(peer);
+        peer->btl_rank++;
+        peer_schedule(peer);
+    }
+}

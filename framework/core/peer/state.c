@@ -1,0 +1,198 @@
+/* Every change of a peer's state, and the work that each state does when the peer is scheduled. */
+#include "core/peer/state.h"
+
+#include "core/dispatch.h"
+#include "core/peer/btl_glue.h"
+#include "core/peer/control.h"
+#include "core/peer/handshake.h"
+#include "core/peer/send_queue.h"
+#include "core/peer/teardown.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+/* ---- Connecting ---- */
+
+bool peer_start_selecting(struct peer *peer)
+{
+    if (peer->state != PEER_DIALING)
+        return false;
+    peer->state = PEER_SELECTING;
+    peer_schedule(peer);
+    return true;
+}
+
+void peer_restart_dialing(struct peer *peer)
+{
+    if (peer->state == PEER_SELECTING)
+        peer->state = PEER_DIALING;
+}
+
+void peer_become_ready(struct peer *peer)
+{
+    mcax_t *mcax = peer->mcax;
+    peer->state = PEER_READY;
+    peer->was_ready = true;
+    btl_prepare_fast_path(peer);
+    handshake_end(peer);
+    context_count(mcax, COUNT_PEERS, 1);
+    progress_need_polling(mcax);
+    mcax_log(mcax->instance, MCAX_LOG_INFO, "connected to %s through %s", peer_name(peer).text,
+             peer->transport.btl->name);
+}
+
+/* ---- Losing the peer ---- */
+
+void peer_on_close(struct peer *peer, uint64_t packets_sent)
+{
+    peer->teardown.has_received_close = true;
+    peer->teardown.packets_announced = packets_sent;
+    if (peer->state == PEER_READY)
+        peer->state = PEER_DRAINING;
+    peer_schedule(peer);
+}
+
+void peer_on_link_down(struct peer *peer)
+{
+    if (peer->state < PEER_READY)
+        handshake_on_link_down(peer);
+    else if (peer->state == PEER_READY)
+        peer->state = PEER_DRAINING;
+    peer_schedule(peer);
+}
+
+void peer_fail(struct peer *peer, mcax_status_t status, const char *format, ...)
+{
+    peer_schedule(peer);
+    if (peer->state >= PEER_FAILED)
+        return;
+    peer->state = PEER_FAILED;
+    peer->teardown.status = peer->was_ready ? MCAX_PEER_LOST : status;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&peer->teardown.reason, format, arguments) < 0)
+        peer->teardown.reason = NULL;
+    va_end(arguments);
+}
+
+void peer_fail_no_memory(struct peer *peer)
+{
+    peer_fail(peer, MCAX_NO_RESOURCE,
+              "this process had no memory left for the traffic of a peer (%s), and dropped the connection",
+              peer_name(peer).text);
+}
+
+void peer_fail_protocol(struct peer *peer)
+{
+    peer_fail(peer, MCAX_UNREACHABLE,
+              "the peer (%s) sent a packet or a frame that breaks the protocol, so the connection was dropped",
+              peer_name(peer).text);
+}
+
+/* FAILED to CLOSING. `has_gaps`: packets that the peer had sent may never have arrived. */
+static void lose_peer(struct peer *peer, bool has_gaps)
+{
+    mcax_t *mcax = peer->mcax;
+    peer->state = PEER_CLOSING;
+    peer_unlist(peer);
+    tasks_abort(mcax, &peer->handle);
+    dispatch_peer_lost(peer, has_gaps);
+    handshake_end(peer);
+    peer_schedule(peer);
+
+    mcax_log(mcax->instance, MCAX_LOG_INFO, "%s", peer_reason(peer));
+    if (!peer->was_ready) {
+        control_drop_link(peer);
+        return;
+    }
+    context_count(mcax, COUNT_PEERS, -1);
+    context_count(mcax, COUNT_PEERS_LOST, 1);
+    progress_wake_waiters(mcax);
+    progress_signal_eventfd(mcax);
+}
+
+void peer_disconnect(struct peer *peer, const char *reason)
+{
+    if (peer->was_ready)
+        teardown_drain(peer);
+    bool had_failed = peer->state == PEER_FAILED;
+    peer_fail(peer, MCAX_CANCELLED, "%s", reason);
+    lose_peer(peer, had_failed);
+}
+
+/* A CLOSE travels on the link, and so can overtake the last packets. It says how many to wait for. */
+static bool advance_draining(struct peer *peer)
+{
+    const struct teardown *teardown = &peer->teardown;
+    teardown_drain(peer);
+    bool has_all = teardown->has_received_close && peer->transport.packets_received >= teardown->packets_announced;
+    if (!has_all && peer->link && peer->state == PEER_DRAINING) {
+        peer_block(peer);
+        return false;
+    }
+    if (teardown->has_received_close)
+        peer_fail(peer, MCAX_PEER_LOST, "the peer (%s) has closed or disconnected", peer_name(peer).text);
+    else
+        peer_fail(peer, MCAX_PEER_LOST, "the peer's process (%s) has died, or exited without mcax_close%s",
+                  peer_name(peer).text, peer->info.is_local ? "" : ", or the network has cut its connection");
+    lose_peer(peer, !has_all);
+    return true;
+}
+
+/* From CLOSING to GONE, as far as is safe now. teardown.h explains the conditions. */
+static void advance_teardown(struct peer *peer)
+{
+    bool is_quiesced = teardown_is_peer_quiesced(peer);
+
+    /*
+     * Abort transfers only if the link is down. A live peer may reuse its memory once it receives our CLOSE, so they
+     * must finish in order first.
+     */
+    if (peer->state == PEER_CLOSING && is_quiesced && !peer->link && dispatch_peer_usage(peer).has_transfers) {
+        peer->state = PEER_ABORTING;
+        btl_abort_transfers(peer);
+    }
+    if (peer->handle.tasks > 0 || dispatch_peer_usage(peer).has_transfers)
+        return;
+
+    bool has_replies_to_send = peer->sendq.ordered && peer_can_send(peer);
+    if (peer->state < PEER_CLOSE_SENT && !has_replies_to_send) {
+        peer->state = PEER_CLOSE_SENT;
+        teardown_send_close(peer);
+    }
+    if (peer->state == PEER_CLOSE_SENT && is_quiesced && (!peer->link || link_is_drained(peer->link))) {
+        peer->state = PEER_GONE;
+        teardown_finish(peer);
+    }
+}
+
+bool peer_advance(struct deferred *deferred)
+{
+    struct peer *peer = container_of(deferred, struct peer, handle.deferred);
+    switch (peer->state) {
+    case PEER_DIALING: /* frames and timers drive this state */
+        return true;
+    case PEER_SELECTING:
+        select_btl_advance(peer);
+        return true;
+    case PEER_READY:
+        return sendq_flush(peer);
+    case PEER_DRAINING:
+        return advance_draining(peer);
+    case PEER_FAILED:
+        lose_peer(peer, true);
+        return true;
+    case PEER_CLOSING:
+    case PEER_ABORTING:
+    case PEER_CLOSE_SENT: {
+        if (peer->transport.has_failed) /* after a CLOSE, the peer would wait for packets that will never come */
+            control_drop_link(peer);
+        bool has_sent = peer_can_send(peer) && sendq_flush(peer);
+        advance_teardown(peer);
+        return has_sent;
+    }
+    case PEER_GONE:
+        break;
+    }
+    return false;
+}

@@ -1,0 +1,124 @@
+/* The steps of a connection's end, and mcax_disconnect. */
+#include "core/peer/teardown.h"
+
+#include "core/dispatch.h"
+#include "core/peer/btl_glue.h"
+#include "core/peer/connect.h"
+#include "core/peer/control.h"
+#include "core/peer/state.h"
+#include "core/progress/wait.h"
+
+/*
+ * One poll may deliver only part of what has arrived, and other peers can keep a btl busy for ever. So draining stops
+ * after this many polls in a row brought nothing from the peer, or after this many in all.
+ */
+enum { MAX_POLLS_WITHOUT_PACKET = 64, MAX_DRAIN_POLLS = 1 << 16 };
+
+/* How long to allow for the exit of a process whose end cannot be seen: it called exec, or has another PID namespace.
+ */
+#define LONGEST_EXIT (2 * SECOND)
+
+void teardown_drain(struct peer *peer)
+{
+    mcax_t *mcax = peer->mcax;
+    const mcax_completion_t *awaited = completion_swap_awaited(mcax, NULL); /* or the btl would stop early */
+    for (int polls = 0, in_vain = 0; !peer->is_self && in_vain < MAX_POLLS_WITHOUT_PACKET && polls < MAX_DRAIN_POLLS;
+         polls++) {
+        uint64_t before = peer->transport.packets_received;
+        if (!btl_poll(peer))
+            break;
+        in_vain = peer->transport.packets_received == before ? in_vain + 1 : 0;
+    }
+    completion_swap_awaited(mcax, awaited);
+    progress_run_ready(mcax);
+}
+
+static void schedule_again(void *peer)
+{
+    peer_schedule(peer);
+}
+
+/*
+ * The life token of a dying process ends when its memory is unmapped. The GPU driver stops that process's copies only
+ * later, when its files are closed.
+ */
+static bool may_still_copy_on_gpu(struct peer *peer)
+{
+    if (!peer->transport.has_exported_gpu)
+        return false;
+    if (peer->teardown.token_ended_at == 0)
+        peer->teardown.token_ended_at = clock_now();
+    return clock_now() - peer->teardown.token_ended_at < LONGEST_EXIT && !life_has_exited(peer->info.pid);
+}
+
+bool teardown_is_peer_quiesced(struct peer *peer)
+{
+    if (peer->teardown.has_received_close || peer->is_self)
+        return true;
+    if (peer->link)
+        return false;
+    struct peer_usage usage = dispatch_peer_usage(peer);
+    bool can_reach_our_memory = peer->ops || usage.has_grants || usage.has_transfers;
+    if (!can_reach_our_memory || (!life_goes_on(&peer->life) && !may_still_copy_on_gpu(peer)))
+        return true;
+    if (peer->retry.when == 0)
+        peer_retry_later(peer, schedule_again);
+    return false;
+}
+
+void teardown_send_close(struct peer *peer)
+{
+    btl_evict(peer, 0, UINT64_MAX);
+    life_release(&peer->life);
+    if (peer->link)
+        control_send(peer, FRAME_CLOSE, &peer->transport.packets_sent, sizeof peer->transport.packets_sent);
+}
+
+void teardown_finish(struct peer *peer)
+{
+    mcax_t *mcax = peer->mcax;
+    dispatch_peer_gone(peer);
+    btl_disconnect(peer);
+    control_drop_link(peer);
+    life_close(&peer->life);
+    timer_clear(progress_loop(mcax), &peer->retry);
+    mcax->peers->not_gone--;
+    progress_wake_waiters(mcax);
+    peer_release(peer);
+}
+
+void teardown_begin_all(mcax_t *mcax)
+{
+    connect_stop_listening(mcax);
+    while (mcax->peers->by_context)
+        peer_disconnect(mcax->peers->by_context, "the context is being closed");
+}
+
+static bool are_all_gone(void *mcax)
+{
+    return ((mcax_t *)mcax)->peers->not_gone == 0;
+}
+
+mcax_status_t teardown_await_all(mcax_t *mcax, struct thread *thread, int64_t deadline)
+{
+    if (progress_wait(mcax, thread, &(struct wait){are_all_gone, mcax, deadline, .is_for_link = true}))
+        return MCAX_OK;
+    return mcax_fail(MCAX_TIMEOUT,
+                     "%zu peers have not yet confirmed the close, and may still use this process's memory; keep every "
+                     "buffer, and call again or exit",
+                     mcax->peers->not_gone);
+}
+
+mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer)
+{
+    if (!mcax)
+        return fail_null("mcax");
+    struct thread *thread = progress_enter(mcax);
+    struct peer *found = peer_find(mcax, peer);
+    mcax_status_t status = MCAX_OK;
+    if (found)
+        peer_disconnect(found, "this process has disconnected from the peer");
+    else if (!table_has_given(&mcax->peers->by_id, peer))
+        status = peer_fail_lookup(mcax, peer);
+    return progress_leave(mcax, thread, status);
+}

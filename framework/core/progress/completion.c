@@ -1,0 +1,112 @@
+/* The public functions on completions. */
+#include "core/progress/completion.h"
+
+#include "core/progress/op.h"
+#include "core/progress/wait.h"
+
+#include <stdlib.h>
+
+mcax_status_t mcax_completion_create(mcax_t *mcax, mcax_completion_t **done)
+{
+    if (!mcax || !done)
+        return fail_null(mcax ? "done" : "mcax");
+    *done = malloc(sizeof **done);
+    if (!*done)
+        return mcax_fail_errno("cannot create a completion");
+    **done = (mcax_completion_t){.mcax = mcax, .is_applications = true};
+
+    struct thread *thread = progress_enter(mcax);
+    DL_APPEND(mcax->progress->completions, *done);
+    return progress_leave(mcax, thread, MCAX_OK);
+}
+
+static void free_completion(mcax_completion_t *done)
+{
+    DL_DELETE(done->mcax->progress->completions, done);
+    free(done->error);
+    free(done);
+}
+
+mcax_status_t mcax_completion_destroy(mcax_completion_t *done)
+{
+    if (!done)
+        return MCAX_OK;
+    mcax_t *mcax = done->mcax;
+    struct thread *thread = progress_enter(mcax);
+    mcax_status_t status = MCAX_OK;
+    if (done->ops)
+        status = mcax_fail(MCAX_BUSY, "the completion has unfinished operations; cancel them or wait for them first");
+    else
+        free_completion(done);
+    return progress_leave(mcax, thread, status);
+}
+
+void completions_destroy(mcax_t *mcax)
+{
+    mcax_completion_t *done, *next;
+    DL_FOREACH_SAFE(mcax->progress->completions, done, next)
+        free_completion(done);
+}
+
+void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t status, char *error)
+{
+    if (done->status != MCAX_OK) {
+        done->first_failed = smaller(done->first_failed, serial);
+        free(error);
+        return;
+    }
+    done->status = status;
+    done->error = error;
+    done->first_failed = serial;
+}
+
+/* The completion has no operations, so no other thread touches it and the lock is not needed. */
+static mcax_status_t take_result(mcax_completion_t *done)
+{
+    if (likely(done->status == MCAX_OK))
+        return MCAX_OK;
+    mcax_status_t status = mcax_fail(done->status, "%s", done->error ? done->error : mcax_status_name(done->status));
+    free(done->error);
+    done->error = NULL;
+    done->status = MCAX_OK;
+    done->streams.failed_serial = 0;
+    atomic_store_explicit(&done->streams.count, 0, memory_order_relaxed);
+    return status;
+}
+
+static bool has_no_operations(void *done)
+{
+    return !((mcax_completion_t *)done)->ops;
+}
+
+mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, int64_t deadline, bool is_for_link)
+{
+    if (done->ops &&
+        !progress_wait(done->mcax, thread, &(struct wait){has_no_operations, done, deadline, done, is_for_link}))
+        return mcax_fail(MCAX_TIMEOUT, "the operations have not finished yet; wait again");
+    return take_result(done);
+}
+
+mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms)
+{
+    if (unlikely(!done))
+        return fail_null("done");
+    if (!atomic_load_explicit(&done->is_busy, memory_order_acquire))
+        return take_result(done);
+
+    struct thread *thread = progress_enter(done->mcax);
+    mcax_status_t status = completion_wait(done, thread, deadline_after(thread, timeout_ms), false);
+    return progress_leave(done->mcax, thread, status);
+}
+
+mcax_status_t mcax_cancel(mcax_completion_t *done)
+{
+    if (!done)
+        return fail_null("done");
+    struct thread *thread = progress_enter(done->mcax);
+    struct op *op, *next;
+    DL_FOREACH_SAFE2(done->ops, op, next, done_next)
+        if (op->type->cancel && !op->is_finished)
+            op->type->cancel(op);
+    return progress_leave(done->mcax, thread, MCAX_OK);
+}

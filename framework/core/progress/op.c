@@ -1,0 +1,133 @@
+/* The pool of operations, and the end of an operation's life. */
+#include "core/progress/op.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { OP_INDEXES = 1 << OP_INDEX_BITS };
+
+/* Adds one slab. Slabs are freed only with the context, so an id from a packet never leads to freed memory. */
+bool op_pool_grow(mcax_t *mcax)
+{
+    struct progress *progress = mcax->progress;
+    size_t count = progress->op_slab_count;
+    if (count == OP_INDEXES / OP_SLAB_SIZE)
+        return false;
+    if ((count & (count - 1)) == 0) { /* the array of slabs is full at each power of two */
+        void *slabs = reallocarray((void *)progress->op_slabs, count ? 2 * count : 1, sizeof(void *));
+        if (!slabs)
+            return false;
+        progress->op_slabs = slabs;
+    }
+    struct op *slab = calloc(OP_SLAB_SIZE, sizeof *slab);
+    if (!slab)
+        return false;
+
+    progress->op_slabs[progress->op_slab_count++] = slab;
+    for (size_t i = OP_SLAB_SIZE; i-- > 0;) {
+        slab[i].mcax = mcax;
+        slab[i].id = (uint32_t)(count * OP_SLAB_SIZE + i);
+        LL_PREPEND(progress->free_ops, &slab[i]);
+    }
+    return true;
+}
+
+void op_pool_destroy(mcax_t *mcax)
+{
+    for (size_t i = 0; i < mcax->progress->op_slab_count; i++)
+        free(mcax->progress->op_slabs[i]);
+    free((void *)mcax->progress->op_slabs);
+}
+
+struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type)
+{
+    size_t index = id % OP_INDEXES;
+    if (index / OP_SLAB_SIZE >= mcax->progress->op_slab_count)
+        return NULL;
+    struct op *op = &mcax->progress->op_slabs[index / OP_SLAB_SIZE][index % OP_SLAB_SIZE];
+    return op->id == id && op->type == type && !op->is_finished ? op : NULL;
+}
+
+static void remove_from_completion(struct op *op)
+{
+    mcax_t *mcax = op->mcax;
+    mcax_completion_t *done = op->done;
+    bool was_oldest = done->ops == op;
+    mcax->progress->unfinished--;
+    DL_DELETE2(done->ops, op, done_prev, done_next);
+    if (done->ops) {
+        if (was_oldest && done->ops->type->on_oldest)
+            done->ops->type->on_oldest(done->ops);
+        return;
+    }
+    bool is_applications = done->is_applications;
+    atomic_store_explicit(&done->is_busy, false, memory_order_release); /* its owner may reuse it from here on */
+    progress_wake_waiters(mcax);
+    if (is_applications)
+        progress_signal_eventfd(mcax);
+}
+
+/*
+ * Returns false if the operation has to stay: it has finished, but the btl still reads its buffer for a zero-copy send.
+ * op_unpin then frees it when the last such send completes.
+ */
+static __attribute__((noinline)) bool release_resources(struct op *op)
+{
+    if (op->peer_list)
+        DL_DELETE2(*op->peer_list, op, peer_prev, peer_next);
+    op->peer_list = NULL;
+    op->is_finished = op->pins > 0;
+    if (op->is_finished)
+        return false;
+    if (op->gpu)
+        op->type->release(op);
+    free(op->owned);
+    op->owned = NULL;
+    return true;
+}
+
+inline void op_finish(struct op *op)
+{
+    bool has_resources = op->peer_list || op->pins > 0 || op->gpu || op->owned;
+    op_dequeue(op);
+    if (has_resources && !release_resources(op))
+        return;
+    if (op->done)
+        remove_from_completion(op);
+    op->type = NULL;
+    op->id += OP_INDEXES;
+    LL_PREPEND(op->mcax->progress->free_ops, op);
+}
+
+void op_unpin(struct op *op)
+{
+    if (--op->pins > 0 || !op->is_finished)
+        return;
+    op->is_finished = false;
+    op_finish(op);
+}
+
+void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
+{
+    if (op->done) {
+        char *error = NULL;
+        va_list arguments;
+        va_start(arguments, format);
+        if (op->done->status == MCAX_OK && vasprintf(&error, format, arguments) < 0)
+            error = NULL;
+        va_end(arguments);
+        completion_record(op->done, op->serial, status, error);
+    }
+    op_finish(op);
+}
+
+void op_fail_cancelled(struct op *op)
+{
+    op_fail(op, MCAX_CANCELLED, "mcax_cancel withdrew the operation");
+}
+
+void op_record_failure(struct op *op, mcax_status_t status, const char *error)
+{
+    completion_record(op->done, op->serial, status, strdup(error));
+}

@@ -1,0 +1,128 @@
+/*
+ * An operation is anything that the core cannot finish at once: a send, a receive, a put, a reply that waits for room.
+ * The application's operations belong to a completion, and the core's internal ones to none.
+ *
+ * Operations come from a pool and never move. Packets name one by its id: an index into the pool, and a generation
+ * that changes when the operation is freed, so that a late packet finds nothing.
+ */
+#ifndef CORE_PROGRESS_OP_H
+#define CORE_PROGRESS_OP_H
+
+#include "core/progress/completion.h"
+
+/* The application may use half of the indexes. The other half is kept for internal operations, such as replies. */
+enum { OP_INDEX_BITS = 22, OP_SLAB_SIZE = 128, MAX_OPERATIONS = 1 << (OP_INDEX_BITS - 1) };
+enum { OP_STATE_SIZE = 80 };
+
+struct op;
+typedef void op_fn(struct op *op);
+
+/* How lower folders act on one protocol's operations. An operation keeps its type for life. Any hook may be NULL. */
+struct op_type {
+    /* These two may finish the operation now or leave it to finish later, but must not finish any other. */
+    op_fn *cancel;  /* for mcax_cancel */
+    op_fn *abandon; /* its peer is lost. If it stays, this is called again when the peer is gone, and must finish it */
+
+    op_fn *release;   /* frees `gpu`, just before an operation that has one is freed */
+    op_fn *on_oldest; /* every earlier operation on its completion has finished. It may be inside a btl's call */
+    /* Whether `op` must not overtake `earlier`, which has the same type and waits for a CUDA stream. */
+    bool (*follows)(const struct op *op, const struct op *earlier);
+};
+
+struct op {
+    const struct op_type *type; /* NULL while it is free */
+    mcax_t *mcax;
+    uint32_t id;
+    bool is_finished;        /* it only waits for `pins` to reach 0 */
+    uint64_t serial;         /* the order of its start, among the application's operations */
+    mcax_completion_t *done; /* NULL for an internal operation */
+    struct op *done_prev, *done_next;
+
+    struct op **queue, *prev, *next; /* the one queue that it waits in, or NULL */
+    op_fn *resume;                   /* continues it when it leaves the `ready` queue, or a queue that feeds that */
+
+    char *data; /* its local buffer */
+    uint64_t size;
+    size_t pins; /* zero-copy sends that still read `data`. It does not complete while there are any */
+    void *owned; /* NULL, or memory from malloc that is freed with it */
+
+    /* peer/ owns these. */
+    struct peer *peer;
+    struct op **peer_list, *peer_prev, *peer_next; /* `peer_list` is NULL unless its type has `abandon` */
+    bool (*emit)(struct op *op);                   /* see send_queue.h */
+    unsigned lane;                                 /* of the thread that started it; 0 for an internal operation */
+    bool keeps_turn;
+
+    /* mem/ owns these. */
+    struct gpu_buffer *gpu;    /* NULL unless `data` is GPU memory */
+    struct transfer *transfer; /* NULL unless a zero-copy transfer is moving its bytes */
+
+    /* Its protocol owns this, and reaches it through DEFINE_OP_STATE. It is not cleared between uses. */
+    _Alignas(uint64_t) char state[OP_STATE_SIZE];
+};
+
+/* Defines the function `name`, which gives an operation's state as a pointer to `type`. */
+#define DEFINE_OP_STATE(name, type)                                                       \
+    static inline __typeof__(type) *name(const struct op *op)                             \
+    {                                                                                     \
+        return (__typeof__(type) *)op->state;                                             \
+    }                                                                                     \
+    _Static_assert(sizeof(type) <= OP_STATE_SIZE && _Alignof(type) <= _Alignof(uint64_t), \
+                   #type " does not fit in an operation")
+
+bool op_pool_grow(mcax_t *mcax);
+void op_pool_destroy(mcax_t *mcax);
+
+/* An internal operation with no peer, or NULL when out of memory. */
+static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
+{
+    struct progress *progress = mcax->progress;
+    if (unlikely(!progress->free_ops) && !op_pool_grow(mcax))
+        return NULL;
+    struct op *op = progress->free_ops;
+    progress->free_ops = op->next;
+    op->type = type;
+    op->done = NULL;
+    op->peer = NULL;
+    op->lane = 0;
+    return op;
+}
+
+/* The unfinished operation with this id and type, or NULL. The id may come from a peer. */
+struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type);
+
+static inline void op_dequeue(struct op *op)
+{
+    if (op->queue)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
+        DL_DELETE(*op->queue, op);
+    op->queue = NULL;
+}
+
+/* Moves the operation to the end of `queue`, from whichever queue it was in. */
+static inline void op_enqueue(struct op **queue, struct op *op)
+{
+    op_dequeue(op);
+    op->queue = queue;
+    DL_APPEND(*queue, op);
+}
+
+/* Has `resume` called outside any btl's call, before the lock is released. */
+static inline void op_defer(struct op *op, op_fn *resume)
+{
+    op->resume = resume;
+    op_enqueue(&op->mcax->progress->ready, op);
+}
+
+/* These three end the operation, and the caller must not use it again. They are safe inside a btl's call. */
+void op_finish(struct op *op);
+void op_fail(struct op *op, mcax_status_t status, const char *format, ...) MCAX_PRINTF(3, 4) __attribute__((cold));
+void op_fail_cancelled(struct op *op);
+
+/* Fails the operation's completion, but lets the operation go on until op_finish. Not for an internal operation. */
+void op_record_failure(struct op *op, mcax_status_t status, const char *error) __attribute__((cold));
+
+/* One zero-copy send of its buffer has completed. */
+void op_unpin(struct op *op);
+
+#endif

@@ -1,0 +1,37 @@
+/* How an application thread waits for a condition, and how other threads wake it. */
+#ifndef CORE_PROGRESS_WAIT_H
+#define CORE_PROGRESS_WAIT_H
+
+#include "core/progress/progress.h"
+
+struct wait {
+    bool (*is_over)(void *arg); /* the condition. Any thread that holds the lock may evaluate it */
+    void *arg;
+    int64_t deadline;              /* from deadline_after */
+    const mcax_completion_t *done; /* NULL, or the completion that `is_over` asks about */
+    bool
+        is_for_link; /* it ends with a frame on the link, which only the progress thread reads, so spinning is futile */
+};
+
+/* A deadline of 0 means "poll once". Inside a callback every timeout counts as that. */
+static inline int64_t deadline_after(const struct thread *thread, int timeout_ms)
+{
+    if (timeout_ms == 0 || thread->callback_depth > 0)
+        return 0;
+    return timeout_ms < 0 ? NEVER : clock_now() + timeout_ms * MILLISECOND;
+}
+
+/* Makes progress until the wait is over (true) or its deadline has passed (false). Releases the lock meanwhile. */
+bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait);
+
+/*
+ * Wakes each sleeper whose wait is over, except the last, which it returns; or returns NULL. The caller passes that
+ * thread to thread_wake after it has unlocked, so that the thread does not wake only to block on the lock.
+ */
+struct thread *sleepers_wake_finished(mcax_t *mcax);
+/* Wakes one sleeper to run an idle-time task, unless a spinning thread will find it. */
+void sleepers_wake_helper(mcax_t *mcax);
+/* Whether the next unlock will wake the only sleeper, and no event loop waits either. That thread will then poll. */
+bool sleepers_will_all_wake(const mcax_t *mcax);
+
+#endif

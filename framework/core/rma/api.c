@@ -1,0 +1,274 @@
+/*
+ * The public puts, gets and atomics: checking their arguments, and PATH_INLINE. On that path the calling thread uses
+ * the region's mapping with no lock and no fence. A hazard pointer keeps a revocation from unmapping it meanwhile.
+ */
+#include "core/mem/gpu.h"
+#include "core/mem/gpu_stream_wait.h"
+#include "core/rma/initiator.h"
+#include "core/rma/path.h"
+
+#include <inttypes.h>
+
+enum { MAX_SPANS = 1 << 28 };
+
+/* Returns the mapping, which stays valid until release_mapping; or NULL if it has just been revoked. */
+static inline char *acquire_mapping(mcax_remote_t *remote, struct thread *thread)
+{
+    atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
+    if (likely(remote->has_membarrier))
+        atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in invalidate_remote */
+    else
+        atomic_exchange(&thread->mapping_in_use, remote);
+    char *mapped = atomic_load(&remote->mapped);
+    if (!mapped)
+        atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
+    return mapped;
+}
+
+/* Ends an inline access. If it had a completion, an event loop learns that an operation on that has finished. */
+static inline mcax_status_t release_mapping(const mcax_completion_t *done, struct thread *thread)
+{
+    atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
+    if (done)
+        progress_signal_eventfd(done->mcax);
+    return MCAX_OK;
+}
+
+/*
+ * All checks and acquire_mapping in one, for an aligned 8-byte word. That is what runtimes send most, and the checks
+ * are most of its cost. It calls no function, so that its callers need no stack frame. Whenever something unusual
+ * applies, such as an eventfd that has to be signalled, it returns NULL, and the caller takes the general way.
+ */
+static inline _Atomic uint64_t *acquire_word(mcax_remote_t *remote, enum word_use use, uint64_t offset,
+                                             const mcax_completion_t *done, struct thread *thread)
+{
+    if (unlikely(!remote || !thread || offset % 8 != 0 || offset / 8 >= remote->inline_words[use]))
+        return NULL;
+    if (unlikely(!call_may_use(remote->mcax, thread, done) ||
+                 (done && (stream_wait_is_pending(done) || !progress_has_signalled(done->mcax)))))
+        return NULL;
+    atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in invalidate_remote */
+    char *mapped = atomic_load(&remote->mapped);
+    return likely(mapped) ? (_Atomic uint64_t *)(mapped + offset) : (release_mapping(NULL, thread), NULL);
+}
+
+/* ---- Bounds and rights ---- */
+
+static inline bool remote_allows(const mcax_remote_t *remote, unsigned access, uint64_t offset, uint64_t size)
+{
+    return (remote->access & access) == access && fits(offset, size, remote->size);
+}
+
+static __attribute__((cold)) mcax_status_t fail_denied(const mcax_remote_t *remote, unsigned access, uint64_t offset,
+                                                       uint64_t size)
+{
+    unsigned missing = access & ~remote->access;
+    if (missing != 0)
+        return mcax_fail(MCAX_DENIED, "the region is %s-only; its owner must register it with %s too",
+                         missing == MCAX_WRITE ? "read" : "write", missing == MCAX_WRITE ? "MCAX_WRITE" : "MCAX_READ");
+    return mcax_fail(MCAX_DENIED,
+                     "%" PRIu64 " bytes at offset %" PRIu64 " reach outside the region, which has %" PRIu64 " bytes",
+                     size, offset, remote->size);
+}
+
+/* ---- Puts and gets ---- */
+
+static inline void copy_span(bool is_put, char *local, char *remote, size_t size)
+{
+    if (is_put)
+        region_store(remote, local, size);
+    else
+        region_load(local, remote, size);
+}
+
+/* Moves spans that have been checked, and hold `bytes` in all. */
+static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_remote_t *remote, bool is_put, char *base,
+                                                                        const mcax_span_t *spans, size_t count,
+                                                                        uint64_t bytes, mcax_completion_t *done,
+                                                                        struct thread *thread)
+{
+    struct rma_facts facts = {.bytes = bytes, .spans = count};
+    struct gpu_buffer *gpu = NULL;
+    if (unlikely(remote->has_accelerator)) {
+        mcax_status_t status = gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu);
+        if (status != MCAX_OK)
+            return call_refuse(done, status);
+        facts.is_local_gpu = gpu != NULL;
+        facts.waits_for_stream = stream_wait_is_pending(done);
+    }
+
+    char *mapped = rma_choose_path(remote, facts) == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
+    if (!mapped)
+        return initiator_move(remote, is_put, base, spans, count, gpu, done);
+    for (size_t i = 0; i < count; i++)
+        if (spans[i].size > 0)
+            copy_span(is_put, base + spans[i].local, mapped + spans[i].remote, spans[i].size);
+    return release_mapping(done, thread);
+}
+
+static __attribute__((noinline)) mcax_status_t move_block(mcax_remote_t *remote, uint64_t offset, void *data,
+                                                          size_t size, mcax_completion_t *done, bool is_put)
+{
+    unsigned access = is_put ? MCAX_WRITE : MCAX_READ;
+    struct thread *thread = thread_self();
+    if (unlikely(!remote || (!data && size > 0)))
+        return call_refuse(done, fail_null(remote ? "data" : "remote"));
+    if (unlikely(!call_may_use(remote->mcax, thread, done)))
+        return call_refuse_completion(done);
+    if (unlikely(!remote_allows(remote, access, offset, size)))
+        return call_refuse(done, fail_denied(remote, access, offset, size));
+    return move_checked(remote, is_put, data, &(mcax_span_t){0, offset, size}, 1, size, done, thread);
+}
+
+mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = size == 8 && data ? acquire_word(remote, WORD_PUT, offset, done, thread) : NULL;
+    if (!word)
+        return move_block(remote, offset, (void *)data, size, done, true);
+    uint64_t value;
+    memcpy(&value, data, sizeof value);
+    atomic_store_explicit(word, value, memory_order_release);
+    return release_mapping(NULL, thread);
+}
+
+mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = size == 8 && data ? acquire_word(remote, WORD_GET, offset, done, thread) : NULL;
+    if (!word)
+        return move_block(remote, offset, data, size, done, false);
+    memcpy(data, &(uint64_t){atomic_load_explicit(word, memory_order_acquire)}, size);
+    return release_mapping(NULL, thread);
+}
+
+/* Adds the spans' sizes to *bytes. */
+static mcax_status_t check_spans(const mcax_remote_t *remote, unsigned access, const void *base,
+                                 const mcax_span_t *spans, size_t count, uint64_t *bytes)
+{
+    if (count > MAX_SPANS)
+        return mcax_fail(MCAX_NO_RESOURCE, "%zu spans are more than the %d that one call takes; make several", count,
+                         MAX_SPANS);
+    if (!remote_allows(remote, access, 0, 0))
+        return fail_denied(remote, access, 0, 0);
+    for (size_t i = 0; i < count; i++) {
+        const mcax_span_t *span = &spans[i];
+        if (unlikely(!remote_allows(remote, access, span->remote, span->size))) {
+            mcax_status_t status = fail_denied(remote, access, span->remote, span->size);
+            return mcax_fail(status, "span %zu: %s", i, mcax_last_error());
+        }
+        if (unlikely(!base && span->size > 0))
+            return fail_null("base");
+        if (unlikely(!fits(span->local, span->size, PTRDIFF_MAX - (uintptr_t)base % PTRDIFF_MAX) ||
+                     __builtin_add_overflow(*bytes, span->size, bytes)))
+            return mcax_fail(MCAX_INVALID,
+                             "span %zu: %" PRIu64 " bytes at local offset %" PRIu64 " lie outside any allocation", i,
+                             span->size, span->local);
+    }
+    return MCAX_OK;
+}
+
+static mcax_status_t move_spans(mcax_remote_t *remote, bool is_put, char *base, const mcax_span_t *spans, size_t count,
+                                mcax_completion_t *done)
+{
+    struct thread *thread = thread_self();
+    if (!remote || (!spans && count > 0))
+        return call_refuse(done, fail_null(remote ? "spans" : "remote"));
+    if (!call_may_use(remote->mcax, thread, done))
+        return call_refuse_completion(done);
+    uint64_t bytes = 0;
+    mcax_status_t status = check_spans(remote, is_put ? MCAX_WRITE : MCAX_READ, base, spans, count, &bytes);
+    if (status != MCAX_OK)
+        return call_refuse(done, status);
+    return move_checked(remote, is_put, base, spans, count, bytes, done, thread);
+}
+
+mcax_status_t mcax_putv(mcax_remote_t *remote, const void *base, const mcax_span_t *spans, size_t count,
+                        mcax_completion_t *done)
+{
+    return move_spans(remote, true, (char *)base, spans, count, done);
+}
+
+mcax_status_t mcax_getv(mcax_remote_t *remote, void *base, const mcax_span_t *spans, size_t count,
+                        mcax_completion_t *done)
+{
+    return move_spans(remote, false, base, spans, count, done);
+}
+
+/* ---- Atomics ---- */
+
+static inline __attribute__((always_inline)) mcax_status_t apply_atomic(mcax_remote_t *remote, uint64_t offset,
+                                                                        size_t width, struct atomic atomic,
+                                                                        uint64_t *old, mcax_completion_t *done)
+{
+    struct thread *thread = thread_self();
+    if (unlikely(!remote))
+        return call_refuse(done, fail_null("remote"));
+    if (unlikely(!call_may_use(remote->mcax, thread, done)))
+        return call_refuse_completion(done);
+    if (unlikely(width != 4 && width != 8))
+        return call_refuse(done, mcax_fail(MCAX_INVALID, "an atomic's width is 4 or 8 bytes, not %zu", width));
+    if (unlikely(!remote_allows(remote, MCAX_READ | MCAX_WRITE, offset, width)))
+        return call_refuse(done, fail_denied(remote, MCAX_READ | MCAX_WRITE, offset, width));
+    if (unlikely(((remote->misalignment + offset) & (width - 1)) != 0))
+        return call_refuse(done,
+                           mcax_fail(MCAX_INVALID,
+                                     "the word at offset %" PRIu64 " is not aligned to %zu bytes in its owner's memory",
+                                     offset, width));
+
+    atomic.width = (uint32_t)width;
+    enum path path = atomic_choose_path(remote, stream_wait_is_pending(done));
+    char *mapped = path == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
+    if (!mapped)
+        return initiator_atomic(remote, path, offset, atomic, old, done);
+    uint64_t seen = region_atomic(mapped + offset, atomic);
+    if (old)
+        *old = seen;
+    return release_mapping(done, thread);
+}
+
+static __attribute__((noinline)) mcax_status_t atomic_general(mcax_remote_t *remote, uint64_t offset, size_t width,
+                                                              mcax_atomic_op_t op, uint64_t value, uint64_t *old,
+                                                              mcax_completion_t *done)
+{
+    if (unlikely((unsigned)op > MCAX_SWAP))
+        return call_refuse(done, mcax_fail(MCAX_INVALID, "%d is not a value of mcax_atomic_op_t", (int)op));
+    return apply_atomic(remote, offset, width, (struct atomic){.value = value, .op = op}, old, done);
+}
+
+static __attribute__((noinline)) mcax_status_t compare_swap_general(mcax_remote_t *remote, uint64_t offset,
+                                                                    size_t width, uint64_t expected, uint64_t value,
+                                                                    uint64_t *old, mcax_completion_t *done)
+{
+    return apply_atomic(remote, offset, width,
+                        (struct atomic){.value = value, .expected = expected, .op = COMPARE_SWAP}, old, done);
+}
+
+mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,
+                          uint64_t *old, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word =
+        width == 8 && (unsigned)op <= MCAX_SWAP ? acquire_word(remote, WORD_ATOMIC, offset, done, thread) : NULL;
+    if (!word)
+        return atomic_general(remote, offset, width, op, value, old, done);
+    uint64_t seen =
+        likely(op == MCAX_ADD) ? atomic_fetch_add(word, value) : apply_atomic_64((void *)word, op, value, 0);
+    if (old)
+        *old = seen;
+    return release_mapping(NULL, thread);
+}
+
+mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
+                                uint64_t *old, mcax_completion_t *done)
+{
+    struct thread *thread = this_thread;
+    _Atomic uint64_t *word = width == 8 ? acquire_word(remote, WORD_ATOMIC, offset, done, thread) : NULL;
+    if (!word)
+        return compare_swap_general(remote, offset, width, expected, value, old, done);
+    atomic_compare_exchange_strong(word, &expected, value);
+    if (old)
+        *old = expected;
+    return release_mapping(NULL, thread);
+}

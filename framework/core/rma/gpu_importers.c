@@ -1,0 +1,161 @@
+/* The table of exported GPU allocations and their importers, and eviction. */
+#include "core/rma/gpu_importers.h"
+
+#include "core/peer/btl_glue.h"
+#include "core/peer/control.h"
+#include "core/peer/state.h"
+
+#include <stdlib.h>
+
+/* A btl closes an import that only messages have used well within this time, so its record can expire then. */
+#define LONGEST_IDLE_IMPORT (5 * SECOND)
+
+struct importer {
+    mcax_peer_t peer;
+    UT_hash_handle hh;
+};
+
+struct gpu_allocation {
+    uint64_t id;
+    size_t regions;
+    struct importer *importers;
+    size_t count_after_sweep; /* of importers */
+    int64_t exported_at;
+    struct gpu_allocation *prev, *next; /* in `unregistered`, while it has no region */
+    UT_hash_handle hh;
+};
+
+static void free_allocation(mcax_t *mcax, struct gpu_allocation *allocation)
+{
+    struct importer *importer = allocation->importers;
+    HASH_CLEAR(hh, allocation->importers);
+    for (struct importer *next; importer; importer = next) {
+        next = importer->hh.next;
+        free(importer);
+    }
+    HASH_DEL(mcax->rma->allocations, allocation); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
+    free(allocation);
+}
+
+void importers_expire(mcax_t *mcax, int64_t exported_before)
+{
+    struct gpu_allocation *allocation, *next;
+    DL_FOREACH_SAFE(mcax->rma->unregistered, allocation, next) {
+        if (allocation->exported_at >= exported_before)
+            break;
+        DL_DELETE(mcax->rma->unregistered, allocation);
+        free_allocation(mcax, allocation);
+    }
+}
+
+/* Finds or creates the record, and takes it out of `unregistered`. NULL when out of memory. */
+static struct gpu_allocation *open_allocation(mcax_t *mcax, uint64_t id)
+{
+    struct gpu_allocation *allocation;
+    HASH_FIND(hh, mcax->rma->allocations, &id, sizeof id, allocation);
+    if (allocation && allocation->regions == 0)
+        DL_DELETE(mcax->rma->unregistered, allocation);
+    if (allocation || !(allocation = malloc(sizeof *allocation)))
+        return allocation;
+    *allocation = (struct gpu_allocation){.id = id};
+    HASH_ADD(hh, mcax->rma->allocations, id, sizeof id, allocation);
+    if (HASH_WAS_ADDED(allocation))
+        return allocation;
+    free(allocation);
+    return NULL;
+}
+
+bool importers_on_register(mcax_region_t *region)
+{
+    region->allocation = open_allocation(region->mcax, region->gpu.id);
+    if (region->allocation)
+        region->allocation->regions++;
+    return region->allocation != NULL;
+}
+
+/* NULL once that peer is gone. */
+static struct peer *importing_peer(const mcax_t *mcax, const struct importer *importer)
+{
+    struct peer *peer = peer_find_any(mcax, importer->peer);
+    return peer && peer->state != PEER_GONE ? peer : NULL;
+}
+
+static void request_eviction(mcax_region_t *region, struct peer *peer)
+{
+    struct grant *grant = grant_create(peer, region, 0);
+    if (!grant) {
+        peer_fail_no_memory(peer);
+        return;
+    }
+    grant->is_exposed = true;
+    const struct eviction eviction = {grant->id, (uintptr_t)region->gpu.base, region->gpu.size};
+    if (!peer_is_lost(peer))
+        control_send(peer, FRAME_EVICT, &eviction, sizeof eviction);
+}
+
+void importers_on_revoke(mcax_region_t *region)
+{
+    struct gpu_allocation *allocation = region->allocation;
+    region->allocation = NULL;
+    if (!allocation || --allocation->regions > 0)
+        return;
+
+    for (const struct importer *importer = allocation->importers; importer; importer = importer->hh.next)
+        if (importing_peer(region->mcax, importer))
+            request_eviction(region, importing_peer(region->mcax, importer));
+    free_allocation(region->mcax, allocation);
+}
+
+/* A long-lived allocation sees any number of peers come and go. This runs whenever its table has doubled. */
+static void sweep_importers(const mcax_t *mcax, struct gpu_allocation *allocation)
+{
+    struct importer *importer, *next;
+    HASH_ITER(hh, allocation->importers, importer, next) {
+        if (!importing_peer(mcax, importer)) {
+            HASH_DEL(allocation->importers, importer); /* NOLINT(clang-analyzer-unix.Malloc): it misreads uthash */
+            free(importer);
+        }
+    }
+    allocation->count_after_sweep = HASH_COUNT(allocation->importers); /* NOLINT(clang-analyzer-unix.Malloc) */
+}
+
+bool importers_add(struct peer *peer, const mcax_gpu_memory_t *memory)
+{
+    mcax_t *mcax = peer->mcax;
+    int64_t now = clock_now();
+    importers_expire(mcax, now - LONGEST_IDLE_IMPORT);
+    struct gpu_allocation *allocation = open_allocation(mcax, memory->id);
+    if (!allocation)
+        return false;
+    allocation->exported_at = now;
+    if (allocation->regions == 0)
+        DL_APPEND(mcax->rma->unregistered, allocation);
+
+    struct importer *importer;
+    HASH_FIND(hh, allocation->importers, &peer->id, sizeof peer->id, importer);
+    if (importer)
+        return true;
+    if (HASH_COUNT(allocation->importers) > 2 * allocation->count_after_sweep)
+        sweep_importers(peer->mcax, allocation);
+
+    importer = malloc(sizeof *importer);
+    if (!importer)
+        return false;
+    importer->peer = peer->id;
+    HASH_ADD(hh, allocation->importers, peer, sizeof importer->peer, importer);
+    if (HASH_WAS_ADDED(importer))
+        return true;
+    free(importer);
+    return false;
+}
+
+/* An import that is still in use closes when its remote is detached, and that remote has a grant of its own. */
+bool importer_on_evict(struct peer *peer, const struct frame *frame)
+{
+    const struct eviction *eviction = frame->body;
+    if (frame->size != sizeof *eviction)
+        return false;
+    btl_evict(peer, eviction->address, eviction->size);
+    control_send(peer, FRAME_DETACH, &eviction->grant, sizeof eviction->grant);
+    return true;
+}

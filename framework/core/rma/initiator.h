@@ -1,0 +1,21 @@
+/* The puts, gets and atomics that cannot be done inline, and so become operations. */
+#ifndef CORE_RMA_INITIATOR_H
+#define CORE_RMA_INITIATOR_H
+
+#include "core/mem/gpu.h"
+#include "core/rma/remote.h"
+
+/* These two are the rest of a call whose arguments api.c has checked. Call them without the lock. */
+
+/* Some of the spans may be empty. Takes over `gpu`, which is NULL if `base` is host memory. */
+mcax_status_t initiator_move(mcax_remote_t *remote, bool is_put, void *base, const mcax_span_t *spans, size_t count,
+                             struct gpu_buffer *gpu, mcax_completion_t *done);
+/* Fails if `path` is PATH_REFUSED, and otherwise sends a packet. */
+mcax_status_t initiator_atomic(mcax_remote_t *remote, enum path path, uint64_t offset, struct atomic atomic,
+                               uint64_t *old, mcax_completion_t *done);
+
+/* Packet handlers; see dispatch_packet. */
+bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool initiator_on_ack(struct peer *peer, struct packet packet);
+
+#endif

@@ -1,0 +1,63 @@
+/*
+ * The context, as every folder of the core sees it: the lock, the settings, and a pointer to each folder's own part.
+ * A part is defined in its folder's header, so lower folders cannot reach into it. context.c allocates them all.
+ *
+ * One lock covers the context, its parts and every object that they lead to, except where a comment says otherwise.
+ */
+#ifndef CORE_UTIL_CONTEXT_H
+#define CORE_UTIL_CONTEXT_H
+
+#include "core/util/biased_lock.h"
+#include "link/address.h"
+#include "mca/mca.h"
+
+/* The core's parameters. config.c has their defaults and meanings. */
+struct config {
+    int64_t peer_timeout, connect_timeout, spin_time, progress_lease;
+    size_t max_callback_size, eager_budget, leftover_budget;
+    int max_operations, max_regions, link_port;
+    bool require_direct, alloc_huge_pages;
+    const char *link_socket_dir, *link_interfaces;
+};
+
+/* The core's counters. They only report: no decision reads them. */
+enum counter {
+    COUNT_PEERS,
+    COUNT_PEERS_LOST,
+    COUNT_REGIONS,
+    COUNT_REMOTES,
+    COUNT_QUEUED_MESSAGES,
+    COUNT_DROPPED_MESSAGES,
+    COUNT_OFFERED_MESSAGES,
+    COUNT_SLEEPS,
+    COUNT_STAGED_BYTES,
+    COUNTERS
+};
+
+struct mcax {
+    struct lock lock;
+    bool is_closing; /* mcax_shutdown has been called */
+
+    /* The rest is constant while the context is open, and may be read without the lock. */
+    _Alignas(CACHE_LINE) struct progress *progress;
+    struct peers *peers;
+    struct mem *mem;
+    struct msg *msg;
+    struct rma *rma;
+
+    uint64_t *counters;
+    struct config config;
+    struct mca *mca;
+    mcax_instance_t *instance; /* the core's own, for the log and for finding components */
+    struct address address;
+    char *address_text;
+    pid_t pid;
+};
+
+/* Needs the lock. */
+static inline void context_count(mcax_t *mcax, enum counter counter, int64_t change)
+{
+    mcax_count_locked(&mcax->counters[counter], change);
+}
+
+#endif

@@ -1,0 +1,154 @@
+/* The records of threads, and the system calls that fence, put to sleep and wake them. */
+#include "core/util/thread.h"
+
+#include "link/loop.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <linux/membarrier.h>
+#include <mcax/btl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { BLOCK_THREADS = 64, SPINS_BEFORE_YIELD = 100, YIELDS_PER_CHECK = 32 };
+
+struct block {
+    struct thread threads[BLOCK_THREADS];
+    _Atomic(struct block *) next;
+};
+
+/* These are global because threads belong to the process, not to a context. */
+_Thread_local struct thread *this_thread;
+static struct block first_block;
+static pthread_key_t exit_key;
+
+static void release_record(void *record)
+{
+    struct thread *thread = record;
+    this_thread = NULL;
+    atomic_store(&thread->is_live, false);
+}
+
+__attribute__((constructor)) static void create_exit_key(void)
+{
+    pthread_key_create(&exit_key, release_record);
+}
+
+/* When out of memory this returns `block` itself. The caller then retries until memory or a record becomes free. */
+static struct block *block_after(struct block *block)
+{
+    struct block *next = atomic_load(&block->next);
+    if (next)
+        return next;
+    struct block *fresh = aligned_alloc(CACHE_LINE, sizeof *fresh);
+    if (!fresh) {
+        sched_yield();
+        return block;
+    }
+    memset(fresh, 0, sizeof *fresh);
+    if (atomic_compare_exchange_strong(&block->next, &next, fresh))
+        return fresh;
+    free(fresh);
+    return next;
+}
+
+struct thread *thread_register(void)
+{
+    struct block *block = &first_block;
+    for (unsigned first_lane = 1;;) {
+        for (unsigned i = 0; i < BLOCK_THREADS; i++) {
+            struct thread *thread = &block->threads[i];
+            if (atomic_load(&thread->is_live) || atomic_exchange(&thread->is_live, true))
+                continue;
+            thread->lane = first_lane + i;
+            thread->callback_depth = 0;
+            pthread_setspecific(exit_key, thread);
+            this_thread = thread;
+            return thread;
+        }
+        struct block *next = block_after(block);
+        first_lane += next != block ? BLOCK_THREADS : 0;
+        block = next;
+    }
+}
+
+bool mcax_btl_lane_is_live(unsigned lane)
+{
+    const struct block *block = &first_block;
+    for (; block && lane > BLOCK_THREADS; lane -= BLOCK_THREADS)
+        block = atomic_load(&block->next);
+    return lane == 0 || (block && atomic_load(&block->threads[lane - 1].is_live));
+}
+
+bool threads_enable_membarrier(void)
+{
+    return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+
+void threads_membarrier(void)
+{
+    /*
+     * A seccomp filter that was installed after mcax_open may forbid the call. Then wait instead: no store stays in a
+     * processor's store buffer for a millisecond.
+     */
+    if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) < 0)
+        for (int64_t end = clock_now() + MILLISECOND; clock_now() < end;)
+            sched_yield();
+}
+
+void hazard_await_release(_Atomic(const void *) *hazard, const void *object)
+{
+    for (unsigned spins = 0; atomic_load(hazard) == object; spins++) {
+        if (spins < SPINS_BEFORE_YIELD)
+            cpu_relax();
+        else /* sched_yield would not let a thread of lower priority run */
+            nanosleep(&(struct timespec){.tv_nsec = MICROSECOND}, NULL);
+    }
+}
+
+void threads_await_mapping_release(const void *object)
+{
+    for (struct block *block = &first_block; block; block = atomic_load(&block->next))
+        for (unsigned i = 0; i < BLOCK_THREADS; i++)
+            hazard_await_release(&block->threads[i].mapping_in_use, object);
+}
+
+void thread_sleep(struct thread *thread, int64_t deadline)
+{
+    struct timespec until = timespec_of(deadline);
+    while (atomic_load(&thread->is_asleep))
+        if (syscall(SYS_futex, &thread->is_asleep, FUTEX_WAIT_BITSET_PRIVATE, 1, deadline == INT64_MAX ? NULL : &until,
+                    NULL, FUTEX_BITSET_MATCH_ANY) < 0 &&
+            errno == ETIMEDOUT)
+            return;
+}
+
+void thread_wake(struct thread *thread)
+{
+    syscall(SYS_futex, &thread->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+static long involuntary_switches(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nivcsw;
+}
+
+/* A yield that hands the core to another thread counts as an involuntary switch, which reveals that it is shared. */
+void thread_yield(struct thread *thread)
+{
+    if (!thread->shares_core)
+        thread->switches = involuntary_switches();
+    sched_yield();
+    if (thread->shares_core && ++thread->yields % YIELDS_PER_CHECK != 0)
+        return;
+
+    long switches = involuntary_switches();
+    thread->shares_core = switches - thread->switches > (thread->shares_core ? YIELDS_PER_CHECK / 8 : 0);
+    thread->switches = switches;
+}

@@ -1,0 +1,55 @@
+/*
+ * One record for each thread that has called mcax. Records are never freed, so any thread may read another's atomic
+ * fields without a lock. The record of a thread that exits, and so its lane, goes to a later thread.
+ */
+#ifndef CORE_UTIL_THREAD_H
+#define CORE_UTIL_THREAD_H
+
+#include "core/util/base.h"
+
+struct thread {
+    /*
+     * Two hazard pointers. The thread sets them with plain stores and no fence, so another thread must call
+     * threads_membarrier before it trusts what it reads here.
+     */
+    _Alignas(CACHE_LINE) _Atomic(const void *) held_by_bias; /* the biased lock that it holds without the mutex */
+    _Atomic(const void *) mapping_in_use;                    /* the remote whose mapping it uses without the lock */
+
+    _Atomic uint32_t is_asleep; /* a futex */
+    atomic_bool is_live;
+
+    /* Only the thread itself uses the rest. */
+    unsigned lane; /* its number, from 1. A btl keeps the packets of one lane in order */
+    unsigned callback_depth;
+    bool shares_core; /* recent yields have handed its core to another thread */
+    unsigned yields, yields_to_skip;
+    long switches;
+};
+
+/* NULL until the thread's first thread_self. */
+extern _Thread_local struct thread *this_thread;
+struct thread *thread_register(void);
+
+static inline struct thread *thread_self(void)
+{
+    return likely(this_thread) ? this_thread : thread_register();
+}
+
+/* Returns whether threads_membarrier is available. The first call is slow if the process already has several threads.
+ */
+bool threads_enable_membarrier(void);
+/* Acts as a full fence in every thread of this process. */
+void threads_membarrier(void);
+/* Waits until another thread's hazard pointer no longer points to `object`. Threads hold those only briefly. */
+void hazard_await_release(_Atomic(const void *) *hazard, const void *object);
+/* Waits until no thread's `mapping_in_use` points to `object`. */
+void threads_await_mapping_release(const void *object);
+
+/* Sleeps until `is_asleep` is cleared or `deadline` has passed. */
+void thread_sleep(struct thread *thread, int64_t deadline);
+/* Wakes a thread whose `is_asleep` the caller has cleared. */
+void thread_wake(struct thread *thread);
+/* Yields the core, and updates `shares_core`. */
+void thread_yield(struct thread *thread);
+
+#endif
