@@ -67,6 +67,9 @@ endif
 include contrib/examples/Makefile.inc
 include tests/mca/Makefile.inc
 include tests/behaviour/Makefile.inc
+if WITH_SMCUDA
+include tests/smcuda/Makefile.inc
+endif
 include tests/tools/Makefile.inc
 include tests/cluster/Makefile.inc
 include tests/nixl/Makefile.inc

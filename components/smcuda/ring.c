@@ -187,7 +187,9 @@ ptrdiff_t smcuda_take(void *opaque, uint64_t first, uint64_t second, void *data,
         return MCAX_BTL_NO_PACKET;
     ORDER_AFTER_PEER(endpoint);
     const uint32_t size = slot->size;
-    if (slot->header.words[0] != first || slot->header.words[1] != second || size > capacity)
+    const uint64_t *words = slot->header.words;
+    /* The third word is the size of the whole message, so it exceeds `size` in the first packet of a fragmented one. */
+    if (words[0] != first || words[1] != second || words[2] != size || size > capacity)
         return MCAX_BTL_OTHER_PACKET;
     if (size > INLINE_SIZE)
         return take_bulk(endpoint, data, slot->bulk_offset, size);

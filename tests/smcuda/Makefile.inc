@@ -1,0 +1,7 @@
+# Tests that load the built smcuda plugin and wrap its operations.
+check_PROGRAMS += tests/smcuda/recv_inline
+TESTS += tests/smcuda/recv_inline
+tests_smcuda_recv_inline_SOURCES = tests/smcuda/recv_inline.c
+tests_smcuda_recv_inline_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
+tests_smcuda_recv_inline_LDFLAGS = -no-install
+tests_smcuda_recv_inline_LDADD = libmcax.la $(CHECK_LIBS)
