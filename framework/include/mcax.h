@@ -1,25 +1,28 @@
 /*
- * mcax moves host and GPU memory between processes: messages, one-sided reads and writes, atomics.
+ * mcax moves host and GPU memory between processes: tagged messages, one-sided puts and gets, and atomics.
  *
  * Rules that hold for every function:
- *   Results     MCAX_OK or a negative mcax_status_t (more may appear); mcax_last_error() gives the cause.
- *               Nothing here exits, aborts on bad input, prints to stdout or installs a signal handler.
- *   Threads     Any thread may call any function. There are no workers or endpoints to manage.
- *               An object must not be in use by another thread while it is destroyed.
- *   Buffers     A data pointer may be host or GPU memory, registered or not. GPU memory must be idle at
- *               the call, unless mcax_after_stream covers it; on completion every stream sees the bytes.
- *   Completion  A function that takes `done` starts its work, which then finishes with no further call,
- *               even if the thread exits. Its buffers and outputs belong to the library until
- *               mcax_wait(done) returns anything but MCAX_TIMEOUT; after that nobody touches them, even
- *               on failure. A failed transfer may have moved any of its bytes. With done == NULL the call
- *               itself waits. A call that returns an error has started nothing, and fails its `done` too.
- *   Timeouts    In milliseconds; 0 looks once, MCAX_FOREVER has no limit. A stopped peer on this machine
- *               is slow, not lost: it can hold up a completion or a deregistration until it resumes or dies.
- *   Strings     Inputs are copied. A returned string lives as long as the object that it describes.
- *               White space around an address or key is ignored; any other change gives MCAX_INVALID.
- *   Fork        A child must not use or close its parent's context, and does not inherit mcax_alloc
- *               memory. It may open a context of its own, in which a component that cannot survive a fork
- *               (UCX or CUDA, once the parent has started it) declines with that reason.
+ *   Results     A function returns MCAX_OK or a negative mcax_status_t, of which later releases may add more.
+ *               mcax_last_error() gives the cause. The library never exits, aborts on bad input, prints to stdout or
+ *               installs a signal handler.
+ *   Threads     Any thread may call any function. There are no workers or endpoints to manage. An object must not be in
+ *               use by another thread while it is destroyed.
+ *   Buffers     A data pointer may be host or GPU memory, registered or not. No GPU work may be pending on a buffer at
+ *               the call, unless mcax_after_stream orders the operation after that work. Once the operation is
+ *               complete, every CUDA stream sees its bytes.
+ *   Completion  A function that takes `done` starts an operation, which then finishes with no further call, even if the
+ *               thread exits. Its buffers and outputs belong to the library until mcax_wait(done) returns anything but
+ *               MCAX_TIMEOUT. After that no process accesses them, even after a failure. A failed transfer may have
+ *               moved any of its bytes. With done == NULL the call itself waits. A call that returns an error has
+ *               started nothing, and mcax_wait(done) reports the error too.
+ *   Timeouts    They are in milliseconds; 0 polls once, and MCAX_FOREVER has no limit. mcax never times out a connected
+ *               peer on the same machine. If that peer is stopped, as in a debugger, the operations and deregistrations
+ *               that need it wait until it resumes or dies.
+ *   Strings     Input strings are copied. A returned string lives as long as the object that it describes. White space
+ *               around an address or key is ignored; any other change gives MCAX_INVALID.
+ *   Fork        A child must not use or close its parent's context, and does not inherit mcax_alloc memory. It may open
+ *               a context of its own. A component that cannot survive a fork (UCX or CUDA, once the parent has started
+ *               it) is left out of that context, and says so as its reason.
  */
 #ifndef MCAX_H
 #define MCAX_H
@@ -39,10 +42,10 @@ typedef enum {
     MCAX_UNREACHABLE = -4, /* no selected transport could connect */
     MCAX_PEER_LOST = -5,   /* the peer closed, disconnected or died */
     MCAX_REVOKED = -6,     /* the owner deregistered the region */
-    MCAX_DENIED = -7,      /* outside the region, or against its access rights */
+    MCAX_DENIED = -7,      /* the access is outside the region, or its rights do not allow it */
     MCAX_TRUNCATED = -8,   /* the message was longer than the buffer, which holds its start */
-    MCAX_CANCELLED = -9,
-    MCAX_BUSY = -10, /* still in use */
+    MCAX_CANCELLED = -9,   /* withdrawn by mcax_cancel, or by closing the context */
+    MCAX_BUSY = -10,       /* still in use */
     MCAX_UNSUPPORTED = -11,
     MCAX_SYSTEM = -12 /* the OS, the CUDA driver or UCX failed */
 } mcax_status_t;
@@ -51,26 +54,32 @@ typedef enum {
 
 const char *mcax_version(void);
 const char *mcax_status_name(mcax_status_t status);
-/* Why this thread's latest failed call failed, and what to change. Never NULL; valid until its next failure. */
+/*
+ * The error message of this thread's latest failed call: what went wrong, and what to change. It is never NULL, and
+ * stays valid until the thread's next failed call.
+ */
 const char *mcax_last_error(void);
 
 /* ---- Contexts ---- */
 
+/* A context owns its peers, its regions and a progress thread. One for each process is enough. */
 typedef struct mcax mcax_t;
 
-/* `settings` is NULL, or a NULL-terminated list of "name=value" that outranks the environment. */
+/* `settings` is NULL, or a NULL-terminated list of "name=value" parameters, which override the environment. */
 mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
 /*
- * Cancels unfinished operations, delivers completed sends, revokes every region and frees all that came
- * from this context. After MCAX_TIMEOUT keep every buffer, and call it again or exit. Accepts NULL.
+ * Cancels unfinished operations, delivers completed sends, revokes every region, and frees the context with every
+ * object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still access memory: keep
+ * every buffer, and call it again or exit. `mcax` may be NULL.
  */
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
 /*
- * All of mcax_close but the freeing, for languages whose objects die in any order. Every object and all mcax_alloc
- * memory stay valid, every wait ends, nothing new begins, and after MCAX_OK the library has let go of every buffer.
+ * Does all that mcax_close does except free anything, for languages that destroy objects in any order. Every object and
+ * all mcax_alloc memory stay valid until mcax_close. Every wait returns, and no new operation starts. After MCAX_OK,
+ * neither the library nor any peer accesses the application's buffers.
  */
 mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms);
-/* A parameter's value in effect, and a counter's count, by the names that `mcax info` lists. */
+/* These give a parameter's value in effect and a counter's current value, by the names that `mcax info` lists. */
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value);
 mcax_status_t mcax_get_counter(mcax_t *mcax, const char *name, uint64_t *value);
 
@@ -78,67 +87,83 @@ mcax_status_t mcax_get_counter(mcax_t *mcax, const char *name, uint64_t *value);
 typedef struct {
     const char *framework, *name, *version, *file;
     int priority;
-    const char *unused_because; /* NULL where the component is selected */
+    const char *unused_because; /* why the component is not used; NULL if it is selected */
 } mcax_component_info_t;
 
-/* Every component found, each framework's by falling priority; NULL past the last. */
+/* Lists the components that were found, each framework's by falling priority. Returns NULL past the last index. */
 const mcax_component_info_t *mcax_component_info(mcax_t *mcax, size_t index);
 
-/* The library owns these two as well. `component` is NULL for what belongs to a whole framework or to the core. */
+/*
+ * The library owns the next two structs as well. `component` is NULL for a parameter or counter that belongs to a whole
+ * framework or to the core.
+ */
 typedef struct {
     const char *name, *framework, *component;
     const char *type, *allowed, *default_text, *help;
     const char *value, *source;
-    int level; /* from 1, which every user meets, to 9 */
+    int level; /* who needs it: from 1, for every user, to 9, for developers */
 } mcax_param_info_t;
 
 typedef struct {
     const char *name, *framework, *component, *help;
 } mcax_counter_info_t;
 
-/* Every parameter, every counter, and the path of every parameter file that was read; NULL past the last. */
+/* These list the parameters, the counters, and the parameter files that were read. Each returns NULL past the last. */
 const mcax_param_info_t *mcax_param_info(mcax_t *mcax, size_t index);
 const mcax_counter_info_t *mcax_counter_info(mcax_t *mcax, size_t index);
 const char *mcax_param_file(mcax_t *mcax, size_t index);
 
 /* ---- Completions ---- */
 
-/* Counts any number of unfinished operations. Reusable. One thread at a time, but not always the same. */
+/*
+ * A completion tracks any number of unfinished operations, and can be reused. Only one thread at a time may use it, but
+ * that need not always be the same thread.
+ */
 typedef struct mcax_completion mcax_completion_t;
 
 mcax_status_t mcax_completion_create(mcax_t *mcax, mcax_completion_t **done);
-/* MCAX_BUSY while an operation on it is unfinished. Accepts NULL. */
+/* Returns MCAX_BUSY while an operation on `done` is unfinished. `done` may be NULL. */
 mcax_status_t mcax_completion_destroy(mcax_completion_t *done);
-/* Waits for all of them, then returns the first error among them, once. Spins briefly, then sleeps. */
+/*
+ * Waits until every operation on `done` has finished, and returns the first error among them. That clears the error, so
+ * the next wait does not report it again. The thread spins briefly, and then sleeps.
+ */
 mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms);
 /*
- * Withdraws unmatched receives and sends, unfinished connects and attaches, unsent notifications, and what
- * else has not begun to move. Wait afterwards: it gives MCAX_CANCELLED if anything was withdrawn.
+ * Withdraws the operations on `done` that can still be withdrawn: unmatched receives and sends, unfinished connects and
+ * attaches, unsent notifications, and any other operation that has not begun to move data. The rest finish normally.
+ * Call mcax_wait afterwards: it returns MCAX_CANCELLED if anything was withdrawn.
  */
 mcax_status_t mcax_cancel(mcax_completion_t *done);
 /*
- * Later operations on `done` begin only after the work now queued on this CUstream has finished.
- * It does not block, and calls add up. NULL is the legacy stream of the caller's current CUDA context.
+ * Makes later operations on `done` begin only after the work now queued on this CUstream has finished. It does not
+ * block. After several calls, operations wait for all of those streams. A NULL `cuda_stream` is the legacy default
+ * stream of the caller's current CUDA context.
  */
 mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream);
 
 /* ---- Peers ---- */
 
-/* One id for each connection, whichever side made it: connecting again gives the same id while it
- * lives, and a new one after it is lost. An id is never used for another. */
+/*
+ * Identifies one connection, whichever side made it. Connecting again gives the same id while the connection lasts, and
+ * a new id after the peer is lost, that is, has closed, disconnected or died. An id is never reused.
+ */
 typedef uint64_t mcax_peer_t;
 #define MCAX_ANY_PEER ((mcax_peer_t)0)
 
-/* One word of printable ASCII, to hand to peers by any means. It holds a secret: treat it as a password. */
+/*
+ * The context's address: printable ASCII without spaces, to pass to peers by any means. It contains a secret, so treat
+ * it as a password.
+ */
 const char *mcax_address(mcax_t *mcax);
 /* One side connects; the other needs no call. A context may connect to itself. */
 mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer, mcax_completion_t *done);
-/* Does not wait. Completed sends are still delivered; all else with this peer fails, in every thread. */
+/* Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. */
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer);
-/* The name of the component that carries messages to `peer`, or NULL once it is lost. */
+/* The name of the transport (btl) that carries messages to `peer`, or NULL once the peer is lost. */
 const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer);
 
-/* Called once for each lost peer, after its last message's callback. */
+/* mcax_progress calls this once for each lost peer, after the callback for that peer's last message. */
 typedef void mcax_peer_lost_fn(void *arg, mcax_peer_t peer);
 mcax_status_t mcax_on_peer_lost(mcax_t *mcax, mcax_peer_lost_fn *callback, void *arg);
 
@@ -146,52 +171,72 @@ mcax_status_t mcax_on_peer_lost(mcax_t *mcax, mcax_peer_lost_fn *callback, void 
 mcax_status_t mcax_join(mcax_t *mcax, uint32_t *rank, uint32_t *size, int timeout_ms);
 mcax_status_t mcax_connect_rank(mcax_t *mcax, uint32_t rank, mcax_peer_t *peer, mcax_completion_t *done);
 
-/* ---- Messages: any size; those from one thread to one peer with one tag arrive in order ---- */
+/* ---- Messages, of any size. Those from one thread to one peer with one tag arrive in order ---- */
 
-/* Every tag but UINT64_MAX is the application's. Unreceived messages never hold up another tag. */
+/*
+ * Describes a message. The application may use every tag but UINT64_MAX. There is no order between tags, and messages
+ * that nobody receives never delay those of another tag.
+ */
 typedef struct {
     mcax_peer_t from;
-    size_t size; /* as sent */
+    size_t size; /* the size that was sent, even if the receive truncated it */
     uint64_t tag;
 } mcax_message_t;
 
-/* Complete when `data` may be reused, which for any size can be as late as the matching receive. */
+/*
+ * A send is complete when `data` may be reused. Whatever its size, that may be only once the peer has posted the
+ * matching receive.
+ */
 mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
                         mcax_completion_t *done);
 /*
- * `message` may be NULL. What a lost peer had delivered is still received, within `leftover_budget`; if it died,
- * each tag's last messages may be missing, never earlier ones. A receive from MCAX_ANY_PEER fails only with the message
- * that it matched.
+ * Receives the next message with this tag from `from`, and describes it in `message`, which may be NULL.
+ *
+ * Messages that arrived before their sender was lost can still be received, as far as `leftover_budget` keeps them. If
+ * the sender died, the last messages of each tag may be missing, but there is no gap before a message that is received.
+ * The loss of a peer fails a receive from MCAX_ANY_PEER only if that receive had already matched one of that peer's
+ * messages; otherwise it keeps waiting.
  */
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
                         mcax_message_t *message, mcax_completion_t *done);
-/* Describes the next such message and leaves it queued, for whichever thread receives first. */
+/*
+ * Waits for a message that mcax_recv would match, and describes it without receiving it. The message is not reserved,
+ * so another thread may receive it first.
+ */
 mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message, int timeout_ms);
-/* Receives into `probed->size` bytes if the next queued message is as described. MCAX_BUSY if not: probe again. */
+/*
+ * Receives the message that mcax_probe described into `data`, which has `probed->size` bytes. Returns MCAX_BUSY if the
+ * next message of that peer and tag is missing or has another size, as when another thread took it: probe again.
+ */
 mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void *data, mcax_completion_t *done);
 /*
- * Copies `data` now and sends it, taking its place in the order then, once all that was started on `done`
- * since mcax_wait last gave a result has succeeded. If any of that failed, it is never sent.
+ * Sends a message after earlier operations, for example to tell a region's owner that a put has finished. It copies
+ * `data` at once. It sends the copy when every operation that was started on `done` before it, since mcax_wait last
+ * returned a result, has succeeded. If any of them fails, the message is never sent. Among the messages of its tag, it
+ * is ordered by the time at which it is sent, not by the time of this call.
  */
 mcax_status_t mcax_notify(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
                           mcax_completion_t *done);
 
 /*
- * Active messages: `tag`, queued messages included, goes to the callback instead of mcax_recv; NULL undoes
- * that. `data` is host memory, lent for the call. For a message over `max_callback_size` it is NULL, and the
- * message stays queued for mcax_recv.
+ * Active messages: messages with this tag, including those that have already arrived, go to the callback instead of
+ * mcax_recv. A NULL callback undoes that. `data` is host memory, and is valid only during the callback. For a message
+ * larger than `max_callback_size`, `data` is NULL and the message waits for mcax_recv.
  */
 typedef void mcax_message_fn(void *arg, const mcax_message_t *message, const void *data);
 mcax_status_t mcax_on_message(mcax_t *mcax, uint64_t tag, mcax_message_fn *callback, void *arg);
 
 /*
- * Runs the callbacks that are due, or waits for one; MCAX_TIMEOUT if none ran. Callbacks run here and nowhere
- * else, one at a time for each context. Inside one, timeouts count as 0 and done == NULL is MCAX_INVALID.
+ * Runs the pending callbacks, first waiting for one if there is none. Returns MCAX_TIMEOUT if none ran. Callbacks run
+ * only inside this function, one at a time for each context. A callback cannot block: inside it, every timeout counts
+ * as 0, and done == NULL gives MCAX_INVALID.
  */
 mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms);
 /*
- * For one event loop. *fd is always set and never changes; only poll it. After MCAX_OK it turns readable at the
- * next message, completion, confirmed revocation or lost peer. After MCAX_BUSY one came already: look, and arm again.
+ * Arms a descriptor for an event loop, of which a context supports one. *fd is set whatever the result, and never
+ * changes; poll it, but do not read or close it. After MCAX_OK it turns readable at the next event: a message, a
+ * completion, a confirmed revocation or a lost peer. MCAX_BUSY means that an event has happened since the previous
+ * call: check for work, and then arm again.
  */
 mcax_status_t mcax_arm(mcax_t *mcax, int *fd);
 
@@ -200,28 +245,32 @@ mcax_status_t mcax_arm(mcax_t *mcax, int *fd);
 typedef struct mcax_region mcax_region_t;
 enum { MCAX_READ = 1, MCAX_WRITE = 2 };
 
-/* Zeroed host memory that peers on this machine map directly: the fastest kind to register or send. */
+/* Allocates zeroed host memory that peers on this machine can map. It is the fastest kind to register or send. */
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory);
-/* MCAX_BUSY while a region covers any of it. Accepts NULL. */
+/* Returns MCAX_BUSY while a region covers any part of the block. `memory` may be NULL. */
 mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 
-/* Cheap enough to do for each request. Regions may overlap. */
+/* Makes a region with the rights in `access`. It is cheap enough to do for each request. Regions may overlap. */
 mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned access, mcax_region_t **region);
-/* One word of printable ASCII: all that a peer needs for mcax_attach. It holds the address, so it is secret. */
+/*
+ * The region's key: printable ASCII without spaces, and all that a peer needs for mcax_attach. It contains the
+ * context's address, so treat it as a password too.
+ */
 const char *mcax_region_key(const mcax_region_t *region);
 /*
- * Revokes the key. After MCAX_OK no peer reads or writes another byte, and `region` is gone.
- * After MCAX_TIMEOUT some peer has not confirmed yet: keep the memory and call again.
+ * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
+ * means that some peer has not confirmed the revocation yet: keep the memory, and call again.
  */
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms);
 
-/* ---- One-sided operations: unordered while unfinished; complete once the bytes are in place ---- */
+/* ---- One-sided operations. Unfinished ones have no order; each is complete once its bytes are in place ---- */
 
+/* A remote is this process's handle to a peer's region, like an unpacked rkey. */
 typedef struct mcax_remote mcax_remote_t;
 
-/* Connects to the owner where needed. Every thread may use the one `remote`. */
+/* Makes a remote from a region's key, first connecting to the owner if need be. All threads may share one remote. */
 mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote, mcax_completion_t *done);
-/* Unfinished operations on it still complete. Accepts NULL. */
+/* Releases a remote. Unfinished operations on it still complete. `remote` may be NULL. */
 void mcax_detach(mcax_remote_t *remote);
 mcax_peer_t mcax_remote_owner(const mcax_remote_t *remote);
 size_t mcax_remote_size(const mcax_remote_t *remote);
@@ -231,8 +280,11 @@ const char *mcax_remote_path(const mcax_remote_t *remote);
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done);
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done);
 
-/* Many blocks in one call, in no order. `local` counts from `base`, within one allocation. One bad span
- * fails the call before any byte moves. The list may be reused on return. */
+/*
+ * One block of a vectored put or get. `local` is an offset from `base`, and `remote` an offset into the region. The
+ * local blocks of one call must all lie in one allocation, and are copied in no particular order. One invalid span
+ * fails the whole call before any byte moves. The array of spans may be reused as soon as the call returns.
+ */
 typedef struct {
     uint64_t local, remote, size;
 } mcax_span_t;
@@ -242,8 +294,11 @@ mcax_status_t mcax_putv(mcax_remote_t *remote, const void *base, const mcax_span
 mcax_status_t mcax_getv(mcax_remote_t *remote, void *base, const mcax_span_t *spans, size_t count,
                         mcax_completion_t *done);
 
-/* On an aligned 4- or 8-byte word of host memory, with MCAX_READ | MCAX_WRITE. They are sequentially consistent
- * with every peer's, whatever its transport, and with the owner's C11 atomics. `old` may be NULL. */
+/*
+ * Atomics work on an aligned word of host memory, whose `width` is 4 or 8, in a region that has both MCAX_READ and
+ * MCAX_WRITE. They are sequentially consistent with every peer's atomics, whatever its transport, and with the owner's
+ * C11 atomics. `old` receives the word's previous value, and may be NULL.
+ */
 typedef enum { MCAX_ADD, MCAX_AND, MCAX_OR, MCAX_XOR, MCAX_SWAP } mcax_atomic_op_t;
 
 mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,

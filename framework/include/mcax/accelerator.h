@@ -1,11 +1,17 @@
 /*
- * The accelerator framework: the one component that knows GPU memory. The core asks it what each pointer is, and makes
- * every copy that touches such memory through it.
+ * The accelerator framework: the interface to a GPU's driver. A context selects at most one accelerator. The core asks
+ * it whether each pointer is GPU memory, and makes every copy to or from such memory through it.
  *
- * Threads   Any thread may call any operation, several at once, with or without a current GPU context, which is the
- *           same afterwards. An event is used by one thread at a time.
- * Start     Only `allocate` may start the GPU's driver. Until someone has, every pointer is host memory.
- * Errors    Return mcax_fail(...): the sentence reaches the user.
+ *   Threads  Any thread may call any operation, several at once, so an accelerator does its own locking. The thread may
+ *            or may not have a current GPU context, and the operation must leave that as it found it. An event is used
+ *            by one thread at a time.
+ *   Start    Only `allocate` may initialise the GPU's driver. Until it or the application has done so, every pointer is
+ *            host memory.
+ *   State    Queues and events belong to one module. Allocations belong to the process: memory from one module's
+ *            `allocate` may be passed to any other mcax context, as `mcax verify` does, and that context's module must
+ *            recognise it. So an accelerator that keeps its own record of allocations and their ids, instead of asking
+ *            a driver, must keep it in process-wide state, under a lock of its own.
+ *   Errors   An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  */
 #ifndef MCAX_ACCELERATOR_H
 #define MCAX_ACCELERATOR_H
@@ -19,85 +25,116 @@ extern "C" {
 #define MCAX_ACCELERATOR_ABI 1
 #define MCAX_ACCELERATOR_COMPONENT(name) MCAX_COMPONENT("accelerator", MCAX_ACCELERATOR_ABI, name)
 
-/* Where copies run, in the order of their start. It lives as long as the module. */
+/*
+ * A queue on which copies run in the order in which they were started; in CUDA, a context and a stream in it. The
+ * accelerator defines the struct, and keeps each queue valid as long as the module.
+ */
 typedef struct mcax_gpu_queue mcax_gpu_queue_t;
-/* The end of some work. It lives until `poll` or `wait` has given its result. */
+/*
+ * Marks the end of a copy, or of the work on a stream. The accelerator defines the struct. An event is valid until
+ * `poll` or `wait` has returned its result, or until `discard`.
+ */
 typedef struct mcax_gpu_event mcax_gpu_event_t;
 
+/* Identifies a GPU in every process on the machine, whatever its ordinal there. */
 typedef struct {
     uint8_t bytes[16];
 } mcax_gpu_uuid_t;
 
+/* An IPC handle, with which another process on this machine opens an allocation. */
 typedef struct {
     uint8_t bytes[64];
 } mcax_gpu_handle_t;
 
-/* One allocation. */
+/* One whole GPU allocation. */
 typedef struct {
-    mcax_gpu_queue_t *queue; /* NULL for host memory */
+    mcax_gpu_queue_t *queue; /* the queue for copies of this memory; NULL for host memory */
     char *base;
     size_t size;
-    uint64_t id; /* never 0, and never another's in this process */
+    uint64_t id; /* never 0, and never reused for another allocation in this process */
     mcax_gpu_uuid_t device;
-    const char *unshareable; /* NULL, or a constant that says why no other process can open it */
+    const char *unshareable; /* NULL, or a string constant that says why no other process can open it */
 } mcax_gpu_memory_t;
 
-/* A span's bytes lie at `local` + span.local and at `remote` + span.remote, in sums that may wrap. No span is empty. */
+/*
+ * A batch of copies. Each span is copied between `local` + span.local and `remote` + span.remote. Add those as unsigned
+ * integers, since the sums may wrap around. No span is empty.
+ */
 typedef struct {
     char *local, *remote;
-    mcax_gpu_queue_t *local_queue, *remote_queue; /* of that memory; NULL for the host's */
+    mcax_gpu_queue_t *local_queue, *remote_queue; /* the queue of each side's memory; NULL for host memory */
     const mcax_span_t *spans;
     size_t count;
-    bool is_put;   /* from local to remote */
-    bool is_plain; /* make one call of the driver for each span */
+    bool is_put;   /* true copies from local to remote, and false the other way */
+    bool is_plain; /* do not batch: make one call of the driver for each span */
 } mcax_gpu_copy_t;
 
-/* All are required. */
+/* Every operation is required. */
 typedef struct {
-    uint32_t size;
+    uint32_t size; /* sizeof(mcax_accelerator_ops_t) */
 
-    /* Describes the allocation that holds `pointer`; for host memory it only clears `queue`. Must be quick. */
+    /*
+     * Describes the allocation that contains `pointer`. For host memory it sets only `queue`, to NULL. The core calls
+     * it for the buffer of every operation, so it must be quick.
+     */
     mcax_status_t (*classify)(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 
     /*
-     * Starts a copy on `remote_queue`, or else on `local_queue`. The spans may be reused on return. It may block where
-     * the host's side is not pinned. After a failure nothing is under way.
+     * Starts a copy on `remote_queue`, or on `local_queue` if that is NULL, and returns an event for its end. The
+     * caller may reuse the spans on return. It may block if one side is host memory that is not pinned. If it fails, no
+     * part of the copy may still be running.
      */
     mcax_status_t (*copy)(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event);
-    /* An event for the work now queued on one of the application's streams. It does not block. */
+    /* Records an event after the work now queued on one of the application's streams. It does not block. */
     mcax_status_t (*mark)(void *module, void *stream, mcax_gpu_event_t **event);
-    /* MCAX_BUSY: not yet. Any other result frees the event, and means that its copy touches nothing any more. */
+    /*
+     * `poll` tests an event, and returns MCAX_BUSY while its work is unfinished; `wait` blocks until it has finished.
+     * Any result but MCAX_BUSY frees the event and means, even if it is an error, that the copy accesses no memory any
+     * more.
+     */
     mcax_status_t (*poll)(void *module, mcax_gpu_event_t *event);
     mcax_status_t (*wait)(void *module, mcax_gpu_event_t *event);
-    /* Frees an event from `mark` that nobody waits for any more. */
+    /* Frees an event from `mark` whose result is no longer wanted. */
     void (*discard)(void *module, mcax_gpu_event_t *event);
 
-    /* Makes whole pages of the host's fast for every queue. They still work if this fails. */
+    /*
+     * Page-locks whole pages of host memory, so that copies on every queue are fast. If it fails, the core uses the
+     * pages unpinned. `unpin` receives the queue and the base that `pin` did.
+     */
     mcax_status_t (*pin)(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
     void (*unpin)(void *module, mcax_gpu_queue_t *queue, void *base);
 
-    /* A handle to the whole allocation, for other processes on this machine. */
+    /* Exports a whole allocation: makes its IPC handle. */
     mcax_status_t (*share)(void *module, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle);
-    /* The queue that is to open memory on `device`, and the device that it runs on. Fails where there is none. */
+    /*
+     * Chooses the queue in which to open a peer's memory that is on the GPU `device`, and sets *own_device to the GPU
+     * that this queue runs on. Fails if there is no such queue, as when the driver is not initialised.
+     */
     mcax_status_t (*queue_for)(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                                mcax_gpu_uuid_t *own_device);
-    /* MCAX_BUSY: something that is open already is in the way, or has taken the room. */
+    /*
+     * Imports a peer's allocation: opens its IPC handle, and sets *base to its address in this process. MCAX_BUSY means
+     * that an earlier import overlaps it or has used up the room, so closing idle imports and retrying may help.
+     */
     mcax_status_t (*open)(void *module, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base);
-    /* No copy is under way on it. */
+    /* Closes an import. No copy to or from it is running. */
     void (*close)(void *module, mcax_gpu_queue_t *queue, char *base);
 
-    /* For mcax_gpu_alloc and mcax_gpu_free. */
+    /* These two implement mcax_gpu_alloc and mcax_gpu_free. */
     mcax_status_t (*allocate)(void *module, size_t size, void **memory);
     mcax_status_t (*deallocate)(void *module, void *memory);
 } mcax_accelerator_ops_t;
 
-/* ---- GPU memory for tools and tests, which then need no vendor's headers. Applications bring their own ---- */
+/* ---- GPU memory for tools and tests, so that they need no vendor's headers. Applications allocate their own ---- */
 
-/* Starts the driver, and allocates on its first GPU. MCAX_UNSUPPORTED where there is none. */
+/* Initialises the driver, and allocates on its first GPU. Returns MCAX_UNSUPPORTED if there is no usable GPU. */
 mcax_status_t mcax_gpu_alloc(mcax_t *mcax, size_t size, void **memory);
-/* Accepts NULL. */
+/* Frees memory from mcax_gpu_alloc. `memory` may be NULL. */
 mcax_status_t mcax_gpu_free(mcax_t *mcax, void *memory);
-/* Copies from `from` + span.remote to `to` + span.local, with one plain call of the driver for each span, and waits. */
+/*
+ * Copies each span from `from` + span.remote to `to` + span.local, and waits for the end. Either side may be host or
+ * GPU memory. It does not batch: each span is one call of the driver.
+ */
 mcax_status_t mcax_gpu_copy(mcax_t *mcax, void *to, const void *from, const mcax_span_t *spans, size_t count);
 
 #ifdef __cplusplus

@@ -1,14 +1,39 @@
 /*
- * The btl framework: transports that carry packets, and optionally whole transfers, to a peer.
+ * The btl (byte transfer layer) framework: the interface that a transport implements. A btl carries packets to a peer,
+ * and may also reach the peer's memory directly.
  *
- * The core owns matching, retries, fragmentation, rendezvous, flow control, bounds, rights, revocation and atomics,
- * and does over packets whatever a btl lacks or declines. So five operations make a complete transport.
+ * The core does tag matching, retries, fragmentation, rendezvous, flow control, bounds and rights checks, revocation
+ * and atomics. Whatever a btl lacks or declines, the core does with packets, so the five required operations make a
+ * complete transport.
  *
- * Threads   The core calls every operation with the context's lock held, from any thread, and a btl calls the
- *           mcax_btl_* functions only from inside an operation. It needs no lock or thread of its own and must not
- *           block. Long work goes into a task, which runs without the lock.
- * Re-entry  No mcax_btl_* function calls back into the btl.
- * Errors    Return mcax_fail(...): the sentence reaches the user.
+ *   Threads       The core calls every operation with the context's lock held, from any thread, so a btl needs no lock
+ *                 or thread of its own. An operation must not block; long work goes into a task (mcax_task_t), which
+ *                 runs without the lock. A btl may call the mcax_btl_* functions only from inside an operation or a
+ *                 task's `finish`, except where a function's comment allows more.
+ *   Re-entry      No mcax_btl_* function calls back into the btl.
+ *   Errors        An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
+ *
+ * The names in this header, in the usual terms:
+ *   packet        What one `send` carries: a fixed header and up to `max_send_size` bytes of data.
+ *   endpoint      The btl's state for one peer. The module is its state for one context.
+ *   control link  The core's own socket to the peer, which exists before any btl connects.
+ *   blob          An out-of-band message that a btl sends over the control link, usually for wire-up.
+ *   lane          The small number of the sending thread. Packets of one lane must stay in order. It is not a network
+ *                 path, as UCX's lane is.
+ *   lend, loan    A zero-copy send, and its completion cookie. mcax_btl_return reports the send completion.
+ *   ticket        A packed rkey: the bytes that a peer needs in order to reach some memory directly.
+ *   expose        Register memory and pack its rkey. `unexpose` deregisters it.
+ *   attach        Unpack an rkey. `detach` releases the unpacked rkey.
+ *   transfer      A one-sided put or get (RMA). The initiator starts it, and the target owns the memory. The receiver
+ *                 of a rendezvous message is the initiator of a get from the sender's buffer.
+ *   attend        Set polling: tells the btl whether application threads are spinning on `progress`.
+ *   tidy          Trim idle resources.
+ *   take          Inline receive: copies a small message straight from the btl to a blocking receive.
+ *   forget        Segment freed.
+ *   abandon       Abort transfers, after the peer is lost.
+ *   segment       One block of shared memory from mcax_alloc.
+ *   favour        An idle-time task, which runs only in an application thread that is waiting anyway.
+ *   stream        In mcax_stream, a copy with non-temporal stores. It has nothing to do with CUDA streams.
  */
 #ifndef MCAX_BTL_H
 #define MCAX_BTL_H
@@ -22,240 +47,377 @@ extern "C" {
 #define MCAX_BTL_ABI 1
 #define MCAX_BTL_COMPONENT(name) MCAX_COMPONENT("btl", MCAX_BTL_ABI, name)
 
-/* The core's side of a connection. It lives from `connect` until `disconnect` returns. */
+/* The core's handle for one peer. It is valid from the call of `connect` until `disconnect` returns. */
 typedef struct mcax_btl_peer mcax_btl_peer_t;
 
-/* What the core knows of a peer. It owns this struct, which lives as long as the peer and may grow at its end. */
+/* Facts about a peer. The core owns this struct, keeps it as long as the peer, and may add fields at its end. */
 typedef struct {
-    bool is_local;  /* on this machine, and so able to receive descriptors */
-    bool is_leader; /* true on exactly one side, to break ties */
-    int pid;        /* 0 for a peer on another machine or in another PID namespace */
-    const char *host,
-        *own_host; /* the two ends of the control link, as numeric IP addresses; loopback on one machine */
+    bool is_local;  /* the link is a Unix socket: the peer is on this machine and can receive descriptors */
+    bool is_leader; /* true on exactly one side of the connection, for example to choose who listens */
+    int pid;        /* the peer's pid; 0 if it is on another machine or in another PID namespace */
+    /* The peer's and this side's end of the control link, as numeric IP addresses; loopback for a local peer. */
+    const char *host, *own_host;
 } mcax_btl_peer_info_t;
 
-/* What `connect` makes. The core owns this struct too. */
+/* The result of `connect`. The core owns this struct, and zeroes it before the call. */
 typedef struct {
-    void *endpoint;        /* the btl's side, which the operations below receive */
-    size_t max_send_size;  /* the most data in one packet; at least MCAX_BTL_MIN_SEND_SIZE */
-    size_t eager_limit;    /* messages up to this size leave before the receiver asks for them */
-    bool takes_gpu_memory; /* in `expose` and `transfer`. Otherwise the core stages it through packets */
-    size_t lend_threshold; /* the fewest bytes that are worth `lend` */
+    void *endpoint;        /* the btl's state for this peer, which the operations below receive */
+    size_t max_send_size;  /* the most bytes of data in one packet; at least MCAX_BTL_MIN_SEND_SIZE */
+    size_t eager_limit;    /* messages up to this size are sent eagerly, and larger ones by rendezvous */
+    bool takes_gpu_memory; /* `expose` and `transfer` accept GPU memory; if not, the core stages it on the host */
+    size_t lend_threshold; /* the smallest packet data that the core sends with `lend` instead of `send` */
 } mcax_btl_connection_t;
 
-/* Carried unchanged in front of each packet's data. The first word is never 0. */
+/* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */
 typedef struct {
     uint64_t words[3];
 } mcax_btl_header_t;
 
+/* In bytes: the least `max_send_size`, the largest packed rkey, and the largest blob. */
 enum { MCAX_BTL_MIN_SEND_SIZE = 1024, MCAX_BTL_MAX_TICKET = 1000, MCAX_BTL_MAX_BLOB = 60000 };
+/* What `take` returns when it has received nothing. */
 enum { MCAX_BTL_NO_PACKET = -1, MCAX_BTL_OTHER_PACKET = -2 };
 
-/* A packet that is not urgent can wait until the application looks for it. A btl may treat all as urgent. */
+/*
+ * An urgent packet is one whose sender waits for an answer, such as a rendezvous request or a put, so it must wake a
+ * receiver that is not polling. Any other packet can wait until the application next calls mcax. A btl may treat every
+ * packet as urgent.
+ */
 static inline bool mcax_btl_is_urgent(const mcax_btl_header_t *header)
 {
     return (header->words[0] & 0x80) != 0;
 }
 
+/* For `arm`: whether only urgent packets, or all packets, must make the descriptor readable. */
 typedef enum { MCAX_WAKE_FOR_URGENT = 1, MCAX_WAKE_FOR_ALL = 2 } mcax_btl_wake_t;
 
-/* One block from mcax_alloc: `size` bytes at `offset` in a sealed file. An id is never used for another. */
+/*
+ * A segment: one block from mcax_alloc. It is the `size` bytes at `offset` in the file `fd`, which is sealed against
+ * shrinking, and this process has it mapped at `base`. The core owns the descriptor. A context never reuses an id.
+ */
 typedef struct {
     uint64_t id, offset, size;
     void *base;
     int fd;
 } mcax_segment_t;
 
-/* Maps part of a file for reading and writing, where huge pages can back it. No child inherits it. NULL with errno set.
+/*
+ * Maps part of a file, shared, for reading and writing, at an address that lets huge pages back it. A forked child does
+ * not inherit the mapping. Undo it with munmap. Returns NULL, with errno set, on failure.
  */
 void *mcax_map_shared(int fd, uint64_t offset, size_t size);
 
-/* Memory that a peer is to reach directly. */
+/* The memory that `expose` is to make accessible to a peer. This struct is valid only during that call. */
 typedef struct {
     void *base;
     size_t size;
-    const mcax_segment_t *segment; /* NULL unless one holds all of it */
-    bool is_message;               /* it will be read once, so set-up must pay for itself at once */
-    const mcax_gpu_memory_t *gpu;  /* NULL for host memory; lent for the call */
-    bool is_attended;              /* its sender waits for it on a core of its own, and so can copy too */
+    const mcax_segment_t *segment; /* the segment that contains the whole range, or NULL */
+    /*
+     * True for the buffer of a rendezvous send, false for a region. The peer reads a message only once, so a costly
+     * registration does not pay for a small one.
+     */
+    bool is_message;
+    const mcax_gpu_memory_t *gpu; /* the GPU allocation that contains the range; NULL for host memory */
+    /*
+     * The sender of this message is blocked in mcax_send on a core of its own. It is therefore free to copy the data
+     * into packets while the receiver copies it out, which can be faster than one direct copy.
+     */
+    bool is_attended;
 } mcax_btl_memory_t;
 
-/* What `attach` makes. */
+/* The result of `attach`: an unpacked rkey. The core zeroes this struct before the call. */
 typedef struct {
-    void *handle;          /* the btl's, for `transfer` and `detach` */
-    void *mapped;          /* NULL, or where any thread of this process can load and store the memory */
-    const char *method;    /* the second half of mcax_remote_path; a string constant */
-    mcax_gpu_queue_t *gpu; /* not NULL where `mapped` is GPU memory, which the core then copies on this queue */
-    /* NULL, or a flag that anyone may change. While it is set, a host block of at most `packet_limit` goes in packets.
+    void *handle; /* the btl's own state, which `transfer` and `detach` receive */
+    /*
+     * NULL, or an address at which any thread of this process can load and store the memory. The core may then access
+     * it directly, without calling `transfer`.
+     */
+    void *mapped;
+    const char *method;    /* a string constant: what follows the colon in mcax_remote_path */
+    mcax_gpu_queue_t *gpu; /* set if `mapped` is GPU memory; the core then makes the copies, on this queue */
+    /*
+     * NULL, or a flag that any thread or process may change at any time. While it is true, the core sends a put or get
+     * of at most `packet_limit` bytes from a host buffer in packets, and does not call `transfer`.
      */
     const bool *prefers_packets;
     size_t packet_limit;
 } mcax_btl_attachment_t;
 
-/* The core owns it, and keeps it and the spans until it is complete. Bounds and rights are already checked. */
+/*
+ * One put or get. The core owns this struct and the spans, and keeps both valid until the transfer is complete. It has
+ * already checked the bounds and the access rights.
+ */
 typedef struct {
     bool is_put;
-    char *base;               /* what each span's `local` counts from */
-    const mcax_span_t *spans; /* none is empty, and neighbours are merged */
+    char *base; /* the local buffer: a span's `local` is an offset from here */
+    /* A span's `remote` is an offset into the attached memory. No span is empty, and adjacent ones are merged. */
+    const mcax_span_t *spans;
     size_t count;
-    uint64_t bytes;
-    unsigned lane;
-    mcax_gpu_queue_t *gpu; /* of the local buffer; NULL for host memory */
+    uint64_t bytes;        /* the sum of the spans' sizes */
+    unsigned lane;         /* of the thread that started the operation */
+    mcax_gpu_queue_t *gpu; /* the queue of the local buffer if that is GPU memory, else NULL */
 } mcax_transfer_t;
 
 typedef struct {
-    uint32_t size;
+    uint32_t size; /* sizeof(mcax_btl_ops_t) */
 
     /* ---- Required ---- */
 
     /*
-     * Both sides call this at once. MCAX_OK: packets may flow. MCAX_BUSY: mcax_btl_connected or mcax_btl_failed will
-     * follow. Any other status declines this peer, leaves nothing to disconnect, and lets the next btl try.
+     * Creates the endpoint for a peer and fills `connection`. The core calls it on both sides at about the same time.
+     * It returns one of:
+     *   MCAX_OK    The endpoint can send and receive packets.
+     *   MCAX_BUSY  Wire-up continues, and the btl will call mcax_btl_connected or mcax_btl_failed. `connection` must be
+     *              filled already.
+     *   any other  The btl declines this peer, and the core tries the next btl. `disconnect` is not called.
      */
     mcax_status_t (*connect)(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                              mcax_btl_connection_t *connection);
-    /* Frees the endpoint; afterwards nothing lands. No transfer, task, attachment or exposure is left. */
+    /*
+     * Frees the endpoint. After it returns, the btl must deliver no packet from this peer and write no memory for it.
+     * The core has first ended every transfer and task, and called every `detach` and `unexpose`.
+     */
     void (*disconnect)(void *endpoint);
     /*
-     * MCAX_OK: the packet is copied, and will arrive after the earlier ones of its lane with no help but `progress`.
-     * MCAX_BUSY: no room; nothing was taken, and the core will try again. Any other status loses the peer.
-     * Lanes are small numbers: one for each live thread, and 0 for the core's own answers.
-     * A btl that keeps all packets in order can ignore them.
+     * Sends one packet. It returns one of:
+     *   MCAX_OK    The btl has copied the header and the data. The packet will arrive exactly once, after the earlier
+     *              packets of its lane, with no further call but `progress`.
+     *   MCAX_BUSY  There is no room. The btl has kept nothing, and the core will try again.
+     *   any other  The connection has failed, and the core treats the peer as lost.
+     *
+     * Each live thread has a lane of its own, and lane 0 carries the core's own replies. A btl that keeps all its
+     * packets in order can ignore lanes.
      */
     mcax_status_t (*send)(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
                           size_t size);
-    /* Delivers what has arrived, or a fair part of it. Returns whether anything happened. */
+    /*
+     * Polls all of the module's endpoints, and passes the packets that have arrived to mcax_btl_deliver. It may stop
+     * after a bounded amount, so that other peers and threads get a turn. Returns whether it did any work.
+     */
     bool (*progress)(void *module);
     /*
-     * Nobody is going to call `progress`. MCAX_OK: *fd, which is the same every time, will turn readable when there
-     * is a packet that `wake` names, room after a refused send, or anything else to do. MCAX_BUSY: there already is.
+     * Prepares for a time in which no thread calls `progress`, as ucp_worker_arm does. It returns one of:
+     *   MCAX_OK    *fd will turn readable when a packet of the kind that `wake` names arrives, when there is room again
+     *              after a `send` returned MCAX_BUSY, or when `progress` has any other work. The btl owns the
+     *              descriptor, and must give the same one every time.
+     *   MCAX_BUSY  There is such work already, so the core calls `progress` instead of sleeping.
      */
     mcax_status_t (*arm)(void *module, mcax_btl_wake_t wake, int *fd);
 
     /* ---- Optional ---- */
 
-    /* Receives what the other side gave to mcax_btl_send_blob. `fd` is -1, or lent for the call. */
+    /*
+     * Receives a blob that the peer's btl passed to mcax_btl_send_blob. `data` and `fd` are valid only during the call,
+     * so duplicate the descriptor to keep it.
+     *
+     * `fd` is -1 if the peer sent no descriptor. It is also -1 if the peer sent one that the kernel dropped, because
+     * this process has no descriptor left or too many are in flight. So where a blob should have come with a
+     * descriptor, report MCAX_NO_RESOURCE and not a protocol error.
+     */
     void (*blob)(void *endpoint, const void *data, size_t size, int fd);
     /*
-     * Where the next `send` of `size` bytes would copy them, or NULL if it would refuse. The core may then assemble
-     * them there, and pass that place as `data`. It commits to nothing.
+     * Returns the address to which the next `send` of `size` bytes would copy its data, or NULL if that `send` would
+     * return MCAX_BUSY. The core may assemble the data there and pass the same address as `data`, which saves a copy.
+     * The core need not send anything afterwards.
      */
     void *(*reserve)(void *endpoint, unsigned lane, size_t size);
     /*
-     * A `send` of at least `lend_threshold` bytes that need not copy them: they stay as they are until mcax_btl_return
-     * gets `loan`, during this call or at the latest during `disconnect`. Only MCAX_OK takes the loan.
+     * Zero-copy send, for packets of at least `lend_threshold` bytes. It is like `send`, but the btl may go on reading
+     * `data` after it returns; only the header must be copied. After MCAX_OK, the btl must pass `loan` to
+     * mcax_btl_return exactly once, when it has finished with `data`. That may be during this call, and must be no
+     * later than during `disconnect`. After any other status it must not.
      */
     mcax_status_t (*lend)(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,
                           void *loan);
-    /* A hint: application threads have begun, or ceased, to call `progress` in a tight loop. */
+    /*
+     * Set polling: a hint that application threads have begun, or have all ceased, to call `progress` in a tight loop.
+     * A btl can publish this to its peers, since a polling process answers packets quickly.
+     */
     void (*attend)(void *module, bool is_polling);
-    /* Follows mcax_btl_tidy_later: gives back what has lain idle. Returns whether to be called again, as late. */
+    /*
+     * Trim idle resources: frees the endpoint's buffers and cache entries that have not been used lately. The core
+     * calls it about a second after mcax_btl_tidy_later. Return true to be called again after another second.
+     */
     bool (*tidy)(void *endpoint);
 
     /*
-     * The owner's side: writes a ticket, of at most MCAX_BTL_MAX_TICKET bytes, for the peer's `attach`. Any failure
-     * leaves the memory to packets; for GPU memory, say why. From now until `unexpose`, the core assumes that the peer
-     * can touch it.
+     * At the target: registers `memory` for access by this peer, and packs its rkey into `ticket`, in at most
+     * MCAX_BTL_MAX_TICKET bytes. The core carries those bytes to the peer's `attach`. If there is state to free later,
+     * set *exposure, which is NULL on entry.
+     *
+     * After MCAX_OK the core assumes that the peer can access the memory until the peer confirms that it has stopped,
+     * or is dead; a revocation waits for that. After any failure the data travels in packets instead. For GPU memory,
+     * fail through mcax_fail, since the user is told why the data is staged through the host.
      */
     mcax_status_t (*expose)(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
                             void **exposure);
-    /* The peer has let go, or is gone. Called only where `expose` set *exposure. */
+    /* Undoes `expose`, once the peer has stopped using the memory or is gone. Called only if *exposure was set. */
     void (*unexpose)(void *endpoint, void *exposure);
-    /* mcax_free is about to release this segment. */
+    /* Segment freed: mcax_free is about to unmap this segment, so drop whatever the btl has cached for it. */
     void (*forget)(void *module, const mcax_segment_t *segment);
 
-    /* The holder's side, for `size` bytes. Any failure leaves the memory to packets. */
+    /*
+     * At the initiator: unpacks an rkey from the peer's `expose`, for memory of `size` bytes, and fills `attachment`.
+     * `ticket` is valid only during the call. After any failure the data travels in packets instead.
+     */
     mcax_status_t (*attach)(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
                             mcax_btl_attachment_t *attachment);
-    /* No transfer is left, and nobody uses `mapped`. */
+    /* Releases an unpacked rkey. No transfer on it is outstanding, and no thread uses `mapped` any more. */
     void (*detach)(void *endpoint, void *handle);
-    /* The owner is about to free this range of its GPU memory: keep nothing of it open past the last `detach`. */
+    /*
+     * The peer is about to free this range of its GPU memory, given in the peer's addresses. Close every cached import
+     * that overlaps it: at once if the import is idle, and otherwise at its last `detach`. When a connection ends, the
+     * core calls this for the whole address space.
+     */
     void (*evict)(void *endpoint, uint64_t address, uint64_t size);
     /*
-     * MCAX_BUSY: mcax_btl_complete will follow. MCAX_UNSUPPORTED, here or there, declines: the core moves all of it,
-     * through `mapped` or in packets. MCAX_UNREACHABLE declines later ones too. Anything else is the result.
+     * Starts a put or get on the memory that `handle` stands for. It returns one of:
+     *   MCAX_BUSY         The transfer is under way, and the btl will pass its result to mcax_btl_complete.
+     *   MCAX_UNSUPPORTED  The btl declines this transfer. The core then does all of it, by copying through `mapped` or
+     *                     else in packets.
+     *   MCAX_UNREACHABLE  The btl declines this transfer and later ones on this attachment.
+     *   any other         The transfer has finished, with this result.
+     *
+     * A btl may also decline later, by passing either of those two statuses to mcax_btl_complete.
      */
     mcax_status_t (*transfer)(void *endpoint, void *handle, mcax_transfer_t *transfer);
-    /* The peer has hung up, and will touch nothing of ours again: complete the transfers that wait for it. */
+    /*
+     * Abort transfers: the peer is lost and its control link is down, so no answer will come; a local peer has also
+     * stopped accessing this process's memory. The call must finish every outstanding transfer of this endpoint with an
+     * error, through mcax_btl_complete, without waiting for the peer. A transfer that one of the btl's tasks still has
+     * may be finished in that task's `finish`. The core cannot drop the peer, or close the context, while a transfer is
+     * outstanding.
+     */
     void (*abandon)(void *endpoint);
-    /* The second half of mcax_remote_path where packets carry the bytes; "messages" if NULL. */
+    /* What follows the colon in mcax_remote_path when the data travels in packets. NULL means "messages". */
     const char *packet_method;
-    /* It can reach other machines, so the context listens on TCP. */
+    /* Set if the btl can reach other machines. The context then also listens on TCP for control links. */
     bool uses_network;
 
     /*
-     * A short cut, for a btl that sees a packet with a load or two. If the endpoint's next packet has come, begins with
-     * these two words and fits, copies its data and gives its size instead of delivering it. Else it gives
-     * MCAX_BTL_NO_PACKET if asking again may help, or MCAX_BTL_OTHER_PACKET.
+     * Inline receive: a fast path of a blocking mcax_recv, for a btl that can check for a packet with a load or two. It
+     * looks at the endpoint's next packet only. That packet matches if all of these hold:
+     *   -  header.words[0] equals `first`, and header.words[1] equals `second`;
+     *   -  header.words[2] equals the size of the packet's data, which shows that the packet is a whole message and not
+     *      the first fragment of a longer one;
+     *   -  that size is at most `capacity`.
+     *
+     * On a match it copies the data to `data`, consumes the packet without calling mcax_btl_deliver, and returns the
+     * size. Otherwise it consumes nothing. It returns MCAX_BTL_NO_PACKET if no packet has arrived and the core may
+     * usefully ask again, or MCAX_BTL_OTHER_PACKET to make the core post an ordinary receive and call `progress`.
      */
     ptrdiff_t (*take)(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
 
+/* Reports that the wire-up has succeeded, after `connect` returned MCAX_BUSY. */
 void mcax_btl_connected(mcax_btl_peer_t *peer);
-/* Declines or loses the peer, with mcax_last_error as the reason. `disconnect` follows later. */
+/*
+ * Reports that the wire-up has failed, so that the core tries the next btl, or that an established connection has
+ * failed, so that the peer is lost. The core calls `disconnect` later.
+ *
+ * Call mcax_fail first, in the same thread: this function takes both its error message and its status from the latest
+ * mcax_fail. The status matters during wire-up. If no btl connects, the application gets MCAX_NO_RESOURCE if some btl
+ * on its side failed with that status, and otherwise MCAX_UNREACHABLE.
+ */
 void mcax_btl_failed(mcax_btl_peer_t *peer);
 
 /*
- * `data` is lent for the call and need not be aligned. Returns true once the polling thread has what it waits
- * for: `progress` may then leave the rest for its next call.
+ * Passes one received packet to the core. `header` and `data` need be valid only during the call, and `data` need not
+ * be aligned. Returns true once the operations that the polling thread waits for are complete; `progress` may then
+ * return at once, and leave the remaining packets for its next call.
  */
 bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size);
 
+/* The send completion of `lend`: the btl will not read that packet's data again. */
 void mcax_btl_return(void *loan);
-/* Nothing, in any process, will touch the local buffer again. A failure's reason is in mcax_last_error. */
+/*
+ * Reports the result of a transfer for which `transfer` returned MCAX_BUSY. Call it only when nothing, in any process
+ * or device, will access the local buffer again, even after an error. For an error, call mcax_fail first: the error
+ * message is taken from mcax_last_error.
+ */
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
 /*
- * Call before each part of a transfer, from a task too. False: it was cancelled, revoked or lost, so begin no more
- * and complete it with MCAX_CANCELLED. The first call marks it as moving.
+ * Asks whether a transfer may go on. Call it before starting each part of the transfer; a task's `run` may call it too.
+ * False means that the transfer was cancelled, its region revoked or its peer lost: start no further part, and complete
+ * it with MCAX_CANCELLED once the parts under way have ended. After the first call that returns true, mcax_cancel no
+ * longer withdraws the transfer.
  */
 bool mcax_btl_proceed(mcax_transfer_t *transfer);
 
-/* Sends at most MCAX_BTL_MAX_BLOB bytes, and a copy of `fd` unless it is -1, over the control link, in order. */
+/*
+ * Sends a blob of at most MCAX_BTL_MAX_BLOB bytes to the peer's btl, over the control link. The data is copied. Blobs
+ * arrive in order among themselves, but in no order with packets. `fd` is -1, or a descriptor of which a local peer
+ * receives a duplicate; the caller keeps its own.
+ */
 mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd);
 
 /*
- * For a btl with no `blob` operation: copies out the latest blob, once, and returns its size; or returns 0. `progress`
- * is called after one arrives. What does not fit is lost, as is a descriptor.
+ * Polls for a blob, for a btl that has no `blob` operation; the core calls `progress` after one arrives. Copies the
+ * latest blob to `data`, discards it, and returns its full size, or returns 0 if none is waiting. The core keeps only
+ * one blob for each peer. Bytes beyond `capacity` are lost, and so is a descriptor that came with it.
  */
 size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity);
-/* Work has come up that the descriptor from the latest `arm` may not show. */
+/* Asks for `progress` to be called soon, for new work that the descriptor from the latest `arm` may not signal. */
 void mcax_btl_need_progress(mcax_btl_peer_t *peer);
-/* Has `tidy` called in about a second, unless that is arranged already. */
+/* Schedules a call of `tidy` for this peer's endpoint in about a second, unless one is scheduled already. */
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
-/* Whether some thread has this lane now. After its exit, what it had started may still be sent there. */
+/*
+ * Whether a live thread has this lane, so that a btl can free per-lane resources. Operations that a thread started may
+ * still be sent on its lane after it has exited, and a new thread may get the same number.
+ */
 bool mcax_btl_lane_is_live(unsigned lane);
-/* Whether a local peer can still touch our memory, and so `pid` still means it. A task may call this. */
+/*
+ * Whether a local peer can still access this process's memory: it has not finished closing the connection, exited or
+ * called exec. While it can, `pid` has not been reused by another process. A task's `run` may call this.
+ */
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
 
-/* Work that is too long to do under the lock. The btl owns the struct, and keeps it until `finish`. */
+/*
+ * A task: work that is too long to do under the context's lock, such as a large copy. The btl owns this struct, and
+ * keeps it valid from mcax_btl_defer until `finish` is called.
+ */
 typedef struct mcax_task {
-    /* Without the lock, in one thread at a time: does some tens of microseconds of it. Returns whether more is left. */
+    /*
+     * Does one step of the work, of some tens of microseconds, and returns whether more is left. It is called without
+     * the lock, by one thread at a time, but not always by the same thread.
+     */
     bool (*run)(struct mcax_task *task);
-    /* With the lock, once: after the last `run`, or early because the peer is lost. */
+    /*
+     * Called once, with the lock, after the last `run`. If the peer is lost, it is called even though work is left, and
+     * perhaps before any `run`.
+     */
     void (*finish)(struct mcax_task *task);
-    bool is_favour; /* run it only in an application thread that is waiting anyway */
+    /*
+     * Makes it an idle-time task: only an application thread that is blocked in mcax runs it, never the progress
+     * thread. It may therefore not run at all before the peer is lost.
+     */
+    bool is_favour;
 
-    mcax_btl_peer_t *peer; /* from here on, the core's */
+    mcax_btl_peer_t *peer; /* this field and those below are private to the core */
     struct mcax_task *prev, *next;
 } mcax_task_t;
 
-/* Only once packets flow. */
+/* Queues a task. Call it only for a peer that is connected, not during wire-up. */
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task);
 
-/* ---- Large copies; any thread ---- */
+/* ---- Helpers for large copies; any thread may call them ---- */
 
 typedef struct {
-    size_t private_size, share; /* of one core's own cache, and of the last one */
+    /* In bytes: one core's private (L2) cache, and the part of the shared last-level cache that it can count on. */
+    size_t private_size, share;
 } mcax_caches_t;
 
+/* The cache sizes of this machine, for deciding when a copy is large enough to bypass them. */
 mcax_caches_t mcax_caches(void);
-/* A memcpy that bypasses the caches where it can. `next` is NULL, or where reading will go on; it need not be mapped.
+/*
+ * A memcpy with non-temporal stores, which bypass the caches, where the processor has them. `next` is NULL, or the
+ * address from which the caller will copy next. It is only prefetched, so it need not be mapped.
  */
 void mcax_stream(void *to, const void *from, size_t size, const void *next);
-/* Other cores see a streamed byte only after this. */
+/* The store fence for mcax_stream. Call it in the same thread, before telling another thread or process of the data. */
 void mcax_stream_end(void);
 
 #ifdef __cplusplus

@@ -1,12 +1,17 @@
 /*
- * What every component has, whatever its framework: a descriptor, parameters, counters, errors and a log.
+ * What every component has, whatever its framework: a descriptor, parameters, counters, errors and a log. As in Open
+ * MPI, a framework is an interface (btl, accelerator, rcache or launch), a component is one implementation of it, and a
+ * module is the state of one component in one context.
  *
  * A plugin is a file mcax_<framework>_<name>.so that links to libmcax and exports one constant descriptor,
- * mcax_<framework>_<name>_component. Each context takes it through register (its parameters are read), open,
- * query and close. A component keeps its state in its module, never in globals: a process may have many contexts.
+ * mcax_<framework>_<name>_component. Each context reads the component's parameters, and then calls its `open`, its
+ * `query` and finally its `close`.
  *
- * Structs that begin with `size` grow only at the end, and what an older plugin lacks reads as zero. The ABI
- * numbers change only when that is not enough.
+ * A process may have many contexts, so a component keeps its state in its module and not in globals. The exception is
+ * state that describes the whole process, such as an accelerator's record of allocations; see accelerator.h.
+ *
+ * A struct that begins with `size` grows only at its end, and the fields that an older plugin lacks read as zero. The
+ * ABI numbers change only for a change that cannot be made in that way.
  */
 #ifndef MCAX_COMPONENT_H
 #define MCAX_COMPONENT_H
@@ -24,7 +29,10 @@ extern "C" {
 
 /* ---- Parameters ---- */
 
-/* The comment gives the type of the field that receives the value. Strings live until the component is closed. */
+/*
+ * A parameter's type. Each comment gives the C type of the field that receives the value. Strings stay valid until the
+ * component is closed.
+ */
 typedef enum {
     MCAX_PARAM_BOOL = 1, /* bool */
     MCAX_PARAM_INT,      /* int */
@@ -37,20 +45,21 @@ typedef enum {
     MCAX_PARAM_LIST      /* const char *, never NULL: "a,b" to use only those, or "^a,b" for all but those */
 } mcax_param_type_t;
 
-/* One row of a table that ends with {0}. Users see `name` behind "<framework>_<component>_". */
+/* One parameter, as a row of a table that ends with {0}. Its full name is "<framework>_<component>_<name>". */
 typedef struct {
     const char *name;
     mcax_param_type_t type;
     size_t offset;            /* of the field in the component's config struct */
-    const char *default_text; /* parsed as a user's value is */
-    int64_t min, max;         /* in the field's unit; a `max` of 0 means the type's own */
-    const char *choices;      /* "auto,native,messages" */
-    int level;                /* from 1, which every user meets, to 9 */
+    const char *default_text; /* the default, as text that is parsed like a user's value */
+    int64_t min, max;         /* the allowed range, in the field's unit; a `max` of 0 means the type's maximum */
+    const char *choices;      /* for MCAX_PARAM_CHOICE, a list such as "auto,native,messages" */
+    int level;                /* who needs it: from 1, for every user, to 9, for developers */
     const char *help;
-    const char *old_names; /* whole names, with commas between */
+    const char *old_names; /* NULL, or former full names that still work, separated by commas */
     uint64_t reserved[2];
 } mcax_param_t;
 
+/* Each of these begins a row, for the parameter that is named after `field` of the struct type `config`. */
 #define MCAX_PARAM(kind, config, field) .name = #field, .type = (kind), .offset = offsetof(config, field)
 #define MCAX_BOOL_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_BOOL, config, field)
 #define MCAX_INT_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_INT, config, field)
@@ -62,14 +71,14 @@ typedef struct {
 #define MCAX_PATHS_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_PATHS, config, field)
 #define MCAX_LIST_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_LIST, config, field)
 
-/* One row of a table that ends with {0}, named as parameters are. */
+/* One counter, as a row of a table that ends with {0}. Its full name is formed like a parameter's. */
 typedef struct {
     const char *name, *help;
 } mcax_counter_t;
 
 /* ---- The descriptor ---- */
 
-/* One component in one context. It lives from before `open` until after `close`. */
+/* The core's handle for one component in one context. It is valid from before `open` until after `close`. */
 typedef struct mcax_instance mcax_instance_t;
 
 typedef struct {
@@ -82,68 +91,87 @@ typedef struct {
     size_t config_size;             /* of the struct that `params` fills */
     const mcax_counter_t *counters; /* may be NULL */
 
-    /* Makes the module that every other call receives. `config` lives until after `close`. */
+    /*
+     * Creates the module, which every other call receives. `config` holds the parameters' values, and stays valid until
+     * after `close`.
+     */
     mcax_status_t (*open)(mcax_instance_t *instance, const void *config, void **module);
     /*
-     * Optional. Fails, with the reason, where the component cannot run; it is then closed. It may change
-     * *priority, which counts unless the user has set one.
+     * Optional. If the component cannot run here, it fails and says why; the component is then closed. It may also
+     * change *priority, which takes effect unless the user has set the priority.
      */
     mcax_status_t (*query)(void *module, int *priority);
+    /* Frees the module. */
     void (*close)(void *module);
 } mcax_component_t;
 
-/* Begins a descriptor. Each framework's header wraps it, as in MCAX_BTL_COMPONENT(name). */
+/* Begins a descriptor's initialiser. Each framework's header wraps it, as in MCAX_BTL_COMPONENT(name). */
 #define MCAX_COMPONENT(framework_name, abi, component_name)                              \
     .size = sizeof(mcax_component_t), .core_abi = MCAX_CORE_ABI, .framework_abi = (abi), \
     .framework = (framework_name), .name = (component_name)
 
-/* Marks the descriptor, for plugins built with -fvisibility=hidden. */
+/* Exports the descriptor from a plugin that is built with -fvisibility=hidden. */
 #define MCAX_EXPORT __attribute__((visibility("default")))
 
 /*
- * Offers a component that is linked into the application to every context opened from now on. It outranks a
- * plugin of the same name, and must last as long as the process.
+ * Adds a component that is linked into the application, for every context that is opened from now on. It is used in
+ * place of a plugin of the same name. The descriptor must stay valid as long as the process.
  */
 mcax_status_t mcax_add_component(const mcax_component_t *component);
 
 /* ---- Services; any thread may call them ---- */
 
-/* Sets this thread's mcax_last_error, which may be among the arguments, and returns `status`. */
+/*
+ * Records an error message for this thread, and returns `status`. mcax_last_error() may be among the arguments, to add
+ * context to an earlier message.
+ *
+ * A component may call it freely inside an operation, even for a failure that it then recovers from, and reads its own
+ * message back from mcax_last_error. The application's mcax_last_error changes only if the application's own call then
+ * fails with that message.
+ */
 mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...) MCAX_PRINTF(2, 3);
-/* The same, followed by errno's text. Exhausted memory or descriptors give MCAX_NO_RESOURCE, all else MCAX_SYSTEM. */
+/*
+ * Like mcax_fail, but appends the text of errno and derives the status from it: MCAX_NO_RESOURCE if memory or
+ * descriptors have run out, and MCAX_SYSTEM otherwise.
+ */
 mcax_status_t mcax_fail_errno(const char *format, ...) MCAX_PRINTF(1, 2);
 
 /* A line is written when its level is at most the parameter `verbose`. */
 typedef enum { MCAX_LOG_WARNING, MCAX_LOG_INFO, MCAX_LOG_DEBUG, MCAX_LOG_TRACE } mcax_log_level_t;
 
-/* One line on stderr, under the component's name. Control characters are escaped. */
+/* Writes one line to stderr, prefixed with the component's name. Control characters are escaped. */
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...) MCAX_PRINTF(3, 4);
 bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);
 
-/* Whether the user has asked for this component by name, so that it should fail now rather than later. */
+/*
+ * Whether the user selected this component by name, as in btl=ucx. A component that would put off a costly start should
+ * then make it in `open` or `query`, so that a failure is reported by mcax_open.
+ */
 bool mcax_is_named(const mcax_instance_t *instance);
 
-/* Another component of the same context. `ops` is NULL if there is none such. */
+/* The operations and the module of another component in the same context. `ops` is NULL if none was found. */
 typedef struct {
     const void *ops;
     void *module;
 } mcax_module_t;
 
 /*
- * The selected component of that name, or with NULL the first. Frameworks open in the order accelerator, rcache, btl,
- * launch, and close in reverse; a component may use those of an earlier one.
+ * Finds the framework's selected component of that name or, if `name` is NULL, the one with the highest priority.
+ * Frameworks open in the order accelerator, rcache, btl, launch, and close in reverse. So a component may use those of
+ * an earlier framework, from its `open` until its `close`.
  */
 mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name);
 
-/* The component's counters, in the order of its table. Change them with mcax_count. */
+/* The component's counters, as an array in the order of its table. Change them only with the two functions below. */
 uint64_t *mcax_counters(mcax_instance_t *instance);
 
+/* Adds to a counter atomically. */
 static inline void mcax_count(uint64_t *counter, int64_t change)
 {
     __atomic_fetch_add(counter, (uint64_t)change, __ATOMIC_RELAXED);
 }
 
-/* Cheaper, for a counter that only one thread at a time changes. */
+/* A cheaper mcax_count, for a counter that only one thread at a time changes, as under the context's lock. */
 static inline void mcax_count_locked(uint64_t *counter, int64_t change)
 {
     __atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + (uint64_t)change, __ATOMIC_RELAXED);

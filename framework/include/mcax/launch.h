@@ -1,8 +1,9 @@
 /*
- * The launch framework: the one component that finds peers by rank, through the launcher that started the job.
+ * The launch framework: finds peers by rank, through the launcher that started the job, such as mpirun or srun. A
+ * context selects at most one launch component.
  *
- * Threads   Any thread may call these, several at once, without the context's lock. They may block.
- * Errors    Return mcax_fail(...): the sentence reaches the user.
+ *   Threads  Any thread may call these operations, several at once, without the context's lock. They may block.
+ *   Errors   An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  */
 #ifndef MCAX_LAUNCH_H
 #define MCAX_LAUNCH_H
@@ -16,16 +17,20 @@ extern "C" {
 #define MCAX_LAUNCH_ABI 1
 #define MCAX_LAUNCH_COMPONENT(name) MCAX_COMPONENT("launch", MCAX_LAUNCH_ABI, name)
 
-/* Both are required. */
+/* Both operations are required. */
 typedef struct {
-    uint32_t size;
+    uint32_t size; /* sizeof(mcax_launch_ops_t) */
 
     /*
-     * Publishes `address`, which lives as long as the module, and waits until every rank has. After MCAX_TIMEOUT a
-     * later call goes on waiting; after MCAX_OK it gives the same answer.
+     * Publishes this context's `address`, waits until every rank has published its own, and gives this process's rank
+     * and the job's size. `address` stays valid as long as the module. After MCAX_TIMEOUT, a later call continues the
+     * same wait. After MCAX_OK, a later call returns the same rank and size.
      */
     mcax_status_t (*join)(void *module, const char *address, int timeout_ms, uint32_t *rank, uint32_t *size);
-    /* What that rank published, for the caller to free. MCAX_INVALID before the join, or for no such rank. */
+    /*
+     * Gives the address that `rank` published, in memory from malloc that the caller frees. Returns MCAX_INVALID if
+     * `join` has not succeeded yet, or if the job has no such rank.
+     */
     mcax_status_t (*look_up)(void *module, uint32_t rank, int timeout_ms, char **address);
 } mcax_launch_ops_t;
 

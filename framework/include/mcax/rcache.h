@@ -1,8 +1,14 @@
 /*
- * The rcache framework: caches of what is costly to set up for a piece of GPU memory. A btl asks for one by name.
+ * The rcache (registration cache) framework: caches of what is costly to set up for a GPU allocation. The core does not
+ * use them; a btl finds one by name, with mcax_find_module.
  *
- * Threads   A btl calls these from inside its own operations, and so under the context's lock.
- * Errors    Return mcax_fail(...): the sentence reaches the user.
+ * The smcuda btl asks for these two names, so a replacement must have the same name:
+ *   gpusm    Exports: the IPC handles of this process's allocations.
+ *   rgpusm   Imports: the peers' allocations that this process has opened.
+ *
+ * Rules for every operation:
+ *   Threads  A btl calls an rcache from inside its own operations, and so with the context's lock held.
+ *   Errors   An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  */
 #ifndef MCAX_RCACHE_H
 #define MCAX_RCACHE_H
@@ -17,25 +23,43 @@ extern "C" {
 #define MCAX_RCACHE_COMPONENT(name) MCAX_COMPONENT("rcache", MCAX_RCACHE_ABI, name)
 
 /*
- * As a request, an allocation as its owner sees it; a cache of imports also needs the handle, and the queue to open it
- * in. As an answer, the allocation as this process sees it, and its handle.
+ * Both the request that `acquire` takes and the entry that it returns. The entry starts as a copy of the request, and
+ * the cache then fills in what it has set up:
+ *   Export  In the request, `owner` is NULL and `memory` is what the accelerator's `classify` gave. The entry must have
+ *           `handle` set, from the accelerator's `share`.
+ *   Import  In the request, `owner` stands for the peer and `handle` is the peer's IPC handle. `memory` has the
+ *           allocation's `base`, `size`, `id` and `device` as the peer sees them, and `queue` is this process's queue
+ *           in which to open it. The entry must have `memory.base` set to the address in this process, from the
+ *           accelerator's `open`, and `memory.queue` to the queue in which it is open.
+ *
+ * An address can be reused by a later allocation, so a cached entry matches only if `memory.id` is the same.
  */
 typedef struct {
-    const void *owner; /* NULL for this process; else any one pointer for each peer */
+    const void *owner; /* NULL for this process; else any pointer that stands for one peer. It is only compared */
     mcax_gpu_memory_t memory;
     mcax_gpu_handle_t handle;
 } mcax_rcache_entry_t;
 
-/* All are required. */
+/* Every operation is required. */
 typedef struct {
-    uint32_t size;
+    uint32_t size; /* sizeof(mcax_rcache_ops_t) */
 
-    /* Finds or makes the entry, which stays as it is until as many releases. */
+    /*
+     * Finds or creates the entry for `request`, and takes a reference to it. The cache owns the entry, and must keep it
+     * valid and unchanged while it has references.
+     */
     mcax_status_t (*acquire)(void *module, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry);
+    /* Drops one reference. The cache may keep an entry that has none, which is then idle. */
     void (*release)(void *module, const mcax_rcache_entry_t *entry);
-    /* Drops the owner's entries that overlap this range of its addresses: now, or at their last release. */
+    /*
+     * Drops the entries of `owner` that overlap this range, which is given in the owner's addresses. An idle entry goes
+     * at once, and one that is in use goes at its last `release`.
+     */
     void (*invalidate)(void *module, const void *owner, uint64_t address, uint64_t size);
-    /* Drops the owner's entries that nobody has used since the last call. Returns whether unused ones are left. */
+    /*
+     * Drops the idle entries of `owner` that have not been used since the previous `trim`. Returns whether the owner
+     * still has idle entries, in which case the btl calls it again about a second later.
+     */
     bool (*trim)(void *module, const void *owner);
 } mcax_rcache_ops_t;
 
