@@ -1,17 +1,17 @@
 plugin_LTLIBRARIES += components/smcuda/mcax_btl_smcuda.la
 components_smcuda_mcax_btl_smcuda_la_SOURCES = \
 	components/smcuda/bulk.c \
-	components/smcuda/copy.c \
+	components/smcuda/bulk_copy.c \
 	components/smcuda/cma.c \
 	components/smcuda/component.c \
 	components/smcuda/connect.c \
 	components/smcuda/doorbell.c \
-	components/smcuda/fill.c \
 	components/smcuda/gpu.c \
-	components/smcuda/help.c \
+	components/smcuda/helper.c \
 	components/smcuda/layout.h \
-	components/smcuda/memory.c \
+	components/smcuda/mapped_copy.c \
 	components/smcuda/ring.c \
+	components/smcuda/rkey.c \
 	components/smcuda/smcuda.h \
 	components/smcuda/transfer.c
 components_smcuda_mcax_btl_smcuda_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS) -fvisibility=hidden

@@ -1,3 +1,4 @@
+/* smcuda's descriptor: its parameters, counters and table of operations, and the opening and closing of a module. */
 #include "smcuda.h"
 
 #include <stdlib.h>
@@ -8,31 +9,34 @@
 
 static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "64k", .max = 1 << 24, .level = 4,
-     .help = "Messages up to this size are sent without waiting for the receiver."},
+     .help = "Messages up to this size are sent eagerly, without waiting for the receiver."},
     {MCAX_SIZE_PARAM(struct config, piece_size), .default_text = "16k", .min = MCAX_BTL_MIN_SEND_SIZE,
      .max = MAX_PIECE_SIZE, .level = 6,
-     .help = "Data passes through shared buffers in pieces of this size, so that the two copies overlap."},
+     .help = "The most data in one packet. A longer message is split, so that the sender's and the receiver's copies "
+             "overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
-     .help = "Messages of this size and above are copied straight between the processes, unless their sender waits for "
-             "them."},
+     .help = "Messages of this size and above are copied directly between the processes with CMA, unless their sender "
+             "is blocked in mcax_send."},
     {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
-     .help = "The size, for all peers together, past which the shared buffers of busy peers stop growing."},
+     .help = "The shared send buffers of busy peers stop growing when their total size reaches this."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
-     .help = "Copy straight between processes with process_vm_readv, where the kernel allows it."},
+     .help = "Copy directly between processes with CMA (process_vm_readv), where the kernel allows it."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc), .default_text = "true", .level = 3,
-     .help = "Copy GPU memory from device to device, where an accelerator can share it."},
+     .help = "Copy GPU memory from device to device with CUDA IPC, where the memory allows it."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc_same_gpu), .default_text = "true", .level = 4,
-     .help = "Do so also between two processes that use the same GPU."},
+     .help = "Use CUDA IPC also between two processes that use the same GPU."},
     {0},
 };
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_WAKEUPS] = {"wakeups", "System calls made to wake a sleeping peer."},
     [COUNT_MAPPED_BYTES] = {"mapped_bytes", "Bytes of large transfers that this process copied through a mapping."},
-    [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes of its own transfers that this process copied with CMA."},
-    [COUNT_HELPED_BYTES] = {"helped_bytes", "Bytes of its peers' transfers that this process copied while it waited."},
+    [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes that this process copied with CMA, for transfers that it started."},
+    [COUNT_HELPED_BYTES] =
+        {"helped_bytes", "Bytes that this process copied while it was waiting, for transfers that its peers started."},
     [COUNT_MAPPINGS] = {"mappings", "Peers' mcax_alloc blocks that are mapped now."},
-    [COUNT_BUFFER_BYTES] = {"buffer_bytes", "The size now of the shared buffers that this process sends through."},
+    [COUNT_BUFFER_BYTES] = {"buffer_bytes",
+                            "The current total size of the shared buffers that this process sends through."},
 };
 
 static void smcuda_close(void *opaque)
@@ -42,8 +46,8 @@ static void smcuda_close(void *opaque)
         munmap(module->doorbell, sizeof *module->doorbell);
         close(module->doorbell_fd);
     }
-    if (module->waker >= 0)
-        close(module->waker);
+    if (module->wake_fd >= 0)
+        close(module->wake_fd);
     free((void *)module->endpoints);
     free(module);
 }
@@ -52,19 +56,18 @@ static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, 
 {
     struct module *module = malloc(sizeof *module);
     if (!module)
-        return mcax_fail_errno("cannot open smcuda");
+        return mcax_fail_errno("cannot allocate smcuda's module");
     *module = (struct module){.instance = instance,
                               .config = config,
                               .counters = mcax_counters(instance),
                               .has_barrier = barrier_enable(),
-
                               .gpu = gpu_find(instance),
-                              .waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+                              .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
     void *doorbell = NULL;
     mcax_status_t status =
-        module->waker < 0 || getentropy(&module->cookie, sizeof module->cookie) < 0
-            ? mcax_fail_errno("cannot set up smcuda's doorbell")
+        module->wake_fd < 0 || getentropy(&module->cookie, sizeof module->cookie) < 0
+            ? mcax_fail_errno("cannot create smcuda's eventfd or random cookie")
             : shared_create("mcax-doorbell", sizeof *module->doorbell, &module->doorbell_fd, &doorbell);
     module->doorbell = doorbell;
     if (status == MCAX_OK)
@@ -83,16 +86,16 @@ static const mcax_btl_ops_t ops = {
     .arm = smcuda_arm,
     .blob = smcuda_blob,
     .reserve = smcuda_reserve,
-    .tidy = smcuda_tidy,
-    .attend = smcuda_attend,
-    .take = smcuda_take,
-    .expose = smcuda_expose,
-    .forget = smcuda_forget,
-    .attach = smcuda_attach,
-    .detach = smcuda_detach,
+    .tidy = smcuda_trim_idle,
+    .attend = smcuda_set_polling,
+    .take = smcuda_recv_inline,
+    .expose = smcuda_pack_rkey,
+    .forget = smcuda_segment_freed,
+    .attach = smcuda_unpack_rkey,
+    .detach = smcuda_release_rkey,
     .evict = smcuda_evict,
     .transfer = smcuda_transfer,
-    .abandon = smcuda_abandon,
+    .abandon = smcuda_abort_transfers,
     .packet_method = "copy",
 };
 

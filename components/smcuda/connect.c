@@ -1,4 +1,8 @@
-/* Each side hands the other its doorbell, the eventfd that wakes it, and a mailbox to write into. */
+/*
+ * Wire-up and teardown of an endpoint. Each side sends the other three blobs, each with a descriptor: its doorbell, the
+ * eventfd that wakes it, and a new mailbox for the other side to write into. An endpoint is connected once it has
+ * received all three.
+ */
 #include "smcuda.h"
 
 #include <fcntl.h>
@@ -13,11 +17,11 @@ void *shared_map(int fd, uint64_t offset, size_t size)
 {
     struct stat file;
     if (fd < 0) {
-        mcax_fail(MCAX_NO_RESOURCE, "no descriptor is left for a peer's shared memory; raise `ulimit -n`");
+        mcax_fail(MCAX_NO_RESOURCE, "no file descriptor is left to receive a peer's shared memory; raise `ulimit -n`");
         return NULL;
     }
     if (fstat(fd, &file) < 0 || size > (uint64_t)file.st_size || offset > (uint64_t)file.st_size - size) {
-        mcax_fail(MCAX_INVALID, "a peer's shared memory is smaller than it said");
+        mcax_fail(MCAX_INVALID, "a peer's shared memory file is smaller than the range that the peer asked to map");
         return NULL;
     }
     void *base = mcax_map_shared(fd, offset, size);
@@ -26,11 +30,11 @@ void *shared_map(int fd, uint64_t offset, size_t size)
     return base;
 }
 
-/* Sealed, so that no peer can shrink the file under our mapping. */
+/* The file is sealed, so that no peer can shrink it under this process's mapping. */
 mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base)
 {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) /* ftruncate would raise SIGXFSZ */
         return mcax_fail(MCAX_NO_RESOURCE, "cannot create %zu bytes of shared memory; raise `ulimit -f`", size);
     *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (*fd < 0)
@@ -56,26 +60,30 @@ mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd)
     return mcax_btl_send_blob(endpoint->peer, &blob, sizeof blob, fd);
 }
 
-static mcax_status_t take_index(struct module *module, uint32_t *index)
+/* Finds a free bit in the doorbell, and grows the table of endpoints if that is needed. */
+static mcax_status_t find_free_index(struct module *module, uint32_t *index)
 {
     for (*index = 0; *index < module->capacity; ++*index)
         if (!module->endpoints[*index])
             return MCAX_OK;
     if (module->capacity == MAX_ENDPOINTS)
-        return mcax_fail(MCAX_NO_RESOURCE, "it has its limit of %d peers; disconnect some, or open another context",
-                         MAX_ENDPOINTS);
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "this context has reached smcuda's limit of %d peers; disconnect some, or open another context",
+            MAX_ENDPOINTS);
 
     size_t capacity = module->capacity ? 2 * module->capacity : 8;
     void *endpoints = reallocarray((void *)module->endpoints, capacity, sizeof(void *));
     if (!endpoints)
-        return mcax_fail_errno("cannot add an endpoint");
+        return mcax_fail_errno("cannot allocate an smcuda endpoint");
     module->endpoints = endpoints;
     while (module->capacity < capacity)
         module->endpoints[module->capacity++] = NULL;
     return MCAX_OK;
 }
 
-static mcax_status_t introduce(struct endpoint *endpoint)
+/* Creates the mailbox on which this endpoint receives, and sends the three wire-up blobs. */
+static mcax_status_t send_wireup(struct endpoint *endpoint)
 {
     const struct module *module = endpoint->module;
     int fd = -1;
@@ -90,7 +98,7 @@ static mcax_status_t introduce(struct endpoint *endpoint)
                                           module->has_barrier, module->config->use_cma}};
     status = send_blob(endpoint, (struct blob){.type = BLOB_DOORBELL}, module->doorbell_fd);
     if (status == MCAX_OK)
-        status = send_blob(endpoint, (struct blob){.type = BLOB_WAKER}, module->waker);
+        status = send_blob(endpoint, (struct blob){.type = BLOB_WAKE_FD}, module->wake_fd);
     if (status == MCAX_OK)
         status = send_blob(endpoint, last, fd);
     close(fd);
@@ -103,15 +111,15 @@ mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl
     if (!info->is_local)
         return mcax_fail(MCAX_UNREACHABLE, "the peer is on another machine");
     uint32_t index;
-    mcax_status_t status = take_index(module, &index);
+    mcax_status_t status = find_free_index(module, &index);
     if (status != MCAX_OK)
         return status;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
-        return mcax_fail_errno("cannot add an endpoint");
-    *endpoint = (struct endpoint){.module = module, .peer = peer, .index = index, .their_waker = -1, .pid = info->pid};
+        return mcax_fail_errno("cannot allocate an smcuda endpoint");
+    *endpoint = (struct endpoint){.module = module, .peer = peer, .index = index, .peer_wake_fd = -1, .pid = info->pid};
 
-    status = introduce(endpoint);
+    status = send_wireup(endpoint);
     if (status != MCAX_OK) {
         smcuda_disconnect(endpoint);
         return status;
@@ -126,50 +134,50 @@ void smcuda_disconnect(void *opaque)
 {
     struct endpoint *endpoint = opaque;
     endpoint->module->endpoints[endpoint->index] = NULL;
-    doorbell_forget(endpoint);
-    ring_forget_refusal(endpoint);
-    bulk_forget(endpoint);
+    doorbell_remove_endpoint(endpoint);
+    ring_clear_blocked(endpoint);
+    bulk_reset(endpoint);
     segments_destroy(endpoint);
     if (endpoint->in)
         munmap(endpoint->in, sizeof *endpoint->in);
     if (endpoint->out)
         munmap(endpoint->out, sizeof *endpoint->out);
-    if (endpoint->their_doorbell)
-        munmap(endpoint->their_doorbell, sizeof *endpoint->their_doorbell);
-    if (endpoint->their_waker >= 0)
-        close(endpoint->their_waker);
+    if (endpoint->peer_doorbell)
+        munmap(endpoint->peer_doorbell, sizeof *endpoint->peer_doorbell);
+    if (endpoint->peer_wake_fd >= 0)
+        close(endpoint->peer_wake_fd);
     free(endpoint);
 }
 
-bool smcuda_tidy(void *endpoint)
+bool smcuda_trim_idle(void *endpoint)
 {
-    bool has_imports = gpu_tidy(endpoint);
-    return bulk_tidy(endpoint) || has_imports;
+    bool has_imports = gpu_trim_idle(endpoint);
+    return bulk_trim_idle(endpoint) || has_imports;
 }
 
-/* Returns why CMA cannot be used, or NULL. */
+/* Tests CMA by reading the peer's cookie. Returns NULL if that works, and otherwise the reason for the log. */
 static const char *probe_cma(struct endpoint *endpoint, const struct blob *blob)
 {
     if (!endpoint->module->config->use_cma || !blob->mailbox.allows_cma)
-        return "btl_smcuda_use_cma is false";
+        return "btl_smcuda_use_cma is false on one side or both";
     if (endpoint->pid == 0)
-        return "it is in another PID namespace";
+        return "the peer is in another PID namespace";
     uint64_t cookie = 0;
     if (cma_read(endpoint, &cookie, blob->mailbox.cookie_address, sizeof cookie) != 0 || cookie != blob->mailbox.cookie)
         return "the kernel refuses process_vm_readv (see kernel.yama.ptrace_scope and seccomp)";
     return NULL;
 }
 
-static bool take_mailbox(struct endpoint *endpoint, const struct blob *blob, int fd)
+static bool accept_mailbox(struct endpoint *endpoint, const struct blob *blob, int fd)
 {
-    if (!endpoint->their_doorbell || endpoint->their_waker < 0 || blob->mailbox.index >= MAX_ENDPOINTS) {
-        mcax_fail(MCAX_INVALID, "the peer's introduction made no sense");
+    if (!endpoint->peer_doorbell || endpoint->peer_wake_fd < 0 || blob->mailbox.index >= MAX_ENDPOINTS) {
+        mcax_fail(MCAX_INVALID, "the peer's smcuda wire-up messages were out of order or invalid");
         return false;
     }
     endpoint->out = shared_map(fd, 0, sizeof *endpoint->out);
     if (!endpoint->out)
         return false;
-    endpoint->their_index = blob->mailbox.index;
+    endpoint->peer_index = blob->mailbox.index;
     endpoint->has_barrier = endpoint->module->has_barrier && blob->mailbox.has_barrier;
 
     const char *obstacle = probe_cma(endpoint, blob);
@@ -181,20 +189,20 @@ static bool take_mailbox(struct endpoint *endpoint, const struct blob *blob, int
     return true;
 }
 
-/* Returns false with mcax_last_error set. */
-static bool take_introduction(struct endpoint *endpoint, const struct blob *blob, int fd)
+/* Handles one of the three wire-up blobs. Returns false, with mcax_last_error set, on failure. */
+static bool accept_wireup_blob(struct endpoint *endpoint, const struct blob *blob, int fd)
 {
-    if (blob->type == BLOB_DOORBELL && !endpoint->their_doorbell) {
-        endpoint->their_doorbell = shared_map(fd, 0, sizeof *endpoint->their_doorbell);
-        return endpoint->their_doorbell != NULL;
+    if (blob->type == BLOB_DOORBELL && !endpoint->peer_doorbell) {
+        endpoint->peer_doorbell = shared_map(fd, 0, sizeof *endpoint->peer_doorbell);
+        return endpoint->peer_doorbell != NULL;
     }
-    if (blob->type == BLOB_WAKER && endpoint->their_waker < 0) {
-        endpoint->their_waker = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-        if (endpoint->their_waker < 0)
-            mcax_fail(MCAX_NO_RESOURCE, "no descriptor is left for another peer; raise `ulimit -n`");
-        return endpoint->their_waker >= 0;
+    if (blob->type == BLOB_WAKE_FD && endpoint->peer_wake_fd < 0) {
+        endpoint->peer_wake_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        if (endpoint->peer_wake_fd < 0)
+            mcax_fail(MCAX_NO_RESOURCE, "no file descriptor is left to receive a peer's eventfd; raise `ulimit -n`");
+        return endpoint->peer_wake_fd >= 0;
     }
-    return take_mailbox(endpoint, blob, fd);
+    return accept_mailbox(endpoint, blob, fd);
 }
 
 void smcuda_blob(void *opaque, const void *data, size_t size, int fd)
@@ -206,15 +214,17 @@ void smcuda_blob(void *opaque, const void *data, size_t size, int fd)
     memcpy(&blob, data, size < sizeof blob ? size : sizeof blob);
 
     if (blob.version != LAYOUT_VERSION) {
-        mcax_fail(MCAX_UNREACHABLE, "the peer's smcuda has layout version %u, and this one has %d", blob.version,
-                  LAYOUT_VERSION);
+        mcax_fail(
+            MCAX_UNREACHABLE,
+            "the peer's smcuda has layout version %u, and this one has %d; use the same release of mcax on both sides",
+            blob.version, LAYOUT_VERSION);
         endpoint->has_failed = true;
     } else if (!endpoint->out) {
-        endpoint->has_failed = !take_introduction(endpoint, &blob, fd);
+        endpoint->has_failed = !accept_wireup_blob(endpoint, &blob, fd);
     } else if (blob.type == BLOB_SEGMENT) {
-        segment_arrived(endpoint, &blob, fd);
-    } else if (blob.type == BLOB_FORGET) {
-        segment_withdrawn(endpoint, blob.segment.id);
+        segment_import(endpoint, &blob, fd);
+    } else if (blob.type == BLOB_SEGMENT_FREED) {
+        segment_drop_import(endpoint, blob.segment.id);
     }
     if (endpoint->has_failed)
         mcax_btl_failed(endpoint->peer);

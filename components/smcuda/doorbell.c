@@ -1,9 +1,16 @@
 /*
- * Finding packets, and sleeping. A few busy rings are hot: the receiver polls them, and their senders do nothing but
- * write. The sender on any other rings the doorbell, and makes a system call if that is armed.
+ * How a receiver finds new packets, and how it sleeps.
  *
- * No wake-up is lost, by two rules. Arming cools every ring, and a barrier in all processes then shows any packet whose
- * sender still saw it hot. And a ring is heated only after the eventfd has been written, so someone will arm again.
+ * A few busy rings are in the polled set: the receiver checks them on every call of `progress`, and their senders only
+ * write the packet. The sender on any other ring also sets its bit in the receiver's doorbell, a bitmap in shared
+ * memory, and writes the receiver's eventfd if the doorbell is armed. A ring is promoted to the polled set once enough
+ * packets have come by way of the doorbell, and demoted when it is idle or the receiver arms.
+ *
+ * Two rules ensure that no wake-up is lost; tests/models/wake.pml checks them:
+ *   1.  Arming demotes every ring, and then issues a membarrier. That makes visible any packet whose sender still saw
+ *       its ring as polled, and so did not use the doorbell.
+ *   2.  If the doorbell is armed, promoting a ring first writes the eventfd. The thread that sleeps on it then wakes,
+ *       and has to arm again before it sleeps, which demotes the ring.
  */
 #include "smcuda.h"
 
@@ -13,109 +20,126 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Cooling interrupts every processor that runs an mcax process, so a ring has to earn its heat. */
-enum { RINGS_BEFORE_HEAT = 16, POLLS_PER_SWEEP = 1 << 16 };
+/*
+ * A demotion's membarrier interrupts every processor that is running an mcax process, so a ring is promoted only after
+ * it has shown some traffic.
+ */
+enum { PACKETS_BEFORE_PROMOTION = 16, POLLS_PER_IDLE_CHECK = 1 << 16 };
 
 bool barrier_enable(void)
 {
     return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED, 0, 0) == 0;
 }
 
-static void barrier(void)
+static void global_barrier(void)
 {
-    /* A filter installed since may forbid the call. No store stays in a processor's buffer for this long. */
+    /*
+     * A seccomp filter that was installed after the registration may forbid the call. Sleep for a millisecond instead:
+     * no store stays in a processor's store buffer for that long.
+     */
     if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL_EXPEDITED, 0, 0) < 0)
         for (struct timespec left = {.tv_nsec = 1000000}; nanosleep(&left, &left) < 0;)
             continue;
 }
 
-static void mark(struct doorbell *doorbell, uint32_t index)
+static void doorbell_set_bit(struct doorbell *doorbell, uint32_t index)
 {
     atomic_fetch_or(&doorbell->words[index / 64], UINT64_C(1) << index % 64);
     atomic_fetch_or(&doorbell->groups, UINT64_C(1) << index / 64 / GROUP_WORDS);
 }
 
-/* Disarms only afterwards, so that a waker that dies or is stopped in between silences nobody else. */
-static bool wake(struct doorbell *doorbell, int waker, mcax_btl_wake_t needed)
+/*
+ * Writes the eventfd if the doorbell is armed at level `needed` or above, and returns whether it did. It disarms only
+ * after the write. In the other order, a process that died or was stopped between the two steps would leave the
+ * receiver asleep and disarmed, and no other sender would wake it.
+ */
+static bool wake_if_armed(struct doorbell *doorbell, int wake_fd, mcax_btl_wake_t needed)
 {
     uint64_t armed = atomic_load(&doorbell->armed);
     if ((armed & WAKE_LEVEL_MASK) < needed)
         return false;
-    eventfd_write(waker, 1);
+    eventfd_write(wake_fd, 1);
     atomic_compare_exchange_strong(&doorbell->armed, &armed, 0);
     return true;
 }
 
-void doorbell_ring(struct endpoint *endpoint, bool is_urgent)
+void doorbell_notify(struct endpoint *endpoint, bool is_urgent)
 {
-    mark(endpoint->their_doorbell, endpoint->their_index);
-    if (wake(endpoint->their_doorbell, endpoint->their_waker, is_urgent ? MCAX_WAKE_FOR_URGENT : MCAX_WAKE_FOR_ALL))
+    doorbell_set_bit(endpoint->peer_doorbell, endpoint->peer_index);
+    if (wake_if_armed(endpoint->peer_doorbell, endpoint->peer_wake_fd,
+                      is_urgent ? MCAX_WAKE_FOR_URGENT : MCAX_WAKE_FOR_ALL))
         mcax_count(&endpoint->module->counters[COUNT_WAKEUPS], 1);
 }
 
-static void set_hot(struct endpoint *endpoint, bool is_hot)
+static void set_polled(struct endpoint *endpoint, bool is_polled)
 {
-    endpoint->is_hot = is_hot;
-    endpoint->rings_while_cold = 0;
-    atomic_store(&endpoint->in->is_hot, is_hot);
+    endpoint->is_polled = is_polled;
+    endpoint->doorbell_packets = 0;
+    atomic_store(&endpoint->in->is_polled, is_polled);
 }
 
-void doorbell_forget(struct endpoint *endpoint)
+void doorbell_remove_endpoint(struct endpoint *endpoint)
 {
     struct module *module = endpoint->module;
-    for (size_t i = 0; i < module->hot_count; i++)
-        if (module->hot[i] == endpoint)
-            module->hot[i] = module->hot[--module->hot_count];
+    for (size_t i = 0; i < module->polled_count; i++)
+        if (module->polled[i] == endpoint)
+            module->polled[i] = module->polled[--module->polled_count];
 }
 
-/* Cools all hot rings but the first `kept`, and rings for whatever their senders did not. */
-static void cool(struct module *module, size_t kept)
+/*
+ * Demotes all rings of the polled set but the first `kept`. A sender may have written a packet without using the
+ * doorbell just before it saw the demotion, so this sets the bit of each ring that has a packet.
+ */
+static void demote_rings(struct module *module, size_t kept)
 {
-    for (size_t i = kept; i < module->hot_count; i++)
-        set_hot(module->hot[i], false);
-    barrier();
-    while (module->hot_count > kept) {
-        const struct endpoint *endpoint = module->hot[--module->hot_count];
+    for (size_t i = kept; i < module->polled_count; i++)
+        set_polled(module->polled[i], false);
+    global_barrier();
+    while (module->polled_count > kept) {
+        const struct endpoint *endpoint = module->polled[--module->polled_count];
         if (ring_has_packet(endpoint))
-            mark(module->doorbell, endpoint->index);
+            doorbell_set_bit(module->doorbell, endpoint->index);
     }
 }
 
-static void sweep(struct module *module)
+/* Demotes the rings that have received nothing since the previous call. */
+static void demote_idle_rings(struct module *module)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < module->hot_count; i++) {
-        struct endpoint *endpoint = module->hot[i];
-        if (endpoint->received != endpoint->received_at_sweep) {
-            module->hot[i] = module->hot[kept];
-            module->hot[kept++] = endpoint;
+    for (size_t i = 0; i < module->polled_count; i++) {
+        struct endpoint *endpoint = module->polled[i];
+        if (endpoint->received != endpoint->received_at_idle_check) {
+            module->polled[i] = module->polled[kept];
+            module->polled[kept++] = endpoint;
         }
-        endpoint->received_at_sweep = endpoint->received;
+        endpoint->received_at_idle_check = endpoint->received;
     }
-    if (kept < module->hot_count)
-        cool(module, kept);
+    if (kept < module->polled_count)
+        demote_rings(module, kept);
 }
 
-static void visit(struct module *module, struct endpoint *endpoint)
+/* Handles an endpoint whose doorbell bit was set: looks at the jobs, drains the ring, and promotes it if it is busy. */
+static void serve_endpoint(struct module *module, struct endpoint *endpoint)
 {
     transfer_check_helper(endpoint);
-    help_if_asked(endpoint);
-    if (endpoint->is_hot)
+    helper_start_if_needed(endpoint);
+    if (endpoint->is_polled)
         return;
 
     uint32_t before = endpoint->received;
     ring_drain(endpoint);
-    endpoint->rings_while_cold += endpoint->received - before;
-    if (endpoint->rings_while_cold >= RINGS_BEFORE_HEAT && endpoint->has_barrier && module->hot_count < MAX_HOT) {
-        wake(module->doorbell, module->waker, MCAX_WAKE_FOR_URGENT);
-        set_hot(endpoint, true);
-        module->hot[module->hot_count++] = endpoint;
+    endpoint->doorbell_packets += endpoint->received - before;
+    if (endpoint->doorbell_packets >= PACKETS_BEFORE_PROMOTION && endpoint->has_barrier &&
+        module->polled_count < MAX_POLLED) {
+        wake_if_armed(module->doorbell, module->wake_fd, MCAX_WAKE_FOR_URGENT);
+        set_polled(endpoint, true);
+        module->polled[module->polled_count++] = endpoint;
     } else if (ring_has_packet(endpoint)) {
-        mark(module->doorbell, endpoint->index);
+        doorbell_set_bit(module->doorbell, endpoint->index);
     }
 }
 
-static __attribute__((noinline)) void answer_doorbell(struct module *module)
+static __attribute__((noinline)) void scan_doorbell(struct module *module)
 {
     struct doorbell *doorbell = module->doorbell;
     for (uint64_t groups = atomic_exchange(&doorbell->groups, 0); groups != 0; groups &= groups - 1) {
@@ -124,9 +148,9 @@ static __attribute__((noinline)) void answer_doorbell(struct module *module)
             uint64_t bits = atomic_load(&doorbell->words[word]) ? atomic_exchange(&doorbell->words[word], 0) : 0;
             for (; bits != 0; bits &= bits - 1) {
                 size_t index = word * 64 + (size_t)__builtin_ctzll(bits);
-                /* The bit may come from the index's last holder. */
+                /* The bit may be stale: set by a former peer that had this index, which is now free or connecting. */
                 if (index < module->capacity && module->endpoints[index] && module->endpoints[index]->out)
-                    visit(module, module->endpoints[index]);
+                    serve_endpoint(module, module->endpoints[index]);
             }
         }
     }
@@ -135,48 +159,52 @@ static __attribute__((noinline)) void answer_doorbell(struct module *module)
 bool smcuda_progress(void *opaque)
 {
     struct module *module = opaque;
-    bool has_moved = false;
-    for (size_t i = 0; i < module->hot_count; i++) {
-        if (ring_has_packet(module->hot[i])) {
-            ring_drain(module->hot[i]);
-            has_moved = true;
+    bool did_work = false;
+    for (size_t i = 0; i < module->polled_count; i++) {
+        if (ring_has_packet(module->polled[i])) {
+            ring_drain(module->polled[i]);
+            did_work = true;
         }
     }
     if (atomic_load_explicit(&module->doorbell->groups, memory_order_relaxed) != 0) {
-        answer_doorbell(module);
-        has_moved = true;
+        scan_doorbell(module);
+        did_work = true;
     }
-    if (module->hot_count > 1 && ++module->polls % POLLS_PER_SWEEP == 0)
-        sweep(module);
-    return has_moved;
+    if (module->polled_count > 1 && ++module->polls % POLLS_PER_IDLE_CHECK == 0)
+        demote_idle_rings(module);
+    return did_work;
 }
 
 mcax_status_t smcuda_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
 {
     struct module *module = opaque;
     eventfd_t count;
-    eventfd_read(module->waker, &count);
-    *fd = module->waker;
+    eventfd_read(module->wake_fd, &count);
+    *fd = module->wake_fd;
     atomic_store(&module->doorbell->armed, ++module->armings << WAKE_LEVEL_BITS | wake);
 
-    bool needs_barrier = module->hot_count > 0;
+    /*
+     * Ask the receiver of each blocked send for a wake-up. Receivers store `consumed` with no fence of their own, so a
+     * new request needs the membarrier in demote_rings too, even if there is no ring to demote.
+     */
+    bool needs_barrier = module->polled_count > 0;
     struct endpoint *endpoint, *next;
-    DL_FOREACH(module->refused, endpoint)
+    DL_FOREACH(module->blocked, endpoint)
         needs_barrier |= !atomic_exchange(&endpoint->out->wants_room, true) && endpoint->has_barrier;
     if (needs_barrier)
-        cool(module, 0);
+        demote_rings(module, 0);
 
     bool is_busy = atomic_load(&module->doorbell->groups) != 0;
-    DL_FOREACH_SAFE(module->refused, endpoint, next) {
+    DL_FOREACH_SAFE(module->blocked, endpoint, next) {
         if (atomic_load(&endpoint->out->consumed) != endpoint->known_consumed) {
-            ring_forget_refusal(endpoint);
+            ring_clear_blocked(endpoint);
             is_busy = true;
         }
     }
     return is_busy ? MCAX_BUSY : MCAX_OK;
 }
 
-void smcuda_attend(void *module, bool is_polling)
+void smcuda_set_polling(void *module, bool is_polling)
 {
     atomic_store_explicit(&((struct module *)module)->doorbell->is_polling, is_polling, memory_order_relaxed);
 }

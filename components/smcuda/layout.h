@@ -1,4 +1,4 @@
-/* What two smcuda modules share: memory, blobs and tickets. */
+/* Everything that two smcuda modules exchange: the structs in shared memory, the blobs and the packed rkeys. */
 #ifndef SMCUDA_LAYOUT_H
 #define SMCUDA_LAYOUT_H
 
@@ -7,27 +7,37 @@
 
 enum { LAYOUT_VERSION = 1 };
 
-/* Processors fetch cache lines in pairs, so what different sides write lies this far apart. */
-enum { LINE = 64, APART = 2 * LINE, MAX_PAGE_SIZE = 64 << 10 };
+/*
+ * Processors prefetch cache lines in pairs. Fields that different processes write are therefore a pair of lines apart,
+ * to avoid false sharing.
+ */
+enum { CACHE_LINE = 64, LINE_PAIR = 2 * CACHE_LINE, MAX_PAGE_SIZE = 64 << 10 };
 
-/* ---- One for each module, mapped by all its peers ---- */
+/* ---- The doorbell: one for each module, mapped by all its peers. See doorbell.c ---- */
 
-enum { BELL_GROUPS = 64, GROUP_WORDS = 8, MAX_ENDPOINTS = BELL_GROUPS * GROUP_WORDS * 64 };
+enum { DOORBELL_GROUPS = 64, GROUP_WORDS = 8, MAX_ENDPOINTS = DOORBELL_GROUPS * GROUP_WORDS * 64 };
 enum { WAKE_LEVEL_BITS = 2, WAKE_LEVEL_MASK = (1 << WAKE_LEVEL_BITS) - 1 };
 
 struct doorbell {
-    _Alignas(APART) _Atomic uint64_t groups; /* a bit for each group of `words` that may have one set */
-    _Atomic uint64_t armed;                  /* 0, or a count of armings above a mcax_btl_wake_t */
-    _Alignas(APART) atomic_bool is_polling;
-    _Alignas(APART) _Atomic uint64_t words[BELL_GROUPS * GROUP_WORDS]; /* a bit for each endpoint that wants a visit */
+    /* A summary, with a bit for each GROUP_WORDS of `words` in which a bit may be set. */
+    _Alignas(LINE_PAIR) _Atomic uint64_t groups;
+    /*
+     * 0 while the module is not armed. Otherwise the low WAKE_LEVEL_BITS are a mcax_btl_wake_t, and the bits above them
+     * count the armings, so that a sender that is late to disarm cannot clear a newer arming.
+     */
+    _Atomic uint64_t armed;
+    _Alignas(LINE_PAIR) atomic_bool is_polling; /* an application thread is spinning on `progress` */
+    /* A bit for each endpoint, which its peer sets when there is a packet, a job or room to send. */
+    _Alignas(LINE_PAIR) _Atomic uint64_t words[DOORBELL_GROUPS * GROUP_WORDS];
 };
 
-/* ---- One for each direction of each pair, made by the side that receives ---- */
+/* ---- The mailbox: one for each direction of each pair, created by the side that receives ---- */
 
 enum { SLOTS = 256, SLOTS_OFFSET = 512, INLINE_SIZE = 32, MAX_BULK_SIZE = 4 << 20, MAX_PIECE_SIZE = 64 << 10 };
 
+/* One packet in the ring. Data of up to INLINE_SIZE bytes is in the slot, and longer data in the bulk buffer. */
 struct slot {
-    _Alignas(LINE) _Atomic uint32_t sequence; /* written last */
+    _Alignas(CACHE_LINE) _Atomic uint32_t sequence; /* the packet's number; stored last, with release order */
     uint32_t size;
     mcax_btl_header_t header;
     union {
@@ -36,52 +46,59 @@ struct slot {
     };
 };
 
-/* A place in a list of spans. A chunk lies between two, and touches at most CHUNK_SPANS spans. */
-struct mark {
+/* A position in a transfer: a span's index and an offset into it. A chunk is the part between two positions. */
+struct span_position {
     uint64_t index, offset;
 };
 
+/* The most spans that one chunk touches. */
 enum { CHUNK_SPANS = 256 };
 
 /*
- * The sender's transfer, of which the receiver may take chunks. The addresses are the sender's, but for `memory`. They
- * hold from a successful claim until that is counted in `helped`.
+ * A job: a large transfer that the mailbox's sender has started (as the initiator), and of which the receiver (the
+ * target) may copy some chunks, as a helper.
+ *
+ * The initiator writes the plain fields before it stores `claim`. The helper may rely on them, and on the memory that
+ * they point to, from a successful claim until it has counted that chunk in `helped`.
  */
 struct job {
-    _Atomic uint64_t claim; /* the count of chunks above the next one's index; 0 when there is no job */
-    _Atomic uint32_t helped;
-    _Atomic uint32_t failed; /* 0, or 1 plus the index of a chunk that the receiver could not move */
-    uint64_t marks, spans, base, memory;
+    /* The high 32 bits are the number of chunks, and the low 32 the index of the next unclaimed one. 0 is no job. */
+    _Atomic uint64_t claim;
+    _Atomic uint32_t helped;              /* how many of its claimed chunks the helper has finished with */
+    _Atomic uint32_t failed;              /* 0, or 1 plus the index of a chunk that the helper failed to copy */
+    uint64_t boundaries, spans;           /* the addresses of these two arrays in the initiator */
+    uint64_t initiator_base, target_base; /* the local buffer in the initiator, and the memory in the target */
     bool is_put;
 };
 
 struct mailbox {
-    _Alignas(APART) atomic_bool is_hot; /* the receiver polls these slots, so the doorbell is not needed */
-    atomic_bool can_cma;                /* the receiver can reach the sender's memory */
-    _Alignas(APART) _Atomic uint32_t consumed;
-    _Alignas(APART) atomic_bool wants_room; /* the sender sleeps until `consumed` moves */
-    _Alignas(APART) struct job job;
-    _Alignas(APART) struct slot slots[SLOTS];
-    char padding[MAX_PAGE_SIZE - SLOTS_OFFSET - SLOTS * LINE]; /* not _Alignas, which mmap would not honour */
-    char bulk[MAX_BULK_SIZE];                                  /* resident only as far as the sender uses it */
+    _Alignas(LINE_PAIR) atomic_bool is_polled;     /* the ring is in the polled set, so the sender skips the doorbell */
+    atomic_bool can_cma;                           /* the receiver can access the sender's memory with CMA */
+    _Alignas(LINE_PAIR) _Atomic uint32_t consumed; /* packets whose slots and bulk data the sender may reuse */
+    _Alignas(LINE_PAIR) atomic_bool wants_room;    /* the sender sleeps; notify it when `consumed` advances */
+    _Alignas(LINE_PAIR) struct job job;
+    _Alignas(LINE_PAIR) struct slot slots[SLOTS];
+    /* Aligns `bulk` to a page. _Alignas would claim more alignment for the whole struct than mmap gives. */
+    char padding[MAX_PAGE_SIZE - SLOTS_OFFSET - SLOTS * CACHE_LINE];
+    char bulk[MAX_BULK_SIZE]; /* takes memory only as far as the sender uses it */
 };
 
-/* ---- Blobs ---- */
+/* ---- Blobs: messages over the control link ---- */
 
 enum blob_type {
-    BLOB_DOORBELL = 1, /* with its file */
-    BLOB_WAKER,        /* with an eventfd */
-    BLOB_MAILBOX,      /* with its file; the last of the three that connect */
-    BLOB_SEGMENT,      /* with its file */
-    BLOB_FORGET,
+    BLOB_DOORBELL = 1,  /* carries the doorbell's memfd */
+    BLOB_WAKE_FD,       /* carries the eventfd that wakes the blob's sender */
+    BLOB_MAILBOX,       /* carries a mailbox's memfd; the last of the three wire-up blobs */
+    BLOB_SEGMENT,       /* carries the file of an exported segment */
+    BLOB_SEGMENT_FREED, /* the segment with this id has been freed */
 };
 
 struct blob {
     uint32_t version, type;
     union {
         struct {
-            uint64_t cookie, cookie_address; /* to read back, as a test of CMA */
-            uint32_t index;                  /* of our bit in its doorbell */
+            uint64_t cookie, cookie_address; /* the peer tests CMA by reading the cookie from this address */
+            uint32_t index;                  /* of the bit that the peer is to set in this side's doorbell */
             bool has_barrier, allows_cma;
         } mailbox;
         struct {
@@ -90,23 +107,24 @@ struct blob {
     };
 };
 
-struct ticket {
-    uint64_t address;
-    uint64_t segment, offset; /* `segment` is 0 for memory that cannot be mapped */
+/* ---- Packed rkeys. The initiator tells the two kinds apart by their sizes ---- */
+
+struct host_rkey {
+    uint64_t address;         /* in the target */
+    uint64_t segment, offset; /* the segment's id, or 0 if the memory is in none; the offset into it */
 };
 
-/* Its size tells it from the other. */
-struct gpu_ticket {
-    uint64_t address;
-    uint64_t base, size, id; /* of the allocation */
+struct gpu_rkey {
+    uint64_t address;        /* in the target */
+    uint64_t base, size, id; /* of the whole allocation that contains it */
     mcax_gpu_uuid_t device;
     mcax_gpu_handle_t handle;
-    uint64_t allows_same_gpu;
+    uint64_t allows_same_gpu; /* the target's btl_smcuda_use_cuda_ipc_same_gpu */
 };
 
-_Static_assert(sizeof(struct slot) == LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
+_Static_assert(sizeof(struct slot) == CACHE_LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
                    offsetof(struct mailbox, bulk) == MAX_PAGE_SIZE && sizeof(struct blob) == 32 &&
-                   sizeof(struct ticket) == 24 && sizeof(struct gpu_ticket) == 120 && sizeof(struct doorbell) == 4352,
+                   sizeof(struct host_rkey) == 24 && sizeof(struct gpu_rkey) == 120 && sizeof(struct doorbell) == 4352,
                "a change here needs a new LAYOUT_VERSION");
 
 #endif

@@ -1,4 +1,12 @@
-/* The smcuda btl: shared memory between processes on one machine. The core's lock covers all but what tasks use. */
+/*
+ * The smcuda btl: shared memory between processes on one machine, with CUDA IPC for GPU memory. This header holds each
+ * process's private state; layout.h holds what the processes share.
+ *
+ * Packets go through a ring for each direction of each pair. Large transfers go directly: through a mapping if the
+ * memory is from mcax_alloc, and otherwise by CMA (cross-memory attach: process_vm_readv and process_vm_writev).
+ *
+ * The context's lock protects all private state, except the fields that a comment gives to a task.
+ */
 #ifndef SMCUDA_H
 #define SMCUDA_H
 
@@ -10,7 +18,10 @@
 
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
-/* An order between two of our threads that passes through the peer is one that ThreadSanitizer has to be told of. */
+/*
+ * Two threads of this process may be ordered only by way of the peer: one sends a packet, and the other receives the
+ * reply. ThreadSanitizer cannot see the other process, so these macros declare that order to it.
+ */
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
 #define ORDER_BEFORE_PEER(endpoint) __tsan_release(endpoint)
@@ -35,97 +46,113 @@ enum counter {
     COUNTERS
 };
 
-enum { MAX_HOT = 16 };
+/* The most rings in the polled set; see doorbell.c. */
+enum { MAX_POLLED = 16 };
 
-/* How a sender fills the bulk buffer; see fill.c. */
-struct fill {
-    bool streams;
-    unsigned packets, windows; /* in this window; in this manner */
-    size_t bytes;
-    uint64_t best, costs[2]; /* in picoseconds a byte: this window's least, and the last one's for each manner */
+/* The state with which a sender chooses between plain and non-temporal copies; see bulk_copy.c. */
+struct copy_tuner {
+    bool is_non_temporal; /* the current mode */
+    unsigned packets;     /* sent in the current window */
+    unsigned windows;     /* ended since the mode last changed */
+    size_t bytes;         /* sent in the current window */
+    uint64_t best;        /* the current window's lowest cost, in picoseconds per byte; 0 before its first sample */
+    uint64_t costs[2];    /* `best` of the latest window in each mode, indexed by `is_non_temporal` */
 };
 
-struct cache {
-    const mcax_rcache_ops_t *ops; /* NULL where it is unused */
+struct rcache {
+    const mcax_rcache_ops_t *ops; /* NULL if this rcache is not selected */
     void *module;
 };
 
 struct gpu {
-    const mcax_accelerator_ops_t *accelerator; /* NULL where there is none */
+    const mcax_accelerator_ops_t *accelerator; /* NULL if no accelerator is selected */
     void *module;
-    struct cache exports, imports;
+    struct rcache exports, imports; /* the rcaches gpusm and rgpusm */
 };
 
 struct module {
-    struct doorbell *doorbell;
-    struct endpoint *hot[MAX_HOT]; /* the rings that are polled */
-    size_t hot_count;
-    unsigned polls;
-    uint64_t armings;
-    struct endpoint *refused; /* those whose last send found no room */
+    struct doorbell *doorbell;           /* this module's own, which every peer maps */
+    struct endpoint *polled[MAX_POLLED]; /* the polled set */
+    size_t polled_count;
+    unsigned polls;           /* calls of `progress`, to time the demotion of idle rings */
+    uint64_t armings;         /* calls of `arm`, to tell one arming from the next */
+    struct endpoint *blocked; /* the endpoints whose latest send found no room */
 
-    struct endpoint **endpoints; /* by doorbell bit */
+    struct endpoint **endpoints; /* indexed by the endpoint's bit in the doorbell; NULL for a free bit */
     size_t capacity;
 
     mcax_instance_t *instance;
     const struct config *config;
     uint64_t *counters;
-    int doorbell_fd, waker;
-    bool has_barrier;
-    uint64_t cookie;
+    int doorbell_fd;
+    int wake_fd;      /* the eventfd that `arm` returns, and that peers write */
+    bool has_barrier; /* this process has registered for membarrier */
+    uint64_t cookie;  /* a random value that peers read with CMA, to test whether CMA works */
 
     struct gpu gpu;
-    _Alignas(16) char staged[MAX_PIECE_SIZE]; /* what smcuda_reserve gives where the ring itself will not do */
+    /* Where a packet is assembled when that cannot be done in the bulk buffer itself. */
+    _Alignas(16) char scratch[MAX_PIECE_SIZE];
 };
 
 struct endpoint {
     struct module *module;
     mcax_btl_peer_t *peer;
-    bool has_barrier; /* on both sides */
+    bool has_barrier; /* both processes have membarrier, so the rings may join the polled set */
 
-    struct mailbox *out; /* NULL until it is connected */
-    uint32_t sent, known_consumed;
-    uint32_t bulk_head, bulk_end; /* what lies between is known to be free */
-    bool is_refused;
+    /* Sending. The packet counts wrap around. */
+    struct mailbox *out;           /* the peer's mailbox; NULL until the endpoint is connected */
+    uint32_t sent, known_consumed; /* packets written, and the latest value read from `out->consumed` */
+    uint32_t bulk_head, bulk_end;  /* the bulk buffer is known to be free between these two offsets */
+    bool is_blocked;               /* it is in the module's `blocked` list, through `prev` and `next` */
     struct endpoint *prev, *next;
 
+    /* Receiving. */
     struct mailbox *in;
-    uint32_t received, received_at_sweep, rings_while_cold;
-    bool is_hot;
-    uint32_t index;
+    uint32_t received;
+    uint32_t received_at_idle_check; /* `received` at the latest check for idle rings */
+    uint32_t doorbell_packets;       /* packets that came by way of the doorbell since the ring left the polled set */
+    bool is_polled;                  /* a private copy of `in->is_polled` */
+    uint32_t index;                  /* of this endpoint's bit in the module's doorbell */
 
-    struct doorbell *their_doorbell;
-    uint32_t their_index;
-    int their_waker;
-    pid_t pid;
-    bool has_failed;
+    struct doorbell *peer_doorbell;
+    uint32_t peer_index; /* of the bit that stands for this process in the peer's doorbell */
+    int peer_wake_fd;
+    pid_t pid;       /* the peer's; 0 if it is in another PID namespace */
+    bool has_failed; /* a blob could not be handled, so later ones are ignored */
 
-    struct segment *lent, *borrowed;
+    /* Hash tables of this process's segments that were sent to the peer, and of the peer's that are mapped here. */
+    struct segment *exported, *imported;
 
-    _Atomic(struct move *) sharing; /* the transfer that has `out->job` */
-    struct move *awaiting;          /* the same, once it only waits for the helper */
-    bool is_abandoned;
-    mcax_task_t help;
-    bool is_helping, has_run_dry;
+    /* As the initiator of a transfer that the peer helps with; see transfer.c. */
+    _Atomic(struct chunked_transfer *) job_transfer; /* the one that uses `out->job`; set by tasks, without the lock */
+    struct chunked_transfer *awaiting_helper;        /* that transfer, once only the helper's chunks are left */
+    bool is_aborted;                                 /* the peer is lost, so the helper is no longer awaited */
 
-    struct fill fill;
-    uint32_t bulk_size, sent_at_tidy;
-    int64_t lap_began_ms;
-    uint32_t bulk_starts[SLOTS]; /* `bulk_head` before each slot's packet */
+    /* As the helper of the peer's transfer; see helper.c. */
+    mcax_task_t helper_task;
+    bool is_helping;     /* `helper_task` is queued or running */
+    bool found_no_chunk; /* set by the task's `run`, and read by its `finish` */
+
+    /* The sender's view of the bulk buffer; see bulk.c. */
+    struct copy_tuner tuner;
+    uint32_t bulk_size;          /* of the part that is in use; 0 while the buffer has no memory */
+    uint32_t sent_at_trim;       /* `sent` at the latest bulk_trim_idle */
+    int64_t lap_began_ms;        /* when `bulk_head` last reached the end of the part in use */
+    uint32_t bulk_starts[SLOTS]; /* for each slot, `bulk_head` just before its packet was written */
 };
 
 /* ---- connect.c ---- */
 
-/* A sealed file of that size, and its mapping. */
+/* Creates a sealed memfd of `size` bytes and maps it. The caller owns both. */
 mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base);
-/* NULL with mcax_last_error set. No child inherits the mapping. */
+/* Maps part of a shared file; a forked child does not inherit it. Returns NULL with mcax_last_error set. */
 void *shared_map(int fd, uint64_t offset, size_t size);
 mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd);
 
 mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                              mcax_btl_connection_t *connection);
 void smcuda_disconnect(void *endpoint);
-bool smcuda_tidy(void *endpoint);
+bool smcuda_trim_idle(void *endpoint);
 void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
 
 /* ---- ring.c ---- */
@@ -133,10 +160,11 @@ void smcuda_blob(void *endpoint, const void *data, size_t size, int fd);
 mcax_status_t smcuda_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
                           size_t size);
 void *smcuda_reserve(void *endpoint, unsigned lane, size_t size);
-ptrdiff_t smcuda_take(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
-/* Delivers a fair part of what has arrived. */
+ptrdiff_t smcuda_recv_inline(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
+/* Delivers the packets that have arrived, up to a limit that leaves other peers their turn. */
 void ring_drain(struct endpoint *endpoint);
-void ring_forget_refusal(struct endpoint *endpoint);
+/* Takes the endpoint off the module's `blocked` list, if it is there. */
+void ring_clear_blocked(struct endpoint *endpoint);
 
 static inline bool ring_has_packet(const struct endpoint *endpoint)
 {
@@ -146,70 +174,85 @@ static inline bool ring_has_packet(const struct endpoint *endpoint)
 
 /* ---- bulk.c ---- */
 
-/* Moves `bulk_head` and `bulk_end` as far apart as `known_consumed` allows. */
+/*
+ * Recomputes the free range from `known_consumed`. If `room` bytes do not fit before the end of the buffer, it tries to
+ * grow the buffer or to wrap around. The caller must check whether they fit afterwards.
+ */
 void bulk_find_room(struct endpoint *endpoint, uint32_t room);
-void bulk_forget(struct endpoint *endpoint);
-/* Returns whether it still takes memory. */
-bool bulk_tidy(struct endpoint *endpoint);
+/* Marks the buffer as unused, and takes its size off the buffer_bytes counter. */
+void bulk_reset(struct endpoint *endpoint);
+/* Frees the buffer's memory if nothing was sent since the previous call. Returns whether it still has memory. */
+bool bulk_trim_idle(struct endpoint *endpoint);
 
-/* ---- fill.c ---- */
+/* ---- bulk_copy.c ---- */
 
-/* Whether the next packet of that size may be assembled in the bulk buffer itself. */
-bool fill_is_plain(const struct endpoint *endpoint, size_t size);
-void fill(struct endpoint *endpoint, char *place, const void *data, size_t size);
+/* Whether the next packet of this size will be copied with plain stores, and so may be assembled in place. */
+bool bulk_copy_is_plain(const struct endpoint *endpoint, size_t size);
+/* Copies a packet's data to `place` in the bulk buffer. `data` may be `place` itself. */
+void bulk_copy(struct endpoint *endpoint, char *place, const void *data, size_t size);
 
 /* ---- doorbell.c ---- */
 
+/* Registers this process for membarrier. Returns whether the kernel allows that. */
 bool barrier_enable(void);
-/* Asks the peer for a visit, and wakes it if it sleeps for that much. A task may call this. */
-void doorbell_ring(struct endpoint *endpoint, bool is_urgent);
-void doorbell_forget(struct endpoint *endpoint);
+/*
+ * Sets this endpoint's bit in the peer's doorbell. It also wakes the peer if that is armed for all packets, or is armed
+ * for urgent ones and `is_urgent` is set. A task may call this.
+ */
+void doorbell_notify(struct endpoint *endpoint, bool is_urgent);
+/* Takes an endpoint that is being destroyed out of the polled set. */
+void doorbell_remove_endpoint(struct endpoint *endpoint);
 
 bool smcuda_progress(void *module);
 mcax_status_t smcuda_arm(void *module, mcax_btl_wake_t wake, int *fd);
-void smcuda_attend(void *module, bool is_polling);
+void smcuda_set_polling(void *module, bool is_polling);
 
-/* ---- memory.c ---- */
+/* ---- rkey.c ---- */
 
-/* A handle for the core. */
-struct attachment {
-    uint64_t address; /* in the owner */
-    char *mapped;     /* NULL for CMA */
-    struct segment *segment;
-    const mcax_rcache_entry_t *import; /* for GPU memory, and then the only field in use */
+/* The handle that the `attach` operation gives to the core. */
+struct unpacked_rkey {
+    uint64_t address;                  /* of the memory, in the target's address space */
+    char *mapped;                      /* its address in this process; NULL if it is reached by CMA */
+    struct segment *segment;           /* the imported segment that contains `mapped`; this holds a reference */
+    const mcax_rcache_entry_t *import; /* set for GPU memory, and then the only field in use */
 };
 
-void segment_arrived(struct endpoint *endpoint, const struct blob *blob, int fd);
-/* Maps the pages of a large block that is new to this process, many to a call. A task may call this. */
+/* Maps a segment that the peer has sent in a BLOB_SEGMENT. */
+void segment_import(struct endpoint *endpoint, const struct blob *blob, int fd);
+/*
+ * Prefaults the pages of a large block that this process has not used yet, many in each system call, which is faster
+ * than taking a fault for each page. A task may call this.
+ */
 void segment_fault_in(struct segment *segment, const char *start, size_t size);
-void segment_withdrawn(struct endpoint *endpoint, uint64_t id);
+/* Drops a segment that the peer has freed. It is unmapped once no unpacked rkey refers to it. */
+void segment_drop_import(struct endpoint *endpoint, uint64_t id);
 void segments_destroy(struct endpoint *endpoint);
 
-mcax_status_t smcuda_expose(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
-                            void **exposure);
-void smcuda_forget(void *module, const mcax_segment_t *segment);
-mcax_status_t smcuda_attach(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
-                            mcax_btl_attachment_t *attachment);
-void smcuda_detach(void *endpoint, void *handle);
+mcax_status_t smcuda_pack_rkey(void *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
+                               void **exposure);
+void smcuda_segment_freed(void *module, const mcax_segment_t *segment);
+mcax_status_t smcuda_unpack_rkey(void *endpoint, const void *rkey, size_t rkey_size, size_t size,
+                                 mcax_btl_attachment_t *attachment);
+void smcuda_release_rkey(void *endpoint, void *handle);
 
 /* ---- gpu.c ---- */
 
 struct gpu gpu_find(const mcax_instance_t *instance);
-mcax_status_t gpu_expose(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size);
-/* The attachment's `handle` is an empty struct attachment already. */
-mcax_status_t gpu_attach(struct endpoint *endpoint, const struct gpu_ticket *ticket, size_t size,
-                         mcax_btl_attachment_t *attachment);
-void gpu_detach(struct endpoint *endpoint, const mcax_rcache_entry_t *import);
-/* Returns whether idle imports are left. */
-bool gpu_tidy(struct endpoint *endpoint);
+mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size);
+/* The caller has already set `attachment->handle` to a zeroed struct unpacked_rkey. */
+mcax_status_t gpu_unpack_rkey(struct endpoint *endpoint, const struct gpu_rkey *rkey, size_t size,
+                              mcax_btl_attachment_t *attachment);
+void gpu_release_import(struct endpoint *endpoint, const mcax_rcache_entry_t *import);
+/* Closes the imports that were not used since the previous call. Returns whether idle imports are left. */
+bool gpu_trim_idle(struct endpoint *endpoint);
 void smcuda_evict(void *endpoint, uint64_t address, uint64_t size);
 
-/* ---- cma.c: cross-memory attach. Tasks may call these, which return 0 or an errno ---- */
+/* ---- cma.c. Tasks may call these; cma_read and cma_copy_chunk return 0 or an errno value ---- */
 
-/* `spans` begins with the one at `begin.index`. */
+/* A chunk: the part of a transfer between two positions. `spans` points at span number `begin.index`. */
 struct chunk {
     const mcax_span_t *spans;
-    struct mark begin, end;
+    struct span_position begin, end;
 };
 
 static inline size_t chunk_span_count(const struct chunk *chunk)
@@ -217,7 +260,7 @@ static inline size_t chunk_span_count(const struct chunk *chunk)
     return chunk->end.index - chunk->begin.index + (chunk->end.offset > 0);
 }
 
-/* The part of its `i`th span that lies in the chunk. */
+/* The part of the chunk's `i`th span that lies within the chunk. */
 static inline mcax_span_t chunk_span(const struct chunk *chunk, size_t i)
 {
     mcax_span_t span = chunk->spans[i];
@@ -226,10 +269,10 @@ static inline mcax_span_t chunk_span(const struct chunk *chunk, size_t i)
     return (mcax_span_t){span.local + from, span.remote + from, to - from};
 }
 
-/* A transfer's two ends, and which of them is in this process. */
-struct route {
-    uint64_t base, memory;
-    bool is_put, is_owner;
+/* The addresses to which a span's `local` and `remote` are added, and which of the two is in this process. */
+struct cma_addresses {
+    uint64_t initiator_base, target_base;
+    bool is_put, is_target;
 };
 
 static inline bool cma_works(const struct endpoint *endpoint)
@@ -238,26 +281,34 @@ static inline bool cma_works(const struct endpoint *endpoint)
 }
 
 int cma_read(struct endpoint *endpoint, void *data, uint64_t address, size_t size);
-/* Adds the bytes moved to `counter`. */
-int cma_move(struct endpoint *endpoint, const struct route *route, const struct chunk *chunk, enum counter counter);
-/* What `error` means for a transfer. A refusal turns CMA off for this peer. */
-mcax_status_t cma_verdict(struct endpoint *endpoint, int error);
+/* Copies one chunk with a single system call, and adds its size to `counter`. */
+int cma_copy_chunk(struct endpoint *endpoint, const struct cma_addresses *addresses, const struct chunk *chunk,
+                   enum counter counter);
+/*
+ * Turns 0 or an errno value from the two functions above into a transfer's status. If the kernel has refused the call,
+ * it also turns CMA off for this peer.
+ */
+mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error);
 
-/* ---- copy.c ---- */
+/* ---- mapped_copy.c ---- */
 
-/* Returns the bytes copied. A task may call this. */
-uint64_t copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer, char *mapped);
+/* Copies one chunk through the mapping, and returns its size. A task may call this. */
+uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer, char *mapped);
 
-/* ---- transfer.c and help.c ---- */
+/* ---- transfer.c and helper.c ---- */
 
-/* Takes the job's next chunk, if there is one. */
+/* Claims the job's next chunk for the caller. Returns false if none is left. Both processes call this. */
 bool job_claim(struct job *job, uint32_t *index);
+/* Whether the job has a chunk that nobody has claimed. */
 bool job_is_open(struct job *job);
 
 mcax_status_t smcuda_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
-void smcuda_abandon(void *endpoint);
-/* Both follow a ring of the doorbell. */
+void smcuda_abort_transfers(void *endpoint);
+/*
+ * These two run whenever the peer has set this endpoint's doorbell bit. The first finishes a transfer whose helper is
+ * done, and the second starts the helper task if the peer has posted a job.
+ */
 void transfer_check_helper(struct endpoint *endpoint);
-void help_if_asked(struct endpoint *endpoint);
+void helper_start_if_needed(struct endpoint *endpoint);
 
 #endif

@@ -1,33 +1,41 @@
 /*
- * Transfers in chunks, through a mapping or with CMA. A large one is posted as a job, so that the owner can take chunks
- * too if it is waiting anyway; it completes only once the owner has finished those, or can touch nothing any more.
+ * The initiator's side of a put or get, through a mapping or with CMA.
+ *
+ * A small transfer is copied at once, under the lock. A larger one is cut into chunks, which a task copies one at a
+ * time. If there are enough chunks, the task also posts them as a job in the mailbox, and the target helps to copy them
+ * if it is waiting anyway (helper.c). Such a transfer completes only when the helper has finished every chunk that it
+ * claimed, or can no longer access this process's memory.
  */
 #include "smcuda.h"
 
 #include <stdlib.h>
 
 enum {
-    PACKED_BYTES = 1 << 10,   /* the kernel takes longer to find a block this small than to copy it twice */
-    AT_ONCE_BYTES = 32 << 10, /* up to here, a copy is short enough to make under the lock */
-    AT_ONCE_SPANS = 16,
+    /* Spans that average this or less go in packets: CMA takes longer to pin such a span than two copies take. */
+    MAX_PACKED_SPAN = 1 << 10,
+    /* A transfer within both of these limits is short enough to copy under the lock. */
+    IMMEDIATE_BYTES = 32 << 10,
+    IMMEDIATE_SPANS = 16,
+    /* A chunk is 1/CHUNKS_WANTED of the transfer, within these bounds. */
     MIN_CHUNK_BYTES = 64 << 10,
     MAX_CHUNK_BYTES = 256 << 10,
     CHUNKS_WANTED = 8,
-    CHUNKS_WORTH_SHARING = 3,
+    MIN_JOB_CHUNKS = 3,
 };
 
-/* Its task has it while that is deferred; else the lock covers it. */
-struct move {
+/* A transfer in progress. Its task owns it from mcax_btl_defer until `finish`; at other times the lock protects it. */
+struct chunked_transfer {
     mcax_task_t task;
     struct endpoint *endpoint;
-    const struct attachment *attachment;
+    const struct unpacked_rkey *rkey;
     mcax_transfer_t *transfer;
-    int error;
-
-    uint32_t next, count; /* of chunks; while it is shared, the job has the true `next` */
-    uint32_t own_claims, helper_claims, faulted_in;
-    bool may_share, is_shared;
-    struct mark marks[]; /* `count` + 1 of them, made by the first run */
+    int error;                          /* 0, or the errno value of the chunk that failed */
+    uint32_t next;                      /* the next chunk to copy; while the job is posted, the job's first chunk */
+    uint32_t count;                     /* of chunks; 0 until the first `run` */
+    uint32_t own_claims, helper_claims; /* chunks that each side has claimed from the job */
+    uint32_t faulted_in;                /* chunks whose pages are prefaulted */
+    bool may_post, is_posted;           /* it may still be posted as a job; it is posted now */
+    struct span_position boundaries[];  /* `count` + 1 positions, which the first `run` computes */
 };
 
 static uint64_t chunk_bytes(const mcax_transfer_t *transfer)
@@ -36,32 +44,33 @@ static uint64_t chunk_bytes(const mcax_transfer_t *transfer)
     return bytes < MIN_CHUNK_BYTES ? MIN_CHUNK_BYTES : bytes > MAX_CHUNK_BYTES ? MAX_CHUNK_BYTES : bytes;
 }
 
-static void cut_into_chunks(struct move *move)
+static void cut_into_chunks(struct chunked_transfer *chunked)
 {
-    const mcax_transfer_t *transfer = move->transfer;
+    const mcax_transfer_t *transfer = chunked->transfer;
     const uint64_t limit = chunk_bytes(transfer);
-    struct mark at = {0};
-    for (; at.index < transfer->count; move->count++) {
-        move->marks[move->count] = at;
+    struct span_position at = {0};
+    for (; at.index < transfer->count; chunked->count++) {
+        chunked->boundaries[chunked->count] = at;
         uint64_t room = limit;
         for (size_t spans = 0; spans < CHUNK_SPANS && room > 0 && at.index < transfer->count; spans++) {
             uint64_t left = transfer->spans[at.index].size - at.offset;
-            at = left <= room ? (struct mark){at.index + 1, 0} : (struct mark){at.index, at.offset + room};
+            at = left <= room ? (struct span_position){at.index + 1, 0}
+                              : (struct span_position){at.index, at.offset + room};
             room -= left <= room ? left : room;
         }
     }
-    move->marks[move->count] = at;
+    chunked->boundaries[chunked->count] = at;
 }
 
-static int move_chunk(struct endpoint *endpoint, const struct attachment *attachment, const mcax_transfer_t *transfer,
-                      struct mark begin, struct mark end)
+static int transfer_chunk(struct endpoint *endpoint, const struct unpacked_rkey *rkey, const mcax_transfer_t *transfer,
+                          struct span_position begin, struct span_position end)
 {
     const struct chunk chunk = {transfer->spans + begin.index, begin, end};
-    if (!attachment->mapped) {
-        const struct route route = {(uintptr_t)transfer->base, attachment->address, transfer->is_put, false};
-        return cma_move(endpoint, &route, &chunk, COUNT_CMA_BYTES);
+    if (!rkey->mapped) {
+        const struct cma_addresses addresses = {(uintptr_t)transfer->base, rkey->address, transfer->is_put, false};
+        return cma_copy_chunk(endpoint, &addresses, &chunk, COUNT_CMA_BYTES);
     }
-    uint64_t bytes = copy_chunk(&chunk, transfer, attachment->mapped);
+    uint64_t bytes = mapped_copy_chunk(&chunk, transfer, rkey->mapped);
     mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)bytes);
     return 0;
 }
@@ -87,152 +96,171 @@ bool job_claim(struct job *job, uint32_t *index)
     return has_chunk(claim);
 }
 
-static void share(struct move *move)
+/* Posts the remaining chunks as a job, if there are enough, the peer can use CMA, and no other job is posted. */
+static void post_job(struct chunked_transfer *chunked)
 {
-    struct endpoint *endpoint = move->endpoint;
-    struct move *nobody = NULL;
-    if (move->count - move->next < CHUNKS_WORTH_SHARING || !atomic_load(&endpoint->out->can_cma) ||
-        !atomic_compare_exchange_strong(&endpoint->sharing, &nobody, move))
+    struct endpoint *endpoint = chunked->endpoint;
+    struct chunked_transfer *no_transfer = NULL;
+    if (chunked->count - chunked->next < MIN_JOB_CHUNKS || !atomic_load(&endpoint->out->can_cma) ||
+        !atomic_compare_exchange_strong(&endpoint->job_transfer, &no_transfer, chunked))
         return;
 
     struct job *job = &endpoint->out->job;
-    job->marks = (uintptr_t)move->marks;
-    job->spans = (uintptr_t)move->transfer->spans;
-    job->base = (uintptr_t)move->transfer->base;
-    job->memory = move->attachment->address;
-    job->is_put = move->transfer->is_put;
+    job->boundaries = (uintptr_t)chunked->boundaries;
+    job->spans = (uintptr_t)chunked->transfer->spans;
+    job->initiator_base = (uintptr_t)chunked->transfer->base;
+    job->target_base = chunked->rkey->address;
+    job->is_put = chunked->transfer->is_put;
     atomic_store_explicit(&job->helped, 0, memory_order_relaxed);
     atomic_store_explicit(&job->failed, 0, memory_order_relaxed);
-    atomic_store(&job->claim, (uint64_t)move->count << 32 | move->next);
-    move->is_shared = true;
-    move->may_share = false;
-    doorbell_ring(endpoint, false);
+    atomic_store(&job->claim, (uint64_t)chunked->count << 32 | chunked->next);
+    chunked->is_posted = true;
+    chunked->may_post = false;
+    doorbell_notify(endpoint, false);
 }
 
 /* ---- The task ---- */
 
-/* Covers the chunks that the owner took too, or each later transfer would meet their page faults instead. */
-static void fault_in_until(struct move *move, uint32_t end)
+/*
+ * Prefaults every chunk before `end`. That includes the chunks that the helper copied: otherwise a later transfer of
+ * the same memory would take their page faults.
+ */
+static void fault_in_until(struct chunked_transfer *chunked, uint32_t end)
 {
-    const struct attachment *attachment = move->attachment;
-    for (; attachment->mapped && move->faulted_in < end; move->faulted_in++) {
-        const struct mark *marks = &move->marks[move->faulted_in];
-        const struct chunk chunk = {move->transfer->spans + marks[0].index, marks[0], marks[1]};
+    const struct unpacked_rkey *rkey = chunked->rkey;
+    for (; rkey->mapped && chunked->faulted_in < end; chunked->faulted_in++) {
+        const struct span_position *boundaries = &chunked->boundaries[chunked->faulted_in];
+        const struct chunk chunk = {chunked->transfer->spans + boundaries[0].index, boundaries[0], boundaries[1]};
         for (size_t i = 0, count = chunk_span_count(&chunk); i < count; i++) {
             mcax_span_t span = chunk_span(&chunk, i);
-            segment_fault_in(attachment->segment, attachment->mapped + span.remote, span.size);
+            segment_fault_in(rkey->segment, rkey->mapped + span.remote, span.size);
         }
     }
 }
 
-static bool run(mcax_task_t *task)
+/* Copies one chunk. */
+static bool transfer_run(mcax_task_t *task)
 {
-    struct move *move = container_of(task, struct move, task);
-    struct job *job = &move->endpoint->out->job;
-    if (!mcax_btl_proceed(move->transfer))
+    struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
+    struct job *job = &chunked->endpoint->out->job;
+    if (!mcax_btl_proceed(chunked->transfer))
         return false;
-    if (move->count == 0)
-        cut_into_chunks(move);
-    if (move->may_share)
-        share(move);
+    if (chunked->count == 0)
+        cut_into_chunks(chunked);
+    if (chunked->may_post)
+        post_job(chunked);
 
-    uint32_t index = move->next;
-    if (!move->is_shared)
-        move->next++;
+    uint32_t index = chunked->next;
+    if (!chunked->is_posted)
+        chunked->next++;
     else if (job_claim(job, &index))
-        move->own_claims++;
+        chunked->own_claims++;
     else
         return false;
-    fault_in_until(move, index + 1);
-    move->error =
-        move_chunk(move->endpoint, move->attachment, move->transfer, move->marks[index], move->marks[index + 1]);
-    return move->error == 0 && (move->is_shared ? job_is_open(job) : move->next < move->count);
+    fault_in_until(chunked, index + 1);
+    chunked->error = transfer_chunk(chunked->endpoint, chunked->rkey, chunked->transfer, chunked->boundaries[index],
+                                    chunked->boundaries[index + 1]);
+    return chunked->error == 0 && (chunked->is_posted ? job_is_open(job) : chunked->next < chunked->count);
 }
 
-static void complete(struct move *move, bool is_whole)
+/* Reports the result to the core, and frees the transfer. `is_whole` means that no chunk was left out. */
+static void complete_transfer(struct chunked_transfer *chunked, bool is_whole)
 {
-    mcax_status_t status = cma_verdict(move->endpoint, move->error);
-    mcax_btl_complete(move->transfer, status == MCAX_OK && !is_whole ? MCAX_CANCELLED : status);
-    free(move);
+    mcax_status_t status = cma_status_from_errno(chunked->endpoint, chunked->error);
+    mcax_btl_complete(chunked->transfer, status == MCAX_OK && !is_whole ? MCAX_CANCELLED : status);
+    free(chunked);
 }
 
 void transfer_check_helper(struct endpoint *endpoint)
 {
-    struct move *move = endpoint->awaiting;
-    if (!move)
+    struct chunked_transfer *chunked = endpoint->awaiting_helper;
+    if (!chunked)
         return;
-    bool has_helped = atomic_load(&endpoint->out->job.helped) == move->helper_claims;
-    if (!has_helped && !endpoint->is_abandoned)
+    bool has_helped = atomic_load(&endpoint->out->job.helped) == chunked->helper_claims;
+    if (!has_helped && !endpoint->is_aborted)
         return;
 
     uint32_t failed = atomic_load(&endpoint->out->job.failed);
-    bool was_all_claimed = has_helped && move->next == move->count;
-    endpoint->awaiting = NULL;
-    move->is_shared = false;
-    atomic_store(&endpoint->sharing, NULL);
-    if (was_all_claimed && move->error == 0 && failed > 0 && failed <= move->count) {
-        move->next = failed - 1;
-        move->count = failed;
-        mcax_btl_defer(endpoint->peer, &move->task);
+    bool was_all_claimed = has_helped && chunked->next == chunked->count;
+    endpoint->awaiting_helper = NULL;
+    chunked->is_posted = false;
+    atomic_store(&endpoint->job_transfer, NULL);
+    if (was_all_claimed && chunked->error == 0 && failed > 0 && failed <= chunked->count) {
+        /* The helper failed on one chunk. Copy that one here, so that any error is met in this process. */
+        chunked->next = failed - 1;
+        chunked->count = failed;
+        mcax_btl_defer(endpoint->peer, &chunked->task);
     } else {
-        complete(move, was_all_claimed);
+        complete_transfer(chunked, was_all_claimed);
     }
 }
 
-static void finish(mcax_task_t *task)
+static void transfer_finish(mcax_task_t *task)
 {
-    struct move *move = container_of(task, struct move, task);
-    if (!move->is_shared) {
-        complete(move, move->count > 0 && move->next == move->count);
+    struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
+    if (!chunked->is_posted) {
+        complete_transfer(chunked, chunked->count > 0 && chunked->next == chunked->count);
         return;
     }
-    /* Either we see the helper's last count after this, or it sees the job closed and rings. */
-    uint32_t next = (uint32_t)atomic_exchange(&move->endpoint->out->job.claim, 0);
-    move->helper_claims = next - move->next - move->own_claims;
-    move->next = next;
-    move->endpoint->awaiting = move;
-    transfer_check_helper(move->endpoint);
+    /*
+     * Close the job. Either transfer_check_helper below sees the helper's final count, or the helper sees that the job
+     * is closed and notifies the doorbell, which calls transfer_check_helper again.
+     */
+    uint32_t next = (uint32_t)atomic_exchange(&chunked->endpoint->out->job.claim, 0);
+    chunked->helper_claims = next - chunked->next - chunked->own_claims;
+    chunked->next = next;
+    chunked->endpoint->awaiting_helper = chunked;
+    transfer_check_helper(chunked->endpoint);
 }
 
-void smcuda_abandon(void *opaque)
+/*
+ * Only a transfer that waits for the helper depends on the peer. Every other transfer has a task, which the core ends
+ * because the peer is lost, and whose `finish` then completes it.
+ */
+void smcuda_abort_transfers(void *opaque)
 {
     struct endpoint *endpoint = opaque;
-    endpoint->is_abandoned = true;
+    endpoint->is_aborted = true;
     transfer_check_helper(endpoint);
 }
 
-/* Pinning scattered pages takes as long as copying them, so an owner that waits anyway does better to send them. */
+/*
+ * Whether a large get of scattered blocks should go in packets. CMA takes as long to pin scattered pages as to copy
+ * them, so it is faster for a target that is polling, or waiting in mcax, to send them through the ring.
+ */
 static bool suits_packets(const struct endpoint *endpoint, const mcax_transfer_t *transfer)
 {
-    const struct doorbell *theirs = endpoint->their_doorbell;
+    const struct doorbell *doorbell = endpoint->peer_doorbell;
     return !transfer->is_put && transfer->bytes / transfer->count <= MIN_CHUNK_BYTES &&
            transfer->bytes >= mcax_caches().share &&
-           (atomic_load(&theirs->is_polling) || (atomic_load(&theirs->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL);
+           (atomic_load(&doorbell->is_polling) ||
+            (atomic_load(&doorbell->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL);
 }
 
 mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
 {
     struct endpoint *endpoint = opaque;
-    const struct attachment *attachment = handle;
+    const struct unpacked_rkey *rkey = handle;
     if (transfer->gpu)
         return MCAX_UNSUPPORTED;
-    if (!attachment->mapped && !cma_works(endpoint))
+    if (!rkey->mapped && !cma_works(endpoint))
         return MCAX_UNREACHABLE;
-    if (transfer->bytes <= AT_ONCE_BYTES && transfer->count <= AT_ONCE_SPANS)
-        return cma_verdict(
-            endpoint, move_chunk(endpoint, attachment, transfer, (struct mark){0}, (struct mark){transfer->count, 0}));
+    if (transfer->bytes <= IMMEDIATE_BYTES && transfer->count <= IMMEDIATE_SPANS)
+        return cma_status_from_errno(endpoint, transfer_chunk(endpoint, rkey, transfer, (struct span_position){0},
+                                                              (struct span_position){transfer->count, 0}));
 
-    bool suits_cma = transfer->bytes / transfer->count > PACKED_BYTES;
-    if (!attachment->mapped && (!suits_cma || suits_packets(endpoint, transfer)))
+    bool suits_cma = transfer->bytes / transfer->count > MAX_PACKED_SPAN;
+    if (!rkey->mapped && (!suits_cma || suits_packets(endpoint, transfer)))
         return MCAX_UNSUPPORTED;
 
-    /* Each chunk but the last is full of bytes or of spans. */
+    /* An upper bound: each chunk but the last has either the most bytes or the most spans. */
     uint64_t most_chunks = transfer->bytes / chunk_bytes(transfer) + transfer->count / CHUNK_SPANS + 1;
-    struct move *move =
-        most_chunks < UINT32_MAX ? malloc(sizeof *move + (most_chunks + 1) * sizeof *move->marks) : NULL;
-    if (!move)
+    struct chunked_transfer *chunked =
+        most_chunks < UINT32_MAX ? malloc(sizeof *chunked + (most_chunks + 1) * sizeof *chunked->boundaries) : NULL;
+    if (!chunked)
         return MCAX_UNSUPPORTED;
-    *move = (struct move){{.run = run, .finish = finish}, endpoint, attachment, transfer, .may_share = suits_cma};
-    mcax_btl_defer(endpoint->peer, &move->task);
+    *chunked = (struct chunked_transfer){
+        {.run = transfer_run, .finish = transfer_finish}, endpoint, rkey, transfer, .may_post = suits_cma};
+    mcax_btl_defer(endpoint->peer, &chunked->task);
     return MCAX_BUSY;
 }
