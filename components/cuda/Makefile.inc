@@ -3,7 +3,7 @@ plugin_LTLIBRARIES += \
 	components/cuda/mcax_rcache_gpusm.la \
 	components/cuda/mcax_rcache_rgpusm.la
 
-# Files that embed PTX name it by this.
+# SOURCE_DIR lets a C file embed a PTX file from the source tree with .incbin.
 ptx_cppflags = $(AM_CPPFLAGS) -DSOURCE_DIR='"$(srcdir)"'
 
 components_cuda_mcax_accelerator_cuda_la_SOURCES = \
@@ -19,7 +19,7 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/queue.c
 components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(ptx_cppflags)
 components_cuda_mcax_accelerator_cuda_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-# nodelete: what it knows of forks outlives each context.
+# nodelete: the plugin's fork handler, and its record of whether CUDA was initialised, must outlive each context.
 components_cuda_mcax_accelerator_cuda_la_LDFLAGS = $(PLUGIN_LINK) -Wl,-z,nodelete
 components_cuda_mcax_accelerator_cuda_la_LIBADD = libmcax.la
 gather_user = components/cuda/mcax_accelerator_cuda_la-copy.lo

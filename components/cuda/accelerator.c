@@ -1,18 +1,19 @@
+/* The cuda accelerator's descriptor: its parameters, counters and table of operations. */
 #include "accelerator.h"
 
 #include <stdlib.h>
 
 static const mcax_param_t params[] = {
     {MCAX_CHOICE_PARAM(struct config, batch), .default_text = "auto", .choices = "auto,kernel,memcpy,loop", .level = 4,
-     .help = "How many spans are copied: by a gather kernel, by cuMemcpyBatchAsync, or one call each. "
-             "A method that is unavailable gives way to the next."},
+     .help = "How a list of spans is copied: by a gather kernel, by cuMemcpyBatchAsync, or with one call for each "
+             "span. If the chosen method is unavailable, the next of those is used."},
     {MCAX_INT_PARAM(struct config, batch_limit), .default_text = "2048", .min = 1, .level = 7,
      .help = "The most spans in one call of cuMemcpyBatchAsync."},
     {0},
 };
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
-    [COUNT_COPIES] = {"copies", "Spans copied with a call of their own."},
+    [COUNT_COPIES] = {"copies", "Spans that were copied with one driver call each."},
     [COUNT_BATCHES] = {"batches", "Calls of cuMemcpyBatchAsync."},
     [COUNT_LAUNCHES] = {"launches", "Launches of the gather kernel."},
 };
@@ -21,7 +22,7 @@ static mcax_status_t open_module(mcax_instance_t *instance, const void *config, 
 {
     struct module *module = malloc(sizeof *module);
     if (!module)
-        return mcax_fail_errno("cannot open the accelerator");
+        return mcax_fail_errno("cannot allocate the cuda accelerator's module");
     *module = (struct module){.instance = instance,
                               .config = config,
                               .counters = mcax_counters(instance),
@@ -30,7 +31,7 @@ static mcax_status_t open_module(mcax_instance_t *instance, const void *config, 
     return MCAX_OK;
 }
 
-static mcax_status_t query(void *module, int *priority)
+static mcax_status_t query_module(void *module, int *priority)
 {
     (void)priority;
     return driver_load(&((struct module *)module)->cu);
@@ -46,16 +47,16 @@ static const mcax_accelerator_ops_t ops = {
     .size = sizeof ops,
     .classify = cuda_classify,
     .copy = cuda_copy,
-    .mark = cuda_mark,
+    .mark = cuda_record_event,
     .poll = cuda_poll,
     .wait = cuda_wait,
     .discard = cuda_discard,
     .pin = cuda_pin,
     .unpin = cuda_unpin,
-    .share = cuda_share,
+    .share = cuda_export,
     .queue_for = cuda_queue_for,
-    .open = cuda_open,
-    .close = cuda_close,
+    .open = cuda_import,
+    .close = cuda_close_import,
     .allocate = cuda_allocate,
     .deallocate = cuda_deallocate,
 };
@@ -69,6 +70,6 @@ MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {
     .config_size = sizeof(struct config),
     .counters = counters,
     .open = open_module,
-    .query = query,
+    .query = query_module,
     .close = close_module,
 };

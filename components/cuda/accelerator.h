@@ -1,4 +1,9 @@
-/* The cuda accelerator. The module's mutex covers its lists; no copy is started or awaited under it. */
+/*
+ * The cuda accelerator's private state, and the functions that its files share.
+ *
+ * Any thread may call any operation. The module's mutex protects the list of queues, each queue's spare events and
+ * `is_retained`. No copy is started or waited for while it is held.
+ */
 #ifndef CUDA_ACCELERATOR_H
 #define CUDA_ACCELERATOR_H
 
@@ -26,25 +31,26 @@ struct module {
     struct mcax_gpu_queue *queues; /* oldest first */
 };
 
-/* One of the application's contexts, and a stream of ours in it. */
+/* A queue: one of the application's CUDA contexts, and a stream that mcax has created in it for its copies. */
 struct mcax_gpu_queue {
     CUcontext context;
-    unsigned long long context_id; /* a reset or a new context can reuse the pointer, but not this */
+    /* Identifies the context. The pointer cannot, since a reset or a new context may reuse it. */
+    unsigned long long context_id;
     CUdevice device;
     mcax_gpu_uuid_t uuid;
-    bool is_retained; /* by us, as its device's primary */
-    atomic_bool is_dead;
+    bool is_retained;    /* mcax holds a reference to it, as the device's primary context */
+    atomic_bool is_dead; /* the context was destroyed or reset, so `context` dangles */
     CUstream stream;
 
     struct mcax_gpu_event *spare_events;
     size_t spare_count;
     atomic_bool has_tried_kernel;
     CUmodule kernels;
-    _Atomic(CUfunction) gather; /* NULL until it is compiled */
+    _Atomic(CUfunction) gather; /* the gather kernel; NULL until the driver has compiled it */
     struct mcax_gpu_queue *next;
 };
 
-/* What the gather kernel reads. */
+/* One span, as the gather kernel reads it; see gather.ptx. */
 struct row {
     CUdeviceptr from, to;
     uint64_t size;
@@ -53,33 +59,38 @@ struct row {
 struct mcax_gpu_event {
     mcax_gpu_queue_t *queue;
     CUevent event;
-    bool is_copy;
-    struct row *rows; /* pinned; the kernel may read them until the event has passed */
+    bool is_copy;     /* it follows a copy on the queue's stream, and not work on an application's stream */
+    struct row *rows; /* the kernel's list, in pinned memory, which it may read until the event completes */
     size_t row_capacity;
     struct mcax_gpu_event *next;
 };
 
 /* ---- queue.c ---- */
 
+/* Finds the queue of a CUDA context, or creates it. */
 mcax_status_t queue_of_context(struct module *module, CUcontext context, mcax_gpu_queue_t **queue);
-/* Starts that context where it is not running. */
+/* Finds or creates the queue of a device's primary context, and starts that context if it is not running. */
 mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_queue_t **queue);
-/* Makes its context this thread's current one, until queue_leave. */
+/* Makes the queue's context this thread's current one, until queue_leave. Calls do not nest. */
 mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue);
-/* For ending things. A failure is taken to mean that the context is gone, so it is believed only the second time. */
-mcax_status_t queue_reenter(const struct module *module, mcax_gpu_queue_t *queue);
+/*
+ * queue_enter for code that frees or completes something. Such callers take a failure to mean that the context is gone
+ * and has freed its objects, so this tries twice before it reports one.
+ */
+mcax_status_t queue_enter_with_retry(const struct module *module, mcax_gpu_queue_t *queue);
 void queue_leave(const struct module *module);
 void queues_destroy(struct module *module);
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                              mcax_gpu_uuid_t *own_device);
 
-/* ---- event.c. The first three run inside the queue's context ---- */
+/* ---- event.c. Call the first three with the queue's context current ---- */
 
-mcax_status_t event_take(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event);
-void event_return(struct module *module, mcax_gpu_event_t *event);
-/* With `is_alive` false its context is gone, and has taken the driver's objects with it. */
+/* Takes one of the queue's spare events, or creates one. event_release keeps it as a spare, or destroys it. */
+mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event);
+void event_release(struct module *module, mcax_gpu_event_t *event);
+/* Pass `is_alive` as false if the event's context is gone. The driver has then freed its own objects already. */
 void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is_alive);
-mcax_status_t cuda_mark(void *module, void *stream, mcax_gpu_event_t **event);
+mcax_status_t cuda_record_event(void *module, void *stream, mcax_gpu_event_t **event);
 mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event);
 mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event);
 void cuda_discard(void *module, mcax_gpu_event_t *event);
@@ -90,14 +101,17 @@ mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_even
 
 /* ---- memory.c ---- */
 
-/* False for memory from cuMemMap, whose reservation may be mapped only in part. */
-bool memory_has_no_holes(const struct module *module, CUdeviceptr pointer);
+/*
+ * Whether the whole allocation around `pointer` is mapped. It is false for memory from cuMemMap, whose address range
+ * may be mapped only in part.
+ */
+bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer);
 mcax_status_t cuda_classify(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 mcax_status_t cuda_pin(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
 void cuda_unpin(void *module, mcax_gpu_queue_t *queue, void *base);
-mcax_status_t cuda_share(void *module, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle);
-mcax_status_t cuda_open(void *module, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base);
-void cuda_close(void *module, mcax_gpu_queue_t *queue, char *base);
+mcax_status_t cuda_export(void *module, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle);
+mcax_status_t cuda_import(void *module, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base);
+void cuda_close_import(void *module, mcax_gpu_queue_t *queue, char *base);
 mcax_status_t cuda_allocate(void *module, size_t size, void **memory);
 mcax_status_t cuda_deallocate(void *module, void *memory);
 

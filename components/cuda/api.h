@@ -1,5 +1,5 @@
 /*
- * The part of CUDA's Driver API that the plugin uses, declared here so that it builds with no toolkit.
+ * The part of CUDA's Driver API that the plugin uses, declared here so that the plugin builds without the CUDA toolkit.
  * tests/cuda/api.c compiles these lists against NVIDIA's headers, which checks every value and prototype.
  */
 #ifndef CUDA_API_H
@@ -37,7 +37,10 @@
     X(CU_STREAM_NON_BLOCKING, 1)                      \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
-/* The name, the suffix of the symbol that has this prototype, and the parameters. Each returns a CUresult. */
+/*
+ * Each row has the function's name without "cu", the version suffix of the symbol that has this prototype, and the
+ * parameter types. Every function returns a CUresult.
+ */
 #define DRIVER_CALLS(X)                                                                                           \
     X(Init, , unsigned)                                                                                           \
     X(GetErrorName, , CUresult, const char **)                                                                    \
@@ -83,7 +86,7 @@
 #define LEGACY_STREAM ((CUstream)1)
 enum { UUID_BYTES = 16, IPC_HANDLE_BYTES = 64 };
 
-#ifndef CUDA_VERSION /* or the test has NVIDIA's own */
+#ifndef CUDA_VERSION /* defined when tests/cuda/api.c has included NVIDIA's own declarations */
 
 #define CONSTANT(name, value) name = (value),
 enum { DRIVER_CONSTANTS(CONSTANT) };

@@ -1,4 +1,7 @@
-/* What the two rcaches share. They know the GPU only through the accelerator. */
+/*
+ * What the two rcaches, gpusm and rgpusm, share. They reach the GPU only through the selected accelerator, and never
+ * call the driver.
+ */
 #ifndef CUDA_CACHE_H
 #define CUDA_CACHE_H
 
@@ -18,13 +21,14 @@ static inline struct cache cache_of(mcax_instance_t *instance)
     return (struct cache){instance, mcax_counters(instance), found.ops, found.module};
 }
 
-/* For a module that begins with a struct cache. */
+/* The `query` of both components: they need an accelerator. The module must begin with a struct cache. */
 static inline mcax_status_t cache_query(void *module, int *priority)
 {
     (void)priority;
     return ((struct cache *)module)->gpu ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "no accelerator is selected");
 }
 
+/* Logs an entry's range and IPC handle at the trace level. */
 static inline void cache_log(const struct cache *cache, const char *event, const mcax_rcache_entry_t *entry)
 {
     if (!mcax_log_enabled(cache->instance, MCAX_LOG_TRACE))

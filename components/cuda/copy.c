@@ -1,9 +1,13 @@
-/* A list of spans in few calls of the driver: by the gather kernel, by cuMemcpyBatchAsync, or else one by one. */
+/*
+ * Copies a list of spans with as few driver calls as possible: by one launch of the gather kernel (gather.ptx), by
+ * cuMemcpyBatchAsync, or else with one call for each span.
+ */
 #include "accelerator.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
+/* Embeds gather.ptx as a string, for the driver to compile. */
 __asm__(".pushsection .rodata\n"
         ".hidden gather_ptx\n"
         ".globl gather_ptx\n"
@@ -13,12 +17,12 @@ __asm__(".pushsection .rodata\n"
 extern const char gather_ptx[];
 
 enum {
-    FEW_SPANS = 4,              /* up to here a loop costs no more than setting up anything else */
-    SMALL_SPAN = 1 << 20,       /* past this on average, the copy engines keep up and leave the kernels' cores free */
-    THREADS = 256,              /* of a block */
-    BYTES_PER_BLOCK = 32 << 10, /* of the average span */
-    MAX_SHARES = 65535,
-    FIRST_ROWS = 4096,
+    FEW_SPANS = 4,               /* for this many or fewer, one call each is as cheap as setting up a batch */
+    SMALL_SPAN = 1 << 20,        /* above this average size the copy engines are as fast, and they use no SMs */
+    THREADS = 256,               /* in each block of the kernel */
+    BYTES_PER_BLOCK = 32 << 10,  /* the average span's size, divided by this, gives the blocks for each span */
+    MAX_BLOCKS_PER_SPAN = 65535, /* CUDA's limit on a grid's y dimension */
+    FIRST_ROWS = 4096,           /* the least capacity of an event's list */
 };
 
 static struct row row_at(const mcax_gpu_copy_t *copy, size_t index)
@@ -70,8 +74,11 @@ static CUresult copy_by_batches(const struct module *module, const mcax_gpu_copy
     return result;
 }
 
-/* The driver compiles it, once for each context, unless that has been turned off. */
-static bool has_kernel(const struct module *module, mcax_gpu_queue_t *queue)
+/*
+ * Whether the gather kernel is ready in this queue's context. The first call has the driver compile it, which fails
+ * where JIT compilation is turned off. That is tried only once for each context.
+ */
+static bool load_kernel_once(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
     if (queue->gather || atomic_exchange(&queue->has_tried_kernel, true))
@@ -114,8 +121,8 @@ static CUresult copy_by_kernel(const struct module *module, const mcax_gpu_copy_
     CUdeviceptr rows = device_pointer(event->rows);
     mcax_count(&module->counters[COUNT_LAUNCHES], 1);
     return module->cu.LaunchKernel(event->queue->gather, (unsigned)copy->count,
-                                   (unsigned)MIN(MAX_SHARES, howmany(average, BYTES_PER_BLOCK)), 1, THREADS, 1, 1, 0,
-                                   event->queue->stream, (void *[]){&rows}, NULL);
+                                   (unsigned)MIN(MAX_BLOCKS_PER_SPAN, howmany(average, BYTES_PER_BLOCK)), 1, THREADS, 1,
+                                   1, 0, event->queue->stream, (void *[]){&rows}, NULL);
 }
 
 static uint64_t average_size(const mcax_gpu_copy_t *copy)
@@ -126,18 +133,21 @@ static uint64_t average_size(const mcax_gpu_copy_t *copy)
     return howmany(bytes, copy->count);
 }
 
-/* A method that fails gives way to the next, which copies everything again. */
-static CUresult start(struct module *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t *event)
+/* Queues the copy by the first method that applies. If one fails, the next copies everything again. */
+static CUresult queue_copy(struct module *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t *event)
 {
     mcax_gpu_queue_t *queue = event->queue;
     enum batch_method method = copy->is_plain || copy->count <= FEW_SPANS ? BATCH_LOOP : module->config->batch;
     bool has_batch = module->cu.batch_12 || module->cu.batch_13;
-    /* A kernel reaches only its own context's memory, and a fault in one would poison the process. */
+    /*
+     * A kernel can access only memory of its own context, and a fault in a kernel makes all later CUDA calls in the
+     * process fail. So it is used only within one context, and on memory that is mapped throughout.
+     */
     bool can_reach = copy->local_queue == copy->remote_queue && copy->count <= INT32_MAX;
     if (can_reach && (method == BATCH_KERNEL || method == BATCH_AUTO)) {
         uint64_t average = average_size(copy);
-        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && memory_has_no_holes(module, row_at(copy, 0).from) &&
-            memory_has_no_holes(module, row_at(copy, 0).to) && has_kernel(module, queue) &&
+        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && memory_is_fully_mapped(module, row_at(copy, 0).from) &&
+            memory_is_fully_mapped(module, row_at(copy, 0).to) && load_kernel_once(module, queue) &&
             copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
             return CUDA_SUCCESS;
     }
@@ -154,15 +164,15 @@ mcax_status_t cuda_copy(void *opaque, const mcax_gpu_copy_t *copy, mcax_gpu_even
     if (status != MCAX_OK)
         return status;
 
-    status = event_take(module, queue, event);
+    status = event_acquire(module, queue, event);
     if (status == MCAX_OK) {
         (*event)->is_copy = true;
-        CUresult result = start(module, copy, *event);
+        CUresult result = queue_copy(module, copy, *event);
         if (result == CUDA_SUCCESS)
             result = module->cu.EventRecord((*event)->event, queue->stream);
         if (result != CUDA_SUCCESS) {
             module->cu.StreamSynchronize(queue->stream);
-            event_return(module, *event);
+            event_release(module, *event);
         }
         status = driver_check(&module->cu, result, "cannot start a GPU copy");
     }

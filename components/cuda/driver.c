@@ -1,3 +1,4 @@
+/* Loads the CUDA driver at run time, and detects a process that was forked after CUDA was initialised. */
 #include "driver.h"
 
 #include <dlfcn.h>
@@ -6,32 +7,36 @@
 
 enum { OLDEST_VERSION = 12000, FIRST_WITH_BATCH = 12080, FIRST_WITH_BATCH_13 = 13000 };
 
-/* A fork concerns the whole process. Its handler must not ask the driver, whose own may hold its locks by then. */
+/*
+ * These are global because a fork affects the whole process. The fork handler uses the recorded flag and does not ask
+ * the driver, whose own fork handler may be holding its locks.
+ */
 static atomic_bool was_seen_running, is_unusable_child;
 
-void driver_note_running(void)
+void driver_record_initialised(void)
 {
     was_seen_running = true;
 }
 
-static void in_child(void)
+static void after_fork_in_child(void)
 {
     is_unusable_child = was_seen_running;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+__attribute__((constructor)) static void install_fork_handler(void)
 {
-    pthread_atfork(NULL, NULL, in_child);
+    pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
 static mcax_status_t find_version(void *library, int *version)
 {
-    CUresult (*ask)(int *) = (CUresult(*)(int *))dlsym(library, "cuDriverGetVersion");
-    CUresult result = ask ? ask(version) : CUDA_ERROR_NOT_FOUND;
+    CUresult (*get_version)(int *) = (CUresult(*)(int *))dlsym(library, "cuDriverGetVersion");
+    CUresult result = get_version ? get_version(version) : CUDA_ERROR_NOT_FOUND;
     if (result == CUDA_ERROR_STUB_LIBRARY)
         return mcax_fail(MCAX_UNSUPPORTED, "libcuda.so.1 is the toolkit's stub, not a driver; see LD_LIBRARY_PATH");
     if (result != CUDA_SUCCESS)
-        return mcax_fail(MCAX_UNSUPPORTED, "libcuda.so.1 does not tell its version (error %d)", result);
+        return mcax_fail(MCAX_UNSUPPORTED, "cuDriverGetVersion in libcuda.so.1 is missing or has failed (error %d)",
+                         result);
     if (*version < OLDEST_VERSION)
         return mcax_fail(MCAX_UNSUPPORTED, "the driver is for CUDA %d.%d, and mcax needs one for 12.0 or later",
                          *version / 1000, *version % 1000 / 10);
@@ -41,8 +46,9 @@ static mcax_status_t find_version(void *library, int *version)
 mcax_status_t driver_load(struct driver *driver)
 {
     if (is_unusable_child)
-        return mcax_fail(MCAX_UNSUPPORTED,
-                         "this process was forked after CUDA had started, which CUDA does not survive");
+        return mcax_fail(
+            MCAX_UNSUPPORTED,
+            "this process was forked after its parent had initialised CUDA, and CUDA does not work in such a child");
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
     if (!library)
         return mcax_fail(MCAX_UNSUPPORTED, "there is no CUDA driver: %s", dlerror());
@@ -61,7 +67,7 @@ mcax_status_t driver_load(struct driver *driver)
         driver->batch_12 = (batch_12_fn *)dlsym(library, "cuMemcpyBatchAsync");
     dlclose(library);
     if (status == MCAX_OK && driver->CtxGetCurrent(&(CUcontext){0}) == CUDA_SUCCESS)
-        driver_note_running();
+        driver_record_initialised();
     return status;
 }
 

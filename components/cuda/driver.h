@@ -1,4 +1,7 @@
-/* The Driver API as a table of exactly versioned symbols: the plain names are often older ABIs. */
+/*
+ * The CUDA Driver API as a table of function pointers. Each is loaded by its exact versioned symbol, such as
+ * cuMemAlloc_v2, because the symbol without a suffix often has an older ABI.
+ */
 #ifndef CUDA_DRIVER_H
 #define CUDA_DRIVER_H
 
@@ -6,7 +9,7 @@
 
 #include <mcax/component.h>
 
-/* cuMemcpyBatchAsync, which older drivers lack. CUDA 13 dropped an argument. */
+/* cuMemcpyBatchAsync, which drivers before CUDA 12.8 lack. CUDA 13 dropped one of its arguments. */
 struct batch_attributes {
     int source_access_order;
     struct {
@@ -30,11 +33,14 @@ struct driver {
     batch_13_fn *batch_13;
 };
 
-/* Does not start it. The library stays for good, since the application may share it. */
+/*
+ * Loads libcuda and fills the table, without initialising CUDA. The library is never unloaded, since the application
+ * may be using it too.
+ */
 mcax_status_t driver_load(struct driver *driver);
-/* From now on, driver_load declines in a forked child. */
-void driver_note_running(void);
-/* MCAX_OK, or a failure that names `what` and the driver's error. */
+/* Records that CUDA is initialised in this process. driver_load then fails in any child that is forked later. */
+void driver_record_initialised(void);
+/* Turns a CUresult into a status. For an error, the message is `what` followed by the driver's name for the error. */
 mcax_status_t driver_check(const struct driver *driver, CUresult result, const char *what);
 
 static inline CUdeviceptr device_pointer(const void *pointer)

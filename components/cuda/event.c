@@ -1,11 +1,14 @@
-/* Events, which each queue keeps for reuse. */
+/*
+ * Events, which mark the end of a copy or of the work on an application's stream. Each queue keeps finished events for
+ * reuse, together with their pinned lists for the gather kernel.
+ */
 #include "accelerator.h"
 
 #include <stdlib.h>
 
 enum { SPARE_EVENTS = 64, SPARE_ROWS = 1 << 17 };
 
-mcax_status_t event_take(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event)
+mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event)
 {
     pthread_mutex_lock(&module->mutex);
     *event = queue->spare_events;
@@ -17,18 +20,18 @@ mcax_status_t event_take(struct module *module, mcax_gpu_queue_t *queue, mcax_gp
     if (*event)
         return MCAX_OK;
 
-    CUevent made;
-    mcax_status_t status =
-        driver_check(&module->cu, module->cu.EventCreate(&made, CU_EVENT_DISABLE_TIMING), "cannot create a CUDA event");
+    CUevent created;
+    mcax_status_t status = driver_check(&module->cu, module->cu.EventCreate(&created, CU_EVENT_DISABLE_TIMING),
+                                        "cannot create a CUDA event");
     if (status != MCAX_OK)
         return status;
     *event = malloc(sizeof **event);
     if (!*event) {
-        module->cu.EventDestroy(made);
+        module->cu.EventDestroy(created);
         mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a CUDA event");
         return MCAX_NO_RESOURCE;
     }
-    **event = (mcax_gpu_event_t){.queue = queue, .event = made};
+    **event = (mcax_gpu_event_t){.queue = queue, .event = created};
     return MCAX_OK;
 }
 
@@ -41,11 +44,11 @@ void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is
     free(event);
 }
 
-void event_return(struct module *module, mcax_gpu_event_t *event)
+void event_release(struct module *module, mcax_gpu_event_t *event)
 {
     mcax_gpu_queue_t *queue = event->queue;
     pthread_mutex_lock(&module->mutex);
-    /* Freeing pinned memory waits for the whole device, so one that has the usual amount is always kept. */
+    /* Freeing pinned memory waits for the whole device, so an event that has a list is kept unless that is huge. */
     bool is_kept = event->rows ? event->row_capacity <= SPARE_ROWS : queue->spare_count < SPARE_EVENTS;
     if (is_kept) {
         LL_PREPEND(queue->spare_events, event);
@@ -56,14 +59,15 @@ void event_return(struct module *module, mcax_gpu_event_t *event)
         event_destroy(module, event, true);
 }
 
-mcax_status_t cuda_mark(void *opaque, void *stream, mcax_gpu_event_t **event)
+mcax_status_t cuda_record_event(void *opaque, void *stream, mcax_gpu_event_t **event)
 {
     struct module *module = opaque;
     const struct driver *cu = &module->cu;
-    CUstream marked = stream ? stream : LEGACY_STREAM;
+    CUstream recorded_stream = stream ? stream : LEGACY_STREAM;
     CUcontext context;
     mcax_gpu_queue_t *queue;
-    if (driver_check(cu, cu->StreamGetCtx(marked, &context), "cannot find the stream's CUDA context") != MCAX_OK)
+    if (driver_check(cu, cu->StreamGetCtx(recorded_stream, &context), "cannot find the stream's CUDA context") !=
+        MCAX_OK)
         return mcax_fail(MCAX_INVALID, "%s; pass a CUstream, or NULL from a thread with a current context",
                          mcax_last_error());
     mcax_status_t status = queue_of_context(module, context, &queue);
@@ -72,57 +76,62 @@ mcax_status_t cuda_mark(void *opaque, void *stream, mcax_gpu_event_t **event)
     if (status != MCAX_OK)
         return status;
 
-    status = event_take(module, queue, event);
+    status = event_acquire(module, queue, event);
     if (status == MCAX_OK) {
         (*event)->is_copy = false;
-        status = driver_check(cu, cu->EventRecord((*event)->event, marked), "cannot mark the CUDA stream");
+        status = driver_check(cu, cu->EventRecord((*event)->event, recorded_stream),
+                              "cannot record an event on the CUDA stream");
         if (status != MCAX_OK)
-            event_return(module, *event);
+            event_release(module, *event);
     }
     queue_leave(module);
     return status;
 }
 
-/* Where the event gives no answer, the stream's is the only proof that the copy is over. */
-static mcax_status_t conclude(struct module *module, mcax_gpu_event_t *event, CUresult result)
+/*
+ * Releases an event that has completed or failed, and returns its status. If a copy's event cannot be queried, the copy
+ * may still be running, so this waits for the whole stream before the buffers go back to their owner.
+ */
+static mcax_status_t complete_event(struct module *module, mcax_gpu_event_t *event, CUresult result)
 {
     const mcax_gpu_queue_t *queue = event->queue;
     if (result != CUDA_SUCCESS && event->is_copy)
         result = module->cu.StreamSynchronize(queue->stream);
     const char *what = event->is_copy ? "a GPU copy failed" : "the work on a CUDA stream failed";
-    event_return(module, event);
+    event_release(module, event);
     return driver_check(&module->cu, result, what);
 }
 
-static mcax_status_t finish(struct module *module, mcax_gpu_event_t *event, CUresult (*ask)(CUevent))
+/* Polls or waits for an event, depending on `query`. */
+static mcax_status_t query_event(struct module *module, mcax_gpu_event_t *event, CUresult (*query)(CUevent))
 {
-    mcax_status_t status = queue_reenter(module, event->queue);
-    if (status != MCAX_OK) { /* a context that is gone has no copy under way */
+    mcax_status_t status = queue_enter_with_retry(module, event->queue);
+    if (status != MCAX_OK) { /* the context is gone, so none of its copies is running */
         event_destroy(module, event, false);
         return status;
     }
-    CUresult result = ask(event->event);
-    status = result == CUDA_ERROR_NOT_READY ? MCAX_BUSY : conclude(module, event, result);
+    CUresult result = query(event->event);
+    status = result == CUDA_ERROR_NOT_READY ? MCAX_BUSY : complete_event(module, event, result);
     queue_leave(module);
     return status;
 }
 
 mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event)
 {
-    return finish(module, event, ((struct module *)module)->cu.EventQuery);
+    return query_event(module, event, ((struct module *)module)->cu.EventQuery);
 }
 
 mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event)
 {
-    return finish(module, event, ((struct module *)module)->cu.EventSynchronize);
+    return query_event(module, event, ((struct module *)module)->cu.EventSynchronize);
 }
 
 void cuda_discard(void *module, mcax_gpu_event_t *event)
 {
-    if (queue_reenter(module, event->queue) != MCAX_OK) {
+    if (queue_enter_with_retry(module, event->queue) != MCAX_OK) {
         event_destroy(module, event, false);
         return;
     }
-    event_return(module, event);
+    event_release(module, event);
     queue_leave(module);
 }

@@ -1,12 +1,15 @@
-/* What a pointer is, and how its allocation is pinned, shared and opened. */
+/* Tells host memory from GPU memory, and pins, exports, imports and allocates memory. */
 #include "accelerator.h"
 
 #include <string.h>
 
 _Static_assert(sizeof(CUipcMemHandle) == sizeof(mcax_gpu_handle_t) && sizeof(CUuuid) == sizeof(mcax_gpu_uuid_t),
-               "the driver's are passed as they are");
+               "the driver's handles and UUIDs are passed without conversion");
 
-/* Zeroed first: the driver leaves some outputs alone, and writes only part of others. */
+/*
+ * The results of cuPointerGetAttributes. Zero the struct first: the driver leaves some fields untouched, and writes
+ * only part of others.
+ */
 struct attributes {
     uint64_t type, is_managed;
     CUcontext context;
@@ -17,53 +20,57 @@ struct attributes {
     int ordinal;
 };
 
+/* How many of the attributes below to fetch. The first two tell host memory from GPU memory. */
 enum { KIND_ONLY = 2, EVERYTHING = 8 };
 
-static CUresult ask(const struct driver *cu, const void *pointer, unsigned count, struct attributes *answers)
+static CUresult get_attributes(const struct driver *cu, const void *pointer, unsigned count,
+                               struct attributes *attributes)
 {
-    static CUpointer_attribute questions[] = {
+    static CUpointer_attribute wanted[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_CONTEXT,
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     };
-    void *places[] = {&answers->type, &answers->is_managed, &answers->context, &answers->base,
-                      &answers->size, &answers->id,         &answers->pool,    &answers->ordinal};
-    return cu->PointerGetAttributes(count, questions, places, device_pointer(pointer));
+    void *outputs[] = {&attributes->type, &attributes->is_managed, &attributes->context, &attributes->base,
+                       &attributes->size, &attributes->id,         &attributes->pool,    &attributes->ordinal};
+    return cu->PointerGetAttributes(count, wanted, outputs, device_pointer(pointer));
 }
 
 static const char *why_unshareable(const struct attributes *memory)
 {
     if (memory->is_managed)
-        return "it is managed memory, which CUDA IPC cannot share; use cudaMalloc";
+        return "the buffer is managed memory, which CUDA IPC cannot share; use cudaMalloc";
     if (memory->pool)
-        return "it is from a memory pool, which CUDA IPC cannot share; use cudaMalloc, not cudaMallocAsync";
+        return "the buffer is from a memory pool, which CUDA IPC cannot share; use cudaMalloc, not cudaMallocAsync";
     if (!memory->context)
-        return "it is from cuMemMap, which CUDA IPC cannot share; use cudaMalloc, and in PyTorch no "
+        return "the buffer is from cuMemMap, which CUDA IPC cannot share; use cudaMalloc, or in PyTorch turn off "
                "expandable_segments";
     return NULL;
 }
 
-bool memory_has_no_holes(const struct module *module, CUdeviceptr pointer)
+bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer)
 {
     struct attributes found = {0};
-    return ask(&module->cu, (void *)(uintptr_t)pointer, EVERYTHING, &found) == CUDA_SUCCESS &&
+    return get_attributes(&module->cu, (void *)(uintptr_t)pointer, EVERYTHING, &found) == CUDA_SUCCESS &&
            (found.context || found.pool);
 }
 
-/* Never remembers that the driver has not started: it may have by the next call. */
+/*
+ * If CUDA is not initialised, every pointer is host memory. That answer is never cached, since the application may
+ * initialise CUDA before the next call.
+ */
 mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t *memory)
 {
-
     struct module *module = opaque;
     struct attributes found = {0};
     memory->queue = NULL;
-    CUresult result = ask(&module->cu, pointer, KIND_ONLY, &found);
+    CUresult result = get_attributes(&module->cu, pointer, KIND_ONLY, &found);
     if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         (result >= CUDA_ERROR_SYSTEM_NOT_READY && result <= CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) ||
         (result == CUDA_SUCCESS && found.type != CU_MEMORYTYPE_DEVICE && !found.is_managed))
         return MCAX_OK;
     if (result == CUDA_SUCCESS)
-        result = ask(&module->cu, pointer, EVERYTHING, &found);
+        result = get_attributes(&module->cu, pointer, EVERYTHING, &found);
     if (result != CUDA_SUCCESS)
         return driver_check(&module->cu, result, "cannot tell whether a buffer is GPU memory");
 
@@ -76,8 +83,8 @@ mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t
     return status;
 }
 
-/* Follows queue_enter and the one call that it was for. */
-static mcax_status_t leave_after(const struct module *module, CUresult result, const char *what)
+/* Ends a queue_enter that was made for one driver call, and turns that call's result into a status. */
+static mcax_status_t queue_leave_and_check(const struct module *module, CUresult result, const char *what)
 {
     queue_leave(module);
     return driver_check(&module->cu, result, what);
@@ -89,18 +96,18 @@ mcax_status_t cuda_pin(void *opaque, mcax_gpu_queue_t *queue, void *base, size_t
     mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;
-    return leave_after(module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE),
-                       "cannot pin host memory");
+    return queue_leave_and_check(module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE),
+                                 "cannot pin host memory");
 }
 
 void cuda_unpin(void *opaque, mcax_gpu_queue_t *queue, void *base)
 {
     const struct module *module = opaque;
-    if (queue_reenter(module, queue) == MCAX_OK)
-        leave_after(module, module->cu.MemHostUnregister(base), "cannot unpin host memory");
+    if (queue_enter_with_retry(module, queue) == MCAX_OK)
+        queue_leave_and_check(module, module->cu.MemHostUnregister(base), "cannot unpin host memory");
 }
 
-mcax_status_t cuda_share(void *opaque, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle)
+mcax_status_t cuda_export(void *opaque, const mcax_gpu_memory_t *memory, mcax_gpu_handle_t *handle)
 {
     const struct module *module = opaque;
     if (memory->unshareable)
@@ -108,11 +115,12 @@ mcax_status_t cuda_share(void *opaque, const mcax_gpu_memory_t *memory, mcax_gpu
     mcax_status_t status = queue_enter(module, memory->queue);
     if (status != MCAX_OK)
         return status;
-    return leave_after(module, module->cu.IpcGetMemHandle((CUipcMemHandle *)handle, device_pointer(memory->base)),
-                       "cannot make a CUDA IPC handle");
+    return queue_leave_and_check(module,
+                                 module->cu.IpcGetMemHandle((CUipcMemHandle *)handle, device_pointer(memory->base)),
+                                 "cannot make a CUDA IPC handle");
 }
 
-mcax_status_t cuda_open(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base)
+mcax_status_t cuda_import(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base)
 {
     const struct module *module = opaque;
     mcax_status_t status = queue_enter(module, queue);
@@ -123,17 +131,17 @@ mcax_status_t cuda_open(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_ha
     memcpy(&given, handle, sizeof given);
     CUresult result = module->cu.IpcOpenMemHandle(&opened, given, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     *base = (char *)(uintptr_t)opened;
-    status = leave_after(module, result,
-                         "cannot open the peer's CUDA IPC handle; its GPU may be out of this process's reach");
+    status = queue_leave_and_check(
+        module, result, "cannot open the peer's CUDA IPC handle; its GPU may be out of this process's reach");
     return result == CUDA_ERROR_ALREADY_MAPPED || result == CUDA_ERROR_OUT_OF_MEMORY ? MCAX_BUSY : status;
 }
 
-void cuda_close(void *opaque, mcax_gpu_queue_t *queue, char *base)
+void cuda_close_import(void *opaque, mcax_gpu_queue_t *queue, char *base)
 {
     const struct module *module = opaque;
-    if (queue_reenter(module, queue) == MCAX_OK &&
-        leave_after(module, module->cu.IpcCloseMemHandle(device_pointer(base)), "cannot close a CUDA IPC handle") !=
-            MCAX_OK)
+    if (queue_enter_with_retry(module, queue) == MCAX_OK &&
+        queue_leave_and_check(module, module->cu.IpcCloseMemHandle(device_pointer(base)),
+                              "cannot close a CUDA IPC handle") != MCAX_OK)
         mcax_log(module->instance, MCAX_LOG_WARNING, "%s", mcax_last_error());
 }
 
@@ -155,7 +163,7 @@ mcax_status_t cuda_allocate(void *opaque, size_t size, void **memory)
     CUdeviceptr pointer = 0;
     result = cu->MemAlloc(&pointer, size);
     *memory = (void *)(uintptr_t)pointer;
-    return leave_after(module, result, "cannot allocate GPU memory");
+    return queue_leave_and_check(module, result, "cannot allocate GPU memory");
 }
 
 mcax_status_t cuda_deallocate(void *opaque, void *memory)
@@ -169,5 +177,5 @@ mcax_status_t cuda_deallocate(void *opaque, void *memory)
         status = queue_enter(module, found.queue);
     if (status != MCAX_OK)
         return status;
-    return leave_after(module, module->cu.MemFree(device_pointer(memory)), "cannot free GPU memory");
+    return queue_leave_and_check(module, module->cu.MemFree(device_pointer(memory)), "cannot free GPU memory");
 }

@@ -1,14 +1,21 @@
-/* The application's contexts. mcax makes none of its own, and leaves each thread's current one as it was. */
+/*
+ * The queues: one for each of the application's CUDA contexts that mcax has met. mcax creates no context of its own,
+ * though it may retain a device's primary context. It always restores each thread's current context.
+ */
 #include "accelerator.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* While some thread captures a graph, another's waits would spoil it, unless that thread is in the relaxed mode. */
+/*
+ * While one thread captures a CUDA graph, a synchronising call in another thread invalidates the capture, unless that
+ * other thread is in the relaxed capture mode. So queue_enter switches to that mode, and saves the caller's here for
+ * queue_leave.
+ */
 static _Thread_local CUstreamCaptureMode callers_mode;
 
-/* A context that was destroyed is asked about no more, since its pointer dangles. */
-static bool is_alive(const struct module *module, mcax_gpu_queue_t *queue)
+/* Once a context is known to be destroyed, the driver is never asked about it again, since its pointer dangles. */
+static bool context_is_alive(const struct module *module, mcax_gpu_queue_t *queue)
 {
     unsigned long long id = 0;
     CUresult result = queue->is_dead ? CUDA_ERROR_CONTEXT_IS_DESTROYED : module->cu.CtxGetId(queue->context, &id);
@@ -21,17 +28,18 @@ static bool is_alive(const struct module *module, mcax_gpu_queue_t *queue)
 mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
-    if (!is_alive(module, queue))
-        return mcax_fail(MCAX_SYSTEM, "the memory's CUDA context has been destroyed or reset, or the driver has ended");
+    if (!context_is_alive(module, queue))
+        return mcax_fail(MCAX_SYSTEM,
+                         "the memory's CUDA context has been destroyed or reset, or the driver has shut down");
     mcax_status_t status =
-        driver_check(cu, cu->CtxPushCurrent(queue->context), "cannot enter the memory's CUDA context");
+        driver_check(cu, cu->CtxPushCurrent(queue->context), "cannot make the memory's CUDA context current");
     callers_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     if (status == MCAX_OK)
         cu->ThreadExchangeStreamCaptureMode(&callers_mode);
     return status;
 }
 
-mcax_status_t queue_reenter(const struct module *module, mcax_gpu_queue_t *queue)
+mcax_status_t queue_enter_with_retry(const struct module *module, mcax_gpu_queue_t *queue)
 {
     return queue_enter(module, queue) == MCAX_OK ? MCAX_OK : queue_enter(module, queue);
 }
@@ -42,7 +50,7 @@ void queue_leave(const struct module *module)
     module->cu.CtxPopCurrent(&(CUcontext){0});
 }
 
-static mcax_status_t set_up(const struct module *module, mcax_gpu_queue_t *queue)
+static mcax_status_t queue_init(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
     mcax_status_t status = queue_enter(module, queue);
@@ -51,7 +59,7 @@ static mcax_status_t set_up(const struct module *module, mcax_gpu_queue_t *queue
     CUresult result = cu->CtxGetDevice(&queue->device);
     if (result == CUDA_SUCCESS)
         result = cu->DeviceGetUuid((CUuuid *)&queue->uuid, queue->device);
-    if (result == CUDA_SUCCESS) /* it must not wait for the application's kernels on the legacy stream */
+    if (result == CUDA_SUCCESS) /* non-blocking, so that copies do not wait for work on the legacy stream */
         result = cu->StreamCreate(&queue->stream, CU_STREAM_NON_BLOCKING);
     queue_leave(module);
     return driver_check(cu, result, "cannot create a CUDA stream");
@@ -62,14 +70,14 @@ static mcax_status_t add_queue(struct module *module, CUcontext context, unsigne
 {
     mcax_gpu_queue_t *queue = malloc(sizeof *queue);
     if (!queue)
-        return mcax_fail_errno("cannot record a CUDA context");
+        return mcax_fail_errno("cannot allocate a queue for a CUDA context");
     *queue = (mcax_gpu_queue_t){.context = context, .context_id = id};
-    mcax_status_t status = set_up(module, queue);
+    mcax_status_t status = queue_init(module, queue);
     if (status != MCAX_OK) {
         free(queue);
         return status;
     }
-    driver_note_running();
+    driver_record_initialised();
     LL_APPEND(module->queues, queue);
     *added = queue;
     return MCAX_OK;
@@ -110,14 +118,14 @@ mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_
     return status;
 }
 
-/* These two take a NULL `device` for any. */
-static mcax_gpu_queue_t *find_known(struct module *module, const mcax_gpu_uuid_t *device, bool is_primary)
+/* In the next three functions, a NULL `device` matches any GPU. */
+static mcax_gpu_queue_t *find_known_queue(struct module *module, const mcax_gpu_uuid_t *device, bool is_primary)
 {
     mcax_gpu_queue_t *queue;
     pthread_mutex_lock(&module->mutex);
     LL_FOREACH(module->queues, queue)
         if (queue->is_retained == is_primary && (!device || memcmp(&queue->uuid, device, sizeof *device) == 0) &&
-            is_alive(module, queue))
+            context_is_alive(module, queue))
             break;
     pthread_mutex_unlock(&module->mutex);
     return queue;
@@ -143,27 +151,31 @@ static mcax_gpu_queue_t *find_running_primary(struct module *module, const mcax_
     return NULL;
 }
 
-/* A primary context first, since we can keep it alive. */
-static mcax_gpu_queue_t *find_on(struct module *module, const mcax_gpu_uuid_t *device)
+/* Prefers a primary context, because mcax can retain it and so keep its imports valid. */
+static mcax_gpu_queue_t *find_queue_on(struct module *module, const mcax_gpu_uuid_t *device)
 {
-    mcax_gpu_queue_t *queue = find_known(module, device, true);
+    mcax_gpu_queue_t *queue = find_known_queue(module, device, true);
     queue = queue ? queue : find_running_primary(module, device);
-    return queue ? queue : find_known(module, device, false);
+    return queue ? queue : find_known_queue(module, device, false);
 }
 
-/* Only one context for each device may open handles, so the choice must be the same each time. */
+/*
+ * CUDA lets only one context on each device open a given IPC handle, so this must choose the same context every time.
+ * It prefers one on the memory's own GPU.
+ */
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                              mcax_gpu_uuid_t *own_device)
 {
-    if (!(*queue = find_on(module, device)) && !(*queue = find_on(module, NULL)))
-        return mcax_fail(MCAX_UNSUPPORTED, "this process has not started CUDA, and mcax does not start it");
+    if (!(*queue = find_queue_on(module, device)) && !(*queue = find_queue_on(module, NULL)))
+        return mcax_fail(MCAX_UNSUPPORTED, "this process has no CUDA context in which to open the peer's GPU memory, "
+                                           "and mcax does not initialise CUDA");
     *own_device = (*queue)->uuid;
     return MCAX_OK;
 }
 
-static void destroy(const struct module *module, mcax_gpu_queue_t *queue)
+static void queue_destroy(const struct module *module, mcax_gpu_queue_t *queue)
 {
-    bool has_entered = queue_reenter(module, queue) == MCAX_OK;
+    bool has_entered = queue_enter_with_retry(module, queue) == MCAX_OK;
     mcax_gpu_event_t *event, *next;
     LL_FOREACH_SAFE(queue->spare_events, event, next)
         event_destroy(module, event, has_entered);
@@ -182,5 +194,5 @@ void queues_destroy(struct module *module)
 {
     mcax_gpu_queue_t *queue, *next;
     LL_FOREACH_SAFE(module->queues, queue, next)
-        destroy(module, queue);
+        queue_destroy(module, queue);
 }

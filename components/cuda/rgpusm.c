@@ -1,6 +1,9 @@
 /*
- * The rcache rgpusm: peers' allocations that this process has open. Opening takes about a millisecond, so an idle one
- * is kept; but it also keeps its owner's memory from being freed, so not for long, and not past a limit.
+ * The rcache rgpusm, a cache of imports: the peers' GPU allocations that this process has opened by their IPC handles.
+ *
+ * Opening one takes about a millisecond, so an import stays open after its last use. But while it is open, its owner's
+ * cudaFree does not release the memory. So an idle import is closed after a second or two, or sooner if size_limit is
+ * reached.
  */
 #include "cache.h"
 
@@ -17,27 +20,27 @@ enum counter { COUNT_HITS, COUNT_MISSES, COUNT_STALE, COUNT_EVICTED, COUNT_ENTRI
 
 struct import {
     mcax_rcache_entry_t entry;
-    uint64_t address; /* in its owner */
+    uint64_t address; /* of the allocation, in its owner's address space */
     size_t references;
-    bool is_listed;             /* in the tree; otherwise it closes with its last release */
-    bool is_fresh;              /* used since the last trim */
-    struct import *prev, *next; /* among the idle */
+    bool is_listed;             /* it is in the tree; if not, it is closed at its last release */
+    bool is_recent;             /* released since the last trim */
+    struct import *prev, *next; /* in the module's `idle` list, while `references` is 0 */
 };
 
 struct module {
     struct cache cache;
     const struct config *config;
-    void *tree;          /* by owner and range, of which no two overlap */
-    struct import *idle; /* least recently used first */
+    void *tree;          /* a tsearch tree, by owner and address; no two of its ranges overlap */
+    struct import *idle; /* the imports with no references, least recently used first */
 };
 
-static void count(const struct module *module, enum counter counter, int64_t change)
+static void add_to_counter(const struct module *module, enum counter counter, int64_t change)
 {
     mcax_count_locked(&module->cache.counters[counter], change);
 }
 
 /* Overlapping ranges compare equal. */
-static int compare(const void *left, const void *right)
+static int compare_imports(const void *left, const void *right)
 {
     const struct import *a = left, *b = right;
     if (a->entry.owner != b->entry.owner)
@@ -47,10 +50,10 @@ static int compare(const void *left, const void *right)
     return a->address - b->address < b->entry.memory.size ? 0 : 1;
 }
 
-static struct import *find(const struct module *module, const void *owner, uint64_t address, uint64_t size)
+static struct import *find_import(const struct module *module, const void *owner, uint64_t address, uint64_t size)
 {
     const struct import range = {.entry = {.owner = owner, .memory.size = size}, .address = address};
-    struct import **found = tfind(&range, &module->tree, compare);
+    struct import **found = tfind(&range, &module->tree, compare_imports);
     return found ? *found : NULL;
 }
 
@@ -59,15 +62,15 @@ static void close_import(const struct module *module, struct import *import)
     const mcax_gpu_memory_t *memory = &import->entry.memory;
     cache_log(&module->cache, "closed", &import->entry);
     module->cache.gpu->close(module->cache.gpu_module, memory->queue, memory->base);
-    count(module, COUNT_ENTRIES, -1);
-    count(module, COUNT_BYTES, -(int64_t)memory->size);
+    add_to_counter(module, COUNT_ENTRIES, -1);
+    add_to_counter(module, COUNT_BYTES, -(int64_t)memory->size);
     free(import);
 }
 
-/* Never closes what is in flight. */
-static void drop(struct module *module, struct import *import)
+/* Takes an import out of the cache. An idle one is closed now, and one that is in use at its last release. */
+static void drop_import(struct module *module, struct import *import)
 {
-    tdelete(import, &module->tree, compare);
+    tdelete(import, &module->tree, compare_imports);
     import->is_listed = false;
     if (import->references > 0)
         return;
@@ -75,15 +78,15 @@ static void drop(struct module *module, struct import *import)
     close_import(module, import);
 }
 
-/* Of one owner's, or with NULL of all. Returns whether there were any. */
+/* Closes the idle imports of `owner`, or of every owner if that is NULL. Returns whether there were any. */
 static bool evict_idle(struct module *module, const void *owner)
 {
     bool has_evicted = false;
     struct import *import, *next;
     DL_FOREACH_SAFE(module->idle, import, next) {
         if (!owner || import->entry.owner == owner) {
-            drop(module, import);
-            count(module, COUNT_EVICTED, 1);
+            drop_import(module, import);
+            add_to_counter(module, COUNT_EVICTED, 1);
             has_evicted = true;
         }
     }
@@ -100,12 +103,16 @@ static void make_room(struct module *module, size_t size)
     if (module->config->empty_cache && is_over_limit(module, size))
         evict_idle(module, NULL);
     while (module->idle && is_over_limit(module, size)) {
-        drop(module, module->idle); /* NOLINT(clang-analyzer-unix.Malloc): that takes it off the list */
-        count(module, COUNT_EVICTED, 1);
+        drop_import(module, module->idle); /* NOLINT(clang-analyzer-unix.Malloc): that takes it off the list */
+        add_to_counter(module, COUNT_EVICTED, 1);
     }
 }
 
-/* Small allocations share a block, so what is in the way may be a freed neighbour that no range shows. */
+/*
+ * MCAX_BUSY means that an earlier import is in the way. The driver packs small allocations into one block, so that
+ * import may be a freed neighbour whose range does not overlap this one. Close the owner's idle imports and retry, and
+ * then everyone's.
+ */
 static mcax_status_t open_import(struct module *module, mcax_rcache_entry_t *entry)
 {
     const struct cache *cache = &module->cache;
@@ -116,11 +123,12 @@ static mcax_status_t open_import(struct module *module, mcax_rcache_entry_t *ent
     return status == MCAX_BUSY ? MCAX_SYSTEM : status;
 }
 
-static mcax_status_t add(struct module *module, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+static mcax_status_t add_import(struct module *module, const mcax_rcache_entry_t *request,
+                                const mcax_rcache_entry_t **entry)
 {
     struct import *import = malloc(sizeof *import);
     if (!import)
-        return mcax_fail_errno("cannot cache a peer's GPU memory");
+        return mcax_fail_errno("cannot allocate a cache entry for a peer's GPU memory");
     *import = (struct import){*request, (uintptr_t)request->memory.base, .references = 1};
     make_room(module, request->memory.size);
     mcax_status_t status = open_import(module, &import->entry);
@@ -128,34 +136,36 @@ static mcax_status_t add(struct module *module, const mcax_rcache_entry_t *reque
         free(import);
         return status;
     }
-    import->is_listed = tsearch(import, &module->tree, compare) != NULL;
-    count(module, COUNT_ENTRIES, 1);
-    count(module, COUNT_BYTES, (int64_t)request->memory.size);
+    import->is_listed = tsearch(import, &module->tree, compare_imports) != NULL;
+    add_to_counter(module, COUNT_ENTRIES, 1);
+    add_to_counter(module, COUNT_BYTES, (int64_t)request->memory.size);
     cache_log(&module->cache, "opened", &import->entry);
     *entry = &import->entry;
     return MCAX_OK;
 }
 
-static mcax_status_t acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
 {
     struct module *module = opaque;
     const mcax_gpu_memory_t *wanted = &request->memory;
-    for (struct import *import; (import = find(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
+    for (struct import *import;
+         (import = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
         if (import->entry.memory.id == wanted->id && import->entry.memory.queue == wanted->queue) {
             if (import->references++ == 0)
                 DL_DELETE(module->idle, import);
-            count(module, COUNT_HITS, 1);
+            add_to_counter(module, COUNT_HITS, 1);
             *entry = &import->entry;
             return MCAX_OK;
         }
-        drop(module, import);
-        count(module, COUNT_STALE, 1);
+        /* The owner has freed that allocation and reused its addresses, or it is open in another queue. */
+        drop_import(module, import);
+        add_to_counter(module, COUNT_STALE, 1);
     }
-    count(module, COUNT_MISSES, 1);
-    return add(module, request, entry);
+    add_to_counter(module, COUNT_MISSES, 1);
+    return add_import(module, request, entry);
 }
 
-static void release(void *opaque, const mcax_rcache_entry_t *entry)
+static void rgpusm_release(void *opaque, const mcax_rcache_entry_t *entry)
 {
     struct module *module = opaque;
     struct import *import = (struct import *)entry;
@@ -165,31 +175,31 @@ static void release(void *opaque, const mcax_rcache_entry_t *entry)
         close_import(module, import);
         return;
     }
-    import->is_fresh = true;
+    import->is_recent = true;
     DL_APPEND(module->idle, import);
     if (!module->config->leave_pinned)
-        drop(module, import);
+        drop_import(module, import);
     make_room(module, 0);
 }
 
-static void invalidate(void *module, const void *owner, uint64_t address, uint64_t size)
+static void rgpusm_invalidate(void *module, const void *owner, uint64_t address, uint64_t size)
 {
-    for (struct import *import; (import = find(module, owner, address, size));)
-        drop(module, import);
+    for (struct import *import; (import = find_import(module, owner, address, size));)
+        drop_import(module, import);
 }
 
-static bool trim(void *opaque, const void *owner)
+static bool rgpusm_trim(void *opaque, const void *owner)
 {
     struct module *module = opaque;
     bool is_any_left = false;
     struct import *import, *next;
     DL_FOREACH_SAFE(module->idle, import, next) {
-        if (import->entry.owner == owner && import->is_fresh) {
-            import->is_fresh = false;
+        if (import->entry.owner == owner && import->is_recent) {
+            import->is_recent = false;
             is_any_left = true;
         } else if (import->entry.owner == owner) {
-            drop(module, import);
-            count(module, COUNT_EVICTED, 1);
+            drop_import(module, import);
+            add_to_counter(module, COUNT_EVICTED, 1);
         }
     }
     return is_any_left;
@@ -199,7 +209,7 @@ static mcax_status_t open_module(mcax_instance_t *instance, const void *config, 
 {
     struct module *module = malloc(sizeof *module);
     if (!module)
-        return mcax_fail_errno("cannot open the cache");
+        return mcax_fail_errno("cannot allocate rgpusm's module");
     *module = (struct module){.cache = cache_of(instance), .config = config};
     *opened = module;
     return MCAX_OK;
@@ -213,25 +223,25 @@ static void close_module(void *module)
 
 static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, size_limit), .default_text = "16g", .level = 4,
-     .help = "How much of peers' GPU memory may be open before the least recently used is closed; 0 is no limit. "
-             "What is in use is never closed."},
+     .help = "How much of peers' GPU memory may be open before the least recently used allocation is closed; 0 is no "
+             "limit. An allocation that is in use is never closed."},
     {MCAX_BOOL_PARAM(struct config, leave_pinned), .default_text = "true", .level = 4,
      .help = "Keep a peer's allocation open for a second or two after its last use."},
     {MCAX_BOOL_PARAM(struct config, empty_cache), .default_text = "false", .level = 6,
-     .help = "At size_limit, close everything that is idle, and not only the least recently used."},
+     .help = "At size_limit, close every idle allocation, and not only the least recently used."},
     {0},
 };
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
-    [COUNT_HITS] = {"hits", "Imports that found their allocation open."},
-    [COUNT_MISSES] = {"misses", "Imports that had to open it."},
-    [COUNT_STALE] = {"stale", "Allocations dropped because their owner has made another at that address."},
-    [COUNT_EVICTED] = {"evicted", "Allocations closed for room, or for lying idle."},
-    [COUNT_ENTRIES] = {"entries", "Allocations that are open now."},
-    [COUNT_BYTES] = {"bytes", "Their size."},
+    [COUNT_HITS] = {"hits", "Imports that found the peer's allocation already open."},
+    [COUNT_MISSES] = {"misses", "Imports that had to open the peer's allocation."},
+    [COUNT_STALE] = {"stale", "Open allocations that were dropped because their owner had reused the address."},
+    [COUNT_EVICTED] = {"evicted", "Allocations that were closed to make room, or because they were idle."},
+    [COUNT_ENTRIES] = {"entries", "Peers' allocations that are open now."},
+    [COUNT_BYTES] = {"bytes", "The total size of the peers' allocations that are open now."},
 };
 
-static const mcax_rcache_ops_t ops = {sizeof ops, acquire, release, invalidate, trim};
+static const mcax_rcache_ops_t ops = {sizeof ops, rgpusm_acquire, rgpusm_release, rgpusm_invalidate, rgpusm_trim};
 
 MCAX_EXPORT const mcax_component_t mcax_rcache_rgpusm_component = {
     MCAX_RCACHE_COMPONENT("rgpusm"),
