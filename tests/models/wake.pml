@@ -1,17 +1,22 @@
 /*
- * Sleep and wake, as in components/smcuda/doorbell.c, framework/core/wait.c and service.c. A sender's plain stores wait
- * in its processor's buffer for any time, so it can see a ring hot while the receiver cannot yet see its packet.
- * A lost wake-up is an invalid end state.
+ * A model of sleeping and waking, as in components/smcuda/doorbell.c, framework/core/progress/wait.c and
+ * framework/core/progress/progress_thread.c.
+ *
+ * A sender's plain stores may wait in its processor's store buffer for any time. So it can see that its ring is in the
+ * polled set, and skip the doorbell, while the receiver cannot see the packet yet. A lost wake-up leaves the waiter
+ * asleep for ever, which Spin reports as an invalid end state. With -DNO_BARRIER that must happen.
  */
 #define PACKETS 3
 
-byte written, visible, delivered; /* by the sender; to other processors; to the application */
-byte armings; /* so that a late waker does not disarm a newer arming */
-bool is_hot, rung, armed, eventfd, is_asleep, locked;
+/* Packets that the sender has written, that other processors can see, and that the application has received. */
+byte written, visible, delivered;
+byte armings; /* counts the armings, so that a sender that is late to disarm cannot clear a newer one */
+bool is_polled, doorbell_bit, armed, eventfd, is_asleep, locked;
 
 #define LOCK atomic { !locked -> locked = true }
 #define UNLOCK locked = false
 
+/* Makes the sender's buffered packets visible, at an arbitrary time. */
 active proctype store_buffer()
 {
 end: do
@@ -27,9 +32,9 @@ active proctype sender()
     :: else ->
         written++;
         if
-        :: is_hot
+        :: is_polled
         :: else ->
-            atomic { visible = written; rung = true }; /* a read-modify-write */
+            atomic { visible = written; doorbell_bit = true }; /* an atomic OR, which drains the store buffer */
             if
             :: atomic { armed -> seen = armings }; eventfd = true; atomic { armed = armed && seen != armings }
             :: else
@@ -38,53 +43,58 @@ active proctype sender()
     od
 }
 
-/* A ring is heated only after the eventfd is written, so that someone will arm again. */
+/* smcuda_progress. Promoting the ring first writes the eventfd, so that the woken thread arms again and demotes it. */
 inline poll()
 {
     if
-    :: is_hot -> delivered = visible
+    :: is_polled -> delivered = visible
     :: else
     fi;
     if
-    :: rung ->
-        rung = false;
+    :: doorbell_bit ->
+        doorbell_bit = false;
         delivered = visible;
         if
-        :: !is_hot ->
+        :: !is_polled ->
             if
             :: armed -> eventfd = true; armed = false
             :: else
             fi;
-            is_hot = true
+            is_polled = true
         :: skip
         fi
     :: else
     fi
 }
 
+/* smcuda_arm. The membarrier after the demotion makes every written packet visible. */
 inline arm(is_busy)
 {
     eventfd = false;
     atomic { armed = true; armings++ };
     if
-    :: is_hot ->
-        is_hot = false;
+    :: is_polled ->
+        is_polled = false;
 #ifndef NO_BARRIER
         visible = written;
 #endif
         if
-        :: visible > delivered -> rung = true
+        :: visible > delivered -> doorbell_bit = true
         :: else
         fi
     :: else
     fi;
-    is_busy = rung
+    is_busy = doorbell_bit
 }
 
+/* The progress thread has armed the btl and sleeps; another thread has woken it directly. */
 bool is_parked = true, kicked;
 
-/* An attempt that fails may have spent the service thread's wake-up. */
-inline need_driver()
+/*
+ * Arming clears the eventfd. An attempt that finds work may thus have consumed the wake-up that was meant for the
+ * progress thread, so that thread is woken directly.
+ */
+inline wake_progress_thread()
 {
     if
     :: is_parked -> is_parked = false; kicked = true
@@ -92,6 +102,7 @@ inline need_driver()
     fi
 }
 
+/* An application thread that waits for all the packets. */
 active proctype waiter()
 {
     bool is_busy;
@@ -105,7 +116,7 @@ active proctype waiter()
         :: else ->
             arm(is_busy);
             if
-            :: is_busy -> need_driver(); UNLOCK; LOCK
+            :: is_busy -> wake_progress_thread(); UNLOCK; LOCK
             :: else -> is_asleep = true; UNLOCK; !is_asleep; LOCK
             fi
         fi
@@ -113,7 +124,7 @@ active proctype waiter()
     UNLOCK
 }
 
-active proctype service_thread()
+active proctype progress_thread()
 {
     bool is_busy;
 end: do
