@@ -8,12 +8,12 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/memory.c \
 	components/ucx/packet.c \
 	components/ucx/pool.c \
-	components/ucx/slots.c \
-	components/ucx/transfer.c \
+	components/ucx/ptr_array.c \
+	components/ucx/rma.c \
 	components/ucx/ucx.h
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
-# UCX's own headers use GNU's keywords.
+# UCX's own headers use GNU C keywords.
 components_ucx_mcax_btl_ucx_la_CFLAGS = $(AM_CFLAGS) -std=gnu11 $(LTO_CFLAGS) -fvisibility=hidden
-# nodelete: UCX keeps our log handler for good.
+# nodelete: UCX keeps a pointer to our log handler until the process exits.
 components_ucx_mcax_btl_ucx_la_LDFLAGS = $(PLUGIN_LINK) $(UCX_RUNPATH) -Wl,-z,nodelete
 components_ucx_mcax_btl_ucx_la_LIBADD = libmcax.la

@@ -1,37 +1,46 @@
+/* The ucx btl's component descriptor: its parameters, counters and table of operations. */
 #include "ucx.h"
 
 #include <stdlib.h>
 
 static const mcax_param_t params[] = {
     {MCAX_CHOICE_PARAM(struct config, rma), .default_text = "auto", .choices = "auto,native,messages", .level = 3,
-     .help =
-         "How puts and gets travel: as UCX's own, or in messages that the owner checks. `auto` takes the first only on "
-         "RDMA hardware; over TCP, a holder's death can abort the owner inside UCX."},
+     .help = "How puts and gets travel. `native` uses UCX's RMA operations. `messages` uses active messages, each of "
+             "which the target checks. `auto` chooses `native` only on RDMA hardware, because over TCP an initiator's "
+             "death can abort the target inside UCX."},
     {MCAX_INT_PARAM(struct config, max_workers), .default_text = "16", .min = 1, .level = 4,
-     .help = "The most UCX workers. Threads past it share them."},
+     .help = "The most UCX workers in a context. Each sending thread gets its own up to this limit; further threads "
+             "share them."},
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
-     .help = "Messages up to this size are sent without waiting for the receiver."},
+     .help =
+         "Messages up to this size are sent eagerly, without waiting for the receiver. Larger ones use a rendezvous."},
     {MCAX_SIZE_PARAM(struct config, piece_size), .default_text = "511k", .min = MCAX_BTL_MIN_SEND_SIZE,
-     .max = LARGEST_PIECE, .level = 6,
-     .help = "The most data in one active message. With its headers it should just fit a multiple of TCP's 64 KiB."},
+     .max = MAX_PIECE_SIZE, .level = 6,
+     .help = "The most data in one UCX active message. Over TCP, choose a little less than a multiple of 64 KiB, to "
+             "leave room for the headers."},
     {0},
 };
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_WORKERS] = {"workers", "UCX workers that exist now."},
-    [COUNT_WORKERS_MADE] = {"workers_made", "Those ever made."},
-    [COUNT_ENDPOINTS] = {"endpoints",
-                         "UCX endpoints that are open now: one for each worker and peer that it has sent to."},
-    [COUNT_ENDPOINTS_MADE] = {"endpoints_made", "Those ever made."},
-    [COUNT_RECORDS] = {"records",
-                       "Memory records that exist now: one for each thread and remote that it has used by ucx:rma."},
-    [COUNT_RECORDS_MADE] = {"records_made", "Those ever made."},
-    [COUNT_RKEYS] = {"rkeys", "Remote keys that are unpacked now."},
-    [COUNT_RKEYS_MADE] = {"rkeys_made", "Those ever unpacked."},
-    [COUNT_IDLE_WORKERS] = {"idle_workers", "Workers that no thread has now."},
-    [COUNT_REORDERED] = {"reordered", "Packets that arrived before an earlier one, and waited for it."},
+    [COUNT_WORKERS_MADE] = {"workers_made", "UCX workers created so far."},
+    [COUNT_EPS] = {"endpoints",
+                   "UCX endpoints (ucp_ep) that are open now. A worker has one for each peer that it has sent to."},
+    [COUNT_EPS_MADE] = {"endpoints_made", "UCX endpoints created so far."},
+    [COUNT_RKEY_ENTRIES] =
+        {"records", "Rkey entries that exist now. A thread has one for each remote that it has accessed by ucx:rma."},
+    [COUNT_RKEY_ENTRIES_MADE] = {"records_made", "Rkey entries created so far."},
+    [COUNT_RKEYS] = {"rkeys", "Unpacked UCX remote keys (rkeys) that exist now."},
+    [COUNT_RKEYS_MADE] = {"rkeys_made", "UCX remote keys unpacked so far."},
+    [COUNT_IDLE_WORKERS] = {"idle_workers", "UCX workers that are assigned to no thread now."},
+    [COUNT_REORDERED] = {"reordered",
+                         "Packets that arrived out of order, and were buffered until the earlier ones came."},
 };
 
+/*
+ * UCX is normally loaded when the first peer needs it. If the user has asked for this btl by name, it is loaded here,
+ * so that a broken installation fails mcax_open.
+ */
 static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, void **opened)
 {
     mcax_status_t status = library_probe();
@@ -41,9 +50,9 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
         return status;
     struct module *module = malloc(sizeof *module);
     if (!module)
-        return mcax_fail_errno("cannot open ucx");
+        return mcax_fail_errno("cannot open the ucx btl");
     *module = (struct module){
-        .instance = instance, .config = config, .counters = mcax_counters(instance), .log_reader.instance = instance};
+        .instance = instance, .config = config, .counters = mcax_counters(instance), .log_sink.instance = instance};
     *opened = module;
     return MCAX_OK;
 }
@@ -53,9 +62,9 @@ static void ucx_close(void *opaque)
     struct module *module = opaque;
     if (module->context)
         pool_stop(module);
-    parcels_destroy(module);
-    registry_destroy(&module->endpoints);
-    registry_destroy(&module->remotes);
+    send_descs_destroy(module);
+    id_table_destroy(&module->endpoints);
+    id_table_destroy(&module->remotes);
     free((void *)module->lanes.items);
     free(module);
 }
@@ -67,16 +76,16 @@ static const mcax_btl_ops_t ops = {
     .send = ucx_send,
     .progress = ucx_progress,
     .arm = ucx_arm,
-    .blob = ucx_blob,
+    .blob = ucx_receive_blob,
     .reserve = ucx_reserve,
-    .lend = ucx_lend,
-    .tidy = ucx_tidy,
-    .expose = ucx_expose,
-    .unexpose = ucx_unexpose,
-    .attach = ucx_attach,
+    .lend = ucx_send_zcopy,
+    .tidy = ucx_trim_idle,
+    .expose = ucx_register_and_pack,
+    .unexpose = ucx_deregister,
+    .attach = ucx_unpack,
     .detach = ucx_detach,
     .transfer = ucx_transfer,
-    .abandon = ucx_abandon,
+    .abandon = ucx_abort_transfers,
     .uses_network = true,
 };
 

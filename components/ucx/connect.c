@@ -1,32 +1,40 @@
-/* Each side sends its worker's address over the link, and then a greeting through UCX, which proves the way. */
+/*
+ * Connecting to a peer, and reporting a failed connection.
+ *
+ * Each side sends its published worker's address over the control link. When the peer's address arrives, it creates an
+ * ep and sends CONTROL_HELLO through UCX. A side is connected once it has both that ep and the peer's hello.
+ */
 #include "ucx.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYOUT_VERSION = 1, LEND_THRESHOLD = 32 << 10 };
+enum { LAYOUT_VERSION = 1, ZCOPY_THRESHOLD = 32 << 10 };
 
-/* The worker's address follows. UCX's parser takes no length, and trusts its own version's alone. */
-struct introduction {
+/*
+ * Sent over the control link, followed by `address_size` bytes of worker address. The UCX versions must match: UCX
+ * parses an address without knowing its length, and can be trusted only with its own release's format.
+ */
+struct address_blob {
     uint32_t layout_version, ucx_major, ucx_minor, address_size;
     uint64_t id;
 };
 
-static struct introduction own_introduction(const struct endpoint *endpoint)
+static struct address_blob own_address_blob(const struct endpoint *endpoint)
 {
-    struct introduction ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->module->address_size,
+    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->module->address_size,
                                 .id = endpoint->id};
     ucp.get_version(&ours.ucx_major, &ours.ucx_minor, &(unsigned){0});
     return ours;
 }
 
-static mcax_status_t introduce(const struct endpoint *endpoint)
+static mcax_status_t send_address(const struct endpoint *endpoint)
 {
-    const struct introduction ours = own_introduction(endpoint);
+    const struct address_blob ours = own_address_blob(endpoint);
     char *blob = malloc(sizeof ours + ours.address_size);
     if (!blob)
-        return mcax_fail_errno("cannot send UCX's address");
+        return mcax_fail_errno("cannot send the UCX worker's address to the peer");
     memcpy(mempcpy(blob, &ours, sizeof ours), endpoint->module->address, ours.address_size);
     mcax_status_t status = mcax_btl_send_blob(endpoint->peer, blob, sizeof ours + ours.address_size, -1);
     free(blob);
@@ -43,110 +51,121 @@ mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
         return status;
     size_t index;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
-    if (!endpoint || !registry_add(&module->endpoints, endpoint, &index)) {
+    if (!endpoint || !id_table_add(&module->endpoints, endpoint, &index)) {
         free(endpoint);
-        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another endpoint");
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory while connecting to the peer through UCX");
     }
     *endpoint = (struct endpoint){
         .module = module, .peer = peer, .connection = connection, .id = ++module->newest_serial << 32 | index};
-    status = introduce(endpoint);
+    status = send_address(endpoint);
     if (status != MCAX_OK) {
         ucx_disconnect(endpoint);
         return status;
     }
     *connection = (mcax_btl_connection_t){endpoint, module->config->piece_size, module->config->eager_limit,
-                                          .lend_threshold = LEND_THRESHOLD};
+                                          .lend_threshold = ZCOPY_THRESHOLD};
     return MCAX_BUSY;
 }
 
 void ucx_disconnect(void *opaque)
 {
     struct endpoint *endpoint = opaque;
-    registry_remove(&endpoint->module->endpoints, (uint32_t)endpoint->id);
-    routes_close(endpoint);
-    packets_forget(endpoint);
-    struct route *route, *next;
-    LL_FOREACH_SAFE(endpoint->routes, route, next) {
-        route->endpoint = NULL;
-        route_release(route);
+    id_table_remove(&endpoint->module->endpoints, (uint32_t)endpoint->id);
+    endpoint_close_eps(endpoint);
+    packets_discard(endpoint);
+    struct worker_ep *ep, *next;
+    LL_FOREACH_SAFE(endpoint->eps, ep, next) {
+        ep->endpoint = NULL;
+        ep_release(ep);
     }
     free(endpoint->their_address);
     free(endpoint);
 }
 
 /*
- * UCX 1.13 follows any active message but a short one with a handshake of its own, and aborts if the sender is gone
- * before it can answer. Over TCP a short one can be as large as a segment, so there we send no other.
+ * Works around a fault of UCX 1.13. After any active message that does not use the short protocol, it starts a wire-up
+ * handshake of its own, and the receiver aborts if the sender has gone before it can reply. Over TCP a short message
+ * can be as large as a TCP segment buffer, so there we send only short ones. `description` is the output of
+ * ucp_ep_print_info, which gives the short protocol's limit.
  */
-static void keep_to_short_messages(struct endpoint *endpoint, const char *description)
+static void restrict_to_short_messages(struct endpoint *endpoint, const char *description)
 {
     static const char marker[] = "am_send: 0..<egr/short>..";
     const char *found = strstr(description, marker);
     size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
-    if (!strstr(description, ":tcp/") || limit < MCAX_BTL_MIN_SEND_SIZE + FRAME_ROOM)
+    if (!strstr(description, ":tcp/") || limit < MCAX_BTL_MIN_SEND_SIZE + MAX_HEADERS_SIZE)
         return;
     endpoint->is_short_only = true;
-    if (endpoint->connection->max_send_size > limit - FRAME_ROOM / 2)
-        endpoint->connection->max_send_size = limit - FRAME_ROOM / 2;
+    if (endpoint->connection->max_send_size > limit - MAX_HEADERS_SIZE / 2)
+        endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
 }
 
-/* No call tells a route's transports before UCX 1.14, but every release prints them. */
-static mcax_status_t adapt_to_route(struct endpoint *endpoint, unsigned ucx_minor)
+/*
+ * Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. Before UCX 1.14 no
+ * call returns those, so this parses the output of ucp_ep_print_info.
+ */
+static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx_minor)
 {
     const struct module *module = endpoint->module;
     char *description = NULL;
     size_t size = 0;
-    FILE *stream = open_memstream(&description, &size);
-    if (stream)
-        ucp.ep_print_info(endpoint->latest->handle, stream);
-    if (!stream || fclose(stream) != 0 || !description) {
+    FILE *memory_file = open_memstream(&description, &size);
+    if (memory_file)
+        ucp.ep_print_info(endpoint->current_ep->handle, memory_file);
+    if (!memory_file || fclose(memory_file) != 0 || !description) {
         free(description);
-        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to examine a UCX endpoint");
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX uses for the peer");
     }
-    bool has_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
-    endpoint->is_native = module->config->rma == RMA_NATIVE || (module->config->rma == RMA_AUTO && has_hardware);
-    endpoint->connection->takes_gpu_memory = endpoint->is_native && module->knows_gpu_memory;
+    bool has_rdma_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
+    endpoint->uses_native_rma =
+        module->config->rma == RMA_NATIVE || (module->config->rma == RMA_AUTO && has_rdma_hardware);
+    endpoint->connection->takes_gpu_memory = endpoint->uses_native_rma && module->supports_gpu_memory;
     if (ucx_minor == 13)
-        keep_to_short_messages(endpoint, description);
+        restrict_to_short_messages(endpoint, description);
     free(description);
     return MCAX_OK;
 }
 
-static mcax_status_t take_introduction(struct endpoint *endpoint, const char *blob, size_t size)
+static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob, size_t size)
 {
     struct module *module = endpoint->module;
-    struct introduction theirs = {0}, ours = own_introduction(endpoint);
+    struct address_blob theirs = {0}, ours = own_address_blob(endpoint);
     memcpy(&theirs, blob, size < sizeof theirs ? size : sizeof theirs);
     if (theirs.layout_version != LAYOUT_VERSION)
-        return mcax_fail(MCAX_UNREACHABLE, "the peer's ucx btl has layout version %u, and this one has %d",
-                         theirs.layout_version, LAYOUT_VERSION);
+        return mcax_fail(
+            MCAX_UNREACHABLE,
+            "the peer's ucx btl has layout version %u, and this one has %d; run the same release of mcax on both sides",
+            theirs.layout_version, LAYOUT_VERSION);
     if (theirs.ucx_major != ours.ucx_major || theirs.ucx_minor != ours.ucx_minor)
-        return mcax_fail(MCAX_UNREACHABLE, "UCX %u.%u cannot talk to UCX %u.%u; use one release on both sides",
-                         ours.ucx_major, ours.ucx_minor, theirs.ucx_major, theirs.ucx_minor);
+        return mcax_fail(
+            MCAX_UNREACHABLE,
+            "UCX %u.%u cannot talk to UCX %u.%u, which the peer has; use the same release of UCX on both sides",
+            ours.ucx_major, ours.ucx_minor, theirs.ucx_major, theirs.ucx_minor);
     if (theirs.address_size == 0 || size != sizeof theirs + theirs.address_size)
-        return mcax_fail(MCAX_INVALID, "the peer's introduction made no sense");
+        return mcax_fail(MCAX_INVALID, "the UCX address that the peer sent is empty or has the wrong length");
 
     endpoint->their_id = theirs.id;
     endpoint->their_address = malloc(theirs.address_size);
     if (!endpoint->their_address)
-        return mcax_fail_errno("cannot keep the peer's UCX address");
+        return mcax_fail_errno("cannot store the peer's UCX address");
     memcpy(endpoint->their_address, blob + sizeof theirs, theirs.address_size);
-    endpoint->latest = route_of(endpoint, module->workers);
-    if (!endpoint->latest)
+    endpoint->current_ep = ep_get_or_create(endpoint, module->workers);
+    if (!endpoint->current_ep)
         return MCAX_UNREACHABLE;
-    mcax_status_t status = adapt_to_route(endpoint, ours.ucx_minor);
+    mcax_status_t status = adapt_to_transports(endpoint, ours.ucx_minor);
     if (status == MCAX_OK)
-        packet_greet(endpoint);
+        packet_send_hello(endpoint);
     return status;
 }
 
-void ucx_blob(void *opaque, const void *data, size_t size, int fd)
+/* Receives the peer's address_blob from the control link. */
+void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
 {
     (void)fd;
     struct endpoint *endpoint = opaque;
     if (endpoint->their_address || size == 0)
         return;
-    if (take_introduction(endpoint, data, size) == MCAX_OK) {
+    if (receive_address(endpoint, data, size) == MCAX_OK) {
         endpoint_check_connected(endpoint);
     } else {
         endpoint->is_reported = true;
@@ -156,38 +175,41 @@ void ucx_blob(void *opaque, const void *data, size_t size, int fd)
 
 void endpoint_check_connected(struct endpoint *endpoint)
 {
-    if (endpoint->is_connected || endpoint->is_reported || !endpoint->is_greeted || !endpoint->latest)
+    if (endpoint->is_connected || endpoint->is_reported || !endpoint->has_received_hello || !endpoint->current_ep)
         return;
     endpoint->is_connected = true;
     mcax_btl_connected(endpoint->peer);
 }
 
-void endpoint_break(struct endpoint *endpoint, ucs_status_t error)
+void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error)
 {
     if (!endpoint || endpoint->error != UCS_OK)
         return;
     endpoint->error = error;
-    endpoint->module->has_broken = true;
+    endpoint->module->has_unreported_error = true;
     mcax_btl_need_progress(endpoint->peer);
 }
 
-void endpoints_report_broken(struct module *module)
+void endpoints_report_errors(struct module *module)
 {
-    module->has_broken = false;
+    module->has_unreported_error = false;
     for (size_t i = 0; i < module->endpoints.used; i++) {
-        struct endpoint *endpoint = module->endpoints.slots.items[i];
+        struct endpoint *endpoint = module->endpoints.array.items[i];
         if (!endpoint || endpoint->error == UCS_OK || endpoint->is_reported)
             continue;
         endpoint->is_reported = true;
-        ucx_check(endpoint->error, "the peer has died, or the network has failed");
+        ucx_check(endpoint->error, "the UCX connection to the peer failed");
         mcax_btl_failed(endpoint->peer);
     }
 }
 
-/* Threads exit without a word, so someone has to look while any has a worker. */
-bool ucx_tidy(void *opaque)
+/*
+ * The btl is not told when a thread exits. So this looks for the lanes of exited threads, and asks to be called again
+ * as long as any worker is assigned to a lane.
+ */
+bool ucx_trim_idle(void *opaque)
 {
     struct module *module = ((struct endpoint *)opaque)->module;
-    lanes_retire(module);
-    return module->counters[COUNT_IDLE_WORKERS] < module->counters[COUNT_WORKERS];
+    retire_exited_lanes(module);
+    return module->idle_worker_count < module->worker_count;
 }

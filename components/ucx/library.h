@@ -1,4 +1,8 @@
-/* UCX as a table of functions. Loading it changes the whole process, so that waits until a peer needs it. */
+/*
+ * Loads UCX with dlopen, and calls it through a table of function pointers. Loading UCX affects the whole process
+ * (signal handlers, memory hooks, fork), so the plugin is not linked to it and loads it only when a peer needs it. Any
+ * thread may call these functions.
+ */
 #ifndef UCX_LIBRARY_H
 #define UCX_LIBRARY_H
 
@@ -14,7 +18,7 @@
     X(worker_get_efd) X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
 /* clang-format on */
 
-/* Constant once library_load has succeeded. */
+/* ucp.NAME points to ucp_NAME. Constant once library_load has succeeded. */
 extern struct ucp {
 #define FIELD(name) __typeof__(ucp_##name) *(name);
     UCP_CALLS(FIELD)
@@ -22,23 +26,23 @@ extern struct ucp {
     __typeof__(ucs_status_string) *status_string;
 } ucp;
 
-/* Who gets UCX's log, which is one for the process. */
-struct log_reader {
+/* A context that uses UCX. UCX has one log for the whole process, which goes to the oldest such context's log. */
+struct log_sink {
     const mcax_instance_t *instance;
-    struct log_reader *prev, *next;
+    struct log_sink *prev, *next;
 };
 
-/* Whether it is there, and can work in this process. Loads nothing. */
+/* Checks that libucp is installed and that this process can use it, without loading it. */
 mcax_status_t library_probe(void);
 mcax_status_t library_load(void);
 /*
- * Between these two a context uses UCX. Unless the first in the process `uses_gpu`, UCX's CUDA modules stay out, since
- * they would start CUDA.
+ * A context calls these before it starts UCX and after it has stopped it. The first call in the process decides whether
+ * UCX loads its CUDA modules: only if `uses_gpu`, because they would initialise CUDA.
  */
-void library_enter(struct log_reader *reader, bool uses_gpu);
-void library_leave(struct log_reader *reader);
+void library_enter(struct log_sink *sink, bool uses_gpu);
+void library_leave(struct log_sink *sink);
 
-/* MCAX_OK, or a failure that names `what` and UCX's error. */
+/* Converts a UCX status. On failure, sets mcax_last_error to `what` followed by UCX's description. */
 mcax_status_t ucx_check(ucs_status_t result, const char *what);
 
 #endif

@@ -1,4 +1,7 @@
-/* The path ucx:rma: the owner's registrations, and the holder's remotes and records. */
+/*
+ * Memory for the path ucx:rma. The target registers a range with UCX and packs its rkey. The initiator keeps that
+ * packed rkey in a `struct remote`, and each lane unpacks it on first use.
+ */
 #include "ucx.h"
 
 #include <stdlib.h>
@@ -7,10 +10,13 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
-/* Below this, registering a message costs more than its packets. */
-enum { SMALLEST_READ_MESSAGE = 1 << 20 };
+/* A smaller rendezvous message in host memory goes in packets, which costs less than registering its buffer. */
+enum { MIN_RMA_MESSAGE_SIZE = 1 << 20 };
 
-/* Regions on the same memory share one. Peers do not, so that destroying it shuts out exactly one that is silent. */
+/*
+ * A range that is registered with UCX for one peer. Regions with the same range share the registration. Different peers
+ * never do, so that destroying it cuts off one unresponsive peer and no other.
+ */
 struct registration {
     struct range {
         void *base;
@@ -22,9 +28,9 @@ struct registration {
     UT_hash_handle hh;
 };
 
-/* ---- The owner ---- */
+/* ---- The target ---- */
 
-static void unregister(const struct module *module, struct registration *registration)
+static void destroy_registration(const struct module *module, struct registration *registration)
 {
     if (registration->packed_rkey)
         ucp.rkey_buffer_release(registration->packed_rkey);
@@ -43,30 +49,33 @@ static struct registration *add_registration(struct endpoint *endpoint, struct r
         .length = range.size,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    struct registration *made = calloc(1, sizeof *made);
-    ucs_status_t result = made ? ucp.mem_map(module->context, &params, &made->handle) : UCS_ERR_NO_MEMORY;
+    struct registration *registration = calloc(1, sizeof *registration);
+    ucs_status_t result =
+        registration ? ucp.mem_map(module->context, &params, &registration->handle) : UCS_ERR_NO_MEMORY;
     if (result == UCS_OK)
-        result = ucp.rkey_pack(module->context, made->handle, &made->packed_rkey, &made->packed_size);
-    if (result == UCS_OK && made->packed_size > MCAX_BTL_MAX_TICKET - sizeof(uint64_t))
+        result = ucp.rkey_pack(module->context, registration->handle, &registration->packed_rkey,
+                               &registration->packed_size);
+    if (result == UCS_OK && registration->packed_size > MCAX_BTL_MAX_TICKET - sizeof(uint64_t))
         result = UCS_ERR_EXCEEDS_LIMIT;
     if (result == UCS_OK) {
-        made->range = range;
-        HASH_ADD(hh, endpoint->registrations, range, sizeof range, made);
-        if (made->hh.tbl)
-            return made;
+        registration->range = range;
+        HASH_ADD(hh, endpoint->registrations, range, sizeof range, registration);
+        if (registration->hh.tbl)
+            return registration;
     }
-    ucx_check(result == UCS_OK ? UCS_ERR_NO_MEMORY : result, "cannot register the memory; see `ulimit -l`");
-    mcax_log(module->instance, MCAX_LOG_INFO, "the path is not rma: %s", mcax_last_error());
-    if (made)
-        unregister(module, made);
+    ucx_check(result == UCS_OK ? UCS_ERR_NO_MEMORY : result, "cannot register the memory with UCX; see `ulimit -l`");
+    mcax_log(module->instance, MCAX_LOG_INFO, "not using the path ucx:rma for this memory: %s", mcax_last_error());
+    if (registration)
+        destroy_registration(module, registration);
     return NULL;
 }
 
-mcax_status_t ucx_expose(void *opaque, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
-                         void **exposure)
+/* Writes the key that the peer's ucx_unpack receives: the range's 64-bit address, then UCX's packed rkey. */
+mcax_status_t ucx_register_and_pack(void *opaque, const mcax_btl_memory_t *memory, void *key, size_t *key_size,
+                                    void **memory_handle)
 {
     struct endpoint *endpoint = opaque;
-    if (!endpoint->is_native || (memory->is_message && !memory->gpu && memory->size < SMALLEST_READ_MESSAGE))
+    if (!endpoint->uses_native_rma || (memory->is_message && !memory->gpu && memory->size < MIN_RMA_MESSAGE_SIZE))
         return MCAX_UNSUPPORTED;
     const struct range range = {memory->base, memory->size};
     struct registration *registration;
@@ -76,43 +85,44 @@ mcax_status_t ucx_expose(void *opaque, const mcax_btl_memory_t *memory, void *ti
         return MCAX_UNSUPPORTED;
 
     const uint64_t address = (uintptr_t)memory->base;
-    memcpy(mempcpy(ticket, &address, sizeof address), registration->packed_rkey, registration->packed_size);
-    *ticket_size = sizeof address + registration->packed_size;
+    memcpy(mempcpy(key, &address, sizeof address), registration->packed_rkey, registration->packed_size);
+    *key_size = sizeof address + registration->packed_size;
     registration->references++;
-    *exposure = registration;
+    *memory_handle = registration;
     return MCAX_OK;
 }
 
-void ucx_unexpose(void *opaque, void *exposure)
+void ucx_deregister(void *opaque, void *memory_handle)
 {
     struct endpoint *endpoint = opaque;
-    struct registration *registration = exposure;
+    struct registration *registration = memory_handle;
     if (--registration->references > 0)
         return;
     HASH_DEL(endpoint->registrations,
              registration); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
-    unregister(endpoint->module, registration);
+    destroy_registration(endpoint->module, registration);
 }
 
-/* ---- The holder ---- */
+/* ---- The initiator ---- */
 
-mcax_status_t ucx_attach(void *opaque, const void *ticket, size_t ticket_size, size_t size,
-                         mcax_btl_attachment_t *attachment)
+/* Only stores the key. UCX unpacks it later, once for each lane, in rkey_entry_get_or_create. */
+mcax_status_t ucx_unpack(void *opaque, const void *key, size_t key_size, size_t size, mcax_btl_attachment_t *attachment)
 {
     (void)size;
     const struct endpoint *endpoint = opaque;
     struct module *module = endpoint->module;
-    if (!endpoint->is_native || ticket_size <= sizeof(uint64_t))
-        return mcax_fail(MCAX_UNSUPPORTED, "the path ucx:rma is not in use on this side; see btl_ucx_rma");
-    struct remote *remote = calloc(1, sizeof *remote + ticket_size);
-    if (!remote || !registry_add(&module->remotes, remote, &remote->index)) {
+    if (!endpoint->uses_native_rma || key_size <= sizeof(uint64_t))
+        return mcax_fail(MCAX_UNSUPPORTED,
+                         "this process does not use the path ucx:rma with that peer; see btl_ucx_rma");
+    struct remote *remote = calloc(1, sizeof *remote + key_size);
+    if (!remote || !id_table_add(&module->remotes, remote, &remote->index)) {
         free(remote);
-        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another remote");
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory for the peer's packed rkey");
     }
     remote->module = module;
     remote->references = 1;
-    memcpy(&remote->address, ticket, sizeof remote->address);
-    memcpy(remote->packed_rkey, (const char *)ticket + sizeof remote->address, ticket_size - sizeof remote->address);
+    memcpy(&remote->address, key, sizeof remote->address);
+    memcpy(remote->packed_rkey, (const char *)key + sizeof remote->address, key_size - sizeof remote->address);
     *attachment = (mcax_btl_attachment_t){.handle = remote, .method = "rma"};
     return MCAX_OK;
 }
@@ -121,90 +131,90 @@ static void remote_release(struct remote *remote)
 {
     if (--remote->references > 0)
         return;
-    registry_remove(&remote->module->remotes, remote->index);
+    id_table_remove(&remote->module->remotes, remote->index);
     free(remote);
 }
 
-static void drop_rkey(const struct module *module, struct record *record)
+static void destroy_rkey(const struct module *module, struct rkey_entry *entry)
 {
-    if (!record->rkey)
+    if (!entry->rkey)
         return;
-    ucp.rkey_destroy(record->rkey);
-    record->rkey = NULL;
-    count(module, COUNT_RKEYS, -1);
+    ucp.rkey_destroy(entry->rkey);
+    entry->rkey = NULL;
+    update_counter(module, COUNT_RKEYS, -1);
 }
 
-void record_release(struct record *record)
+void rkey_entry_release(struct rkey_entry *entry)
 {
-    if (--record->references > 0)
+    if (--entry->references > 0)
         return;
-    const struct module *module = record->remote->module;
-    drop_rkey(module, record);
-    route_release(record->route);
-    remote_release(record->remote);
-    count(module, COUNT_RECORDS, -1);
-    free(record);
+    const struct module *module = entry->remote->module;
+    destroy_rkey(module, entry);
+    ep_release(entry->ep);
+    remote_release(entry->remote);
+    update_counter(module, COUNT_RKEY_ENTRIES, -1);
+    free(entry);
 }
 
-/* A transfer that still uses it keeps it a while longer. */
-static void leave_table(struct record *record)
+/* Takes the entry out of its lane's table. It is freed when the last RMA request that uses it has finished. */
+static void rkey_entry_unlink(struct rkey_entry *entry)
 {
-    record->lane->records.items[record->remote->index] = NULL;
-    DL_DELETE(record->remote->records, record); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-    record_release(record);
+    entry->lane->rkey_entries.items[entry->remote->index] = NULL;
+    DL_DELETE(entry->remote->rkey_entries, entry); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    rkey_entry_release(entry);
 }
 
-void records_clean(struct lane *lane)
+void lane_drop_rkey_entries(struct lane *lane)
 {
-    for (size_t i = 0; i < lane->records.capacity; i++)
-        if (lane->records.items[i])
-            leave_table(lane->records.items[i]);
+    for (size_t i = 0; i < lane->rkey_entries.capacity; i++)
+        if (lane->rkey_entries.items[i])
+            rkey_entry_unlink(lane->rkey_entries.items[i]);
 }
 
-/* It cleans every thread's record, so that one which never calls again holds nothing up. */
+/* Removes the rkey entries of all lanes, so that a thread which makes no further call cannot delay a revocation. */
 void ucx_detach(void *endpoint, void *handle)
 {
     (void)endpoint;
     struct remote *remote = handle;
-    struct record *record, *next;
-    DL_FOREACH_SAFE(remote->records, record, next)
-        leave_table(record); /* NOLINT(clang-analyzer-unix.Malloc): the core's reference keeps the remote */
-    remote_release(remote);  /* NOLINT(clang-analyzer-unix.Malloc) */
+    struct rkey_entry *entry, *next;
+    DL_FOREACH_SAFE(remote->rkey_entries, entry, next)
+        rkey_entry_unlink(entry); /* NOLINT(clang-analyzer-unix.Malloc): the core's reference keeps the remote */
+    remote_release(remote);       /* NOLINT(clang-analyzer-unix.Malloc) */
 }
 
-static struct record *add_record(struct endpoint *endpoint, struct lane *lane, struct remote *remote)
+static struct rkey_entry *rkey_entry_create(struct endpoint *endpoint, struct lane *lane, struct remote *remote)
 {
-    struct route *route = route_of(endpoint, lane->worker);
-    if (!route)
+    struct worker_ep *ep = ep_get_or_create(endpoint, lane->worker);
+    if (!ep)
         return NULL;
-    struct record *record = malloc(sizeof *record);
-    if (!record || !slots_set(&lane->records, remote->index, record)) {
-        free(record);
-        mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another memory record");
+    struct rkey_entry *entry = malloc(sizeof *entry);
+    if (!entry || !ptr_array_set(&lane->rkey_entries, remote->index, entry)) {
+        free(entry);
+        mcax_fail(MCAX_NO_RESOURCE, "out of memory for an rkey entry");
         return NULL;
     }
-    *record = (struct record){.route = route, .remote = remote, .lane = lane, .references = 1};
-    route->references++;
+    *entry = (struct rkey_entry){.ep = ep, .remote = remote, .lane = lane, .references = 1};
+    ep->references++;
     remote->references++;
-    DL_APPEND(remote->records, record);
-    count_new(endpoint->module, COUNT_RECORDS);
+    DL_APPEND(remote->rkey_entries, entry);
+    count_created(endpoint->module, COUNT_RKEY_ENTRIES);
     mcax_btl_tidy_later(endpoint->peer);
-    return record;
+    return entry;
 }
 
-struct record *record_of(struct endpoint *endpoint, unsigned number, struct remote *remote)
+struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned lane_number, struct remote *remote)
 {
-    struct lane *lane = lane_of(endpoint->module, number);
-    struct record *record = lane ? slots_get(&lane->records, remote->index) : NULL;
-    if (!record && (!lane || !(record = add_record(endpoint, lane, remote))))
+    struct lane *lane = lane_get_or_create(endpoint->module, lane_number);
+    struct rkey_entry *entry = lane ? ptr_array_get(&lane->rkey_entries, remote->index) : NULL;
+    if (!entry && (!lane || !(entry = rkey_entry_create(endpoint, lane, remote))))
         return NULL;
-    if (record->rkey)
-        return record;
+    if (entry->rkey)
+        return entry;
     ucp_rkey_h rkey;
-    if (ucx_check(ucp.ep_rkey_unpack(record->route->handle, remote->packed_rkey, &rkey),
+    if (ucx_check(ucp.ep_rkey_unpack(entry->ep->handle, remote->packed_rkey, &rkey),
                   "cannot unpack the region's rkey") != MCAX_OK)
         return NULL;
-    record->rkey = rkey;
-    count_new(endpoint->module, COUNT_RKEYS);
-    return record;
+    entry->rkey = rkey;
+    count_created(endpoint->module, COUNT_RKEYS);
+    return entry;
 }

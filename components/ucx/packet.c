@@ -1,6 +1,11 @@
 /*
- * Packets, as eager active messages. UCX promises them no order, and each thread's take another route, so they are
- * numbered. None asks for a reply endpoint: UCX can abort when the sender of such a one dies.
+ * Sends and receives the core's packets as eager UCX active messages.
+ *
+ * UCX does not keep active messages in order, and different threads send on different eps. So each packet carries a
+ * sequence number, and the receiver delivers a peer's packets in that order, buffering any that come too soon.
+ *
+ * No message sets UCP_AM_SEND_FLAG_REPLY, because the receiver can abort inside UCX if the sender of such a message
+ * dies. The header names the receiver's endpoint instead.
  */
 #include "ucx.h"
 
@@ -11,159 +16,173 @@
 #include <uthash.h>
 
 enum {
-    SMALL_PARCEL = 256,
-    SPARE_PARCELS = 16,
-    PARCEL_COST = 1 << 10,
-    MOST_PENDING_COST = 1 << 20,
-    MOST_UNPROVEN = 16 << 20
+    SMALL_DESC_SIZE = 256,        /* the buffer of a small send descriptor. A large one has piece_size bytes */
+    MAX_SPARE_DESCS = 16,         /* on each free list */
+    DESC_OVERHEAD = 1 << 10,      /* added to the cost of each send, so that empty packets count too */
+    MAX_PENDING_COST = 1 << 20,   /* an endpoint refuses sends while its unfinished ones cost this much */
+    MAX_UNACKED_BYTES = 16 << 20, /* see select_ep */
 };
 
-/* Our own packets have a header that begins with 0, which the core's never do, and then one of these. */
-enum remark { GREETING, QUESTION, ANSWER };
+/*
+ * Control messages are this btl's own packets, and the core never sees them. The first word of their header is 0, which
+ * the core's never is, and the second is one of these. They are sequenced like other packets, so a CONTROL_ACK means
+ * that everything sent before its CONTROL_ACK_REQUEST has been delivered.
+ */
+enum control_type { CONTROL_HELLO, CONTROL_ACK_REQUEST, CONTROL_ACK };
 
-struct frame {
+/* In front of every packet on the wire. */
+struct am_header {
     mcax_btl_header_t header;
-    uint64_t to, number;
+    uint64_t to;  /* the id of the receiver's endpoint */
+    uint64_t seq; /* the sequence number */
 };
 
-/* What UCX reads until a send has finished. */
-struct parcel {
+/* A send descriptor. It keeps the header and the data valid until UCX has completed the send. */
+struct send_desc {
     struct module *module;
-    struct route *route;
-    void *loan;
-    const void *data;
-    size_t size, cost;
+    struct worker_ep *ep;
+    void *zcopy_token; /* for mcax_btl_return; NULL unless this is a zero-copy send */
+    const void *data;  /* the core's buffer in a zero-copy send, and otherwise `bytes` */
+    size_t size;
+    size_t cost; /* roughly, the memory that this send ties up */
     bool is_large;
-    struct parcel *prev, *next;
-    struct frame frame;
+    struct send_desc *prev, *next;
+    struct am_header am_header;
     char bytes[];
 };
 
-struct early {
-    struct frame frame;
+/* A copy of a packet that arrived before one with a lower sequence number. */
+struct buffered_packet {
+    struct am_header am_header;
     size_t size;
     UT_hash_handle hh;
     char bytes[];
 };
 
-/* ---- Parcels ---- */
+/* ---- Send descriptors ---- */
 
-static struct parcel *take_parcel(struct module *module, size_t room)
+static struct send_desc *send_desc_get(struct module *module, size_t capacity)
 {
-    bool is_large = room > SMALL_PARCEL;
-    struct parcel *parcel = module->spare_parcels[is_large];
-    if (parcel) {
-        module->spare_parcels[is_large] = parcel->next;
+    bool is_large = capacity > SMALL_DESC_SIZE;
+    struct send_desc *desc = module->spare_descs[is_large];
+    if (desc) {
+        module->spare_descs[is_large] = desc->next;
         module->spare_counts[is_large]--;
-    } else if ((parcel = malloc(sizeof *parcel + (is_large ? module->config->piece_size : SMALL_PARCEL))) != NULL) {
-        parcel->module = module;
-        parcel->is_large = is_large;
+    } else if ((desc = malloc(sizeof *desc + (is_large ? module->config->piece_size : SMALL_DESC_SIZE))) != NULL) {
+        desc->module = module;
+        desc->is_large = is_large;
     }
-    return parcel;
+    return desc;
 }
 
-static void return_parcel(struct parcel *parcel)
+static void send_desc_put(struct send_desc *desc)
 {
-    struct module *module = parcel->module;
-    if (module->spare_counts[parcel->is_large] == SPARE_PARCELS) {
-        free(parcel);
+    struct module *module = desc->module;
+    if (module->spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
+        free(desc);
         return;
     }
-    LL_PREPEND(module->spare_parcels[parcel->is_large], parcel);
-    module->spare_counts[parcel->is_large]++;
+    LL_PREPEND(module->spare_descs[desc->is_large], desc);
+    module->spare_counts[desc->is_large]++;
 }
 
-void parcels_destroy(struct module *module)
+void send_descs_destroy(struct module *module)
 {
-    struct parcel *parcel, *next;
+    struct send_desc *desc, *next;
     for (size_t i = 0; i < 2; i++)
-        LL_FOREACH_SAFE(module->spare_parcels[i], parcel, next)
-            free(parcel);
-    free(module->reserved);
+        LL_FOREACH_SAFE(module->spare_descs[i], desc, next)
+            free(desc);
+    free(module->reserved_desc);
 }
 
 /* ---- Sending ---- */
 
-static void begin_pending(struct endpoint *endpoint, struct parcel *parcel)
+static void begin_send(struct endpoint *endpoint, struct send_desc *desc)
 {
-    parcel->route = endpoint->latest;
-    parcel->cost = PARCEL_COST + (parcel->is_large ? endpoint->module->config->piece_size : parcel->size);
-    parcel->route->references++;
-    route_count_request(parcel->route, 1);
-    DL_APPEND(endpoint->pending, parcel);
-    endpoint->pending_cost += parcel->cost;
+    desc->ep = endpoint->current_ep;
+    desc->cost = DESC_OVERHEAD + (desc->is_large ? endpoint->module->config->piece_size : desc->size);
+    desc->ep->references++;
+    ep_count_request(desc->ep, 1);
+    DL_APPEND(endpoint->pending, desc);
+    endpoint->pending_cost += desc->cost;
 }
 
-static void end_pending(struct parcel *parcel, ucs_status_t result)
+static void finish_send(struct send_desc *desc, ucs_status_t result)
 {
-    struct route *route = parcel->route;
-    struct endpoint *endpoint = route->endpoint;
-    route_count_request(route, -1);
+    struct worker_ep *ep = desc->ep;
+    struct endpoint *endpoint = ep->endpoint;
+    ep_count_request(ep, -1);
     if (endpoint) {
-        DL_DELETE(endpoint->pending, parcel); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-        endpoint->pending_cost -= parcel->cost;
+        DL_DELETE(endpoint->pending, desc); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+        endpoint->pending_cost -= desc->cost;
     }
     if (result != UCS_OK)
-        endpoint_break(endpoint, result);
-    if (parcel->loan)
-        mcax_btl_return(parcel->loan);
-    route_release(route);
-    return_parcel(parcel);
+        endpoint_set_error(endpoint, result);
+    if (desc->zcopy_token)
+        mcax_btl_return(desc->zcopy_token);
+    ep_release(ep);
+    send_desc_put(desc);
 }
 
-static void sent(void *request, ucs_status_t result, void *parcel)
+static void send_completed(void *request, ucs_status_t result, void *desc)
 {
     ucp.request_free(request);
-    end_pending(parcel, result);
+    finish_send(desc, result);
 }
 
-/* Without a parcel it leaves now, or gives UCS_ERR_NO_RESOURCE. */
-static ucs_status_ptr_t post(const struct route *route, const struct frame *frame, const void *data, size_t size,
-                             struct parcel *parcel)
+/*
+ * Posts one active message. With a descriptor, UCX may complete it later through send_completed. Without one, it either
+ * completes at once or fails, with UCS_ERR_NO_RESOURCE if the transport has no room.
+ */
+static ucs_status_ptr_t post_am(const struct worker_ep *ep, const struct am_header *am_header, const void *data,
+                                size_t size, struct send_desc *desc)
 {
     const ucp_request_param_t params = {
         .op_attr_mask =
             UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
-            (parcel ? UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA : UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
+            (desc ? UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA : UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
         .flags = UCP_AM_SEND_FLAG_EAGER,
-        .cb.send = sent,
-        .user_data = parcel,
+        .cb.send = send_completed,
+        .user_data = desc,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    route->worker->looks_due = size > SMALL_PARCEL ? LOOKS_AFTER_WORK : route->worker->looks_due;
-    if (!parcel && size <= SMALL_PARCEL) { /* each further piece of a gathered write costs more than this copy */
-        char whole[sizeof *frame + SMALL_PARCEL];
-        memcpy(mempcpy(whole, frame, sizeof *frame), size > 0 ? data : "", size);
-        return ucp.am_send_nbx(route->handle, MESSAGE_ID, NULL, 0, whole, sizeof *frame + size, &params);
+    ep->worker->extra_polls = size > SMALL_DESC_SIZE ? EXTRA_POLLS : ep->worker->extra_polls;
+    /* For a small packet, copying the header and the data into one buffer is cheaper than a gathered write. */
+    if (!desc && size <= SMALL_DESC_SIZE) {
+        char contiguous[sizeof *am_header + SMALL_DESC_SIZE];
+        memcpy(mempcpy(contiguous, am_header, sizeof *am_header), size > 0 ? data : "", size);
+        return ucp.am_send_nbx(ep->handle, PACKET_AM_ID, NULL, 0, contiguous, sizeof *am_header + size, &params);
     }
-    return ucp.am_send_nbx(route->handle, MESSAGE_ID, frame, sizeof *frame, data, size, &params);
+    return ucp.am_send_nbx(ep->handle, PACKET_AM_ID, am_header, sizeof *am_header, data, size, &params);
 }
 
-static void submit(struct endpoint *endpoint, struct parcel *parcel)
+/* Posts the send to UCX or, on an `is_short_only` endpoint, queues it for packets_retry. */
+static void submit_send(struct endpoint *endpoint, struct send_desc *desc)
 {
     if (endpoint->is_short_only && !endpoint->pending)
         DL_APPEND(endpoint->module->backlogged, endpoint);
-    begin_pending(endpoint, parcel);
+    begin_send(endpoint, desc);
     ucs_status_ptr_t request =
-        endpoint->is_short_only ? NULL : post(parcel->route, &parcel->frame, parcel->data, parcel->size, parcel);
+        endpoint->is_short_only ? NULL : post_am(desc->ep, &desc->am_header, desc->data, desc->size, desc);
     if (endpoint->is_short_only || UCS_PTR_IS_PTR(request))
         mcax_btl_need_progress(endpoint->peer);
     else
-        end_pending(parcel, UCS_PTR_STATUS(request));
+        finish_send(desc, UCS_PTR_STATUS(request));
 }
 
-static bool retry(struct endpoint *endpoint)
+/* Posts the endpoint's queued sends in order, until UCX has no room. After an error, it fails them instead. */
+static bool retry_backlog(struct endpoint *endpoint)
 {
-    bool has_moved = false;
-    struct parcel *parcel, *next;
-    DL_FOREACH_SAFE(endpoint->pending, parcel, next) {
+    bool made_progress = false;
+    struct send_desc *desc, *next;
+    DL_FOREACH_SAFE(endpoint->pending, desc, next) {
         ucs_status_t result = endpoint->error;
         if (result == UCS_OK)
-            result = UCS_PTR_STATUS(post(parcel->route, &parcel->frame, parcel->data, parcel->size, NULL));
+            result = UCS_PTR_STATUS(post_am(desc->ep, &desc->am_header, desc->data, desc->size, NULL));
         if (result == UCS_ERR_NO_RESOURCE)
-            return has_moved;
-        end_pending(parcel, result);
-        has_moved = true;
+            return made_progress;
+        finish_send(desc, result);
+        made_progress = true;
     }
     DL_DELETE(endpoint->module->backlogged,
               endpoint); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
@@ -172,88 +191,99 @@ static bool retry(struct endpoint *endpoint)
 
 bool packets_retry(struct module *module)
 {
-    bool has_moved = false;
+    bool made_progress = false;
     struct endpoint *endpoint, *next;
     DL_FOREACH_SAFE(module->backlogged, endpoint, next)
-        has_moved |= retry(endpoint);
-    return has_moved;
+        made_progress |= retry_backlog(endpoint);
+    return made_progress;
 }
 
 /*
- * The core's own packets follow the latest route. Another is taken only while nothing is pending, and then only
- * so much may follow until the receiver has caught up, since it has to keep whatever overtakes. A broken endpoint
- * refuses until the core has heard of it.
+ * Sets endpoint->current_ep for a packet of this lane, or returns MCAX_BUSY if the endpoint cannot take a packet now.
+ *
+ * Lane 0, the core's own replies, stays on the current ep. Any other lane switches to its own worker's ep, but only
+ * when no send is unfinished. After a switch, new packets can overtake those still in transit on the old ep, and the
+ * receiver has to buffer them. So at most MAX_UNACKED_BYTES are sent until the receiver acknowledges; send_packet asks
+ * for that when a quarter of them are used.
+ *
+ * A failed endpoint returns MCAX_BUSY until ucx_progress has reported the failure to the core.
  */
-static mcax_status_t choose_route(struct endpoint *endpoint, unsigned number)
+static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
 {
-    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MOST_PENDING_COST || endpoint->unproven >= MOST_UNPROVEN)
+    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MAX_PENDING_COST ||
+        endpoint->unacked_bytes >= MAX_UNACKED_BYTES)
         return MCAX_BUSY;
-    if (number == 0)
+    if (lane_number == 0)
         return MCAX_OK;
-    const struct lane *lane = slots_get(&endpoint->module->lanes, number);
+    const struct lane *lane = ptr_array_get(&endpoint->module->lanes, lane_number);
     if (!lane) {
         mcax_btl_tidy_later(endpoint->peer);
-        lane = lane_of(endpoint->module, number);
+        lane = lane_get_or_create(endpoint->module, lane_number);
     }
-    if (lane && (lane->worker == endpoint->latest->worker || endpoint->pending))
+    if (lane && (lane->worker == endpoint->current_ep->worker || endpoint->pending))
         return MCAX_OK;
-    struct route *route = lane ? route_of(endpoint, lane->worker) : NULL;
-    if (route) { /* otherwise the one that works will do */
-        endpoint->latest = route;
-        endpoint->has_switched = true;
+    struct worker_ep *ep = lane ? ep_get_or_create(endpoint, lane->worker) : NULL;
+    if (ep) { /* if no ep could be created, stay on the current one */
+        endpoint->current_ep = ep;
+        endpoint->has_switched_ep = true;
     }
     return MCAX_OK;
 }
 
-static mcax_status_t send_numbered(struct endpoint *endpoint, const mcax_btl_header_t *header, const void *data,
-                                   size_t size, void *loan)
+/*
+ * Gives the packet the next sequence number and sends it. The data is copied into a descriptor, unless this is a
+ * zero-copy send, the core has built it in the buffer from ucx_reserve, or a short send completes at once.
+ */
+static mcax_status_t send_sequenced(struct endpoint *endpoint, const mcax_btl_header_t *header, const void *data,
+                                    size_t size, void *zcopy_token)
 {
-    const struct frame frame = {*header, endpoint->their_id, endpoint->sent};
-    if (endpoint->is_short_only && !endpoint->pending && post(endpoint->latest, &frame, data, size, NULL) == NULL) {
-        endpoint->sent++;
-        if (loan)
-            mcax_btl_return(loan);
+    const struct am_header am_header = {*header, endpoint->their_id, endpoint->send_seq};
+    if (endpoint->is_short_only && !endpoint->pending &&
+        post_am(endpoint->current_ep, &am_header, data, size, NULL) == NULL) {
+        endpoint->send_seq++;
+        if (zcopy_token)
+            mcax_btl_return(zcopy_token);
         return MCAX_OK;
     }
 
-    struct parcel *parcel = endpoint->module->reserved;
-    if (parcel && data == parcel->bytes)
-        endpoint->module->reserved = NULL;
+    struct send_desc *desc = endpoint->module->reserved_desc;
+    if (desc && data == desc->bytes)
+        endpoint->module->reserved_desc = NULL;
     else
-        parcel = take_parcel(endpoint->module, loan ? 0 : size);
-    if (!parcel)
-        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a packet");
-    if (!loan && data != parcel->bytes && size > 0)
-        memcpy(parcel->bytes, data, size);
-    parcel->frame = frame;
-    parcel->loan = loan;
-    parcel->data = loan ? data : parcel->bytes;
-    parcel->size = size;
-    endpoint->sent++;
-    submit(endpoint, parcel);
+        desc = send_desc_get(endpoint->module, zcopy_token ? 0 : size);
+    if (!desc)
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory for a UCX send descriptor");
+    if (!zcopy_token && data != desc->bytes && size > 0)
+        memcpy(desc->bytes, data, size);
+    desc->am_header = am_header;
+    desc->zcopy_token = zcopy_token;
+    desc->data = zcopy_token ? data : desc->bytes;
+    desc->size = size;
+    endpoint->send_seq++;
+    submit_send(endpoint, desc);
     return MCAX_OK;
 }
 
-static void remark(struct endpoint *endpoint, enum remark remark)
+static void send_control(struct endpoint *endpoint, enum control_type type)
 {
     if (endpoint->error == UCS_OK &&
-        send_numbered(endpoint, &(mcax_btl_header_t){{0, remark}}, NULL, 0, NULL) != MCAX_OK)
-        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+        send_sequenced(endpoint, &(mcax_btl_header_t){{0, type}}, NULL, 0, NULL) != MCAX_OK)
+        endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
 }
 
 static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const mcax_btl_header_t *header,
-                                 const void *data, size_t size, void *loan)
+                                 const void *data, size_t size, void *zcopy_token)
 {
-    mcax_status_t status = choose_route(endpoint, lane);
+    mcax_status_t status = select_ep(endpoint, lane);
     if (status == MCAX_OK)
-        status = send_numbered(endpoint, header, data, size, loan);
-    if (status != MCAX_OK || !(endpoint->has_switched || endpoint->is_asking))
+        status = send_sequenced(endpoint, header, data, size, zcopy_token);
+    if (status != MCAX_OK || !(endpoint->has_switched_ep || endpoint->awaits_ack))
         return status;
-    endpoint->unproven += size + SMALL_PARCEL;
-    if (endpoint->unproven >= MOST_UNPROVEN / 4 && !endpoint->is_asking) {
-        endpoint->is_asking = true;
-        endpoint->has_switched = false;
-        remark(endpoint, QUESTION);
+    endpoint->unacked_bytes += size + SMALL_DESC_SIZE;
+    if (endpoint->unacked_bytes >= MAX_UNACKED_BYTES / 4 && !endpoint->awaits_ack) {
+        endpoint->awaits_ack = true;
+        endpoint->has_switched_ep = false;
+        send_control(endpoint, CONTROL_ACK_REQUEST);
     }
     return MCAX_OK;
 }
@@ -263,10 +293,10 @@ mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *h
     return send_packet(endpoint, lane, header, data, size, NULL);
 }
 
-mcax_status_t ucx_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,
-                       void *loan)
+mcax_status_t ucx_send_zcopy(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                             size_t size, void *zcopy_token)
 {
-    return send_packet(endpoint, lane, header, data, size, loan);
+    return send_packet(endpoint, lane, header, data, size, zcopy_token);
 }
 
 void *ucx_reserve(void *opaque, unsigned lane, size_t size)
@@ -274,102 +304,106 @@ void *ucx_reserve(void *opaque, unsigned lane, size_t size)
     (void)size;
     struct endpoint *endpoint = opaque;
     struct module *module = endpoint->module;
-    if (choose_route(endpoint, lane) != MCAX_OK)
+    if (select_ep(endpoint, lane) != MCAX_OK)
         return NULL;
-    if (!module->reserved && !(module->reserved = take_parcel(module, module->config->piece_size)))
-        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
-    return module->reserved ? module->reserved->bytes : NULL;
+    if (!module->reserved_desc && !(module->reserved_desc = send_desc_get(module, module->config->piece_size)))
+        endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
+    return module->reserved_desc ? module->reserved_desc->bytes : NULL;
 }
 
-void packet_greet(struct endpoint *endpoint)
+void packet_send_hello(struct endpoint *endpoint)
 {
-    remark(endpoint, GREETING);
+    send_control(endpoint, CONTROL_HELLO);
 }
 
 /* ---- Receiving ---- */
 
-static void take_in(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)
+/* Handles the packet that is next in sequence. */
+static void deliver_in_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
+                             size_t size)
 {
-    endpoint->received++;
-    if (frame->header.words[0] != 0) {
-        mcax_btl_deliver(endpoint->peer, &frame->header, data, size);
-    } else if (frame->header.words[1] == GREETING) {
-        endpoint->is_greeted = true;
+    endpoint->recv_seq++;
+    if (am_header->header.words[0] != 0) {
+        mcax_btl_deliver(endpoint->peer, &am_header->header, data, size);
+    } else if (am_header->header.words[1] == CONTROL_HELLO) {
+        endpoint->has_received_hello = true;
         endpoint_check_connected(endpoint);
-    } else if (frame->header.words[1] == ANSWER) {
-        endpoint->is_asking = false;
-        endpoint->unproven = 0;
-    } else if (endpoint->latest) {
-        remark(endpoint, ANSWER);
+    } else if (am_header->header.words[1] == CONTROL_ACK) {
+        endpoint->awaits_ack = false;
+        endpoint->unacked_bytes = 0;
+    } else if (endpoint->current_ep) {
+        send_control(endpoint, CONTROL_ACK);
     }
 }
 
-static void keep_early(struct endpoint *endpoint, const struct frame *frame, const void *data, size_t size)
+static void buffer_out_of_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
+                                size_t size)
 {
-    struct early *early = malloc(sizeof *early + size);
-    if (!early) {
-        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+    struct buffered_packet *packet = malloc(sizeof *packet + size);
+    if (!packet) {
+        endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
         return;
     }
-    *early = (struct early){.frame = *frame, .size = size};
+    *packet = (struct buffered_packet){.am_header = *am_header, .size = size};
     if (size > 0)
-        memcpy(early->bytes, data, size);
-    HASH_ADD(hh, endpoint->early, frame.number, sizeof frame->number, early);
-    if (!early->hh.tbl) {
-        free(early);
-        endpoint_break(endpoint, UCS_ERR_NO_MEMORY);
+        memcpy(packet->bytes, data, size);
+    HASH_ADD(hh, endpoint->out_of_order, am_header.seq, sizeof am_header->seq, packet);
+    if (!packet->hh.tbl) {
+        free(packet);
+        endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
     }
-    count(endpoint->module, COUNT_REORDERED, 1);
+    update_counter(endpoint->module, COUNT_REORDERED, 1);
 }
 
-ucs_status_t packet_arrived(void *opaque, const void *header, size_t header_size, void *data, size_t size,
-                            const ucp_am_recv_param_t *param)
+ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_size, void *data, size_t size,
+                               const ucp_am_recv_param_t *param)
 {
     const struct module *module = opaque;
-    struct frame frame;
-    if (header_size == 0 && size >= sizeof frame) {
+    struct am_header am_header;
+    /* post_am sends a small packet with its header at the front of the data. */
+    if (header_size == 0 && size >= sizeof am_header) {
         header = data;
-        header_size = sizeof frame;
-        data = (char *)data + sizeof frame;
-        size -= sizeof frame;
+        header_size = sizeof am_header;
+        data = (char *)data + sizeof am_header;
+        size -= sizeof am_header;
     }
-    if (header_size != sizeof frame || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+    if (header_size != sizeof am_header || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
-    memcpy(&frame, header, sizeof frame);
-    struct endpoint *endpoint = slots_get(&module->endpoints.slots, (uint32_t)frame.to);
-    if (!endpoint || endpoint->id != frame.to) /* it is of a connection that has ended */
+    memcpy(&am_header, header, sizeof am_header);
+    struct endpoint *endpoint = ptr_array_get(&module->endpoints.array, (uint32_t)am_header.to);
+    if (!endpoint || endpoint->id != am_header.to) /* a late packet of a connection that has ended */
         return UCS_OK;
-    if (frame.number != endpoint->received) {
-        keep_early(endpoint, &frame, data, size);
+    if (am_header.seq != endpoint->recv_seq) {
+        buffer_out_of_order(endpoint, &am_header, data, size);
         return UCS_OK;
     }
 
-    take_in(endpoint, &frame, data, size);
-    while (endpoint->early) {
-        struct early *early;
-        HASH_FIND(hh, endpoint->early, &endpoint->received, sizeof endpoint->received, early);
-        if (!early)
+    deliver_in_order(endpoint, &am_header, data, size);
+    while (endpoint->out_of_order) {
+        struct buffered_packet *packet;
+        HASH_FIND(hh, endpoint->out_of_order, &endpoint->recv_seq, sizeof endpoint->recv_seq, packet);
+        if (!packet)
             break;
-        HASH_DEL(endpoint->early, early);
-        take_in(endpoint, &early->frame, early->bytes, early->size);
-        free(early);
+        HASH_DEL(endpoint->out_of_order, packet);
+        deliver_in_order(endpoint, &packet->am_header, packet->bytes, packet->size);
+        free(packet);
     }
     return UCS_OK;
 }
 
-/* A closed route sends nothing more, even where UCX has not said so yet. */
-void packets_forget(struct endpoint *endpoint)
+/* The eps are closed, so UCX reads no more of the buffers, even for sends whose callback has not run yet. */
+void packets_discard(struct endpoint *endpoint)
 {
-    struct parcel *parcel;
-    DL_FOREACH(endpoint->pending, parcel) {
-        if (parcel->loan)
-            mcax_btl_return(parcel->loan);
-        parcel->loan = NULL;
+    struct send_desc *desc;
+    DL_FOREACH(endpoint->pending, desc) {
+        if (desc->zcopy_token)
+            mcax_btl_return(desc->zcopy_token);
+        desc->zcopy_token = NULL;
     }
-    struct early *early = endpoint->early;
-    HASH_CLEAR(hh, endpoint->early);
-    for (struct early *next; early; early = next) {
-        next = early->hh.next;
-        free(early);
+    struct buffered_packet *packet = endpoint->out_of_order;
+    HASH_CLEAR(hh, endpoint->out_of_order);
+    for (struct buffered_packet *next; packet; packet = next) {
+        next = packet->hh.next;
+        free(packet);
     }
 }

@@ -1,4 +1,4 @@
-/* The UCX context, its workers, who uses which, and their routes. */
+/* The worker pool: starting and stopping UCX, assigning workers to lanes, creating and closing eps, and progress. */
 #include "ucx.h"
 
 #include <mcax/accelerator.h>
@@ -12,11 +12,17 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Each progress of a worker is a system call over TCP, so one with nothing under way gets few. */
+/*
+ * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
+ * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress. CLOSE_SECONDS bounds the wait in close_ep.
+ */
 enum { POLLS_PER_SWEEP = 256, CLOSE_SECONDS = 2 };
 enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3, PEERS_BEFORE_RENEWAL = 128 };
 
-/* UCX reports a lack of descriptors as any other failure, or aborts, so we look first. */
+/*
+ * Checks that the process can open `wanted` more file descriptors. When UCX runs out of them, it either gives an error
+ * that does not say so, or aborts.
+ */
 static mcax_status_t check_descriptors(int wanted)
 {
     int fds[DESCRIPTORS_TO_START], count = 0;
@@ -24,7 +30,7 @@ static mcax_status_t check_descriptors(int wanted)
         count++;
     mcax_status_t status =
         count == wanted ? MCAX_OK
-                        : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %d more descriptors; raise `ulimit -n`", wanted);
+                        : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %d free file descriptors; raise `ulimit -n`", wanted);
     while (count > 0)
         close(fds[--count]);
     return status;
@@ -32,7 +38,10 @@ static mcax_status_t check_descriptors(int wanted)
 
 /* ---- Workers ---- */
 
-/* UCX's own thread, which the first worker starts, inherits a mask that leaves every signal to the application. */
+/*
+ * Creating the first worker starts UCX's async thread. Signals are blocked meanwhile, so that this thread inherits a
+ * full mask and never receives the application's signals.
+ */
 static ucs_status_t create_worker(const struct module *module, ucp_worker_h *handle)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -45,13 +54,20 @@ static ucs_status_t create_worker(const struct module *module, ucp_worker_h *han
     return result;
 }
 
+static void count_idle_workers(struct module *module, int change)
+{
+    module->idle_worker_count += change;
+    update_counter(module, COUNT_IDLE_WORKERS, change);
+}
+
 static mcax_status_t watch_worker(const struct module *module, struct worker *worker)
 {
     int fd;
-    mcax_status_t status = ucx_check(ucp.worker_get_efd(worker->handle, &fd), "cannot sleep on a worker");
+    mcax_status_t status =
+        ucx_check(ucp.worker_get_efd(worker->handle, &fd), "cannot get a UCX worker's event descriptor");
     if (status == MCAX_OK &&
         epoll_ctl(module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) < 0)
-        return mcax_fail_errno("cannot sleep on a UCX worker");
+        return mcax_fail_errno("cannot watch a UCX worker's event descriptor");
     return status;
 }
 
@@ -59,16 +75,17 @@ static struct worker *add_worker(struct module *module)
 {
     struct worker *worker = calloc(1, sizeof *worker);
     if (!worker) {
-        mcax_fail_errno("cannot add a UCX worker");
+        mcax_fail_errno("cannot create a UCX worker");
         return NULL;
     }
-    if (ucx_check(create_worker(module, &worker->handle), "cannot create a worker") != MCAX_OK)
+    if (ucx_check(create_worker(module, &worker->handle), "cannot create a UCX worker") != MCAX_OK)
         goto free_worker;
     if (watch_worker(module, worker) != MCAX_OK)
         goto destroy_handle;
     LL_APPEND(module->workers, worker);
-    count_new(module, COUNT_WORKERS);
-    count(module, COUNT_IDLE_WORKERS, 1);
+    module->worker_count++;
+    count_created(module, COUNT_WORKERS);
+    count_idle_workers(module, 1);
     return worker;
 
 destroy_handle:
@@ -78,182 +95,190 @@ free_worker:
     return NULL;
 }
 
-/* An idle one, else a new one, else the least used. The first thread gets the published one, which it polls anyway. */
-static struct worker *take_worker(struct module *module)
+/*
+ * Chooses the worker for a new lane: an idle one, else a new one, else the one with the fewest lanes. The first lane
+ * thus gets the published worker, which has to be polled in any case.
+ */
+static struct worker *assign_worker(struct module *module)
 {
     struct worker *best = module->workers, *worker;
     LL_FOREACH(module->workers, worker)
         if (worker->lanes < best->lanes)
             best = worker;
-    if (best->lanes > 0 && module->counters[COUNT_WORKERS] < (uint64_t)module->config->max_workers &&
+    if (best->lanes > 0 && module->worker_count < (size_t)module->config->max_workers &&
         check_descriptors(DESCRIPTORS_TO_START) == MCAX_OK) {
         worker = add_worker(module);
         best = worker ? worker : best;
     }
-    count(module, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
+    count_idle_workers(module, -(best->lanes++ == 0));
     return best;
 }
 
 /* ---- Lanes ---- */
 
-static void retire(struct module *module, size_t number)
+static void retire_lane(struct module *module, size_t lane_number)
 {
-    struct lane *lane = module->lanes.items[number];
-    records_clean(lane);
-    count(module, COUNT_IDLE_WORKERS, --lane->worker->lanes == 0);
-    module->lanes.items[number] = NULL;
-    free((void *)lane->records.items);
+    struct lane *lane = module->lanes.items[lane_number];
+    lane_drop_rkey_entries(lane);
+    count_idle_workers(module, --lane->worker->lanes == 0);
+    module->lanes.items[lane_number] = NULL;
+    free((void *)lane->rkey_entries.items);
     free(lane);
 }
 
-void lanes_retire(struct module *module)
+void retire_exited_lanes(struct module *module)
 {
-    for (size_t number = 0; number < module->lanes.capacity; number++)
-        if (module->lanes.items[number] && !mcax_btl_lane_is_live((unsigned)number))
-            retire(module, number);
+    for (size_t lane_number = 0; lane_number < module->lanes.capacity; lane_number++)
+        if (module->lanes.items[lane_number] && !mcax_btl_lane_is_live((unsigned)lane_number))
+            retire_lane(module, lane_number);
 }
 
-struct lane *lane_of(struct module *module, unsigned number)
+struct lane *lane_get_or_create(struct module *module, unsigned lane_number)
 {
-    struct lane *lane = slots_get(&module->lanes, number);
+    struct lane *lane = ptr_array_get(&module->lanes, lane_number);
     if (lane)
         return lane;
-    lanes_retire(module);
+    retire_exited_lanes(module);
     lane = calloc(1, sizeof *lane);
-    if (!lane || !slots_set(&module->lanes, number, lane)) {
+    if (!lane || !ptr_array_set(&module->lanes, lane_number, lane)) {
         free(lane);
-        mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another thread that sends");
+        mcax_fail(MCAX_NO_RESOURCE, "out of memory while assigning a UCX worker to a thread");
         return NULL;
     }
-    lane->worker = take_worker(module);
+    lane->worker = assign_worker(module);
     return lane;
 }
 
-/* ---- Routes ---- */
+/* ---- Eps ---- */
 
-static void route_failed(void *arg, ucp_ep_h handle, ucs_status_t error)
+static void ep_error_handler(void *arg, ucp_ep_h handle, ucs_status_t error)
 {
     (void)handle;
-    endpoint_break(((struct route *)arg)->endpoint, error);
+    endpoint_set_error(((struct worker_ep *)arg)->endpoint, error);
 }
 
-struct route *route_of(struct endpoint *endpoint, struct worker *worker)
+struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker)
 {
-    struct route *route;
-    LL_SEARCH_SCALAR(endpoint->routes, route, worker, worker);
-    if (route)
-        return route;
-    if (endpoint->routes && check_descriptors(DESCRIPTORS_TO_CONNECT) != MCAX_OK)
+    struct worker_ep *ep;
+    LL_SEARCH_SCALAR(endpoint->eps, ep, worker, worker);
+    if (ep)
+        return ep;
+    if (endpoint->eps && check_descriptors(DESCRIPTORS_TO_CONNECT) != MCAX_OK)
         return NULL;
-    route = malloc(sizeof *route);
-    if (!route) {
-        mcax_fail_errno("cannot add a UCX endpoint");
+    ep = malloc(sizeof *ep);
+    if (!ep) {
+        mcax_fail_errno("cannot create a UCX endpoint");
         return NULL;
     }
-    *route = (struct route){.endpoint = endpoint, .worker = worker, .references = 1};
+    *ep = (struct worker_ep){.endpoint = endpoint, .worker = worker, .references = 1};
     const ucp_ep_params_t params = {
         .field_mask =
             UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
         .address = endpoint->their_address,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {route_failed, route},
+        .err_handler = {ep_error_handler, ep},
     };
-    if (ucx_check(ucp.ep_create(worker->handle, &params, &route->handle),
-                  "cannot reach the peer; see UCX_NET_DEVICES and UCX_TLS") != MCAX_OK) {
-        free(route);
+    if (ucx_check(ucp.ep_create(worker->handle, &params, &ep->handle),
+                  "cannot create a UCX endpoint to the peer; see UCX_NET_DEVICES and UCX_TLS") != MCAX_OK) {
+        free(ep);
         return NULL;
     }
-    LL_PREPEND(endpoint->routes, route);
-    worker->looks_due = LOOKS_AFTER_WORK;
-    count_new(endpoint->module, COUNT_ENDPOINTS);
+    LL_PREPEND(endpoint->eps, ep);
+    worker->extra_polls = EXTRA_POLLS;
+    count_created(endpoint->module, COUNT_EPS);
     mcax_btl_need_progress(endpoint->peer);
     mcax_btl_tidy_later(endpoint->peer);
-    return route;
+    return ep;
 }
 
-void route_release(struct route *route)
+void ep_release(struct worker_ep *ep)
 {
-    if (--route->references == 0)
-        free(route);
+    if (--ep->references == 0)
+        free(ep);
 }
 
-/* A forced close needs nothing of the peer, and takes a few progresses. */
-static void close_route(struct route *route)
+/* A forced close does not wait for the peer, but the worker must be progressed a few times to complete it. */
+static void close_ep(struct worker_ep *ep)
 {
     const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucp_ep_h handle = route->handle;
-    route->handle = NULL;
+    ucp_ep_h handle = ep->handle;
+    ep->handle = NULL;
     ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
-    for (time_t end = time(NULL) + CLOSE_SECONDS; time(NULL) <= end;) {
-        ucp.worker_progress(route->worker->handle);
-        if ((!UCS_PTR_IS_PTR(request) || ucp.request_check_status(request) != UCS_INPROGRESS) && route->requests == 0)
+    for (time_t deadline = time(NULL) + CLOSE_SECONDS; time(NULL) <= deadline;) {
+        ucp.worker_progress(ep->worker->handle);
+        if ((!UCS_PTR_IS_PTR(request) || ucp.request_check_status(request) != UCS_INPROGRESS) && ep->requests == 0)
             break;
     }
     if (UCS_PTR_IS_PTR(request))
         ucp.request_free(request);
-    count(route->endpoint->module, COUNT_ENDPOINTS, -1);
+    update_counter(ep->endpoint->module, COUNT_EPS, -1);
 }
 
-void routes_close(struct endpoint *endpoint)
+void endpoint_close_eps(struct endpoint *endpoint)
 {
     if (endpoint->error == UCS_OK)
         endpoint->error = UCS_ERR_CANCELED;
     endpoint->is_reported = true;
-    packets_retry(endpoint->module); /* which fails those that are still ours */
-    for (struct route *route = endpoint->routes; route; route = route->next)
-        if (route->handle)
-            close_route(route);
+    packets_retry(endpoint->module); /* with the error set, this fails the sends that were never posted */
+    for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next)
+        if (ep->handle)
+            close_ep(ep);
 }
 
 /* ---- Progress ---- */
 
-static bool drive(struct worker *worker)
+static bool progress_worker(struct worker *worker)
 {
-    bool has_moved = ucp.worker_progress(worker->handle) != 0;
-    worker->looks_due = has_moved ? LOOKS_AFTER_WORK : worker->looks_due - (worker->looks_due > 0);
-    return has_moved;
+    bool made_progress = ucp.worker_progress(worker->handle) != 0;
+    worker->extra_polls = made_progress ? EXTRA_POLLS : worker->extra_polls - (worker->extra_polls > 0);
+    return made_progress;
 }
 
 bool ucx_progress(void *opaque)
 {
     struct module *module = opaque;
     bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0;
-    bool has_moved = drive(module->workers);
+    bool made_progress = progress_worker(module->workers);
     for (struct worker *worker = module->workers->next; worker; worker = worker->next)
-        if (worker->pending > 0 || worker->looks_due > 0 || is_sweep)
-            has_moved |= drive(worker);
+        if (worker->pending > 0 || worker->extra_polls > 0 || is_sweep)
+            made_progress |= progress_worker(worker);
     if (module->backlogged)
-        has_moved |= packets_retry(module);
-    if (module->moves)
-        has_moved |= moves_advance(module);
-    if (module->has_broken && !has_moved) {
-        endpoints_report_broken(module);
-        has_moved = true;
+        made_progress |= packets_retry(module);
+    if (module->active_rma)
+        made_progress |= rma_progress(module);
+    if (module->has_unreported_error && !made_progress) {
+        endpoints_report_errors(module);
+        made_progress = true;
     }
-    return has_moved;
+    return made_progress;
 }
 
+/* Progresses each worker once more and arms it. Any work that turns up means that the core must not sleep yet. */
 mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
 {
     (void)wake;
     struct module *module = opaque;
-    bool is_busy = module->has_broken;
+    bool is_busy = module->has_unreported_error;
     *fd = module->epoll_fd;
     for (struct worker *worker = module->workers; worker; worker = worker->next) {
-        if (drive(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
-            worker->looks_due = LOOKS_AFTER_WORK;
+        if (progress_worker(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
+            worker->extra_polls = EXTRA_POLLS;
             is_busy = true;
         }
     }
-    return is_busy || packets_retry(module) || module->has_broken || (module->moves && moves_advance(module))
+    return is_busy || packets_retry(module) || module->has_unreported_error ||
+                   (module->active_rma && rma_progress(module))
                ? MCAX_BUSY
                : MCAX_OK;
 }
 
 /* ---- Starting and stopping ---- */
 
-/* The user's variable wins. Releases differ in which of the two names they take, and pass over the other. */
-static void suggest(ucp_config_t *config, const char *prefix, const char *name, const char *value)
+/*
+ * Sets the UCX option PREFIX + NAME, unless the user has set it in the environment. Some releases of UCX accept a
+ * transport's option with its prefix and others without, and each ignores the other form, so both are set.
+ */
+static void set_ucx_default(ucp_config_t *config, const char *prefix, const char *name, const char *value)
 {
     char variable[64];
     snprintf(variable, sizeof variable, "UCX_%s%s", prefix, name);
@@ -264,25 +289,31 @@ static void suggest(ucp_config_t *config, const char *prefix, const char *name, 
         ucp.config_modify(config, name, value);
 }
 
-static void adjust(const struct module *module, ucp_config_t *config)
+static void set_ucx_defaults(const struct module *module, ucp_config_t *config)
 {
+    /* Let the largest packet fit in one segment buffer of UCX's TCP transport. */
     char segment[32];
-    snprintf(segment, sizeof segment, "%zu", (size_t)LARGEST_PIECE + FRAME_ROOM);
-    suggest(config, "TCP_", "TX_SEG_SIZE", segment);
-    suggest(config, "TCP_", "RX_SEG_SIZE", segment);
-    suggest(config, "TCP_", "CONN_NB", "y"); /* or a dial into a partition would hold the lock for minutes */
-    suggest(config, "", "MAX_EAGER_RAILS", "1");
+    snprintf(segment, sizeof segment, "%zu", (size_t)MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
+    set_ucx_default(config, "TCP_", "TX_SEG_SIZE", segment);
+    set_ucx_default(config, "TCP_", "RX_SEG_SIZE", segment);
+    /* A blocking connect to an unreachable machine would hold the context's lock for minutes. */
+    set_ucx_default(config, "TCP_", "CONN_NB", "y");
+    set_ucx_default(config, "", "MAX_EAGER_RAILS", "1");
 
-    /* A cached registration would outlive its revocation. */
+    /* With UCX's registration cache on, memory would stay registered, and accessible, after its revocation. */
     if (module->config->rma != RMA_MESSAGES) {
-        suggest(config, "", "RCACHE_ENABLE", "n");
-        suggest(config, "IB_", "REG_METHODS", "direct");
+        set_ucx_default(config, "", "RCACHE_ENABLE", "n");
+        set_ucx_default(config, "IB_", "REG_METHODS", "direct");
     }
 
-    /* Shared memory is otherwise left out of error handling, which is as well: it cannot wake a peer in a container. */
+    /*
+     * Our eps ask for peer error handling, so by default UCX does not use its shared-memory transports for them. That
+     * suits us, since those cannot wake a peer in another container. Enable them only if UCX_TLS lists transports and
+     * TCP is not among them.
+     */
     const char *transports = getenv("UCX_TLS");
     if (transports && *transports != '^' && !strstr(transports, "tcp") && !strstr(transports, "all"))
-        suggest(config, "", "MM_ERROR_HANDLING", "y");
+        set_ucx_default(config, "", "MM_ERROR_HANDLING", "y");
 }
 
 static mcax_status_t create_context(struct module *module)
@@ -296,36 +327,38 @@ static mcax_status_t create_context(struct module *module)
     mcax_status_t status = ucx_check(ucp.config_read(NULL, NULL, &config), "cannot read the UCX_* variables");
     if (status != MCAX_OK)
         return status;
-    adjust(module, config);
+    set_ucx_defaults(module, config);
     ucp_context_h context;
     status = ucx_check(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
                        "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
     ucp.config_release(config);
     if (status != MCAX_OK)
         return status;
-    ucp_context_attr_t facts = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     module->context = context;
-    module->knows_gpu_memory =
-        ucp.context_query(context, &facts) == UCS_OK && (facts.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
+    module->supports_gpu_memory =
+        ucp.context_query(context, &attributes) == UCS_OK && (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
     return MCAX_OK;
 }
 
-static mcax_status_t publish(struct module *module, const struct worker *worker)
+/* Makes this the published worker: installs the receive handler, and gets the address that peers are sent. */
+static mcax_status_t publish_worker(struct module *module, const struct worker *worker)
 {
     const ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS | UCP_AM_HANDLER_PARAM_FIELD_CB |
                       UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = MESSAGE_ID,
+        .id = PACKET_AM_ID,
         .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = packet_arrived,
+        .cb = packet_am_handler,
         .arg = module,
     };
     ucs_status_t result = ucp.worker_set_am_recv_handler(worker->handle, &handler);
     if (result == UCS_OK)
         result = ucp.worker_get_address(worker->handle, &module->address, &module->address_size);
-    return ucx_check(result, "cannot publish a worker");
+    return ucx_check(result, "cannot set up the UCX worker that receives");
 }
 
+/* Whether the application has already initialised the GPU's driver. */
 static bool is_gpu_running(const struct module *module)
 {
     mcax_module_t found = mcax_find_module(module->instance, "accelerator", NULL);
@@ -334,11 +367,11 @@ static bool is_gpu_running(const struct module *module)
                                  &(mcax_gpu_uuid_t){0}) == MCAX_OK;
 }
 
-static void drop_workers(struct module *module)
+static void destroy_workers(struct module *module)
 {
-    for (size_t number = 0; number < module->lanes.capacity; number++)
-        if (module->lanes.items[number])
-            retire(module, number);
+    for (size_t lane_number = 0; lane_number < module->lanes.capacity; lane_number++)
+        if (module->lanes.items[lane_number])
+            retire_lane(module, lane_number);
     if (module->address && module->workers)
         ucp.worker_release_address(module->workers->handle, module->address);
     module->address = NULL;
@@ -346,18 +379,19 @@ static void drop_workers(struct module *module)
         struct worker *worker = module->workers;
         module->workers = worker->next;
         ucp.worker_destroy(worker->handle);
-        count(module, COUNT_WORKERS, -1);
-        count(module, COUNT_IDLE_WORKERS, -1);
+        module->worker_count--;
+        update_counter(module, COUNT_WORKERS, -1);
+        count_idle_workers(module, -1);
         free(worker);
     }
-    module->peers_met = 0;
+    module->peers_since_renewal = 0;
 }
 
 static mcax_status_t add_published_worker(struct module *module)
 {
-    mcax_status_t status = add_worker(module) ? publish(module, module->workers) : MCAX_SYSTEM;
+    mcax_status_t status = add_worker(module) ? publish_worker(module, module->workers) : MCAX_SYSTEM;
     if (status != MCAX_OK)
-        drop_workers(module);
+        destroy_workers(module);
     return status;
 }
 
@@ -366,7 +400,7 @@ static mcax_status_t pool_start(struct module *module)
     mcax_status_t status = library_load();
     if (status != MCAX_OK)
         return status;
-    library_enter(&module->log_reader, is_gpu_running(module));
+    library_enter(&module->log_sink, is_gpu_running(module));
     module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     status = module->epoll_fd < 0 ? mcax_fail_errno("cannot start UCX") : create_context(module);
     if (status == MCAX_OK)
@@ -376,27 +410,31 @@ static mcax_status_t pool_start(struct module *module)
     return status;
 }
 
-/* A worker keeps some 140 bytes for each peer that it has ever met, and only its end frees them. */
+/*
+ * A UCX worker keeps about 140 bytes for each peer that it has ever connected to, and frees them only when it is
+ * destroyed. So after PEERS_BEFORE_RENEWAL peers the workers are replaced, at the first connect that finds no other
+ * peer connected. A process that always has a peer keeps that memory.
+ */
 mcax_status_t pool_prepare(struct module *module)
 {
     bool has_peers = module->endpoints.used > module->endpoints.free_count;
-    if (module->peers_met >= PEERS_BEFORE_RENEWAL && !has_peers)
-        drop_workers(module);
+    if (module->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !has_peers)
+        destroy_workers(module);
     mcax_status_t status = check_descriptors(module->workers ? DESCRIPTORS_TO_CONNECT : DESCRIPTORS_TO_START);
     if (status == MCAX_OK && !module->workers)
         status = module->context ? add_published_worker(module) : pool_start(module);
-    module->peers_met += status == MCAX_OK;
+    module->peers_since_renewal += status == MCAX_OK;
     return status;
 }
 
-/* Every endpoint is gone, and with them every route and record. Threads that still live lose their lanes here. */
+/* The core has disconnected every endpoint, so no ep or rkey entry is left. This also frees live threads' lanes. */
 void pool_stop(struct module *module)
 {
-    drop_workers(module);
+    destroy_workers(module);
     if (module->context)
         ucp.cleanup(module->context);
     if (module->epoll_fd >= 0)
         close(module->epoll_fd);
     module->context = NULL;
-    library_leave(&module->log_reader);
+    library_leave(&module->log_sink);
 }

@@ -1,8 +1,16 @@
 /*
- * The ucx btl: a pool of UCX workers. One is published, and receives everything. Each thread that sends has a worker,
- * with a route to each peer that it has sent to and a record for each remote that it has touched.
+ * The ucx btl: the types and functions that its files share.
  *
- * The core's lock covers all of it, so any thread may drive any worker. UCX calls back only inside its progress.
+ * UCX workers are kept in a pool (pool.c). The first is the published worker: peers are given its address, so it
+ * receives every packet. Each sending thread, which the core identifies by a lane number, is assigned a worker. A
+ * worker has its own ucp_ep to each peer that it sends to, and a lane has its own unpacked rkey for each remote that it
+ * accesses. A lane is mcax's number for a thread, and has nothing to do with UCX's lanes.
+ *
+ * In this folder, "endpoint" is the btl's state for one peer, as in mcax/btl.h, and "ep" is one ucp_ep. An endpoint has
+ * one ep for each worker that has sent to its peer.
+ *
+ * The core holds the context's lock in every call, so any thread may progress any worker. UCX runs our callbacks only
+ * inside our own calls to it, and so under that lock too.
  */
 #ifndef UCX_H
 #define UCX_H
@@ -12,6 +20,7 @@
 #include <mcax/btl.h>
 #include <utlist.h>
 
+/* The values of btl_ucx_rma, in the order of its `choices`. */
 enum rma_choice { RMA_AUTO, RMA_NATIVE, RMA_MESSAGES };
 
 struct config {
@@ -19,13 +28,14 @@ struct config {
     size_t eager_limit, piece_size;
 };
 
+/* Statistics only: no decision reads them. The public counters call an ep an endpoint, and an rkey entry a record. */
 enum counter {
     COUNT_WORKERS,
     COUNT_WORKERS_MADE,
-    COUNT_ENDPOINTS,
-    COUNT_ENDPOINTS_MADE,
-    COUNT_RECORDS,
-    COUNT_RECORDS_MADE,
+    COUNT_EPS,
+    COUNT_EPS_MADE,
+    COUNT_RKEY_ENTRIES,
+    COUNT_RKEY_ENTRIES_MADE,
     COUNT_RKEYS,
     COUNT_RKEYS_MADE,
     COUNT_IDLE_WORKERS,
@@ -33,134 +43,163 @@ enum counter {
     COUNTERS
 };
 
-/* An array of pointers that grows to hold any index; the unset read as NULL. */
-struct slots {
+/* An array of pointers that grows to hold any index. An element that was never set reads as NULL. */
+struct ptr_array {
     void **items;
     size_t capacity;
 };
 
-/* The same, where an item gets any free index. */
-struct registry {
-    struct slots slots;
-    size_t used, free_count, *free;
+/* A ptr_array that assigns the indices itself, and reuses those of removed items. */
+struct id_table {
+    struct ptr_array array;
+    size_t used;              /* indices below this have been handed out at some time */
+    size_t free_count, *free; /* a stack of those that are vacant again */
 };
 
 struct worker {
     ucp_worker_h handle;
-    unsigned lanes;     /* that use it; with none it is idle */
-    size_t pending;     /* requests */
-    unsigned looks_due; /* for work of UCX's own, such as the rest of a packet that a socket had no room for */
+    unsigned lanes; /* lanes assigned to it; it is idle when there are none */
+    size_t pending; /* unfinished requests on all of its eps */
+    /*
+     * How many more calls of ucx_progress will poll this worker even if it has no unfinished request. UCX can have work
+     * that no request shows, such as the rest of a packet for which a socket had no room.
+     */
+    unsigned extra_polls;
     struct worker *next;
 };
 
+/* What this btl keeps for one sending thread. */
 struct lane {
     struct worker *worker;
-    struct slots records; /* by the remote's index */
+    struct ptr_array rkey_entries; /* struct rkey_entry, indexed by remote->index */
 };
 
+/* The btl's state in one mcax context. */
 struct module {
-    struct worker *workers; /* the first is the published one. NULL until UCX has started */
-    struct slots lanes;
-    struct registry endpoints, remotes;
-    struct endpoint *backlogged;
-    struct move *moves;                         /* transfers that have begun */
-    struct parcel *reserved, *spare_parcels[2]; /* small and large */
+    struct worker *workers; /* the first is the published worker. NULL until UCX has started */
+    size_t worker_count, idle_worker_count;
+    struct ptr_array lanes; /* struct lane, indexed by lane number */
+    struct id_table endpoints, remotes;
+    struct endpoint *backlogged;      /* `is_short_only` endpoints with sends to retry */
+    struct rma_request *active_rma;   /* the active RMA requests of all endpoints */
+    struct send_desc *reserved_desc;  /* the descriptor whose buffer ucx_reserve hands out */
+    struct send_desc *spare_descs[2]; /* free lists, indexed by `is_large` */
     size_t spare_counts[2];
-    unsigned polls;
-    bool has_broken; /* some endpoint has, and the core does not know yet */
+    unsigned polls;            /* calls of ucx_progress */
+    bool has_unreported_error; /* some endpoint has failed, and the core has not been told */
 
     ucp_context_h context;
-    ucp_address_t *address;
+    ucp_address_t *address; /* of the published worker */
     size_t address_size;
-    bool knows_gpu_memory;
-    int epoll_fd;
-    uint64_t newest_serial;
-    size_t peers_met; /* by the present workers */
+    bool supports_gpu_memory;   /* the UCX context supports CUDA memory */
+    int epoll_fd;               /* holds every worker's event descriptor; the core sleeps on it */
+    uint64_t newest_serial;     /* for endpoint ids */
+    size_t peers_since_renewal; /* connects since the workers were created; see pool_prepare */
 
     mcax_instance_t *instance;
     const struct config *config;
     uint64_t *counters;
-    struct log_reader log_reader;
+    struct log_sink log_sink;
 };
 
-/* A UCX endpoint: from one worker to one peer's published worker. */
-struct route {
-    ucp_ep_h handle; /* NULL once it is closed */
-    struct endpoint *endpoint;
+/* An ep: a ucp_ep from one of our workers to one peer's published worker. */
+struct worker_ep {
+    ucp_ep_h handle;           /* NULL once it is closed */
+    struct endpoint *endpoint; /* NULL after ucx_disconnect */
     struct worker *worker;
-    size_t references; /* its endpoint, records and unfinished sends */
-    size_t requests;   /* unfinished, of any kind */
-    struct route *next;
+    size_t references; /* held by the endpoint, by rkey entries and by unfinished sends */
+    size_t requests;   /* unfinished sends, puts, gets and flushes */
+    struct worker_ep *next;
 };
 
+/* The connection to one peer. */
 struct endpoint {
     struct module *module;
     mcax_btl_peer_t *peer;
     mcax_btl_connection_t *connection;
-    uint64_t id, their_id; /* an index, below a serial number */
-    void *their_address;
-    struct route *routes, *latest;
-    ucs_status_t error; /* the first on any route */
-    bool is_reported, is_greeted, is_connected, is_native, is_short_only;
+    /*
+     * Our id for this endpoint, and the peer's id for its own, which every packet that we send carries. The low 32 bits
+     * are the index in module->endpoints. The high 32 are a serial number, so that a late packet of an ended connection
+     * cannot be taken for one of a new connection at the same index.
+     */
+    uint64_t id, their_id;
+    void *their_address; /* of the peer's published worker; NULL until it arrives over the link */
+    struct worker_ep *eps;
+    struct worker_ep *current_ep; /* the ep on which packets are sent now; see select_ep */
+    ucs_status_t error;           /* the first error on any ep */
+    bool is_reported;             /* the core knows of the failure, or is closing the endpoint itself */
+    bool has_received_hello;      /* the peer's CONTROL_HELLO has arrived */
+    bool is_connected;            /* mcax_btl_connected has been called */
+    bool uses_native_rma;         /* puts and gets use UCX's RMA: the path ucx:rma */
+    bool is_short_only;           /* only short active messages may be sent; see restrict_to_short_messages */
 
-    uint64_t sent, received; /* packets, which are numbered so that they keep one order across all routes */
-    struct parcel *pending;  /* all are for `latest`: in UCX's hands, or with `is_short_only` in ours */
-    size_t pending_cost;
-    size_t unproven; /* bytes that may have overtaken a packet on another route */
-    bool has_switched, is_asking;
-    struct endpoint *prev, *next; /* among the module's `backlogged` */
-    struct early *early;          /* those that have overtaken one, by number */
+    uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
+    /*
+     * Unfinished sends, all on `current_ep`. They have been posted to UCX, except with `is_short_only`, where they wait
+     * here to be retried.
+     */
+    struct send_desc *pending;
+    size_t pending_cost;                  /* the sum of their `cost` */
+    size_t unacked_bytes;                 /* sent after a change of ep, and not yet acknowledged; see select_ep */
+    bool has_switched_ep;                 /* `current_ep` has changed since the last CONTROL_ACK_REQUEST */
+    bool awaits_ack;                      /* a CONTROL_ACK_REQUEST has not been answered yet */
+    struct endpoint *prev, *next;         /* in module->backlogged */
+    struct buffered_packet *out_of_order; /* packets that await an earlier one, hashed by `seq` */
 
-    struct registration *registrations;
-    struct move *waiting;
-    size_t moving;
+    struct registration *registrations; /* our memory that this peer may access, hashed by range */
+    struct rma_request *waiting_rma;    /* RMA requests that wait for MAX_ACTIVE_RMA to allow them */
+    size_t active_rma_count;            /* how many in module->active_rma are this endpoint's */
 };
 
-static inline void count(const struct module *module, enum counter counter, int64_t change)
+static inline void update_counter(const struct module *module, enum counter counter, int64_t change)
 {
     mcax_count_locked(&module->counters[counter], change);
 }
 
-/* For a counter that its "ever made" follows. */
-static inline void count_new(const struct module *module, enum counter counter)
+/* Counts a new object in `counter` and in its _MADE counter, which must come next in the enum. */
+static inline void count_created(const struct module *module, enum counter counter)
 {
-    count(module, counter, 1);
-    count(module, counter + 1, 1);
+    update_counter(module, counter, 1);
+    update_counter(module, counter + 1, 1);
 }
 
-static inline void route_count_request(struct route *route, int change)
+static inline void ep_count_request(struct worker_ep *ep, int change)
 {
-    route->requests += change;
-    route->worker->pending += change;
+    ep->requests += change;
+    ep->worker->pending += change;
 }
 
-/* ---- slots.c. Those that return a bool fail only for want of memory ---- */
+/* ---- ptr_array.c. The functions that return a bool fail only when out of memory ---- */
 
-static inline void *slots_get(const struct slots *slots, size_t index)
+static inline void *ptr_array_get(const struct ptr_array *array, size_t index)
 {
-    return index < slots->capacity ? slots->items[index] : NULL;
+    return index < array->capacity ? array->items[index] : NULL;
 }
 
-bool slots_set(struct slots *slots, size_t index, void *item);
-bool registry_add(struct registry *registry, void *item, size_t *index);
-void registry_remove(struct registry *registry, size_t index);
-void registry_destroy(struct registry *registry);
+bool ptr_array_set(struct ptr_array *array, size_t index, void *item);
+bool id_table_add(struct id_table *table, void *item, size_t *index);
+void id_table_remove(struct id_table *table, size_t index);
+void id_table_destroy(struct id_table *table);
 
 /* ---- pool.c ---- */
 
-enum { LOOKS_AFTER_WORK = 64 };
+/* The value that a worker's `extra_polls` is reset to. */
+enum { EXTRA_POLLS = 64 };
 
-/* For another peer. It starts UCX where needed. */
+/* Readies the pool for one more peer: starts UCX and creates the published worker, if that is still to do. */
 mcax_status_t pool_prepare(struct module *module);
 void pool_stop(struct module *module);
-/* These two give NULL with mcax_last_error set. */
-struct lane *lane_of(struct module *module, unsigned number);
-struct route *route_of(struct endpoint *endpoint, struct worker *worker);
-void route_release(struct route *route);
-/* Fails whatever is unfinished on any of them, and returns once UCX has let go of it. */
-void routes_close(struct endpoint *endpoint);
-/* Cleans the records and parks the worker of each thread that has exited. */
-void lanes_retire(struct module *module);
+/* On failure, these two return NULL and set mcax_last_error. */
+struct lane *lane_get_or_create(struct module *module, unsigned lane_number);
+struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker);
+void ep_release(struct worker_ep *ep);
+/*
+ * Force-closes all of the endpoint's eps, which fails their unfinished requests. Waits, for a bounded time, until UCX
+ * has completed those requests.
+ */
+void endpoint_close_eps(struct endpoint *endpoint);
+/* Frees the lane of each thread that has exited, with its rkey entries. Its worker stays in the pool. */
+void retire_exited_lanes(struct module *module);
 bool ucx_progress(void *module);
 mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 
@@ -169,67 +208,78 @@ mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 mcax_status_t ucx_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                           mcax_btl_connection_t *connection);
 void ucx_disconnect(void *endpoint);
-void ucx_blob(void *endpoint, const void *data, size_t size, int fd);
-bool ucx_tidy(void *endpoint);
+void ucx_receive_blob(void *endpoint, const void *data, size_t size, int fd);
+bool ucx_trim_idle(void *endpoint);
 void endpoint_check_connected(struct endpoint *endpoint);
-/* Safe in UCX's callbacks. The core hears of it once nothing more arrives. */
-void endpoint_break(struct endpoint *endpoint, ucs_status_t error);
-void endpoints_report_broken(struct module *module);
+/*
+ * Records the endpoint's first error. Accepts NULL, and is safe in UCX's callbacks. ucx_progress tells the core later,
+ * in a call that has found no other work, so that packets which have already arrived are delivered first.
+ */
+void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error);
+void endpoints_report_errors(struct module *module);
 
 /* ---- packet.c ---- */
 
-enum { MESSAGE_ID = 1, LARGEST_PIECE = 512 << 10, FRAME_ROOM = 256 /* our header and UCX's, at most */ };
+enum {
+    PACKET_AM_ID = 1,           /* the one active message id that this btl uses */
+    MAX_PIECE_SIZE = 512 << 10, /* the upper limit of btl_ucx_piece_size */
+    MAX_HEADERS_SIZE = 256,     /* an upper bound on our header and UCX's together */
+};
 
 mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size);
-mcax_status_t ucx_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size,
-                       void *loan);
+mcax_status_t ucx_send_zcopy(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                             size_t size, void *zcopy_token);
 void *ucx_reserve(void *endpoint, unsigned lane, size_t size);
-/* The first packet each way, which proves the connection. */
-void packet_greet(struct endpoint *endpoint);
-ucs_status_t packet_arrived(void *module, const void *header, size_t header_size, void *data, size_t size,
-                            const ucp_am_recv_param_t *param);
-/* Returns whether any packet left. */
+/* Sends CONTROL_HELLO, the first packet in each direction. Its arrival shows that UCX can carry data. */
+void packet_send_hello(struct endpoint *endpoint);
+/* The published worker's active message handler. */
+ucs_status_t packet_am_handler(void *module, const void *header, size_t header_size, void *data, size_t size,
+                               const ucp_am_recv_param_t *param);
+/* Retries the sends of the backlogged endpoints. Returns whether any of them finished. */
 bool packets_retry(struct module *module);
-void packets_forget(struct endpoint *endpoint);
-void parcels_destroy(struct module *module);
+/* For ucx_disconnect: completes the endpoint's zero-copy sends, and frees its out-of-order packets. */
+void packets_discard(struct endpoint *endpoint);
+void send_descs_destroy(struct module *module);
 
 /* ---- memory.c ---- */
 
-/* An attachment's handle. */
+/* The initiator's handle (mcax_btl_attachment_t.handle) for a range of the target's memory. */
 struct remote {
-    size_t index;
-    size_t references; /* the core, and its records */
+    size_t index;      /* in module->remotes, and in each lane's `rkey_entries` */
+    size_t references; /* held by the core, and by each rkey entry */
     struct module *module;
-    struct record *records;
-    uint64_t address;
+    struct rkey_entry *rkey_entries;
+    uint64_t address; /* of the range, in the target */
     char packed_rkey[];
 };
 
-struct record {
-    ucp_rkey_h rkey;
-    struct route *route;
+/* One lane's unpacked rkey for one remote. UCX unpacks an rkey for one ucp_ep, so workers cannot share it. */
+struct rkey_entry {
+    ucp_rkey_h rkey; /* NULL until it has been unpacked */
+    struct worker_ep *ep;
     struct remote *remote;
     struct lane *lane;
-    size_t references; /* the table, and transfers */
-    struct record *prev, *next;
+    size_t references;              /* held by the lane's table, and by each RMA request */
+    struct rkey_entry *prev, *next; /* in remote->rkey_entries */
 };
 
-/* NULL with mcax_last_error set. */
-struct record *record_of(struct endpoint *endpoint, unsigned lane, struct remote *remote);
-void record_release(struct record *record);
-void records_clean(struct lane *lane);
-mcax_status_t ucx_expose(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
-                         void **exposure);
-void ucx_unexpose(void *endpoint, void *exposure);
-mcax_status_t ucx_attach(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
+/* The returned entry has its rkey unpacked. On failure, returns NULL and sets mcax_last_error. */
+struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned lane, struct remote *remote);
+void rkey_entry_release(struct rkey_entry *entry);
+/* Removes all of the lane's entries from its table. */
+void lane_drop_rkey_entries(struct lane *lane);
+mcax_status_t ucx_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *key, size_t *key_size,
+                                    void **memory_handle);
+void ucx_deregister(void *endpoint, void *memory_handle);
+mcax_status_t ucx_unpack(void *endpoint, const void *key, size_t key_size, size_t size,
                          mcax_btl_attachment_t *attachment);
 void ucx_detach(void *endpoint, void *handle);
 
-/* ---- transfer.c ---- */
+/* ---- rma.c ---- */
 
 mcax_status_t ucx_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
-void ucx_abandon(void *endpoint);
-/* Returns whether any got further. */
-bool moves_advance(struct module *module);
+void ucx_abort_transfers(void *endpoint);
+/* Advances the active RMA requests. Returns whether any made progress. */
+bool rma_progress(struct module *module);
 
 #endif

@@ -1,0 +1,176 @@
+/*
+ * Puts and gets on the path ucx:rma.
+ *
+ * Each of the core's transfers becomes an RMA request, which works through the transfer's spans one window at a time.
+ * It posts a window of ucp_put_nbx or ucp_get_nbx calls, and the next when all of those have completed. A put ends with
+ * a flush of the ep, so that its completion means that the data has reached the target.
+ */
+#include "ucx.h"
+
+#include <stdlib.h>
+
+/* A window is kept small because a revocation has to wait for the one that is in flight. */
+enum { MAX_WINDOW_OPS = 64, MAX_OP_SIZE = 1 << 20, MAX_WINDOW_BYTES = 8 << 20 };
+
+/*
+ * The most RMA requests that are active on one endpoint. Each flush takes a reference to the ucp_ep, which UCX counts
+ * in only eight bits, and each window takes memory.
+ */
+enum { MAX_ACTIVE_RMA = 32 };
+
+struct rma_request {
+    struct endpoint *endpoint;
+    struct rkey_entry *entry;
+    mcax_transfer_t *transfer;
+    size_t index, offset; /* the next byte to post: its span, and its offset in that span */
+    size_t ucx_requests;  /* unfinished UCX requests */
+    bool is_cancelled;    /* mcax_btl_proceed has refused, so nothing more is posted */
+    bool needs_flush;
+    ucs_status_t error; /* the first */
+    struct rma_request *prev, *next;
+};
+
+static void record_first_error(struct rma_request *rma, ucs_status_t result)
+{
+    if (rma->error == UCS_OK)
+        rma->error = result;
+}
+
+static void rma_op_completed(void *request, ucs_status_t result, void *arg)
+{
+    struct rma_request *rma = arg;
+    ucp.request_free(request);
+    ep_count_request(rma->entry->ep, -1);
+    rma->ucx_requests--;
+    record_first_error(rma, result);
+}
+
+static ucp_request_param_t rma_op_params(struct rma_request *rma)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                                 .cb.send = rma_op_completed,
+                                 .user_data = rma};
+}
+
+static void track_rma_op(struct rma_request *rma, ucs_status_ptr_t request)
+{
+    if (UCS_PTR_IS_PTR(request)) {
+        ep_count_request(rma->entry->ep, 1);
+        rma->ucx_requests++;
+    } else {
+        record_first_error(rma, UCS_PTR_STATUS(request));
+    }
+}
+
+/* Posts one put or get, and returns its size. */
+static size_t post_next_rma_op(struct rma_request *rma)
+{
+    const mcax_transfer_t *transfer = rma->transfer;
+    const struct rkey_entry *entry = rma->entry;
+    const mcax_span_t *span = &transfer->spans[rma->index];
+    const ucp_request_param_t params = rma_op_params(rma);
+    size_t size = span->size - rma->offset < MAX_OP_SIZE ? span->size - rma->offset : MAX_OP_SIZE;
+    char *local = transfer->base + span->local + rma->offset;
+    uint64_t remote = entry->remote->address + span->remote + rma->offset;
+    track_rma_op(rma, transfer->is_put ? ucp.put_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params)
+                                       : ucp.get_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params));
+    rma->needs_flush = transfer->is_put;
+    rma->offset = (rma->offset + size) % span->size;
+    rma->index += rma->offset == 0;
+    return size;
+}
+
+static bool has_more_to_post(const struct rma_request *rma)
+{
+    return rma->index < rma->transfer->count && !rma->is_cancelled && rma->error == UCS_OK;
+}
+
+/* Activates the endpoint's waiting requests, as far as MAX_ACTIVE_RMA allows. */
+static void activate_waiting_rma(struct endpoint *endpoint)
+{
+    for (; endpoint->waiting_rma && endpoint->active_rma_count < MAX_ACTIVE_RMA; endpoint->active_rma_count++) {
+        struct rma_request *rma = endpoint->waiting_rma;
+        DL_DELETE(endpoint->waiting_rma, rma);
+        DL_APPEND(endpoint->module->active_rma, rma);
+    }
+}
+
+/*
+ * Completes the transfer and frees the request. A flush can succeed after an earlier put has failed, so the endpoint's
+ * error is checked too.
+ */
+static void rma_request_complete(struct rma_request *rma)
+{
+    struct endpoint *endpoint = rma->endpoint;
+    record_first_error(rma, endpoint->error);
+    if (rma->error != UCS_OK)
+        endpoint_set_error(endpoint, rma->error);
+    /*
+     * After an error, MCAX_UNSUPPORTED makes the core repeat the transfer in packets. That fails when the peer is
+     * reported lost, so the caller gets the reason for the loss.
+     */
+    mcax_btl_complete(rma->transfer, rma->error != UCS_OK ? MCAX_UNSUPPORTED
+                                     : rma->is_cancelled  ? MCAX_CANCELLED
+                                                          : MCAX_OK);
+    DL_DELETE(endpoint->module->active_rma, rma); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    rkey_entry_release(rma->entry);
+    free(rma);
+    endpoint->active_rma_count--;
+    activate_waiting_rma(endpoint);
+}
+
+/* Posts the next window if the last has completed. Returns whether it made progress. It may free the request. */
+static bool rma_request_advance(struct rma_request *rma)
+{
+    if (rma->ucx_requests > 0)
+        return false;
+    record_first_error(rma, rma->endpoint->error);
+    rma->is_cancelled = rma->is_cancelled || (has_more_to_post(rma) && !mcax_btl_proceed(rma->transfer));
+    if (has_more_to_post(rma)) {
+        for (size_t posted = 0, bytes = 0; has_more_to_post(rma) && posted < MAX_WINDOW_OPS && bytes < MAX_WINDOW_BYTES;
+             posted++)
+            bytes += post_next_rma_op(rma);
+    }
+    if (rma->needs_flush && !has_more_to_post(rma) && rma->error == UCS_OK) {
+        const ucp_request_param_t params = rma_op_params(rma);
+        rma->needs_flush = false;
+        track_rma_op(rma, ucp.ep_flush_nbx(rma->entry->ep->handle, &params));
+    }
+    if (rma->ucx_requests == 0 && !has_more_to_post(rma))
+        rma_request_complete(rma);
+    return true;
+}
+
+bool rma_progress(struct module *module)
+{
+    bool made_progress = false;
+    struct rma_request *rma, *next;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that a request leaves this very list */
+    DL_FOREACH_SAFE(module->active_rma, rma, next)
+        made_progress |= rma_request_advance(rma);
+    return made_progress;
+}
+
+mcax_status_t ucx_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
+{
+    struct endpoint *endpoint = opaque;
+    struct rkey_entry *entry =
+        endpoint->error == UCS_OK ? rkey_entry_get_or_create(endpoint, transfer->lane, handle) : NULL;
+    struct rma_request *rma = entry ? malloc(sizeof *rma) : NULL;
+    if (!rma)
+        return MCAX_UNSUPPORTED;
+    *rma = (struct rma_request){.endpoint = endpoint, .entry = entry, .transfer = transfer};
+    entry->references++;
+    DL_APPEND(endpoint->waiting_rma, rma);
+    activate_waiting_rma(endpoint);
+    return MCAX_BUSY;
+}
+
+/* Closes the eps, which fails the operations in flight, and then completes the endpoint's RMA requests. */
+void ucx_abort_transfers(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    endpoint_close_eps(endpoint);
+    while (rma_progress(endpoint->module) && endpoint->active_rma_count > 0)
+        continue;
+}
