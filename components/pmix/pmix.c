@@ -1,4 +1,9 @@
-/* The launch component pmix. The library is loaded at the first join, since it is large and few processes need it. */
+/*
+ * The launch component pmix: finds peers by rank, through the PMIx launcher that started the job. A join publishes this
+ * context's address and runs a fence across all ranks. A look-up then fetches one rank's address on demand.
+ *
+ * libpmix is loaded at the first join, since it is large and few processes need it.
+ */
 #include <dlfcn.h>
 #include <errno.h>
 #include <mcax/launch.h>
@@ -10,11 +15,14 @@
 
 #define PMIX_CALLS(X) X(Init) X(Finalize) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string)
 
-/* PMIx's thread ends it, perhaps after the context has closed, so the last of the two frees it. */
+/*
+ * The state of a PMIx_Fence_nb. Its callback runs in PMIx's thread, possibly after the context has closed. So the
+ * module and the callback each hold a reference, and the last to release it frees it.
+ */
 struct fence {
     pthread_mutex_t mutex;
-    pthread_cond_t ended;
-    bool has_ended;
+    pthread_cond_t completed;
+    bool is_complete;
     pmix_status_t result;
     atomic_int references;
 };
@@ -24,27 +32,31 @@ struct module {
 #define FIELD(name) __typeof__(PMIx_##name) *(name);
         PMIX_CALLS(FIELD)
     } pmix;
-    pthread_mutex_t mutex; /* covers the start */
+    pthread_mutex_t mutex; /* serialises start_pmix and publish_address */
     bool is_started;
     pmix_proc_t self, job;
-    pmix_key_t key;
+    pmix_key_t key; /* under which every rank publishes its address for this join */
     uint32_t size;
     struct fence *fence;
     atomic_bool has_joined;
 };
 
-/* PMIx is the process's. Each rank's first context to join meets the others' first, and so on. */
-static atomic_uint joins;
+/*
+ * Counts the joins of this process, whose contexts all share one PMIx client. The count is part of the key, so the Nth
+ * context to join in one rank finds the Nth in each other rank.
+ */
+static atomic_uint join_count;
 
-static mcax_status_t check(const struct module *module, pmix_status_t result, const char *what)
+static mcax_status_t check_pmix(const struct module *module, pmix_status_t result, const char *what)
 {
     return result == PMIX_SUCCESS ? MCAX_OK
                                   : mcax_fail(MCAX_SYSTEM, "%s: PMIx gave %s", what, module->pmix.Error_string(result));
 }
 
-static mcax_status_t load(struct module *module)
+static mcax_status_t load_pmix(struct module *module)
 {
-    void *library = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE); /* global, for its own plugins */
+    /* RTLD_GLOBAL, because PMIx's own plugins need its symbols. */
+    void *library = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
     if (!library)
         return mcax_fail(MCAX_UNSUPPORTED, "cannot load PMIx: %s", dlerror());
     bool has_all = true;
@@ -55,16 +67,16 @@ static mcax_status_t load(struct module *module)
     return status;
 }
 
-/* Its threads inherit a mask that leaves every signal to the application's. */
-static mcax_status_t start(struct module *module)
+/* Signals are blocked during PMIx_Init, so that the threads that it starts never receive the application's signals. */
+static mcax_status_t start_pmix(struct module *module)
 {
-    mcax_status_t status = load(module);
+    mcax_status_t status = load_pmix(module);
     if (status != MCAX_OK)
         return status;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    status = check(module, module->pmix.Init(&module->self, NULL, 0), "cannot reach the launcher");
+    status = check_pmix(module, module->pmix.Init(&module->self, NULL, 0), "cannot connect to the PMIx launcher");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     module->is_started = status == MCAX_OK;
     module->job = module->self;
@@ -78,48 +90,53 @@ static void fence_release(struct fence *fence)
         free(fence);
 }
 
-static void fence_ended(pmix_status_t result, void *arg)
+static void fence_completed(pmix_status_t result, void *arg)
 {
     struct fence *fence = arg;
     pthread_mutex_lock(&fence->mutex);
     fence->result = result;
-    fence->has_ended = true;
-    pthread_cond_broadcast(&fence->ended);
+    fence->is_complete = true;
+    pthread_cond_broadcast(&fence->completed);
     pthread_mutex_unlock(&fence->mutex);
     fence_release(fence);
 }
 
-/* The fence collects nothing, so that a rank pays only for the addresses that it asks for. */
-static mcax_status_t publish(struct module *module, const char *address)
+/*
+ * Publishes the address and starts the fence. The fence collects no data, so a rank pays only for the addresses that it
+ * looks up.
+ */
+static mcax_status_t publish_address(struct module *module, const char *address)
 {
     pmix_value_t *size = NULL;
-    mcax_status_t status =
-        check(module, module->pmix.Get(&module->job, PMIX_JOB_SIZE, NULL, 0, &size), "cannot learn the job's size");
+    mcax_status_t status = check_pmix(module, module->pmix.Get(&module->job, PMIX_JOB_SIZE, NULL, 0, &size),
+                                      "cannot get the job's size from the launcher");
     if (status != MCAX_OK)
         return status;
     module->size = size->data.uint32;
     free(size);
 
     if (!*module->key)
-        snprintf(module->key, sizeof module->key, "mcax.address.%u", joins++);
+        snprintf(module->key, sizeof module->key, "mcax.address.%u", join_count++);
     pmix_value_t value = {PMIX_STRING, .data.string = (char *)address};
     pmix_status_t result = module->pmix.Put(PMIX_GLOBAL, module->key, &value);
-    status = check(module, result == PMIX_SUCCESS ? module->pmix.Commit() : result, "cannot publish the address");
+    status = check_pmix(module, result == PMIX_SUCCESS ? module->pmix.Commit() : result,
+                        "cannot publish this context's address to the launcher");
     if (status != MCAX_OK)
         return status;
 
     struct fence *fence = malloc(sizeof *fence);
     if (!fence)
-        return mcax_fail_errno("cannot join");
+        return mcax_fail_errno("cannot start the fence of mcax_join");
     *fence = (struct fence){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .references = 2};
     module->fence = fence;
-    result = module->pmix.Fence_nb(&module->job, 1, NULL, 0, fence_ended, fence);
+    result = module->pmix.Fence_nb(&module->job, 1, NULL, 0, fence_completed, fence);
     if (result != PMIX_SUCCESS)
-        fence_ended(result == PMIX_OPERATION_SUCCEEDED ? PMIX_SUCCESS : result, fence);
+        fence_completed(result == PMIX_OPERATION_SUCCEEDED ? PMIX_SUCCESS : result, fence);
     return MCAX_OK;
 }
 
-static bool await(struct fence *fence, int timeout_ms)
+/* Returns whether the fence completed within the timeout. */
+static bool wait_for_fence(struct fence *fence, int timeout_ms)
 {
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
@@ -127,48 +144,49 @@ static bool await(struct fence *fence, int timeout_ms)
     until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
 
     pthread_mutex_lock(&fence->mutex);
-    for (int error = 0; !fence->has_ended && error != ETIMEDOUT;)
-        error = timeout_ms < 0 ? pthread_cond_wait(&fence->ended, &fence->mutex)
-                               : pthread_cond_clockwait(&fence->ended, &fence->mutex, CLOCK_MONOTONIC, &until);
-    bool has_ended = fence->has_ended;
+    for (int error = 0; !fence->is_complete && error != ETIMEDOUT;)
+        error = timeout_ms < 0 ? pthread_cond_wait(&fence->completed, &fence->mutex)
+                               : pthread_cond_clockwait(&fence->completed, &fence->mutex, CLOCK_MONOTONIC, &until);
+    bool is_complete = fence->is_complete;
     pthread_mutex_unlock(&fence->mutex);
-    return has_ended;
+    return is_complete;
 }
 
-static mcax_status_t join(void *opaque, const char *address, int timeout_ms, uint32_t *rank, uint32_t *size)
+static mcax_status_t pmix_join(void *opaque, const char *address, int timeout_ms, uint32_t *rank, uint32_t *size)
 {
     struct module *module = opaque;
     pthread_mutex_lock(&module->mutex);
-    mcax_status_t status = module->is_started ? MCAX_OK : start(module);
+    mcax_status_t status = module->is_started ? MCAX_OK : start_pmix(module);
     if (status == MCAX_OK && !module->fence)
-        status = publish(module, address);
+        status = publish_address(module, address);
     pthread_mutex_unlock(&module->mutex);
     if (status != MCAX_OK)
         return status;
 
-    if (!await(module->fence, timeout_ms))
+    if (!wait_for_fence(module->fence, timeout_ms))
         return mcax_fail(MCAX_TIMEOUT, "not every rank has called mcax_join yet; call again");
-    status = check(module, module->fence->result, "the job's ranks could not meet; one may have exited");
+    status = check_pmix(module, module->fence->result,
+                        "the fence of mcax_join failed, which can happen when another rank has exited");
     module->has_joined = status == MCAX_OK;
     *rank = module->self.rank;
     *size = module->size;
     return status;
 }
 
-static mcax_status_t look_up(void *opaque, uint32_t rank, int timeout_ms, char **address)
+static mcax_status_t pmix_look_up(void *opaque, uint32_t rank, int timeout_ms, char **address)
 {
     struct module *module = opaque;
     if (!module->has_joined)
         return mcax_fail(MCAX_INVALID, "this context has not joined its job; call mcax_join first");
     if (rank >= module->size)
-        return mcax_fail(MCAX_INVALID, "there is no rank %u; the job's are 0 to %u", rank, module->size - 1);
+        return mcax_fail(MCAX_INVALID, "there is no rank %u; the job's ranks are 0 to %u", rank, module->size - 1);
 
     pmix_proc_t other = module->self;
     other.rank = rank;
     const pmix_info_t limit = {PMIX_TIMEOUT, .value = {PMIX_INT, .data.integer = timeout_ms / 1000 + 1}};
     pmix_value_t *value = NULL;
-    if (check(module, module->pmix.Get(&other, module->key, &limit, 1, &value), "cannot fetch that rank's address") !=
-        MCAX_OK)
+    if (check_pmix(module, module->pmix.Get(&other, module->key, &limit, 1, &value),
+                   "cannot fetch the rank's address from the launcher") != MCAX_OK)
         return MCAX_UNREACHABLE;
     *address = value->type == PMIX_STRING ? value->data.string : NULL;
     free(value);
@@ -184,7 +202,7 @@ static mcax_status_t open_module(mcax_instance_t *instance, const void *config, 
                          "or pass mcax_address to mcax_connect");
     struct module *module = malloc(sizeof *module);
     if (!module)
-        return mcax_fail_errno("cannot open pmix");
+        return mcax_fail_errno("cannot open the pmix component");
     *module = (struct module){.mutex = PTHREAD_MUTEX_INITIALIZER};
     *opened = module;
     return MCAX_OK;
@@ -199,7 +217,7 @@ static void close_module(void *opaque)
     free(module);
 }
 
-static const mcax_launch_ops_t ops = {sizeof ops, join, look_up};
+static const mcax_launch_ops_t ops = {sizeof ops, pmix_join, pmix_look_up};
 
 MCAX_EXPORT const mcax_component_t mcax_launch_pmix_component = {
     MCAX_LAUNCH_COMPONENT("pmix"), .version = PACKAGE_VERSION, .priority = 50, .ops = &ops,
