@@ -1,7 +1,14 @@
 /*
- * The text is a prefix and then, in hexadecimal: 64-bit words, the count of hosts, the port and each host if there are
- * any, the socket folder's bytes, and a checksum of all that text. The prefix, the first word (the wire version) and
- * the checksum keep their places in every version.
+ * Encodes and parses addresses and keys. The text is a prefix, followed by these fields in hexadecimal:
+ *
+ * - the wire version, in one byte;
+ * - 64-bit words: the context's id and secret and, in a key, the region's id and secret;
+ * - the number of IP addresses and, unless that is 0, the TCP port and each address's size and bytes;
+ * - the bytes of the socket folder's path;
+ * - a 64-bit checksum of all the text before it.
+ *
+ * The prefix, the wire version and the checksum keep their places in every version, so that a version mismatch can be
+ * told from damaged text.
  */
 #include "link/address.h"
 
@@ -12,13 +19,14 @@
 enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, PORT_DIGITS = 4, MAX_TEXT = 4096 };
 enum { ADDRESS_WORDS = 3, KEY_WORDS = 5 };
 
-struct form {
+/* What differs between the text of an address and that of a key. `noun` and `source` are for error messages. */
+struct text_form {
     const char *prefix, *noun, *source;
     size_t words;
 };
 
-static const struct form address_form = {"mcax-a-", "address", "mcax_address", ADDRESS_WORDS};
-static const struct form key_form = {"mcax-k-", "key", "mcax_region_key", KEY_WORDS};
+static const struct text_form address_form = {"mcax-a-", "address", "mcax_address", ADDRESS_WORDS};
+static const struct text_form key_form = {"mcax-k-", "key", "mcax_region_key", KEY_WORDS};
 
 static const char digits[] = "0123456789abcdef";
 static const char white_space[] = " \t\n\v\f\r";
@@ -30,7 +38,7 @@ static char *put_hex(char *text, uint64_t value, size_t count)
     return text + count;
 }
 
-/* The text is known to be digits. */
+/* Parses `count` digits and advances past them. The caller has checked that they are hexadecimal. */
 static uint64_t take_hex(const char **text, size_t count)
 {
     uint64_t value = 0;
@@ -44,12 +52,12 @@ static size_t fixed_length(size_t words)
     return PREFIX_LENGTH + VERSION_DIGITS + (words + 1) * WORD_DIGITS;
 }
 
-static char *format(const struct form *form, const struct key *key)
+static char *format_text(const struct text_form *form, const struct key *key)
 {
     const struct address *owner = &key->owner;
     const uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
-    size_t most_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + strlen(owner->socket_dir);
-    char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * most_bytes + 1);
+    size_t max_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + strlen(owner->socket_dir);
+    char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * max_bytes + 1);
     if (!text)
         return NULL;
 
@@ -70,8 +78,8 @@ static char *format(const struct form *form, const struct key *key)
     return text;
 }
 
-/* Returns the length without trailing white space, or 0 unless the text is whole. */
-static size_t intact_length(const struct form *form, const char *text)
+/* Returns the length without trailing white space, or 0 if the prefix, a character or the checksum is wrong. */
+static size_t verified_length(const struct text_form *form, const char *text)
 {
     if (strnlen(text, MAX_TEXT) == MAX_TEXT || strncmp(text, form->prefix, PREFIX_LENGTH) != 0)
         return 0;
@@ -82,14 +90,14 @@ static size_t intact_length(const struct form *form, const char *text)
     return take_hex(&checksum, WORD_DIGITS) == XXH3_64bits(text, length - WORD_DIGITS) ? length : 0;
 }
 
-static mcax_status_t refuse(const struct form *form, const char *problem)
+static mcax_status_t fail_invalid_text(const struct text_form *form, const char *problem)
 {
-    return mcax_fail(MCAX_INVALID, "the %s %s; pass on what %s gave, whole and unchanged", form->noun, problem,
-                     form->source);
+    return mcax_fail(MCAX_INVALID, "the %s %s; pass the text that %s returned, whole and unchanged", form->noun,
+                     problem, form->source);
 }
 
-/* Returns whether the digits up to `end` are hosts and a folder. */
-static bool take_places(const char *text, const char *end, struct address *address)
+/* Parses the IP addresses and the socket folder, which reach up to `end`. Returns whether they are well formed. */
+static bool parse_listen_addresses(const char *text, const char *end, struct address *address)
 {
     if (end - text < BYTE_DIGITS || (end - text) % BYTE_DIGITS != 0)
         return false;
@@ -113,16 +121,17 @@ static bool take_places(const char *text, const char *end, struct address *addre
     return true;
 }
 
-static mcax_status_t parse(const struct form *form, const struct form *other, const char *text, struct key *key)
+static mcax_status_t parse_text(const struct text_form *form, const struct text_form *other, const char *text,
+                                struct key *key)
 {
     text = text ? text + strspn(text, white_space) : "";
     if (!*text)
-        return refuse(form, "is empty");
-    size_t length = intact_length(form, text);
-    if (length == 0 && intact_length(other, text) > 0)
-        return refuse(form, form == &key_form ? "is a context's address" : "is a region's key");
+        return fail_invalid_text(form, "is empty");
+    size_t length = verified_length(form, text);
+    if (length == 0 && verified_length(other, text) > 0)
+        return fail_invalid_text(form, form == &key_form ? "is a context's address" : "is a region's key");
     if (length == 0)
-        return refuse(form, "is damaged, cut short or not from mcax");
+        return fail_invalid_text(form, "is damaged, truncated or not from mcax");
 
     const char *checksum = text + length - WORD_DIGITS;
     text += PREFIX_LENGTH;
@@ -133,34 +142,35 @@ static mcax_status_t parse(const struct form *form, const struct form *other, co
                          "release on both sides",
                          form->noun, version, WIRE_VERSION);
     if (length < fixed_length(form->words))
-        return refuse(form, "has the wrong length");
+        return fail_invalid_text(form, "has the wrong length");
 
     uint64_t words[KEY_WORDS] = {0};
     for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
         words[i] = take_hex(&text, WORD_DIGITS);
     *key = (struct key){{.context = words[0], .secret = {words[1], words[2]}}, words[3], words[4]};
-    return take_places(text, checksum, &key->owner) ? MCAX_OK : refuse(form, "has the wrong length");
+    return parse_listen_addresses(text, checksum, &key->owner) ? MCAX_OK
+                                                               : fail_invalid_text(form, "has the wrong length");
 }
 
 char *address_format(const struct address *address)
 {
-    return format(&address_form, &(struct key){.owner = *address});
+    return format_text(&address_form, &(struct key){.owner = *address});
 }
 
 char *key_format(const struct key *key)
 {
-    return format(&key_form, key);
+    return format_text(&key_form, key);
 }
 
 mcax_status_t address_parse(const char *text, struct address *address)
 {
     struct key key = {0};
-    mcax_status_t status = parse(&address_form, &key_form, text, &key);
+    mcax_status_t status = parse_text(&address_form, &key_form, text, &key);
     *address = key.owner;
     return status;
 }
 
 mcax_status_t key_parse(const char *text, struct key *key)
 {
-    return parse(&key_form, &address_form, text, key);
+    return parse_text(&key_form, &address_form, text, key);
 }

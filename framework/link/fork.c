@@ -1,3 +1,4 @@
+/* Keeps descriptors (struct private_fd) and shared mappings (mcax_map_shared) out of forked children. */
 #include "link/fork.h"
 
 #include <errno.h>
@@ -6,11 +7,14 @@
 #include <unistd.h>
 #include <utlist.h>
 
-/* A fork concerns the whole process, so this cannot live in a context. No other lock is taken under it. */
+/*
+ * The mutex protects the list, and fork takes it too. It is global because a fork affects every context. No other lock
+ * is taken while it is held.
+ */
 static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct private_fd *open_files;
 
-static void hold_forks(void)
+static void block_forks(void)
 {
     pthread_mutex_lock(&fork_mutex);
 }
@@ -29,14 +33,14 @@ static void close_in_child(void)
     allow_forks();
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+__attribute__((constructor)) static void register_fork_handlers(void)
 {
-    pthread_atfork(hold_forks, allow_forks, close_in_child);
+    pthread_atfork(block_forks, allow_forks, close_in_child);
 }
 
 void private_fd_prepare(void)
 {
-    hold_forks();
+    block_forks();
 }
 
 bool private_fd_adopt(struct private_fd *file, int fd)
@@ -53,7 +57,7 @@ void private_fd_close(struct private_fd *file)
     if (file->fd < 0)
         return;
     int error = errno;
-    hold_forks();
+    block_forks();
     DL_DELETE(open_files, file);
     close(file->fd);
     file->fd = -1;
@@ -61,7 +65,11 @@ void private_fd_close(struct private_fd *file)
     errno = error;
 }
 
-static void *map_congruently(int fd, uint64_t offset, size_t size)
+/*
+ * The kernel can use huge pages only where the address and the file offset are equal modulo HUGE_PAGE_SIZE. So this
+ * reserves a larger area, maps the file at a suitable address inside it, and unmaps the rest.
+ */
+static void *map_huge_page_aligned(int fd, uint64_t offset, size_t size)
 {
     size_t slack = size >= HUGE_PAGE_SIZE ? HUGE_PAGE_SIZE : 0;
     if (slack == 0)
@@ -70,15 +78,15 @@ static void *map_congruently(int fd, uint64_t offset, size_t size)
     char *area = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area == MAP_FAILED)
         return MAP_FAILED;
-    size_t lead = (offset - (uintptr_t)area) % HUGE_PAGE_SIZE;
-    void *base = mmap(area + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
+    size_t head = (offset - (uintptr_t)area) % HUGE_PAGE_SIZE;
+    void *base = mmap(area + head, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
     if (base == MAP_FAILED) {
         munmap(area, size + slack);
         return MAP_FAILED;
     }
-    if (lead > 0)
-        munmap(area, lead);
-    size_t end = lead + (size + (size_t)getpagesize() - 1) / (size_t)getpagesize() * (size_t)getpagesize();
+    if (head > 0)
+        munmap(area, head);
+    size_t end = head + (size + (size_t)getpagesize() - 1) / (size_t)getpagesize() * (size_t)getpagesize();
     if (end < size + slack)
         munmap(area + end, size + slack - end);
     return base;
@@ -86,8 +94,8 @@ static void *map_congruently(int fd, uint64_t offset, size_t size)
 
 void *mcax_map_shared(int fd, uint64_t offset, size_t size)
 {
-    hold_forks();
-    void *base = map_congruently(fd, offset, size);
+    block_forks();
+    void *base = map_huge_page_aligned(fd, offset, size);
     if (base != MAP_FAILED && madvise(base, size, MADV_DONTFORK) < 0) {
         munmap(base, size);
         base = MAP_FAILED;

@@ -1,23 +1,29 @@
-/* Descriptors and mappings that a forked child must not keep, or its dead parent would look alive. */
+/*
+ * Descriptors and mappings that a forked child does not inherit. Peers detect a process's death when its sockets close
+ * and its mappings go, so a child that kept them would make a dead parent look alive. Any thread may call these.
+ */
 #ifndef LINK_FORK_H
 #define LINK_FORK_H
 
 #include <mcax/btl.h>
 
-/* Stays at one address while it is open. */
+/* A descriptor that is closed in every forked child. It is in a global list while open, so it must not be moved. */
 struct private_fd {
     int fd; /* -1 when closed */
     struct private_fd *prev, *next;
 };
 
-/* Keeps other threads from forking until private_fd_adopt, so that no child sees the descriptor made in between. */
+/*
+ * Call this just before creating the descriptor. It blocks fork in other threads until private_fd_adopt, so that no
+ * child can inherit the descriptor before it is in the list.
+ */
 void private_fd_prepare(void);
-/* Takes the result of the call that made the descriptor. Returns whether that succeeded, and keeps errno. */
+/* `fd` is the result of the call that created the descriptor. Returns whether it is valid, and preserves errno. */
 bool private_fd_adopt(struct private_fd *file, int fd);
-/* Does nothing if it is closed. */
+/* Does nothing if the descriptor is already closed. Preserves errno. */
 void private_fd_close(struct private_fd *file);
 
-/* mcax_map_shared keeps addresses and offsets congruent modulo this. */
+/* mcax_map_shared aligns a large mapping so that its address equals its file offset modulo this size. */
 enum { HUGE_PAGE_SIZE = 2 << 20 };
 
 #endif

@@ -1,3 +1,4 @@
+/* Life tokens; life.h explains how they work. */
 #include "link/life.h"
 
 #include "link/fork.h"
@@ -10,19 +11,19 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { TOKEN_SIZE = 1 }; /* never touched, so the file stays empty */
+enum { TOKEN_SIZE = 1 }; /* the mapping is never accessed, so the file can stay empty */
 
 mcax_status_t life_offer(struct life *life, int *fd)
 {
     life_release(life);
     *fd = memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (*fd < 0)
-        return mcax_fail_errno("cannot create a connection's shared memory");
+        return mcax_fail_errno("cannot create the shared memory for a connection's life token");
     life->ours = mcax_map_shared(*fd, 0, TOKEN_SIZE);
     if (life->ours)
         return MCAX_OK;
 
-    mcax_status_t status = mcax_fail_errno("cannot map a connection's shared memory");
+    mcax_status_t status = mcax_fail_errno("cannot map the shared memory for a connection's life token");
     close(*fd);
     return status;
 }

@@ -1,3 +1,4 @@
+/* Sends and receives the control link's frames, and passes descriptors with SCM_RIGHTS. */
 #include "link/link.h"
 
 #include <errno.h>
@@ -8,11 +9,11 @@
 #include <unistd.h>
 #include <utlist.h>
 
-_Static_assert(sizeof(struct frame_header) == 4, "the same in every wire version");
+_Static_assert(sizeof(struct frame_header) == 4, "the frame header must be the same in every wire version");
 
-/* A frame that the socket has not taken whole. Its descriptor leaves with its first byte. */
-struct output {
-    struct output *prev, *next;
+/* A queued frame, of which `sent` bytes have been written. Its descriptor is sent with its first byte. */
+struct queued_frame {
+    struct queued_frame *prev, *next;
     int fd;
     size_t size, sent;
     char bytes[];
@@ -45,11 +46,12 @@ static ssize_t send_bytes(int socket, const char *bytes, size_t size, int fd)
     return sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
-/* Returns whether the frame is done with: sent, or dropped because nobody will read it. */
-static bool write_output(struct link *link, struct output *output, int fd)
+/* Returns whether the frame is finished: sent completely, or dropped because the socket has failed. */
+static bool write_queued_frame(struct link *link, struct queued_frame *output, int fd)
 {
     ssize_t sent = send_bytes(link->socket.fd, output->bytes + output->sent, output->size - output->sent, fd);
-    if (sent < 0 && errno == ETOOMANYREFS) /* the other side will report the missing descriptor */
+    /* Too many descriptors are in flight. Send the frame without this one; the receiver reports that it is missing. */
+    if (sent < 0 && errno == ETOOMANYREFS)
         sent = send_bytes(link->socket.fd, output->bytes, output->size, -1);
     if (sent < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOBUFS || errno == ENOMEM))
         return false;
@@ -62,19 +64,19 @@ static bool write_output(struct link *link, struct output *output, int fd)
     return output->sent == output->size;
 }
 
-static void drop_first_output(struct link *link)
+static void dequeue_frame(struct link *link)
 {
-    struct output *output = link->output;
+    struct queued_frame *output = link->output;
     DL_DELETE(link->output, output);
     close_if_open(&output->fd);
     free(output);
 }
 
-static void socket_ready(void *arg)
+static void link_socket_ready(void *arg)
 {
     struct link *link = arg;
-    while (link->output && write_output(link, link->output, link->output->fd)) {
-        drop_first_output(link);
+    while (link->output && write_queued_frame(link, link->output, link->output->fd)) {
+        dequeue_frame(link);
         if (!link->output)
             loop_change(link->loop, link->socket.fd, EPOLLIN);
     }
@@ -91,7 +93,7 @@ struct link *link_create(struct loop *loop)
 
 mcax_status_t link_start(struct link *link, struct watch owner)
 {
-    mcax_status_t status = loop_watch(link->loop, link->socket.fd, EPOLLIN, (struct watch){socket_ready, link});
+    mcax_status_t status = loop_watch(link->loop, link->socket.fd, EPOLLIN, (struct watch){link_socket_ready, link});
     if (status == MCAX_OK)
         link->owner = owner;
     return status;
@@ -105,7 +107,7 @@ void link_destroy(struct link *link)
         loop_unwatch(link->loop, link->socket.fd);
     private_fd_close(&link->socket);
     while (link->output)
-        drop_first_output(link);
+        dequeue_frame(link);
     close_if_open(&link->fd);
     free(link->body);
     free(link);
@@ -114,16 +116,16 @@ void link_destroy(struct link *link)
 mcax_status_t link_send(struct link *link, const struct frame *frame)
 {
     const struct frame_header header = {frame->type, frame->argument, frame->size};
-    struct output *output = malloc(sizeof *output + sizeof header + frame->size);
+    struct queued_frame *output = malloc(sizeof *output + sizeof header + frame->size);
     if (!output)
         return mcax_fail_errno("cannot queue a control frame");
-    *output = (struct output){.fd = -1, .size = sizeof header + frame->size};
+    *output = (struct queued_frame){.fd = -1, .size = sizeof header + frame->size};
     memcpy(output->bytes, &header, sizeof header);
     if (frame->size > 0)
         memcpy(output->bytes + sizeof header, frame->body, frame->size);
 
     mcax_status_t status = MCAX_OK;
-    if (!link->output && write_output(link, output, frame->fd))
+    if (!link->output && write_queued_frame(link, output, frame->fd))
         goto free_output;
     if (frame->fd >= 0 && output->sent == 0) {
         output->fd = fcntl(frame->fd, F_DUPFD_CLOEXEC, 0);
@@ -142,7 +144,7 @@ free_output:
     return status;
 }
 
-/* Alignment can leave room for a second descriptor, which no frame has. */
+/* A frame has at most one descriptor, but the control buffer's padding can admit a second. Any extra is closed. */
 static void keep_first_fd(struct link *link, const struct cmsghdr *control)
 {
     for (size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= control->cmsg_len; i++) {
@@ -155,7 +157,7 @@ static void keep_first_fd(struct link *link, const struct cmsghdr *control)
     }
 }
 
-/* Never reads past the frame, so that a descriptor cannot be taken for another frame's. */
+/* Never reads past the end of the current frame, so that a descriptor that arrives belongs to this frame. */
 static mcax_status_t read_bytes(struct link *link, void *bytes, size_t size)
 {
     union control control;

@@ -1,4 +1,9 @@
-/* The control link: frames, each with at most one descriptor, in order over a stream socket. It never blocks. */
+/*
+ * The control link: a Unix or TCP stream socket to one peer, which carries frames in order. A frame is a short typed
+ * message. Over a Unix socket it can also carry one file descriptor.
+ *
+ * No call blocks: frames that the socket cannot take are queued. The caller holds the context's lock.
+ */
 #ifndef LINK_LINK_H
 #define LINK_LINK_H
 
@@ -11,9 +16,10 @@ struct frame {
     uint8_t type, argument;
     uint16_t size;
     const void *body; /* aligned as malloc's */
-    int fd;           /* -1 if there is none, or if this process has no room for it */
+    int fd;           /* -1 if the frame has none, or if this process had no free descriptor to receive it */
 };
 
+/* Precedes each frame's body on the wire. */
 struct frame_header {
     uint8_t type, argument;
     uint16_t size;
@@ -21,26 +27,31 @@ struct frame_header {
 
 struct link {
     struct private_fd socket;
-    int pid; /* of the other end; 0 in another PID namespace, and over TCP */
+    int pid; /* of the other end; 0 if it is in another PID namespace, or over TCP */
     bool is_tcp;
-    int error; /* the errno that ended it, if one did */
+    int error; /* the errno of the first failed send or receive, or 0 */
     struct loop *loop;
-    struct watch owner; /* called when there may be a frame or a hang-up, and when the output has drained */
-    struct output *output;
+    struct watch owner;          /* called when a frame or a hang-up may have arrived, or queued frames were sent */
+    struct queued_frame *output; /* the queue of frames that are not completely sent */
 
-    struct frame_header header; /* of the frame that is arriving */
-    size_t received;
+    /* The frame that is being received. */
+    struct frame_header header;
+    size_t received; /* bytes so far, including the header */
     char *body;
     int fd;
 };
 
-/* Its socket is still to be opened, and then link_start follows. NULL when out of memory. */
+/* Returns NULL when out of memory. The caller then opens link->socket and calls link_start. */
 struct link *link_create(struct loop *loop);
+/* Adds the socket to the event loop. */
 mcax_status_t link_start(struct link *link, struct watch owner);
-/* Drops unsent output. Accepts NULL. */
+/* Closes the socket and discards queued frames. Accepts NULL. */
 void link_destroy(struct link *link);
 
-/* Copies the frame. A failure has sent nothing. A hang-up is no failure: only link_receive reports it. */
+/*
+ * Sends the frame, or queues a copy of it and of its descriptor. After a failure, nothing of it has been sent. If the
+ * peer has hung up, the frame is dropped and this succeeds: only link_receive reports a hang-up.
+ */
 mcax_status_t link_send(struct link *link, const struct frame *frame);
 
 static inline bool link_is_drained(const struct link *link)
@@ -48,9 +59,12 @@ static inline bool link_is_drained(const struct link *link)
     return !link->output;
 }
 
-/* MCAX_OK: the caller owns *frame. MCAX_BUSY: no whole frame yet. MCAX_PEER_LOST: there will be no more. */
+/*
+ * MCAX_OK: *frame is filled in, and the caller must pass it to frame_release. MCAX_BUSY: no complete frame has arrived
+ * yet. MCAX_PEER_LOST: the link has ended, and there will be no more frames.
+ */
 mcax_status_t link_receive(struct link *link, struct frame *frame);
-/* Frees a received frame's body, and closes its descriptor unless the caller has taken it and left -1. */
+/* Frees a received frame's body and closes its descriptor. To keep the descriptor, set frame->fd to -1 first. */
 void frame_release(struct frame *frame);
 
 #endif

@@ -1,3 +1,4 @@
+/* Accepts incoming connections, and waits for the first frame of each. */
 #include "link/listener.h"
 
 #include "link/socket.h"
@@ -8,85 +9,87 @@
 #include <sys/resource.h>
 #include <utlist.h>
 
-enum { MAX_CALLERS = 256, ACCEPTS_AT_ONCE = 16 };
+enum { MAX_INCOMING = 256, ACCEPTS_AT_ONCE = 16 };
 #define PAUSE_WHEN_EXHAUSTED (10 * MILLISECOND)
 
-struct caller {
+/* An accepted connection whose first frame has not arrived yet. */
+struct incoming {
     struct listener *listener;
     struct link *link;
     struct timer deadline;
-    struct caller *prev, *next;
+    struct incoming *prev, *next;
 };
 
-static struct link *forget_caller(struct caller *caller)
+/* Frees the entry and returns its link, which the caller then owns. */
+static struct link *detach_incoming(struct incoming *incoming)
 {
-    struct listener *listener = caller->listener;
-    struct link *link = caller->link;
-    timer_clear(listener->loop, &caller->deadline);
-    DL_DELETE(listener->callers, caller);
-    listener->caller_count--;
-    free(caller);
+    struct listener *listener = incoming->listener;
+    struct link *link = incoming->link;
+    timer_clear(listener->loop, &incoming->deadline);
+    DL_DELETE(listener->incoming_list, incoming);
+    listener->incoming_count--;
+    free(incoming);
     return link;
 }
 
-/* A real peer that is turned away dials again. */
-static void turn_away(void *caller)
+/* Dropping a genuine peer's connection is harmless, because that peer dials again. */
+static void drop_incoming(void *incoming)
 {
-    link_destroy(forget_caller(caller));
+    link_destroy(detach_incoming(incoming));
 }
 
-static void hear_caller(void *arg)
+static void receive_first_frame(void *arg)
 {
-    struct caller *caller = arg;
-    struct listener *listener = caller->listener;
+    struct incoming *incoming = arg;
+    struct listener *listener = incoming->listener;
     struct frame frame;
-    mcax_status_t status = link_receive(caller->link, &frame);
+    mcax_status_t status = link_receive(incoming->link, &frame);
     if (status == MCAX_OK) {
-        listener->greet(listener->arg, forget_caller(caller), &frame);
+        listener->greet(listener->arg, detach_incoming(incoming), &frame);
         frame_release(&frame);
     } else if (status != MCAX_BUSY) {
-        turn_away(caller);
+        drop_incoming(incoming);
     }
 }
 
-/* Strangers must leave the rest of the process its descriptors. */
-static size_t most_callers(void)
+/* Unauthenticated connections may take only an eighth of the process's descriptors. */
+static size_t incoming_limit(void)
 {
     struct rlimit limit;
-    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur / 8 < MAX_CALLERS ? limit.rlim_cur / 8 + 1
-                                                                                     : MAX_CALLERS;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur / 8 < MAX_INCOMING ? limit.rlim_cur / 8 + 1
+                                                                                      : MAX_INCOMING;
 }
 
-/* Returns 0 or an errno. */
-static int take_call(struct listener *listener, const struct private_fd *socket)
+/* Accepts one connection, dropping the oldest if there are too many. Returns 0 or an errno. */
+static int accept_one(struct listener *listener, const struct private_fd *socket)
 {
-    struct caller *caller = malloc(sizeof *caller);
+    struct incoming *incoming = malloc(sizeof *incoming);
     struct link *link = link_create(listener->loop);
     int error = ENOMEM;
-    if (caller && link) {
+    if (incoming && link) {
         link->is_tcp = socket != &listener->socket;
         error = link->is_tcp ? tcp_accept(socket->fd, &link->socket)
                              : socket_accept(listener->address, socket->fd, &link->socket, &link->pid);
     }
-    if (error == 0 && link_start(link, (struct watch){hear_caller, caller}) != MCAX_OK)
+    if (error == 0 && link_start(link, (struct watch){receive_first_frame, incoming}) != MCAX_OK)
         error = ENOMEM;
-    if (!caller || error != 0) {
+    if (!incoming || error != 0) {
         link_destroy(link);
-        free(caller);
+        free(incoming);
         return error;
     }
 
-    if (listener->caller_count >= most_callers())
-        turn_away(listener->callers);
-    *caller = (struct caller){listener, link, .deadline = {.fire = turn_away, .arg = caller}};
-    DL_APPEND(listener->callers, caller);
-    listener->caller_count++;
-    timer_set(listener->loop, &caller->deadline, listener->patience);
-    hear_caller(caller);
+    if (listener->incoming_count >= incoming_limit())
+        drop_incoming(listener->incoming_list);
+    *incoming = (struct incoming){listener, link, .deadline = {.fire = drop_incoming, .arg = incoming}};
+    DL_APPEND(listener->incoming_list, incoming);
+    listener->incoming_count++;
+    timer_set(listener->loop, &incoming->deadline, listener->patience);
+    receive_first_frame(incoming);
     return 0;
 }
 
-/* The Unix socket, then those of TCP; NULL past the last. */
+/* Index 0 is the Unix socket, and the TCP sockets follow. Returns NULL past the last. */
 static struct private_fd *socket_at(struct listener *listener, size_t index)
 {
     return index == 0                               ? &listener->socket
@@ -94,28 +97,30 @@ static struct private_fd *socket_at(struct listener *listener, size_t index)
                                                     : NULL;
 }
 
-static void watch_for(struct listener *listener, uint32_t events)
+static void set_listen_events(struct listener *listener, uint32_t events)
 {
     for (size_t i = 0; socket_at(listener, i); i++)
         loop_change(listener->loop, socket_at(listener, i)->fd, events);
 }
 
-static void resume(void *listener)
+static void resume_accepting(void *listener)
 {
-    watch_for(listener, EPOLLIN);
+    set_listen_events(listener, EPOLLIN);
 }
 
-static void take_calls(void *arg)
+static void accept_connections(void *arg)
 {
     struct listener *listener = arg;
     for (size_t i = 0; socket_at(listener, i); i++) {
         int error = 0;
-        for (int taken = 0; taken < ACCEPTS_AT_ONCE && (error == 0 || error == EPERM || error == ECONNABORTED); taken++)
-            error = take_call(listener, socket_at(listener, i));
+        for (int accepted = 0; accepted < ACCEPTS_AT_ONCE && (error == 0 || error == EPERM || error == ECONNABORTED);
+             accepted++)
+            error = accept_one(listener, socket_at(listener, i));
+        /* The socket stays readable, so stop watching it for a while, or the event loop would spin. */
         if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
-            if (listener->callers)
-                turn_away(listener->callers);
-            watch_for(listener, 0);
+            if (listener->incoming_list)
+                drop_incoming(listener->incoming_list);
+            set_listen_events(listener, 0);
             timer_set(listener->loop, &listener->pause, PAUSE_WHEN_EXHAUSTED);
         }
     }
@@ -123,12 +128,13 @@ static void take_calls(void *arg)
 
 mcax_status_t listener_open(struct listener *listener)
 {
-    listener->pause = (struct timer){.fire = resume, .arg = listener};
+    listener->pause = (struct timer){.fire = resume_accepting, .arg = listener};
     mcax_status_t status = socket_listen(listener->address, &listener->socket);
     if (status == MCAX_OK && listener->interfaces)
         status = tcp_listen(listener->interfaces, listener->port, listener->address, listener->tcp_sockets);
     for (size_t i = 0; status == MCAX_OK && socket_at(listener, i); i++)
-        status = loop_watch(listener->loop, socket_at(listener, i)->fd, EPOLLIN, (struct watch){take_calls, listener});
+        status = loop_watch(listener->loop, socket_at(listener, i)->fd, EPOLLIN,
+                            (struct watch){accept_connections, listener});
     if (status != MCAX_OK)
         listener_close(listener);
     return status;
@@ -138,9 +144,9 @@ void listener_close(struct listener *listener)
 {
     if (listener->socket.fd < 0)
         return;
-    struct caller *caller, *next;
-    DL_FOREACH_SAFE(listener->callers, caller, next)
-        turn_away(caller);
+    struct incoming *incoming, *next;
+    DL_FOREACH_SAFE(listener->incoming_list, incoming, next)
+        drop_incoming(incoming);
     timer_clear(listener->loop, &listener->pause);
     for (size_t i = 0; socket_at(listener, i); i++)
         loop_unwatch(listener->loop, socket_at(listener, i)->fd);

@@ -1,30 +1,38 @@
-/* Takes calls, and holds each only until its first frame. Strangers cost bounded memory, for a bounded time. */
+/*
+ * Accepts incoming connections on a context's Unix and TCP sockets, and keeps each until its first frame, the hello,
+ * has arrived. Until then the other end is unauthenticated, so both the number of such connections and the time that
+ * each may take are limited. The caller holds the context's lock.
+ */
 #ifndef LINK_LISTENER_H
 #define LINK_LISTENER_H
 
 #include "link/address.h"
 #include "link/link.h"
 
-/* Owns the link from now on, and must destroy it or set its `owner`. The frame is lent. */
+/*
+ * Receives an incoming connection with its first frame. It takes ownership of the link, and must either destroy it or
+ * set link->owner. The frame is valid only during the call.
+ */
 typedef void greet_fn(void *arg, struct link *link, struct frame *first);
 
 struct listener {
     struct loop *loop;
-    struct address *address; /* it gains the hosts and the port */
-    const char *interfaces;  /* NULL to do without TCP */
+    struct address *address; /* listener_open adds the IP addresses and the port to it */
+    const char *interfaces;  /* the value of link_interfaces, or NULL not to listen on TCP */
     int port;
-    int64_t patience; /* how long a caller may stay silent */
+    int64_t patience; /* how long a connection may take to send its first frame, in nanoseconds */
     greet_fn *greet;
     void *arg;
 
-    struct private_fd socket, tcp_sockets[MAX_HOSTS]; /* from here on, the listener's own */
-    struct timer pause;
-    struct caller *callers; /* oldest first */
-    size_t caller_count;
+    /* The caller of listener_open fills in the fields above, and leaves these zeroed. */
+    struct private_fd socket, tcp_sockets[MAX_HOSTS];
+    struct timer pause;             /* resumes accepting after a shortage of descriptors or memory */
+    struct incoming *incoming_list; /* connections that await their first frame, oldest first */
+    size_t incoming_count;
 };
 
 mcax_status_t listener_open(struct listener *listener);
-/* May be repeated. */
+/* Does nothing if the listener is already closed. */
 void listener_close(struct listener *listener);
 
 #endif

@@ -1,3 +1,4 @@
+/* The progress thread's epoll loop, and its timers: a list sorted by deadline, behind one timerfd. */
 #include "link/loop.h"
 
 #include <stdlib.h>
@@ -7,14 +8,14 @@
 #include <unistd.h>
 #include <utlist.h>
 
-static void take_kick(void *arg)
+static void drain_kick_fd(void *arg)
 {
     eventfd_t count;
     eventfd_read(((struct loop *)arg)->kick_fd, &count);
 }
 
-/* Setting the kernel's timer also clears its expiry. */
-static void wind_up(struct loop *loop)
+/* Sets the timerfd to the first deadline, or disarms it. This also clears an expiry, so it is never read. */
+static void arm_timer_fd(struct loop *loop)
 {
     struct itimerspec setting = {.it_value = timespec_of(loop->timers ? loop->timers->when : 0)};
     timerfd_settime(loop->timer_fd, TFD_TIMER_ABSTIME, &setting, NULL);
@@ -29,7 +30,7 @@ static void fire_timers(void *arg)
         timer_clear(loop, timer);
         timer->fire(timer->arg);
     }
-    wind_up(loop);
+    arm_timer_fd(loop);
 }
 
 mcax_status_t loop_open(struct loop *loop)
@@ -42,9 +43,9 @@ mcax_status_t loop_open(struct loop *loop)
         .alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
     };
     if (loop->epoll_fd < 0 || loop->kick_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
-        status = mcax_fail_errno("cannot create the service thread's descriptors");
+        status = mcax_fail_errno("cannot create the progress thread's descriptors");
     else
-        status = loop_watch(loop, loop->kick_fd, EPOLLIN, (struct watch){take_kick, loop});
+        status = loop_watch(loop, loop->kick_fd, EPOLLIN, (struct watch){drain_kick_fd, loop});
     if (status == MCAX_OK)
         status = loop_watch(loop, loop->timer_fd, EPOLLIN, (struct watch){fire_timers, loop});
     if (status == MCAX_OK)
@@ -103,10 +104,10 @@ void timer_set(struct loop *loop, struct timer *timer, int64_t delay)
         earlier = earlier == loop->timers ? NULL : earlier->prev;
     DL_APPEND_ELEM(loop->timers, earlier, timer);
     if (loop->timers == timer)
-        wind_up(loop);
+        arm_timer_fd(loop);
 }
 
-/* Leaves the kernel's timer alone: an early wake-up costs less than a system call for each. */
+/* Leaves the timerfd as it is: an occasional needless wake-up costs less than a system call for every clear. */
 void timer_clear(struct loop *loop, struct timer *timer)
 {
     if (timer->when != 0)

@@ -1,4 +1,9 @@
-/* What the service thread sleeps on: descriptors and timers. Only the last three functions run without the lock. */
+/*
+ * The epoll loop on which the progress thread sleeps: it watches descriptors and runs timers.
+ *
+ * Callers hold the context's lock, and callbacks run under it, in loop_dispatch. Only loop_sleep, loop_set_alarm and
+ * loop_kick may be called without it. All times are nanoseconds of CLOCK_MONOTONIC.
+ */
 #ifndef LINK_LOOP_H
 #define LINK_LOOP_H
 
@@ -12,7 +17,10 @@
 
 typedef void loop_fn(void *arg);
 
-/* A call can be spurious: the descriptor's number may have had another owner when the event was taken. */
+/*
+ * The callback for a descriptor. It must tolerate spurious calls: between loop_sleep and loop_dispatch, the descriptor
+ * may have been closed and its number reused.
+ */
 struct watch {
     loop_fn *ready;
     void *arg;
@@ -21,17 +29,20 @@ struct watch {
 struct timer {
     loop_fn *fire;
     void *arg;
-    int64_t when; /* 0 unless it is set */
+    int64_t when; /* the deadline, or 0 if the timer is not set */
     struct timer *prev, *next;
 };
 
 struct loop {
-    int epoll_fd, kick_fd, timer_fd, alarm_fd;
-    struct watch *watches; /* by descriptor */
+    int epoll_fd;
+    int kick_fd;           /* an eventfd, for loop_kick */
+    int timer_fd;          /* a timerfd, for the first of `timers` */
+    int alarm_fd;          /* a timerfd, for loop_set_alarm */
+    struct watch *watches; /* indexed by descriptor */
     size_t capacity;
     struct timer *timers; /* soonest first */
 
-    struct epoll_event events[32]; /* the service thread's */
+    struct epoll_event events[32]; /* from loop_sleep to loop_dispatch; only the progress thread uses them */
     int event_count;
 };
 
@@ -54,15 +65,20 @@ mcax_status_t loop_watch(struct loop *loop, int fd, uint32_t events, struct watc
 void loop_change(struct loop *loop, int fd, uint32_t events);
 void loop_unwatch(struct loop *loop, int fd);
 
-/* Replaces any earlier setting. */
+/* Makes the timer fire once, after `delay`. This replaces any earlier deadline. */
 void timer_set(struct loop *loop, struct timer *timer, int64_t delay);
 void timer_clear(struct loop *loop, struct timer *timer);
 
+/* Runs the callbacks for the events that the last loop_sleep collected. */
 void loop_dispatch(struct loop *loop);
-/* Returns whether there is something for loop_dispatch, which there is not if only the alarm has rung. */
+/* Waits for events. Returns whether loop_dispatch has any to handle; an expiry of the alarm does not count. */
 bool loop_sleep(struct loop *loop, int timeout_ms);
-/* Replaces the earlier one. */
+/*
+ * Makes loop_sleep return at the absolute time `when`, replacing any earlier alarm. Unlike a timer, the alarm has no
+ * callback and needs no lock.
+ */
 void loop_set_alarm(struct loop *loop, int64_t when);
+/* Wakes the thread that is in loop_sleep, or makes its next call return at once. */
 void loop_kick(struct loop *loop);
 
 #endif

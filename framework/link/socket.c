@@ -1,3 +1,4 @@
+/* Names, creates and connects Unix sockets, and checks the user at the other end. */
 #include "link/socket.h"
 
 #include <errno.h>
@@ -10,28 +11,32 @@
 
 enum { SOCKET_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC };
 
-struct name {
+struct socket_name {
     struct sockaddr_un address;
     socklen_t length;
 };
 
-static struct name name_in(const char *dir, uint64_t context)
+/* With an empty `dir`, the name begins with a NUL byte, which puts it in the abstract namespace. */
+static struct socket_name socket_name_in(const char *dir, uint64_t context)
 {
-    struct name name = {.address.sun_family = AF_UNIX};
+    struct socket_name name = {.address.sun_family = AF_UNIX};
     int length = snprintf(name.address.sun_path, sizeof name.address.sun_path, "%.*s%cmcax-%016" PRIx64, MAX_SOCKET_DIR,
                           dir, *dir ? '/' : '\0', context);
     name.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + (size_t)length);
     return name;
 }
 
-static bool create(struct private_fd *file)
+static bool create_unix_socket(struct private_fd *file)
 {
     private_fd_prepare();
     return private_fd_adopt(file, socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0));
 }
 
-/* A folder has permissions of its own. An abstract name has none, so it joins only one user's processes and root's. */
-static int identify(const char *dir, int fd, int *pid)
+/*
+ * Gets the other end's pid and checks its user. Returns 0 or an errno. A socket in a folder is protected by file
+ * permissions. An abstract socket has none, so both ends must belong to the same user, or one of them to root.
+ */
+static int check_credentials(const char *dir, int fd, int *pid)
 {
     struct ucred peer;
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0)
@@ -43,8 +48,8 @@ static int identify(const char *dir, int fd, int *pid)
 
 mcax_status_t socket_listen(const struct address *address, struct private_fd *socket)
 {
-    struct name name = name_in(address->socket_dir, address->context);
-    if (!create(socket))
+    struct socket_name name = socket_name_in(address->socket_dir, address->context);
+    if (!create_unix_socket(socket))
         return mcax_fail_errno("cannot create a Unix socket");
     if (bind(socket->fd, (struct sockaddr *)&name.address, name.length) == 0 && listen(socket->fd, SOMAXCONN) == 0)
         return MCAX_OK;
@@ -61,7 +66,7 @@ mcax_status_t socket_listen(const struct address *address, struct private_fd *so
 
 void socket_stop_listening(const struct address *address, struct private_fd *socket)
 {
-    struct name name = name_in(address->socket_dir, address->context);
+    struct socket_name name = socket_name_in(address->socket_dir, address->context);
     if (*address->socket_dir)
         unlink(name.address.sun_path);
     private_fd_close(socket);
@@ -69,12 +74,12 @@ void socket_stop_listening(const struct address *address, struct private_fd *soc
 
 static int dial_in(const char *dir, uint64_t context, struct private_fd *socket, int *pid)
 {
-    struct name name = name_in(dir, context);
-    if (!create(socket))
+    struct socket_name name = socket_name_in(dir, context);
+    if (!create_unix_socket(socket))
         return errno;
     int error = connect(socket->fd, (struct sockaddr *)&name.address, name.length) < 0 ? errno : 0;
     if (error == 0)
-        error = identify(dir, socket->fd, pid);
+        error = check_credentials(dir, socket->fd, pid);
     if (error != 0)
         private_fd_close(socket);
     return error;
@@ -93,7 +98,7 @@ int socket_accept(const struct address *address, int listener, struct private_fd
     private_fd_prepare();
     if (!private_fd_adopt(socket, accept4(listener, NULL, NULL, SOCKET_FLAGS)))
         return errno;
-    int error = identify(address->socket_dir, socket->fd, pid);
+    int error = check_credentials(address->socket_dir, socket->fd, pid);
     if (error != 0)
         private_fd_close(socket);
     return error;

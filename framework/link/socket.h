@@ -1,4 +1,7 @@
-/* The Unix sockets under links: abstract ones, or files in a folder. None blocks, and no child inherits one. */
+/*
+ * The Unix sockets for control links on one machine. They are in the abstract namespace, or files in link_socket_dir.
+ * All are non-blocking, and no forked child inherits one.
+ */
 #ifndef LINK_SOCKET_H
 #define LINK_SOCKET_H
 
@@ -9,11 +12,14 @@ mcax_status_t socket_listen(const struct address *address, struct private_fd *so
 void socket_stop_listening(const struct address *address, struct private_fd *socket);
 
 /*
- * Also tries `own_dir`, where another container may have mounted the same folder. Returns 0 or an errno: EAGAIN
- * while the listener is crowded, and EPERM if it belongs to a stranger.
+ * Connects to the context at `address`, and stores the pid of its process. If that context listens in a folder, this
+ * tries `own_dir` first, because two containers may mount the same folder at different paths.
+ *
+ * Returns 0 or an errno: EAGAIN while the listener's backlog is full, and EPERM if an abstract socket belongs to
+ * another user.
  */
 int socket_dial(const struct address *address, const char *own_dir, struct private_fd *socket, int *pid);
-/* Returns 0 or an errno; EPERM for a stranger, who has been turned away. */
+/* Returns 0 or an errno. EPERM: another user connected to an abstract socket, and that connection has been closed. */
 int socket_accept(const struct address *address, int listener, struct private_fd *socket, int *pid);
 
 #endif

@@ -1,3 +1,4 @@
+/* Creates the control link's TCP sockets, and chooses the IP addresses to listen on from link_interfaces. */
 #include "link/tcp.h"
 
 #include "mca/selection.h"
@@ -14,10 +15,10 @@
 
 enum { SOCKET_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, PORT_ATTEMPTS = 16 };
 
-union name {
+union ip_sockaddr {
     struct sockaddr any;
-    struct sockaddr_in four;
-    struct sockaddr_in6 six;
+    struct sockaddr_in ipv4;
+    struct sockaddr_in6 ipv6;
 };
 
 static int family_of(const struct host *host)
@@ -32,19 +33,19 @@ struct host_text host_text(const struct host *host)
     return made;
 }
 
-static union name name_of(const struct host *host, uint16_t port)
+static union ip_sockaddr sockaddr_of(const struct host *host, uint16_t port)
 {
-    union name name = {.six = {.sin6_family = (sa_family_t)family_of(host), .sin6_port = htons(port)}};
-    memcpy(family_of(host) == AF_INET ? (void *)&name.four.sin_addr : &name.six.sin6_addr, host->bytes, host->size);
+    union ip_sockaddr name = {.ipv6 = {.sin6_family = (sa_family_t)family_of(host), .sin6_port = htons(port)}};
+    memcpy(family_of(host) == AF_INET ? (void *)&name.ipv4.sin_addr : &name.ipv6.sin6_addr, host->bytes, host->size);
     return name;
 }
 
-static void turn_on(int fd, int level, int option)
+static void enable_option(int fd, int level, int option)
 {
     setsockopt(fd, level, option, &(int){1}, sizeof(int));
 }
 
-static bool create(const struct host *host, struct private_fd *file)
+static bool create_tcp_socket(const struct host *host, struct private_fd *file)
 {
     private_fd_prepare();
     return private_fd_adopt(file, socket(family_of(host), SOCK_STREAM | SOCKET_FLAGS, 0));
@@ -52,10 +53,10 @@ static bool create(const struct host *host, struct private_fd *file)
 
 int tcp_dial(const struct host *host, uint16_t port, struct private_fd *socket)
 {
-    union name name = name_of(host, port);
-    if (!create(host, socket))
+    union ip_sockaddr name = sockaddr_of(host, port);
+    if (!create_tcp_socket(host, socket))
         return errno;
-    turn_on(socket->fd, IPPROTO_TCP, TCP_NODELAY);
+    enable_option(socket->fd, IPPROTO_TCP, TCP_NODELAY);
     if (connect(socket->fd, &name.any, sizeof name) == 0 || errno == EINPROGRESS || errno == EINTR)
         return 0;
     private_fd_close(socket);
@@ -67,27 +68,27 @@ int tcp_accept(int listener, struct private_fd *socket)
     private_fd_prepare();
     if (!private_fd_adopt(socket, accept4(listener, NULL, NULL, SOCKET_FLAGS)))
         return errno;
-    turn_on(socket->fd, IPPROTO_TCP, TCP_NODELAY);
+    enable_option(socket->fd, IPPROTO_TCP, TCP_NODELAY);
     return 0;
 }
 
-void tcp_ends(int fd, struct host_text *near, struct host_text *far)
+void tcp_ends(int fd, struct host_text *local, struct host_text *remote)
 {
-    union name name;
+    union ip_sockaddr name;
     if (getsockname(fd, &name.any, &(socklen_t){sizeof name}) == 0)
-        getnameinfo(&name.any, sizeof name, near->text, sizeof near->text, NULL, 0, NI_NUMERICHOST);
+        getnameinfo(&name.any, sizeof name, local->text, sizeof local->text, NULL, 0, NI_NUMERICHOST);
     if (getpeername(fd, &name.any, &(socklen_t){sizeof name}) == 0)
-        getnameinfo(&name.any, sizeof name, far->text, sizeof far->text, NULL, 0, NI_NUMERICHOST);
+        getnameinfo(&name.any, sizeof name, remote->text, sizeof remote->text, NULL, 0, NI_NUMERICHOST);
 }
 
-/* ---- Which addresses ---- */
+/* ---- Choosing the addresses ---- */
 
 struct subnet {
     struct host host;
     unsigned bits;
 };
 
-/* "10.1.0.0/16", "fd00::/8" or one address. Returns false for anything else. */
+/* Parses a subnet such as "10.1.0.0/16" or "fd00::/8", or a single IP address. Returns false for anything else. */
 static bool parse_subnet(struct slice item, struct subnet *subnet)
 {
     char text[INET6_ADDRSTRLEN + 8], *rest = "";
@@ -102,7 +103,7 @@ static bool parse_subnet(struct slice item, struct subnet *subnet)
            bits <= 8UL * subnet->host.size;
 }
 
-static bool holds(const struct subnet *subnet, const struct host *host)
+static bool subnet_contains(const struct subnet *subnet, const struct host *host)
 {
     unsigned bytes = subnet->bits / 8, bits = subnet->bits % 8;
     return host->size == subnet->host.size && memcmp(host->bytes, subnet->host.bytes, bytes) == 0 &&
@@ -113,25 +114,28 @@ static bool is_listed(struct selection list, const char *interface, const struct
 {
     struct subnet subnet;
     for (struct slice item; selection_take(&list, &item);)
-        if (slice_is(item, interface) || (parse_subnet(item, &subnet) && holds(&subnet, host)))
+        if (slice_is(item, interface) || (parse_subnet(item, &subnet) && subnet_contains(&subnet, host)))
             return true;
     return false;
 }
 
-/* Loopback only where it is named, since the Unix socket serves this machine. A link-local address needs a scope. */
+/*
+ * Whether to listen on this interface's address, which is stored in *host. Loopback is used only if the list names it,
+ * since the Unix socket serves this machine. IPv6 link-local addresses never are, since a peer would need a scope id.
+ */
 static bool is_chosen(struct selection list, const struct ifaddrs *interface, int family, struct host *host)
 {
-    const union name *name = (const union name *)interface->ifa_addr;
+    const union ip_sockaddr *name = (const union ip_sockaddr *)interface->ifa_addr;
     if (!name || name->any.sa_family != family || !(interface->ifa_flags & IFF_UP) ||
-        (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&name->six.sin6_addr)))
+        (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&name->ipv6.sin6_addr)))
         return false;
     *host = (struct host){.size = family == AF_INET ? sizeof(struct in_addr) : sizeof(struct in6_addr)};
-    memcpy(host->bytes, family == AF_INET ? (const void *)&name->four.sin_addr : &name->six.sin6_addr, host->size);
+    memcpy(host->bytes, family == AF_INET ? (const void *)&name->ipv4.sin_addr : &name->ipv6.sin6_addr, host->size);
     bool is_named = is_listed(list, interface->ifa_name, host);
     return selection_names_some(list) ? is_named : !is_named && !(interface->ifa_flags & IFF_LOOPBACK);
 }
 
-static mcax_status_t check_list(struct selection list)
+static mcax_status_t check_subnets(struct selection list)
 {
     for (struct slice item; selection_take(&list, &item);)
         if (memchr(item.start, '/', slice_length(item)) && !parse_subnet(item, &(struct subnet){0}))
@@ -145,16 +149,16 @@ static mcax_status_t check_list(struct selection list)
 /* Returns 0 or an errno. */
 static int listen_on(const struct host *host, uint16_t *port, struct private_fd *socket)
 {
-    union name name = name_of(host, *port);
-    if (!create(host, socket))
+    union ip_sockaddr name = sockaddr_of(host, *port);
+    if (!create_tcp_socket(host, socket))
         return errno;
-    turn_on(socket->fd, SOL_SOCKET, SO_REUSEADDR); /* a restarted process takes its port again */
+    enable_option(socket->fd, SOL_SOCKET, SO_REUSEADDR); /* lets a restarted process bind the same port */
     if (bind(socket->fd, &name.any, sizeof name) < 0 || listen(socket->fd, SOMAXCONN) < 0 ||
         getsockname(socket->fd, &name.any, &(socklen_t){sizeof name}) < 0) {
         private_fd_close(socket);
         return errno;
     }
-    *port = ntohs(name.four.sin_port);
+    *port = ntohs(name.ipv4.sin_port);
     return 0;
 }
 
@@ -166,7 +170,7 @@ static bool has_host(const struct address *address, const struct host *host)
     return false;
 }
 
-/* IPv4 first, in case there are too many. Returns 0 or an errno. */
+/* Takes IPv4 addresses first, since only MAX_HOSTS fit. Returns 0 or an errno. */
 static int listen_on_chosen(struct selection list, const struct ifaddrs *all, struct address *address,
                             struct private_fd *sockets)
 {
@@ -179,7 +183,8 @@ static int listen_on_chosen(struct selection list, const struct ifaddrs *all, st
                 continue;
             error = listen_on(host, &address->port, &sockets[address->host_count]);
             address->host_count += error == 0;
-            if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT) /* such as one that is still tentative */
+            /* Skip an address that cannot be used, such as an IPv6 address that is still tentative. */
+            if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT)
                 error = 0;
         }
     }
@@ -195,11 +200,11 @@ mcax_status_t tcp_listen(const char *interfaces, int port, struct address *addre
     struct ifaddrs *all;
     mcax_status_t status = selection_parse(interfaces, &list);
     if (status == MCAX_OK)
-        status = check_list(list);
+        status = check_subnets(list);
     if (status != MCAX_OK)
         return status;
     if (getifaddrs(&all) < 0)
-        return mcax_fail_errno("cannot list the network interfaces (btl=smcuda does without them)");
+        return mcax_fail_errno("cannot list the network interfaces (btl=smcuda does not need them)");
 
     int error, attempts = 0;
     do { /* a port that is free on the first address may be taken on another */
