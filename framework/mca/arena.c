@@ -1,3 +1,4 @@
+/* The arena, as a list of separately allocated blocks. */
 #include "mca/arena.h"
 
 #include <stdarg.h>

@@ -1,4 +1,4 @@
-/* Memory that is freed all at once. A zeroed struct is an empty arena. One thread at a time. */
+/* An arena: allocations that are all freed together. A zeroed struct is an empty arena. It is not thread-safe. */
 #ifndef MCA_ARENA_H
 #define MCA_ARENA_H
 
@@ -6,18 +6,18 @@
 
 struct arena {
     struct arena_block *blocks;
-    bool ran_out; /* once set, no string from this arena can be trusted */
+    bool ran_out; /* an allocation has failed, so any string from this arena may be "" in place of its text */
 };
 
-/* Zeroed, or NULL. */
+/* Returns zeroed memory, or NULL. */
 void *arena_alloc(struct arena *arena, size_t size);
-/* These give "" where memory runs out, so one arena_status serves any number of them. */
+/* When out of memory, these return "" and set `ran_out`. So one arena_status can check any number of calls. */
 const char *arena_copy(struct arena *arena, const char *text, size_t length);
 const char *arena_printf(struct arena *arena, const char *format, ...) MCAX_PRINTF(2, 3);
 
-/* Fails if any request has. */
+/* Fails with MCAX_NO_RESOURCE if any allocation from the arena has failed. */
 mcax_status_t arena_status(const struct arena *arena);
-/* The failure to return for a NULL from arena_alloc. */
+/* Sets mcax_last_error, and gives the status to return, after arena_alloc has returned NULL. */
 static inline mcax_status_t arena_failure(void)
 {
     mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading parameters and loading components");

@@ -1,4 +1,6 @@
-/* Counters: changed by their owner and read by any thread, both with relaxed atomics. */
+/*
+ * The registry of counters. A component or the core updates its own, and any thread reads them, with relaxed atomics.
+ */
 #include "mca/internal.h"
 #include "mca/text.h"
 
@@ -19,7 +21,7 @@ mcax_status_t counters_add(mcax_instance_t *instance, const mcax_counter_t *tabl
     while (table && table[rows].name)
         rows++;
 
-    /* With a line of padding on each side, counting slows no reader of what the heap puts next to it. */
+    /* A cache line of padding on each side prevents false sharing with neighbouring allocations. */
     char *padded = arena_alloc(&mca->arena, CACHE_LINE + rows * sizeof(uint64_t) + CACHE_LINE);
     struct counter *counters = arena_alloc(&mca->arena, rows * sizeof(*counters));
     if (!padded || !counters)
@@ -47,7 +49,8 @@ uint64_t *mcax_counters(mcax_instance_t *instance)
 mcax_status_t mca_get_counter(struct mca *mca, const char *name, uint64_t *value)
 {
     if (!name || !value)
-        return mcax_fail(MCAX_INVALID, "mcax_get_counter needs a name and a place for the value");
+        return mcax_fail(MCAX_INVALID,
+                         "mcax_get_counter needs a name and a pointer for the value; one of them is NULL");
 
     const struct counter *counter;
     DL_FOREACH(mca->counters, counter) {

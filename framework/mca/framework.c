@@ -1,4 +1,7 @@
-/* Takes each component that a framework's selection allows through load, register, open and query. */
+/*
+ * Opens one framework. Each component that its selection list allows is loaded, has its parameters and counters
+ * registered, and is opened and queried. Those that can run are then selected in order of priority.
+ */
 #include "mca/error.h"
 #include "mca/internal.h"
 #include "mca/selection.h"
@@ -6,16 +9,16 @@
 #include <string.h>
 #include <utlist.h>
 
-/* Small enough that the priorities of two peers can be added. */
+/* Small enough that the sum of two peers' priorities cannot overflow. */
 enum { MAX_PRIORITY = 1000000 };
 
-/* One framework while it is being opened. */
+/* The state of one framework during framework_open. */
 struct opening {
     struct mca *mca;
     const struct mca_framework *framework;
-    struct param *param; /* the selection's */
+    struct param *param; /* the selection parameter, such as `btl` */
     struct selection selection;
-    struct component *components; /* by name */
+    struct component *components; /* sorted by name, until select_components sorts them by priority */
 };
 
 static mcax_status_t register_selection(struct opening *opening)
@@ -40,7 +43,7 @@ static mcax_status_t register_priority(struct component *component, struct param
         .min = -MAX_PRIORITY,
         .max = MAX_PRIORITY,
         .level = 3,
-        .help = "Among the components that can do the job, the one with the highest priority gets it.",
+        .help = "Of the components that can do a job, the one with the highest priority is used.",
     };
     return registry_add(mca, info, &row, &info->priority, param);
 }
@@ -53,7 +56,7 @@ static void close_component(struct component *component)
     component->instance.module = NULL;
 }
 
-static void set_aside(struct component *component, mcax_log_level_t level, const char *reason)
+static void skip_component(struct component *component, mcax_log_level_t level, const char *reason)
 {
     struct mca *mca = component->instance.mca;
     mcax_component_info_t *info = &component->instance.info;
@@ -84,7 +87,10 @@ static mcax_status_t open_and_query(struct component *component, const void *con
     return MCAX_OK;
 }
 
-/* A component that cannot run here is set aside. Bad settings and exhaustion fail the context: they have a remedy. */
+/*
+ * A component that cannot load or run here is skipped. A bad setting or a shortage of resources fails mcax_open
+ * instead, because the user can remedy those.
+ */
 static mcax_status_t start_component(struct component *component)
 {
     mcax_instance_t *instance = &component->instance;
@@ -95,7 +101,7 @@ static mcax_status_t start_component(struct component *component)
     if (status == MCAX_NO_RESOURCE)
         return mcax_fail(status, "cannot load %s: %s", info->file, mcax_last_error());
     if (status != MCAX_OK) {
-        set_aside(component, status == MCAX_INVALID ? MCAX_LOG_WARNING : MCAX_LOG_INFO, mcax_last_error());
+        skip_component(component, status == MCAX_INVALID ? MCAX_LOG_WARNING : MCAX_LOG_INFO, mcax_last_error());
         return MCAX_OK;
     }
 
@@ -113,11 +119,11 @@ static mcax_status_t start_component(struct component *component)
     if (status == MCAX_INVALID || status == MCAX_NO_RESOURCE)
         return mcax_fail(status, "cannot open %s %s: %s", info->framework, info->name, mcax_last_error());
     if (status != MCAX_OK)
-        set_aside(component, MCAX_LOG_INFO, mcax_last_error());
+        skip_component(component, MCAX_LOG_INFO, mcax_last_error());
     return MCAX_OK;
 }
 
-/* The one of that name that loaded, or else the first; NULL if there is none. */
+/* Returns the loaded component with this name, or else the first with it, or NULL. */
 static const struct component *find_component(const struct opening *opening, struct slice name)
 {
     const struct component *first = NULL, *component;
@@ -127,7 +133,7 @@ static const struct component *find_component(const struct opening *opening, str
     return first;
 }
 
-/* Of several files with one name, the first that loads wins. Those after it are forgotten. */
+/* Of several components with one name, the first that loads is used. Those after it are left out of the list. */
 static mcax_status_t start_components(struct opening *opening, struct component **found)
 {
     struct component *component, *next;
@@ -137,19 +143,19 @@ static mcax_status_t start_components(struct opening *opening, struct component 
         DL_DELETE(*found, component);
 
         const mcax_component_info_t *info = &component->instance.info;
-        const struct component *namesake = find_component(opening, slice_of(info->name));
+        const struct component *same_name = find_component(opening, slice_of(info->name));
         bool is_allowed = selection_allows(opening->selection, info->name);
-        if (namesake && (namesake->is_loaded || !is_allowed)) {
+        if (same_name && (same_name->is_loaded || !is_allowed)) {
             mcax_log(&opening->mca->core, MCAX_LOG_INFO, "%s is hidden by %s", info->file,
-                     namesake->instance.info.file);
+                     same_name->instance.info.file);
             continue;
         }
 
         DL_APPEND(opening->components, component);
         if (!is_allowed) {
-            set_aside(component, MCAX_LOG_INFO,
-                      arena_printf(&opening->mca->arena, "excluded by %s = \"%s\", from %s", info->framework,
-                                   opening->param->info.value, opening->param->info.source));
+            skip_component(component, MCAX_LOG_INFO,
+                           arena_printf(&opening->mca->arena, "excluded by %s = \"%s\", from %s", info->framework,
+                                        opening->param->info.value, opening->param->info.source));
             continue;
         }
         component->instance.is_named = selection_names_some(opening->selection);
@@ -173,7 +179,7 @@ static const char *list_choices(const struct opening *opening)
     return choices ? choices : "none";
 }
 
-/* What was asked for by name must be there, and run. */
+/* Fails if a component that the selection list asks for by name is missing, or cannot run. */
 static mcax_status_t check_requests(const struct opening *opening)
 {
     struct selection rest = opening->selection;
@@ -212,7 +218,8 @@ static void select_components(struct opening *opening)
         if (!component->is_open)
             continue;
         if (best && opening->framework->picks_one) {
-            set_aside(component, MCAX_LOG_INFO, arena_printf(&mca->arena, "%s comes first by priority", best));
+            skip_component(component, MCAX_LOG_INFO,
+                           arena_printf(&mca->arena, "%s is used instead, as it comes first by priority", best));
             continue;
         }
         best = info->name;
@@ -232,14 +239,14 @@ mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framew
     if (status == MCAX_OK)
         select_components(&opening);
 
-    /* After a failure too, so that frameworks_close finds them. */
+    /* Also after a failure, so that frameworks_close closes the components that were opened. */
     DL_CONCAT(mca->components, opening.components);
     return status;
 }
 
 void frameworks_close(struct mca *mca)
 {
-    /* The first one's `prev` is the last. */
+    /* Walk backwards. In a utlist list, the head's `prev` is the tail. */
     for (struct component *component = mca->components; component;) {
         component = component->prev;
         close_component(component);

@@ -1,3 +1,4 @@
+/* Finds the folders of the parameter files and the plugins, from the path of libmcax. */
 #include "mca/install.h"
 
 #include <dlfcn.h>
@@ -14,7 +15,7 @@
 static char library_folder[PATH_MAX];
 static int library_folder_error;
 
-/* At load time, because the loader may have used a relative path, which a later chdir would spoil. */
+/* Runs at load time, because the loader may have used a relative path, which a later chdir would invalidate. */
 __attribute__((constructor)) static void find_library_folder(void)
 {
     Dl_info library;
@@ -30,10 +31,11 @@ mcax_status_t install_locate(struct arena *arena, struct install *install)
 {
     if (library_folder_error) {
         errno = library_folder_error;
-        return mcax_fail_errno("cannot find the folder of libmcax, and so neither its plugins nor its parameter files");
+        return mcax_fail_errno(
+            "cannot find the folder of libmcax, which is needed to find its plugins and parameter files");
     }
 
-    /* The folder's path holds no symbolic link, so ".." can be resolved by cutting it. */
+    /* realpath has left no symbolic link in the path, so each "../" simply removes its last component. */
     const char *rest = MCAX_LIB_TO_ETC, *end = strchr(library_folder, '\0');
     for (; strncmp(rest, "../", 3) == 0 && end > library_folder; rest += 3)
         end = memrchr(library_folder, '/', (size_t)(end - library_folder));

@@ -1,4 +1,4 @@
-/* The installation's folders, found from where the library lies, so that a moved tree works. */
+/* The installation's folders. They are found relative to libmcax's own path, so an installation can be moved. */
 #ifndef MCA_INSTALL_H
 #define MCA_INSTALL_H
 

@@ -1,4 +1,7 @@
-/* What the files of this folder share. Everything is written inside mca_open and constant afterwards. */
+/*
+ * The types and functions that this folder's files share. Apart from the counters' values, all of this state is written
+ * during mca_open and constant until mca_close.
+ */
 #ifndef MCA_INTERNAL_H
 #define MCA_INTERNAL_H
 
@@ -6,9 +9,10 @@
 #include "mca/mca.h"
 #include "mca/sources.h"
 
+/* A registered parameter. */
 struct param {
     mcax_param_info_t info;
-    bool is_default;
+    bool is_default; /* no setting names it */
     struct param *prev, *next;
 };
 
@@ -16,20 +20,20 @@ struct param {
 struct component {
     mcax_instance_t instance;
     const struct mca_framework *framework;
-    const mcax_component_t *exported; /* NULL until the plugin is loaded */
-    mcax_component_t descriptor;      /* a copy, padded with zeros to today's size */
-    struct plugin *plugin;            /* NULL unless one is loaded */
+    const mcax_component_t *exported; /* the component's own descriptor; NULL until its plugin is loaded */
+    mcax_component_t descriptor;      /* a copy of it, padded with zeros to the size that this library knows */
+    struct plugin *plugin;            /* NULL for a linked-in component, and while the plugin is not loaded */
     bool is_loaded, is_open;
     struct component *prev, *next;
 };
 
 struct mca {
-    struct arena arena; /* holds everything below, and every string that is handed out */
+    struct arena arena; /* owns everything below, and every string that the API returns */
     struct mca_config {
         const char *const *param_files, *const *component_path;
         int verbose;
     } config;
-    mcax_instance_t core;
+    mcax_instance_t core; /* see mca_core */
     struct install install;
     struct sources sources;
     struct param *params;
@@ -39,33 +43,37 @@ struct mca {
 
 /* ---- registry.c: declared parameters ---- */
 
-/* Whether a component's table is sound. The other functions take that for granted. */
+/* Validates a component's table of parameters. The other functions assume that their rows are valid. */
 mcax_status_t registry_check(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
                              size_t config_size);
-/* Declares a parameter, finds its value and stores that in `config`. `param` may be NULL. */
+/* Registers one parameter, finds its value and stores it in `config`. `param` is an optional output. */
 mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *row, void *config,
                            struct param **param);
-/* The same for a table, which may be NULL. */
+/* Calls registry_add for each row of `table`, which may be NULL. */
 mcax_status_t registry_add_all(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
                                void *config);
 struct param *registry_find(struct mca *mca, const char *name);
-/* `name` behind its owner's prefix. */
+/* Returns <framework>_<component>_<name> if the owner is a component, and otherwise `name`. */
 const char *registry_full_name(struct mca *mca, const mcax_component_info_t *owner, const char *name);
 
-/* ---- spelling.c: settings that no parameter has claimed ---- */
+/* ---- spelling.c: settings that match no parameter ---- */
 
+/* Fails for such a setting that was passed to mcax_open, and warns of those from files and the environment. */
 mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *frameworks);
 
 /* ---- counters.c ---- */
 
-/* `table` may be NULL. */
+/* Allocates the instance's counters, and registers their names. `table` may be NULL. */
 mcax_status_t counters_add(mcax_instance_t *instance, const mcax_counter_t *table);
 
 /* ---- repository.c: the components that exist ---- */
 
-/* Lists the components of every framework, loading none. Among those of one name, the first is to win. */
+/*
+ * Lists the components of every framework, sorted by name, without loading any. Components with the same name are in
+ * order of preference.
+ */
 mcax_status_t repository_scan(struct mca *mca, const struct mca_framework *frameworks, struct component **found);
-/* The folders that the scan looked in, for an error. */
+/* The folders that repository_scan searches, as text for an error message. */
 const char *repository_folders(struct mca *mca);
 /*
  * Loads a component and checks its descriptor, calling none of its functions. MCAX_UNSUPPORTED: a library that it needs
@@ -74,9 +82,9 @@ const char *repository_folders(struct mca *mca);
 mcax_status_t repository_load(struct component *component);
 void repository_unload(struct component *component);
 
-/* ---- framework.c: from the components that exist to those that are selected ---- */
+/* ---- framework.c: opening and selecting components ---- */
 
-/* Moves the framework's components from `found` to the context, and opens those that its selection allows. */
+/* Moves the framework's components from `found` to `mca`, and opens those that its selection list allows. */
 mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framework, struct component **found);
 /* Closes and unloads every component, in reverse order. */
 void frameworks_close(struct mca *mca);

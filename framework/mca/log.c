@@ -1,4 +1,4 @@
-/* The log: whole lines on stderr. */
+/* The log, which writes whole lines to stderr. */
 #include "mca/internal.h"
 #include "mca/text.h"
 
@@ -8,7 +8,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* One call, so that the lines of threads and processes stay apart. A reader that has left raises no SIGPIPE. */
+/*
+ * Uses one writev, so that lines from different threads and processes do not interleave. If stderr is a pipe with no
+ * reader, the SIGPIPE that this raises is blocked and discarded.
+ */
 static void write_line(const struct iovec *parts, int count)
 {
     sigset_t sigpipe, old_mask, pending;

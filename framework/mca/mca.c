@@ -1,4 +1,4 @@
-/* Opening and closing the whole, and the parameters that the architecture itself needs. */
+/* Opens and closes a context's MCA, and declares the parameters that the MCA itself uses. */
 #include "mca/error.h"
 #include "mca/internal.h"
 #include "mca/text.h"
@@ -6,15 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const mcax_param_t param_files = {
-    MCAX_PATHS_PARAM(struct mca_config, param_files), .default_text = "", .level = 2,
-    .help = "More parameter files. They outrank the user's and the site's, and the leftmost wins."};
+static const mcax_param_t param_files = {MCAX_PATHS_PARAM(struct mca_config, param_files), .default_text = "",
+                                         .level = 2,
+                                         .help = "Further parameter files to read. They override the user's and the "
+                                                 "site's files. Among them, the leftmost wins."};
 
 static const mcax_param_t params[] = {
     {MCAX_INT_PARAM(struct mca_config, verbose), .default_text = "0", .min = -1, .max = 100, .level = 1,
      .help = "What is logged on stderr: -1 nothing, 0 warnings, 1 the choices made and why, 2 detail, 3 everything."},
     {MCAX_PATHS_PARAM(struct mca_config, component_path), .default_text = "", .level = 3,
-     .help = "Folders to search for plugins before the installed one. The first plugin of a name wins."},
+     .help = "Folders to search for plugins before the installed one. Of two plugins with the same name, the first "
+             "found is used."},
     {0},
 };
 
@@ -31,11 +33,11 @@ static mcax_status_t read_sources(struct mca *mca, const char *const *settings)
 
     status = sources_read_named(&mca->sources, mca->config.param_files);
     if (status != MCAX_OK)
-        return mcax_fail(status, "%s; param_files is from %s", mcax_last_error(), named->info.source);
+        return mcax_fail(status, "%s; param_files was set by %s", mcax_last_error(), named->info.source);
     return MCAX_OK;
 }
 
-static mcax_status_t follow_plan(struct mca *mca, const struct mca_plan *plan)
+static mcax_status_t register_and_open(struct mca *mca, const struct mca_plan *plan)
 {
     struct component *found = NULL;
     mcax_status_t status = registry_add_all(mca, &mca->core.info, params, &mca->config);
@@ -58,12 +60,12 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
     mca->core.mca = mca;
     mca->sources.arena = &mca->arena;
 
-    /* Components decline by failing, which must not cost the caller the reason of its own last failure. */
+    /* A component that cannot run sets mcax_last_error. A successful open must leave the caller's unchanged. */
     const char *earlier_error = slice_copy(&mca->arena, slice_of(mcax_last_error()));
 
     mcax_status_t status = read_sources(mca, settings);
     if (status == MCAX_OK)
-        status = follow_plan(mca, plan);
+        status = register_and_open(mca, plan);
     if (mca->arena.ran_out)
         status = arena_failure();
     if (status != MCAX_OK) {
@@ -80,7 +82,7 @@ void mca_close(struct mca *mca)
     if (!mca)
         return;
 
-    /* The caller may be unwinding from a failure, whose reason a component's `close` must not replace. */
+    /* The caller may be cleaning up after a failure, so a component's `close` must not overwrite mcax_last_error. */
     char error[TEXT_MAX_SENTENCE] = {0};
     memcpy(error, mcax_last_error(), strlen(mcax_last_error()));
     frameworks_close(mca);

@@ -1,3 +1,4 @@
+/* Parses and formats numbers with units, such as "1.5m" and "200ms". */
 #include "mca/number.h"
 
 #include <inttypes.h>
@@ -21,7 +22,7 @@ static struct slice take_digits(struct slice *text, unsigned base)
     return (struct slice){start, text->start};
 }
 
-/* 0 for a unit that the table lacks. */
+/* Returns 0 for an unknown unit. */
 static uint64_t unit_scale(struct slice name, const struct unit *units)
 {
     for (; units->name; units++)
@@ -30,7 +31,10 @@ static uint64_t unit_scale(struct slice name, const struct unit *units)
     return 0;
 }
 
-/* Horner's rule from the last digit. Every step of a whole result is whole, and none passes ten times the scale. */
+/*
+ * Computes 0.DIGITS times `scale` by Horner's rule, starting from the last digit. Returns false unless the result is a
+ * whole number. If it is, so is every intermediate value, and none exceeds ten times the scale.
+ */
 static bool scale_fraction(struct slice digits, uint64_t scale, uint64_t *result)
 {
     for (*result = 0; !slice_is_empty(digits); digits.end--) {
@@ -55,7 +59,7 @@ const char *number_parse(struct slice text, const struct unit *units, uint64_t b
     uint64_t scale = slice_is_empty(text) ? bare_scale : unit_scale(text, units);
     if (scale == 0 || (slice_is_empty(whole) && slice_is_empty(fraction)))
         return malformed;
-    /* Half the world writes a thousand as 1.000, so that must not pass for one byte. */
+    /* In many countries "1.000" means a thousand, so it must not be read silently as one. */
     if (scale == 1 && slice_length(fraction) == 3)
         return "ambiguous; leave out the dot";
 

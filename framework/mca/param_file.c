@@ -1,3 +1,7 @@
+/*
+ * Parses parameter files. A line holds "name = value", optionally after "export", or any number of "--mca name value"
+ * options as on a command line. A value may be quoted, and '#' begins a comment.
+ */
 #include "mca/param_file.h"
 
 #include <errno.h>
@@ -17,7 +21,7 @@ struct parser {
     void *arg;
 };
 
-static mcax_status_t refuse_line(const struct parser *parser, const char *problem)
+static mcax_status_t fail_on_line(const struct parser *parser, const char *problem)
 {
     enum { MAX_SHOWN = 120 };
     size_t length = slice_length(parser->line);
@@ -25,7 +29,7 @@ static mcax_status_t refuse_line(const struct parser *parser, const char *proble
                      (int)MIN(length, MAX_SHOWN), parser->line.start, length > MAX_SHOWN ? "..." : "");
 }
 
-/* Takes `word` and the spaces that must follow it. */
+/* Consumes `word` and the spaces after it, but only if there is at least one. */
 static bool take_keyword(struct slice *text, const char *word)
 {
     struct slice rest = *text;
@@ -40,32 +44,32 @@ static bool take_mca_option(struct slice *text)
     return take_keyword(text, "--mca") || take_keyword(text, "-mca");
 }
 
-static bool is_finished(struct slice text)
+static bool is_at_line_end(struct slice text)
 {
     return slice_is_empty(text) || *text.start == '#';
 }
 
-/* No parameter has '-' or '.' in its name, but a misspelling that does deserves to be told the right one. */
+/* No parameter has '-' or '.' in its name. They are accepted here so that spelling.c can suggest the right name. */
 static struct slice take_name(struct slice *text)
 {
     const char *start = text->start;
     for (; !slice_is_empty(*text); text->start++) {
         char letter = text_lower(*text->start);
-        bool is_joiner = text->start > start && (letter == '-' || letter == '.');
-        if (!(letter >= 'a' && letter <= 'z') && !(letter >= '0' && letter <= '9') && letter != '_' && !is_joiner)
+        bool is_separator = text->start > start && (letter == '-' || letter == '.');
+        if (!(letter >= 'a' && letter <= 'z') && !(letter >= '0' && letter <= '9') && letter != '_' && !is_separator)
             break;
     }
     return (struct slice){start, text->start};
 }
 
-/* A value without quotes runs to a comment, or in a row of --mca options to the next one. */
+/* An unquoted value ends at a comment, at the end of the line or, in an --mca option, at the next option. */
 static struct slice take_bare_value(struct slice *text, bool is_option)
 {
     struct slice value = {text->start, text->start};
     bool follows_space = true;
     while (!slice_is_empty(*text)) {
         struct slice ahead = *text;
-        if (follows_space && (is_finished(ahead) || (is_option && take_mca_option(&ahead))))
+        if (follows_space && (is_at_line_end(ahead) || (is_option && take_mca_option(&ahead))))
             break;
         value.end = ++text->start;
         follows_space = slice_take_spaces(text);
@@ -73,7 +77,7 @@ static struct slice take_bare_value(struct slice *text, bool is_option)
     return value;
 }
 
-/* Word processors and web pages turn straight quotes into curved ones. */
+/* Returns the closing quote to look for, or NULL. Curved quotes count, since text pasted from web pages has them. */
 static const char *take_opening_quote(struct slice *text)
 {
     static const char *const pairs[][2] = {{"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}};
@@ -94,13 +98,13 @@ static mcax_status_t take_value(const struct parser *parser, struct slice *text,
     *value =
         (struct slice){text->start, memmem(text->start, slice_length(*text), closing_quote, strlen(closing_quote))};
     if (!value->end)
-        return refuse_line(parser, "a quote is not closed");
+        return fail_on_line(parser, "a quote is not closed");
     text->start = value->end + strlen(closing_quote);
     slice_take_spaces(text);
 
     struct slice ahead = *text;
-    if (!is_finished(ahead) && !(is_option && take_mca_option(&ahead)))
-        return refuse_line(parser, "only a # comment may follow a quoted value");
+    if (!is_at_line_end(ahead) && !(is_option && take_mca_option(&ahead)))
+        return fail_on_line(parser, "only a # comment may follow a quoted value");
     return MCAX_OK;
 }
 
@@ -114,8 +118,8 @@ static mcax_status_t take_setting(const struct parser *parser, struct slice *tex
     bool has_space = slice_take_spaces(text);
     bool has_equals = slice_take(text, "=");
     slice_take_spaces(text);
-    if (slice_is_empty(name) || !(has_equals || (is_option && has_space && !is_finished(*text))))
-        return refuse_line(parser, "expected \"name = value\", \"--mca name value\" or a # comment");
+    if (slice_is_empty(name) || !(has_equals || (is_option && has_space && !is_at_line_end(*text))))
+        return fail_on_line(parser, "expected \"name = value\", \"--mca name value\" or a # comment");
 
     mcax_status_t status = take_value(parser, text, is_option, &value);
     return status == MCAX_OK ? parser->receive(parser->arg, name, value, parser->line_number) : status;
@@ -130,12 +134,12 @@ static mcax_status_t parse_line(struct parser *parser, struct slice text)
         return mcax_fail(MCAX_INVALID, "%s:%u: a NUL byte, as in a binary or UTF-16 file; save it as UTF-8 text",
                          parser->path, parser->line_number);
 
-    /* On any line, since files get concatenated. */
+    /* A byte order mark can begin any line, since files get concatenated. */
     slice_take(&text, BYTE_ORDER_MARK);
     parser->line = text = slice_trim(text);
 
     mcax_status_t status = MCAX_OK;
-    while (status == MCAX_OK && !is_finished(text))
+    while (status == MCAX_OK && !is_at_line_end(text))
         status = take_setting(parser, &text);
     return status;
 }
@@ -162,7 +166,7 @@ mcax_status_t param_file_parse(const char *path, const char *data, size_t size, 
     return status;
 }
 
-/* A file that cannot be read is a mistake in the settings, unless the process has run out of something. */
+/* An unreadable file is a bad setting (MCAX_INVALID), unless the process is out of memory or descriptors. */
 static mcax_status_t fail_to_read(const char *path)
 {
     mcax_status_t status = mcax_fail_errno("cannot read the parameter file %s", path);
@@ -175,7 +179,7 @@ mcax_status_t param_file_read(const char *path, param_file_setting_fn *receive, 
     if (fd < 0)
         return fail_to_read(path);
 
-    /* One byte past the limit tells that the file is too large, however large it is. */
+    /* Reading one byte past the limit is enough to detect a file that is too large, even an endless one. */
     const size_t capacity = PARAM_FILE_MAX_SIZE + 1;
     char *data = malloc(capacity);
     size_t size = 0;

@@ -4,16 +4,16 @@
 
 #include "mca/text.h"
 
-/* In bytes. Past either, a file is refused with MCAX_NO_RESOURCE. */
+/* In bytes. A file that exceeds either limit is refused with MCAX_NO_RESOURCE. */
 enum { PARAM_FILE_MAX_SIZE = 1 << 20, PARAM_FILE_MAX_LINE = 8192 };
 
-/* Receives each setting in turn, with its quotes and comment removed. A failure ends the parse. */
+/* Called for each setting in order, with quotes and any comment removed. A failure ends the parse. */
 typedef mcax_status_t param_file_setting_fn(void *arg, struct slice name, struct slice value, unsigned line);
 
-/* `data` may be any bytes. `path` serves only to name them in errors. */
+/* Parses a file's contents, which may be arbitrary bytes. `path` is used only in error messages. */
 mcax_status_t param_file_parse(const char *path, const char *data, size_t size, param_file_setting_fn *receive,
                                void *arg);
-/* The same for the file at `path`, which may be a pipe. */
+/* Reads and parses the file at `path`, which may be a pipe. */
 mcax_status_t param_file_read(const char *path, param_file_setting_fn *receive, void *arg);
 
 #endif

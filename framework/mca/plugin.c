@@ -1,3 +1,4 @@
+/* Loads and unloads plugins, guarding against damaged files, concurrent forks and constructors that take signals. */
 #include "mca/plugin.h"
 #include "mca/text.h"
 
@@ -27,19 +28,22 @@ static void unlock_loader(void)
     pthread_mutex_unlock(&loader_lock);
 }
 
-/* The child's thread has a new id, so it is not the owner that could unlock it. */
-static void renew_loader_lock(void)
+/* In a forked child the thread has a new id and no longer owns the recursive mutex, so it is reinitialised. */
+static void reset_loader_lock(void)
 {
     unlock_loader();
     loader_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 }
 
-__attribute__((constructor)) static void prepare_for_forks(void)
+__attribute__((constructor)) static void register_fork_handlers(void)
 {
-    pthread_atfork(lock_loader, unlock_loader, renew_loader_lock);
+    pthread_atfork(lock_loader, unlock_loader, reset_loader_lock);
 }
 
-/* The constructors and destructors of a plugin's libraries take signals that belong to the application. */
+/*
+ * The application's signal handlers. They are saved and restored around each load and unload, because the constructors
+ * and destructors of a plugin's libraries may replace them.
+ */
 struct dispositions {
     struct sigaction of[NSIG];
 };
@@ -51,7 +55,7 @@ static void enter_loader(struct dispositions *saved)
         sigaction(number, NULL, &saved->of[number]);
 }
 
-/* Only what has changed is set, since setting a signal to be ignored discards a pending one. */
+/* Restores only the handlers that have changed, since setting a signal to SIG_IGN discards a pending one. */
 static void leave_loader(const struct dispositions *saved)
 {
     for (int number = 1; number < NSIG; number++) {
@@ -64,8 +68,8 @@ static void leave_loader(const struct dispositions *saved)
     unlock_loader();
 }
 
-/* Section headers come last in an ELF file. */
-static bool is_cut_short(int fd, off_t size)
+/* The section headers come last in an ELF file, so it is truncated if they reach past its end. */
+static bool is_truncated_elf(int fd, off_t size)
 {
     ElfW(Ehdr) header;
     if (pread(fd, &header, sizeof(header), 0) != sizeof(header) || memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
@@ -74,7 +78,7 @@ static bool is_cut_short(int fd, off_t size)
     return header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize > (uint64_t)size;
 }
 
-/* Refuses what the loader cannot: it would block on a pipe, and raise SIGBUS on an unfinished copy. */
+/* Refuses files that dlopen does not fail on cleanly: it blocks on a pipe, and raises SIGBUS on a truncated file. */
 static mcax_status_t check_file(const char *path)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
@@ -85,14 +89,14 @@ static mcax_status_t check_file(const char *path)
     struct stat file;
     if (fstat(fd, &file) < 0 || !S_ISREG(file.st_mode))
         status = mcax_fail(MCAX_INVALID, "it is not a regular file");
-    else if (is_cut_short(fd, file.st_size))
-        status = mcax_fail(MCAX_INVALID, "the file is cut short; install it again");
+    else if (is_truncated_elf(fd, file.st_size))
+        status = mcax_fail(MCAX_INVALID, "the file is truncated; install it again");
     close(fd);
     return status;
 }
 
-/* The loader's reason begins with the name of the file that is at fault. */
-static mcax_status_t fail_as_loader(const char *path)
+/* dlerror's text begins with the name of the file at fault, which tells the plugin from a library that it needs. */
+static mcax_status_t fail_with_dlerror(const char *path)
 {
     const char *text = dlerror();
     struct slice reason = slice_of(text ? text : "the loader gave no reason");
@@ -101,7 +105,7 @@ static mcax_status_t fail_as_loader(const char *path)
 }
 
 /* Each loaded plugin holds one reference to libltdl. */
-static mcax_status_t open_module(const char *path, const char *symbol, struct plugin **plugin, const void **address)
+static mcax_status_t open_with_ltdl(const char *path, const char *symbol, struct plugin **plugin, const void **address)
 {
     if (lt_dlinit() != 0)
         return mcax_fail(MCAX_NO_RESOURCE, "cannot start libltdl: %s", lt_dlerror());
@@ -109,7 +113,7 @@ static mcax_status_t open_module(const char *path, const char *symbol, struct pl
     mcax_status_t status;
     lt_dlhandle module = lt_dlopen(path);
     if (!module) {
-        status = mcax_fail(MCAX_NO_RESOURCE, "libltdl cannot hold it: %s", lt_dlerror());
+        status = mcax_fail(MCAX_NO_RESOURCE, "libltdl cannot open it: %s", lt_dlerror());
         goto exit_ltdl;
     }
     *address = lt_dlsym(module, symbol);
@@ -136,15 +140,15 @@ mcax_status_t plugin_load(const char *path, const char *symbol, struct plugin **
     struct dispositions saved;
     enter_loader(&saved);
     /*
-     * libltdl calls every failure "file not found", and binds lazily, so that a missing function would end the process
-     * at its first call. Mapping the file first gives the true reason, and gives it now.
+     * libltdl reports every failure as "file not found". It also binds lazily, so a missing function would end the
+     * process at its first call. Calling dlopen with RTLD_NOW first finds both problems here, with the real reason.
      */
     void *mapping = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (mapping) {
-        status = open_module(path, symbol, plugin, address);
+        status = open_with_ltdl(path, symbol, plugin, address);
         dlclose(mapping);
     } else {
-        status = fail_as_loader(path);
+        status = fail_with_dlerror(path);
     }
     leave_loader(&saved);
     return status;

@@ -1,4 +1,4 @@
-/* Loading a shared object with libltdl, leaving the process as it was. Any thread may call these. */
+/* Loads and unloads a plugin with libltdl, preserving the process's signal handlers. Any thread may call these. */
 #ifndef MCA_PLUGIN_H
 #define MCA_PLUGIN_H
 

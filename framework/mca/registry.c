@@ -1,4 +1,4 @@
-/* Declared parameters: each takes the highest of the settings that name it. */
+/* The registry of parameters. Each takes its value from the setting of the highest precedence that names it. */
 #include "mca/internal.h"
 #include "mca/text.h"
 #include "mca/value.h"
@@ -22,8 +22,9 @@ struct param *registry_find(struct mca *mca, const char *name)
     return param;
 }
 
-static const char *row_fault(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
-                             const mcax_param_t *row, size_t config_size)
+/* Returns NULL if the row is valid, or a phrase that says what is wrong with it. */
+static const char *row_problem(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
+                               const mcax_param_t *row, size_t config_size)
 {
     size_t size = value_size(row->type);
     if (size == 0 || (row->type == MCAX_PARAM_CHOICE && !row->choices))
@@ -47,31 +48,32 @@ mcax_status_t registry_check(struct mca *mca, const mcax_component_info_t *owner
                              size_t config_size)
 {
     for (const mcax_param_t *row = table; row && row->name; row++) {
-        const char *fault = row_fault(mca, owner, table, row, config_size);
+        const char *problem = row_problem(mca, owner, table, row, config_size);
         if (mca->arena.ran_out)
             return arena_failure();
-        if (fault)
-            return mcax_fail(MCAX_INVALID, "its parameter %s %s", row->name, fault);
+        if (problem)
+            return mcax_fail(MCAX_INVALID, "its parameter %s %s", row->name, problem);
     }
     return MCAX_OK;
 }
 
+/* The settings that name one parameter. */
 struct claim {
     const struct setting *winner;
-    const struct setting *overruled; /* the best of the rest, if whoever made it may be surprised to lose */
-    const struct setting *outdated;  /* the highest that uses an old name */
+    const struct setting *overridden; /* a losing setting that deserves a warning, if its value differs */
+    const struct setting *outdated;   /* of those that use an old name, the one of the highest precedence */
 };
 
 static void keep_higher(const struct setting **best, const struct setting *setting)
 {
-    if (!*best || setting->rank >= (*best)->rank)
+    if (!*best || setting->precedence >= (*best)->precedence)
         *best = setting;
 }
 
 static struct claim claim_settings(struct mca *mca, const char *name, const char *old_names)
 {
     struct claim claim = {0};
-    const struct setting *users = NULL, *other_variable = NULL;
+    const struct setting *user_setting = NULL, *other_variable = NULL;
     struct setting *setting;
     DL_FOREACH(mca->sources.settings, setting) {
         struct slice written = slice_of(setting->name);
@@ -82,22 +84,26 @@ static struct claim claim_settings(struct mca *mca, const char *name, const char
         setting->is_claimed = true;
         if (is_outdated)
             keep_higher(&claim.outdated, setting);
-        if (setting->rank == RANK_ENVIRONMENT && users && users->rank == RANK_ENVIRONMENT)
-            other_variable = users;
-        if (setting->rank != RANK_SITE_FILE && setting->rank != RANK_OVERRIDE_FILE)
-            keep_higher(&users, setting);
+        if (setting->precedence == SOURCE_ENVIRONMENT && user_setting && user_setting->precedence == SOURCE_ENVIRONMENT)
+            other_variable = user_setting;
+        if (setting->precedence != SOURCE_SITE_FILE && setting->precedence != SOURCE_OVERRIDE_FILE)
+            keep_higher(&user_setting, setting);
         keep_higher(&claim.winner, setting);
     }
 
-    /* The environment has no order that a user could know, so two spellings of one variable are a surprise too. */
-    if (claim.winner && claim.winner->rank == RANK_OVERRIDE_FILE)
-        claim.overruled = users;
-    else if (claim.winner && claim.winner->rank == RANK_ENVIRONMENT)
-        claim.overruled = other_variable;
+    /*
+     * Two ways of losing deserve a warning: a user's setting loses to the override file, or one spelling of an
+     * environment variable loses to another, since a user cannot know the environment's order.
+     */
+    if (claim.winner && claim.winner->precedence == SOURCE_OVERRIDE_FILE)
+        claim.overridden = user_setting;
+    else if (claim.winner && claim.winner->precedence == SOURCE_ENVIRONMENT)
+        claim.overridden = other_variable;
     return claim;
 }
 
-static void warn_of_surprises(struct mca *mca, const mcax_param_t *row, const struct param *param, struct claim claim)
+static void warn_of_old_or_overridden(struct mca *mca, const mcax_param_t *row, const struct param *param,
+                                      struct claim claim)
 {
     const mcax_param_info_t *info = &param->info;
     if (claim.outdated)
@@ -105,15 +111,15 @@ static void warn_of_surprises(struct mca *mca, const mcax_param_t *row, const st
                  sources_describe(&mca->sources, claim.outdated), info->name);
 
     struct value lost;
-    if (claim.overruled && (value_parse(&mca->arena, row, claim.overruled->value, &lost) != MCAX_OK ||
-                            strcmp(lost.text, info->value) != 0))
+    if (claim.overridden && (value_parse(&mca->arena, row, claim.overridden->value, &lost) != MCAX_OK ||
+                             strcmp(lost.text, info->value) != 0))
         mcax_log(&mca->core, MCAX_LOG_WARNING, "%s = \"%.200s\", from %s, is overridden by \"%.200s\", from %s",
-                 info->name, claim.overruled->value, sources_describe(&mca->sources, claim.overruled),
+                 info->name, claim.overridden->value, sources_describe(&mca->sources, claim.overridden),
                  claim.winner->value, info->source);
 }
 
-/* Builds a sentence around the few words in mcax_last_error. */
-static mcax_status_t refuse(const struct param *param, const char *text)
+/* Builds the full error message around the phrase that value_parse left in mcax_last_error. */
+static mcax_status_t fail_invalid_value(const struct param *param, const char *text)
 {
     return mcax_fail(MCAX_INVALID, "%s = \"%.200s\", from %s, is %s; allowed: %s", param->info.name, text,
                      param->info.source, mcax_last_error(), param->info.allowed);
@@ -145,12 +151,12 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
     struct value value;
     mcax_status_t status = value_parse(&mca->arena, row, text, &value);
     if (status != MCAX_OK)
-        return status == MCAX_INVALID ? refuse(param, text) : status;
+        return status == MCAX_INVALID ? fail_invalid_value(param, text) : status;
 
     memcpy((char *)config + row->offset, &value.field, value_size(row->type));
     param->info.value = value.text;
     DL_APPEND(mca->params, param);
-    warn_of_surprises(mca, row, param, claim);
+    warn_of_old_or_overridden(mca, row, param, claim);
     if (claim.winner)
         mcax_log(&mca->core, MCAX_LOG_DEBUG, "%s = \"%s\", from %s", name, value.text, param->info.source);
     if (added)
@@ -170,7 +176,7 @@ mcax_status_t registry_add_all(struct mca *mca, const mcax_component_info_t *own
 mcax_status_t mca_get_param(struct mca *mca, const char *name, const char **value)
 {
     if (!name || !value)
-        return mcax_fail(MCAX_INVALID, "mcax_get_param needs a name and a place for the value");
+        return mcax_fail(MCAX_INVALID, "mcax_get_param needs a name and a pointer for the value; one of them is NULL");
     const struct param *param = registry_find(mca, name);
     if (!param)
         return mcax_fail(MCAX_INVALID, "there is no parameter \"%.200s\"; `mcax info --all` lists them", name);

@@ -1,4 +1,4 @@
-/* The components that exist: those linked into the application, then the plugins of each folder. */
+/* Finds and loads components: first those that are linked into the application, then the plugins in each folder. */
 #include "mca/internal.h"
 #include "mca/plugin.h"
 #include "mca/text.h"
@@ -13,18 +13,21 @@
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyz0123456789_"
 
-/* It only grows, and needs no lock, so a constructor may add to it while another thread loads a plugin. */
+/*
+ * The components from mcax_add_component. Entries are pushed with compare-and-swap and never removed. The list has no
+ * lock, so that a constructor can add to it while another thread is loading a plugin.
+ */
 static struct linked_in {
     const mcax_component_t *descriptor;
     struct linked_in *next;
 } * _Atomic linked_in;
 
-static bool is_name(const char *name)
+static bool is_valid_name(const char *name)
 {
     return name && *name && name[strspn(name, NAME_LETTERS)] == '\0';
 }
 
-/* What holds for every framework. No field is read before it is known to exist. */
+/* The checks that apply to every framework. A field is read only after `size` has shown that it exists. */
 static mcax_status_t check_descriptor(const mcax_component_t *descriptor)
 {
     if (descriptor->size >= offsetof(mcax_component_t, framework_abi) && descriptor->core_abi != MCAX_CORE_ABI)
@@ -33,14 +36,14 @@ static mcax_status_t check_descriptor(const mcax_component_t *descriptor)
     if (descriptor->size < offsetof(mcax_component_t, params))
         return mcax_fail(MCAX_INVALID, "its descriptor, of size %u, is too small; begin it with MCAX_COMPONENT",
                          descriptor->size);
-    if (!is_name(descriptor->framework) || !is_name(descriptor->name))
+    if (!is_valid_name(descriptor->framework) || !is_valid_name(descriptor->name))
         return mcax_fail(MCAX_INVALID, "its framework and name must be made of lower-case letters, digits and '_'");
     if (!descriptor->ops)
         return mcax_fail(MCAX_INVALID, "it has no table of operations");
     return MCAX_OK;
 }
 
-static bool is_called(const mcax_component_t *descriptor, const char *framework, const char *name)
+static bool has_name(const mcax_component_t *descriptor, const char *framework, const char *name)
 {
     return strcmp(descriptor->framework, framework) == 0 && strcmp(descriptor->name, name) == 0;
 }
@@ -58,7 +61,7 @@ mcax_status_t mcax_add_component(const mcax_component_t *component)
     *entry = (struct linked_in){component, atomic_load(&linked_in)};
     do {
         for (const struct linked_in *other = entry->next; other; other = other->next) {
-            if (!is_called(other->descriptor, component->framework, component->name))
+            if (!has_name(other->descriptor, component->framework, component->name))
                 continue;
             free(entry);
             if (other->descriptor == component)
@@ -73,7 +76,7 @@ mcax_status_t mcax_add_component(const mcax_component_t *component)
 static mcax_status_t add_found(struct mca *mca, struct component **found, const struct mca_framework *framework,
                                const char *name, const char *file, const mcax_component_t *exported)
 {
-    /* A folder can be named twice. */
+    /* Skip a file that was found before, since the search path can list a folder twice. */
     struct component *component;
     DL_FOREACH(*found, component)
         if (!exported && strcmp(component->instance.info.file, file) == 0)
@@ -167,8 +170,11 @@ const char *repository_folders(struct mca *mca)
     return arena_printf(&mca->arena, "%s%s%s", named, *named ? ":" : "", mca->install.plugins);
 }
 
-/* Copies the descriptor and its table, cut or padded with zeros to the sizes that this library knows. */
-static mcax_status_t adopt(struct component *component)
+/*
+ * Validates the descriptor, and copies it and its table of operations. The copies are cut, or padded with zeros, to the
+ * sizes that this library knows.
+ */
+static mcax_status_t copy_and_check_descriptor(struct component *component)
 {
     const struct mca_framework *framework = component->framework;
     const mcax_component_t *exported = component->exported;
@@ -177,8 +183,9 @@ static mcax_status_t adopt(struct component *component)
     mcax_status_t status = check_descriptor(exported);
     if (status != MCAX_OK)
         return status;
-    if (!is_called(exported, framework->name, instance->info.name))
-        return mcax_fail(MCAX_INVALID, "it calls itself %s %s", exported->framework, exported->name);
+    if (!has_name(exported, framework->name, instance->info.name))
+        return mcax_fail(MCAX_INVALID, "its descriptor names it %s %s, which does not match its file name",
+                         exported->framework, exported->name);
     if (exported->framework_abi != framework->abi)
         return mcax_fail(MCAX_INVALID, "it was built for %s ABI %u, and mcax %s has %u; rebuild it", framework->name,
                          exported->framework_abi, mcax_version(), framework->abi);
@@ -210,7 +217,7 @@ mcax_status_t repository_load(struct component *component)
         component->exported = address;
     }
 
-    mcax_status_t status = adopt(component);
+    mcax_status_t status = copy_and_check_descriptor(component);
     if (status != MCAX_OK) {
         repository_unload(component);
         return status;

@@ -1,3 +1,4 @@
+/* Parses and applies selection lists, such as the values of `btl` and `link_interfaces`. */
 #include "mca/selection.h"
 
 mcax_status_t selection_parse(const char *text, struct selection *selection)

@@ -1,3 +1,4 @@
+/* Reads settings from the parameter files, the MCAX_* environment variables and the arguments of mcax_open. */
 #include "mca/sources.h"
 #include "mca/param_file.h"
 
@@ -11,7 +12,7 @@
 struct source_file {
     struct sources *sources;
     const char *path;
-    enum rank rank;
+    enum precedence precedence;
     struct source_file *next;
 };
 
@@ -38,31 +39,33 @@ static mcax_status_t add_line(void *arg, struct slice name, struct slice value, 
 {
     const struct source_file *file = arg;
     return add_setting(file->sources, name, value,
-                       (struct setting){.rank = file->rank, .place = file->path, .line = line});
+                       (struct setting){.precedence = file->precedence, .place = file->path, .line = line});
 }
 
-static mcax_status_t read_file(struct sources *sources, const char *path, enum rank rank)
+static mcax_status_t read_file(struct sources *sources, const char *path, enum precedence precedence)
 {
     struct source_file *file = arena_alloc(sources->arena, sizeof(*file));
     if (!file)
         return arena_failure();
 
     struct source_file **position = &sources->files;
-    while (*position && (*position)->rank > rank)
+    while (*position && (*position)->precedence > precedence)
         position = &(*position)->next;
-    *file = (struct source_file){.sources = sources, .path = path, .rank = rank, .next = *position};
+    *file = (struct source_file){.sources = sources, .path = path, .precedence = precedence, .next = *position};
     *position = file;
     return param_file_read(path, add_line, file);
 }
 
-/* A HOME that cannot be entered, as after sudo -u, holds no file of this user's. */
-static mcax_status_t read_file_if_present(struct sources *sources, const char *folder, const char *name, enum rank rank)
+/* A missing file is skipped. So is the user's file if HOME cannot be entered, as can happen after `sudo -u`. */
+static mcax_status_t read_file_if_present(struct sources *sources, const char *folder, const char *name,
+                                          enum precedence precedence)
 {
     const char *path = arena_printf(sources->arena, "%s/%s", folder, name);
     struct stat file;
-    if (stat(path, &file) < 0 && (errno == ENOENT || errno == ENOTDIR || (errno == EACCES && rank == RANK_USER_FILE)))
+    if (stat(path, &file) < 0 &&
+        (errno == ENOENT || errno == ENOTDIR || (errno == EACCES && precedence == SOURCE_USER_FILE)))
         return arena_status(sources->arena);
-    return read_file(sources, path, rank);
+    return read_file(sources, path, precedence);
 }
 
 static bool split_assignment(const char *assignment, struct slice *name, struct slice *value)
@@ -75,7 +78,7 @@ static bool split_assignment(const char *assignment, struct slice *name, struct 
     return !slice_is_empty(*name);
 }
 
-/* MCAX_TEST_* belongs to test suites, ours and those of components. */
+/* MCAX_TEST_* variables are not settings: they are reserved for the test suites of mcax and of components. */
 static bool is_our_variable(const char *variable)
 {
     struct slice start = {variable, variable + strnlen(variable, sizeof("MCAX_TEST_"))};
@@ -88,8 +91,9 @@ static mcax_status_t read_environment(struct sources *sources)
     for (char **variable = environ; status == MCAX_OK && variable && *variable; variable++) {
         struct slice name, value;
         if (is_our_variable(*variable) && split_assignment(*variable, &name, &value))
-            status = add_setting(sources, name, value,
-                                 (struct setting){.rank = RANK_ENVIRONMENT, .place = slice_copy(sources->arena, name)});
+            status = add_setting(
+                sources, name, value,
+                (struct setting){.precedence = SOURCE_ENVIRONMENT, .place = slice_copy(sources->arena, name)});
     }
     return status;
 }
@@ -101,7 +105,7 @@ static mcax_status_t read_caller_settings(struct sources *sources, const char *c
         struct slice name, value;
         if (!split_assignment(*settings, &name, &value))
             return mcax_fail(MCAX_INVALID, "the setting \"%.200s\" is not of the form name=value", *settings);
-        status = add_setting(sources, name, value, (struct setting){.rank = RANK_CALLER});
+        status = add_setting(sources, name, value, (struct setting){.precedence = SOURCE_CALLER});
     }
     return status;
 }
@@ -109,15 +113,15 @@ static mcax_status_t read_caller_settings(struct sources *sources, const char *c
 mcax_status_t sources_read(struct sources *sources, const char *etc, const char *const *caller_settings)
 {
     const char *home = getenv("HOME");
-    mcax_status_t status = read_file_if_present(sources, etc, "mcax-params.conf", RANK_SITE_FILE);
+    mcax_status_t status = read_file_if_present(sources, etc, "mcax-params.conf", SOURCE_SITE_FILE);
     if (status == MCAX_OK && home && *home)
-        status = read_file_if_present(sources, home, ".mcax/params.conf", RANK_USER_FILE);
+        status = read_file_if_present(sources, home, ".mcax/params.conf", SOURCE_USER_FILE);
     if (status == MCAX_OK)
         status = read_environment(sources);
     if (status == MCAX_OK)
         status = read_caller_settings(sources, caller_settings);
     if (status == MCAX_OK)
-        status = read_file_if_present(sources, etc, "mcax-params-override.conf", RANK_OVERRIDE_FILE);
+        status = read_file_if_present(sources, etc, "mcax-params-override.conf", SOURCE_OVERRIDE_FILE);
     return status;
 }
 
@@ -127,12 +131,13 @@ mcax_status_t sources_read_named(struct sources *sources, const char *const *pat
     while (paths[count])
         count++;
     if (count > SOURCES_MAX_NAMED_FILES)
-        return mcax_fail(MCAX_NO_RESOURCE, "%zu files are more than the limit of %d", count, SOURCES_MAX_NAMED_FILES);
+        return mcax_fail(MCAX_NO_RESOURCE, "%zu parameter files exceed the limit of %d", count,
+                         SOURCES_MAX_NAMED_FILES);
 
-    /* From the right, so that the leftmost wins. */
+    /* Read from right to left, because the later of two settings wins and the leftmost file must. */
     mcax_status_t status = MCAX_OK;
     while (status == MCAX_OK && count > 0)
-        status = read_file(sources, paths[--count], RANK_NAMED_FILE);
+        status = read_file(sources, paths[--count], SOURCE_NAMED_FILE);
     return status;
 }
 
@@ -148,9 +153,9 @@ const char *sources_describe(struct sources *sources, const struct setting *sett
 {
     if (!setting)
         return "default";
-    if (setting->rank == RANK_CALLER)
+    if (setting->precedence == SOURCE_CALLER)
         return "settings (mcax_open or --mca)";
-    if (setting->rank == RANK_ENVIRONMENT)
+    if (setting->precedence == SOURCE_ENVIRONMENT)
         return arena_printf(sources->arena, "environment (%s)", setting->place);
     return arena_printf(sources->arena, "file (%s:%u)", setting->place, setting->line);
 }

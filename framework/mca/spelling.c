@@ -1,4 +1,6 @@
-/* Settings that no parameter has claimed: misspellings, unless they are meant for a component that is not in use. */
+/*
+ * Reports settings that match no parameter as misspellings, unless they are meant for a component that is not in use.
+ */
 #include "mca/internal.h"
 #include "mca/text.h"
 
@@ -8,8 +10,8 @@
 
 enum { MAX_WARNINGS = 20 };
 
-/* Names of fewer letters, such as ucx and uct, differ by one without being misspelt. */
-enum { MIN_TELLING_NAME = 5 };
+/* Shorter component names, such as ucx and uct, can differ by one letter without either being a misspelling. */
+enum { MIN_COMPARED_NAME = 5 };
 
 static const struct param *nearest_param(struct mca *mca, const char *name, unsigned *least)
 {
@@ -34,23 +36,26 @@ static bool take_word(struct slice *name, const char *word)
     return true;
 }
 
-/* Site files outlive components, so a name of the shape <framework>_<component>_<parameter> gets the benefit of doubt.
+/*
+ * A site's file may hold settings for components that are not installed or not selected here. So a name of the form
+ * <framework>_<component>_<parameter> is accepted silently, unless that component is in use, or is unknown and only one
+ * edit away from the name of one that is in use.
  */
 static bool is_for_unused_component(struct mca *mca, const struct mca_framework *framework, const char *name)
 {
     struct slice rest = slice_of(name);
     while (framework->name && !take_word(&rest, framework->name))
         framework++;
-    /* Open MPI's <framework>_base_ is no component. */
+    /* In Open MPI, <framework>_base_ begins a framework's own parameters, so "base" is not taken for a component. */
     if (!framework->name || !strchr(rest.start, '_') || take_word(&rest, "base"))
         return false;
 
     const char *underscore = strchr(rest.start, '_');
-    char meant[64] = {0};
-    if ((size_t)(underscore - rest.start) < sizeof(meant))
-        memcpy(meant, rest.start, (size_t)(underscore - rest.start));
+    char written[64] = {0};
+    if ((size_t)(underscore - rest.start) < sizeof(written))
+        memcpy(written, rest.start, (size_t)(underscore - rest.start));
 
-    bool is_found = false, is_one_slip_away = false;
+    bool is_found = false, is_one_edit_away = false;
     const struct component *component;
     DL_FOREACH(mca->components, component) {
         const mcax_component_info_t *info = &component->instance.info;
@@ -61,21 +66,22 @@ static bool is_for_unused_component(struct mca *mca, const struct mca_framework 
             if (!info->unused_because)
                 return false;
             is_found = true;
-        } else if (!info->unused_because && strlen(info->name) >= MIN_TELLING_NAME) {
-            is_one_slip_away |= text_distance(meant, info->name) == 1;
+        } else if (!info->unused_because && strlen(info->name) >= MIN_COMPARED_NAME) {
+            is_one_edit_away |= text_distance(written, info->name) == 1;
         }
     }
-    return is_found || !is_one_slip_away;
+    return is_found || !is_one_edit_away;
 }
 
-static const char *complaint(struct mca *mca, const struct setting *setting)
+static const char *unknown_setting_message(struct mca *mca, const struct setting *setting)
 {
     const char *source = sources_describe(&mca->sources, setting);
     unsigned distance;
     const struct param *nearest = nearest_param(mca, setting->name, &distance);
-    /* Only param_files is settled before every file has been read. */
+    /* An exact match can only be param_files, whose value is fixed before the files that it names are read. */
     if (distance == 0)
-        return arena_printf(&mca->arena, "%s, from %s, has no effect in a file that it named", setting->name, source);
+        return arena_printf(&mca->arena, "%s, from %s, has no effect in a file that param_files itself names",
+                            setting->name, source);
     return arena_printf(&mca->arena, "%.200s, from %s, is not a parameter; the nearest is %s", setting->name, source,
                         nearest->info.name);
 }
@@ -87,11 +93,14 @@ mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *framew
     DL_FOREACH(mca->sources.settings, setting) {
         if (setting->is_claimed || is_for_unused_component(mca, frameworks, setting->name))
             continue;
-        /* Files and the environment serve many programs and versions; these were written for this very call. */
-        if (setting->rank == RANK_CALLER)
-            return mcax_fail(MCAX_INVALID, "%s", complaint(mca, setting));
+        /*
+         * Files and the environment are shared by many programs and versions, so they get only a warning. A setting
+         * that was passed to this very call is an error.
+         */
+        if (setting->precedence == SOURCE_CALLER)
+            return mcax_fail(MCAX_INVALID, "%s", unknown_setting_message(mca, setting));
         if (++count <= MAX_WARNINGS)
-            mcax_log(&mca->core, MCAX_LOG_WARNING, "%s", complaint(mca, setting));
+            mcax_log(&mca->core, MCAX_LOG_WARNING, "%s", unknown_setting_message(mca, setting));
     }
     if (count > MAX_WARNINGS)
         mcax_log(&mca->core, MCAX_LOG_WARNING, "%zu more settings name no parameter", count - MAX_WARNINGS);

@@ -1,3 +1,4 @@
+/* String slices, edit distance, and the formatting of error messages and log lines. */
 #include "mca/text.h"
 
 #include <stdio.h>
@@ -97,7 +98,7 @@ int text_list_find(const char *list, struct slice word)
     return -1;
 }
 
-/* Optimal string alignment, keeping three rows of its table. */
+/* The optimal string alignment distance. Only the last three rows of the dynamic-programming table are kept. */
 unsigned text_distance(const char *typed, const char *known)
 {
     enum { MAX_COMPARED = 96 };

@@ -1,4 +1,7 @@
-/* Text as people type it. Letter case and white space are ASCII's, whatever the locale. */
+/*
+ * Helpers for parsing what users type, and for formatting messages. Letter case and white space follow ASCII whatever
+ * the locale, except that a no-break space is white space too.
+ */
 #ifndef MCA_TEXT_H
 #define MCA_TEXT_H
 
@@ -6,7 +9,7 @@
 
 #include <stdarg.h>
 
-/* Borrowed characters, with no NUL among them or needed after them. */
+/* A view of part of a string that someone else owns. It contains no NUL, and need not be followed by one. */
 struct slice {
     const char *start, *end;
 };
@@ -27,25 +30,25 @@ static inline bool slice_is_empty(struct slice slice)
 struct slice slice_of(const char *text);
 struct slice slice_trim(struct slice slice);
 const char *slice_copy(struct arena *arena, struct slice slice);
-/* Whether it is `word`, in any letter case. */
+/* Whether the slice equals `word`, ignoring letter case. */
 bool slice_is(struct slice slice, const char *word);
 
-/* These take something off the front, and say whether it was there. A prefix matches in any letter case. */
+/* These consume text from the front of the slice, and return whether it was there. Letter case is ignored. */
 bool slice_take(struct slice *slice, const char *prefix);
 bool slice_take_spaces(struct slice *slice);
-/* The next item of a list, trimmed. Empty items are passed over. */
+/* Consumes the next item of a list and returns it trimmed. Empty items are skipped. */
 bool slice_take_item(struct slice *list, const char *separators, struct slice *item);
 
-/* The position of `word` in a list with commas between its items, or -1. */
+/* The index of `word` in a comma-separated list, or -1. */
 int text_list_find(const char *list, struct slice word);
 char text_lower(char letter);
-/* How many letters must be added, dropped, changed or swapped to turn one name into the other. */
+/* The edit distance: how many letters must be added, dropped, changed or swapped to turn one name into the other. */
 unsigned text_distance(const char *typed, const char *known);
 
-/* The longest error or line of the log, with its NUL. */
+/* The size of the longest error message or log line, including its NUL. */
 enum { TEXT_MAX_SENTENCE = 4096 };
 
-/* Formats one line: control characters become \xNN, and a text that is cut ends with "...". Returns its length. */
+/* Formats one line and returns its length. Control characters become \xNN, and a truncated line ends with "...". */
 size_t text_format_line(char line[TEXT_MAX_SENTENCE], const char *format, va_list arguments) MCAX_PRINTF(2, 0);
 
 #endif

@@ -1,3 +1,4 @@
+/* The types of parameters: how each is parsed, checked against its bounds and described. */
 #include "mca/value.h"
 #include "mca/number.h"
 #include "mca/selection.h"
@@ -36,7 +37,7 @@ static const struct type {
     const char *name;
     size_t size;
     const char *allowed;
-    /* The rest is for numbers. */
+    /* The remaining fields are only for numeric types. */
     const struct unit *units;
     uint64_t bare_scale, max;
     const char *examples;
@@ -87,7 +88,7 @@ const char *value_allowed(struct arena *arena, const mcax_param_t *param)
                         type->examples);
 }
 
-static int compare(struct number number, int64_t bound)
+static int compare_to_bound(struct number number, int64_t bound)
 {
     if (number.is_negative != (bound < 0))
         return number.is_negative ? -1 : 1;
@@ -98,10 +99,10 @@ static int compare(struct number number, int64_t bound)
 
 static bool is_in_range(const mcax_param_t *param, struct number number)
 {
-    if (number.is_negative ? param->type != MCAX_PARAM_INT || compare(number, INT_MIN) < 0
+    if (number.is_negative ? param->type != MCAX_PARAM_INT || compare_to_bound(number, INT_MIN) < 0
                            : number.magnitude > types[param->type].max)
         return false;
-    return compare(number, param->min) >= 0 && (param->max == 0 || compare(number, param->max) <= 0);
+    return compare_to_bound(number, param->min) >= 0 && (param->max == 0 || compare_to_bound(number, param->max) <= 0);
 }
 
 static mcax_status_t parse_number(struct arena *arena, const mcax_param_t *param, struct slice text,
@@ -148,7 +149,7 @@ static mcax_status_t parse_choice(struct arena *arena, const char *choices, stru
     return MCAX_OK;
 }
 
-/* As in a shell, ~ is $HOME, or without that the account's own folder. */
+/* As in a shell, a leading ~ means $HOME or, if that is not set, the home folder in the password database. */
 static mcax_status_t expand_path(struct arena *arena, struct slice path, const char **expanded)
 {
     struct slice rest = path;

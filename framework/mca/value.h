@@ -1,11 +1,11 @@
-/* From the text that a user wrote to the value of a declared parameter, and back. */
+/* Converts a setting's text to a parameter's typed value, and describes the values that a parameter allows. */
 #ifndef MCA_VALUE_H
 #define MCA_VALUE_H
 
 #include "mca/arena.h"
 
 struct value {
-    /* The first value_size bytes are what the parameter's field receives. */
+    /* The first value_size(type) bytes are copied into the parameter's field of the config struct. */
     union {
         bool boolean;
         int integer;
@@ -14,19 +14,19 @@ struct value {
         const char *string;
         const char *const *paths;
     } field;
-    const char *text; /* the one spelling that mcax_get_param gives */
+    const char *text; /* the canonical spelling, which mcax_get_param returns */
 };
 
 /*
- * The value borrows from `text` and the arena. MCAX_INVALID sets mcax_last_error to a few words, such as
- * "out of range", for the caller to put in a sentence.
+ * The value may point into `text` and the arena. On MCAX_INVALID, mcax_last_error holds only a phrase, such as "out of
+ * range", which the caller builds into its error message.
  */
 mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const char *text, struct value *value);
 
-/* 0 for a type that does not exist, which the other functions must not be given. */
+/* The size of a field of this type, or 0 for an unknown type. The other functions require a known type. */
 size_t value_size(mcax_param_type_t type);
 const char *value_type_name(mcax_param_type_t type);
-/* What may be written, such as "a size from 64 to 16m". */
+/* Describes the allowed values, such as "a size from 64 to 16m". */
 const char *value_allowed(struct arena *arena, const mcax_param_t *param);
 
 #endif

@@ -3,9 +3,9 @@ TESTS += tests/mca/suite tests/mca/plans tests/mca/reference.sh
 EXTRA_DIST += tests/mca/reference.sh contrib/mcax-params.conf contrib/parameter-reference docs/parameters.md
 
 mca_sandbox = tests/mca/sandbox.c tests/mca/sandbox.h
-mca_specimens = tests/mca/plugins/specimens.c tests/mca/plugins/specimens.h
+mca_test_btls = tests/mca/plugins/test_btls.c tests/mca/plugins/test_btls.h
 
-tests_mca_suite_SOURCES = $(mca_sandbox) $(mca_specimens) \
+tests_mca_suite_SOURCES = $(mca_sandbox) $(mca_test_btls) \
 	tests/mca/files.c \
 	tests/mca/info.c \
 	tests/mca/loading.c \
@@ -31,21 +31,22 @@ tests_mca_host_SOURCES = tests/mca/host.c
 # libtool makes a shared object only if it is told where that would be installed.
 mca_test_link = -module -avoid-version -shared -rpath /uninstalled
 check_LTLIBRARIES += \
-	tests/mca/plugins/specimens.la \
+	tests/mca/plugins/test_btls.la \
 	tests/mca/plugins/libdriver.la \
 	tests/mca/plugins/needy.la \
 	tests/mca/plugins/unlinked.la
 
-tests_mca_plugins_specimens_la_SOURCES = $(mca_specimens) tests/mca/plugins/constructors.c
-tests_mca_plugins_specimens_la_LDFLAGS = $(mca_test_link)
-tests_mca_plugins_specimens_la_LIBADD = libmcax.la
+tests_mca_plugins_test_btls_la_SOURCES = $(mca_test_btls) tests/mca/plugins/constructors.c
+tests_mca_plugins_test_btls_la_LDFLAGS = $(mca_test_link)
+tests_mca_plugins_test_btls_la_LIBADD = libmcax.la
 
 tests_mca_plugins_libdriver_la_SOURCES = tests/mca/plugins/driver.c
 tests_mca_plugins_libdriver_la_LDFLAGS = $(mca_test_link)
 tests_mca_plugins_libdriver_la_LIBADD = libmcax.la
 
-# Linked behind libtool's back, so that a copy looks for the driver beside itself and not in the build folder.
-tests_mca_plugins_needy_la_SOURCES = $(mca_specimens) tests/mca/plugins/needy.c
+# libdriver.so is passed straight to the linker, so that libtool adds no run path into the build folder. A copy of the
+# plugin then looks for the driver only beside itself.
+tests_mca_plugins_needy_la_SOURCES = $(mca_test_btls) tests/mca/plugins/needy.c
 tests_mca_plugins_needy_la_LDFLAGS = $(mca_test_link) \
 	-Wl,--no-as-needed,tests/mca/plugins/.libs/libdriver.so -Wl,-rpath,'$$ORIGIN'
 tests_mca_plugins_needy_la_LIBADD = libmcax.la

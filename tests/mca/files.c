@@ -1,4 +1,4 @@
-/* Parameter files as people and their editors write them. */
+/* Tests of the syntax and the limits of parameter files, including what editors and pasted text add to them. */
 #include "suite.h"
 
 #include <stdlib.h>
@@ -69,7 +69,7 @@ static const struct {
 START_TEST(any_other_line_fails_with_file_and_line)
 {
     write_file(USER_FILE, format("# one\r\n\r\n%s\r\nverbose = 0\r\n", refused[_i].line));
-    assert_has(must_refuse(MCAX_INVALID, NULL), format("%s:3: ", in_sandbox(USER_FILE)), refused[_i].problem,
+    assert_has(must_fail_to_open(MCAX_INVALID, NULL), format("%s:3: ", in_sandbox(USER_FILE)), refused[_i].problem,
                refused[_i].line);
 }
 END_TEST
@@ -78,7 +78,7 @@ START_TEST(utf16_is_refused_with_the_remedy)
 {
     static const char16_t text[] = u"\ufeffverbose = 1\r\n";
     write_bytes(USER_FILE, text, sizeof(text) - sizeof(text[0]));
-    assert_has(must_refuse(MCAX_INVALID, NULL), "params.conf:1", "UTF-16", "save it as UTF-8");
+    assert_has(must_fail_to_open(MCAX_INVALID, NULL), "params.conf:1", "UTF-16", "save it as UTF-8");
 }
 END_TEST
 
@@ -89,7 +89,7 @@ START_TEST(line_is_read_up_to_its_limit)
     ck_assert(strcmp(value_of(must_open(NULL), "btl_alpha_text"), value) == 0);
 
     write_file(USER_FILE, format("\n%s%sx\n", name, value));
-    assert_has(must_refuse(MCAX_NO_RESOURCE, NULL), "params.conf:2", "limit of 8192 bytes");
+    assert_has(must_fail_to_open(MCAX_NO_RESOURCE, NULL), "params.conf:2", "limit of 8192 bytes");
 }
 END_TEST
 
@@ -101,13 +101,13 @@ START_TEST(file_is_read_up_to_its_limit)
     ck_assert_str_eq(value_of(must_open(NULL), "verbose"), "-1");
 
     write_file(USER_FILE, format("%s\n", full));
-    assert_has(must_refuse(MCAX_NO_RESOURCE, NULL), "params.conf", "limit of 1048576 bytes");
+    assert_has(must_fail_to_open(MCAX_NO_RESOURCE, NULL), "params.conf", "limit of 1048576 bytes");
 }
 END_TEST
 
 START_TEST(endless_file_is_refused)
 {
-    assert_has(must_refuse(MCAX_NO_RESOURCE, LIST("param_files=/dev/zero")), "/dev/zero", "limit");
+    assert_has(must_fail_to_open(MCAX_NO_RESOURCE, LIST("param_files=/dev/zero")), "/dev/zero", "limit");
 }
 END_TEST
 
@@ -115,7 +115,7 @@ START_TEST(files_are_read_up_to_their_limit)
 {
     write_file("a", "");
     must_open(LIST(format("param_files=%s", repeat("a,", MAX_FILES))));
-    assert_has(must_refuse(MCAX_NO_RESOURCE, LIST(format("param_files=%s", repeat("a,", MAX_FILES + 1)))),
+    assert_has(must_fail_to_open(MCAX_NO_RESOURCE, LIST(format("param_files=%s", repeat("a,", MAX_FILES + 1)))),
                "limit of 32", "param_files");
 }
 END_TEST
@@ -152,7 +152,7 @@ START_TEST(sample_file_changes_nothing_as_it_stands)
 }
 END_TEST
 
-/* In the sample, prose follows "# ", and a setting follows "#" at once. */
+/* In the sample, a comment begins with "# ", and a disabled setting with "#" and no space. */
 START_TEST(each_setting_of_the_sample_file_works)
 {
     const char *sample = in_source("contrib/mcax-params.conf");
@@ -163,7 +163,7 @@ START_TEST(each_setting_of_the_sample_file_works)
     const mcax_param_info_t *param;
     for (size_t i = 0; (param = mcax_param_info(mcax, i)); i++)
         from_file += occurrences(param->source, "file (uncommented:");
-    /* Except for what the call itself sets, or what belongs to a component that was not built. */
+    /* Leave out component_path, which the call overrides, and the settings of a component that was not built. */
     lines -= occurrences(read_file("uncommented"), "component_path");
     if (!strstr(selected(mcax), "smcuda"))
         lines -= occurrences(read_file("uncommented"), "btl_smcuda_");
@@ -171,7 +171,7 @@ START_TEST(each_setting_of_the_sample_file_works)
     ck_assert_int_gt(lines, 0);
     ck_assert_int_eq(from_file, lines);
 
-    /* The sample turns the log on. Without that, only warnings would be left. */
+    /* The sample turns the log on. With it off again only warnings are logged, and there must be none. */
     assert_has(take_log(), "using btl");
     setenv("MCAX_VERBOSE", "0", 1);
     open_with_real_plugins("uncommented");

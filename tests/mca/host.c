@@ -1,6 +1,8 @@
 /*
- * host LIBRARY [SETTING]...
- * Loads libmcax as an interpreter would, with RTLD_LOCAL, leaves the current folder, and describes a context.
+ * Usage: host LIBRARY [SETTING]...
+ *
+ * Loads libmcax with RTLD_LOCAL, as an interpreter would, and changes to another folder. It then opens a context and
+ * prints its parameter files, components and parameters.
  */
 #include <dlfcn.h>
 #include <mcax.h>

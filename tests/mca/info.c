@@ -1,4 +1,4 @@
-/* The command `mcax info`. */
+/* Tests of the command `mcax info`. */
 #include "suite.h"
 
 #define INFO(status, ...) run(status, LIST(in_build("framework/tools/mcax"), "info", __VA_ARGS__))
@@ -72,14 +72,14 @@ START_TEST(setting_that_would_fail_a_program_fails_the_command)
 {
     setenv("MCAX_BTL_ALPHA_SIZE", "12abc", 1);
     ck_assert_str_eq(INFO(1, NULL), "");
-    assert_has(take_log(), must_refuse(MCAX_INVALID, NULL));
+    assert_has(take_log(), must_fail_to_open(MCAX_INVALID, NULL));
 }
 END_TEST
 
 static const struct {
     int status;
     const char *arguments[3];
-    const char *complaint;
+    const char *error_text;
 } mistakes[] = {
     {2, {"--level", "0"}, "1 to 9"},       {2, {"--level", "10"}, "1 to 9"},
     {2, {"--level", ""}, "1 to 9"},        {2, {"--param"}, "needs a value"},
@@ -91,14 +91,14 @@ START_TEST(mistaken_option_is_named)
 {
     const char *const *arguments = mistakes[_i].arguments;
     ck_assert_str_eq(INFO(mistakes[_i].status, arguments[0], arguments[1], arguments[2]), "");
-    assert_has(take_log(), mistakes[_i].complaint);
+    assert_has(take_log(), mistakes[_i].error_text);
 }
 END_TEST
 
 void add_info_tests(Suite *suite)
 {
     TCase *tests = sandbox_case(suite, "info");
-    tcase_add_checked_fixture(tests, install_three, NULL);
+    tcase_add_checked_fixture(tests, install_three_btls, NULL);
     tcase_add_test(tests, plain_form_lists_version_files_components_parameters_and_counters);
     tcase_add_loop_test(tests, options_widen_or_narrow_the_list, 0, COUNT(choices));
     tcase_add_test(tests, parsable_form_is_that_of_ompi_info);

@@ -1,4 +1,4 @@
-/* Finding, checking and loading plugins, and components that are linked in. */
+/* Tests of finding, checking and loading plugins, and of components that are linked in. */
 #include "suite.h"
 
 #include <pthread.h>
@@ -9,7 +9,7 @@
 
 START_TEST(plugin_goes_through_load_open_query_close_and_unload)
 {
-    const char *path = install_specimen("plugins", "beta");
+    const char *path = install_test_btl("plugins", "beta");
     ck_assert_str_eq(component_named(must_open(NULL), "beta")->file, path);
     close_context();
     ck_assert_str_eq(read_file("events"),
@@ -21,9 +21,9 @@ static const char *const component_paths[] = {"first:second", "first,second", "a
 
 START_TEST(first_plugin_of_a_name_wins)
 {
-    const char *first = install_specimen("first", "alpha");
-    install_specimen("second", "alpha");
-    install_specimen("second", "beta");
+    const char *first = install_test_btl("first", "alpha");
+    install_test_btl("second", "alpha");
+    install_test_btl("second", "beta");
     mcax_t *mcax = must_open(LIST(format("component_path=%s", component_paths[_i])));
     ck_assert_str_eq(selected(mcax), "alpha beta ");
     ck_assert_str_eq(component_named(mcax, "alpha")->file, first);
@@ -32,16 +32,16 @@ START_TEST(first_plugin_of_a_name_wins)
 }
 END_TEST
 
-START_TEST(broken_plugin_does_not_hide_a_sound_one)
+START_TEST(broken_plugin_does_not_hide_a_valid_one)
 {
     write_file("first/mcax_btl_alpha.so", "junk");
-    install_specimen("second", "alpha");
+    install_test_btl("second", "alpha");
     ck_assert_str_eq(selected(must_open(LIST("component_path=first:first:second", "btl=alpha"))), "alpha ");
     ck_assert_int_eq(occurrences(take_log(), "first/mcax_btl_alpha.so"), 1);
 }
 END_TEST
 
-START_TEST(other_files_in_the_folder_are_passed_over)
+START_TEST(other_files_in_the_folder_are_ignored)
 {
     for (const char *const *name = LIST("README", "mcax_btl_alpha.la", "mcax_btl_alpha.so.old", "mcax_btl_.so",
                                         "mcax_other_alpha.so", "libalpha.so", ".mcax_btl_alpha.so");
@@ -55,7 +55,7 @@ END_TEST
 static void assert_skipped(const char *name, const char *reason, bool warns)
 {
     const char *path = in_sandbox(format("plugins/mcax_btl_%s.so", name));
-    install_specimen("plugins", "alpha");
+    install_test_btl("plugins", "alpha");
     mcax_t *mcax = must_open(NULL);
     ck_assert_str_eq(selected(mcax), "alpha ");
     assert_has(component_named(mcax, name)->unused_because, reason);
@@ -65,7 +65,7 @@ static void assert_skipped(const char *name, const char *reason, bool warns)
         ck_assert_str_eq(take_log(), "");
 
     if (strcmp(name, "self") != 0)
-        assert_has(must_refuse(MCAX_INVALID, LIST(format("btl=%s", name))), path, reason, "choices", "alpha",
+        assert_has(must_fail_to_open(MCAX_INVALID, LIST(format("btl=%s", name))), path, reason, "choices", "alpha",
                    in_sandbox("plugins"));
     assert_lacks(read_file("events"), "open plain");
 }
@@ -76,7 +76,7 @@ static const struct {
     {"futurecore", "core ABI 99"},
     {"futurebtl", "btl ABI 98"},
     {"stunted", "size 12"},
-    {"renamed", "calls itself btl original"},
+    {"renamed", "names it btl original"},
     {"self", "belongs to the library"},
     {"tableless", "no table"},
     {"armless", "arm"},
@@ -89,7 +89,7 @@ static const struct {
 
 START_TEST(faulty_plugin_is_skipped_uncalled_with_its_file_and_the_reason)
 {
-    install_specimen("plugins", faulty[_i].name);
+    install_test_btl("plugins", faulty[_i].name);
     assert_skipped(faulty[_i].name, faulty[_i].reason, true);
 }
 END_TEST
@@ -103,10 +103,10 @@ START_TEST(junk_is_skipped_with_the_loaders_reason)
 }
 END_TEST
 
-START_TEST(unfinished_copy_is_skipped)
+START_TEST(truncated_plugin_is_skipped)
 {
-    ck_assert_int_eq(truncate(install_specimen("plugins", "beta"), 4096), 0);
-    assert_skipped("beta", "cut short", true);
+    ck_assert_int_eq(truncate(install_test_btl("plugins", "beta"), 4096), 0);
+    assert_skipped("beta", "truncated", true);
 }
 END_TEST
 
@@ -138,8 +138,8 @@ END_TEST
 
 START_TEST(shorter_and_longer_tables_work)
 {
-    install_specimen("plugins", "older");
-    install_specimen("plugins", "newer");
+    install_test_btl("plugins", "older");
+    install_test_btl("plugins", "newer");
     mcax_t *mcax = must_open(NULL);
     ck_assert_str_eq(selected(mcax), "newer older ");
     ck_assert_int_eq(mcax_progress(mcax, 1), MCAX_TIMEOUT);
@@ -161,7 +161,7 @@ static void assert_dispositions(const struct sigaction expected[NSIG])
                           "signal %d has changed", number);
 }
 
-START_TEST(signals_that_a_plugin_takes_are_put_back)
+START_TEST(signal_handlers_that_a_plugin_replaces_are_restored)
 {
     sigaction(SIGHUP, &(struct sigaction){.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO}, NULL);
     sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
@@ -169,8 +169,8 @@ START_TEST(signals_that_a_plugin_takes_are_put_back)
     for (int number = 1; number < NSIG; number++)
         sigaction(number, NULL, &before[number]);
 
-    install_specimen("plugins", "alpha");
-    install_specimen("plugins", "futurecore");
+    install_test_btl("plugins", "alpha");
+    install_test_btl("plugins", "futurecore");
     must_open(NULL);
     assert_dispositions(before);
     close_context();
@@ -181,7 +181,7 @@ END_TEST
 
 START_TEST(linked_in_component_outranks_a_plugin_from_then_on)
 {
-    const char *plugin = install_specimen("plugins", "alpha");
+    const char *plugin = install_test_btl("plugins", "alpha");
     mcax_t *mcax = must_open(NULL);
     link_alpha();
     ck_assert_str_eq(component_named(mcax, "alpha")->file, plugin);
@@ -200,22 +200,22 @@ START_TEST(adding_a_component_checks_it)
     ck_assert_int_eq(mcax_add_component(&mcax_btl_futurecore_component), MCAX_INVALID);
     assert_has(mcax_last_error(), "core ABI 99");
 
-    static const mcax_component_t capital = {MCAX_BTL_COMPONENT("Alpha"), .ops = &specimen_ops},
-                                  namesake = {MCAX_BTL_COMPONENT("alpha"), .ops = &specimen_ops},
-                                  stray = {MCAX_COMPONENT("pml", 1, "ob1"), .ops = &specimen_ops};
+    static const mcax_component_t capital = {MCAX_BTL_COMPONENT("Alpha"), .ops = &test_btl_ops},
+                                  duplicate = {MCAX_BTL_COMPONENT("alpha"), .ops = &test_btl_ops},
+                                  unknown_framework = {MCAX_COMPONENT("pml", 1, "ob1"), .ops = &test_btl_ops};
     ck_assert_int_eq(mcax_add_component(&capital), MCAX_INVALID);
     link_alpha();
     link_alpha();
-    ck_assert_int_eq(mcax_add_component(&namesake), MCAX_INVALID);
-    ck_assert_int_eq(mcax_add_component(&stray), MCAX_OK);
+    ck_assert_int_eq(mcax_add_component(&duplicate), MCAX_INVALID);
+    ck_assert_int_eq(mcax_add_component(&unknown_framework), MCAX_OK);
     ck_assert_str_eq(selected(must_open(NULL)), "alpha ");
     assert_has(take_log(), "warning", "ob1", "no framework pml");
 }
 END_TEST
 
-START_TEST(want_of_descriptors_is_not_taken_for_a_missing_plugin)
+START_TEST(lack_of_descriptors_is_not_reported_as_a_missing_plugin)
 {
-    install_specimen("plugins", "alpha");
+    install_test_btl("plugins", "alpha");
     struct rlimit limit;
     ck_assert_int_eq(getrlimit(RLIMIT_NOFILE, &limit), 0);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max});
@@ -226,7 +226,7 @@ START_TEST(want_of_descriptors_is_not_taken_for_a_missing_plugin)
 }
 END_TEST
 
-/* Returns NULL if each context had the thread's own setting. */
+/* Opens and closes many contexts. Returns NULL if each had this thread's setting. */
 static void *open_many(void *setting)
 {
     const char *own = strchr(setting, '=') + 1, *value;
@@ -241,7 +241,7 @@ static void *open_many(void *setting)
 
 START_TEST(threads_open_and_close_contexts_at_once)
 {
-    install_three();
+    install_three_btls();
     pthread_t threads[4];
     for (int i = 0; i < COUNT(threads); i++)
         ck_assert_int_eq(pthread_create(&threads[i], NULL, open_many, (void *)format("btl_alpha_text=%d", i)), 0);
@@ -261,19 +261,19 @@ void add_loading_tests(Suite *suite)
     tcase_add_checked_fixture(tests, NULL, close_context);
     tcase_add_test(tests, plugin_goes_through_load_open_query_close_and_unload);
     tcase_add_loop_test(tests, first_plugin_of_a_name_wins, 0, COUNT(component_paths));
-    tcase_add_test(tests, broken_plugin_does_not_hide_a_sound_one);
-    tcase_add_test(tests, other_files_in_the_folder_are_passed_over);
+    tcase_add_test(tests, broken_plugin_does_not_hide_a_valid_one);
+    tcase_add_test(tests, other_files_in_the_folder_are_ignored);
     tcase_add_loop_test(tests, faulty_plugin_is_skipped_uncalled_with_its_file_and_the_reason, 0, COUNT(faulty));
     tcase_add_test(tests, junk_is_skipped_with_the_loaders_reason);
-    tcase_add_test(tests, unfinished_copy_is_skipped);
+    tcase_add_test(tests, truncated_plugin_is_skipped);
     tcase_add_test(tests, pipe_or_dangling_link_is_skipped);
     tcase_add_test(tests, missing_function_is_found_before_it_is_called);
     tcase_add_test(tests, missing_or_broken_dependency_is_quiet_unless_asked_for);
     tcase_add_test(tests, shorter_and_longer_tables_work);
-    tcase_add_test(tests, signals_that_a_plugin_takes_are_put_back);
+    tcase_add_test(tests, signal_handlers_that_a_plugin_replaces_are_restored);
     tcase_add_test(tests, linked_in_component_outranks_a_plugin_from_then_on);
     tcase_add_test(tests, adding_a_component_checks_it);
-    tcase_add_test(tests, want_of_descriptors_is_not_taken_for_a_missing_plugin);
+    tcase_add_test(tests, lack_of_descriptors_is_not_reported_as_a_missing_plugin);
 
     tests = sandbox_case(suite, "threads");
     tcase_set_tags(tests, "threaded");

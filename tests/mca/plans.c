@@ -1,4 +1,4 @@
-/* The architecture alone, under a plan of its own: what the public API cannot reach. */
+/* Tests what the public API cannot reach. They link the MCA without the core, and give it their own struct mca_plan. */
 #include "mca/mca.h"
 #include "mca/param_file.h"
 #include "mca/plugin.h"
@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* ---- The linker sends this program's calloc here. It is where the architecture's memory comes from. ---- */
+/* ---- Failing allocations. The MCA allocates with calloc, which the linker redirects here (--wrap) ---- */
 
 static atomic_long allocations_until_failure;
 
@@ -28,7 +28,7 @@ void *__wrap_calloc(size_t count, size_t size)
     return __real_calloc(count, size);
 }
 
-/* ---- An engine, of which one is picked, and wheels, which look for it ---- */
+/* ---- Two frameworks: "engine" selects one component, and a "wheel" looks that up when it opens ---- */
 
 struct ops {
     uint32_t size, older, newer;
@@ -90,7 +90,7 @@ static struct mca *open_plan(const char *const *settings)
     return mca;
 }
 
-START_TEST(one_is_picked_before_the_next_framework_opens_and_closed_after_it)
+START_TEST(framework_selects_before_the_next_opens_and_closes_after_it)
 {
     closing_order = "";
     struct mca *mca = open_plan(NULL);
@@ -106,7 +106,7 @@ START_TEST(one_is_picked_before_the_next_framework_opens_and_closed_after_it)
 }
 END_TEST
 
-START_TEST(what_an_older_table_lacks_reads_as_zero)
+START_TEST(operations_missing_from_an_older_table_read_as_zero)
 {
     struct mca *mca = open_plan(NULL);
     const struct ops *ops = mca_selected(mca, "wheel", 0)->ops;
@@ -164,7 +164,7 @@ START_TEST(error_without_memory_says_so)
 }
 END_TEST
 
-static bool load_specimen(const char *path)
+static bool load_test_btl(const char *path)
 {
     struct plugin *plugin;
     return plugin_load(path, "mcax_btl_alpha_component", &plugin, &(const void *){0}) == MCAX_OK;
@@ -172,10 +172,10 @@ static bool load_specimen(const char *path)
 
 static pthread_barrier_t forked;
 
-/* It stays until after the fork, since a sanitizer's own locks are not safe against one. */
+/* The thread must not exit until after the fork, because a sanitizer's own locks are not safe against a fork. */
 static void *load_in_thread(void *path)
 {
-    bool has_loaded = load_specimen(path);
+    bool has_loaded = load_test_btl(path);
     pthread_barrier_wait(&forked);
     return has_loaded ? path : NULL;
 }
@@ -188,10 +188,10 @@ static void let_constructors_finish(void)
 START_TEST(child_forked_during_a_load_can_load)
 {
     const char *first = in_sandbox("first.so"), *second = in_sandbox("second.so");
-    copy_file(in_build("tests/mca/plugins/.libs/specimens.so"), first);
+    copy_file(in_build("tests/mca/plugins/.libs/test_btls.so"), first);
     copy_file(first, second);
 
-    /* The specimens' constructor blocks on this pipe, under the loader's lock, until the fork has begun. */
+    /* The plugin's constructor blocks on this pipe, holding the loader's lock, until the fork has begun. */
     ck_assert(unlink("events") == 0 && mkfifo("events", 0644) == 0);
     pthread_t loader;
     pthread_barrier_init(&forked, NULL, 2);
@@ -202,7 +202,7 @@ START_TEST(child_forked_during_a_load_can_load)
 
     pid_t child = fork();
     if (child == 0)
-        _exit(!load_specimen(second));
+        _exit(!load_test_btl(second));
     int outcome;
     void *loaded;
     pthread_barrier_wait(&forked);
@@ -242,8 +242,8 @@ int main(void)
     Suite *suite = suite_create("mca plans");
     TCase *tests = sandbox_case(suite, "plans");
     tcase_add_checked_fixture(tests, add_parts, NULL);
-    tcase_add_test(tests, one_is_picked_before_the_next_framework_opens_and_closed_after_it);
-    tcase_add_test(tests, what_an_older_table_lacks_reads_as_zero);
+    tcase_add_test(tests, framework_selects_before_the_next_opens_and_closes_after_it);
+    tcase_add_test(tests, operations_missing_from_an_older_table_read_as_zero);
     tcase_add_test(tests, plans_counters_have_no_prefix);
     tcase_add_test(tests, each_failed_allocation_fails_the_open_cleanly);
     tcase_add_test(tests, error_without_memory_says_so);

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The reference in docs/parameters.md says what the tables say.
+# Checks that the reference in docs/parameters.md matches the tables of parameters and counters in the code.
 set -eu
 page=$MCAX_TEST_SRCDIR/docs/parameters.md
 
@@ -12,6 +12,6 @@ if ! regenerate "$page" | diff -u "$page" -; then
     exit 1
 fi
 
-# The rows come from the tables, and not from the page itself.
+# A row that is deleted from the page must come back, which shows that the rows are generated from the tables.
 grep -q '^| .verbose. |' "$page"
 grep -v '^| .verbose. |' "$page" | regenerate - | cmp "$page" -

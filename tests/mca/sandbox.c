@@ -1,3 +1,4 @@
+/* The sandbox in which each MCA test runs, and helpers for strings, files and child processes. */
 #include "sandbox.h"
 
 #include <errno.h>
@@ -17,7 +18,7 @@ static char root[PATH_MAX];
 static int real_stderr;
 static size_t log_taken;
 
-/* Reachable until exit, so a leak checker reports only the library's leaks. */
+/* The helpers' allocations stay reachable until exit, so that a leak checker reports only the library's leaks. */
 static void **kept;
 static size_t kept_count;
 
@@ -165,7 +166,7 @@ static void enter_sandbox(void)
     ck_assert(log >= 0 && dup2(log, STDERR_FILENO) >= 0 && close(log) == 0);
 }
 
-/* So that a leak checker's report is seen. */
+/* Restores stderr, so that a leak checker's report at exit is visible. */
 static void leave_sandbox(void)
 {
     dup2(real_stderr, STDERR_FILENO);

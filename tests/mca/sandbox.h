@@ -1,6 +1,7 @@
 /*
- * Each test runs in a process and a folder of its own. That folder is the current one, HOME is its `home`, plugins
- * are looked for in its `plugins`, no other parameter is set, and stderr is kept. Strings last until the test ends.
+ * Isolates the MCA tests. Each test runs in its own process, with a new folder, the sandbox, as its current folder.
+ * HOME is the sandbox's `home`, plugins are searched for in its `plugins`, no other parameter is set, and stderr goes
+ * to a file. The strings that these functions return are valid until the test ends.
  */
 #ifndef SANDBOX_H
 #define SANDBOX_H
@@ -16,7 +17,7 @@
 
 #define assert_has(text, ...) assert_has_at(__FILE__, __LINE__, text, LIST(__VA_ARGS__))
 #define assert_lacks(text, part) ck_assert_msg(!strstr(text, part), "\"%s\" is in: %.1500s", part, text)
-/* Fails unless `text` holds each of `parts`, in that order. */
+/* Fails unless `text` contains each of `parts`, in that order. */
 void assert_has_at(const char *file, int line, const char *text, const char *const *parts);
 int occurrences(const char *text, const char *part);
 
@@ -31,7 +32,7 @@ const char *in_sandbox(const char *path);
 const char *in_build(const char *path);
 const char *in_source(const char *path);
 
-/* These make the folders that the path needs. */
+/* The three that write create any folders that the path needs. */
 void write_bytes(const char *path, const void *data, size_t size);
 void write_file(const char *path, const char *text);
 void copy_file(const char *from, const char *to);
@@ -39,7 +40,7 @@ const char *read_file(const char *path);
 /* What was written to stderr since the last call, by this process or its children. */
 const char *take_log(void);
 
-/* Runs a program with this environment, and gives its stdout once it has exited with `status`. */
+/* Runs a program with the test's environment, checks that it exits with `status`, and returns its stdout. */
 const char *run(int status, const char *const *arguments);
 
 #endif

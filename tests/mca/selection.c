@@ -1,4 +1,4 @@
-/* Which components a context uses, and which of them two peers agree on. */
+/* Tests of which components a context selects, and of which btl two peers agree on. */
 #include "suite.h"
 
 #include <stdio.h>
@@ -43,17 +43,18 @@ END_TEST
 
 START_TEST(mixed_list_is_an_error)
 {
-    assert_has(must_refuse(MCAX_INVALID, LIST("btl=alpha,^beta")), "btl", "alpha,^beta", "mcax_open", "mix", "allowed");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=alpha,^beta")), "btl", "alpha,^beta", "mcax_open", "mix",
+               "allowed");
     ck_assert_str_eq(read_file("events"), "");
 }
 END_TEST
 
 START_TEST(unknown_component_fails_with_the_choices_and_folders)
 {
-    assert_has(must_refuse(MCAX_INVALID, LIST("btl=alpha,delta")), "\"delta\"", "no such component",
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=alpha,delta")), "\"delta\"", "no such component",
                "self, alpha, beta, gamma", in_sandbox("plugins"), "/mcax");
     assert_has(read_file("events"), "open alpha", "close alpha", "unload mcax_btl_alpha.so");
-    assert_has(must_refuse(MCAX_INVALID, LIST("launch=alpha")), "launch", "\"alpha\"", "no such component");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("launch=alpha")), "launch", "\"alpha\"", "no such component");
 }
 END_TEST
 
@@ -90,12 +91,12 @@ START_TEST(component_that_cannot_run_is_quiet_unless_asked_for)
 
     must_open(LIST(failure, "verbose=1"));
     assert_has(take_log(), "skipping btl beta", "the driver is away");
-    assert_has(must_refuse(MCAX_INVALID, LIST(failure, "btl=alpha,beta")), "\"beta\"",
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST(failure, "btl=alpha,beta")), "\"beta\"",
                "cannot run: the driver is away");
 }
 END_TEST
 
-START_TEST(component_that_gives_no_reason_is_not_lent_an_old_one)
+START_TEST(component_that_gives_no_reason_does_not_get_a_stale_error)
 {
     mcax_fail(MCAX_BUSY, "the caller's own failure");
     mcax_t *mcax = must_open(LIST(format("btl_beta_open_status=%d", MCAX_SYSTEM), "btl_beta_reason="));
@@ -108,7 +109,7 @@ static const mcax_status_t fatal[] = {MCAX_INVALID, MCAX_NO_RESOURCE};
 
 START_TEST(bad_settings_or_exhaustion_in_a_component_fail_the_context)
 {
-    assert_has(must_refuse(fatal[_i], LIST(format("btl_beta_query_status=%d", fatal[_i]))), "btl beta",
+    assert_has(must_fail_to_open(fatal[_i], LIST(format("btl_beta_query_status=%d", fatal[_i]))), "btl beta",
                "the driver is away");
     assert_has(read_file("events"), "close beta", "close alpha");
 }
@@ -116,8 +117,11 @@ END_TEST
 
 /* ---- Two processes ---- */
 
-/* Serves a context until the parent hangs up, and tells the parent its address and then the transport that it got. */
-static void be_the_peer(const char *const *settings, FILE *parent)
+/*
+ * Runs in the child until the parent closes the socket. It sends its context's address. Then, for each address that the
+ * parent sends, it connects and replies with the transport's name.
+ */
+static void run_peer(const char *const *settings, FILE *parent)
 {
     mcax_t *mcax;
     char address[1024];
@@ -132,8 +136,8 @@ static void be_the_peer(const char *const *settings, FILE *parent)
     _exit(0);
 }
 
-/* The transport that both sides report, or why there is none. */
-static const char *agree(const char *const *ours, const char *const *theirs)
+/* Connects two processes with these settings. Returns the transport that both report, or the status and the error. */
+static const char *negotiate_btl(const char *const *ours, const char *const *theirs)
 {
     int ends[2];
     ck_assert_int_eq(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
@@ -141,7 +145,7 @@ static const char *agree(const char *const *ours, const char *const *theirs)
     close(ends[child == 0]);
     FILE *other = fdopen(ends[child != 0], "r");
     if (child == 0)
-        be_the_peer(theirs, other);
+        run_peer(theirs, other);
 
     char line[1024];
     ck_assert(fgets(line, sizeof(line), other));
@@ -162,9 +166,9 @@ static const char *agree(const char *const *ours, const char *const *theirs)
 
 START_TEST(peers_agree_on_the_highest_summed_priority)
 {
-    /* Each side's own favourite loses. */
-    ck_assert_str_eq(agree(LIST("btl_alpha_priority=90", "btl_beta_priority=0", "btl_gamma_priority=60"),
-                           LIST("btl_alpha_priority=0", "btl_beta_priority=90", "btl_gamma_priority=60")),
+    /* Neither side's first choice has the highest sum. */
+    ck_assert_str_eq(negotiate_btl(LIST("btl_alpha_priority=90", "btl_beta_priority=0", "btl_gamma_priority=60"),
+                                   LIST("btl_alpha_priority=0", "btl_beta_priority=90", "btl_gamma_priority=60")),
                      "gamma");
 }
 END_TEST
@@ -172,27 +176,28 @@ END_TEST
 START_TEST(peers_agree_where_the_sums_are_equal)
 {
     const char *transport =
-        agree(LIST("btl=^alpha", "btl_beta_priority=21"), LIST("btl=^alpha", "btl_gamma_priority=21"));
+        negotiate_btl(LIST("btl=^alpha", "btl_beta_priority=21"), LIST("btl=^alpha", "btl_gamma_priority=21"));
     ck_assert_msg(strcmp(transport, "beta") == 0 || strcmp(transport, "gamma") == 0, "%s", transport);
 }
 END_TEST
 
 START_TEST(peers_use_only_what_both_have)
 {
-    ck_assert_str_eq(agree(LIST("btl=alpha,gamma"), LIST("btl=beta,gamma")), "gamma");
+    ck_assert_str_eq(negotiate_btl(LIST("btl=alpha,gamma"), LIST("btl=beta,gamma")), "gamma");
 }
 END_TEST
 
 START_TEST(btl_that_either_side_declines_gives_way_to_the_next)
 {
     const char *const *willing = LIST("btl=^alpha"), *const *unwilling = LIST("btl=^alpha", "btl_beta_decline=no");
-    ck_assert_str_eq(_i == 0 ? agree(willing, unwilling) : agree(unwilling, willing), "gamma");
+    ck_assert_str_eq(_i == 0 ? negotiate_btl(willing, unwilling) : negotiate_btl(unwilling, willing), "gamma");
 }
 END_TEST
 
 START_TEST(unreachable_lists_each_btl_and_why_it_declined)
 {
-    const char *outcome = agree(LIST("btl_beta_decline=no cable"), LIST("btl=^alpha", "btl_gamma_decline=no switch"));
+    const char *outcome =
+        negotiate_btl(LIST("btl_beta_decline=no cable"), LIST("btl=^alpha", "btl_gamma_decline=no switch"));
     assert_has(outcome, "MCAX_UNREACHABLE", "alpha");
     assert_has(outcome, "beta", "no cable");
     assert_has(outcome, "gamma", "no switch");
@@ -202,25 +207,25 @@ END_TEST
 START_TEST(link_interfaces_is_a_list_as_btl_is)
 {
     must_open(LIST("link_interfaces=lo, 127.0.0.0/8"));
-    assert_has(must_refuse(MCAX_INVALID, LIST("link_interfaces=lo,^eth0")), "link_interfaces", "lo,^eth0");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("link_interfaces=lo,^eth0")), "link_interfaces", "lo,^eth0");
 }
 END_TEST
 
 void add_selection_tests(Suite *suite)
 {
     TCase *tests = sandbox_case(suite, "selection");
-    tcase_add_checked_fixture(tests, install_three, close_context);
+    tcase_add_checked_fixture(tests, install_three_btls, close_context);
     tcase_add_loop_test(tests, list_selects_and_nothing_else_is_loaded, 0, COUNT(lists));
     tcase_add_test(tests, mixed_list_is_an_error);
     tcase_add_test(tests, unknown_component_fails_with_the_choices_and_folders);
     tcase_add_test(tests, components_come_by_priority_then_name);
     tcase_add_test(tests, query_sets_the_priority_unless_the_user_has);
     tcase_add_loop_test(tests, component_that_cannot_run_is_quiet_unless_asked_for, 0, COUNT(stages));
-    tcase_add_test(tests, component_that_gives_no_reason_is_not_lent_an_old_one);
+    tcase_add_test(tests, component_that_gives_no_reason_does_not_get_a_stale_error);
     tcase_add_loop_test(tests, bad_settings_or_exhaustion_in_a_component_fail_the_context, 0, COUNT(fatal));
 
     tests = sandbox_case(suite, "peers");
-    tcase_add_checked_fixture(tests, install_three, close_context);
+    tcase_add_checked_fixture(tests, install_three_btls, close_context);
     tcase_add_test(tests, peers_agree_on_the_highest_summed_priority);
     tcase_add_test(tests, peers_agree_where_the_sums_are_equal);
     tcase_add_test(tests, peers_use_only_what_both_have);

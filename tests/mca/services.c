@@ -1,4 +1,4 @@
-/* Errors, the log and counters. */
+/* Tests of the services that the MCA gives to components: error messages, the log and counters. */
 #include "suite.h"
 
 #include <errno.h>
@@ -34,7 +34,7 @@ START_TEST(errno_gives_the_status_and_the_cause)
 }
 END_TEST
 
-START_TEST(overlong_error_is_cut_visibly)
+START_TEST(overlong_error_is_truncated_visibly)
 {
     mcax_fail(MCAX_INVALID, "%s", repeat(_i == 0 ? "x" : "\n", 10000));
     size_t length = strlen(mcax_last_error());
@@ -59,7 +59,7 @@ static void *fail_in_thread(void *seen)
     return NULL;
 }
 
-START_TEST(each_thread_has_its_own_error_to_its_very_end)
+START_TEST(each_thread_has_its_own_error_even_while_it_exits)
 {
     bool seen = false;
     pthread_t thread;
@@ -102,12 +102,12 @@ START_TEST(log_line_names_its_component_and_escapes_controls)
 }
 END_TEST
 
-START_TEST(users_text_stays_text_in_warnings_and_errors)
+START_TEST(users_text_is_escaped_in_warnings_and_errors)
 {
     setenv("MCAX_%n%s\033[2J", "1", 1);
     must_open(NULL);
     assert_has(take_log(), "MCAX_%n%s\\x1b[2J");
-    assert_has(must_refuse(MCAX_INVALID, LIST("verbose=%n\n%s")), "\"%n\\x0a%s\"");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("verbose=%n\n%s")), "\"%n\\x0a%s\"");
 }
 END_TEST
 
@@ -150,12 +150,12 @@ void add_service_tests(Suite *suite)
     tcase_add_checked_fixture(tests, link_alpha, close_context);
     tcase_add_test(tests, failure_can_quote_the_last_one_and_keeps_errno);
     tcase_add_loop_test(tests, errno_gives_the_status_and_the_cause, 0, COUNT(errors));
-    tcase_add_loop_test(tests, overlong_error_is_cut_visibly, 0, 2);
-    tcase_add_test(tests, each_thread_has_its_own_error_to_its_very_end);
+    tcase_add_loop_test(tests, overlong_error_is_truncated_visibly, 0, 2);
+    tcase_add_test(tests, each_thread_has_its_own_error_even_while_it_exits);
     tcase_add_test(tests, every_status_has_a_name);
     tcase_add_loop_test(tests, verbose_sets_what_is_logged, -1, MCAX_LOG_TRACE + 1);
     tcase_add_test(tests, log_line_names_its_component_and_escapes_controls);
-    tcase_add_test(tests, users_text_stays_text_in_warnings_and_errors);
+    tcase_add_test(tests, users_text_is_escaped_in_warnings_and_errors);
     tcase_add_test(tests, log_to_a_closed_pipe_raises_no_signal_and_keeps_errno);
     tcase_add_test(tests, counters_are_read_by_name_and_belong_to_their_context);
 }

@@ -1,12 +1,12 @@
-/* Where a value comes from, and what becomes of a name that is old or wrong. */
+/* Tests of the precedence of the sources of settings, and of the handling of old and misspelt names. */
 #include "suite.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
-/* ---- A copy of the library in a tree of its own, used by a program that loads it with RTLD_LOCAL ---- */
+/* ---- A copy of the library in an installation tree of its own, which host.c loads ---- */
 
-/* Deep enough that the way to etc stays inside the tree. */
+/* The library's folder, nested deeply enough that its relative path to etc stays inside the tree. */
 static const char *lib_folder(const char *tree)
 {
     return format("%s%s", tree, repeat("/lib", (size_t)occurrences(MCAX_LIB_TO_ETC, "../")));
@@ -23,41 +23,41 @@ static const char *in_etc(const char *tree, const char *file)
 static void install_tree(void)
 {
     copy_file(in_build(".libs/libmcax.so"), format("%s/libmcax.so", lib_folder("tree")));
-    install_specimen(format("%s/mcax", lib_folder("tree")), "alpha");
+    install_test_btl(format("%s/mcax", lib_folder("tree")), "alpha");
 }
 
-static const char *describe(int status, const char *first_setting, const char *second_setting)
+static const char *run_host(int status, const char *first_setting, const char *second_setting)
 {
     return run(status, LIST(in_build("tests/mca/host"), format("%s/libmcax.so", lib_folder("tree")), first_setting,
                             second_setting));
 }
 
-/* Highest first. Test number _i leaves out the _i highest. */
-enum { OVERRIDE, CALLER, ENVIRONMENT, LEFT_FILE, RIGHT_FILE, USER, SITE, DEFAULT, RANKS };
+/* The sources, from the highest precedence down. Iteration _i of the test leaves out the first _i. */
+enum { OVERRIDE, CALLER, ENVIRONMENT, LEFT_FILE, RIGHT_FILE, USER, SITE, DEFAULT, SOURCE_COUNT };
 
 START_TEST(highest_source_wins)
 {
-    const char *files[RANKS] = {[OVERRIDE] = OVERRIDE_FILE,
-                                [LEFT_FILE] = in_sandbox("left"),
-                                [RIGHT_FILE] = in_sandbox("right"),
-                                [USER] = in_sandbox(USER_FILE),
-                                [SITE] = SITE_FILE};
-    const char *sources[RANKS] = {[CALLER] = "settings (mcax_open or --mca)",
-                                  [ENVIRONMENT] = "environment (MCAX_BTL_ALPHA_COUNT)",
-                                  [DEFAULT] = "default"};
+    const char *files[SOURCE_COUNT] = {[OVERRIDE] = OVERRIDE_FILE,
+                                       [LEFT_FILE] = in_sandbox("left"),
+                                       [RIGHT_FILE] = in_sandbox("right"),
+                                       [USER] = in_sandbox(USER_FILE),
+                                       [SITE] = SITE_FILE};
+    const char *sources[SOURCE_COUNT] = {[CALLER] = "settings (mcax_open or --mca)",
+                                         [ENVIRONMENT] = "environment (MCAX_BTL_ALPHA_COUNT)",
+                                         [DEFAULT] = "default"};
     const char *files_read = "";
-    for (int rank = 0; rank < RANKS; rank++) {
-        if (!files[rank])
+    for (int source = 0; source < SOURCE_COUNT; source++) {
+        if (!files[source])
             continue;
-        write_file(files[rank], rank >= _i ? format("# a note\nbtl_alpha_count = %d\n", rank) : "");
-        sources[rank] = format("file (%s:2)", files[rank]);
-        files_read = format("%sread %s\n", files_read, files[rank]);
+        write_file(files[source], source >= _i ? format("# a note\nbtl_alpha_count = %d\n", source) : "");
+        sources[source] = format("file (%s:2)", files[source]);
+        files_read = format("%sread %s\n", files_read, files[source]);
     }
     if (ENVIRONMENT >= _i)
         setenv("MCAX_BTL_ALPHA_COUNT", format("%d", ENVIRONMENT), 1);
 
-    /* alpha's default happens to be DEFAULT's number. */
-    assert_has(describe(0, format("param_files=%s,%s", files[LEFT_FILE], files[RIGHT_FILE]),
+    /* Each source sets the count to its own number. alpha's default, 7, equals DEFAULT. */
+    assert_has(run_host(0, format("param_files=%s,%s", files[LEFT_FILE], files[RIGHT_FILE]),
                         CALLER >= _i ? format("btl_alpha_count=%d", CALLER) : NULL),
                files_read, format("btl_alpha_count=%d from %s\n", _i, sources[_i]));
     ck_assert_int_eq(occurrences(take_log(), "warning"), _i == OVERRIDE);
@@ -68,7 +68,7 @@ START_TEST(overriding_a_users_value_warns)
 {
     write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\n");
     setenv("MCAX_BTL_ALPHA_SIZE", "1m", 1);
-    assert_has(describe(0, NULL, NULL), "btl_alpha_size=8192");
+    assert_has(run_host(0, NULL, NULL), "btl_alpha_size=8192");
     assert_has(take_log(), "warning", "btl_alpha_size", "1m", "MCAX_BTL_ALPHA_SIZE", "overridden", "8k", OVERRIDE_FILE);
 }
 END_TEST
@@ -77,7 +77,7 @@ START_TEST(override_is_quiet_where_no_user_loses)
 {
     write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\nbtl_alpha_count = 1\n");
     write_file(SITE_FILE, "btl_alpha_count = 2\n");
-    assert_has(describe(0, "btl_alpha_size=8192", NULL), "btl_alpha_count=1", "btl_alpha_size=8192");
+    assert_has(run_host(0, "btl_alpha_size=8192", NULL), "btl_alpha_count=1", "btl_alpha_size=8192");
     ck_assert_str_eq(take_log(), "");
 }
 END_TEST
@@ -86,14 +86,14 @@ START_TEST(nothing_turns_the_override_file_off)
 {
     write_file(OVERRIDE_FILE, "btl_alpha_size = 8k\n");
     unsetenv("HOME");
-    assert_has(describe(0, "param_files=", "btl_alpha_bytes=1"), "btl_alpha_size=8192");
+    assert_has(run_host(0, "param_files=", "btl_alpha_bytes=1"), "btl_alpha_size=8192");
 }
 END_TEST
 
 START_TEST(unreadable_override_file_is_an_error)
 {
     write_file(format("%s/inside", OVERRIDE_FILE), "");
-    assert_has(describe(1, NULL, NULL), OVERRIDE_FILE, "Is a directory");
+    assert_has(run_host(1, NULL, NULL), OVERRIDE_FILE, "Is a directory");
 }
 END_TEST
 
@@ -101,7 +101,7 @@ START_TEST(moved_tree_works_with_no_environment)
 {
     write_file(SITE_FILE, "btl_alpha_count = 1\n");
     ck_assert_int_eq(rename("tree", "moved tree"), 0);
-    /* Reached through a link, by a relative path, from a folder that the program then leaves. */
+    /* The library is loaded through a symbolic link, by a relative path, from a folder that the program then leaves. */
     ck_assert_int_eq(symlink(format("%s/libmcax.so", lib_folder("moved tree")), "link.so"), 0);
 
     assert_has(run(0, LIST("env", "-i", in_build("tests/mca/host"), "./link.so")),
@@ -113,7 +113,7 @@ END_TEST
 
 START_TEST(component_path_comes_before_the_installed_folder)
 {
-    const char *own = install_specimen("plugins", "alpha"), *description = describe(0, NULL, NULL);
+    const char *own = install_test_btl("plugins", "alpha"), *description = run_host(0, NULL, NULL);
     assert_has(description, format("selected alpha from %s", own));
     ck_assert_int_eq(occurrences(description, " alpha from "), 1);
 }
@@ -154,12 +154,12 @@ END_TEST
 
 START_TEST(setting_needs_a_name_and_an_equals_sign)
 {
-    assert_has(must_refuse(MCAX_INVALID, LIST("verbose")), "\"verbose\"", "name=value");
-    assert_has(must_refuse(MCAX_INVALID, LIST("=1")), "\"=1\"", "name=value");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("verbose")), "\"verbose\"", "name=value");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("=1")), "\"=1\"", "name=value");
 }
 END_TEST
 
-START_TEST(higher_source_mends_a_bad_value)
+START_TEST(higher_source_overrides_a_bad_value)
 {
     write_file(USER_FILE, "btl_alpha_size = lots\n");
     ck_assert_str_eq(value_of(must_open(LIST("btl_alpha_size=1")), "btl_alpha_size"), "1");
@@ -182,8 +182,8 @@ END_TEST
 START_TEST(named_file_that_cannot_be_read_is_an_error)
 {
     setenv("MCAX_PARAM_FILES", "absent.conf", 1);
-    assert_has(must_refuse(MCAX_INVALID, NULL), "absent.conf", "No such file", "MCAX_PARAM_FILES");
-    assert_has(must_refuse(MCAX_INVALID, LIST("param_files=plugins")), "plugins", "Is a directory");
+    assert_has(must_fail_to_open(MCAX_INVALID, NULL), "absent.conf", "No such file", "MCAX_PARAM_FILES");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("param_files=plugins")), "plugins", "Is a directory");
 }
 END_TEST
 
@@ -233,13 +233,14 @@ END_TEST
 
 START_TEST(misspelt_name_among_the_callers_settings_is_an_error)
 {
-    assert_has(must_refuse(MCAX_INVALID, LIST("btl_alpha_szie=1")), "btl_alpha_szie", "mcax_open", "btl_alpha_size");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl_alpha_szie=1")), "btl_alpha_szie", "mcax_open",
+               "btl_alpha_size");
 }
 END_TEST
 
 START_TEST(names_of_absent_or_unselected_components_are_quiet)
 {
-    install_specimen("plugins", "beta");
+    install_test_btl("plugins", "beta");
     write_file(USER_FILE, "btl_openib_limit = x\nrcache_absent_limit = x\nbtl_alpha_szie = x\nbtl_alpha_size = x\n");
     setenv("MCAX_BTL_BETA_NONSENSE", "x", 1);
     setenv("MCAX_TEST_ANYTHING", "x", 1);
@@ -257,7 +258,7 @@ START_TEST(open_mpis_base_is_not_taken_for_an_absent_component)
 }
 END_TEST
 
-START_TEST(flood_of_misspellings_is_summed_up)
+START_TEST(many_misspellings_are_summarised)
 {
     write_file(USER_FILE, repeat("x=\n", 100000));
     must_open(NULL);
@@ -267,7 +268,7 @@ START_TEST(flood_of_misspellings_is_summed_up)
 }
 END_TEST
 
-START_TEST(fixed_names_exist)
+START_TEST(documented_parameters_exist)
 {
     mcax_t *mcax = must_open(NULL);
     for (const char *const *name =
@@ -283,7 +284,7 @@ START_TEST(fixed_names_exist)
 END_TEST
 
 #ifdef WITH_SMCUDA
-START_TEST(smcuda_has_its_fixed_names_and_uses_everything_by_default)
+START_TEST(smcuda_has_its_documented_parameters_and_enables_every_path)
 {
     mcax_t *mcax = must_open(LIST(format("component_path=%s", in_build("components/smcuda/.libs")),
                                   "btl_smcuda_eager_limit=8k", "btl_smcuda_priority=5"));
@@ -300,7 +301,7 @@ void add_source_tests(Suite *suite)
 {
     TCase *tests = sandbox_case(suite, "tree");
     tcase_add_checked_fixture(tests, install_tree, NULL);
-    tcase_add_loop_test(tests, highest_source_wins, 0, RANKS);
+    tcase_add_loop_test(tests, highest_source_wins, 0, SOURCE_COUNT);
     tcase_add_test(tests, overriding_a_users_value_warns);
     tcase_add_test(tests, override_is_quiet_where_no_user_loses);
     tcase_add_test(tests, nothing_turns_the_override_file_off);
@@ -314,7 +315,7 @@ void add_source_tests(Suite *suite)
     tcase_add_test(tests, two_spellings_that_disagree_warn);
     tcase_add_test(tests, settings_are_copied_and_take_any_case);
     tcase_add_test(tests, setting_needs_a_name_and_an_equals_sign);
-    tcase_add_test(tests, higher_source_mends_a_bad_value);
+    tcase_add_test(tests, higher_source_overrides_a_bad_value);
     tcase_add_test(tests, unset_home_only_skips_the_users_file);
     tcase_add_test(tests, named_file_that_cannot_be_read_is_an_error);
     tcase_add_test(tests, users_file_can_name_files_but_those_cannot);
@@ -323,9 +324,9 @@ void add_source_tests(Suite *suite)
     tcase_add_test(tests, misspelt_name_among_the_callers_settings_is_an_error);
     tcase_add_test(tests, names_of_absent_or_unselected_components_are_quiet);
     tcase_add_test(tests, open_mpis_base_is_not_taken_for_an_absent_component);
-    tcase_add_test(tests, flood_of_misspellings_is_summed_up);
-    tcase_add_test(tests, fixed_names_exist);
+    tcase_add_test(tests, many_misspellings_are_summarised);
+    tcase_add_test(tests, documented_parameters_exist);
 #ifdef WITH_SMCUDA
-    tcase_add_test(tests, smcuda_has_its_fixed_names_and_uses_everything_by_default);
+    tcase_add_test(tests, smcuda_has_its_documented_parameters_and_enables_every_path);
 #endif
 }

@@ -1,3 +1,4 @@
+/* The MCA suite's main function, and the helpers that suite.h declares. */
 #include "suite.h"
 
 static mcax_t *context;
@@ -7,18 +8,18 @@ void link_alpha(void)
     ck_assert_int_eq(mcax_add_component(&mcax_btl_alpha_component), MCAX_OK);
 }
 
-const char *install_specimen(const char *folder, const char *name)
+const char *install_test_btl(const char *folder, const char *name)
 {
     const char *path = in_sandbox(format("%s/mcax_btl_%s.so", folder, name));
-    copy_file(in_build("tests/mca/plugins/.libs/specimens.so"), path);
+    copy_file(in_build("tests/mca/plugins/.libs/test_btls.so"), path);
     return path;
 }
 
-void install_three(void)
+void install_three_btls(void)
 {
-    install_specimen("plugins", "alpha");
-    install_specimen("plugins", "beta");
-    install_specimen("plugins", "gamma");
+    install_test_btl("plugins", "alpha");
+    install_test_btl("plugins", "beta");
+    install_test_btl("plugins", "gamma");
 }
 
 void close_context(void)
@@ -34,7 +35,7 @@ mcax_t *must_open(const char *const *settings)
     return context;
 }
 
-const char *must_refuse(mcax_status_t status, const char *const *settings)
+const char *must_fail_to_open(mcax_status_t status, const char *const *settings)
 {
     close_context();
     ck_assert_str_eq(mcax_status_name(mcax_open(settings, &context)), mcax_status_name(status));

@@ -1,8 +1,8 @@
-/* Parameters, selection and loading, as an application meets them through the public API. */
+/* The suite that tests parameters, selection and plugin loading through the public API, and its shared helpers. */
 #ifndef SUITE_H
 #define SUITE_H
 
-#include "plugins/specimens.h"
+#include "plugins/test_btls.h"
 #include "sandbox.h"
 
 #define USER_FILE "home/.mcax/params.conf"
@@ -15,18 +15,18 @@ void add_loading_tests(Suite *suite);
 void add_service_tests(Suite *suite);
 void add_info_tests(Suite *suite);
 
-/* A fixture: every context has the linked-in alpha. */
+/* A fixture that adds alpha as a linked-in component, so that every context has it. */
 void link_alpha(void);
-/* Copies the specimens to FOLDER/mcax_btl_NAME.so, and gives that absolute path. */
-const char *install_specimen(const char *folder, const char *name);
-/* A fixture: alpha, beta and gamma are plugins. */
-void install_three(void);
+/* Copies the test plugin to FOLDER/mcax_btl_NAME.so, and returns that file's absolute path. */
+const char *install_test_btl(const char *folder, const char *name);
+/* A fixture that installs alpha, beta and gamma as plugins. */
+void install_three_btls(void);
 
 /* Opens a context, which lasts until the next is opened or the test's process ends. */
 mcax_t *must_open(const char *const *settings);
 void close_context(void);
-/* Gives the reason why no context opens. */
-const char *must_refuse(mcax_status_t status, const char *const *settings);
+/* Checks that mcax_open fails with `status`, and returns its error message. */
+const char *must_fail_to_open(mcax_status_t status, const char *const *settings);
 
 const char *value_of(mcax_t *mcax, const char *name);
 const mcax_param_info_t *param_named(mcax_t *mcax, const char *name);

@@ -1,4 +1,4 @@
-/* The ways to write a value of each type. */
+/* Tests of the accepted and the refused ways to write a value of each type. */
 #include "suite.h"
 
 #include <pwd.h>
@@ -112,7 +112,7 @@ START_TEST(bad_value_fails_with_name_value_source_and_what_is_allowed)
 {
     const char *name = format("btl_alpha_%s", refused[_i].param);
     write_file(USER_FILE, format("\n%s = %s\n", name, refused[_i].written));
-    assert_has(must_refuse(MCAX_INVALID, NULL), name, format("\"%s\"", refused[_i].written),
+    assert_has(must_fail_to_open(MCAX_INVALID, NULL), name, format("\"%s\"", refused[_i].written),
                format("file (%s:2)", in_sandbox(USER_FILE)), refused[_i].problem, "allowed", refused[_i].allowed);
 }
 END_TEST
@@ -162,7 +162,7 @@ START_TEST(tilde_without_home_is_the_accounts_folder)
     if (account)
         ck_assert_str_eq(value_of(must_open(settings), "btl_alpha_folder"), format("%s/f", account->pw_dir));
     else
-        assert_has(must_refuse(MCAX_INVALID, settings), "HOME is not set");
+        assert_has(must_fail_to_open(MCAX_INVALID, settings), "HOME is not set");
 }
 END_TEST
 

@@ -1,11 +1,11 @@
-/* Records each load and unload of the specimens, and takes signals on both occasions, as UCX's libraries do. */
-#include "specimens.h"
+/* Records each load and unload of the test plugin. Both also install signal handlers, as UCX's libraries do. */
+#include "test_btls.h"
 
 #include <dlfcn.h>
 #include <signal.h>
 #include <string.h>
 
-static void steal(int number)
+static void plugin_signal_handler(int number)
 {
     (void)number;
 }
@@ -15,11 +15,11 @@ static void record_and_take_signals(const char *event)
     static const char anchor;
     Dl_info self;
     if (dladdr(&anchor, &self))
-        specimen_record(event, strrchr(self.dli_fname, '/') + 1);
+        record_event(event, strrchr(self.dli_fname, '/') + 1);
 
     const int numbers[] = {SIGHUP, SIGSEGV, SIGUSR1, SIGPIPE, SIGRTMAX};
     for (size_t i = 0; i < sizeof(numbers) / sizeof(numbers[0]); i++)
-        sigaction(numbers[i], &(struct sigaction){.sa_handler = steal}, NULL);
+        sigaction(numbers[i], &(struct sigaction){.sa_handler = plugin_signal_handler}, NULL);
 }
 
 __attribute__((constructor)) static void on_load(void)

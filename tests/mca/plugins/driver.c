@@ -1,4 +1,4 @@
-/* The library that needy.c depends on. Once it is found, it proves so by refusing to start. */
+/* The library that needy.c depends on. Its one function fails with a known message, which shows that it was called. */
 #include <mcax/component.h>
 
 mcax_status_t driver_start(void)

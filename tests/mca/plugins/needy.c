@@ -1,5 +1,7 @@
-/* A plugin that calls into a library of its own. It is built once linked to that library, and once not. */
-#include "specimens.h"
+/*
+ * A plugin that depends on another library. It is built twice: linked to that library, and with the symbol undefined.
+ */
+#include "test_btls.h"
 
 mcax_status_t driver_start(void);
 
@@ -9,5 +11,5 @@ static mcax_status_t open_needy(mcax_instance_t *instance, const void *config, v
     return driver_start();
 }
 
-MCAX_EXPORT const mcax_component_t mcax_btl_needy_component = {MCAX_BTL_COMPONENT("needy"), .ops = &specimen_ops,
+MCAX_EXPORT const mcax_component_t mcax_btl_needy_component = {MCAX_BTL_COMPONENT("needy"), .ops = &test_btl_ops,
                                                                .open = open_needy};

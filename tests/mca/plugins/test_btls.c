@@ -1,4 +1,5 @@
-#include "specimens.h"
+/* The test components; test_btls.h says how they are used. */
+#include "test_btls.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -9,7 +10,7 @@
 const struct alpha_config *alpha_config;
 mcax_instance_t *alpha_instance;
 
-void specimen_record(const char *event, const char *name)
+void record_event(const char *event, const char *name)
 {
     int fd = open("events", O_WRONLY | O_APPEND | O_CLOEXEC);
     if (fd >= 0) {
@@ -18,11 +19,11 @@ void specimen_record(const char *event, const char *name)
     }
 }
 
-/* ---- A transport that connects, or declines, and carries nothing ---- */
+/* ---- A btl that accepts or declines a peer, and carries no packets ---- */
 
 struct module {
     const char *name, *declines_because;
-    int silent_fd;
+    int idle_fd;
 };
 
 static mcax_status_t connect_peer(void *opened, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
@@ -46,7 +47,7 @@ static mcax_status_t send_packet(void *endpoint, unsigned lane, const mcax_btl_h
                                  size_t size)
 {
     (void)endpoint, (void)lane, (void)header, (void)data, (void)size;
-    return mcax_fail(MCAX_UNSUPPORTED, "a specimen carries no packets");
+    return mcax_fail(MCAX_UNSUPPORTED, "a test btl carries no packets");
 }
 
 static bool progress(void *module)
@@ -58,14 +59,14 @@ static bool progress(void *module)
 static mcax_status_t arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
     (void)wake;
-    *fd = ((struct module *)module)->silent_fd;
+    *fd = ((struct module *)module)->idle_fd;
     return MCAX_OK;
 }
 
 #define REQUIRED_OPS \
     .connect = connect_peer, .disconnect = disconnect_peer, .send = send_packet, .progress = progress, .arm = arm
 
-const mcax_btl_ops_t specimen_ops = {.size = sizeof(mcax_btl_ops_t), REQUIRED_OPS};
+const mcax_btl_ops_t test_btl_ops = {.size = sizeof(mcax_btl_ops_t), REQUIRED_OPS};
 
 static mcax_status_t open_module(const char *name, const char *declines_because, void **opened)
 {
@@ -74,20 +75,20 @@ static mcax_status_t open_module(const char *name, const char *declines_because,
         return mcax_fail_errno("cannot open %s", name);
     *module = (struct module){name, declines_because, eventfd(0, EFD_CLOEXEC)};
     *opened = module;
-    specimen_record("open", name);
+    record_event("open", name);
     return MCAX_OK;
 }
 
 static void close_module(void *opened)
 {
     struct module *module = opened;
-    specimen_record("close", module->name);
+    record_event("close", module->name);
     mcax_fail(MCAX_SYSTEM, "a failure while closing, which nobody should see");
-    close(module->silent_fd);
+    close(module->idle_fd);
     free(module);
 }
 
-#define SPECIMEN(specimen) MCAX_EXPORT const mcax_component_t mcax_btl_##specimen##_component
+#define TEST_BTL(btl_name) MCAX_EXPORT const mcax_component_t mcax_btl_##btl_name##_component
 
 /* ---- alpha: every type of parameter, and counters ---- */
 
@@ -116,13 +117,13 @@ static mcax_status_t open_alpha(mcax_instance_t *instance, const void *config, v
     return open_module("alpha", "", module);
 }
 
-SPECIMEN(alpha) = {
+TEST_BTL(alpha) = {
     MCAX_BTL_COMPONENT("alpha"), .version = "1.2.3",     .priority = 30,
-    .ops = &specimen_ops,        .params = alpha_params, .config_size = sizeof(struct alpha_config),
+    .ops = &test_btl_ops,        .params = alpha_params, .config_size = sizeof(struct alpha_config),
     .counters = alpha_counters,  .open = open_alpha,     .close = close_module,
 };
 
-/* ---- beta and gamma: their parameters say what goes wrong ---- */
+/* ---- beta and gamma: their parameters choose how `open`, `query` and `connect` fail ---- */
 
 struct script {
     int open_status, query_status, query_priority;
@@ -138,10 +139,10 @@ static const mcax_param_t script_params[] = {
     {0},
 };
 
-/* From a module's `open` to its `query`, which follows in the same thread. */
+/* Passes the configuration from a component's `open` to its `query`, which runs next in the same thread. */
 static _Thread_local const struct script *opening;
 
-static mcax_status_t play(int status)
+static mcax_status_t scripted_result(int status)
 {
     return status != MCAX_OK && *opening->reason ? mcax_fail(status, "%s", opening->reason) : status;
 }
@@ -149,7 +150,8 @@ static mcax_status_t play(int status)
 static mcax_status_t open_scripted(const char *name, const struct script *script, void **module)
 {
     opening = script;
-    return script->open_status != MCAX_OK ? play(script->open_status) : open_module(name, script->decline, module);
+    return script->open_status != MCAX_OK ? scripted_result(script->open_status)
+                                          : open_module(name, script->decline, module);
 }
 
 static mcax_status_t open_beta(mcax_instance_t *instance, const void *config, void **module)
@@ -166,20 +168,20 @@ static mcax_status_t open_gamma(mcax_instance_t *instance, const void *config, v
 
 static mcax_status_t query_scripted(void *module, int *priority)
 {
-    specimen_record("query", ((struct module *)module)->name);
+    record_event("query", ((struct module *)module)->name);
     if (opening->query_priority)
         *priority = opening->query_priority;
-    return play(opening->query_status);
+    return scripted_result(opening->query_status);
 }
 
 #define SCRIPTED                                                                                         \
-    .priority = 20, .ops = &specimen_ops, .params = script_params, .config_size = sizeof(struct script), \
+    .priority = 20, .ops = &test_btl_ops, .params = script_params, .config_size = sizeof(struct script), \
     .query = query_scripted, .close = close_module
 
-SPECIMEN(beta) = {MCAX_BTL_COMPONENT("beta"), SCRIPTED, .open = open_beta};
-SPECIMEN(gamma) = {MCAX_BTL_COMPONENT("gamma"), SCRIPTED, .open = open_gamma};
+TEST_BTL(beta) = {MCAX_BTL_COMPONENT("beta"), SCRIPTED, .open = open_beta};
+TEST_BTL(gamma) = {MCAX_BTL_COMPONENT("gamma"), SCRIPTED, .open = open_gamma};
 
-/* ---- Those of other times ---- */
+/* ---- Components built against older and newer headers, with shorter and longer structs ---- */
 
 static mcax_status_t open_plain(mcax_instance_t *instance, const void *config, void **module)
 {
@@ -198,7 +200,7 @@ static void must_not_be_called(void *module, bool is_polling)
 static const mcax_btl_ops_t older_ops = {
     .size = offsetof(mcax_btl_ops_t, blob), REQUIRED_OPS, .attend = must_not_be_called};
 
-SPECIMEN(older) = {MCAX_BTL_COMPONENT("older"), PLAIN, .ops = &older_ops};
+TEST_BTL(older) = {MCAX_BTL_COMPONENT("older"), PLAIN, .ops = &older_ops};
 
 static const struct newer_ops {
     mcax_btl_ops_t known;
@@ -211,24 +213,24 @@ MCAX_EXPORT const struct newer_component {
 } mcax_btl_newer_component = {
     {sizeof(struct newer_component), MCAX_CORE_ABI, MCAX_BTL_ABI, "btl", "newer", PLAIN, .ops = &newer_ops}, "more"};
 
-/* ---- Those that must be refused ---- */
+/* ---- Faulty components, which the library must refuse ---- */
 
-#define HEAD(size, core_abi, btl_abi, name) size, core_abi, btl_abi, "btl", name, PLAIN, .ops = &specimen_ops
+#define HEAD(size, core_abi, btl_abi, name) size, core_abi, btl_abi, "btl", name, PLAIN, .ops = &test_btl_ops
 
-SPECIMEN(futurecore) = {HEAD(sizeof(mcax_component_t), 99, MCAX_BTL_ABI, "futurecore")};
-SPECIMEN(futurebtl) = {HEAD(sizeof(mcax_component_t), MCAX_CORE_ABI, 98, "futurebtl")};
-SPECIMEN(stunted) = {HEAD(12, MCAX_CORE_ABI, MCAX_BTL_ABI, "stunted")};
-SPECIMEN(renamed) = {MCAX_BTL_COMPONENT("original"), PLAIN, .ops = &specimen_ops};
-SPECIMEN(self) = {MCAX_BTL_COMPONENT("self"), PLAIN, .ops = &specimen_ops};
-SPECIMEN(tableless) = {MCAX_BTL_COMPONENT("tableless"), PLAIN};
+TEST_BTL(futurecore) = {HEAD(sizeof(mcax_component_t), 99, MCAX_BTL_ABI, "futurecore")};
+TEST_BTL(futurebtl) = {HEAD(sizeof(mcax_component_t), MCAX_CORE_ABI, 98, "futurebtl")};
+TEST_BTL(stunted) = {HEAD(12, MCAX_CORE_ABI, MCAX_BTL_ABI, "stunted")};
+TEST_BTL(renamed) = {MCAX_BTL_COMPONENT("original"), PLAIN, .ops = &test_btl_ops};
+TEST_BTL(self) = {MCAX_BTL_COMPONENT("self"), PLAIN, .ops = &test_btl_ops};
+TEST_BTL(tableless) = {MCAX_BTL_COMPONENT("tableless"), PLAIN};
 
 static const mcax_btl_ops_t armless_ops = {.size = offsetof(mcax_btl_ops_t, arm), REQUIRED_OPS};
-SPECIMEN(armless) = {MCAX_BTL_COMPONENT("armless"), PLAIN, .ops = &armless_ops};
+TEST_BTL(armless) = {MCAX_BTL_COMPONENT("armless"), PLAIN, .ops = &armless_ops};
 
-#define WITH_PARAMS(specimen, ...)                                                                                \
-    static const mcax_param_t specimen##_params[] = {__VA_ARGS__, {0}};                                           \
-    SPECIMEN(specimen) = {MCAX_BTL_COMPONENT(#specimen), PLAIN, .ops = &specimen_ops, .config_size = sizeof(int), \
-                          .params = specimen##_params}
+#define WITH_PARAMS(btl_name, ...)                                                                                \
+    static const mcax_param_t btl_name##_params[] = {__VA_ARGS__, {0}};                                           \
+    TEST_BTL(btl_name) = {MCAX_BTL_COMPONENT(#btl_name), PLAIN, .ops = &test_btl_ops, .config_size = sizeof(int), \
+                          .params = btl_name##_params}
 
 WITH_PARAMS(baddefault, {.name = "count", .type = MCAX_PARAM_INT, .default_text = "many"});
 WITH_PARAMS(badoffset, {.name = "count", .type = MCAX_PARAM_INT, .offset = 1, .default_text = "1"});
