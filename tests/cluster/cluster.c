@@ -1,3 +1,4 @@
+/* The cluster tests' table of cases, and their simulated network. */
 #include "cluster.h"
 
 #include <sched.h>
@@ -14,7 +15,7 @@ struct configuration configurations[] = {
 extern const struct behaviour link_cases[], fault_cases[], pool_cases[];
 const struct behaviour *const case_tables[] = {link_cases, fault_cases, pool_cases, NULL};
 
-void command(const char *format, ...)
+void run_shell(const char *format, ...)
 {
     char text[1024];
     va_list arguments;
@@ -31,8 +32,11 @@ static void write_file(const char *path, const char *format, unsigned id)
     EXPECT(file && fprintf(file, format, id) > 0 && fclose(file) == 0);
 }
 
-/* Nothing in it can reach the machine's own network, so the variables that keep tests on loopback can go. */
-static void leave_network(void)
+/*
+ * Enters new network and mount namespaces. Nothing there can reach the machine's real network, so this unsets the
+ * variables that otherwise keep tests on loopback.
+ */
+static void enter_new_namespaces(void)
 {
     unsigned user = geteuid(), group = getegid();
     if (unshare(CLONE_NEWNET | CLONE_NEWNS | (user == 0 ? 0 : CLONE_NEWUSER)) < 0)
@@ -42,28 +46,28 @@ static void leave_network(void)
         write_file("/proc/self/uid_map", "0 %u 1", user);
         write_file("/proc/self/gid_map", "0 %u 1", group);
     }
-    /* UCX finds its devices in /sys. */
+    /* UCX finds its devices in /sys, which must be mounted again to show this namespace's. */
     EXPECT(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 && mount("sysfs", "/sys", "sysfs", 0, NULL) == 0);
     unsetenv("UCX_NET_DEVICES");
     unsetenv("MCAX_LINK_INTERFACES");
     setenv("PATH", "/usr/sbin:/usr/bin:/sbin:/bin", 1);
-    command("ip link set lo up");
+    run_shell("ip link set lo up");
 }
 
 static void bring_up(const char *name, unsigned link, unsigned host)
 {
-    command("printf 'address add 10.77.%u.%u/24 dev %s%u\naddress add fd77:%u::%u/64 dev %s%u nodad\nlink set %s%u "
-            "up\n' | ip -batch -",
-            link, host, name, link, link, host, name, link, name, link);
-    command("until ip link show %s%u | grep -q 'state UP'; do sleep 0.01; done", name, link);
+    run_shell("printf 'address add 10.77.%u.%u/24 dev %s%u\naddress add fd77:%u::%u/64 dev %s%u nodad\nlink set %s%u "
+              "up\n' | ip -batch -",
+              link, host, name, link, link, host, name, link, name, link);
+    run_shell("until ip link show %s%u | grep -q 'state UP'; do sleep 0.01; done", name, link);
 }
 
-void found_network(unsigned links)
+void create_network(unsigned links)
 {
-    leave_network();
+    enter_new_namespaces();
     for (unsigned link = 0; link < links; link++) {
-        command("ip link add hub%u up type bridge && ip link add port%u master hub%u up type veth peer name near%u",
-                link, link, link, link);
+        run_shell("ip link add hub%u up type bridge && ip link add port%u master hub%u up type veth peer name near%u",
+                  link, link, link, link);
         bring_up("near", link, 1);
     }
 }
@@ -73,17 +77,17 @@ struct side start_far_peer(const struct side *lead, unsigned number, unsigned fi
     struct side side = start_peer(lead, number);
     meet(&side);
     for (unsigned link = first_link; link < first_link + links; link++)
-        command("ip link add v%u-%d master hub%u up type veth peer name far%u netns %d", link, side.pid, link, link,
-                side.pid);
+        run_shell("ip link add v%u-%d master hub%u up type veth peer name far%u netns %d", link, side.pid, link, link,
+                  side.pid);
     tell(&side, first_link);
     tell(&side, links);
     meet(&side);
     return side;
 }
 
-void move_far_away(struct side *side)
+void enter_far_namespace(struct side *side)
 {
-    leave_network();
+    enter_new_namespaces();
     meet(side);
     uint64_t first_link = hear(side), links = hear(side);
     for (unsigned link = first_link; link < first_link + links; link++) {
@@ -92,13 +96,13 @@ void move_far_away(struct side *side)
     meet(side);
 }
 
-void open_untuned(struct side *side, const char *setting)
+void open_with_defaults(struct side *side, const char *setting)
 {
     OK(mcax_open((const char *[]){setting, NULL}, &side->mcax));
     side->done = new_completion(side);
 }
 
-void connect_by(struct side *side, const char *transport)
+void connect_expecting(struct side *side, const char *transport)
 {
     static struct configuration expected;
     expected = configurations[0];

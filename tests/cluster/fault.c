@@ -1,32 +1,33 @@
-/* Far peers that die, fall silent and come back. */
+/* Tests of peers on other machines that are killed, are cut off by the network, or restart. */
 #include "cluster.h"
 
 #include <unistd.h>
 
-enum { TIMEOUT_MS = 1000, STREAMS = 3 };
+enum { TIMEOUT_MS = 1000, TRAFFIC_THREADS = 3 };
 
+/* Drops every packet into and out of this network namespace. */
 static void partition(void)
 {
-    command("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; policy drop; }; "
-            "add chain inet t o { type filter hook output priority 0; policy drop; }'");
+    run_shell("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; policy drop; }; "
+              "add chain inet t o { type filter hook output priority 0; policy drop; }'");
 }
 
-/* Its worker has no endpoint yet. */
-static void send_first_word(struct side *side)
+/* Runs in a new thread, whose worker has to create its UCX endpoint during the partition. */
+static void send_one_byte(struct side *side)
 {
     OK(mcax_send(side->mcax, side->peer, TAG, "", 1, side->done));
 }
 
 static void lose_by_partition(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, "peer_timeout=1s");
+    create_network(1);
+    open_with_defaults(side, "peer_timeout=1s");
     *side = start_far_peer(side, 0, 0, 1);
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
     mcax_remote_t *remote = attach_offer(side);
     meet(side);
-    sleep_ms(2 * TIMEOUT_MS); /* an idle peer is not a silent one */
+    sleep_ms(2 * TIMEOUT_MS); /* heartbeats keep an idle peer connected past peer_timeout */
     EXPECT(mcax_peer_transport(side->mcax, side->peer));
 
     partition();
@@ -34,7 +35,7 @@ static void lose_by_partition(struct side *side)
     OK(mcax_deregister(offer.region, 0));
     buffer_free(offer.buffer);
     struct buffer *buffer = buffer_new(side, LARGE, OWNERS);
-    in_threads(side, 1, send_first_word);
+    in_threads(side, 1, send_one_byte);
     OK(mcax_put(remote, 0, buffer->data, LARGE, side->done));
     start_recv(side, TAG, SMALL);
     EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
@@ -44,17 +45,17 @@ static void lose_by_partition(struct side *side)
 
     mcax_peer_t old = side->peer;
     meet(side);
-    command("nft delete table inet t");
-    connect_by(side, "ucx");
+    run_shell("nft delete table inet t");
+    connect_expecting(side, "ucx");
     EXPECT(side->peer != old);
     exchange_messages(side, LARGE);
 }
 
 static void read_until_partition(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, "peer_timeout=2s");
-    connect_by(side, "ucx");
+    enter_far_namespace(side);
+    open_with_defaults(side, "peer_timeout=2s");
+    connect_expecting(side, "ucx");
     mcax_remote_t *remote = attach_offer(side);
     own_region(side);
     meet(side);
@@ -63,14 +64,14 @@ static void read_until_partition(struct side *side)
     while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_get(remote, 0, buffer->data, LARGE, NULL)) == MCAX_OK)
         continue;
     meet(side);
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
 
 static void connect_into_partition(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, "connect_timeout=300ms");
+    create_network(1);
+    open_with_defaults(side, "connect_timeout=300ms");
     *side = start_far_peer(side, 0, 0, 1);
     exchange_addresses(side);
     partition();
@@ -78,80 +79,81 @@ static void connect_into_partition(struct side *side)
     EXPECT(strstr(mcax_last_error(), "connect_timeout"));
 }
 
-static void listen_far_away(struct side *side)
+static void listen_on_fixed_port(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, "link_port=7077");
+    enter_far_namespace(side);
+    open_with_defaults(side, "link_port=7077");
     exchange_addresses(side);
 }
 
 static void connect_through_firewall(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, "connect_timeout=1s");
+    create_network(1);
+    open_with_defaults(side, "connect_timeout=1s");
     *side = start_far_peer(side, 0, 0, 1);
     exchange_addresses(side);
-    command("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i tcp "
-            "sport != 7077 drop'");
+    run_shell("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i tcp "
+              "sport != 7077 drop'");
     EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
 }
 
-/* Only the link is spared, so its heartbeats go on. */
+/* Resets every TCP connection except the control link, so UCX fails while the heartbeats continue. */
 static void reset_data_connection(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, NULL);
+    create_network(1);
+    open_with_defaults(side, NULL);
     *side = start_far_peer(side, 0, 0, 1);
-    connect_by(side, "ucx");
-    command("nft 'add table inet t; add chain inet t o { type filter hook output priority 0; }; add rule inet t o ip "
-            "daddr 10.77.0.2 tcp dport != 7077 reject with tcp reset'");
+    connect_expecting(side, "ucx");
+    run_shell("nft 'add table inet t; add chain inet t o { type filter hook output priority 0; }; add rule inet t o ip "
+              "daddr 10.77.0.2 tcp dport != 7077 reject with tcp reset'");
     EXPECT_SOON(mcax_send(side->mcax, side->peer, TAG + 1, "", 1, NULL) == MCAX_PEER_LOST);
     meet(side);
 }
 
-static void await_message_in_vain(struct side *side)
+static void expect_loss_in_recv(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, "link_port=7077");
-    connect_by(side, "ucx");
+    enter_far_namespace(side);
+    open_with_defaults(side, "link_port=7077");
+    connect_expecting(side, "ucx");
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
     meet(side);
 }
 
-static void meet_restarted_peer(struct side *side)
+static void reconnect_to_restarted_peer(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, NULL);
+    create_network(1);
+    open_with_defaults(side, NULL);
     *side = start_far_peer(side, 0, 0, 1);
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     struct side old = *side;
     meet(side);
     await_loss(&old);
     EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, old.address, &old.peer, NULL));
     EXPECT(strstr(mcax_last_error(), "not its own"));
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
 
 static void restart_on_same_port(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, "link_port=7077");
-    connect_by(side, "ucx");
+    enter_far_namespace(side);
+    open_with_defaults(side, "link_port=7077");
+    connect_expecting(side, "ucx");
     close_context(side);
-    open_untuned(side, "link_port=7077");
+    open_with_defaults(side, "link_port=7077");
     meet(side);
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
 
-/* ---- Deaths in full flow ---- */
+/* ---- Peers that are killed during traffic ---- */
 
-enum { VICTIM_STREAMS, SURVIVOR_STREAMS };
+/* Which side sends, puts and gets. The victim is the process that is killed. */
+enum { VICTIM_SENDS, SURVIVOR_SENDS };
 
 static mcax_remote_t *remote;
 
-static void stream(struct side *side)
+static void send_until_peer_lost(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, MIB, OWNERS);
     mcax_status_t status = MCAX_OK;
@@ -165,7 +167,7 @@ static void stream(struct side *side)
     buffer_free(buffer);
 }
 
-static void receive(struct side *side)
+static void receive_until_peer_lost(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, MIB, BLANK);
     mcax_message_t message;
@@ -175,28 +177,29 @@ static void receive(struct side *side)
     buffer_free(buffer);
 }
 
-static struct offer take_part(struct side *side, struct threads *threads)
+static struct offer start_traffic(struct side *side, struct threads *threads)
 {
     struct offer offer = {0};
-    bool streams = is_lead(side) == (this_case->variant == SURVIVOR_STREAMS);
-    connect_by(side, "ucx");
-    if (streams)
+    bool is_sender = is_lead(side) == (this_case->variant == SURVIVOR_SENDS);
+    connect_expecting(side, "ucx");
+    if (is_sender)
         remote = attach_offer(side);
     else
         offer = offer_region(side, 2 * MIB, READ_WRITE);
     meet(side);
-    start_threads(threads, side, streams ? STREAMS : 1, streams ? stream : receive);
+    start_threads(threads, side, is_sender ? TRAFFIC_THREADS : 1,
+                  is_sender ? send_until_peer_lost : receive_until_peer_lost);
     return offer;
 }
 
 static void kill_one_after_another(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, NULL);
+    create_network(1);
+    open_with_defaults(side, NULL);
     for (unsigned round = 0; round < rounds(10); round++) {
         struct threads threads;
         struct side victim = start_far_peer(side, round, 0, 1);
-        struct offer offer = take_part(&victim, &threads);
+        struct offer offer = start_traffic(&victim, &threads);
         usleep(round * 7919 % 5000);
         kill_peer(&victim);
         join_threads(&threads);
@@ -210,29 +213,33 @@ static void kill_one_after_another(struct side *side)
     EXPECT_SOON(counter_of(side, "btl_ucx_endpoints") == 0);
 }
 
-static void be_killed(struct side *side)
+static void run_until_killed(struct side *side)
 {
     struct threads threads;
-    move_far_away(side);
-    open_untuned(side, NULL);
-    take_part(side, &threads);
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    start_traffic(side, &threads);
     join_threads(&threads);
 }
 
 const struct behaviour fault_cases[] = {
-    {"partition_loses_the_peer", "It does so after peer_timeout, holds up no revocation, and may heal.",
+    {"partition_loses_the_peer",
+     "A partition loses the peer after peer_timeout and delays no revocation. Once it ends, the two can reconnect.",
      lose_by_partition, read_until_partition, BARE},
-    {"connect_into_partition_times_out", "It fails after connect_timeout.", connect_into_partition, listen_far_away,
-     BARE},
-    {"connect_through_firewall_times_out", "So does one where only the link's port is open.", connect_through_firewall,
-     listen_far_away, BARE},
-    {"broken_transport_ends_both_sides", "A connection whose data cannot flow is lost, though its link lives.",
-     reset_data_connection, await_message_in_vain, BARE},
-    {"restarted_peer_connects_again", "On its old port it has a new address, and the old one is refused.",
-     meet_restarted_peer, restart_on_same_port, BARE},
-    {"streaming_peer_dies", "A peer that is killed while it streams does not take its survivor down.",
-     kill_one_after_another, be_killed, BARE, VICTIM_STREAMS},
-    {"streamed_to_peer_dies", "Nor does one that is being streamed to.", kill_one_after_another, be_killed, BARE,
-     SURVIVOR_STREAMS},
+    {"connect_into_partition_times_out", "A connect across a partition fails after connect_timeout.",
+     connect_into_partition, listen_on_fixed_port, BARE},
+    {"connect_through_firewall_times_out", "A connect fails if a firewall lets through only the control link's port.",
+     connect_through_firewall, listen_on_fixed_port, BARE},
+    {"broken_transport_ends_both_sides",
+     "A connection whose data cannot flow is lost, although its control link still works.", reset_data_connection,
+     expect_loss_in_recv, BARE},
+    {"restarted_peer_connects_again",
+     "A peer that restarts on the same port has a new address, and its old address is refused.",
+     reconnect_to_restarted_peer, restart_on_same_port, BARE},
+    {"sending_peer_dies", "A process survives a peer that is killed while that peer sends, puts and gets.",
+     kill_one_after_another, run_until_killed, BARE, VICTIM_SENDS},
+    {"receiving_peer_dies",
+     "A process survives a peer that is killed while it sends to, puts to and gets from that peer.",
+     kill_one_after_another, run_until_killed, BARE, SURVIVOR_SENDS},
     {0},
 };

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Ranks under Open MPI's mpirun.
+# Runs programs that find their peers by rank under Open MPI's mpirun.
 set -euxo pipefail
 PATH=$MCAX_TEST_BUILDDIR/framework/tools:$MCAX_TEST_BUILDDIR/contrib/examples:$MCAX_TEST_BUILDDIR/tests/cluster:$PATH
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_oob_tcp_if_include=lo

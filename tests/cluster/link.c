@@ -1,4 +1,4 @@
-/* The link over TCP: reaching a peer, and choosing where to listen. */
+/* Tests of the control link over TCP: reaching a peer, choosing where to listen, and unauthenticated connections. */
 #include "cluster.h"
 
 #include <arpa/inet.h>
@@ -10,7 +10,7 @@
 
 enum { PORT = 7077, ADDS = 2000, NEIGHBOUR = 0, FAR = 1 };
 
-/* ---- A neighbour and a far peer ---- */
+/* ---- One peer on this machine (the neighbour) and one on another (the far peer) ---- */
 
 static bool has_loaded_ucx(void)
 {
@@ -24,7 +24,10 @@ static bool has_loaded_ucx(void)
     return is_found;
 }
 
-/* UCX's memory hooks write a jump over these. Patching brk beneath running threads would corrupt their heap. */
+/*
+ * Copies the first bytes of the functions that UCX's memory hooks would patch. mcax must keep the hooks off, because
+ * patching brk while other threads run can corrupt their heap.
+ */
 static void read_libc_code(char code[3][16])
 {
     static const char *const names[] = {"brk", "mmap", "munmap"};
@@ -34,16 +37,16 @@ static void read_libc_code(char code[3][16])
     dlclose(libc);
 }
 
-static void own_word_for_both(struct side *side)
+static void share_word_with_both(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, NULL);
+    create_network(1);
+    open_with_defaults(side, NULL);
     struct side neighbour = start_peer(side, NEIGHBOUR), far = start_far_peer(side, FAR, 0, 1);
-    connect_by(&neighbour, "smcuda");
+    connect_expecting(&neighbour, "smcuda");
     EXPECT(!has_loaded_ucx());
     char before[3][16], after[3][16];
     read_libc_code(before);
-    connect_by(&far, "ucx");
+    connect_expecting(&far, "ucx");
     read_libc_code(after);
     EXPECT(memcmp(before, after, sizeof before) == 0 && !getenv("UCX_MEM_EVENTS") && !getenv("UCX_MEMTYPE_CACHE"));
 
@@ -64,9 +67,9 @@ static void add_to_word(struct side *side)
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
     if (side->number == FAR)
-        move_far_away(side);
-    open_untuned(side, NULL);
-    connect_by(side, side->number == FAR ? "ucx" : "smcuda");
+        enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    connect_expecting(side, side->number == FAR ? "ucx" : "smcuda");
     hear_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT_TEXT(side->number == FAR ? "ucx:messages" : "smcuda:mapped", mcax_remote_path(remote));
@@ -75,7 +78,7 @@ static void add_to_word(struct side *side)
     for (int i = 0; i < ADDS; i++) {
         OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
         if (!large && i % 20 == 0)
-            sleep_ms(0); /* so that the two overlap */
+            sleep_ms(0); /* slows the neighbour, so that the two peers' additions overlap */
     }
     if (large)
         read_and_write(side, large);
@@ -88,38 +91,39 @@ enum { FIRST_DROPPED, ONLY_IPV6, AT_ONCE };
 
 static void reach_far_peer(struct side *side)
 {
-    found_network(2);
-    open_untuned(side, NULL);
+    create_network(2);
+    open_with_defaults(side, NULL);
     *side = start_far_peer(side, 0, 0, 2);
     if (this_case->variant == FIRST_DROPPED)
-        command("nft 'add table inet t; add chain inet t c { type filter hook output priority 0; }; add rule inet t c "
-                "ip daddr != 10.77.1.2 tcp dport %d drop; add rule inet t c ip6 daddr ::/0 tcp dport %d drop'",
-                PORT, PORT);
+        run_shell(
+            "nft 'add table inet t; add chain inet t c { type filter hook output priority 0; }; add rule inet t c "
+            "ip daddr != 10.77.1.2 tcp dport %d drop; add rule inet t c ip6 daddr ::/0 tcp dport %d drop'",
+            PORT, PORT);
     if (this_case->variant == AT_ONCE) {
         exchange_addresses(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
     } else {
-        connect_by(side, "ucx");
+        connect_expecting(side, "ucx");
     }
     exchange_messages(side, LARGE);
     EXPECT_EQUAL(1, counter_of(side, "peers"));
 }
 
-static void be_reached(struct side *side)
+static void accept_far_peer(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, this_case->variant == ONLY_IPV6 ? "link_interfaces=fd77::/16" : "link_port=7077");
+    enter_far_namespace(side);
+    open_with_defaults(side, this_case->variant == ONLY_IPV6 ? "link_interfaces=fd77::/16" : "link_port=7077");
     if (this_case->variant == AT_ONCE) {
         exchange_addresses(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
     } else {
-        connect_by(side, "ucx");
+        connect_expecting(side, "ucx");
     }
     exchange_messages(side, LARGE);
 }
 
-/* Gives a connected socket, or -1. */
-static int call(const char *host)
+/* Returns a socket that is connected to PORT on `host`, or -1 if the connection is refused. */
+static int connect_raw_socket(const char *host)
 {
     struct sockaddr_in name = {AF_INET, htons(PORT)};
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -146,41 +150,41 @@ static void listen_where_told(struct side *side)
         {"link_interfaces=10.77.1.1", 2},
         {"btl=smcuda", 0},
     };
-    found_network(2);
+    create_network(2);
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         note("%s", choices[i].setting);
         OK(mcax_open((const char *[]){"link_port=7077", choices[i].setting, NULL}, &side->mcax));
         for (size_t host = 0; host < COUNT_OF(hosts); host++) {
-            int fd = call(hosts[host]);
+            int fd = connect_raw_socket(hosts[host]);
             EXPECT_EQUAL(choices[i].listening >> host & 1, fd >= 0 && close(fd) == 0);
         }
         close_context(side);
     }
 
     mcax_t *other = NULL;
-    open_untuned(side, "link_port=7077");
+    open_with_defaults(side, "link_port=7077");
     EXPECT_REFUSAL(side, MCAX_SYSTEM, mcax_open((const char *[]){"link_port=7077", NULL}, &other));
     EXPECT(strstr(mcax_last_error(), "7077"));
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=eth9", NULL}, &other));
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=10.77.0.0/33", NULL}, &other));
 }
 
-/* ---- Strangers ---- */
+/* ---- Unauthenticated connections ---- */
 
-enum { STRANGERS = 1000 };
+enum { BAD_CONNECTIONS = 1000 };
 
-static void talk_amid_strangers(struct side *side)
+static void serve_amid_bad_connections(struct side *side)
 {
-    found_network(1);
-    open_untuned(side, "link_port=7077");
-    struct side crowd = start_far_peer(side, 0, 0, 1), newcomer = start_far_peer(side, 1, 0, 1);
-    connect_by(&crowd, "ucx");
-    exchange_messages(&crowd, SMALL);
+    create_network(1);
+    open_with_defaults(side, "link_port=7077");
+    struct side flooder = start_far_peer(side, 0, 0, 1), newcomer = start_far_peer(side, 1, 0, 1);
+    connect_expecting(&flooder, "ucx");
+    exchange_messages(&flooder, SMALL);
     int64_t before = process_status("VmData");
-    meet(&crowd);
-    meet(&crowd);
-    exchange_messages(&crowd, SMALL);
-#ifndef __SANITIZE_ADDRESS__ /* which keeps what is freed */
+    meet(&flooder);
+    meet(&flooder);
+    exchange_messages(&flooder, SMALL);
+#ifndef __SANITIZE_ADDRESS__ /* AddressSanitizer holds on to freed memory */
     EXPECT_BELOW(before + 20 * KIB, process_status("VmData"));
 #endif
     (void)before;
@@ -188,24 +192,27 @@ static void talk_amid_strangers(struct side *side)
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, NULL));
     EXPECT_EQUAL(2, counter_of(side, "peers"));
     dismiss_peer(&newcomer);
-    dismiss_peer(&crowd);
+    dismiss_peer(&flooder);
 }
 
-/* A frame is a type, an argument and a 16-bit size. A hello begins with the wire version. */
+/*
+ * Sends a hello with this wire version and no valid secret, and checks the reason in the refusal. A frame's header is a
+ * type, an argument and a 16-bit size, and a hello's body begins with the wire version.
+ */
 static void expect_refusal(uint8_t version, const char *reason)
 {
     unsigned char hello[4 + 56] = {1, 0, 56, 0, version};
     char answer[512] = "";
-    int fd = call("10.77.0.1");
+    int fd = connect_raw_socket("10.77.0.1");
     EXPECT(write(fd, hello, sizeof hello) == sizeof hello && recv(fd, answer, sizeof answer - 1, MSG_WAITALL) > 4);
     EXPECT(strstr(answer + 4, reason));
     close(fd);
 }
 
-static void be_strangers(struct side *side)
+static void make_bad_connections(struct side *side)
 {
-    move_far_away(side);
-    open_untuned(side, NULL);
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
     if (side->number == 1) {
         hear_text(side, side->address);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
@@ -215,12 +222,12 @@ static void be_strangers(struct side *side)
     struct rlimit limit;
     EXPECT(getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
            setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);
-    connect_by(side, "ucx");
+    connect_expecting(side, "ucx");
     exchange_messages(side, SMALL);
     meet(side);
     const struct buffer *junk = buffer_new(side, 100 * KIB, 1);
-    for (size_t i = 0; i < STRANGERS; i++) {
-        int fd = call("10.77.0.1");
+    for (size_t i = 0; i < BAD_CONNECTIONS; i++) {
+        int fd = connect_raw_socket("10.77.0.1");
         if (i % 4 == 0)
             send(fd, junk->data + i, 90 * KIB, MSG_NOSIGNAL | MSG_DONTWAIT);
         else if (i % 4 == 1) /* the largest frame, never finished */
@@ -235,18 +242,22 @@ static void be_strangers(struct side *side)
 
 const struct behaviour link_cases[] = {
     {"neighbour_and_far_peer_add_up",
-     "With no settings, one uses smcuda and the other ucx, on one word of an owner that makes no call.",
-     own_word_for_both, add_to_word, BARE},
-    {"dead_interface_holds_nothing_up", "A peer's addresses are tried together.", reach_far_peer, be_reached, BARE,
-     FIRST_DROPPED},
-    {"link_works_over_ipv6", "A peer that listens only on IPv6 is reached.", reach_far_peer, be_reached, BARE,
+     "By default a local peer uses smcuda and a far one ucx. Their atomic adds to one word all count, while its owner "
+     "makes no call.",
+     share_word_with_both, add_to_word, BARE},
+    {"dead_interface_does_not_delay_connect",
+     "A peer's IP addresses are tried in parallel, so one that drops packets causes no delay.", reach_far_peer,
+     accept_far_peer, BARE, FIRST_DROPPED},
+    {"link_works_over_ipv6", "A peer that listens only on IPv6 is reached.", reach_far_peer, accept_far_peer, BARE,
      ONLY_IPV6},
-    {"far_connects_cross", "Connects that cross on several interfaces make one connection.", reach_far_peer, be_reached,
-     BARE, AT_ONCE},
+    {"simultaneous_connects_make_one_connection",
+     "Peers that connect to each other at once, over several interfaces, get one connection.", reach_far_peer,
+     accept_far_peer, BARE, AT_ONCE},
     {"parameters_choose_where_to_listen",
-     "link_interfaces and link_port hold, and TCP listens only for a btl that can use it.", listen_where_told,
+     "link_interfaces and link_port are obeyed, and TCP listens only for a btl that can use it.", listen_where_told,
      .flags = BARE},
-    {"strangers_disturb_nobody", "Junk, silence and wrong secrets from 1,000 callers cost bounded memory.",
-     talk_amid_strangers, be_strangers, BARE},
+    {"unauthenticated_connections_are_harmless",
+     "Junk, silence and wrong secrets on 1,000 connections take bounded memory and do not disturb real peers.",
+     serve_amid_bad_connections, make_bad_connections, BARE},
     {0},
 };

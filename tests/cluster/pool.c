@@ -1,4 +1,4 @@
-/* The worker pool, on loopback. A commit's id names a bug that Open MPI's pool had. */
+/* Tests of the ucx btl's pool of workers, its endpoints and its rkeys. They run on loopback. */
 #include "cluster.h"
 
 #include <time.h>
@@ -10,7 +10,7 @@ static mcax_remote_t *remote;
 static uint64_t one = 1;
 static pthread_barrier_t barrier;
 
-static mcax_remote_t *attach_natively(struct side *side)
+static mcax_remote_t *attach_by_rma(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *attached = NULL;
@@ -22,7 +22,7 @@ static mcax_remote_t *attach_natively(struct side *side)
 
 static void expect_flat_memory(int64_t before)
 {
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* which keep what is freed */
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* sanitizers hold on to freed memory */
     EXPECT_BELOW(before + 4 * KIB, process_status("VmRSS"));
 #endif
     (void)before;
@@ -30,18 +30,18 @@ static void expect_flat_memory(int64_t before)
 
 /* ---- Threads ---- */
 
-/* f073d63e4f: it exits with its put unflushed. */
-static void visit(struct side *side)
+/* The thread exits before its put has been flushed. The put must still complete when its worker is reused. */
+static void add_then_put(struct side *side)
 {
     OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
     pthread_barrier_wait(&barrier);
     OK(mcax_put(remote, 8 + 8 * side->thread, &one, sizeof one, side->done));
 }
 
-static void visit_in_threads(struct side *side)
+static void run_thread_batch(struct side *side)
 {
     struct threads threads;
-    start_threads(&threads, side, MAX_THREADS, visit);
+    start_threads(&threads, side, MAX_THREADS, add_then_put);
     join_threads(&threads);
     for (unsigned i = 0; i < MAX_THREADS; i++) {
         OK(await(threads.workers[i].side.done));
@@ -49,14 +49,17 @@ static void visit_in_threads(struct side *side)
     }
 }
 
-/* 5938c94aa3: workers pass from thread to thread. 19afd18425: parked ones keep no endpoint to a lost peer. */
+/*
+ * A worker must keep working as it passes from one thread to the next, and an idle worker must not keep an endpoint to
+ * a peer that has been disconnected.
+ */
 static void use_short_lived_threads(struct side *side)
 {
-    remote = attach_natively(side);
+    remote = attach_by_rma(side);
     pthread_barrier_init(&barrier, NULL, MAX_THREADS);
     int64_t before = 0;
     for (unsigned round = 0; round < rounds(125); round++) {
-        visit_in_threads(side);
+        run_thread_batch(side);
         before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
@@ -70,13 +73,13 @@ static void use_short_lived_threads(struct side *side)
     EXPECT_SOON(UCX(side, "endpoints") == 0);
 }
 
-/* 581478dc91: it makes no call, so the published worker is driven for it. */
-static void own_words(struct side *side)
+/* The target makes no call while it is accessed, so its progress thread must poll the published worker. */
+static void share_words_and_check_sum(struct side *side)
 {
     static _Atomic uint64_t words[1 + MAX_THREADS];
     share(side, (void *)words, sizeof words, READ_WRITE);
-    uint64_t visits = hear(side);
-    EXPECT_EQUAL(visits, words[0]);
+    uint64_t adds = hear(side);
+    EXPECT_EQUAL(adds, words[0]);
     meet(side);
 }
 
@@ -91,11 +94,14 @@ static void get_then_idle(struct side *side)
 
 enum { REVOKE, CLOSE };
 
-/* ebdc17353c: one record for each thread. fc025c78df: the main thread has none. */
-static void outlast_idle_threads(struct side *side)
+/*
+ * Each thread must create exactly one rkey entry, however many gets it makes. The main thread has no entry, and
+ * revocation and mcax_close must cope with that.
+ */
+static void revoke_or_close_with_idle_threads(struct side *side)
 {
     struct threads threads;
-    remote = attach_natively(side);
+    remote = attach_by_rma(side);
     pthread_barrier_init(&barrier, NULL, 4);
     start_threads(&threads, side, 3, get_then_idle);
     pthread_barrier_wait(&barrier);
@@ -110,7 +116,7 @@ static void outlast_idle_threads(struct side *side)
     join_threads(&threads);
 }
 
-static void own_then_revoke(struct side *side)
+static void share_then_revoke(struct side *side)
 {
     struct offer offer = offer_region(side, SMALL, MCAX_READ);
     meet(side);
@@ -118,10 +124,13 @@ static void own_then_revoke(struct side *side)
     meet(side);
 }
 
-/* 242336aa93, 3aadc2b5e1, e2cf80bfe5: each put has a flush of its own. */
+/*
+ * Each put has its own flush. A thousand at once must all complete, without overflowing the eight-bit reference count
+ * of UCX's endpoint.
+ */
 static void put_many_at_once(struct side *side)
 {
-    remote = attach_natively(side);
+    remote = attach_by_rma(side);
     struct buffer *buffer = buffer_new(side, 1000 * KIB, HOLDERS);
     for (size_t at = 0; at < buffer->size; at += KIB)
         OK(mcax_put(remote, at, buffer->data + at, KIB, side->done));
@@ -129,7 +138,7 @@ static void put_many_at_once(struct side *side)
     meet(side);
 }
 
-static void own_and_check(struct side *side)
+static void share_and_check_puts(struct side *side)
 {
     struct offer offer = offer_region(side, 1000 * KIB, READ_WRITE);
     meet(side);
@@ -138,12 +147,12 @@ static void own_and_check(struct side *side)
 
 /* ---- Remotes ---- */
 
-static void attach_again_and_again(struct side *side)
+static void attach_repeatedly(struct side *side)
 {
     int64_t before = 0;
     for (unsigned round = 0, total = is_full_run() ? 100000 : 2000; round < total; round++) {
         uint64_t word = 0;
-        remote = attach_natively(side);
+        remote = attach_by_rma(side);
         OK(mcax_get(remote, 0, &word, sizeof word, NULL));
         EXPECT_EQUAL(round, word);
         mcax_detach(remote);
@@ -154,30 +163,30 @@ static void attach_again_and_again(struct side *side)
     EXPECT(UCX(side, "endpoints_made") == 1 && UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
 }
 
-static void register_again_and_again(struct side *side)
+static void register_repeatedly(struct side *side)
 {
-    bool goes_on = true;
-    for (uint64_t word = 0; goes_on; word++) {
+    bool has_more = true;
+    for (uint64_t word = 0; has_more; word++) {
         mcax_region_t *region = share(side, &word, sizeof word, MCAX_READ);
-        goes_on = hear(side);
+        has_more = hear(side);
         OK(mcax_deregister(region, patience_ms()));
     }
 }
 
 enum { PEERS_BEFORE_RENEWAL = 128 };
 
-/* Each visit is another peer to both sides. */
-static void visit_again_and_again(struct side *side)
+/* Each round disconnects, so the next is a new peer to both sides and counts towards replacing the workers. */
+static void reconnect_repeatedly(struct side *side)
 {
-    for (uint64_t visit = 0, word; visit < PEERS_BEFORE_RENEWAL + 2; visit++) {
-        remote = attach_natively(side);
+    for (uint64_t round = 0, word; round < PEERS_BEFORE_RENEWAL + 2; round++) {
+        remote = attach_by_rma(side);
         OK(mcax_get(remote, 0, &word, sizeof word, NULL));
-        EXPECT_EQUAL(visit, word);
-        EXPECT(UCX(side, "workers") == 1 && UCX(side, "workers_made") == 1 + visit / PEERS_BEFORE_RENEWAL);
+        EXPECT_EQUAL(round, word);
+        EXPECT(UCX(side, "workers") == 1 && UCX(side, "workers_made") == 1 + round / PEERS_BEFORE_RENEWAL);
         OK(mcax_disconnect(side->mcax, mcax_remote_owner(remote)));
         mcax_detach(remote);
         EXPECT_SOON(UCX(side, "endpoints") == 0);
-        tell(side, visit < PEERS_BEFORE_RENEWAL + 1);
+        tell(side, round < PEERS_BEFORE_RENEWAL + 1);
     }
 }
 
@@ -217,7 +226,7 @@ static void look_up_among_many(struct side *side)
 
 /* ---- Failures to start ---- */
 
-/* 61b8a1becb, 1aa6e74d1b, a383312393, 9bd8115627: a failed start or endpoint leaves the context whole. */
+/* A failure to start UCX, or to create an endpoint, must clean up after itself and leave the context usable. */
 static void connect_after_failures(struct side *side)
 {
     mcax_peer_t peer;
@@ -226,12 +235,12 @@ static void connect_after_failures(struct side *side)
         EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &peer, NULL));
     EXPECT(strstr(mcax_last_error(), "UCX_TLS") && UCX(side, "workers") == 0);
 
-    struct side lonely = *side;
+    struct side isolated = *side;
     setenv("UCX_TLS", "self", 1);
-    open_context(&lonely, NULL);
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(lonely.mcax, side->address, &peer, NULL));
-    EXPECT_EQUAL(0, UCX(&lonely, "endpoints"));
-    close_context(&lonely);
+    open_context(&isolated, NULL);
+    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(isolated.mcax, side->address, &peer, NULL));
+    EXPECT_EQUAL(0, UCX(&isolated, "endpoints"));
+    close_context(&isolated);
 
     unsetenv("UCX_TLS");
     connect_sides(side);
@@ -246,42 +255,44 @@ static void connect_and_exchange(struct side *side)
 
 const struct behaviour pool_cases[] = {
     {"threads_reuse_workers",
-     "Short-lived threads, eight at a time, make at most ten workers, and leave no record.",
+     "Short-lived threads, eight at a time, make at most ten workers, and leave no rkey entry.",
      use_short_lived_threads,
-     own_words,
+     share_words_and_check_sum,
      THREADED,
      10,
      {NATIVE}},
     {"threads_share_past_the_cap",
-     "There are never more than max_workers.",
+     "With more threads than btl_ucx_max_workers, no further worker is created.",
      use_short_lived_threads,
-     own_words,
+     share_words_and_check_sum,
      THREADED,
      2,
      {NATIVE, "btl_ucx_max_workers=2"}},
-    {"idle_threads_hold_up_no_revocation",
-     "Their records are cleaned for them.",
-     outlast_idle_threads,
-     own_then_revoke,
+    {"idle_threads_do_not_delay_revocation",
+     "A revocation frees the rkeys of threads that make no further call.",
+     revoke_or_close_with_idle_threads,
+     share_then_revoke,
      THREADED,
      REVOKE,
      {NATIVE}},
     {"close_cleans_up_for_living_threads",
-     "They may exit afterwards.",
-     outlast_idle_threads,
-     own_then_revoke,
+     "Threads that have used a worker can outlive mcax_close, and exit safely.",
+     revoke_or_close_with_idle_threads,
+     share_then_revoke,
      THREADED,
      CLOSE,
      {NATIVE}},
-    {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all land.", put_many_at_once, own_and_check,
-     .settings = {NATIVE}},
-    {"remotes_leave_nothing", "Any number of attaches make one endpoint, and leave no record or rkey.",
-     attach_again_and_again, register_again_and_again, .settings = {NATIVE}},
-    {"workers_are_renewed_between_peers", "What UCX keeps of past peers is let go, and the new workers serve.",
-     visit_again_and_again, register_again_and_again, UNCONNECTED, .settings = {NATIVE}},
+    {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all arrive.", put_many_at_once,
+     share_and_check_puts, .settings = {NATIVE}},
+    {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
+     attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
+    {"workers_are_renewed_between_peers",
+     "After many peers the workers are replaced, to free what UCX keeps for each, and the new ones work.",
+     reconnect_repeatedly, register_repeatedly, UNCONNECTED, .settings = {NATIVE}},
     {"lookup_takes_constant_time", "A get starts as fast among 10,000 remotes as among 10.", look_up_among_many,
      own_region, FULL_ONLY, .settings = {NATIVE}},
-    {"failed_start_leaves_context_whole", "The user's UCX variables hold, and a bad one is named.",
+    {"failed_start_leaves_context_usable",
+     "The user's UCX variables are obeyed, the error names a bad one, and a later connect succeeds.",
      connect_after_failures, connect_and_exchange, UNCONNECTED, .settings = {"btl=ucx"}},
     {0},
 };

@@ -1,4 +1,4 @@
-/* What mcax_join and mcax_connect_rank promise. Runs under a launcher, with three ranks. */
+/* Tests mcax_join and mcax_connect_rank. launch.sh runs it under mpirun, with three ranks. */
 #include <err.h>
 #include <mcax.h>
 #include <stdlib.h>
@@ -29,7 +29,9 @@ int main(void)
     EXPECT(status == MCAX_OK && size == 3 && rank == strtoul(given, NULL, 10));
     EXPECT(mcax_join(first, &rank, &size, 0) == MCAX_OK && mcax_connect_rank(first, 3, &peer, NULL) == MCAX_INVALID);
 
-    /* Rank 0 stays away from the second join until it has heard that rank 1 timed out there. */
+    /*
+     * Rank 0 delays its second join until rank 1 reports that its own has timed out, which makes that timeout certain.
+     */
     if (rank == 1) {
         EXPECT(mcax_join(second, &rank, &size, 50) == MCAX_TIMEOUT);
         EXPECT(mcax_connect_rank(first, 0, &peer, NULL) == MCAX_OK &&

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# The command between two network namespaces and under mpirun, and what it says about UCX.
+# Copies a file with `mcax serve` and `mcax fetch` between two network namespaces, and checks what the mcax command
+# reports about UCX.
 set -euxo pipefail
 PATH=$MCAX_TEST_BUILDDIR/framework/tools:$MCAX_TEST_BUILDDIR/contrib/examples:$PATH:/usr/sbin
 
+# The script runs itself with --near in a new network namespace, from which it creates a second one for the server.
 if [[ ${1:-} == --near ]]; then
     unset UCX_NET_DEVICES MCAX_LINK_INTERFACES
     mkfifo ready
@@ -25,7 +27,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# The machine's own programs and libraries, as one file.
+# The test data is the start of an archive of /usr.
 size=$((${MCAX_TEST_FULL:-0} ? 600000000 : 30000000))
 { tar -c /usr 2>/dev/null || true; } | head -c "$size" >file
 [[ $(stat -c %s file) == "$size" ]]
@@ -33,12 +35,12 @@ unshare --net --mount --map-root-user "$script" --near
 cmp file copy
 grep -F 'by ucx:messages' said
 
-# UCX's log goes to stderr, where the key does not.
+# UCX's log must go to stderr, because stdout carries the key.
 echo small >file
 UCX_LOG_LEVEL=info MCAX_BTL=ucx mcax serve file 2>log | MCAX_BTL=ucx mcax fetch copy
 grep -F 'btl ucx: warning: UCX: ' log
 
-# A broken UCX is silent unless it is asked for.
+# A broken UCX installation causes no warning, but it is an error if the user asks for the ucx btl.
 mkdir broken
 echo junk >broken/libucp.so.0
 [[ -z $(LD_LIBRARY_PATH=broken mcax info 2>&1 >listed) ]]
