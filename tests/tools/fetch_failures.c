@@ -1,6 +1,6 @@
 /* A fetch that fails says why, leaves no partial OUTPUT, and harms no older one. */
 #include "shell.h"
-#include "tools/transfer.h"
+#include "tools/file_protocol.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 /* Linked with --wrap: each of the benchmark's transfers reports success and leaves out its last byte or page. */
-#include "../../framework/tools/bench.h"
+#include "../../framework/tools/bench/bench.h"
 
 __typeof__(mcax_send) __real_mcax_send, __wrap_mcax_send;
 __typeof__(mcax_put) __real_mcax_put, __wrap_mcax_put;

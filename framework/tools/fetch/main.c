@@ -1,6 +1,6 @@
 /* mcax fetch: reads a key from standard input, and copies the file that `mcax serve` holds under it. */
+#include "../tool.h"
 #include "fetch.h"
-#include "tool.h"
 
 #include <ctype.h>
 #include <mcax/accelerator.h>

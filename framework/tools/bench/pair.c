@@ -1,6 +1,6 @@
 /* Starts, pins, connects and ends the benchmark's two processes. */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <fcntl.h>
 #include <signal.h>

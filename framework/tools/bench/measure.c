@@ -3,8 +3,8 @@
  * the result is the median of a few such batches. Outside the timing, the target is cleared before each of
  * those and checked after it.
  */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,8 +3,8 @@
  * read-only region which holds the file. A fetch asks for the file's state before its first get and after
  * its last, and the server answers each time.
  */
-#ifndef MCAX_TRANSFER_H
-#define MCAX_TRANSFER_H
+#ifndef MCAX_FILE_PROTOCOL_H
+#define MCAX_FILE_PROTOCOL_H
 
 #include <stdint.h>
 

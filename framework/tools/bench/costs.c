@@ -1,6 +1,6 @@
 /* What idle peers, a region's life and a sleeping peer cost, each beside what the machine allows. */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <pthread.h>
 #include <semaphore.h>

@@ -1,6 +1,6 @@
 /* The benchmark's output: one row for each case, as a table or as TSV. */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* The progress bar. */
+#include "../tool.h"
 #include "fetch.h"
-#include "tool.h"
 
 #include <stdio.h>
 #include <sys/ioctl.h>

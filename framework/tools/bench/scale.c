@@ -1,7 +1,7 @@
 /* Whether time and memory grow in proportion: each row is the cost of one item, among few and among ten times as many.
  */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <malloc.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The served file, mapped so that fetches read it straight from the page cache. */
+#include "../tool.h"
 #include "serve.h"
-#include "tool.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -2,14 +2,14 @@
 #ifndef MCAX_FETCH_H
 #define MCAX_FETCH_H
 
-#include "transfer.h"
+#include "../file_protocol.h"
 
 #include <limits.h>
 #include <mcax.h>
 #include <stdbool.h>
 #include <sys/stat.h>
 
-/* ---- fetch_output.c: a file that appears whole or not at all. A process has one. ---- */
+/* ---- output.c: a file that appears whole or not at all. A process has one. ---- */
 
 struct output {
     const char *name; /* as the user gave it */
@@ -30,7 +30,7 @@ int output_commit(const struct output *output, mode_t permissions);
 /* Discards what was not committed. */
 void output_close(const struct output *output);
 
-/* ---- fetch_copy.c ---- */
+/* ---- copy.c ---- */
 
 /* At most one of the two is set. */
 struct copy_failure {
@@ -47,7 +47,7 @@ enum { COPY_WINDOW = 2 << 20 };
 bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *on_gpu, const struct output *output,
                  struct copy_failure *failure);
 
-/* ---- fetch_progress.c: a bar on stderr, if that is a terminal ---- */
+/* ---- progress.c: a bar on stderr, if that is a terminal ---- */
 
 struct progress {
     bool is_shown;

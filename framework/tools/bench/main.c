@@ -1,6 +1,6 @@
 /* mcax bench: reads the options, and runs the chosen groups of cases. */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <stdio.h>
 #include <string.h>

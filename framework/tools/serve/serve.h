@@ -2,13 +2,13 @@
 #ifndef MCAX_SERVE_H
 #define MCAX_SERVE_H
 
-#include "transfer.h"
+#include "../file_protocol.h"
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/stat.h>
 
-/* ---- serve_source.c: the file, as memory. A process has one. ---- */
+/* ---- source.c: the file, as memory. A process has one. ---- */
 
 struct source {
     const char *name;
@@ -25,7 +25,7 @@ bool source_has_changed(const struct source *source);
 /* Keeps the server small: the range leaves its resident set, and comes back if it is read again. */
 void source_release(const struct source *source, struct file_range range);
 
-/* ---- serve_reader.c: whoever reads the key from standard output ---- */
+/* ---- reader.c: whoever reads the key from standard output ---- */
 
 /* A server waits for ever only while a fetch may yet come. In a pipeline, its reader's fate tells. */
 struct reader {

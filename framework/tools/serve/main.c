@@ -1,6 +1,6 @@
 /* mcax serve: registers a file as a read-only region, prints its key, and answers the fetches. */
+#include "../tool.h"
 #include "serve.h"
-#include "tool.h"
 
 #include <mcax/accelerator.h>
 #include <signal.h>

@@ -24,7 +24,7 @@ struct bench {
     const char *const *settings;
 };
 
-/* ---- bench_pair.c: the two processes ---- */
+/* ---- pair.c: the two processes ---- */
 
 /* The leader starts this program again with the same arguments and settings, and `--follower`. */
 void pair_start(struct bench *bench, int argc, char **argv, const char *const *settings);
@@ -40,7 +40,7 @@ void bench_must(mcax_status_t status);
 /* Zeroed. */
 void *bench_calloc(size_t count, size_t size);
 
-/* ---- bench_buffer.c: the only code that touches the bytes ---- */
+/* ---- buffer.c: the only code that touches the bytes ---- */
 
 enum memory_kind { MEMORY_MALLOC, MEMORY_MCAX_ALLOC, MEMORY_GPU };
 
@@ -69,7 +69,7 @@ void buffer_clear(struct buffer buffer, size_t offset, size_t size);
 /* Whether these bytes are those that a new buffer has at `origin`. */
 bool buffer_came_from(struct buffer buffer, size_t offset, size_t size, size_t origin);
 
-/* ---- bench_measure.c: one case, from set-up to its row ---- */
+/* ---- measure.c: one case, from set-up to its row ---- */
 
 enum flow { TO_FOLLOWER, TO_LEADER, THERE_AND_BACK };
 
@@ -100,18 +100,18 @@ double bench_median(double *seconds, size_t count);
 mcax_region_t *bench_offer(const struct bench *bench, void *memory, size_t size);
 mcax_remote_t *bench_attach(const struct bench *bench);
 
-/* ---- bench_report.c ---- */
+/* ---- report.c ---- */
 
 void report_heading(const struct bench *bench);
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
                 double seconds_per_operation);
 
-/* ---- bench_costs.c and bench_scale.c: groups that keep their own time ---- */
+/* ---- costs.c and scale.c: groups that keep their own time ---- */
 
 void measure_costs(const struct bench *bench);
 void measure_scale(const struct bench *bench);
 
-/* ---- bench_cases.c ---- */
+/* ---- cases.c ---- */
 
 /* With `idle_peers` that are connected to the leader already. */
 void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers);

@@ -1,6 +1,6 @@
 /* The benchmark's memory, and the pattern by which a word that is missing or misplaced shows. */
+#include "../tool.h"
 #include "bench.h"
-#include "tool.h"
 
 #include <mcax/accelerator.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Hands out the key, and notices when the pipeline that took it has ended. */
+#include "../tool.h"
 #include "serve.h"
-#include "tool.h"
 
 #include <poll.h>
 #include <stdio.h>

@@ -3,8 +3,8 @@
  * place when it is whole. A file system that has no such files (NFS) gets a hidden one, which only SIGKILL
  * can leave behind.
  */
+#include "../tool.h"
 #include "fetch.h"
-#include "tool.h"
 
 #include <errno.h>
 #include <fcntl.h>
