@@ -1,8 +1,8 @@
 /*
  * A hash table spread over every rank of a job: mpirun -n 4 ./hash_table
  *
- * Each rank lends its share of the slots, and then takes no part in anyone else's inserts and lookups: those are
- * atomics, puts and gets.
+ * Each rank registers its share of the slots. Inserts and lookups are one-sided atomics, puts and gets, so the rank
+ * that owns a slot makes no call for them.
  */
 #include <err.h>
 #include <mcax.h>
@@ -32,7 +32,7 @@ static void check(mcax_status_t status)
         errx(1, "%s", mcax_last_error());
 }
 
-/* Every rank gives every rank, itself too, the key to its slots. */
+/* Every rank registers its slots and sends their key to every rank, itself included. */
 static struct table open_table(void)
 {
     struct table table;
@@ -74,8 +74,8 @@ static void barrier(const struct table *table)
     check(mcax_completion_destroy(done));
 }
 
-/* The `probe`th place where a key may lie. */
-static mcax_remote_t *place_of(const struct table *table, uint64_t key, uint64_t probe, uint64_t *offset)
+/* Linear probing: returns the region, and sets the offset, of the slot to try after `probe` collisions. */
+static mcax_remote_t *locate_slot(const struct table *table, uint64_t key, uint64_t probe, uint64_t *offset)
 {
     uint64_t index = ((key * UINT64_C(0x9e3779b97f4a7c15) >> 32) + probe) % ((uint64_t)table->size * SLOTS_PER_RANK);
     *offset = index % SLOTS_PER_RANK * sizeof(struct slot);
@@ -85,7 +85,7 @@ static mcax_remote_t *place_of(const struct table *table, uint64_t key, uint64_t
 static void insert(const struct table *table, uint64_t key, uint64_t value)
 {
     for (uint64_t probe = 0, offset, found;; probe++) {
-        mcax_remote_t *slots = place_of(table, key, probe, &offset);
+        mcax_remote_t *slots = locate_slot(table, key, probe, &offset);
         check(mcax_compare_swap(slots, offset, sizeof key, NO_KEY, key, &found, NULL));
         if (found == NO_KEY || found == key) {
             check(mcax_put(slots, offset + offsetof(struct slot, value), &value, sizeof value, NULL));
@@ -94,12 +94,12 @@ static void insert(const struct table *table, uint64_t key, uint64_t value)
     }
 }
 
-/* Gives 0 for a key that is not there. */
+/* Returns 0 for a key that is not in the table. */
 static uint64_t look_up(const struct table *table, uint64_t key)
 {
     for (uint64_t probe = 0, offset;; probe++) {
         struct slot slot;
-        mcax_remote_t *slots = place_of(table, key, probe, &offset);
+        mcax_remote_t *slots = locate_slot(table, key, probe, &offset);
         check(mcax_get(slots, offset, &slot, sizeof slot, NULL));
         if (slot.key == NO_KEY || slot.key == key)
             return slot.value;

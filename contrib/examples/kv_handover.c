@@ -1,11 +1,11 @@
 /*
- * A KV cache changes hands. The owner (a prefill server) keeps each request's pages scattered in a pool. The
- * reader (a decode server) pulls them into its own pool with one call, and notifies the owner.
+ * Hands a KV cache from one process to another. The owner (a prefill server) keeps each request's pages scattered in
+ * one flat pool. The reader (a decode server) reads them into its own pool with one mcax_getv, and notifies the owner.
  *
- * The owner registers the pool once for each request, so each request has a key of its own. To abort a request
- * it deregisters: from then on the pages are safe to reuse, however late the reader is.
+ * The owner registers the pool once for each request, so each request has a key of its own. To abort a request, the
+ * owner deregisters that region. From then on it may reuse the pages: a late read fails with MCAX_REVOKED.
  *
- * With --gpu both pools are GPU memory. Only how they are allocated, filled and checked differs.
+ * With --gpu both pools are GPU memory. Only their allocation differs.
  */
 #include <err.h>
 #include <mcax.h>
@@ -17,11 +17,11 @@
 #include <unistd.h>
 
 enum { PAGE_WORDS = 2048, POOL_PAGES = 1024, REQUEST_PAGES = 256, REQUESTS = 3, ABORTED_REQUEST = 2 };
-enum { TAG_OFFER, TAG_ATTACHED, TAG_READY, TAG_PULLED };
+enum { TAG_PAGE_LIST, TAG_ATTACHED, TAG_READY, TAG_READ_DONE };
 
 typedef uint64_t page_t[PAGE_WORDS];
 
-struct offer {
+struct page_list {
     uint32_t pages[REQUEST_PAGES]; /* where the request's pages lie in the owner's pool */
     char key[4096];
 };
@@ -62,7 +62,10 @@ static struct side open_side(void)
     return side;
 }
 
-/* Between a pool and the stack. Memory from cudaMalloc, with cudaMemcpy here, would do as well. */
+/*
+ * Copies one page between a pool and the stack. An application would use cudaMalloc and cudaMemcpy instead of mcax's
+ * helpers.
+ */
 static void copy_page(const struct side *side, void *to, const void *from)
 {
     check(mcax_gpu_copy(side->mcax, to, from, &(mcax_span_t){.size = sizeof(page_t)}, 1));
@@ -70,41 +73,41 @@ static void copy_page(const struct side *side, void *to, const void *from)
 
 /* ---- The owner ---- */
 
-static void prefill(const struct side *owner, const struct offer *offer, uint32_t request)
+static void prefill(const struct side *owner, const struct page_list *page_list, uint32_t request)
 {
     for (uint32_t page = 0; page < REQUEST_PAGES; page++) {
         page_t words;
         for (uint32_t word = 0; word < PAGE_WORDS; word++)
             words[word] = cached_word(request, page, word);
-        copy_page(owner, owner->pool + offer->pages[page], words);
+        copy_page(owner, owner->pool + page_list->pages[page], words);
     }
 }
 
 static void hand_over(const struct side *owner, uint32_t request)
 {
-    struct offer offer = {0};
+    struct page_list page_list = {0};
     mcax_region_t *region;
     uint32_t echo;
 
     check(mcax_register(owner->mcax, owner->pool, POOL_PAGES * sizeof(page_t), MCAX_READ, &region));
-    snprintf(offer.key, sizeof offer.key, "%s", mcax_region_key(region));
+    snprintf(page_list.key, sizeof page_list.key, "%s", mcax_region_key(region));
     for (uint32_t page = 0; page < REQUEST_PAGES; page++)
-        offer.pages[page] = pool_page(page, 389);
+        page_list.pages[page] = pool_page(page, 389);
 
     /* The reader attaches while the pages are being computed. */
-    check(mcax_send(owner->mcax, owner->peer, TAG_OFFER, &offer, sizeof offer, NULL));
-    prefill(owner, &offer, request);
+    check(mcax_send(owner->mcax, owner->peer, TAG_PAGE_LIST, &page_list, sizeof page_list, NULL));
+    prefill(owner, &page_list, request);
     check(mcax_recv(owner->mcax, owner->peer, TAG_ATTACHED, &echo, sizeof echo, NULL, NULL));
 
     if (request == ABORTED_REQUEST) {
         check(mcax_deregister(region, MCAX_FOREVER));
-        prefill(owner, &offer, request + 1);
-        /* The worst case: the reader knows nothing of this, and pulls when the pages hold another's data. */
+        prefill(owner, &page_list, request + 1);
+        /* The worst case: the reader is not told of the abort, and reads when the pages hold another request's data. */
         check(mcax_send(owner->mcax, owner->peer, TAG_READY, &request, sizeof request, NULL));
         return;
     }
     check(mcax_send(owner->mcax, owner->peer, TAG_READY, &request, sizeof request, NULL));
-    check(mcax_recv(owner->mcax, owner->peer, TAG_PULLED, &echo, sizeof echo, NULL, NULL));
+    check(mcax_recv(owner->mcax, owner->peer, TAG_READ_DONE, &echo, sizeof echo, NULL, NULL));
     if (echo != request)
         errx(1, "the reader reported request %u in place of %u", echo, request);
     check(mcax_deregister(region, MCAX_FOREVER));
@@ -137,35 +140,36 @@ static bool holds_request(const struct side *reader, const mcax_span_t *spans, u
     return true;
 }
 
-/* The notification goes out only when every page has arrived, and never if one has not. */
-static mcax_status_t pull(const struct side *reader, mcax_remote_t *remote, const mcax_span_t *spans, uint32_t request)
+/* Reads the pages and notifies the owner. The notification is sent only if every page has arrived. */
+static mcax_status_t read_pages(const struct side *reader, mcax_remote_t *remote, const mcax_span_t *spans,
+                                uint32_t request)
 {
     mcax_completion_t *done;
     check(mcax_completion_create(reader->mcax, &done));
-    /* A call that fails also fails `done`, so the wait gives the one result. */
+    /* A call that fails also fails `done`, so only the result of the wait needs checking. */
     if (mcax_getv(remote, reader->pool, spans, REQUEST_PAGES, done) == MCAX_OK)
-        mcax_notify(reader->mcax, reader->peer, TAG_PULLED, &request, sizeof request, done);
+        mcax_notify(reader->mcax, reader->peer, TAG_READ_DONE, &request, sizeof request, done);
     mcax_status_t status = mcax_wait(done, MCAX_FOREVER);
     check(mcax_completion_destroy(done));
     return status;
 }
 
-static void take_over(const struct side *reader, uint32_t request)
+static void receive_request(const struct side *reader, uint32_t request)
 {
-    struct offer offer;
+    struct page_list page_list;
     mcax_remote_t *remote;
     mcax_span_t spans[REQUEST_PAGES];
 
-    check(mcax_recv(reader->mcax, reader->peer, TAG_OFFER, &offer, sizeof offer, NULL, NULL));
-    check(mcax_attach(reader->mcax, offer.key, &remote, NULL));
+    check(mcax_recv(reader->mcax, reader->peer, TAG_PAGE_LIST, &page_list, sizeof page_list, NULL, NULL));
+    check(mcax_attach(reader->mcax, page_list.key, &remote, NULL));
     for (uint32_t page = 0; page < REQUEST_PAGES; page++)
         spans[page] = (mcax_span_t){.local = pool_page(page, 173) * sizeof(page_t),
-                                    .remote = offer.pages[page] * sizeof(page_t),
+                                    .remote = page_list.pages[page] * sizeof(page_t),
                                     .size = sizeof(page_t)};
     check(mcax_send(reader->mcax, reader->peer, TAG_ATTACHED, &request, sizeof request, NULL));
     check(mcax_recv(reader->mcax, reader->peer, TAG_READY, &request, sizeof request, NULL, NULL));
 
-    mcax_status_t status = pull(reader, remote, spans, request);
+    mcax_status_t status = read_pages(reader, remote, spans, request);
     if (status == MCAX_REVOKED) {
         if (!holds_request(reader, spans, request - 1))
             errx(1, "request %u: bytes arrived after the abort", request);
@@ -188,11 +192,11 @@ static void run_reader(int address_pipe)
         err(1, "cannot pass on the address");
 
     /* Do not wait for ever on an owner that failed before it connected. */
-    mcax_message_t first_offer;
-    check(mcax_probe(reader.mcax, MCAX_ANY_PEER, TAG_OFFER, &first_offer, 30 * 1000));
-    reader.peer = first_offer.from;
+    mcax_message_t first_message;
+    check(mcax_probe(reader.mcax, MCAX_ANY_PEER, TAG_PAGE_LIST, &first_message, 30 * 1000));
+    reader.peer = first_message.from;
     for (uint32_t request = 1; request <= REQUESTS; request++)
-        take_over(&reader, request);
+        receive_request(&reader, request);
     check(mcax_close(reader.mcax, MCAX_FOREVER));
 }
 

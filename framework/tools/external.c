@@ -1,4 +1,4 @@
-/* The subcommands that are programs of their own, which are installed beside this one. */
+/* `mcax verify` and `mcax nixl`. Each executes a separate program that is installed in the same folder as this one. */
 #include "tool.h"
 
 #include <ctype.h>
@@ -18,7 +18,10 @@ static int find_sibling(const char *name, char path[static SIBLING_PATH_SIZE])
     return TOOL_OK;
 }
 
-/* Settings reach its many processes through the environment. */
+/*
+ * mcax-verify starts many processes, so the settings are passed as MCAX_* environment variables, which they all
+ * inherit.
+ */
 int verify_main(int argc, char **argv, const char *const *settings)
 {
     (void)argc;
@@ -26,7 +29,8 @@ int verify_main(int argc, char **argv, const char *const *settings)
     for (; *settings; settings++) {
         if (asprintf(&variable, "MCAX_%s", *settings) < 0)
             return tool_fail("out of memory");
-        for (char *letter = variable; *letter != '='; letter++) /* so that it replaces the user's */
+        /* upper case, to replace a variable that the user has set */
+        for (char *letter = variable; *letter != '='; letter++)
             *letter = (char)toupper((unsigned char)*letter);
         putenv(variable);
     }
@@ -38,8 +42,9 @@ int verify_main(int argc, char **argv, const char *const *settings)
 }
 
 /*
- * The launcher is a Python script. It takes the settings as options, since it may have to print them.
- * `python -m mcax` names its own interpreter in NIXL_MCAX_PYTHON, which is meant for this one call.
+ * The NIXL launcher is a Python script. It takes the settings as options, since --env has to print them. `python -m
+ * mcax` names its own interpreter in NIXL_MCAX_PYTHON; the variable is removed here, so that the launched program does
+ * not inherit it.
  */
 int nixl_main(int argc, char **argv, const char *const *settings)
 {

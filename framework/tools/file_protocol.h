@@ -1,7 +1,7 @@
 /*
- * What `mcax serve` and `mcax fetch` say to each other. The bytes need no message: the key is that of a
- * read-only region which holds the file. A fetch asks for the file's state before its first get and after
- * its last, and the server answers each time.
+ * The messages between `mcax serve` and `mcax fetch`. The file's contents are not among them: the server registers the
+ * file as a read-only region, and the fetch reads it with gets. The fetch asks for the file's state before its first
+ * get and after its last, and so learns whether the file changed in between.
  */
 #ifndef MCAX_FILE_PROTOCOL_H
 #define MCAX_FILE_PROTOCOL_H
@@ -11,14 +11,14 @@
 enum transfer_tag {
     TAG_ASK_STATE = 0x6d636178, /* to the server, empty */
     TAG_STATE,                  /* to the fetch: struct file_state */
-    TAG_RANGE_READ,             /* to the server: struct file_range, which it need not keep in memory */
+    TAG_RANGE_READ,             /* to the server: a struct file_range that it may drop from its resident set */
     TAG_FINISHED                /* to the server, empty: the copy is in place */
 };
 
 struct file_state {
-    uint64_t size; /* not the region's, which is never empty */
+    uint64_t size; /* of the file; the region is 1 byte long for an empty file */
     uint32_t permissions;
-    uint32_t changed; /* since the key was printed, so that what was read cannot be trusted */
+    uint32_t changed; /* nonzero if the file has changed since it was opened, so that the copy is invalid */
 };
 
 struct file_range {

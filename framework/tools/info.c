@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { USUAL_LEVEL = 3, LAST_LEVEL = 9, PAGE_WIDTH = 100, INDENT = 6 };
+enum { DEFAULT_LEVEL = 3, MAX_LEVEL = 9, PAGE_WIDTH = 100, INDENT = 6 };
 
 struct request {
     const char *framework, *component; /* NULL for all */
@@ -21,13 +21,13 @@ static const char help[] =
     "Options:\n"
     "  --all                          List the parameters of every level\n"
     "  --level N                      List those of levels 1 to N, which is at most 9\n"
-    "  --param FRAMEWORK [COMPONENT]  List only what belongs there; 'mca' is the library itself\n"
+    "  --param FRAMEWORK [COMPONENT]  List only that framework or component; 'mca' is the library itself\n"
     "  --parsable                     Print one fact on each line, as ompi_info does\n"
     "  --mca NAME VALUE               Set a parameter\n\n"
     "Example:\n"
     "  mcax info --param btl smcuda --mca btl_smcuda_eager_limit 8k";
 
-static const char *unless_all(const char *name)
+static const char *null_if_all(const char *name)
 {
     return strcasecmp(name, "all") == 0 ? NULL : name;
 }
@@ -52,14 +52,14 @@ static int read_options(int argc, char **argv, struct request *request)
             break;
         case 'l':
             request->level = optarg[0] - '0';
-            if (request->level < 1 || request->level > LAST_LEVEL || optarg[1] != '\0')
-                return tool_bad_usage("--level takes a number from 1 to %d, not '%s'", LAST_LEVEL, optarg);
+            if (request->level < 1 || request->level > MAX_LEVEL || optarg[1] != '\0')
+                return tool_bad_usage("--level takes a number from 1 to %d, not '%s'", MAX_LEVEL, optarg);
             break;
         case 'p':
             if (has_param)
                 return tool_bad_usage("--param can be given only once");
             has_param = request->wants_all = true;
-            request->framework = unless_all(optarg);
+            request->framework = null_if_all(optarg);
             break;
         case 's':
             request->is_parsable = true;
@@ -72,7 +72,7 @@ static int read_options(int argc, char **argv, struct request *request)
         }
     }
     if (has_param && optind < argc)
-        request->component = unless_all(argv[optind++]);
+        request->component = null_if_all(argv[optind++]);
     return optind < argc ? tool_bad_usage("unexpected argument '%s'", argv[optind]) : TOOL_OK;
 }
 
@@ -100,11 +100,14 @@ static bool is_wanted_param(const struct request *request, const mcax_param_info
         return false;
     if (request->level > 0)
         return param->level <= request->level;
-    return request->wants_all || param->level <= USUAL_LEVEL || strcmp(param->source, "default") != 0;
+    return request->wants_all || param->level <= DEFAULT_LEVEL || strcmp(param->source, "default") != 0;
 }
 
-/* Every framework has a parameter, and a component that is not loaded still has its entry. */
-static bool names_something(mcax_t *mcax, const struct request *request)
+/*
+ * Whether --param names a framework or component that exists. Every framework has a parameter, and every component is
+ * listed, even if it is not loaded.
+ */
+static bool request_matches_anything(mcax_t *mcax, const struct request *request)
 {
     const mcax_param_info_t *param;
     for (size_t i = 0; (param = mcax_param_info(mcax, i)); i++)
@@ -117,7 +120,10 @@ static bool names_something(mcax_t *mcax, const struct request *request)
     return false;
 }
 
-/* Values and paths come from users. Whatever the locale, they must not begin a line or drive the terminal. */
+/*
+ * Prints `text` with its C0 and C1 control characters escaped, in any locale. Values and paths come from users, and
+ * must not be able to start a new line or send a terminal escape sequence.
+ */
 static void put_text(const char *before, const char *text, const char *after)
 {
     fputs(before, stdout);
@@ -190,8 +196,8 @@ static void show_counter(const mcax_counter_info_t *counter)
 
 /* ---- For scripts: the last field runs to the end of the line, and may hold colons ---- */
 
-static void put_fact(const char *framework, const char *component, const char *kind, const char *name,
-                     const char *field, const char *text)
+static void put_parsable_line(const char *framework, const char *component, const char *kind, const char *name,
+                              const char *field, const char *text)
 {
     printf("mca:%s:%s:", framework_label(framework), component_label(component));
     if (kind)
@@ -223,7 +229,7 @@ static void list_component(const mcax_component_info_t *component)
     };
     for (size_t i = 0; i < sizeof(facts) / sizeof(facts[0]); i++)
         if (facts[i][1])
-            put_fact(component->framework, component->name, NULL, NULL, facts[i][0], facts[i][1]);
+            put_parsable_line(component->framework, component->name, NULL, NULL, facts[i][0], facts[i][1]);
 }
 
 static void list_param(const mcax_param_info_t *param)
@@ -234,17 +240,17 @@ static void list_param(const mcax_param_info_t *param)
         {"type", param->type},   {"allowed", param->allowed}, {"help", param->help},
     };
     for (size_t i = 0; i < sizeof(facts) / sizeof(facts[0]); i++)
-        put_fact(param->framework, param->component, "param", param->name, facts[i][0], facts[i][1]);
+        put_parsable_line(param->framework, param->component, "param", param->name, facts[i][0], facts[i][1]);
 }
 
 static void list_counter(const mcax_counter_info_t *counter)
 {
-    put_fact(counter->framework, counter->component, "counter", counter->name, "help", counter->help);
+    put_parsable_line(counter->framework, counter->component, "counter", counter->name, "help", counter->help);
 }
 
 /* ---- The report, in either form ---- */
 
-struct form {
+struct output_format {
     bool has_headings;
     void (*version)(void);
     void (*file)(const char *path);
@@ -253,41 +259,44 @@ struct form {
     void (*counter)(const mcax_counter_info_t *counter);
 };
 
-static const struct form for_people = {true, show_version, show_file, show_component, show_param, show_counter};
-static const struct form for_scripts = {false, list_version, list_file, list_component, list_param, list_counter};
+static const struct output_format readable_format = {true,           show_version, show_file,
+                                                     show_component, show_param,   show_counter};
+static const struct output_format parsable_format = {false,          list_version, list_file,
+                                                     list_component, list_param,   list_counter};
 
-static void put_heading(const struct form *form, const char *heading, bool is_empty)
+static void put_heading(const struct output_format *output_format, const char *heading, bool is_empty)
 {
-    if (form->has_headings)
+    if (output_format->has_headings)
         printf("\n%s:%s\n", heading, is_empty ? " none" : "");
 }
 
-static void report(mcax_t *mcax, const struct request *request, const struct form *form)
+static void print_report(mcax_t *mcax, const struct request *request, const struct output_format *output_format)
 {
-    form->version();
+    output_format->version();
 
     const char *file;
-    put_heading(form, "Parameter files read", !mcax_param_file(mcax, 0));
+    put_heading(output_format, "Parameter files read", !mcax_param_file(mcax, 0));
     for (size_t i = 0; (file = mcax_param_file(mcax, i)); i++)
-        form->file(file);
+        output_format->file(file);
 
     const mcax_component_info_t *component;
-    put_heading(form, "Components", !mcax_component_info(mcax, 0));
+    put_heading(output_format, "Components", !mcax_component_info(mcax, 0));
     for (size_t i = 0; (component = mcax_component_info(mcax, i)); i++)
         if (is_wanted(request, component->framework, component->name))
-            form->component(component);
+            output_format->component(component);
 
     const mcax_param_info_t *param;
-    put_heading(form, request->wants_all || request->level ? "Parameters" : "Parameters (--all lists more)", false);
+    put_heading(output_format, request->wants_all || request->level ? "Parameters" : "Parameters (--all lists more)",
+                false);
     for (size_t i = 0; (param = mcax_param_info(mcax, i)); i++)
         if (is_wanted_param(request, param))
-            form->param(param);
+            output_format->param(param);
 
     const mcax_counter_info_t *counter;
-    put_heading(form, "Counters", !mcax_counter_info(mcax, 0));
+    put_heading(output_format, "Counters", !mcax_counter_info(mcax, 0));
     for (size_t i = 0; (counter = mcax_counter_info(mcax, i)); i++)
         if (is_wanted(request, counter->framework, counter->component))
-            form->counter(counter);
+            output_format->counter(counter);
 }
 
 int info_main(int argc, char **argv, const char *const *settings)
@@ -304,8 +313,8 @@ int info_main(int argc, char **argv, const char *const *settings)
     mcax_t *mcax;
     if (mcax_open(settings, &mcax) != MCAX_OK)
         return tool_fail("%s", mcax_last_error());
-    if (names_something(mcax, &request))
-        report(mcax, &request, request.is_parsable ? &for_scripts : &for_people);
+    if (request_matches_anything(mcax, &request))
+        print_report(mcax, &request, request.is_parsable ? &parsable_format : &readable_format);
     else
         result =
             tool_fail("nothing belongs to '%s %s'; 'mcax info' lists the frameworks and their components",

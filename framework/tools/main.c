@@ -1,4 +1,4 @@
-/* The mcax command: takes out what every subcommand accepts, and runs the one that is named. */
+/* The mcax command: extracts the --mca settings, which every subcommand accepts, and runs the named subcommand. */
 #include "tool.h"
 
 #include <fcntl.h>
@@ -10,7 +10,7 @@
 
 static const struct command {
     const char *name;
-    int (*run)(int argc, char **argv, const char *const *settings);
+    int (*run_command)(int argc, char **argv, const char *const *settings);
     const char *summary;
 } commands[] = {
     {"info", info_main, "List the components, parameters and counters"},
@@ -39,8 +39,8 @@ static int print_help(void)
 }
 
 /*
- * A closed standard stream would hand its number, and so our output, to the next file opened.
- * Its stand-in is opened the wrong way round, so that using it still fails.
+ * If a standard descriptor is closed, the next file opened would get its number, and with it our output. So open
+ * /dev/null in its place, in the opposite direction, so that using the descriptor still fails.
  */
 static bool reserve_standard_streams(void)
 {
@@ -54,7 +54,7 @@ static bool reserve_standard_streams(void)
  * Moves each `--mca NAME VALUE` that comes before any `--` from argv to `settings`, as "NAME=VALUE". What follows the
  * command `nixl` is left to the launcher, which knows where another program's arguments begin.
  */
-static int take_settings(int *argc, char **argv, char **settings)
+static int extract_settings(int *argc, char **argv, char **settings)
 {
     int kept = 1;
     bool in_options = true;
@@ -79,7 +79,7 @@ static int take_settings(int *argc, char **argv, char **settings)
     return TOOL_OK;
 }
 
-static int run(int argc, char **argv, const char *const *settings)
+static int run_command(int argc, char **argv, const char *const *settings)
 {
     if (argc < 1)
         return tool_bad_usage("name a command: info, serve, fetch, bench, verify or nixl");
@@ -92,7 +92,7 @@ static int run(int argc, char **argv, const char *const *settings)
     for (const struct command *command = commands; command->name; command++) {
         if (strcmp(argv[0], command->name) == 0) {
             tool_set_command(command->name);
-            return command->run(argc, argv, settings);
+            return command->run_command(argc, argv, settings);
         }
     }
     return tool_bad_usage("unknown %s '%s'", argv[0][0] == '-' ? "option" : "command", argv[0]);
@@ -100,7 +100,7 @@ static int run(int argc, char **argv, const char *const *settings)
 
 int main(int argc, char **argv)
 {
-    /* Whole lines, since both ends of a pipeline write to one terminal. */
+    /* Line buffering keeps the messages of both ends of a pipeline from mixing on one terminal. */
     setvbuf(stderr, NULL, _IOLBF, 0);
     if (!reserve_standard_streams())
         return tool_fail("cannot open /dev/null: %m");
@@ -109,9 +109,9 @@ int main(int argc, char **argv)
     if (!settings)
         return tool_fail("out of memory");
 
-    int result = take_settings(&argc, argv, settings);
+    int result = extract_settings(&argc, argv, settings);
     if (result == TOOL_OK)
-        result = run(argc - 1, argv + 1, (const char *const *)settings);
+        result = run_command(argc - 1, argv + 1, (const char *const *)settings);
     if (result == TOOL_OK && (fflush(stdout) != 0 || ferror(stdout)))
         result = tool_fail("cannot write to standard output: %m");
 

@@ -1,4 +1,4 @@
-/* Messages, options, sizes and time, for every subcommand. */
+/* Helpers for every subcommand: error messages, option parsing, sizes as text, and the clock. */
 #include "tool.h"
 
 #include <locale.h>
@@ -14,47 +14,51 @@
 
 enum { CLOSE_TIMEOUT_MS = 2000 };
 
-static char speaker[32] = "mcax";
+static char command_name[32] = "mcax";
 
 void tool_set_command(const char *command)
 {
-    snprintf(speaker, sizeof speaker, "mcax %s", command);
+    snprintf(command_name, sizeof command_name, "mcax %s", command);
 }
 
-/* The user's locale says what is printable. It holds here only, so that it cannot change how settings are read. */
-static void put_escaped(const char *text, FILE *stream)
+/*
+ * Writes `text` with unprintable characters escaped. The user's locale decides what is printable. It is in effect only
+ * within this function, so that it cannot change how settings are parsed.
+ */
+static void put_escaped(const char *text, FILE *file)
 {
-    locale_t users = newlocale(LC_CTYPE_MASK, "", (locale_t)0);
-    locale_t previous = uselocale(users);
+    locale_t user_locale = newlocale(LC_CTYPE_MASK, "", (locale_t)0);
+    locale_t previous = uselocale(user_locale);
 
     for (size_t left = strlen(text); left > 0;) {
         wchar_t character;
         size_t length = mbrtowc(&character, text, left, &(mbstate_t){0});
         if (length <= left && iswprint((wint_t)character)) {
-            fwrite(text, 1, length, stream);
+            fwrite(text, 1, length, file);
         } else {
             length = 1;
-            fprintf(stream, "\\x%02x", (unsigned char)*text);
+            fprintf(file, "\\x%02x", (unsigned char)*text);
         }
         text += length;
         left -= length;
     }
     uselocale(previous);
-    if (users)
-        freelocale(users);
+    if (user_locale)
+        freelocale(user_locale);
 }
 
-__attribute__((format(printf, 2, 0))) static void say(bool point_to_help, const char *format, va_list arguments)
+__attribute__((format(printf, 2, 0))) static void print_message(bool point_to_help, const char *format,
+                                                                va_list arguments)
 {
     char *text;
     if (vasprintf(&text, format, arguments) < 0)
         text = NULL;
 
     flockfile(stderr);
-    fprintf(stderr, "%s: ", speaker);
+    fprintf(stderr, "%s: ", command_name);
     put_escaped(text ? text : "out of memory", stderr);
     if (point_to_help)
-        fprintf(stderr, "; see '%s --help'", speaker);
+        fprintf(stderr, "; see '%s --help'", command_name);
     fputc('\n', stderr);
     funlockfile(stderr);
     free(text);
@@ -64,7 +68,7 @@ void tool_say(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(false, format, arguments);
+    print_message(false, format, arguments);
     va_end(arguments);
 }
 
@@ -72,7 +76,7 @@ int tool_fail(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(false, format, arguments);
+    print_message(false, format, arguments);
     va_end(arguments);
     return TOOL_FAILED;
 }
@@ -81,7 +85,7 @@ int tool_bad_usage(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    say(true, format, arguments);
+    print_message(true, format, arguments);
     va_end(arguments);
     return TOOL_BAD_USAGE;
 }

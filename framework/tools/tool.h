@@ -1,4 +1,7 @@
-/* What the subcommands of the mcax command share. They use the public API alone. */
+/*
+ * What the subcommands of the mcax command share. They use only the public API. A subcommand with several files has a
+ * folder of its own.
+ */
 #ifndef MCAX_TOOL_H
 #define MCAX_TOOL_H
 
@@ -16,12 +19,12 @@ int bench_main(int argc, char **argv, const char *const *settings);
 int verify_main(int argc, char **argv, const char *const *settings);
 int nixl_main(int argc, char **argv, const char *const *settings);
 
-/* Names the subcommand that later messages speak for. */
+/* Sets the subcommand's name for the prefix of later messages, as in "mcax serve: ". */
 void tool_set_command(const char *command);
 
 /*
- * Each writes one line to stderr, with all that is unprintable escaped, so a file's name cannot drive the
- * terminal. tool_fail returns TOOL_FAILED; tool_bad_usage points to --help and returns TOOL_BAD_USAGE.
+ * Each writes one line to stderr. Unprintable characters are escaped, so that a file name cannot inject terminal escape
+ * sequences. tool_fail returns TOOL_FAILED; tool_bad_usage points to --help and returns TOOL_BAD_USAGE.
  */
 __attribute__((format(printf, 1, 2))) void tool_say(const char *format, ...);
 __attribute__((format(printf, 1, 2))) int tool_fail(const char *format, ...);
@@ -29,13 +32,18 @@ __attribute__((format(printf, 1, 2))) int tool_bad_usage(const char *format, ...
 
 /* getopt_long for long options and -h. It returns '?' once it has reported a bad one. */
 int tool_next_option(int argc, char **argv, const struct option *options);
-/* The exit status for an option that is 'h', which prints `help`, or '?'. */
+/*
+ * Handles the two options that end a subcommand, and returns the exit status: 'h' prints `help`, and '?' is bad usage.
+ */
 int tool_help_or_bad_option(int option, const char *help);
 
-/* Closes a context. If a stopped peer holds that up, the process exits with `result` instead. */
+/*
+ * Closes a context. If that fails or times out, as with a stopped peer, the process exits with `result` instead of
+ * returning.
+ */
 void tool_close(mcax_t *mcax, int result);
 
-/* Seconds on a clock that only goes forward. */
+/* Seconds on the monotonic clock. */
 double tool_now(void);
 
 /* Such as "512 B", "4 KiB" or "1.5 GiB". Returned by value, so that it can be used within an argument list. */

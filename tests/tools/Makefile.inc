@@ -14,7 +14,7 @@ tests_tools_test_tools_SOURCES = \
 tests_tools_test_tools_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework $(CHECK_CFLAGS)
 tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
 
-# The command once more, over a library that loses bytes, to show that the benchmark notices.
+# A second build of the command whose transfers lose bytes (see lossy.c), to show that the benchmark detects that.
 tests_tools_mcax_lossy_SOURCES = $(framework_tools_mcax_SOURCES) tests/tools/lossy.c
 tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv
 tests_tools_mcax_lossy_LDADD = libmcax.la

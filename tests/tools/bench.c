@@ -1,4 +1,4 @@
-/* `mcax bench`: what it prints, what it checks, and the life of its second process. */
+/* Tests of `mcax bench`: its output, its check of the data, and how its second process starts and ends. */
 #include "shell.h"
 
 #include <sched.h>
@@ -61,11 +61,11 @@ START_TEST(one_core_is_enough)
 }
 END_TEST
 
-/* Returns the second process, once both are at work. */
+/* Starts a long benchmark, and returns the pid of the second process once the first row is printed. */
 static pid_t start_long_run(struct job *leader)
 {
-    start(leader, "exec mcax bench --mca peer_timeout 77s $(yes rate | head -100) > table");
-    await("grep -q ^rate table");
+    start_job(leader, "exec mcax bench --mca peer_timeout 77s $(yes rate | head -100) > table");
+    retry_until_success("grep -q ^rate table");
     set_number("LEADER", leader->pid);
     const struct job *search = expect_success("grep -slx \"PPid:.$LEADER\" /proc/[0-9]*/status | cut -d / -f 3; true");
     pid_t follower = (pid_t)strtol(search->out, NULL, 10);
@@ -97,7 +97,9 @@ START_TEST(the_second_process_dies_with_the_first)
     ck_assert_int_eq(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
     pid_t follower = start_long_run(&leader);
 
-    /* Stopped, it cannot notice the loss and leave by itself. */
+    /*
+     * Stop the follower, so that only the parent-death signal can end it, and not its own detection of the lost peer.
+     */
     kill(follower, SIGSTOP);
     kill(leader.pid, SIGKILL);
     expect_end(&leader, 128 + SIGKILL, "");
@@ -110,7 +112,7 @@ START_TEST(the_death_of_the_second_process_fails_the_run)
 {
     struct job leader;
     kill(start_long_run(&leader), SIGKILL);
-    expect_end(&leader, 1, "the second process has gone");
+    expect_end(&leader, 1, "lost the connection to the second process");
 }
 END_TEST
 

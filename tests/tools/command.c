@@ -1,4 +1,4 @@
-/* What every subcommand shares: help, usage errors, --mca, and safe messages. */
+/* Tests of what every subcommand shares: help, usage errors, --mca, and the escaping of error messages. */
 #include "shell.h"
 
 #include <mcax.h>
@@ -45,7 +45,7 @@ START_TEST(bad_usage_exits_with_2_and_names_the_mistake)
 }
 END_TEST
 
-START_TEST(settings_count_before_and_after_the_subcommand)
+START_TEST(settings_are_accepted_before_and_after_the_subcommand)
 {
     expect_success("touch in");
     expect("mcax --mca btl_smcuda_eager_limit lots serve in", 1, "lots");
@@ -60,7 +60,7 @@ START_TEST(a_double_dash_ends_the_options)
 }
 END_TEST
 
-START_TEST(names_cannot_drive_the_terminal)
+START_TEST(control_characters_in_names_are_escaped)
 {
     expect("mcax serve $'\\e[2J%n\\n\\x9b'", 1, "'\\x1b[2J%n\\x0a\\x9b'");
     expect("mcax serve $'--\\e[2J'", 2, "'--\\x1b[2J'");
@@ -81,8 +81,8 @@ void add_command_tests(Suite *suite)
     tcase_add_test(tests, help_goes_to_standard_output);
     tcase_add_test(tests, the_version_is_the_librarys);
     tcase_add_test(tests, bad_usage_exits_with_2_and_names_the_mistake);
-    tcase_add_test(tests, settings_count_before_and_after_the_subcommand);
+    tcase_add_test(tests, settings_are_accepted_before_and_after_the_subcommand);
     tcase_add_test(tests, a_double_dash_ends_the_options);
-    tcase_add_test(tests, names_cannot_drive_the_terminal);
+    tcase_add_test(tests, control_characters_in_names_are_escaped);
     tcase_add_test(tests, output_that_cannot_be_written_is_a_failure);
 }

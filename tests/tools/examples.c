@@ -1,4 +1,4 @@
-/* The programs in contrib/examples. */
+/* Tests of the programs in contrib/examples. */
 #include "shell.h"
 
 #include <stdlib.h>
@@ -29,7 +29,7 @@ START_TEST(the_readme_shows_the_message_example_as_it_is)
 }
 END_TEST
 
-START_TEST(the_kv_cache_changes_hands_and_an_abort_leaks_nothing)
+START_TEST(the_kv_cache_is_handed_over_and_no_byte_is_read_after_an_abort)
 {
     setenv("MCAX_BTL_SMCUDA_USE_CMA", _i == PATH_COPY ? "false" : "true", 1);
     expect_output("kv_handover",
@@ -47,5 +47,5 @@ void add_example_tests(Suite *suite)
     tcase_add_test(tests, the_message_example_reports_a_bad_address);
     tcase_add_test(tests, the_message_example_fits_in_30_lines);
     tcase_add_test(tests, the_readme_shows_the_message_example_as_it_is);
-    tcase_add_loop_test(tests, the_kv_cache_changes_hands_and_an_abort_leaks_nothing, 0, PATHS);
+    tcase_add_loop_test(tests, the_kv_cache_is_handed_over_and_no_byte_is_read_after_an_abort, 0, PATHS);
 }

@@ -1,4 +1,4 @@
-/* A fetch that fails says why, leaves no partial OUTPUT, and harms no older one. */
+/* Tests that a failed `mcax fetch` says why, leaves no partial OUTPUT, and leaves an existing OUTPUT unchanged. */
 #include "shell.h"
 #include "tools/file_protocol.h"
 
@@ -12,12 +12,12 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-static void expect_only_the_older_output(void)
+static void expect_only_the_existing_output(void)
 {
     expect_output("ls -A folder; cat folder/out", "out\nolder\n", "");
 }
 
-static void make_older_output(void)
+static void make_existing_output(void)
 {
     expect_success("mkdir folder; echo older > folder/out");
 }
@@ -35,12 +35,12 @@ START_TEST(a_missing_or_damaged_key_is_refused)
         {"< <(sed -E 's/^(.{20})A/\\1B/; t; s/^(.{20})./\\1A/' key)", "does not hold a whole key"},
     };
     struct job server;
-    make_older_output();
+    make_existing_output();
     start_server(&server, "seq 9 > in; exec mcax serve in > key");
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
         setenv("INPUT", inputs[i][0], 1);
         expect("eval \"mcax fetch folder/out $INPUT\"", 1, inputs[i][1]);
-        expect_only_the_older_output();
+        expect_only_the_existing_output();
     }
     ck_assert(is_running(&server));
 }
@@ -57,34 +57,34 @@ START_TEST(an_output_that_cannot_be_written_is_refused_before_the_key_is_read)
         {"locked/out", "Permission denied"},
         {"folder/out", "Permission denied"},
     };
-    make_older_output();
+    make_existing_output();
     expect_success("chmod 444 folder/out; mkdir -m 555 locked; ln -s loop loop");
-    obey_permissions();
+    drop_permission_override();
     for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++) {
         setenv("OUTPUT", outputs[i][0], 1);
         expect_output("echo unread | { mcax fetch \"$OUTPUT\"; echo $?; cat; }", "1\nunread\n", outputs[i][1]);
     }
-    expect_only_the_older_output();
+    expect_only_the_existing_output();
 }
 END_TEST
 
 START_TEST(an_output_with_no_room_is_refused)
 {
     use_path(_i);
-    make_older_output();
+    make_existing_output();
     expect_output("truncate -s 256M in; mcax $MCA serve in | (ulimit -f 131072; mcax $MCA fetch folder/out)" STATUSES,
                   "1 1\n", "'folder/out': File too large");
-    expect_only_the_older_output();
+    expect_only_the_existing_output();
 }
 END_TEST
 
 START_TEST(a_server_that_is_killed_fails_the_fetch)
 {
     struct job server;
-    struct held_fetch fetch;
+    struct blocked_fetch fetch;
     use_path(_i);
     start_server(&server, "truncate -s 8M in; exec mcax $MCA serve in > key");
-    hold_fetch(&fetch);
+    start_blocked_fetch(&fetch);
     kill(server.pid, SIGKILL);
     expect_end(&server, 128 + SIGKILL, "");
     drain_fetch(&fetch, SIZE_MAX);
@@ -92,50 +92,51 @@ START_TEST(a_server_that_is_killed_fails_the_fetch)
 }
 END_TEST
 
-/* ---- The test plays the server, so that it can hold a fetch that has written every byte ---- */
+/* ---- The test acts as the server, so that it can block a fetch between its last write and its commit ---- */
 
 static char contents[3 << 20];
 
-struct stage {
+struct fake_server {
     mcax_t *mcax;
     mcax_peer_t peer;
     struct job fetch;
 };
 
-static void await_question(struct stage *stage)
+static void await_state_request(struct fake_server *fake_server)
 {
     mcax_message_t message;
-    ck_assert_int_eq(mcax_recv(stage->mcax, MCAX_ANY_PEER, TAG_ASK_STATE, &(char){0}, 0, &message, NULL), MCAX_OK);
-    stage->peer = message.from;
+    ck_assert_int_eq(mcax_recv(fake_server->mcax, MCAX_ANY_PEER, TAG_ASK_STATE, &(char){0}, 0, &message, NULL),
+                     MCAX_OK);
+    fake_server->peer = message.from;
 }
 
-static void answer(const struct stage *stage, bool changed)
+static void send_state(const struct fake_server *fake_server, bool changed)
 {
     struct file_state state = {.size = sizeof contents, .permissions = 0644, .changed = changed};
-    ck_assert_int_eq(mcax_send(stage->mcax, stage->peer, TAG_STATE, &state, sizeof state, NULL), MCAX_OK);
+    ck_assert_int_eq(mcax_send(fake_server->mcax, fake_server->peer, TAG_STATE, &state, sizeof state, NULL), MCAX_OK);
 }
 
-static void offer_contents(struct stage *stage, const char *script)
+static void start_fetch_from_fake_server(struct fake_server *fake_server, const char *script)
 {
     mcax_region_t *region;
-    ck_assert_int_eq(mcax_open(NULL, &stage->mcax), MCAX_OK);
-    ck_assert_int_eq(mcax_register(stage->mcax, contents, sizeof contents, MCAX_READ, &region), MCAX_OK);
+    ck_assert_int_eq(mcax_open(NULL, &fake_server->mcax), MCAX_OK);
+    ck_assert_int_eq(mcax_register(fake_server->mcax, contents, sizeof contents, MCAX_READ, &region), MCAX_OK);
     setenv("KEY", mcax_region_key(region), 1);
-    start(&stage->fetch, script);
+    start_job(&fake_server->fetch, script);
 }
 
-static void hold_before_commit(struct stage *stage, const char *script)
+static void block_before_commit(struct fake_server *fake_server, const char *script)
 {
-    offer_contents(stage, script);
-    await_question(stage);
-    answer(stage, false);
-    await_question(stage);
+    start_fetch_from_fake_server(fake_server, script);
+    await_state_request(fake_server);
+    send_state(fake_server, false);
+    await_state_request(fake_server);
 }
 
-static void end_stage(struct stage *stage, int status, const char *complaint)
+static void stop_fake_server(struct fake_server *fake_server, int status, const char *error_text)
 {
-    expect_end(&stage->fetch, status, complaint);
-    ck_assert_int_eq(mcax_close(stage->mcax, MCAX_FOREVER), MCAX_OK);
+    expect_end(&fake_server->fetch, status, error_text);
+    ck_assert_int_eq(mcax_close(fake_server->mcax, MCAX_FOREVER), MCAX_OK);
 }
 
 #define FETCH_OVER_OLDER "exec mcax $MCA fetch folder/out <<< $KEY"
@@ -145,43 +146,43 @@ static const int fatal_signals[] = {SIGINT, SIGTERM, SIGHUP, SIGKILL};
 
 START_TEST(a_signal_leaves_nothing_behind)
 {
-    struct stage stage;
+    struct fake_server fake_server;
     use_path(_i);
-    make_older_output();
+    make_existing_output();
     for (size_t i = 0; i < 2 * sizeof fatal_signals / sizeof *fatal_signals; i++) {
-        hold_before_commit(&stage, i % 2 ? FETCH_NEW : FETCH_OVER_OLDER);
-        expect_only_the_older_output();
-        kill(stage.fetch.pid, fatal_signals[i / 2]);
-        end_stage(&stage, 128 + fatal_signals[i / 2], "");
-        expect_only_the_older_output();
+        block_before_commit(&fake_server, i % 2 ? FETCH_NEW : FETCH_OVER_OLDER);
+        expect_only_the_existing_output();
+        kill(fake_server.fetch.pid, fatal_signals[i / 2]);
+        stop_fake_server(&fake_server, 128 + fatal_signals[i / 2], "");
+        expect_only_the_existing_output();
     }
 }
 END_TEST
 
-START_TEST(bytes_that_the_server_does_not_vouch_for_are_discarded)
+START_TEST(a_copy_that_the_server_does_not_confirm_is_discarded)
 {
-    struct stage stage;
+    struct fake_server fake_server;
     use_path(_i);
-    make_older_output();
+    make_existing_output();
 
-    hold_before_commit(&stage, FETCH_OVER_OLDER);
-    answer(&stage, true);
-    end_stage(&stage, 1, "the file changed");
+    block_before_commit(&fake_server, FETCH_OVER_OLDER);
+    send_state(&fake_server, true);
+    stop_fake_server(&fake_server, 1, "the file changed");
 
-    hold_before_commit(&stage, FETCH_NEW);
-    ck_assert_int_eq(mcax_disconnect(stage.mcax, stage.peer), MCAX_OK);
-    end_stage(&stage, 1, "cannot get the file from 'mcax serve'");
-    expect_only_the_older_output();
+    block_before_commit(&fake_server, FETCH_NEW);
+    ck_assert_int_eq(mcax_disconnect(fake_server.mcax, fake_server.peer), MCAX_OK);
+    stop_fake_server(&fake_server, 1, "cannot get the file from 'mcax serve'");
+    expect_only_the_existing_output();
 }
 END_TEST
 
 START_TEST(another_programs_key_does_not_hang_the_fetch)
 {
-    struct stage stage;
-    make_older_output();
-    offer_contents(&stage, FETCH_OVER_OLDER);
-    end_stage(&stage, 1, "is not 'mcax serve'");
-    expect_only_the_older_output();
+    struct fake_server fake_server;
+    make_existing_output();
+    start_fetch_from_fake_server(&fake_server, FETCH_OVER_OLDER);
+    stop_fake_server(&fake_server, 1, "is not 'mcax serve'");
+    expect_only_the_existing_output();
 }
 END_TEST
 
@@ -204,16 +205,16 @@ static void refuse_unnamed_files(void)
 
 START_TEST(without_unnamed_files_a_hidden_one_is_used_and_removed)
 {
-    struct stage stage;
-    make_older_output();
+    struct fake_server fake_server;
+    make_existing_output();
     refuse_unnamed_files();
 
-    hold_before_commit(&stage, FETCH_OVER_OLDER);
+    block_before_commit(&fake_server, FETCH_OVER_OLDER);
     expect_success("test -s folder/.mcax-*");
-    kill(stage.fetch.pid, SIGINT);
-    end_stage(&stage, 128 + SIGINT, "");
+    kill(fake_server.fetch.pid, SIGINT);
+    stop_fake_server(&fake_server, 128 + SIGINT, "");
     expect("mcax fetch folder/out", 1, "no key");
-    expect_only_the_older_output();
+    expect_only_the_existing_output();
 
     expect_output("seq 9 > in; mcax serve in | mcax fetch folder/out && cmp in folder/out && ls -A folder", "out\n",
                   "");
@@ -228,7 +229,7 @@ void add_fetch_failure_tests(Suite *suite)
     tcase_add_loop_test(tests, an_output_with_no_room_is_refused, 0, PATHS);
     tcase_add_loop_test(tests, a_server_that_is_killed_fails_the_fetch, 0, PATHS);
     tcase_add_loop_test(tests, a_signal_leaves_nothing_behind, 0, PATHS);
-    tcase_add_loop_test(tests, bytes_that_the_server_does_not_vouch_for_are_discarded, 0, PATHS);
+    tcase_add_loop_test(tests, a_copy_that_the_server_does_not_confirm_is_discarded, 0, PATHS);
     tcase_add_test(tests, another_programs_key_does_not_hang_the_fetch);
     tcase_add_test(tests, without_unnamed_files_a_hidden_one_is_used_and_removed);
 }

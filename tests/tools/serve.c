@@ -1,4 +1,4 @@
-/* What `mcax serve` refuses, how long it stays, and what it does when its file changes. */
+/* Tests of `mcax serve`: which files it refuses, when it exits, and what it does when its file changes. */
 #include "shell.h"
 
 #include <signal.h>
@@ -19,7 +19,7 @@ START_TEST(what_cannot_be_served_is_refused_with_the_cause)
         {"/proc/self/status", "is not a regular file"},
     };
     expect_success("echo > secret; chmod 0 secret; mkdir folder; mkfifo fifo");
-    obey_permissions();
+    drop_permission_override();
     for (size_t i = 0; i < sizeof refusals / sizeof *refusals; i++) {
         setenv("FILE", refusals[i][0], 1);
         expect_output("mcax serve $FILE | mcax fetch out" STATUSES "; test ! -e out", "1 1\n", refusals[i][1]);
@@ -47,13 +47,13 @@ START_TEST(a_key_may_pass_through_other_programs)
 }
 END_TEST
 
-START_TEST(a_killed_or_failed_fetch_does_not_count)
+START_TEST(the_server_keeps_waiting_after_a_killed_or_failed_fetch)
 {
     struct job server;
-    struct held_fetch fetch;
+    struct blocked_fetch fetch;
     use_path(_i);
     start_server(&server, MAKE_FILE "exec mcax $MCA serve in > key");
-    hold_fetch(&fetch);
+    start_blocked_fetch(&fetch);
     kill(fetch.job.pid, SIGKILL);
     expect_end(&fetch.job, 128 + SIGKILL, "");
     expect("mcax $MCA fetch - < key > /dev/full", 1, "No space left");
@@ -66,10 +66,10 @@ END_TEST
 START_TEST(keep_serves_fetches_side_by_side_until_interrupted)
 {
     struct job server;
-    struct held_fetch slow;
+    struct blocked_fetch slow;
     use_path(_i);
     start_server(&server, MAKE_FILE "exec mcax $MCA serve in --keep > key");
-    hold_fetch(&slow);
+    start_blocked_fetch(&slow);
     expect_success("seq 4 | xargs -P4 -I@ sh -c 'mcax $MCA fetch out@ < key && cmp in out@'");
     drain_fetch(&slow, SIZE_MAX);
     expect_end(&slow.job, 0, "8 MiB");
@@ -83,10 +83,10 @@ END_TEST
 START_TEST(a_stopped_fetch_does_not_keep_the_server_from_ending)
 {
     struct job server;
-    struct held_fetch stopped;
+    struct blocked_fetch stopped;
     use_path(_i);
     start_server(&server, MAKE_FILE "exec mcax $MCA serve in > key");
-    hold_fetch(&stopped);
+    start_blocked_fetch(&stopped);
     kill(stopped.job.pid, SIGSTOP);
     expect_success("mcax $MCA fetch out < key && cmp in out");
     expect_end(&server, 0, "");
@@ -97,7 +97,7 @@ START_TEST(a_stopped_fetch_does_not_keep_the_server_from_ending)
 }
 END_TEST
 
-START_TEST(a_key_that_nobody_can_have_ends_the_server)
+START_TEST(a_key_that_cannot_be_delivered_ends_the_server)
 {
     expect(MAKE_FILE "mcax serve in >&-", 1, "cannot write the key to standard output");
     expect("mcax serve in > /dev/full", 1, "cannot write the key to standard output");
@@ -112,7 +112,7 @@ static const char *const failing_pipelines[][3] = {
     {"mcax serve in | mcax fetch - | head -c 1 > /dev/null" STATUSES, "1 1 0\n", "Broken pipe"},
     /* The key is read, but nobody connects. */
     {"mcax serve in | read -r" STATUSES, "1 0\n", "no fetch has finished"},
-    /* cat stands for ssh, which outlives the fetch until it has something to write. */
+    /* cat stands in for ssh: it notices that the fetch has exited only when it next writes. */
     {"mcax serve in | cat | mcax fetch - > /dev/full" STATUSES, "1 141 1\n", "no fetch has finished"},
 };
 
@@ -129,10 +129,10 @@ static const char *const changes[] = {"truncate -s 100 in", "truncate -s -1 in",
 START_TEST(a_file_that_shrinks_or_changes_during_a_fetch_fails_both_sides)
 {
     struct job server;
-    struct held_fetch fetch;
+    struct blocked_fetch fetch;
     use_path(_i % PATHS);
     start_server(&server, MAKE_FILE "touch -d yesterday in; exec mcax $MCA serve in > key");
-    hold_fetch(&fetch);
+    start_blocked_fetch(&fetch);
     expect_success(changes[_i / PATHS]);
     drain_fetch(&fetch, SIZE_MAX);
     expect_end(&server, 1, "'in' changed");
@@ -164,10 +164,10 @@ void add_serve_tests(Suite *suite)
     tcase_add_test(tests, what_cannot_be_served_is_refused_with_the_cause);
     tcase_add_loop_test(tests, a_key_in_a_file_serves_one_fetch, 0, PATHS);
     tcase_add_test(tests, a_key_may_pass_through_other_programs);
-    tcase_add_loop_test(tests, a_killed_or_failed_fetch_does_not_count, 0, PATHS);
+    tcase_add_loop_test(tests, the_server_keeps_waiting_after_a_killed_or_failed_fetch, 0, PATHS);
     tcase_add_loop_test(tests, keep_serves_fetches_side_by_side_until_interrupted, 0, PATHS);
     tcase_add_loop_test(tests, a_stopped_fetch_does_not_keep_the_server_from_ending, 0, PATHS);
-    tcase_add_test(tests, a_key_that_nobody_can_have_ends_the_server);
+    tcase_add_test(tests, a_key_that_cannot_be_delivered_ends_the_server);
     tcase_add_loop_test(tests, a_pipeline_whose_reader_fails_ends, 0,
                         sizeof failing_pipelines / sizeof *failing_pipelines);
     tcase_add_loop_test(tests, a_file_that_shrinks_or_changes_during_a_fetch_fails_both_sides, 0,

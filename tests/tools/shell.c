@@ -1,3 +1,4 @@
+/* Runs the tests' bash scripts and captures their output. shell.h describes each function. */
 #include "shell.h"
 
 #include <fcntl.h>
@@ -28,12 +29,12 @@ static void read_capture(int fd, char *text, size_t capacity)
     close(fd);
 }
 
-void start(struct job *job, const char *script)
+void start_job(struct job *job, const char *script)
 {
     *job = (struct job){.script = script, .out_fd = open_capture(), .err_fd = open_capture()};
     job->pid = fork();
     if (job->pid == 0) {
-        /* The tests themselves may have been started in the background, where some are ignored. */
+        /* A test run that was started in the background inherits some signals as ignored. */
         for (int number = 1; number < SIGSYS; number++)
             signal(number, SIG_DFL);
         if (dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) >= 0 && dup2(job->out_fd, STDOUT_FILENO) >= 0 &&
@@ -44,7 +45,7 @@ void start(struct job *job, const char *script)
     ck_assert_int_gt(job->pid, 0);
 }
 
-int finish(struct job *job)
+int finish_job(struct job *job)
 {
     int status;
     ck_assert_int_eq(waitpid(job->pid, &status, 0), job->pid);
@@ -63,18 +64,19 @@ bool is_running(const struct job *job)
     return waitid(P_PID, (id_t)job->pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid == 0;
 }
 
-void expect_end(struct job *job, int status, const char *complaint)
+void expect_end(struct job *job, int status, const char *error_text)
 {
-    finish(job);
-    ck_assert_msg(job->status == status && strstr(job->err, complaint), "%s: expected %d and '%s', got %d and: %.1500s",
-                  job->script, status, complaint, job->status, job->err);
+    finish_job(job);
+    ck_assert_msg(job->status == status && strstr(job->err, error_text),
+                  "%s: expected %d and '%s', got %d and: %.1500s", job->script, status, error_text, job->status,
+                  job->err);
 }
 
-const struct job *expect(const char *script, int status, const char *complaint)
+const struct job *expect(const char *script, int status, const char *error_text)
 {
     static struct job job;
-    start(&job, script);
-    expect_end(&job, status, complaint);
+    start_job(&job, script);
+    expect_end(&job, status, error_text);
     return &job;
 }
 
@@ -83,18 +85,18 @@ const struct job *expect_success(const char *script)
     return expect(script, 0, "");
 }
 
-const struct job *expect_output(const char *script, const char *output, const char *complaint)
+const struct job *expect_output(const char *script, const char *output, const char *error_text)
 {
-    const struct job *job = expect(script, 0, complaint);
+    const struct job *job = expect(script, 0, error_text);
     ck_assert_msg(strcmp(job->out, output) == 0, "%s: expected '%s', got '%.700s' and: %.700s", script, output,
                   job->out, job->err);
     return job;
 }
 
-void await(const char *script)
+void retry_until_success(const char *script)
 {
     struct job job;
-    for (start(&job, script); finish(&job) != 0; start(&job, script))
+    for (start_job(&job, script); finish_job(&job) != 0; start_job(&job, script))
         usleep(10 * 1000);
 }
 
@@ -112,27 +114,27 @@ void set_number(const char *variable, long value)
 
 void start_server(struct job *server, const char *script)
 {
-    start(server, script);
-    await("read -r < key");
+    start_job(server, script);
+    retry_until_success("read -r < key");
 }
 
-void hold_fetch(struct held_fetch *fetch)
+void start_blocked_fetch(struct blocked_fetch *fetch)
 {
     ck_assert_int_eq(mkfifo("fifo", S_IRUSR | S_IWUSR), 0);
-    start(&fetch->job, "exec mcax $MCA fetch fifo < key");
+    start_job(&fetch->job, "exec mcax $MCA fetch fifo < key");
     fetch->fifo = open("fifo", O_RDONLY | O_CLOEXEC);
     ck_assert_int_eq(read(fetch->fifo, &(char){0}, 1), 1);
     unlink("fifo");
 }
 
-void drain_fetch(const struct held_fetch *fetch, size_t size)
+void drain_fetch(const struct blocked_fetch *fetch, size_t size)
 {
     char bytes[65536];
     for (ssize_t length; size > 0 && (length = read(fetch->fifo, bytes, MIN(size, sizeof bytes))) > 0;)
         size -= (size_t)length;
 }
 
-void obey_permissions(void)
+void drop_permission_override(void)
 {
     if (geteuid() != 0)
         return;

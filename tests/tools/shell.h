@@ -16,46 +16,49 @@ struct job {
     const char *script;
     pid_t pid; /* the program's own, if the script starts with exec */
     int out_fd, err_fd;
-    /* Set by finish. As in the shell, death by a signal is 128 plus its number. */
+    /* Set by finish_job. As in the shell, death by a signal gives 128 plus its number. */
     int status;
     char out[16384], err[16384];
 };
 
-/* Check kills whatever a test leaves running. */
-void start(struct job *job, const char *script);
-int finish(struct job *job);
+/* Starts a script in the background. The Check framework kills whatever a test leaves running. */
+void start_job(struct job *job, const char *script);
+int finish_job(struct job *job);
 bool is_running(const struct job *job);
-/* Finishes the job, which must have this status, and `complaint` somewhere in its stderr. */
-void expect_end(struct job *job, int status, const char *complaint);
+/* Waits for the job, which must exit with `status` and have `error_text` somewhere in its stderr. */
+void expect_end(struct job *job, int status, const char *error_text);
 
 /* Each runs a script to its end. The job that they return lasts until the next such call. */
-const struct job *expect(const char *script, int status, const char *complaint);
+const struct job *expect(const char *script, int status, const char *error_text);
 const struct job *expect_success(const char *script);
-const struct job *expect_output(const char *script, const char *output, const char *complaint);
+const struct job *expect_output(const char *script, const char *output, const char *error_text);
 /* Repeats a script until it succeeds; the test's timeout is the deadline. */
-void await(const char *script);
+void retry_until_success(const char *script);
 
 void expect_text(const char *text, const char *part);
 void set_number(const char *variable, long value);
 
 /* Starts a script that sends a key to the file "key", and waits for it. */
 void start_server(struct job *server, const char *script);
-/* A fetch from that key that has begun and then waits, for its output is a FIFO that is not being read. */
-struct held_fetch {
+/* A fetch with that key, which blocks in the middle of its copy because its output is a FIFO that nobody reads. */
+struct blocked_fetch {
     struct job job;
     int fifo;
 };
-void hold_fetch(struct held_fetch *fetch);
-/* Lets it go on, until it ends or has written this many bytes more. */
-void drain_fetch(const struct held_fetch *fetch, size_t size);
+void start_blocked_fetch(struct blocked_fetch *fetch);
+/* Reads from the FIFO until the fetch ends or has written `size` more bytes. */
+void drain_fetch(const struct blocked_fetch *fetch, size_t size);
 
-/* From here on, file permissions bind this test's programs even if they run as root. */
-void obey_permissions(void);
+/* Makes file permissions apply to the programs that this test starts from here on, even as root. */
+void drop_permission_override(void);
 
 /* ---- For main.c and the lists of tests ---- */
 
 enum { PATH_DEFAULT, PATH_COPY, PATHS };
-/* Sets $MCA. Returns how the name of the path starts: by default it is the kernel that allows or refuses cma. */
+/*
+ * Sets $MCA, and returns a prefix of the expected path string. For the default that is "smcuda:c", since the kernel
+ * decides between cma (cross-memory attach) and copy.
+ */
 const char *use_path(int path);
 
 TCase *add_case(Suite *suite, const char *name);

@@ -1,4 +1,4 @@
-/* Files that arrive: their sizes, the keys that name them, and the outputs that take them. */
+/* Tests of successful copies with `mcax serve | mcax fetch`: file sizes, forms of the key, and kinds of output. */
 #include "shell.h"
 
 #include <fcntl.h>
@@ -34,15 +34,16 @@ END_TEST
 START_TEST(neither_side_keeps_the_file_in_memory)
 {
     struct job server;
-    struct held_fetch fetch;
+    struct blocked_fetch fetch;
     use_path(_i);
     start_server(&server, "truncate -s 320M in; exec mcax $MCA serve in > key");
-    hold_fetch(&fetch);
+    start_blocked_fetch(&fetch);
     drain_fetch(&fetch, 256 << 20);
 
     set_number("SERVER", server.pid);
     set_number("FETCH", fetch.job.pid);
-    await("awk '/^RssFile|^RssShmem/ { kib += $2 } END { exit !(kib > 0 && kib < 128 * 1024) }' /proc/$SERVER/status");
+    retry_until_success(
+        "awk '/^RssFile|^RssShmem/ { kib += $2 } END { exit !(kib > 0 && kib < 128 * 1024) }' /proc/$SERVER/status");
     expect_success("awk '/^VmHWM/ { kib = $2 } END { exit !(kib > 0 && kib < 128 * 1024) }' /proc/$FETCH/status");
 
     drain_fetch(&fetch, SIZE_MAX);
@@ -51,7 +52,7 @@ START_TEST(neither_side_keeps_the_file_in_memory)
 }
 END_TEST
 
-START_TEST(a_key_is_read_as_people_save_it)
+START_TEST(white_space_and_a_byte_order_mark_around_a_key_are_ignored)
 {
     static const char *const forms[] = {"%s\\r\\n", "%s", " \\t%s  \\n", "\\r\\n\\n%s\\nmore\\n",
                                         "\\xef\\xbb\\xbf%s\\r\\n"};
@@ -64,7 +65,7 @@ START_TEST(a_key_is_read_as_people_save_it)
 }
 END_TEST
 
-START_TEST(a_new_output_takes_the_files_mode_and_an_older_keeps_its_own)
+START_TEST(a_new_output_takes_the_files_mode_and_an_existing_one_keeps_its_own)
 {
     expect_output("seq 9 > in; chmod 4777 in; " PIPELINE " out && stat -c %a out", "755\n", "");
     expect_output("seq 99 > out; chmod 640 out; " PIPELINE " out && cmp in out && stat -c %a out && ls -A",
@@ -130,8 +131,8 @@ void add_transfer_tests(Suite *suite)
     TCase *tests = add_case(suite, "transfer");
     tcase_add_loop_test(tests, files_of_every_size_arrive_whole, 0, PATHS);
     tcase_add_loop_test(tests, neither_side_keeps_the_file_in_memory, 0, PATHS);
-    tcase_add_test(tests, a_key_is_read_as_people_save_it);
-    tcase_add_test(tests, a_new_output_takes_the_files_mode_and_an_older_keeps_its_own);
+    tcase_add_test(tests, white_space_and_a_byte_order_mark_around_a_key_are_ignored);
+    tcase_add_test(tests, a_new_output_takes_the_files_mode_and_an_existing_one_keeps_its_own);
     tcase_add_test(tests, a_symbolic_link_is_followed_and_kept);
     tcase_add_test(tests, a_file_can_replace_itself);
     tcase_add_loop_test(tests, devices_and_pipes_are_written_in_place, 0, PATHS);

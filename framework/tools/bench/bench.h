@@ -1,6 +1,9 @@
 /*
- * The parts of `mcax bench`. Both processes run the same code over the same cases: the leader keeps the time
- * and prints, and the follower answers messages and owns the regions. Any failure ends the process.
+ * The parts of `mcax bench`.
+ *
+ * Two processes run the same code over the same cases. The leader keeps the time, prints the results and is the
+ * initiator of one-sided operations. The follower answers messages and is their target; messages to the user call it
+ * "the second process". Any failure ends the process.
  */
 #ifndef MCAX_BENCH_H
 #define MCAX_BENCH_H
@@ -13,34 +16,41 @@
 enum { TAG_CONTROL, TAG_DATA };
 
 struct bench {
-    bool is_quick, is_tsv, is_gpu, is_leader, is_launched;
+    bool is_quick, is_tsv, is_gpu, is_leader;
+    bool is_launched; /* the two processes are the ranks of a PMIx launcher */
     mcax_t *mcax;
     mcax_peer_t peer;
     mcax_completion_t *done;
     pid_t follower;
-    int cores[CPU_SETSIZE]; /* those allowed: the leader's first, the follower's last */
+    /* the cores that the affinity mask allows; the leader uses the first, and the follower the last */
+    int cores[CPU_SETSIZE];
     unsigned core_count;
-    const char *group; /* now running */
+    const char *group; /* the name of the group that is running */
     const char *const *settings;
 };
 
 /* ---- pair.c: the two processes ---- */
 
-/* The leader starts this program again with the same arguments and settings, and `--follower`. */
+/*
+ * Connects the two processes and pins each to a core. Without a launcher, the leader first starts this program again,
+ * with the same arguments and settings plus `--follower`.
+ */
 void pair_start(struct bench *bench, int argc, char **argv, const char *const *settings);
-/* Returns an exit status. */
+/* Closes the context, waits for the follower if this process started it, and returns an exit status. */
 int pair_stop(struct bench *bench);
 /* Returns once the other process has called it too. */
-void pair_meet(const struct bench *bench);
+void pair_barrier(const struct bench *bench);
 /* Pins the calling thread to the core at `index` in `cores`, wrapping round. */
 void pair_pin(const struct bench *bench, unsigned index);
 
+/* Prints an error message and exits. */
 __attribute__((format(printf, 1, 2))) _Noreturn void bench_abort(const char *format, ...);
-void bench_must(mcax_status_t status);
-/* Zeroed. */
+/* Calls bench_abort with the library's error message, unless `status` is MCAX_OK. */
+void bench_check(mcax_status_t status);
+/* calloc that calls bench_abort on failure. */
 void *bench_calloc(size_t count, size_t size);
 
-/* ---- buffer.c: the only code that touches the bytes ---- */
+/* ---- buffer.c: the only code that reads or writes the buffers' contents ---- */
 
 enum memory_kind { MEMORY_MALLOC, MEMORY_MCAX_ALLOC, MEMORY_GPU };
 
@@ -50,7 +60,7 @@ struct buffer {
     mcax_t *mcax;
 };
 
-/* The kinds that this run measures are these and those between. */
+/* A run measures every kind of memory from first_kind to last_kind, inclusive. */
 static inline enum memory_kind first_kind(const struct bench *bench)
 {
     return bench->is_gpu ? MEMORY_GPU : MEMORY_MALLOC;
@@ -62,24 +72,27 @@ static inline enum memory_kind last_kind(const struct bench *bench)
 }
 
 const char *buffer_kind_name(enum memory_kind kind);
-/* Every 8-byte word of a new buffer tells its own offset. Offsets and sizes are multiples of 8. */
+/*
+ * A new buffer holds a pattern in which each 8-byte word is a function of its offset, so that a missing or misplaced
+ * word can be detected. All offsets and sizes are multiples of 8.
+ */
 struct buffer buffer_create(const struct bench *bench, enum memory_kind kind, size_t size);
 void buffer_destroy(struct buffer buffer);
 void buffer_clear(struct buffer buffer, size_t offset, size_t size);
-/* Whether these bytes are those that a new buffer has at `origin`. */
-bool buffer_came_from(struct buffer buffer, size_t offset, size_t size, size_t origin);
+/* Whether the `size` bytes at `offset` equal the pattern that a new buffer has at `origin`. */
+bool buffer_has_pattern(struct buffer buffer, size_t offset, size_t size, size_t origin);
 
 /* ---- measure.c: one case, from set-up to its row ---- */
 
-enum flow { TO_FOLLOWER, TO_LEADER, THERE_AND_BACK };
+enum flow { TO_FOLLOWER, TO_LEADER, ROUND_TRIP };
 
 struct bench_case {
     const char *operation;
     enum flow flow;
-    bool is_one_sided; /* the follower registers its buffer and only waits */
-    bool is_baseline;  /* both buffers are the leader's, and the follower only waits */
-    size_t count;      /* 0, or how many regions, spans, tags or idle peers there are */
-    size_t heap_each;  /* the bytes that each of those takes */
+    bool is_one_sided;      /* the follower registers its buffer and only waits */
+    bool is_baseline;       /* both buffers are the leader's, and the follower only waits */
+    size_t count;           /* how many regions, spans, tags or idle peers the case involves, or 0 */
+    size_t heap_bytes_each; /* the heap memory that each of those items takes */
     enum memory_kind memory;
     size_t size;              /* of one operation: a message, a put, a page */
     size_t operations;        /* in one round */
@@ -88,17 +101,21 @@ struct bench_case {
     const mcax_span_t *spans; /* one for each operation; NULL where a round moves the whole buffer */
     void (*run)(const struct bench *bench, const struct bench_case *self, uint64_t rounds);
 
-    /* Set for `run`. A process has a source if bytes start there, and a target if they land there. */
-    struct buffer source, target;
+    /*
+     * bench_measure sets these before it calls `run`. A process has a source buffer if it provides the bytes, and a
+     * destination buffer if it receives them.
+     */
+    struct buffer source, destination;
     mcax_remote_t *remote;
 };
 
+/* Both processes call this with the same case. The leader prints its row. */
 void bench_measure(const struct bench *bench, struct bench_case self);
-/* Sorts them. */
+/* Returns the median, and leaves `seconds` sorted. */
 double bench_median(double *seconds, size_t count);
-/* The follower's half gives the region, and the leader's the remote. */
-mcax_region_t *bench_offer(const struct bench *bench, void *memory, size_t size);
-mcax_remote_t *bench_attach(const struct bench *bench);
+/* The follower calls the first of these to get a region, while the leader calls the second to get its remote. */
+mcax_region_t *bench_register_and_send_key(const struct bench *bench, void *memory, size_t size);
+mcax_remote_t *bench_recv_key_and_attach(const struct bench *bench);
 
 /* ---- report.c ---- */
 
@@ -106,14 +123,14 @@ void report_heading(const struct bench *bench);
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
                 double seconds_per_operation);
 
-/* ---- costs.c and scale.c: groups that keep their own time ---- */
+/* ---- costs.c and scale.c: groups that do their own timing, without bench_measure ---- */
 
 void measure_costs(const struct bench *bench);
 void measure_scale(const struct bench *bench);
 
 /* ---- cases.c ---- */
 
-/* With `idle_peers` that are connected to the leader already. */
+/* Measures latency. `idle_peers` only labels the row: the caller has connected that many to the leader. */
 void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers);
 
 struct bench_group {

@@ -16,17 +16,17 @@ static void ping_pong(const struct bench *bench, const struct bench_case *self, 
 {
     for (uint64_t round = 0; round < rounds; round++) {
         if (bench->is_leader)
-            bench_must(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->source.bytes, self->size, NULL));
-        bench_must(mcax_recv(bench->mcax, bench->peer, TAG_DATA, self->target.bytes, self->size, NULL, NULL));
+            bench_check(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->source.bytes, self->size, NULL));
+        bench_check(mcax_recv(bench->mcax, bench->peer, TAG_DATA, self->destination.bytes, self->size, NULL, NULL));
         if (!bench->is_leader)
-            bench_must(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->target.bytes, self->size, NULL));
+            bench_check(mcax_send(bench->mcax, bench->peer, TAG_DATA, self->destination.bytes, self->size, NULL));
     }
 }
 
 void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers)
 {
     bench_measure(bench, (struct bench_case){.operation = "send",
-                                             .flow = THERE_AND_BACK,
+                                             .flow = ROUND_TRIP,
                                              .count = idle_peers,
                                              .memory = first_kind(bench),
                                              .size = size,
@@ -44,40 +44,40 @@ static void measure_latency(const struct bench *bench)
 
 /* ---- Rate and bandwidth: a round starts a window of operations, each on its own bytes, and waits for all ---- */
 
-static void stream_messages(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+static void send_windows(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
 {
     mcax_t *mcax = bench->mcax;
     for (uint64_t round = 0; round < rounds; round++) {
         for (size_t at = 0; at < self->buffer_size; at += self->size)
-            bench_must(
-                bench->is_leader
-                    ? mcax_send(mcax, bench->peer, TAG_DATA, self->source.bytes + at, self->size, bench->done)
-                    : mcax_recv(mcax, bench->peer, TAG_DATA, self->target.bytes + at, self->size, NULL, bench->done));
-        bench_must(mcax_wait(bench->done, MCAX_FOREVER));
-        /* A send may complete before it is received, so the receiver ends the round. */
-        bench_must(bench->is_leader ? mcax_recv(mcax, bench->peer, TAG_DATA, &(char){0}, 0, NULL, NULL)
-                                    : mcax_send(mcax, bench->peer, TAG_DATA, "", 0, NULL));
+            bench_check(bench->is_leader
+                            ? mcax_send(mcax, bench->peer, TAG_DATA, self->source.bytes + at, self->size, bench->done)
+                            : mcax_recv(mcax, bench->peer, TAG_DATA, self->destination.bytes + at, self->size, NULL,
+                                        bench->done));
+        bench_check(mcax_wait(bench->done, MCAX_FOREVER));
+        /* A send may complete before it is received, so the receiver acknowledges each round. */
+        bench_check(bench->is_leader ? mcax_recv(mcax, bench->peer, TAG_DATA, &(char){0}, 0, NULL, NULL)
+                                     : mcax_send(mcax, bench->peer, TAG_DATA, "", 0, NULL));
     }
 }
 
-static void stream_one_sided(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+static void rma_windows(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
 {
     for (uint64_t round = 0; round < rounds; round++) {
         for (size_t at = 0; at < self->buffer_size; at += self->size)
-            bench_must(self->flow == TO_LEADER
-                           ? mcax_get(self->remote, at, self->target.bytes + at, self->size, bench->done)
-                           : mcax_put(self->remote, at, self->source.bytes + at, self->size, bench->done));
-        bench_must(mcax_wait(bench->done, MCAX_FOREVER));
+            bench_check(self->flow == TO_LEADER
+                            ? mcax_get(self->remote, at, self->destination.bytes + at, self->size, bench->done)
+                            : mcax_put(self->remote, at, self->source.bytes + at, self->size, bench->done));
+        bench_check(mcax_wait(bench->done, MCAX_FOREVER));
     }
 }
 
-/* What a program would do within one process: cuMemcpyDtoDAsync for each block, and then one wait. */
-static void copy_plainly(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
+/* The baseline for GPU memory, within one process: cuMemcpyDtoDAsync for each block, and then one wait. */
+static void copy_with_driver(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
 {
     const mcax_span_t whole = {.size = self->buffer_size};
     for (uint64_t round = 0; round < rounds; round++)
-        bench_must(mcax_gpu_copy(bench->mcax, self->target.bytes, self->source.bytes,
-                                 self->spans ? self->spans : &whole, self->operations));
+        bench_check(mcax_gpu_copy(bench->mcax, self->destination.bytes, self->source.bytes,
+                                  self->spans ? self->spans : &whole, self->operations));
 }
 
 static void measure_baseline(const struct bench *bench, struct bench_case self)
@@ -86,40 +86,40 @@ static void measure_baseline(const struct bench *bench, struct bench_case self)
     self.flow = TO_LEADER;
     self.is_one_sided = false;
     self.is_baseline = true;
-    self.run = copy_plainly;
+    self.run = copy_with_driver;
     bench_measure(bench, self);
 }
 
-static const struct bench_case send_stream = {.operation = "send", .flow = TO_FOLLOWER, .run = stream_messages};
-static const struct bench_case put_stream = {
-    .operation = "put", .flow = TO_FOLLOWER, .is_one_sided = true, .run = stream_one_sided};
-static const struct bench_case get_stream = {
-    .operation = "get", .flow = TO_LEADER, .is_one_sided = true, .run = stream_one_sided};
+static const struct bench_case send_case = {.operation = "send", .flow = TO_FOLLOWER, .run = send_windows};
+static const struct bench_case put_case = {
+    .operation = "put", .flow = TO_FOLLOWER, .is_one_sided = true, .run = rma_windows};
+static const struct bench_case get_case = {
+    .operation = "get", .flow = TO_LEADER, .is_one_sided = true, .run = rma_windows};
 
 /* The window is 64 operations, or as many as fit in 1 MiB. */
-static void measure_stream(const struct bench *bench, struct bench_case stream, enum memory_kind memory, size_t size)
+static void measure_windows(const struct bench *bench, struct bench_case windowed, enum memory_kind memory, size_t size)
 {
-    stream.memory = memory;
-    stream.size = size;
-    stream.operations = MAX(1, MIN(64, MIB / size));
-    bench_measure(bench, stream);
+    windowed.memory = memory;
+    windowed.size = size;
+    windowed.operations = MAX(1, MIN(64, MIB / size));
+    bench_measure(bench, windowed);
 }
 
 static void measure_rate(const struct bench *bench)
 {
-    measure_stream(bench, send_stream, first_kind(bench), 8);
-    measure_stream(bench, send_stream, first_kind(bench), 256);
+    measure_windows(bench, send_case, first_kind(bench), 8);
+    measure_windows(bench, send_case, first_kind(bench), 256);
 }
 
 static void measure_bandwidth(const struct bench *bench)
 {
-    const struct bench_case streams[] = {send_stream, put_stream, get_stream};
+    const struct bench_case cases[] = {send_case, put_case, get_case};
     size_t smallest = bench->is_quick ? 4 * KIB : KIB, step = bench->is_quick ? 16 : 4;
     size_t largest = bench->is_gpu ? 256 * MIB : 64 * MIB;
-    for (size_t i = 0; i < sizeof streams / sizeof *streams; i++)
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++)
             for (size_t size = smallest; size <= largest; size *= step)
-                measure_stream(bench, streams[i], memory, size);
+                measure_windows(bench, cases[i], memory, size);
     for (size_t size = smallest; bench->is_gpu && size <= largest; size *= step)
         measure_baseline(bench, (struct bench_case){.memory = MEMORY_GPU, .size = size, .operations = 1});
 }
@@ -130,10 +130,13 @@ static void get_pages(const struct bench *bench, const struct bench_case *self, 
 {
     (void)bench;
     for (uint64_t round = 0; round < rounds; round++)
-        bench_must(mcax_getv(self->remote, self->target.bytes, self->spans, self->operations, NULL));
+        bench_check(mcax_getv(self->remote, self->destination.bytes, self->spans, self->operations, NULL));
 }
 
-/* An odd stride visits each of a power of two of pages once, and these two never step to a neighbour. */
+/*
+ * The pool's page count is a power of two, so an odd stride visits each page at most once. Both strides are chosen so
+ * that consecutive spans are never adjacent.
+ */
 static mcax_span_t *scatter_pages(size_t count, size_t page_size, size_t pool_size)
 {
     mcax_span_t *spans = bench_calloc(count, sizeof *spans);
@@ -170,7 +173,7 @@ static void measure_pages(const struct bench *bench)
 
 /* ---- Puts from several threads through one remote ---- */
 
-enum { MOST_THREADS = 4 };
+enum { MAX_THREADS = 4 };
 
 struct putter {
     const struct bench *bench;
@@ -188,13 +191,13 @@ static void *put_own_word(void *arg)
 
     pair_pin(putter->bench, putter->index);
     for (uint64_t round = 0; round < putter->rounds; round++)
-        bench_must(mcax_put(self->remote, word.remote, self->source.bytes + word.local, word.size, NULL));
+        bench_check(mcax_put(self->remote, word.remote, self->source.bytes + word.local, word.size, NULL));
     return NULL;
 }
 
 static void put_from_threads(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
 {
-    struct putter putters[MOST_THREADS];
+    struct putter putters[MAX_THREADS];
     unsigned count = self->threads;
 
     for (unsigned i = 0; i < count; i++) {
@@ -211,12 +214,12 @@ static void measure_threads(const struct bench *bench)
 {
     /* A page apart, so that the threads share nothing but the library. */
     const size_t spacing = 4 * KIB;
-    mcax_span_t words[MOST_THREADS];
-    for (size_t i = 0; i < MOST_THREADS; i++)
+    mcax_span_t words[MAX_THREADS];
+    for (size_t i = 0; i < MAX_THREADS; i++)
         words[i] = (mcax_span_t){.local = i * spacing, .remote = i * spacing, .size = 8};
 
     for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++)
-        for (unsigned threads = 1; threads <= MOST_THREADS; threads *= 2)
+        for (unsigned threads = 1; threads <= MAX_THREADS; threads *= 2)
             bench_measure(bench, (struct bench_case){.operation = "put",
                                                      .flow = TO_FOLLOWER,
                                                      .is_one_sided = true,
@@ -235,7 +238,8 @@ const struct bench_group bench_groups[] = {
     {"bandwidth", "Sends, puts and gets, by size", measure_bandwidth},
     {"pages", "Pages scattered at both ends, read with one mcax_getv", measure_pages},
     {"threads", "8-byte puts from 1, 2 and 4 threads through one remote", measure_threads},
-    {"costs", "Idle peers, a region's whole life and waking a peer, each beside its floor", measure_costs},
+    {"costs", "Idle peers, registering to deregistering a region, and waking a peer; with kernel baselines",
+     measure_costs},
     {"scale", "Time and memory for each region, span and queued tag, at two counts", measure_scale},
     {0},
 };

@@ -1,7 +1,7 @@
 /*
- * Measures one case in batches of rounds. The number of rounds grows until a batch is long enough to time;
- * the result is the median of a few such batches. Outside the timing, the target is cleared before each of
- * those and checked after it.
+ * Measures one case, in batches of rounds. The number of rounds doubles until a batch is long enough to time, and the
+ * result is the median of a few such batches. The destination buffer is cleared before each of those batches and
+ * checked after it, outside the timing.
  */
 #include "../tool.h"
 #include "bench.h"
@@ -11,21 +11,24 @@
 
 enum { QUICK_BATCHES = 3, FULL_BATCHES = 7, QUICK_BATCH_MS = 4, FULL_BATCH_MS = 25 };
 
-/* The leader's order to the follower. No rounds means that the case is over. */
+/* The control message with which the leader starts a batch. Zero rounds means that the case is over. */
 struct batch {
     uint64_t rounds;
     uint64_t is_checked;
 };
 
-/* The parts of the target that a round fills: `local` is where each lands, and `remote` where it came from. */
-static size_t landing_count(const struct bench_case *self)
+/*
+ * A round fills these spans of this process's destination buffer. In each, `local` is the offset in the destination,
+ * and `remote` the offset in the source.
+ */
+static size_t filled_span_count(const struct bench_case *self)
 {
-    if (!self->target.bytes)
+    if (!self->destination.bytes)
         return 0;
     return self->spans ? self->operations : 1;
 }
 
-static mcax_span_t landing(const struct bench_case *self, size_t index)
+static mcax_span_t filled_span(const struct bench_case *self, size_t index)
 {
     if (!self->spans)
         return (mcax_span_t){.size = self->buffer_size};
@@ -33,19 +36,19 @@ static mcax_span_t landing(const struct bench_case *self, size_t index)
     return self->flow == TO_LEADER ? span : (mcax_span_t){span.remote, span.local, span.size};
 }
 
-static void clear_target(const struct bench_case *self)
+static void clear_destination(const struct bench_case *self)
 {
-    for (size_t i = 0; i < landing_count(self); i++) {
-        mcax_span_t span = landing(self, i);
-        buffer_clear(self->target, span.local, span.size);
+    for (size_t i = 0; i < filled_span_count(self); i++) {
+        mcax_span_t span = filled_span(self, i);
+        buffer_clear(self->destination, span.local, span.size);
     }
 }
 
-static void check_target(const struct bench *bench, const struct bench_case *self)
+static void check_destination(const struct bench *bench, const struct bench_case *self)
 {
-    for (size_t i = 0; i < landing_count(self); i++) {
-        mcax_span_t span = landing(self, i);
-        if (!buffer_came_from(self->target, span.local, span.size, span.remote))
+    for (size_t i = 0; i < filled_span_count(self); i++) {
+        mcax_span_t span = filled_span(self, i);
+        if (!buffer_has_pattern(self->destination, span.local, span.size, span.remote))
             bench_abort("wrong data in %s, after a %s of %s in %s memory", bench->group, self->operation,
                         tool_size_text((double)self->size).text, buffer_kind_name(self->memory));
     }
@@ -55,23 +58,23 @@ static void check_target(const struct bench *bench, const struct bench_case *sel
 static double run_batch(const struct bench *bench, const struct bench_case *self, struct batch batch)
 {
     if (batch.is_checked)
-        clear_target(self);
-    pair_meet(bench);
+        clear_destination(self);
+    pair_barrier(bench);
 
     double began = tool_now();
     if (bench->is_leader || !(self->is_one_sided || self->is_baseline))
         self->run(bench, self, batch.rounds);
     double seconds = tool_now() - began;
 
-    pair_meet(bench);
+    pair_barrier(bench);
     if (batch.is_checked)
-        check_target(bench, self);
+        check_destination(bench, self);
     return seconds;
 }
 
-static double lead_batch(const struct bench *bench, const struct bench_case *self, struct batch batch)
+static double leader_run_batch(const struct bench *bench, const struct bench_case *self, struct batch batch)
 {
-    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, &batch, sizeof batch, NULL));
+    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, &batch, sizeof batch, NULL));
     return batch.rounds > 0 ? run_batch(bench, self, batch) : 0;
 }
 
@@ -88,7 +91,7 @@ double bench_median(double *seconds, size_t count)
 }
 
 /* Returns the seconds that one round takes. */
-static double lead_batches(const struct bench *bench, const struct bench_case *self)
+static double leader_time_round(const struct bench *bench, const struct bench_case *self)
 {
     size_t count = bench->is_quick ? QUICK_BATCHES : FULL_BATCHES;
     double long_enough = (bench->is_quick ? QUICK_BATCH_MS : FULL_BATCH_MS) * 1e-3;
@@ -96,76 +99,76 @@ static double lead_batches(const struct bench *bench, const struct bench_case *s
     struct batch batch = {.rounds = 1};
 
     /* The first round pays for page faults and mappings, so its time says nothing. */
-    lead_batch(bench, self, batch);
-    while (lead_batch(bench, self, batch) < long_enough)
+    leader_run_batch(bench, self, batch);
+    while (leader_run_batch(bench, self, batch) < long_enough)
         batch.rounds *= 2;
 
     batch.is_checked = true;
     for (size_t i = 0; i < count; i++)
-        seconds[i] = lead_batch(bench, self, batch);
-    lead_batch(bench, self, (struct batch){0});
+        seconds[i] = leader_run_batch(bench, self, batch);
+    leader_run_batch(bench, self, (struct batch){0});
 
     return bench_median(seconds, count) / (double)batch.rounds;
 }
 
-static void follow_batches(const struct bench *bench, const struct bench_case *self)
+static void follower_run_batches(const struct bench *bench, const struct bench_case *self)
 {
     for (;;) {
         struct batch batch;
-        bench_must(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &batch, sizeof batch, NULL, NULL));
+        bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &batch, sizeof batch, NULL, NULL));
         if (batch.rounds == 0)
             return;
         run_batch(bench, self, batch);
     }
 }
 
-mcax_region_t *bench_offer(const struct bench *bench, void *memory, size_t size)
+mcax_region_t *bench_register_and_send_key(const struct bench *bench, void *memory, size_t size)
 {
     mcax_region_t *region;
-    bench_must(mcax_register(bench->mcax, memory, size, MCAX_READ | MCAX_WRITE, &region));
+    bench_check(mcax_register(bench->mcax, memory, size, MCAX_READ | MCAX_WRITE, &region));
     const char *key = mcax_region_key(region);
-    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
+    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
     return region;
 }
 
-mcax_remote_t *bench_attach(const struct bench *bench)
+mcax_remote_t *bench_recv_key_and_attach(const struct bench *bench)
 {
     mcax_message_t message;
     mcax_remote_t *remote;
 
-    bench_must(mcax_probe(bench->mcax, bench->peer, TAG_CONTROL, &message, MCAX_FOREVER));
+    bench_check(mcax_probe(bench->mcax, bench->peer, TAG_CONTROL, &message, MCAX_FOREVER));
     char *key = bench_calloc(message.size + 1, 1);
-    bench_must(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, key, message.size, NULL, NULL));
-    bench_must(mcax_attach(bench->mcax, key, &remote, NULL));
+    bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, key, message.size, NULL, NULL));
+    bench_check(mcax_attach(bench->mcax, key, &remote, NULL));
     free(key);
     return remote;
 }
 
-static void lead_case(const struct bench *bench, struct bench_case *self)
+static void leader_run_case(const struct bench *bench, struct bench_case *self)
 {
     if (self->is_one_sided)
-        self->remote = bench_attach(bench);
-    double seconds_per_round = lead_batches(bench, self);
-    /* No row before the follower has checked its last batch. */
-    pair_meet(bench);
+        self->remote = bench_recv_key_and_attach(bench);
+    double seconds_per_round = leader_time_round(bench, self);
+    /* Print the row only after the follower has checked the data of its last batch. */
+    pair_barrier(bench);
 
     const char *path = self->is_baseline ? "driver"
                        : self->remote    ? mcax_remote_path(self->remote)
                                          : mcax_peer_transport(bench->mcax, bench->peer);
     if (!path)
-        bench_abort("the second process has gone");
+        bench_abort("lost the connection to the second process");
     report_row(bench, self, path, seconds_per_round / (double)self->operations);
     mcax_detach(self->remote);
 }
 
-static void follow_case(const struct bench *bench, const struct bench_case *self)
+static void follower_run_case(const struct bench *bench, const struct bench_case *self)
 {
-    char *memory = self->flow == TO_LEADER ? self->source.bytes : self->target.bytes;
-    mcax_region_t *region = self->is_one_sided ? bench_offer(bench, memory, self->buffer_size) : NULL;
-    follow_batches(bench, self);
-    pair_meet(bench);
+    char *memory = self->flow == TO_LEADER ? self->source.bytes : self->destination.bytes;
+    mcax_region_t *region = self->is_one_sided ? bench_register_and_send_key(bench, memory, self->buffer_size) : NULL;
+    follower_run_batches(bench, self);
+    pair_barrier(bench);
     if (region)
-        bench_must(mcax_deregister(region, MCAX_FOREVER));
+        bench_check(mcax_deregister(region, MCAX_FOREVER));
 }
 
 void bench_measure(const struct bench *bench, struct bench_case self)
@@ -178,13 +181,13 @@ void bench_measure(const struct bench *bench, struct bench_case self)
     bool bytes_start_here = bench->is_leader != (self.flow == TO_LEADER);
     if (self.is_baseline ? bench->is_leader : bytes_start_here)
         self.source = buffer_create(bench, self.memory, self.buffer_size);
-    if (!bytes_start_here || self.flow == THERE_AND_BACK)
-        self.target = buffer_create(bench, self.memory, self.buffer_size);
+    if (!bytes_start_here || self.flow == ROUND_TRIP)
+        self.destination = buffer_create(bench, self.memory, self.buffer_size);
 
     if (bench->is_leader)
-        lead_case(bench, &self);
+        leader_run_case(bench, &self);
     else
-        follow_case(bench, &self);
+        follower_run_case(bench, &self);
     buffer_destroy(self.source);
-    buffer_destroy(self.target);
+    buffer_destroy(self.destination);
 }

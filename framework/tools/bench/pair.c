@@ -26,14 +26,15 @@ void bench_abort(const char *format, ...)
     _exit(tool_fail("%s%s", is_follower ? "in the second process: " : "", cause));
 }
 
-void bench_must(mcax_status_t status)
+void bench_check(mcax_status_t status)
 {
     if (status == MCAX_OK)
         return;
-    /* The leader has given its own reason. */
+    /* The follower exits silently when it loses the leader, which reports its own failure. */
     if (status == MCAX_PEER_LOST && is_follower)
         _exit(TOOL_FAILED);
-    bench_abort("%s%s", status == MCAX_PEER_LOST ? "the second process has gone: " : "", mcax_last_error());
+    bench_abort("%s%s", status == MCAX_PEER_LOST ? "lost the connection to the second process: " : "",
+                mcax_last_error());
 }
 
 void *bench_calloc(size_t count, size_t size)
@@ -57,7 +58,10 @@ static long first_sibling(int core)
     return first;
 }
 
-/* The follower gets the nearest core that is not the leader's twin, with which it would share every cache. */
+/*
+ * Lists the allowed cores, and moves the follower's to the end. That is the first one that is not a hardware thread of
+ * the leader's core, since those two would share every cache.
+ */
 static void choose_cores(struct bench *bench)
 {
     cpu_set_t allowed;
@@ -70,9 +74,9 @@ static void choose_cores(struct bench *bench)
     int *last = &bench->cores[bench->core_count - 1];
     for (int *core = &bench->cores[1]; core < last; core++) {
         if (first_sibling(*core) != first_sibling(bench->cores[0])) {
-            int followers = *core;
+            int follower_core = *core;
             *core = *last;
-            *last = followers;
+            *last = follower_core;
             break;
         }
     }
@@ -88,7 +92,7 @@ void pair_pin(const struct bench *bench, unsigned index)
         bench_abort("cannot move to core %d: %m", core);
 }
 
-/* Runs in the forked child, and does not return. Its memory goes with the exec. */
+/* Runs in the forked child and executes this program again, so what it allocates need not be freed. */
 static _Noreturn void become_follower(int argc, char **argv, const char *const *settings)
 {
     size_t setting_count = 0;
@@ -112,13 +116,16 @@ static _Noreturn void become_follower(int argc, char **argv, const char *const *
     bench_abort("cannot start the second process: %m");
 }
 
-/* Returns the follower's standard output. The leader has one thread yet, so the child may call anything. */
+/*
+ * Returns the follower's standard output. The leader still has only one thread, so the forked child is not limited to
+ * async-signal-safe calls.
+ */
 static FILE *start_follower(struct bench *bench, int argc, char **argv, const char *const *settings)
 {
     int output[2];
     pid_t leader = getpid();
 
-    /* If whoever started us ignored it, the follower's exit status would be lost. */
+    /* An ignored SIGCHLD is inherited, and would make the kernel discard the follower's exit status. */
     signal(SIGCHLD, SIG_DFL);
     if (pipe2(output, O_CLOEXEC) < 0)
         bench_abort("cannot make a pipe: %m");
@@ -131,10 +138,10 @@ static FILE *start_follower(struct bench *bench, int argc, char **argv, const ch
         become_follower(argc, argv, settings);
     }
     close(output[1]);
-    FILE *stream = fdopen(output[0], "r");
-    if (!stream)
+    FILE *pipe_file = fdopen(output[0], "r");
+    if (!pipe_file)
         bench_abort("out of memory");
-    return stream;
+    return pipe_file;
 }
 
 static int await_follower(const struct bench *bench)
@@ -143,58 +150,58 @@ static int await_follower(const struct bench *bench)
     if (waitpid(bench->follower, &status, 0) < 0)
         return tool_fail("cannot wait for the second process: %m");
     if (WIFSIGNALED(status))
-        return tool_fail("the second process has gone: %s", strsignal(WTERMSIG(status)));
+        return tool_fail("the second process was killed by a signal: %s", strsignal(WTERMSIG(status)));
     return WEXITSTATUS(status) == 0 ? TOOL_OK : TOOL_FAILED;
 }
 
-static void lead(struct bench *bench, int argc, char **argv, const char *const *settings)
+static void connect_as_leader(struct bench *bench, int argc, char **argv, const char *const *settings)
 {
     FILE *from_follower = start_follower(bench, argc, argv, settings);
     char *address = NULL;
 
-    /* The follower opens first, so a bad setting is reported once. */
+    /* The follower opens its context first, so that only one process reports a bad setting. */
     if (getline(&address, &(size_t){0}, from_follower) < 0) {
         await_follower(bench);
         _exit(TOOL_FAILED);
     }
     fclose(from_follower);
-    bench_must(mcax_open(settings, &bench->mcax));
-    bench_must(mcax_connect(bench->mcax, address, &bench->peer, NULL));
-    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, NULL));
+    bench_check(mcax_open(settings, &bench->mcax));
+    bench_check(mcax_connect(bench->mcax, address, &bench->peer, NULL));
+    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, NULL));
     free(address);
 }
 
-static void follow(struct bench *bench, const char *const *settings)
+static void connect_as_follower(struct bench *bench, const char *const *settings)
 {
-    mcax_message_t greeting;
+    mcax_message_t hello;
 
     if (mcax_open(settings, &bench->mcax) != MCAX_OK)
         bench_abort("%s", mcax_last_error());
     is_follower = true;
-    /* Not on the command line, where other users could read its secret. */
+    /* The address holds a secret, so it goes through a pipe. Other users could read it on a command line. */
     dprintf(STDOUT_FILENO, "%s\n", mcax_address(bench->mcax));
-    bench_must(mcax_recv(bench->mcax, MCAX_ANY_PEER, TAG_CONTROL, &(char){0}, 0, &greeting, NULL));
-    bench->peer = greeting.from;
+    bench_check(mcax_recv(bench->mcax, MCAX_ANY_PEER, TAG_CONTROL, &(char){0}, 0, &hello, NULL));
+    bench->peer = hello.from;
 }
 
-/* Returns false where no launcher started this process, or started it alone. */
+/* Under a launcher, connects ranks 0 and 1. Returns false if there is no launcher, or if it started only one rank. */
 static bool pair_as_ranks(struct bench *bench, const char *const *settings)
 {
     uint32_t rank = 0, size = 1;
     if (!getenv("PMIX_RANK") || !bench->is_leader)
         return false;
-    bench_must(mcax_open(settings, &bench->mcax));
-    bench_must(mcax_join(bench->mcax, &rank, &size, MCAX_FOREVER));
+    bench_check(mcax_open(settings, &bench->mcax));
+    bench_check(mcax_join(bench->mcax, &rank, &size, MCAX_FOREVER));
     if (size > 2)
-        bench_abort("it needs two ranks, and the launcher has started %u", size);
+        bench_abort("the benchmark needs two ranks, and the launcher has started %u", size);
     if (size == 1) {
-        bench_must(mcax_close(bench->mcax, MCAX_FOREVER));
+        bench_check(mcax_close(bench->mcax, MCAX_FOREVER));
         return false;
     }
     bench->is_launched = true;
     bench->is_leader = rank == 0;
     is_follower = rank == 1;
-    bench_must(mcax_connect_rank(bench->mcax, 1 - rank, &bench->peer, NULL));
+    bench_check(mcax_connect_rank(bench->mcax, 1 - rank, &bench->peer, NULL));
     return true;
 }
 
@@ -203,24 +210,24 @@ void pair_start(struct bench *bench, int argc, char **argv, const char *const *s
     choose_cores(bench);
     bool is_paired = pair_as_ranks(bench, settings);
     if (!is_paired && bench->is_leader)
-        lead(bench, argc, argv, settings);
+        connect_as_leader(bench, argc, argv, settings);
     else if (!is_paired)
-        follow(bench, settings);
-    bench_must(mcax_completion_create(bench->mcax, &bench->done));
-    /* Only now, so that the follower and the service threads inherit every allowed core. */
+        connect_as_follower(bench, settings);
+    bench_check(mcax_completion_create(bench->mcax, &bench->done));
+    /* Pin last, so that the follower and both progress threads inherit every allowed core. */
     pair_pin(bench, bench->is_leader ? 0 : bench->core_count - 1);
 }
 
-void pair_meet(const struct bench *bench)
+void pair_barrier(const struct bench *bench)
 {
-    bench_must(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, bench->done));
-    bench_must(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &(char){0}, 0, NULL, NULL));
-    bench_must(mcax_wait(bench->done, MCAX_FOREVER));
+    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, bench->done));
+    bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &(char){0}, 0, NULL, NULL));
+    bench_check(mcax_wait(bench->done, MCAX_FOREVER));
 }
 
 int pair_stop(struct bench *bench)
 {
-    pair_meet(bench);
+    pair_barrier(bench);
     tool_close(bench->mcax, TOOL_OK);
     return bench->is_leader && !bench->is_launched ? await_follower(bench) : TOOL_OK;
 }

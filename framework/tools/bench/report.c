@@ -4,8 +4,8 @@
 
 #include <stdio.h>
 
-/* A long run shows its rows as they come, and stops when nobody can read them. */
-static void flush(void)
+/* Each row is flushed, so that a long run shows its progress, and stops once its output cannot be written. */
+static void flush_output(void)
 {
     if (fflush(stdout) != 0)
         bench_abort("cannot write to standard output: %m");
@@ -27,7 +27,7 @@ void report_heading(const struct bench *bench)
         printf("%-9s  %-9s  %-10s  %7s  %7s  %-15s  %10s  %10s  %12s\n", "group", "operation", "memory", "size",
                "threads", "path", "us each", "per second", "bandwidth");
     }
-    flush();
+    flush_output();
 }
 
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
@@ -38,16 +38,16 @@ void report_row(const struct bench *bench, const struct bench_case *self, const 
     double rate = 1 / seconds_per_operation;
     double bandwidth = rate * (double)self->size;
 
-    char remark[64] = "";
+    char suffix[64] = "";
     if (self->count > 0)
-        snprintf(remark, sizeof remark, self->heap_each ? "  among %zu, of %zu B each" : "  among %zu", self->count,
-                 self->heap_each);
+        snprintf(suffix, sizeof suffix, self->heap_bytes_each ? "  among %zu, of %zu B each" : "  among %zu",
+                 self->count, self->heap_bytes_each);
     if (bench->is_tsv)
         printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\t%zu\t%zu\n", bench->group, self->operation, memory,
-               self->size, self->threads, path, microseconds, rate, bandwidth, self->count, self->heap_each);
+               self->size, self->threads, path, microseconds, rate, bandwidth, self->count, self->heap_bytes_each);
     else
         printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s%s\n", bench->group, self->operation, memory,
                tool_size_text((double)self->size).text, self->threads, path, microseconds, rate,
-               tool_size_text(bandwidth).text, remark);
-    flush();
+               tool_size_text(bandwidth).text, suffix);
+    flush_output();
 }

@@ -1,6 +1,7 @@
 /*
- * Copies a region to the output. On one machine a get is a copy by the calling thread, so overlapping gets with
- * writes takes threads: each gets a chunk, waits for its turn, and writes it while the chunk is still in its cache.
+ * Copies a region to the output. On one machine a get is a copy made by the calling thread, so it takes several threads
+ * to overlap gets with writes. Each thread gets a chunk, waits until all earlier chunks are written (its turn), and
+ * writes the chunk while it is still in that core's cache.
  */
 #include "fetch.h"
 
@@ -18,10 +19,10 @@ struct copy {
     mcax_t *mcax;
     mcax_remote_t *remote;
     uint64_t size;
-    char *on_gpu;
+    char *gpu_buffer;
     const struct output *output;
-    atomic_uint_least64_t claimed;
-    struct progress progress; /* belongs to the thread whose turn it is */
+    atomic_uint_least64_t claimed; /* the offset of the next chunk that no thread has taken */
+    struct progress progress;      /* belongs to the thread whose turn it is */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t turn_changed;
@@ -30,8 +31,11 @@ struct copy {
     struct copy_failure *failure;
 };
 
-/* Keeps the first failure: `write_errno`, or if that is 0 the library's latest in this thread. Returns false. */
-static bool fail(struct copy *copy, int write_errno)
+/*
+ * Records the first failure and stops the other threads. The cause is `write_errno` or, if that is 0, this thread's
+ * mcax_last_error. Always returns false.
+ */
+static bool record_failure(struct copy *copy, int write_errno)
 {
     pthread_mutex_lock(&copy->lock);
     if (!copy->has_failed && write_errno != 0)
@@ -67,16 +71,16 @@ static bool copy_chunk(struct copy *copy, uint64_t offset, char *chunk)
     size_t size = MIN(CHUNK_SIZE, copy->size - offset);
     uint64_t end = offset + size;
 
-    char *landing =
-        copy->on_gpu ? copy->on_gpu + offset % COPY_WINDOW : chunk; /* turns keep the threads within a window */
-    if (mcax_get(copy->remote, offset, landing, size, NULL) != MCAX_OK ||
-        (copy->on_gpu && mcax_gpu_copy(copy->mcax, chunk, landing, &(mcax_span_t){.size = size}, 1) != MCAX_OK))
-        return fail(copy, 0);
+    /* Chunks are written in order, so those in flight are less than COPY_WINDOW apart and never overlap here. */
+    char *destination = copy->gpu_buffer ? copy->gpu_buffer + offset % COPY_WINDOW : chunk;
+    if (mcax_get(copy->remote, offset, destination, size, NULL) != MCAX_OK ||
+        (copy->gpu_buffer && mcax_gpu_copy(copy->mcax, chunk, destination, &(mcax_span_t){.size = size}, 1) != MCAX_OK))
+        return record_failure(copy, 0);
     if (!await_turn(copy, offset))
         return false;
     int write_errno = output_append(copy->output, chunk, size);
     if (write_errno != 0)
-        return fail(copy, write_errno);
+        return record_failure(copy, write_errno);
     progress_update(&copy->progress, end);
     pass_turn(copy, end);
 
@@ -84,7 +88,7 @@ static bool copy_chunk(struct copy *copy, uint64_t offset, char *chunk)
         struct file_range range = {.offset = end - RELEASE_SIZE, .size = RELEASE_SIZE};
         mcax_peer_t server = mcax_remote_owner(copy->remote);
         if (mcax_send(copy->mcax, server, TAG_RANGE_READ, &range, sizeof range, NULL) != MCAX_OK)
-            return fail(copy, 0);
+            return record_failure(copy, 0);
     }
     return true;
 }
@@ -94,21 +98,21 @@ static void *copy_chunks(void *arg)
     struct copy *copy = arg;
     char *chunk = valloc(CHUNK_SIZE);
 
-    for (bool is_well = chunk || fail(copy, ENOMEM); is_well;) {
+    for (bool has_more = chunk || record_failure(copy, ENOMEM); has_more;) {
         uint64_t offset = atomic_fetch_add(&copy->claimed, CHUNK_SIZE);
-        is_well = offset < copy->size && copy_chunk(copy, offset, chunk);
+        has_more = offset < copy->size && copy_chunk(copy, offset, chunk);
     }
     free(chunk);
     return NULL;
 }
 
-bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *on_gpu, const struct output *output,
+bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *gpu_buffer, const struct output *output,
                  struct copy_failure *failure)
 {
     struct copy copy = {.mcax = mcax,
                         .remote = remote,
                         .size = size,
-                        .on_gpu = on_gpu,
+                        .gpu_buffer = gpu_buffer,
                         .output = output,
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .turn_changed = PTHREAD_COND_INITIALIZER,
@@ -116,7 +120,7 @@ bool copy_region(mcax_t *mcax, mcax_remote_t *remote, uint64_t size, char *on_gp
     *failure = (struct copy_failure){0};
     progress_begin(&copy.progress, size);
 
-    /* Chunks are claimed, not assigned, so a thread that cannot be started only costs speed. */
+    /* Each thread takes the next free chunk, so the copy still finishes if a thread cannot be started. */
     pthread_t others[COPIERS - 1];
     size_t started = 0;
     while (started < COPIERS - 1 && pthread_create(&others[started], NULL, copy_chunks, &copy) == 0)

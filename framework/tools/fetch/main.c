@@ -1,4 +1,4 @@
-/* mcax fetch: reads a key from standard input, and copies the file that `mcax serve` holds under it. */
+/* mcax fetch: reads a key from standard input, and copies the file that `mcax serve` has registered under that key. */
 #include "../tool.h"
 #include "fetch.h"
 
@@ -11,13 +11,14 @@
 
 enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10 };
 
-static const char help[] = "Usage: mcax fetch [--gpu] OUTPUT\n"
-                           "Read a key from standard input, and copy the file that 'mcax serve' holds to OUTPUT.\n"
-                           "OUTPUT appears only when it is whole; until then an older one is left as it is.\n"
-                           "A device, a pipe, or - for standard output, is written in place.\n\n"
-                           "  --gpu  Fetch into GPU memory, and write OUTPUT from there\n\n"
-                           "Example:\n"
-                           "  mcax serve FILE | mcax fetch COPY";
+static const char help[] =
+    "Usage: mcax fetch [--gpu] OUTPUT\n"
+    "Read a key from standard input, and copy the file from 'mcax serve' to OUTPUT.\n"
+    "OUTPUT appears only when the copy is complete; until then an existing OUTPUT is left as it is.\n"
+    "A device, a pipe, or - for standard output, is written in place.\n\n"
+    "  --gpu  Fetch into GPU memory, and write OUTPUT from there\n\n"
+    "Example:\n"
+    "  mcax serve FILE | mcax fetch COPY";
 
 struct fetch {
     struct output output;
@@ -25,10 +26,12 @@ struct fetch {
     mcax_remote_t *remote;
     mcax_peer_t server;
     bool is_gpu;
-    void *on_gpu; /* COPY_WINDOW bytes, which go with the context's hold on the GPU */
+    void *gpu_buffer; /* COPY_WINDOW bytes with --gpu; the driver reclaims them when the context releases the GPU */
 };
 
-/* Takes the first line that is not blank, and waits for nothing after it: a server keeps its output open. */
+/*
+ * Reads the first line that is not blank. It does not wait for end of file, because the server keeps its output open.
+ */
 static int read_key(char key[KEY_INPUT_LIMIT])
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
@@ -68,17 +71,17 @@ static mcax_status_t ask_state(const struct fetch *fetch, int timeout_ms, struct
     return status;
 }
 
-static int fail_for_change(void)
+static int report_file_changed(void)
 {
     return tool_fail("the file changed, or could not be read, while it was being served");
 }
 
-static int fail_for_server(const char *cause)
+static int report_server_failure(const char *cause)
 {
     return tool_fail("cannot get the file from 'mcax serve': %s", cause);
 }
 
-static int meet_server(struct fetch *fetch, struct file_state *file)
+static int attach_to_server(struct fetch *fetch, struct file_state *file)
 {
     char key[KEY_INPUT_LIMIT];
     if (read_key(key) != TOOL_OK)
@@ -96,33 +99,33 @@ static int meet_server(struct fetch *fetch, struct file_state *file)
         return tool_fail("no answer in %d seconds: the key's owner is stopped, or is not 'mcax serve'",
                          FIRST_ANSWER_SECONDS);
     if (status != MCAX_OK)
-        return fail_for_server(mcax_last_error());
-    return file->changed ? fail_for_change() : TOOL_OK;
+        return report_server_failure(mcax_last_error());
+    return file->changed ? report_file_changed() : TOOL_OK;
 }
 
 static int copy_file(const struct fetch *fetch, uint64_t size)
 {
     struct copy_failure failure;
-    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, fetch->on_gpu, &fetch->output, &failure);
+    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, fetch->gpu_buffer, &fetch->output, &failure);
     if (failure.write_errno != 0)
         return tool_fail("cannot write '%s': %s", fetch->output.name, strerror(failure.write_errno));
 
-    /* Also after a failed get, whose true cause may be that the file shrank. */
+    /* Ask for the file's state after a failed get too: the real cause may be that the file shrank. */
     struct file_state file;
     mcax_status_t status = ask_state(fetch, MCAX_FOREVER, &file);
     if (status == MCAX_OK && file.changed)
-        return fail_for_change();
+        return report_file_changed();
     if (!is_copied)
-        return fail_for_server(failure.transfer_error);
-    return status == MCAX_OK ? TOOL_OK : fail_for_server(mcax_last_error());
+        return report_server_failure(failure.transfer_error);
+    return status == MCAX_OK ? TOOL_OK : report_server_failure(mcax_last_error());
 }
 
 static int fetch_file(struct fetch *fetch)
 {
     struct file_state file = {0};
-    if (fetch->is_gpu && mcax_gpu_alloc(fetch->mcax, COPY_WINDOW, &fetch->on_gpu) != MCAX_OK)
+    if (fetch->is_gpu && mcax_gpu_alloc(fetch->mcax, COPY_WINDOW, &fetch->gpu_buffer) != MCAX_OK)
         return tool_fail("%s", mcax_last_error());
-    if (meet_server(fetch, &file) != TOOL_OK)
+    if (attach_to_server(fetch, &file) != TOOL_OK)
         return TOOL_FAILED;
 
     double began = tool_now();
@@ -133,7 +136,7 @@ static int fetch_file(struct fetch *fetch)
 
     tool_say("'%s': %s by %s in %.3f s, %s/s", fetch->output.name, tool_size_text((double)file.size).text,
              mcax_remote_path(fetch->remote), seconds, tool_size_text((double)file.size / seconds).text);
-    /* The copy is good whether or not the server is still there to hear of it. */
+    /* The copy is complete, so a failure to tell the server is ignored. */
     mcax_send(fetch->mcax, fetch->server, TAG_FINISHED, "", 0, NULL);
     return TOOL_OK;
 }
@@ -150,12 +153,14 @@ int fetch_main(int argc, char **argv, const char *const *settings)
     if (argc - optind != 1)
         return tool_bad_usage("name one OUTPUT; the key comes from standard input");
 
-    /* A closed pipe and a limit on file size are failed writes like any other. */
+    /* Report a closed pipe or the limit on file size as a failed write, instead of dying by the signal. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 
-    /* The key is read last. If it stays unread, a server in the same pipeline knows at once that we failed. */
-
+    /*
+     * Open the output and the context before reading the key. If either fails, a server in the same pipeline finds its
+     * key unread, and exits at once.
+     */
     if (output_open(argv[optind], &fetch.output) != TOOL_OK)
         return TOOL_FAILED;
     int result = mcax_open(settings, &fetch.mcax) == MCAX_OK ? fetch_file(&fetch) : tool_fail("%s", mcax_last_error());

@@ -1,7 +1,7 @@
 /*
- * The copy is written to a file with no name, which vanishes however the process ends, and is linked into
- * place when it is whole. A file system that has no such files (NFS) gets a hidden one, which only SIGKILL
- * can leave behind.
+ * The output file of `mcax fetch`. The copy is written to an unnamed file (O_TMPFILE), which disappears however the
+ * process ends, and is linked into place once it is complete. On a file system without O_TMPFILE, such as NFS, a hidden
+ * file is used instead. Signal handlers remove it, but SIGKILL leaves it behind.
  */
 #include "../tool.h"
 #include "fetch.h"
@@ -15,7 +15,10 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-/* The hidden file's path. It is chosen before any signal handler is set, and may not exist. */
+/*
+ * The hidden file's path, which is set before the signal handlers that read it. The file exists while `is_hidden` is
+ * true.
+ */
 static char hidden_path[PATH_MAX];
 static bool is_hidden;
 
@@ -34,7 +37,7 @@ static void remove_hidden_on_signals(void)
             signal(fatal[i], SIG_IGN);
 }
 
-/* The path of `name` as seen from the folder that holds `path`. Like all that follow, it sets errno to fail. */
+/* Resolves `name` relative to the folder that contains `path`. This and the helpers below set errno when they fail. */
 static bool path_beside(const char *path, const char *name, char result[PATH_MAX])
 {
     const char *slash = strrchr(path, '/');
@@ -46,12 +49,12 @@ static bool path_beside(const char *path, const char *name, char result[PATH_MAX
 /* Unlike realpath, this also follows a link to a file that does not exist yet. */
 static bool follow_links(const char *name, char path[PATH_MAX])
 {
-    enum { MOST_LINKS = 40 };
+    enum { MAX_LINKS = 40 };
     char target[PATH_MAX], next[PATH_MAX];
 
     if (!path_beside("", name, path))
         return false;
-    for (int links = 0; links <= MOST_LINKS; links++) {
+    for (int links = 0; links <= MAX_LINKS; links++) {
         ssize_t length = readlink(path, target, sizeof target - 1);
         if (length < 0)
             return true;
@@ -84,7 +87,10 @@ static int open_beside(const char *path)
     return fd;
 }
 
-/* As /dev/stdout is under `>> log`, where replacing the file would lose what it holds. */
+/*
+ * Whether `file` is where standard output is redirected, as /dev/stdout is under `>> log`. Replacing that file would
+ * lose its contents.
+ */
 static bool is_redirected_stdout(const struct stat *file)
 {
     struct stat out;
@@ -95,18 +101,18 @@ static bool is_redirected_stdout(const struct stat *file)
 static int open_for(struct output *output)
 {
     bool is_dash = strcmp(output->name, "-") == 0;
-    output->has_older = !is_dash && stat(output->name, &output->older) == 0;
-    if (!is_dash && !output->has_older && (errno != ENOENT || output->name[0] == '\0'))
+    output->has_existing = !is_dash && stat(output->name, &output->existing) == 0;
+    if (!is_dash && !output->has_existing && (errno != ENOENT || output->name[0] == '\0'))
         return -1;
 
-    output->is_stream = true;
-    if (is_dash || (output->has_older && is_redirected_stdout(&output->older)))
+    output->is_in_place = true;
+    if (is_dash || (output->has_existing && is_redirected_stdout(&output->existing)))
         return fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-    if (output->has_older && !S_ISREG(output->older.st_mode))
+    if (output->has_existing && !S_ISREG(output->existing.st_mode))
         return open(output->name, O_WRONLY | O_NOCTTY | O_CLOEXEC);
 
-    output->is_stream = false;
-    if (output->has_older && eaccess(output->name, W_OK) < 0)
+    output->is_in_place = false;
+    if (output->has_existing && eaccess(output->name, W_OK) < 0)
         return -1;
     return follow_links(output->name, output->path) ? open_beside(output->path) : -1;
 }
@@ -120,7 +126,7 @@ int output_open(const char *name, struct output *output)
 
 int output_reserve(const struct output *output, uint64_t size)
 {
-    if (output->is_stream || size == 0 || fallocate(output->fd, 0, 0, (off_t)size) == 0)
+    if (output->is_in_place || size == 0 || fallocate(output->fd, 0, 0, (off_t)size) == 0)
         return TOOL_OK;
     if (errno != ENOSPC && errno != EDQUOT && errno != EFBIG)
         return TOOL_OK;
@@ -139,14 +145,15 @@ int output_append(const struct output *output, const char *data, size_t size)
     return 0;
 }
 
-/* As far as we may: only root can give a file away, and some file systems have no owners or modes. */
+/* Errors are ignored: only root can change a file's owner, and some file systems have no owners or modes. */
 static void set_owner_and_mode(const struct output *output, mode_t permissions)
 {
-    const struct stat *older = &output->older;
-    if (output->has_older) {
-        permissions = older->st_mode;
-        /* The older group's rights must not pass to another group. */
-        if (fchown(output->fd, older->st_uid, older->st_gid) < 0 && fchown(output->fd, (uid_t)-1, older->st_gid) < 0)
+    const struct stat *existing = &output->existing;
+    if (output->has_existing) {
+        permissions = existing->st_mode;
+        /* If the group cannot be kept, do not give its permissions to another group. */
+        if (fchown(output->fd, existing->st_uid, existing->st_gid) < 0 &&
+            fchown(output->fd, (uid_t)-1, existing->st_gid) < 0)
             permissions &= ~(mode_t)S_IRWXG;
     } else {
         mode_t mask = umask(0);
@@ -173,7 +180,7 @@ static bool put_in_place(const struct output *output)
     if (!is_hidden) {
         if (link_as(output->fd, output->path))
             return true;
-        /* Only rename can replace a file in one step, and it needs a name to start from. */
+        /* linkat cannot replace a file. Link under the hidden name, and rename that over the existing file. */
         if (errno != EEXIST || !link_as(output->fd, hidden_path))
             return false;
     }
@@ -183,7 +190,7 @@ static bool put_in_place(const struct output *output)
 
 int output_commit(const struct output *output, mode_t permissions)
 {
-    if (output->is_stream)
+    if (output->is_in_place)
         return TOOL_OK;
     set_owner_and_mode(output, permissions);
     return put_in_place(output) ? TOOL_OK : tool_fail("cannot write '%s': %m", output->name);

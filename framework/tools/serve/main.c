@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <utlist.h>
 
-enum { LOOK_AROUND_MS = 100, LAST_ANSWER_MS = 1000, LOAD_SIZE = 16 << 20 };
+enum { CHECK_INTERVAL_MS = 100, LAST_ANSWER_MS = 1000, LOAD_SIZE = 16 << 20 };
 
 static const char help[] = "Usage: mcax serve [--gpu] [--keep] FILE\n"
                            "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
@@ -27,13 +27,14 @@ struct running_fetch {
     struct running_fetch *next;
 };
 
-/* Callbacks run inside mcax_progress, so one thread touches all of this. */
+/* Callbacks run only inside mcax_progress, so only the main thread uses this struct. */
 struct server {
     bool keep, is_gpu;
     struct source source;
     struct reader reader;
     mcax_t *mcax;
-    struct file_state unchanged, changed; /* the two answers; constant, since sends borrow them */
+    /* The two possible answers to TAG_ASK_STATE. They are never modified, since unfinished sends read them. */
+    struct file_state unchanged, changed;
     mcax_completion_t *answers;
     struct running_fetch *running;
     bool one_has_finished, saw_change, out_of_memory;
@@ -41,7 +42,7 @@ struct server {
 
 static volatile sig_atomic_t interrupted;
 
-static void note_interrupt(int number)
+static void on_interrupt(int number)
 {
     (void)number;
     interrupted = 1;
@@ -63,7 +64,7 @@ static void begin_fetch(struct server *server, mcax_peer_t peer)
     }
     fetch->peer = peer;
     LL_PREPEND(server->running, fetch);
-    reader_note_fetch_began(&server->reader);
+    reader_on_fetch_begin(&server->reader);
 }
 
 /* Returns whether that peer had a fetch running. */
@@ -74,17 +75,17 @@ static bool end_fetch(struct server *server, mcax_peer_t peer)
         return false;
     LL_DELETE(server->running, fetch);
     free(fetch);
-    reader_note_fetch_ended(&server->reader);
+    reader_on_fetch_end(&server->reader);
     return true;
 }
 
-static void answer(struct server *server, mcax_peer_t peer)
+static void send_file_state(struct server *server, mcax_peer_t peer)
 {
     if (!find_fetch(server, peer))
         begin_fetch(server, peer);
     server->saw_change = server->saw_change || source_has_changed(&server->source);
 
-    /* A fetch that cannot be answered must not be left waiting. */
+    /* If the answer cannot be sent, disconnect, or the fetch would wait for it for ever. */
     const struct file_state *state = server->saw_change ? &server->changed : &server->unchanged;
     if (mcax_send(server->mcax, peer, TAG_STATE, state, sizeof *state, server->answers) != MCAX_OK)
         mcax_disconnect(server->mcax, peer);
@@ -96,7 +97,7 @@ static void on_message(void *arg, const mcax_message_t *message, const void *dat
     struct file_range range;
 
     if (message->tag == TAG_ASK_STATE) {
-        answer(server, message->from);
+        send_file_state(server, message->from);
     } else if (message->tag == TAG_FINISHED) {
         end_fetch(server, message->from);
         server->one_has_finished = true;
@@ -112,7 +113,7 @@ static void on_peer_lost(void *arg, mcax_peer_t peer)
         tool_say("a fetch ended before it had finished");
 }
 
-/* The memory goes with the context's hold on the GPU. */
+/* Copies the file into new GPU memory, which the driver reclaims when the context releases the GPU. */
 static mcax_status_t load_into_gpu(const struct server *server, void **memory)
 {
     const struct source *source = &server->source;
@@ -125,7 +126,7 @@ static mcax_status_t load_into_gpu(const struct server *server, void **memory)
     return status;
 }
 
-static mcax_status_t publish(struct server *server, mcax_region_t **region)
+static mcax_status_t register_source(struct server *server, mcax_region_t **region)
 {
     static const uint64_t tags[] = {TAG_ASK_STATE, TAG_RANGE_READ, TAG_FINISHED};
     const struct source *source = &server->source;
@@ -156,12 +157,12 @@ static int answer_fetches(struct server *server)
             return tool_fail("'%s' changed, or could not be read, while it was being served; serve it again",
                              server->source.name);
         if (reader_left_key_unread(&server->reader))
-            return tool_fail("the key's reader has gone without reading it");
+            return tool_fail("the program that was to receive the key closed the pipe without reading it");
         if (!server->keep && !server->running && reader_has_given_up(&server->reader))
-            return tool_fail("the key's reader has gone and no fetch has finished; to fetch later, send the key "
-                             "to a file or use --keep");
+            return tool_fail("the program that received the key has closed the pipe, and no fetch has finished; "
+                             "to fetch later, send the key to a file or use --keep");
 
-        mcax_status_t status = mcax_progress(server->mcax, LOOK_AROUND_MS);
+        mcax_status_t status = mcax_progress(server->mcax, CHECK_INTERVAL_MS);
         if (status != MCAX_OK && status != MCAX_TIMEOUT)
             return tool_fail("%s", mcax_last_error());
     }
@@ -171,13 +172,13 @@ static int answer_fetches(struct server *server)
 static int serve_source(struct server *server)
 {
     mcax_region_t *region;
-    if (publish(server, &region) != MCAX_OK)
+    if (register_source(server, &region) != MCAX_OK)
         return tool_fail("%s", mcax_last_error());
-    if (reader_give_key(&server->reader, mcax_region_key(region)) != TOOL_OK)
+    if (reader_write_key(&server->reader, mcax_region_key(region)) != TOOL_OK)
         return TOOL_FAILED;
 
     int result = answer_fetches(server);
-    /* Closing would cancel an unfinished answer. One that failed went to a fetch that is gone. */
+    /* Let unfinished answers leave, since mcax_close would cancel them. A failure only means that a fetch was lost. */
     mcax_wait(server->answers, LAST_ANSWER_MS);
     while (server->running)
         end_fetch(server, server->running->peer);
@@ -200,8 +201,8 @@ int serve_main(int argc, char **argv, const char *const *settings)
 
     signal(SIGPIPE, SIG_IGN);
     if (server.keep) {
-        signal(SIGINT, note_interrupt);
-        signal(SIGTERM, note_interrupt);
+        signal(SIGINT, on_interrupt);
+        signal(SIGTERM, on_interrupt);
     }
     if (source_open(argv[optind], &server.source) != TOOL_OK)
         return TOOL_FAILED;

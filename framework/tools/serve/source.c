@@ -8,20 +8,21 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static const struct source *guarded;
+static const struct source *mapped_source;
 static atomic_bool faulted;
 
 /*
- * Touching a page that the file has lost, or that the disk cannot read, raises SIGBUS in whichever thread is
- * copying. Zeros take the file's place so that the copy can end; the fetch then hears of it and discards them.
+ * The SIGBUS handler. Reading a page past the end of a truncated file, or one that the disk cannot read, raises SIGBUS
+ * in whichever thread is copying. The handler maps zero pages over the whole file so that the copy can finish.
+ * source_has_changed then returns true, and the fetch discards what it has read.
  */
 static void replace_with_zeros(int number, siginfo_t *fault, void *context)
 {
     (void)context;
     faulted = true;
-    if ((uintptr_t)fault->si_addr - (uintptr_t)guarded->memory >= guarded->memory_size ||
-        mmap(guarded->memory, guarded->memory_size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) ==
-            MAP_FAILED) {
+    if ((uintptr_t)fault->si_addr - (uintptr_t)mapped_source->memory >= mapped_source->memory_size ||
+        mmap(mapped_source->memory, mapped_source->memory_size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1,
+             0) == MAP_FAILED) {
         signal(number, SIG_DFL);
         raise(number);
     }
@@ -59,7 +60,7 @@ int source_open(const char *name, struct source *source)
         close(source->fd);
         return TOOL_FAILED;
     }
-    guarded = source;
+    mapped_source = source;
     sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = replace_with_zeros, .sa_flags = SA_SIGINFO}, NULL);
     return TOOL_OK;
 }
@@ -67,7 +68,7 @@ int source_open(const char *name, struct source *source)
 void source_close(struct source *source)
 {
     signal(SIGBUS, SIG_DFL);
-    guarded = NULL;
+    mapped_source = NULL;
     munmap(source->memory, source->memory_size);
     close(source->fd);
 }
