@@ -14,7 +14,10 @@ TREE = Path(__file__).resolve().parents[2]
 
 
 def install_library(scratch: Path) -> Path:
-    """Works in a copy, since Autotools write beside the sources and refuse paths with spaces."""
+    """Builds and installs libmcax under `scratch`, and returns the prefix.
+
+    It builds a copy of the tree, since Autotools write beside the sources and refuse paths with spaces.
+    """
     sources, prefix = scratch / "sources", scratch / "prefix"
     shutil.copytree(TREE, sources, ignore=shutil.ignore_patterns(".git", "build", "autom4te.cache", "python"))
     for command in (
@@ -27,9 +30,9 @@ def install_library(scratch: Path) -> Path:
 
 
 def bundle(prefix: Path, native: Path) -> None:
-    """UCX, PMIx and the CUDA driver stay the machine's own: plugins load them when they are there."""
+    """Copies the installed files into the package. UCX, PMIx and the CUDA driver come from the user's machine."""
     for folder in ("bin", "include", "lib/mcax", "lib/mcax-nixl"):
-        if (prefix / folder).exists():  # the last needs a C++ compiler
+        if (prefix / folder).exists():  # lib/mcax-nixl is built only where there is a C++ compiler
             shutil.copytree(prefix / folder, native / folder, dirs_exist_ok=True)
     library = prefix / "lib/libmcax.so.0"
     needed = subprocess.check_output(["ldd", library], text=True)

@@ -1,4 +1,8 @@
-"""Times the package beside C and multiprocessing.Pipe, taking turns between the same two processes. It needs cc."""
+"""Compares the package's speed with the C API and with multiprocessing.Pipe. It needs a C compiler, `cc`.
+
+The variants of a case alternate between the same two processes, so that a change in the machine's load affects all
+alike.
+"""
 
 import ctypes
 import multiprocessing
@@ -17,7 +21,7 @@ import numpy as np
 import mcax
 
 POOL_BYTES, PAGE_BYTES, PAGES, PINGS = 256 << 20, 4096, 8192, 2000
-TAG_PING, TAG_ORDER = range(2)
+TAG_PING, TAG_CASE = range(2)
 
 
 class Side:
@@ -32,10 +36,10 @@ class Side:
         key, c_address = pipe.recv()
         self.remote = self.ctx.attach(key)
         self.c.attach(key.encode())
-        self.c.meet(c_address)
+        self.c.connect_to(c_address)
 
-    def order(self, case: str) -> None:
-        self.ctx.send(self.remote.owner, case.encode(), TAG_ORDER)
+    def request_case(self, case: str) -> None:
+        self.ctx.send(self.remote.owner, case.encode(), TAG_CASE)
 
     def ping_pong(self, begins: bool) -> None:
         ctx, peer, word = self.ctx, self.remote.owner, bytearray(8)
@@ -55,12 +59,12 @@ def follow(library: str, pipe: Connection, core: int) -> None:
         b"array": partial(side.ctx.send, side.remote.owner, side.array),
         b"array by pipe": partial(pipe.send_bytes, side.array),
     }
-    while case := side.ctx.recv(TAG_ORDER).data:
+    while case := side.ctx.recv(TAG_CASE).data:
         cases[case]()
 
 
-def take_turns(rounds: int, *cases: Callable[[], object]) -> list[float]:
-    """Gives each one's median time in microseconds, after a round to warm up."""
+def time_alternately(rounds: int, *cases: Callable[[], object]) -> list[float]:
+    """Returns each case's median time in microseconds. One extra round warms up, and is not counted."""
     times: list[list[float]] = [[] for _ in cases]
     for turn in range(rounds + 1):
         for case, spent in list(zip(cases, times, strict=True))[:: 1 if turn % 2 else -1]:
@@ -71,39 +75,39 @@ def take_turns(rounds: int, *cases: Callable[[], object]) -> list[float]:
 
 
 def lead(side: Side) -> None:
-    def ordered(case: str, work: Callable[[], object]) -> Callable[[], object]:
+    def with_follower(case: str, work: Callable[[], object]) -> Callable[[], object]:
         def run() -> None:
-            side.order(case)
+            side.request_case(case)
             work()
 
         return run
 
     ours, theirs = (np.random.default_rng(seed).permutation(POOL_BYTES // PAGE_BYTES)[:PAGES] for seed in (1, 2))
     spans = np.stack([ours, theirs, np.ones_like(ours)], axis=1) * PAGE_BYTES
-    python, c = take_turns(
+    python, c = time_alternately(
         400,
         partial(side.remote.get_pages, side.pool, ours, theirs, PAGE_BYTES),
         partial(side.c.get_pages, side.pool.ctypes, spans.ctypes, ctypes.c_size_t(PAGES)),
     )
     print(f"{PAGES} pages of 4 KiB: {python:.0f} us, and {c:.0f} us in C: {100 * (python / c - 1):+.1f}%")
 
-    times = take_turns(
+    times = time_alternately(
         40,
-        ordered("ping", partial(side.ping_pong, True)),
-        ordered("ping in C", partial(side.c.ping_pong, True, PINGS)),
+        with_follower("ping", partial(side.ping_pong, True)),
+        with_follower("ping in C", partial(side.c.ping_pong, True, PINGS)),
     )
     python, c = (spent / PINGS / 2 for spent in times)
     print(f"8 bytes, each way: {python:.2f} us, and {c:.2f} us in C: {python - c:+.2f} us")
 
-    python, pipe = take_turns(
+    python, pipe = time_alternately(
         3,
-        ordered("array", partial(side.ctx.recv_into, side.array)),
-        ordered("array by pipe", partial(side.pipe.recv_bytes_into, side.array)),
+        with_follower("array", partial(side.ctx.recv_into, side.array)),
+        with_follower("array by pipe", partial(side.pipe.recv_bytes_into, side.array)),
     )
     print(
         f"256 MiB: {python / 1000:.0f} ms, and {pipe / 1000:.0f} ms by multiprocessing.Pipe: {pipe / python:.1f} times"
     )
-    side.order("")
+    side.request_case("")
 
 
 def main() -> None:

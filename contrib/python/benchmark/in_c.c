@@ -1,4 +1,7 @@
-/* The benchmark's cases in C, on a second context in the same processes. */
+/*
+ * The C variants of the cases in compare.py, which loads this file with ctypes. They use a second context in the same
+ * processes.
+ */
 #include <err.h>
 #include <mcax.h>
 
@@ -18,7 +21,7 @@ const char *start(void)
     return mcax_address(context);
 }
 
-void meet(const char *address)
+void connect_to(const char *address)
 {
     check(mcax_connect(context, address, &peer, NULL));
 }

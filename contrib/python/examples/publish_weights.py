@@ -17,12 +17,12 @@ def make_model() -> Any:
     return torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.BatchNorm1d(1024), torch.nn.Linear(1024, 8))
 
 
-def answer(model: Any) -> Any:
+def evaluate(model: Any) -> Any:
     with torch.no_grad():
         return model.eval()(torch.ones(1, 256))
 
 
-def work(trainer_address: str) -> None:
+def run_worker(trainer_address: str) -> None:
     model = make_model()
     with mcax.Context() as ctx:
         trainer = ctx.connect(trainer_address)
@@ -31,11 +31,14 @@ def work(trainer_address: str) -> None:
             with ctx.transfer() as transfer:
                 for name, tensor in model.state_dict().items():
                     transfer.get(ctx.attach(keys[name]), tensor)
-            ctx.send(trainer, answer(model), TAG_LOADED)
+            ctx.send(trainer, evaluate(model), TAG_LOADED)
 
 
 def publish(ctx: mcax.Context, model: Any, workers: list[mcax.Peer]) -> list[Any]:
-    """Once the regions are closed no worker reads them, so training can go on."""
+    """Lets each worker read the weights, and returns the output that each then computes.
+
+    The regions are closed on return. No worker can read the tensors after that, so training may change them.
+    """
     answers = [torch.empty(1, 8) for _ in workers]
     with ExitStack() as regions, ctx.transfer() as transfer:
         keys = {name: regions.enter_context(ctx.register(tensor)).key for name, tensor in model.state_dict().items()}
@@ -49,7 +52,7 @@ def train() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with mcax.Context() as ctx:
         spawn = multiprocessing.get_context("spawn")
-        processes = [spawn.Process(target=work, args=(ctx.address,), daemon=True) for _ in range(WORKERS)]
+        processes = [spawn.Process(target=run_worker, args=(ctx.address,), daemon=True) for _ in range(WORKERS)]
         for process in processes:
             process.start()
         workers = [ctx.recv(TAG_HELLO, timeout=120).source for _ in processes]
@@ -58,7 +61,7 @@ def train() -> None:
             optimizer.zero_grad()
             model.train()(torch.randn(32, 256)).square().mean().backward()
             optimizer.step()
-            agreeing = sum(torch.allclose(theirs, answer(model)) for theirs in publish(ctx, model, workers))
+            agreeing = sum(torch.allclose(theirs, evaluate(model)) for theirs in publish(ctx, model, workers))
             print(f"version {version}: {agreeing} of {WORKERS} workers answer as the trainer does")
 
         for worker in workers:

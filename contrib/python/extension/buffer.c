@@ -1,8 +1,8 @@
-/* Where the bytes of a buffer or a DLPack capsule lie. */
+/* Finds the address and size of an object with the buffer protocol, or of a DLPack capsule. */
 #include "core.h"
 
-/* How a "dltensor" capsule's struct begins. */
-struct tensor {
+/* DLPack's DLTensor, with which the struct in a "dltensor" capsule begins. */
+struct dl_tensor {
     char *data;
     int32_t device_type, device_id, dimensions;
     uint8_t type_code, bits;
@@ -11,7 +11,7 @@ struct tensor {
     uint64_t byte_offset;
 };
 
-/* The names of fields stand between colons. */
+/* Whether a struct-module format string has an 'O' item. Field names stand between colons, and are skipped. */
 static bool holds_objects(const char *format)
 {
     for (bool is_name = false; *format; format++) {
@@ -22,37 +22,40 @@ static bool holds_objects(const char *format)
     return false;
 }
 
-/* Gives what lend does for the usual buffer, or None. */
-FUNCTION(lend_plain)
+/*
+ * The fast path of _buffers.buffer_ref. Returns (keepalive, address, size) for a C-contiguous buffer of plain data that
+ * is writable if it has to be. For anything else it returns None, and the Python code finds out why.
+ */
+FUNCTION(plain_buffer_ref)
 {
     PyObject *object;
     int must_be_writable;
     if (!PyArg_ParseTuple(args, "Op", &object, &must_be_writable))
         return NULL;
-    PyObject *keeper = PyObject_CheckBuffer(object) ? PyMemoryView_FromObject(object) : NULL;
+    PyObject *keepalive = PyObject_CheckBuffer(object) ? PyMemoryView_FromObject(object) : NULL;
     Py_buffer view;
-    if (!keeper ||
-        PyObject_GetBuffer(keeper, &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (must_be_writable ? PyBUF_WRITABLE : 0)) <
-            0) {
-        Py_XDECREF(keeper);
+    if (!keepalive ||
+        PyObject_GetBuffer(keepalive, &view,
+                           PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (must_be_writable ? PyBUF_WRITABLE : 0)) < 0) {
+        Py_XDECREF(keepalive);
         PyErr_Clear();
         Py_RETURN_NONE;
     }
-    PyObject *loan =
-        holds_objects(view.format) ? Py_NewRef(Py_None) : Py_BuildValue("OKn", keeper, (uintptr_t)view.buf, view.len);
+    PyObject *buffer_ref = holds_objects(view.format) ? Py_NewRef(Py_None)
+                                                      : Py_BuildValue("OKn", keepalive, (uintptr_t)view.buf, view.len);
     PyBuffer_Release(&view);
-    Py_DECREF(keeper);
-    return loan;
+    Py_DECREF(keepalive);
+    return buffer_ref;
 }
 
 /*
- * Gives the device's type, the address, the bits of an element, and the bytes of the shape and the strides. The capsule
- * stays unconsumed.
+ * Returns (device type, address, bits of one element, shape, strides), the last two as raw int64 bytes. The capsule is
+ * not consumed, so it keeps the tensor alive.
  */
-FUNCTION(tensor)
+FUNCTION(describe_tensor)
 {
     PyObject *capsule;
-    const struct tensor *tensor =
+    const struct dl_tensor *tensor =
         PyArg_ParseTuple(args, "O", &capsule) ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
     if (!tensor)
         return NULL;
@@ -62,4 +65,4 @@ FUNCTION(tensor)
                          size);
 }
 
-PyMethodDef buffer_functions[] = {EXPORT(lend_plain), EXPORT(tensor), {0}};
+PyMethodDef buffer_functions[] = {EXPORT(plain_buffer_ref), EXPORT(describe_tensor), {0}};

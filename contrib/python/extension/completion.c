@@ -1,46 +1,51 @@
-/* Completions, and the buffers that they hold until their operations have finished. */
+/*
+ * Completions, and the references with which they keep buffers alive until their operations have finished.
+ *
+ * A completion whose capsule is collected while operations are unfinished cannot be freed yet. It moves to the
+ * context's `dropped` list, which is reaped when a new completion is made and at shutdown.
+ */
 #include "core.h"
 
-/* More than one for each new completion, so that the ring shrinks. */
-enum { ORPHANS_PER_LOOK = 2 };
+/* How many dropped completions each new one tries to free. It is more than one, so that the list shrinks. */
+enum { DROPPED_PER_CREATE = 2 };
 
 static bool try_destroy(struct completion *completion)
 {
     if (mcax_completion_destroy(completion->done) != MCAX_OK)
         return false;
-    Py_XDECREF(completion->held);
+    Py_XDECREF(completion->keepalives);
     object_free(&completion->object);
     return true;
 }
 
-static void adopt(struct context *context, struct completion *orphan)
+static void add_dropped(struct context *context, struct completion *completion)
 {
-    struct completion *last = context->orphans ? context->orphans : orphan;
-    orphan->next = last == orphan ? orphan : last->next;
-    last->next = orphan;
-    context->orphans = orphan;
+    struct completion *last = context->dropped ? context->dropped : completion;
+    completion->next = last == completion ? completion : last->next;
+    last->next = completion;
+    context->dropped = completion;
 }
 
-/* Freeing a buffer can run any code, so each leaves the ring first. */
-void orphans_reap(struct context *context, size_t count)
+/* Releasing a buffer can run arbitrary Python code, which may re-enter here, so each completion is unlinked first. */
+void reap_dropped_completions(struct context *context, size_t count)
 {
-    for (bool was_last = false; count > 0 && context->orphans && !was_last; count--) {
-        struct completion *first = context->orphans->next;
-        was_last = first == context->orphans;
-        context->orphans->next = first->next;
-        context->orphans = was_last ? NULL : context->orphans;
+    for (bool was_last = false; count > 0 && context->dropped && !was_last; count--) {
+        struct completion *first = context->dropped->next;
+        was_last = first == context->dropped;
+        context->dropped->next = first->next;
+        context->dropped = was_last ? NULL : context->dropped;
         if (try_destroy(first))
             continue;
-        adopt(context, first);
-        was_last |= context->is_quiet;
+        add_dropped(context, first);
+        was_last |= context->is_quiesced;
     }
 }
 
-static void destroy(PyObject *capsule)
+static void completion_destroy(PyObject *capsule)
 {
     struct completion *completion = object_of(capsule);
     if (!is_inherited(completion->object.context) && !try_destroy(completion))
-        adopt(completion->object.context, completion);
+        add_dropped(completion->object.context, completion);
 }
 
 FUNCTION(completion)
@@ -48,8 +53,8 @@ FUNCTION(completion)
     struct context *context;
     if (!PyArg_ParseTuple(args, "O&", as_open, &context))
         return NULL;
-    orphans_reap(context, ORPHANS_PER_LOOK);
-    PyObject *capsule = capsule_new(context, sizeof(struct completion), destroy);
+    reap_dropped_completions(context, DROPPED_PER_CREATE);
+    PyObject *capsule = capsule_new(context, sizeof(struct completion), completion_destroy);
     if (!capsule)
         return NULL;
     mcax_status_t status = mcax_completion_create(context->mcax, &((struct completion *)object_of(capsule))->done);
@@ -59,55 +64,55 @@ FUNCTION(completion)
     return raise_status(status);
 }
 
-static bool take(struct completion *completion)
+static bool mark_in_use(struct completion *completion)
 {
     if (completion->is_in_use)
         return raise_text(MCAX_BUSY, "another thread is using this transfer; give each thread its own");
     return completion->is_in_use = true;
 }
 
-bool completion_start(struct completion *completion, PyObject *keeper)
+bool completion_begin_call(struct completion *completion, PyObject *keepalive)
 {
-    if (!take(completion))
+    if (!mark_in_use(completion))
         return false;
-    if (!completion->held)
-        completion->held = PyList_New(0);
-    return completion->is_in_use = completion->held && PyList_Append(completion->held, keeper) == 0;
+    if (!completion->keepalives)
+        completion->keepalives = PyList_New(0);
+    return completion->is_in_use = completion->keepalives && PyList_Append(completion->keepalives, keepalive) == 0;
 }
 
-PyObject *completion_started(struct completion *completion, mcax_status_t status)
+PyObject *completion_end_call(struct completion *completion, mcax_status_t status)
 {
     completion->is_in_use = false;
-    return result_of(status);
+    return none_or_raise(status);
 }
 
 FUNCTION(wait)
 {
     struct completion *completion;
     int timeout_ms;
-    if (!PyArg_ParseTuple(args, "O&i", as_object, &completion, &timeout_ms) || !take(completion))
+    if (!PyArg_ParseTuple(args, "O&i", as_object, &completion, &timeout_ms) || !mark_in_use(completion))
         return NULL;
-    mcax_status_t status = UNLOCKED(mcax_wait(completion->done, timeout_ms));
+    mcax_status_t status = WITHOUT_GIL(mcax_wait(completion->done, timeout_ms));
     completion->is_in_use = false;
-    PyObject *result = is_over(status);
+    PyObject *result = wait_result(status);
     if (status != MCAX_TIMEOUT)
-        Py_CLEAR(completion->held);
+        Py_CLEAR(completion->keepalives);
     return result;
 }
 
 FUNCTION(cancel)
 {
     struct completion *completion;
-    return PyArg_ParseTuple(args, "O&", as_object, &completion) ? result_of(mcax_cancel(completion->done)) : NULL;
+    return PyArg_ParseTuple(args, "O&", as_object, &completion) ? none_or_raise(mcax_cancel(completion->done)) : NULL;
 }
 
 FUNCTION(after_stream)
 {
     struct completion *completion;
     void *stream;
-    if (!PyArg_ParseTuple(args, "O&O&", as_open, &completion, as_address, &stream) || !take(completion))
+    if (!PyArg_ParseTuple(args, "O&O&", as_open, &completion, as_address, &stream) || !mark_in_use(completion))
         return NULL;
-    return completion_started(completion, UNLOCKED(mcax_after_stream(completion->done, stream)));
+    return completion_end_call(completion, WITHOUT_GIL(mcax_after_stream(completion->done, stream)));
 }
 
 PyMethodDef completion_functions[] = {EXPORT(completion), EXPORT(wait), EXPORT(cancel), EXPORT(after_stream), {0}};

@@ -13,14 +13,14 @@ bool is_inherited(const struct context *context)
     return context->generation != generation;
 }
 
-/* One that is not quiet is left as it is, since a peer may still write what it has lent. */
-static void destroy(PyObject *capsule)
+/* A context that has not quiesced is leaked, since a peer may still write to its registered buffers. */
+static void context_destroy(PyObject *capsule)
 {
     struct context *context = object_of(capsule);
-    if (is_inherited(context) || (context->mcax && !context->is_quiet))
+    if (is_inherited(context) || (context->mcax && !context->is_quiesced))
         return;
     mcax_close(context->mcax, 0);
-    Py_XDECREF(context->lent);
+    Py_XDECREF(context->region_buffers);
     Py_DECREF(context->add_event);
     PyMem_Free(context);
 }
@@ -33,7 +33,7 @@ static bool open_with(struct context *context, PyObject *list)
         return PyErr_NoMemory();
     while (i < count && PyArg_Parse(PyList_GetItem(list, i), "y", &settings[i]))
         i++;
-    mcax_status_t status = i == count ? UNLOCKED(mcax_open(settings, &context->mcax)) : MCAX_OK;
+    mcax_status_t status = i == count ? WITHOUT_GIL(mcax_open(settings, &context->mcax)) : MCAX_OK;
     PyMem_Free((void *)settings);
     return status == MCAX_OK ? i == count : raise_status(status) != NULL;
 }
@@ -43,13 +43,16 @@ FUNCTION(open)
     PyObject *settings, *add_event;
     if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &settings, &add_event))
         return NULL;
-    PyObject *capsule = capsule_new(NULL, sizeof(struct context), destroy);
+    PyObject *capsule = capsule_new(NULL, sizeof(struct context), context_destroy);
     if (!capsule)
         return NULL;
     struct context *context = object_of(capsule);
-    *context = (struct context){
-        {context}, capsule, .generation = generation, .lent = PyDict_New(), .add_event = Py_NewRef(add_event)};
-    PyObject *result = context->lent && open_with(context, settings)
+    *context = (struct context){{context},
+                                capsule,
+                                .generation = generation,
+                                .region_buffers = PyDict_New(),
+                                .add_event = Py_NewRef(add_event)};
+    PyObject *result = context->region_buffers && open_with(context, settings)
                            ? Py_BuildValue("Os", capsule, mcax_address(context->mcax))
                            : NULL;
     Py_DECREF(capsule);
@@ -66,18 +69,18 @@ FUNCTION(shutdown)
     if (is_inherited(context))
         Py_RETURN_TRUE;
     context->is_closed = true;
-    mcax_status_t status = UNLOCKED(mcax_shutdown(context->mcax, timeout_ms));
+    mcax_status_t status = WITHOUT_GIL(mcax_shutdown(context->mcax, timeout_ms));
     if (status == MCAX_OK) {
-        context->is_quiet = true;
-        orphans_reap(context, SIZE_MAX);
-        PyDict_Clear(context->lent);
+        context->is_quiesced = true;
+        reap_dropped_completions(context, SIZE_MAX);
+        PyDict_Clear(context->region_buffers);
     }
-    return is_over(status);
+    return wait_result(status);
 }
 
 /* ---- Inspection ---- */
 
-/* The lists give None past their end. */
+/* Each of these returns the entry at an index, or None past the end of its list. */
 FUNCTION(component)
 {
     struct context *context;
@@ -134,11 +137,11 @@ FUNCTION(connect)
     const char *address;
     PyObject *result;
     if (!PyArg_ParseTuple(args, "O&sY", as_open, &completion, &address, &result) ||
-        !completion_start(completion, result))
+        !completion_begin_call(completion, result))
         return NULL;
     mcax_peer_t *peer = (void *)PyByteArray_AsString(result);
-    return completion_started(
-        completion, UNLOCKED(mcax_connect(completion->object.context->mcax, address, peer, completion->done)));
+    return completion_end_call(
+        completion, WITHOUT_GIL(mcax_connect(completion->object.context->mcax, address, peer, completion->done)));
 }
 
 FUNCTION(connect_rank)
@@ -147,12 +150,12 @@ FUNCTION(connect_rank)
     uint64_t wanted;
     PyObject *result;
     if (!PyArg_ParseTuple(args, "O&O&Y", as_open, &completion, as_number, &wanted, &result) ||
-        !completion_start(completion, result))
+        !completion_begin_call(completion, result))
         return NULL;
     uint32_t rank = wanted > UINT32_MAX ? UINT32_MAX : (uint32_t)wanted;
     mcax_peer_t *peer = (void *)PyByteArray_AsString(result);
-    return completion_started(
-        completion, UNLOCKED(mcax_connect_rank(completion->object.context->mcax, rank, peer, completion->done)));
+    return completion_end_call(
+        completion, WITHOUT_GIL(mcax_connect_rank(completion->object.context->mcax, rank, peer, completion->done)));
 }
 
 FUNCTION(join)
@@ -162,8 +165,8 @@ FUNCTION(join)
     uint32_t rank, size;
     if (!PyArg_ParseTuple(args, "O&i", as_open, &context, &timeout_ms))
         return NULL;
-    mcax_status_t status = UNLOCKED(mcax_join(context->mcax, &rank, &size, timeout_ms));
-    return status == MCAX_OK ? Py_BuildValue("II", rank, size) : is_over(status);
+    mcax_status_t status = WITHOUT_GIL(mcax_join(context->mcax, &rank, &size, timeout_ms));
+    return status == MCAX_OK ? Py_BuildValue("II", rank, size) : wait_result(status);
 }
 
 FUNCTION(disconnect)
@@ -172,7 +175,7 @@ FUNCTION(disconnect)
     uint64_t peer;
     if (!PyArg_ParseTuple(args, "O&O&", as_open, &context, as_number, &peer))
         return NULL;
-    return result_of(UNLOCKED(mcax_disconnect(context->mcax, peer)));
+    return none_or_raise(WITHOUT_GIL(mcax_disconnect(context->mcax, peer)));
 }
 
 FUNCTION(transport)

@@ -1,7 +1,12 @@
 /*
- * mcax._core: the C API as private functions, which take buffers as addresses. Each object is a capsule that holds its
- * context's, so reference counts alone order their ends, and the cycle collector cannot take a buffer that is in use.
- * The GIL guards all that is declared here.
+ * mcax._core, the private extension module: thin wrappers of the C API, which _core.pyi lists.
+ *
+ * A buffer is passed as a tuple (keepalive, address, size), where `keepalive` is a Python object that keeps the memory
+ * valid. Each C object is a capsule that holds a reference to its context's capsule. So reference counts alone decide
+ * the order of destruction, and the cycle collector, which cannot see into a capsule, cannot free a buffer that is in
+ * use.
+ *
+ * The GIL guards everything that is declared here.
  */
 #ifndef MCAX_PYTHON_CORE_H
 #define MCAX_PYTHON_CORE_H
@@ -13,7 +18,7 @@
 #include <mcax.h>
 #include <stdbool.h>
 
-/* What every capsule points to begins with this. */
+/* The first member of every struct that a capsule points to. */
 struct object {
     struct context *context;
 };
@@ -22,19 +27,20 @@ struct context {
     struct object object;
     PyObject *capsule;
     mcax_t *mcax;
-    unsigned generation; /* of the process that opened it */
-    bool is_closed, is_quiet;
-    PyObject *lent;             /* a dict: what holds each region's memory */
-    PyObject *add_event;        /* takes what the callbacks were given */
-    struct completion *orphans; /* a ring of those that were dropped unfinished, by its last */
+    unsigned generation;        /* the fork count at open; see is_inherited */
+    bool is_closed;             /* mcax_shutdown has been called, so nothing new may start */
+    bool is_quiesced;           /* mcax_shutdown has succeeded, so the library uses no buffer any more */
+    PyObject *region_buffers;   /* a dict of the keepalive of each registered region */
+    PyObject *add_event;        /* a callable that queues an event for Python's callbacks */
+    struct completion *dropped; /* the tail of a circular list of completions that were collected unfinished */
 };
 
 struct completion {
     struct object object;
     mcax_completion_t *done;
-    PyObject *held; /* a list: what its operations use */
-    bool is_in_use; /* by a thread that has let go of the GIL */
-    struct completion *next;
+    PyObject *keepalives;    /* a list of the objects that its operations use */
+    bool is_in_use;          /* a thread is calling the library with it, perhaps without the GIL */
+    struct completion *next; /* in the context's `dropped` list */
 };
 
 struct remote {
@@ -43,7 +49,7 @@ struct remote {
 };
 
 /* Evaluates the call without the GIL. */
-#define UNLOCKED(call)                               \
+#define WITHOUT_GIL(call)                            \
     __extension__({                                  \
         PyThreadState *state_ = PyEval_SaveThread(); \
         mcax_status_t status_ = (call);              \
@@ -59,22 +65,25 @@ struct remote {
 
 /* ---- module.c ---- */
 
-/* Both give NULL. */
+/* Raise the exception class of `status`, with `text` or with mcax_last_error. Both return NULL. */
 PyObject *raise_text(mcax_status_t status, const char *text);
 PyObject *raise_status(mcax_status_t status);
-/* None, or raises. */
-PyObject *result_of(mcax_status_t status);
-/* For a call that waits: True, False for MCAX_TIMEOUT, or raises. */
-PyObject *is_over(mcax_status_t status);
+/* Returns None for MCAX_OK, and otherwise raises. */
+PyObject *none_or_raise(mcax_status_t status);
+/* For a call that waits: returns True for MCAX_OK and False for MCAX_TIMEOUT, and otherwise raises. */
+PyObject *wait_result(mcax_status_t status);
 
 /* Converters for PyArg_ParseTuple's "O&". */
 int as_number(PyObject *object, uint64_t *number);
 int as_address(PyObject *object, void **address);
 int as_object(PyObject *capsule, void **object);
-/* Also refuses one whose context is closed. */
+/* Like as_object, but also raises if the object's context is closed. */
 int as_open(PyObject *capsule, void **object);
 
-/* Makes a zeroed object that holds `context`, unless that is NULL. The destructor ends with object_free. */
+/*
+ * Returns a capsule around a zeroed object, which holds a reference to `context` unless that is NULL. To drop that
+ * reference, `destructor` must end with object_free.
+ */
 PyObject *capsule_new(struct context *context, size_t size, PyCapsule_Destructor destructor);
 void *object_of(PyObject *capsule);
 void object_free(struct object *object);
@@ -83,17 +92,21 @@ void object_free(struct object *object);
 
 extern PyMethodDef context_functions[];
 void count_fork(void);
-/* In a forked child nothing of it may be touched, not even to free it. */
+/* Whether the context was opened by a parent process. A forked child must not use it, not even to free it. */
 bool is_inherited(const struct context *context);
 
 /* ---- completion.c ---- */
 
 extern PyMethodDef completion_functions[];
-/* Frees those among the first `count` that have finished. */
-void orphans_reap(struct context *context, size_t count);
-/* Makes `completion` this thread's until completion_started, and keeps `keeper` until it has finished. */
-bool completion_start(struct completion *completion, PyObject *keeper);
-PyObject *completion_started(struct completion *completion, mcax_status_t status);
+/* Visits up to `count` dropped completions, and frees those whose operations have finished. */
+void reap_dropped_completions(struct context *context, size_t count);
+/*
+ * These two surround a call that starts an operation. The first reserves `completion` for this thread, and holds a
+ * reference to `keepalive` until the operations have finished; on failure it raises and returns false. The second ends
+ * the reservation, and returns none_or_raise(status).
+ */
+bool completion_begin_call(struct completion *completion, PyObject *keepalive);
+PyObject *completion_end_call(struct completion *completion, mcax_status_t status);
 
 /* ---- The others ---- */
 

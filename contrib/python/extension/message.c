@@ -1,42 +1,48 @@
-/* Messages, and callbacks. Those only note what they were given, and Python's run once mcax_progress has returned. */
+/*
+ * Messages and callbacks. The C callbacks only queue an event. Context.progress calls the Python callbacks after
+ * mcax_progress has returned, which is why those may wait.
+ */
 #include "core.h"
 
 FUNCTION(send)
 {
     struct completion *completion;
-    PyObject *keeper;
+    PyObject *keepalive;
     void *data;
     uint64_t size, to, tag;
     int is_notification;
-    if (!PyArg_ParseTuple(args, "O&(OO&O&)O&O&p", as_open, &completion, &keeper, as_address, &data, as_number, &size,
+    if (!PyArg_ParseTuple(args, "O&(OO&O&)O&O&p", as_open, &completion, &keepalive, as_address, &data, as_number, &size,
                           as_number, &to, as_number, &tag, &is_notification) ||
-        !completion_start(completion, keeper))
+        !completion_begin_call(completion, keepalive))
         return NULL;
-    return completion_started(completion,
-                              UNLOCKED((is_notification ? mcax_notify : mcax_send)(completion->object.context->mcax, to,
-                                                                                   tag, data, size, completion->done)));
+    return completion_end_call(
+        completion, WITHOUT_GIL((is_notification ? mcax_notify : mcax_send)(completion->object.context->mcax, to, tag,
+                                                                            data, size, completion->done)));
 }
 
-/* It keeps the GIL, or a receive from any peer could begin after the shutdown that was to cancel it. */
+/*
+ * The GIL is kept during mcax_recv. Otherwise a receive from any peer could start after another thread's shutdown,
+ * which would then never cancel it.
+ */
 FUNCTION(recv)
 {
     struct completion *completion;
-    PyObject *keeper, *envelope;
+    PyObject *keepalive, *envelope;
     void *data;
     uint64_t size, from, tag;
-    if (!PyArg_ParseTuple(args, "O&(OO&O&)O&O&Y", as_open, &completion, &keeper, as_address, &data, as_number, &size,
+    if (!PyArg_ParseTuple(args, "O&(OO&O&)O&O&Y", as_open, &completion, &keepalive, as_address, &data, as_number, &size,
                           as_number, &from, as_number, &tag, &envelope) ||
-        !completion_start(completion, keeper))
+        !completion_begin_call(completion, keepalive))
         return NULL;
-    if (PyList_Append(completion->held, envelope) < 0) {
+    if (PyList_Append(completion->keepalives, envelope) < 0) {
         completion->is_in_use = false;
         return NULL;
     }
-    return completion_started(completion, mcax_recv(completion->object.context->mcax, from, tag, data, size,
-                                                    (void *)PyByteArray_AsString(envelope), completion->done));
+    return completion_end_call(completion, mcax_recv(completion->object.context->mcax, from, tag, data, size,
+                                                     (void *)PyByteArray_AsString(envelope), completion->done));
 }
 
-/* Gives bytes that are filled once the completion has finished. */
+/* Returns a bytes object, whose contents are valid only once the completion has finished. */
 FUNCTION(recv_probed)
 {
     struct completion *completion;
@@ -47,7 +53,7 @@ FUNCTION(recv_probed)
         return NULL;
     probed.size = size;
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
-    if (!bytes || !completion_start(completion, bytes)) {
+    if (!bytes || !completion_begin_call(completion, bytes)) {
         Py_XDECREF(bytes);
         return NULL;
     }
@@ -68,8 +74,8 @@ FUNCTION(probe)
     mcax_message_t message;
     if (!PyArg_ParseTuple(args, "O&O&O&i", as_open, &context, as_number, &from, as_number, &tag, &timeout_ms))
         return NULL;
-    mcax_status_t status = UNLOCKED(mcax_probe(context->mcax, from, tag, &message, timeout_ms));
-    return status == MCAX_OK ? Py_BuildValue("KnK", message.from, message.size, message.tag) : is_over(status);
+    mcax_status_t status = WITHOUT_GIL(mcax_probe(context->mcax, from, tag, &message, timeout_ms));
+    return status == MCAX_OK ? Py_BuildValue("KnK", message.from, message.size, message.tag) : wait_result(status);
 }
 
 /* ---- Callbacks ---- */
@@ -83,7 +89,7 @@ static void add_event(const struct context *context, PyObject *event)
     Py_XDECREF(event);
 }
 
-static void note_message(void *context, const mcax_message_t *message, const void *data)
+static void queue_message_event(void *context, const mcax_message_t *message, const void *data)
 {
     PyGILState_STATE state = PyGILState_Ensure();
     add_event(context, Py_BuildValue("KnKy#", message->from, message->size, message->tag, message->size ? data : "",
@@ -91,7 +97,7 @@ static void note_message(void *context, const mcax_message_t *message, const voi
     PyGILState_Release(state);
 }
 
-static void note_loss(void *context, mcax_peer_t peer)
+static void queue_peer_lost_event(void *context, mcax_peer_t peer)
 {
     PyGILState_STATE state = PyGILState_Ensure();
     add_event(context, PyLong_FromUnsignedLongLong(peer));
@@ -105,7 +111,7 @@ FUNCTION(on_message)
     int is_wanted;
     if (!PyArg_ParseTuple(args, "O&O&p", as_open, &context, as_number, &tag, &is_wanted))
         return NULL;
-    return result_of(mcax_on_message(context->mcax, tag, is_wanted ? note_message : NULL, context));
+    return none_or_raise(mcax_on_message(context->mcax, tag, is_wanted ? queue_message_event : NULL, context));
 }
 
 FUNCTION(on_peer_lost)
@@ -114,7 +120,7 @@ FUNCTION(on_peer_lost)
     int is_wanted;
     if (!PyArg_ParseTuple(args, "O&p", as_open, &context, &is_wanted))
         return NULL;
-    return result_of(mcax_on_peer_lost(context->mcax, is_wanted ? note_loss : NULL, context));
+    return none_or_raise(mcax_on_peer_lost(context->mcax, is_wanted ? queue_peer_lost_event : NULL, context));
 }
 
 FUNCTION(progress)
@@ -123,17 +129,17 @@ FUNCTION(progress)
     int timeout_ms;
     if (!PyArg_ParseTuple(args, "O&i", as_open, &context, &timeout_ms))
         return NULL;
-    return is_over(UNLOCKED(mcax_progress(context->mcax, timeout_ms)));
+    return wait_result(WITHOUT_GIL(mcax_progress(context->mcax, timeout_ms)));
 }
 
-/* Gives the descriptor, and whether it is armed. */
+/* Returns the context's file descriptor, and False instead of True if an event has come already. */
 FUNCTION(arm)
 {
     struct context *context;
     int fd;
     if (!PyArg_ParseTuple(args, "O&", as_object, &context))
         return NULL;
-    bool is_armed = UNLOCKED(mcax_arm(context->mcax, &fd)) == MCAX_OK;
+    bool is_armed = WITHOUT_GIL(mcax_arm(context->mcax, &fd)) == MCAX_OK;
     return Py_BuildValue("iO", fd, is_armed ? Py_True : Py_False);
 }
 

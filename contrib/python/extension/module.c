@@ -1,4 +1,4 @@
-/* The module, its errors, and how arguments cross. */
+/* The module's initialisation, its exceptions, the argument converters, and the capsules of its objects. */
 #include "core.h"
 
 #include <pthread.h>
@@ -18,12 +18,12 @@ PyObject *raise_status(mcax_status_t status)
     return raise_text(status, mcax_last_error());
 }
 
-PyObject *result_of(mcax_status_t status)
+PyObject *none_or_raise(mcax_status_t status)
 {
     return status == MCAX_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
-PyObject *is_over(mcax_status_t status)
+PyObject *wait_result(mcax_status_t status)
 {
     return status == MCAX_OK || status == MCAX_TIMEOUT ? PyBool_FromLong(status == MCAX_OK) : raise_status(status);
 }
@@ -97,13 +97,13 @@ PyMODINIT_FUNC PyInit__core(void)
                              region_functions,  remote_functions,     buffer_functions};
     pthread_atfork(NULL, NULL, count_fork);
     PyObject *module = PyModule_Create(&definition);
-    bool is_whole =
+    bool is_ready =
         module && (errors = PyDict_New()) && (memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)) &&
         PyModule_AddObjectRef(module, "errors", errors) == 0 && PyModule_AddType(module, memory_type) == 0 &&
         PyModule_AddStringConstant(module, "version", mcax_version()) == 0;
-    for (size_t i = 0; is_whole && i < sizeof tables / sizeof tables[0]; i++)
-        is_whole = PyModule_AddFunctions(module, tables[i]) == 0;
-    if (!is_whole)
+    for (size_t i = 0; is_ready && i < sizeof tables / sizeof tables[0]; i++)
+        is_ready = PyModule_AddFunctions(module, tables[i]) == 0;
+    if (!is_ready)
         Py_CLEAR(module);
     return module;
 }

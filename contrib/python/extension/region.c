@@ -1,4 +1,7 @@
-/* Memory from mcax_alloc, and regions. A region lasts until it is deregistered, whatever becomes of its capsule. */
+/*
+ * Memory from mcax_alloc, and regions. A region stays registered until it is deregistered or its context shuts down,
+ * even if its capsule is collected.
+ */
 #include "core.h"
 
 struct memory {
@@ -11,7 +14,7 @@ struct memory {
 struct region {
     struct object object;
     mcax_region_t *region; /* NULL while a thread deregisters it, and afterwards */
-    PyObject *name;        /* in the context's `lent`; NULL once it is deregistered */
+    PyObject *name;        /* its key in the context's `region_buffers`; NULL once deregistered */
 };
 
 PyTypeObject *memory_type;
@@ -44,7 +47,8 @@ PyType_Spec memory_spec = {
     "mcax.Memory", sizeof(struct memory), .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .slots = (PyType_Slot[]){
         {Py_tp_doc,
-         "A buffer from Context.alloc. It lasts while anything refers to it, even past the context's close."},
+         "Host memory from Context.alloc, with the buffer protocol. It is freed when nothing refers to it any more, "
+         "and stays valid after its context is closed."},
         {Py_bf_getbuffer, (void *)memory_export},
         {Py_sq_length, (void *)memory_length},
         {Py_tp_dealloc, (void *)memory_destroy},
@@ -63,7 +67,7 @@ FUNCTION(alloc)
     memory->context = context;
     memory->size = (Py_ssize_t)size;
     Py_INCREF(context->capsule);
-    mcax_status_t status = UNLOCKED(mcax_alloc(context->mcax, size, &memory->address));
+    mcax_status_t status = WITHOUT_GIL(mcax_alloc(context->mcax, size, &memory->address));
     if (status == MCAX_OK)
         return &memory->head;
     raise_status(status);
@@ -78,25 +82,25 @@ static void region_destroy(PyObject *capsule)
     object_free(&region->object);
 }
 
-/* The memory is held before it is lent. */
+/* The keepalive is stored before mcax_register, so that the memory is never registered without a reference to it. */
 FUNCTION(register)
 {
     struct context *context;
-    PyObject *keeper, *name;
+    PyObject *keepalive, *name;
     void *address;
     uint64_t size;
     int is_writable;
-    if (!PyArg_ParseTuple(args, "O&(OO&O&)pO", as_open, &context, &keeper, as_address, &address, as_number, &size,
+    if (!PyArg_ParseTuple(args, "O&(OO&O&)pO", as_open, &context, &keepalive, as_address, &address, as_number, &size,
                           &is_writable, &name))
         return NULL;
     PyObject *capsule = capsule_new(context, sizeof(struct region), region_destroy), *result = NULL;
-    if (capsule && PyDict_SetItem(context->lent, name, keeper) == 0) {
+    if (capsule && PyDict_SetItem(context->region_buffers, name, keepalive) == 0) {
         struct region *region = object_of(capsule);
         region->name = Py_NewRef(name);
         mcax_status_t status =
             mcax_register(context->mcax, address, size, MCAX_READ | (is_writable ? MCAX_WRITE : 0), &region->region);
         if (status != MCAX_OK)
-            PyDict_DelItem(context->lent, name);
+            PyDict_DelItem(context->region_buffers, name);
         result =
             status == MCAX_OK ? Py_BuildValue("Os", capsule, mcax_region_key(region->region)) : raise_status(status);
     }
@@ -117,14 +121,14 @@ FUNCTION(deregister)
     if (!taken)
         return raise_text(MCAX_BUSY, "another thread is closing this region");
     region->region = NULL;
-    mcax_status_t status = UNLOCKED(mcax_deregister(taken, timeout_ms));
+    mcax_status_t status = WITHOUT_GIL(mcax_deregister(taken, timeout_ms));
     if (status != MCAX_OK) {
         region->region = taken;
-        return is_over(status);
+        return wait_result(status);
     }
     PyObject *name = region->name;
     region->name = NULL;
-    if (PyDict_DelItem(region->object.context->lent, name) < 0) /* the shutdown has let go of it */
+    if (PyDict_DelItem(region->object.context->region_buffers, name) < 0) /* a shutdown has cleared the dict */
         PyErr_Clear();
     Py_DECREF(name);
     Py_RETURN_TRUE;

@@ -1,11 +1,11 @@
-/* Remotes and one-sided operations. A remote is detached with its capsule. */
+/* Remotes and one-sided operations. A remote is detached when its capsule is collected. */
 #include "core.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static void destroy(PyObject *capsule)
+static void remote_destroy(PyObject *capsule)
 {
     struct remote *remote = object_of(capsule);
     if (!is_inherited(remote->object.context))
@@ -13,7 +13,7 @@ static void destroy(PyObject *capsule)
     object_free(&remote->object);
 }
 
-/* The capsule is of use once the completion has succeeded. */
+/* Returns the remote's capsule, which may be used only once the completion has succeeded. */
 FUNCTION(attach)
 {
     struct completion *completion;
@@ -21,11 +21,11 @@ FUNCTION(attach)
     if (!PyArg_ParseTuple(args, "O&s", as_open, &completion, &key))
         return NULL;
     struct context *context = completion->object.context;
-    PyObject *capsule = capsule_new(context, sizeof(struct remote), destroy), *started = NULL;
-    if (capsule && completion_start(completion, capsule)) {
+    PyObject *capsule = capsule_new(context, sizeof(struct remote), remote_destroy), *started = NULL;
+    if (capsule && completion_begin_call(completion, capsule)) {
         struct remote *remote = object_of(capsule);
-        started = completion_started(completion,
-                                     UNLOCKED(mcax_attach(context->mcax, key, &remote->remote, completion->done)));
+        started = completion_end_call(completion,
+                                      WITHOUT_GIL(mcax_attach(context->mcax, key, &remote->remote, completion->done)));
     }
     if (!started)
         Py_CLEAR(capsule);
@@ -42,21 +42,21 @@ FUNCTION(describe)
                          mcax_remote_path(remote->remote));
 }
 
-FUNCTION(move)
+FUNCTION(put_or_get)
 {
     struct completion *completion;
     struct remote *remote;
-    PyObject *keeper;
+    PyObject *keepalive;
     void *data;
     uint64_t size, offset;
     int is_put;
-    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)O&p", as_open, &completion, as_open, &remote, &keeper, as_address, &data,
+    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)O&p", as_open, &completion, as_open, &remote, &keepalive, as_address, &data,
                           as_number, &size, as_number, &offset, &is_put) ||
-        !completion_start(completion, keeper))
+        !completion_begin_call(completion, keepalive))
         return NULL;
-    return completion_started(completion,
-                              UNLOCKED(is_put ? mcax_put(remote->remote, offset, data, size, completion->done)
-                                              : mcax_get(remote->remote, offset, data, size, completion->done)));
+    return completion_end_call(completion,
+                               WITHOUT_GIL(is_put ? mcax_put(remote->remote, offset, data, size, completion->done)
+                                                  : mcax_get(remote->remote, offset, data, size, completion->done)));
 }
 
 /* An `op` of -1 compares and swaps. */
@@ -69,21 +69,24 @@ FUNCTION(atomic)
     int op;
     if (!PyArg_ParseTuple(args, "O&O&O&O&iO&O&Y", as_open, &completion, as_open, &remote, as_number, &offset, as_number,
                           &width, &op, as_number, &expected, as_number, &value, &result) ||
-        !completion_start(completion, result))
+        !completion_begin_call(completion, result))
         return NULL;
     uint64_t *old = (void *)PyByteArray_AsString(result);
-    return completion_started(
+    return completion_end_call(
         completion,
-        UNLOCKED(op < 0
-                     ? mcax_compare_swap(remote->remote, offset, width, expected, value, old, completion->done)
-                     : mcax_atomic(remote->remote, offset, width, (mcax_atomic_op_t)op, value, old, completion->done)));
+        WITHOUT_GIL(
+            op < 0 ? mcax_compare_swap(remote->remote, offset, width, expected, value, old, completion->done)
+                   : mcax_atomic(remote->remote, offset, width, (mcax_atomic_op_t)op, value, old, completion->done)));
 }
 
 /* ---- Vectors ---- */
 
-/* UINT64_MAX, which lies in no buffer and no region, stands for what is negative or overflows. */
-static inline __attribute__((always_inline)) void scale(uint64_t *field, const Py_buffer *array, size_t width,
-                                                        uint64_t unit)
+/*
+ * Writes one field of every span: each of the array's integers, times `unit`. A value that is negative or overflows
+ * becomes UINT64_MAX, which fails the bounds check of any buffer or region.
+ */
+static inline __attribute__((always_inline)) void fill_column(uint64_t *field, const Py_buffer *array, size_t width,
+                                                              uint64_t unit)
 {
     const uint64_t sign = (uint64_t)(strpbrk(array->format, "bhilqn") != NULL) << (8 * width - 1);
     const Py_ssize_t stride = array->strides[0];
@@ -95,16 +98,19 @@ static inline __attribute__((always_inline)) void scale(uint64_t *field, const P
     }
 }
 
-/* The library cannot know where the local buffer ends. Gives the index of the first span outside it, or the count. */
+/*
+ * Builds the spans, and checks them against the local buffer, whose size the library does not know. Returns the index
+ * of the first span outside it, or the number of spans if all are inside.
+ */
 static Py_ssize_t fill_spans(mcax_span_t *spans, const Py_buffer arrays[3], uint64_t unit, uint64_t local_size)
 {
     for (int i = 0; i < 3 && arrays[i].obj; i++) {
         if (arrays[i].itemsize == sizeof(uint64_t))
-            scale((uint64_t *)spans + i, &arrays[i], sizeof(uint64_t), unit);
+            fill_column((uint64_t *)spans + i, &arrays[i], sizeof(uint64_t), unit);
         else if (arrays[i].itemsize == sizeof(uint32_t))
-            scale((uint64_t *)spans + i, &arrays[i], sizeof(uint32_t), unit);
+            fill_column((uint64_t *)spans + i, &arrays[i], sizeof(uint32_t), unit);
         else
-            scale((uint64_t *)spans + i, &arrays[i], (size_t)arrays[i].itemsize, unit);
+            fill_column((uint64_t *)spans + i, &arrays[i], (size_t)arrays[i].itemsize, unit);
     }
     const bool has_sizes = arrays[2].obj != NULL;
     const Py_ssize_t count = arrays[0].shape[0];
@@ -116,8 +122,8 @@ static Py_ssize_t fill_spans(mcax_span_t *spans, const Py_buffer arrays[3], uint
     return count;
 }
 
-static mcax_status_t move_spans(mcax_remote_t *remote, char *base, uint64_t size, const Py_buffer arrays[3],
-                                uint64_t unit, bool is_put, mcax_completion_t *done, Py_ssize_t *first_outside)
+static mcax_status_t put_or_get_spans(mcax_remote_t *remote, char *base, uint64_t size, const Py_buffer arrays[3],
+                                      uint64_t unit, bool is_put, mcax_completion_t *done, Py_ssize_t *first_outside)
 {
     size_t count = (size_t)arrays[0].shape[0];
     mcax_span_t *spans = reallocarray(NULL, count + 1, sizeof *spans);
@@ -129,17 +135,19 @@ static mcax_status_t move_spans(mcax_remote_t *remote, char *base, uint64_t size
     return status;
 }
 
-/* Local places, remote places and sizes count in units. They are flat integer arrays of one length; sizes may be None.
+/*
+ * Takes three columns: local offsets, remote offsets and sizes, all counted in `unit` bytes. They are one-dimensional
+ * integer arrays of equal length. If the sizes are None, every span is one unit long.
  */
-FUNCTION(move_spans)
+FUNCTION(put_or_get_spans)
 {
     struct completion *completion;
     struct remote *remote;
-    PyObject *keeper, *columns[3], *result = NULL;
+    PyObject *keepalive, *columns[3], *result = NULL;
     void *base;
     uint64_t size, unit;
     int is_put;
-    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)(OOO)O&p", as_open, &completion, as_open, &remote, &keeper, as_address,
+    if (!PyArg_ParseTuple(args, "O&O&(OO&O&)(OOO)O&p", as_open, &completion, as_open, &remote, &keepalive, as_address,
                           &base, as_number, &size, &columns[0], &columns[1], &columns[2], as_number, &unit, &is_put))
         return NULL;
     Py_buffer arrays[3] = {0};
@@ -147,22 +155,22 @@ FUNCTION(move_spans)
     for (int i = 0; has_arrays && i < 3; i++)
         has_arrays =
             (i == 2 && columns[i] == Py_None) || PyObject_GetBuffer(columns[i], &arrays[i], PyBUF_RECORDS_RO) == 0;
-    if (has_arrays && completion_start(completion, keeper)) {
+    if (has_arrays && completion_begin_call(completion, keepalive)) {
         Py_ssize_t outside;
         mcax_status_t status =
-            UNLOCKED(move_spans(remote->remote, base, size, arrays, unit, is_put, completion->done, &outside));
+            WITHOUT_GIL(put_or_get_spans(remote->remote, base, size, arrays, unit, is_put, completion->done, &outside));
         completion->is_in_use = false;
         char text[128];
         snprintf(text, sizeof text, "entry %zd lies outside the local buffer of %llu bytes", outside,
                  (unsigned long long)size);
         result = outside < 0                    ? PyErr_NoMemory()
                  : outside < arrays[0].shape[0] ? raise_text(MCAX_DENIED, text)
-                                                : result_of(status);
+                                                : none_or_raise(status);
     }
     for (int i = 0; i < 3; i++)
         PyBuffer_Release(&arrays[i]);
     return result;
 }
 
-PyMethodDef remote_functions[] = {EXPORT(attach), EXPORT(describe),   EXPORT(move),
-                                  EXPORT(atomic), EXPORT(move_spans), {0}};
+PyMethodDef remote_functions[] = {EXPORT(attach), EXPORT(describe),         EXPORT(put_or_get),
+                                  EXPORT(atomic), EXPORT(put_or_get_spans), {0}};

@@ -1,4 +1,4 @@
-"""Peers are real processes. Each runs a function with a context that is connected to the test's."""
+"""Fixtures. A peer is a real process, which runs a function with a context that is connected to the test's."""
 
 import faulthandler
 import multiprocessing
@@ -10,15 +10,15 @@ import pytest
 
 import mcax
 
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 TAG_HELLO = 999
 
 
 def _be_peer(function, address, settings, arguments):
     with mcax.Context(settings) as ctx:
-        lead = ctx.connect(address)
-        ctx.send(lead, b"", TAG_HELLO)
-        function(ctx, lead, *arguments)
+        parent = ctx.connect(address)
+        ctx.send(parent, b"", TAG_HELLO)
+        function(ctx, parent, *arguments)
 
 
 class Child:
@@ -27,7 +27,7 @@ class Child:
             target=_be_peer, args=(function, ctx.address, settings, arguments)
         )
         self.process.start()
-        self.peer = ctx.recv(TAG_HELLO, timeout=PATIENCE).source
+        self.peer = ctx.recv(TAG_HELLO, timeout=TIMEOUT_SECONDS).source
 
     def stop(self):
         os.kill(self.process.pid, signal.SIGSTOP)
@@ -37,13 +37,13 @@ class Child:
         os.kill(self.process.pid, signal.SIGCONT)
 
     def join(self):
-        self.process.join(PATIENCE)
+        self.process.join(TIMEOUT_SECONDS)
         assert self.process.exitcode == 0
 
 
 @pytest.fixture(autouse=True)
 def deadline():
-    faulthandler.dump_traceback_later(5 * PATIENCE, exit=True)
+    faulthandler.dump_traceback_later(5 * TIMEOUT_SECONDS, exit=True)
     yield
     faulthandler.cancel_dump_traceback_later()
 
@@ -81,7 +81,7 @@ def start(ctx, settings):
 @pytest.fixture
 def soon():
     def wait_until(condition):
-        give_up = time.monotonic() + PATIENCE
+        give_up = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             assert time.monotonic() < give_up
             time.sleep(0.001)

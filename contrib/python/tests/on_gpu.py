@@ -1,4 +1,4 @@
-"""GPU buffers on whatever libcuda.so.1 is found. test_gpu.py runs each function in a process that finds the double."""
+"""Cases with GPU buffers, for any libcuda.so.1. test_programs.py runs each in a process that loads the mock driver."""
 
 import ctypes
 import multiprocessing
@@ -64,18 +64,18 @@ class GpuTensor:
         return capsule
 
 
-def own(address):
+def run_owner(address):
     start_cuda()
     with mcax.Context() as ctx, ctx.register(GpuArray(np.arange(WORDS))) as region:
-        lead = ctx.connect(address)
-        ctx.send(lead, region.key.encode())
+        parent = ctx.connect(address)
+        ctx.send(parent, region.key.encode())
         out = GpuArray(np.zeros(WORDS, int))
         ctx.recv_into(out)
-        ctx.send(lead, out.read())
+        ctx.send(parent, out.read())
 
 
 def pages_and_messages(ctx):
-    owner = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address,), daemon=True)
+    owner = multiprocessing.get_context("spawn").Process(target=run_owner, args=(ctx.address,), daemon=True)
     owner.start()
     remote, pool = ctx.attach(ctx.recv(timeout=60).data.decode()), GpuArray(np.zeros(WORDS, int))
     ids = np.arange(8 * WORDS // PAGE)
@@ -91,8 +91,8 @@ def follow_stream(ctx, is_in_interface):
     stream, release = ctypes.c_void_p(), threading.Event()
     call("cuStreamCreate", ctypes.byref(stream), 1)
     source = GpuArray(np.zeros(WORDS, np.uint8), stream=stream.value if is_in_interface else None)
-    hold = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: release.wait() and None)
-    call("cuLaunchHostFunc", stream, hold, None)
+    block_stream = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: release.wait() and None)
+    call("cuLaunchHostFunc", stream, block_stream, None)
     call("cuMemsetD8Async", source.pointer, 7, ctypes.c_size_t(WORDS), stream)
 
     me, transfer = ctx.connect(ctx.address), ctx.transfer()

@@ -1,4 +1,4 @@
-"""What the peers of several modules do."""
+"""Functions that peer processes run, and helpers, for several test modules."""
 
 import contextlib
 
@@ -13,28 +13,28 @@ on_every_btl = pytest.mark.parametrize(
 )
 
 
-def stand_by(ctx, lead):
+def wait_for_disconnect(ctx, parent):
     with contextlib.suppress(mcax.PeerLostError):
-        ctx.recv(123456, lead)
+        ctx.recv(123456, parent)
 
 
-def own_words(ctx, lead, writable=True):
+def serve_words(ctx, parent, writable=True):
     with ctx.register(np.arange(WORDS), writable=writable) as region:
-        ctx.send(lead, region.key.encode())
-        stand_by(ctx, lead)
+        ctx.send(parent, region.key.encode())
+        wait_for_disconnect(ctx, parent)
 
 
-def hold_region(ctx, lead):
+def attach_and_wait(ctx, parent):
     with ctx.attach(ctx.recv().data.decode()):
-        ctx.send(lead, b"")
-        stand_by(ctx, lead)
+        ctx.send(parent, b"")
+        wait_for_disconnect(ctx, parent)
 
 
-def echo(ctx, lead):
+def echo(ctx, parent):
     with contextlib.suppress(mcax.PeerLostError):
         while True:
-            ctx.send(lead, ctx.recv(source=lead).data)
+            ctx.send(parent, ctx.recv(source=parent).data)
 
 
-def attach_offer(ctx, child):
+def attach_to_child(ctx, child):
     return ctx.attach(ctx.recv(source=child.peer).data.decode())

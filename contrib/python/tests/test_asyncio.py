@@ -1,3 +1,5 @@
+"""Awaiting transfers, receives, callbacks and revocations in an event loop, and cancelling their tasks."""
+
 import asyncio
 import contextlib
 import selectors
@@ -5,14 +7,14 @@ import threading
 
 import numpy as np
 import pytest
-from peers import WORDS, attach_offer, echo, hold_region, on_every_btl, own_words
+from peers import WORDS, attach_and_wait, attach_to_child, echo, on_every_btl, serve_words
 
 import mcax
 
 
 @on_every_btl
 def test_many_transfers_are_awaited_at_once(ctx, start):
-    remote, out = attach_offer(ctx, start(own_words)), np.zeros((64, WORDS // 64), np.int64)
+    remote, out = attach_to_child(ctx, start(serve_words)), np.zeros((64, WORDS // 64), np.int64)
 
     async def main():
         await asyncio.gather(*(ctx.transfer().get(remote, row, i * row.nbytes) for i, row in enumerate(out)))
@@ -35,12 +37,12 @@ def test_no_wake_up_is_lost(ctx, start):
 
 
 def test_waiting_is_no_busy_loop(ctx, me):
-    looks = 0
+    polls = 0
 
     class CountingSelector(selectors.DefaultSelector):
         def select(self, timeout=None):
-            nonlocal looks
-            looks += 1
+            nonlocal polls
+            polls += 1
             return super().select(timeout)
 
     async def main():
@@ -49,10 +51,10 @@ def test_waiting_is_no_busy_loop(ctx, me):
 
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(CountingSelector())) as runner:
         assert runner.run(main()) == [mcax.Message(me, 4, 0)]
-    assert looks < 30
+    assert polls < 30
 
 
-def test_a_cancelled_task_withdraws_its_receive(ctx, me):
+def test_a_cancelled_task_cancels_its_receive(ctx, me):
     async def main():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(ctx.transfer().recv_into(bytearray(4)), 0.01)
@@ -63,7 +65,7 @@ def test_a_cancelled_task_withdraws_its_receive(ctx, me):
 
 
 def test_callbacks_and_revocation(ctx, start):
-    child, region, seen = start(hold_region), ctx.register(ctx.alloc(4096)), []
+    child, region, seen = start(attach_and_wait), ctx.register(ctx.alloc(4096)), []
     ctx.on_message(0, seen.append)
 
     async def main():
@@ -88,8 +90,8 @@ def test_closing_wakes_the_waiters(ctx):
     assert [type(error) for error in asyncio.run(main())] == [mcax.InvalidError, mcax.CancelledError]
 
 
-def send_words(ctx, lead):
-    transfer = ctx.transfer().send(lead, np.arange(WORDS))
+def send_words(ctx, parent):
+    transfer = ctx.transfer().send(parent, np.arange(WORDS))
     transfer.wait()
 
 
@@ -106,7 +108,7 @@ def test_a_cancelled_receive_leaves_its_message_to_the_next(ctx, start):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_cancelled_task_waits_for_its_revocation(ctx, start, is_async):
-    child, region = start(hold_region), ctx.register(ctx.alloc(4096), writable=True)
+    child, region = start(attach_and_wait), ctx.register(ctx.alloc(4096), writable=True)
     ctx.send(child.peer, region.key.encode())
     ctx.recv()
     resumed = threading.Event()

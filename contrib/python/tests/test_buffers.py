@@ -1,3 +1,5 @@
+"""Which objects are accepted as buffers, and how long the package keeps them alive."""
+
 import array
 import ctypes
 import gc
@@ -7,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from peers import WORDS, attach_offer, own_words
+from peers import WORDS, attach_to_child, serve_words
 
 import mcax
 
@@ -69,7 +71,7 @@ def test_other_refusals(ctx):
 def test_torch_tensors(ctx, start):
     import torch
 
-    remote, out = attach_offer(ctx, start(own_words)), torch.frombuffer(ctx.alloc(8 * WORDS), dtype=torch.int64)
+    remote, out = attach_to_child(ctx, start(serve_words)), torch.frombuffer(ctx.alloc(8 * WORDS), dtype=torch.int64)
     remote.get_pages(out, torch.arange(WORDS // 512), torch.arange(WORDS // 512, dtype=torch.int32), 4096)
     assert torch.equal(out, torch.arange(WORDS))
 
@@ -132,8 +134,8 @@ def test_allocated_memory_outlives_its_context():
     assert words.sum() == 3 * WORDS
 
 
-def test_everything_in_one_garbage_cycle_is_given_back():
-    def litter():
+def test_everything_in_one_garbage_cycle_is_freed():
+    def make_cycle():
         ctx = mcax.Context()
         memory, data = ctx.alloc(1 << 20), np.zeros(8)
         region = ctx.register(memory)
@@ -142,6 +144,6 @@ def test_everything_in_one_garbage_cycle_is_given_back():
         return weakref.ref(data)
 
     gc.collect()
-    before, alive = os.listdir("/proc/self/fd"), litter()
+    before, alive = os.listdir("/proc/self/fd"), make_cycle()
     gc.collect()
     assert alive() is None and os.listdir("/proc/self/fd") == before

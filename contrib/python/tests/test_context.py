@@ -1,3 +1,5 @@
+"""A context's settings, counters, errors and close, and ranks under a launcher."""
+
 import os
 import re
 import subprocess
@@ -35,7 +37,7 @@ def test_every_status_has_an_exception():
     assert {kind.status for kind in mcax.Error.__subclasses__()} == statuses
 
 
-def test_errors_carry_the_librarys_text(ctx):
+def test_errors_carry_the_librarys_message(ctx):
     with pytest.raises(mcax.InvalidError, match="max_regoins"):
         mcax.Context({"max_regoins": 1})
     with pytest.raises(ValueError, match="address"):

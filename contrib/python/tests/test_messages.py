@@ -1,9 +1,11 @@
+"""Sends, receives, probes and callbacks, with timeouts and lost peers."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from peers import echo, on_every_btl, stand_by
+from peers import echo, on_every_btl, wait_for_disconnect
 
 import mcax
 
@@ -37,15 +39,15 @@ def test_a_timeout_loses_no_message(ctx, me):
     assert ctx.recv(timeout=60).data == b"hi" and out == bytes(2)
 
 
-def test_a_send_that_times_out_is_withdrawn(ctx, me):
-    with pytest.raises(mcax.TimedOutError, match="withdrawn"):
+def test_a_send_that_times_out_is_cancelled(ctx, me):
+    with pytest.raises(mcax.TimedOutError, match="the operation was cancelled"):
         ctx.send(me, bytes(8 << 20), timeout=0.01)
     assert ctx.probe() is None
 
 
-def send_sizes(ctx, lead, count):
+def send_sizes(ctx, parent, count):
     for size in range(1, count + 1):
-        ctx.send(lead, bytes([size % 256]) * size * 37)
+        ctx.send(parent, bytes([size % 256]) * size * 37)
 
 
 def test_threads_share_a_tag_of_unknown_sizes(ctx, start):
@@ -57,7 +59,7 @@ def test_threads_share_a_tag_of_unknown_sizes(ctx, start):
 
 @on_every_btl
 def test_a_lost_peer_is_raised_and_reported(ctx, start):
-    child, lost = start(stand_by), []
+    child, lost = start(wait_for_disconnect), []
     ctx.on_peer_lost(lost.append)
     threading.Timer(0.05, child.process.kill).start()
     with pytest.raises(mcax.PeerLostError):
@@ -66,7 +68,7 @@ def test_a_lost_peer_is_raised_and_reported(ctx, start):
 
 
 def test_disconnect(ctx, start):
-    child = start(stand_by)
+    child = start(wait_for_disconnect)
     ctx.disconnect(child.peer)
     child.join()
     with pytest.raises(ConnectionError, match="disconnected"):

@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from peers import attach_offer, echo, hold_region, own_words
+from peers import attach_and_wait, attach_to_child, echo, serve_words
 
 import mcax
 
@@ -47,7 +47,7 @@ def test_multiprocessing(ctx, start, method):
 
 
 def test_a_forked_child_leaves_the_parents_objects_alone(ctx, start):
-    objects = [attach_offer(ctx, start(own_words)), ctx.alloc(4096), ctx.register(bytes(8)), ctx.transfer()]
+    objects = [attach_to_child(ctx, start(serve_words)), ctx.alloc(4096), ctx.register(bytes(8)), ctx.transfer()]
     if (pid := os.fork()) == 0:
         status = 1
         try:
@@ -107,7 +107,7 @@ def test_an_interrupted_receive_loses_no_message(ctx, me):
     signal.signal(signal.SIGALRM, before)
 
 
-def test_exit_delivers_completed_sends_and_passes_over_a_waiting_thread(ctx):
+def test_exit_delivers_completed_sends_and_ignores_a_waiting_thread(ctx):
     script = """
 threading.Thread(target=ctx.progress, args=(None,), daemon=True).start()
 peer, pending = ctx.connect(sys.argv[1]), ctx.transfer().recv_into(ctx.alloc(8))
@@ -119,19 +119,19 @@ for i in range(1000):
     assert [ctx.recv(timeout=60).size for _ in range(1000)] == [1000] * 1000
 
 
-def tell_address_then_hold(ctx, lead):
-    ctx.send(lead, ctx.address.encode())
-    hold_region(ctx, ctx.probe(timeout=None).source)
+def send_address_then_attach(ctx, parent):
+    ctx.send(parent, ctx.address.encode())
+    attach_and_wait(ctx, ctx.probe(timeout=None).source)
 
 
-def test_exit_passes_over_a_stopped_holder(ctx, start):
+def test_exit_is_not_blocked_by_a_stopped_initiator(ctx, start):
     script = """
 ctx.send(ctx.connect(sys.stdin.readline()), ctx.register(bytearray(1 << 20), writable=True).key.encode())
 ctx.recv()
 print(flush=True)
 sys.stdin.readline()
 """
-    child = start(tell_address_then_hold)
+    child = start(send_address_then_attach)
     with run_script(script) as process:
         print(ctx.recv().data.decode(), file=process.stdin, flush=True)
         process.stdout.readline()

@@ -1,4 +1,4 @@
-"""Whole programs: the examples, the cases on the CUDA driver's double, the benchmark and the command."""
+"""Whole programs: the examples, the GPU cases on the mock CUDA driver, the benchmark and the command."""
 
 import os
 import re

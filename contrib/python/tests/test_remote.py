@@ -1,8 +1,10 @@
+"""One-sided operations, revocation, and the results and errors of a transfer."""
+
 import pickle
 
 import numpy as np
 import pytest
-from peers import WORDS, attach_offer, hold_region, on_every_btl, own_words
+from peers import WORDS, attach_and_wait, attach_to_child, on_every_btl, serve_words
 
 import mcax
 
@@ -11,7 +13,7 @@ PAGE = 4096
 
 @on_every_btl
 def test_get_put_and_atomics(ctx, start):
-    remote, out = attach_offer(ctx, start(own_words)), np.empty(WORDS, np.int64)
+    remote, out = attach_to_child(ctx, start(serve_words)), np.empty(WORDS, np.int64)
     assert remote.size == out.nbytes
     remote.put(np.array([-1, -2]), 16)
     assert remote.atomic(40, "add", -3) == 5 and remote.atomic(48, "swap", 60, width=4) == 6
@@ -22,7 +24,7 @@ def test_get_put_and_atomics(ctx, start):
 
 @on_every_btl
 def test_pages_and_spans(ctx, start):
-    remote, pool = attach_offer(ctx, start(own_words)), np.zeros((2048, PAGE // 8), np.int64)
+    remote, pool = attach_to_child(ctx, start(serve_words)), np.zeros((2048, PAGE // 8), np.int64)
     ours, theirs = (np.random.default_rng(seed).permutation(2048)[:1000] for seed in (1, 2))
     expected = np.zeros_like(pool)
     expected[ours] = np.arange(WORDS).reshape(pool.shape)[theirs]
@@ -71,7 +73,7 @@ def test_bad_pages_move_nothing_and_notify_nobody(ctx, ours, theirs, page_bytes,
 
 
 def test_a_region_is_read_only_unless_asked(ctx, start):
-    remote = attach_offer(ctx, start(own_words, False))
+    remote = attach_to_child(ctx, start(serve_words, False))
     with pytest.raises(mcax.DeniedError):
         remote.put(b"x")
     with pytest.raises(mcax.InvalidError, match="from 0"):
@@ -88,8 +90,8 @@ def test_a_closed_region_is_revoked(ctx):
         remote.get(bytearray(8))
 
 
-def test_a_stopped_holder_delays_the_close(ctx, start):
-    child, region = start(hold_region), ctx.register(ctx.alloc(4096), writable=True)
+def test_a_stopped_initiator_delays_the_close(ctx, start):
+    child, region = start(attach_and_wait), ctx.register(ctx.alloc(4096), writable=True)
     ctx.send(child.peer, region.key.encode())
     ctx.recv()
     child.stop()
@@ -101,7 +103,7 @@ def test_a_stopped_holder_delays_the_close(ctx, start):
 
 @on_every_btl
 def test_a_transfer_gives_its_results_in_order(ctx, start, soon):
-    child = start(own_words)
+    child = start(serve_words)
     key, out = ctx.recv().data.decode(), np.zeros(WORDS, np.int64)
     transfer = ctx.transfer()
     remote, me = transfer.attach(key).connect(ctx.address).wait()
@@ -126,8 +128,8 @@ def test_an_error_that_polling_finds_is_not_forgotten(ctx, soon):
 
 @pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
 def test_a_get_that_times_out_can_still_be_waited_for(ctx, start):
-    child, out = start(own_words), np.zeros(WORDS, np.int64)
-    remote = attach_offer(ctx, child)
+    child, out = start(serve_words), np.zeros(WORDS, np.int64)
+    remote = attach_to_child(ctx, child)
     child.stop()
     with pytest.raises(mcax.TimedOutError) as caught:
         remote.get(out, timeout=0.01)

@@ -12,7 +12,7 @@ def make_pool(torch):
     return torch.arange(PAGES * PAGE_BYTES // 4, dtype=torch.int32, device="cuda").view(PAGES, -1)
 
 
-def own(address):
+def run_owner(address):
     import torch
 
     import mcax
@@ -20,17 +20,17 @@ def own(address):
     pool = make_pool(torch)
     torch.cuda.synchronize()
     with mcax.Context() as ctx, ctx.register(pool, writable=True) as region:
-        lead = ctx.connect(address)
-        ctx.send(lead, region.key.encode())
+        parent = ctx.connect(address)
+        ctx.send(parent, region.key.encode())
         ctx.recv(1)
-        ctx.send(lead, pool)
+        ctx.send(parent, pool)
 
 
-def lead(torch):
+def run_initiator(torch):
     import mcax
 
     with mcax.Context() as ctx:
-        owner = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address,), daemon=True)
+        owner = multiprocessing.get_context("spawn").Process(target=run_owner, args=(ctx.address,), daemon=True)
         owner.start()
         pool, ids, stream = torch.zeros_like(make_pool(torch)), torch.randperm(PAGES), torch.cuda.Stream()
         torch.cuda.synchronize()
@@ -58,7 +58,7 @@ def main():
         return print("skipped: there is no PyTorch in Python 3.11 or later")
     import torch
 
-    return lead(torch) if torch.cuda.is_available() else print("skipped: PyTorch has no GPU")
+    return run_initiator(torch) if torch.cuda.is_available() else print("skipped: PyTorch has no GPU")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,27 @@
 """mcax moves arrays and tensors between processes: messages, one-sided reads and writes, atomics.
 
-    with mcax.Context() as ctx, ctx.register(array) as region:  # the owner
-        publish(region.key)
-    with mcax.Context() as ctx:  # a reader
+    with mcax.Context() as ctx, ctx.register(array) as region:  # the owner of the memory
+        print(region.key, flush=True)  # pass the key to the reader by any means
+        input()  # the key works until the region is closed
+
+    with mcax.Context() as ctx:  # the reader, in another process
+        out = numpy.empty(shape, dtype)
         ctx.attach(key).get(out)
 
-Timeouts are in seconds, and None has no limit. Any thread may use a context, a region or a remote.
+Start at Context. Its methods and those of Remote block; Transfer has the same operations in non-blocking form.
+
+These rules hold for every call:
+
+    Buffers   Any C-contiguous object with the buffer protocol, DLPack or __cuda_array_interface__ is used in place.
+              Another type raises TypeError. A buffer that is not contiguous, holds Python objects, or is a read-only
+              destination raises InvalidError. One on a device that no selected accelerator supports raises
+              UnsupportedError. Only bytes move, not shapes or types.
+    Timeouts  They are in seconds, and None has no limit. At its timeout, an operation of Context or Remote is cancelled
+              and raises TimedOutError. If it was too late to cancel, its buffer stays in use until the error's
+              `transfer` has finished. Transfer.wait cancels nothing.
+    Errors    Each status of the C library is a subclass of Error. Using a closed context, or one that was inherited
+              through fork, raises InvalidError.
+    Threads   Any thread may use a context, a region or a remote. A transfer serves one thread or task at a time.
 """
 
 from . import _core

@@ -1,4 +1,4 @@
-"""The mcax command, which the package carries."""
+"""`python -m mcax` and the `mcax` script: executes the mcax command that is bundled in the package."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""An exception for each status. Its text is that of mcax_last_error."""
+"""An exception class for each status of the C library. The message is that of mcax_last_error."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """The base of all the others."""
+    """The base of mcax's exceptions. `status` is the C library's mcax_status_t."""
 
     status: int
 
@@ -21,7 +21,11 @@ class Error(Exception):
 
 
 class TimedOutError(Error, TimeoutError, status=-1):
-    """Not finished in time. Where something is still moving, `transfer` is there to wait for it."""
+    """The call did not finish in time.
+
+    If the operation is still running, `transfer` is the Transfer to wait for, and its buffers are in use until that has
+    finished. Otherwise `transfer` is None.
+    """
 
     transfer: "Transfer | None" = None
 
@@ -50,7 +54,7 @@ class RevokedError(Error, status=-6):
 
 
 class DeniedError(Error, status=-7):
-    """Outside the region or the local buffer, or against the access rights."""
+    """The access lies outside the region or the local buffer, or writes to a region that is not writable."""
 
 
 class TruncatedError(Error, status=-8):
@@ -58,15 +62,15 @@ class TruncatedError(Error, status=-8):
 
 
 class CancelledError(Error, status=-9):
-    """Something was withdrawn before it began to move."""
+    """An operation was cancelled before its bytes began to move. This is not asyncio.CancelledError."""
 
 
 class BusyError(Error, status=-10):
-    """Still in use."""
+    """The object is in use by another thread, task or event loop."""
 
 
 class UnsupportedError(Error, status=-11):
-    """No selected component can do that."""
+    """No selected component supports the operation, or the kind of memory."""
 
 
 class SystemFailureError(Error, status=-12):

@@ -1,4 +1,4 @@
-"""Operations that are started now and waited for later."""
+"""The Transfer class: non-blocking operations, which are started now and waited for later."""
 
 import asyncio
 import operator
@@ -9,21 +9,22 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 from . import _core
-from ._buffers import integers, lend, stream_handle
+from ._buffers import buffer_ref, integer_view, stream_handle
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._remote import Remote
 from ._types import ANY_PEER, AtomicOp, Buffer, Integers, Message, Peer, Stream
-from ._waiting import is_leaving, wait_for
+from ._waiting import is_interrupt_or_exit, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
 
 _Method = TypeVar("_Method", bound=Callable[..., "Transfer"])
+# The layout of mcax_message_t: source, size and tag.
 ENVELOPE = struct.Struct("QNQ")
 _ATOMIC_OPS = get_args(AtomicOp)
 _COMPARE_SWAP = -1
-# A withdrawal may need the peer's word.
-_WITHDRAWAL_SECONDS = 0.1
+# How long a timed-out call waits for its cancellation, which the peer may have to confirm.
+_CANCEL_GRACE_SECONDS = 0.1
 
 
 def _read_word(word: bytearray) -> int:
@@ -43,8 +44,12 @@ def _as_word(value: int, width: int) -> int:
     return value % (1 << bits)
 
 
-def _starts(method: _Method) -> _Method:
-    """A refusal fails its transfer too, as in C. The library does not hear of those that are made here."""
+def _records_error(method: _Method) -> _Method:
+    """Decorates a method that starts an operation, so that its exception is also raised by the next wait.
+
+    In C, a call that fails also fails its completion. This does the same for errors that are raised in Python, which
+    the library never sees.
+    """
 
     @wraps(method)
     def start(transfer: "Transfer", *arguments: Any, **named: Any) -> "Transfer":
@@ -60,10 +65,14 @@ def _starts(method: _Method) -> _Method:
 
 
 class Transfer:
-    """Comes from Context.transfer, and counts any number of operations, for one thread at a time.
+    """A group of non-blocking operations that are waited for together. It comes from Context.transfer.
 
-    The methods that start one are those of Context and Remote, and give the transfer itself, so that calls chain. The
-    buffers are held until all have finished, even if the transfer is dropped.
+    The methods that start an operation mirror those of Context and Remote, and return the transfer, so that calls
+    chain. If one of those raises, the next wait raises the same error. The operations run with no further call, and
+    their buffers are kept alive until all have finished, even if the transfer is dropped.
+
+    One thread or task at a time may use a transfer; another gets BusyError, which does not fail the transfer. Leaving a
+    `with` block waits, after cancelling if the block raised.
     """
 
     __slots__ = ("_context", "_done", "_outputs", "_error", "_is_awaited")
@@ -72,19 +81,21 @@ class Transfer:
         self._context = context
         self._done = done or _core.completion(context._handle)
         self._outputs: list[tuple[Callable[[Any], object], object]] = []
-        self._error: BaseException | None = None  # which wait is to raise
+        self._error: BaseException | None = None  # the first error, which the next wait raises
         self._is_awaited = False
 
-    # ---- Ending ----
+    # ---- Waiting and cancelling ----
 
     def done(self) -> bool:
-        """Looks once at whether all have finished. Whether they succeeded is for wait to say."""
-        return self._look(0)
+        """Returns whether every operation has finished, without blocking. Call wait to learn whether they succeeded."""
+        return self._poll(0)
 
     def wait(self, timeout: float | None = None) -> list[Any]:
-        """Raises the first error, or gives the results of the operations that have one, in the order of their start.
+        """Waits for every operation, and then raises the first error among them or returns a list of results.
 
-        After TimedOutError they are still under way. Otherwise the transfer can be used again.
+        The list has an entry for each connect, connect_rank, recv_into, attach, atomic and compare_swap, in the order
+        in which they were started. After TimedOutError the operations are still running: wait again, or cancel. After
+        any other outcome the transfer can be reused.
         """
         if not wait_for(self._attempt, timeout):
             raise self._timed_out("the transfer has not finished yet; wait again, or cancel it")
@@ -97,7 +108,7 @@ class Transfer:
         try:
             self._is_awaited = True
             if not self._attempt(0):
-                yield from self._context._watch(self._attempt).__await__()
+                yield from self._context._wait_async(self._attempt).__await__()
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -106,7 +117,10 @@ class Transfer:
         return self._results()
 
     def cancel(self) -> None:
-        """Withdraws what has not begun to move. Wait afterwards: that raises CancelledError if there was any."""
+        """Cancels the operations whose bytes have not begun to move. The others run to their end.
+
+        Wait afterwards: that raises CancelledError if any operation was cancelled.
+        """
         _core.cancel(self._done)
 
     def __enter__(self) -> "Transfer":
@@ -114,13 +128,14 @@ class Transfer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._finish(None)
+            self._wait_or_cancel(None)
             return
         self.cancel()
         with suppress(Exception):
-            self.wait(0 if is_leaving(kind) else None)
+            self.wait(0 if is_interrupt_or_exit(kind) else None)
 
-    def _look(self, timeout_ms: int) -> bool:
+    def _poll(self, timeout_ms: int) -> bool:
+        """Returns whether all operations finish within `timeout_ms`. Their error is stored, not raised."""
         try:
             return _core.wait(self._done, timeout_ms)
         except BusyError:
@@ -130,11 +145,12 @@ class Transfer:
             return True
 
     def _attempt(self, timeout_ms: int) -> bool:
-        is_over = self._look(timeout_ms)
-        if is_over and self._error:
+        """Like _poll, but once all have finished it raises the stored error, and resets the transfer."""
+        has_finished = self._poll(timeout_ms)
+        if has_finished and self._error:
             first, self._error, self._outputs = self._error, None, []
             raise first
-        return is_over
+        return has_finished
 
     def _results(self) -> list[Any]:
         outputs, self._outputs = self._outputs, []
@@ -145,8 +161,11 @@ class Transfer:
         error.transfer = self
         return error
 
-    def _finish(self, timeout: float | None, grace: float | None = _WITHDRAWAL_SECONDS) -> list[Any]:
-        """Waits for a caller that has no transfer of its own, and so withdraws what it gives up on."""
+    def _wait_or_cancel(self, timeout: float | None, grace: float | None = _CANCEL_GRACE_SECONDS) -> list[Any]:
+        """The wait of a blocking method, whose caller has no transfer to wait for again.
+
+        At the timeout it cancels the operations, and waits up to `grace` more seconds for them to end.
+        """
         try:
             if wait_for(self._attempt, timeout):
                 return self._results()
@@ -155,136 +174,165 @@ class Transfer:
                 if wait_for(self._attempt, grace):
                     return self._results()
                 raise self._timed_out(
-                    f"not finished after {timeout} s; the buffer is in use until this error's `transfer` is"
+                    f"not finished after {timeout} s; the buffer is in use until this error's `transfer` has finished"
                 )
         except BaseException as error:
-            self._interrupt(error)
+            self._cancel_if_interrupted(error)
             raise
-        raise TimedOutError(f"nothing had moved after {timeout} s, so the operation was withdrawn")
+        raise TimedOutError(f"no bytes had moved after {timeout} s, so the operation was cancelled")
 
-    def _interrupt(self, error: BaseException) -> None:
-        """Whoever catches Ctrl-C can still learn how the operation ended."""
+    def _cancel_if_interrupted(self, error: BaseException) -> None:
+        """For an exception that is not mcax's, such as KeyboardInterrupt: cancels, and sets `error.transfer`.
+
+        Whoever catches the exception can wait for that transfer, to learn how the operation ended.
+        """
         if not isinstance(error, Error):
             self.cancel()
             vars(error)["transfer"] = self
 
     # ---- Ordering ----
 
-    @_starts
+    @_records_error
     def after(self, stream: Stream) -> "Transfer":
-        """Later operations begin only after the work that is now queued on this CUDA stream."""
+        """Makes later operations of this transfer begin only after the work that is now queued on a CUDA stream.
+
+        `stream` is a CUstream as an integer, or a stream object such as PyTorch's or CuPy's. The call does not block.
+        """
         _core.after_stream(self._done, stream_handle(stream))
         return self
 
     def notify(self, peer: Peer, data: Buffer = b"", tag: int = 0) -> "Transfer":
-        """Sends a copy of `data` once all that was started before has succeeded, and never if any of it failed."""
+        """Sends a copy of `data` to `peer` with `tag`, once all earlier operations of this transfer have succeeded.
+
+        If any of them fails, the message is never sent. Raises CancelledError if one is already known to have failed.
+        The peer receives it like any other message.
+        """
         if self._error:
-            raise CancelledError("an earlier operation of this transfer has failed, so nothing is notified")
-        _core.send(self._done, lend(self._context, data, "data", False), peer, tag, True)
+            raise CancelledError("an earlier operation of this transfer has failed, so the notification is not sent")
+        _core.send(self._done, buffer_ref(self._context, data, "data", False), peer, tag, True)
         return self
 
     # ---- Peers and messages ----
 
-    @_starts
+    @_records_error
     def connect(self, address: str) -> "Transfer":
+        """Starts Context.connect. Its result from wait is the peer id."""
         peer = bytearray(8)
         _core.connect(self._done, address, peer)
         self._outputs.append((_read_word, peer))
         return self
 
-    @_starts
+    @_records_error
     def connect_rank(self, rank: int) -> "Transfer":
+        """Starts Context.connect_rank. Its result from wait is the peer id."""
         peer = bytearray(8)
         _core.connect_rank(self._done, rank, peer)
         self._outputs.append((_read_word, peer))
         return self
 
-    @_starts
+    @_records_error
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
-        _core.send(self._done, lend(self._context, data, "data", False, self._done), peer, tag, False)
+        """Starts Context.send. Leave `data` unchanged until the transfer has finished."""
+        _core.send(self._done, buffer_ref(self._context, data, "data", False, self._done), peer, tag, False)
         return self
 
-    @_starts
+    @_records_error
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
+        """Starts Context.recv_into. Its result from wait is the Message."""
         envelope = bytearray(ENVELOPE.size)
-        _core.recv(self._done, lend(self._context, out, "out", True, self._done), source, tag, envelope)
+        _core.recv(self._done, buffer_ref(self._context, out, "out", True, self._done), source, tag, envelope)
         self._outputs.append((read_envelope, envelope))
         return self
 
     # ---- One-sided operations ----
 
-    @_starts
+    @_records_error
     def attach(self, key: str) -> "Transfer":
+        """Starts Context.attach. Its result from wait is the Remote."""
         self._outputs.append((partial(Remote, self._context), _core.attach(self._done, key)))
         return self
 
-    @_starts
+    @_records_error
     def get(self, remote: Remote, out: Buffer, offset: int = 0) -> "Transfer":
-        _core.move(self._done, remote._attached(), lend(self._context, out, "out", True, self._done), offset, False)
+        """Starts Remote.get on `remote`."""
+        _core.put_or_get(
+            self._done, remote._attached(), buffer_ref(self._context, out, "out", True, self._done), offset, False
+        )
         return self
 
-    @_starts
+    @_records_error
     def put(self, remote: Remote, data: Buffer, offset: int = 0) -> "Transfer":
-        _core.move(self._done, remote._attached(), lend(self._context, data, "data", False, self._done), offset, True)
+        """Starts Remote.put on `remote`."""
+        _core.put_or_get(
+            self._done, remote._attached(), buffer_ref(self._context, data, "data", False, self._done), offset, True
+        )
         return self
 
-    @_starts
+    @_records_error
     def get_pages(
         self, remote: Remote, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int
     ) -> "Transfer":
-        return self._move_many(remote, pool, False, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
+        """Starts Remote.get_pages on `remote`. The id arrays may be reused as soon as this returns."""
+        return self._start_spans(remote, pool, False, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
 
-    @_starts
+    @_records_error
     def put_pages(
         self, remote: Remote, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int
     ) -> "Transfer":
-        return self._move_many(remote, pool, True, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
+        """Starts Remote.put_pages on `remote`. The id arrays may be reused as soon as this returns."""
+        return self._start_spans(remote, pool, True, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
 
-    @_starts
+    @_records_error
     def get_spans(
         self, remote: Remote, pool: Buffer, local_offsets: Integers, remote_offsets: Integers, sizes: Integers
     ) -> "Transfer":
-        return self._move_many(
+        """Starts Remote.get_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
+        return self._start_spans(
             remote, pool, False, 1, local_offsets=local_offsets, remote_offsets=remote_offsets, sizes=sizes
         )
 
-    @_starts
+    @_records_error
     def put_spans(
         self, remote: Remote, pool: Buffer, local_offsets: Integers, remote_offsets: Integers, sizes: Integers
     ) -> "Transfer":
-        return self._move_many(
+        """Starts Remote.put_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
+        return self._start_spans(
             remote, pool, True, 1, local_offsets=local_offsets, remote_offsets=remote_offsets, sizes=sizes
         )
 
-    def _move_many(self, remote: Remote, pool: Buffer, is_put: bool, unit: int, **columns: Integers) -> "Transfer":
-        arrays = [integers(values, role) for role, values in columns.items()]
+    def _start_spans(self, remote: Remote, pool: Buffer, is_put: bool, unit: int, **columns: Integers) -> "Transfer":
+        arrays = [integer_view(values, argument) for argument, values in columns.items()]
         if any(len(array) != len(arrays[0]) for array in arrays):
-            lengths = ", ".join(f"`{role}` has {len(array)}" for role, array in zip(columns, arrays, strict=True))
+            lengths = ", ".join(
+                f"`{argument}` has {len(array)}" for argument, array in zip(columns, arrays, strict=True)
+            )
             raise InvalidError(f"the arrays must have the same number of entries, but {lengths}")
         if unit < 1:
             raise InvalidError(f"`page_bytes` must be 1 or more, not {unit}")
         spans = arrays[0], arrays[1], arrays[2] if "sizes" in columns else None
-        _core.move_spans(
+        _core.put_or_get_spans(
             self._done,
             remote._attached(),
-            lend(self._context, pool, "pool", not is_put, self._done),
+            buffer_ref(self._context, pool, "pool", not is_put, self._done),
             spans,
             unit,
             is_put,
         )
         return self
 
-    @_starts
+    @_records_error
     def atomic(self, remote: Remote, offset: int, op: AtomicOp, value: int, *, width: int = 8) -> "Transfer":
+        """Starts Remote.atomic on `remote`. Its result from wait is the word's old value."""
         if op not in _ATOMIC_OPS:
             raise InvalidError(f"`op` must be one of {', '.join(_ATOMIC_OPS)}, not {op!r}")
-        return self._change_word(remote, offset, width, _ATOMIC_OPS.index(op), 0, value)
+        return self._start_atomic(remote, offset, width, _ATOMIC_OPS.index(op), 0, value)
 
-    @_starts
+    @_records_error
     def compare_swap(self, remote: Remote, offset: int, expected: int, value: int, *, width: int = 8) -> "Transfer":
-        return self._change_word(remote, offset, width, _COMPARE_SWAP, expected, value)
+        """Starts Remote.compare_swap on `remote`. Its result from wait is the word's old value."""
+        return self._start_atomic(remote, offset, width, _COMPARE_SWAP, expected, value)
 
-    def _change_word(self, remote: Remote, offset: int, width: int, op: int, expected: int, value: int) -> "Transfer":
+    def _start_atomic(self, remote: Remote, offset: int, width: int, op: int, expected: int, value: int) -> "Transfer":
         old, expected, value = bytearray(8), _as_word(expected, width), _as_word(value, width)
         _core.atomic(self._done, remote._attached(), offset, width, op, expected, value, old)
         self._outputs.append((_read_word, old))

@@ -10,14 +10,14 @@ from . import _core
 from ._errors import BusyError, InvalidError
 
 T = TypeVar("T")
-# Waits for up to so many milliseconds, and gives False if that was not enough.
+# A function that waits for up to the given milliseconds, and returns its result, or False if the time ran out.
 Attempt: TypeAlias = Callable[[int], T | Literal[False]]
 
-# Python handles signals, Ctrl-C among them, between two slices.
+# Long waits are cut into slices of this length, since Python handles signals such as Ctrl-C only between C calls.
 SLICE_MS = 50
 
 
-def is_leaving(kind: type[BaseException] | None) -> bool:
+def is_interrupt_or_exit(kind: type[BaseException] | None) -> bool:
     """Whether a `with` block ends by Ctrl-C or sys.exit, which must not wait for a stopped peer."""
     return kind is not None and issubclass(kind, KeyboardInterrupt | SystemExit)
 
@@ -28,6 +28,7 @@ def check_timeout(timeout: float | None) -> None:
 
 
 def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
+    """Calls `attempt` repeatedly and returns its result, or False after `timeout` seconds."""
     check_timeout(timeout)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:
@@ -37,12 +38,12 @@ def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
             return result
 
 
-class Watcher:
-    """Wakes the coroutines that wait on one context whenever its descriptor says that something has happened."""
+class AsyncWaiter:
+    """Lets coroutines wait on one context. When its descriptor turns readable, all of them wake and try again."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._sleepers: set[asyncio.Future[None]] = set()
+        self._waiters: set[asyncio.Future[None]] = set()
 
     async def wait_for(self, handle: object, attempt: Attempt[T]) -> T:
         while (result := attempt(0)) is False:
@@ -52,25 +53,25 @@ class Watcher:
     async def _sleep(self, handle: object) -> None:
         loop = asyncio.get_running_loop()
         if self._loop and self._loop.is_closed():
-            self._sleepers.clear()
-        if self._sleepers and loop is not self._loop:
+            self._waiters.clear()
+        if self._waiters and loop is not self._loop:
             raise BusyError("another event loop is waiting on this context; give each loop its own")
         self._loop = loop
-        sleeper = loop.create_future()
-        self._sleepers.add(sleeper)
+        waiter = loop.create_future()
+        self._waiters.add(waiter)
         fd, is_armed = _core.arm(handle)
         try:
             if is_armed:
                 loop.add_reader(fd, self._wake)
             else:
-                loop.call_soon(self._wake)  # the news may be any sleeper's
-            await sleeper
+                loop.call_soon(self._wake)  # an event has come already, and any waiter may be the one that needs it
+            await waiter
         finally:
-            self._sleepers.discard(sleeper)
-            if not self._sleepers:
+            self._waiters.discard(waiter)
+            if not self._waiters:
                 loop.remove_reader(fd)
 
     def _wake(self) -> None:
-        for sleeper in self._sleepers:
-            if not sleeper.done():
-                sleeper.set_result(None)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
