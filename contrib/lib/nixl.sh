@@ -25,7 +25,7 @@ install_nixl() {
     uv_install --no-deps --upgrade "nixl$pin" "nixl-cu13$pin"
 }
 
-# For the launcher's tests: 1.4.0 is a build that mcax has not met, and 0.10.1 has another layout.
+# For the launcher's tests: 1.4.0 is a build that mcax-builds does not list, and 0.10.1 has another layout.
 install_other_releases() {
     local python=/usr/bin/python3 release
     for release in 1.4.0 0.10.1; do

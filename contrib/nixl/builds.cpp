@@ -1,3 +1,4 @@
+/* Finds the GNU build id of the libnixl that is loading the plugin, and looks it up in `mcax-builds`. */
 #include "builds.h"
 
 #include "error.h"
@@ -13,7 +14,7 @@ namespace mcax_nixl
 
 namespace fs = std::filesystem;
 
-/* In hexadecimal, or "" if this segment of notes has none. */
+/* Returns the build id in hexadecimal, or "" if this PT_NOTE segment has none. */
 static std::string build_id_in(const char *notes, size_t size, size_t alignment)
 {
     auto aligned = [&](size_t offset) { return (offset + alignment - 1) / alignment * alignment; };
@@ -31,7 +32,7 @@ static std::string build_id_in(const char *notes, size_t size, size_t alignment)
     return "";
 }
 
-/* Of the loaded object that holds the address. */
+/* Returns the build id of the loaded object that contains the address. */
 static std::string build_id_at(const void *address)
 {
     struct Search {
@@ -75,7 +76,7 @@ static bool is_listed(const std::string &id, const fs::path &plugin)
     return false;
 }
 
-/* NIXL has no call that gives its release, but the next string after this one in a library of its is the number. */
+/* NIXL has no call that returns its release. In libnixl_common.so, the string after "NIXL version: " is the number. */
 static std::string release_of(const fs::path &libnixl)
 {
     std::ifstream library(libnixl.parent_path() / "libnixl_common.so", std::ios::binary);

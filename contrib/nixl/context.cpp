@@ -1,3 +1,4 @@
+/* Opens an engine's mcax context, and checks which components it has selected. */
 #include "context.h"
 
 #include "notifications.h"
@@ -32,7 +33,7 @@ Context::Context(const InitParameters &init) : agent(init.agent)
     for (size_t i = 0; i < settings.size(); i++)
         list[i] = settings[i].c_str();
     require(mcax_open(list.data(), &mcax));
-    note_transport(first_selected(mcax, "btl"));
+    record_transport(first_selected(mcax, "btl"));
 }
 
 Context::~Context()
@@ -62,7 +63,7 @@ static int is_renamed_ucx(dl_phdr_info *object, size_t, void *)
     return strstr(object->dlpi_name, "/libucs-") != nullptr;
 }
 
-void Context::note_transport(const char *btl)
+void Context::record_transport(const char *btl)
 {
     if (btl && strcmp(btl, "ucx") == 0)
         uses_ucx = true;

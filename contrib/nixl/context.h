@@ -10,8 +10,11 @@
 namespace mcax_nixl
 {
 
-/* How long a call waits for a peer before it logs the peer's name, and how long a queue waits for its reader. */
-constexpr int patience_ms = 5000;
+/*
+ * How long a call waits for a peer before it logs the peer's name, and how long after the program's last collection the
+ * receive queue may start to drop notifications.
+ */
+constexpr int peer_wait_ms = 5000;
 
 using Clock = std::chrono::steady_clock;
 
@@ -27,7 +30,7 @@ class Context
     void require_accelerator() const;
 
     /* To be called with each btl that comes into use. */
-    void note_transport(const char *btl);
+    void record_transport(const char *btl);
     /* Warns, once, if the btl ucx is in use and NIXL has loaded its own copy of UCX. */
     void warn_of_second_ucx();
 
@@ -70,8 +73,8 @@ class Completion
         return status != MCAX_TIMEOUT;
     }
 
-    /* For connects and attaches, which mcax withdraws at once. */
-    void withdraw() noexcept
+    /* Only for connects and attaches, which mcax cancels without waiting for the peer. */
+    void cancel_and_wait() noexcept
     {
         mcax_cancel(done);
         mcax_wait(done, MCAX_FOREVER);

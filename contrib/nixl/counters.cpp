@@ -1,3 +1,4 @@
+/* Formats an engine's counters as JSON, and keeps their file up to date. */
 #include "counters.h"
 
 #include "error.h"
@@ -85,15 +86,15 @@ std::string Counters::as_json(const std::string &agent, mcax_t *mcax)
     return object + "}\n";
 }
 
-/* By a rename, so that a reader never sees half of it. */
+/* Replaces the file by a rename, so that a reader never sees half of it. */
 static bool replace_file(const std::string &path, const std::string &contents)
 {
     const std::string draft = path + ".tmp";
-    FILE *stream = fopen(draft.c_str(), "we");
-    if (!stream)
+    FILE *file = fopen(draft.c_str(), "we");
+    if (!file)
         return false;
-    bool is_written = fputs(contents.c_str(), stream) >= 0;
-    return fclose(stream) == 0 && is_written && rename(draft.c_str(), path.c_str()) == 0;
+    bool is_written = fputs(contents.c_str(), file) >= 0;
+    return fclose(file) == 0 && is_written && rename(draft.c_str(), path.c_str()) == 0;
 }
 
 void Counters::write(const std::string &agent, mcax_t *mcax)

@@ -1,3 +1,4 @@
+/* An engine's operations, which NIXL's calls map onto, and the plugin's progress thread. */
 #include "engine.h"
 
 #include <csignal>
@@ -10,19 +11,19 @@ using namespace std::chrono_literals;
 /* ---- The progress thread ---- */
 
 /*
- * The thread does what no call of NIXL's may wait for: it finishes connects, starts the transfers that are long or
- * whose attach ended late, sends the notifications of transfers that nobody checks, and receives those that nobody
- * collects.
+ * The plugin has a progress thread of its own, apart from the one inside mcax. It does the work that NIXL's calls must
+ * not wait for: it finishes connects, starts the transfers that are long or whose attach ended late, sends the
+ * notifications of transfers that nobody checks, and receives those that nobody collects.
  *
- * It sleeps on a timer. While a thread sleeps inside mcax, peers have it copy their large reads for them, in packets,
- * which is slower than their own copy.
+ * It sleeps on a timer, not in an mcax wait. Peers ask a target that has a thread waiting inside mcax to copy their
+ * large reads for them, in packets, which is slower than their own copy.
  */
-constexpr std::chrono::milliseconds busy_tick = 1ms, idle_tick = 20ms, chores_interval = 1s;
+constexpr std::chrono::milliseconds busy_tick = 1ms, idle_tick = 20ms, housekeeping_interval = 1s;
 
-void Engine::run()
+void Engine::run_progress_thread()
 {
     pthread_setname_np(pthread_self(), "mcax-nixl");
-    Clock::time_point next_drain, next_chores;
+    Clock::time_point next_drain, next_housekeeping;
     for (;;) {
         const Clock::time_point now = Clock::now();
         bool is_needed = false;
@@ -31,10 +32,10 @@ void Engine::run()
             is_needed |= requests.advance(busy_tick.count());
             if (now >= next_drain) {
                 next_drain = now + idle_tick;
-                inbox.drain();
+                receive_queue.drain();
             }
-            if (now >= next_chores) {
-                next_chores = now + chores_interval;
+            if (now >= next_housekeeping) {
+                next_housekeeping = now + housekeeping_interval;
                 peers.sweep();
                 write_counters(); /* servers often end by a signal or by _exit */
             }
@@ -44,19 +45,19 @@ void Engine::run()
 
         std::unique_lock lock(mutex);
         is_idle = !std::exchange(has_work, false) && !is_needed;
-        wakeup.wait_until(lock, now + (is_idle ? idle_tick : busy_tick), [&] { return must_stop || is_wanted; });
-        is_idle = is_wanted = false;
+        wakeup.wait_until(lock, now + (is_idle ? idle_tick : busy_tick), [&] { return must_stop || is_wake_pending; });
+        is_idle = is_wake_pending = false;
         if (must_stop)
             return;
     }
 }
 
 /* Signals the thread only in its idle sleep, unless `at_once`. Otherwise its next busy tick is soon enough. */
-void Engine::wake(bool at_once)
+void Engine::wake_progress_thread(bool at_once)
 {
     std::lock_guard lock(mutex);
     has_work = true;
-    if ((at_once || is_idle) && !std::exchange(is_wanted, true))
+    if ((at_once || is_idle) && !std::exchange(is_wake_pending, true))
         wakeup.notify_one();
 }
 
@@ -86,16 +87,16 @@ template <typename Body> static std::thread start_without_signals(Body body)
 /* ---- Start and end ---- */
 
 Engine::Engine(const InitParameters &init)
-    : context(init), info(ConnectionInfo::of(context.mcax)), inbox(context), peers(context), regions(context),
+    : context(init), info(ConnectionInfo::of(context.mcax)), receive_queue(context), peers(context), regions(context),
       requests(context, regions)
 {
     peers.load(context.agent, info);
-    thread = start_without_signals([this] { run(); });
+    thread = start_without_signals([this] { run_progress_thread(); });
 }
 
 void Engine::flush()
 {
-    const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(patience_ms);
+    const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(peer_wait_ms);
     while (!peers.with_unsent_notifications().empty() && Clock::now() < deadline)
         std::this_thread::sleep_for(busy_tick);
     for (const auto &[name, count] : peers.with_unsent_notifications())
@@ -115,9 +116,10 @@ bool Engine::shut_down()
     }
     thread.join();
 
-    if (mcax_shutdown(context.mcax, patience_ms) == MCAX_OK)
+    if (mcax_shutdown(context.mcax, peer_wait_ms) == MCAX_OK)
         return true;
-    log_failure("leaving an engine behind", nullptr, "a peer has not confirmed the goodbye in 5 s; is it stopped?");
+    log_failure("cannot shut an engine down, and so leaks it", nullptr,
+                "a peer has not confirmed the close in 5 s; is it stopped?");
     return false;
 }
 
@@ -138,20 +140,23 @@ RegionId Engine::register_memory(const Registration &memory, MemoryKind kind)
     return regions.add_local({memory.address, memory.size});
 }
 
-/* NIXL ignores the result, and the program frees the memory next, so this must not give up. */
+/*
+ * NIXL ignores the result, and the program frees the memory next, so this waits without limit. After 5 s it logs the
+ * initiator that has not confirmed the revocation, which mcax's error message names before its first ';'.
+ */
 void Engine::deregister(RegionId id)
 {
     const std::shared_ptr<LocalRegion> local = regions.remove_local(id);
     if (!local)
         return;
     requests.stop_users_of(*local);
-    if (mcax_deregister(local->region, patience_ms) != MCAX_TIMEOUT)
+    if (mcax_deregister(local->region, peer_wait_ms) != MCAX_TIMEOUT)
         return;
 
-    const std::string cause = mcax_last_error(), holder = cause.substr(0, cause.find(';'));
-    const std::string agents = inbox.agents_in(cause);
-    log_warning("deregistering memory has waited 5 s" + (agents.empty() ? "" : " for agent " + agents) + ": " + holder +
-                "; is it stopped?");
+    const std::string cause = mcax_last_error(), initiator = cause.substr(0, cause.find(';'));
+    const std::string agents = receive_queue.agents_in(cause);
+    log_warning("deregistering memory has waited 5 s" + (agents.empty() ? "" : " for agent " + agents) + ": " +
+                initiator + "; is it stopped?");
     mcax_deregister(local->region, MCAX_FOREVER);
 }
 
@@ -171,13 +176,13 @@ std::string Engine::connection_info() const
 void Engine::load_peer(const std::string &name, const std::string &blob)
 {
     if (peers.load(name, ConnectionInfo::parse(blob))->is_busy())
-        wake();
+        wake_progress_thread();
 }
 
 void Engine::connect(const std::string &name)
 {
     peers.find(name)->dial();
-    wake();
+    wake_progress_thread();
 }
 
 void Engine::forget_peer(const std::string &name)
@@ -212,8 +217,11 @@ Handle *Engine::prepare(Direction direction, const DescriptorList &local, const 
     return new Handle{std::make_shared<Request>(requests, direction, local, remote, peers.find(peer))};
 }
 
-/* A disconnect makes NIXL drop whatever agent has the name now, which must not hit one that has restarted. */
-Status Engine::report(const Request &request, Status status)
+/*
+ * On remote_disconnect, NIXL drops the agent that has the peer's name now. If that is a restarted agent, and not the
+ * one that this request lost, report another error.
+ */
+Status Engine::status_for_nixl(const Request &request, Status status)
 {
     return status == Status::remote_disconnect && peers.is_replaced(*request.peer) ? Status::backend : status;
 }
@@ -222,13 +230,13 @@ Status Engine::post(Handle &handle, const TransferOptions *options)
 {
     const Status status = handle.request->post(options && options->has_notification ? &options->notification : nullptr);
     if (status == Status::in_progress)
-        wake(handle.request->is_long);
-    return report(*handle.request, status);
+        wake_progress_thread(handle.request->is_long);
+    return status_for_nixl(*handle.request, status);
 }
 
 Status Engine::check(Handle &handle)
 {
-    return report(*handle.request, handle.request->check());
+    return status_for_nixl(*handle.request, handle.request->check());
 }
 
 void Engine::release(Handle *handle)
@@ -249,16 +257,16 @@ void Engine::notify(const std::string &name, const std::string &payload)
         /* Only a failed transfer makes NIXL load the peer afresh, so the next notification needs a new connection. */
         if (peer->is_lost())
             peers.renew(*peer);
-        wake();
+        wake_progress_thread();
         throw;
     }
     if (peer->is_busy())
-        wake();
+        wake_progress_thread();
 }
 
 void Engine::collect(Notifications &notifications)
 {
-    inbox.collect(notifications);
+    receive_queue.collect(notifications);
 }
 
 } // namespace mcax_nixl

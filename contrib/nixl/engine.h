@@ -52,22 +52,22 @@ class Engine
 
   private:
     void write_counters();
-    Status report(const Request &request, Status status);
-    void wake(bool at_once = false);
-    void run();
+    Status status_for_nixl(const Request &request, Status status);
+    void wake_progress_thread(bool at_once = false);
+    void run_progress_thread();
 
     Context context;
     const ConnectionInfo info;
-    Inbox inbox;
+    ReceiveQueue receive_queue;
     Peers peers;
     Regions regions;
     Requests requests;
 
     std::mutex mutex; /* for the progress thread's sleep */
     std::condition_variable wakeup;
-    bool has_work = false;  /* since the thread's last round */
-    bool is_idle = false;   /* it sleeps for an idle tick */
-    bool is_wanted = false; /* it must end its sleep now */
+    bool has_work = false;        /* work was added since the thread's last round */
+    bool is_idle = false;         /* the thread is sleeping for an idle tick */
+    bool is_wake_pending = false; /* the thread has been signalled to end its sleep */
     bool must_stop = false;
     std::thread thread;
 };

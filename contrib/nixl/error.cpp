@@ -1,3 +1,4 @@
+/* Translates mcax's statuses into NIXL's, and writes the plugin's log lines. */
 #include "error.h"
 
 #include <cerrno>
@@ -15,7 +16,7 @@ static Status translate(mcax_status_t failure)
     case MCAX_PEER_LOST:
     case MCAX_UNREACHABLE:
         return Status::remote_disconnect;
-    case MCAX_REVOKED: /* not a disconnect, or one stale key would cost the whole peer */
+    case MCAX_REVOKED: /* not a disconnect, or NIXL would drop the whole peer for one stale key */
         return Status::not_found;
     case MCAX_INVALID:
     case MCAX_DENIED:
@@ -40,7 +41,7 @@ std::string quoted(const std::string &name)
     return "'" + name.substr(0, longest_name) + "'";
 }
 
-/* One call, so that the lines of threads and processes stay apart. A reader that has left raises no SIGPIPE. */
+/* One write, so that the lines of threads and processes do not mix. SIGPIPE from a closed stderr is suppressed. */
 static void write_line(const char *line, size_t size)
 {
     sigset_t sigpipe, old_mask, pending;
@@ -67,7 +68,7 @@ static void log(const char *level, std::string_view text) noexcept
     write_line(line, size);
 }
 
-void log_note(const std::string &text) noexcept
+void log_info(const std::string &text) noexcept
 {
     log("", text);
 }

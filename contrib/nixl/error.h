@@ -33,7 +33,7 @@ inline void require(mcax_status_t status)
 std::string quoted(const std::string &name);
 
 /* Each writes one line to stderr, with control characters escaped, since names come from peers. */
-void log_note(const std::string &text) noexcept;
+void log_info(const std::string &text) noexcept;
 void log_warning(const std::string &text) noexcept;
 /* Warns with "ACTION agent 'PEER': CAUSE", or without the agent if `peer` is null. It works with no memory left. */
 void log_failure(const char *action, const std::string *peer, const char *cause) noexcept;

@@ -47,15 +47,15 @@ REMEDY = "install a NIXL that mcax supports (pip install 'nixl>=1.4.1,<=1.5.2'),
 CHILD_SECONDS = 300  # importing NIXL imports PyTorch, which can take minutes from a network file system
 
 
-class Refusal(Exception):
-    """Its text names the cause and the remedy."""
+class LaunchError(Exception):
+    """The program cannot be launched. The message names the cause and the remedy."""
 
 
 # ---- In child processes ----
 
 
 def find_libnixl() -> str:
-    """The wheels hold a build for each CUDA release, and choose one at import."""
+    """Returns the path of the libnixl in use. NIXL's wheels have one for each CUDA release, and choose at import."""
     importlib.import_module("nixl._api")
     mapped = re.findall(r"/.*/libnixl\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     return str(mapped[0])
@@ -91,7 +91,7 @@ def make_agent(name: str, backend: str, memory: ctypes.Array[ctypes.c_char]) -> 
     return agent
 
 
-def be_target(pipe: Connection, backend: str, memory: ctypes.Array[ctypes.c_char]) -> None:
+def run_target(pipe: Connection, backend: str, memory: ctypes.Array[ctypes.c_char]) -> None:
     agent = make_agent("target", backend, memory)
     pipe.send(agent.get_agent_metadata())
     received: list[bytes] = []
@@ -111,7 +111,7 @@ def try_transfers(backend: str) -> None:
     local, remote = (ctypes.create_string_buffer(contents, TRIAL_BYTES) for contents in (ours, theirs))
     pipe, target_pipe = multiprocessing.Pipe()
     multiprocessing.get_context("fork").Process(
-        target=be_target, args=(target_pipe, backend, remote), daemon=True
+        target=run_target, args=(target_pipe, backend, remote), daemon=True
     ).start()
     target_pipe.close()
 
@@ -187,12 +187,16 @@ class Nixl:
 
 
 def chosen_plugins() -> Path | None:
-    """Under `mcax nixl` already, the variable names a folder of links, which says where those came from."""
+    """Returns the plugin folder that the user has set in NIXL_PLUGIN_DIR, or None.
+
+    Under another `mcax nixl`, the variable names that launcher's folder of links, whose link mcax-source leads to the
+    user's folder.
+    """
     if not (chosen := os.environ.get("NIXL_PLUGIN_DIR")):
         return None
     folder = Path(chosen)
     if not folder.is_dir() and folder.name != PLUGINS_IN_MIRROR.name:
-        raise Refusal(f"NIXL_PLUGIN_DIR is {chosen}, which is not a folder; unset it, or name NIXL's plugins")
+        raise LaunchError(f"NIXL_PLUGIN_DIR is {chosen}, which is not a folder; unset it, or name NIXL's plugins")
     if (folder / "mcax-source").exists():
         return (folder / "mcax-source").resolve()
     return None if folder.name == PLUGINS_IN_MIRROR.name or (folder / "mcax-lib").is_symlink() else folder.resolve()
@@ -202,7 +206,7 @@ def find_nixl(python: str) -> Nixl:
     try:
         library = Path(in_child(python, find_libnixl))
     except ChildProcessError as error:
-        raise Refusal(
+        raise LaunchError(
             f"{python} cannot import NIXL: {error}; "
             "install or mend it there with `pip install nixl`, or name the program's interpreter with --python"
         ) from None
@@ -211,7 +215,7 @@ def find_nixl(python: str) -> Nixl:
     contents = library.read_bytes()
     note = re.search(rb"\x04\0\0\0(.)\0\0\0\x03\0\0\0GNU\0", contents, re.DOTALL)  # the header of NT_GNU_BUILD_ID
     if not note:
-        raise Refusal(f"{library} has no build id, by which the plugin knows it; link it with -Wl,--build-id")
+        raise LaunchError(f"{library} has no build id, by which the plugin knows it; link it with -Wl,--build-id")
     build_id = contents[note.end() :][: note[1][0]].hex()
     return Nixl(python, library, release[1].decode() if release else "of unknown release", build_id, chosen_plugins())
 
@@ -223,10 +227,10 @@ def check_layout(nixl: Nixl) -> None:
     try:
         found = in_child(nixl.python, read_layout, str(posix))
     except ChildProcessError as error:
-        raise Refusal(f"cannot learn the layout of {nixl} from its POSIX backend: {error}; {REMEDY}") from None
+        raise LaunchError(f"cannot learn the layout of {nixl} from its POSIX backend: {error}; {REMEDY}") from None
     for place, (theirs, ours) in enumerate(zip([*found, "missing"], [*LAYOUT, "missing"], strict=False)):
         if theirs != ours:
-            raise Refusal(
+            raise LaunchError(
                 f"{nixl} has another layout for backends than mcax was built for: its virtual function {place + 2} is "
                 f"{theirs}, not {ours}; {REMEDY}"
             )
@@ -244,7 +248,7 @@ def run_trial(nixl: Nixl, plugins: Path, alias: bool) -> list[str]:
             )
         except ChildProcessError as error:
             remedy = "" if nixl.is_tested() else f". If NIXL is the cause, {REMEDY}"
-            raise Refusal(f"a transfer between two processes failed with {nixl}: {error}{remedy}") from None
+            raise LaunchError(f"a transfer between two processes failed with {nixl}: {error}{remedy}") from None
         files = Path(counters).glob("*.json")
         return sorted(path for file in files for path in json.loads(file.read_text())["bytes_by_path"])
 
@@ -280,25 +284,31 @@ def fill_mirror(root: Path, nixl: Nixl, alias: bool) -> None:
 
 
 def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
-    """Each is made once, under another name, and appears whole. It appears only for a build that works."""
+    """Returns the cached folder of links for this NIXL, and makes it if needed.
+
+    A new folder is filled under a temporary name and then renamed, so that it appears complete. For a build of NIXL
+    that mcax was not tested with, it appears only after the layout check and a trial transfer have passed.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "mcax/nixl"
     inputs = nixl.library, nixl.build_id, sorted(nixl.plugins.glob("*")), PLUGIN, PLUGIN.stat().st_mtime_ns, alias
     root = cache / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     if root.exists():
         with suppress(OSError):  # it may be read-only, as in a container's image
-            fill_mirror(root, nixl, alias)  # a cleaner of old files may have been at it
+            fill_mirror(root, nixl, alias)  # restores links that a cleaner of old files has removed
         return root / PLUGINS_IN_MIRROR
 
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        workshop = tempfile.TemporaryDirectory(dir=cache)
+        scratch = tempfile.TemporaryDirectory(dir=cache)
     except OSError as error:
-        raise Refusal(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME to a writable folder") from None
-    with workshop:
-        draft = Path(workshop.name, "draft")
+        raise LaunchError(
+            f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME to a writable folder"
+        ) from None
+    with scratch:
+        draft = Path(scratch.name, "draft")
         fill_mirror(draft, nixl, alias)
         if not nixl.is_tested():
-            print(f"mcax nixl: trying {nixl}, a build that mcax has not met", file=sys.stderr)
+            print(f"mcax nixl: trying {nixl}, a build that mcax was not tested with", file=sys.stderr)
             check_layout(nixl)
             run_trial(nixl, draft / PLUGINS_IN_MIRROR, alias)
         try:
@@ -311,11 +321,11 @@ def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
 
 def point_link(link: Path, folder: Path) -> None:
     if os.path.lexists(link) and not (link.is_symlink() and link.readlink().name == folder.name):
-        raise Refusal(f"{link} exists and is not a link of this launcher's; give --link a path that is free")
+        raise LaunchError(f"{link} exists and is not a link of this launcher's; give --link a path that is free")
     link.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=link.parent) as workshop:
-        Path(workshop, "link").symlink_to(folder)
-        Path(workshop, "link").replace(link)
+    with tempfile.TemporaryDirectory(dir=link.parent) as scratch:
+        Path(scratch, "link").symlink_to(folder)
+        Path(scratch, "link").replace(link)
 
 
 # ---- The command ----
@@ -331,7 +341,7 @@ def format_environment(variables: dict[str, str], form: str) -> str:
     if form == "sh":
         return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     if any("\n" in value for value in variables.values()):
-        raise Refusal(f"a value holds a line break, which the format {form} cannot express; take it out")
+        raise LaunchError(f"a value holds a line break, which the format {form} cannot express; take it out")
     if form == "docker":
         return "\n".join('ENV {}="{}"'.format(name, escaped(value, '\\"$')) for name, value in variables.items())
     assignments = (escaped(f"{name}={value}", '\\"').replace("%", "%%") for name, value in variables.items())
@@ -412,7 +422,7 @@ def launch(options: argparse.Namespace) -> None:
     program = find_program(options.command[0]) if options.command else ""
     python = shutil.which(options.python or interpreter_of(program) or sys.executable)
     if not python:
-        raise Refusal(f"there is no program '{options.python}'; give --python the path of an interpreter")
+        raise LaunchError(f"there is no program '{options.python}'; give --python the path of an interpreter")
     variables = {f"MCAX_{name.upper()}": value for name, value in options.mca}
     os.environ.update(variables)  # for the trial
     nixl, alias = find_nixl(python), not options.no_alias
@@ -430,7 +440,7 @@ def launch(options: argparse.Namespace) -> None:
         try:
             options.counters.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise Refusal(f"cannot make {options.counters}: {error.strerror}; give --counters a folder") from None
+            raise LaunchError(f"cannot make {options.counters}: {error.strerror}; give --counters a folder") from None
         variables["NIXL_MCAX_COUNTERS"] = str(options.counters.absolute())
     if options.env:
         print(format_environment(variables, options.env))
@@ -447,7 +457,7 @@ def main() -> None:
         return
     try:
         launch(parse_arguments())
-    except (Refusal, OSError) as error:
+    except (LaunchError, OSError) as error:
         sys.exit(f"mcax nixl: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

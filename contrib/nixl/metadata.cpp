@@ -1,3 +1,4 @@
+/* The wire format of connection info and public data. metadata.h says what they are for. */
 #include "metadata.h"
 
 #include "error.h"
@@ -10,9 +11,9 @@ namespace mcax_nixl
 {
 
 /*
- * Connection info is this mark, a version byte, the address, a space, the sample key and a checksum. Under the alias,
- * a peer's real UCX backend may be handed the blob. UCX reads the mark as an address with no transports and gives an
- * error, where other bytes make it abort.
+ * Connection info is this mark, a version byte, the address, a space, the sample key and a checksum. When mcax stands
+ * in for the backend UCX, a peer's real UCX backend may be handed the blob. UCX reads the mark as an address with no
+ * transports and returns an error, where other bytes make it abort.
  */
 constexpr std::string_view mark("\0mcaxnixl\xff", 10);
 /* Covers both blobs and the messages of notifications.cpp. */

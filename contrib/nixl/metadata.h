@@ -27,7 +27,7 @@ struct ConnectionInfo {
     std::string unpack_key(const Registration &memory) const;
 
     std::string address;
-    std::string sample_key; /* of a region that is long gone */
+    std::string sample_key; /* the key of an empty region that was deregistered at once */
 };
 
 } // namespace mcax_nixl

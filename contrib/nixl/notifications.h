@@ -1,9 +1,9 @@
 /*
- * Notifications travel as mcax messages, in one stream for each direction of a connection. The stream's first message
- * is a hello, which names the sending agent, since the receiver may never have loaded that agent's metadata.
+ * Notifications travel as mcax messages. Those in one direction of one connection form a channel. A channel's first
+ * message is a hello, which names the sending agent, since the receiver may never have loaded that agent's metadata.
  *
  * mcax keeps only the messages of one thread in order, and both the program's threads and the progress thread send
- * here. So each message carries its number in the stream, and the receiver restores that order.
+ * here. So each message carries its sequence number in the channel, and the receiver restores that order.
  */
 #ifndef MCAX_NIXL_NOTIFICATIONS_H
 #define MCAX_NIXL_NOTIFICATIONS_H
@@ -15,24 +15,24 @@
 namespace mcax_nixl
 {
 
-/* A message's number in its stream. */
+/* A message's number in its channel. */
 using Sequence = uint64_t;
 constexpr Sequence hello = 0;
 
 constexpr size_t largest_notification = 64 << 20;
 constexpr size_t largest_message = sizeof(Sequence) + largest_notification;
 
-/* What is still to be sent to one peer. It never waits. Its owner lets one thread at a time use it. */
-class Outbox
+/* The notifications that are still to be sent to one peer. No call waits. The Peer's mutex guards it. */
+class SendQueue
 {
   public:
-    explicit Outbox(Context &context);
+    explicit SendQueue(Context &context);
 
     /* Copies the payload. Throws if it is too large, or if the peer has left too much unreceived. */
     Sequence add(const std::string &payload);
     /* Sends what it can. Throws if the connection has failed, and nothing is being sent any more. */
     void flush(mcax_peer_t peer);
-    /* After a failure: drops every message, and starts a new stream. */
+    /* After a failure: drops every message, and starts a new channel. */
     void reset();
 
     /* mcax has completed the sends of the messages before this one. */
@@ -60,40 +60,40 @@ class Outbox
 };
 
 /*
- * What has arrived from all peers, in a bounded queue. Any thread may use it. While the program keeps collecting, a
- * full queue takes no more, which holds back the senders. Once it has not collected for a while, the oldest are
- * dropped.
+ * The notifications that have arrived from all peers, in a bounded queue. Any thread may use it. While the program
+ * keeps collecting, a full queue accepts no more, which holds back the senders. Once the program has not collected for
+ * `peer_wait_ms`, the oldest are dropped instead.
  */
-class Inbox
+class ReceiveQueue
 {
   public:
-    explicit Inbox(Context &context);
+    explicit ReceiveQueue(Context &context);
 
     /* Moves what mcax has received into the queue, which gives the senders their credit back. It never waits. */
     void drain();
     /* Drains, and then empties the queue into `notifications`. */
     void collect(Notifications &notifications);
-    /* The quoted names of the agents that this error text of mcax's speaks of, or "" if none has said hello. */
+    /* The quoted names of the agents that an error message from mcax refers to, or "" if none has sent its hello. */
     std::string agents_in(const std::string &error);
 
   private:
-    struct Stream {
+    struct Channel {
         std::string agent, pid;
         Sequence next = 0;
-        std::map<Sequence, std::string> early; /* payloads that overtook message `next` */
+        std::map<Sequence, std::string> out_of_order; /* payloads that overtook message `next` */
     };
 
     void receive(mcax_peer_t from, const char *message, size_t size);
     bool has_room();
 
     /* The caller of these holds the mutex. */
-    void deliver(Stream &stream, std::string payload);
+    void deliver(Channel &channel, std::string payload);
     bool is_overfull() const;
     bool is_being_collected() const;
 
     Context &context;
     std::mutex mutex;
-    std::unordered_map<mcax_peer_t, Stream> streams;
+    std::unordered_map<mcax_peer_t, Channel> channels;
     std::deque<Notifications::value_type> queue;
     size_t queued_bytes = 0;
     Clock::time_point collected_until;

@@ -1,3 +1,4 @@
+/* The state machine of one connection, and the tables of peers by name and by address. */
 #include "peers.h"
 
 #include <algorithm>
@@ -8,14 +9,14 @@ namespace mcax_nixl
 /* ---- One peer ---- */
 
 Peer::Peer(Context &context, std::string name, ConnectionInfo info)
-    : name(std::move(name)), info(std::move(info)), context(context), connecting(context), outbox(context)
+    : name(std::move(name)), info(std::move(info)), context(context), connecting(context), send_queue(context)
 {
     start_connecting();
 }
 
 Peer::~Peer()
 {
-    connecting.withdraw();
+    connecting.cancel_and_wait();
 }
 
 void Peer::start_connecting()
@@ -35,17 +36,17 @@ void Peer::step()
     try {
         if (state == State::connecting && connecting.has_finished()) {
             state = State::connected;
-            context.note_transport(mcax_peer_transport(context.mcax, id));
+            context.record_transport(mcax_peer_transport(context.mcax, id));
         }
         if (state == State::connected)
-            outbox.flush(id);
+            send_queue.flush(id);
     } catch (const Error &error) {
         fail(error);
     }
-    busy = state == State::connecting || (state == State::connected && !outbox.is_empty());
+    busy = state == State::connecting || (state == State::connected && !send_queue.is_empty());
 
-    /* A notification came before any transfer, so only the btl is known. */
-    if (logged_paths.empty() && outbox.first_unsent() > hello + 1)
+    /* If a notification leaves before any transfer, no region's path is known yet, so log the btl instead. */
+    if (logged_paths.empty() && send_queue.first_unsent() > hello + 1)
         if (const char *btl = mcax_peer_transport(context.mcax, id))
             log_new_path(btl);
 }
@@ -53,14 +54,14 @@ void Peer::step()
 void Peer::fail(const Error &error)
 {
     if (state == State::connected) {
-        /* A send that failed only for want of memory leaves a gap in the stream, which ends the connection too. */
+        /* A send that failed only for want of memory leaves a gap in the channel, which ends the connection too. */
         mcax_disconnect(context.mcax, id);
-        first_lost = outbox.first_unsent();
+        first_lost = send_queue.first_unsent();
     }
     state = state == State::connected ? State::lost : State::unconnected;
     failure.emplace(Status::remote_disconnect, error.what());
-    const size_t unsent = outbox.unsent_notifications();
-    outbox.reset();
+    const size_t unsent = send_queue.unsent_notifications();
+    send_queue.reset();
     if (unsent > 0)
         log_warning("dropping " + std::to_string(unsent) + " unsent notifications for agent " + quoted(name) + ": " +
                     error.what());
@@ -106,7 +107,7 @@ Sequence Peer::notify(const std::string &payload)
     std::lock_guard lock(mutex);
     start_connecting();
     require_no_failure();
-    const Sequence notification = outbox.add(payload);
+    const Sequence notification = send_queue.add(payload);
     step();
     require_no_failure();
     return notification;
@@ -115,18 +116,18 @@ Sequence Peer::notify(const std::string &payload)
 bool Peer::has_sent(Sequence notification)
 {
     std::lock_guard lock(mutex);
-    if (notification >= outbox.first_unsent())
+    if (notification >= send_queue.first_unsent())
         step();
     if (notification < first_lost)
         return true;
     require_no_failure();
-    return notification < outbox.first_unsent();
+    return notification < send_queue.first_unsent();
 }
 
 size_t Peer::unsent_notifications()
 {
     std::lock_guard lock(mutex);
-    return outbox.unsent_notifications();
+    return send_queue.unsent_notifications();
 }
 
 void Peer::advance()
@@ -138,7 +139,7 @@ void Peer::advance()
 void Peer::log_new_path(const char *path)
 {
     if (logged_paths.insert(path).second)
-        log_note("agent " + quoted(context.agent) + " reaches " + quoted(name) + " by " + path);
+        log_info("agent " + quoted(context.agent) + " reaches " + quoted(name) + " by " + path);
 }
 
 void Peer::log_path(const char *path)
@@ -149,7 +150,7 @@ void Peer::log_path(const char *path)
 
 /* ---- All peers ---- */
 
-std::shared_ptr<Peer> Peers::reach(const std::string &name, const ConnectionInfo &info)
+std::shared_ptr<Peer> Peers::find_or_connect(const std::string &name, const ConnectionInfo &info)
 {
     const auto [first, last] = by_address.equal_range(info.address);
     auto entry = std::find_if(first, last, [](const auto &known) { return !known.second->is_lost(); });
@@ -162,7 +163,7 @@ std::shared_ptr<Peer> Peers::reach(const std::string &name, const ConnectionInfo
 std::shared_ptr<Peer> Peers::load(const std::string &name, const ConnectionInfo &info)
 {
     std::lock_guard lock(mutex);
-    return by_name[name] = reach(name, info); /* the right side comes first, so a refusal leaves no entry */
+    return by_name[name] = find_or_connect(name, info); /* the right side comes first, so a refusal leaves no entry */
 }
 
 void Peers::renew(const Peer &lost)
@@ -170,7 +171,7 @@ void Peers::renew(const Peer &lost)
     std::lock_guard lock(mutex);
     const auto entry = by_name.find(lost.name);
     if (entry != by_name.end() && entry->second.get() == &lost)
-        entry->second = reach(lost.name, lost.info);
+        entry->second = find_or_connect(lost.name, lost.info);
 }
 
 void Peers::forget(const std::string &name)
@@ -224,8 +225,8 @@ void Peers::sweep()
     std::lock_guard lock(mutex);
     for (auto entry = by_address.begin(); entry != by_address.end();) {
         const auto &peer = entry->second;
-        const bool is_spent = peer->is_lost() || (peer.use_count() == 1 && peer->is_unconnected());
-        entry = is_spent && !peer->is_busy() ? by_address.erase(entry) : std::next(entry);
+        const bool is_unusable = peer->is_lost() || (peer.use_count() == 1 && peer->is_unconnected());
+        entry = is_unusable && !peer->is_busy() ? by_address.erase(entry) : std::next(entry);
     }
 }
 

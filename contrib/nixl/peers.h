@@ -21,7 +21,7 @@ class Peer
   public:
     /* Starts to connect. Throws if mcax refuses the address. */
     Peer(Context &context, std::string name, ConnectionInfo info);
-    /* It must not be busy, unless mcax has shut down: an unfinished send reads the outbox. */
+    /* It must not be busy, unless mcax has shut down: an unfinished send reads the send queue. */
     ~Peer();
 
     /* Starts to connect again if the latest attempt failed. */
@@ -76,14 +76,15 @@ class Peer
     std::optional<Error> failure; /* why it is unconnected or lost */
     Completion connecting;
     mcax_peer_t id = MCAX_ANY_PEER;
-    Outbox outbox;
+    SendQueue send_queue;
     Sequence first_lost = hello; /* the notifications before this one left before the loss */
     std::set<std::string> logged_paths;
 };
 
 /*
  * NIXL's "disconnect" only forgets a name, and Ray calls it all the time. The other agent may still be using the
- * connection, so that stays, and the Peer with it: its stream of notifications goes on if the name is loaded again.
+ * connection, so the connection and its Peer are kept. If the name is loaded again, its channel of notifications
+ * continues.
  */
 class Peers
 {
@@ -93,7 +94,7 @@ class Peers
     }
 
     std::shared_ptr<Peer> load(const std::string &name, const ConnectionInfo &info);
-    /* Gives the name of a lost peer a new connection, unless it stands for another by now. */
+    /* Replaces a lost peer with a new connection, unless its name refers to another Peer by now. */
     void renew(const Peer &lost);
     void forget(const std::string &name);
     /* Throws if the name is not loaded. */
@@ -101,7 +102,7 @@ class Peers
     /* Whether the peer's name now stands for another engine, as after the agent has restarted. */
     bool is_replaced(const Peer &peer);
 
-    /* The name of each such peer, and how many. */
+    /* The name of each peer that has unsent notifications, and their number. */
     std::vector<std::pair<std::string, size_t>> with_unsent_notifications();
 
     /* For the progress thread. Returns whether any peer is still busy. */
@@ -111,7 +112,7 @@ class Peers
 
   private:
     /* The caller holds the mutex. */
-    std::shared_ptr<Peer> reach(const std::string &name, const ConnectionInfo &info);
+    std::shared_ptr<Peer> find_or_connect(const std::string &name, const ConnectionInfo &info);
 
     Context &context;
     std::mutex mutex; /* taken before any Peer's */

@@ -234,7 +234,7 @@ Backend *create(const InitParameters *init)
     Backend *backend = nullptr;
     guarded("cannot create the backend", nullptr, [&] {
         if (init->type != "MCAX")
-            log_note("mcax is standing in for the backend " + init->type + " of agent " + quoted(init->agent) +
+            log_info("mcax is standing in for the backend " + init->type + " of agent " + quoted(init->agent) +
                      ", and ignores that backend's parameters");
         backend = new McaxBackend(*init);
     });

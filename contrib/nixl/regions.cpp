@@ -1,3 +1,4 @@
+/* Registers local memory, attaches to peers' regions, and maps NIXL's region ids to both. */
 #include "regions.h"
 
 namespace mcax_nixl
@@ -13,12 +14,12 @@ RemoteRegion::RemoteRegion(Context &context, std::shared_ptr<Peer> owner, Range 
 RemoteRegion::~RemoteRegion()
 {
     if (attaching)
-        attaching->withdraw();
+        attaching->cancel_and_wait();
     mcax_detach(remote);
 }
 
 /* The caller holds the mutex. A refusal fails the completion, and `attached` reports it. */
-void RemoteRegion::start()
+void RemoteRegion::start_attach_locked()
 {
     if (attaching || remote)
         return;
@@ -29,13 +30,13 @@ void RemoteRegion::start()
 void RemoteRegion::start_attaching()
 {
     std::lock_guard lock(mutex);
-    start();
+    start_attach_locked();
 }
 
 mcax_remote_t *RemoteRegion::attached()
 {
     std::lock_guard lock(mutex);
-    start();
+    start_attach_locked();
     try {
         if (attaching && !attaching->has_finished())
             return nullptr;
@@ -43,7 +44,8 @@ mcax_remote_t *RemoteRegion::attached()
         attaching.reset();
         if (dials_at_start == owner->dials())
             throw;
-        start(); /* that failure belongs to an earlier connect, and the peer has been dialled again since */
+        start_attach_locked(); /* that failure belongs to an earlier connect, and the peer has been dialled again since
+                                */
         return nullptr;
     }
     attaching.reset();

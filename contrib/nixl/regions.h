@@ -8,7 +8,7 @@ namespace mcax_nixl
 {
 
 struct Range {
-    bool holds(const Descriptor &descriptor) const
+    bool contains(const Descriptor &descriptor) const
     {
         return descriptor.size <= size && descriptor.address - address <= size - descriptor.size;
     }
@@ -27,8 +27,9 @@ struct LocalRegion {
 };
 
 /*
- * It is attached when a request first needs it, and detached with the last request that holds it. Ray loads the keys
- * of all live regions with each object, and each attachment is one more that the owner's deregistration waits for.
+ * A peer's region. It is attached when a request first needs it, and detached when NIXL has unloaded it and no request
+ * refers to it. Attaching is lazy because Ray loads the keys of all live regions with each object, and the owner's
+ * deregistration has to wait for every initiator that has attached.
  */
 class RemoteRegion
 {
@@ -45,13 +46,13 @@ class RemoteRegion
     const Range range;
 
   private:
-    void start();
+    void start_attach_locked();
 
     Context &context;
     const std::string key;
     std::mutex mutex;
     std::optional<Completion> attaching;
-    unsigned dials_at_start = 0;     /* the owner's, when the attach began */
+    unsigned dials_at_start = 0;     /* owner->dials() when the attach began */
     mcax_remote_t *remote = nullptr; /* mcax writes it while `attaching` is unfinished */
 };
 

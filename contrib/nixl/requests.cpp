@@ -1,3 +1,4 @@
+/* Prepares, advances and stops transfer requests. requests.h describes their stages. */
 #include "requests.h"
 
 #include <algorithm>
@@ -51,7 +52,7 @@ void Request::Batch::add(const Descriptor *near, const Descriptor *far, size_t c
     mcax_span_t *span = &spans[spans.size() - count];
     uint64_t added = 0;
     for (size_t i = 0; i < count; i++) {
-        if (near[i].size != far[i].size || !near_range.holds(near[i]) || !far_range.holds(far[i]))
+        if (near[i].size != far[i].size || !near_range.contains(near[i]) || !far_range.contains(far[i]))
             throw Error(Status::invalid, "a descriptor reaches outside its registration, or has two different sizes");
         span[i] = {near[i].address - near_range.address, far[i].address - far_range.address, near[i].size};
         added += near[i].size;
@@ -111,7 +112,10 @@ void Request::step(int timeout_ms)
     }
 }
 
-/* It waits for the connection too. That sends the hello, by which the owner can name who holds its regions. */
+/*
+ * Also requires the connection, which sends the hello. With that, the target can name this agent if a deregistration
+ * has to wait for it.
+ */
 bool Request::is_attached()
 {
     return peer->is_connected() && std::all_of(batches.begin(), batches.end(), [](Batch &batch) {
@@ -174,7 +178,7 @@ void Request::finish(Status result)
 
 /* ---- Stopping ---- */
 
-/* mcax withdraws only what has not begun to move. The rest runs to its end. */
+/* Returns once no byte moves. mcax cancels only what has not begun to move, so this waits for the rest. */
 void Request::quiesce(const char *waiter)
 {
     if (stage == Stage::starting)
@@ -183,7 +187,7 @@ void Request::quiesce(const char *waiter)
         return;
 
     mcax_cancel(moving);
-    mcax_status_t result = mcax_wait(moving, patience_ms);
+    mcax_status_t result = mcax_wait(moving, peer_wait_ms);
     if (result == MCAX_TIMEOUT) {
         log_failure(waiter, &peer->name, "it has not finished its part of the transfer; is it stopped?");
         result = mcax_wait(moving, MCAX_FOREVER);
@@ -206,7 +210,7 @@ void Request::abort()
     waiters--;
     notification.reset();
     quiesce("releasing a request has waited 5 s for");
-    if (stage == Stage::notifying) /* the outbox sends it regardless */
+    if (stage == Stage::notifying) /* the send queue sends it regardless */
         finish(Status::success);
 }
 
@@ -230,8 +234,8 @@ bool Request::uses(const LocalRegion &region) const
 /* ---- All unfinished requests ---- */
 
 /*
- * mcax moves the bytes with no further call, so only a late start or a notification needs the progress thread.
- * It stays away from other requests: each look keeps mcax's own thread from polling for a while.
+ * mcax moves the bytes with no further call, so only a late start or a notification needs the plugin's progress thread.
+ * It leaves other requests alone, because each mcax_wait keeps mcax's own progress thread from polling for a while.
  */
 bool Request::advance(int timeout_ms)
 {

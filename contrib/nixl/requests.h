@@ -3,9 +3,9 @@
  *
  *   starting    it waits for the connection, for the attachments of its remote regions, or for a thread to start it
  *   moving      mcax moves the bytes, with one vector call for each pair of a local and a remote region
- *   notifying   the bytes are in place, and the notification waits in the peer's outbox
+ *   notifying   the bytes are in place, and the notification waits in the peer's send queue
  *
- * Whoever looks at the request takes it to its next stage: the program when it checks, or else the progress thread.
+ * The program advances a request to its next stage when it checks it. If it does not, the progress thread does.
  */
 #ifndef MCAX_NIXL_REQUESTS_H
 #define MCAX_NIXL_REQUESTS_H
@@ -77,7 +77,7 @@ class Request : public std::enable_shared_from_this<Request>
 
     /* These are used without the mutex. */
     std::atomic<Status> status{Status::success};
-    std::atomic<bool> was_checked{false}; /* since the progress thread's last look */
+    std::atomic<bool> was_checked{false}; /* since the progress thread's last visit */
     std::atomic<int> waiters{0};          /* threads that want the mutex in order to stop it */
 };
 

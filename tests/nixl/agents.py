@@ -44,7 +44,7 @@ def resident_bytes():
 
 
 class Side:
-    """What runs in an agent's process. Buffers go by their addresses, and handles by numbers."""
+    """The part that runs in an agent's process. Buffers are named by their addresses, and handles by numbers."""
 
     def __init__(self, name, backend, parameters):
         self.agent = nixl_agent(name, nixl_agent_config(backends=[]))
@@ -106,14 +106,14 @@ class Side:
         self.wait(handle := self.start(*arguments, **options))
         self.release(handle)
 
-    def look(self):
+    def poll_notifications(self):
         """All notifications so far that `collect` has not returned, as (sender, payload)."""
         for sender, payloads in self.agent.get_new_notifs().items():
             self.notifications += [(sender, payload) for payload in payloads]
         return self.notifications
 
     def collect(self, count):
-        until(lambda: len(self.look()) >= count, f"{count} notifications")
+        until(lambda: len(self.poll_notifications()) >= count, f"{count} notifications")
         found, self.notifications = self.notifications, []
         return found
 
@@ -142,7 +142,7 @@ def serve(pipe, folder, env, arguments):
 
 
 class Agent:
-    """Has the methods of Side. It is forked, so the test's own process must never make an agent."""
+    """A proxy for a Side in a forked process, with the same methods. The test's process must not make a NIXL agent."""
 
     def __init__(self, name, folder, env, backend, parameters):
         self.name, self.folder = name, folder
@@ -186,11 +186,11 @@ class Agent:
         return until(lambda: re.search(expression, self.log()), f"{expression!r} in the log of {self.name}")
 
     def latest_counters(self):
-        """They are up to a second old."""
+        """Returns the counters that the plugin last wrote, which are up to a second old."""
         return next((json.loads(file.read_text()) for file in self.folder.glob("*.json")), {})
 
     def counters(self):
-        """Destroys the agent, which writes them."""
+        """Destroys the agent, which makes the plugin write its final counters, and returns those."""
         self.close()
         return self.latest_counters()
 

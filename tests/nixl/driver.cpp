@@ -48,7 +48,7 @@ std::unique_ptr<Backend> create(const char *file, const char *name)
     return backend;
 }
 
-/* Sends ours, and returns the other process's. */
+/* Sends `ours` to the other process, and returns what that sent. */
 std::string swap_with(int socket, const std::string &ours)
 {
     char theirs[4096];
@@ -63,7 +63,7 @@ Registration whole(const std::vector<uint64_t> &words)
     return {reinterpret_cast<uintptr_t>(words.data()), words.size() * word_size, 0, ""};
 }
 
-void be_target(Backend &backend, int socket, const std::vector<uint64_t> &pool)
+void run_target(Backend &backend, int socket, const std::vector<uint64_t> &pool)
 {
     RegionId region;
     std::string info, data;
@@ -104,7 +104,7 @@ class Initiator
         for (size_t number = 0; number < thread_count; number++)
             threads[number] = std::thread([=] {
                 for (size_t round = 0; round < rounds; round++)
-                    play_round(number, round);
+                    run_round(number, round);
             });
         for (std::thread &thread : threads)
             thread.join();
@@ -113,7 +113,7 @@ class Initiator
     }
 
   private:
-    /* The thread's slice of the pool, in reverse order of its pieces. */
+    /* Posts a transfer between `words` and this thread's slice of the pool, with the pieces in reverse order. */
     Handle *start(Direction direction, size_t number, const std::vector<uint64_t> &words, RegionId local,
                   RegionId remote, size_t pieces, const char *notification)
     {
@@ -152,7 +152,7 @@ class Initiator
         EXPECT(echoes[number] == count);
     }
 
-    void play_round(size_t number, size_t round)
+    void run_round(size_t number, size_t round)
     {
         constexpr size_t cuts[] = {1, 32, 8192}; /* the last is long enough for the progress thread to start it */
         const size_t pieces = cuts[round % 3];
@@ -178,7 +178,7 @@ class Initiator
         OK(backend.notify("target", name));
         await_echoes(number, 2 * round + 2);
 
-        /* Whatever ends a read, its buffer is free afterwards, and a sanitizer would see a late byte. */
+        /* However a read is ended, its buffer may be reused afterwards. A sanitizer would report a late write. */
         OK(backend.release(start(Direction::read, number, back, sink, remote, pieces, nullptr)));
         back.assign(slice_words, 0);
         Handle *doomed = start(Direction::read, number, back, sink, remote, pieces, nullptr);
@@ -210,7 +210,7 @@ int main(int argc, char **argv)
     close(sockets[target == 0]);
     if (target == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        be_target(*create(argv[1], "target"), sockets[0], pool);
+        run_target(*create(argv[1], "target"), sockets[0], pool);
         return 0;
     }
     Initiator(*create(argv[1], "initiator"), sockets[1], whole(pool)).run(strtoul(argv[2], nullptr, 10));

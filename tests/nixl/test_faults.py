@@ -4,7 +4,7 @@ import pytest
 from agents import MIB, NixlError, pattern, until
 
 # Without CMA the owner has to serve each transfer, so a stopped one holds it up.
-SERVED = {"MCAX_BTL_SMCUDA_USE_CMA": "false"}
+WITHOUT_CMA = {"MCAX_BTL_SMCUDA_USE_CMA": "false"}
 
 
 def pair(spawn, **env):
@@ -23,7 +23,7 @@ def assert_others_go_on(spawn, initiator):
 
 @pytest.mark.parametrize("moment", ["before_first_contact", "while_idle", "while_attaching", "in_mid_transfer"])
 def test_a_killed_peer_gives_an_error_that_stays(spawn, moment):
-    owner, initiator, far, near = pair(spawn, **(SERVED if moment == "in_mid_transfer" else {}))
+    owner, initiator, far, near = pair(spawn, **(WITHOUT_CMA if moment == "in_mid_transfer" else {}))
     metadata, blocks = owner.metadata(), [(near, far, MIB)]
     if moment == "before_first_contact":
         owner.kill()
@@ -49,7 +49,7 @@ def test_a_killed_peer_gives_an_error_that_stays(spawn, moment):
 
 
 def test_a_restarted_peer_works_once_it_is_added_again(spawn):
-    owner, initiator, far, near = pair(spawn, **SERVED)
+    owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
     initiator.add(owner)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"to the first")
     owner.stop()
@@ -79,7 +79,7 @@ def test_the_same_metadata_works_again_after_a_disconnect(spawn):
         initiator.post(failed)
         initiator.wait(failed)
     owner.resume()
-    owner.metadata()  # it runs again
+    owner.metadata()  # returns only once the owner is running again
     initiator.api("add_remote_agent", metadata)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"at last")
     assert initiator.contents(near) == pattern(1, MIB)
@@ -116,7 +116,7 @@ def test_notifications_that_a_stopped_peer_has_not_taken_at_exit_are_reported(sp
     assert "giving up on 3 notifications for agent 'owner'" in initiator.log()
 
 
-def test_a_killed_holder_does_not_hold_up_its_owner(spawn):
+def test_a_killed_initiator_does_not_block_deregistration(spawn):
     owner, initiator, far, near = pair(spawn)
     initiator.add(owner)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"read")
@@ -126,10 +126,10 @@ def test_a_killed_holder_does_not_hold_up_its_owner(spawn):
 
 
 @pytest.mark.parametrize("has_met", [False, True])
-def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_met):
-    owner, initiator, far, near = pair(spawn, **SERVED)
+def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_connected):
+    owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
     metadata, blocks = owner.metadata(), [(near, far, MIB)]
-    if has_met:
+    if has_connected:
         initiator.api("add_remote_agent", metadata)
         initiator.transfer("READ", "owner", [(near, far, 8)])
     owner.stop()
@@ -140,7 +140,7 @@ def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_met):
     for payload in payloads:
         initiator.api("send_notif", "owner", payload)
         assert initiator.check(handle) == "PROC"
-    assert initiator.look() == []
+    assert initiator.poll_notifications() == []
     assert_others_go_on(spawn, initiator)
 
     owner.resume()
@@ -175,7 +175,7 @@ def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(btl, spa
     cases = []
     for ending, waiter in ("release", "releasing a request"), ("deregister", "deregistering memory"):
         for direction in "READ", "WRITE":
-            owner, initiator, far, near = pair(spawn, **SERVED)
+            owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
             initiator.add(owner)
             initiator.transfer("READ", "owner", [(near, far, MIB)])
             owner.stop()
@@ -191,11 +191,12 @@ def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(btl, spa
         assert owner.contents(far) == pattern(1, MIB)  # a write that read its buffer late would have left zeros
         owner.wipe(far)
         spare = initiator.register(bytes(MIB))
-        initiator.transfer("READ", "owner", [(spare, far, MIB)])  # it passes whatever was still on its way
+        # this read finishes after any bytes that were still in flight
+        initiator.transfer("READ", "owner", [(spare, far, MIB)])
         assert initiator.contents(near) == owner.contents(far) == bytes(MIB)
 
 
-def test_deregistration_waits_for_a_stopped_holder_and_names_it(spawn):
+def test_deregistration_waits_for_a_stopped_initiator_and_names_it(spawn):
     size = 256 * MIB
     owner, writer = spawn("owner"), spawn("the writer")  # the owner never loads the writer's metadata
     far, near = owner.register(bytes(MIB)), writer.register(pattern(1, MIB))

@@ -1,4 +1,4 @@
-"""VRAM, on the mock of the CUDA driver."""
+"""VRAM, on the mock CUDA driver."""
 
 import ctypes
 import os

@@ -96,7 +96,7 @@ def test_launchers_that_race_agree_and_a_damaged_folder_is_made_again(tmp_path):
     assert link.exists()
 
 
-def test_a_build_that_mcax_has_not_met_is_tried_once(launched):
+def test_an_untested_build_is_tried_once(launched):
     command = sys.executable, "-c", LIST_PLUGINS, "MCAX"
     untried = subprocess.run(command, env=os.environ | launched | UNTESTED_NIXL, capture_output=True, text=True)
     assert "refusing to load the plugin: NIXL 1.4.0" in untried.stderr

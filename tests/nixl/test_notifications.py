@@ -11,7 +11,7 @@ def notify_all(side, payloads):
         side.agent.send_notif("target", payload)
 
 
-def test_binary_empty_and_large_ones_arrive_whole_and_in_order(btl, spawn):
+def test_binary_empty_and_large_notifications_arrive_whole_and_in_order(btl, spawn):
     target, sender = spawn("target"), spawn("sender")  # the target never loads the sender's metadata
     sender.add(target)
     payloads = [pattern(seed, size) for seed, size in enumerate([0, 1, MIB, 0, 300, 3 * MIB, 70_000, 5] * 4)]
@@ -21,7 +21,7 @@ def test_binary_empty_and_large_ones_arrive_whole_and_in_order(btl, spawn):
     assert sender.counters()["notifications_sent"] == target.counters()["notifications_received"] == len(payloads)
 
 
-def test_those_of_transfers_keep_their_place(btl, spawn):
+def test_notifications_of_transfers_stay_in_order_with_the_others(btl, spawn):
     target, sender = spawn("target"), spawn("sender")
     far, near = target.register(bytes(MIB)), sender.register(pattern(1, MIB))
     metadata = target.metadata()
@@ -40,13 +40,13 @@ def test_those_of_transfers_keep_their_place(btl, spawn):
 
 
 def contents_on_notification(side, address):
-    while not side.look():
+    while not side.poll_notifications():
         pass
     return side.collect(1), side.contents(address)
 
 
 @pytest.mark.parametrize("block", [256, 16 * MIB])
-def test_one_follows_its_bytes_with_no_further_call(btl, spawn, block):
+def test_a_notification_follows_its_bytes_with_no_further_call(btl, spawn, block):
     size = 16 * MIB
     target, sender = spawn("target"), spawn("sender")
     far, near = target.register(bytes(size)), sender.register(pattern(1, size))
@@ -60,7 +60,7 @@ def test_one_follows_its_bytes_with_no_further_call(btl, spawn, block):
         sender.wait(handle)
 
 
-def test_one_that_is_accepted_arrives_though_its_sender_closes_at_once(btl, spawn):
+def test_an_accepted_notification_arrives_though_its_sender_closes_at_once(btl, spawn):
     target, sender = spawn("target"), spawn("sender")
     sender.add(target)
     sender.run(notify_all, [pattern(1, MIB), b"last words"])
@@ -84,7 +84,7 @@ def memory(_):
     return resident_bytes()
 
 
-def test_a_million_that_nobody_collects_block_nothing_and_stop_growing(btl, spawn):
+def test_uncollected_notifications_block_nothing_and_use_bounded_memory(btl, spawn):
     total = 1_000_000 if FULL or btl == "smcuda" else 400_000
     target, sender = spawn("target"), spawn("sender")
     far, near = target.register(bytes(8)), sender.register(bytes(8))
@@ -114,13 +114,13 @@ def first_bytes(side, count):
 def test_a_burst_past_the_queue_loses_nothing_of_a_program_that_collects(btl, spawn):
     target, sender = spawn("target"), spawn("sender")
     sender.add(target)
-    target.look()
+    target.poll_notifications()
     target.begin("run", first_bytes, 200)
     sender.run(notify_large, 200, MIB)
     assert target.result() == list(range(200))
 
 
-def test_large_ones_are_bounded_on_both_sides(spawn):
+def test_large_notifications_are_bounded_on_both_sides(spawn):
     target, sender = spawn("target"), spawn("sender")
     far, near = target.register(bytes(8)), sender.register(bytes(8))
     sender.add(target)

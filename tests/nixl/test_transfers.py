@@ -191,7 +191,7 @@ def test_a_prepared_list_that_outlives_its_metadata_is_refused(spawn):
     initiator.transfer("READ", "target", [(near, far, 4096)])
 
 
-def holdings(_):
+def resource_usage(_):
     return resident_bytes(), len(os.listdir("/proc/self/fd"))
 
 
@@ -222,11 +222,11 @@ def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
     reader.api("remove_remote_agent", "owner")
 
     for count in 200, 3800:
-        before = [agent.run(holdings) for agent in (owner, reader)]
+        before = [agent.run(resource_usage) for agent in (owner, reader)]
         for _ in range(count):
             reader.run(fetch, near, *owner.run(publish))
     for agent, (memory, descriptors) in zip((owner, reader), before, strict=True):
-        now = agent.run(holdings)
+        now = agent.run(resource_usage)
         assert now[0] - memory < MIB // 2
         assert now[1] - descriptors <= 1  # the counters' file, if it is being written
     counters = reader.counters()

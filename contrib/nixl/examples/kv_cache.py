@@ -27,7 +27,7 @@ def generate(model: Any, tokens: torch.Tensor, cache: DynamicCache | None = None
 
 
 def prefill(pipe: Connection, model: Any, tokens: torch.Tensor) -> None:
-    """Offers a K and a V tensor for each layer, and keeps them until the decoder's notification comes."""
+    """Registers a K and a V tensor for each layer, and keeps them until the decoder's notification comes."""
     with torch.no_grad():
         cache = model(tokens[:, :-1]).cache  # the decoder feeds the last token itself
     tensors = [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]

@@ -25,7 +25,7 @@ class Actor:
     def is_right(self, tensor, number):
         return torch.equal(tensor, torch.arange(WORDS) + number)
 
-    def holdings(self):
+    def resource_usage(self):
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir("/proc/self/fd"))
 
@@ -33,7 +33,7 @@ class Actor:
 def pass_objects(numbers):
     for number in numbers:
         assert ray.get(reader.is_right.remote(maker.make.remote(number), number), timeout=300)
-    return ray.get([maker.holdings.remote(), reader.holdings.remote()])
+    return ray.get([maker.resource_usage.remote(), reader.resource_usage.remote()])
 
 
 count, warm_up = int(sys.argv[1]), 200
