@@ -125,7 +125,7 @@ def test_a_killed_initiator_does_not_block_deregistration(spawn):
     assert owner.collect(1) == [("initiator", b"read")]
 
 
-@pytest.mark.parametrize("has_met", [False, True])
+@pytest.mark.parametrize("has_connected", [False, True])
 def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_connected):
     owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
     metadata, blocks = owner.metadata(), [(near, far, MIB)]
