@@ -1,14 +1,14 @@
-# The harness and the cases, which `make check` runs too.
+# The behaviour suite: its harness and its cases. Both `mcax verify` and `make check` link these two libraries.
 noinst_LTLIBRARIES = framework/verify/libharness.la framework/verify/libcases.la
-# A row in a table of cases leaves out the last fields where it has no use for them.
+# Rows in the tables of cases omit the trailing fields that they do not use, which -Wextra would warn about.
 cases_cflags = $(AM_CFLAGS) -I$(srcdir)/framework -Wno-missing-field-initializers
 
 framework_verify_libharness_la_SOURCES = \
 	framework/verify/buffer.c \
 	framework/verify/expect.c \
 	framework/verify/harness.h \
-	framework/verify/holdings.c \
 	framework/verify/plan.c \
+	framework/verify/resource_usage.c \
 	framework/verify/role.h \
 	framework/verify/side.c \
 	framework/verify/steps.c \

@@ -1,4 +1,4 @@
-/* Guarded buffers of any kind of memory, and the patterns that fill them. */
+/* Test buffers in host or GPU memory, with guard bytes, and the byte patterns that fill and check them. */
 #include "harness.h"
 
 #include <mcax/accelerator.h>
@@ -31,7 +31,7 @@ static void library_release(mcax_t *mcax, void *memory)
     OK(mcax_free(mcax, memory));
 }
 
-/* GPU memory outlives a case's contexts, as an application's does. */
+/* GPU memory is allocated through a context of its own, so that it stays valid after a case closes its contexts. */
 static mcax_t *gpu_context;
 
 static void open_gpu_context(void)
@@ -70,9 +70,13 @@ const struct memory_kind heap_memory = {heap_allocate, heap_release, memcpy};
 const struct memory_kind library_memory = {library_allocate, library_release, memcpy};
 const struct memory_kind gpu_memory = {gpu_allocate, gpu_release, gpu_copy};
 
-/* No two words of one pattern are equal, so a block that lands in the wrong place shows, however far off. */
+/*
+ * Generates `size` bytes of the pattern `seed` from its byte `position` on, and returns their start within `words`. No
+ * two words of a pattern are equal, so a misplaced block is detected at any distance. The sanitizers are off here
+ * because this loop runs for every byte of every case.
+ */
 __attribute__((no_sanitize("address", "thread", "undefined"))) static const unsigned char *
-pattern(uint64_t words[PIECE_WORDS], size_t size, uint64_t seed, uint64_t position)
+generate_pattern(uint64_t words[PIECE_WORDS], size_t size, uint64_t seed, uint64_t position)
 {
     uint64_t state = (position / 8 + 1) * 0x9e3779b97f4a7c15 + (seed + 1) * 0xc2b2ae3d27d4eb4f;
     for (size_t i = 0; i < (position % 8 + size + 7) / 8; i++, state += 0x9e3779b97f4a7c15)
@@ -80,7 +84,7 @@ pattern(uint64_t words[PIECE_WORDS], size_t size, uint64_t seed, uint64_t positi
     return (const unsigned char *)words + position % 8;
 }
 
-static size_t next_piece(size_t left)
+static size_t piece_size(size_t left)
 {
     return left < PIECE_SIZE ? left : PIECE_SIZE;
 }
@@ -89,18 +93,19 @@ static void write_pattern(const struct memory_kind *kind, char *data, size_t siz
 {
     uint64_t words[PIECE_WORDS];
     for (size_t at = 0; at < size; at += PIECE_SIZE) {
-        size_t piece = next_piece(size - at);
-        kind->copy(data + at, pattern(words, piece, seed, position + at), piece);
+        size_t piece = piece_size(size - at);
+        kind->copy(data + at, generate_pattern(words, piece, seed, position + at), piece);
     }
 }
 
-static bool has_pattern(const struct memory_kind *kind, const char *data, size_t size, uint64_t seed, uint64_t position)
+static bool bytes_match_pattern(const struct memory_kind *kind, const char *data, size_t size, uint64_t seed,
+                                uint64_t position)
 {
     uint64_t words[PIECE_WORDS] = {0};
     unsigned char actual[PIECE_SIZE];
     for (size_t at = 0; at < size; at += PIECE_SIZE) {
-        size_t piece = next_piece(size - at);
-        const unsigned char *expected = pattern(words, piece, seed, position + at);
+        size_t piece = piece_size(size - at);
+        const unsigned char *expected = generate_pattern(words, piece, seed, position + at);
         if (memcmp(kind->copy(actual, data + at, piece), expected, piece) == 0)
             continue;
         size_t wrong = 0;
@@ -113,7 +118,10 @@ static bool has_pattern(const struct memory_kind *kind, const char *data, size_t
     return true;
 }
 
-/* Keeps the buffers that cases do not free within reach, so that every leak reported is the library's. */
+/*
+ * Lists every live buffer. Those that a case never frees stay reachable, so any leak that LeakSanitizer reports is the
+ * library's.
+ */
 static struct buffer *buffers;
 static pthread_mutex_t buffers_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -154,9 +162,9 @@ void fill(struct buffer *buffer, uint64_t seed)
 
 bool part_holds(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position)
 {
-    return has_pattern(buffer->kind, buffer->data + offset, size, seed, position) &&
-           has_pattern(buffer->kind, buffer->data - GUARD_SIZE, GUARD_SIZE, GUARD, 0) &&
-           has_pattern(buffer->kind, buffer->data + buffer->size, GUARD_SIZE, GUARD, GUARD_SIZE);
+    return bytes_match_pattern(buffer->kind, buffer->data + offset, size, seed, position) &&
+           bytes_match_pattern(buffer->kind, buffer->data - GUARD_SIZE, GUARD_SIZE, GUARD, 0) &&
+           bytes_match_pattern(buffer->kind, buffer->data + buffer->size, GUARD_SIZE, GUARD, GUARD_SIZE);
 }
 
 bool holds(const struct buffer *buffer, uint64_t seed)
@@ -166,5 +174,5 @@ bool holds(const struct buffer *buffer, uint64_t seed)
 
 bool host_holds(const void *data, size_t size, uint64_t seed)
 {
-    return has_pattern(&heap_memory, data, size, seed, 0);
+    return bytes_match_pattern(&heap_memory, data, size, seed, 0);
 }

@@ -1,4 +1,4 @@
-/* Expectations, their failure messages, and time. */
+/* The functions behind the EXPECT macros, their failure messages, and the clock. */
 #include "role.h"
 
 #include <errno.h>
@@ -12,17 +12,17 @@
 #define STALE_NAME "a_name_that_only_the_stale_error_has"
 
 static char role_name[32] = "supervisor";
-static _Thread_local const char *volatile latest_place = "the start";
+static _Thread_local const char *volatile last_place = "the start";
 static _Thread_local char latest_note[128];
 
 void mark_place(const char *place)
 {
-    latest_place = place;
+    last_place = place;
 }
 
 const char *marked_place(void)
 {
-    return latest_place;
+    return last_place;
 }
 
 void note(const char *format, ...)
@@ -33,10 +33,11 @@ void note(const char *format, ...)
     va_end(arguments);
 }
 
-static void say_where(int number)
+/* The handler for WHERE_ARE_YOU. It uses writev because stdio is not async-signal-safe. */
+static void print_last_place(int number)
 {
     (void)number;
-    const char *words[] = {latest_place, ": ", role_name, " is still here or just past. ", latest_note, "\n"};
+    const char *words[] = {last_place, ": ", role_name, " reached this line last. ", latest_note, "\n"};
     struct iovec parts[COUNT_OF(words)];
     for (size_t i = 0; i < COUNT_OF(words); i++)
         parts[i] = (struct iovec){(void *)words[i], strlen(words[i])};
@@ -47,7 +48,8 @@ static void say_where(int number)
 void report_as(const char *role)
 {
     snprintf(role_name, sizeof role_name, "%s%s", strcmp(role, "lead") == 0 ? "" : "peer ", role);
-    EXPECT(sigaction(WHERE_ARE_YOU, &(struct sigaction){.sa_handler = say_where, .sa_flags = SA_RESTART}, NULL) == 0);
+    EXPECT(sigaction(WHERE_ARE_YOU, &(struct sigaction){.sa_handler = print_last_place, .sa_flags = SA_RESTART},
+                     NULL) == 0);
 }
 
 void fail_at(const char *place, const char *format, ...)
@@ -90,11 +92,12 @@ mcax_status_t expect_status(const char *place, const char *call, mcax_status_t o
                             mcax_status_t actual)
 {
     if (actual != one && actual != other)
-        fail_at(place, "%s gave %s, not %s%s%s", call, mcax_status_name(actual), mcax_status_name(one),
+        fail_at(place, "%s returned %s, not %s%s%s", call, mcax_status_name(actual), mcax_status_name(one),
                 one == other ? "" : " or ", one == other ? "" : mcax_status_name(other));
     return actual;
 }
 
+/* Sets this thread's error message to a known text, so that expect_new_error can see whether a call replaced it. */
 void plant_stale_error(mcax_t *mcax)
 {
     const char *value;
@@ -105,7 +108,7 @@ void plant_stale_error(mcax_t *mcax)
 void expect_new_error(const char *place, const char *call)
 {
     if (strstr(mcax_last_error(), STALE_NAME) || !strchr(mcax_last_error(), ' '))
-        fail_at(place, "%s failed with no sentence of its own", call);
+        fail_at(place, "%s failed without setting an error message", call);
 }
 
 int patience_ms(void)

@@ -1,4 +1,8 @@
-/* What a case is written with. A failed expectation reports itself on stderr and ends its process. */
+/*
+ * The functions and macros that test cases are written with. suite.h explains cases, configurations, the lead and its
+ * peers. The functions here check their own results: a failed expectation prints a message to stderr and ends its
+ * process, which fails the case.
+ */
 #ifndef BEHAVIOUR_HARNESS_H
 #define BEHAVIOUR_HARNESS_H
 
@@ -16,7 +20,10 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
-/* The first is sent at once by any transport. The second is past every threshold, and past eager_budget. */
+/*
+ * Message sizes. Every btl sends SMALL eagerly. LARGE is past every size threshold and past eager_budget, so it always
+ * takes the rendezvous protocol.
+ */
 #define SMALL ((size_t)24)
 #define LARGE (5 * MIB + 3)
 
@@ -24,7 +31,7 @@
 
 #define TEXT_OF(token) #token
 #define PLACE_AT(line) __FILE__ ":" TEXT_OF(line)
-/* Marked before the call, so that a thread that hangs can say where. */
+/* Records the source line before evaluating `expression`, so that a thread that hangs in it can report where. */
 #define AT_THIS_LINE(expression) (mark_place(PLACE_AT(__LINE__)), (expression))
 
 #define EXPECT(condition) (AT_THIS_LINE(condition) ? (void)0 : fail_at(PLACE_AT(__LINE__), "expected %s", #condition))
@@ -33,14 +40,15 @@
 #define EXPECT_BELOW(limit, actual) \
     expect_below(PLACE_AT(__LINE__), #actual, (int64_t)(limit), AT_THIS_LINE((int64_t)(actual)))
 #define EXPECT_TEXT(expected, actual) expect_text(PLACE_AT(__LINE__), #actual, expected, AT_THIS_LINE(actual))
-/* Gives the status. */
+/* These three check the status of a call, and evaluate to that status. */
 #define EXPECT_EITHER(one, other, call) expect_status(PLACE_AT(__LINE__), #call, one, other, AT_THIS_LINE(call))
 #define EXPECT_STATUS(status, call) expect_status(PLACE_AT(__LINE__), #call, status, status, AT_THIS_LINE(call))
 #define OK(call) expect_status(PLACE_AT(__LINE__), #call, MCAX_OK, MCAX_OK, AT_THIS_LINE(call))
-/* The call must also leave a sentence of its own in mcax_last_error. */
+/* Like EXPECT_STATUS, and also checks that the call sets a new error message for mcax_last_error. */
 #define EXPECT_REFUSAL(side, status, call) \
     (plant_stale_error((side)->mcax), EXPECT_STATUS(status, call), expect_new_error(PLACE_AT(__LINE__), #call))
 
+/* Used by the macros above. `place` is a "file:line" string literal. */
 void mark_place(const char *place);
 _Noreturn void fail_at(const char *place, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void expect_equal(const char *place, const char *what, uint64_t expected, uint64_t actual);
@@ -51,9 +59,9 @@ mcax_status_t expect_status(const char *place, const char *call, mcax_status_t o
 void plant_stale_error(mcax_t *mcax);
 void expect_new_error(const char *place, const char *call);
 
-/* What this thread is at, such as the size in a loop. A failure quotes the latest. */
+/* Sets the text that this thread's failure messages end with, such as the size that a loop has reached. */
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* For the lead, on a machine that cannot stage the case. */
+/* Ends the case as skipped, on a machine that lacks what it needs. Only the lead may call it. */
 _Noreturn void skip_case(const char *reason);
 
 /* ---- The run (plan.c, supervisor.c) ---- */
@@ -61,69 +69,76 @@ _Noreturn void skip_case(const char *reason);
 extern const struct configuration *this_configuration;
 extern const struct behaviour *this_case;
 
+/* Whether MCAX_TEST_FULL=1 is set, as `mcax verify --full` does. */
 bool is_full_run(void);
-/* A number of rounds: `reduced`, or ten times that in a full run. */
+/* A loop count: `reduced` in a normal run, and ten times that in a full run. */
 unsigned rounds(unsigned reduced);
 
 /* ---- Time (expect.c) ---- */
 
-/* Long enough that what should not happen would have had its chance. */
+/* How long a case waits to check that something does not happen. */
 enum { MOMENT_MS = 30 };
 
-/* A timeout that only a fault can reach. */
+/* The timeout for waits that should succeed. It is so long that reaching it means a hang. */
 int patience_ms(void);
-/* The same clock in every process. */
+/* CLOCK_MONOTONIC, so times from different processes can be compared. */
 int64_t now_ms(void);
 void sleep_ms(int duration);
 
-/* For a state that must come about soon, but that nothing announces. */
+/* Polls every millisecond until `condition` is true, and fails after patience_ms(). */
 #define EXPECT_SOON(condition)                                                              \
     for (int64_t give_up = now_ms() + patience_ms(); !AT_THIS_LINE(condition); sleep_ms(1)) \
-    (now_ms() < give_up ? (void)0 : fail_at(PLACE_AT(__LINE__), "waited in vain for %s", #condition))
+    (now_ms() < give_up ? (void)0 : fail_at(PLACE_AT(__LINE__), "timed out waiting for %s", #condition))
 
 /* ---- Sides (side.c) ---- */
 
 enum { MAX_TEXT = 2048 };
 
-/* One end of a pair. A lead with several peers has one for each. */
+/*
+ * One process's view of a pair of lead and peer. A lead with several peers has a side for each, and they share its
+ * context. Besides mcax, the pair is joined by the channel: a socket that cases use to synchronise and to pass keys
+ * without calling the library.
+ */
 struct side {
     mcax_t *mcax;
-    mcax_completion_t *done;          /* for the case to use */
+    mcax_completion_t *done;          /* a completion for the case to use */
     const struct memory_kind *memory; /* what buffer_new allocates */
     mcax_peer_t peer;                 /* the other side, once connected */
-    char address[MAX_TEXT];           /* the other side's */
-    unsigned number;                  /* the pair's, from 0 */
-    unsigned thread;                  /* from 0, in start_threads */
-    int channel;                      /* to the other side, around the library */
-    pid_t pid;                        /* the peer's process, for the lead; 0 once it has ended */
+    char address[MAX_TEXT];           /* the other side's address */
+    unsigned number;                  /* the peer's number, from 0 */
+    unsigned thread;                  /* the thread's index under start_threads(), from 0 */
+    int channel;                      /* this side's end of the channel */
+    pid_t pid;                        /* in the lead, the peer's process until it is reaped; otherwise 0 */
 };
 
-/* With the configuration's settings, the case's, and `extra_setting` unless it is NULL. */
+/* Sets side->mcax and side->done. Applies the configuration's settings, the case's, and `extra_setting` if not NULL. */
 void open_context(struct side *side, const char *extra_setting);
 void close_context(struct side *side);
-/* Both sides call these. The lead alone connects, and the peer learns the id from a first message. */
+/* Both sides call this. It sets side->address. */
 void exchange_addresses(struct side *side);
+/* Both sides call this. The lead connects, and the peer learns the lead's id from a first message. */
 void connect_sides(struct side *side);
 
-/* Starts one more process in the case's peer function, and gives the lead's side of that pair. */
+/* Starts a process that runs the case's peer function, and returns the lead's side of the new pair. */
 struct side start_peer(const struct side *lead, unsigned number);
-/* Waits for the peer function to return, then for the process to close its context and end well. */
+/* Waits for the peer function to return, then for the process to close its context and exit with status 0. */
 void dismiss_peer(struct side *side);
-/* Each returns once the signal has taken effect. */
+/* These send SIGKILL, SIGSTOP and SIGCONT. The first two wait until the peer has died or stopped. */
 void kill_peer(struct side *side);
 void stop_peer(struct side *side);
 void resume_peer(struct side *side);
 
-/* The channel. None of these calls the library. */
+/* Blocking, ordered sends and receives on the channel. They do not call mcax, so they drive no progress. */
 void tell(struct side *side, uint64_t value);
 uint64_t hear(struct side *side);
 void tell_text(struct side *side, const char *text);
 void hear_text(struct side *side, char text[MAX_TEXT]);
+/* Whether a receive on the channel would return at once. */
 bool has_news(struct side *side);
-/* Returns once the other side has called it too. */
+/* A barrier on the channel: returns once the other side has called it too. */
 void meet(struct side *side);
 
-/* A peer function for a process that only has to exist. */
+/* A peer function that does nothing. The harness keeps the peer's context open until the lead dismisses it. */
 void stand_by(struct side *side);
 
 enum { MAX_THREADS = 8 };
@@ -140,19 +155,21 @@ struct threads {
 /* Each thread gets a copy of `side`, with its own `thread` and `done`. */
 void start_threads(struct threads *threads, const struct side *side, unsigned count, void (*function)(struct side *));
 void join_threads(struct threads *threads);
+/* start_threads(), then join_threads(). */
 void in_threads(const struct side *side, unsigned count, void (*function)(struct side *));
 
 /* ---- Buffers (buffer.c) ---- */
 
-/* Cases never touch a buffer's bytes themselves, so a kind need not be addressable by the CPU. */
+/* An allocator for test buffers. The harness reads and writes them through `copy`, so they may be GPU memory. */
 struct memory_kind {
     void *(*allocate)(mcax_t *mcax, size_t size);
     void (*release)(mcax_t *mcax, void *memory);
     void *(*copy)(void *to, const void *from, size_t size); /* between this kind and the host, either way */
 };
 
+/* Memory from malloc, mcax_alloc and mcax_gpu_alloc. */
 extern const struct memory_kind heap_memory, library_memory, gpu_memory;
-/* Starts the driver, as an application that has GPU memory would have. */
+/* Initialises the GPU driver, as an application that uses GPU memory would have done before it opens a context. */
 void start_gpu(void);
 
 /* `size` bytes, aligned as malloc's are, with guard bytes on both sides. */
@@ -164,46 +181,68 @@ struct buffer {
     struct buffer *prev, *next;
 };
 
-/* A seed names an endless pattern of bytes. Any number is one; these have a fixed use. */
+/*
+ * Buffers are filled with pseudo-random patterns, and any number can be a pattern's seed. BLANK marks bytes that no
+ * transfer has written yet, and GUARD the guard bytes. OWNERS is the initial content of a region, and HOLDERS is what
+ * an initiator puts there.
+ */
 enum { BLANK = 1000000000, GUARD, OWNERS, HOLDERS };
 
-/* A buffer that the case does not free lasts until its process ends or, if from the library, its context does. */
+/*
+ * Allocates a buffer of the kind side->memory, filled with the pattern `seed`. A case need not free it: it lasts until
+ * the process ends or, for mcax_alloc memory, until the context closes.
+ */
 struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed);
 void buffer_free(struct buffer *buffer);
 void fill(struct buffer *buffer, uint64_t seed);
+/* Writes the same bytes to that range as fill() would. */
 void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed);
 
-/* Each describes the first wrong byte on stderr. The first two also look at the guards. */
+/*
+ * Whether the buffer contains the pattern `seed`, with its guard bytes intact. Prints the first wrong byte to stderr.
+ */
 bool holds(const struct buffer *buffer, uint64_t seed);
-/* These bytes hold the pattern from `position` on. */
+/* Checks only `size` bytes at `offset`, which must match the pattern from its byte `position` on, and the guards. */
 bool part_holds(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position);
+/* Checks plain host memory that has no guards, such as the data passed to a callback. */
 bool host_holds(const void *data, size_t size, uint64_t seed);
 
-/* ---- Steps that many cases take (steps.c) ---- */
+/* ---- Steps that many cases share (steps.c) ---- */
 
-/* Both sides of every power of two up to 4 MiB, then a large one; or, in a GIGABYTES case, past 2 and 4 GiB. */
+/*
+ * The sizes that the "every size" cases go through: each power of two up to 4 MiB with its two neighbours, then about
+ * 17 MiB. A GIGABYTES case gets two sizes instead, just past 2 GiB and 4 GiB.
+ */
 size_t size_count(void);
 size_t size_at(size_t index);
-/* Tiny to medium sizes, in an order that keeps changing protocol. */
+/* A cycle of sizes from 0 to 300,001 bytes, ordered so that eager and rendezvous messages keep alternating. */
 size_t mixed_size(size_t index);
 
 mcax_completion_t *new_completion(const struct side *side);
+/* mcax_wait, with the timeout patience_ms(). */
 mcax_status_t await(mcax_completion_t *done);
-/* The result of an operation that may fail either as it starts or later. */
+/*
+ * The final status of an operation that may fail at the call or later. `started` is what the call returned. If that is
+ * an error, this checks that `done` reports the same one.
+ */
 mcax_status_t outcome(mcax_status_t started, mcax_completion_t *done);
 
-/* These two start an operation on side->done, with a new buffer. */
+/* These two start an operation on side->done, and return the new buffer that it uses. */
 struct buffer *start_send(struct side *side, uint64_t tag, size_t size, uint64_t seed);
 struct buffer *start_recv(struct side *side, uint64_t tag, size_t capacity);
-/* These two wait, and the second checks all that it gets. */
+/* A blocking send and receive. The receive checks the message's sender, tag, size and bytes. */
 void send_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed);
 void recv_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed);
+/* Waits until a message from the other side is queued, and does not receive it. */
 void await_arrival(struct side *side, uint64_t tag);
+/* Whether a probe for `tag` from any peer finds nothing within MOMENT_MS. */
 bool nothing_arrives(struct side *side, uint64_t tag);
+/* Waits until the library reports the other side as lost. */
 void await_loss(struct side *side);
-/* Both sides call it: a message goes each way. */
+/* Both sides call this. Each sends one message and receives the other's. */
 void exchange_messages(struct side *side, size_t size);
 
+/* A registered buffer whose key has been sent to the other side. */
 struct offer {
     struct buffer *buffer;
     mcax_region_t *region;
@@ -211,36 +250,42 @@ struct offer {
 
 enum { READ_WRITE = MCAX_READ | MCAX_WRITE };
 
-/* Registers the bytes and tells the key. */
+/* Registers the memory, and sends the region's key on the channel. */
 mcax_region_t *share(struct side *side, void *memory, size_t size, unsigned access);
-/* Shares a new buffer, filled with OWNERS. */
+/* Allocates a buffer filled with OWNERS, and passes it to share(). */
 struct offer offer_region(struct side *side, size_t size, unsigned access);
-/* The configuration's, or its stand-in where this process may not read the other side's memory. */
+/* The configuration's `path`, or its `path_without_cma` if the kernel denies access to the other side's memory. */
 const char *expected_path(const struct side *side);
-/* Hears a key, attaches, and checks the path. */
+/* Receives a key on the channel, attaches it, and checks that the remote uses the expected path. */
 mcax_remote_t *attach_offer(struct side *side);
-/* Reads OWNERS from all of it, writes HOLDERS, reads that back, and puts OWNERS back. */
+/* Gets the whole region and checks it for OWNERS, puts HOLDERS, reads that back, and restores the region. */
 void read_and_write(struct side *side, mcax_remote_t *remote);
-/* A peer function: offers a LARGE region, and makes no further call. */
+/* A peer function for a passive target: registers a LARGE region, sends its key, and makes no further call. */
 void own_region(struct side *side);
 
 bool is_lead(const struct side *side);
-/* For both sides of a BARE case. */
+/* For a BARE case; both sides call it. Opens the context and connects, and in the lead also starts peer 0. */
 void open_and_connect(struct side *side, const char *extra_setting);
 uint64_t counter_of(const struct side *side, const char *name);
+/* Whether `text` is non-empty, printable and free of white space. */
 bool is_one_word(const char *text);
 /* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */
 int64_t process_status(const char *field);
 
-/* ---- holdings.c ---- */
+/* ---- Leak checks (resource_usage.c) ---- */
 
+/* Counts of this process's open descriptors, writable shared mappings and threads. */
 struct holdings {
     size_t descriptors, mappings, threads;
 };
 
 struct holdings holdings(void);
+/* Waits until no count is above its value in `before`, and fails if that does not happen. */
 void expect_no_more_than(struct holdings before);
-/* Tells each one's file to `listener`, unless that is NULL. Private mappings are mostly the allocator's. */
+/*
+ * Counts writable shared mappings. Private ones are ignored, since most are malloc's. If `listener` is not NULL, sends
+ * each mapping's file name on that side's channel.
+ */
 size_t count_shared_mappings(struct side *listener);
 
 #endif

@@ -1,26 +1,31 @@
-/* mcax verify: the behaviour suite, on whatever the parameters select. */
+/*
+ * `mcax verify`: runs the behaviour suite on the btl that the user's parameters select.
+ *
+ * The suite must know which transport and path to expect. So a first case, "survey", connects two processes and reports
+ * what they chose for each kind of memory. The other cases then run with that btl alone.
+ */
 #include "harness.h"
 
 #include <getopt.h>
 #include <stdio.h>
 #include <sys/param.h>
 
-#define FINDINGS "MCAX_TEST_FINDINGS" /* passes the survey's answers to the cases' processes */
-#define ANSWER "survey: "
+#define SURVEY_VARIABLE "MCAX_TEST_FINDINGS" /* passes the survey's results to the cases' processes */
+#define SURVEY_PREFIX "survey: "             /* starts the line of results in the survey's stderr */
 
-enum { MAX_NAME = 100, KINDS = 3 };
+enum { MAX_NAME = 100, MEMORY_KINDS = 3 };
 
 static const char help[] = "Usage: mcax verify [--fail-fast] [--full] [--gpu] [--timeout SECONDS] [NAME]...\n"
-                           "Check each promise of the library between processes on this machine, on the selected btl.\n"
-                           "With NAMEs, check only the promises whose names contain one.\n\n"
-                           "  --fail-fast  Stop at the first broken promise\n"
-                           "  --full       Use ten times the rounds, and transfers past 4 GiB\n"
+                           "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
+                           "With NAMEs, run only the cases whose names contain one of them.\n\n"
+                           "  --fail-fast  Stop at the first case that fails\n"
+                           "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
                            "  --gpu        Check GPU memory too\n"
-                           "  --timeout    Take a wait this long for a hang; by default 20\n\n"
+                           "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
                            "Example:\n"
                            "  MCAX_COMPONENT_PATH=. MCAX_BTL=tcp mcax verify";
 
-struct configuration configurations[KINDS + 1] = {
+struct configuration configurations[MEMORY_KINDS + 1] = {
     {.name = "malloc", .memory = &heap_memory},
     {.name = "mcax_alloc", .memory = &library_memory},
     {.name = "gpu", .memory = &gpu_memory},
@@ -29,23 +34,27 @@ struct configuration configurations[KINDS + 1] = {
 static void report_path(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
-    fprintf(stderr, ANSWER "%s %s \n", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
+    fprintf(stderr, SURVEY_PREFIX "%s %s \n", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
 }
 
 static const struct behaviour survey = {"survey", "Two processes connect, and one attaches a region of the other's.",
                                         report_path, own_region};
 
-/* The findings are a transport and a path for each kind of memory, in order. */
-static size_t apply_findings(const char *findings)
+/*
+ * Fills in the configurations from the survey's results: a transport and a path for each kind of memory, separated by
+ * spaces. Returns how many it filled in.
+ */
+static size_t apply_survey(const char *results)
 {
-    static char names[KINDS][2][MAX_NAME], selection[sizeof "btl=" + MAX_NAME];
+    static char names[MEMORY_KINDS][2][MAX_NAME], selection[sizeof "btl=" + MAX_NAME];
     size_t kind = 0;
     for (int used;
-         findings && kind < KINDS && sscanf(findings, "%99s %99s%n", names[kind][0], names[kind][1], &used) == 2;
+         results && kind < MEMORY_KINDS && sscanf(results, "%99s %99s%n", names[kind][0], names[kind][1], &used) == 2;
          kind++) {
-        findings += used;
+        results += used;
         snprintf(selection, sizeof selection, "btl=%s", names[0][0]);
-        configurations[kind].settings[0] = selection; /* or a lesser btl could stand in where this one fails */
+        /* Select this btl alone, so that a fallback to another cannot hide its failures. */
+        configurations[kind].settings[0] = selection;
         configurations[kind].transport = names[kind][0];
         configurations[kind].path = names[kind][1];
         configurations[kind].path_without_cma = strcmp(names[kind][1], "smcuda:cma") == 0 ? "smcuda:copy" : NULL;
@@ -53,40 +62,42 @@ static size_t apply_findings(const char *findings)
     return kind;
 }
 
-static void print_outcome(const struct behaviour *behaviour, const char *where, enum verdict verdict,
+static void print_outcome(const struct behaviour *behaviour, const char *where, enum verdict result,
                           const char *transcript)
 {
     printf("%-7s %-16s %s: %s\n",
-           verdict == PASSED    ? "ok"
-           : verdict == SKIPPED ? "skipped"
-                                : "BROKEN",
+           result == PASSED    ? "ok"
+           : result == SKIPPED ? "skipped"
+                               : "BROKEN",
            where, behaviour->name, behaviour->promise);
-    for (const char *line = transcript; verdict != PASSED && *line; line += strspn(line, "\n")) {
+    for (const char *line = transcript; result != PASSED && *line; line += strspn(line, "\n")) {
         int length = (int)strcspn(line, "\n");
         printf("        %.*s\n", length, line);
         line += length;
     }
 }
 
-static bool take_survey(size_t kinds)
+/* Runs the survey for the first `kinds` kinds of memory. Returns false, after printing why, if it fails. */
+static bool run_survey(size_t kinds)
 {
-    char findings[KINDS * 2 * MAX_NAME + 1] = "";
+    char results[MEMORY_KINDS * 2 * MAX_NAME + 1] = "";
     for (size_t kind = 0; kind < kinds; kind++) {
         char *transcript;
-        enum verdict verdict = behaviour_run(&survey, &configurations[kind], &transcript);
-        const char *answer = strstr(transcript, ANSWER);
-        if (verdict == PASSED && answer)
-            strncat(findings, answer + strlen(ANSWER), MIN(strcspn(answer + strlen(ANSWER), "\n"), 2 * MAX_NAME));
+        enum verdict result = behaviour_run(&survey, &configurations[kind], &transcript);
+        const char *report = strstr(transcript, SURVEY_PREFIX);
+        if (result == PASSED && report)
+            strncat(results, report + strlen(SURVEY_PREFIX),
+                    MIN(strcspn(report + strlen(SURVEY_PREFIX), "\n"), 2 * MAX_NAME));
         else
             print_outcome(&survey, configurations[kind].name, FAILED, transcript);
         free(transcript);
-        if (verdict != PASSED)
+        if (result != PASSED)
             return false;
     }
-    return setenv(FINDINGS, findings, 1) == 0 && apply_findings(findings) == kinds;
+    return setenv(SURVEY_VARIABLE, results, 1) == 0 && apply_survey(results) == kinds;
 }
 
-static bool is_named(const struct behaviour *behaviour, char **names)
+static bool matches_any_name(const struct behaviour *behaviour, char **names)
 {
     for (char **name = names; *name; name++)
         if (strstr(behaviour->name, *name))
@@ -94,27 +105,28 @@ static bool is_named(const struct behaviour *behaviour, char **names)
     return !*names;
 }
 
-static int check_promises(size_t kinds, char **names, bool fails_fast)
+/* Runs and prints the selected cases, and returns the exit status. */
+static int run_cases(size_t kinds, char **names, bool fails_fast)
 {
     unsigned counts[SKIPPED + 1] = {0};
     for (const struct configuration *configuration = configurations; configuration < configurations + kinds;
          configuration++) {
         if (configuration->memory == &library_memory && strstr(configuration->path, ":messages"))
-            continue; /* packets treat all host memory alike */
+            continue; /* this path treats mcax_alloc memory like malloc's, which is tested already */
         const struct behaviour *behaviour;
         for (size_t i = 0; (behaviour = behaviour_at(i)) && !(fails_fast && counts[FAILED]); i++) {
-            if (!behaviour_applies(behaviour, configuration) || !is_named(behaviour, names))
+            if (!behaviour_applies(behaviour, configuration) || !matches_any_name(behaviour, names))
                 continue;
             char *transcript;
-            enum verdict verdict = behaviour_run(behaviour, configuration, &transcript);
-            print_outcome(behaviour, configuration->path, verdict, transcript);
-            counts[verdict]++;
+            enum verdict result = behaviour_run(behaviour, configuration, &transcript);
+            print_outcome(behaviour, configuration->path, result, transcript);
+            counts[result]++;
             free(transcript);
         }
     }
     printf("%u kept, %u broken, %u skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
     if (counts[PASSED] + counts[FAILED] + counts[SKIPPED] == 0)
-        fputs("mcax verify: no promise has such a name; run it without one to see them all\n", stderr);
+        fputs("mcax verify: no case has such a name; run it without a NAME to see them all\n", stderr);
     return counts[FAILED] == 0 && counts[PASSED] > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
@@ -131,10 +143,10 @@ int main(int argc, char **argv)
     static const struct option options[] = {
         {"fail-fast", no_argument, NULL, 'x'},     {"full", no_argument, NULL, 'f'}, {"gpu", no_argument, NULL, 'g'},
         {"timeout", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'}, {0}};
-    apply_findings(getenv(FINDINGS));
+    apply_survey(getenv(SURVEY_VARIABLE));
     play_role_if_asked(argc, argv, &survey);
 
-    size_t kinds = KINDS - 1;
+    size_t kinds = MEMORY_KINDS - 1;
     bool fails_fast = false;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
@@ -144,10 +156,10 @@ int main(int argc, char **argv)
             return 2;
         }
         fails_fast |= option == 'x';
-        kinds = option == 'g' ? KINDS : kinds;
+        kinds = option == 'g' ? MEMORY_KINDS : kinds;
         if (option == 'f')
             setenv("MCAX_TEST_FULL", "1", 1);
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
-    return take_survey(kinds) ? check_promises(kinds, argv + optind, fails_fast) : EXIT_FAILURE;
+    return run_survey(kinds) ? run_cases(kinds, argv + optind, fails_fast) : EXIT_FAILURE;
 }

@@ -1,4 +1,4 @@
-/* Which cases run in which configuration, and how long. */
+/* Decides which cases run in which configuration, and with how many rounds. */
 #include "harness.h"
 
 const struct configuration *configuration_at(size_t index)

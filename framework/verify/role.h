@@ -1,4 +1,7 @@
-/* Between the supervisor and the processes of a case. */
+/*
+ * Private to the harness: how the supervisor starts the processes of a case, and how they report back. A process's role
+ * is "lead" or a peer's number.
+ */
 #ifndef BEHAVIOUR_ROLE_H
 #define BEHAVIOUR_ROLE_H
 
@@ -7,20 +10,25 @@
 #include <signal.h>
 #include <spawn.h>
 
+/*
+ * A peer inherits its end of the channel as CHANNEL_FD. A lead that skips its case exits with EXIT_SKIPPED. When a case
+ * times out, the supervisor sends WHERE_ARE_YOU to make each process print its latest source line.
+ */
 enum { CHANNEL_FD = 3, EXIT_SKIPPED = 77, WHERE_ARE_YOU = SIGQUIT };
 
-/* Part of what every failed expectation writes. */
+/* Every failed expectation writes this text to stderr, where the supervisor looks for it. */
 #define FAILURE_MARK "\n    mcax_last_error: "
 
-/* Runs this program as `PROGRAM --role CONFIGURATION CASE ROLE`, where ROLE is "lead" or a peer's number. */
+/* Starts this program as `PROGRAM --role CONFIGURATION CASE ROLE`, for the current configuration and case. */
 pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes);
 
+/* Each sets up a side, calls the case's function for that role, and closes the context. */
 void play_lead(void);
 void play_peer(unsigned number);
 
-/* The latest expectation that this thread came to. */
+/* The "file:line" of the expectation that this thread reached last. */
 const char *marked_place(void);
-/* Names this process in its failures, and makes it answer WHERE_ARE_YOU. */
+/* Sets the role that this process's failure messages show, and installs the handler for WHERE_ARE_YOU. */
 void report_as(const char *role);
 
 #endif

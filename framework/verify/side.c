@@ -1,4 +1,7 @@
-/* The lead and its peers: how they start, talk around the library, and end. */
+/*
+ * The life of the lead and its peers: the channel between them, their contexts, starting and ending peer processes, and
+ * worker threads.
+ */
 #include "role.h"
 
 #include <errno.h>
@@ -8,48 +11,50 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define GREETING_TAG (UINT64_MAX / 3)
-#define MEETING (UINT64_MAX - 1)
-#define FAREWELL (UINT64_MAX - 2)
+/* The tag of the lead's first message, from which the peer learns the lead's id. */
+#define HELLO_TAG (UINT64_MAX / 3)
+/* Values that both sides send on the channel: at a barrier, and when the case's functions have returned. */
+#define BARRIER_WORD (UINT64_MAX - 1)
+#define FINISHED_WORD (UINT64_MAX - 2)
 
 /* ---- The channel ---- */
 
-static void transmit(struct side *side, const void *data, size_t size)
+static void channel_write(struct side *side, const void *data, size_t size)
 {
     if (TEMP_FAILURE_RETRY(send(side->channel, data, size, MSG_NOSIGNAL)) != (ssize_t)size)
-        fail_at(marked_place(), "after this, the other side had ended too early");
+        fail_at(marked_place(), "the other side ended too early, some time after this line");
 }
 
-static size_t collect(struct side *side, void *data, size_t capacity)
+static size_t channel_read(struct side *side, void *data, size_t capacity)
 {
     ssize_t size = TEMP_FAILURE_RETRY(recv(side->channel, data, capacity, MSG_TRUNC));
     if (size <= 0)
-        fail_at(marked_place(), "after this, the other side had ended too early");
+        fail_at(marked_place(), "the other side ended too early, some time after this line");
     return (size_t)size;
 }
 
 void tell(struct side *side, uint64_t value)
 {
-    transmit(side, &value, sizeof value);
+    channel_write(side, &value, sizeof value);
 }
 
 uint64_t hear(struct side *side)
 {
     uint64_t value = 0;
-    if (collect(side, &value, sizeof value) != sizeof value)
-        fail_at(marked_place(), "after this, the two sides were out of step");
+    if (channel_read(side, &value, sizeof value) != sizeof value)
+        fail_at(marked_place(), "the two sides got out of step on the channel, some time after this line");
     return value;
 }
 
 void tell_text(struct side *side, const char *text)
 {
     EXPECT(text && strlen(text) < MAX_TEXT);
-    transmit(side, text, strlen(text) + 1);
+    channel_write(side, text, strlen(text) + 1);
 }
 
 void hear_text(struct side *side, char text[MAX_TEXT])
 {
-    EXPECT(text[collect(side, text, MAX_TEXT) - 1] == '\0');
+    EXPECT(text[channel_read(side, text, MAX_TEXT) - 1] == '\0');
 }
 
 bool has_news(struct side *side)
@@ -61,15 +66,15 @@ static void exchange_word(struct side *side, uint64_t word)
 {
     tell(side, word);
     if (hear(side) != word)
-        fail_at(marked_place(), "after this, the two sides were out of step");
+        fail_at(marked_place(), "the two sides got out of step on the channel, some time after this line");
 }
 
 void meet(struct side *side)
 {
-    exchange_word(side, MEETING);
+    exchange_word(side, BARRIER_WORD);
 }
 
-/* Gives the far end. */
+/* Stores one end of a new channel in `side`, and returns the other. */
 static int open_channel(struct side *side)
 {
     int ends[2];
@@ -111,18 +116,19 @@ void connect_sides(struct side *side)
     exchange_addresses(side);
     if (side->pid) {
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
-        OK(mcax_send(side->mcax, side->peer, GREETING_TAG, NULL, 0, NULL));
+        OK(mcax_send(side->mcax, side->peer, HELLO_TAG, NULL, 0, NULL));
     } else {
-        mcax_message_t greeting;
-        OK(mcax_recv(side->mcax, MCAX_ANY_PEER, GREETING_TAG, NULL, 0, &greeting, NULL));
-        side->peer = greeting.from;
+        mcax_message_t hello;
+        OK(mcax_recv(side->mcax, MCAX_ANY_PEER, HELLO_TAG, NULL, 0, &hello, NULL));
+        side->peer = hello.from;
     }
     if (this_configuration->transport)
         EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
     meet(side);
 }
 
-static void introduce(struct side *side)
+/* Connects a new pair, only exchanges addresses (UNCONNECTED), or does nothing (BARE). */
+static void set_up_pair(struct side *side)
 {
     if (this_case->flags & UNCONNECTED)
         exchange_addresses(side);
@@ -135,31 +141,31 @@ static void introduce(struct side *side)
 struct side start_peer(const struct side *lead, unsigned number)
 {
     struct side side = {.mcax = lead->mcax, .done = lead->done, .memory = lead->memory, .number = number};
-    int far_end = open_channel(&side);
+    int peer_end = open_channel(&side);
     char role[16];
     snprintf(role, sizeof role, "%u", number);
 
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_adddup2(&files, far_end, CHANNEL_FD);
+    posix_spawn_file_actions_adddup2(&files, peer_end, CHANNEL_FD);
     side.pid = spawn_role(role, &files, NULL);
     posix_spawn_file_actions_destroy(&files);
-    close(far_end);
+    close(peer_end);
 
-    introduce(&side);
+    set_up_pair(&side);
     return side;
 }
 
-static int await_change(const struct side *side, int options)
+static int wait_for_peer_process(const struct side *side, int options)
 {
     int status = 0;
     EXPECT(TEMP_FAILURE_RETRY(waitpid(side->pid, &status, options)) == side->pid);
     return status;
 }
 
-static int reap(struct side *side)
+static int reap_peer(struct side *side)
 {
-    int status = await_change(side, 0);
+    int status = wait_for_peer_process(side, 0);
     close(side->channel);
     side->pid = 0;
     return status;
@@ -167,8 +173,8 @@ static int reap(struct side *side)
 
 void dismiss_peer(struct side *side)
 {
-    exchange_word(side, FAREWELL);
-    EXPECT_EQUAL(0, reap(side));
+    exchange_word(side, FINISHED_WORD);
+    EXPECT_EQUAL(0, reap_peer(side));
 }
 
 static void signal_peer(const struct side *side, int number)
@@ -179,14 +185,14 @@ static void signal_peer(const struct side *side, int number)
 void kill_peer(struct side *side)
 {
     signal_peer(side, SIGKILL);
-    int status = reap(side);
+    int status = reap_peer(side);
     EXPECT(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }
 
 void stop_peer(struct side *side)
 {
     signal_peer(side, SIGSTOP);
-    int status = await_change(side, WUNTRACED);
+    int status = wait_for_peer_process(side, WUNTRACED);
     EXPECT(WIFSTOPPED(status));
 }
 
@@ -202,7 +208,7 @@ void stand_by(struct side *side)
 
 /* ---- Threads ---- */
 
-static void *work(void *argument)
+static void *worker_main(void *argument)
 {
     struct worker *worker = argument;
     worker->function(&worker->side);
@@ -218,7 +224,7 @@ void start_threads(struct threads *threads, const struct side *side, unsigned co
         *worker = (struct worker){.function = function, .side = *side};
         worker->side.thread = i;
         worker->side.done = side->mcax ? new_completion(side) : NULL;
-        EXPECT_EQUAL(0, pthread_create(&worker->id, NULL, work, worker));
+        EXPECT_EQUAL(0, pthread_create(&worker->id, NULL, worker_main, worker));
     }
 }
 
@@ -237,6 +243,7 @@ void in_threads(const struct side *side, unsigned count, void (*function)(struct
 
 /* ---- Roles ---- */
 
+/* The side that a process starts with, before it has a channel or a peer. */
 static struct side first_side(void)
 {
     struct side side = {.memory = this_configuration->memory, .channel = -1};
@@ -247,16 +254,17 @@ static struct side first_side(void)
     return side;
 }
 
-static void lead_with_thread(struct side *side)
+/* For an is_self configuration: connects the context to itself, and runs the peer function in a thread. */
+static void play_both_roles(struct side *side)
 {
     snprintf(side->address, sizeof side->address, "%s", mcax_address(side->mcax));
     OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
     EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
 
-    struct side far_side = *side;
+    struct side peer_side = *side;
     struct threads peer;
-    far_side.channel = open_channel(side);
-    start_threads(&peer, &far_side, this_case->peer ? 1 : 0, this_case->peer);
+    peer_side.channel = open_channel(side);
+    start_threads(&peer, &peer_side, this_case->peer ? 1 : 0, this_case->peer);
     this_case->lead(side);
     join_threads(&peer);
 }
@@ -265,7 +273,7 @@ void play_lead(void)
 {
     struct side side = first_side();
     if (this_configuration->is_self) {
-        lead_with_thread(&side);
+        play_both_roles(&side);
     } else {
         if (this_case->peer && !(this_case->flags & BARE))
             side = start_peer(&side, 0);
@@ -281,8 +289,8 @@ void play_peer(unsigned number)
     struct side side = first_side();
     side.number = number;
     side.channel = CHANNEL_FD;
-    introduce(&side);
+    set_up_pair(&side);
     this_case->peer(&side);
-    exchange_word(&side, FAREWELL);
+    exchange_word(&side, FINISHED_WORD);
     close_context(&side);
 }

@@ -1,4 +1,4 @@
-/* Steps that many cases take. */
+/* Steps that many cases share: message sizes, sends and receives of patterns, and registering and attaching regions. */
 #include "harness.h"
 
 #include <ctype.h>
@@ -12,7 +12,7 @@ enum { TOP_POWER = 22 };
 
 static const size_t gigabyte_sizes[] = {2048 * MIB + 4097, 4096 * MIB + 8193};
 
-/* 0, 1, 2, then three around each power from 4 up, then a large one. */
+/* The sizes are 0, 1 and 2; then 2^n - 1, 2^n and 2^n + 1 for each n from 2 to TOP_POWER; then one large size. */
 size_t size_count(void)
 {
     return this_case->flags & GIGABYTES ? COUNT_OF(gigabyte_sizes) : 3 * TOP_POWER + 1;
@@ -70,7 +70,7 @@ void send_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed)
 {
     struct buffer *buffer = buffer_new(side, size, seed);
     OK(mcax_send(side->mcax, side->peer, tag, buffer->data, size, NULL));
-    fill(buffer, BLANK); /* it is ours again, so the receiver must not see this */
+    fill(buffer, BLANK); /* the send has completed, so the receiver must not see this change */
     buffer_free(buffer);
 }
 
@@ -125,7 +125,7 @@ struct offer offer_region(struct side *side, size_t size, unsigned access)
     return (struct offer){buffer, share(side, buffer->data, size, access)};
 }
 
-/* The kernel looks at the right before the address, so a read of address 0 tells. */
+/* The kernel checks permission before it checks the address, so EFAULT for address 0 means that reads are allowed. */
 static bool may_read_memory_of(pid_t pid)
 {
     char byte;
@@ -134,8 +134,8 @@ static bool may_read_memory_of(pid_t pid)
 
 const char *expected_path(const struct side *side)
 {
-    const char *stand_in = this_configuration->path_without_cma;
-    return stand_in && !may_read_memory_of(side->pid ? side->pid : getppid()) ? stand_in : this_configuration->path;
+    const char *fallback = this_configuration->path_without_cma;
+    return fallback && !may_read_memory_of(side->pid ? side->pid : getppid()) ? fallback : this_configuration->path;
 }
 
 mcax_remote_t *attach_offer(struct side *side)

@@ -1,6 +1,12 @@
 /*
- * The behaviour suite as a program sees it: cases, configurations, and how to run one with the other.
- * Nothing behind this header uses a test framework, or more of the library than its installed headers.
+ * The interface between the behaviour suite and a program that runs it, such as `mcax verify` or the Check runner.
+ *
+ * A case (struct behaviour) tests one promise of mcax.h. A configuration selects a btl (a transport plugin) and a kind
+ * of memory. The program defines a list of each, and calls behaviour_run() for every pair that applies.
+ *
+ * The calling process is the supervisor. It starts the case's first process, the lead, which starts the peers and may
+ * stop or kill them. harness.h has the functions that cases are written with. The suite uses no test framework, and
+ * only the installed headers of the library.
  */
 #ifndef BEHAVIOUR_SUITE_H
 #define BEHAVIOUR_SUITE_H
@@ -13,60 +19,77 @@ enum { MAX_SETTINGS = 3 };
 struct memory_kind;
 struct side;
 
-/* One way for bytes to travel. A new transport or path is a new row, and inherits every case. */
+/*
+ * A btl, its settings and a kind of memory, which together select one data path. To run every case on a new transport
+ * or path, add a configuration.
+ */
 struct configuration {
     const char *name;
-    const char *settings[MAX_SETTINGS];
-    const char *variable; /* NULL, or "NAME=value" for the environment */
+    const char *settings[MAX_SETTINGS]; /* "name=value", passed to mcax_open */
+    const char *variable;               /* NULL, or a "NAME=value" to put in each process's environment */
     const struct memory_kind *memory;
-    const char *transport;        /* what mcax_peer_transport must give; NULL for anything, as with `path` */
-    const char *path;             /* what mcax_remote_path must give */
-    const char *path_without_cma; /* the same where the kernel forbids process_vm_readv, if it differs */
-    bool is_self;                 /* the peer is a thread that shares the lead's context */
-    bool is_fragile;              /* known not to survive KILLS_IN_FLOW, and so never the default */
+    const char *transport;        /* what mcax_peer_transport must return; NULL accepts any */
+    const char *path;             /* what mcax_remote_path must return; NULL accepts any */
+    const char *path_without_cma; /* replaces `path` where process_vm_readv is forbidden; may be NULL */
+    bool is_self;                 /* the peer is a thread in the lead's process, and shares its context */
+    bool is_fragile;              /* the path is known to fail KILLS_IN_FLOW cases, so they are not run */
 };
 
 enum case_flag {
-    THREADED = 1 << 0,      /* about threads, and worth running under ThreadSanitizer */
-    SELF = 1 << 1,          /* also holds for a context that talks to itself */
-    ANY_PATH = 1 << 2,      /* the path cannot matter, so each transport's first configuration is enough */
+    THREADED = 1 << 0,      /* tests concurrent calls, so it also runs under ThreadSanitizer */
+    SELF = 1 << 1,          /* also runs in is_self configurations */
+    ANY_PATH = 1 << 2,      /* independent of the data path: runs only in each btl's first configuration */
     GIGABYTES = 1 << 3,     /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
-    UNCONNECTED = 1 << 4,   /* the sides start with each other's address, but no connection */
-    BARE = 1 << 5,          /* the sides start with no context, and the lead starts its own peers */
-    COLD = 1 << 6,          /* the GPU's driver is left for the case to start */
-    KILLS_IN_FLOW = 1 << 7, /* a peer dies, or is cut off, while it moves bytes */
-    FULL_ONLY = 1 << 8,     /* it measures time, and so runs only under MCAX_TEST_FULL=1 */
-    FIRST_ONLY = 1 << 9,    /* it is about the catalogue's first configuration */
+    UNCONNECTED = 1 << 4,   /* the sides start with each other's address, but are not connected */
+    BARE = 1 << 5,          /* the harness opens no context and starts no peer; the case does both */
+    COLD = 1 << 6,          /* the harness does not initialise the GPU driver before the case */
+    KILLS_IN_FLOW = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
+    FULL_ONLY = 1 << 8,     /* measures time, and so runs only under MCAX_TEST_FULL=1 */
+    FIRST_ONLY = 1 << 9,    /* runs only in the program's first configuration */
 };
 
-/* The lead and each peer run in a process of their own. Unless a flag says otherwise, one peer is connected. */
+/*
+ * One test case. `lead` and `peer` run at the same time, each in its own process. Unless a flag says otherwise, the
+ * harness first opens a context in each process and connects the two. `name` selects the case on the command line, and
+ * `promise` is the guarantee that is printed with its result.
+ */
 struct behaviour {
     const char *name;
     const char *promise;
     void (*lead)(struct side *side);
-    void (*peer)(struct side *side); /* NULL where the lead is alone */
-    unsigned flags;
-    unsigned variant; /* tells apart the rows that share their functions */
-    const char *settings[MAX_SETTINGS];
+    void (*peer)(struct side *side);    /* NULL if the case needs no peer */
+    unsigned flags;                     /* of enum case_flag */
+    unsigned variant;                   /* a parameter for functions that several cases share */
+    const char *settings[MAX_SETTINGS]; /* passed to mcax_open after the configuration's */
 };
 
-/* A program's catalogue: configurations and tables of cases, each ending with an empty row. */
+/*
+ * The program defines these two. `configurations` and each table of cases end with a zeroed row, and `case_tables` ends
+ * with NULL.
+ */
 extern struct configuration configurations[];
 extern const struct behaviour *const case_tables[];
 
-/* NULL past the last. */
+/* These two count through all configurations and all cases, and return NULL past the last one. */
 const struct configuration *configuration_at(size_t index);
 const struct behaviour *behaviour_at(size_t index);
+/* Whether the case's flags let it run in this configuration. */
 bool behaviour_applies(const struct behaviour *behaviour, const struct configuration *configuration);
 
 enum verdict { PASSED, FAILED, SKIPPED };
 
-/* Leaves no process behind. *transcript is what the processes wrote to stderr, and is the caller's to free. */
+/*
+ * Runs one case, and kills any of its processes that remain. Sets *transcript to what they wrote to stderr; the caller
+ * frees it. Not thread-safe.
+ */
 enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
                            char **transcript);
 
-/* A case's processes are copies of this program. Call this first in main: in such a copy, it does not return.
-`extra` is NULL, or a case that is in no table. */
+/*
+ * Call this first in main. The supervisor starts a case's processes by executing this program again with --role. In
+ * such a process, this function runs the lead or the peer and exits; otherwise it returns at once. `extra` is NULL, or
+ * one more case that is in no table.
+ */
 void play_role_if_asked(int argc, char **argv, const struct behaviour *extra);
 
 #endif

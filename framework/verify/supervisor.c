@@ -1,6 +1,7 @@
 /*
- * Runs one case in processes of its own, and judges it. They are executed afresh, since UCX and CUDA do not survive
- * a fork. They share one process group and one stderr, and each dies with its parent.
+ * Runs one case in new processes, and decides whether it passed. The processes are executed afresh instead of forked,
+ * since UCX and CUDA do not survive a fork. They share one process group and one captured stderr, and each is killed
+ * when its parent dies.
  */
 #include "role.h"
 
@@ -14,7 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { GRACE_MS = 3000 }; /* after a failure, for the other processes to report theirs */
+enum { GRACE_MS = 3000 }; /* how long the other processes get to report, once one has failed */
 
 const struct configuration *this_configuration;
 const struct behaviour *this_case;
@@ -36,7 +37,7 @@ void play_role_if_asked(int argc, char **argv, const struct behaviour *extra)
     const char *role = argv[4];
     report_as(role);
     EXPECT(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
-    prctl(PR_SET_PTRACER, getpgrp()); /* under Yama, lets the case's processes use cma on each other */
+    prctl(PR_SET_PTRACER, getpgrp()); /* under Yama, lets the case's processes use process_vm_readv on each other */
 
     for (size_t i = 0; (this_configuration = configuration_at(i)); i++)
         if (strcmp(this_configuration->name, argv[2]) == 0)
@@ -58,6 +59,7 @@ void play_role_if_asked(int argc, char **argv, const struct behaviour *extra)
     exit(EXIT_SUCCESS);
 }
 
+/* Returns a file in memory that collects the stdout or stderr of all of a case's processes. */
 static int new_capture(void)
 {
     int fd = memfd_create("transcript", MFD_CLOEXEC);
@@ -89,29 +91,35 @@ static pid_t spawn_lead(int output, int errors)
     return lead;
 }
 
-/* An exit status would miss the reports of a peer that the case kills, and all of UBSan's. */
-static bool has_report(const char *transcript)
+/*
+ * Looks for a failed expectation, a sanitizer's report, or a misuse that the mock driver caught. Exit statuses are not
+ * enough: a peer that the case kills has none, and UBSan's reports do not change it.
+ */
+static bool has_failure_report(const char *transcript)
 {
     return strstr(transcript, FAILURE_MARK) || strstr(transcript, "Sanitizer") ||
            strstr(transcript, "runtime error:") || strstr(transcript, "double violation:");
 }
 
-static bool has_failure(int errors)
+static bool capture_has_failure(int errors)
 {
     char *transcript = read_capture(errors);
-    bool is_found = has_report(transcript);
+    bool is_found = has_failure_report(transcript);
     free(transcript);
     return is_found;
 }
 
-/* Leaves it unreaped, so that its id still names the group. A lead whose peer has failed may never notice. */
+/*
+ * Waits for the lead to exit, and returns false at the deadline. Does not reap it, so its pid still names the process
+ * group. A lead may wait for ever for a peer that has failed, so a reported failure brings the deadline forward.
+ */
 static bool ends_in_time(pid_t lead, int errors)
 {
-    const char *seconds = getenv("MCAX_TEST_SECONDS"); /* for a case that runs as long as it is asked to */
+    const char *seconds = getenv("MCAX_TEST_SECONDS"); /* the soak test's duration, which extends the deadline */
     int64_t asked_ms = seconds ? 1000 * strtoll(seconds, NULL, 10) : 0;
     int64_t allowed_ms = (is_full_run() ? 9 : 3) * (int64_t)patience_ms() + asked_ms;
     for (int64_t deadline = now_ms() + allowed_ms; now_ms() < deadline; sleep_ms(1)) {
-        if (deadline > now_ms() + GRACE_MS && has_failure(errors))
+        if (deadline > now_ms() + GRACE_MS && capture_has_failure(errors))
             deadline = now_ms() + GRACE_MS;
         siginfo_t ended = {0};
         EXPECT(waitid(P_PID, (id_t)lead, &ended, WEXITED | WNOHANG | WNOWAIT) == 0);
@@ -121,7 +129,7 @@ static bool ends_in_time(pid_t lead, int errors)
     return false;
 }
 
-/* Gives the lead's wait status. */
+/* Waits for the case to end, kills whatever is left of its process group, and returns the lead's wait status. */
 static int supervise(pid_t lead, int errors)
 {
     bool is_late = !ends_in_time(lead, errors);
@@ -149,13 +157,13 @@ enum verdict behaviour_run(const struct behaviour *behaviour, const struct confi
     char *printed = read_capture(output);
     bool has_printed = *printed != '\0';
     if (has_printed)
-        dprintf(errors, "the library must not print to stdout, but: %s\n", printed);
+        dprintf(errors, "the library must not print to stdout, but this appeared there: %s\n", printed);
     free(printed);
 
     *transcript = read_capture(errors);
     close(output);
     close(errors);
-    if (has_printed || has_report(*transcript) || !WIFEXITED(status))
+    if (has_printed || has_failure_report(*transcript) || !WIFEXITED(status))
         return FAILED;
     if (WEXITSTATUS(status) == EXIT_SKIPPED)
         return SKIPPED;

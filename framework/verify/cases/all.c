@@ -1,7 +1,7 @@
-/* The promises of mcax.h. */
+/* Lists every table of cases in this folder. Together they test the promises of mcax.h. */
 #include "../suite.h"
 
-/* Each is the end of a file here, and ends with an empty row. */
+/* Each table is defined at the end of the file of the same name. */
 extern const struct behaviour context_cases[], argument_cases[], completion_cases[], cancel_cases[], message_cases[],
     matching_cases[], callback_cases[], notify_cases[], event_loop_cases[], connect_cases[], loss_cases[],
     region_cases[], revocation_cases[], transfer_cases[], atomic_cases[], thread_cases[], process_cases[],

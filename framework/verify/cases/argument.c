@@ -1,4 +1,4 @@
-/* Bad input gets its status and a sentence, and moves no byte. */
+/* Bad arguments. Each must fail with the right status and an error message, and must move no byte. */
 #include "../harness.h"
 
 #include <stdio.h>
@@ -60,7 +60,10 @@ static void pass_null_objects(struct side *side)
     mcax_detach(NULL);
 }
 
-/* A peer function: no byte of its region may change, and no message may come. */
+/*
+ * The peer of most cases here. It registers a region with the access rights in the variant (by default, both), and
+ * checks afterwards that no byte of it changed and that no message arrived.
+ */
 static void own_untouched_region(struct side *side)
 {
     struct offer offer = offer_region(side, REGION_SIZE, this_case->variant ? this_case->variant : READ_WRITE);
@@ -112,7 +115,7 @@ static void pass_bad_values(struct side *side)
 {
     mcax_t *mcax = side->mcax;
     mcax_remote_t *remote = attach_offer(side);
-    mcax_peer_t stranger = side->peer + 1000000;
+    mcax_peer_t unknown_peer = side->peer + 1000000;
     mcax_message_t message;
     mcax_region_t *region;
     uint64_t word = 0;
@@ -126,11 +129,11 @@ static void pass_bad_values(struct side *side)
     INVALID(mcax_send(mcax, MCAX_ANY_PEER, TAG, &word, 8, NULL));
     INVALID(mcax_notify(mcax, MCAX_ANY_PEER, TAG, &word, 8, NULL));
     INVALID(mcax_disconnect(mcax, MCAX_ANY_PEER));
-    INVALID(mcax_send(mcax, stranger, TAG, &word, 8, NULL));
-    INVALID(mcax_recv(mcax, stranger, TAG, &word, 8, NULL, NULL));
-    INVALID(mcax_probe(mcax, stranger, TAG, &message, 0));
-    INVALID(mcax_disconnect(mcax, stranger));
-    EXPECT(!mcax_peer_transport(mcax, stranger) && !mcax_peer_transport(mcax, MCAX_ANY_PEER));
+    INVALID(mcax_send(mcax, unknown_peer, TAG, &word, 8, NULL));
+    INVALID(mcax_recv(mcax, unknown_peer, TAG, &word, 8, NULL, NULL));
+    INVALID(mcax_probe(mcax, unknown_peer, TAG, &message, 0));
+    INVALID(mcax_disconnect(mcax, unknown_peer));
+    EXPECT(!mcax_peer_transport(mcax, unknown_peer) && !mcax_peer_transport(mcax, MCAX_ANY_PEER));
 
     INVALID(mcax_register(mcax, &word, 8, MCAX_READ | 4, &region));
     INVALID(mcax_register(mcax, &word, SIZE_MAX, MCAX_READ, &region));
@@ -148,7 +151,7 @@ static void pass_bad_values(struct side *side)
     meet(side);
 }
 
-static void reach_out_of_range(struct side *side)
+static void access_out_of_range(struct side *side)
 {
     static const struct {
         uint64_t offset, size;
@@ -164,7 +167,7 @@ static void reach_out_of_range(struct side *side)
         DENIED(mcax_get(remote, ranges[i].offset, local->data, ranges[i].size, NULL));
         DENIED(outcome(mcax_put(remote, ranges[i].offset, local->data, ranges[i].size, side->done), side->done));
 
-        /* The bad span comes last, after more good ones than any transport takes at once. */
+        /* The bad span comes last, after more good spans than any transport takes in one batch. */
         static mcax_span_t spans[3000];
         for (uint64_t j = 0; j < COUNT_OF(spans); j++)
             spans[j] = (mcax_span_t){j * 60, j * 64, 50};
@@ -173,7 +176,7 @@ static void reach_out_of_range(struct side *side)
         DENIED(mcax_getv(remote, local->data, spans, COUNT_OF(spans), NULL));
     }
 
-    /* Each of these is a bad argument, and the first two are outside the region as well. */
+    /* The sums here overflow, which is MCAX_INVALID. The first two also end outside the region. */
     note("sizes that wrap around");
     EXPECT_EITHER(MCAX_DENIED, MCAX_INVALID, mcax_put(remote, 8, local->data, SIZE_MAX - 3, NULL));
     EXPECT_EITHER(MCAX_DENIED, MCAX_INVALID, mcax_get(remote, 8, local->data, SIZE_MAX - 3, NULL));
@@ -188,7 +191,7 @@ static void reach_out_of_range(struct side *side)
     meet(side);
 }
 
-static void deny_atomics(struct side *side, mcax_remote_t *remote)
+static void expect_atomics_denied(struct side *side, mcax_remote_t *remote)
 {
     uint64_t old = 7;
     DENIED(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, &old, NULL));
@@ -203,7 +206,7 @@ static void write_to_read_only(struct side *side)
     DENIED(mcax_put(remote, 0, local->data, SMALL, NULL));
     DENIED(mcax_put(remote, 0, local->data, REGION_SIZE, NULL));
     DENIED(mcax_putv(remote, local->data, &(mcax_span_t){0, 0, REGION_SIZE}, 1, NULL));
-    deny_atomics(side, remote);
+    expect_atomics_denied(side, remote);
     OK(mcax_get(remote, 0, local->data, REGION_SIZE, NULL));
     EXPECT(holds(local, OWNERS));
     meet(side);
@@ -216,7 +219,7 @@ static void read_from_write_only(struct side *side)
     DENIED(mcax_get(remote, 0, local->data, SMALL, NULL));
     DENIED(mcax_get(remote, 0, local->data, REGION_SIZE, NULL));
     DENIED(mcax_getv(remote, local->data, &(mcax_span_t){0, 0, REGION_SIZE}, 1, NULL));
-    deny_atomics(side, remote);
+    expect_atomics_denied(side, remote);
     EXPECT(holds(local, BLANK));
     fill(local, OWNERS);
     OK(mcax_put(remote, 0, local->data, REGION_SIZE, NULL));
@@ -240,6 +243,7 @@ static void misuse_atomics(struct side *side)
     meet(side);
 }
 
+/* Passes `text` to mcax_connect as an address, or to mcax_attach as a key. */
 typedef mcax_status_t use_fn(struct side *side, const char *text);
 
 static mcax_status_t use_address(struct side *side, const char *text)
@@ -253,8 +257,9 @@ static mcax_status_t use_key(struct side *side, const char *text)
     return mcax_attach(side->mcax, text, &remote, NULL);
 }
 
-/* Tries `text` with `removed` characters at `position` replaced by `inserted`. */
-static void try_edit(struct side *side, use_fn *use, const char *text, int position, size_t removed, char inserted)
+/* Replaces `removed` characters at `position` with `inserted` ('\0' for nothing), and expects MCAX_INVALID. */
+static void expect_edit_is_invalid(struct side *side, use_fn *use, const char *text, int position, size_t removed,
+                                   char inserted)
 {
     char damaged[MAX_TEXT + 1];
     snprintf(damaged, sizeof damaged, "%.*s%.1s%s", position, text, &inserted, text + position + removed);
@@ -263,7 +268,8 @@ static void try_edit(struct side *side, use_fn *use, const char *text, int posit
         INVALID(use(side, damaged));
 }
 
-static void damage_everywhere(struct side *side, use_fn *use, const char *text)
+/* Changes, deletes and inserts a character at every position of a valid address or key, and truncates it there. */
+static void try_every_edit(struct side *side, use_fn *use, const char *text)
 {
     int length = (int)strlen(text);
     for (int i = 0; i < length; i++) {
@@ -271,16 +277,16 @@ static void damage_everywhere(struct side *side, use_fn *use, const char *text)
         const char others[] = {
             '0', 'A', 'f', '%', (char)(original ^ 1), (char)(original ^ 0x20), (char)(original | 0x80)};
         for (size_t j = 0; j < COUNT_OF(others); j++)
-            try_edit(side, use, text, i, 1, others[j]);
-        try_edit(side, use, text, i, 1, '\0');
-        try_edit(side, use, text, i, (size_t)(length - i), '\0');
-        try_edit(side, use, text, i, 0, text[i]);
+            expect_edit_is_invalid(side, use, text, i, 1, others[j]);
+        expect_edit_is_invalid(side, use, text, i, 1, '\0');
+        expect_edit_is_invalid(side, use, text, i, (size_t)(length - i), '\0');
+        expect_edit_is_invalid(side, use, text, i, 0, text[i]);
         if (i > 0)
-            try_edit(side, use, text, i, 0, ' ');
+            expect_edit_is_invalid(side, use, text, i, 0, ' ');
     }
-    for (int last = '!'; last <= '~'; last++) { /* an encoding may have bits to spare here */
-        try_edit(side, use, text, length - 1, 1, (char)last);
-        try_edit(side, use, text, length, 0, (char)last);
+    for (int last = '!'; last <= '~'; last++) { /* the last character may have bits that decoding ignores */
+        expect_edit_is_invalid(side, use, text, length - 1, 1, (char)last);
+        expect_edit_is_invalid(side, use, text, length, 0, (char)last);
     }
 
     note("very long text, and white space");
@@ -299,20 +305,21 @@ static void damage_address_and_key(struct side *side)
     hear_text(side, key);
     INVALID(use_address(side, key));
     INVALID(use_key(side, side->address));
-    damage_everywhere(side, use_address, side->address);
-    damage_everywhere(side, use_key, key);
+    try_every_edit(side, use_address, side->address);
+    try_every_edit(side, use_key, key);
     meet(side);
 }
 
 const struct behaviour argument_cases[] = {
-    {"null_object_is_invalid", "A NULL object is MCAX_INVALID, except where it is said to be accepted.",
+    {"null_object_is_invalid", "A NULL object gives MCAX_INVALID, except where mcax.h says that NULL is accepted.",
      pass_null_objects, stand_by, ANY_PATH},
     {"null_pointer_is_invalid", "A NULL input or output is MCAX_INVALID.", pass_null_pointers, own_untouched_region,
      SELF},
-    {"bad_value_is_invalid", "The reserved tag, an unknown peer, unknown rights or a foreign object is MCAX_INVALID.",
+    {"bad_value_is_invalid",
+     "The reserved tag, an unknown peer, unknown rights or another context's object gives MCAX_INVALID.",
      pass_bad_values, own_untouched_region, SELF},
     {"span_out_of_range_is_denied", "One span outside the region fails the call before any byte moves.",
-     reach_out_of_range, own_untouched_region, SELF},
+     access_out_of_range, own_untouched_region, SELF},
     {"read_only_region_denies_writes", "A region without MCAX_WRITE denies puts and atomics.", write_to_read_only,
      own_untouched_region, SELF, MCAX_READ},
     {"write_only_region_denies_reads", "A region without MCAX_READ denies gets and atomics.", read_from_write_only,

@@ -1,11 +1,14 @@
-/* Atomics. Bad widths, offsets and rights are in argument.c. */
+/* Remote atomics, alone and under contention. Bad widths, offsets and access rights are tested in argument.c. */
 #include "../harness.h"
 
 #include <sched.h>
 
 #define AT(field) offsetof(struct words, field)
 
-/* The owner's region. Each 4-byte word has a neighbour that a wider operation would spoil. */
+/*
+ * The target's region. `narrow` and `neighbour` are adjacent, so an operation that is too wide on one corrupts the
+ * other. `guarded` is a plain counter that `lock` protects.
+ */
 struct words {
     _Atomic(uint64_t) wide;
     _Atomic(uint32_t) narrow, neighbour;
@@ -17,7 +20,7 @@ enum { PEERS = 3, THREADS = 2 };
 
 static struct words *words;
 static mcax_remote_t *remote;
-static _Atomic(uint64_t) tally; /* of this process's threads */
+static _Atomic(uint64_t) local_total; /* what this process's threads have added up, for the lead to check */
 
 /* Atomics need host memory, whatever the configuration's buffers are. */
 static const struct memory_kind *host_kind(const struct side *side)
@@ -49,7 +52,10 @@ static void own_words(struct side *side)
 
 /* ---- One at a time ---- */
 
-/* Each follows from the one before, in 4 bytes as in 8. */
+/*
+ * Operations to apply in order to a word that starts at 0, each with the word's value afterwards. The table also works
+ * for 4-byte words, with the upper halves masked off.
+ */
 static const struct {
     mcax_atomic_op_t op;
     uint64_t value, result;
@@ -63,6 +69,7 @@ static const struct {
     {MCAX_ADD, 0x7afffffe7afffffe, 0},
 };
 
+/* Checks that the word at `offset` has `value`, and that the rest of the region is zero. */
 static void expect_only_word(size_t offset, size_t width, uint64_t value)
 {
     unsigned char expected[sizeof(struct words)] = {0}, actual[sizeof expected];
@@ -72,7 +79,7 @@ static void expect_only_word(size_t offset, size_t width, uint64_t value)
     EXPECT(memcmp(expected, actual, sizeof actual) == 0);
 }
 
-static void take_steps(size_t offset, size_t width, bool wants_old)
+static void apply_steps(size_t offset, size_t width, bool wants_old)
 {
     const uint64_t mask = UINT64_MAX >> (64 - 8 * width);
     uint64_t before = 0;
@@ -90,10 +97,10 @@ static void apply_every_operation(struct side *side)
 {
     attach_words(side);
     for (int wants_old = 0; wants_old <= 1; wants_old++) {
-        take_steps(AT(wide), 8, wants_old);
-        take_steps(AT(narrow), 4, wants_old);
-        take_steps(AT(neighbour), 4, wants_old);
-        take_steps(sizeof(struct words) - 8, 8, wants_old);
+        apply_steps(AT(wide), 8, wants_old);
+        apply_steps(AT(narrow), 4, wants_old);
+        apply_steps(AT(neighbour), 4, wants_old);
+        apply_steps(sizeof(struct words) - 8, 8, wants_old);
     }
 }
 
@@ -129,6 +136,7 @@ static void use_shifted_region(struct side *side)
     meet(side);
 }
 
+/* The region starts one byte into the struct, so offsets that look aligned are misaligned in the target's memory. */
 static void own_shifted_region(struct side *side)
 {
     create_words(side);
@@ -139,25 +147,26 @@ static void own_shifted_region(struct side *side)
 
 /* ---- Many at once ---- */
 
-static void leave_many_unfinished(struct side *side)
+/* Every fetch-and-add is started before the one wait, and each must return a different old value. */
+static void start_many_atomics(struct side *side)
 {
     enum { COUNT = 5000 };
-    static uint64_t tickets[COUNT];
-    static bool is_taken[COUNT];
+    static uint64_t old_values[COUNT];
+    static bool is_seen[COUNT];
     attach_words(side);
     for (size_t i = 0; i < COUNT; i++)
-        OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &tickets[i], side->done));
+        OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &old_values[i], side->done));
     OK(await(side->done));
     for (size_t i = 0; i < COUNT; i++) {
-        EXPECT(tickets[i] < COUNT && !is_taken[tickets[i]]);
-        is_taken[tickets[i]] = true;
+        EXPECT(old_values[i] < COUNT && !is_seen[old_values[i]]);
+        is_seen[old_values[i]] = true;
     }
     expect_only_word(AT(wide), 8, COUNT);
 }
 
 /*
- * Starts the other peers, and lets each run its threads on the owner's words. The owner repeats `step` until they have
- * all finished. Gives the number of its steps, and adds the peers' tallies to its own.
+ * Runs in the lead, which is the target. Starts more peers and sends all of them the key, then repeats `step` on its
+ * own words until every peer has finished. Adds the peers' totals to `local_total`, and returns how often `step` ran.
  */
 static uint64_t contend_with_peers(struct side *side, void (*step)(void))
 {
@@ -173,69 +182,71 @@ static uint64_t contend_with_peers(struct side *side, void (*step)(void))
         for (; !has_news(&peers[i]); sched_yield())
             for (uint64_t end = count + 100; count < end; count++)
                 step();
-        tally += hear(&peers[i]);
+        local_total += hear(&peers[i]);
     }
     for (unsigned i = 1; i < PEERS; i++)
         dismiss_peer(&peers[i]);
     return count;
 }
 
+/* Runs `function` in several threads of an initiator, and sends their total to the lead. */
 static void contend_in_threads(struct side *side, void (*function)(struct side *))
 {
     attach_words(side);
     in_threads(side, THREADS, function);
-    tell(side, tally);
+    tell(side, local_total);
 }
 
-/* However fast an atomic is, each thread goes on for long enough to meet the others. */
-static void draw_tickets(struct side *side)
+/* Increments two words and sums the old values. It runs for a minimum time, so that even fast atomics contend. */
+static void fetch_and_add(struct side *side)
 {
     int64_t end = now_ms() + rounds(100);
     for (unsigned batch = 0; batch < 3 || now_ms() < end; batch++) {
-        uint64_t tickets[50];
-        for (size_t i = 0; i < COUNT_OF(tickets); i++) {
-            OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &tickets[i], side->done));
+        uint64_t old_values[50];
+        for (size_t i = 0; i < COUNT_OF(old_values); i++) {
+            OK(mcax_atomic(remote, AT(wide), 8, MCAX_ADD, 1, &old_values[i], side->done));
             OK(mcax_atomic(remote, AT(narrow), 4, MCAX_ADD, 1, NULL, side->done));
         }
         OK(await(side->done));
-        for (size_t i = 0; i < COUNT_OF(tickets); i++)
-            tally += tickets[i];
+        for (size_t i = 0; i < COUNT_OF(old_values); i++)
+            local_total += old_values[i];
     }
 }
 
-static void draw_tickets_in_threads(struct side *side)
+static void fetch_and_add_in_threads(struct side *side)
 {
-    contend_in_threads(side, draw_tickets);
+    contend_in_threads(side, fetch_and_add);
 }
 
-static void draw_own_ticket(void)
+static void fetch_and_add_locally(void)
 {
-    tally += atomic_fetch_add(&words->wide, 1);
+    local_total += atomic_fetch_add(&words->wide, 1);
     atomic_fetch_add(&words->narrow, 1);
 }
 
-/* A lost update would give two callers the same ticket, and spoil the sum. */
-static void add_up_tickets(struct side *side)
+/* The old values of n increments are 0 to n - 1. A lost update would return one twice, and change their sum. */
+static void check_sum_of_old_values(struct side *side)
 {
-    uint64_t own_tickets = contend_with_peers(side, draw_own_ticket), all = words->wide;
-    EXPECT(all > own_tickets);
-    EXPECT_EQUAL(all * (all - 1) / 2, tally);
+    uint64_t owner_steps = contend_with_peers(side, fetch_and_add_locally), all = words->wide;
+    EXPECT(all > owner_steps);
+    EXPECT_EQUAL(all * (all - 1) / 2, local_total);
     EXPECT_EQUAL((uint32_t)all, words->narrow);
     EXPECT_EQUAL(0, words->neighbour);
 }
 
+/* Takes a spin lock with compare-and-swap, increments `guarded` with a get and a put, and unlocks with a swap. */
 static void count_under_lock(struct side *side)
 {
-    const uint64_t name = 2 + side->number * THREADS + side->thread;
-    for (unsigned round = 0; round < rounds(30); round++, tally++) {
-        uint64_t holder, count;
-        while (OK(mcax_compare_swap(remote, AT(lock), 8, 0, name, &holder, NULL)), holder != 0)
+    const uint64_t lock_id = 2 + side->number * THREADS + side->thread;
+    for (unsigned round = 0; round < rounds(30); round++, local_total++) {
+        uint64_t lock_owner, count;
+        while (OK(mcax_compare_swap(remote, AT(lock), 8, 0, lock_id, &lock_owner, NULL)), lock_owner != 0)
             sched_yield();
         OK(mcax_get(remote, AT(guarded), &count, sizeof count, NULL));
         count++;
         OK(mcax_put(remote, AT(guarded), &count, sizeof count, NULL));
-        OK(mcax_atomic(remote, AT(lock), 8, MCAX_SWAP, 0, &holder, NULL));
-        EXPECT_EQUAL(name, holder);
+        OK(mcax_atomic(remote, AT(lock), 8, MCAX_SWAP, 0, &lock_owner, NULL));
+        EXPECT_EQUAL(lock_id, lock_owner);
     }
 }
 
@@ -244,12 +255,13 @@ static void count_under_lock_in_threads(struct side *side)
     contend_in_threads(side, count_under_lock);
 }
 
+/* The target's own attempt on the same lock, with C11 atomics. */
 static void count_if_unlocked(void)
 {
     if (!atomic_compare_exchange_strong(&words->lock, &(uint64_t){0}, 1))
         return;
     words->guarded++;
-    tally++;
+    local_total++;
     EXPECT_EQUAL(1, atomic_exchange(&words->lock, 0));
 }
 
@@ -257,9 +269,10 @@ static void add_up_guarded_counts(struct side *side)
 {
     contend_with_peers(side, count_if_unlocked);
     EXPECT_EQUAL(0, words->lock);
-    EXPECT_EQUAL(tally, words->guarded);
+    EXPECT_EQUAL(local_total, words->guarded);
 }
 
+/* A target that calls the library all the time but never has to wait, since each receive finds its message queued. */
 static void talk_to_self(struct side *side)
 {
     mcax_peer_t self;
@@ -287,15 +300,16 @@ const struct behaviour atomic_cases[] = {
      apply_every_operation, own_words, SELF},
     {"compare_swap_compares_whole_word", "mcax_compare_swap stores only if every bit is as expected.", compare_and_swap,
      own_words, SELF},
-    {"alignment_is_the_owners", "A word must be aligned in its owner's memory, wherever the region starts.",
+    {"alignment_is_the_owners", "A word's address must be aligned in the target's memory, wherever the region starts.",
      use_shifted_region, own_shifted_region, SELF},
     {"unfinished_atomics_keep_their_results", "Each of many unfinished atomics gives its own old value.",
-     leave_many_unfinished, own_words, SELF},
+     start_many_atomics, own_words, SELF},
     {"atomics_add_up", "Atomics from several peers and threads, and the owner's C11 atomics, lose no update.",
-     add_up_tickets, draw_tickets_in_threads, THREADED},
-    {"atomics_make_a_lock", "A lock made of atomics orders the puts and gets of peers, and the owner's own accesses.",
+     check_sum_of_old_values, fetch_and_add_in_threads, THREADED},
+    {"atomics_make_a_lock",
+     "A lock made of atomics orders the initiators' puts and gets, and the target's own accesses.",
      add_up_guarded_counts, count_under_lock_in_threads, THREADED},
-    {"owner_that_never_waits_serves", "An owner whose every receive ends at once still serves its peers.",
+    {"owner_that_never_waits_serves", "A target whose receives all complete at once still serves its peers' atomics.",
      change_word_of_busy_owner, talk_to_self, ANY_PATH},
     {0},
 };

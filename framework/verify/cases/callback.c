@@ -1,17 +1,18 @@
-/* Active messages, and mcax_progress. */
+/* Active messages: callbacks set with mcax_on_message, and mcax_progress, which runs them. */
 #include "../harness.h"
 
-enum { TAG = 1, OTHER_TAG, REPLY_TAG, CALLBACK_LIMIT = 1 << 20, STREAM = 600 };
+enum { TAG = 1, OTHER_TAG, REPLY_TAG, CALLBACK_LIMIT = 1 << 20, SEQUENCE_LENGTH = 600 };
+/* Variants: the callback is set before the messages are sent, or after they are queued as unexpected messages. */
 enum { AS_THEY_COME, ALREADY_QUEUED };
 
-/* Message number i has the seed i. */
+/* The argument of the callbacks. `count` messages have arrived; message i has the size size_of(i) and the seed i. */
 struct listener {
     struct side *side;
     size_t (*size_of)(size_t index);
     size_t count;
 };
 
-static void check_next(void *arg, const mcax_message_t *message, const void *data)
+static void check_next_message(void *arg, const mcax_message_t *message, const void *data)
 {
     struct listener *listener = arg;
     size_t index = listener->count++;
@@ -47,7 +48,7 @@ static void listen_to_every_size(struct side *side)
         meet(side);
         await_arrival(side, OTHER_TAG);
     }
-    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    OK(mcax_on_message(side->mcax, TAG, check_next_message, &listener));
     EXPECT_EQUAL(0, listener.count);
     if (this_case->variant == AS_THEY_COME)
         meet(side);
@@ -61,7 +62,7 @@ static void listen_to_every_size(struct side *side)
     EXPECT(nothing_arrives(side, TAG));
 }
 
-/* Sends as many messages as it is told to, with a marker behind them, until it is told 0. */
+/* Reads a count from the channel and sends that many messages, then a marker under OTHER_TAG. A count of 0 ends it. */
 static void send_on_demand(struct side *side)
 {
     size_t index = 0;
@@ -73,7 +74,8 @@ static void send_on_demand(struct side *side)
     OK(await(side->done));
 }
 
-static void demand(struct side *side, uint64_t count)
+/* Asks send_on_demand for `count` messages, and waits for the marker that follows them. */
+static void request_messages(struct side *side, uint64_t count)
 {
     tell(side, count);
     recv_pattern(side, OTHER_TAG, 0, 0);
@@ -82,9 +84,9 @@ static void demand(struct side *side, uint64_t count)
 static void call_everything_but_progress(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
-    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
+    OK(mcax_on_message(side->mcax, TAG, check_next_message, &listener));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, 0));
-    demand(side, 5);
+    request_messages(side, 5);
     start_recv(side, REPLY_TAG, SMALL);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
     EXPECT(nothing_arrives(side, TAG));
@@ -94,17 +96,17 @@ static void call_everything_but_progress(struct side *side)
     tell(side, 0);
 }
 
-static void undo_callback(struct side *side)
+static void remove_callback(struct side *side)
 {
     struct listener replaced = {side, mixed_size, 0}, listener = replaced;
-    OK(mcax_on_message(side->mcax, TAG, check_next, &replaced));
-    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
-    demand(side, 3);
+    OK(mcax_on_message(side->mcax, TAG, check_next_message, &replaced));
+    OK(mcax_on_message(side->mcax, TAG, check_next_message, &listener));
+    request_messages(side, 3);
     progress_until(&listener, 3);
 
-    demand(side, 4); /* due, but not yet run */
+    request_messages(side, 4); /* these are queued for the callback, which has not run yet */
     OK(mcax_on_message(side->mcax, TAG, NULL, NULL));
-    demand(side, 2);
+    request_messages(side, 2);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
     for (size_t i = 3; i < 9; i++)
         recv_pattern(side, TAG, mixed_size(i), i);
@@ -112,32 +114,32 @@ static void undo_callback(struct side *side)
     tell(side, 0);
 }
 
-static void check_then_undo(void *arg, const mcax_message_t *message, const void *data)
+static void remove_then_check(void *arg, const mcax_message_t *message, const void *data)
 {
     struct listener *listener = arg;
     OK(mcax_on_message(listener->side->mcax, TAG, NULL, NULL));
-    check_next(arg, message, data);
+    check_next_message(arg, message, data);
 }
 
-static void undo_from_inside(struct side *side)
+static void remove_from_inside(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
-    OK(mcax_on_message(side->mcax, TAG, check_then_undo, &listener));
-    demand(side, 6);
+    OK(mcax_on_message(side->mcax, TAG, remove_then_check, &listener));
+    request_messages(side, 6);
     progress_until(&listener, 1);
     for (size_t i = 1; i < 6; i++)
         recv_pattern(side, TAG, mixed_size(i), i);
     tell(side, 0);
 }
 
-static void outrank_posted_receive(struct side *side)
+static void set_callback_after_receive(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
     struct buffer *buffer = start_recv(side, TAG, mixed_size(4));
-    OK(mcax_on_message(side->mcax, TAG, check_next, &listener));
-    demand(side, 4);
+    OK(mcax_on_message(side->mcax, TAG, check_next_message, &listener));
+    request_messages(side, 4);
     progress_until(&listener, 4);
-    demand(side, 1);
+    request_messages(side, 1);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
     OK(mcax_on_message(side->mcax, TAG, NULL, NULL));
     OK(await(side->done));
@@ -145,9 +147,9 @@ static void outrank_posted_receive(struct side *side)
     tell(side, 0);
 }
 
-/* As max_callback_size in its row. */
-enum { LOW_LIMIT = 33, ASSORTMENT = 39 };
-static struct buffer *long_messages[ASSORTMENT];
+/* LOW_LIMIT must equal the max_callback_size that callback_can_receive_long_message sets. */
+enum { LOW_LIMIT = 33, MIXED_MESSAGES = 39 };
+static struct buffer *long_messages[MIXED_MESSAGES];
 
 static void receive_if_long(void *arg, const mcax_message_t *message, const void *data)
 {
@@ -166,16 +168,17 @@ static void receive_from_inside(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
     OK(mcax_on_message(side->mcax, TAG, receive_if_long, &listener));
-    tell(side, ASSORTMENT);
-    progress_until(&listener, ASSORTMENT);
+    tell(side, MIXED_MESSAGES);
+    progress_until(&listener, MIXED_MESSAGES);
     OK(await(side->done));
-    for (size_t i = 0; i < ASSORTMENT; i++)
+    for (size_t i = 0; i < MIXED_MESSAGES; i++)
         EXPECT(mixed_size(i) <= LOW_LIMIT || holds(long_messages[i], i));
     tell(side, 0);
 }
 
 static mcax_remote_t *remote_for_callback;
 
+/* A callback that tries the calls that could block. Each must time out at once, or fail with MCAX_INVALID. */
 static void try_to_wait(void *arg, const mcax_message_t *message, const void *data)
 {
     struct listener *listener = arg;
@@ -205,7 +208,7 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_close(side->mcax, 0));
 
     start_send(side, REPLY_TAG, mixed_size(count), count);
-    check_next(arg, message, data); /* still lent, after all of those calls */
+    check_next_message(arg, message, data); /* `data` must still be valid after those calls */
 }
 
 static void work_inside_callback(struct side *side)
@@ -228,13 +231,13 @@ static void ask_and_get_replies(struct side *side)
     EXPECT(holds(offer.buffer, OWNERS));
 }
 
-/* Relaxed, so that ThreadSanitizer sees only the order that the library itself puts between callbacks. */
+/* Accessed with relaxed order, so that ThreadSanitizer sees only the library's own ordering between callbacks. */
 static atomic_uint running, finished;
 
-static void check_alone(void *arg, const mcax_message_t *message, const void *data)
+static void check_no_overlap(void *arg, const mcax_message_t *message, const void *data)
 {
     EXPECT_EQUAL(0, atomic_fetch_add_explicit(&running, 1, memory_order_relaxed));
-    check_next(arg, message, data);
+    check_next_message(arg, message, data);
     sched_yield();
     atomic_fetch_sub_explicit(&running, 1, memory_order_relaxed);
     atomic_fetch_add_explicit(&finished, 1, memory_order_relaxed);
@@ -242,21 +245,21 @@ static void check_alone(void *arg, const mcax_message_t *message, const void *da
 
 static void progress_until_finished(struct side *side)
 {
-    while (atomic_load_explicit(&finished, memory_order_relaxed) < STREAM)
+    while (atomic_load_explicit(&finished, memory_order_relaxed) < SEQUENCE_LENGTH)
         EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, (int)side->thread * 5));
 }
 
 static void progress_in_threads(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
-    OK(mcax_on_message(side->mcax, TAG, check_alone, &listener));
+    OK(mcax_on_message(side->mcax, TAG, check_no_overlap, &listener));
     in_threads(side, 4, progress_until_finished);
-    EXPECT_EQUAL(STREAM, listener.count);
+    EXPECT_EQUAL(SEQUENCE_LENGTH, listener.count);
 }
 
-static void send_stream(struct side *side)
+static void send_sequence(struct side *side)
 {
-    for (size_t i = 0; i < STREAM; i++)
+    for (size_t i = 0; i < SEQUENCE_LENGTH; i++)
         send_pattern(side, TAG, mixed_size(i), i);
 }
 
@@ -277,18 +280,20 @@ const struct behaviour callback_cases[] = {
      {"max_callback_size=1m"}},
     {"callbacks_run_only_in_progress", "Callbacks run in mcax_progress and nowhere else; it times out if none ran.",
      call_everything_but_progress, send_on_demand, SELF},
-    {"callback_can_be_undone", "A NULL callback gives the tag back to mcax_recv, with nothing lost.", undo_callback,
+    {"callback_can_be_undone", "Setting a NULL callback returns the tag to mcax_recv, and loses no message.",
+     remove_callback, send_on_demand, SELF},
+    {"callback_can_undo_itself",
+     "A callback that removes itself leaves the remaining messages, in order, to mcax_recv.", remove_from_inside,
      send_on_demand, SELF},
-    {"callback_can_undo_itself", "A callback that undoes itself leaves the rest, in order, to mcax_recv.",
-     undo_from_inside, send_on_demand, SELF},
-    {"callback_outranks_posted_receive", "A receive that was posted first gets nothing until the callback is undone.",
-     outrank_posted_receive, send_on_demand, SELF | ANY_PATH},
+    {"callback_outranks_posted_receive",
+     "A receive that was posted before the callback was set gets nothing until it is removed.",
+     set_callback_after_receive, send_on_demand, SELF | ANY_PATH},
     {"callback_can_receive_long_message",
-     "A callback may itself start the receive of a message that is too long for it.", receive_from_inside,
+     "A callback may start the receive of a message that is over max_callback_size.", receive_from_inside,
      send_on_demand, SELF, .settings = {"max_callback_size=33"}},
     {"callback_never_waits", "Inside a callback, timeouts count as 0 and done == NULL is MCAX_INVALID.",
      work_inside_callback, ask_and_get_replies, SELF},
     {"callbacks_run_one_at_a_time", "Callbacks run one at a time, however many threads call mcax_progress.",
-     progress_in_threads, send_stream, SELF | THREADED},
+     progress_in_threads, send_sequence, SELF | THREADED},
     {0},
 };

@@ -1,9 +1,9 @@
-/* mcax_cancel. */
+/* mcax_cancel: which operations it withdraws, and its races with matching and with transfers. */
 #include "../harness.h"
 
 enum { TAG = 1 };
 
-static mcax_status_t cancel(mcax_completion_t *done)
+static mcax_status_t cancel_and_wait(mcax_completion_t *done)
 {
     OK(mcax_cancel(done));
     return await(done);
@@ -11,18 +11,18 @@ static mcax_status_t cancel(mcax_completion_t *done)
 
 static void cancel_receives(struct side *side)
 {
-    OK(cancel(side->done));
+    OK(cancel_and_wait(side->done));
     struct buffer *named = start_recv(side, TAG, LARGE), *wildcard = buffer_new(side, LARGE, BLANK);
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, wildcard->data, LARGE, NULL, side->done));
     struct side bystander = *side;
     bystander.done = new_completion(side);
     struct buffer *kept = start_recv(&bystander, TAG, SMALL);
 
-    EXPECT_REFUSAL(side, MCAX_CANCELLED, cancel(side->done));
+    EXPECT_REFUSAL(side, MCAX_CANCELLED, cancel_and_wait(side->done));
     OK(mcax_wait(side->done, 0));
     meet(side);
     recv_pattern(side, TAG, LARGE, 2);
-    OK(cancel(bystander.done)); /* matched before the other was, so too late */
+    OK(cancel_and_wait(bystander.done)); /* it matched the first message, so it cannot be withdrawn */
     EXPECT(holds(kept, 1) && holds(named, BLANK) && holds(wildcard, BLANK));
 }
 
@@ -33,7 +33,10 @@ static void send_small_then_large(struct side *side)
     send_pattern(side, TAG, LARGE, 2);
 }
 
-/* A send that had completed is not withdrawn. One past eager_budget cannot have completed. */
+/*
+ * Cancels sends that the peer has seen but not received. An eager send has completed already, and stays. A send past
+ * eager_budget is a rendezvous that waits for its CTS, so it must be withdrawn.
+ */
 static void cancel_sends(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i += 3) {
@@ -41,7 +44,7 @@ static void cancel_sends(struct side *side)
         struct buffer *buffer = start_send(side, TAG, size_at(i), i);
         meet(side);
         mcax_status_t status =
-            EXPECT_EITHER(size_at(i) < LARGE ? MCAX_OK : MCAX_CANCELLED, MCAX_CANCELLED, cancel(side->done));
+            EXPECT_EITHER(size_at(i) < LARGE ? MCAX_OK : MCAX_CANCELLED, MCAX_CANCELLED, cancel_and_wait(side->done));
         buffer_free(buffer);
         tell(side, status == MCAX_OK);
         send_pattern(side, TAG, SMALL, BLANK + i);
@@ -60,7 +63,7 @@ static void receive_what_was_not_withdrawn(struct side *side)
     }
 }
 
-/* More than the way to a stopped peer holds, so that the cancellation finds sends at every stage. */
+/* More sends than the transport can buffer for a stopped peer, so that some are still in the send queue. */
 enum { BACKLOG = 130 };
 
 static size_t backlog_size(size_t index)
@@ -68,6 +71,7 @@ static size_t backlog_size(size_t index)
     return index % 4 ? 50 * KIB : mixed_size(index);
 }
 
+/* Cancels two of every three sends to a stopped peer, then tells it which ones it should receive. */
 static void cancel_backlog(struct side *side)
 {
     struct side senders[BACKLOG];
@@ -106,13 +110,14 @@ static size_t raced_size(unsigned round)
     return round % 2 ? 600000 : mixed_size(round / 2);
 }
 
+/* Cancels each send while the peer posts its receive. A marker of SMALL + 1 bytes then ends the round. */
 static void cancel_sends_as_they_match(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
         note("round %u", round);
         meet(side);
         struct buffer *buffer = start_send(side, TAG, raced_size(round), round);
-        mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done));
+        mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done));
         fill(buffer, BLANK);
         send_pattern(side, TAG, SMALL + 1, round);
         tell(side, status == MCAX_OK);
@@ -120,7 +125,7 @@ static void cancel_sends_as_they_match(struct side *side)
     }
 }
 
-/* A receive must never be spent on a message that its sender then reports as withdrawn. */
+/* The receive must get the message if the send succeeded, and the marker if it was withdrawn. */
 static void match_sends_as_they_are_cancelled(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
@@ -130,44 +135,44 @@ static void match_sends_as_they_are_cancelled(struct side *side)
         meet(side);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL));
         EXPECT(part_holds(buffer, 0, message.size, round, 0));
-        bool has_come = message.size != SMALL + 1;
-        if (has_come) {
+        bool has_arrived = message.size != SMALL + 1;
+        if (has_arrived) {
             EXPECT_EQUAL(raced_size(round), message.size);
             recv_pattern(side, TAG, SMALL + 1, round);
         }
-        EXPECT_EQUAL(has_come, hear(side));
+        EXPECT_EQUAL(has_arrived, hear(side));
         buffer_free(buffer);
     }
 }
 
-struct hearing {
+struct round_state {
     unsigned round;
-    bool has_come, is_over;
+    bool has_arrived, is_over;
 };
 
-static void hear_raced_message(void *arg, const mcax_message_t *message, const void *data)
+static void record_raced_message(void *arg, const mcax_message_t *message, const void *data)
 {
-    struct hearing *hearing = arg;
-    EXPECT(host_holds(data, message->size, hearing->round));
+    struct round_state *round_state = arg;
+    EXPECT(host_holds(data, message->size, round_state->round));
     if (message->size == SMALL + 1) {
-        hearing->is_over = true;
+        round_state->is_over = true;
     } else {
-        EXPECT(message->size == raced_size(hearing->round) && !hearing->has_come);
-        hearing->has_come = true;
+        EXPECT(message->size == raced_size(round_state->round) && !round_state->has_arrived);
+        round_state->has_arrived = true;
     }
 }
 
 static void listen_to_sends_as_they_are_cancelled(struct side *side)
 {
-    struct hearing hearing;
-    OK(mcax_on_message(side->mcax, TAG, hear_raced_message, &hearing));
+    struct round_state round_state;
+    OK(mcax_on_message(side->mcax, TAG, record_raced_message, &round_state));
     for (unsigned round = 0; round < rounds(150); round++) {
         note("round %u", round);
-        hearing = (struct hearing){.round = round};
+        round_state = (struct round_state){.round = round};
         meet(side);
-        while (!hearing.is_over)
+        while (!round_state.is_over)
             OK(mcax_progress(side->mcax, patience_ms()));
-        EXPECT_EQUAL(hearing.has_come, hear(side));
+        EXPECT_EQUAL(round_state.has_arrived, hear(side));
     }
 }
 
@@ -177,10 +182,10 @@ static void cancel_receives_as_they_match(struct side *side)
         note("round %u", round);
         struct buffer *buffer = start_recv(side, TAG, raced_size(round));
         meet(side);
-        bool has_come = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done)) == MCAX_OK;
-        if (!has_come)
+        bool has_arrived = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done)) == MCAX_OK;
+        if (!has_arrived)
             recv_pattern(side, TAG, raced_size(round), round);
-        EXPECT(holds(buffer, has_come ? round : BLANK));
+        EXPECT(holds(buffer, has_arrived ? round : BLANK));
         buffer_free(buffer);
     }
     EXPECT(nothing_arrives(side, TAG));
@@ -196,6 +201,7 @@ static void send_as_receives_are_cancelled(struct side *side)
     }
 }
 
+/* After the wait, the buffers are overwritten. No data from the cancelled gets may arrive in them later. */
 static void cancel_gets(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
@@ -204,7 +210,7 @@ static void cancel_gets(struct side *side)
         buffers[i] = buffer_new(side, LARGE, BLANK);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
         OK(mcax_get(remote, 0, buffers[i]->data, LARGE, side->done));
-    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel(side->done));
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done));
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
         EXPECT(status != MCAX_OK || holds(buffers[i], OWNERS));
         fill(buffers[i], BLANK);
@@ -214,7 +220,10 @@ static void cancel_gets(struct side *side)
         EXPECT(holds(buffers[i], BLANK));
 }
 
-/* Once the wait has given its result, the outputs are the caller's, and a late answer must not reach them. */
+/*
+ * The peer is stopped, so neither operation can finish before it is cancelled. Once the wait has returned, the output
+ * variables belong to the caller, and the peer's late reply must not be written to them.
+ */
 static void cancel_connect_and_attach(struct side *side)
 {
     char key[MAX_TEXT];
@@ -228,10 +237,10 @@ static void cancel_connect_and_attach(struct side *side)
         if (!is_connected) {
             OK(mcax_connect(side->mcax, side->address, &late_peer, side->done));
             EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
-            EXPECT_STATUS(MCAX_CANCELLED, cancel(side->done));
+            EXPECT_STATUS(MCAX_CANCELLED, cancel_and_wait(side->done));
         }
         OK(mcax_attach(side->mcax, key, &late_remote, side->done));
-        EXPECT_STATUS(MCAX_CANCELLED, cancel(side->done));
+        EXPECT_STATUS(MCAX_CANCELLED, cancel_and_wait(side->done));
         late_remote = NULL;
         late_peer = MCAX_ANY_PEER;
         resume_peer(side);
@@ -258,15 +267,16 @@ const struct behaviour cancel_cases[] = {
      cancel_sends, receive_what_was_not_withdrawn, SELF},
     {"cancelled_send_is_all_or_nothing", "A send that is cancelled as it matches either arrives whole or is withdrawn.",
      cancel_sends_as_they_match, match_sends_as_they_are_cancelled, SELF},
-    {"cancelled_send_to_callback_is_all_or_nothing", "A callback gets a cancelled send whole, or never hears of it.",
-     cancel_sends_as_they_match, listen_to_sends_as_they_are_cancelled, SELF},
+    {"cancelled_send_to_callback_is_all_or_nothing",
+     "A callback gets a cancelled send whole, or is never called for it.", cancel_sends_as_they_match,
+     listen_to_sends_as_they_are_cancelled, SELF},
     {"cancel_keeps_order_of_the_rest", "Withdrawing some sends of a backlog leaves the others whole and in order.",
      cancel_backlog, receive_rest_of_backlog},
     {"cancelled_receive_loses_no_message",
      "A receive that is cancelled as it matches gets its message or leaves it queued.", cancel_receives_as_they_match,
      send_as_receives_are_cancelled, SELF},
-    {"cancelled_transfer_leaves_its_buffer", "After a cancelled transfer's result, nobody touches its buffer.",
-     cancel_gets, own_region, SELF},
+    {"cancelled_transfer_leaves_its_buffer",
+     "Once the wait for a cancelled transfer has returned, nobody touches its buffer.", cancel_gets, own_region, SELF},
     {"cancel_withdraws_connect_and_attach", "Unfinished connects and attaches are withdrawn, and may be tried again.",
      cancel_connect_and_attach, own_region_then_revoke, UNCONNECTED},
     {0},

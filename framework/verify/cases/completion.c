@@ -1,7 +1,7 @@
-/* Completions and timeouts. */
+/* Completions and timeouts: what mcax_wait reports and when, and that started operations finish on their own. */
 #include "../harness.h"
 
-enum { TAG = 1, OTHER_TAG, BACK_TAG, NOTICE_TAG, BATCH = 3000, OPERATION_LIMIT = 64 };
+enum { TAG = 1, OTHER_TAG, BACK_TAG, NOTIFY_TAG, BATCH = 3000, OPERATION_LIMIT = 64 };
 
 static void wait_for_all(struct side *side)
 {
@@ -41,7 +41,7 @@ static void time_out(struct side *side)
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
     EXPECT(now_ms() - start >= 3 * (int64_t)MOMENT_MS);
 
-    /* A caller that only ever looks once still gets its message. */
+    /* Polling with a timeout of 0 must be enough to receive the message. */
     meet(side);
     EXPECT_SOON(mcax_wait(side->done, 0) == MCAX_OK);
 }
@@ -52,16 +52,16 @@ static void send_after_meeting(struct side *side)
     send_pattern(side, TAG, SMALL, 1);
 }
 
-static void ignore(void *arg, const mcax_message_t *message, const void *data)
+static void ignore_message(void *arg, const mcax_message_t *message, const void *data)
 {
     (void)arg, (void)message, (void)data;
 }
 
-/* The flood lasts until these calls have returned, so one that waits for a lull never does. */
+/* The peer floods until these calls have returned, so a call that waits for a pause in the traffic would hang. */
 static void time_out_in_flood(struct side *side)
 {
     mcax_message_t message;
-    OK(mcax_on_message(side->mcax, OTHER_TAG, ignore, NULL));
+    OK(mcax_on_message(side->mcax, OTHER_TAG, ignore_message, NULL));
     start_recv(side, TAG, SMALL);
     meet(side);
     for (int timeout_ms = 0; timeout_ms < 4; timeout_ms++) {
@@ -87,16 +87,17 @@ static void flood_until_told(struct side *side)
     tell(side, hear(side));
 }
 
+/* A send fails at the call and a receive is truncated. The wait must report the first error, after the last receive. */
 static void fail_twice(struct side *side)
 {
     uint64_t word = 0;
     await_arrival(side, TAG);
     EXPECT_STATUS(MCAX_INVALID, mcax_send(side->mcax, side->peer, UINT64_MAX, &word, 8, side->done));
-    struct buffer *cut = start_recv(side, TAG, SMALL - 1), *whole = start_recv(side, OTHER_TAG, SMALL);
+    struct buffer *truncated = start_recv(side, TAG, SMALL - 1), *whole = start_recv(side, OTHER_TAG, SMALL);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
     meet(side);
     EXPECT_REFUSAL(side, MCAX_INVALID, await(side->done));
-    EXPECT(holds(cut, 1) && holds(whole, 2));
+    EXPECT(holds(truncated, 1) && holds(whole, 2));
     OK(mcax_wait(side->done, 0));
 
     whole = start_recv(side, OTHER_TAG, SMALL);
@@ -113,6 +114,7 @@ static void send_around_failures(struct side *side)
     OK(await(side->done));
 }
 
+/* Checks that a call failed, and that side->done reports the same error exactly once. */
 static void expect_failed_done(struct side *side, mcax_status_t started)
 {
     EXPECT(started != MCAX_OK);
@@ -141,9 +143,9 @@ static void fail_at_the_call(struct side *side)
     OK(mcax_completion_destroy(done));
 }
 
-/* One of each kind of work, with more small sends than any ring holds. */
+/* The state of start_work, which starts each kind of operation, and more small sends than any btl's ring can take. */
 static struct {
-    mcax_remote_t *source, *target;
+    mcax_remote_t *read_region, *written_region;
     struct buffer *received, *fetched;
     mcax_completion_t *done;
 } work;
@@ -157,9 +159,9 @@ static void start_work(struct side *side)
     start_send(side, TAG, LARGE, 1);
     work.received = start_recv(side, BACK_TAG, LARGE);
     work.fetched = buffer_new(side, LARGE, BLANK);
-    OK(mcax_get(work.source, 0, work.fetched->data, LARGE, side->done));
-    OK(mcax_put(work.target, 0, data->data, LARGE, side->done));
-    OK(mcax_notify(side->mcax, side->peer, NOTICE_TAG, NULL, 0, side->done));
+    OK(mcax_get(work.read_region, 0, work.fetched->data, LARGE, side->done));
+    OK(mcax_put(work.written_region, 0, data->data, LARGE, side->done));
+    OK(mcax_notify(side->mcax, side->peer, NOTIFY_TAG, NULL, 0, side->done));
 }
 
 static void collect_work(struct side *side)
@@ -171,12 +173,13 @@ static void collect_work(struct side *side)
 
 static void prepare_work(struct side *side)
 {
-    work.source = attach_offer(side);
-    work.target = attach_offer(side);
+    work.read_region = attach_offer(side);
+    work.written_region = attach_offer(side);
     work.done = side->done;
 }
 
-static void start_work_and_look_away(struct side *side)
+/* Between the two barriers this process makes no call, so the progress thread must finish its operations. */
+static void start_work_then_idle(struct side *side)
 {
     prepare_work(side);
     start_work(side);
@@ -194,23 +197,23 @@ static void hand_work_between_threads(struct side *side)
     in_threads(side, 1, collect_work);
 }
 
-static void see_work_through(struct side *side)
+static void serve_work(struct side *side)
 {
     offer_region(side, LARGE, MCAX_READ);
-    struct offer target = offer_region(side, LARGE, MCAX_WRITE);
+    struct offer written = offer_region(side, LARGE, MCAX_WRITE);
     meet(side);
     struct buffer *batch = buffer_new(side, BATCH * SMALL, BLANK);
     for (size_t i = 0; i < BATCH; i++)
         OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, batch->data + i * SMALL, SMALL, NULL, NULL));
     recv_pattern(side, TAG, LARGE, 1);
     send_pattern(side, BACK_TAG, LARGE, 2);
-    recv_pattern(side, NOTICE_TAG, 0, 0);
-    EXPECT(holds(batch, HOLDERS) && holds(target.buffer, HOLDERS));
+    recv_pattern(side, NOTIFY_TAG, 0, 0);
+    EXPECT(holds(batch, HOLDERS) && holds(written.buffer, HOLDERS));
     meet(side);
 }
 
-/* The owner is stopped, so neither call can have finished with its text by the time that it is spoiled. */
-static void spoil_strings_after_the_call(struct side *side)
+/* The peer is stopped, so the attach and the connect are still unfinished when their strings are overwritten. */
+static void overwrite_strings_after_the_call(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -257,7 +260,10 @@ static void own_and_send_on_demand(struct side *side)
     }
 }
 
-/* Each receive ends with its first poll, and renews the lease. */
+/*
+ * A thread that polls holds the progress lease, which keeps the progress thread asleep. Here each receive completes on
+ * its first poll and renews that lease. The get must finish even though no thread waits for it.
+ */
 static void get_while_receiving(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
@@ -276,12 +282,12 @@ static void get_while_receiving(struct side *side)
 
 const struct behaviour completion_cases[] = {
     {"work_finishes_amid_receives",
-     "Started work finishes while its thread is busy with messages that are there already.", get_while_receiving,
+     "A started get finishes while its thread only receives messages that have already arrived.", get_while_receiving,
      own_and_send_on_demand, ANY_PATH, .settings = {"progress_lease=50ms"}},
     {"completion_waits_for_all",
      "A completion waits for all of its operations, is MCAX_BUSY until then, and is reusable.", wait_for_all,
      send_one_then_the_other, SELF},
-    {"timeouts_are_in_milliseconds", "A timeout lasts as long as it says, and 0 looks once.", time_out,
+    {"timeouts_are_in_milliseconds", "A timeout lasts as many milliseconds as given, and 0 polls once.", time_out,
      send_after_meeting, SELF | ANY_PATH},
     {"timeouts_hold_in_a_flood", "A wait, a probe and mcax_progress return while other messages keep coming.",
      time_out_in_flood, flood_until_told, SELF | ANY_PATH},
@@ -291,11 +297,11 @@ const struct behaviour completion_cases[] = {
      "A call that returns an error has started nothing, and fails its completion too.", fail_at_the_call, own_region,
      SELF},
     {"work_finishes_with_no_further_call", "Started work finishes while its process makes no call.",
-     start_work_and_look_away, see_work_through, SELF},
+     start_work_then_idle, serve_work, SELF},
     {"work_outlives_its_thread", "Work finishes even if its thread exits, and another thread may wait for it.",
-     hand_work_between_threads, see_work_through, SELF | THREADED},
+     hand_work_between_threads, serve_work, SELF | THREADED},
     {"strings_are_copied", "An address or key may be overwritten while its connect or attach is unfinished.",
-     spoil_strings_after_the_call, own_region, ANY_PATH | UNCONNECTED},
+     overwrite_strings_after_the_call, own_region, ANY_PATH | UNCONNECTED},
     {"operations_are_limited", "Past max_operations a call gives MCAX_NO_RESOURCE, until some have finished.",
      exceed_operation_limit, send_after_meeting, SELF | ANY_PATH, .settings = {"max_operations=64"}},
     {0},

@@ -1,12 +1,12 @@
-/* Making connections, failing to, and ending them. */
+/* Connections: making them, simultaneous and failed connects, reconnecting and disconnecting. */
 #include "../harness.h"
 
 #include <stdio.h>
 #include <unistd.h>
 
 enum { TAG = 1, SENDS = 100, SHORT_TIMEOUT_MS = 100 };
-enum { CLOSED, KILLED };
-enum { RUNNING, STOPPED };
+enum { CLOSED, KILLED };   /* variants of connect_to_stale_address */
+enum { RUNNING, STOPPED }; /* variants of disconnect_amid_sends */
 
 static mcax_peer_t connect_to(struct side *side, const char *address)
 {
@@ -27,7 +27,10 @@ static void connect_again(struct side *side)
     meet(side);
 }
 
-/* A message stays queued from each connection, and the next one must not take it for its own. */
+/*
+ * Both sides run this, and take turns to disconnect. Each connection leaves an unexpected message queued, which a
+ * receive on the next connection must not match.
+ */
 static void lose_and_reconnect(struct side *side)
 {
     mcax_peer_t ids[6];
@@ -113,6 +116,7 @@ static void connect_within_process(struct side *side)
     await_loss(side);
 }
 
+/* The address must stay unreachable even after a new peer has started. */
 static void connect_to_stale_address(struct side *side)
 {
     if (this_case->variant == KILLED)
@@ -164,6 +168,7 @@ static void serve_others_while_connecting(struct side *side)
     EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
 }
 
+/* Peer 0 is the one that the lead stops, and does nothing. */
 static void exchange_unless_first(struct side *side)
 {
     if (side->number == 0)
@@ -190,7 +195,7 @@ static void connect_through_folder(struct side *side)
     tell_text(side, setting);
     connect_sides(side);
     exchange_messages(side, LARGE);
-    EXPECT(rmdir(folder) != 0); /* the sockets are in it */
+    EXPECT(rmdir(folder) != 0); /* it still contains the sockets */
 
     dismiss_peer(side);
     close_context(side);
@@ -209,7 +214,7 @@ static void listen_in_folder(struct side *side)
     exchange_messages(side, LARGE);
 }
 
-/* Each send has a tag and a completion of its own, so the peer can be told which ones completed. */
+/* Each send has its own tag and completion, so the lead can tell the peer which ones completed and must arrive. */
 static void disconnect_amid_sends(struct side *side)
 {
     struct side senders[SENDS];
@@ -242,8 +247,8 @@ static void receive_completed_sends(struct side *side)
     recv_pattern(side, SENDS, SMALL, SENDS);
 }
 
-/* Each round leaves a hello in the lead's socket whose sender has hung up. */
-static void dial_and_give_up(struct side *side)
+/* Each round can leave the lead an incoming connection that has sent its hello and then been closed. */
+static void connect_and_cancel(struct side *side)
 {
     for (unsigned round = 0; round < rounds(20); round++) {
         close_context(side);
@@ -257,7 +262,8 @@ static void dial_and_give_up(struct side *side)
     }
 }
 
-static void connect_across_dead_dial(struct side *side)
+/* Connects after the peer has cancelled its own connect in even rounds, and at the same time in odd ones. */
+static void connect_across_cancelled_connect(struct side *side)
 {
     for (unsigned round = 0; round < rounds(20); round++) {
         exchange_addresses(side);
@@ -271,24 +277,29 @@ static void connect_across_dead_dial(struct side *side)
 }
 
 const struct behaviour connect_cases[] = {
-    {"connect_survives_cancelled_dial", "A connect succeeds although it crosses one that the other side cancelled.",
-     connect_across_dead_dial, dial_and_give_up, UNCONNECTED | ANY_PATH},
+    /* A dial is an outgoing connection attempt. */
+    {"connect_survives_cancelled_dial",
+     "A connect succeeds although the other side starts and cancels its own at the same time.",
+     connect_across_cancelled_connect, connect_and_cancel, UNCONNECTED | ANY_PATH},
     {"connecting_again_gives_same_id", "A connection has one id while it lives, whichever side made it.", connect_again,
      connect_again, SELF | ANY_PATH},
-    {"connecting_after_loss_gives_new_id", "A new connection has a new id, and nothing of an old one's.",
-     lose_and_reconnect, lose_and_reconnect, ANY_PATH},
+    {"connecting_after_loss_gives_new_id",
+     "A new connection has a new id, and gets no message from an earlier connection.", lose_and_reconnect,
+     lose_and_reconnect, ANY_PATH},
     {"reconnecting_needs_no_pause", "A connect may follow a disconnect at once, and the other side needs no call.",
      reconnect_without_pause, receive_from_each_connection, ANY_PATH | UNCONNECTED},
-    {"both_sides_connect_at_once", "Connects that cross make one connection.", connect_at_once, connect_at_once,
-     ANY_PATH | UNCONNECTED},
+    {"both_sides_connect_at_once", "Simultaneous connects from both sides make one connection.", connect_at_once,
+     connect_at_once, ANY_PATH | UNCONNECTED},
     {"context_connects_to_itself", "A context may connect to itself, disconnect, and connect again.", connect_to_itself,
      .flags = ANY_PATH},
     {"contexts_of_one_process_connect", "Two contexts in one process are peers like any others.",
      .lead = connect_within_process},
-    {"address_of_closed_context_is_unreachable", "A closed context's address gives MCAX_UNREACHABLE and a sentence.",
-     connect_to_stale_address, stand_by, ANY_PATH | UNCONNECTED, CLOSED},
-    {"address_of_killed_process_is_unreachable", "A dead process's address gives MCAX_UNREACHABLE and a sentence.",
-     connect_to_stale_address, stand_by, ANY_PATH | UNCONNECTED, KILLED},
+    {"address_of_closed_context_is_unreachable",
+     "A closed context's address gives MCAX_UNREACHABLE and an error message.", connect_to_stale_address, stand_by,
+     ANY_PATH | UNCONNECTED, CLOSED},
+    {"address_of_killed_process_is_unreachable",
+     "A dead process's address gives MCAX_UNREACHABLE and an error message.", connect_to_stale_address, stand_by,
+     ANY_PATH | UNCONNECTED, KILLED},
     {"connect_times_out", "A peer that never answers is MCAX_UNREACHABLE after connect_timeout, and no sooner.",
      give_up_on_stopped_peer, stand_by, ANY_PATH | UNCONNECTED},
     {"slow_connect_holds_nothing_up", "Other peers are served while one does not answer a connect.",
@@ -296,11 +307,13 @@ const struct behaviour connect_cases[] = {
      .settings = {"connect_timeout=10min"}},
     {"connect_fails_when_peer_dies", "A connect to a peer that dies does not wait for connect_timeout.",
      connect_to_dying_peer, stand_by, ANY_PATH | UNCONNECTED, .settings = {"connect_timeout=10min"}},
-    {"sockets_can_live_in_a_folder", "link_socket_dir holds the sockets until their contexts close, and must exist.",
-     connect_through_folder, listen_in_folder, ANY_PATH | BARE},
+    {"sockets_can_live_in_a_folder",
+     "Sockets stay in link_socket_dir until their contexts close, and that folder must exist.", connect_through_folder,
+     listen_in_folder, ANY_PATH | BARE},
     {"disconnect_delivers_completed_sends", "After mcax_disconnect a send has either failed or is delivered.",
      disconnect_amid_sends, receive_completed_sends, .variant = RUNNING},
-    {"disconnect_does_not_wait", "mcax_disconnect returns while the peer is stopped, and still delivers.",
+    {"disconnect_does_not_wait",
+     "mcax_disconnect returns while the peer is stopped, and completed sends are still delivered.",
      disconnect_amid_sends, receive_completed_sends, .variant = STOPPED},
     {0},
 };

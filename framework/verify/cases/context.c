@@ -1,4 +1,4 @@
-/* Results, settings, what a context tells about itself, and closing it. */
+/* Contexts: status names, error messages, settings, the lists of components, parameters and counters, and closing. */
 #include "../harness.h"
 
 #include <stdio.h>
@@ -6,7 +6,7 @@
 
 enum { TAG = 1 };
 
-static void name_statuses(struct side *side)
+static void check_status_names(struct side *side)
 {
     (void)side;
     EXPECT(is_one_word(mcax_version()));
@@ -20,7 +20,8 @@ static void name_statuses(struct side *side)
     EXPECT(mcax_status_name((mcax_status_t)-1000) && mcax_status_name((mcax_status_t)1000));
 }
 
-static void fail_in_own_words(struct side *side)
+/* Each thread causes an error that names it, and must still see that message after the others have failed too. */
+static void fail_with_own_message(struct side *side)
 {
     char name[32];
     const char *value;
@@ -31,36 +32,37 @@ static void fail_in_own_words(struct side *side)
     EXPECT(strstr(mcax_last_error(), name));
 }
 
+/* The "%s%n" in the name also checks that an argument is never used as a format string. */
 static void keep_errors_apart(struct side *side)
 {
     const char *value;
     EXPECT_STATUS(MCAX_INVALID, mcax_get_param(side->mcax, "unknown_in_main_%s%n", &value));
     const char *error = mcax_last_error();
-    in_threads(side, 4, fail_in_own_words);
+    in_threads(side, 4, fail_with_own_message);
     OK(mcax_get_param(side->mcax, "btl", &value));
     EXPECT(strstr(error, "unknown_in_main_%s%n"));
     EXPECT_TEXT(error, mcax_last_error());
 }
 
-static const char *param(struct side *side, const char *name)
+static const char *param_value(struct side *side, const char *name)
 {
     const char *value = NULL;
     OK(mcax_get_param(side->mcax, name, &value));
     return value;
 }
 
-static void rank_settings(struct side *side)
+static void override_environment(struct side *side)
 {
     EXPECT(setenv("MCAX_MAX_CALLBACK_SIZE", "2k", 1) == 0);
     OK(mcax_open(NULL, &side->mcax));
-    EXPECT_TEXT("2048", param(side, "max_callback_size"));
+    EXPECT_TEXT("2048", param_value(side, "max_callback_size"));
 
     char setting[] = "max_callback_size=3k";
     struct side other = *side;
     open_context(&other, setting);
     memset(setting, 'x', sizeof setting - 1);
-    EXPECT_TEXT("3072", param(&other, "max_callback_size"));
-    EXPECT_TEXT("2048", param(side, "max_callback_size"));
+    EXPECT_TEXT("3072", param_value(&other, "max_callback_size"));
+    EXPECT_TEXT("2048", param_value(side, "max_callback_size"));
     close_context(&other);
 }
 
@@ -100,7 +102,7 @@ static void list_parameters(struct side *side)
         note("parameter %s", info->name);
         EXPECT(info->type && info->default_text && info->source && info->help && *info->help);
         EXPECT(info->level >= 1 && info->level <= 9);
-        EXPECT_TEXT(info->value, param(side, info->name));
+        EXPECT_TEXT(info->value, param_value(side, info->name));
         of_core += strcmp(info->name, "connect_timeout") == 0 && info->component == NULL;
         of_transport += info->component && strcmp(info->component, this_configuration->transport) == 0;
     }
@@ -121,11 +123,12 @@ static void list_parameter_files(struct side *side)
     for (size_t i = 0; mcax_param_file(side->mcax, i); i++)
         listed += strcmp(mcax_param_file(side->mcax, i), path) == 0;
     EXPECT_EQUAL(1, listed);
-    EXPECT_TEXT("5120", param(side, "max_callback_size"));
+    EXPECT_TEXT("5120", param_value(side, "max_callback_size"));
     EXPECT(mcax_param_file(side->mcax, SIZE_MAX) == NULL);
 }
 
-static uint64_t sum_of_counters(struct side *side)
+/* Reads every counter, and returns a number that changes when any of them does. */
+static uint64_t hash_counters(struct side *side)
 {
     const mcax_counter_info_t *info;
     uint64_t sum = 0;
@@ -133,27 +136,28 @@ static uint64_t sum_of_counters(struct side *side)
         uint64_t count = 0;
         EXPECT(info->help && *info->help);
         OK(mcax_get_counter(side->mcax, info->name, &count));
-        sum += count * (2 * i + 1) << i % 32; /* so that two changes do not cancel */
+        sum += count * (2 * i + 1) << i % 32; /* weighted, so that changes in two counters do not cancel out */
     }
     return sum;
 }
 
+/* The counter offered_messages counts the messages that were sent by rendezvous. */
 static void count_traffic(struct side *side)
 {
-    uint64_t before = sum_of_counters(side);
-    uint64_t offers = counter_of(side, "offered_messages");
+    uint64_t before = hash_counters(side);
+    uint64_t rendezvous_count = counter_of(side, "offered_messages");
     meet(side);
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
-    EXPECT(counter_of(side, "offered_messages") > offers);
-    EXPECT(sum_of_counters(side) != before);
+    EXPECT(counter_of(side, "offered_messages") > rendezvous_count);
+    EXPECT(hash_counters(side) != before);
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get_counter(side->mcax, "no_such_counter", &before));
     EXPECT(mcax_counter_info(side->mcax, SIZE_MAX) == NULL);
 }
 
 static void close_with_work_unfinished(struct side *side)
 {
-    side->memory = &heap_memory; /* these are looked at after the close */
+    side->memory = &heap_memory; /* the buffers are checked after the close, which frees mcax_alloc memory */
     struct buffer *small = start_recv(side, TAG, SMALL), *large = start_recv(side, TAG, LARGE);
     start_send(side, TAG + 1, LARGE, 1);
     close_context(side);
@@ -173,7 +177,8 @@ static void send_to_closed_context(struct side *side)
     meet(side);
 }
 
-static void close_while_holder_is_stopped(struct side *side)
+/* A stopped initiator cannot confirm the revocation, so the close may time out, depending on the path. */
+static void close_while_initiator_is_stopped(struct side *side)
 {
     offer_region(side, LARGE, READ_WRITE);
     meet(side);
@@ -188,7 +193,7 @@ static void close_while_holder_is_stopped(struct side *side)
     meet(side);
 }
 
-static void hold_region_of_closing_owner(struct side *side)
+static void use_region_of_closing_target(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
     struct buffer *buffer = buffer_new(side, SMALL, BLANK);
@@ -199,13 +204,14 @@ static void hold_region_of_closing_owner(struct side *side)
     EXPECT(holds(buffer, BLANK));
 }
 
+/* Blocks with no timeout, until mcax_shutdown ends the wait. */
 static void wait_for_ever(struct side *side)
 {
     EXPECT_STATUS(MCAX_INVALID, side->thread == 0 ? mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, NULL, MCAX_FOREVER)
                                                   : mcax_progress(side->mcax, MCAX_FOREVER));
 }
 
-static void shut_down_and_look(struct side *side)
+static void shut_down_and_use_objects(struct side *side)
 {
     side->memory = &library_memory;
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
@@ -241,28 +247,30 @@ static void write_after_shutdown(struct side *side)
 }
 
 const struct behaviour context_cases[] = {
-    {"statuses_have_names", "The library has a version, and every status a name of its own.", name_statuses,
+    {"statuses_have_names", "The library has a version, and every status has a distinct name.", check_status_names,
      .flags = ANY_PATH | BARE},
     {"last_error_belongs_to_its_thread",
      "mcax_last_error is never NULL, and lasts until the same thread's next failure.", keep_errors_apart,
      .flags = ANY_PATH | THREADED},
-    {"settings_outrank_environment", "Settings are copied, outrank the environment, and bind only their context.",
-     rank_settings, .flags = ANY_PATH | BARE},
-    {"bad_setting_is_invalid", "A bad setting gives MCAX_INVALID, a sentence and no context.", open_with_bad_settings,
-     .flags = ANY_PATH},
-    {"components_are_listed", "Components are listed by falling priority, and the selected ones have no excuse.",
+    {"settings_outrank_environment",
+     "Settings are copied, override the environment, and apply only to their own context.", override_environment,
+     .flags = ANY_PATH | BARE},
+    {"bad_setting_is_invalid", "A bad setting gives MCAX_INVALID, an error message and no context.",
+     open_with_bad_settings, .flags = ANY_PATH},
+    {"components_are_listed", "Components are listed by falling priority, and the btl in use is marked as selected.",
      list_components, .flags = ANY_PATH},
     {"parameters_are_listed", "Every parameter is listed, with the value that mcax_get_param gives.", list_parameters,
      .flags = ANY_PATH},
     {"parameter_files_are_listed", "Every parameter file that was read is listed.", list_parameter_files,
      .flags = ANY_PATH | BARE},
     {"counters_count", "Every listed counter can be read, and traffic shows in them.", count_traffic, count_traffic},
-    {"close_cancels_unfinished_operations", "mcax_close cancels what is unfinished, and nothing lands afterwards.",
+    {"close_cancels_unfinished_operations",
+     "mcax_close cancels unfinished operations, and nothing writes to their buffers afterwards.",
      close_with_work_unfinished, send_to_closed_context},
     {"close_revokes_regions_and_can_be_repeated",
-     "mcax_close revokes every region; after MCAX_TIMEOUT it may be called again.", close_while_holder_is_stopped,
-     hold_region_of_closing_owner},
+     "mcax_close revokes every region; after MCAX_TIMEOUT it may be called again.", close_while_initiator_is_stopped,
+     use_region_of_closing_target},
     {"shutdown_frees_nothing", "mcax_shutdown ends all traffic, and leaves objects and memory valid.",
-     shut_down_and_look, write_after_shutdown, ANY_PATH},
+     shut_down_and_use_objects, write_after_shutdown, ANY_PATH},
     {0},
 };

@@ -1,4 +1,4 @@
-/* mcax_arm, used with poll as an event loop would. */
+/* mcax_arm, used as an event loop would: check for work without blocking, arm, then poll the descriptor. */
 #include "../harness.h"
 
 #include <poll.h>
@@ -7,7 +7,8 @@ enum { TAG = 1 };
 
 static int loop_fd = -1;
 
-static mcax_status_t arm(struct side *side)
+/* Also checks that mcax_arm returns the same descriptor every time. */
+static mcax_status_t arm_descriptor(struct side *side)
 {
     int fd = -1;
     mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_BUSY, mcax_arm(side->mcax, &fd));
@@ -21,16 +22,16 @@ static bool is_readable(int timeout_ms)
     return poll(&(struct pollfd){.fd = loop_fd, .events = POLLIN}, 1, timeout_ms) == 1;
 }
 
-/* With nothing going on, arming succeeds and the descriptor stays quiet. */
-static void arm_quietly(struct side *side)
+/* Arms until no earlier event is pending: mcax_arm succeeds, and the descriptor stays unreadable. */
+static void arm_until_idle(struct side *side)
 {
-    EXPECT_SOON(arm(side) == MCAX_OK && !is_readable(MOMENT_MS));
+    EXPECT_SOON(arm_descriptor(side) == MCAX_OK && !is_readable(MOMENT_MS));
 }
 
-/* One turn of the loop, after a look that found nothing. */
+/* What an event loop does after it finds no work: it arms, and sleeps in poll unless an event is pending. */
 static void sleep_until_event(struct side *side)
 {
-    EXPECT(arm(side) == MCAX_BUSY || is_readable(patience_ms()));
+    EXPECT(arm_descriptor(side) == MCAX_BUSY || is_readable(patience_ms()));
 }
 
 static void loop_until_done(struct side *side)
@@ -54,7 +55,7 @@ static void wake_for_messages(struct side *side)
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         note("size %zu", sizes[i]);
         mcax_message_t message;
-        arm_quietly(side);
+        arm_until_idle(side);
         tell(side, sizes[i]);
         EXPECT(is_readable(patience_ms()));
         while (mcax_probe(side->mcax, side->peer, TAG, &message, 0) != MCAX_OK)
@@ -64,32 +65,33 @@ static void wake_for_messages(struct side *side)
     tell(side, 0);
 }
 
-static void note_size(void *arg, const mcax_message_t *message, const void *data)
+static void record_size(void *arg, const mcax_message_t *message, const void *data)
 {
     EXPECT(!data || host_holds(data, message->size, message->size));
     *(size_t *)arg = message->size;
 }
 
-/* The second size has to be fetched between the first look and its callback. */
+/* The second size goes by rendezvous, so its data must be fetched after the first wake-up, before its callback. */
 static void wake_for_callbacks(struct side *side)
 {
     const size_t sizes[] = {SMALL, 900 * KIB, 50 * KIB};
-    size_t heard = 0;
-    OK(mcax_on_message(side->mcax, TAG, note_size, &heard));
+    size_t received_size = 0;
+    OK(mcax_on_message(side->mcax, TAG, record_size, &received_size));
     for (size_t i = 0; i < rounds(30); i++) {
         note("round %zu", i);
         tell(side, sizes[i % COUNT_OF(sizes)]);
         while (EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 0)) == MCAX_TIMEOUT)
             sleep_until_event(side);
-        EXPECT_EQUAL(hear(side), heard);
+        EXPECT_EQUAL(hear(side), received_size);
     }
     tell(side, 0);
 }
 
+/* The message arrives after the probe and before mcax_arm, which must not let the loop sleep. */
 static void arm_too_late(struct side *side)
 {
     mcax_message_t message;
-    arm_quietly(side);
+    arm_until_idle(side);
     for (int round = 0; round < 2; round++) {
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
         tell(side, SMALL);
@@ -115,7 +117,7 @@ static void wake_for_completions(struct side *side)
     EXPECT(holds(local, OWNERS));
 
     start_send(side, TAG, LARGE, 1);
-    arm_quietly(side);
+    arm_until_idle(side);
     meet(side);
     EXPECT(is_readable(patience_ms()));
     loop_until_done(side);
@@ -128,13 +130,14 @@ static void own_then_receive(struct side *side)
     recv_pattern(side, TAG, LARGE, 1);
 }
 
+/* The initiator is stopped, so on a direct path the revocation is confirmed only after the descriptor is armed. */
 static void wake_for_revocation(struct side *side)
 {
     struct offer offer = offer_region(side, 100 * KIB, READ_WRITE);
     meet(side);
     stop_peer(side);
     mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
-    arm_quietly(side);
+    arm_until_idle(side);
     resume_peer(side);
     EXPECT(status == MCAX_OK || is_readable(patience_ms()));
     while (status == MCAX_TIMEOUT) {
@@ -144,7 +147,7 @@ static void wake_for_revocation(struct side *side)
     }
 }
 
-static void hold_region(struct side *side)
+static void attach_and_idle(struct side *side)
 {
     attach_offer(side);
     meet(side);
@@ -152,41 +155,42 @@ static void hold_region(struct side *side)
 
 static void wake_for_loss(struct side *side)
 {
-    arm_quietly(side);
+    arm_until_idle(side);
     kill_peer(side);
     EXPECT(is_readable(patience_ms()));
     while (mcax_peer_transport(side->mcax, side->peer))
         sleep_until_event(side);
-    arm_quietly(side);
+    arm_until_idle(side);
 }
 
 static void play_ping_pong(struct side *side)
 {
-    bool serves = side->pid != 0;
+    bool is_in_lead = side->pid != 0;
     for (unsigned i = 0; i < rounds(600); i++) {
         note("round %u", i);
-        struct buffer *ball =
-            i % 2 == serves ? start_recv(side, TAG, mixed_size(i)) : start_send(side, TAG, mixed_size(i), i);
+        struct buffer *buffer =
+            i % 2 == is_in_lead ? start_recv(side, TAG, mixed_size(i)) : start_send(side, TAG, mixed_size(i), i);
         loop_until_done(side);
-        EXPECT(holds(ball, i));
-        buffer_free(ball);
+        EXPECT(holds(buffer, i));
+        buffer_free(buffer);
     }
 }
 
 const struct behaviour event_loop_cases[] = {
-    {"arm_wakes_for_message", "The armed descriptor is quiet until a message comes.", wake_for_messages, send_when_told,
-     SELF},
+    {"arm_wakes_for_message", "The armed descriptor stays unreadable until a message arrives.", wake_for_messages,
+     send_when_told, SELF},
     {"arm_wakes_for_callback", "An event loop that calls mcax_progress when it is woken gets every callback.",
      wake_for_callbacks, send_when_told, SELF},
-    {"arm_reports_what_came_already", "A message that comes between looking and arming is not slept through.",
-     arm_too_late, send_when_told, SELF | ANY_PATH},
+    {"arm_reports_what_came_already",
+     "A message that arrives between the loop's last check and mcax_arm still wakes the loop.", arm_too_late,
+     send_when_told, SELF | ANY_PATH},
     {"arm_wakes_for_completion", "The armed descriptor turns readable at a completion.", wake_for_completions,
      own_then_receive, SELF},
     {"arm_wakes_for_revocation", "The armed descriptor turns readable at a confirmed revocation.", wake_for_revocation,
-     hold_region},
+     attach_and_idle},
     {"arm_wakes_for_lost_peer", "The armed descriptor turns readable at a lost peer.", wake_for_loss, stand_by,
      ANY_PATH},
-    {"event_loops_lose_no_wakeup", "Two event loops that only look, arm and poll never stall.", play_ping_pong,
-     play_ping_pong},
+    {"event_loops_lose_no_wakeup", "Two event loops that never block in mcax lose no wake-up in a ping-pong.",
+     play_ping_pong, play_ping_pong},
     {0},
 };

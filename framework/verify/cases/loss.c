@@ -1,19 +1,23 @@
-/* Peers that are killed, exit, close or disconnect; and stopped ones, which are only slow. */
+/*
+ * Lost peers: those that are killed, exit, close their context or disconnect. Also peers that are only stopped, as in a
+ * debugger, which must not be reported as lost.
+ */
 #include "../harness.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { TAG = 1, UNUSED_TAG, UNRECEIVED_TAG, LAST_TAG, BACKLOG = 1000, NOTICE_MS = 100 };
+enum { TAG = 1, UNUSED_TAG, UNRECEIVED_TAG, LAST_TAG, BACKLOG = 1000, DETECTION_MS = 100 };
 enum ending { KILLED, EXITED, CLOSED, DISCONNECTED };
 
-/* ---- The four endings, which the variant chooses ---- */
+/* ---- The four ways to lose a peer; the case's variant selects one ---- */
 
 static bool is_death(void)
 {
     return this_case->variant == KILLED || this_case->variant == EXITED;
 }
 
+/* Runs in the lead. Kills the peer, or tells end_when_told to exit, close or disconnect. */
 static void end_peer(struct side *side)
 {
     if (this_case->variant == KILLED) {
@@ -48,6 +52,7 @@ static void own_region_until_told(struct side *side)
 
 /* ---- Operations fail ---- */
 
+/* Each thread blocks in a different call, with no timeout. */
 static void block_until_loss(struct side *side)
 {
     mcax_message_t message;
@@ -64,6 +69,7 @@ static void block_until_loss(struct side *side)
     }
 }
 
+/* In a full run, this also checks that a kill is detected within DETECTION_MS. */
 static void fail_unfinished_operations(struct side *side)
 {
     struct side sender = *side;
@@ -80,12 +86,12 @@ static void fail_unfinished_operations(struct side *side)
     EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
     EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(sender.done));
     join_threads(&sleepers);
-    EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? NOTICE_MS : patience_ms(), now_ms() - start);
+    EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? DETECTION_MS : patience_ms(), now_ms() - start);
     EXPECT(holds(unfilled, BLANK));
 }
 
-/* An owner that closes revokes its regions as well. */
-static void expect_owner_gone(mcax_status_t status)
+/* A target that closes its context also revokes its regions, so MCAX_REVOKED is right too in that variant. */
+static void expect_target_gone(mcax_status_t status)
 {
     EXPECT_EITHER(MCAX_PEER_LOST, this_case->variant == CLOSED ? MCAX_REVOKED : MCAX_PEER_LOST, status);
 }
@@ -102,23 +108,25 @@ static void fail_new_operations(struct side *side)
         const mcax_span_t span = {0, 0, size};
         EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, size, NULL));
         EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, buffer->data, size, NULL, NULL));
-        expect_owner_gone(mcax_put(remote, 0, buffer->data, size, NULL));
-        expect_owner_gone(mcax_get(remote, 0, buffer->data, size, NULL));
-        expect_owner_gone(outcome(mcax_putv(remote, buffer->data, &span, 1, side->done), side->done));
-        expect_owner_gone(outcome(mcax_getv(remote, buffer->data, &span, 1, side->done), side->done));
+        expect_target_gone(mcax_put(remote, 0, buffer->data, size, NULL));
+        expect_target_gone(mcax_get(remote, 0, buffer->data, size, NULL));
+        expect_target_gone(outcome(mcax_putv(remote, buffer->data, &span, 1, side->done), side->done));
+        expect_target_gone(outcome(mcax_getv(remote, buffer->data, &span, 1, side->done), side->done));
     }
     mcax_message_t message;
     EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
     EXPECT_STATUS(MCAX_PEER_LOST, outcome(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done), side->done));
-    expect_owner_gone(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
-    expect_owner_gone(mcax_compare_swap(remote, 0, 8, 0, 1, NULL, NULL));
+    expect_target_gone(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    expect_target_gone(mcax_compare_swap(remote, 0, 8, 0, 1, NULL, NULL));
     EXPECT(holds(buffer, BLANK));
     EXPECT_EQUAL(side->peer, mcax_remote_owner(remote));
     mcax_detach(remote);
 }
 
-/* A path that needs nothing of the owner finishes these while it is stopped. */
-static void kill_stopped_owner(struct side *side)
+/*
+ * On a direct path, the get, put and atomic can succeed while the target is stopped. The attach always needs its reply.
+ */
+static void kill_stopped_target(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = attach_offer(side), *unattached = NULL;
@@ -161,7 +169,7 @@ static void read_until_loss(struct side *side)
     }
 }
 
-/* ---- What was delivered ---- */
+/* ---- Messages that were sent before the loss ---- */
 
 static void send_backlog_and_end(struct side *side)
 {
@@ -171,7 +179,7 @@ static void send_backlog_and_end(struct side *side)
     end_when_told(side);
 }
 
-/* Only a death may cost messages that were sent but have not arrived. */
+/* A peer that dies may lose messages that are still in transit, so in those variants wait for the last one first. */
 static void end_peer_after_backlog(struct side *side)
 {
     if (is_death())
@@ -190,44 +198,44 @@ static void receive_backlog(struct side *side)
     recv_pattern(side, LAST_TAG, 0, 0);
 }
 
-struct tally {
+struct callback_counts {
     mcax_peer_t peer;
     unsigned messages, losses;
 };
 
 static void count_message(void *arg, const mcax_message_t *message, const void *data)
 {
-    struct tally *tally = arg;
-    EXPECT_EQUAL(0, tally->losses);
-    EXPECT(message->size == SMALL && host_holds(data, SMALL, tally->messages));
-    tally->messages++;
+    struct callback_counts *counts = arg;
+    EXPECT_EQUAL(0, counts->losses);
+    EXPECT(message->size == SMALL && host_holds(data, SMALL, counts->messages));
+    counts->messages++;
 }
 
 static void count_loss(void *arg, mcax_peer_t peer)
 {
-    struct tally *tally = arg;
-    EXPECT_EQUAL(tally->peer, peer);
-    tally->losses++;
+    struct callback_counts *counts = arg;
+    EXPECT_EQUAL(counts->peer, peer);
+    counts->losses++;
 }
 
-static void hear_backlog_then_loss(struct side *side)
+static void expect_callbacks_then_loss(struct side *side)
 {
-    struct tally tally = {.peer = side->peer};
-    OK(mcax_on_peer_lost(side->mcax, count_loss, &tally));
-    OK(mcax_on_message(side->mcax, TAG, count_message, &tally));
+    struct callback_counts counts = {.peer = side->peer};
+    OK(mcax_on_peer_lost(side->mcax, count_loss, &counts));
+    OK(mcax_on_message(side->mcax, TAG, count_message, &counts));
     end_peer_after_backlog(side);
     await_loss(side);
-    EXPECT_EQUAL(0, tally.messages + tally.losses);
+    EXPECT_EQUAL(0, counts.messages + counts.losses);
 
-    while (tally.losses == 0)
+    while (counts.losses == 0)
         OK(mcax_progress(side->mcax, patience_ms()));
     OK(mcax_disconnect(side->mcax, side->peer));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
-    EXPECT_EQUAL(BACKLOG, tally.messages);
-    EXPECT_EQUAL(1, tally.losses);
+    EXPECT_EQUAL(BACKLOG, counts.messages);
+    EXPECT_EQUAL(1, counts.losses);
 }
 
-static void stream_until_killed(struct side *side)
+static void send_until_killed(struct side *side)
 {
     for (size_t i = 0; i < BACKLOG / 5; i++)
         start_send(side, TAG, mixed_size(i), i);
@@ -235,7 +243,10 @@ static void stream_until_killed(struct side *side)
     hear(side);
 }
 
-/* The peer dies with small messages delivered behind large ones whose bytes it still holds. */
+/*
+ * Kills the peer when its later eager messages have arrived, but it still has the data of earlier rendezvous messages.
+ * The receives must succeed in order up to some message, and fail from there on.
+ */
 static void receive_until_gap(struct side *side)
 {
     size_t index = 0;
@@ -256,7 +267,7 @@ static void receive_until_gap(struct side *side)
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
 }
 
-static void kill_streaming_peers(struct side *side)
+static void kill_sending_peers(struct side *side)
 {
     receive_until_gap(side);
     for (unsigned number = 1; number < rounds(3); number++) {
@@ -282,6 +293,7 @@ static void outlive_peer_with_wildcard(struct side *side)
     EXPECT(message.from == side->peer && holds(buffer, 1));
 }
 
+/* Peer 0 is the one that the lead kills, and sends nothing. */
 static void send_unless_first(struct side *side)
 {
     if (side->number > 0)
@@ -330,6 +342,7 @@ static void reply_to_backlog(struct side *side)
     send_pattern(side, TAG, LARGE, 1);
 }
 
+/* Makes four cases from one pair of functions: one for each way to lose a peer. */
 /* clang-format off */
 #define FOR_EACH_ENDING(name, promise, lead, peer, flags)            \
     {name "_after_kill", promise, lead, peer, flags, KILLED},        \
@@ -339,26 +352,28 @@ static void reply_to_backlog(struct side *side)
 /* clang-format on */
 
 const struct behaviour loss_cases[] = {
-    FOR_EACH_ENDING("unfinished_operations_fail",
-                    "All that waits on a lost peer gives MCAX_PEER_LOST, in every thread.", fail_unfinished_operations,
-                    end_when_told, THREADED),
+    FOR_EACH_ENDING("unfinished_operations_fail", "Every wait on a lost peer gives MCAX_PEER_LOST, in every thread.",
+                    fail_unfinished_operations, end_when_told, THREADED),
     FOR_EACH_ENDING("new_operations_fail", "Every new operation with a lost peer fails, and moves no byte.",
                     fail_new_operations, own_region_until_told, 0),
     FOR_EACH_ENDING("messages_are_received", "What a lost peer had delivered is still received, in order.",
                     receive_backlog, send_backlog_and_end, ANY_PATH),
     FOR_EACH_ENDING("loss_is_reported", "The lost-peer callback runs once, after the last message's callback.",
-                    hear_backlog_then_loss, send_backlog_and_end, ANY_PATH),
-    {"one_sided_work_ends_with_its_owner", "Attaches, puts, gets and atomics do not outlast a killed owner.",
-     kill_stopped_owner, own_two_regions},
-    {"get_from_dying_owner_is_right_or_fails", "A get that succeeds has the owner's bytes, even as the owner dies.",
-     read_until_loss, own_region},
-    {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_streaming_peers,
-     stream_until_killed, KILLS_IN_FLOW},
-    {"wildcard_outlives_lost_peer", "A receive from MCAX_ANY_PEER that has matched nothing waits on after a loss.",
+                    expect_callbacks_then_loss, send_backlog_and_end, ANY_PATH),
+    {"one_sided_work_ends_with_its_owner",
+     "Unfinished attaches, puts, gets and atomics end when their target is killed.", kill_stopped_target,
+     own_two_regions},
+    {"get_from_dying_owner_is_right_or_fails",
+     "A get from a target that is being killed returns the right bytes, or fails.", read_until_loss, own_region},
+    {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_sending_peers,
+     send_until_killed, KILLS_IN_FLOW},
+    {"wildcard_outlives_lost_peer", "An unmatched receive from MCAX_ANY_PEER keeps waiting after a peer is lost.",
      outlive_peer_with_wildcard, send_unless_first, ANY_PATH},
-    {"wildcard_ends_with_its_message", "A receive from MCAX_ANY_PEER shares the fate of the message that it matched.",
+    {"wildcard_ends_with_its_message",
+     "A receive from MCAX_ANY_PEER ends when the sender of the message that it matched dies.",
      match_wildcard_with_dying_peer, start_large_send},
-    {"stopped_peer_is_slow_not_lost", "A stopped peer on this machine outlasts peer_timeout, and loses nothing.",
+    {"stopped_peer_is_slow_not_lost",
+     "A stopped peer on this machine is not lost after peer_timeout, and its operations finish when it resumes.",
      wait_for_stopped_peer, reply_to_backlog, .settings = {"peer_timeout=50ms"}},
     {0},
 };

@@ -1,9 +1,9 @@
-/* Which receive gets which message: tags, senders, wildcards and probes. */
+/* Message matching: which receive gets which message, by tag and sender, with wildcards and probes. */
 #include "../harness.h"
 
-enum { TAG = 1, OTHER_TAG, SENDERS = 3, EACH = 26 };
+enum { TAG = 1, OTHER_TAG, SENDERS = 3, PER_SENDER = 26 };
 
-/* They differ in only their high or their low bits. */
+/* Some of these differ only in their high bits and some only in their low bits, to catch a truncated tag. */
 static const uint64_t tags[] = {
     0, 1, 0x80, 0xffffffff, 0x100000000, 0x100000001, UINT64_MAX / 2, UINT64_MAX / 2 + 1, UINT64_MAX - 1};
 
@@ -36,7 +36,7 @@ static void send_to_many_tags(struct side *side)
     OK(await(side->done));
 }
 
-/* Backwards, and half of them before their messages. */
+/* Posts the receives in reverse order: half before their messages are sent, and half afterwards. */
 static void receive_many_tags(struct side *side)
 {
     struct buffer *words = buffer_new(side, MANY_TAGS * SMALL, BLANK);
@@ -55,18 +55,18 @@ static void receive_many_tags(struct side *side)
 static void send_numbered(struct side *side)
 {
     meet(side);
-    for (size_t i = 0; i < EACH; i++)
-        start_send(side, TAG, mixed_size(i), (size_t)side->number * EACH + i);
+    for (size_t i = 0; i < PER_SENDER; i++)
+        start_send(side, TAG, mixed_size(i), (size_t)side->number * PER_SENDER + i);
     OK(await(side->done));
 }
 
 static void receive_from_anyone(struct side *side)
 {
     struct side senders[SENDERS] = {*side, start_peer(side, 1), start_peer(side, 2)};
-    struct buffer *buffers[SENDERS * EACH];
-    mcax_message_t messages[SENDERS * EACH];
+    struct buffer *buffers[SENDERS * PER_SENDER];
+    mcax_message_t messages[SENDERS * PER_SENDER];
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-        if (i == COUNT_OF(buffers) / 2) /* half are posted early, half late */
+        if (i == COUNT_OF(buffers) / 2) /* the senders start when half of the receives are posted */
             for (size_t j = 0; j < SENDERS; j++)
                 meet(&senders[j]);
         buffers[i] = buffer_new(side, 300 * KIB, BLANK);
@@ -81,9 +81,9 @@ static void receive_from_anyone(struct side *side)
                 continue;
             note("message %zu of sender %zu", count, j);
             EXPECT_EQUAL(mixed_size(count), messages[i].size);
-            EXPECT(part_holds(buffers[i], 0, messages[i].size, j * EACH + count++, 0));
+            EXPECT(part_holds(buffers[i], 0, messages[i].size, j * PER_SENDER + count++, 0));
         }
-        EXPECT_EQUAL(EACH, count);
+        EXPECT_EQUAL(PER_SENDER, count);
     }
     dismiss_peer(&senders[1]);
     dismiss_peer(&senders[2]);
@@ -91,8 +91,8 @@ static void receive_from_anyone(struct side *side)
 
 static void receive_numbered(struct side *side, size_t first)
 {
-    for (size_t i = first; i < EACH; i++)
-        recv_pattern(side, TAG, mixed_size(i), (size_t)side->number * EACH + i);
+    for (size_t i = first; i < PER_SENDER; i++)
+        recv_pattern(side, TAG, mixed_size(i), (size_t)side->number * PER_SENDER + i);
 }
 
 static void receive_by_sender(struct side *side)
@@ -108,7 +108,7 @@ static void receive_by_sender(struct side *side)
 
     meet(&other);
     OK(await(other.done));
-    EXPECT(holds(first, EACH));
+    EXPECT(holds(first, PER_SENDER));
     receive_numbered(&other, 1);
     receive_numbered(side, 0);
     dismiss_peer(&other);
@@ -116,15 +116,15 @@ static void receive_by_sender(struct side *side)
 
 static void mix_named_and_wildcard(struct side *side)
 {
-    struct buffer *buffers[EACH];
-    for (size_t i = 0; i < EACH; i++) {
+    struct buffer *buffers[PER_SENDER];
+    for (size_t i = 0; i < PER_SENDER; i++) {
         buffers[i] = buffer_new(side, mixed_size(i), BLANK);
         mcax_peer_t from = i % 3 ? side->peer : MCAX_ANY_PEER;
         OK(mcax_recv(side->mcax, from, TAG, buffers[i]->data, mixed_size(i), NULL, side->done));
     }
     meet(side);
     OK(await(side->done));
-    for (size_t i = 0; i < EACH; i++)
+    for (size_t i = 0; i < PER_SENDER; i++)
         EXPECT(holds(buffers[i], i));
 }
 
@@ -133,7 +133,7 @@ static void probe_then_receive(struct side *side)
     mcax_message_t message;
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
     meet(side);
-    for (size_t i = 0; i < EACH; i++) {
+    for (size_t i = 0; i < PER_SENDER; i++) {
         note("message %zu", i);
         const mcax_peer_t sources[] = {side->peer, MCAX_ANY_PEER, side->peer};
         for (size_t j = 0; j < COUNT_OF(sources); j++) {
@@ -183,21 +183,25 @@ static void send_small_then_large(struct side *side)
     send_pattern(side, TAG, LARGE, 2);
 }
 
-/* Long enough for a transport's fastest way to be in use, which each kind of round then has to leave. */
+/*
+ * A ping-pong of small messages, long enough for the btl and the core to switch to their fast paths. Every seventh
+ * round may be a special kind that has to leave the fast path: a message with another tag comes first, the reply is
+ * truncated, or an earlier receive (from the peer, or from any peer) must match first.
+ */
 enum round_kind { PLAIN, OTHER_TAG_FIRST, TOO_LONG, AFTER_NAMED, AFTER_WILDCARD, ROUND_KINDS };
-enum { BRISK_ROUNDS = 3000, SLOTS_WORTH = 200 };
+enum { PING_PONG_ROUNDS = 3000, MAX_REPLY_SIZE = 200 };
 
-static enum round_kind kind_of(unsigned round)
+static enum round_kind kind_of_round(unsigned round)
 {
     return round % 7 == 0 ? round / 7 % ROUND_KINDS : PLAIN;
 }
 
-static void ask_briskly(struct side *side)
+static void request_replies(struct side *side)
 {
-    struct buffer *earlier = buffer_new(side, SLOTS_WORTH, BLANK), *buffer = buffer_new(side, SLOTS_WORTH, BLANK);
-    for (unsigned round = 0; round < BRISK_ROUNDS; round++) {
-        const enum round_kind kind = kind_of(round);
-        const size_t size = 2 + round % (SLOTS_WORTH - 1);
+    struct buffer *earlier = buffer_new(side, MAX_REPLY_SIZE, BLANK), *buffer = buffer_new(side, MAX_REPLY_SIZE, BLANK);
+    for (unsigned round = 0; round < PING_PONG_ROUNDS; round++) {
+        const enum round_kind kind = kind_of_round(round);
+        const size_t size = 2 + round % (MAX_REPLY_SIZE - 1);
         mcax_message_t message = {0};
         note("round %u", round);
         if (kind >= AFTER_NAMED)
@@ -210,7 +214,7 @@ static void ask_briskly(struct side *side)
                       mcax_recv(side->mcax, side->peer, TAG, buffer->data, capacity, &message, NULL));
         EXPECT(message.from == side->peer && message.size == size && message.tag == TAG);
         EXPECT(part_holds(buffer, 0, capacity, round, 0) &&
-               part_holds(buffer, capacity, SLOTS_WORTH - capacity, BLANK, capacity));
+               part_holds(buffer, capacity, MAX_REPLY_SIZE - capacity, BLANK, capacity));
         if (kind == OTHER_TAG_FIRST)
             OK(mcax_recv(side->mcax, side->peer, TAG + 1, earlier->data, size, NULL, side->done));
         OK(await(side->done));
@@ -218,12 +222,13 @@ static void ask_briskly(struct side *side)
     }
 }
 
-static void answer_briskly(struct side *side)
+static void send_replies(struct side *side)
 {
-    struct buffer *earlier = buffer_new(side, SLOTS_WORTH, OWNERS), *buffer = buffer_new(side, SLOTS_WORTH, BLANK);
-    for (unsigned round = 0; round < BRISK_ROUNDS; round++) {
-        const enum round_kind kind = kind_of(round);
-        const size_t size = 2 + round % (SLOTS_WORTH - 1);
+    struct buffer *earlier = buffer_new(side, MAX_REPLY_SIZE, OWNERS),
+                  *buffer = buffer_new(side, MAX_REPLY_SIZE, BLANK);
+    for (unsigned round = 0; round < PING_PONG_ROUNDS; round++) {
+        const enum round_kind kind = kind_of_round(round);
+        const size_t size = 2 + round % (MAX_REPLY_SIZE - 1);
         fill(buffer, round);
         OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
         if (kind != PLAIN && kind != TOO_LONG)
@@ -233,7 +238,8 @@ static void answer_briskly(struct side *side)
 }
 
 const struct behaviour matching_cases[] = {
-    {"every_tag_is_distinct", "Every tag but UINT64_MAX is the application's, and none waits for another.",
+    {"every_tag_is_distinct",
+     "Every tag but UINT64_MAX can be used, and messages with one tag never wait for another tag's.",
      receive_tags_backwards, send_to_every_tag, SELF},
     {"thousands_of_tags_are_distinct", "Thousands of tags may have a message or a receive waiting at once.",
      receive_many_tags, send_to_many_tags, SELF | ANY_PATH},
@@ -248,9 +254,10 @@ const struct behaviour matching_cases[] = {
      send_numbered, SELF},
     {"probed_message_is_any_threads", "Every thread that probes sees the message, and another may receive it.",
      probe_in_threads, send_numbered, SELF | THREADED | ANY_PATH},
-    {"brisk_exchange_keeps_every_rule", "Tags, order and truncation hold in the midst of a fast ping-pong.",
-     ask_briskly, answer_briskly, ANY_PATH},
-    {"probed_receive_takes_no_other", "mcax_recv_probed takes the message that was described, or none.", receive_probed,
-     send_small_then_large, ANY_PATH},
+    /* Guards the receive fast path that a rapid ping-pong of eager messages takes. */
+    {"brisk_exchange_keeps_every_rule", "Tag matching, order and truncation are still right during a fast ping-pong.",
+     request_replies, send_replies, ANY_PATH},
+    {"probed_receive_takes_no_other", "mcax_recv_probed receives the message that the probe described, or none.",
+     receive_probed, send_small_then_large, ANY_PATH},
     {0},
 };

@@ -1,7 +1,11 @@
-/* Messages carry their bytes: every size, truncation, order, and flow control. */
+/*
+ * Sends and receives: every size, truncation, order and flow control. A message is expected if its receive is posted
+ * before it arrives, and unexpected otherwise.
+ */
 #include "../harness.h"
 
 enum { TAG = 1, OTHER_TAG };
+/* Variants. With MIXED_MEMORY, the receiver's buffers are of another kind than the sender's. */
 enum { EXPECTED = 0, UNEXPECTED = 1, MIXED_MEMORY = 2 };
 
 /* Posts a receive before its message is sent or, in the UNEXPECTED variant, after it has arrived. */
@@ -44,7 +48,7 @@ static void receive_every_size(struct side *side)
     }
 }
 
-/* Each size meets a buffer that is one byte short, half its size, or empty. */
+/* Receives each size into a buffer that is one byte short, half the size, or empty. */
 static void truncate_every_size(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i++) {
@@ -86,8 +90,8 @@ static void receive_on_stack(struct side *side)
     EXPECT(memcmp(text + 1, constant_text, sizeof constant_text) == 0);
 }
 
-/* A stream is messages of mixed sizes that lie end to end in one buffer, so any disorder spoils the pattern. */
-static struct buffer *new_stream(struct side *side, uint64_t seed)
+/* A buffer for a sequence of messages of mixed sizes, laid end to end. Any reordering shows as a wrong pattern. */
+static struct buffer *new_sequence(struct side *side, uint64_t seed)
 {
     size_t size = 0;
     for (size_t i = 0; i < rounds(400); i++)
@@ -95,9 +99,9 @@ static struct buffer *new_stream(struct side *side, uint64_t seed)
     return buffer_new(side, size, seed);
 }
 
-static void send_two_streams(struct side *side)
+static void send_two_sequences(struct side *side)
 {
-    struct buffer *one = new_stream(side, TAG), *other = new_stream(side, OTHER_TAG);
+    struct buffer *one = new_sequence(side, TAG), *other = new_sequence(side, OTHER_TAG);
     if (!(this_case->variant & UNEXPECTED))
         meet(side);
     for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++)) {
@@ -109,9 +113,9 @@ static void send_two_streams(struct side *side)
     OK(await(side->done));
 }
 
-static void receive_two_streams(struct side *side)
+static void receive_two_sequences(struct side *side)
 {
-    struct buffer *one = new_stream(side, BLANK), *other = new_stream(side, BLANK);
+    struct buffer *one = new_sequence(side, BLANK), *other = new_sequence(side, BLANK);
     if (this_case->variant & UNEXPECTED)
         meet(side);
     for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++))
@@ -128,10 +132,10 @@ static void receive_two_streams(struct side *side)
     EXPECT(holds(one, TAG) && holds(other, OTHER_TAG));
 }
 
-/* Far more than eager_budget, in messages that would each be sent at once. */
+/* Each message is small enough to go eagerly, but together they are far more than eager_budget. */
 enum { FLOOD_COUNT = 12000, FLOOD_SIZE = 4000, FLOOD_BYTES = FLOOD_COUNT * FLOOD_SIZE };
 
-static void run_far_ahead(struct side *side)
+static void flood_receiver(struct side *side)
 {
     struct buffer *flood = buffer_new(side, FLOOD_BYTES, 1);
     meet(side);
@@ -144,7 +148,8 @@ static void run_far_ahead(struct side *side)
     OK(await(side->done));
 }
 
-static void fall_far_behind(struct side *side)
+/* While the flood is unreceived, another tag and one-sided operations must work, and memory must stay bounded. */
+static void receive_flood_late(struct side *side)
 {
     int64_t before = process_status("VmRSS");
     meet(side);
@@ -152,7 +157,7 @@ static void fall_far_behind(struct side *side)
     recv_pattern(side, OTHER_TAG, 200 * KIB, 3);
     offer_region(side, 10 * KIB, READ_WRITE);
     meet(side);
-    /* The budget and an envelope for each message, with room for a sanitizer's overhead. */
+    /* Allows for eager_budget, a record of each unexpected message, and a sanitizer's overhead. */
     if (!this_configuration->is_self)
         EXPECT_BELOW(FLOOD_BYTES / KIB / 2, process_status("VmRSS") - before);
 
@@ -179,33 +184,33 @@ const struct behaviour message_cases[] = {
      send_constant, SELF},
     {"messages_cross", "Both sides may send at once.", exchange_every_size, exchange_every_size},
     {"expected_message_is_truncated",
-     "A waiting receive that is too short holds the start, and learns the size as sent.", truncate_every_size,
+     "A posted receive that is too short gets the message's first bytes and its full size.", truncate_every_size,
      send_every_size, SELF, EXPECTED},
     {"unexpected_message_is_truncated",
-     "A late receive that is too short holds the start, and learns the size as sent.", truncate_every_size,
+     "A short receive of an unexpected message gets its first bytes and its full size.", truncate_every_size,
      send_every_size, SELF, UNEXPECTED},
     {"expected_messages_keep_order", "Messages with one tag arrive in order, whatever their sizes.",
-     receive_two_streams, send_two_streams, SELF, EXPECTED},
-    {"unexpected_messages_keep_order", "Queued messages with one tag are received in order, whatever their sizes.",
-     receive_two_streams, send_two_streams, SELF, UNEXPECTED},
+     receive_two_sequences, send_two_sequences, SELF, EXPECTED},
+    {"unexpected_messages_keep_order", "Unexpected messages with one tag are received in order, whatever their sizes.",
+     receive_two_sequences, send_two_sequences, SELF, UNEXPECTED},
     {"messages_keep_order_with_no_budget",
      "With no eager_budget at all, messages still arrive, and in order.",
-     receive_two_streams,
-     send_two_streams,
+     receive_two_sequences,
+     send_two_sequences,
      SELF,
      UNEXPECTED,
      {"eager_budget=0"}},
     {"messages_keep_order_as_budget_runs_out",
-     "Messages arrive in order while their budget runs out and returns.",
-     receive_two_streams,
-     send_two_streams,
+     "Messages arrive in order while eager_budget repeatedly runs out and is refilled.",
+     receive_two_sequences,
+     send_two_sequences,
      SELF,
      EXPECTED,
      {"eager_budget=20k"}},
-    {"messages_wake_sleepers", "Waiters that sleep at once miss no message of any size.", exchange_every_size,
-     exchange_every_size, .settings = {"spin_time=0"}},
+    {"messages_wake_sleepers", "With spin_time=0, a sleeping waiter is woken for a message of any size.",
+     exchange_every_size, exchange_every_size, .settings = {"spin_time=0"}},
     {"sender_far_ahead_holds_nothing_up",
-     "Unreceived messages hold up no other tag, and do not fill the receiver's memory.", fall_far_behind, run_far_ahead,
-     SELF, .settings = {"eager_budget=1m"}},
+     "Unreceived messages hold up no other tag, and do not fill the receiver's memory.", receive_flood_late,
+     flood_receiver, SELF, .settings = {"eager_budget=1m"}},
     {0},
 };

@@ -1,4 +1,4 @@
-/* Living in someone else's process: forks, signals, standard streams and seccomp. */
+/* The library as a guest in an application's process: forks, signals, stdout and stderr, and seccomp filters. */
 #include "../harness.h"
 
 #include <errno.h>
@@ -16,9 +16,9 @@
 #include <unistd.h>
 
 enum { TAG = 1 };
-enum { FORKED, SPAWNED };
+enum { FORKED, SPAWNED }; /* variants: how the peer starts a child */
 
-/* Both sides call it: messages go each way, and each reads and writes a region of the other's. */
+/* Both sides call this. Messages go each way, and each side reads and writes a region of the other's. */
 static void use_everything(struct side *side)
 {
     exchange_messages(side, SMALL);
@@ -43,13 +43,14 @@ static pid_t fork_child(void)
     return child;
 }
 
-static void expect_clean_end(pid_t child)
+static void expect_clean_exit(pid_t child)
 {
     int status = -1;
     EXPECT(waitpid(child, &status, 0) == child);
     EXPECT_EQUAL(0, status);
 }
 
+/* In the child, msync fails with ENOMEM only if the mcax_alloc memory is not mapped there. */
 static void fork_amid_work(struct side *side)
 {
     void *memory = NULL;
@@ -63,7 +64,7 @@ static void fork_amid_work(struct side *side)
         EXPECT(msync(page, 1, MS_ASYNC) != 0 && errno == ENOMEM);
         _exit(EXIT_SUCCESS);
     }
-    expect_clean_end(child);
+    expect_clean_exit(child);
     EXPECT(msync(page, 1, MS_ASYNC) == 0);
     meet(side);
     OK(await(side->done));
@@ -79,6 +80,7 @@ static void answer_after_fork(struct side *side)
     use_everything(side);
 }
 
+/* Whether the component that this configuration needs has declined to run, giving the fork as its reason. */
 static bool declines_after_fork(mcax_t *mcax)
 {
     const char *needed = this_configuration->memory == &gpu_memory ? "cuda" : this_configuration->transport;
@@ -89,7 +91,7 @@ static bool declines_after_fork(mcax_t *mcax)
     return false;
 }
 
-/* The child takes its parent's place on the channel, and then gives it back. */
+/* A peer that forks. The child uses the inherited channel in its parent's place, until it exits. */
 static void open_in_child(struct side *side)
 {
     pid_t child = fork_child();
@@ -106,11 +108,11 @@ static void open_in_child(struct side *side)
         }
         _exit(EXIT_SUCCESS);
     }
-    expect_clean_end(child);
+    expect_clean_exit(child);
     exchange_messages(side, LARGE);
 }
 
-static void meet_child_then_parent(struct side *side)
+static void serve_child_then_parent(struct side *side)
 {
     if (hear(side)) {
         struct side child = *side;
@@ -122,8 +124,11 @@ static void meet_child_then_parent(struct side *side)
     exchange_messages(side, LARGE);
 }
 
-/* The child outlasts any wait of the lead's. */
-static void hold_region_and_leave_child(struct side *side)
+/*
+ * The child sleeps for longer than any timeout of the lead's. If it kept its parent's sockets or life token open, the
+ * lead would not notice the parent's death.
+ */
+static void attach_and_start_child(struct side *side)
 {
     attach_offer(side);
     pid_t child = 0;
@@ -161,7 +166,7 @@ static void count_signal(int number)
     signals_caught++;
 }
 
-/* Without SA_RESTART, so that system calls are interrupted. */
+/* Installs the handler without SA_RESTART, so that the signal interrupts system calls. */
 static void catch_signal(int number)
 {
     EXPECT(sigaction(number, &(struct sigaction){.sa_handler = count_signal}, NULL) == 0);
@@ -174,7 +179,7 @@ struct disposition {
 
 static struct disposition disposition_of(int number)
 {
-    struct sigaction action = {0}; /* stays so for the numbers that the C library keeps for itself */
+    struct sigaction action = {0}; /* stays zero for the signals that the C library reserves */
     sigset_t blocked;
     sigaction(number, NULL, &action);
     EXPECT_EQUAL(0, pthread_sigmask(SIG_BLOCK, NULL, &blocked));
@@ -207,7 +212,7 @@ static void watch_dispositions(struct side *side)
     expect_dispositions(before);
 }
 
-/* A thread of the library's that took the signal would end the process. */
+/* If a thread of the library had SIGTERM unblocked, the signal would go to it and kill the process. */
 static void collect_blocked_signal(struct side *side)
 {
     use_everything(side);
@@ -226,7 +231,7 @@ static void set_alarm_interval(int microseconds)
     EXPECT(setitimer(ITIMER_REAL, &(struct itimerval){interval, interval}, NULL) == 0);
 }
 
-static void work_in_storm(struct side *side)
+static void work_under_signal_storm(struct side *side)
 {
     catch_signal(SIGALRM);
     set_alarm_interval(250);
@@ -249,7 +254,7 @@ static void work_in_storm(struct side *side)
 
 static char dying_key[MAX_TEXT];
 
-/* Every turn writes to the link, so some turn meets a socket whose far end has just gone. */
+/* Every attach writes to the control link, so one is likely to write to a socket whose peer has just died. */
 static void attach_until_loss(struct side *side)
 {
     for (mcax_status_t status = MCAX_OK; status == MCAX_OK;) {
@@ -277,45 +282,46 @@ static void write_to_dying_peers(struct side *side)
     EXPECT_EQUAL(0, signals_caught);
 }
 
-static void open_and_offer(struct side *side)
+static void open_and_register(struct side *side)
 {
     open_context(side, NULL);
     offer_region(side, SMALL, READ_WRITE);
 }
 
-/* ---- Standard streams ---- */
+/* ---- stdout and stderr ---- */
 
-/* Gives a copy of what `stream` was. */
-static int divert(int stream)
+/* Redirects `fd` to a file in memory, and returns a duplicate of the original descriptor for end_capture. */
+static int begin_capture(int fd)
 {
-    int original = dup(stream), file = memfd_create("diverted", 0);
-    EXPECT(original >= 0 && file >= 0 && dup2(file, stream) == stream && close(file) == 0);
+    int original = dup(fd), file = memfd_create("diverted", 0);
+    EXPECT(original >= 0 && file >= 0 && dup2(file, fd) == fd && close(file) == 0);
     return original;
 }
 
-/* Gives the number of bytes that were written meanwhile. */
-static off_t restore(int stream, int original)
+/* Undoes begin_capture, and returns the number of bytes that were captured. */
+static off_t end_capture(int fd, int original)
 {
-    off_t written = lseek(stream, 0, SEEK_END);
-    EXPECT(dup2(original, stream) == stream && close(original) == 0);
+    off_t written = lseek(fd, 0, SEEK_END);
+    EXPECT(dup2(original, fd) == fd && close(original) == 0);
     return written;
 }
 
-/* The supervisor fails every case that writes to stdout; this one gives the library the most to say. */
+/* The supervisor fails any case that writes to stdout. This case tries the most verbose log level. */
 static void log_everything(struct side *side)
 {
-    int errors = divert(STDERR_FILENO);
+    int errors = begin_capture(STDERR_FILENO);
     open_and_connect(side, "verbose=3");
     use_everything(side);
     close_context(side);
-    EXPECT(restore(STDERR_FILENO, errors) > 0);
+    EXPECT(end_capture(STDERR_FILENO, errors) > 0);
 }
 
 /* ---- Seccomp ---- */
 
+/* Variants: which sides forbid cma. Cross-memory attach (cma) is process_vm_readv and process_vm_writev. */
 enum { BY_BOTH, BY_LEAD_ALONE };
 
-/* In every thread, as a container's runtime would. */
+/* Makes both system calls fail with EPERM in every thread, as a container runtime's seccomp profile would. */
 static void forbid_cma(void)
 {
     struct sock_filter code[] = {
@@ -331,6 +337,7 @@ static void forbid_cma(void)
     EXPECT(process_vm_readv(getpid(), NULL, 0, NULL, 0, 0) < 0 && errno == EPERM);
 }
 
+/* From here on, the harness expects the configuration's fallback path. */
 static void expect_path_without_cma(void)
 {
     static struct configuration confined;
@@ -340,11 +347,11 @@ static void expect_path_without_cma(void)
     this_configuration = &confined;
 }
 
-static size_t count_in_diverted(int stream, const char *text)
+static size_t count_in_capture(int fd, const char *text)
 {
     static char log[1 << 20];
     size_t count = 0;
-    log[MAX(pread(stream, log, sizeof log - 1, 0), 0)] = '\0';
+    log[MAX(pread(fd, log, sizeof log - 1, 0), 0)] = '\0';
     for (const char *at = log; (at = strstr(at, text)) != NULL; at++)
         count++;
     return count;
@@ -354,12 +361,12 @@ static void work_without_cma_from_start(struct side *side)
 {
     forbid_cma();
     expect_path_without_cma();
-    int errors = divert(STDERR_FILENO);
+    int errors = begin_capture(STDERR_FILENO);
     open_and_connect(side, "verbose=1");
     use_everything(side);
     close_context(side);
-    size_t mentions = count_in_diverted(STDERR_FILENO, "the path is copy, not cma: ");
-    restore(STDERR_FILENO, errors);
+    size_t mentions = count_in_capture(STDERR_FILENO, "the path is copy, not cma: ");
+    end_capture(STDERR_FILENO, errors);
     EXPECT_BELOW(2, mentions);
     EXPECT(mentions == 1 || !this_configuration->path_without_cma);
 }
@@ -386,23 +393,26 @@ static void lose_cma_midway(struct side *side)
 }
 
 const struct behaviour process_cases[] = {
-    {"fork_leaves_parent_working", "A child inherits no mcax_alloc memory, and its end does not disturb its parent.",
-     fork_amid_work, answer_after_fork},
-    {"forked_child_opens_own_context", "A child may open a context, whose components work or blame the fork.",
-     meet_child_then_parent, open_in_child},
+    {"fork_leaves_parent_working",
+     "A forked child inherits no mcax_alloc memory, and its exit does not disturb its parent.", fork_amid_work,
+     answer_after_fork},
+    {"forked_child_opens_own_context",
+     "A forked child may open a context, whose components work or decline because of the fork.",
+     serve_child_then_parent, open_in_child},
     {"forked_child_hides_no_death", "A forked child does not keep its dead parent looking alive.",
-     kill_parent_of_living_child, hold_region_and_leave_child, .variant = FORKED},
-    {"spawned_child_hides_no_death", "Nor does a program that was started without fork's handlers.",
-     kill_parent_of_living_child, hold_region_and_leave_child, ANY_PATH, SPAWNED},
+     kill_parent_of_living_child, attach_and_start_child, .variant = FORKED},
+    {"spawned_child_hides_no_death",
+     "A child from posix_spawn, which runs no fork handlers, does not hide its parent's death.",
+     kill_parent_of_living_child, attach_and_start_child, ANY_PATH, SPAWNED},
     {"signal_handlers_are_untouched", "Every signal's handler, and the caller's mask, stay as they were.",
      watch_dispositions, watch_dispositions, ANY_PATH | BARE},
     {"library_threads_take_no_signal", "A signal that the application blocks stays pending for it.",
      collect_blocked_signal, use_everything, ANY_PATH},
-    {"signals_interrupt_nothing", "Under a storm of signals every call works, and every timeout is whole.",
-     work_in_storm, work_in_storm, BARE},
+    {"signals_interrupt_nothing", "Under a storm of signals every call works, and no timeout ends early.",
+     work_under_signal_storm, work_under_signal_storm, BARE},
     {"lost_peer_raises_no_sigpipe", "Writing to a peer as it dies raises no SIGPIPE.", write_to_dying_peers,
-     open_and_offer, ANY_PATH | BARE},
-    {"log_goes_to_stderr", "Even the fullest log goes to stderr, and nothing to stdout.", log_everything,
+     open_and_register, ANY_PATH | BARE},
+    {"log_goes_to_stderr", "Even the most verbose log goes to stderr, and nothing to stdout.", log_everything,
      log_everything, ANY_PATH | BARE},
     {"cma_is_forbidden_from_start",
      "Where process_vm_readv is forbidden, the same bytes move by copy, and the log says why once.",

@@ -1,4 +1,6 @@
-/* mcax_alloc, regions, keys and remotes. Bad arguments are in argument.c. */
+/*
+ * mcax_alloc, registering regions, their keys, and attaching them as remotes. Bad arguments are tested in argument.c.
+ */
 #include "../harness.h"
 
 #include <stdio.h>
@@ -12,7 +14,8 @@ static bool is_zeroed(const char *memory, size_t size)
     return memory[0] == 0 && memcmp(memory, memory + 1, size - 1) == 0;
 }
 
-static void allocate_and_soil(struct side *side)
+/* Dirties each block and later frees it, so that a block that reuses its memory would show the old bytes. */
+static void allocate_and_dirty(struct side *side)
 {
     static const size_t sizes[] = {1, PAGE - 1, PAGE, PAGE + 1, MEDIUM, 2 * MIB, 2 * MIB + 1};
     char *blocks[COUNT_OF(sizes)] = {0};
@@ -62,7 +65,7 @@ static void free_while_covered(struct side *side)
     }
 }
 
-/* Whether this process maps anything of that size, give or take guards and rounding. */
+/* Whether this process has a shared mapping of `size` bytes, allowing for guard bytes and rounding up. */
 static bool has_mapping(size_t size)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
@@ -76,7 +79,7 @@ static bool has_mapping(size_t size)
     return is_found;
 }
 
-static void watch_mapping_go(struct side *side)
+static void expect_mapping_to_vanish(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -118,7 +121,7 @@ static void attach_without_connecting(struct side *side)
     read_and_write(side, remote);
 }
 
-/* Each of these has a key's length and alphabet. */
+/* Each damaged key has a valid length and only valid characters, so only a checksum can reject it. */
 static void attach_scrambled_keys(struct side *side)
 {
     char key[MAX_TEXT], other[MAX_TEXT], damaged[MAX_TEXT];
@@ -149,8 +152,8 @@ static void own_two_regions(struct side *side)
 
 /* ---- Regions ---- */
 
-/* Any path will do for these. */
-static mcax_remote_t *attach_unusual(struct side *side, size_t size)
+/* Attaches the next key without checking the path, which for stack or constant memory is not the configuration's. */
+static mcax_remote_t *attach_on_any_path(struct side *side, size_t size)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -165,11 +168,11 @@ static const char constant[] = "This lies in a page that nobody can write.";
 static void use_unusual_regions(struct side *side)
 {
     char text[sizeof constant] = "";
-    mcax_remote_t *empty = attach_unusual(side, 0);
+    mcax_remote_t *empty = attach_on_any_path(side, 0);
     OK(mcax_get(empty, 0, text, 0, NULL));
     EXPECT_REFUSAL(side, MCAX_DENIED, mcax_put(empty, 0, text, 1, NULL));
-    OK(mcax_get(attach_unusual(side, sizeof text), 0, text, sizeof text, NULL));
-    OK(mcax_put(attach_unusual(side, sizeof text), 0, text, sizeof text, NULL));
+    OK(mcax_get(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
+    OK(mcax_put(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
     meet(side);
 }
 
@@ -178,10 +181,10 @@ static void own_unusual_regions(struct side *side)
     char on_stack[sizeof constant] = "";
     mcax_region_t *empty = share(side, on_stack, 0, READ_WRITE);
     share(side, (void *)constant, sizeof constant, MCAX_READ);
-    mcax_region_t *target = share(side, on_stack, sizeof on_stack, MCAX_WRITE);
+    mcax_region_t *destination = share(side, on_stack, sizeof on_stack, MCAX_WRITE);
     meet(side);
     OK(mcax_deregister(empty, patience_ms()));
-    OK(mcax_deregister(target, patience_ms()));
+    OK(mcax_deregister(destination, patience_ms()));
     EXPECT_TEXT(constant, on_stack);
 }
 
@@ -189,7 +192,7 @@ enum { INNER_OFFSET = PAGE + 3, INNER_SIZE = MEDIUM / 2 };
 
 static void use_overlapping_regions(struct side *side)
 {
-    mcax_remote_t *outer = attach_offer(side), *inner = attach_offer(side), *twin = attach_offer(side);
+    mcax_remote_t *outer = attach_offer(side), *inner = attach_offer(side), *inner_read_only = attach_offer(side);
     struct buffer *local = buffer_new(side, MEDIUM, HOLDERS);
     OK(mcax_put(inner, 0, local->data + INNER_OFFSET, INNER_SIZE, NULL));
     EXPECT_STATUS(MCAX_DENIED, mcax_put(inner, INNER_SIZE, local->data, 1, NULL));
@@ -199,13 +202,14 @@ static void use_overlapping_regions(struct side *side)
 
     EXPECT_STATUS(MCAX_REVOKED, mcax_put(inner, 0, local->data, INNER_SIZE, NULL));
     fill(local, BLANK);
-    OK(mcax_get(twin, 0, local->data, INNER_SIZE, NULL));
+    OK(mcax_get(inner_read_only, 0, local->data, INNER_SIZE, NULL));
     EXPECT(part_holds(local, 0, INNER_SIZE, HOLDERS, INNER_OFFSET));
     OK(mcax_get(outer, 0, local->data, MEDIUM, NULL));
     EXPECT(part_holds(local, 0, INNER_OFFSET, OWNERS, 0));
     EXPECT(part_holds(local, INNER_OFFSET, INNER_SIZE, HOLDERS, INNER_OFFSET));
 }
 
+/* Registers a read-only buffer, then one part of it twice: write-only, which it later revokes, and read-only. */
 static void own_overlapping_regions(struct side *side)
 {
     char *inner_memory = offer_region(side, MEDIUM, MCAX_READ).buffer->data + INNER_OFFSET;
@@ -218,7 +222,7 @@ static void own_overlapping_regions(struct side *side)
 
 enum { REQUESTS = 1000, REQUEST_SIZE = 301 };
 
-static void pull_every_request(struct side *side)
+static void get_every_request(struct side *side)
 {
     static mcax_remote_t *remotes[REQUESTS];
     struct buffer *local = buffer_new(side, REQUESTS * REQUEST_SIZE, BLANK);
@@ -233,7 +237,7 @@ static void pull_every_request(struct side *side)
     OK(await(side->done));
     EXPECT(holds(local, OWNERS));
     meet(side);
-    for (size_t i = 0; i < REQUESTS; i += 2) /* these cross their revocations */
+    for (size_t i = 0; i < REQUESTS; i += 2) /* these detaches race with the revocations */
         mcax_detach(remotes[i]);
 }
 
@@ -267,26 +271,26 @@ static void attach_repeatedly(struct side *side)
 
 static void detach_at_once(struct side *side)
 {
-    struct buffer *source = buffer_new(side, LARGE, HOLDERS), *target = buffer_new(side, LARGE, BLANK);
+    struct buffer *source = buffer_new(side, LARGE, HOLDERS), *destination = buffer_new(side, LARGE, BLANK);
     mcax_remote_t *written = attach_offer(side), *read = attach_offer(side);
     for (size_t i = 0, offset = 0, size; offset < LARGE; i++, offset += size) {
         size = i < 26 ? mixed_size(i) : LARGE - offset;
         OK(mcax_put(written, offset, source->data + offset, size, side->done));
-        OK(mcax_get(read, offset, target->data + offset, size, side->done));
+        OK(mcax_get(read, offset, destination->data + offset, size, side->done));
     }
     mcax_detach(written);
     mcax_detach(read);
     OK(await(side->done));
-    EXPECT(holds(target, OWNERS));
+    EXPECT(holds(destination, OWNERS));
     meet(side);
 }
 
-static void own_target_and_source(struct side *side)
+static void own_destination_and_source(struct side *side)
 {
-    struct offer target = offer_region(side, LARGE, MCAX_WRITE), source = offer_region(side, LARGE, MCAX_READ);
+    struct offer destination = offer_region(side, LARGE, MCAX_WRITE), source = offer_region(side, LARGE, MCAX_READ);
     meet(side);
-    EXPECT(holds(target.buffer, HOLDERS));
-    OK(mcax_deregister(target.region, patience_ms()));
+    EXPECT(holds(destination.buffer, HOLDERS));
+    OK(mcax_deregister(destination.region, patience_ms()));
     OK(mcax_deregister(source.region, patience_ms()));
 }
 
@@ -313,7 +317,10 @@ static void follow_new_keys(struct side *side)
     }
 }
 
-/* An allocator tends to give the address just freed. Every other round makes sure, by keeping the memory. */
+/*
+ * Registers new contents at the same address in each round. Every other round keeps the buffer to be sure of that; the
+ * others free it, and the allocator usually returns the same address.
+ */
 static void reuse_one_address(struct side *side)
 {
     struct buffer *buffer = NULL;
@@ -331,7 +338,7 @@ static void reuse_one_address(struct side *side)
     }
 }
 
-static void restart_owner(struct side *side)
+static void restart_target(struct side *side)
 {
     char old_key[MAX_TEXT];
     mcax_remote_t *old = NULL, *refused = NULL;
@@ -352,13 +359,14 @@ static void restart_owner(struct side *side)
 
 const struct behaviour region_cases[] = {
     {"allocation_is_zeroed", "mcax_alloc gives zeroed memory, whatever was allocated or freed before.",
-     allocate_and_soil, NULL, ANY_PATH},
+     allocate_and_dirty, NULL, ANY_PATH},
     {"impossible_allocation_is_refused", "More memory than there is gives MCAX_NO_RESOURCE.", allocate_too_much, NULL,
      ANY_PATH},
-    {"covered_memory_is_busy", "mcax_free gives MCAX_BUSY while a region covers any of the memory.", free_while_covered,
+    {"covered_memory_is_busy", "mcax_free gives MCAX_BUSY while any of the memory is registered.", free_while_covered,
      NULL, ANY_PATH},
-    {"free_unmaps_in_peers", "mcax_free takes the memory away from a peer that mapped it and makes no call.",
-     watch_mapping_go, free_what_peer_maps, ANY_PATH},
+    {"free_unmaps_in_peers",
+     "mcax_free unmaps the memory in a peer that had mapped it, even if that peer makes no call.",
+     expect_mapping_to_vanish, free_what_peer_maps, ANY_PATH},
     {"key_is_all_that_attach_needs", "A key is one word, and mcax_attach connects to its owner where needed.",
      attach_without_connecting, own_region, SELF | UNCONNECTED},
     {"scrambled_key_is_invalid", "A key with characters swapped, or spliced with another, is MCAX_INVALID.",
@@ -368,14 +376,14 @@ const struct behaviour region_cases[] = {
     {"regions_may_overlap", "Overlapping regions share their bytes, but not their bounds, rights or revocation.",
      use_overlapping_regions, own_overlapping_regions, SELF},
     {"region_for_each_request", "A thousand regions can be attached at once, each with its own bytes.",
-     pull_every_request, register_every_request, SELF},
+     get_every_request, register_every_request, SELF},
     {"key_attaches_repeatedly", "Each attach gives a remote of its own, also after a detach.", attach_repeatedly,
      own_region, SELF},
     {"detach_lets_operations_finish", "Operations that are unfinished at mcax_detach still complete.", detach_at_once,
-     own_target_and_source, SELF},
+     own_destination_and_source, SELF},
     {"old_key_misses_new_memory", "With new memory at an old address, the old key is revoked and the new one works.",
      follow_new_keys, reuse_one_address, SELF},
     {"old_key_misses_new_owner", "After the owner restarts, the old key fails and the new one gives the new bytes.",
-     restart_owner, own_region},
+     restart_target, own_region},
     {0},
 };

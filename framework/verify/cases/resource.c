@@ -1,4 +1,4 @@
-/* What the library costs, what it gives back, and what it does when something runs out. */
+/* Resources: idle CPU time, leaked files, descriptors and mappings, and what happens when a resource runs out. */
 #include "../harness.h"
 
 #include <fcntl.h>
@@ -11,7 +11,7 @@
 
 enum { TAG = 1, LAST_TAG, MAX_FD = 1024 };
 
-/* Both sides call it. The region and the remote are left for the context's end. */
+/* Both sides call this. It leaves the region and the remote for mcax_close to clean up. */
 static void make_traffic(struct side *side)
 {
     exchange_messages(side, SMALL);
@@ -21,9 +21,9 @@ static void make_traffic(struct side *side)
     meet(side);
 }
 
-/* ---- Time ---- */
+/* ---- CPU time ---- */
 
-enum { IDLE_MS = 2000, IDLE_PERCENT = 2, CROWD = 15 };
+enum { IDLE_MS = 2000, IDLE_PERCENT = 2, MANY_PEERS = 15 };
 
 static int64_t cpu_microseconds(void)
 {
@@ -32,8 +32,11 @@ static int64_t cpu_microseconds(void)
     return (int64_t)used.tv_sec * 1000000 + used.tv_nsec / 1000;
 }
 
-/* The lead idles in mcax_recv and the peer outside the library. Other load does not count as their time. */
-static void idle(struct side *side)
+/*
+ * The lead waits in mcax_recv while the peer sleeps outside the library. Each measures its own process's CPU time, so
+ * other load on the machine does not matter.
+ */
+static void measure_idle_cpu(struct side *side)
 {
     make_traffic(side);
     int64_t before = cpu_microseconds();
@@ -46,30 +49,30 @@ static void idle(struct side *side)
     EXPECT_BELOW(IDLE_MS * 1000 / 100 * IDLE_PERCENT, cpu_microseconds() - before);
 }
 
-static void serve_crowd(struct side *side)
+static void ping_many_peers(struct side *side)
 {
-    struct side crowd[CROWD] = {*side};
-    for (unsigned i = 1; i < CROWD; i++)
-        crowd[i] = start_peer(side, i);
+    struct side peers[MANY_PEERS] = {*side};
+    for (unsigned i = 1; i < MANY_PEERS; i++)
+        peers[i] = start_peer(side, i);
     for (unsigned round = 0; round < rounds(40); round++) {
-        for (unsigned i = 0; i < CROWD; i++)
-            send_pattern(&crowd[i], TAG, SMALL, round * CROWD + i);
-        for (unsigned i = 0; i < CROWD; i++)
-            recv_pattern(&crowd[i], TAG, SMALL, round * CROWD + i);
+        for (unsigned i = 0; i < MANY_PEERS; i++)
+            send_pattern(&peers[i], TAG, SMALL, round * MANY_PEERS + i);
+        for (unsigned i = 0; i < MANY_PEERS; i++)
+            recv_pattern(&peers[i], TAG, SMALL, round * MANY_PEERS + i);
     }
-    for (unsigned i = 1; i < CROWD; i++)
-        dismiss_peer(&crowd[i]);
+    for (unsigned i = 1; i < MANY_PEERS; i++)
+        dismiss_peer(&peers[i]);
 }
 
-static void echo(struct side *side)
+static void echo_pings(struct side *side)
 {
     for (unsigned round = 0; round < rounds(40); round++) {
-        recv_pattern(side, TAG, SMALL, round * CROWD + side->number);
-        send_pattern(side, TAG, SMALL, round * CROWD + side->number);
+        recv_pattern(side, TAG, SMALL, round * MANY_PEERS + side->number);
+        send_pattern(side, TAG, SMALL, round * MANY_PEERS + side->number);
     }
 }
 
-/* ---- What a process holds ---- */
+/* ---- Resident memory ---- */
 
 static int64_t resident_bytes(void)
 {
@@ -80,9 +83,10 @@ static int64_t resident_bytes(void)
     return strtoll(rest, NULL, 10) * getpagesize();
 }
 
-/* ---- Leftovers ---- */
+/* ---- Files left after a kill ---- */
 
-static void tell_names_of(struct side *side, int fd)
+/* Sends the lead the path that `fd` refers to and, for a Unix socket, the path that it is bound to. */
+static void send_paths_of(struct side *side, int fd)
 {
     char link[32], target[MAX_TEXT] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
@@ -95,7 +99,10 @@ static void tell_names_of(struct side *side, int fd)
         tell_text(side, bound.sun_path);
 }
 
-/* Names each file that the library has opened, bound or shared, so that other programs' files do not matter. */
+/*
+ * Sends the lead the path of every file that the library has opened, bound or mapped, then an empty string. The lead
+ * checks only those paths, so other programs' files in /tmp and /dev/shm do not matter.
+ */
 static void list_own_files(struct side *side)
 {
     bool was_open[MAX_FD];
@@ -107,12 +114,12 @@ static void list_own_files(struct side *side)
 
     for (int fd = 0; fd < MAX_FD; fd++)
         if (!was_open[fd] && fcntl(fd, F_GETFD) >= 0)
-            tell_names_of(side, fd);
+            send_paths_of(side, fd);
     count_shared_mappings(side);
     tell_text(side, "");
 }
 
-static void look_for_leftovers(struct side *side)
+static void look_for_leftover_files(struct side *side)
 {
     static char names[128][MAX_TEXT];
     char private_tmp[] = "/tmp/mcax-behaviour-XXXXXX";
@@ -135,9 +142,9 @@ static void look_for_leftovers(struct side *side)
     }
 }
 
-/* ---- Giving back ---- */
+/* ---- Leaks ---- */
 
-/* The first round loads whatever stays loaded. */
+/* The first round sets the baseline, since it loads libraries that stay loaded. */
 static void open_use_and_close(struct side *side)
 {
     struct holdings first = {0};
@@ -155,34 +162,34 @@ static void open_use_and_close(struct side *side)
     }
 }
 
-static void host_visitor(struct side *side, unsigned number)
+static void serve_one_client(struct side *side, unsigned number)
 {
-    struct side visitor = start_peer(side, number);
-    mcax_remote_t *remote = attach_offer(&visitor);
-    read_and_write(&visitor, remote);
-    exchange_messages(&visitor, MIB);
+    struct side client = start_peer(side, number);
+    mcax_remote_t *remote = attach_offer(&client);
+    read_and_write(&client, remote);
+    exchange_messages(&client, MIB);
     if (number % 2)
-        kill_peer(&visitor);
+        kill_peer(&client);
     else
-        dismiss_peer(&visitor);
-    await_loss(&visitor);
+        dismiss_peer(&client);
+    await_loss(&client);
     mcax_detach(remote);
 }
 
-/* The first peer stays, so that what all peers share is counted beforehand. */
-static void host_visitors(struct side *side)
+/* Peer 0 stays connected, so the baseline includes the resources that all peers share. */
+static void serve_clients_in_turn(struct side *side)
 {
     read_and_write(side, attach_offer(side));
     exchange_messages(side, MIB);
     struct holdings before = holdings();
     for (unsigned number = 1; number <= rounds(4); number++) {
-        note("visitor %u", number);
-        host_visitor(side, number);
+        note("client %u", number);
+        serve_one_client(side, number);
         expect_no_more_than(before);
     }
 }
 
-static void visit(struct side *side)
+static void act_as_client(struct side *side)
 {
     offer_region(side, MIB, READ_WRITE);
     exchange_messages(side, MIB);
@@ -190,7 +197,7 @@ static void visit(struct side *side)
 
 /* ---- Running out ---- */
 
-/* Gives the limit that was in force. */
+/* Sets the soft limit on descriptors, and returns the previous one. */
 static rlim_t limit_descriptors(rlim_t count)
 {
     struct rlimit limit;
@@ -206,7 +213,7 @@ static rlim_t lowest_free_descriptor(void)
     return (rlim_t)fd;
 }
 
-/* One more descriptor each time, so that every step of connecting is the one to fail. */
+/* Allows one more descriptor on each attempt, so that each step of a connect that needs one fails in turn. */
 static void connect_with_few_descriptors(struct side *side)
 {
     mcax_status_t status = MCAX_NO_RESOURCE;
@@ -242,7 +249,10 @@ static void allocate_too_much(struct side *side)
 
 enum { OPERATION_LIMIT = 16 };
 
-static void fill_limit_with_doomed_work(struct side *side)
+/*
+ * Reaches max_operations with sends that are never received. Once their peer is killed, the whole limit is free again.
+ */
+static void fill_limit_then_kill_peer(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
     struct buffer *buffer = buffer_new(side, LARGE, 1);
@@ -260,13 +270,13 @@ static void fill_limit_with_doomed_work(struct side *side)
         start_recv(side, TAG, SMALL);
 }
 
-/* The variant is the size of a message, and together they are 64 times the budget. */
+/* The variant is the size of one message. The flood is 64 MiB, which is 64 times these cases' eager_budget. */
 static size_t flood_count(void)
 {
     return 64 * MIB / this_case->variant;
 }
 
-static void flood(struct side *side)
+static void send_flood(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, this_case->variant, 1);
     meet(side);
@@ -292,31 +302,32 @@ static void receive_flood_late(struct side *side)
 
 const struct behaviour resource_cases[] = {
     {"waiting_costs_no_cpu", "A process that waits two seconds, in mcax_recv or elsewhere, uses under 2% of a core.",
-     idle, idle, ANY_PATH},
-    {"more_processes_than_cores", "Sixteen processes keep going, however few the cores.", serve_crowd, echo, ANY_PATH},
-    {"kill_leaves_no_file", "Nothing is left in /dev/shm or /tmp after kill -9.", look_for_leftovers, list_own_files,
-     BARE},
-    {"close_gives_everything_back", "mcax_close gives back every descriptor, mapping and thread.", open_use_and_close,
+     measure_idle_cpu, measure_idle_cpu, ANY_PATH},
+    {"more_processes_than_cores", "Sixteen processes keep going, however few the cores.", ping_many_peers, echo_pings,
+     ANY_PATH},
+    {"kill_leaves_no_file", "Nothing is left in /dev/shm or /tmp after kill -9.", look_for_leftover_files,
+     list_own_files, BARE},
+    {"close_gives_everything_back", "mcax_close releases every descriptor, mapping and thread.", open_use_and_close,
      open_use_and_close, BARE},
     {"lost_peer_gives_everything_back", "A peer that closes or dies leaves no descriptor or mapping behind.",
-     host_visitors, visit},
+     serve_clients_in_turn, act_as_client},
     {"connect_runs_out_of_descriptors", "A connect without descriptors gives MCAX_NO_RESOURCE, and leaks nothing.",
      connect_with_few_descriptors, await_connection, ANY_PATH | UNCONNECTED},
-    {"alloc_runs_out_of_memory", "An allocation that cannot be had gives MCAX_NO_RESOURCE.", allocate_too_much,
-     .flags = ANY_PATH},
+    {"alloc_runs_out_of_memory", "An allocation that is too large gives MCAX_NO_RESOURCE, and a later one still works.",
+     allocate_too_much, .flags = ANY_PATH},
     {"lost_peer_frees_its_operations", "Sends count towards max_operations, until their peer is lost.",
-     fill_limit_with_doomed_work, own_region, ANY_PATH, .settings = {"max_operations=16"}},
+     fill_limit_then_kill_peer, own_region, ANY_PATH, .settings = {"max_operations=16"}},
     {"fast_sender_of_small_messages_is_bounded",
-     "A sender far ahead of its receiver does not fill its memory.",
+     "A sender of small messages that is far ahead does not fill the receiver's memory.",
      receive_flood_late,
-     flood,
+     send_flood,
      ANY_PATH,
      4000,
      {"eager_budget=1m"}},
     {"fast_sender_of_large_messages_is_bounded",
-     "Nor does one whose messages go in pieces.",
+     "A sender of multi-packet messages that is far ahead does not fill the receiver's memory.",
      receive_flood_late,
-     flood,
+     send_flood,
      0,
      60000,
      {"eager_budget=1m"}},

@@ -1,23 +1,31 @@
-/* mcax_deregister: after MCAX_OK, no peer reads or writes another byte. */
+/*
+ * Revocation: once mcax_deregister has returned MCAX_OK, no peer reads or writes another byte of the region.
+ *
+ * The target is the process that registered the region, and an initiator is a peer that has attached it. The names of
+ * the cases call an initiator a "holder". On a direct path, the initiator accesses the target's memory itself, so the
+ * target must wait until it confirms the revocation or dies.
+ */
 #include "../harness.h"
 
 enum { REGION_SIZE = 2 * MIB + 8, PEERS = 3 };
 
-/* On the other paths the owner moves every byte itself, and so can revoke alone. */
+/*
+ * On the paths named here, the target copies every byte itself, so it can revoke without the initiator's confirmation.
+ */
 static bool is_direct(const struct side *side)
 {
     const char *method = strchr(expected_path(side), ':') + 1;
     return strcmp(method, "copy") != 0 && strcmp(method, "messages") != 0 && strcmp(method, "staged") != 0;
 }
 
-/* Gives the pages to their next user, who expects to find BLANK in them. */
-static void revoke_and_reuse(struct offer offer)
+/* Deregisters, then overwrites the memory with BLANK as its next user might. A late put would change that pattern. */
+static void revoke_and_reuse(struct offer published)
 {
-    OK(mcax_deregister(offer.region, patience_ms()));
-    fill(offer.buffer, BLANK);
+    OK(mcax_deregister(published.region, patience_ms()));
+    fill(published.buffer, BLANK);
 }
 
-/* ---- A holder at rest ---- */
+/* ---- An idle initiator ---- */
 
 static void use_after_revocation(struct side *side)
 {
@@ -51,25 +59,25 @@ static void use_after_revocation(struct side *side)
     exchange_messages(side, SMALL);
 }
 
-static void revoke_from_idle_holder(struct side *side)
+static void revoke_from_idle_initiator(struct side *side)
 {
-    struct offer offer = offer_region(side, REGION_SIZE, READ_WRITE);
+    struct offer published = offer_region(side, REGION_SIZE, READ_WRITE);
     meet(side);
-    revoke_and_reuse(offer);
+    revoke_and_reuse(published);
     meet(side);
     exchange_messages(side, SMALL);
-    EXPECT(holds(offer.buffer, BLANK));
+    EXPECT(holds(published.buffer, BLANK));
 }
 
 static void revoke_from_each_other(struct side *side)
 {
     for (unsigned round = 0; round < rounds(20); round++) {
-        struct offer offer = offer_region(side, SMALL, READ_WRITE);
+        struct offer published = offer_region(side, SMALL, READ_WRITE);
         mcax_remote_t *remote = attach_offer(side);
         meet(side);
-        revoke_and_reuse(offer);
+        revoke_and_reuse(published);
         meet(side);
-        EXPECT_STATUS(MCAX_REVOKED, mcax_get(remote, 0, offer.buffer->data, SMALL, NULL));
+        EXPECT_STATUS(MCAX_REVOKED, mcax_get(remote, 0, published.buffer->data, SMALL, NULL));
         mcax_detach(remote);
     }
 }
@@ -103,104 +111,120 @@ static void revoke_during_attach(struct side *side)
     EXPECT(holds(buffer, OWNERS));
 }
 
-/* ---- A holder in full flow ---- */
+/* ---- An initiator in the middle of transfers ---- */
 
 enum traffic { SMALL_PUTS, MEDIUM_PUTS, LARGE_PUTS, SCATTERED_PUTS, SMALL_GETS, LARGE_GETS, TRAFFIC_KINDS };
 
-/* What the owner does before it deregisters. */
+/* Variants: what the target does to the initiator around the revocation. */
 enum { REVOKE, DISCONNECT, STOP_AND_RESUME, STOP_AND_KILL, STOP_AND_DISCONNECT };
 
-/* Each unfinished transfer of a holder has a lane of the region to itself, so that none races with another. */
-enum { STREAMS = 3, BURST = 2, SPANS = 600, STRIDE = 1000, LANE = SPANS * STRIDE, FLOW_SIZE = STREAMS * BURST * LANE };
+/* Each of THREADS threads keeps BURST transfers in flight. Each transfer has its own slice of the region. */
+enum {
+    THREADS = 3,
+    BURST = 2,
+    SPANS = 600,
+    STRIDE = 1000,
+    SLICE_SIZE = SPANS * STRIDE,
+    BUSY_REGION_SIZE = THREADS * BURST * SLICE_SIZE
+};
 
+/* What the threads of one initiator share. */
 static struct {
     mcax_remote_t *remote;
-    struct buffer *local; /* the region's twin */
+    struct buffer *local; /* the same size and pattern as the region */
     enum traffic traffic;
-    mcax_span_t spans[STREAMS * BURST * SPANS];
-    atomic_uint flowing; /* the threads that have moved bytes */
-} stream;
+    mcax_span_t spans[THREADS * BURST * SPANS];
+    atomic_uint active_threads; /* how many threads have completed a first burst */
+} workload;
 
-static mcax_status_t start_in_lane(size_t lane, mcax_completion_t *done)
+static mcax_status_t start_in_slice(size_t slice, mcax_completion_t *done)
 {
-    static const size_t sizes[] = {
-        [SMALL_PUTS] = 8, [MEDIUM_PUTS] = 30000, [LARGE_PUTS] = LANE, [SMALL_GETS] = 1000, [LARGE_GETS] = LANE};
-    const size_t offset = lane * LANE, size = sizes[stream.traffic];
-    char *base = stream.local->data;
-    if (stream.traffic == SCATTERED_PUTS)
-        return mcax_putv(stream.remote, base, &stream.spans[lane * SPANS], SPANS, done);
-    if (stream.traffic == SMALL_GETS || stream.traffic == LARGE_GETS)
-        return mcax_get(stream.remote, offset, base + offset, size, done);
-    return mcax_put(stream.remote, offset, base + offset, size, done);
+    static const size_t sizes[] = {[SMALL_PUTS] = 8,
+                                   [MEDIUM_PUTS] = 30000,
+                                   [LARGE_PUTS] = SLICE_SIZE,
+                                   [SMALL_GETS] = 1000,
+                                   [LARGE_GETS] = SLICE_SIZE};
+    const size_t offset = slice * SLICE_SIZE, size = sizes[workload.traffic];
+    char *base = workload.local->data;
+    if (workload.traffic == SCATTERED_PUTS)
+        return mcax_putv(workload.remote, base, &workload.spans[slice * SPANS], SPANS, done);
+    if (workload.traffic == SMALL_GETS || workload.traffic == LARGE_GETS)
+        return mcax_get(workload.remote, offset, base + offset, size, done);
+    return mcax_put(workload.remote, offset, base + offset, size, done);
 }
 
 static mcax_status_t move_burst(struct side *side)
 {
     for (size_t i = 0; i < BURST; i++)
-        if (start_in_lane((size_t)side->thread * BURST + i, side->done) != MCAX_OK)
+        if (start_in_slice((size_t)side->thread * BURST + i, side->done) != MCAX_OK)
             break;
     return await(side->done);
 }
 
-static void flow_until_refused(struct side *side)
+/* Transfers until an operation fails. The last thread to finish its first burst tells the target to go ahead. */
+static void transfer_until_refused(struct side *side)
 {
     OK(move_burst(side));
-    if (++stream.flowing == STREAMS)
-        tell(side, stream.traffic);
+    if (++workload.active_threads == THREADS)
+        tell(side, workload.traffic);
 
     mcax_status_t status;
     while ((status = move_burst(side)) == MCAX_OK)
         continue;
-    bool is_cut_off = this_case->variant == DISCONNECT || this_case->variant == STOP_AND_DISCONNECT;
-    EXPECT_EITHER(MCAX_REVOKED, is_cut_off ? MCAX_PEER_LOST : MCAX_REVOKED, status);
+    bool is_disconnected = this_case->variant == DISCONNECT || this_case->variant == STOP_AND_DISCONNECT;
+    EXPECT_EITHER(MCAX_REVOKED, is_disconnected ? MCAX_PEER_LOST : MCAX_REVOKED, status);
 }
 
-/* A peer function: streams what it is told to, region after region. Writers put OWNERS, to run beside readers. */
-static void stream_on_request(struct side *side)
+/*
+ * The initiator. In each round it reads a kind of traffic and a key from the channel, and transfers until it is
+ * refused. TRAFFIC_KINDS ends it. Puts write the pattern that the region already has, so they can run beside gets.
+ */
+static void transfer_on_request(struct side *side)
 {
-    for (uint64_t i = 0; i < COUNT_OF(stream.spans); i++)
-        stream.spans[i] = (mcax_span_t){i * STRIDE, i * STRIDE, STRIDE - 100};
-    stream.local = buffer_new(side, FLOW_SIZE, OWNERS);
-    while ((stream.traffic = hear(side)) != TRAFFIC_KINDS) {
-        note("traffic %d", (int)stream.traffic);
-        stream.remote = attach_offer(side);
-        stream.flowing = 0;
-        in_threads(side, STREAMS, flow_until_refused);
-        EXPECT(holds(stream.local, OWNERS)); /* no get has seen what the owner wrote after revoking */
-        mcax_detach(stream.remote);
+    for (uint64_t i = 0; i < COUNT_OF(workload.spans); i++)
+        workload.spans[i] = (mcax_span_t){i * STRIDE, i * STRIDE, STRIDE - 100};
+    workload.local = buffer_new(side, BUSY_REGION_SIZE, OWNERS);
+    while ((workload.traffic = hear(side)) != TRAFFIC_KINDS) {
+        note("traffic %d", (int)workload.traffic);
+        workload.remote = attach_offer(side);
+        workload.active_threads = 0;
+        in_threads(side, THREADS, transfer_until_refused);
+        EXPECT(holds(workload.local, OWNERS)); /* no get has seen what the target wrote after revoking */
+        mcax_detach(workload.remote);
         meet(side);
     }
 }
 
-static void start_stream(struct side *holder, struct offer offer, enum traffic traffic)
+/* Sends the initiator a kind of traffic and the key, and waits until all of its threads are transferring. */
+static void start_traffic(struct side *initiator, struct offer published, enum traffic traffic)
 {
     note("traffic %d", (int)traffic);
-    tell(holder, traffic);
-    tell_text(holder, mcax_region_key(offer.region));
-    EXPECT_EQUAL(traffic, hear(holder));
+    tell(initiator, traffic);
+    tell_text(initiator, mcax_region_key(published.region));
+    EXPECT_EQUAL(traffic, hear(initiator));
 }
 
-static struct offer new_offer(struct side *side)
+static struct offer register_new_buffer(struct side *side)
 {
-    struct offer offer = {buffer_new(side, FLOW_SIZE, OWNERS), NULL};
-    OK(mcax_register(side->mcax, offer.buffer->data, FLOW_SIZE, READ_WRITE, &offer.region));
-    return offer;
+    struct offer published = {buffer_new(side, BUSY_REGION_SIZE, OWNERS), NULL};
+    OK(mcax_register(side->mcax, published.buffer->data, BUSY_REGION_SIZE, READ_WRITE, &published.region));
+    return published;
 }
 
-static void expect_no_late_byte(struct offer offer)
+static void expect_no_late_byte(struct offer published)
 {
-    EXPECT(holds(offer.buffer, BLANK));
-    buffer_free(offer.buffer);
+    EXPECT(holds(published.buffer, BLANK));
+    buffer_free(published.buffer);
 }
 
-static void revoke_in_full_flow(struct side *side)
+static void revoke_amid_transfers(struct side *side)
 {
     for (unsigned round = 0; round < rounds(2 * TRAFFIC_KINDS); round++) {
-        struct offer offer = new_offer(side);
-        start_stream(side, offer, round % TRAFFIC_KINDS);
-        revoke_and_reuse(offer);
+        struct offer published = register_new_buffer(side);
+        start_traffic(side, published, round % TRAFFIC_KINDS);
+        revoke_and_reuse(published);
         meet(side);
-        expect_no_late_byte(offer);
+        expect_no_late_byte(published);
     }
     tell(side, TRAFFIC_KINDS);
 }
@@ -208,78 +232,83 @@ static void revoke_in_full_flow(struct side *side)
 static void revoke_from_several(struct side *side)
 {
     static const enum traffic traffic[PEERS] = {LARGE_PUTS, SMALL_PUTS, LARGE_GETS};
-    struct side holders[PEERS] = {*side};
-    struct offer offer = new_offer(side);
+    struct side initiators[PEERS] = {*side};
+    struct offer published = register_new_buffer(side);
     for (unsigned i = 1; i < PEERS; i++)
-        holders[i] = start_peer(side, i);
+        initiators[i] = start_peer(side, i);
     for (unsigned i = 0; i < PEERS; i++)
-        start_stream(&holders[i], offer, traffic[i]);
-    revoke_and_reuse(offer);
+        start_traffic(&initiators[i], published, traffic[i]);
+    revoke_and_reuse(published);
     for (unsigned i = 0; i < PEERS; i++) {
-        meet(&holders[i]);
-        tell(&holders[i], TRAFFIC_KINDS);
+        meet(&initiators[i]);
+        tell(&initiators[i], TRAFFIC_KINDS);
         if (i > 0)
-            dismiss_peer(&holders[i]);
+            dismiss_peer(&initiators[i]);
     }
-    expect_no_late_byte(offer);
+    expect_no_late_byte(published);
 }
 
-/* Gives whether the region is gone. */
-static bool revoke_from_stopped(struct side *side, struct offer offer)
+/*
+ * Tries to revoke while the initiator is stopped, and returns whether the region is deregistered. On a direct path that
+ * must time out, though the key must already be refused.
+ */
+static bool revoke_from_stopped(struct side *side, struct offer published)
 {
     if (!is_direct(side)) {
-        revoke_and_reuse(offer);
+        revoke_and_reuse(published);
         return true;
     }
     char key[MAX_TEXT];
     mcax_remote_t *refused = NULL;
-    memcpy(key, mcax_region_key(offer.region), strlen(mcax_region_key(offer.region)) + 1);
-    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
-    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(offer.region, MOMENT_MS));
+    memcpy(key, mcax_region_key(published.region), strlen(mcax_region_key(published.region)) + 1);
+    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
+    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(published.region, MOMENT_MS));
     EXPECT_STATUS(MCAX_REVOKED, mcax_attach(side->mcax, key, &refused, NULL));
     return false;
 }
 
-static void upset_one_holder(struct side *side, enum traffic traffic)
+/* Stops, disconnects or kills a busy initiator as the variant says, revokes, and checks that no put arrives later. */
+static void disrupt_one_initiator(struct side *side, enum traffic traffic)
 {
-    const unsigned upset = this_case->variant;
-    struct offer offer = new_offer(side);
-    start_stream(side, offer, traffic);
-    if (upset != DISCONNECT)
+    const unsigned disruption = this_case->variant;
+    struct offer published = register_new_buffer(side);
+    start_traffic(side, published, traffic);
+    if (disruption != DISCONNECT)
         stop_peer(side);
-    if (upset == DISCONNECT || upset == STOP_AND_DISCONNECT)
+    if (disruption == DISCONNECT || disruption == STOP_AND_DISCONNECT)
         OK(mcax_disconnect(side->mcax, side->peer));
-    bool is_gone = upset != DISCONNECT && revoke_from_stopped(side, offer);
+    bool is_gone = disruption != DISCONNECT && revoke_from_stopped(side, published);
 
-    if (upset == STOP_AND_KILL)
+    if (disruption == STOP_AND_KILL)
         kill_peer(side);
     else
         resume_peer(side);
     if (!is_gone)
-        revoke_and_reuse(offer);
+        revoke_and_reuse(published);
     if (side->pid) {
         meet(side);
         tell(side, TRAFFIC_KINDS);
         dismiss_peer(side);
     }
-    expect_no_late_byte(offer);
+    expect_no_late_byte(published);
 }
 
-static void upset_holders(struct side *side)
+static void disrupt_initiators(struct side *side)
 {
     static const enum traffic traffic[] = {SMALL_PUTS, LARGE_PUTS, LARGE_GETS};
     for (unsigned round = 0; round < rounds(COUNT_OF(traffic)); round++) {
         if (round > 0)
             *side = start_peer(side, round);
-        upset_one_holder(side, traffic[round % COUNT_OF(traffic)]);
+        disrupt_one_initiator(side, traffic[round % COUNT_OF(traffic)]);
     }
 }
 
-/* ---- A holder that has let go ---- */
+/* ---- A peer that has detached ---- */
 
+/* The stopped peer has detached one region, never attached another, and is still attached only to a third. */
 static void revoke_past_bystander(struct side *side)
 {
-    struct offer detached = offer_region(side, SMALL, READ_WRITE), unknown = new_offer(side);
+    struct offer detached = offer_region(side, SMALL, READ_WRITE), unknown = register_new_buffer(side);
     share(side, detached.buffer->data, SMALL, READ_WRITE);
     meet(side);
     stop_peer(side);
@@ -288,7 +317,7 @@ static void revoke_past_bystander(struct side *side)
     resume_peer(side);
 }
 
-/* The second attach is a round trip, behind the news of the detach. */
+/* The second attach is a round trip behind the detach, so the target has handled the detach before the barrier. */
 static void detach_then_attach_another(struct side *side)
 {
     mcax_detach(attach_offer(side));
@@ -298,26 +327,34 @@ static void detach_then_attach_another(struct side *side)
 
 const struct behaviour revocation_cases[] = {
     {"revoked_region_refuses_everything",
-     "A holder that makes no call is revoked; then its operations and the key give MCAX_REVOKED, and move no byte.",
-     use_after_revocation, revoke_from_idle_holder, SELF},
-    {"revocations_cross", "Two owners may each revoke what the other holds, at once.", revoke_from_each_other,
-     revoke_from_each_other, SELF},
+     "An idle initiator is revoked; then its operations and the key give MCAX_REVOKED, and move no byte.",
+     use_after_revocation, revoke_from_idle_initiator, SELF},
+    {"revocations_cross", "Two processes may at the same time revoke regions that the other has attached.",
+     revoke_from_each_other, revoke_from_each_other, SELF},
     {"revocation_catches_unfinished_attach", "An attach that races with a revocation fails, or is revoked too.",
      attach_during_revocation, revoke_during_attach, SELF},
-    {"no_byte_moves_after_revocation", "After MCAX_OK, a holder in full flow reads and writes no other byte.",
-     revoke_in_full_flow, stream_on_request, SELF | THREADED, REVOKE},
-    {"revocation_reaches_every_holder", "After MCAX_OK, none of several holders moves another byte.",
-     revoke_from_several, stream_on_request, THREADED, REVOKE},
-    {"revocation_covers_disconnected_holder", "After MCAX_OK, a holder that was just disconnected moves no other byte.",
-     upset_holders, stream_on_request, 0, DISCONNECT},
+    {"no_byte_moves_after_revocation",
+     "After MCAX_OK, an initiator that was in mid-transfer reads and writes no other byte.", revoke_amid_transfers,
+     transfer_on_request, SELF | THREADED, REVOKE},
+    /* Three initiators transfer at once, and the revocation must cover all of them. */
+    {"revocation_reaches_every_holder", "After MCAX_OK, none of several initiators moves another byte.",
+     revoke_from_several, transfer_on_request, THREADED, REVOKE},
+    /* A disconnected initiator may still have transfers in flight, and the revocation must wait for them. */
+    {"revocation_covers_disconnected_holder",
+     "After MCAX_OK, an initiator that was just disconnected moves no other byte.", disrupt_initiators,
+     transfer_on_request, 0, DISCONNECT},
+    /* An initiator may be stopped in the middle of a direct write, which would go on when it resumes. */
     {"stopped_holder_delays_revocation",
-     "A stopped holder that writes directly gives MCAX_TIMEOUT until it resumes; any other holds nothing up.",
-     upset_holders, stream_on_request, 0, STOP_AND_RESUME},
-    {"death_confirms_revocation", "A stopped holder holds a revocation up no longer than it lives.", upset_holders,
-     stream_on_request, KILLS_IN_FLOW, STOP_AND_KILL},
-    {"hang_up_confirms_nothing", "Disconnecting a stopped holder that writes directly does not end its hold.",
-     upset_holders, stream_on_request, KILLS_IN_FLOW, STOP_AND_DISCONNECT},
-    {"only_holders_delay_revocation", "A stopped peer holds up no region that it has detached, or never attached.",
-     revoke_past_bystander, detach_then_attach_another},
+     "A stopped initiator causes MCAX_TIMEOUT until it resumes if its path is direct, and no delay otherwise.",
+     disrupt_initiators, transfer_on_request, 0, STOP_AND_RESUME},
+    {"death_confirms_revocation", "A revocation that waits for a stopped initiator completes when that initiator dies.",
+     disrupt_initiators, transfer_on_request, KILLS_IN_FLOW, STOP_AND_KILL},
+    /* A closed control link does not prove that the initiator has stopped writing, so its grant stays. */
+    {"hang_up_confirms_nothing", "Disconnecting a stopped initiator on a direct path does not complete a revocation.",
+     disrupt_initiators, transfer_on_request, KILLS_IN_FLOW, STOP_AND_DISCONNECT},
+    /* The target waits only for peers that have a grant on the region, that is, those attached to it. */
+    {"only_holders_delay_revocation",
+     "A stopped peer delays no revocation of a region that it has detached, or never attached.", revoke_past_bystander,
+     detach_then_attach_another},
     {0},
 };

@@ -1,9 +1,11 @@
-/* Many threads in one context. */
+/* Many threads calling into one context at the same time. */
 #include "../harness.h"
 
 enum { TAG = 100, THREADS = 4, WINDOW = 13, SLICE = 300001 };
 
-/* Set before the threads start. A lead and a peer that share a process never set the same one. */
+/*
+ * These are set before the threads start. Only one side of a case uses each, so the self configurations are safe too.
+ */
 static mcax_remote_t *shared_remote;
 static mcax_completion_t *handed_over;
 static struct buffer *handed_buffers[3];
@@ -15,7 +17,8 @@ static uint64_t seed_of(const struct side *side, size_t index)
     return index * MAX_THREADS + side->thread;
 }
 
-static void send_stream(struct side *side)
+/* Each thread uses its index as its tag, and keeps WINDOW sends in flight. */
+static void send_sequence(struct side *side)
 {
     for (size_t first = 0; first < rounds(8) * WINDOW; first += WINDOW) {
         struct buffer *buffers[WINDOW];
@@ -27,7 +30,7 @@ static void send_stream(struct side *side)
     }
 }
 
-static void receive_stream(struct side *side)
+static void receive_sequence(struct side *side)
 {
     for (size_t i = 0; i < rounds(8) * WINDOW; i++) {
         note("message %zu of thread %u", i, side->thread);
@@ -35,25 +38,25 @@ static void receive_stream(struct side *side)
     }
 }
 
-static void send_streams(struct side *side)
+static void send_sequences(struct side *side)
 {
-    in_threads(side, THREADS, send_stream);
+    in_threads(side, THREADS, send_sequence);
 }
 
-static void receive_streams(struct side *side)
+static void receive_sequences(struct side *side)
 {
-    in_threads(side, THREADS, receive_stream);
+    in_threads(side, THREADS, receive_sequence);
 }
 
-static void stream_both_ways(struct side *side)
+static void send_and_receive_sequences(struct side *side)
 {
     struct threads senders;
-    start_threads(&senders, side, THREADS, send_stream);
-    receive_streams(side);
+    start_threads(&senders, side, THREADS, send_sequence);
+    receive_sequences(side);
     join_threads(&senders);
 }
 
-/* A message's size names its thread, and its seed its place in that thread's order. */
+/* A message's size identifies its thread, and its seed is its position in that thread's order. */
 static void send_under_one_tag(struct side *side)
 {
     for (size_t i = 0; i < rounds(1000); i++)
@@ -80,7 +83,7 @@ static void sort_by_thread(struct side *side)
 
 /* ---- One remote ---- */
 
-/* The region is a word that nobody writes, and then a slice for each thread. */
+/* The region is one word that nobody writes, followed by a slice for each thread. */
 static size_t slice_at(unsigned thread)
 {
     return sizeof(uint64_t) + (size_t)thread * SLICE;
@@ -120,7 +123,7 @@ static void own_slices(struct side *side)
         EXPECT(part_holds(offer.buffer, slice_at(thread), SLICE, thread, 0));
 }
 
-/* ---- Work that changes threads ---- */
+/* ---- Operations that one thread starts and another waits for ---- */
 
 static void start_and_exit(struct side *side)
 {
@@ -161,7 +164,7 @@ static void answer_exited_threads(struct side *side)
     }
 }
 
-/* ---- Sleepers ---- */
+/* ---- Sleeping waiters ---- */
 
 static void sleep_and_reply(struct side *side)
 {
@@ -178,7 +181,7 @@ static void sleep_in_threads(struct side *side)
     in_threads(side, MAX_THREADS, sleep_and_reply);
 }
 
-/* One at a time, so that no later message can make up for a lost wake-up. */
+/* Sends one message at a time and waits for its reply, so that no later message can make up for a lost wake-up. */
 static void wake_each_sleeper(struct side *side)
 {
     for (unsigned round = 0; round < rounds(10); round++) {
@@ -214,6 +217,7 @@ static void connect_from_threads(struct side *side)
 
 static atomic_uint working;
 
+/* Each thread repeats a different kind of blocking operation. */
 static mcax_status_t work_once(struct side *side, struct buffer *buffer)
 {
     switch (side->thread) {
@@ -328,14 +332,15 @@ static void receive_from_each_thread(struct side *side)
 
 const struct behaviour thread_cases[] = {
     {"threads_send_and_receive", "Many threads send and receive through one context, each in its own order.",
-     send_streams, receive_streams, THREADED | SELF},
-    {"threads_stream_both_ways", "Many threads on both sides send and receive at once.", stream_both_ways,
-     stream_both_ways, THREADED},
+     send_sequences, receive_sequences, THREADED | SELF},
+    /* "Stream" here means a steady sequence of messages, not a CUDA stream. */
+    {"threads_stream_both_ways", "Many threads on both sides send and receive at once.", send_and_receive_sequences,
+     send_and_receive_sequences, THREADED},
     {"threads_share_a_tag", "Each thread's messages keep their order under a tag that other threads use too.",
      share_one_tag, sort_by_thread, THREADED | SELF | ANY_PATH},
-    {"threads_share_a_remote", "Every thread may put and get through the one remote.", write_from_threads, own_slices,
+    {"threads_share_a_remote", "Many threads may put and get through one remote.", write_from_threads, own_slices,
      THREADED | SELF},
-    {"work_changes_threads", "Sends, receives and gets of a thread that has exited are finished in another.",
+    {"work_changes_threads", "One thread may wait for the sends, receives and gets of another that has exited.",
      hand_work_over, answer_exited_threads, THREADED | SELF},
     {"every_sleeper_is_woken", "Each of many sleeping threads is woken by its own message.", sleep_in_threads,
      wake_each_sleeper, THREADED | SELF | ANY_PATH},

@@ -1,42 +1,49 @@
-/* Puts and gets, of one block or of many. Bad spans and missing rights are in argument.c. */
+/*
+ * Puts and gets, of one block or of many spans. The lead is the initiator, and the peer is the target (the "owner" in
+ * the names of the cases). Bad spans and missing access rights are tested in argument.c.
+ */
 #include "../harness.h"
 
-enum { YOUR_TURN = 1, MARGIN = 67 };
+enum { FINISHED_TAG = 1, MARGIN = 67 };
 
-/* The variant says where the owner is while the bytes move. */
-enum { OWNER_ELSEWHERE, OWNER_WAITING };
+/* Variants: while the bytes move, the target is outside the library, or is blocked in mcax_recv. */
+enum { TARGET_IDLE, TARGET_WAITING };
 
-static void wake_owner(struct side *side)
+/* Tells the target, which is in await_initiator, that the transfers are complete. */
+static void wake_target(struct side *side)
 {
-    if (this_case->variant == OWNER_WAITING)
-        OK(mcax_send(side->mcax, side->peer, YOUR_TURN, NULL, 0, NULL));
+    if (this_case->variant == TARGET_WAITING)
+        OK(mcax_send(side->mcax, side->peer, FINISHED_TAG, NULL, 0, NULL));
     else
         meet(side);
 }
 
-static void await_holder(struct side *side)
+static void await_initiator(struct side *side)
 {
-    if (this_case->variant == OWNER_WAITING)
-        OK(mcax_recv(side->mcax, side->peer, YOUR_TURN, NULL, 0, NULL, NULL));
+    if (this_case->variant == TARGET_WAITING)
+        OK(mcax_recv(side->mcax, side->peer, FINISHED_TAG, NULL, 0, NULL, NULL));
     else
         meet(side);
 }
 
-/* Whether these bytes are as fill left them. */
+/* Whether the bytes from `begin` to `end` still have the pattern that the whole buffer was filled with. */
 static bool is_untouched(const struct buffer *buffer, size_t begin, size_t end, uint64_t seed)
 {
     return part_holds(buffer, begin, end - begin, seed, begin);
 }
 
-static void withdraw(struct offer offer)
+static void deregister_and_free(struct offer published)
 {
-    OK(mcax_deregister(offer.region, patience_ms()));
-    buffer_free(offer.buffer);
+    OK(mcax_deregister(published.region, patience_ms()));
+    buffer_free(published.buffer);
 }
 
 /* ---- One block ---- */
 
-/* These bytes hold the pattern from `origin` on, and no other has changed. */
+/*
+ * Checks that `size` bytes at `offset` match the pattern `seed` from its byte `origin` on, and that the rest of the
+ * buffer still has the pattern `background`.
+ */
 static void expect_block(const struct buffer *buffer, uint64_t background, size_t offset, size_t size, uint64_t seed,
                          size_t origin)
 {
@@ -45,10 +52,12 @@ static void expect_block(const struct buffer *buffer, uint64_t background, size_
     EXPECT(is_untouched(buffer, offset + size, buffer->size, background));
 }
 
+/* The transfer for one of the suite's sizes, at offsets that vary its alignment on both sides. */
 static mcax_span_t block_at(size_t index)
 {
     mcax_span_t block = {.local = index * 5 % 16, .remote = index * 11 % MARGIN, .size = size_at(index)};
-    note("%zu bytes, from %zu here and %zu there", size_at(index), (size_t)block.local, (size_t)block.remote);
+    note("%zu bytes, at local offset %zu and remote offset %zu", size_at(index), (size_t)block.local,
+         (size_t)block.remote);
     return block;
 }
 
@@ -62,7 +71,7 @@ static void move_every_size(struct side *side)
         expect_block(local, BLANK, block.local, block.size, OWNERS, block.remote);
         fill(local, HOLDERS);
         OK(mcax_put(remote, block.remote, local->data + block.local, block.size, NULL));
-        wake_owner(side);
+        wake_target(side);
         mcax_detach(remote);
         buffer_free(local);
     }
@@ -72,10 +81,10 @@ static void own_every_size(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i++) {
         const mcax_span_t block = block_at(i);
-        struct offer offer = offer_region(side, block.size + MARGIN, READ_WRITE);
-        await_holder(side);
-        expect_block(offer.buffer, OWNERS, block.remote, block.size, HOLDERS, block.local);
-        withdraw(offer);
+        struct offer published = offer_region(side, block.size + MARGIN, READ_WRITE);
+        await_initiator(side);
+        expect_block(published.buffer, OWNERS, block.remote, block.size, HOLDERS, block.local);
+        deregister_and_free(published);
     }
 }
 
@@ -86,14 +95,14 @@ static void move_at_every_alignment(struct side *side)
     struct buffer *original = buffer_new(side, MARGIN, OWNERS), *source = buffer_new(side, MARGIN, HOLDERS);
     struct buffer *seen = buffer_new(side, MARGIN, BLANK);
     for (size_t step = 0; step < COUNT_OF(sizes) * 8 * 3; step++) {
-        size_t size = sizes[step / 24], there = step % 8, here = step % 3 * 2;
-        note("%zu bytes, from %zu here and %zu there", size, here, there);
+        size_t size = sizes[step / 24], remote_offset = step % 8, local_offset = step % 3 * 2;
+        note("%zu bytes, at local offset %zu and remote offset %zu", size, local_offset, remote_offset);
         fill(seen, BLANK);
-        OK(mcax_get(remote, there, seen->data + here, size, NULL));
-        expect_block(seen, BLANK, here, size, OWNERS, there);
-        OK(mcax_put(remote, there, source->data + here, size, NULL));
+        OK(mcax_get(remote, remote_offset, seen->data + local_offset, size, NULL));
+        expect_block(seen, BLANK, local_offset, size, OWNERS, remote_offset);
+        OK(mcax_put(remote, remote_offset, source->data + local_offset, size, NULL));
         OK(mcax_get(remote, 0, seen->data, MARGIN, NULL));
-        expect_block(seen, OWNERS, there, size, HOLDERS, here);
+        expect_block(seen, OWNERS, remote_offset, size, HOLDERS, local_offset);
         OK(mcax_put(remote, 0, original->data, MARGIN, NULL));
     }
 }
@@ -135,7 +144,11 @@ static void move_with_every_kind_of_buffer(struct side *side)
 
 /* ---- Many blocks ---- */
 
-/* Both buffers are cut into `count` slots, and each span joins a local slot to a remote one. */
+/*
+ * A recipe for a list of spans. Both buffers are cut into `count` slots, and each span joins a local slot to a remote
+ * one. SCATTERED permutes whole slots. RAGGED also varies the sizes and alignments. ADJOINING keeps the slots in order,
+ * so that the library can merge neighbouring spans.
+ */
 struct layout {
     size_t count, slot_size;
     enum { SCATTERED, RAGGED, ADJOINING } shape;
@@ -168,12 +181,13 @@ static mcax_span_t span_at(const struct layout *layout, size_t index)
         span.size = index % 7 == 1 ? 0 : (index + 3) * PRIME * PRIME % (slot - 3);
         span.local += index % 3;
         span.remote += index % 4;
-    } else if (layout->shape == ADJOINING && index % 100 == 99) { /* runs that could travel as one */
+    } else if (layout->shape == ADJOINING && index % 100 == 99) { /* a one-byte gap ends each run of mergeable spans */
         span.size--;
     }
     return span;
 }
 
+/* Like expect_block, but checks the background only within the span's own slot. */
 static void expect_slot(const struct buffer *buffer, const struct layout *layout, uint64_t background, size_t offset,
                         size_t size, uint64_t seed, size_t origin)
 {
@@ -183,7 +197,7 @@ static void expect_slot(const struct buffer *buffer, const struct layout *layout
     EXPECT(is_untouched(buffer, offset + size, slot + layout->slot_size, background));
 }
 
-/* Spoils the list as soon as the call returns. */
+/* Overwrites the list of spans as soon as the call returns, which mcax.h allows. */
 static void move_layout(struct side *side, mcax_remote_t *remote, const struct layout *layout, char *base, bool is_put)
 {
     mcax_span_t *spans = calloc(layout->count, sizeof *spans);
@@ -210,7 +224,7 @@ static void move_every_layout(struct side *side)
         }
         fill(local, HOLDERS);
         move_layout(side, remote, layout, local->data, true);
-        wake_owner(side);
+        wake_target(side);
         mcax_detach(remote);
         buffer_free(local);
     }
@@ -220,13 +234,13 @@ static void own_every_layout(struct side *side)
 {
     const struct layout *layout;
     for (size_t i = 0; (layout = layout_at(i)); i++) {
-        struct offer offer = offer_region(side, layout->count * layout->slot_size, READ_WRITE);
-        await_holder(side);
+        struct offer published = offer_region(side, layout->count * layout->slot_size, READ_WRITE);
+        await_initiator(side);
         for (size_t j = 0; j < layout->count; j++) {
             const mcax_span_t span = span_at(layout, j);
-            expect_slot(offer.buffer, layout, OWNERS, span.remote, span.size, HOLDERS, span.local);
+            expect_slot(published.buffer, layout, OWNERS, span.remote, span.size, HOLDERS, span.local);
         }
-        withdraw(offer);
+        deregister_and_free(published);
     }
 }
 
@@ -253,91 +267,93 @@ static void copy_one_source_many_times(struct side *side)
 
 /* ---- Many operations at once ---- */
 
-enum { THREADS = 4, SHARE = LARGE / THREADS };
+enum { THREADS = 4, SLICE_SIZE = LARGE / THREADS };
 
 static mcax_remote_t *shared_remote;
 
-/* Starts an operation for each piece of this thread's share of the region, and only then waits. */
-static void move_share(struct side *side, struct buffer *local, unsigned round, bool is_put)
+/* Starts an operation for each piece of this thread's slice of the region, and only then waits. */
+static void transfer_slice(struct side *side, struct buffer *local, unsigned round, bool is_put)
 {
-    for (size_t i = round, at = 0, size; at < SHARE; i++, at += size) {
-        size = round % 3 == 1 ? SHARE : round % 3 == 2 ? 1000 : mixed_size(i);
-        size = size < SHARE - at ? size : SHARE - at;
-        uint64_t offset = (uint64_t)side->thread * SHARE + at;
+    for (size_t i = round, at = 0, size; at < SLICE_SIZE; i++, at += size) {
+        size = round % 3 == 1 ? SLICE_SIZE : round % 3 == 2 ? 1000 : mixed_size(i);
+        size = size < SLICE_SIZE - at ? size : SLICE_SIZE - at;
+        uint64_t offset = (uint64_t)side->thread * SLICE_SIZE + at;
         OK(is_put ? mcax_put(shared_remote, offset, local->data + at, size, side->done)
                   : mcax_get(shared_remote, offset, local->data + at, size, side->done));
     }
     OK(await(side->done));
 }
 
-static void rewrite_share(struct side *side)
+static void rewrite_slice(struct side *side)
 {
-    struct buffer *local = buffer_new(side, SHARE, BLANK);
+    struct buffer *local = buffer_new(side, SLICE_SIZE, BLANK);
     for (unsigned round = 0; round < rounds(9); round++) {
         uint64_t seed = round * THREADS + side->thread;
         note("thread %u, round %u", side->thread, round);
         fill(local, seed);
-        move_share(side, local, round, true);
+        transfer_slice(side, local, round, true);
         fill(local, BLANK);
-        move_share(side, local, round + 1, false);
+        transfer_slice(side, local, round + 1, false);
         EXPECT(holds(local, seed));
     }
 }
 
-static void expect_last_shares(struct offer offer)
+/* Deregisters before reading, which orders the reads after the puts in a way that ThreadSanitizer can see. */
+static void expect_last_slices(struct offer published)
 {
-    OK(mcax_deregister(offer.region, patience_ms())); /* an order that ThreadSanitizer can see too */
+    OK(mcax_deregister(published.region, patience_ms()));
 
     for (unsigned thread = 0; thread < THREADS; thread++)
-        EXPECT(part_holds(offer.buffer, (size_t)thread * SHARE, SHARE, (rounds(9) - 1) * THREADS + thread, 0));
+        EXPECT(part_holds(published.buffer, (size_t)thread * SLICE_SIZE, SLICE_SIZE, (rounds(9) - 1) * THREADS + thread,
+                          0));
 }
 
 static void rewrite_from_threads(struct side *side)
 {
     shared_remote = attach_offer(side);
-    in_threads(side, THREADS, rewrite_share);
-    wake_owner(side);
+    in_threads(side, THREADS, rewrite_slice);
+    wake_target(side);
 }
 
-static void own_shares(struct side *side)
+static void own_slices(struct side *side)
 {
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
-    await_holder(side);
-    expect_last_shares(offer);
+    struct offer published = offer_region(side, LARGE, READ_WRITE);
+    await_initiator(side);
+    expect_last_slices(published);
 }
 
 static void rewrite_each_other(struct side *side)
 {
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    struct offer published = offer_region(side, LARGE, READ_WRITE);
     rewrite_from_threads(side);
-    expect_last_shares(offer);
+    expect_last_slices(published);
 }
 
 const struct behaviour transfer_cases[] = {
-    {"every_size_moves", "Puts and gets of every size move their bytes and no others, while the owner makes no call.",
-     move_every_size, own_every_size, SELF, OWNER_ELSEWHERE},
-    {"every_size_moves_past_waiting_owner", "Puts and gets of every size work while the owner waits in the library.",
-     move_every_size, own_every_size, SELF, OWNER_WAITING},
+    {"every_size_moves", "Puts and gets of every size move their bytes and no others, while the target makes no call.",
+     move_every_size, own_every_size, SELF, TARGET_IDLE},
+    {"every_size_moves_past_waiting_owner", "Puts and gets of every size work while the target waits in the library.",
+     move_every_size, own_every_size, SELF, TARGET_WAITING},
     {"gigabytes_move", "Puts and gets past 2 and 4 GiB move every byte.", move_every_size, own_every_size,
-     SELF | GIGABYTES, OWNER_WAITING},
+     SELF | GIGABYTES, TARGET_WAITING},
     {"every_alignment_moves", "Neither end of a put or a get needs any alignment.", move_at_every_alignment, own_region,
      SELF},
-    {"empty_transfer_succeeds", "No bytes, no spans or only empty spans succeed, and move nothing.", move_nothing,
-     own_region, SELF},
+    {"empty_transfer_succeeds", "A transfer of no bytes, no spans or only empty spans succeeds, and moves nothing.",
+     move_nothing, own_region, SELF},
     {"any_local_buffer_will_do", "The local buffer may be of any kind, registered or not.",
      move_with_every_kind_of_buffer, own_region, SELF},
     {"scattered_spans_move",
      "Any number of spans move their bytes and no others, and the list may be reused on return.", move_every_layout,
-     own_every_layout, SELF, OWNER_ELSEWHERE},
-    {"scattered_spans_move_past_waiting_owner", "Any number of spans move while the owner waits in the library.",
-     move_every_layout, own_every_layout, SELF, OWNER_WAITING},
+     own_every_layout, SELF, TARGET_IDLE},
+    {"scattered_spans_move_past_waiting_owner", "Any number of spans move while the target waits in the library.",
+     move_every_layout, own_every_layout, SELF, TARGET_WAITING},
     {"gigabytes_of_spans_move", "Spans that add up to over 4 GiB move every byte.", move_every_layout, own_every_layout,
-     SELF | GIGABYTES, OWNER_ELSEWHERE},
+     SELF | GIGABYTES, TARGET_IDLE},
     {"spans_may_share_their_source", "Many spans may read the same bytes.", copy_one_source_many_times, own_region,
      SELF},
-    {"threads_share_one_remote", "Every thread may use the one remote, with many operations unfinished.",
-     rewrite_from_threads, own_shares, SELF | THREADED, OWNER_WAITING},
+    {"threads_share_one_remote", "Many threads may use one remote, each with many operations unfinished.",
+     rewrite_from_threads, own_slices, SELF | THREADED, TARGET_WAITING},
     {"transfers_cross", "Two processes may read and write each other's regions at once.", rewrite_each_other,
-     rewrite_each_other, THREADED, OWNER_ELSEWHERE},
+     rewrite_each_other, THREADED, TARGET_IDLE},
     {0},
 };

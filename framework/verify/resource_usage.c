@@ -1,4 +1,4 @@
-/* What a process holds of the kernel's. */
+/* Counts the descriptors, shared mappings and threads of this process, so that cases can detect leaks. */
 #include "harness.h"
 
 #include <dirent.h>
@@ -22,7 +22,8 @@ size_t count_shared_mappings(struct side *listener)
     size_t count = 0;
     for (char line[MAX_TEXT]; fgets(line, sizeof line, maps);) {
         line[strcspn(line, "\n")] = '\0';
-        if (!strstr(line, " rw-s ") || strstr(line, "cuda-double") || strstr(line, "/dev/nvidia")) /* a driver's own */
+        /* Mappings of the GPU driver, mock or real, are not the library's to release. */
+        if (!strstr(line, " rw-s ") || strstr(line, "cuda-double") || strstr(line, "/dev/nvidia"))
             continue;
         count++;
         if (listener && strchr(line, '/'))
