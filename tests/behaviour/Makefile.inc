@@ -1,4 +1,4 @@
-# Runs a table of cases under Check.
+# The behaviour suite under Check. librunner.la has main(), and other test programs link it with their own cases.
 check_LTLIBRARIES += tests/behaviour/librunner.la
 tests_behaviour_librunner_la_SOURCES = tests/behaviour/runner.c
 tests_behaviour_librunner_la_CFLAGS = $(cases_cflags) $(CHECK_CFLAGS)
@@ -11,6 +11,7 @@ tests_behaviour_behaviour_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_behaviour_behaviour_LDFLAGS = -no-install
 tests_behaviour_behaviour_LDADD = framework/verify/libcases.la $(runner_libs)
 
+# Tells a catalogue which optional configurations this build can run.
 built_cppflags =
 if WITH_CUDA_TESTS
 built_cppflags += -DWITH_GPU

@@ -1,4 +1,6 @@
-/* Every way that the components of this tree can move bytes. */
+/*
+ * The configurations that `make check` runs the behaviour suite in: one for each data path of this tree's components.
+ */
 #include "verify/harness.h"
 
 struct configuration configurations[] = {

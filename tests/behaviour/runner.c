@@ -1,14 +1,20 @@
 /*
- * The behaviour suite under Check: a Check suite for each configuration, and in it a test case for each row.
+ * The behaviour suite under Check: a Check suite for each configuration, with a test case for each of the cases.
  * To run a part of it, from the build folder:
  *
  *   CK_RUN_SUITE=smcuda:cma CK_RUN_CASE=probe_leaves_message_queued make check TESTS=tests/behaviour/behaviour
  *   CK_INCLUDE_TAGS=threaded make check TESTS=tests/behaviour/behaviour
  *
- * CK_VERBOSITY=verbose names each test that passes, and MCAX_TEST_FULL=1 gives full counts, sizes and time limits.
- * MCAX_TEST_PATIENCE_MS replaces the timeout that only a fault can reach. MCAX_TEST_TRANSPORT runs one btl's
- * configurations, MCAX_TEST_THINNING=N each case in every Nth configuration, and MCAX_TEST_SHARE=I/N every Nth case,
- * from the Ith. For gdb or strace -f, this runs one case's lead directly, with no deadline:
+ * Other environment variables:
+ *
+ *   CK_VERBOSITY=verbose      names each test that passes
+ *   MCAX_TEST_FULL=1          uses the full counts, sizes and time limits
+ *   MCAX_TEST_PATIENCE_MS=N   treats a wait of N milliseconds as a hang
+ *   MCAX_TEST_TRANSPORT=BTL   runs only that btl's configurations
+ *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration
+ *   MCAX_TEST_SHARE=I/N       runs every Nth case, starting at index I, to split the suite into N shards
+ *
+ * For gdb or strace -f, this runs one case's lead directly, with no supervisor and no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
@@ -21,10 +27,10 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-/* Check hands a test one number, which has to name both the case and the configuration. */
+/* Check passes a loop test one number, _i. It encodes both indices, as case * MAX_CONFIGURATIONS + configuration. */
 enum { MAX_CONFIGURATIONS = 100 };
 
-/* GPU memory comes from the driver in MCAX_TEST_DRIVER, if that is set. Other cases must meet no driver of ours. */
+/* MCAX_TEST_DRIVER names the folder of the mock driver. Only configurations with GPU memory may load it. */
 static void choose_driver(const struct configuration *configuration)
 {
     const char *folder = getenv("MCAX_TEST_DRIVER");
@@ -34,14 +40,17 @@ static void choose_driver(const struct configuration *configuration)
         unsetenv("LD_LIBRARY_PATH");
 }
 
-/* A case of gigabytes takes 9 GiB, so the builds of one tree run theirs in turn. Closing the result ends the turn. */
-static int wait_for_turn(const struct behaviour *behaviour)
+/*
+ * A GIGABYTES case needs 9 GiB of memory, so parallel builds of one source tree run theirs one at a time. Locks the
+ * source folder and returns the descriptor to close afterwards, or -1 if no lock is needed.
+ */
+static int lock_if_gigabytes(const struct behaviour *behaviour)
 {
     const char *tree = getenv("MCAX_TEST_SRCDIR");
-    int turn = tree && (behaviour->flags & GIGABYTES) ? open(tree, O_RDONLY | O_CLOEXEC) : -1;
-    if (turn >= 0)
-        flock(turn, LOCK_EX);
-    return turn;
+    int lock_fd = tree && (behaviour->flags & GIGABYTES) ? open(tree, O_RDONLY | O_CLOEXEC) : -1;
+    if (lock_fd >= 0)
+        flock(lock_fd, LOCK_EX);
+    return lock_fd;
 }
 
 START_TEST(keeps_promise)
@@ -50,15 +59,15 @@ START_TEST(keeps_promise)
     const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
     choose_driver(configuration);
     char *transcript = NULL;
-    int turn = wait_for_turn(behaviour);
-    enum verdict verdict = behaviour_run(behaviour, configuration, &transcript);
-    if (turn >= 0)
-        close(turn);
-    if (verdict != PASSED || *transcript)
-        fprintf(stderr, "--- %s %s%s\n%s", configuration->name, behaviour->name,
-                verdict == SKIPPED ? " is skipped" : "", transcript);
+    int lock_fd = lock_if_gigabytes(behaviour);
+    enum verdict result = behaviour_run(behaviour, configuration, &transcript);
+    if (lock_fd >= 0)
+        close(lock_fd);
+    if (result != PASSED || *transcript)
+        fprintf(stderr, "--- %s %s%s\n%s", configuration->name, behaviour->name, result == SKIPPED ? " is skipped" : "",
+                transcript);
     free(transcript);
-    ck_assert_msg(verdict != FAILED, "%s breaks a promise: %s", configuration->name, behaviour->promise);
+    ck_assert_msg(result != FAILED, "%s breaks a promise: %s", configuration->name, behaviour->promise);
 }
 END_TEST
 
@@ -68,14 +77,14 @@ static bool is_selected(const struct configuration *configuration)
     return !transport || strcmp(transport, configuration->transport) == 0;
 }
 
-static bool is_in_share(size_t index)
+static bool is_in_shard(size_t index)
 {
-    const char *share = getenv("MCAX_TEST_SHARE"), *slash = share ? strchr(share, '/') : NULL;
+    const char *shard = getenv("MCAX_TEST_SHARE"), *slash = shard ? strchr(shard, '/') : NULL;
     unsigned long count = slash ? strtoul(slash + 1, NULL, 10) : 0;
-    return count == 0 || index % count == strtoul(share, NULL, 10);
+    return count == 0 || index % count == strtoul(shard, NULL, 10);
 }
 
-/* Cases take turns, so that every case and every configuration still runs. */
+/* Whether MCAX_TEST_THINNING skips this pair. The choice rotates, so every case and every configuration still runs. */
 static bool is_thinned_out(size_t index, size_t configuration_index)
 {
     const char *thinning = getenv("MCAX_TEST_THINNING");
@@ -94,7 +103,7 @@ static Suite *suite_for(size_t configuration_index)
     Suite *suite = suite_create(configuration->name);
     const struct behaviour *behaviour;
     for (size_t i = 0; (behaviour = behaviour_at(i)); i++) {
-        if (!behaviour_applies(behaviour, configuration) || !is_in_share(i) || is_thinned_out(i, configuration_index))
+        if (!behaviour_applies(behaviour, configuration) || !is_in_shard(i) || is_thinned_out(i, configuration_index))
             continue;
         TCase *test_case = tcase_create(behaviour->name);
         int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);

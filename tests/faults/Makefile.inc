@@ -1,3 +1,4 @@
+# Fault injection, resource limits, scale and the soak test. All use the behaviour suite's harness and runner.
 check_PROGRAMS += tests/faults/faults tests/faults/soak
 TESTS += tests/faults/faults tests/faults/soak.sh
 EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/models
@@ -18,6 +19,7 @@ tests_faults_soak_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_faults_soak_LDFLAGS = -no-install
 tests_faults_soak_LDADD = $(runner_libs)
 
+# The configurations that soak.sh runs.
 soaks = smcuda
 if WITH_UCX
 soaks += ucx

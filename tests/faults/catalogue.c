@@ -1,4 +1,4 @@
-/* Faults, limits and scale, on each btl. */
+/* The configurations and cases of the `faults` program: fault injection, limits and scale, on each btl. */
 #include "verify/harness.h"
 
 struct configuration configurations[] = {

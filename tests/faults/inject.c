@@ -1,3 +1,7 @@
+/*
+ * Fault injection by symbol interposition. The test program exports these wrappers of C library functions, so the
+ * dynamic linker binds every library's calls to them. Only calls from libmcax and its plugins are counted and failed.
+ */
 #include "inject.h"
 
 #include <dirent.h>
@@ -22,25 +26,26 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* A sanitizer calls some of these before it is ready. */
-#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+/* A sanitizer's runtime calls some of these functions before it is initialised, so they must not be instrumented. */
+#define NO_SANITIZE __attribute__((no_sanitize("address", "thread", "undefined")))
 
 static int64_t countdown;
-static const char *victim;
+static const char *failed_function;
 
 void inject_at(int64_t nth)
 {
     if (nth > 0)
-        __atomic_store_n(&victim, NULL, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&failed_function, NULL, __ATOMIC_SEQ_CST);
     __atomic_store_n(&countdown, nth, __ATOMIC_SEQ_CST);
 }
 
 const char *injected(void)
 {
-    return __atomic_load_n(&victim, __ATOMIC_SEQ_CST);
+    return __atomic_load_n(&failed_function, __ATOMIC_SEQ_CST);
 }
 
-static EARLY bool is_due(const char *name, void *caller)
+/* Counts the call if `caller` is in a file with "mcax" in its name. If it is the one to fail, also sets errno. */
+static NO_SANITIZE bool should_fail(const char *name, void *caller)
 {
     struct dl_find_object object;
     if (__atomic_load_n(&countdown, __ATOMIC_SEQ_CST) <= 0 || _dl_find_object(caller, &object) != 0)
@@ -48,19 +53,20 @@ static EARLY bool is_due(const char *name, void *caller)
     const char *file = strrchr(object.dlfo_link_map->l_name, '/');
     if (!file || !strstr(file, "mcax") || __atomic_sub_fetch(&countdown, 1, __ATOMIC_SEQ_CST) != 0)
         return false;
-    __atomic_store_n(&victim, name, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&failed_function, name, __ATOMIC_SEQ_CST);
     errno = ENOMEM;
     return true;
 }
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): it takes types and lists */
+/* Defines `name`, which returns `failure` when its turn comes and otherwise calls the C library's function. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists */
 #define WRAP_IF(applies, type, name, failure, parameters, ...)                                      \
-    EARLY type name parameters                                                                      \
+    NO_SANITIZE type name parameters                                                                \
     {                                                                                               \
         static __typeof__(name) *next;                                                              \
         if (!__atomic_load_n(&next, __ATOMIC_RELAXED))                                              \
             __atomic_store_n(&next, (__typeof__(name) *)dlsym(RTLD_NEXT, #name), __ATOMIC_RELAXED); \
-        return (applies) && is_due(#name, __builtin_return_address(0))                              \
+        return (applies) && should_fail(#name, __builtin_return_address(0))                         \
                    ? failure                                                                        \
                    : __atomic_load_n(&next, __ATOMIC_RELAXED)(__VA_ARGS__);                         \
     }
@@ -101,7 +107,7 @@ WRAP(ssize_t, pread, -1, (int a, void *b, size_t c, off_t d), a, b, c, d)
 WRAP(int, getsockname, -1, (int a, __SOCKADDR_ARG b, socklen_t *c), a, b, c)
 WRAP(int, setsockopt, -1, (int a, int b, int c, const void *d, socklen_t e), a, b, c, d, e)
 WRAP(int, pthread_setspecific, ENOMEM, (pthread_key_t a, const void *b), a, b)
-/* The kernel needs memory only to add. */
+/* Only EPOLL_CTL_ADD allocates in the kernel, so the other operations cannot fail with ENOMEM. */
 WRAP_IF(b == EPOLL_CTL_ADD, int, epoll_ctl, -1, (int a, int b, int c, struct epoll_event *d), a, b, c, d)
 WRAP(ssize_t, process_vm_readv, -1,
      (pid_t a, const struct iovec *b, unsigned long c, const struct iovec *d, unsigned long e, unsigned long f),
@@ -111,15 +117,15 @@ WRAP(ssize_t, process_vm_writev, -1,
      a, b, c, d, e, f)
 /* clang-format on */
 
-/* These take one more argument at most, which the ABI passes as a word. */
+/* open and fcntl take at most one optional argument, which the ABI passes in a register, so a long can forward it. */
 #define WRAP_VARIADIC(name, first_type)                                                   \
-    EARLY int name(first_type first, int second, ...)                                     \
+    NO_SANITIZE int name(first_type first, int second, ...)                               \
     {                                                                                     \
         va_list rest;                                                                     \
         va_start(rest, second);                                                           \
         long third = va_arg(rest, long);                                                  \
         va_end(rest);                                                                     \
-        return is_due(#name, __builtin_return_address(0))                                 \
+        return should_fail(#name, __builtin_return_address(0))                            \
                    ? -1                                                                   \
                    : ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))(first, second, third); \
     }

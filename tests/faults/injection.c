@@ -1,4 +1,8 @@
-/* Each allocation and system call fails in turn, in a client or in its server. AddressSanitizer finds leaked memory. */
+/*
+ * Runs a session between a client and a server again and again, failing the next allocation or system call of one side
+ * each time. Every failure must give an error message, leak no descriptor, mapping or thread, and let the context
+ * close. Under AddressSanitizer, leaked memory is found too.
+ */
 #include "inject.h"
 #include "verify/harness.h"
 
@@ -8,48 +12,53 @@ enum { TAG = 1, SIZE = 2 << 20, SPANS = 100, IN_CLIENT = 0, IN_SERVER = 1 };
 
 static struct buffer *pool, *scratch;
 
-/* Returns whether it succeeded. A failure must have a cause of its own. */
-#define WENT_WELL(call) has_gone_well((mcax_fail(MCAX_INVALID, "stale"), (call)))
+/* Whether the call succeeded. The one-word message is set first, to check that a failure replaces it with its own. */
+#define SUCCEEDED(call) check_status((mcax_fail(MCAX_INVALID, "stale"), (call)))
 
-static bool has_gone_well(mcax_status_t status)
+static bool check_status(mcax_status_t status)
 {
     EXPECT(status == MCAX_OK || (status != MCAX_TIMEOUT && strchr(mcax_last_error(), ' ')));
     return status == MCAX_OK;
 }
 
-static bool open_by_hand(struct side *side)
+/* Unlike open_context, this tolerates a failure. */
+static bool try_open(struct side *side)
 {
     const char *settings[] = {this_configuration->settings[0], "link_interfaces=lo", "verbose=-1", "connect_timeout=1s",
                               NULL};
-    return WENT_WELL(mcax_open(settings, &side->mcax));
+    return SUCCEEDED(mcax_open(settings, &side->mcax));
 }
 
-static bool offer(struct side *side, void *memory)
+/* Registers the memory and sends its key, or sends an empty key if `memory` is NULL or the registration fails. */
+static bool try_publish(struct side *side, void *memory)
 {
     mcax_region_t *region = NULL;
-    bool is_well = memory && WENT_WELL(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
-    tell_text(side, is_well ? mcax_region_key(region) : "");
-    return is_well;
+    bool is_ok = memory && SUCCEEDED(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
+    tell_text(side, is_ok ? mcax_region_key(region) : "");
+    return is_ok;
 }
 
-/* It echoes until the client has finished. On any failure it closes, so that the client is not left waiting. */
-static void serve(struct side *side)
+/*
+ * Echoes messages until the client has finished. After any failure it closes, so that the client is not left waiting.
+ */
+static void run_server(struct side *side)
 {
     void *allocated = NULL;
-    bool is_well = open_by_hand(side) && WENT_WELL(mcax_alloc(side->mcax, SIZE, &allocated));
-    if (is_well)
+    bool is_ok = try_open(side) && SUCCEEDED(mcax_alloc(side->mcax, SIZE, &allocated));
+    if (is_ok)
         memcpy(allocated, pool->data, SIZE);
-    is_well = offer(side, is_well ? pool->data : NULL);
-    is_well = offer(side, is_well ? allocated : NULL);
-    for (mcax_message_t message; is_well && !has_news(side);) {
+    is_ok = try_publish(side, is_ok ? pool->data : NULL);
+    is_ok = try_publish(side, is_ok ? allocated : NULL);
+    for (mcax_message_t message; is_ok && !has_news(side);) {
         if (mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &message, 1) == MCAX_OK)
-            is_well = WENT_WELL(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
-                      WENT_WELL(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
+            is_ok = SUCCEEDED(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
+                    SUCCEEDED(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
     }
     close_context(side);
     hear(side);
 }
 
+/* The four operations in the middle are not checked one by one: any error of theirs is reported through side->done. */
 static bool use_region(struct side *side, const char *key)
 {
     mcax_span_t spans[SPANS];
@@ -57,8 +66,8 @@ static bool use_region(struct side *side, const char *key)
         spans[i] = (mcax_span_t){i * 1000, i * 1000, 500};
     mcax_remote_t *remote = NULL;
     fill(scratch, BLANK);
-    if (!WENT_WELL(mcax_attach(side->mcax, key, &remote, NULL)) ||
-        !WENT_WELL(mcax_get(remote, 0, scratch->data, SIZE, NULL)))
+    if (!SUCCEEDED(mcax_attach(side->mcax, key, &remote, NULL)) ||
+        !SUCCEEDED(mcax_get(remote, 0, scratch->data, SIZE, NULL)))
         return false;
     EXPECT(holds(scratch, OWNERS));
     side->peer = mcax_remote_owner(remote);
@@ -67,33 +76,36 @@ static bool use_region(struct side *side, const char *key)
     mcax_atomic(remote, SIZE - 8, 8, MCAX_OR, 0, NULL, side->done);
     mcax_notify(side->mcax, side->peer, TAG + 1, "", 1, side->done);
     mcax_detach(remote);
-    return WENT_WELL(await(side->done));
+    return SUCCEEDED(await(side->done));
 }
 
-static bool hear_echo(struct side *side, size_t size)
+static bool send_and_check_echo(struct side *side, size_t size)
 {
     fill(scratch, BLANK);
-    if (!WENT_WELL(mcax_send(side->mcax, side->peer, TAG, pool->data, size, NULL)) ||
-        !WENT_WELL(mcax_recv(side->mcax, side->peer, TAG, scratch->data, SIZE, NULL, NULL)))
+    if (!SUCCEEDED(mcax_send(side->mcax, side->peer, TAG, pool->data, size, NULL)) ||
+        !SUCCEEDED(mcax_recv(side->mcax, side->peer, TAG, scratch->data, SIZE, NULL, NULL)))
         return false;
     EXPECT(part_holds(scratch, 0, size, OWNERS, 0));
     return true;
 }
 
-static bool visit(struct side *side)
+static bool run_client(struct side *side)
 {
     char keys[2][MAX_TEXT];
     hear_text(side, keys[0]);
     hear_text(side, keys[1]);
-    bool is_well = *keys[1] && open_by_hand(side) && WENT_WELL(mcax_completion_create(side->mcax, &side->done)) &&
-                   use_region(side, keys[0]) && use_region(side, keys[1]) && hear_echo(side, SMALL) &&
-                   hear_echo(side, 50 * KIB) && hear_echo(side, SIZE);
+    bool is_ok = *keys[1] && try_open(side) && SUCCEEDED(mcax_completion_create(side->mcax, &side->done)) &&
+                 use_region(side, keys[0]) && use_region(side, keys[1]) && send_and_check_echo(side, SMALL) &&
+                 send_and_check_echo(side, 50 * KIB) && send_and_check_echo(side, SIZE);
     close_context(side);
     tell(side, 0);
-    return is_well;
+    return is_ok;
 }
 
-/* The count of calls varies a little from round to round, so it ends only after several that the fault missed. */
+/*
+ * Both sides run this. Round n fails the nth call, and round 0 fails none, to set the baseline for leaks. The number of
+ * calls in a session varies a little, so the loop ends only after four rounds in a row in which no call was failed.
+ */
 static void fail_each_in_turn(struct side *side)
 {
     if (is_lead(side))
@@ -106,13 +118,13 @@ static void fail_each_in_turn(struct side *side)
     for (unsigned misses = 0; misses < 4; nth++) {
         note("call %d", (int)nth);
         inject_at(is_faulty ? nth : 0);
-        bool is_well = is_client ? visit(side) : (serve(side), true);
+        bool is_ok = is_client ? run_client(side) : (run_server(side), true);
         inject_at(0);
-        note("call %d, %s", (int)nth, injected() ? injected() : "which is the other side's");
+        note("call %d, %s", (int)nth, injected() ? injected() : "with no fault injected on this side");
         tell(side, injected() != NULL);
-        bool has_struck = hear(side) || injected();
-        EXPECT(is_well || has_struck);
-        misses = has_struck ? 0 : misses + 1;
+        bool was_injected = hear(side) || injected();
+        EXPECT(is_ok || was_injected);
+        misses = was_injected ? 0 : misses + 1;
         if (nth == 0)
             first = holdings();
         expect_no_more_than(first);
@@ -121,9 +133,11 @@ static void fail_each_in_turn(struct side *side)
 }
 
 const struct behaviour injection_cases[] = {
-    {"every_call_fails_in_client", "There is an error with a cause, nothing leaks, and the context closes.",
+    {"every_call_fails_in_client",
+     "When any call fails in the client, there is an error message, nothing leaks, and the context closes.",
      fail_each_in_turn, fail_each_in_turn, BARE, IN_CLIENT},
-    {"every_call_fails_in_server", "The same on the side that is called.", fail_each_in_turn, fail_each_in_turn, BARE,
-     IN_SERVER},
+    {"every_call_fails_in_server",
+     "When any call fails in the server, there is an error message, nothing leaks, and the context closes.",
+     fail_each_in_turn, fail_each_in_turn, BARE, IN_SERVER},
     {0},
 };

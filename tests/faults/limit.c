@@ -1,4 +1,7 @@
-/* Each limit refuses clearly, with little memory to spare; and the machine may be a narrow one. */
+/*
+ * Limits and confined environments: each limit gives an error that names it, even with little memory to spare, and
+ * smcuda works across a container's namespaces.
+ */
 #include "verify/harness.h"
 
 #include <sched.h>
@@ -10,8 +13,11 @@
 
 enum { TAG = 1, LIMIT = 1000 };
 
-/* A sanitizer's allocator ends the process where a mapping is refused. */
-static bool cap_growth(size_t bytes)
+/*
+ * Lets the address space grow by only `bytes` more, and returns whether that limit is in force. Under a sanitizer it
+ * sets none, because the sanitizer's allocator aborts when a mapping is refused.
+ */
+static bool limit_address_space(size_t bytes)
 {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
     return bytes == 0;
@@ -21,15 +27,15 @@ static bool cap_growth(size_t bytes)
 #endif
 }
 
-static void pass_each_limit(struct side *side)
+static void exceed_each_limit(struct side *side)
 {
     char key[MAX_TEXT], byte;
     mcax_region_t *region = NULL;
     mcax_remote_t *remote = NULL, *last = NULL;
     hear_text(side, key);
-    char *endless = memset(buffer_new(side, 20 * MIB, BLANK)->data, 'a', 20 * MIB);
-    endless[20 * MIB - 1] = '\0';
-    cap_growth(16 * MIB);
+    char *huge_key = memset(buffer_new(side, 20 * MIB, BLANK)->data, 'a', 20 * MIB);
+    huge_key[20 * MIB - 1] = '\0';
+    limit_address_space(16 * MIB);
     EXPECT(setrlimit(RLIMIT_CPU, &(struct rlimit){30, 30}) == 0);
 
     for (int i = 0; i < LIMIT; i++) {
@@ -47,7 +53,7 @@ static void pass_each_limit(struct side *side)
     EXPECT(strstr(mcax_last_error(), "max_operations"));
     EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_getv(last, &byte, &(mcax_span_t){0}, ((size_t)1 << 28) + 1, NULL));
     EXPECT(strstr(mcax_last_error(), "268435456"));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, endless, &remote, NULL));
+    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, huge_key, &remote, NULL));
 
     OK(mcax_cancel(side->done));
     EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
@@ -57,10 +63,10 @@ static void pass_each_limit(struct side *side)
     OK(mcax_attach(side->mcax, key, &remote, NULL));
 }
 
-static void run_short_of_addresses(struct side *side)
+static void run_out_of_address_space(struct side *side)
 {
     void *memory = NULL;
-    if (cap_growth(2 * MIB)) {
+    if (limit_address_space(2 * MIB)) {
         EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, 64 * MIB, &memory));
         EXPECT(strstr(mcax_last_error(), "67108864 bytes") && strstr(mcax_last_error(), "ulimit -v"));
         if (strcmp(this_configuration->transport, "smcuda") == 0) {
@@ -68,7 +74,7 @@ static void run_short_of_addresses(struct side *side)
             EXPECT(strstr(mcax_last_error(), "ulimit -v"));
         }
     }
-    cap_growth(2048 * MIB);
+    limit_address_space(2048 * MIB);
     connect_sides(side);
     exchange_messages(side, LARGE);
 }
@@ -88,7 +94,7 @@ static void use_both_memories(struct side *side)
         side->memory = kind ? &library_memory : &heap_memory;
         own_region(side);
         mcax_remote_t *remote = attach_offer(side);
-        /* The host can name the container's process, but not the other way round. */
+        /* cma needs the target's pid. The host can see the container's processes, but not the other way round. */
         EXPECT_TEXT(kind ? "smcuda:mapped" : is_lead(side) ? "smcuda:cma" : "smcuda:copy", mcax_remote_path(remote));
         read_and_write(side, remote);
     }
@@ -99,7 +105,7 @@ static void reach_into_container(struct side *side)
 {
     char setting[] = "link_socket_dir=/tmp/mcax-faults-XXXXXX", *folder = strchr(setting, '=') + 1;
     if (geteuid() != 0)
-        skip_case("only root can make this container");
+        skip_case("creating the container's namespaces needs root");
     EXPECT(mkdtemp(folder));
     open_context(side, setting);
     *side = start_peer(side, 0);
@@ -111,13 +117,16 @@ static void reach_into_container(struct side *side)
     EXPECT(rmdir(folder) == 0);
 }
 
-/* The child is the first process of a new PID namespace, with no network and a /dev/shm of one page. */
+/*
+ * Forks twice: the child creates the namespaces, and the grandchild is the first process in the new PID namespace. It
+ * has no network and a /dev/shm of one page, and acts as the peer.
+ */
 static void live_in_container(struct side *side)
 {
     char setting[MAX_TEXT];
     hear_text(side, setting);
-    pid_t keeper = fork();
-    if (keeper == 0) {
+    pid_t namespace_owner = fork();
+    if (namespace_owner == 0) {
         EXPECT(unshare(CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET | CLONE_NEWNS) == 0);
         EXPECT(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
                mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=4k") == 0);
@@ -131,17 +140,19 @@ static void live_in_container(struct side *side)
     }
     int status = -1;
     EXPECT(wait(&status) > 0 && status == 0);
-    if (keeper == 0)
+    if (namespace_owner == 0)
         _exit(EXIT_SUCCESS);
 }
 
 const struct behaviour limit_cases[] = {
-    {"limits_refuse_clearly", "Regions, remotes, operations, spans and keys past their limits are refused by name.",
-     pass_each_limit, own_region, .settings = {"max_regions=1000", "max_operations=1001"}},
-    {"low_address_limit_is_named", "Under a low `ulimit -v` the size and the limit are named, and raising it helps.",
-     run_short_of_addresses, connect_and_exchange, UNCONNECTED},
+    {"limits_refuse_clearly",
+     "Too many regions, remotes, operations or spans give an error that names the limit; a huge key is invalid.",
+     exceed_each_limit, own_region, .settings = {"max_regions=1000", "max_operations=1001"}},
+    {"low_address_limit_is_named",
+     "Under a low `ulimit -v` the error names the size and the limit, and raising the limit cures it.",
+     run_out_of_address_space, connect_and_exchange, UNCONNECTED},
     {"containers_share_only_a_folder",
-     "They use smcuda with no common PID, IPC or network namespace, and no room in /dev/shm.", reach_into_container,
-     live_in_container, BARE | FIRST_ONLY},
+     "Two processes use smcuda with no common PID, IPC or network namespace, and no room in /dev/shm.",
+     reach_into_container, live_in_container, BARE | FIRST_ONLY},
     {0},
 };

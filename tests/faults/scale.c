@@ -1,10 +1,10 @@
-/* Many peers, at once and over time. */
+/* Scale: many peers at once, and many that come and go over a server's life. */
 #include "verify/harness.h"
 
 #include <malloc.h>
 #include <sys/resource.h>
 
-enum { TAG = 1, UNWANTED_TAG = 2, LAST_TAG = 3, SETTLED_AFTER = 100, IDLE_PEERS = 256, EVERYONE = 64 };
+enum { TAG = 1, UNWANTED_TAG = 2, LAST_TAG = 3, WARM_UP_CLIENTS = 100, IDLE_PEERS = 256, MAX_PROCESSES = 64 };
 
 static int64_t heap_bytes(void)
 {
@@ -14,8 +14,11 @@ static int64_t heap_bytes(void)
 
 /* ---- Clients that come and go ---- */
 
-/* Half are killed, at any stage. Each leaves a message that nobody wants. */
-static void host_client(struct side *side, const char *key, unsigned number)
+/*
+ * Every second client is killed: most after their work, and some at an arbitrary point in it. A client that gets far
+ * enough leaves an unexpected message that the server does not receive.
+ */
+static void serve_one_client(struct side *side, const char *key, unsigned number)
 {
     struct side client = start_peer(side, number);
     tell_text(&client, key);
@@ -34,25 +37,25 @@ static void serve_clients(struct side *side)
     mcax_region_t *region = NULL;
     open_context(side, NULL);
     OK(mcax_register(side->mcax, library_memory.allocate(side->mcax, MIB), MIB, READ_WRITE, &region));
-    struct holdings settled = {0};
+    struct holdings baseline = {0};
     int64_t heap = 0;
-    for (unsigned number = 0, total = is_full_run() ? 10000 : 2 * SETTLED_AFTER; number < total; number++) {
-        host_client(side, mcax_region_key(region), number);
-        if (number + 1 != SETTLED_AFTER)
+    for (unsigned number = 0, total = is_full_run() ? 10000 : 2 * WARM_UP_CLIENTS; number < total; number++) {
+        serve_one_client(side, mcax_region_key(region), number);
+        if (number + 1 != WARM_UP_CLIENTS)
             continue;
         EXPECT_SOON(counter_of(side, "peers") == 0);
         sleep_ms(200);
-        settled = holdings();
+        baseline = holdings();
         heap = heap_bytes();
     }
-    expect_no_more_than(settled);
+    expect_no_more_than(baseline);
     EXPECT_SOON(heap_bytes() < heap + (is_full_run() ? 256 : 48) * (int64_t)KIB);
-    EXPECT(counter_of(side, "dropped_messages") > SETTLED_AFTER);
-    EXPECT_BELOW(SETTLED_AFTER / 2, counter_of(side, "queued_messages"));
+    EXPECT(counter_of(side, "dropped_messages") > WARM_UP_CLIENTS);
+    EXPECT_BELOW(WARM_UP_CLIENTS / 2, counter_of(side, "queued_messages"));
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, UNWANTED_TAG, buffer_new(side, 4 * KIB, BLANK)->data, 4 * KIB, NULL, NULL));
 }
 
-static void be_client(struct side *side)
+static void run_client(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -65,10 +68,13 @@ static void be_client(struct side *side)
     tell(side, 0);
 }
 
-/* The budget holds what the two that close have sent, but not what all the dead ones have. */
+/*
+ * Peers 0 and 1 close cleanly, and DEAD more are killed. leftover_budget has room for the messages of the first two,
+ * but not for all of the others' as well.
+ */
 enum { SENT_BEFORE_CLOSING = 2000, DEAD = 6 };
 
-static void collect_from_departed(struct side *side)
+static void receive_from_lost_peers(struct side *side)
 {
     open_context(side, NULL);
     for (unsigned number = 0; number < 2 + DEAD; number++) {
@@ -88,7 +94,7 @@ static void collect_from_departed(struct side *side)
         OK(outcome(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, side->done), side->done));
 }
 
-static void send_and_depart(struct side *side)
+static void send_before_loss(struct side *side)
 {
     open_context(side, NULL);
     connect_sides(side);
@@ -100,19 +106,19 @@ static void send_and_depart(struct side *side)
 
 /* ---- Idle peers ---- */
 
-static void allow_descriptors(void)
+static void raise_descriptor_limit(void)
 {
     struct rlimit limit;
     EXPECT(getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
            setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);
 }
 
-/* Each has the suite's own channel too. */
+/* Each peer may cost three descriptors in the library, and one more for the harness's channel. */
 static void keep_idle_peers(struct side *side)
 {
     static struct side peers[IDLE_PEERS];
     const unsigned count = is_full_run() ? IDLE_PEERS : IDLE_PEERS / 8;
-    allow_descriptors();
+    raise_descriptor_limit();
     exchange_messages(side, SMALL);
     int64_t resident = process_status("VmRSS");
     size_t descriptors = holdings().descriptors;
@@ -133,58 +139,60 @@ static void exchange_once(struct side *side)
 
 /* ---- All to all ---- */
 
-static unsigned crowd_size(void)
+static unsigned process_count(void)
 {
-    return is_full_run() ? EVERYONE : EVERYONE / 4;
+    return is_full_run() ? MAX_PROCESSES : MAX_PROCESSES / 4;
 }
 
-static void gather_crowd(struct side *side)
+/* The lead only starts the processes, and gives each one the addresses of all. */
+static void distribute_addresses(struct side *side)
 {
-    static struct side crowd[EVERYONE];
-    static char addresses[EVERYONE][MAX_TEXT];
-    for (unsigned i = 0; i < crowd_size(); i++) {
-        crowd[i] = start_peer(side, i);
-        hear_text(&crowd[i], addresses[i]);
+    static struct side processes[MAX_PROCESSES];
+    static char addresses[MAX_PROCESSES][MAX_TEXT];
+    for (unsigned i = 0; i < process_count(); i++) {
+        processes[i] = start_peer(side, i);
+        hear_text(&processes[i], addresses[i]);
     }
-    for (unsigned i = 0; i < crowd_size() * crowd_size(); i++)
-        tell_text(&crowd[i % crowd_size()], addresses[i / crowd_size()]);
-    for (unsigned i = 0; i < crowd_size(); i++)
-        hear(&crowd[i]);
-    for (unsigned i = 0; i < crowd_size(); i++)
-        dismiss_peer(&crowd[i]);
+    for (unsigned i = 0; i < process_count() * process_count(); i++)
+        tell_text(&processes[i % process_count()], addresses[i / process_count()]);
+    for (unsigned i = 0; i < process_count(); i++)
+        hear(&processes[i]);
+    for (unsigned i = 0; i < process_count(); i++)
+        dismiss_peer(&processes[i]);
 }
 
 static void exchange_with_everyone(struct side *side)
 {
-    mcax_peer_t peers[EVERYONE];
-    struct buffer *received[EVERYONE] = {0};
+    mcax_peer_t peers[MAX_PROCESSES];
+    struct buffer *received[MAX_PROCESSES] = {0};
     open_context(side, NULL);
     tell_text(side, mcax_address(side->mcax));
-    for (unsigned i = 0; i < crowd_size(); i++) {
+    for (unsigned i = 0; i < process_count(); i++) {
         hear_text(side, side->address);
         OK(mcax_connect(side->mcax, side->address, &peers[i], side->done));
     }
     OK(await(side->done));
-    for (unsigned i = 0; i < crowd_size(); i++) {
+    for (unsigned i = 0; i < process_count(); i++) {
         side->peer = peers[i];
-        start_send(side, TAG, 20 * KIB, side->number * EVERYONE + i);
+        start_send(side, TAG, 20 * KIB, side->number * MAX_PROCESSES + i);
         received[i] = start_recv(side, TAG, 20 * KIB);
     }
     OK(await(side->done));
-    for (unsigned i = 0; i < crowd_size(); i++)
-        EXPECT(holds(received[i], i * EVERYONE + side->number));
+    for (unsigned i = 0; i < process_count(); i++)
+        EXPECT(holds(received[i], i * MAX_PROCESSES + side->number));
     tell(side, 0);
 }
 
 const struct behaviour scale_cases[] = {
     {"server_outlives_its_clients",
-     "After any number, half of them killed, it holds what it held after the first hundred.", serve_clients, be_client,
-     BARE, .settings = {"leftover_budget=128k", "verbose=-1"}},
-    {"messages_of_the_dead_go_first", "Past leftover_budget, those of peers that closed are the last to be dropped.",
-     collect_from_departed, send_and_depart, BARE, .settings = {"leftover_budget=700k", "verbose=-1"}},
-    {"idle_peers_cost_little", "Each costs at most 128 KiB of resident memory and three descriptors.", keep_idle_peers,
-     exchange_once},
-    {"all_connect_to_all", "Far more processes than cores finish an exchange.", gather_crowd, exchange_with_everyone,
-     BARE},
+     "After any number of clients, half of them killed, a server uses no more resources than after the first hundred.",
+     serve_clients, run_client, BARE, .settings = {"leftover_budget=128k", "verbose=-1"}},
+    {"messages_of_the_dead_go_first",
+     "Past leftover_budget, messages from crashed peers are dropped before those from peers that closed.",
+     receive_from_lost_peers, send_before_loss, BARE, .settings = {"leftover_budget=700k", "verbose=-1"}},
+    {"idle_peers_cost_little", "An idle peer costs at most 128 KiB of resident memory and three descriptors.",
+     keep_idle_peers, exchange_once},
+    {"all_connect_to_all", "Far more processes than cores finish an all-to-all exchange.", distribute_addresses,
+     exchange_with_everyone, BARE},
     {0},
 };

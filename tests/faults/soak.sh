@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The random test on every configuration at once, for MCAX_TEST_SECONDS or else a minute.
+# Runs the soak test (soak.c) in every configuration in parallel, for MCAX_TEST_SECONDS, which defaults to a minute.
 export MCAX_TEST_SECONDS=${MCAX_TEST_SECONDS:-60}
 status=0
 runs=()
