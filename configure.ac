@@ -1,3 +1,4 @@
+# Finds mcax's dependencies and decides which optional parts to build. The MCAX_* macros are in m4/.
 AC_INIT([mcax], [0.1.0])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
@@ -26,7 +27,7 @@ MCAX_OPTIONAL([nixl], [the backend for NIXL, and `mcax nixl`],
      AS_IF([test "$mcax_cv_cxx_suits_nixl" = no],
          [missing="it needs a C++17 compiler with GCC's libstdc++; install the Debian package g++"])])
 nixl_plugin=$outcome
-# Otherwise libtool insists on a working C++ compiler.
+# Without the plugin no C++ is needed. CXX=no stops libtool from insisting on a working C++ compiler.
 AS_IF([test "$outcome" != yes], [CXX=no])
 
 AM_PROG_AR
@@ -39,7 +40,7 @@ MCAX_REQUIRE([libltdl-dev], [ltdl.h], [ltdl], [lt_dlinit])
 MCAX_REQUIRE([libxxhash-dev], [xxhash.h], [xxhash], [XXH3_64bits])
 MCAX_REQUIRE([uthash-dev], [uthash.h])
 
-# Only `make check` expands these flags, so only it stops.
+# Without Check, CHECK_CFLAGS expands to an error in make. Only the tests use it, so a plain `make` still works.
 PKG_CHECK_MODULES([CHECK], [check], [tests=yes],
     [missing="the tests need Check; install the Debian package check, and configure again"
      tests="no ($missing)"
@@ -54,7 +55,7 @@ MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
 MCAX_COMPONENT([ucx], [networks between machines], [MCAX_LOADED_LIBRARY([UCX], [ucx], [1.13], [libucx-dev])])
 MCAX_COMPONENT([pmix], [peers by rank under mpirun and srun], [MCAX_LOADED_LIBRARY([PMIX], [pmix], [3.1], [libpmix-dev])])
 
-# The plugins declare the driver's calls themselves. Only their tests need the toolkit's headers.
+# The cuda plugins declare the driver's functions themselves. Only their tests need the toolkit's headers.
 MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit, for the tests],
     [AS_IF([test -n "$folder"], [places="$folder/include $folder/targets/*/include"],
         [places="${CUDA_HOME:-/usr/local/cuda}/include /opt/cuda/include /usr/include"])
@@ -69,7 +70,7 @@ MCAX_COMPONENT([cuda], [GPU memory; =FOLDER names the CUDA toolkit, for the test
     [takes a folder])
 AC_SUBST([CUDA_CPPFLAGS])
 AM_CONDITIONAL([HAVE_PTXAS], [test -n "$PTXAS"])
-# The double and the probe cover calls that only the headers of CUDA 13 declare.
+# The mock driver and the driver probe, both in tests/cuda, use functions that only the headers of CUDA 13 declare.
 AM_CONDITIONAL([WITH_CUDA_TESTS], [test -n "$cuda_headers" && test "$cuda_version" -ge 13000])
 
 AC_CHECK_PROGS([LOWDOWN], [lowdown])
@@ -99,7 +100,8 @@ MCAX_RELATIVE_PATH([LIB_TO_PREFIX], [$libdir], [$prefix])
 MCAX_RELATIVE_PATH([PREFIX_TO_LIB], [$prefix], [$libdir])
 MCAX_RELATIVE_PATH([PREFIX_TO_INCLUDE], [$prefix], [$includedir])
 
-# libtool writes libdir into every binary's run path, unless it believes that the loader searches there.
+# An absolute run path would break when the tree is moved. libtool writes libdir into every binary's run path unless it
+# believes that the loader searches there already, so tell it that the loader does.
 LIBTOOL="LT_SYS_LIBRARY_PATH=':\$(libdir)' $LIBTOOL"
 
 AC_CONFIG_FILES([Makefile mcax.pc])

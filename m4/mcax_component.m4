@@ -1,8 +1,8 @@
 # MCAX_OPTIONAL(NAME, DESCRIPTION, CHECKS, [TAKES-FOLDER])
 # -------------------------------------------------------
-# Declares a part that may be left out. CHECKS look for its dependencies, and set $missing to the reason if one is
-# absent. The part is then left out, or, under --with-NAME, configure fails. --without-NAME skips CHECKS.
-# With TAKES-FOLDER, --with-NAME=FOLDER is allowed too, and CHECKS find that in $folder.
+# Declares an optional part of the build. CHECKS is shell code that looks for its dependencies, and sets $missing to the
+# reason if one is absent. The part is then left out or, under --with-NAME, configure fails. --without-NAME skips
+# CHECKS. If TAKES-FOLDER is not empty, --with-NAME=FOLDER is allowed too, and CHECKS can read FOLDER from $folder.
 #
 # Defines the Automake conditional WITH_<NAME>, and sets $outcome to "yes" or to "no (REASON)".
 AC_DEFUN([MCAX_OPTIONAL], [

@@ -1,6 +1,6 @@
 # MCAX_RELATIVE_PATH(VARIABLE, FROM, TO)
 # -------------------------------------
-# Substitutes VARIABLE with the way from one installation folder to another, such as ../etc.
+# Substitutes VARIABLE with the relative path from one installation folder to another, such as ../etc.
 AC_DEFUN([MCAX_RELATIVE_PATH], [
     $1=$(
         test "$prefix" != NONE || prefix=$ac_default_prefix
@@ -8,6 +8,6 @@ AC_DEFUN([MCAX_RELATIVE_PATH], [
         eval "exec_prefix=\"$exec_prefix\""
         eval "from=\"$2\" to=\"$3\""
         realpath --canonicalize-missing --no-symlinks --relative-to="$from/" "$to/"
-    ) || AC_MSG_ERROR([cannot find the way from $2 to $3])
+    ) || AC_MSG_ERROR([cannot compute the relative path from $2 to $3])
     AC_SUBST([$1])
 ])

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What contrib/check and contrib/quickstart share: packages, a place to build, and configure.
+# Functions for contrib/check, quickstart and soak: installing packages, choosing a build folder, and running configure.
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 build_packages=(gcc g++ libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev
@@ -10,7 +10,7 @@ die() {
     exit 1
 }
 
-# quietly COMMAND...: shows its output only if it fails.
+# quietly COMMAND...: runs COMMAND, and shows its output only if it fails.
 quietly() {
     local output
     output=$("$@" 2>&1) && return
@@ -18,11 +18,11 @@ quietly() {
     return 1
 }
 
-# install_packages [PACKAGE...]: installs those that are missing, and what the build needs.
+# install_packages [PACKAGE...]: installs whichever of these and of $build_packages are missing.
 install_packages() {
     local package missing=() as_root=()
     if ! command -v dpkg-query >/dev/null; then
-        echo "This is not Debian. Going on as if it had its own versions of: ${build_packages[*]} $*"
+        echo "This is not Debian, so nothing is installed. The build needs the equivalents of: ${build_packages[*]} $*"
         return
     fi
     for package in "${build_packages[@]}" "$@"; do
@@ -36,13 +36,14 @@ install_packages() {
         command -v sudo >/dev/null || die "there is no sudo; as root, run: apt-get install ${missing[*]}"
         as_root=(sudo)
     fi
-    # One dead source fails the update, but seldom holds what is needed here.
+    # One unreachable repository makes the update fail, but the packages are usually in the others.
     "${as_root[@]}" apt-get -qq update || true
     quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install --yes --no-install-recommends "${missing[@]}"
 }
 
-# from_conda_forge FOLDER ARGUMENT...: for what Debian does not package. Lanes take turns at the cache of downloads.
+# from_conda_forge FOLDER ARGUMENT...: installs packages that Debian lacks into FOLDER. The lock keeps parallel stages
+# of contrib/check from using micromamba's download cache at the same time.
 from_conda_forge() {
     quietly flock "$scratch/conda.lock" micromamba create --yes --override-channels --channel conda-forge --prefix "$@"
 }
@@ -59,13 +60,13 @@ find_cuda_headers() {
     command -v micromamba >/dev/null ||
         die "$toolkit has no CUDA 13 headers; name a toolkit in CUDA_HOME, or install micromamba, which can fetch them"
     echo "Installing the CUDA 13 headers from conda-forge in $1"
-    # The package only holds files, and the Driver API's headers are the same for every processor.
+    # The x86-64 package serves every processor: nothing in it is run, and the Driver API's headers are the same.
     from_conda_forge "$1" --no-deps cuda-cudart-dev_linux-64=13.0
 }
 
 # prepare_work NAME: sets $work to a folder to build in, $src to the sources and $scratch to a folder that is removed
 # at exit. Autotools refuse paths with spaces or the shell's special characters, so a checkout at such a path is
-# reached through a link and built in $scratch.
+# reached through a symbolic link and built in $scratch.
 prepare_work() {
     local plain='^/[A-Za-z0-9/._+-]*$' temporary=${TMPDIR:-/tmp}
     [[ $temporary =~ $plain ]] || temporary=/tmp
@@ -80,7 +81,8 @@ prepare_work() {
     mkdir -p "$work"
 }
 
-# configure_in FOLDER [ARGUMENT...]: configures there and stays there. What the same arguments built before is kept.
+# configure_in FOLDER [ARGUMENT...]: changes to FOLDER and runs configure there. An earlier build in FOLDER is kept if
+# it had the same sources and arguments, and is removed otherwise.
 configure_in() {
     local folder=$1
     shift

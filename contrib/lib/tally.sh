@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # Counts tests for contrib/check. Each function prints "PASSED FAILED SKIPPED".
 
-# tally_program NAME: a test that Automake ran, from NAME.log and NAME.trs. A Check program counts as its cases, and
-# any other as one. A program that crashed or never ran has at least one failure, whatever it printed.
+# tally_program NAME: counts a test program that Automake ran, from NAME.log and NAME.trs. Each case of a Check program
+# counts as a test, and any other program as one test. A program that crashed or never ran has at least one failure,
+# whatever it printed.
 tally_program() {
     local result
     result=$(sed -n 's/^:global-test-result: *//p' "$1.trs" 2>/dev/null) || result=
@@ -24,7 +25,7 @@ tally_program() {
         }'
 }
 
-# tally_tap: TAP on standard input. Tests that were planned but never reported have failed.
+# tally_tap: counts the TAP report on standard input. Tests that were planned but never reported count as failed.
 tally_tap() {
     awk '
         /^1\.\.[0-9]+$/      { planned = substr($0, 4) }
@@ -33,13 +34,13 @@ tally_tap() {
         END                  { print passed + 0, planned ? planned - passed - skipped : 1, skipped + 0 }'
 }
 
-# tally_junit: pytest's XML on standard input.
+# tally_junit: counts pytest's JUnit XML report on standard input.
 tally_junit() {
     sed -nE 's/.*<testsuite .*errors="([0-9]+)" failures="([0-9]+)" skipped="([0-9]+)" tests="([0-9]+)".*/\1 \2 \3 \4/p' |
         awk '{ print $4 - $1 - $2 - $3, $1 + $2, $3 } END { if (!NR) print 0, 1, 0 }'
 }
 
-# tally_sum: the sum of such lines on standard input.
+# tally_sum: adds up the "PASSED FAILED SKIPPED" lines on standard input.
 tally_sum() {
     awk '{ passed += $1; failed += $2; skipped += $3 } END { print passed + 0, failed + 0, skipped + 0 }'
 }

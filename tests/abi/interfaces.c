@@ -1,4 +1,7 @@
-/* Makes the types that only plugins name part of a binary, for abidiff. */
+/*
+ * Puts the plugin interfaces' types into a binary's debug information, so that abidiff can compare them. Only plugins
+ * name these types, so the baseline of the library's exported functions is not enough.
+ */
 #include <mcax/btl.h>
 #include <mcax/launch.h>
 #include <mcax/rcache.h>

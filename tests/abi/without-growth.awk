@@ -1,5 +1,8 @@
-# Takes a baseline and a new description, both from abidw. Prints the new one without the members that follow the
-# baseline's last in a struct that may grow: one that begins with its size, or that the core owns.
+# Usage: awk -f without-growth.awk BASELINE NEW, where both files are XML from abidw.
+#
+# Some structs may gain members at their end without breaking the ABI: those that begin with their own size, and those
+# that the core allocates. This prints NEW with such members removed and the struct's old size restored, so that abidiff
+# reports only the other changes.
 BEGIN { FS = "'" }
 /<class-decl / { name = $2 ~ /^mcax_(component|.*_ops|.*_info|btl_(connection|attachment|memory)|transfer)_t$/ ? $2 : "" }
 NR == FNR {

@@ -1,4 +1,4 @@
-/* Loads the named library as a language binding does, and prints the file of each selected component. */
+/* Loads libmcax with dlopen and RTLD_LOCAL, as a language binding does, and prints each selected component's file. */
 #include <dlfcn.h>
 #include <err.h>
 #include <mcax.h>
@@ -6,7 +6,7 @@
 
 static void *library;
 
-static void *find(const char *name)
+static void *find_symbol(const char *name)
 {
     void *function = dlsym(library, name);
     if (!function)
@@ -14,7 +14,7 @@ static void *find(const char *name)
     return function;
 }
 
-#define CALL(function, ...) ((__typeof__(function) *)find(#function))(__VA_ARGS__)
+#define CALL(function, ...) ((__typeof__(function) *)find_symbol(#function))(__VA_ARGS__)
 
 int main(int argc, char **argv)
 {

@@ -1,5 +1,6 @@
 #!/usr/bin/env bats
-# What configure does about dependencies. Autoconf's cache variables stand in for the missing ones.
+# How configure handles present and missing dependencies. The tests simulate a missing one by setting Autoconf's cache
+# variable for it.
 
 bats_require_minimum_version 1.5.0
 
@@ -15,7 +16,7 @@ configure() {
     "$MCAX_TEST_SRCDIR/configure" --quiet --config-cache "$@"
 }
 
-# value EXPRESSION: its value in the Makefile.
+# value EXPRESSION: prints what a make expression expands to in the generated Makefile.
 value() {
     make --silent --eval "value: ; @echo $1" value
 }

@@ -1,5 +1,8 @@
-/* The example btl with one fault, which MCAX_TEST_FAULT names, for `mcax verify` to find. */
-#define mcax_btl_tcp_component sound_component
+/*
+ * The example btl (contrib/btl-tcp) with a deliberate bug, to show that `mcax verify` detects it. MCAX_TEST_FAULT
+ * selects the bug: drop, corrupt, reorder, sleep or late. Without that variable, the btl is correct.
+ */
+#define mcax_btl_tcp_component correct_component
 #include "../../contrib/btl-tcp/tcp.c" /* NOLINT(bugprone-suspicious-include): it wraps the static functions */
 #undef mcax_btl_tcp_component
 
@@ -7,7 +10,7 @@
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
-enum { EVERY = 50, LATE_WRITES = 300, LATE_BYTES = 8 };
+enum { FAULT_INTERVAL = 50, LATE_WRITES = 300, LATE_BYTES = 8 };
 
 static bool is_fault(const char *name)
 {
@@ -15,12 +18,13 @@ static bool is_fault(const char *name)
     return fault && strcmp(fault, name) == 0;
 }
 
+/* "drop" and "corrupt": loses, or flips a bit in, one of every FAULT_INTERVAL packets that carry data. */
 static mcax_status_t faulty_send(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data,
                                  size_t size)
 {
     static unsigned packets;
     struct endpoint *endpoint = opaque;
-    if (size == 0 || endpoint->state != OPEN || ++packets % EVERY != 0)
+    if (size == 0 || endpoint->state != OPEN || ++packets % FAULT_INTERVAL != 0)
         return tcp_send(endpoint, lane, header, data, size);
     if (is_fault("drop"))
         return MCAX_OK;
@@ -33,7 +37,7 @@ static mcax_status_t faulty_send(void *opaque, unsigned lane, const mcax_btl_hea
     return tcp_send(endpoint, lane, header, data, size);
 }
 
-/* Of two whole packets that arrive together, the second is delivered first. */
+/* "reorder": when two whole packets arrive together, delivers the second one first. */
 static bool faulty_progress(void *module)
 {
     struct epoll_event event;
@@ -57,45 +61,49 @@ static bool faulty_progress(void *module)
     return true;
 }
 
-/* Once the first packets have passed, its descriptor never turns readable. */
+/*
+ * "sleep": returns a descriptor that never becomes readable. It reports MCAX_BUSY for the first packets, so that the
+ * processes can still connect.
+ */
 static mcax_status_t faulty_arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
-    static int silent = -1;
+    static int never_readable = -1;
     if (!is_fault("sleep"))
         return tcp_arm(module, wake, fd);
-    silent = silent < 0 ? eventfd(0, EFD_CLOEXEC) : silent;
-    *fd = silent;
+    never_readable = never_readable < 0 ? eventfd(0, EFD_CLOEXEC) : never_readable;
+    *fd = never_readable;
     return ((struct module *)module)->counters[COUNT_PACKETS] < 3 ? MCAX_BUSY : MCAX_OK;
 }
 
-/* ---- Writing after the disconnect ---- */
+/* ---- "late": the initiator keeps writing to the target's region after the disconnect ---- */
 
+/* The packed rkey, which tells the initiator where to write. */
 static struct target {
     int pid;
     void *address;
-} latest;
+} last_attached;
 
-static mcax_status_t faulty_expose(void *endpoint, const mcax_btl_memory_t *memory, void *ticket, size_t *ticket_size,
-                                   void **exposure)
+static mcax_status_t faulty_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *ticket,
+                                              size_t *ticket_size, void **exposure)
 {
     (void)endpoint, (void)exposure;
-    *ticket_size = sizeof latest;
-    memcpy(ticket, &(struct target){getpid(), memory->base}, sizeof latest);
+    *ticket_size = sizeof last_attached;
+    memcpy(ticket, &(struct target){getpid(), memory->base}, sizeof last_attached);
     return is_fault("late") && !memory->is_message && memory->size >= LATE_BYTES ? MCAX_OK : MCAX_UNSUPPORTED;
 }
 
-static mcax_status_t faulty_attach(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
+static mcax_status_t faulty_unpack(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
                                    mcax_btl_attachment_t *attachment)
 {
     (void)endpoint, (void)ticket_size, (void)size;
-    memcpy(&latest, ticket, sizeof latest);
+    memcpy(&last_attached, ticket, sizeof last_attached);
     attachment->method = "direct";
     return MCAX_OK;
 }
 
 static void *write_late(void *unused)
 {
-    const struct target target = latest;
+    const struct target target = last_attached;
     for (int i = 0; i < LATE_WRITES && usleep(1000) == 0; i++)
         process_vm_writev(target.pid, &(struct iovec){"too late", LATE_BYTES}, 1,
                           &(struct iovec){target.address, LATE_BYTES}, 1, 0);
@@ -105,7 +113,7 @@ static void *write_late(void *unused)
 static void faulty_disconnect(void *endpoint)
 {
     pthread_t thread;
-    if (latest.pid != 0 && pthread_create(&thread, NULL, write_late, NULL) == 0)
+    if (last_attached.pid != 0 && pthread_create(&thread, NULL, write_late, NULL) == 0)
         pthread_detach(thread);
     tcp_disconnect(endpoint);
 }
@@ -116,8 +124,8 @@ static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
                                           .send = faulty_send,
                                           .progress = faulty_progress,
                                           .arm = faulty_arm,
-                                          .expose = faulty_expose,
-                                          .attach = faulty_attach};
+                                          .expose = faulty_register_and_pack,
+                                          .attach = faulty_unpack};
 
 MCAX_EXPORT const mcax_component_t mcax_btl_faulty_component = {
     MCAX_BTL_COMPONENT("faulty"), .ops = &faulty_ops, .params = params,   .config_size = sizeof(struct config),

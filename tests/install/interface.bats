@@ -1,5 +1,5 @@
 #!/usr/bin/env bats
-# What the tree in MCAX_TEST_PREFIX offers to compilers, linkers and the loader.
+# The headers, exported symbols and dynamic sections of the tree that is installed in MCAX_TEST_PREFIX.
 
 bats_require_minimum_version 1.5.0
 
@@ -12,7 +12,8 @@ exports() {
     nm --dynamic --defined-only "$1" | awk '$2 != "A" { print $3 }' | sort
 }
 
-# The compiler's own list, which has neither typedefs nor inline functions.
+# Prints the extern functions that the installed headers declare. The list comes from gcc's -aux-info, so typedefs and
+# inline functions are not mistaken for them.
 declared_functions() {
     (cd include && find . -name '*.h' -printf '#include <%P>\n') |
         gcc -Iinclude -x c -fsyntax-only -aux-info "$BATS_TEST_TMPDIR/declared" -
@@ -57,13 +58,13 @@ declared_functions() {
     [[ $output == *"Flags: NOW NODELETE"* ]]
 }
 
-@test "the library reaches its own functions and thread-local variables directly" {
+@test "the library reaches its own functions and thread-local variables without dynamic relocations" {
     run readelf --relocs --wide lib/libmcax.so
     [[ $output == *GLOB_DAT* ]]
     [[ $output != *" mcax_"* && $output != *__tls_get_addr* && $output != *TLSDESC* ]]
 }
 
-@test "no installed file holds the prefix, and none is a libtool archive" {
+@test "no installed file contains the prefix, and none is a libtool archive" {
     run -1 grep -rlF "$MCAX_TEST_PREFIX" .
     [[ -z $(find . -name '*.la') ]]
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bats
-# A third party's btl, built against the tree in MCAX_TEST_PREFIX alone, and `mcax verify`.
+# What the author of a third-party btl relies on: building one against only the tree in MCAX_TEST_PREFIX, testing it
+# with `mcax verify`, selecting it, and a stable ABI.
 
 bats_require_minimum_version 1.5.0
 
@@ -8,7 +9,7 @@ setup_file() {
     export MCAX_COMPONENT_PATH=$BATS_FILE_TMPDIR/btl-tcp
     cp -r "$MCAX_TEST_SRCDIR/contrib/btl-tcp" "$BATS_FILE_TMPDIR"
     make -C "$MCAX_COMPONENT_PATH" CFLAGS="-O2 -Wall -Wextra -Werror"
-    # shellcheck disable=SC2046 # they are several words
+    # shellcheck disable=SC2046 # pkg-config prints several arguments
     cc -shared -fPIC -Wl,-z,nodelete -o "$MCAX_COMPONENT_PATH/mcax_btl_faulty.so" \
         "$MCAX_TEST_SRCDIR/tests/install/faulty.c" $(pkg-config --cflags --libs mcax)
 }
@@ -18,13 +19,15 @@ setup() {
     set -o pipefail
 }
 
-# moves_by PATH [SERVE'S SELECTION] [FETCH'S]
+# moves_by PATH [SERVE_BTL] [FETCH_BTL]: copies a file, with MCAX_BTL set so on each side, and checks that fetch reports
+# that path.
 moves_by() {
-    MCAX_BTL=${2:-} mcax serve file | MCAX_BTL=${3:-} mcax fetch copy 2>said && cmp file copy && grep -F " by $1" said
+    MCAX_BTL=${2:-} mcax serve file | MCAX_BTL=${3:-} mcax fetch copy 2>stderr.txt && cmp file copy &&
+        grep -F " by $1" stderr.txt
 }
 
-# is_found_out FAULT PROMISE: `mcax verify` passes that promise without the fault, and names it with the fault.
-is_found_out() {
+# verify_detects FAULT CASE: that case of `mcax verify` passes on the btl of faulty.c, and fails once FAULT is on.
+verify_detects() {
     mcax verify --mca btl faulty "$2"
     MCAX_TEST_FAULT=$1 run -1 mcax verify --mca btl faulty --fail-fast --timeout 2 "$2"
     [[ $output == *"BROKEN  faulty:"*"$2"*": "*".c:"*" 1 broken"* ]]
@@ -51,27 +54,27 @@ is_found_out() {
     [[ $output == *"ok      ucx:messages"* ]]
 }
 
-@test "a dropped fragment is found out" {
-    is_found_out drop expected_message_of_any_size
+@test "verify detects a dropped packet" {
+    verify_detects drop expected_message_of_any_size
 }
 
-@test "a corrupted fragment is found out" {
-    is_found_out corrupt every_size_moves
+@test "verify detects a corrupted packet" {
+    verify_detects corrupt every_size_moves
 }
 
-@test "a reordered fragment is found out" {
-    is_found_out reorder unexpected_messages_keep_order
+@test "verify detects reordered packets" {
+    verify_detects reorder unexpected_messages_keep_order
 }
 
-@test "a lost wake-up is found out" {
-    is_found_out sleep messages_wake_sleepers
+@test "verify detects a lost wake-up" {
+    verify_detects sleep messages_wake_sleepers
 }
 
-@test "a write after the disconnect is found out" {
-    is_found_out late revocation_covers_disconnected_holder
+@test "verify detects a write after the disconnect" {
+    verify_detects late revocation_covers_disconnected_holder
 }
 
-@test "verify fails where nothing connects, or no promise has the name" {
+@test "verify fails where nothing connects, or no case has the name" {
     run -1 mcax verify --mca btl self
     [[ $output == "BROKEN "*"no transport reaches the peer"* ]]
     run -1 mcax verify no_such_promise
@@ -90,14 +93,14 @@ is_found_out() {
 
 @test "where tcp is preferred and cannot connect, smcuda takes over" {
     export MCAX_BTL_TCP_PRIORITY=90 MCAX_LINK_SOCKET_DIR=$BATS_TEST_TMPDIR MCAX_BTL=tcp,smcuda
-    mcax serve file | unshare --net --map-root-user sh -c 'ip link set lo up && exec mcax fetch copy' 2>said
-    cmp file copy && grep -F " by smcuda" said
+    mcax serve file | unshare --net --map-root-user sh -c 'ip link set lo up && exec mcax fetch copy' 2>stderr.txt
+    cmp file copy && grep -F " by smcuda" stderr.txt
 }
 
 @test "different selections agree on a btl, or each side's reason is given" {
     moves_by tcp smcuda,tcp ^smcuda
     run ! moves_by nothing smcuda tcp
-    grep -E 'tcp, there: not selected.*smcuda, here: not selected' said
+    grep -E 'tcp, there: not selected.*smcuda, here: not selected' stderr.txt
 }
 
 @test "a plugin that was built against the headers of 0.1 still works" {
@@ -110,27 +113,27 @@ is_found_out() {
     "$MCAX_TEST_SRCDIR/tests/abi/compare" "$MCAX_TEST_PREFIX"
 }
 
-# is_a_break SED-SCRIPT WORD
-is_a_break() {
+# breaks_abi SED-SCRIPT WORD: after that edit to a copy of btl.h, the ABI check fails and its report contains WORD.
+breaks_abi() {
     cp -r "$MCAX_TEST_PREFIX" changed
     sed -i "$1" changed/include/mcax/btl.h
-    "$MCAX_TEST_SRCDIR/tests/abi/compare" changed >said 2>&1 && return 1
-    grep -F "$2" said
+    "$MCAX_TEST_SRCDIR/tests/abi/compare" changed >report 2>&1 && return 1
+    grep -F "$2" report
 }
 
-@test "a field in the middle of a table does not match" {
-    is_a_break 's|/\* ---- Optional ---- \*/|void *intruder;|' intruder
+@test "the ABI check rejects a new field in the middle of a table" {
+    breaks_abi 's|/\* ---- Optional ---- \*/|void *intruder;|' intruder
 }
 
-@test "two operations that have changed places do not match" {
-    is_a_break 's|(\*abandon)|(*swapped)|; s|(\*disconnect)|(*abandon)|; s|(\*swapped)|(*disconnect)|' abandon
+@test "the ABI check rejects two operations that have changed places" {
+    breaks_abi 's|(\*abandon)|(*swapped)|; s|(\*disconnect)|(*abandon)|; s|(\*swapped)|(*disconnect)|' abandon
 }
 
-@test "an operation with another parameter does not match" {
-    is_a_break 's|(\*abandon)(void \*endpoint|&, int more|' abandon
+@test "the ABI check rejects an operation with an extra parameter" {
+    breaks_abi 's|(\*abandon)(void \*endpoint|&, int more|' abandon
 }
 
-@test "a field at the end of a table matches" {
+@test "the ABI check accepts a new field at the end of a table" {
     cp -r "$MCAX_TEST_PREFIX" changed
     sed -i 's|^} mcax_btl_ops_t;|void *newcomer; &|' changed/include/mcax/btl.h
     grep -q newcomer changed/include/mcax/btl.h

@@ -17,7 +17,7 @@ move_tree() {
     mv "$MCAX_TEST_PREFIX" "$tree"
 }
 
-bare() {
+in_clean_env() {
     timeout 60 env -i MCAX_LINK_INTERFACES=lo UCX_NET_DEVICES=lo "$@"
 }
 
@@ -25,12 +25,12 @@ application_builds_and_runs() {
     # pkg-config escapes spaces for a shell, as in a makefile's recipe.
     eval "gcc -o application '$MCAX_TEST_SRCDIR/tests/install/application.c'" \
         "$(PKG_CONFIG_PATH=$tree/lib/pkgconfig pkg-config --cflags --libs mcax)"
-    [[ $(bare LD_LIBRARY_PATH="$tree/lib" ./application) == "hello by smcuda" ]]
+    [[ $(in_clean_env LD_LIBRARY_PATH="$tree/lib" ./application) == "hello by smcuda" ]]
 }
 
 tool_moves_a_file() {
     head -c 3000000 /dev/urandom >original
-    bare "$1" serve original | bare "$1" fetch copy
+    in_clean_env "$1" serve original | in_clean_env "$1" fetch copy
     cmp original copy
 }
 
@@ -47,7 +47,7 @@ tool_moves_a_file() {
     application_builds_and_runs
 }
 
-@test "after a move, the tool moves a file, even through a link" {
+@test "after a move, the tool moves a file, even through a symbolic link" {
     move_tree
     ln -s "$tree/bin/mcax" link
     tool_moves_a_file ./link
@@ -56,7 +56,7 @@ tool_moves_a_file() {
 @test "after a move, the tool and the plugins find the library beside them" {
     move_tree
     for binary in "$tree"/bin/mcax{,-verify} "$tree"/lib/mcax/* "$tree"/lib/mcax-nixl/*.so; do
-        [[ $(bare ldd "$binary" | sed -nE 's/.*libmcax.* => (.*) \(0x.*/\1/p') -ef $tree/lib/libmcax.so ]]
+        [[ $(in_clean_env ldd "$binary" | sed -nE 's/.*libmcax.* => (.*) \(0x.*/\1/p') -ef $tree/lib/libmcax.so ]]
     done
 }
 
@@ -64,13 +64,13 @@ tool_moves_a_file() {
     move_tree
     mkdir -p "$tree/etc"
     echo 'btl_smcuda_eager_limit = 2k' >"$tree/etc/mcax-params-override.conf"
-    bare "$tree/bin/mcax" info --all --parsable | grep ':btl_smcuda_eager_limit:value:2048$'
+    in_clean_env "$tree/bin/mcax" info --all --parsable | grep ':btl_smcuda_eager_limit:value:2048$'
 }
 
 @test "after a move, the library can be loaded with RTLD_LOCAL and finds its plugins" {
     move_tree
     gcc -o binding -I"$tree/include" "$MCAX_TEST_SRCDIR/tests/install/binding.c"
-    [[ $(bare ./binding "$tree/lib/libmcax.so.0" | grep smcuda) -ef $tree/lib/mcax/mcax_btl_smcuda.so ]]
+    [[ $(in_clean_env ./binding "$tree/lib/libmcax.so.0" | grep smcuda) -ef $tree/lib/mcax/mcax_btl_smcuda.so ]]
 }
 
 @test "the tool runs with no environment at all" {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bats
-# The ways in which mcax reaches other builds: a tarball, Debian packages, CMake and man.
+# How mcax is distributed and used by other builds: the tarball, the Debian packages, CMake and the man pages.
 
 bats_require_minimum_version 1.5.0
 

@@ -11,7 +11,7 @@ setup() {
     . "$MCAX_TEST_SRCDIR/contrib/lib/setup.sh"
 }
 
-# fake_machine UID: its apt-get and sudo only write their arguments to the file `calls`.
+# fake_machine UID: puts mocks on PATH. `id` prints UID, and apt-get and sudo only append their arguments to `calls`.
 fake_machine() {
     mkdir bin
     printf '#!/bin/sh\necho %s\n' "$1" >bin/id
@@ -21,14 +21,14 @@ fake_machine() {
     PATH=$PWD/bin:$PATH
 }
 
-# tally_of RESULT LOG
+# tally_of RESULT LOG: runs tally_program on a test with that Automake result and that log.
 tally_of() {
     echo ":global-test-result: $1" >program.trs
     printf '%b\n' "$2" >program.log
     tally_program program
 }
 
-@test "nothing is installed or said when no package is missing" {
+@test "nothing is installed or printed when no package is missing" {
     fake_machine 0
     run -0 install_packages bats
     [[ -z $output && ! -e calls ]]
