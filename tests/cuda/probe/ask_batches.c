@@ -1,9 +1,12 @@
-/* Whether cuMemcpyBatchAsync and the gather kernel copy the right bytes, and where their limits are. */
+/*
+ * Questions about cuMemcpyBatchAsync and the gather kernel: whether they copy the right bytes, and what their limits
+ * are.
+ */
 #include "probe.h"
 
 #define ARENA (32 * MIB)
 
-enum { MOST_SPANS = 1 << 18 };
+enum { MAX_SPANS = 1 << 18 };
 
 static struct {
     unsigned char *pattern, *expected, *got;
@@ -23,29 +26,32 @@ static void make_arena(void)
     arena.local_dst = new_device_memory(ARENA, BLANK);
     arena.imported_src = open_handle(peer_export(peer, ARENA, BLANK).handle);
     arena.imported_dst = open_handle(peer_export(peer, ARENA, BLANK).handle);
-    MUST(copy_now(arena.local_src, address(arena.pattern), ARENA));
-    MUST(copy_now(arena.imported_src, address(arena.pattern), ARENA));
-    arena.spans = new_spans(MOST_SPANS);
+    MUST(copy_and_wait(arena.local_src, address(arena.pattern), ARENA));
+    MUST(copy_and_wait(arena.imported_src, address(arena.pattern), ARENA));
+    arena.spans = new_spans(MAX_SPANS);
 }
 
-/* Moves the spans from a copy of the pattern to a blank arena, and checks every byte of it, gaps included. */
-static void check(const char *name, mover_t *move, CUdeviceptr dst, CUdeviceptr src)
+/*
+ * Clears `dst`, copies arena.spans with `method`, and checks all of `dst`, including the gaps between spans. `src` must
+ * hold the pattern.
+ */
+static void check_copy(const char *name, copy_method_fn *method, CUdeviceptr dst, CUdeviceptr src)
 {
     memset(arena.expected, BLANK, ARENA);
-    MUST(copy_now(dst, address(arena.expected), ARENA));
+    MUST(copy_and_wait(dst, address(arena.expected), ARENA));
     for (struct span *span = arena.spans.rows; span < arena.spans.rows + arena.spans.count; span++)
         memcpy(arena.expected + (span->dst - dst), arena.pattern + (span->src - src), span->size);
 
-    CUresult result = move(&arena.spans, stream);
+    CUresult result = method(&arena.spans, stream);
     if (result == CUDA_SUCCESS)
-        result = copy_now(address(arena.got), dst, ARENA);
+        result = copy_and_wait(address(arena.got), dst, ARENA);
     if (result == CUDA_SUCCESS)
         answer(name, "%s", memcmp(arena.got, arena.expected, ARENA) == 0 ? "correct" : "wrong bytes");
     else
         answer_result(name, result);
 }
 
-static void check_alignments(const char *name, mover_t *move, CUdeviceptr dst, CUdeviceptr src)
+static void check_alignments(const char *name, copy_method_fn *method, CUdeviceptr dst, CUdeviceptr src)
 {
     static const size_t sizes[] = {1, 2, 15, 16, 17, 31, 33, 255, 4096, 4099, 70001};
     size_t at = 0;
@@ -56,77 +62,77 @@ static void check_alignments(const char *name, mover_t *move, CUdeviceptr dst, C
             spans_add(&arena.spans, dst + at + shifts % 16, src + at + shifts / 16, sizes[i]);
             at += (sizes[i] + 32) & ~(size_t)15;
         }
-    check(name, move, dst, src);
+    check_copy(name, method, dst, src);
 }
 
-static void scatter(size_t count)
+static void make_scattered_spans(size_t count)
 {
     spans_clear(&arena.spans);
     for (size_t i = 0; i < count; i++)
         spans_add(&arena.spans, arena.local_dst + i * 128, arena.imported_src + (count - 1 - i) * 128, 64);
 }
 
-static void check_mover(mover_t *move)
+static void check_method(copy_method_fn *method)
 {
-    check_alignments("local", move, arena.local_dst, arena.local_src);
-    check_alignments("from_imported", move, arena.local_dst, arena.imported_src);
-    check_alignments("to_imported", move, arena.imported_dst, arena.local_src);
-    check_alignments("from_pinned", move, arena.imported_dst, address(arena.pattern));
-    check_alignments("to_pinned", move, address(new_pinned_memory(ARENA, BLANK)), arena.imported_src);
+    check_alignments("local", method, arena.local_dst, arena.local_src);
+    check_alignments("from_imported", method, arena.local_dst, arena.imported_src);
+    check_alignments("to_imported", method, arena.imported_dst, arena.local_src);
+    check_alignments("from_pinned", method, arena.imported_dst, address(arena.pattern));
+    check_alignments("to_pinned", method, address(new_pinned_memory(ARENA, BLANK)), arena.imported_src);
 
-    scatter(2);
+    make_scattered_spans(2);
     spans_add(&arena.spans, arena.local_dst + KIB, arena.imported_src, 0);
-    check("with_an_empty_span", move, arena.local_dst, arena.imported_src);
-    scatter(0);
-    answer_result("no_spans", move(&arena.spans, stream));
-    scatter(100);
-    answer_result("legacy_stream", move(&arena.spans, CU_STREAM_LEGACY));
+    check_copy("with_an_empty_span", method, arena.local_dst, arena.imported_src);
+    make_scattered_spans(0);
+    answer_result("no_spans", method(&arena.spans, stream));
+    make_scattered_spans(100);
+    answer_result("legacy_stream", method(&arena.spans, CU_STREAM_LEGACY));
     MUST(cu.CtxSynchronize());
     stall(stream);
-    answer_waited("100_behind_a_stall", move(&arena.spans, stream));
-    scatter(10000);
+    answer_waited("100_behind_a_stall", method(&arena.spans, stream));
+    make_scattered_spans(10000);
     stall(stream);
-    answer_waited("10000_behind_a_stall", move(&arena.spans, stream));
-    scatter(MOST_SPANS);
-    check("262144_spans", move, arena.local_dst, arena.imported_src);
+    answer_waited("10000_behind_a_stall", method(&arena.spans, stream));
+    make_scattered_spans(MAX_SPANS);
+    check_copy("262144_spans", method, arena.local_dst, arena.imported_src);
 }
 
-static void check_batch(mover_t *move)
+static void check_batch(copy_method_fn *method)
 {
     make_arena();
-    check_mover(move);
+    check_method(method);
 
     unsigned char *pageable = memcpy(new_pageable_memory(ARENA, BLANK), arena.pattern, ARENA);
-    check_alignments("from_pageable", move, arena.imported_dst, address(pageable));
+    check_alignments("from_pageable", method, arena.imported_dst, address(pageable));
 
-    scatter(100);
+    make_scattered_spans(100);
     fill(arena.local_dst, ARENA, BLANK);
     stall(stream);
-    CUresult result = move(&arena.spans, stream);
+    CUresult result = method(&arena.spans, stream);
     for (size_t i = 0; i < arena.spans.count; i++)
         arena.spans.dsts[i] += MIB;
     MUST(result);
     answer_whether("arrays_read_by_return", byte_at(arena.local_dst) != BLANK);
 
-    scatter(2);
+    make_scattered_spans(2);
     spans_add(&arena.spans, arena.local_dst + KIB, arena.imported_src + ARENA - 1, 2);
     fill(arena.local_dst, ARENA, BLANK);
     batch_failed_index = 99;
-    answer_result("third_span_out_of_bounds", move(&arena.spans, stream));
-    if (move == move_by_batch_v1)
+    answer_result("third_span_out_of_bounds", method(&arena.spans, stream));
+    if (method == copy_by_batch_v1)
         answer("failed_index", "%zd", (ssize_t)batch_failed_index);
-    answer("first_span_is_then", "%s", text_at(arena.local_dst));
+    answer("first_span_is_then", "%s", byte_name_at(arena.local_dst));
 }
 
 static void ask_batch_v1(void)
 {
-    check_batch(move_by_batch_v1);
+    check_batch(copy_by_batch_v1);
 }
 
 static void ask_batch_v2(void)
 {
-    check_batch(move_by_batch_v2);
-    scatter(2);
+    check_batch(copy_by_batch_v2);
+    make_scattered_spans(2);
     answer_result("no_attributes", cu.MemcpyBatchAsync_v2(arena.spans.dsts, arena.spans.srcs, arena.spans.sizes,
                                                           arena.spans.count, NULL, NULL, 0, stream));
 }
@@ -135,7 +141,7 @@ static void ask_kernel(void)
 {
     make_arena();
     MUST(load_kernels());
-    check_mover(move_by_kernel);
+    check_method(copy_by_kernel);
 }
 
 static void ask_without_jit(void)
@@ -144,7 +150,7 @@ static void ask_without_jit(void)
     setenv("CUDA_CACHE_DISABLE", "1", 1);
     gpu_start();
     answer_result("load", load_kernels());
-    answer("context_still_reads", "%s", text_at(new_device_memory(BLOCK, OLD)));
+    answer("context_still_reads", "%s", byte_name_at(new_device_memory(BLOCK, OLD)));
 }
 
 static void ask_queue_depth(void)
@@ -154,10 +160,10 @@ static void ask_queue_depth(void)
     int queued = 0;
 
     stall(stream);
-    for (; queued < 10000 && !stall_over(); queued++)
+    for (; queued < 10000 && !is_stall_over(); queued++)
         MUST(cu.MemcpyAsync(local, local + KIB, KIB, stream));
     answer("copies_queued_before_one_waits", "about %d", (queued + 50) / 100 * 100);
-    finish();
+    sync_stream();
 }
 
 const struct question batch_questions[] = {

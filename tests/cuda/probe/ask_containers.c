@@ -1,57 +1,61 @@
-/* IPC between processes that are kept apart as containers are. Making namespaces needs CAP_SYS_ADMIN. */
+/* Questions about CUDA IPC between processes in separate namespaces, as in containers. They need CAP_SYS_ADMIN. */
 #include "probe.h"
 
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/wait.h>
 
-static void carry_on_in_child(void)
+static void continue_in_child(void)
 {
     pid_t child = fork();
-    MUST_HOLD(child >= 0);
+    MUST_BE_TRUE(child >= 0);
     if (child) {
         waitpid(child, NULL, 0);
         _exit(EXIT_SUCCESS);
     }
 }
 
-/* The value holds the namespaces to leave; the size is the pid to have in a new pid namespace. */
-static void errand_start_apart(struct note *note)
+/*
+ * args->value has the CLONE_NEW* flags of the namespaces to create. With CLONE_NEWPID, args->size is the pid that the
+ * peer must have in the new namespace, which it reaches by forking that many times.
+ */
+static void rpc_start_in_namespaces(struct rpc_args *args)
 {
-    MUST_HOLD(unshare(CLONE_NEWNS | note->value) == 0);
-    MUST_HOLD(mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
-    if (note->value & CLONE_NEWIPC)
-        MUST_HOLD(mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL) == 0);
-    if (note->value & CLONE_NEWPID) {
-        for (size_t pid = 1; pid <= note->size; pid++)
-            carry_on_in_child();
-        MUST_HOLD(mount("proc", "/proc", "proc", 0, NULL) == 0);
+    MUST_BE_TRUE(unshare(CLONE_NEWNS | args->value) == 0);
+    MUST_BE_TRUE(mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
+    if (args->value & CLONE_NEWIPC)
+        MUST_BE_TRUE(mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL) == 0);
+    if (args->value & CLONE_NEWPID) {
+        for (size_t pid = 1; pid <= args->size; pid++)
+            continue_in_child();
+        MUST_BE_TRUE(mount("proc", "/proc", "proc", 0, NULL) == 0);
     }
     gpu_start();
 }
 
-static void errand_export_both(struct note *note)
+static void rpc_export_memory_and_event(struct rpc_args *args)
 {
-    errand_export(note);
-    MUST(cu.IpcGetEventHandle(&note->event, new_event(CU_EVENT_INTERPROCESS)));
+    rpc_export(args);
+    MUST(cu.IpcGetEventHandle(&args->event, new_event(CU_EVENT_INTERPROCESS)));
 }
 
-static void errand_open_both(struct note *note)
+static void rpc_open_memory_and_event(struct rpc_args *args)
 {
-    if (answer_result("open_memory", try_open(&note->pointer, note->handle)) == CUDA_SUCCESS)
-        answer("reads", "%s", text_at(note->pointer));
-    answer_result("open_event", cu.IpcOpenEventHandle(&(CUevent){0}, note->event));
+    if (answer_result("open_memory", try_open(&args->pointer, args->handle)) == CUDA_SUCCESS)
+        answer("reads", "%s", byte_name_at(args->pointer));
+    answer_result("open_event", cu.IpcOpenEventHandle(&(CUevent){0}, args->event));
 }
 
 static void share_across(int namespaces, size_t exporter_pid, size_t importer_pid)
 {
     struct peer exporter = peer_fork(), importer = peer_fork();
-    peer_begin(exporter, errand_start_apart, (struct note){.value = namespaces, .size = exporter_pid});
-    peer_begin(importer, errand_start_apart, (struct note){.value = namespaces, .size = importer_pid});
-    peer_end(exporter);
-    peer_end(importer);
-    struct note exported = peer_run(exporter, errand_export_both, (struct note){.size = BLOCK, .value = OLD});
-    peer_run(importer, errand_open_both, exported);
+    peer_call_async(exporter, rpc_start_in_namespaces, (struct rpc_args){.value = namespaces, .size = exporter_pid});
+    peer_call_async(importer, rpc_start_in_namespaces, (struct rpc_args){.value = namespaces, .size = importer_pid});
+    peer_wait(exporter);
+    peer_wait(importer);
+    struct rpc_args exported =
+        peer_call(exporter, rpc_export_memory_and_event, (struct rpc_args){.size = BLOCK, .value = OLD});
+    peer_call(importer, rpc_open_memory_and_event, exported);
 }
 
 static void ask_equal_pids(void)

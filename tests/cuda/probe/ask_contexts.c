@@ -1,7 +1,10 @@
-/* Loading, and what each call does before cuInit, without its context, after fork and at exit. */
+/*
+ * Questions about symbols and contexts: which symbols the driver has, and what each call returns before cuInit, with no
+ * current context or another one, after fork, after the primary context's last release, and at exit.
+ */
 #include "probe.h"
 
-static void look_up(const char *name, const char *symbol, int version)
+static void answer_proc_address(const char *name, const char *symbol, int version)
 {
     void *found = NULL;
     CUdriverProcAddressQueryResult status;
@@ -24,35 +27,35 @@ static void ask_symbols(void)
     DRIVER_CALLS(REPORT)
 #undef REPORT
     answer("missing", "%d", missing);
-    look_up("batch_at_12000", "cuMemcpyBatchAsync", 12000);
-    look_up("batch_at_12080", "cuMemcpyBatchAsync", 12080);
-    look_up("batch_at_13000", "cuMemcpyBatchAsync", 13000);
-    look_up("batch_at_99000", "cuMemcpyBatchAsync", 99000);
-    look_up("unknown_name", "cuNoSuchCall", 12000);
+    answer_proc_address("batch_at_12000", "cuMemcpyBatchAsync", 12000);
+    answer_proc_address("batch_at_12080", "cuMemcpyBatchAsync", 12080);
+    answer_proc_address("batch_at_13000", "cuMemcpyBatchAsync", 13000);
+    answer_proc_address("batch_at_99000", "cuMemcpyBatchAsync", 99000);
+    answer_proc_address("unknown_name", "cuNoSuchCall", 12000);
 }
 
-/* Made in the primary context, for try_every_call to use. All null before cuInit. */
+/* Objects in the primary context, which try_every_call passes to the driver. All are null before cuInit. */
 static struct {
     CUdeviceptr memory, spare, imported;
     CUipcMemHandle unopened;
     CUevent event;
     char *pinned, *registered;
     struct spans spans;
-} made;
+} objects;
 
-static void make_everything(void)
+static void create_objects(void)
 {
     struct peer peer = start_with_peer();
-    made.memory = new_device_memory(BLOCK, OLD);
-    made.spare = new_device_memory(BLOCK, OLD);
-    made.imported = open_handle(peer_export(peer, BLOCK, OLD).handle);
-    made.unopened = peer_export(peer, BLOCK, OLD).handle;
-    made.event = new_event(0);
-    made.pinned = new_pinned_memory(BLOCK, OLD);
-    made.registered = new_pageable_memory(BLOCK, OLD);
-    MUST(cu.MemHostRegister(made.registered, BLOCK, CU_MEMHOSTREGISTER_PORTABLE));
-    made.spans = new_spans(1);
-    spans_add(&made.spans, made.memory, made.memory + KIB, KIB);
+    objects.memory = new_device_memory(BLOCK, OLD);
+    objects.spare = new_device_memory(BLOCK, OLD);
+    objects.imported = open_handle(peer_export(peer, BLOCK, OLD).handle);
+    objects.unopened = peer_export(peer, BLOCK, OLD).handle;
+    objects.event = new_event(0);
+    objects.pinned = new_pinned_memory(BLOCK, OLD);
+    objects.registered = new_pageable_memory(BLOCK, OLD);
+    MUST(cu.MemHostRegister(objects.registered, BLOCK, CU_MEMHOSTREGISTER_PORTABLE));
+    objects.spans = new_spans(1);
+    spans_add(&objects.spans, objects.memory, objects.memory + KIB, KIB);
 }
 
 static void do_nothing(void *unused)
@@ -60,7 +63,7 @@ static void do_nothing(void *unused)
     (void)unused;
 }
 
-static void classify(const char *name, CUdeviceptr pointer)
+static void answer_memory_type(const char *name, CUdeviceptr pointer)
 {
     unsigned type = 99;
     CUresult result = cu.PointerGetAttributes(1, &(CUpointer_attribute){CU_POINTER_ATTRIBUTE_MEMORY_TYPE},
@@ -80,71 +83,71 @@ static void try_every_call(void)
     TRY(CtxGetCurrent, &(CUcontext){0});
     TRY(DeviceGetUuid, &(CUuuid){0}, device);
     TRY(DevicePrimaryCtxGetState, device, &(unsigned){0}, &(int){0});
-    classify("cuPointerGetAttributes.host", address(pageable));
-    classify("cuPointerGetAttributes.device", made.memory);
-    TRY(PointerGetAttribute, &pointer, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, made.memory);
-    TRY(PointerSetAttribute, &(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, made.memory);
-    TRY(MemGetAddressRange, &pointer, &size, made.memory);
+    answer_memory_type("cuPointerGetAttributes.host", address(pageable));
+    answer_memory_type("cuPointerGetAttributes.device", objects.memory);
+    TRY(PointerGetAttribute, &pointer, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, objects.memory);
+    TRY(PointerSetAttribute, &(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, objects.memory);
+    TRY(MemGetAddressRange, &pointer, &size, objects.memory);
     TRY(MemGetInfo, &size, &(size_t){0});
     TRY(MemAlloc, &pointer, BLOCK);
     TRY(MemHostAlloc, &(void *){0}, BLOCK, CU_MEMHOSTALLOC_PORTABLE);
     TRY(MemHostRegister, pageable, BLOCK, CU_MEMHOSTREGISTER_PORTABLE);
-    TRY(IpcGetMemHandle, &(CUipcMemHandle){0}, made.memory);
-    TRY(IpcOpenMemHandle, &pointer, made.unopened, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    TRY(IpcGetMemHandle, &(CUipcMemHandle){0}, objects.memory);
+    TRY(IpcOpenMemHandle, &pointer, objects.unopened, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     TRY(StreamCreate, &(CUstream){0}, CU_STREAM_NON_BLOCKING);
     TRY(EventCreate, &(CUevent){0}, CU_EVENT_DISABLE_TIMING);
-    TRY(Memcpy, made.memory, made.memory + KIB, KIB);
-    TRY(MemcpyAsync, made.memory, made.imported, KIB, stream);
-    TRY(MemcpyDtoDAsync, made.memory, made.imported, KIB, stream);
-    answer_result("cuMemcpyAsync.legacy_stream", cu.MemcpyAsync(made.memory, made.spare, KIB, CU_STREAM_LEGACY));
-    answer_result("cuMemcpyBatchAsync", move_by_batch_v2(&made.spans, stream));
+    TRY(Memcpy, objects.memory, objects.memory + KIB, KIB);
+    TRY(MemcpyAsync, objects.memory, objects.imported, KIB, stream);
+    TRY(MemcpyDtoDAsync, objects.memory, objects.imported, KIB, stream);
+    answer_result("cuMemcpyAsync.legacy_stream", cu.MemcpyAsync(objects.memory, objects.spare, KIB, CU_STREAM_LEGACY));
+    answer_result("cuMemcpyBatchAsync", copy_by_batch_v2(&objects.spans, stream));
     answer_result("cuLaunchKernel", launch_spin(1, stream));
     TRY(LaunchHostFunc, stream, do_nothing, NULL);
-    TRY(EventRecord, made.event, stream);
-    answer_result("cuEventRecord.legacy_stream", cu.EventRecord(made.event, CU_STREAM_LEGACY));
-    TRY(StreamWaitEvent, stream, made.event, 0);
-    TRY(EventSynchronize, made.event);
+    TRY(EventRecord, objects.event, stream);
+    answer_result("cuEventRecord.legacy_stream", cu.EventRecord(objects.event, CU_STREAM_LEGACY));
+    TRY(StreamWaitEvent, stream, objects.event, 0);
+    TRY(EventSynchronize, objects.event);
     TRY(StreamSynchronize, stream);
-    TRY(EventQuery, made.event);
+    TRY(EventQuery, objects.event);
     TRY(StreamQuery, stream);
     answer_result("cuCtxSynchronize", cu.CtxSynchronize());
     answer_result("cuModuleLoadData", load_kernels());
-    TRY(IpcCloseMemHandle, made.imported);
-    TRY(MemHostUnregister, made.registered);
-    TRY(MemFreeHost, made.pinned);
-    TRY(MemFree, made.spare);
-    TRY(EventDestroy, made.event);
+    TRY(IpcCloseMemHandle, objects.imported);
+    TRY(MemHostUnregister, objects.registered);
+    TRY(MemFreeHost, objects.pinned);
+    TRY(MemFree, objects.spare);
+    TRY(EventDestroy, objects.event);
     TRY(StreamDestroy, stream);
 }
 
-static void errand_try_start(struct note *note)
+static void rpc_try_init(struct rpc_args *args)
 {
-    note->result = cu.Init(0);
+    args->result = cu.Init(0);
 }
 
-static void errand_try_every_call(struct note *note)
+static void rpc_try_every_call(struct rpc_args *args)
 {
-    (void)note;
+    (void)args;
     try_every_call();
 }
 
 static void ask_before_init(void)
 {
     try_every_call();
-    answer_result("child_cuInit", peer_run(peer_fork(), errand_try_start, (struct note){0}).result);
+    answer_result("child_cuInit", peer_call(peer_fork(), rpc_try_init, (struct rpc_args){0}).result);
 
-    topic("after_cuInit");
+    set_topic("after_cuInit");
     int active;
     MUST(cu.Init(0));
-    classify("cuPointerGetAttributes.host", address(&active));
+    answer_memory_type("cuPointerGetAttributes.host", address(&active));
     MUST(cu.DevicePrimaryCtxGetState(0, &(unsigned){0}, &active));
     answer_whether("primary_active", active);
-    answer_result("child_cuInit", peer_run(peer_fork(), errand_try_start, (struct note){0}).result);
+    answer_result("child_cuInit", peer_call(peer_fork(), rpc_try_init, (struct rpc_args){0}).result);
 }
 
 static void ask_no_context(void)
 {
-    make_everything();
+    create_objects();
     MUST(load_kernels());
     MUST(cu.CtxSetCurrent(NULL));
     try_every_call();
@@ -152,7 +155,7 @@ static void ask_no_context(void)
 
 static void ask_other_context(void)
 {
-    make_everything();
+    create_objects();
     MUST(load_kernels());
     MUST(cu.CtxCreate(&(CUcontext){0}, 0, device));
     try_every_call();
@@ -160,13 +163,13 @@ static void ask_other_context(void)
 
 static void ask_after_fork(void)
 {
-    make_everything();
+    create_objects();
     MUST(load_kernels());
     struct peer child = peer_fork();
-    answer_result("cuInit", peer_run(child, errand_try_start, (struct note){0}).result);
-    peer_run(child, errand_try_every_call, (struct note){0});
+    answer_result("cuInit", peer_call(child, rpc_try_init, (struct rpc_args){0}).result);
+    peer_call(child, rpc_try_every_call, (struct rpc_args){0});
     peer_kill(child);
-    answer("parent_reads_import", "%s", text_at(made.imported));
+    answer("parent_reads_import", "%s", byte_name_at(objects.imported));
 }
 
 static void ask_last_release(void)
@@ -174,21 +177,21 @@ static void ask_last_release(void)
     unsigned long long old_id, new_id;
     CUcontext again;
 
-    make_everything();
+    create_objects();
     MUST(cu.CtxGetId(context, &old_id));
     MUST(cu.DevicePrimaryCtxRelease(device));
-    classify("device_pointer", made.memory);
-    classify("imported_pointer", made.imported);
-    classify("registered_pointer", address(made.registered));
+    answer_memory_type("device_pointer", objects.memory);
+    answer_memory_type("imported_pointer", objects.imported);
+    answer_memory_type("registered_pointer", address(objects.registered));
     TRY(CtxGetId, context, &new_id);
     TRY(MemAlloc, &(CUdeviceptr){0}, BLOCK);
 
-    topic("retained_again");
+    set_topic("retained_again");
     MUST(cu.DevicePrimaryCtxRetain(&again, device));
     MUST(cu.CtxGetId(again, &new_id));
     answer_whether("same_context_pointer", again == context);
     answer_whether("same_context_id", new_id == old_id);
-    TRY(IpcCloseMemHandle, made.imported);
+    TRY(IpcCloseMemHandle, objects.imported);
     answer_result("query_old_stream", cu.StreamQuery(stream));
 }
 

@@ -1,4 +1,4 @@
-/* Registering host memory: a sealed memfd that two processes share, and ranges that overlap. */
+/* Questions about cuMemHostRegister: on a sealed memfd that two processes share, and on ranges that overlap. */
 #include "probe.h"
 
 #include <fcntl.h>
@@ -14,30 +14,30 @@ static CUresult pin(void *start, size_t size)
 static char *map_ring(int fd, int protection)
 {
     char *ring = mmap(NULL, RING, protection, MAP_SHARED, fd, 0);
-    MUST_HOLD(ring != MAP_FAILED);
+    MUST_BE_TRUE(ring != MAP_FAILED);
     return ring;
 }
 
-static void errand_write_ring(struct note *note)
+static void rpc_write_ring(struct rpc_args *args)
 {
-    char *ring = map_ring(note->value, PROT_READ | PROT_WRITE);
-    note->result = pin(ring, RING);
-    MUST(copy_now(address(ring), new_device_memory(RING, NEW), RING));
+    char *ring = map_ring(args->value, PROT_READ | PROT_WRITE);
+    args->result = pin(ring, RING);
+    MUST(copy_and_wait(address(ring), new_device_memory(RING, NEW), RING));
 }
 
 static void ask_memfd(void)
 {
     int fd = memfd_create("probe", MFD_ALLOW_SEALING);
-    MUST_HOLD(fd >= 0 && ftruncate(fd, RING) == 0);
-    MUST_HOLD(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0);
+    MUST_BE_TRUE(fd >= 0 && ftruncate(fd, RING) == 0);
+    MUST_BE_TRUE(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0);
     struct peer peer = start_with_peer();
     char *ring = map_ring(fd, PROT_READ | PROT_WRITE);
     CUdeviceptr local = new_device_memory(RING, BLANK);
 
     answer_result("register", pin(ring, RING));
-    answer_result("peer_registers", peer_run(peer, errand_write_ring, (struct note){.value = fd}).result);
-    MUST(copy_now(local, address(ring), RING));
-    answer("gpu_to_gpu_through_ring", "%s", text_at(local + RING - 1));
+    answer_result("peer_registers", peer_call(peer, rpc_write_ring, (struct rpc_args){.value = fd}).result);
+    MUST(copy_and_wait(local, address(ring), RING));
+    answer("gpu_to_gpu_through_ring", "%s", byte_name_at(local + RING - 1));
     stall(stream);
     answer_waited("async_copy_to_ring", cu.MemcpyAsync(address(ring), local, RING, stream));
     answer_result("second_mapping", pin(map_ring(fd, PROT_READ | PROT_WRITE), RING));
@@ -47,15 +47,15 @@ static void ask_memfd(void)
 
     peer_kill(peer);
     memset(ring, OLD, RING);
-    MUST(copy_now(local, address(ring), RING));
-    answer("after_peer_death", "%s", text_at(local));
+    MUST(copy_and_wait(local, address(ring), RING));
+    answer("after_peer_death", "%s", byte_name_at(local));
 
     answer_whether("hole_punched", fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, RING) == 0);
     memset(ring, NEW, RING);
-    MUST(copy_now(local, address(ring), RING));
-    answer("gpu_reads_after_hole_and_rewrite", "%s", text_at(local));
+    MUST(copy_and_wait(local, address(ring), RING));
+    answer("gpu_reads_after_hole_and_rewrite", "%s", byte_name_at(local));
 
-    MUST_HOLD(munmap(ring, RING) == 0);
+    MUST_BE_TRUE(munmap(ring, RING) == 0);
     answer_result("unregister_after_munmap", cu.MemHostUnregister(ring));
 }
 
@@ -76,10 +76,10 @@ static void ask_overlaps(void)
     try_range("inside", middle + 4 * KIB, 4 * KIB);
     try_range("over_the_end", middle + MIB / 2, MIB);
     try_range("around", all, 3 * MIB);
-    answer_result("copy_leaving_range", copy_now(local, address(middle), 2 * MIB));
-    answer_result("copy_entering_range", copy_now(local, address(all), 2 * MIB));
+    answer_result("copy_leaving_range", copy_and_wait(local, address(middle), 2 * MIB));
+    answer_result("copy_entering_range", copy_and_wait(local, address(all), 2 * MIB));
     answer_result("adjacent", pin(middle + MIB, MIB));
-    answer_result("copy_across_two_ranges", copy_now(local, address(middle), 2 * MIB));
+    answer_result("copy_across_two_ranges", copy_and_wait(local, address(middle), 2 * MIB));
     answer_result("unregister_interior", cu.MemHostUnregister(middle + 4 * KIB));
     answer_result("unregister_unknown", cu.MemHostUnregister(all));
     answer_result("unaligned", pin(all + 100, 100));

@@ -1,4 +1,6 @@
-/* The GPU, its driver, and whether the kernel offers what the host transports need. */
+/*
+ * Questions about the machine: the GPU, its driver, and whether Linux has the features that the host transports need.
+ */
 #include "probe.h"
 
 #include <errno.h>
@@ -33,10 +35,10 @@ static void answer_works(const char *name, bool works)
     answer(name, "%s", works ? "ok" : strerror(errno));
 }
 
-static void errand_read_sibling(struct note *note)
+static void rpc_read_sibling(struct rpc_args *args)
 {
     struct iovec ours = {&(CUdevice){0}, sizeof device}, theirs = {&device, sizeof device};
-    answer_works("process_vm_readv", process_vm_readv(note->value, &ours, 1, &theirs, 1, 0) > 0);
+    answer_works("process_vm_readv", process_vm_readv(args->value, &ours, 1, &theirs, 1, 0) > 0);
 }
 
 static bool memfd_seals(void)
@@ -50,22 +52,22 @@ static bool abstract_socket_connects(void)
 {
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     socklen_t length = sizeof name;
-    int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0), caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+    int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0), client = socket(AF_UNIX, SOCK_SEQPACKET, 0);
     return bind(listener, (struct sockaddr *)&name, sizeof name.sun_family) == 0 && listen(listener, 1) == 0 &&
            getsockname(listener, (struct sockaddr *)&name, &length) == 0 &&
-           connect(caller, (struct sockaddr *)&name, length) == 0;
+           connect(client, (struct sockaddr *)&name, length) == 0;
 }
 
 static void ask_system(void)
 {
     struct utsname system;
-    MUST_HOLD(uname(&system) == 0);
+    MUST_BE_TRUE(uname(&system) == 0);
     answer("kernel", "%s %s %s", system.sysname, system.release, system.machine);
     answer("glibc", "%s", gnu_get_libc_version());
     answer_whether("root", geteuid() == 0);
 
     struct peer sibling = peer_fork();
-    peer_run(peer_fork(), errand_read_sibling, (struct note){.value = sibling.pid});
+    peer_call(peer_fork(), rpc_read_sibling, (struct rpc_args){.value = sibling.pid});
     answer_works("membarrier", syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED, 0, 0) == 0 &&
                                    syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL_EXPEDITED, 0, 0) == 0);
     answer_works("memfd_seals", memfd_seals());

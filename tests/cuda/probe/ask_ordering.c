@@ -1,24 +1,30 @@
-/* Which calls wait for pending work; events; host functions. */
+/*
+ * Questions about ordering: which calls wait for pending work, how events and host functions behave, and what still
+ * works after a kernel fault.
+ */
 #include "probe.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* But for the first, these calls have nothing to do with the pending work. */
-static void calls_behind(void (*hold)(CUstream))
+/*
+ * Asks which calls wait for a stalled stream. Only the first close and the exporter's free at the end concern memory
+ * that the stalled work uses.
+ */
+static void try_calls_during_stall(void (*start_stall)(CUstream))
 {
     struct peer peer = start_with_peer();
     MUST(load_kernels());
-    struct note exported = peer_export(peer, BLOCK, OLD);
+    struct rpc_args exported = peer_export(peer, BLOCK, OLD);
     CUdeviceptr local = new_device_memory(BLOCK, BLANK), imported = open_handle(exported.handle), spare;
     void *pageable = new_pageable_memory(MIB, OLD), *pinned;
     CUstream other = new_stream();
 
-#define BEHIND(name, call) (hold(stream), answer_waited(name, call))
-    hold(stream);
+#define BEHIND(name, call) (start_stall(stream), answer_waited(name, call))
+    start_stall(stream);
     MUST(cu.MemcpyAsync(local, imported, BLOCK, stream));
     answer_waited("close_under_a_copy", cu.IpcCloseMemHandle(imported));
-    answer("that_copy_gives", "%s", text_at(local + BLOCK - 1));
+    answer("that_copy_gives", "%s", byte_name_at(local + BLOCK - 1));
     BEHIND("open", try_open(&imported, exported.handle));
     open_handle(exported.handle);
     BEHIND("close_not_last", cu.IpcCloseMemHandle(imported));
@@ -32,26 +38,26 @@ static void calls_behind(void (*hold)(CUstream))
     BEHIND("unregister", cu.MemHostUnregister(pageable));
     BEHIND("stream_create", cu.StreamCreate(&(CUstream){0}, CU_STREAM_NON_BLOCKING));
     BEHIND("load_kernels", load_kernels());
-    hold(other);
+    start_stall(other);
     answer_waited("destroy_busy_stream", cu.StreamDestroy(other));
 
     imported = open_handle(exported.handle);
     fill(local, BLOCK, BLANK);
-    hold(stream);
+    start_stall(stream);
     MUST(cu.MemcpyAsync(local, imported, BLOCK, stream));
-    answer_waited("exporters_free_under_a_copy", peer_run(peer, errand_free, exported).result);
-    answer("that_copy_then_gives", "%s", text_at(local + BLOCK - 1));
+    answer_waited("exporters_free_under_a_copy", peer_call(peer, rpc_free, exported).result);
+    answer("that_copy_then_gives", "%s", byte_name_at(local + BLOCK - 1));
 #undef BEHIND
 }
 
 static void ask_behind_kernel(void)
 {
-    calls_behind(stall_in_kernel);
+    try_calls_during_stall(stall_in_kernel);
 }
 
 static void ask_behind_host_function(void)
 {
-    calls_behind(stall);
+    try_calls_during_stall(stall);
 }
 
 static void *close_import(void *imported)
@@ -61,7 +67,10 @@ static void *close_import(void *imported)
     return NULL;
 }
 
-/* Does a close that waits in one thread hold up another thread's calls? Timed, since cuEventQuery is in question. */
+/*
+ * Asks whether a cuIpcCloseMemHandle that is waiting in one thread blocks other threads' calls. This uses the clock
+ * instead of answer_waited, whose cuEventQuery might itself be blocked.
+ */
 static void ask_beside_close(void)
 {
     static const char *const names[] = {"classify", "query_stream", "copy", "launch"};
@@ -75,7 +84,7 @@ static void ask_beside_close(void)
         CUdeviceptr imported = open_handle(handle);
         pthread_t closer;
         stall_in_kernel(busy);
-        MUST_HOLD(pthread_create(&closer, NULL, close_import, &imported) == 0);
+        MUST_BE_TRUE(pthread_create(&closer, NULL, close_import, &imported) == 0);
         usleep(STALL_US / 5);
         double start = now_us();
         MUST(call == 0   ? cu.PointerGetAttribute(&(unsigned){0}, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, local)
@@ -90,7 +99,7 @@ static void ask_beside_close(void)
 
 static void pageable_copies(const char *name, CUdeviceptr memory, char *pageable, size_t size)
 {
-    topic("%s.%zuk", name, size / KIB);
+    set_topic("%s.%zuk", name, size / KIB);
     memset(pageable, OLD, size);
     stall(stream);
     CUresult result = cu.MemcpyAsync(memory, address(pageable), size, stream);
@@ -113,7 +122,7 @@ static void ask_async_copies(void)
         pageable_copies("pageable.local", local, pageable, sizes[i]);
         pageable_copies("pageable.imported", imported, pageable, sizes[i]);
     }
-    topic("pinned");
+    set_topic("pinned");
     stall(stream);
     CUresult result = cu.MemcpyAsync(imported, address(pinned), 64, stream);
     pinned[0] = NEW;
@@ -124,9 +133,9 @@ static void ask_async_copies(void)
     stall(stream);
     answer_waited("htoh", cu.MemcpyAsync(address(pinned), address(pinned + MIB), MIB, stream));
 
-    no_topic();
+    clear_topic();
     stall(new_stream());
-    answer_waited("pageable_dtoh_beside_busy_stream", copy_now(address(pageable), local, MIB));
+    answer_waited("pageable_dtoh_beside_busy_stream", copy_and_wait(address(pageable), local, MIB));
 }
 
 static void ask_synchronous_copies(void)
@@ -140,7 +149,7 @@ static void ask_synchronous_copies(void)
     stall(CU_STREAM_LEGACY);
     answer_waited("pageable_htod", cu.Memcpy(local, address(pageable), KIB));
     stall(CU_STREAM_LEGACY);
-    answer_waited("non_blocking_stream_beside_legacy", copy_now(local, local + KIB, KIB));
+    answer_waited("non_blocking_stream_beside_legacy", copy_and_wait(local, local + KIB, KIB));
     MUST(cu.PointerSetAttribute(&(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, local));
     stall(CU_STREAM_LEGACY);
     answer_waited("dtod_with_sync_memops", cu.Memcpy(local, local + KIB, KIB));
@@ -148,12 +157,12 @@ static void ask_synchronous_copies(void)
     answer_waited("async_dtod_with_sync_memops", cu.MemcpyAsync(local, local + KIB, KIB, stream));
 }
 
-static void errand_write_late(struct note *note)
+static void rpc_write_after_stall(struct rpc_args *args)
 {
     CUevent event = new_event(CU_EVENT_INTERPROCESS);
-    MUST(cu.IpcGetEventHandle(&note->event, event));
+    MUST(cu.IpcGetEventHandle(&args->event, event));
     stall(stream);
-    MUST(cu.MemsetD8Async(note->pointer, NEW, note->size, stream));
+    MUST(cu.MemsetD8Async(args->pointer, NEW, args->size, stream));
     MUST(cu.EventRecord(event, stream));
 }
 
@@ -179,14 +188,14 @@ static void ask_events(void)
     MUST(cu.EventRecord(event, stream));
     answer_waited("destroy_pending", cu.EventDestroy(event));
 
-    topic("ipc");
-    struct note exported = peer_export(peer, BLOCK, OLD);
+    set_topic("ipc");
+    struct rpc_args exported = peer_export(peer, BLOCK, OLD);
     CUdeviceptr imported = open_handle(exported.handle);
-    MUST(cu.IpcOpenEventHandle(&theirs, peer_run(peer, errand_write_late, exported).event));
+    MUST(cu.IpcOpenEventHandle(&theirs, peer_call(peer, rpc_write_after_stall, exported).event));
     answer_result("query_pending", cu.EventQuery(theirs));
-    answer("read_without_waiting", "%s", text_at(imported));
+    answer("read_without_waiting", "%s", byte_name_at(imported));
     MUST(cu.StreamWaitEvent(stream, theirs, 0));
-    answer("read_after_waiting", "%s", text_at(imported));
+    answer("read_after_waiting", "%s", byte_name_at(imported));
     peer_kill(peer);
     answer_result("query_after_exporter_death", cu.EventQuery(theirs));
     answer_result("destroy_after_exporter_death", cu.EventDestroy(theirs));
@@ -200,7 +209,7 @@ struct callback {
     atomic_bool ran;
 };
 
-static void look_around(void *argument)
+static void record_callback(void *argument)
 {
     struct callback *callback = argument;
     callback->thread = pthread_self();
@@ -221,23 +230,23 @@ static void ask_host_functions(void)
     struct callback callback = {.pinned = new_pinned_memory(MIB, OLD)};
 
     MUST(cu.MemcpyAsync(address(callback.pinned), new_device_memory(MIB, NEW), MIB, stream));
-    MUST(cu.LaunchHostFunc(stream, look_around, &callback));
+    MUST(cu.LaunchHostFunc(stream, record_callback, &callback));
     usleep(STALL_US);
     answer_whether("runs_without_further_calls", callback.ran);
-    finish();
+    sync_stream();
     answer_whether("runs_on_callers_thread", pthread_equal(callback.thread, pthread_self()));
     answer_whether("sees_earlier_copy", callback.saw == NEW);
 
     CUstream other = new_stream();
     stall(other);
     usleep(STALL_US / 5);
-    MUST(cu.LaunchHostFunc(stream, look_around, &callback));
-    finish();
-    usleep(STALL_US / 5); /* lets the stall's event catch up with its function */
+    MUST(cu.LaunchHostFunc(stream, record_callback, &callback));
+    sync_stream();
+    usleep(STALL_US / 5); /* if the stall's host function has returned, let its event complete too */
     answer_waited("beside_another_streams_function", CUDA_SUCCESS);
 
     MUST(cu.LaunchHostFunc(stream, call_driver, &callback));
-    finish();
+    sync_stream();
     answer_result("cuStreamQuery_inside", callback.query);
     answer_result("cuMemAlloc_inside", callback.alloc);
 }
@@ -246,7 +255,7 @@ static void ask_kernel_fault(void)
 {
     struct peer peer = start_with_peer();
     MUST(load_kernels());
-    struct note exported = peer_export(peer, BLOCK, OLD);
+    struct rpc_args exported = peer_export(peer, BLOCK, OLD);
     CUdeviceptr imported = open_handle(exported.handle);
     struct callback callback = {.pinned = new_pinned_memory(1, OLD)};
     CUevent event = new_event(0);
@@ -254,8 +263,8 @@ static void ask_kernel_fault(void)
     spans_add(&spans, imported, 0, 1);
 
     MUST(launch_spin(STALL_US / 5, stream)); /* so that the rest is queued before the fault */
-    answer_result("launch", move_by_kernel(&spans, stream));
-    MUST(cu.LaunchHostFunc(stream, look_around, &callback));
+    answer_result("launch", copy_by_kernel(&spans, stream));
+    MUST(cu.LaunchHostFunc(stream, record_callback, &callback));
     MUST(cu.EventRecord(event, stream));
     answer_result("synchronize", cu.StreamSynchronize(stream));
     answer_result("query_event", cu.EventQuery(event));
@@ -264,7 +273,7 @@ static void ask_kernel_fault(void)
     answer_result("classify", cu.PointerGetAttribute(&(unsigned){0}, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, imported));
     answer_result("alloc", cu.MemAlloc(&(CUdeviceptr){0}, BLOCK));
     answer_result("close", cu.IpcCloseMemHandle(imported));
-    answer_whether("exporter_unharmed", peer_run(peer, errand_read, exported).value == OLD);
+    answer_whether("exporter_unharmed", peer_call(peer, rpc_read, exported).value == OLD);
 }
 
 const struct question ordering_questions[] = {

@@ -1,4 +1,7 @@
-/* What the driver says of each kind of memory, and which copies it refuses. */
+/*
+ * Questions about pointers: the attributes that the driver reports for each kind of memory, and which copies it
+ * refuses.
+ */
 #include "probe.h"
 
 enum { INSIDE = 256, WIDEST = 16 };
@@ -29,18 +32,22 @@ static const struct attribute {
     {"block_id", CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, ID},
 };
 
-static CUresult query(bool plural, CUpointer_attribute code, void *value, CUdeviceptr pointer)
+/* `plural` selects cuPointerGetAttributes instead of cuPointerGetAttribute. */
+static CUresult query_attribute(bool plural, CUpointer_attribute code, void *value, CUdeviceptr pointer)
 {
     return plural ? cu.PointerGetAttributes(1, &code, &value, pointer) : cu.PointerGetAttribute(value, code, pointer);
 }
 
-/* Prints "name=value/width". The width is how many bytes come out alike over two different backgrounds. */
+/*
+ * Prints "name=value/width", where the width is the number of bytes that the driver wrote. To find it, this queries
+ * into a buffer of zeros and a buffer of ones, and counts the leading bytes that agree.
+ */
 static void print_attribute(FILE *line, bool plural, const struct attribute *attribute, CUdeviceptr base)
 {
     _Alignas(8) unsigned char zeros[WIDEST] = {0}, ones[WIDEST];
     memset(ones, 0xff, sizeof ones);
-    CUresult result = query(plural, attribute->code, zeros, base + INSIDE);
-    query(plural, attribute->code, ones, base + INSIDE);
+    CUresult result = query_attribute(plural, attribute->code, zeros, base + INSIDE);
+    query_attribute(plural, attribute->code, ones, base + INSIDE);
 
     int width = 0;
     while (width < WIDEST && zeros[width] == ones[width])
@@ -67,20 +74,20 @@ static void answer_attributes(const char *name, bool plural, CUdeviceptr base)
 {
     char text[1000];
     FILE *line = fmemopen(text, sizeof text, "w");
-    MUST_HOLD(line != NULL);
+    MUST_BE_TRUE(line != NULL);
     for (size_t i = 0; i < COUNT(attributes); i++)
         print_attribute(line, plural, &attributes[i], base);
     fclose(line);
     answer(name, "%s", text + 1);
 }
 
-static void describe(const char *kind, CUdeviceptr base)
+static void describe_pointer(const char *kind, CUdeviceptr base)
 {
     CUdeviceptr start;
     size_t size;
     CUmemGenericAllocationHandle chunk;
 
-    topic("%s", kind);
+    set_topic("%s", kind);
     answer_attributes("plural", true, base);
     answer_attributes("singular", false, base);
     CUresult result = cu.MemGetAddressRange(&start, &size, base + INSIDE);
@@ -121,29 +128,29 @@ static void ask_kinds(void)
     CUdeviceptr pointer;
     CUmemoryPool pool;
 
-    describe("malloc", address(new_pageable_memory(BLOCK, OLD)));
-    describe("pinned", address(new_pinned_memory(BLOCK, OLD)));
+    describe_pointer("malloc", address(new_pageable_memory(BLOCK, OLD)));
+    describe_pointer("pinned", address(new_pinned_memory(BLOCK, OLD)));
     void *registered = new_pageable_memory(BLOCK, OLD);
     MUST(cu.MemHostRegister(registered, BLOCK, CU_MEMHOSTREGISTER_PORTABLE));
-    describe("registered", address(registered));
-    describe("device_small", new_device_memory(1000, OLD));
-    describe("device", pointer = new_device_memory(3 * MIB, OLD));
+    describe_pointer("registered", address(registered));
+    describe_pointer("device_small", new_device_memory(1000, OLD));
+    describe_pointer("device", pointer = new_device_memory(3 * MIB, OLD));
     MUST(cu.MemFree(pointer));
-    describe("freed", pointer);
-    describe("imported", open_handle(peer_export(peer, 3 * MIB, OLD).handle));
-    describe("imported_small", open_handle(peer_export(peer, 1000, OLD).handle));
-    describe("vmm", new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE));
+    describe_pointer("freed", pointer);
+    describe_pointer("imported", open_handle(peer_export(peer, 3 * MIB, OLD).handle));
+    describe_pointer("imported_small", open_handle(peer_export(peer, 1000, OLD).handle));
+    describe_pointer("vmm", new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE));
     pointer = new_vmm_memory(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    describe("vmm_fd_second_chunk", pointer + BLOCK);
-    describe("vmm_unbacked", pointer + 2 * BLOCK);
+    describe_pointer("vmm_fd_second_chunk", pointer + BLOCK);
+    describe_pointer("vmm_unbacked", pointer + 2 * BLOCK);
     MUST(cu.MemAllocAsync(&pointer, BLOCK, stream));
-    finish();
-    describe("pool", pointer);
+    sync_stream();
+    describe_pointer("pool", pointer);
     MUST(cu.DeviceGetDefaultMemPool(&pool, device));
     answer_result("export_default_pool_as_fd",
                   cu.MemPoolExportToShareableHandle(&(int){0}, pool, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
     MUST(cu.MemAllocManaged(&pointer, BLOCK, CU_MEM_ATTACH_GLOBAL));
-    describe("managed", pointer);
+    describe_pointer("managed", pointer);
 }
 
 static void ask_bounds(void)
@@ -154,16 +161,16 @@ static void ask_bounds(void)
     CUdeviceptr target = new_device_memory(2 * BLOCK, BLANK);
 
     answer_whether("large_allocations_adjacent", second == first + BLOCK);
-    answer_result("across_two_large_allocations", copy_now(target, first, 2 * BLOCK));
+    answer_result("across_two_large_allocations", copy_and_wait(target, first, 2 * BLOCK));
     answer("small_allocations_apart", "%lld", (long long)(neighbour - small));
-    answer_result("one_byte_past_small", copy_now(target, small, 1001));
-    answer_result("across_two_small_allocations", copy_now(target, small, 2000));
-    answer_result("across_two_vmm_chunks", copy_now(target, new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE), 2 * BLOCK));
-    answer_result("no_bytes_between_nulls", copy_now(0, 0, 0));
-    answer_result("overlapping", copy_now(target + KIB, target, 4 * KIB));
+    answer_result("one_byte_past_small", copy_and_wait(target, small, 1001));
+    answer_result("across_two_small_allocations", copy_and_wait(target, small, 2000));
+    answer_result("across_two_vmm_chunks", copy_and_wait(target, new_vmm_memory(CU_MEM_HANDLE_TYPE_NONE), 2 * BLOCK));
+    answer_result("no_bytes_between_nulls", copy_and_wait(0, 0, 0));
+    answer_result("overlapping", copy_and_wait(target + KIB, target, 4 * KIB));
     MUST(cu.MemFree(first));
     answer_result("typed_from_freed", cu.MemcpyDtoDAsync(target, first, KIB, stream));
-    answer_result("untyped_from_freed", copy_now(target, first, KIB));
+    answer_result("untyped_from_freed", copy_and_wait(target, first, KIB));
 }
 
 const struct question pointer_questions[] = {

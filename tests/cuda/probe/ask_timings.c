@@ -1,14 +1,17 @@
-/* Wall-clock times, as medians. A copy is timed from the call until the host knows that it is complete. */
+/*
+ * Questions about cost. The answers are medians of wall-clock time. A copy is timed from the call until the host knows
+ * that it is complete.
+ */
 #include "probe.h"
 
 #include <math.h>
 #include <semaphore.h>
 
-enum { MOST_ROUNDS = 201, PAGES = 10000 };
+enum { MAX_ROUNDS = 201, PAGES = 10000 };
 
 struct samples {
     size_t count;
-    double us[MOST_ROUNDS];
+    double us[MAX_ROUNDS];
 };
 
 #define SAMPLE(samples, work)                                \
@@ -18,7 +21,7 @@ struct samples {
         (samples).us[(samples).count++] = now_us() - start_; \
     } while (0)
 
-/* Answers with the time of one repeat. Repeats keep the clock's own cost out of short calls. */
+/* Prints the median time of one run of `work`. Each sample times `repeats` runs, which amortises reading the clock. */
 #define TIME(name, rounds, repeats, work)                                    \
     do {                                                                     \
         struct samples samples_ = {0};                                       \
@@ -51,11 +54,11 @@ static void ask_start(void)
     TIME("cuInit", 1, 1, MUST(cu.Init(0)));
     TIME("primary_context", 1, 1, gpu_start());
     TIME("first_jit_and_load", 1, 1, MUST(load_kernels()));
-    TIME("first_launch", 1, 1, MUST(launch_spin(0, stream)); finish());
+    TIME("first_launch", 1, 1, MUST(launch_spin(0, stream)); sync_stream());
     TIME("later_jit_and_load", 3, 1, MUST(load_kernels()));
 }
 
-static CUresult classify(CUdeviceptr pointer)
+static CUresult query_pointer(CUdeviceptr pointer)
 {
     CUpointer_attribute codes[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_IS_MANAGED,
@@ -73,57 +76,58 @@ static void poll_event(CUevent event)
         continue;
 }
 
-static void post(void *semaphore)
+static void post_semaphore(void *semaphore)
 {
     sem_post(semaphore);
 }
 
 static void sleep_until_done(sem_t *semaphore)
 {
-    MUST(cu.LaunchHostFunc(stream, post, semaphore));
-    MUST_HOLD(sem_wait(semaphore) == 0);
+    MUST(cu.LaunchHostFunc(stream, post_semaphore, semaphore));
+    MUST_BE_TRUE(sem_wait(semaphore) == 0);
 }
 
 static void ask_calls(void)
 {
     char *pageable = new_pageable_memory(8 * MIB, OLD);
-    TIME("classify_before_cuInit", 21, 1000, classify(address(pageable)));
+    TIME("classify_before_cuInit", 21, 1000, query_pointer(address(pageable)));
     gpu_start();
     CUdeviceptr local = new_device_memory(BLOCK, OLD);
     void *pinned = new_pinned_memory(MIB, OLD), *spare;
-    CUevent event = new_event(0), sleepy = new_event(CU_EVENT_BLOCKING_SYNC);
+    CUevent event = new_event(0), blocking = new_event(CU_EVENT_BLOCKING_SYNC);
     sem_t done;
     sem_init(&done, 0, 0);
 
-    TIME("classify_host", 21, 1000, MUST(classify(address(pageable))));
-    TIME("classify_device", 21, 1000, MUST(classify(local)));
+    TIME("classify_host", 21, 1000, MUST(query_pointer(address(pageable))));
+    TIME("classify_device", 21, 1000, MUST(query_pointer(local)));
     TIME("push_and_pop", 21, 1000, MUST(cu.CtxPushCurrent(context)); MUST(cu.CtxPopCurrent(&(CUcontext){0})));
     TIME("stream_create", 21, 1, new_stream());
     TIME("event_create", 21, 10, new_event(0));
     TIME("event_record", 21, 10, MUST(cu.EventRecord(event, stream)));
-    finish();
+    sync_stream();
     TIME("event_query_complete", 21, 100, MUST(cu.EventQuery(event)));
     TIME("event_record_and_poll", 201, 1, poll_event(event));
     stall(stream);
-    TIME("event_query_pending", 21, 100, stall_over());
-    finish();
+    TIME("event_query_pending", 21, 100, is_stall_over());
+    sync_stream();
     TIME("pinned_alloc_and_free_8m", 5, 1, MUST(cu.MemHostAlloc(&spare, 8 * MIB, 0)); MUST(cu.MemFreeHost(spare)));
     TIME("register_and_unregister_8m", 5, 1, MUST(cu.MemHostRegister(pageable, 8 * MIB, 0));
          MUST(cu.MemHostUnregister(pageable)));
 
-    topic("copy_64");
+    set_topic("copy_64");
 #define COPY MUST(cu.MemcpyAsync(local, local + KIB, 64, stream))
     TIME("dtod_call", 21, 10, COPY);
-    finish();
-    TIME("dtod_synchronize", 201, 1, COPY; finish());
+    sync_stream();
+    TIME("dtod_synchronize", 201, 1, COPY; sync_stream());
     TIME("dtod_poll_event", 201, 1, COPY; poll_event(event));
-    TIME("dtod_blocking_event", 201, 1, COPY; MUST(cu.EventRecord(sleepy, stream)); MUST(cu.EventSynchronize(sleepy)));
+    TIME("dtod_blocking_event", 201, 1, COPY; MUST(cu.EventRecord(blocking, stream));
+         MUST(cu.EventSynchronize(blocking)));
     TIME("dtod_host_function", 201, 1, COPY; sleep_until_done(&done));
 #undef COPY
-    TIME("htod_pinned", 201, 1, MUST(copy_now(local, address(pinned), 64)));
-    TIME("dtoh_pinned", 201, 1, MUST(copy_now(address(pinned), local, 64)));
-    TIME("htod_pageable", 201, 1, MUST(copy_now(local, address(pageable), 64)));
-    TIME("dtoh_pageable", 201, 1, MUST(copy_now(address(pageable), local, 64)));
+    TIME("htod_pinned", 201, 1, MUST(copy_and_wait(local, address(pinned), 64)));
+    TIME("dtoh_pinned", 201, 1, MUST(copy_and_wait(address(pinned), local, 64)));
+    TIME("htod_pageable", 201, 1, MUST(copy_and_wait(local, address(pageable), 64)));
+    TIME("dtoh_pageable", 201, 1, MUST(copy_and_wait(address(pageable), local, 64)));
 }
 
 static void time_handles(struct peer peer, size_t size)
@@ -131,19 +135,19 @@ static void time_handles(struct peer peer, size_t size)
     struct samples exports = {0}, repeats = {0}, opens = {0}, reopens = {0}, closes = {0};
     CUipcMemHandle handle;
 
-    topic("%zuk", size / KIB);
+    set_topic("%zuk", size / KIB);
     for (int round = 0; round < 11; round++) {
         CUdeviceptr pointer = new_device_memory(size, OLD);
         SAMPLE(exports, MUST(cu.IpcGetMemHandle(&handle, pointer)));
         SAMPLE(repeats, MUST(cu.IpcGetMemHandle(&handle, pointer)));
         MUST(cu.MemFree(pointer));
 
-        struct note exported = peer_export(peer, size, OLD);
+        struct rpc_args exported = peer_export(peer, size, OLD);
         SAMPLE(opens, pointer = open_handle(exported.handle));
         SAMPLE(reopens, open_handle(exported.handle));
         MUST(cu.IpcCloseMemHandle(pointer));
         SAMPLE(closes, MUST(cu.IpcCloseMemHandle(pointer)));
-        MUST(peer_run(peer, errand_free, exported).result);
+        MUST(peer_call(peer, rpc_free, exported).result);
     }
     answer_median("export", &exports);
     answer_median("export_again", &repeats);
@@ -167,7 +171,7 @@ static void time_pieces(const char *name, CUdeviceptr to, CUdeviceptr from, size
     while (samples.count < 9)
         SAMPLE(samples,
                for (size_t at = 0; at < total; at += piece) MUST(cu.MemcpyAsync(to + at, from + at, piece, stream));
-               finish());
+               sync_stream());
     double us = median(&samples);
     answer(name, "%.1f us, %.1f GB/s", us, (double)total / us / 1e3);
 }
@@ -180,35 +184,35 @@ static void ask_bandwidth(void)
     CUdeviceptr imported = open_handle(peer_export(peer, whole, OLD).handle);
     CUdeviceptr pinned = address(new_pinned_memory(staged, OLD)), pageable = address(new_pageable_memory(staged, OLD));
 
-    topic("256m");
+    set_topic("256m");
     time_pieces("local", local, other, whole, whole);
     time_pieces("from_imported", local, imported, whole, whole);
     time_pieces("to_imported", imported, local, whole, whole);
     for (size_t piece = 16 * KIB; piece <= 16 * MIB; piece *= 4) {
-        topic("32m_pinned_by_%zuk", piece / KIB);
+        set_topic("32m_pinned_by_%zuk", piece / KIB);
         time_pieces("htod", local, pinned, staged, piece);
         time_pieces("dtoh", pinned, local, staged, piece);
     }
-    topic("32m_pageable");
+    set_topic("32m_pageable");
     time_pieces("htod", local, pageable, staged, staged);
     time_pieces("dtoh", pageable, local, staged, staged);
 }
 
-static void move_now(mover_t *move, const struct spans *spans)
+static void copy_spans_and_wait(copy_method_fn *method, const struct spans *spans)
 {
-    MUST(move(spans, stream));
-    finish();
+    MUST(method(spans, stream));
+    sync_stream();
 }
 
-/* Not a number where the driver refuses this way of copying. */
-static double time_mover(mover_t *move, const struct spans *spans)
+/* Returns the median time in microseconds, or NAN if the driver refuses this method of copying. */
+static double time_method(copy_method_fn *method, const struct spans *spans)
 {
     struct samples samples = {0};
-    if (move(spans, stream) != CUDA_SUCCESS)
+    if (method(spans, stream) != CUDA_SUCCESS)
         return NAN;
-    finish();
+    sync_stream();
     while (samples.count < (spans->count == PAGES ? 5 : 31))
-        SAMPLE(samples, move_now(move, spans));
+        SAMPLE(samples, copy_spans_and_wait(method, spans));
     return median(&samples);
 }
 
@@ -220,9 +224,9 @@ static void time_pages(struct spans *spans, CUdeviceptr to, CUdeviceptr from, si
     spans_clear(spans);
     for (size_t i = 0; i < count; i++)
         spans_add(spans, to + i * page, from + i * SHUFFLE % PAGES * page, page);
-    double loop = time_mover(move_by_loop, spans), batch = time_mover(move_by_batch_v2, spans);
+    double loop = time_method(copy_by_loop, spans), batch = time_method(copy_by_batch_v2, spans);
     snprintf(name, sizeof name, "%zux%zu", count, page);
-    answer(name, "loop %.1f us, batch %.1f us, kernel %.1f us", loop, batch, time_mover(move_by_kernel, spans));
+    answer(name, "loop %.1f us, batch %.1f us, kernel %.1f us", loop, batch, time_method(copy_by_kernel, spans));
 }
 
 static void ask_pages(void)
@@ -235,89 +239,92 @@ static void ask_pages(void)
     CUdeviceptr pinned = address(new_pinned_memory(32 * KIB * PAGES, OLD));
     struct spans spans = new_spans(PAGES);
 
-    topic("from_imported");
+    set_topic("from_imported");
     for (size_t i = 0; i < COUNT(pages); i++)
         for (size_t j = 0; j < COUNT(counts); j++)
             time_pages(&spans, local, imported, counts[j], pages[i]);
-    topic("misaligned");
+    set_topic("misaligned");
     time_pages(&spans, local + 1, imported, PAGES, 4 * KIB);
     time_pages(&spans, local + 1, imported, PAGES, 32 * KIB);
     for (size_t page = 4 * KIB; page <= 32 * KIB; page *= 8) {
-        topic("from_pinned");
+        set_topic("from_pinned");
         time_pages(&spans, local, pinned, PAGES, page);
-        topic("to_pinned");
+        set_topic("to_pinned");
         time_pages(&spans, pinned, imported, PAGES, page);
     }
 }
 
-/* Small pieces of work for two processes to take turns at. */
-static struct turn {
+/*
+ * Small copies, each timed while the peer is idle, alternates with this process, or runs kernels. The differences show
+ * what the GPU's time slicing between processes costs.
+ */
+static struct workload {
     const char *name;
-    mover_t *move;
+    copy_method_fn *method;
     struct spans spans;
-} turns[] = {
-    {"dtod", .move = move_by_loop}, {"dtod_batch", .move = move_by_batch_v2}, {"kernel", .move = move_by_kernel},
-    {"htod", .move = move_by_loop}, {"dtoh", .move = move_by_loop},
+} workloads[] = {
+    {"dtod", .method = copy_by_loop}, {"dtod_batch", .method = copy_by_batch_v2}, {"kernel", .method = copy_by_kernel},
+    {"htod", .method = copy_by_loop}, {"dtoh", .method = copy_by_loop},
 };
 
-static void errand_prepare_turns(struct note *note)
+static void rpc_prepare_workloads(struct rpc_args *args)
 {
     MUST(load_kernels());
-    CUdeviceptr local = new_device_memory(BLOCK, OLD), imported = open_handle(note->handle);
+    CUdeviceptr local = new_device_memory(BLOCK, OLD), imported = open_handle(args->handle);
     CUdeviceptr pinned = address(new_pinned_memory(BLOCK, OLD));
-    CUdeviceptr ends[COUNT(turns)][2] = {
+    CUdeviceptr ends[COUNT(workloads)][2] = {
         {local, imported}, {local, imported}, {local, imported}, {local, pinned}, {pinned, local}};
-    for (size_t i = 0; i < COUNT(turns); i++) {
-        turns[i].spans = new_spans(1);
-        spans_add(&turns[i].spans, ends[i][0], ends[i][1], 4 * KIB);
+    for (size_t i = 0; i < COUNT(workloads); i++) {
+        workloads[i].spans = new_spans(1);
+        spans_add(&workloads[i].spans, ends[i][0], ends[i][1], 4 * KIB);
     }
 }
 
-static void errand_take_turn(struct note *note)
+static void rpc_run_workload(struct rpc_args *args)
 {
-    move_now(turns[note->value].move, &turns[note->value].spans);
+    copy_spans_and_wait(workloads[args->value].method, &workloads[args->value].spans);
 }
 
-static void errand_keep_busy(struct note *note)
+static void rpc_keep_busy(struct rpc_args *args)
 {
-    (void)note;
+    (void)args;
     for (int i = 0; i < 250; i++)
         MUST(launch_spin(1000, stream));
 }
 
-static void errand_finish(struct note *note)
+static void rpc_sync_stream(struct rpc_args *args)
 {
-    note->result = cu.StreamQuery(stream);
-    finish();
+    args->result = cu.StreamQuery(stream);
+    sync_stream();
 }
 
 static void ask_time_slices(void)
 {
     struct peer peer = start_with_peer();
-    struct note mine = {.size = BLOCK}, theirs = peer_export(peer, BLOCK, OLD);
-    errand_export(&mine);
-    peer_run(peer, errand_prepare_turns, mine);
-    errand_prepare_turns(&theirs);
+    struct rpc_args mine = {.size = BLOCK}, theirs = peer_export(peer, BLOCK, OLD);
+    rpc_export(&mine);
+    peer_call(peer, rpc_prepare_workloads, mine);
+    rpc_prepare_workloads(&theirs);
 
-    for (int i = 0; i < (int)COUNT(turns); i++) {
-        struct note turn = {.value = i};
-        struct samples alternating = {0}, crowded = {0};
+    for (int i = 0; i < (int)COUNT(workloads); i++) {
+        struct rpc_args workload = {.value = i};
+        struct samples alternating = {0}, contended = {0};
 
-        topic("%s", turns[i].name);
-        TIME("peer_idle", 101, 1, errand_take_turn(&turn));
+        set_topic("%s", workloads[i].name);
+        TIME("peer_idle", 101, 1, rpc_run_workload(&workload));
         while (alternating.count < 101) {
-            peer_run(peer, errand_take_turn, turn);
-            SAMPLE(alternating, errand_take_turn(&turn));
+            peer_call(peer, rpc_run_workload, workload);
+            SAMPLE(alternating, rpc_run_workload(&workload));
         }
         answer_median("alternating", &alternating);
 
-        peer_run(peer, errand_keep_busy, turn);
-        while (crowded.count < 21) {
+        peer_call(peer, rpc_keep_busy, workload);
+        while (contended.count < 21) {
             usleep(500);
-            SAMPLE(crowded, errand_take_turn(&turn));
+            SAMPLE(contended, rpc_run_workload(&workload));
         }
-        bool outlasted = peer_run(peer, errand_finish, turn).result == CUDA_SUCCESS;
-        answer("peer_computing", "%.1f us%s", median(&crowded), outlasted ? " (the peer finished first)" : "");
+        bool outlasted = peer_call(peer, rpc_sync_stream, workload).result == CUDA_SUCCESS;
+        answer("peer_computing", "%.1f us%s", median(&contended), outlasted ? " (the peer finished first)" : "");
     }
 }
 

@@ -1,3 +1,4 @@
+/* Loads libcuda.so.1 into the table of driver.h, and formats its results. */
 #include "probe.h"
 
 #include <dlfcn.h>

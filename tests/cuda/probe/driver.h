@@ -1,11 +1,11 @@
-/* The Driver API as a table of exactly versioned symbols. */
+/* The probe's table of Driver API functions. Each is loaded by the exact name of one version of its symbol. */
 #ifndef PROBE_DRIVER_H
 #define PROBE_DRIVER_H
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
-/* Field, exported symbol, type. */
+/* Each entry gives the field of struct driver, the exported symbol and its type. */
 #define DRIVER_CALLS(X)                                                                                                \
     X(Init, "cuInit", PFN_cuInit_v2000)                                                                                \
     X(DriverGetVersion, "cuDriverGetVersion", PFN_cuDriverGetVersion_v2020)                                            \
@@ -78,12 +78,12 @@ struct driver {
 #undef FIELD
 };
 
-/* A symbol that the driver lacks is NULL. */
+/* A field is NULL if the driver lacks its symbol. */
 extern struct driver cu;
 
 void driver_load(void);
 
-/* "ok", or the number and the name. Good until the thread's eighth call from now. */
+/* Returns "ok", or the number and name of the error. The text is in one of eight thread-local buffers, used in turn. */
 const char *result_text(CUresult result);
 
 #endif

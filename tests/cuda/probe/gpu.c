@@ -1,3 +1,4 @@
+/* The probe's helpers for one GPU: its context and stream, allocation, reading bytes back, and stalling a stream. */
 #include "probe.h"
 
 #include <sys/mman.h>
@@ -18,23 +19,23 @@ void gpu_start(void)
     stall_end = new_event(0);
 }
 
-void finish(void)
+void sync_stream(void)
 {
     MUST(cu.StreamSynchronize(stream));
 }
 
 CUstream new_stream(void)
 {
-    CUstream made;
-    MUST(cu.StreamCreate(&made, CU_STREAM_NON_BLOCKING));
-    return made;
+    CUstream created;
+    MUST(cu.StreamCreate(&created, CU_STREAM_NON_BLOCKING));
+    return created;
 }
 
 CUevent new_event(unsigned flags)
 {
-    CUevent made;
-    MUST(cu.EventCreate(&made, CU_EVENT_DISABLE_TIMING | flags));
-    return made;
+    CUevent created;
+    MUST(cu.EventCreate(&created, CU_EVENT_DISABLE_TIMING | flags));
+    return created;
 }
 
 CUdeviceptr new_device_memory(size_t size, int byte)
@@ -55,17 +56,17 @@ void *new_pinned_memory(size_t size, int byte)
 void *new_pageable_memory(size_t size, int byte)
 {
     void *pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    MUST_HOLD(pointer != MAP_FAILED);
+    MUST_BE_TRUE(pointer != MAP_FAILED);
     return memset(pointer, byte, size);
 }
 
 void fill(CUdeviceptr pointer, size_t size, int byte)
 {
     MUST(cu.MemsetD8Async(pointer, (unsigned char)byte, size, stream));
-    finish();
+    sync_stream();
 }
 
-CUresult copy_now(CUdeviceptr to, CUdeviceptr from, size_t size)
+CUresult copy_and_wait(CUdeviceptr to, CUdeviceptr from, size_t size)
 {
     CUresult result = cu.MemcpyAsync(to, from, size, stream);
     return result != CUDA_SUCCESS ? result : cu.StreamSynchronize(stream);
@@ -83,7 +84,7 @@ CUdeviceptr open_handle(CUipcMemHandle handle)
     return pointer;
 }
 
-/* Untyped copies take an unknown address for host memory and crash on it, so ask first. */
+/* cuMemcpyAsync treats an address that the driver does not know as host memory, and may crash on it. So check first. */
 static bool is_known(CUdeviceptr pointer)
 {
     unsigned type;
@@ -93,39 +94,39 @@ static bool is_known(CUdeviceptr pointer)
 int byte_at(CUdeviceptr pointer)
 {
     unsigned char byte = 0;
-    return is_known(pointer) && copy_now(address(&byte), pointer, 1) == CUDA_SUCCESS ? byte : -1;
+    return is_known(pointer) && copy_and_wait(address(&byte), pointer, 1) == CUDA_SUCCESS ? byte : -1;
 }
 
-const char *text_at(CUdeviceptr pointer)
+const char *byte_name_at(CUdeviceptr pointer)
 {
     unsigned char byte = 0;
     if (!is_known(pointer))
         return "unknown pointer";
-    CUresult result = copy_now(address(&byte), pointer, 1);
+    CUresult result = copy_and_wait(address(&byte), pointer, 1);
     if (result != CUDA_SUCCESS)
         return result_text(result);
     return byte == BLANK ? "blank" : byte == OLD ? "old" : byte == NEW ? "new" : byte == OTHER ? "other" : "garbage";
 }
 
-static void sleep_out_stall(void *unused)
+static void sleep_for_stall(void *unused)
 {
     (void)unused;
     usleep(STALL_US);
 }
 
-void stall(CUstream held)
+void stall(CUstream stalled)
 {
-    MUST(cu.LaunchHostFunc(held, sleep_out_stall, NULL));
-    MUST(cu.EventRecord(stall_end, held));
+    MUST(cu.LaunchHostFunc(stalled, sleep_for_stall, NULL));
+    MUST(cu.EventRecord(stall_end, stalled));
 }
 
-void stall_in_kernel(CUstream held)
+void stall_in_kernel(CUstream stalled)
 {
-    MUST(launch_spin(STALL_US, held));
-    MUST(cu.EventRecord(stall_end, held));
+    MUST(launch_spin(STALL_US, stalled));
+    MUST(cu.EventRecord(stall_end, stalled));
 }
 
-bool stall_over(void)
+bool is_stall_over(void)
 {
     return cu.EventQuery(stall_end) != CUDA_ERROR_NOT_READY;
 }
@@ -133,7 +134,7 @@ bool stall_over(void)
 void answer_waited(const char *name, CUresult result)
 {
     if (result == CUDA_SUCCESS)
-        answer(name, "%s", stall_over() ? "waits" : "returns early");
+        answer(name, "%s", is_stall_over() ? "waits" : "returns early");
     else
         answer_result(name, result);
     MUST(cu.CtxSynchronize());

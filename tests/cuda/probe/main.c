@@ -1,5 +1,10 @@
-/* Asks the CUDA driver how it behaves. Arguments are prefixes of the questions to ask; with none, all are asked.
- * This process never loads the driver: each question gets a fresh process group and a deadline. */
+/*
+ * The probe: a program that runs experiments ("questions") on the CUDA driver, to find out what NVIDIA leaves
+ * undocumented. Comparing its answers on a GPU and on the mock driver shows where the mock is wrong.
+ *
+ * The arguments are prefixes of the names of the questions to run; with none, all run. The main process never loads the
+ * driver. Each question gets a fresh process group and a deadline, so that a crash or a hang is just an answer.
+ */
 #include "probe.h"
 
 #include <errno.h>
@@ -39,7 +44,7 @@ void give_up(const char *format, ...)
     _exit(EXIT_FAILURE);
 }
 
-void topic(const char *format, ...)
+void set_topic(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -47,7 +52,7 @@ void topic(const char *format, ...)
     va_end(arguments);
 }
 
-void no_topic(void)
+void clear_topic(void)
 {
     *topic_name = '\0';
 }
@@ -63,13 +68,13 @@ void answer_whether(const char *name, bool yes)
     answer(name, "%s", yes ? "yes" : "no");
 }
 
-void must(CUresult result, const char *call)
+void require_success(CUresult result, const char *call)
 {
     if (result != CUDA_SUCCESS)
         give_up("%s gave %s", call, result_text(result));
 }
 
-void must_hold(bool holds, const char *condition)
+void require_true(bool holds, const char *condition)
 {
     if (!holds)
         give_up("%s is false (errno: %s)", condition, strerror(errno));
@@ -82,9 +87,11 @@ double now_us(void)
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
 }
 
-/* False if one of the children still lives at the deadline. It polls, since a process that is stuck inside the driver
- * takes no signal. */
-static bool reap(pid_t children, int *status)
+/*
+ * Waits for the children that waitpid selects by `children`, and returns false if one is still alive at the deadline.
+ * It polls, because a process that is stuck inside the driver does not respond to signals.
+ */
+static bool reap_children(pid_t children, int *status)
 {
     for (double deadline = now_us() + DEADLINE_US; now_us() < deadline; usleep(POLL_US))
         if (waitpid(children, status, WNOHANG) < 0)
@@ -92,11 +99,11 @@ static bool reap(pid_t children, int *status)
     return false;
 }
 
-static void ask(void)
+static void run_question(void)
 {
     pid_t asker = fork();
-    MUST_HOLD(asker >= 0);
-    setpgid(asker, asker); /* in both processes, so that it holds whichever runs first */
+    MUST_BE_TRUE(asker >= 0);
+    setpgid(asker, asker); /* both processes do this, so the group exists whichever runs first */
     if (asker == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         driver_load();
@@ -105,24 +112,24 @@ static void ask(void)
     }
 
     int status = 0;
-    if (!reap(asker, &status))
+    if (!reap_children(asker, &status))
         answer("ended", "hung");
     else if (WIFSIGNALED(status))
         answer("ended", "%s", strsignal(WTERMSIG(status)));
 
     /* The next question must find the GPU idle and its memory returned. */
     kill(-asker, SIGKILL);
-    if (!reap(-asker, NULL))
+    if (!reap_children(-asker, NULL))
         answer("left_behind", "a process that SIGKILL does not end");
 }
 
-static void errand_hold_driver(struct note *note)
+static void rpc_keep_gpu_awake(struct rpc_args *args)
 {
     driver_load();
-    note->result = cu.Init(0);
+    args->result = cu.Init(0);
 }
 
-static bool wanted(const char *name, char **prefixes)
+static bool is_selected(const char *name, char **prefixes)
 {
     for (char **prefix = prefixes; *prefix; prefix++)
         if (strncmp(name, *prefix, strlen(*prefix)) == 0)
@@ -139,21 +146,22 @@ int main(int argc, char **argv)
     (void)argc;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-    /* A GPU with no client may shut down, and take seconds to come back for each question. */
-    struct peer holder = peer_fork();
-    CUresult usable = peer_run(holder, errand_hold_driver, (struct note){0}).result;
+    /* Keep one client alive throughout. A GPU without clients may shut down, and take seconds to restart. */
+    struct peer keepalive = peer_fork();
+    CUresult usable = peer_call(keepalive, rpc_keep_gpu_awake, (struct rpc_args){0}).result;
     if (usable != CUDA_SUCCESS)
         give_up("cuInit gave %d: the probe needs a GPU and its driver", usable);
 
     size_t asked = 0;
     for (size_t i = 0; i < COUNT(groups); i++)
         for (question = groups[i]; question->name; question++)
-            if (wanted(question->name, argv + 1)) {
-                ask();
+            if (is_selected(question->name, argv + 1)) {
+                run_question();
                 asked++;
             }
-    peer_kill(holder);
+    peer_kill(keepalive);
     if (asked == 0)
-        fputs("No question begins so. Give prefixes such as ipc or time.pages, or none to ask everything.\n", stderr);
+        fputs("No question's name starts with that. Give prefixes such as ipc or time.pages, or none to run all.\n",
+              stderr);
     return asked ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,95 +1,96 @@
+/* The probe's peer processes. A peer is a forked child that runs the functions that its parent sends over a socket. */
 #include "probe.h"
 
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-/* A peer is a fork, so a function's address means the same on both sides. */
+/* A function pointer can be sent as it is, because a forked child has its parent's address layout. */
 struct request {
-    errand_t *errand;
-    struct note note;
+    rpc_fn *function;
+    struct rpc_args args;
 };
 
 struct peer peer_fork(void)
 {
     int ends[2];
-    MUST_HOLD(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0);
+    MUST_BE_TRUE(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0);
     pid_t pid = fork();
-    MUST_HOLD(pid >= 0);
+    MUST_BE_TRUE(pid >= 0);
     close(ends[pid ? 1 : 0]);
     if (pid)
         return (struct peer){pid, ends[0]};
 
     struct request request;
     while (recv(ends[1], &request, sizeof request, 0) == sizeof request) {
-        request.errand(&request.note);
-        send(ends[1], &request.note, sizeof request.note, MSG_NOSIGNAL);
+        request.function(&request.args);
+        send(ends[1], &request.args, sizeof request.args, MSG_NOSIGNAL);
     }
     _exit(EXIT_SUCCESS);
 }
 
-void peer_begin(struct peer peer, errand_t *errand, struct note note)
+void peer_call_async(struct peer peer, rpc_fn *function, struct rpc_args args)
 {
-    struct request request = {errand, note};
-    MUST_HOLD(send(peer.socket, &request, sizeof request, MSG_NOSIGNAL) == sizeof request);
+    struct request request = {function, args};
+    MUST_BE_TRUE(send(peer.socket, &request, sizeof request, MSG_NOSIGNAL) == sizeof request);
 }
 
-struct note peer_end(struct peer peer)
+struct rpc_args peer_wait(struct peer peer)
 {
-    struct note note;
-    if (recv(peer.socket, &note, sizeof note, 0) == sizeof note)
-        return note;
+    struct rpc_args args;
+    if (recv(peer.socket, &args, sizeof args, 0) == sizeof args)
+        return args;
     int status = 0;
     waitpid(peer.pid, &status, 0);
     if (WIFSIGNALED(status))
         give_up("the peer ended: %s", strsignal(WTERMSIG(status)));
-    _exit(EXIT_FAILURE); /* the peer has said why */
+    _exit(EXIT_FAILURE); /* the peer has printed its own "gave_up" answer */
 }
 
-struct note peer_run(struct peer peer, errand_t *errand, struct note note)
+struct rpc_args peer_call(struct peer peer, rpc_fn *function, struct rpc_args args)
 {
-    peer_begin(peer, errand, note);
-    return peer_end(peer);
+    peer_call_async(peer, function, args);
+    return peer_wait(peer);
 }
 
 void peer_kill(struct peer peer)
 {
-    MUST_HOLD(kill(peer.pid, SIGKILL) == 0);
-    MUST_HOLD(waitpid(peer.pid, NULL, 0) == peer.pid);
+    MUST_BE_TRUE(kill(peer.pid, SIGKILL) == 0);
+    MUST_BE_TRUE(waitpid(peer.pid, NULL, 0) == peer.pid);
 }
 
-void errand_start(struct note *note)
+void rpc_start_gpu(struct rpc_args *args)
 {
-    (void)note;
+    (void)args;
     gpu_start();
 }
 
-void errand_export(struct note *note)
+void rpc_export(struct rpc_args *args)
 {
-    note->pointer = new_device_memory(note->size, note->value);
-    MUST(cu.IpcGetMemHandle(&note->handle, note->pointer));
+    args->pointer = new_device_memory(args->size, args->value);
+    MUST(cu.IpcGetMemHandle(&args->handle, args->pointer));
 }
 
-void errand_free(struct note *note)
+void rpc_free(struct rpc_args *args)
 {
-    note->result = cu.MemFree(note->pointer);
+    args->result = cu.MemFree(args->pointer);
 }
 
-void errand_read(struct note *note)
+void rpc_read(struct rpc_args *args)
 {
-    note->value = byte_at(note->pointer);
+    args->value = byte_at(args->pointer);
 }
 
 struct peer start_with_peer(void)
 {
     struct peer peer = peer_fork();
-    peer_begin(peer, errand_start, (struct note){0});
+    peer_call_async(peer, rpc_start_gpu, (struct rpc_args){0});
     gpu_start();
-    peer_end(peer);
+    peer_wait(peer);
     return peer;
 }
 
-struct note peer_export(struct peer peer, size_t size, int byte)
+struct rpc_args peer_export(struct peer peer, size_t size, int byte)
 {
-    return peer_run(peer, errand_export, (struct note){.size = size, .value = byte});
+    return peer_call(peer, rpc_export, (struct rpc_args){.size = size, .value = byte});
 }

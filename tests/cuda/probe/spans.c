@@ -1,3 +1,7 @@
+/*
+ * Three ways to copy a list of spans: a loop of copies, cuMemcpyBatchAsync, and mcax's gather kernel. This file also
+ * embeds and loads the PTX of the gather and spin kernels.
+ */
 #include "probe.h"
 
 __asm__(".pushsection .rodata\n"
@@ -7,6 +11,7 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 extern const char kernels_ptx[];
 
+/* Each thread block of the gather kernel copies one share of one span. A grid has at most 65535 blocks in y. */
 enum { GATHER_THREADS = 256, GATHER_SHARE = 32 * KIB, GATHER_MAX_SHARES = 65535 };
 
 size_t batch_failed_index;
@@ -40,7 +45,7 @@ void spans_clear(struct spans *spans)
     spans->count = spans->largest = 0;
 }
 
-CUresult move_by_loop(const struct spans *spans, CUstream on)
+CUresult copy_by_loop(const struct spans *spans, CUstream on)
 {
     CUresult result = CUDA_SUCCESS;
     for (size_t i = 0; i < spans->count && result == CUDA_SUCCESS; i++)
@@ -48,7 +53,7 @@ CUresult move_by_loop(const struct spans *spans, CUstream on)
     return result;
 }
 
-CUresult move_by_batch_v1(const struct spans *spans, CUstream on)
+CUresult copy_by_batch_v1(const struct spans *spans, CUstream on)
 {
     if (!cu.MemcpyBatchAsync_v1)
         return CUDA_ERROR_NOT_FOUND;
@@ -56,7 +61,7 @@ CUresult move_by_batch_v1(const struct spans *spans, CUstream on)
                                   1, &batch_failed_index, on);
 }
 
-CUresult move_by_batch_v2(const struct spans *spans, CUstream on)
+CUresult copy_by_batch_v2(const struct spans *spans, CUstream on)
 {
     if (!cu.MemcpyBatchAsync_v2)
         return CUDA_ERROR_NOT_FOUND;
@@ -64,7 +69,7 @@ CUresult move_by_batch_v2(const struct spans *spans, CUstream on)
                                   1, on);
 }
 
-CUresult move_by_kernel(const struct spans *spans, CUstream on)
+CUresult copy_by_kernel(const struct spans *spans, CUstream on)
 {
     size_t shares = (spans->largest + GATHER_SHARE - 1) / GATHER_SHARE;
     CUdeviceptr rows = address(spans->rows);
