@@ -1,3 +1,4 @@
+# The GPU tests: the check of the Driver API declarations, the mock driver, the probe, and the test cases.
 cuda_cppflags = $(ptx_cppflags) $(CUDA_CPPFLAGS)
 
 check_PROGRAMS += tests/cuda/api
@@ -5,26 +6,26 @@ TESTS += tests/cuda/api
 tests_cuda_api_SOURCES = tests/cuda/api.c
 tests_cuda_api_CPPFLAGS = $(cuda_cppflags) -I$(srcdir)/components
 
-# The double, as tests/cuda/double/.libs/libcuda.so.1. libtool makes a shared object only if it is told where that
-# would be installed.
-check_LTLIBRARIES += tests/cuda/double/libcuda.la
-tests_cuda_double_libcuda_la_SOURCES = \
-	tests/cuda/double/backing.c \
-	tests/cuda/double/context.c \
-	tests/cuda/double/control.h \
-	tests/cuda/double/copy.c \
-	tests/cuda/double/double.h \
-	tests/cuda/double/driver.c \
-	tests/cuda/double/event.c \
-	tests/cuda/double/ipc.c \
-	tests/cuda/double/memory.c \
-	tests/cuda/double/obsolete.c \
-	tests/cuda/double/stream.c \
-	tests/cuda/double/vmm.c
-tests_cuda_double_libcuda_la_CPPFLAGS = $(cuda_cppflags)
-tests_cuda_double_libcuda_la_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fvisibility=hidden
-tests_cuda_double_libcuda_la_LDFLAGS = -shared -version-info 1:0:0 -rpath /uninstalled -Wl,-z,nodelete -Wl,-Bsymbolic
-AM_TESTS_ENVIRONMENT += export MCAX_TEST_DRIVER='$(abs_builddir)/tests/cuda/double/.libs' PTXAS='$(PTXAS)';
+# The mock driver, built as tests/cuda/mock/.libs/libcuda.so.1. It is never installed, but libtool builds a shared
+# object only when it is given an -rpath.
+check_LTLIBRARIES += tests/cuda/mock/libcuda.la
+tests_cuda_mock_libcuda_la_SOURCES = \
+	tests/cuda/mock/backing.c \
+	tests/cuda/mock/context.c \
+	tests/cuda/mock/control.h \
+	tests/cuda/mock/copy.c \
+	tests/cuda/mock/driver.c \
+	tests/cuda/mock/event.c \
+	tests/cuda/mock/ipc.c \
+	tests/cuda/mock/memory.c \
+	tests/cuda/mock/mock.h \
+	tests/cuda/mock/obsolete.c \
+	tests/cuda/mock/stream.c \
+	tests/cuda/mock/vmm.c
+tests_cuda_mock_libcuda_la_CPPFLAGS = $(cuda_cppflags)
+tests_cuda_mock_libcuda_la_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fvisibility=hidden
+tests_cuda_mock_libcuda_la_LDFLAGS = -shared -version-info 1:0:0 -rpath /uninstalled -Wl,-z,nodelete -Wl,-Bsymbolic
+AM_TESTS_ENVIRONMENT += export MCAX_TEST_DRIVER='$(abs_builddir)/tests/cuda/mock/.libs' PTXAS='$(PTXAS)';
 
 check_PROGRAMS += tests/cuda/probe/probe
 tests_cuda_probe_probe_SOURCES = \
@@ -59,10 +60,10 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/cache.c \
 	tests/cuda/cases/catalogue.c \
 	tests/cuda/cases/context.c \
-	tests/cuda/cases/double.c \
 	tests/cuda/cases/fault.c \
 	tests/cuda/cases/gpu.c \
 	tests/cuda/cases/gpu.h \
+	tests/cuda/cases/mock.c \
 	tests/cuda/cases/path.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)

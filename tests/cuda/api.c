@@ -1,4 +1,7 @@
-/* The plugin's own declarations of the Driver API agree with NVIDIA's headers. Most of this fails as it compiles. */
+/*
+ * Checks that the cuda plugin's own declarations of the Driver API, in components/cuda/api.h, agree with NVIDIA's
+ * headers. All but the last check are static assertions, so a mismatch fails the build.
+ */
 #include <cuda.h>
 
 #include "cuda/api.h"
@@ -18,5 +21,5 @@ _Static_assert(sizeof(CUuuid) == UUID_BYTES && sizeof(CUipcMemHandle) == IPC_HAN
 
 int main(void)
 {
-    return LEGACY_STREAM != CU_STREAM_LEGACY; /* NOLINT(misc-redundant-expression): that is the point */
+    return LEGACY_STREAM != CU_STREAM_LEGACY; /* NOLINT(misc-redundant-expression): the two must be equal */
 }

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The gather kernel assembles for the oldest and the newest GPU that this toolkit knows.
+# Checks that ptxas assembles the gather kernel for the oldest and the newest GPU architecture that it supports.
 set -eu
 
 for gpu in $("$PTXAS" --help | grep -oE "'sm_[0-9]+'" | tr -d "'" | sort -u -t _ -k 2n | sed -n '1p;$p'); do

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The command and the KV example with --gpu, on the driver in MCAX_TEST_DRIVER or else on the machine's.
+# Tests the --gpu option of mcax serve, fetch and bench, and of the kv_handover example. MCAX_TEST_DRIVER names the
+# folder of the mock driver; without it, the machine's own driver is used.
 set -euxo pipefail
 PATH=${MCAX_TEST_BUILDDIR:+$MCAX_TEST_BUILDDIR/framework/tools:$MCAX_TEST_BUILDDIR/contrib/examples:}$PATH
 [[ -z ${MCAX_TEST_DRIVER:-} ]] || export LD_LIBRARY_PATH=$MCAX_TEST_DRIVER
@@ -7,18 +8,18 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# moves PATH SERVE-OPTION FETCH-OPTION
-moves() {
-    mcax serve "$2" file | mcax fetch "$3" copy 2>said
+# expect_transfer PATH SERVE-OPTION FETCH-OPTION: the file must arrive intact, by a path that starts smcuda:PATH.
+expect_transfer() {
+    mcax serve "$2" file | mcax fetch "$3" copy 2>errors
     cmp file copy
-    grep -F "by smcuda:$1" said
+    grep -F "by smcuda:$1" errors
 }
 
 for size in 0 37000001; do
     head -c "$size" /dev/urandom >file
-    moves cuda_ipc --gpu --gpu
-    moves staged --gpu --
-    moves c -- --gpu
+    expect_transfer cuda_ipc --gpu --gpu
+    expect_transfer staged --gpu --
+    expect_transfer c -- --gpu
 done
 [[ $(kv_handover --gpu | grep -cE 'by smcuda:cuda_ipc; every byte is right|no byte of the reused') == 3 ]]
 
@@ -28,13 +29,14 @@ for row in 'bandwidth.get.gpu.268435456.1.smcuda:cuda_ipc' 'bandwidth.cuMemcpy.g
     grep "^$row" table
 done
 
+# The remaining checks make the driver unusable, which needs the mock. mock/control.h explains its variables.
 [[ -n ${MCAX_TEST_DRIVER:-} ]] || exit 0
 
-# is_unusable REASON: host memory moves in silence, and --gpu is refused with the reason.
+# is_unusable REASON: with an unusable driver, host memory must move without a warning, and --gpu must fail with REASON.
 is_unusable() {
     [[ $(mcax serve file 2>&1 | mcax fetch copy 2>&1 | grep -vc ' by smcuda:c') == 0 ]] || return
-    mcax fetch --gpu copy 2>said </dev/null && return 1
-    grep -F "$1" said
+    mcax fetch --gpu copy 2>errors </dev/null && return 1
+    grep -F "$1" errors
 }
 
 CUDA_VISIBLE_DEVICES='' is_unusable NO_DEVICE

@@ -1,8 +1,9 @@
-/* Many pages in few calls of the driver. */
+/* A vector of many pages must take few driver calls, with each method of accelerator_cuda_batch and its fallbacks. */
 #include "gpu.h"
 
-enum { PAGES = 10000, POOL_PAGES = 16384, PAGE = 4096, MOST_CALLS = 20 };
+enum { PAGES = 10000, POOL_PAGES = 16384, PAGE = 4096, MAX_CALLS = 20 };
 
+/* A parameter and an environment variable to set, and the counter of the copy method that must then be used. */
 static const struct method {
     const char *setting, *variable, *value, *counter;
 } methods[] = {
@@ -14,16 +15,18 @@ static const struct method {
     {"accelerator_cuda_batch=loop", NULL, NULL, "accelerator_cuda_copies"},
 };
 
-static uint64_t calls_so_far(const struct side *side)
+static uint64_t count_copy_calls(const struct side *side)
 {
-    if (!is_double())
+    if (!is_mock())
         return counter_of(side, "accelerator_cuda_launches") + counter_of(side, "accelerator_cuda_batches") +
                counter_of(side, "accelerator_cuda_copies");
-    return double_count("cuLaunchKernel") + double_count("cuMemcpyBatchAsync") + double_count("cuMemcpyBatchAsync_v2") +
-           double_count("cuMemcpyAsync") + double_count("cuMemcpyDtoDAsync_v2");
+    return mock_count("cuLaunchKernel") + mock_count("cuMemcpyBatchAsync") + mock_count("cuMemcpyBatchAsync_v2") +
+           mock_count("cuMemcpyAsync") + mock_count("cuMemcpyDtoDAsync_v2");
 }
 
-/* Some are a few bytes short or askew, for the kernel's heads and tails. */
+/*
+ * Most pages are misaligned or a few bytes short, to exercise how the gather kernel copies unaligned heads and tails.
+ */
 static mcax_span_t scattered_page(uint64_t i)
 {
     return (mcax_span_t){i * 4093 % POOL_PAGES * PAGE + i % 5, i * 389 % POOL_PAGES * PAGE + i % 3, PAGE - 4 - i % 20};
@@ -34,7 +37,7 @@ static void get_scattered_pages(struct side *side)
     static mcax_span_t spans[PAGES];
     const struct method *method = &methods[this_case->variant];
     if (method->variable) {
-        need_double();
+        require_mock();
         setenv(method->variable, method->value, 1);
     }
     start_gpu();
@@ -45,13 +48,13 @@ static void get_scattered_pages(struct side *side)
     for (uint64_t i = 0; i < PAGES; i++)
         spans[i] = scattered_page(i);
 
-    uint64_t before = calls_so_far(side);
+    uint64_t before = count_copy_calls(side);
     OK(mcax_getv(remote, pool->data, spans, PAGES, NULL));
     EXPECT(counter_of(side, method->counter) > 0);
     if (strstr(method->counter, "copies"))
-        EXPECT_EQUAL(PAGES, calls_so_far(side) - before);
+        EXPECT_EQUAL(PAGES, count_copy_calls(side) - before);
     else
-        EXPECT_BELOW(MOST_CALLS + 1, calls_so_far(side) - before);
+        EXPECT_BELOW(MAX_CALLS + 1, count_copy_calls(side) - before);
     gpu_memory.copy(seen->data, pool->data, pool->size);
     for (size_t i = 0; i < PAGES; i++) {
         uint64_t end = spans[i].local + spans[i].size;
@@ -61,23 +64,24 @@ static void get_scattered_pages(struct side *side)
 
     for (uint64_t i = 0; i < PAGES; i++)
         spans[i] = (mcax_span_t){i * PAGE, i * PAGE, PAGE};
-    before = calls_so_far(side);
+    before = count_copy_calls(side);
     OK(mcax_getv(remote, pool->data, spans, PAGES, NULL));
-    EXPECT_EQUAL(1, calls_so_far(side) - before);
+    EXPECT_EQUAL(1, count_copy_calls(side) - before);
     EXPECT(part_holds(pool, 0, PAGES * PAGE, OWNERS, 0));
 }
 
-static void own_pool(struct side *side)
+static void register_pool(struct side *side)
 {
     start_gpu();
     open_and_connect(side, NULL);
     offer_region(side, POOL_PAGES * PAGE, MCAX_READ);
 }
 
-#define METHOD(name, index)                                                                                          \
-    {                                                                                                                \
-        "pages_move_" name, "Adjacent pages are one copy, and only the loop makes over 20 calls for 10,000 others.", \
-            get_scattered_pages, own_pool, BARE | COLD, index                                                        \
+#define METHOD(name, index)                                                                                     \
+    {                                                                                                           \
+        "pages_move_" name,                                                                                     \
+            "Adjacent pages merge into one copy; 10,000 scattered ones take at most 20 calls, except by loop.", \
+            get_scattered_pages, register_pool, BARE | COLD, index                                              \
     }
 
 const struct behaviour batch_cases[] = {

@@ -1,9 +1,12 @@
-/* The caches of exports and imports. */
+/*
+ * Tests of the two GPU registration caches: gpusm, which caches this process's exported IPC handles, and rgpusm, which
+ * keeps peers' allocations open (imports).
+ */
 #include "gpu.h"
 
 #include <unistd.h>
 
-#define IMPORTS(side, name) counter_of(side, "rcache_rgpusm_" name)
+#define IMPORT_COUNTER(side, name) counter_of(side, "rcache_rgpusm_" name)
 #define BIG (3 * MIB)
 
 static void send_buffer(struct side *side, struct buffer *buffer, uint64_t seed)
@@ -22,7 +25,7 @@ static void send_parts(struct side *side)
     for (size_t i = 0; i < TRANSFERS; i++)
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data + i, PART, NULL));
     EXPECT_EQUAL(1, counter_of(side, "rcache_gpusm_misses"));
-    EXPECT(!is_double() || double_count("cuIpcGetMemHandle") == 1);
+    EXPECT(!is_mock() || mock_count("cuIpcGetMemHandle") == 1);
     meet(side);
     send_buffer(side, neighbour, 2);
 }
@@ -34,17 +37,21 @@ static void receive_parts(struct side *side)
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
         EXPECT(part_holds(buffer, 0, PART, 1, i));
     }
-    EXPECT_EQUAL(TRANSFERS - 1, IMPORTS(side, "hits"));
-    EXPECT(!is_double() || double_count("cuIpcOpenMemHandle_v2") == 1);
+    EXPECT_EQUAL(TRANSFERS - 1, IMPORT_COUNTER(side, "hits"));
+    EXPECT(!is_mock() || mock_count("cuIpcOpenMemHandle_v2") == 1);
     meet(side);
     recv_pattern(side, TAG, MEDIUM, 2);
-    EXPECT_EQUAL(2, IMPORTS(side, "misses"));
-    EXPECT_SOON(IMPORTS(side, "entries") == 0);
+    EXPECT_EQUAL(2, IMPORT_COUNTER(side, "misses"));
+    EXPECT_SOON(IMPORT_COUNTER(side, "entries") == 0);
 }
 
 /* ---- Stale entries ---- */
 
-/* ucx#2738: one new allocation covers two old ones. Then a freed neighbour is in the way, though no range shows it. */
+/*
+ * Makes two kinds of stale import in the receiver. First, one new allocation covers the addresses of two freed ones.
+ * Then a freed allocation shares a block with a live one: their ranges do not overlap, so only the driver reports the
+ * conflict.
+ */
 static void reuse_addresses(struct side *side)
 {
     struct buffer *first = buffer_new(side, BIG, 0), *second = buffer_new(side, BIG, 0);
@@ -67,15 +74,15 @@ static void receive_from_reused_addresses(struct side *side)
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         recv_pattern(side, TAG, sizes[i], i + 1);
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
-    if (!is_double())
+    if (!is_mock())
         return;
-    EXPECT_EQUAL(2, IMPORTS(side, "stale"));
-    EXPECT_EQUAL(COUNT_OF(sizes) + 1, double_count("cuIpcOpenMemHandle_v2"));
+    EXPECT_EQUAL(2, IMPORT_COUNTER(side, "stale"));
+    EXPECT_EQUAL(COUNT_OF(sizes) + 1, mock_count("cuIpcOpenMemHandle_v2"));
 }
 
-/* ---- The limit, which has room for three ---- */
+/* ---- size_limit, set so that three BIG allocations fit ---- */
 
-/* ompi#12849. Each round leaves something in the way, so that the next has a new address. */
+/* Most rounds leave a 2 MiB allocation behind, so that the next round's buffer gets a new address. */
 static void allocate_send_and_free(struct side *side)
 {
     for (unsigned round = 0; round < TRANSFERS; round++) {
@@ -85,7 +92,7 @@ static void allocate_send_and_free(struct side *side)
         OK(mcax_gpu_free(side->mcax, memory));
         if (round % 4 != 0)
             OK(mcax_gpu_alloc(side->mcax, 2 * MIB, &memory));
-        EXPECT(!is_double() || double_count("held_bytes") <= 10 * MIB);
+        EXPECT(!is_mock() || mock_count("freed_imported_bytes") <= 10 * MIB);
     }
 }
 
@@ -94,15 +101,16 @@ static void receive_within_limit(struct side *side)
     struct buffer *buffer = buffer_new(side, PART, BLANK);
     for (unsigned round = 0; round < TRANSFERS; round++) {
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-        EXPECT_BELOW(10 * MIB + 1, IMPORTS(side, "bytes"));
+        EXPECT_BELOW(10 * MIB + 1, IMPORT_COUNTER(side, "bytes"));
     }
-    EXPECT_EQUAL(TRANSFERS, IMPORTS(side, "misses"));
+    EXPECT_EQUAL(TRANSFERS, IMPORT_COUNTER(side, "misses"));
 }
 
+/* The allocations to send from, and what the import cache must then count in each variant of the case. */
 static const unsigned order[] = {0, 1, 2, 0, 3, 0, 2, 1};
 static const struct {
     unsigned hits, entries;
-} outcomes[] = {{3, 3}, {1, 1}, {0, 0}}; /* least recently used first; empty_cache; no leave_pinned */
+} outcomes[] = {{3, 3}, {1, 1}, {0, 0}}; /* the default LRU eviction; empty_cache=true; leave_pinned=false */
 
 static void send_in_order(struct side *side)
 {
@@ -118,59 +126,61 @@ static void count_hits(struct side *side)
     struct buffer *buffer = buffer_new(side, PART, BLANK);
     for (size_t i = 0; i < COUNT_OF(order); i++)
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-    EXPECT_EQUAL(outcomes[this_case->variant].hits, IMPORTS(side, "hits"));
-    EXPECT_EQUAL(outcomes[this_case->variant].entries, IMPORTS(side, "entries"));
+    EXPECT_EQUAL(outcomes[this_case->variant].hits, IMPORT_COUNTER(side, "hits"));
+    EXPECT_EQUAL(outcomes[this_case->variant].entries, IMPORT_COUNTER(side, "entries"));
 }
 
-enum { HELD = 5 };
+enum { REGIONS = 5 };
 
-static void own_several(struct side *side)
+static void register_several(struct side *side)
 {
-    for (int i = 0; i < HELD; i++)
+    for (int i = 0; i < REGIONS; i++)
         offer_region(side, BIG - KIB, READ_WRITE);
 }
 
-/* ucx#4410: each is also detached amid its transfers. */
+/* Attaches more than size_limit allows, and detaches each remote while its gets are still in flight. */
 static void use_more_than_limit(struct side *side)
 {
-    mcax_remote_t *remotes[HELD];
-    struct buffer *buffers[HELD];
-    for (int i = 0; i < HELD; i++) {
+    mcax_remote_t *remotes[REGIONS];
+    struct buffer *buffers[REGIONS];
+    for (int i = 0; i < REGIONS; i++) {
         remotes[i] = attach_offer(side);
         buffers[i] = buffer_new(side, 2 * MIB, BLANK);
     }
-    EXPECT_EQUAL(HELD, IMPORTS(side, "entries"));
-    for (int i = 0; i < HELD; i++) {
+    EXPECT_EQUAL(REGIONS, IMPORT_COUNTER(side, "entries"));
+    for (int i = 0; i < REGIONS; i++) {
         OK(mcax_get(remotes[i], 0, buffers[i]->data, MIB, side->done));
         OK(mcax_get(remotes[i], MIB, buffers[i]->data + MIB, MIB, side->done));
         mcax_detach(remotes[i]);
     }
     OK(await(side->done));
-    for (int i = 0; i < HELD; i++)
+    for (int i = 0; i < REGIONS; i++)
         EXPECT(holds(buffers[i], OWNERS));
-    EXPECT_BELOW(10 * MIB + 1, IMPORTS(side, "bytes"));
+    EXPECT_BELOW(10 * MIB + 1, IMPORT_COUNTER(side, "bytes"));
 }
 
 /* ---- Deregistration ---- */
 
+/* The initiator's state when the target deregisters. */
 enum { ATTACHED, DETACHED, DISCONNECTED, COPYING };
 
+/* In strict mode the mock driver's cuMemFree fails if any peer still has the allocation open. */
 static void deregister_and_free(struct side *side)
 {
     setenv("CUDA_DOUBLE_STRICT", "1", 1);
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
-    mcax_region_t *unheld = NULL;
-    OK(mcax_register(side->mcax, offer.buffer->data + 8, 8, MCAX_READ, &unheld));
+    mcax_region_t *unattached = NULL;
+    OK(mcax_register(side->mcax, offer.buffer->data + 8, 8, MCAX_READ, &unattached));
     meet(side);
     OK(mcax_deregister(offer.region, patience_ms()));
     meet(side);
     meet(side);
-    OK(mcax_deregister(unheld, patience_ms()));
+    OK(mcax_deregister(unattached, patience_ms()));
     buffer_free(offer.buffer);
     meet(side);
 }
 
-static void hold_until_recalled(struct side *side)
+static void import_until_deregistered(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
@@ -183,10 +193,10 @@ static void hold_until_recalled(struct side *side)
     while (this_case->variant == COPYING && mcax_get(remote, 0, buffer->data, LARGE, NULL) == MCAX_OK)
         continue;
     meet(side);
-    EXPECT_EQUAL(1, IMPORTS(side, "misses"));
+    EXPECT_EQUAL(1, IMPORT_COUNTER(side, "misses"));
     meet(side);
     meet(side);
-    EXPECT_EQUAL(0, IMPORTS(side, "entries"));
+    EXPECT_EQUAL(0, IMPORT_COUNTER(side, "entries"));
 }
 
 static void send_then_register(struct side *side)
@@ -205,12 +215,12 @@ static void receive_once(struct side *side)
     recv_pattern(side, TAG, LARGE, 1);
 }
 
-/* ---- The application's own use of a handle (ucx#3192) ---- */
+/* ---- An application that opens the same IPC handle as mcax ---- */
 
-static void share_handle_too(struct side *side)
+static void export_handle_directly(struct side *side)
 {
-    enter_primary();
-    side->memory = &plain_memory;
+    use_primary_context();
+    side->memory = &device_memory;
     struct offer offer = offer_region(side, LARGE, READ_WRITE);
     CUipcMemHandle handle;
     CUdeviceptr base = 0;
@@ -222,13 +232,13 @@ static void share_handle_too(struct side *side)
     meet(side);
 }
 
-static void open_handle_too(struct side *side)
+static void open_handle_directly(struct side *side)
 {
     char key[MAX_TEXT];
     CUipcMemHandle handle;
     CUdeviceptr opened = 0;
     mcax_remote_t *remote = NULL;
-    enter_primary();
+    use_primary_context();
     hear_text(side, key);
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
     CU(cuIpcOpenMemHandle, &opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
@@ -239,7 +249,7 @@ static void open_handle_too(struct side *side)
     meet(side);
     CU(cuMemcpyDtoH, &(char){0}, opened, 1);
     CU(cuIpcCloseMemHandle, opened);
-    EXPECT(!is_double() || double_count("imports") == 0);
+    EXPECT(!is_mock() || mock_count("imports") == 0);
 }
 
 static void log_handles(struct side *side)
@@ -247,7 +257,7 @@ static void log_handles(struct side *side)
     capture_log();
     open_context(side, "verbose=3");
     if (is_lead(side)) {
-        EXPECT(log_held("using rcache rgpusm"));
+        EXPECT(captured_log_contains("using rcache rgpusm"));
         *side = start_peer(side, 0);
         capture_log();
     }
@@ -255,38 +265,45 @@ static void log_handles(struct side *side)
     exchange_messages(side, MEDIUM);
     meet(side);
     close_context(side);
-    EXPECT(log_held(is_lead(side) ? "rgpusm: opened " : "gpusm: exported "));
+    EXPECT(captured_log_contains(is_lead(side) ? "rgpusm: opened " : "gpusm: exported "));
 }
 
 #define LIMITED "rcache_rgpusm_size_limit=10m"
 
 const struct behaviour cache_cases[] = {
     {"one_allocation_opens_one_handle",
-     "A thousand messages from within one allocation open it once, until it lies idle.", receive_parts, send_parts},
-    {"reused_address_gives_new_bytes", "Stale imports are dropped, whether a range or only the driver shows them.",
+     "A thousand messages from within one allocation open it once. It is closed when idle.", receive_parts, send_parts},
+    {"reused_address_gives_new_bytes",
+     "Stale imports are dropped, whether the cache sees their ranges overlap or the driver reports a conflict.",
      receive_from_reused_addresses, reuse_addresses},
     {"imports_stay_within_limit", "A thousand rounds of allocate, send and free stay within size_limit.",
      receive_within_limit, allocate_send_and_free, .settings = {LIMITED}},
     {"least_recently_used_goes_first", "At size_limit the least recently used import is closed.", count_hits,
      send_in_order, .settings = {LIMITED}},
-    {"empty_cache_closes_all", "With empty_cache every idle one is.", count_hits, send_in_order, .variant = 1,
-     .settings = {LIMITED, "rcache_rgpusm_empty_cache=true"}},
-    {"imports_need_not_be_left_open", "Without leave_pinned each closes after its use.", count_hits, send_in_order,
-     .variant = 2, .settings = {"rcache_rgpusm_leave_pinned=false"}},
-    {"imports_in_use_are_never_closed", "What is attached or in flight stays open past size_limit.",
-     use_more_than_limit, own_several, .settings = {LIMITED}},
-    {"last_region_recalls_attached", "After an allocation's last region is deregistered, no holder has it open.",
-     deregister_and_free, hold_until_recalled, .variant = ATTACHED},
-    {"last_region_recalls_detached", "Nor has one that detached earlier.", deregister_and_free, hold_until_recalled,
-     .variant = DETACHED},
-    {"last_region_recalls_disconnected", "Nor one that has disconnected.", deregister_and_free, hold_until_recalled,
-     .variant = DISCONNECTED},
-    {"last_region_recalls_copying", "Nor one that was copying.", deregister_and_free, hold_until_recalled,
-     .variant = COPYING},
-    {"last_region_recalls_receiver", "Nor one that a message reached before the region was there.", send_then_register,
-     receive_once},
-    {"application_may_open_the_same_handle", "Its own opening of a handle outlasts mcax's.", open_handle_too,
-     share_handle_too},
+    {"empty_cache_closes_all", "With empty_cache, reaching size_limit closes every idle import.", count_hits,
+     send_in_order, .variant = 1, .settings = {LIMITED, "rcache_rgpusm_empty_cache=true"}},
+    {"imports_need_not_be_left_open", "Without leave_pinned, each import is closed after its use.", count_hits,
+     send_in_order, .variant = 2, .settings = {"rcache_rgpusm_leave_pinned=false"}},
+    {"imports_in_use_are_never_closed", "An import that is attached or being copied stays open, even above size_limit.",
+     use_more_than_limit, register_several, .settings = {LIMITED}},
+    {"deregister_closes_import_of_attached_peer",
+     "Deregistering an allocation's last region closes it in a peer that is attached.", deregister_and_free,
+     import_until_deregistered, .variant = ATTACHED},
+    {"deregister_closes_import_of_detached_peer",
+     "Deregistering an allocation's last region closes it in a peer that has detached.", deregister_and_free,
+     import_until_deregistered, .variant = DETACHED},
+    {"deregister_closes_import_of_disconnected_peer",
+     "Deregistering an allocation's last region closes it in a peer that has disconnected.", deregister_and_free,
+     import_until_deregistered, .variant = DISCONNECTED},
+    {"deregister_closes_import_of_copying_peer",
+     "Deregistering an allocation's last region closes it in a peer that is copying from it.", deregister_and_free,
+     import_until_deregistered, .variant = COPYING},
+    {"deregister_closes_import_of_receiver",
+     "Deregistering an allocation's last region closes it in a peer that opened it for an earlier message.",
+     send_then_register, receive_once},
+    {"application_may_open_the_same_handle",
+     "A handle that the application opened stays open after mcax has closed it.", open_handle_directly,
+     export_handle_directly},
     {"handles_are_logged", "verbose=3 shows each export and import.", log_handles, log_handles, BARE},
     {0},
 };

@@ -1,4 +1,7 @@
-/* The cases that are about GPU memory itself. The behaviour suite covers what it shares with host memory. */
+/*
+ * The configuration and the case tables of tests/cuda/gpu. These cases cover what is specific to GPU memory;
+ * tests/behaviour covers what GPU and host memory have in common.
+ */
 #include "gpu.h"
 
 struct configuration configurations[] = {
@@ -10,8 +13,8 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct behaviour double_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[],
-    batch_cases[], fault_cases[];
+extern const struct behaviour mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
+    fault_cases[];
 
-const struct behaviour *const case_tables[] = {double_cases, context_cases, path_cases,  cache_cases,
+const struct behaviour *const case_tables[] = {mock_cases,   context_cases, path_cases,  cache_cases,
                                                stream_cases, batch_cases,   fault_cases, NULL};

@@ -1,15 +1,18 @@
-/* mcax lives among the application's CUDA contexts, and disturbs none. */
+/*
+ * mcax must work with whatever CUDA contexts the application has, must leave each thread's current context unchanged,
+ * and must never initialise CUDA itself.
+ */
 #include "gpu.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void use_both_ways(struct side *side)
+static void transfer_both_ways(struct side *side)
 {
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
     struct offer offer = offer_region(side, MEDIUM, READ_WRITE);
-    mcax_remote_t *remote = attach_by(side, NULL);
+    mcax_remote_t *remote = attach_expecting_path(side, NULL);
     read_and_write(side, remote);
     meet(side);
     OK(mcax_deregister(offer.region, patience_ms()));
@@ -17,24 +20,24 @@ static void use_both_ways(struct side *side)
     buffer_free(offer.buffer);
 }
 
-static bool has_started(void)
+static bool is_cuda_initialized(void)
 {
     return DRIVER(cuCtxGetCurrent)(&(CUcontext){0}) != CUDA_ERROR_NOT_INITIALIZED;
 }
 
-static void start_late(struct side *side)
+static void initialize_cuda_late(struct side *side)
 {
     side->memory = &heap_memory;
-    use_both_ways(side);
-    EXPECT(!has_started());
-    enter_primary();
-    side->memory = &plain_memory;
+    transfer_both_ways(side);
+    EXPECT(!is_cuda_initialized());
+    use_primary_context();
+    side->memory = &device_memory;
     meet(side);
-    use_both_ways(side);
+    transfer_both_ways(side);
     EXPECT(counter_of(side, "rcache_rgpusm_misses") > 0);
 }
 
-static void own_and_send(struct side *side)
+static void register_and_send(struct side *side)
 {
     start_gpu();
     own_region(side);
@@ -44,9 +47,9 @@ static void own_and_send(struct side *side)
 static void read_without_cuda(struct side *side)
 {
     side->memory = &heap_memory;
-    read_and_write(side, attach_by(side, "smcuda:staged"));
+    read_and_write(side, attach_expecting_path(side, "smcuda:staged"));
     recv_pattern(side, TAG, LARGE, 1);
-    EXPECT(!has_started());
+    EXPECT(!is_cuda_initialized());
 }
 
 static void expect_current(CUcontext expected)
@@ -58,7 +61,7 @@ static void expect_current(CUcontext expected)
 
 static mcax_remote_t *shared_remote;
 
-/* ucx#5181 */
+/* Odd threads create a CUDA context of their own. Even threads have no current context. */
 static void work_in_own_context(struct side *side)
 {
     CUcontext own = NULL;
@@ -70,7 +73,7 @@ static void work_in_own_context(struct side *side)
     expect_current(own);
     if (!own)
         return;
-    side->memory = &plain_memory;
+    side->memory = &device_memory;
     buffer = buffer_new(side, LARGE, BLANK);
     OK(mcax_get(shared_remote, 0, buffer->data, LARGE, NULL));
     EXPECT(holds(buffer, OWNERS));
@@ -89,7 +92,7 @@ static void destroy_unrelated_context(struct side *side)
     CUcontext own = NULL;
     mcax_region_t *region = NULL;
     CU(cuCtxCreate, &own, NULL, 0, 0);
-    OK(mcax_register(side->mcax, plain_memory.allocate(NULL, KIB), KIB, MCAX_READ, &region));
+    OK(mcax_register(side->mcax, device_memory.allocate(NULL, KIB), KIB, MCAX_READ, &region));
     OK(mcax_deregister(region, patience_ms()));
     mcax_remote_t *remote = attach_offer(side);
     CU(cuCtxDestroy, own);
@@ -98,11 +101,11 @@ static void destroy_unrelated_context(struct side *side)
 
 static void reset_between_uses(struct side *side)
 {
-    side->memory = &plain_memory;
+    side->memory = &device_memory;
     for (int round = 0; round < 2; round++) {
-        enter_primary();
+        use_primary_context();
         meet(side);
-        use_both_ways(side);
+        transfer_both_ways(side);
         EXPECT_SOON(counter_of(side, "rcache_rgpusm_entries") == 0);
         meet(side);
         CU(cuDevicePrimaryCtxReset, 0);
@@ -126,10 +129,10 @@ static void open_in_child(struct side *side)
 
 static void copy_between_own_contexts(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     struct side other = *side;
     open_context(&other, NULL);
-    const struct memory_kind *kinds[] = {&plain_memory, &pooled_memory};
+    const struct memory_kind *kinds[] = {&device_memory, &pooled_memory};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         struct buffer *owned = buffer_of(side, kinds[i], LARGE, OWNERS);
         mcax_region_t *region = NULL;
@@ -145,17 +148,18 @@ static void copy_between_own_contexts(struct side *side)
 }
 
 const struct behaviour context_cases[] = {
-    {"cuda_may_start_late", "mcax does not start CUDA, and works once the application has.", start_late, start_late,
-     COLD},
-    {"process_without_cuda_reads_gpu_memory", "A peer's GPU memory does not start CUDA here.", read_without_cuda,
-     own_and_send, COLD},
+    {"cuda_may_start_late", "mcax does not start CUDA, and works once the application has.", initialize_cuda_late,
+     initialize_cuda_late, COLD},
+    {"process_without_cuda_reads_gpu_memory", "Accessing a peer's GPU memory does not initialise CUDA in this process.",
+     read_without_cuda, register_and_send, COLD},
     {"threads_keep_their_contexts", "Threads work with any current context or none, and keep it.", work_in_threads,
      own_region, THREADED},
-    {"imports_live_in_the_primary", "Destroying another context does not break a remote.", destroy_unrelated_context,
-     own_region},
+    {"imports_live_in_the_primary", "Destroying a non-primary CUDA context does not break a remote.",
+     destroy_unrelated_context, own_region},
     {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses, COLD},
-    {"cuda_declines_after_fork", "In the child of a process that uses CUDA, the accelerator blames the fork.",
-     open_in_child},
-    {"contexts_of_one_process_copy_directly", "They need neither a handle nor the host.", copy_between_own_contexts},
+    {"cuda_declines_after_fork",
+     "In the child of a process that uses CUDA, GPU calls fail with an error that names the fork.", open_in_child},
+    {"contexts_of_one_process_copy_directly",
+     "Two mcax contexts in one process copy GPU memory without IPC handles or staging.", copy_between_own_contexts},
     {0},
 };

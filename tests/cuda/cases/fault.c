@@ -1,48 +1,57 @@
-/* Each call of the driver fails in turn, in one process, from mcax_open to mcax_close. */
+/*
+ * Fault injection on the mock driver. Each round opens a context, transfers messages and region data, and closes the
+ * context. In round N, one process's Nth driver call after connecting fails. The rounds end when no call is left to
+ * fail.
+ */
 #include "gpu.h"
 
-enum { SIZE = 700 << 10, SPANS = 50 }; /* over one staging chunk */
-enum { IN_HOLDER = 0, IN_OWNER = 1, STAGED = 2 };
+enum { SIZE = 700 << 10, SPANS = 50 }; /* SIZE is larger than one staging chunk */
+/* Bits of a case's variant: which process gets the faults, and whether CUDA IPC is switched off. */
+enum { IN_INITIATOR = 0, IN_TARGET = 1, STAGED = 2 };
 
+/* 0 and 1 are a small and a large message. 2 is the region, and the source of the put. 3 receives the get. */
 static struct buffer *buffers[4];
 
-static void expect_outcome(mcax_status_t status)
+static void expect_success_or_clean_error(mcax_status_t status)
 {
     EXPECT(status == MCAX_OK || strchr(mcax_last_error(), ' '));
     EXPECT(status != MCAX_TIMEOUT && status != MCAX_PEER_LOST);
 }
 
-/* Gives whether the receiver has the bytes. A send that never left is followed by an empty one, to end the receive. */
-static bool pass_message(struct side *side, bool is_sender, struct buffer *buffer)
+/*
+ * Returns whether this side received the whole message. The sender always follows with an empty message, so that the
+ * receive completes even if the first send failed before it left.
+ */
+static bool transfer_message(struct side *side, bool is_sender, struct buffer *buffer)
 {
     if (is_sender) {
-        expect_outcome(mcax_after_stream(side->done, NULL));
+        expect_success_or_clean_error(mcax_after_stream(side->done, NULL));
         mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, side->done);
         mcax_status_t status = await(side->done);
-        expect_outcome(status);
+        expect_success_or_clean_error(status);
         OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
         return false;
     }
     mcax_message_t message = {.size = 1};
     mcax_status_t status = mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL);
     bool is_whole = status == MCAX_OK && message.size == buffer->size;
-    expect_outcome(status);
+    expect_success_or_clean_error(status);
     while (message.size != 0)
         EXPECT_EITHER(MCAX_OK, MCAX_TRUNCATED, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, &message, NULL));
     return is_whole;
 }
 
-static void own(struct side *side, bool has_arrived[])
+static void run_target(struct side *side, bool has_arrived[])
 {
     mcax_region_t *region = NULL;
-    expect_outcome(mcax_register(side->mcax, buffers[2]->data, SIZE, READ_WRITE, &region));
+    expect_success_or_clean_error(mcax_register(side->mcax, buffers[2]->data, SIZE, READ_WRITE, &region));
     tell_text(side, region ? mcax_region_key(region) : "");
     has_arrived[2] = hear(side);
     if (region)
         OK(mcax_deregister(region, patience_ms()));
 }
 
-static void hold(struct side *side, bool has_arrived[])
+static void run_initiator(struct side *side, bool has_arrived[])
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -55,50 +64,53 @@ static void hold(struct side *side, bool has_arrived[])
     mcax_status_t got = remote ? mcax_getv(remote, buffers[3]->data, spans, SPANS, NULL) : MCAX_INVALID;
     mcax_status_t put = remote ? mcax_put(remote, 0, buffers[2]->data, SIZE, NULL) : MCAX_INVALID;
     if (remote) {
-        expect_outcome(got);
-        expect_outcome(put);
+        expect_success_or_clean_error(got);
+        expect_success_or_clean_error(put);
     }
     has_arrived[3] = got == MCAX_OK;
     tell(side, put == MCAX_OK);
 }
 
-/* Returns whether the fault struck. The lead holds and sends; its peer owns and receives. */
+/*
+ * Returns whether the fault was injected in either process. The lead is the sender and the initiator; its peer is the
+ * receiver and the target.
+ */
 static bool run_round(struct side *side, uint64_t nth)
 {
-    bool is_holder = is_lead(side), has_arrived[COUNT_OF(buffers)] = {false};
-    bool is_faulty = is_holder == ((this_case->variant & IN_OWNER) == IN_HOLDER);
+    bool is_initiator = is_lead(side), has_arrived[COUNT_OF(buffers)] = {false};
+    bool is_faulty = is_initiator == ((this_case->variant & IN_TARGET) == IN_INITIATOR);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
-        fill(buffers[i], is_holder ? (i < 3 ? HOLDERS : BLANK) : OWNERS);
-    uint64_t objects = double_count("objects"), faults = double_count("faults");
+        fill(buffers[i], is_initiator ? (i < 3 ? HOLDERS : BLANK) : OWNERS);
+    uint64_t objects = mock_count("objects"), faults = mock_count("faults");
     open_context(side, this_case->variant & STAGED ? "btl_smcuda_use_cuda_ipc=false" : NULL);
     connect_sides(side);
 
-    double_fail(NULL, is_faulty ? nth : 0, CUDA_ERROR_UNKNOWN);
-    has_arrived[0] = pass_message(side, is_holder, buffers[0]);
-    has_arrived[1] = pass_message(side, is_holder, buffers[1]);
-    (is_holder ? hold : own)(side, has_arrived);
+    mock_fail(NULL, is_faulty ? nth : 0, CUDA_ERROR_UNKNOWN);
+    has_arrived[0] = transfer_message(side, is_initiator, buffers[0]);
+    has_arrived[1] = transfer_message(side, is_initiator, buffers[1]);
+    (is_initiator ? run_initiator : run_target)(side, has_arrived);
     meet(side);
     close_context(side);
-    double_fail(NULL, 0, CUDA_SUCCESS);
+    mock_fail(NULL, 0, CUDA_SUCCESS);
 
-    tell(side, double_count("faults") > faults);
-    bool has_struck = hear(side) || double_count("faults") > faults;
+    tell(side, mock_count("faults") > faults);
+    bool was_injected = hear(side) || mock_count("faults") > faults;
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-        EXPECT(!has_arrived[i] || holds(buffers[i], is_holder ? OWNERS : HOLDERS));
-        EXPECT(has_arrived[i] || has_struck || is_holder == (i < 3));
+        EXPECT(!has_arrived[i] || holds(buffers[i], is_initiator ? OWNERS : HOLDERS));
+        EXPECT(has_arrived[i] || was_injected || is_initiator == (i < 3));
     }
-    EXPECT_EQUAL(objects, double_count("objects"));
-    return has_struck;
+    EXPECT_EQUAL(objects, mock_count("objects"));
+    return was_injected;
 }
 
 static void fail_each_call(struct side *side)
 {
-    need_double();
-    CUcontext context = enter_primary();
+    require_mock();
+    CUcontext context = use_primary_context();
     if (is_lead(side))
         *side = start_peer(side, 0);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
-        buffers[i] = buffer_of(side, &plain_memory, i == 0 ? SMALL : SIZE, BLANK);
+        buffers[i] = buffer_of(side, &device_memory, i == 0 ? SMALL : SIZE, BLANK);
 
     uint64_t nth = 0;
     do {
@@ -110,16 +122,16 @@ static void fail_each_call(struct side *side)
     EXPECT(nth > 50);
 }
 
-#define FAULTS(name, variant)                                                                           \
-    {                                                                                                   \
-        "driver_fails_in_" name, "Whichever call fails, there is an error or a fallback, and no leak.", \
-            fail_each_call, fail_each_call, BARE, variant                                               \
+#define FAULTS(name, variant)                                                                                  \
+    {                                                                                                          \
+        "driver_fails_in_" name, "Any failed driver call leads to an error or a fallback, and leaks nothing.", \
+            fail_each_call, fail_each_call, BARE, variant                                                      \
     }
 
 const struct behaviour fault_cases[] = {
-    FAULTS("holder", IN_HOLDER),
-    FAULTS("owner", IN_OWNER),
-    FAULTS("staging_holder", STAGED | IN_HOLDER),
-    FAULTS("staging_owner", STAGED | IN_OWNER),
+    FAULTS("initiator", IN_INITIATOR),
+    FAULTS("target", IN_TARGET),
+    FAULTS("staging_initiator", STAGED | IN_INITIATOR),
+    FAULTS("staging_target", STAGED | IN_TARGET),
     {0},
 };

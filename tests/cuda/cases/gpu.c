@@ -1,12 +1,13 @@
+/* Implements the helpers of gpu.h: access to the driver, the kinds of CUDA memory, and log capture. */
 #include "gpu.h"
 
-#include "../double/control.h"
+#include "../mock/control.h"
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-static void *find(const char *name)
+static void *lookup_symbol(const char *name)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     EXPECT(driver);
@@ -15,33 +16,33 @@ static void *find(const char *name)
 
 void *driver_symbol(const char *name)
 {
-    void *symbol = find(name);
+    void *symbol = lookup_symbol(name);
     EXPECT(symbol);
     return symbol;
 }
 
-bool is_double(void)
+bool is_mock(void)
 {
-    return find("cuDoubleCount") != NULL;
+    return lookup_symbol("cuMockCount") != NULL;
 }
 
-void need_double(void)
+void require_mock(void)
 {
-    if (!is_double())
-        skip_case("it needs the double");
+    if (!is_mock())
+        skip_case("it needs the mock driver");
 }
 
-uint64_t double_count(const char *name)
+uint64_t mock_count(const char *name)
 {
-    return ((double_count_fn *)driver_symbol("cuDoubleCount"))(name);
+    return ((mock_count_fn *)driver_symbol("cuMockCount"))(name);
 }
 
-void double_fail(const char *name, uint64_t nth, CUresult error)
+void mock_fail(const char *name, uint64_t nth, CUresult error)
 {
-    ((double_fail_fn *)driver_symbol("cuDoubleFail"))(name, nth, (int)error);
+    ((mock_fail_fn *)driver_symbol("cuMockFail"))(name, nth, (int)error);
 }
 
-CUcontext enter_primary(void)
+CUcontext use_primary_context(void)
 {
     CUcontext context = NULL;
     CU(cuInit, 0);
@@ -52,7 +53,7 @@ CUcontext enter_primary(void)
 
 /* ---- Kinds of memory ---- */
 
-static void *copy(void *to, const void *from, size_t size)
+static void *copy_and_wait(void *to, const void *from, size_t size)
 {
     CU(cuMemcpy, address_of(to), address_of(from), size);
     CU(cuStreamSynchronize, NULL);
@@ -68,12 +69,12 @@ static void *copy(void *to, const void *from, size_t size)
         CU(cuStreamSynchronize, NULL);           \
         return (void *)(uintptr_t)pointer;       \
     }
-ALLOCATOR(allocate_plain, cuMemAlloc, &pointer, size)
+ALLOCATOR(allocate_device, cuMemAlloc, &pointer, size)
 ALLOCATOR(allocate_managed, cuMemAllocManaged, &pointer, size, CU_MEM_ATTACH_GLOBAL)
 ALLOCATOR(allocate_pooled, cuMemAllocAsync, &pointer, size, NULL)
 ALLOCATOR(allocate_pinned, cuMemHostAlloc, (void **)&pointer, size, 0)
 
-static void release(mcax_t *mcax, void *memory)
+static void release_device(mcax_t *mcax, void *memory)
 {
     (void)mcax;
     CU(cuMemFree, address_of(memory));
@@ -85,8 +86,8 @@ static void release_pinned(mcax_t *mcax, void *memory)
     CU(cuMemFreeHost, memory);
 }
 
-/* One reservation with a chunk for each 2 MiB, as PyTorch's expandable segments have. */
-static void *allocate_mapped(mcax_t *mcax, size_t size)
+/* Maps a physical allocation for each 2 MiB of one address reservation, as PyTorch's expandable segments do. */
+static void *allocate_vmm(mcax_t *mcax, size_t size)
 {
     (void)mcax;
     const size_t chunk_size = 2 * MIB, total = (size + chunk_size - 1) / chunk_size * chunk_size;
@@ -104,7 +105,7 @@ static void *allocate_mapped(mcax_t *mcax, size_t size)
     return (void *)(uintptr_t)base;
 }
 
-static void release_mapped(mcax_t *mcax, void *memory)
+static void release_vmm(mcax_t *mcax, void *memory)
 {
     (void)mcax;
     size_t size = 0;
@@ -113,11 +114,11 @@ static void release_mapped(mcax_t *mcax, void *memory)
     CU(cuMemAddressFree, address_of(memory), size);
 }
 
-const struct memory_kind plain_memory = {allocate_plain, release, copy};
-const struct memory_kind managed_memory = {allocate_managed, release, copy};
-const struct memory_kind pooled_memory = {allocate_pooled, release, copy};
+const struct memory_kind device_memory = {allocate_device, release_device, copy_and_wait};
+const struct memory_kind managed_memory = {allocate_managed, release_device, copy_and_wait};
+const struct memory_kind pooled_memory = {allocate_pooled, release_device, copy_and_wait};
 const struct memory_kind pinned_memory = {allocate_pinned, release_pinned, memcpy};
-const struct memory_kind mapped_memory = {allocate_mapped, release_mapped, copy};
+const struct memory_kind vmm_memory = {allocate_vmm, release_vmm, copy_and_wait};
 
 struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed)
 {
@@ -126,7 +127,7 @@ struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind
     return buffer_new(&other, size, seed);
 }
 
-mcax_remote_t *attach_by(struct side *side, const char *path)
+mcax_remote_t *attach_expecting_path(struct side *side, const char *path)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
@@ -137,25 +138,25 @@ mcax_remote_t *attach_by(struct side *side, const char *path)
     return remote;
 }
 
-/* ---- The log ---- */
+/* ---- Log capture ---- */
 
-static int true_stderr, captured;
+static int saved_stderr, captured;
 
 void capture_log(void)
 {
-    true_stderr = dup(STDERR_FILENO);
+    saved_stderr = dup(STDERR_FILENO);
     captured = memfd_create("log", MFD_CLOEXEC);
     EXPECT(dup2(captured, STDERR_FILENO) == STDERR_FILENO);
 }
 
-bool log_held(const char *text)
+bool captured_log_contains(const char *text)
 {
     static char log[64 << 10];
-    EXPECT(dup2(true_stderr, STDERR_FILENO) == STDERR_FILENO);
+    EXPECT(dup2(saved_stderr, STDERR_FILENO) == STDERR_FILENO);
     ssize_t size = pread(captured, log, sizeof log - 1, 0);
     EXPECT(size >= 0);
     log[size] = '\0';
     close(captured);
-    close(true_stderr);
+    close(saved_stderr);
     return strstr(log, text) != NULL;
 }

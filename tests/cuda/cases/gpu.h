@@ -1,4 +1,6 @@
-/* What the cases about GPU memory share. They run on any driver; those that need the double's counters skip on others.
+/*
+ * Helpers for the test cases about GPU memory, on top of the harness in framework/verify. The cases run on a real
+ * driver or on the mock driver. Those that need the mock's counters or settings are skipped on a real one.
  */
 #ifndef CASES_GPU_H
 #define CASES_GPU_H
@@ -8,25 +10,33 @@
 #include <cuda.h>
 #include <mcax/accelerator.h>
 
-/* cuda.h has turned `name` into its versioned symbol before that becomes text. */
+/*
+ * DRIVER looks a Driver API function up in libcuda.so.1. The macros of cuda.h expand `name` first, so the lookup finds
+ * the versioned symbol. CU calls the function and expects CUDA_SUCCESS.
+ */
 #define DRIVER(name) ((__typeof__(name) *)driver_symbol(TEXT_OF(name)))
 #define CU(name, ...) EXPECT_EQUAL(CUDA_SUCCESS, DRIVER(name)(__VA_ARGS__))
 
 enum { TAG = 1 };
-#define MEDIUM (100 * KIB + 1) /* past every eager limit, and small enough to share a block */
+#define MEDIUM (100 * KIB + 1) /* above every eager limit, yet small enough to share a 2 MiB block */
 
 void *driver_symbol(const char *name);
-bool is_double(void);
-/* In the lead, before it does anything else. */
-void need_double(void);
-uint64_t double_count(const char *name);
-void double_fail(const char *name, uint64_t nth, CUresult error);
+bool is_mock(void);
+/* Skips the case on a real driver. The lead process must call it before anything else. */
+void require_mock(void);
+/* cuMockCount and cuMockFail; see mock/control.h. */
+uint64_t mock_count(const char *name);
+void mock_fail(const char *name, uint64_t nth, CUresult error);
 
-/* Makes the first device's primary context this thread's current one. */
-CUcontext enter_primary(void);
+/* Initialises CUDA, and makes the first device's primary context current in this thread. */
+CUcontext use_primary_context(void);
 
-/* They need a current context. */
-extern const struct memory_kind plain_memory, managed_memory, pooled_memory, mapped_memory, pinned_memory;
+/*
+ * Memory from cuMemAlloc, cuMemAllocManaged, cuMemAllocAsync, cuMemMap and cuMemHostAlloc. Allocating or copying it
+ * needs a current context.
+ */
+extern const struct memory_kind device_memory, managed_memory, pooled_memory, vmm_memory, pinned_memory;
+/* Like buffer_new, but allocates `kind` instead of the side's own kind of memory. */
 struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed);
 
 static inline CUdeviceptr address_of(const void *pointer)
@@ -34,11 +44,11 @@ static inline CUdeviceptr address_of(const void *pointer)
     return (CUdeviceptr)(uintptr_t)pointer;
 }
 
-/* Hears a key, and attaches by that path. */
-mcax_remote_t *attach_by(struct side *side, const char *path);
+/* Receives a region's key over the test channel and attaches. Unless `path` is NULL, the remote must use that path. */
+mcax_remote_t *attach_expecting_path(struct side *side, const char *path);
 
-/* Takes this process's stderr until the second, which says whether it held `text`. */
+/* capture_log redirects this process's stderr. captured_log_contains restores it, and searches what was written. */
 void capture_log(void);
-bool log_held(const char *text);
+bool captured_log_contains(const char *text);
 
 #endif

@@ -1,12 +1,12 @@
-/* Which path GPU memory takes, and what is refused. */
+/* Which path each kind of GPU memory takes, how a fallback to staging is reported, and which buffers are refused. */
 #include "gpu.h"
 
-static const struct memory_kind *const kinds[] = {&heap_memory,    &library_memory, &pinned_memory, &plain_memory,
-                                                  &managed_memory, &pooled_memory,  &mapped_memory};
+static const struct memory_kind *const kinds[] = {&heap_memory,    &library_memory, &pinned_memory, &device_memory,
+                                                  &managed_memory, &pooled_memory,  &vmm_memory};
 
 enum { PAGES = 300, PAGE = 1000, PAGED_SIZE = 2 * PAGES * PAGE };
 
-/* Every other page, in reverse. */
+/* Puts and gets a vector of every other page, in reverse order, and checks that the pages between are unchanged. */
 static void move_pages(struct side *side, mcax_remote_t *remote)
 {
     mcax_span_t spans[PAGES];
@@ -28,20 +28,20 @@ static void move_pages(struct side *side, mcax_remote_t *remote)
     buffer_free(whole);
 }
 
-/* ompi#6799 and ucx#11283 are among them. */
+/* Tries every pair of kinds of memory. kinds[4] and later are GPU memory that CUDA IPC cannot export. */
 static void pair_every_kind(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     for (size_t i = 0; i < COUNT_OF(kinds) * COUNT_OF(kinds); i++) {
-        size_t owners = i / COUNT_OF(kinds), holders = i % COUNT_OF(kinds);
-        note("the owner's kind %zu and the holder's %zu", owners, holders);
-        side->memory = kinds[is_lead(side) ? holders : owners];
+        size_t target_kind = i / COUNT_OF(kinds), initiator_kind = i % COUNT_OF(kinds);
+        note("the target's kind %zu and the initiator's %zu", target_kind, initiator_kind);
+        side->memory = kinds[is_lead(side) ? initiator_kind : target_kind];
         exchange_messages(side, SMALL);
         exchange_messages(side, 2 * MIB + 5);
         if (is_lead(side)) {
-            mcax_remote_t *remote = attach_by(side, kinds[owners] == &plain_memory ? "smcuda:cuda_ipc"
-                                                    : owners > 3                   ? "smcuda:staged"
-                                                                                   : NULL);
+            mcax_remote_t *remote = attach_expecting_path(side, kinds[target_kind] == &device_memory ? "smcuda:cuda_ipc"
+                                                                : target_kind > 3                    ? "smcuda:staged"
+                                                                                                     : NULL);
             read_and_write(side, remote);
             move_pages(side, remote);
             mcax_detach(remote);
@@ -55,50 +55,53 @@ static void pair_every_kind(struct side *side)
     }
 }
 
-/* ---- Reasons ---- */
+/* ---- Fallbacks to staging ---- */
 
-static const struct obstacle {
+/*
+ * Conditions on the target that rule out CUDA IPC, each with the text that the initiator's log and error must contain.
+ */
+static const struct fallback {
     const struct memory_kind *kind;
-    const char *setting, *owners_devices, *reason;
-} obstacles[] = {
+    const char *setting, *target_devices, *reason;
+} fallbacks[] = {
     {&managed_memory, NULL, NULL, "managed"},
     {&pooled_memory, NULL, NULL, "cudaMallocAsync"},
-    {&mapped_memory, NULL, NULL, "expandable_segments"},
-    {&plain_memory, "btl_smcuda_use_cuda_ipc=false", NULL, "use_cuda_ipc is false"},
-    {&plain_memory, "btl_smcuda_use_cuda_ipc_same_gpu=false", NULL, "same_gpu is false"},
-    {&plain_memory, "rcache=^gpusm,rgpusm", NULL, "gpusm is unused"},
-    {&plain_memory, NULL, "2", "out of this process's reach"},
+    {&vmm_memory, NULL, NULL, "expandable_segments"},
+    {&device_memory, "btl_smcuda_use_cuda_ipc=false", NULL, "use_cuda_ipc is false"},
+    {&device_memory, "btl_smcuda_use_cuda_ipc_same_gpu=false", NULL, "same_gpu is false"},
+    {&device_memory, "rcache=^gpusm,rgpusm", NULL, "gpusm is unused"},
+    {&device_memory, NULL, "2", "out of this process's reach"},
 };
 
-static void own_behind_obstacle(struct side *side)
+static void register_staged_region(struct side *side)
 {
-    const struct obstacle *obstacle = &obstacles[this_case->variant];
-    if (obstacle->owners_devices)
-        setenv("CUDA_VISIBLE_DEVICES", obstacle->owners_devices, 1);
-    enter_primary();
-    open_and_connect(side, obstacle->setting);
-    side->memory = obstacle->kind;
+    const struct fallback *fallback = &fallbacks[this_case->variant];
+    if (fallback->target_devices)
+        setenv("CUDA_VISIBLE_DEVICES", fallback->target_devices, 1);
+    use_primary_context();
+    open_and_connect(side, fallback->setting);
+    side->memory = fallback->kind;
     tell_text(side, mcax_region_key(offer_region(side, MEDIUM, READ_WRITE).region));
     send_pattern(side, TAG, MEDIUM, 1);
 
-    mcax_message_t greeting;
+    mcax_message_t hello;
     struct buffer *buffer = buffer_new(side, MEDIUM, 1);
-    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, &greeting, NULL));
-    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, greeting.from, TAG, buffer->data, MEDIUM, NULL));
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, &hello, NULL));
+    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, hello.from, TAG, buffer->data, MEDIUM, NULL));
     meet(side);
 }
 
-/* nixl#1754, ompi#11949 */
-static void learn_of_obstacle(struct side *side)
+/* A default context must stage the transfers and log why. A second one, with require_direct, must refuse them. */
+static void expect_staging_and_reason(struct side *side)
 {
-    const struct obstacle *obstacle = &obstacles[this_case->variant];
-    if (obstacle->owners_devices)
-        need_double();
+    const struct fallback *fallback = &fallbacks[this_case->variant];
+    if (fallback->target_devices)
+        require_mock();
     start_gpu();
     open_and_connect(side, "verbose=0");
     capture_log();
-    mcax_remote_t *remote = attach_by(side, NULL);
-    EXPECT(log_held(obstacle->reason));
+    mcax_remote_t *remote = attach_expecting_path(side, NULL);
+    EXPECT(captured_log_contains(fallback->reason));
     EXPECT_TEXT("smcuda:staged", mcax_remote_path(remote));
     read_and_write(side, remote);
     recv_pattern(side, TAG, MEDIUM, 1);
@@ -108,7 +111,7 @@ static void learn_of_obstacle(struct side *side)
     open_context(&strict, "require_direct=true");
     hear_text(side, key);
     EXPECT_REFUSAL(&strict, MCAX_UNSUPPORTED, mcax_attach(strict.mcax, key, &remote, NULL));
-    EXPECT(strstr(mcax_last_error(), obstacle->reason) && !remote);
+    EXPECT(strstr(mcax_last_error(), fallback->reason) && !remote);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     OK(mcax_connect(strict.mcax, side->address, &strict.peer, NULL));
     OK(mcax_send(strict.mcax, strict.peer, TAG, NULL, 0, NULL));
@@ -119,7 +122,7 @@ static void learn_of_obstacle(struct side *side)
     close_context(&strict);
 }
 
-static void own_host_and_gpu_regions(struct side *side)
+static void register_gpu_and_host_regions(struct side *side)
 {
     own_region(side);
     recv_pattern(side, TAG, SMALL, 1);
@@ -131,20 +134,23 @@ static void refuse_local_buffer(struct side *side)
 {
     read_and_write(side, attach_offer(side));
     send_pattern(side, TAG, SMALL, 1);
-    mcax_remote_t *on_host = attach_by(side, NULL);
+    mcax_remote_t *on_host = attach_expecting_path(side, NULL);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_get(on_host, 0, buffer->data, MEDIUM, NULL));
     EXPECT(holds(buffer, BLANK));
-    enter_primary();
+    use_primary_context();
     buffer = buffer_of(side, &managed_memory, MEDIUM, 1);
     EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL));
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
 }
 
-/* The owner's first device is the holder's second, and then one that the holder cannot see. */
-static void meet_across_ordinals(struct side *side)
+/*
+ * Both processes use device ordinal 0, but on different GPUs. The target's GPU is the initiator's ordinal 1 in variant
+ * 0, and is not visible to the initiator in variant 1.
+ */
+static void transfer_across_ordinals(struct side *side)
 {
-    need_double();
+    require_mock();
     setenv("CUDA_VISIBLE_DEVICES", is_lead(side) ? (this_case->variant ? "0" : "0,1") : "1,0", 1);
     start_gpu();
     open_and_connect(side, "btl_smcuda_use_cuda_ipc_same_gpu=false");
@@ -154,7 +160,7 @@ static void meet_across_ordinals(struct side *side)
         own_region(side);
 }
 
-static void reach_past_allocation(struct side *side)
+static void overrun_allocation(struct side *side)
 {
     mcax_remote_t *remote = attach_offer(side);
     mcax_region_t *region = NULL;
@@ -168,11 +174,11 @@ static void reach_past_allocation(struct side *side)
     EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
 }
 
-static void reach_into_hole(struct side *side)
+static void get_into_unmapped_range(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     mcax_remote_t *remote = attach_offer(side);
-    char *base = mapped_memory.allocate(NULL, 4 * MIB);
+    char *base = vmm_memory.allocate(NULL, 4 * MIB);
     CU(cuMemUnmap, address_of(base + 2 * MIB), 2 * MIB);
     mcax_span_t spans[8];
     for (uint64_t i = 0; i < COUNT_OF(spans); i++)
@@ -187,7 +193,7 @@ static void receive_from_host(struct side *side)
     open_and_connect(side, "verbose=0");
     capture_log();
     recv_pattern(side, TAG, LARGE, 1);
-    EXPECT(log_held("the sender's buffer is host memory"));
+    EXPECT(captured_log_contains("the sender's buffer is host memory"));
 }
 
 static void send_from_host(struct side *side)
@@ -197,33 +203,36 @@ static void send_from_host(struct side *side)
     send_pattern(side, TAG, LARGE, 1);
 }
 
-#define OBSTACLE(name, index)                                                                                \
-    {                                                                                                        \
-        name "_is_staged", "The path and the log say so, and require_direct refuses it.", learn_of_obstacle, \
-            own_behind_obstacle, BARE | COLD, index                                                          \
+#define FALLBACK(name, index)                                                                                        \
+    {                                                                                                                \
+        name "_is_staged", "The path is staged, the log gives the reason, and require_direct refuses the transfer.", \
+            expect_staging_and_reason, register_staged_region, BARE | COLD, index                                    \
     }
 
 const struct behaviour path_cases[] = {
-    {"unmapped_span_poisons_nothing", "A span in a hole of a reservation fails its transfer, and not the process.",
-     reach_into_hole, own_region},
-    {"staged_message_is_logged", "A large message from the host into a GPU says that it is staged.", receive_from_host,
-     send_from_host, BARE | COLD},
+    {"unmapped_span_fails_only_its_transfer",
+     "A span in an unmapped part of a reservation fails its transfer, and later transfers still work.",
+     get_into_unmapped_range, own_region},
+    {"staged_message_is_logged", "The log says why a large message from host memory into GPU memory is staged.",
+     receive_from_host, send_from_host, BARE | COLD},
     {"every_pairing_moves", "Messages, blocks and vectors move between any two kinds of memory.", pair_every_kind,
      pair_every_kind},
-    OBSTACLE("managed_memory", 0),
-    OBSTACLE("pooled_memory", 1),
-    OBSTACLE("mapped_memory", 2),
-    OBSTACLE("memory_without_ipc", 3),
-    OBSTACLE("same_gpu_on_request", 4),
-    OBSTACLE("memory_without_caches", 5),
-    OBSTACLE("unreachable_gpu", 6),
-    {"require_direct_refuses_local_buffer", "Where the local buffer is the cause, the transfer is refused.",
-     refuse_local_buffer, own_host_and_gpu_regions, .settings = {"require_direct=true"}},
-    {"gpus_are_known_by_uuid", "Equal ordinals are not one GPU.", meet_across_ordinals, meet_across_ordinals,
-     BARE | COLD, 0},
-    {"hidden_gpu_is_reached", "A GPU that this process cannot see may still be opened.", meet_across_ordinals,
-     meet_across_ordinals, BARE | COLD, 1},
+    FALLBACK("managed_memory", 0),
+    FALLBACK("pooled_memory", 1),
+    FALLBACK("vmm_memory", 2),
+    FALLBACK("memory_without_ipc", 3),
+    FALLBACK("same_gpu_on_request", 4),
+    FALLBACK("memory_without_caches", 5),
+    FALLBACK("unreachable_gpu", 6),
+    {"require_direct_refuses_local_buffer",
+     "require_direct refuses a transfer whose local buffer would have to be staged.", refuse_local_buffer,
+     register_gpu_and_host_regions, .settings = {"require_direct=true"}},
+    {"gpus_are_known_by_uuid", "Two GPUs with the same ordinal in different processes are not taken for one.",
+     transfer_across_ordinals, transfer_across_ordinals, BARE | COLD, 0},
+    {"hidden_gpu_is_reached",
+     "Memory on a GPU that CUDA_VISIBLE_DEVICES hides from this process can still be imported.",
+     transfer_across_ordinals, transfer_across_ordinals, BARE | COLD, 1},
     {"bad_gpu_buffers_are_refused", "A buffer must lie in one allocation, and atomics need host memory.",
-     reach_past_allocation, own_region},
+     overrun_allocation, own_region},
     {0},
 };

@@ -1,13 +1,16 @@
-/* mcax_after_stream. */
+/*
+ * Tests of mcax_after_stream, which makes a completion depend on a CUDA stream: later operations on that completion are
+ * deferred until the work that was queued on the stream has finished.
+ */
 #include "gpu.h"
 
-/* A stream whose work waits until the case lets it go. */
+/* A stream whose work is stalled until the case stores 1 in *word. */
 struct stall {
     CUstream stream;
     _Atomic uint32_t *word;
 };
 
-/* Once it is let go, it overwrites `buffer` with the pattern of `seed`. */
+/* Creates a stalled stream that, once released, overwrites `buffer` with the pattern of `seed`. */
 static struct stall stall_before_filling(struct side *side, struct buffer *buffer, uint64_t seed)
 {
     struct stall stall = {.word = pinned_memory.allocate(NULL, sizeof *stall.word)};
@@ -26,24 +29,24 @@ static void expect_unfinished(mcax_completion_t *done)
 
 static void send_after_two_streams(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     struct buffer *large = buffer_new(side, LARGE, BLANK), *small = buffer_of(side, &pinned_memory, SMALL, BLANK);
     struct buffer *later = buffer_of(side, &heap_memory, SMALL, 3);
-    mcax_completion_t *ungated = new_completion(side);
+    mcax_completion_t *independent = new_completion(side);
     struct stall first = stall_before_filling(side, large, 1), second = stall_before_filling(side, small, 2);
     OK(mcax_after_stream(side->done, first.stream));
     OK(mcax_after_stream(side->done, second.stream));
     OK(mcax_send(side->mcax, side->peer, TAG, large->data, LARGE, side->done));
     OK(mcax_send(side->mcax, side->peer, TAG, small->data, SMALL, side->done));
-    OK(mcax_send(side->mcax, side->peer, TAG, later->data, SMALL, ungated));
+    OK(mcax_send(side->mcax, side->peer, TAG, later->data, SMALL, independent));
     OK(mcax_send(side->mcax, side->peer, TAG + 1, later->data, SMALL, NULL));
     *first.word = 1;
     meet(side);
     meet(side);
     *second.word = 1;
-    meet(side); /* with no call in between */
+    meet(side); /* the deferred sends must start although this thread makes no mcax call */
     OK(await(side->done));
-    OK(await(ungated));
+    OK(await(independent));
 }
 
 static void receive_in_order(struct side *side)
@@ -61,18 +64,18 @@ static void receive_in_order(struct side *side)
 
 static void receive_after_stream(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     struct buffer *first = buffer_new(side, MEDIUM, BLANK), *second = buffer_new(side, MEDIUM, BLANK);
-    mcax_completion_t *ungated = new_completion(side);
+    mcax_completion_t *independent = new_completion(side);
     struct stall stall = stall_before_filling(side, first, HOLDERS);
     OK(mcax_after_stream(side->done, stall.stream));
     OK(mcax_recv(side->mcax, side->peer, TAG, first->data, MEDIUM, NULL, side->done));
-    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, second->data, MEDIUM, NULL, ungated));
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, second->data, MEDIUM, NULL, independent));
     await_arrival(side, TAG);
-    expect_unfinished(ungated);
+    expect_unfinished(independent);
     *stall.word = 1;
     OK(await(side->done));
-    OK(await(ungated));
+    OK(await(independent));
     EXPECT(holds(first, 1) && holds(second, 2));
 }
 
@@ -82,7 +85,7 @@ static void send_two(struct side *side)
     send_pattern(side, TAG, MEDIUM, 2);
 }
 
-static void own_and_await_notification(struct side *side)
+static void register_and_await_notification(struct side *side)
 {
     struct offer on_gpu = offer_region(side, MEDIUM, READ_WRITE);
     side->memory = &library_memory;
@@ -96,8 +99,8 @@ static void own_and_await_notification(struct side *side)
 
 static void put_after_stream(struct side *side)
 {
-    enter_primary();
-    mcax_remote_t *on_gpu = attach_offer(side), *on_host = attach_by(side, "smcuda:mapped");
+    use_primary_context();
+    mcax_remote_t *on_gpu = attach_offer(side), *on_host = attach_expecting_path(side, "smcuda:mapped");
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK), *small = buffer_of(side, &heap_memory, SMALL, 2);
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));
@@ -112,11 +115,12 @@ static void put_after_stream(struct side *side)
     OK(await(side->done));
 }
 
+/* What happens to the deferred operations while their stream is still stalled. */
 enum { CANCELLED, REVOKED, LOST, CLOSED };
 
-static void end_while_held(struct side *side)
+static void abort_deferred_operations(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     mcax_remote_t *remote = attach_offer(side);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     struct stall stall = stall_before_filling(side, buffer, 1);
@@ -144,7 +148,7 @@ static void end_while_held(struct side *side)
     CU(cuStreamSynchronize, stall.stream);
 }
 
-static void own_untouched(struct side *side)
+static void expect_region_unchanged(struct side *side)
 {
     struct offer offer = offer_region(side, MEDIUM, READ_WRITE);
     meet(side);
@@ -154,12 +158,12 @@ static void own_untouched(struct side *side)
     meet(side);
 }
 
-/* ucx#4188: a blocking copy from pageable memory returns before its bytes are in place. */
+/* cuMemcpyHtoD from pageable memory can return before its bytes are on the device, so the send must wait for it. */
 static void send_after_legacy_stream(struct side *side)
 {
     EXPECT_REFUSAL(side, MCAX_INVALID, mcax_after_stream(side->done, NULL));
     EXPECT_STATUS(MCAX_INVALID, await(side->done));
-    enter_primary();
+    use_primary_context();
     for (uint64_t seed = 1; seed <= 2; seed++) {
         struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
         CU(cuMemcpyHtoD, address_of(buffer->data), buffer_of(side, &heap_memory, MEDIUM, seed)->data, MEDIUM);
@@ -177,11 +181,11 @@ static void receive_two(struct side *side)
 
 static void send_after_failed_stream(struct side *side)
 {
-    need_double();
-    enter_primary();
-    double_fail("cuEventQuery", 1, CUDA_ERROR_ILLEGAL_ADDRESS);
+    require_mock();
+    use_primary_context();
+    mock_fail("cuEventQuery", 1, CUDA_ERROR_ILLEGAL_ADDRESS);
     OK(mcax_after_stream(side->done, NULL));
-    EXPECT_SOON(double_count("faults") == 1);
+    EXPECT_SOON(mock_count("faults") == 1);
     sleep_ms(MOMENT_MS);
     OK(mcax_send(side->mcax, side->peer, TAG, "too early", 9, side->done));
     EXPECT_STATUS(MCAX_SYSTEM, await(side->done));
@@ -191,22 +195,27 @@ static void send_after_failed_stream(struct side *side)
 }
 
 const struct behaviour stream_cases[] = {
-    {"sends_wait_for_every_stream", "Calls add up, need no further call, keep a tag's order and hold up no other.",
+    {"sends_wait_for_every_stream",
+     "Deferred sends wait for all their streams, start unaided, stay in order, and do not delay other tags.",
      send_after_two_streams, receive_in_order},
-    {"receives_wait_for_stream", "A receive writes only after the stream has, and keeps its place.",
+    {"receives_wait_for_stream",
+     "A deferred receive writes after the stream's work, and keeps its place in the matching order.",
      receive_after_stream, send_two},
-    {"puts_wait_for_stream", "So do puts of any memory, atomics and notifications.", put_after_stream,
-     own_and_await_notification},
-    {"held_work_can_be_cancelled", "mcax_cancel withdraws it without waiting for the stream.", end_while_held,
-     own_untouched, .variant = CANCELLED},
-    {"held_work_holds_up_no_revocation", "It fails with MCAX_REVOKED.", end_while_held, own_untouched,
-     .variant = REVOKED},
-    {"held_work_ends_with_its_peer", "It fails with MCAX_PEER_LOST.", end_while_held, own_untouched, .variant = LOST},
-    {"held_work_holds_up_no_close", "mcax_close does not wait for the stream.", end_while_held, own_untouched,
-     .variant = CLOSED},
-    {"failed_stream_holds_for_good", "Nothing begins after it, until the result is taken.", send_after_failed_stream,
-     receive_two},
-    {"null_is_the_legacy_stream", "NULL orders a send after cuMemcpyHtoD, and needs a current context.",
+    {"puts_wait_for_stream", "Puts from any kind of memory, atomics and notifications wait for the stream.",
+     put_after_stream, register_and_await_notification},
+    {"deferred_work_can_be_cancelled", "mcax_cancel cancels deferred operations without waiting for the stream.",
+     abort_deferred_operations, expect_region_unchanged, .variant = CANCELLED},
+    {"deferred_work_does_not_block_revocation",
+     "Deregistration does not wait for a deferred put, which fails with MCAX_REVOKED.", abort_deferred_operations,
+     expect_region_unchanged, .variant = REVOKED},
+    {"deferred_work_fails_when_peer_is_lost", "Deferred operations fail with MCAX_PEER_LOST when their peer dies.",
+     abort_deferred_operations, expect_region_unchanged, .variant = LOST},
+    {"deferred_work_does_not_block_close", "mcax_close does not wait for the stream.", abort_deferred_operations,
+     expect_region_unchanged, .variant = CLOSED},
+    {"failed_stream_fails_later_operations",
+     "After a stream fails, no operation starts on its completion until mcax_wait has returned the error.",
+     send_after_failed_stream, receive_two},
+    {"null_is_the_legacy_stream", "A NULL stream orders a send after cuMemcpyHtoD, and needs a current context.",
      send_after_legacy_stream, receive_two},
     {0},
 };

@@ -1,4 +1,7 @@
-/* The plain names of calls that have a newer form. A real driver keeps them, with 32-bit sizes or other meanings. */
+/*
+ * Traps for the unversioned names of calls that have a _v2 form. A real driver still exports these, with 32-bit sizes
+ * or other semantics, so a wrong dlsym would go unnoticed there. Here the call aborts.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,5 +1,8 @@
-/* Copies, fills, and the two kernels that the double knows by name: it does not run PTX. */
-#include "double.h"
+/*
+ * The mock driver's copies, fills and kernels. It cannot run PTX, so it recognises two kernels by name and imitates
+ * them: mcax's gather and the probe's spin.
+ */
+#include "mock.h"
 
 #include <stdio.h>
 
@@ -13,22 +16,23 @@ static enum memory memory_at(CUdeviceptr address)
     return memory->kind == PINNED || memory->kind == REGISTERED ? HOST : GPU;
 }
 
+/* Returns whether the whole range is mapped, and does not cross from one allocation into another. */
 static bool is_backed(CUdeviceptr address, size_t size)
 {
     for (size_t at = 0, part; at < size; at += part) {
         part = size - at;
-        if (!resolve(address + at, &part) || (at > 0 && allocation_at(address + at) != allocation_at(address)))
+        if (!resolve_address(address + at, &part) || (at > 0 && allocation_at(address + at) != allocation_at(address)))
             return false;
     }
     return true;
 }
 
-static bool copy_row(struct row row)
+static bool copy_span(struct span span)
 {
-    for (size_t at = 0, part; at < row.size; at += part) {
-        part = row.size - at;
-        char *to = resolve(row.to + at, &part);
-        const char *from = resolve(row.from + at, &part);
+    for (size_t at = 0, part; at < span.size; at += part) {
+        part = span.size - at;
+        char *to = resolve_address(span.to + at, &part);
+        const char *from = resolve_address(span.from + at, &part);
         if (!to || !from)
             return false;
         memmove(to, from, part);
@@ -36,27 +40,30 @@ static bool copy_row(struct row row)
     return true;
 }
 
-static bool fill_row(struct row row, size_t width)
+static bool fill_span(struct span span, size_t width)
 {
-    for (size_t at = 0, part; at < row.size; at += part) {
-        part = row.size - at;
-        char *to = resolve(row.to + at, &part);
+    for (size_t at = 0, part; at < span.size; at += part) {
+        part = span.size - at;
+        char *to = resolve_address(span.to + at, &part);
         if (!to)
             return false;
-        memset(to, (int)row.from, part);
+        memset(to, (int)span.from, part);
         for (size_t i = 0; width > 1 && i < part; i += width)
-            memcpy(to + i, &row.from, width);
+            memcpy(to + i, &span.from, width);
     }
     return true;
 }
 
-/* The odd rows backwards, then the even ones: a batch has no order. */
+/*
+ * CUDA promises no order within a batch. To expose callers that rely on one, this copies the odd spans in reverse, and
+ * then the even ones.
+ */
 bool copy_run(const struct command *command)
 {
     if (command->type == FILL)
-        return fill_row(*command->rows, command->count);
+        return fill_span(*command->spans, command->count);
     for (size_t i = 0, odd = command->count / 2; i < command->count; i++)
-        if (!copy_row(command->rows[i < odd ? 2 * (odd - i) - 1 : 2 * (i - odd)]))
+        if (!copy_span(command->spans[i < odd ? 2 * (odd - i) - 1 : 2 * (i - odd)]))
             return false;
     return true;
 }
@@ -65,41 +72,46 @@ bool copy_run(const struct command *command)
 
 enum { EITHER = UNKNOWN };
 
-static bool is_valid(CUdeviceptr address, size_t size, int side)
+/* `side` is the kind of memory that the call expects: GPU, HOST or EITHER. Pinned memory is valid for all three. */
+static bool is_valid_operand(CUdeviceptr address, size_t size, int side)
 {
     return is_backed(address, size) &&
            (side == EITHER || (side == GPU ? memory_at(address) != PAGEABLE : !is_device_address(address)));
 }
 
-/* Pageable memory is read at once and written before the call returns; but its bytes reach a device late. */
-static CUresult copy(CUstream stream, CUdeviceptr to, int to_side, CUdeviceptr from, int from_side, size_t size,
-                     bool is_async)
+/*
+ * Follows the weakest ordering that CUDA documents. A pageable source is read before the call returns, but its bytes
+ * reach the device only when the stream runs. The call waits if the destination is pageable, or if it is a synchronous
+ * call with pinned memory at either end.
+ */
+static CUresult queue_copy(CUstream stream, CUdeviceptr to, int to_side, CUdeviceptr from, int from_side, size_t size,
+                           bool is_async)
 {
-    CUresult result = stream_find(&stream);
+    CUresult result = stream_resolve(&stream);
     if (result != CUDA_SUCCESS || size == 0)
         return result;
-    REQUIRE(is_valid(to, size, to_side) && is_valid(from, size, from_side), INVALID_VALUE);
+    REQUIRE(is_valid_operand(to, size, to_side) && is_valid_operand(from, size, from_side), INVALID_VALUE);
     enum memory source = memory_at(from), target = memory_at(to);
-    struct command command = {COPY, .only_row = {from, to, size}, .count = 1};
+    struct command command = {COPY, .single_span = {from, to, size}, .count = 1};
     if (source == PAGEABLE) {
         command.owned = memcpy(new_object(size), (void *)(uintptr_t)from, size);
-        command.only_row.from = (uintptr_t)command.owned;
+        command.single_span.from = (uintptr_t)command.owned;
     }
     stream_add(stream, command);
     bool waits = target == PAGEABLE || (!is_async && (target == HOST || source == HOST));
     return waits ? stream_await(stream, stream->queued) : CUDA_SUCCESS;
 }
 
-#define COPY_CALLS(name, async_name, to_type, to_side, from_type, from_side)                     \
-    CUresult name(to_type to, from_type from, size_t size)                                       \
-    {                                                                                            \
-        CALL(CONTEXT);                                                                           \
-        return copy(NULL, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, false);  \
-    }                                                                                            \
-    CUresult async_name(to_type to, from_type from, size_t size, CUstream stream)                \
-    {                                                                                            \
-        CALL(CONTEXT);                                                                           \
-        return copy(stream, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, true); \
+#define COPY_CALLS(name, async_name, to_type, to_side, from_type, from_side)                           \
+    CUresult name(to_type to, from_type from, size_t size)                                             \
+    {                                                                                                  \
+        CALL(NEEDS_CONTEXT);                                                                           \
+        return queue_copy(NULL, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, false);  \
+    }                                                                                                  \
+    CUresult async_name(to_type to, from_type from, size_t size, CUstream stream)                      \
+    {                                                                                                  \
+        CALL(NEEDS_CONTEXT);                                                                           \
+        return queue_copy(stream, (CUdeviceptr)to, to_side, (CUdeviceptr)from, from_side, size, true); \
     }
 
 COPY_CALLS(cuMemcpy, cuMemcpyAsync, CUdeviceptr, EITHER, CUdeviceptr, EITHER)
@@ -107,26 +119,26 @@ COPY_CALLS(cuMemcpyDtoD, cuMemcpyDtoDAsync, CUdeviceptr, GPU, CUdeviceptr, GPU)
 COPY_CALLS(cuMemcpyHtoD, cuMemcpyHtoDAsync, CUdeviceptr, GPU, const void *, HOST)
 COPY_CALLS(cuMemcpyDtoH, cuMemcpyDtoHAsync, void *, HOST, CUdeviceptr, GPU)
 
-static CUresult fill(CUstream stream, CUdeviceptr to, unsigned value, size_t width, size_t count)
+static CUresult queue_fill(CUstream stream, CUdeviceptr to, unsigned value, size_t width, size_t count)
 {
-    CUresult result = stream_find(&stream);
+    CUresult result = stream_resolve(&stream);
     if (result != CUDA_SUCCESS)
         return result;
-    REQUIRE(is_valid(to, width * count, GPU), INVALID_VALUE);
-    stream_add(stream, (struct command){FILL, .only_row = {value, to, width * count}, .count = width});
+    REQUIRE(is_valid_operand(to, width * count, GPU), INVALID_VALUE);
+    stream_add(stream, (struct command){FILL, .single_span = {value, to, width * count}, .count = width});
     return CUDA_SUCCESS;
 }
 
 #define FILL_CALLS(name, async_name, type)                                         \
     CUresult name(CUdeviceptr to, type value, size_t count)                        \
     {                                                                              \
-        CALL(CONTEXT);                                                             \
-        return fill(NULL, to, value, sizeof value, count);                         \
+        CALL(NEEDS_CONTEXT);                                                       \
+        return queue_fill(NULL, to, value, sizeof value, count);                   \
     }                                                                              \
     CUresult async_name(CUdeviceptr to, type value, size_t count, CUstream stream) \
     {                                                                              \
-        CALL(CONTEXT);                                                             \
-        return fill(stream, to, value, sizeof value, count);                       \
+        CALL(NEEDS_CONTEXT);                                                       \
+        return queue_fill(stream, to, value, sizeof value, count);                 \
     }
 
 FILL_CALLS(cuMemsetD8, cuMemsetD8Async, unsigned char)
@@ -139,16 +151,16 @@ static CUresult copy_batch(const CUdeviceptr *to, const CUdeviceptr *from, const
 {
     REQUIRE(stream && stream != CU_STREAM_LEGACY && count > 0, INVALID_VALUE);
     REQUIRE(attributes && attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_INVALID, INVALID_VALUE);
-    CUresult result = stream_find(&stream);
+    CUresult result = stream_resolve(&stream);
     if (result != CUDA_SUCCESS)
         return result;
     for (*failed = 0; *failed < count; ++*failed)
         REQUIRE(is_backed(to[*failed], sizes[*failed]) && is_backed(from[*failed], sizes[*failed]), INVALID_VALUE);
     *failed = SIZE_MAX;
-    struct row *rows = new_object(count * sizeof *rows);
+    struct span *spans = new_object(count * sizeof *spans);
     for (size_t i = 0; i < count; i++)
-        rows[i] = (struct row){from[i], to[i], sizes[i]};
-    stream_add(stream, (struct command){COPY, rows, .count = count, .owned = rows});
+        spans[i] = (struct span){from[i], to[i], sizes[i]};
+    stream_add(stream, (struct command){COPY, spans, .count = count, .owned = spans});
     return CUDA_SUCCESS;
 }
 
@@ -157,9 +169,9 @@ EXPORT CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *s
                                    CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
                                    size_t *failed, CUstream stream)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     if (driver_version() < 12080)
-        return violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync");
+        return report_violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync");
     REQUIRE(firsts && attribute_count > 0, INVALID_VALUE);
     return copy_batch(to, from, sizes, count, attributes, failed, stream);
 }
@@ -167,9 +179,9 @@ EXPORT CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *s
 CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count,
                                CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count, CUstream stream)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     if (driver_version() < 13000)
-        return violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync_v2");
+        return report_violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync_v2");
     REQUIRE(firsts && attribute_count > 0, INVALID_VALUE);
     return copy_batch(to, from, sizes, count, attributes, &(size_t){0}, stream);
 }
@@ -189,8 +201,8 @@ static CUmodule modules;
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
-    CALL(CONTEXT);
-    REQUIRE(!setting("CUDA_DISABLE_PTX_JIT", 0), JIT_COMPILATION_DISABLED);
+    CALL(NEEDS_CONTEXT);
+    REQUIRE(!env_number("CUDA_DISABLE_PTX_JIT", 0), JIT_COMPILATION_DISABLED);
     REQUIRE(strstr(image, ".version "), INVALID_PTX);
     CUcontext context = current_context();
     *module = new_object(sizeof **module);
@@ -202,17 +214,17 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 
 CUresult cuModuleUnload(CUmodule module)
 {
-    CALL(CONTEXT | ENDS);
+    CALL(NEEDS_CONTEXT | RELEASES);
     module->context->objects--;
     DL_DELETE(modules, module); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     free(module->text);
     free(module);
-    return ended();
+    return release_result();
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     char entry[96];
     snprintf(entry, sizeof entry, ".entry %s(", name);
     REQUIRE(strstr(module->text, entry), NOT_FOUND);
@@ -228,7 +240,11 @@ static bool is_gather(CUfunction function)
     return module != NULL;
 }
 
-/* The kernel reads its rows only when it runs, and a bad address is then a fault. */
+/*
+ * Queues a wait for the spin kernel, and a COPY for the gather kernel. As on a GPU, gather reads its list of spans only
+ * when it runs, and a bad address then faults the context. If the list itself is at a bad address, a copy from address
+ * 0 is queued to cause that fault.
+ */
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
                         void **extra)
@@ -242,9 +258,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     uint64_t argument = *(const uint64_t *)arguments[0];
     if (!is_gather(function))
         stream_add(stream, (struct command){AWAIT_TIME, .value = now_ns() + argument});
-    else if (is_valid(argument, grid_x * sizeof(struct row), GPU))
-        stream_add(stream, (struct command){COPY, (struct row *)resolve(argument, &(size_t){1}), .count = grid_x});
+    else if (is_valid_operand(argument, grid_x * sizeof(struct span), GPU))
+        stream_add(stream,
+                   (struct command){COPY, (struct span *)resolve_address(argument, &(size_t){1}), .count = grid_x});
     else
-        stream_add(stream, (struct command){COPY, .only_row.size = 1, .count = 1});
+        stream_add(stream, (struct command){COPY, .single_span.size = 1, .count = 1});
     return CUDA_SUCCESS;
 }

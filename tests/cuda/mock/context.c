@@ -1,9 +1,9 @@
-/* Devices, contexts, and each thread's stack of them. */
-#include "double.h"
+/* The mock driver's devices, its contexts, and each thread's stack of current contexts. */
+#include "mock.h"
 
 #include <stdio.h>
 
-enum { MAX_DEPTH = 16, ISLAND = 2 };
+enum { MAX_DEPTH = 16, PEER_GROUP_SIZE = 2 };
 
 CUcontext contexts;
 static int physical[MAX_DEVICES], device_count;
@@ -20,7 +20,7 @@ static CUcontext add_context(CUdevice device)
     return context;
 }
 
-bool devices_start(void)
+bool devices_init(void)
 {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     for (const char *at = visible ? visible : "0,1";
@@ -36,9 +36,9 @@ int physical_device(CUdevice device)
     return physical[device];
 }
 
-bool can_reach(int one, int other)
+bool has_peer_access(int one, int other)
 {
-    return one / ISLAND == other / ISLAND;
+    return one / PEER_GROUP_SIZE == other / PEER_GROUP_SIZE;
 }
 
 CUcontext current_context(void)
@@ -51,34 +51,34 @@ static bool is_device(CUdevice device)
     return device >= 0 && device < device_count;
 }
 
-static void start(CUcontext context)
+static void context_start(CUcontext context)
 {
     context->id = ++newest_id;
     context->legacy = stream_create(context, false);
 }
 
-static void end(CUcontext context)
+static void context_teardown(CUcontext context)
 {
     if (context->id == 0)
         return;
     streams_await(context);
-    memory_end_context(context);
+    free_context_memory(context);
     context->id = context->objects = 0;
-    context->is_poisoned = false;
+    context->has_faulted = false;
 }
 
 /* ---- Devices ---- */
 
 CUresult cuDeviceGetCount(int *count)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     *count = device_count;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(ordinal), INVALID_DEVICE);
     *device = ordinal;
     return CUDA_SUCCESS;
@@ -86,15 +86,15 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal)
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
-    snprintf(name, (size_t)length, "CUDA double %d", physical[device]);
+    snprintf(name, (size_t)length, "CUDA mock %d", physical[device]);
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     memset(uuid, 0xd0 + physical[device], sizeof *uuid);
     return CUDA_SUCCESS;
@@ -102,7 +102,7 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     *bytes = device_capacity();
     return CUDA_SUCCESS;
@@ -110,7 +110,7 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING || attribute == CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY ||
              attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED ||
@@ -120,9 +120,9 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice device, CUdevice peer)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device) && is_device(peer), INVALID_DEVICE);
-    *can_access = device != peer && can_reach(physical[device], physical[peer]);
+    *can_access = device != peer && has_peer_access(physical[device], physical[peer]);
     return CUDA_SUCCESS;
 }
 
@@ -130,50 +130,51 @@ CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice device, CUdevice peer)
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     *context = primaries[device];
     (*context)->retains++;
     if ((*context)->id == 0)
-        start(*context);
+        context_start(*context);
     return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     REQUIRE(is_device(device), INVALID_DEVICE);
     if (primaries[device]->retains == 0)
-        return violation(CUDA_ERROR_INVALID_CONTEXT, "a primary context was released more often than retained");
+        return report_violation(CUDA_ERROR_INVALID_CONTEXT, "a primary context was released more often than retained");
     if (--primaries[device]->retains == 0)
-        end(primaries[device]);
-    return ended();
+        context_teardown(primaries[device]);
+    return release_result();
 }
 
 CUresult cuDevicePrimaryCtxReset(CUdevice device)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     REQUIRE(is_device(device), INVALID_DEVICE);
-    end(primaries[device]);
-    return ended();
+    context_teardown(primaries[device]);
+    return release_result();
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     *flags = 0;
     *is_active = primaries[device]->id != 0;
     return CUDA_SUCCESS;
 }
 
-/* ---- Other contexts, and the stack ---- */
+/* ---- Non-primary contexts, and the context stack ---- */
 
-static CUresult push(CUcontext context)
+static CUresult push_context(CUcontext context)
 {
     REQUIRE(context, INVALID_CONTEXT);
     if (depth == MAX_DEPTH)
-        return violation(CUDA_ERROR_INVALID_VALUE, "contexts are pushed and never popped");
+        return report_violation(CUDA_ERROR_INVALID_VALUE,
+                                "the context stack overflowed: contexts are pushed and never popped");
     stack[depth++] = context;
     return CUDA_SUCCESS;
 }
@@ -181,11 +182,11 @@ static CUresult push(CUcontext context)
 EXPORT CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device)
 {
     (void)flags;
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(is_device(device), INVALID_DEVICE);
     *context = add_context(device);
-    start(*context);
-    return push(*context);
+    context_start(*context);
+    return push_context(*context);
 }
 
 CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *parameters, unsigned flags, CUdevice device)
@@ -196,53 +197,53 @@ CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *parameters, unsigned
 
 CUresult cuCtxDestroy(CUcontext context)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     REQUIRE(context && context->id != 0 && context != primaries[context->device], INVALID_CONTEXT);
-    end(context);
+    context_teardown(context);
     depth -= current_context() == context;
-    return ended();
+    return release_result();
 }
 
 CUresult cuCtxPushCurrent(CUcontext context)
 {
-    CALL(STARTED);
-    return push(context);
+    CALL(NEEDS_INIT);
+    return push_context(context);
 }
 
 CUresult cuCtxPopCurrent(CUcontext *context)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     REQUIRE(depth > 0, INVALID_CONTEXT);
     depth--;
     if (context)
         *context = stack[depth];
-    return ended();
+    return release_result();
 }
 
 CUresult cuCtxSetCurrent(CUcontext context)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     depth -= depth > 0;
-    return context ? push(context) : CUDA_SUCCESS;
+    return context ? push_context(context) : CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     *context = current_context();
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetDevice(CUdevice *device)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     *device = current_context()->device;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     context = context ? context : current_context();
     REQUIRE(context, INVALID_CONTEXT);
     REQUIRE(context->id != 0, CONTEXT_IS_DESTROYED);
@@ -252,6 +253,6 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
 
 CUresult cuCtxSynchronize(void)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     return streams_await(current_context());
 }

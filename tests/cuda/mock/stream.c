@@ -1,5 +1,8 @@
-/* Streams. Work lands as late as it may: only when someone waits for it, or asks about it twice. */
-#include "double.h"
+/*
+ * The mock driver's streams. Queued work runs as late as CUDA allows: only when a thread waits for it, or polls it a
+ * second time. A caller that omits a synchronisation therefore sees stale bytes.
+ */
+#include "mock.h"
 
 #include <pthread.h>
 #include <time.h>
@@ -21,43 +24,46 @@ CUstream stream_create(CUcontext context, bool is_blocking)
     return stream;
 }
 
-CUresult stream_find(CUstream *stream)
+CUresult stream_resolve(CUstream *stream)
 {
     if (!*stream || *stream == CU_STREAM_LEGACY || *stream == CU_STREAM_PER_THREAD) {
         REQUIRE(current_context() && current_context()->id != 0, INVALID_CONTEXT);
         *stream = current_context()->legacy;
     }
     if ((*stream)->is_destroyed || (*stream)->context_id != (*stream)->context->id)
-        return violation(CUDA_ERROR_INVALID_HANDLE, "a stream was used after its end");
-    REQUIRE(!(*stream)->context->is_poisoned, ILLEGAL_ADDRESS);
+        return report_violation(CUDA_ERROR_INVALID_HANDLE, "a stream was used after it or its context was destroyed");
+    REQUIRE(!(*stream)->context->has_faulted, ILLEGAL_ADDRESS);
     return CUDA_SUCCESS;
 }
 
-static struct command *append(CUstream stream, struct command description)
+static struct command *append_command(CUstream stream, struct command description)
 {
     struct command *command = memcpy(new_object(sizeof description), &description, sizeof description);
-    if (!command->rows)
-        command->rows = &command->only_row;
+    if (!command->spans)
+        command->spans = &command->single_span;
     DL_APPEND(stream->commands, command);
     stream->queued++;
     return command;
 }
 
-/* The legacy stream and the blocking ones wait for each other. */
+/*
+ * Queues a command, after CUDA's implicit waits: the legacy stream waits for the context's blocking streams, and each
+ * blocking stream for the legacy stream.
+ */
 struct command *stream_add(CUstream stream, struct command command)
 {
     CUstream legacy = stream->context->legacy;
     for (CUstream other = streams; other; other = other->next)
         if (other->commands && other->context == stream->context &&
             (stream == legacy ? other->is_blocking : stream->is_blocking && other == legacy))
-            append(stream, (struct command){AWAIT_STREAM, .other = other, .value = other->queued});
-    return append(stream, command);
+            append_command(stream, (struct command){AWAIT_STREAM, .other = other, .value = other->queued});
+    return append_command(stream, command);
 }
 
 static bool run_until(CUstream stream, uint64_t count);
 
-/* Returns false while it has to wait. */
-static bool run(CUstream stream, struct command *command)
+/* Returns whether the command has finished. False means that it is still waiting, and must be tried again. */
+static bool run_command(CUstream stream, struct command *command)
 {
     switch (command->type) {
     case AWAIT_STREAM:
@@ -69,15 +75,15 @@ static bool run(CUstream stream, struct command *command)
     case HOST_FUNCTION:
         return command->is_done;
     default:
-        if (!stream->context->is_poisoned && !copy_run(command))
-            stream->context->is_poisoned = true;
+        if (!stream->context->has_faulted && !copy_run(command))
+            stream->context->has_faulted = true;
         return true;
     }
 }
 
 static bool run_until(CUstream stream, uint64_t count)
 {
-    while (stream->finished < count && stream->commands && run(stream, stream->commands)) {
+    while (stream->finished < count && stream->commands && run_command(stream, stream->commands)) {
         struct command *command = stream->commands;
         DL_DELETE(stream->commands, command);
         stream->finished++;
@@ -90,8 +96,8 @@ static bool run_until(CUstream stream, uint64_t count)
 CUresult stream_await(CUstream stream, uint64_t count)
 {
     while (!run_until(stream, count))
-        pause_unlocked();
-    return stream->context->is_poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+        sleep_unlocked();
+    return stream->context->has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 CUresult stream_poll(CUstream stream, uint64_t count)
@@ -116,30 +122,31 @@ static bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size)
     return a < b + b_size && b < a + a_size;
 }
 
-static bool touches(const struct command *command, CUdeviceptr address, size_t size)
+static bool command_accesses(const struct command *command, CUdeviceptr address, size_t size)
 {
     if (command->type == FILL)
-        return overlaps(command->rows->to, command->rows->size, address, size);
+        return overlaps(command->spans->to, command->spans->size, address, size);
     for (size_t i = 0; command->type == COPY && i < command->count; i++) {
-        const struct row *row = &command->rows[i];
-        if (overlaps(row->from, row->size, address, size) || overlaps(row->to, row->size, address, size) ||
-            overlaps((uintptr_t)row, sizeof *row, address, size))
+        const struct span *span = &command->spans[i];
+        if (overlaps(span->from, span->size, address, size) || overlaps(span->to, span->size, address, size) ||
+            overlaps((uintptr_t)span, sizeof *span, address, size))
             return true;
     }
     return false;
 }
 
-bool streams_touch(CUdeviceptr address, size_t size)
+bool streams_access(CUdeviceptr address, size_t size)
 {
     for (CUstream stream = streams; stream; stream = stream->next)
         for (const struct command *command = stream->commands; command; command = command->next)
-            if (touches(command, address, size))
+            if (command_accesses(command, address, size))
                 return true;
     return false;
 }
 
-/* ---- Host functions, each on a thread of its own, since nobody may ever ask about one ---- */
+/* ---- Host functions ---- */
 
+/* A host function must run even if nobody waits for its stream, so each gets a thread that runs the stream up to it. */
 struct host_call {
     CUstream stream;
     uint64_t after;
@@ -148,38 +155,38 @@ struct host_call {
     void *argument;
 };
 
-static CUresult await_turn(const struct host_call *call)
+static CUresult await_earlier_commands(const struct host_call *call)
 {
-    CALL(ANY_TIME | ENDS);
+    CALL(ANY_TIME | RELEASES);
     return stream_await(call->stream, call->after);
 }
 
-static void *call_on_host(void *argument)
+static void *host_function_thread(void *argument)
 {
     const struct host_call *call = argument;
-    await_turn(call);
+    await_earlier_commands(call);
     call->function(call->argument);
     call->command->is_done = true;
     return NULL;
 }
 
-CUresult stream_call(CUstream stream, CUhostFn function, void *argument)
+CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument)
 {
     struct host_call *call = new_object(sizeof *call);
     struct command *command = stream_add(stream, (struct command){HOST_FUNCTION, .owned = call});
     *call = (struct host_call){stream, stream->queued - 1, command, function, argument};
     pthread_t thread;
-    if (pthread_create(&thread, NULL, call_on_host, call) != 0)
+    if (pthread_create(&thread, NULL, host_function_thread, call) != 0)
         abort();
     pthread_detach(thread);
     return CUDA_SUCCESS;
 }
 
-/* ---- The calls ---- */
+/* ---- Driver API ---- */
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     *stream = stream_create(current_context(), !(flags & CU_STREAM_NON_BLOCKING));
     current_context()->objects++;
     return CUDA_SUCCESS;
@@ -187,13 +194,13 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 
 CUresult cuStreamDestroy(CUstream stream)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     REQUIRE(stream > CU_STREAM_PER_THREAD, INVALID_HANDLE);
     if (stream->is_destroyed || stream->context_id != stream->context->id)
-        return violation(CUDA_ERROR_INVALID_HANDLE, "a stream was destroyed after its end");
+        return report_violation(CUDA_ERROR_INVALID_HANDLE, "a stream was destroyed twice, or after its context");
     stream->is_destroyed = true;
     stream->context->objects--;
-    return ended();
+    return release_result();
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
@@ -218,23 +225,24 @@ CUresult cuStreamSynchronize(CUstream stream)
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument)
 {
     CALL_ON(stream);
-    return stream_call(stream, function, argument);
+    return stream_add_host_function(stream, function, argument);
 }
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags)
 {
     CALL_ON(stream);
     REQUIRE(allocation_at(address) && flags == CU_STREAM_WAIT_VALUE_GEQ, INVALID_VALUE);
-    stream_add(stream, (struct command){AWAIT_WORD, .word = (void *)resolve(address, &(size_t){4}), .value = value});
+    stream_add(stream,
+               (struct command){AWAIT_WORD, .word = (void *)resolve_address(address, &(size_t){4}), .value = value});
     return CUDA_SUCCESS;
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
 {
     static _Thread_local CUstreamCaptureMode current;
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     CUstreamCaptureMode previous = current;
     current = *mode;
     *mode = previous;
-    return ended();
+    return release_result();
 }

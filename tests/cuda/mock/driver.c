@@ -1,5 +1,8 @@
-/* The frame of every call: the driver's state, counters and injected faults. */
-#include "double.h"
+/*
+ * What every call of the mock driver goes through: the mutex, the initialisation state, counters and fault injection.
+ * Also cuInit, error names and symbol lookup.
+ */
+#include "mock.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -9,7 +12,7 @@
 enum { MAX_SYMBOLS = 256 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static enum { FRESH, RUNNING, FORKED, EXITING } state;
+static enum { UNINITIALIZED, RUNNING, FORKED, EXITING } state;
 static uint64_t calls, faults, violations;
 static struct symbol {
     const char *name;
@@ -20,9 +23,9 @@ static struct {
     uint64_t countdown;
     CUresult error;
 } fault;
-static _Thread_local CUresult late_error;
+static _Thread_local CUresult injected_error;
 
-uint64_t setting(const char *variable, uint64_t fallback)
+uint64_t env_number(const char *variable, uint64_t fallback)
 {
     const char *text = getenv(variable);
     return text && *text ? strtoull(text, NULL, 0) : fallback;
@@ -30,7 +33,7 @@ uint64_t setting(const char *variable, uint64_t fallback)
 
 int driver_version(void)
 {
-    return (int)setting("CUDA_DOUBLE_VERSION", 13000);
+    return (int)env_number("CUDA_DOUBLE_VERSION", 13000);
 }
 
 void *new_object(size_t size)
@@ -41,41 +44,43 @@ void *new_object(size_t size)
     return object;
 }
 
-static void lock(void)
+static void driver_lock(void)
 {
     pthread_mutex_lock(&mutex);
 }
 
-static void unlock(void)
+static void driver_unlock(void)
 {
     pthread_mutex_unlock(&mutex);
 }
 
-void pause_unlocked(void)
+void sleep_unlocked(void)
 {
-    unlock();
+    driver_unlock();
     usleep(50);
-    lock();
+    driver_lock();
 }
 
-static void poison_child(void)
+/* As with a real driver, the child of a process that has called cuInit cannot use CUDA. */
+static void mark_forked_child(void)
 {
     state = state == RUNNING ? FORKED : state;
-    unlock();
+    driver_unlock();
 }
 
-__attribute__((constructor)) static void load(void)
+__attribute__((constructor)) static void register_fork_handlers(void)
 {
-    pthread_atfork(lock, unlock, poison_child);
+    pthread_atfork(driver_lock, driver_unlock, mark_forked_child);
 }
 
-static void unload(void)
+static void mark_exiting(void)
 {
-    lock();
+    driver_lock();
     state = EXITING;
-    unlock();
+    driver_unlock();
 }
 
+/* `name` is a function's __func__, so its address serves as the hash key. */
 static void count_call(const char *name)
 {
     size_t slot = (uintptr_t)name % MAX_SYMBOLS;
@@ -86,44 +91,44 @@ static void count_call(const char *name)
     calls++;
 }
 
-CUresult enter(const char *name, unsigned needs)
+CUresult call_enter(const char *name, unsigned call_flags)
 {
     static int is_stub = -1;
-    lock();
+    driver_lock();
     count_call(name);
-    late_error = CUDA_SUCCESS;
+    injected_error = CUDA_SUCCESS;
     if (is_stub < 0)
-        is_stub = setting("CUDA_DOUBLE_STUB", 0) != 0;
+        is_stub = env_number("CUDA_DOUBLE_STUB", 0) != 0;
     REQUIRE(!is_stub, STUB_LIBRARY);
-    REQUIRE(state != EXITING || !(needs & STARTED), DEINITIALIZED);
-    REQUIRE(state == RUNNING || !(needs & STARTED), NOT_INITIALIZED);
+    REQUIRE(state != EXITING || !(call_flags & NEEDS_INIT), DEINITIALIZED);
+    REQUIRE(state == RUNNING || !(call_flags & NEEDS_INIT), NOT_INITIALIZED);
 
     if (fault.countdown > 0 && (!*fault.name || strcmp(fault.name, name) == 0) && --fault.countdown == 0) {
         faults++;
-        late_error = fault.error;
-        if (!(needs & ENDS))
+        injected_error = fault.error;
+        if (!(call_flags & RELEASES))
             return fault.error;
     }
-    if ((needs & CONTEXT) != CONTEXT)
+    if ((call_flags & NEEDS_CONTEXT) != NEEDS_CONTEXT)
         return CUDA_SUCCESS;
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(current_context()->id != 0, CONTEXT_IS_DESTROYED);
-    REQUIRE(!current_context()->is_poisoned, ILLEGAL_ADDRESS);
+    REQUIRE(!current_context()->has_faulted, ILLEGAL_ADDRESS);
     return CUDA_SUCCESS;
 }
 
-void leave(const CUresult *unused)
+void call_leave(const CUresult *unused)
 {
     (void)unused;
-    unlock();
+    driver_unlock();
 }
 
-CUresult ended(void)
+CUresult release_result(void)
 {
-    return late_error;
+    return injected_error;
 }
 
-CUresult violation(CUresult error, const char *what)
+CUresult report_violation(CUresult error, const char *what)
 {
     fprintf(stderr, "CUDA double violation: %s\n", what);
     violations++;
@@ -150,8 +155,8 @@ static uint64_t count_named(const char *name)
         return violations;
     if (strcmp(name, "objects") == 0 || strcmp(name, "imports") == 0)
         return count_objects(*name == 'i');
-    if (strcmp(name, "held_bytes") == 0)
-        return backing_held_bytes();
+    if (strcmp(name, "freed_imported_bytes") == 0)
+        return backing_reclaim();
     for (size_t slot = 0; slot < MAX_SYMBOLS; slot++)
         if (symbols[slot].name && strcmp(symbols[slot].name, name) == 0)
             return symbols[slot].calls;
@@ -160,21 +165,21 @@ static uint64_t count_named(const char *name)
     return 0;
 }
 
-uint64_t cuDoubleCount(const char *name)
+uint64_t cuMockCount(const char *name)
 {
-    lock();
+    driver_lock();
     uint64_t count = count_named(name);
-    unlock();
+    driver_unlock();
     return count;
 }
 
-void cuDoubleFail(const char *name, uint64_t nth, int error)
+void cuMockFail(const char *name, uint64_t nth, int error)
 {
-    lock();
+    driver_lock();
     snprintf(fault.name, sizeof fault.name, "%s", name ? name : "");
     fault.countdown = nth;
     fault.error = (CUresult)error;
-    unlock();
+    driver_unlock();
 }
 
 CUresult cuInit(unsigned flags)
@@ -183,9 +188,9 @@ CUresult cuInit(unsigned flags)
     REQUIRE(flags == 0, INVALID_VALUE);
     REQUIRE(state != FORKED, NOT_INITIALIZED);
     REQUIRE(state != EXITING, DEINITIALIZED);
-    if (state == FRESH) {
-        REQUIRE(devices_start(), NO_DEVICE);
-        atexit(unload);
+    if (state == UNINITIALIZED) {
+        REQUIRE(devices_init(), NO_DEVICE);
+        atexit(mark_exiting);
     }
     state = RUNNING;
     return CUDA_SUCCESS;
@@ -244,7 +249,10 @@ CUresult cuGetErrorString(CUresult error, const char **text)
     return cuGetErrorName(error, text);
 }
 
-/* The newest form of a symbol, but for the one whose form depends on the version. */
+/*
+ * Finds the _v2 form of a symbol if there is one, and otherwise the plain form. Only for cuMemcpyBatchAsync does the
+ * choice depend on `version`.
+ */
 static void *find_symbol(const char *symbol, int version)
 {
     void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);

@@ -1,13 +1,13 @@
-/* Legacy IPC of memory. */
-#include "double.h"
+/* The mock driver's legacy CUDA IPC: exporting, opening and closing memory handles. */
+#include "mock.h"
 
 #include <unistd.h>
 
-_Static_assert(sizeof(struct handle) <= sizeof(CUipcMemHandle), "it travels in one");
+_Static_assert(sizeof(struct handle) <= sizeof(CUipcMemHandle), "a handle must fit in CUipcMemHandle");
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     const struct allocation *memory = allocation_at(pointer);
     REQUIRE(memory && memory->kind == DEVICE, INVALID_VALUE);
 
@@ -22,16 +22,21 @@ static bool shares_block(const struct handle *a, const struct handle *b)
            b->address / BLOCK <= (a->address + a->size - 1) / BLOCK;
 }
 
+/*
+ * Opening an allocation again in the same context counts a reference. Two refusals are guesses at undocumented
+ * behaviour: an open from a second context, and ALREADY_MAPPED while a freed allocation in the same block of the
+ * exporter is still open here.
+ */
 CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned flags)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     CUcontext context = current_context();
     struct handle handle;
     memcpy(&handle, &given, sizeof handle);
     REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
     int ours = physical_device(context->device);
     REQUIRE(ours == handle.physical ||
-                ((flags & CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) && can_reach(ours, handle.physical)),
+                ((flags & CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) && has_peer_access(ours, handle.physical)),
             PEER_ACCESS_UNSUPPORTED);
 
     struct allocation *other, *same = NULL;
@@ -61,13 +66,13 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
 {
-    CALL(CONTEXT | ENDS);
+    CALL(NEEDS_CONTEXT | RELEASES);
     struct allocation *memory = allocation_at(pointer);
     if (!memory || memory->kind != IMPORTED || memory->address != pointer || memory->context != current_context())
-        return violation(CUDA_ERROR_INVALID_VALUE, "a handle was closed that is not open in this context");
-    if (memory->opens == 1 && streams_touch(pointer, memory->size))
-        return violation(CUDA_ERROR_NOT_PERMITTED, "a handle was closed while a copy of its memory was queued");
+        return report_violation(CUDA_ERROR_INVALID_VALUE, "a handle was closed that is not open in this context");
+    if (memory->opens == 1 && streams_access(pointer, memory->size))
+        return report_violation(CUDA_ERROR_NOT_PERMITTED, "a handle was closed while a copy of its memory was queued");
     if (--memory->opens == 0)
         allocation_remove(memory);
-    return ended();
+    return release_result();
 }

@@ -1,4 +1,9 @@
-#include "double.h"
+/*
+ * The storage behind device memory. Each allocation is a range of one memfd per process. An importer opens that file
+ * through /proc, maps the range and takes a read lock on it. The lock tells the exporter that the range is imported,
+ * and the kernel drops it if the importer dies.
+ */
+#include "mock.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -6,32 +11,33 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-struct held {
+/* An allocation that has been freed, but whose storage an importer may still have open. */
+struct freed_range {
     struct handle handle;
-    struct held *next;
+    struct freed_range *next;
 };
 
 static int file = -1;
 static uint64_t file_size, used_bytes;
-static struct held *held;
+static struct freed_range *freed_ranges;
 
 uint64_t device_capacity(void)
 {
-    return setting("CUDA_DOUBLE_MEMORY", (uint64_t)16 << 30);
+    return env_number("CUDA_DOUBLE_MEMORY", (uint64_t)16 << 30);
 }
 
-static char *map(int fd, const struct handle *handle)
+static char *map_range(int fd, const struct handle *handle)
 {
-    char *base = mmap(NULL, HEADER + handle->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)handle->offset);
+    char *base = mmap(NULL, HEADER_SIZE + handle->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)handle->offset);
     if (base == MAP_FAILED)
         return NULL;
-    madvise(base, HEADER + handle->size, MADV_DONTFORK);
-    return base + HEADER;
+    madvise(base, HEADER_SIZE + handle->size, MADV_DONTFORK);
+    return base + HEADER_SIZE;
 }
 
 void backing_close(char *bytes, size_t size)
 {
-    munmap(bytes - HEADER, HEADER + size);
+    munmap(bytes - HEADER_SIZE, HEADER_SIZE + size);
 }
 
 static struct flock lock_of(const struct handle *handle, short type)
@@ -45,22 +51,22 @@ bool backing_is_imported(const struct handle *handle)
     return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
-static void release(const struct handle *handle)
+static void release_range(const struct handle *handle)
 {
     fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)handle->offset,
-              (off_t)round_up(HEADER + handle->size, HEADER));
+              (off_t)round_up(HEADER_SIZE + handle->size, HEADER_SIZE));
     used_bytes -= handle->size;
 }
 
-uint64_t backing_held_bytes(void)
+uint64_t backing_reclaim(void)
 {
     uint64_t bytes = 0;
-    for (struct held **link = &held, *item; (item = *link) != NULL;) {
+    for (struct freed_range **link = &freed_ranges, *item; (item = *link) != NULL;) {
         if (backing_is_imported(&item->handle)) {
             bytes += item->handle.size;
             link = &item->next;
         } else {
-            release(&item->handle);
+            release_range(&item->handle);
             *link = item->next;
             free(item);
         }
@@ -70,7 +76,7 @@ uint64_t backing_held_bytes(void)
 
 uint64_t backing_free_bytes(void)
 {
-    backing_held_bytes();
+    backing_reclaim();
     return device_capacity() > used_bytes ? device_capacity() - used_bytes : 0;
 }
 
@@ -79,11 +85,11 @@ char *backing_create(size_t size, struct handle *handle)
     if (file < 0)
         file = memfd_create("cuda-double", MFD_CLOEXEC);
     *handle = (struct handle){.offset = file_size, .size = size, .pid = getpid(), .fd = file};
-    uint64_t end = round_up(file_size + HEADER + size, HEADER);
+    uint64_t end = round_up(file_size + HEADER_SIZE + size, HEADER_SIZE);
     if (size > backing_free_bytes() || getentropy(&handle->key, sizeof handle->key) < 0 ||
         ftruncate(file, (off_t)end) < 0)
         return NULL;
-    char *bytes = map(file, handle);
+    char *bytes = map_range(file, handle);
     if (!bytes)
         return NULL;
     file_size = end;
@@ -92,7 +98,7 @@ char *backing_create(size_t size, struct handle *handle)
     return bytes;
 }
 
-/* The mapping keeps the open file, and so its lock, until munmap or the process's end. */
+/* The lock belongs to the open file, which the mapping keeps alive. So it lasts until munmap or process exit. */
 char *backing_open(const struct handle *handle)
 {
     char path[64];
@@ -102,8 +108,8 @@ char *backing_open(const struct handle *handle)
         return NULL;
     struct flock lock = lock_of(handle, F_RDLCK);
     uint64_t key = 0;
-    bool is_it = pread(fd, &key, sizeof key, (off_t)handle->offset) == sizeof key && key == handle->key;
-    char *bytes = is_it && fcntl(fd, F_OFD_SETLK, &lock) == 0 ? map(fd, handle) : NULL;
+    bool key_matches = pread(fd, &key, sizeof key, (off_t)handle->offset) == sizeof key && key == handle->key;
+    char *bytes = key_matches && fcntl(fd, F_OFD_SETLK, &lock) == 0 ? map_range(fd, handle) : NULL;
     close(fd);
     if (!bytes || !header_of(bytes)->is_freed)
         return bytes;
@@ -111,13 +117,13 @@ char *backing_open(const struct handle *handle)
     return NULL;
 }
 
-/* An importer goes on seeing the old bytes. */
+/* The storage is released only after the last importer has closed it. Until then, importers see the old bytes. */
 void backing_free(char *bytes, const struct handle *handle)
 {
     header_of(bytes)->is_freed = true;
     backing_close(bytes, handle->size);
-    struct held *item = new_object(sizeof *item);
+    struct freed_range *item = new_object(sizeof *item);
     item->handle = *handle;
-    LL_PREPEND(held, item);
-    backing_held_bytes();
+    LL_PREPEND(freed_ranges, item);
+    backing_reclaim();
 }

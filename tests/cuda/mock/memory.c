@@ -1,10 +1,13 @@
-/* Allocations of each kind, and what a pointer is. Device addresses fault on the CPU, and are reused at once. */
-#include "double.h"
+/*
+ * The mock driver's allocations and pointer attributes. Device addresses lie in a PROT_NONE arena, so the CPU faults on
+ * them. A freed address is reused at once, which exposes stale cache entries.
+ */
+#include "mock.h"
 
 #include <search.h>
 #include <sys/mman.h>
 
-/* Small allocations share blocks in the first zone; the others lie in the second, and imports in the third. */
+/* The arena has three zones: small allocations, which share blocks; large ones and reservations; and imports. */
 #define GIB ((uint64_t)1 << 30)
 #define LARGE_ZONE GIB
 #define IMPORT_ZONE (40 * GIB)
@@ -19,21 +22,22 @@ static struct CUmemPoolHandle_st {
     char unused;
 } pools[MAX_DEVICES];
 
-static int compare(const void *left, const void *right)
+/* Overlapping ranges compare equal. */
+static int compare_ranges(const void *left, const void *right)
 {
     const struct allocation *a = left, *b = right;
     return a->address + a->size <= b->address ? -1 : b->address + b->size <= a->address;
 }
 
-static struct allocation *overlap(CUdeviceptr address, size_t size)
+static struct allocation *find_overlap(CUdeviceptr address, size_t size)
 {
-    struct allocation **found = tfind(&(struct allocation){.address = address, .size = size}, &tree, compare);
+    struct allocation **found = tfind(&(struct allocation){.address = address, .size = size}, &tree, compare_ranges);
     return found ? *found : NULL;
 }
 
 struct allocation *allocation_at(CUdeviceptr address)
 {
-    return overlap(address, 1);
+    return find_overlap(address, 1);
 }
 
 bool is_device_address(CUdeviceptr address)
@@ -41,7 +45,7 @@ bool is_device_address(CUdeviceptr address)
     return arena && address - arena < ARENA_SIZE;
 }
 
-static CUdeviceptr find_room(enum kind kind, size_t size)
+static CUdeviceptr find_free_range(enum kind kind, size_t size)
 {
     if (!arena) {
         void *area = mmap(NULL, ARENA_SIZE + BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -53,7 +57,7 @@ static CUdeviceptr find_room(enum kind kind, size_t size)
     CUdeviceptr at = arena + (kind == IMPORTED ? IMPORT_ZONE : is_small ? 0 : LARGE_ZONE);
     CUdeviceptr end = arena + (kind == IMPORTED ? ARENA_SIZE : is_small ? LARGE_ZONE : IMPORT_ZONE);
     while (at < end && size <= end - at) {
-        const struct allocation *other = overlap(at, size);
+        const struct allocation *other = find_overlap(at, size);
         if (other)
             at = round_up(other->address + other->size, is_small ? SMALL_UNIT : BLOCK);
         else if (is_small && at / BLOCK != (at + size - 1) / BLOCK)
@@ -67,13 +71,13 @@ static CUdeviceptr find_room(enum kind kind, size_t size)
 struct allocation *allocation_add(struct allocation description)
 {
     if (!description.address)
-        description.address = find_room(description.kind, description.size);
-    if (!description.address || overlap(description.address, description.size))
+        description.address = find_free_range(description.kind, description.size);
+    if (!description.address || find_overlap(description.address, description.size))
         return NULL;
     struct allocation *memory = new_object(sizeof *memory);
     *memory = description;
     memory->id = ++newest_id;
-    tsearch(memory, &tree, compare);
+    tsearch(memory, &tree, compare_ranges);
     DL_APPEND(allocations, memory);
     return memory;
 }
@@ -86,12 +90,12 @@ void allocation_remove(struct allocation *memory)
         backing_close(memory->bytes, memory->size);
     else if (memory->kind == MANAGED || memory->kind == PINNED)
         munmap(memory->bytes, memory->size);
-    tdelete(memory, &tree, compare);
+    tdelete(memory, &tree, compare_ranges);
     DL_DELETE(allocations, memory); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     free(memory);
 }
 
-void memory_end_context(CUcontext context)
+void free_context_memory(CUcontext context)
 {
     struct allocation *memory, *next;
     DL_FOREACH_SAFE(allocations, memory, next)
@@ -99,11 +103,11 @@ void memory_end_context(CUcontext context)
             allocation_remove(memory);
 }
 
-char *resolve(CUdeviceptr address, size_t *size)
+char *resolve_address(CUdeviceptr address, size_t *size)
 {
     const struct allocation *memory = allocation_at(address);
     if (!memory)
-        return is_device_address(address) || address < HEADER ? NULL : (char *)(uintptr_t)address;
+        return is_device_address(address) || address < HEADER_SIZE ? NULL : (char *)(uintptr_t)address;
     if (memory->kind == RESERVED)
         return vmm_resolve(memory, address, size);
     return *size <= memory->address + memory->size - address ? memory->bytes + (address - memory->address) : NULL;
@@ -146,21 +150,21 @@ static CUresult allocate_on_host(void **pointer, size_t size, enum kind kind)
 
 CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     return allocate_on_device(pointer, size, DEVICE);
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream)
 {
     (void)stream;
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     return allocate_on_device(pointer, size, POOLED);
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags)
 {
     (void)flags;
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     void *bytes = NULL;
     CUresult result = allocate_on_host(&bytes, size, MANAGED);
     *pointer = (uintptr_t)bytes;
@@ -170,7 +174,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags)
 CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags)
 {
     (void)flags;
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     return allocate_on_host(pointer, size, PINNED);
 }
 
@@ -182,14 +186,14 @@ CUresult cuMemAllocHost(void **pointer, size_t size)
 CUresult cuMemHostRegister(void *pointer, size_t size, unsigned flags)
 {
     (void)flags;
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     REQUIRE(pointer && size > 0 && !is_device_address((uintptr_t)pointer), INVALID_VALUE);
     return add_host_memory(pointer, size, REGISTERED);
 }
 
 /* ---- Freeing ---- */
 
-static struct allocation *allocation_from(CUdeviceptr address)
+static struct allocation *allocation_starting_at(CUdeviceptr address)
 {
     struct allocation *memory = allocation_at(address);
     return memory && memory->address == address ? memory : NULL;
@@ -197,18 +201,18 @@ static struct allocation *allocation_from(CUdeviceptr address)
 
 CUresult cuMemFree(CUdeviceptr pointer)
 {
-    CALL(CONTEXT | ENDS);
-    struct allocation *memory = allocation_from(pointer);
+    CALL(NEEDS_CONTEXT | RELEASES);
+    struct allocation *memory = allocation_starting_at(pointer);
     REQUIRE(memory && memory->kind <= MANAGED, INVALID_VALUE);
-    bool is_strict = setting("CUDA_DOUBLE_STRICT", 0);
+    bool is_strict = env_number("CUDA_DOUBLE_STRICT", 0);
     if (is_strict && memory->kind == DEVICE && backing_is_imported(&memory->handle))
         return CUDA_ERROR_NOT_PERMITTED;
-    if (is_strict && streams_touch(pointer, memory->size))
-        return violation(CUDA_ERROR_NOT_PERMITTED, "memory was freed while a copy of it was queued");
-    if (streams_touch(pointer, memory->size))
+    if (is_strict && streams_access(pointer, memory->size))
+        return report_violation(CUDA_ERROR_NOT_PERMITTED, "memory was freed while a copy of it was queued");
+    if (streams_access(pointer, memory->size))
         streams_await(NULL);
     allocation_remove(memory);
-    return ended();
+    return release_result();
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream)
@@ -217,34 +221,35 @@ CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream)
     return result == CUDA_SUCCESS ? cuMemFree(pointer) : result;
 }
 
-static CUresult end_host_memory(void *pointer, enum kind kind)
+static CUresult release_host_memory(void *pointer, enum kind kind)
 {
-    struct allocation *memory = allocation_from((uintptr_t)pointer);
+    struct allocation *memory = allocation_starting_at((uintptr_t)pointer);
     if (!memory || memory->kind != kind)
         return kind == PINNED ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
-    if (streams_touch(memory->address, memory->size))
-        return violation(CUDA_ERROR_NOT_PERMITTED, "pinned memory was given up while a copy of it was queued");
+    if (streams_access(memory->address, memory->size))
+        return report_violation(CUDA_ERROR_NOT_PERMITTED,
+                                "pinned memory was freed or unregistered while a copy of it was queued");
     allocation_remove(memory);
-    return ended();
+    return release_result();
 }
 
 CUresult cuMemFreeHost(void *pointer)
 {
-    CALL(CONTEXT | ENDS);
-    return end_host_memory(pointer, PINNED);
+    CALL(NEEDS_CONTEXT | RELEASES);
+    return release_host_memory(pointer, PINNED);
 }
 
 CUresult cuMemHostUnregister(void *pointer)
 {
-    CALL(CONTEXT | ENDS);
-    return end_host_memory(pointer, REGISTERED);
+    CALL(NEEDS_CONTEXT | RELEASES);
+    return release_host_memory(pointer, REGISTERED);
 }
 
-/* ---- Asking ---- */
+/* ---- Queries ---- */
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     *free_bytes = backing_free_bytes();
     *total = device_capacity();
     return CUDA_SUCCESS;
@@ -252,7 +257,7 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total)
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(device >= 0 && device < MAX_DEVICES, INVALID_DEVICE);
     *pool = &pools[device];
     return CUDA_SUCCESS;
@@ -262,13 +267,13 @@ CUresult cuMemPoolExportToShareableHandle(void *handle, CUmemoryPool pool, CUmem
                                           unsigned long long flags)
 {
     (void)handle, (void)pool, (void)type, (void)flags;
-    CALL(STARTED);
-    return CUDA_ERROR_INVALID_VALUE; /* the default pools are the only ones */
+    CALL(NEEDS_INIT);
+    return CUDA_ERROR_INVALID_VALUE; /* the mock has only default pools, which cannot be exported */
 }
 
 CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr pointer)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     const struct allocation *memory = allocation_at(pointer);
     REQUIRE(memory, NOT_FOUND);
     CUdeviceptr start = memory->address;
@@ -281,17 +286,20 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr point
     return CUDA_SUCCESS;
 }
 
-static const struct allocation *known_at(CUdeviceptr pointer)
+static const struct allocation *backed_allocation_at(CUdeviceptr pointer)
 {
     const struct allocation *memory = allocation_at(pointer);
-    return memory && resolve(pointer, &(size_t){1}) ? memory : NULL;
+    return memory && resolve_address(pointer, &(size_t){1}) ? memory : NULL;
 }
 
-/* Writes the narrowest width that the real one might. */
-static CUresult describe(void *answer, CUpointer_attribute attribute, CUdeviceptr pointer)
+/*
+ * NVIDIA does not document the width of every attribute. This writes the fewest bytes that a real driver might, so a
+ * caller that does not zero its variable first reads garbage.
+ */
+static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribute, CUdeviceptr pointer)
 {
     static const struct allocation nothing = {.device = CU_DEVICE_INVALID};
-    const struct allocation *found = known_at(pointer), *memory = found ? found : &nothing;
+    const struct allocation *found = backed_allocation_at(pointer), *memory = found ? found : &nothing;
     bool is_host = memory->kind == PINNED || memory->kind == REGISTERED;
     uint64_t value = 0;
     size_t width = sizeof value;
@@ -341,24 +349,24 @@ static CUresult describe(void *answer, CUpointer_attribute attribute, CUdevicept
 
 CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute attribute, CUdeviceptr pointer)
 {
-    CALL(STARTED);
-    REQUIRE(known_at(pointer), INVALID_VALUE);
-    return describe(answer, attribute, pointer);
+    CALL(NEEDS_INIT);
+    REQUIRE(backed_allocation_at(pointer), INVALID_VALUE);
+    return get_pointer_attribute(answer, attribute, pointer);
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **answers, CUdeviceptr pointer)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     for (unsigned i = 0; i < count; i++)
-        REQUIRE(describe(answers[i], attributes[i], pointer) == CUDA_SUCCESS, INVALID_VALUE);
+        REQUIRE(get_pointer_attribute(answers[i], attributes[i], pointer) == CUDA_SUCCESS, INVALID_VALUE);
     return CUDA_SUCCESS;
 }
 
 CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr pointer)
 {
     (void)value;
-    CALL(STARTED);
-    const struct allocation *memory = known_at(pointer);
+    CALL(NEEDS_INIT);
+    const struct allocation *memory = backed_allocation_at(pointer);
     REQUIRE(memory && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, INVALID_VALUE);
     REQUIRE(memory->kind != RESERVED, NOT_SUPPORTED);
     return CUDA_SUCCESS;

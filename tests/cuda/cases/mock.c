@@ -1,9 +1,9 @@
-/* The double is as strict as the other cases count on. */
+/* Tests of the mock driver itself: it must be as strict as the other cases assume. */
 #include "gpu.h"
 
 #include <unistd.h>
 
-static CUdeviceptr allocate(size_t size, unsigned char byte)
+static CUdeviceptr allocate_filled(size_t size, unsigned char byte)
 {
     CUdeviceptr pointer = 0;
     CU(cuMemAlloc, &pointer, size);
@@ -19,16 +19,18 @@ static unsigned char byte_at(CUdeviceptr pointer)
     return byte;
 }
 
-static void meet_strictness(struct side *side)
+static void check_strictness(struct side *side)
 {
     (void)side;
-    need_double();
-    enter_primary();
-    CUdeviceptr source = allocate(KIB, 1), target = allocate(KIB, 2);
+    require_mock();
+    use_primary_context();
+    CUdeviceptr source = allocate_filled(KIB, 1), target = allocate_filled(KIB, 2);
     EXPECT_EQUAL(source + KIB, target);
+    /* The kernel cannot read a device address. */
     int ends[2];
     EXPECT(pipe(ends) == 0 && write(ends[1], (void *)(uintptr_t)source, 1) < 0);
 
+    /* A queued copy reads its source and writes its destination only when its stream is polled a second time. */
     CUstream stream = NULL;
     CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
     CU(cuMemcpyDtoDAsync, target, source, KIB, stream);
@@ -41,16 +43,16 @@ static void meet_strictness(struct side *side)
     EXPECT_EQUAL(CUDA_ERROR_INVALID_VALUE, DRIVER(cuMemcpyDtoDAsync)(target, source, KIB + 1, stream));
 
     CU(cuMemFree, source);
-    EXPECT_EQUAL(source, allocate(KIB, 4));
+    EXPECT_EQUAL(source, allocate_filled(KIB, 4));
     CU(cuCtxSetCurrent, NULL);
     EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuMemAlloc)(&source, 1));
 }
 
 static void free_while_imported(struct side *side)
 {
-    need_double();
-    enter_primary();
-    CUdeviceptr pointer = allocate(4 * MIB, 1);
+    require_mock();
+    use_primary_context();
+    CUdeviceptr pointer = allocate_filled(4 * MIB, 1);
     CUipcMemHandle handle;
     CU(cuIpcGetMemHandle, &handle, pointer + 5);
     EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuIpcOpenMemHandle)(&(CUdeviceptr){0}, handle, 0));
@@ -61,18 +63,18 @@ static void free_while_imported(struct side *side)
     EXPECT_EQUAL(CUDA_ERROR_NOT_PERMITTED, DRIVER(cuMemFree)(pointer));
     unsetenv("CUDA_DOUBLE_STRICT");
     CU(cuMemFree, pointer);
-    EXPECT_EQUAL(pointer, allocate(4 * MIB, 2));
-    EXPECT_EQUAL(4 * MIB, double_count("held_bytes"));
+    EXPECT_EQUAL(pointer, allocate_filled(4 * MIB, 2));
+    EXPECT_EQUAL(4 * MIB, mock_count("freed_imported_bytes"));
     CU(cuIpcGetMemHandle, &handle, pointer);
     EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
     meet(side);
     kill_peer(side);
-    EXPECT_EQUAL(0, double_count("held_bytes"));
+    EXPECT_EQUAL(0, mock_count("freed_imported_bytes"));
 }
 
-static void import_and_stay(struct side *side)
+static void import_until_killed(struct side *side)
 {
-    enter_primary();
+    use_primary_context();
     CUipcMemHandle handle;
     CUdeviceptr opened = 0;
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
@@ -85,10 +87,12 @@ static void import_and_stay(struct side *side)
     pause();
 }
 
-const struct behaviour double_cases[] = {
-    {"double_is_strict", "Device memory faults on the CPU, copies land late, and addresses are reused at once.",
-     meet_strictness},
-    {"double_holds_what_is_imported", "Memory that is freed while imported stays, stale, until its importer ends.",
-     free_while_imported, import_and_stay},
+const struct behaviour mock_cases[] = {
+    {"mock_is_strict",
+     "Device memory faults on the CPU, copies run as late as allowed, and addresses are reused at once.",
+     check_strictness},
+    {"mock_keeps_freed_memory_while_imported",
+     "Memory that is freed while imported keeps its old bytes until the importer exits.", free_while_imported,
+     import_until_killed},
     {0},
 };

@@ -1,5 +1,8 @@
-/* Virtual memory management: chunks, each a file of its own, mapped into reservations. */
-#include "double.h"
+/*
+ * The mock driver's virtual memory management. A chunk is a physical allocation from cuMemCreate, backed by its own
+ * memfd. cuMemMap maps chunks into a reservation, which is an address range from cuMemAddressReserve.
+ */
+#include "mock.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -26,7 +29,7 @@ static struct chunk *chunk_of(CUmemGenericAllocationHandle handle)
     return (struct chunk *)(uintptr_t)handle;
 }
 
-/* Takes the descriptor. */
+/* Takes ownership of description.fd, and closes it on failure. */
 static CUresult add_chunk(CUmemGenericAllocationHandle *handle, struct chunk description)
 {
     description.bytes = mmap(NULL, description.size, PROT_READ | PROT_WRITE, MAP_SHARED, description.fd, 0);
@@ -39,7 +42,7 @@ static CUresult add_chunk(CUmemGenericAllocationHandle *handle, struct chunk des
     return CUDA_SUCCESS;
 }
 
-static void release(struct chunk *chunk)
+static void release_chunk(struct chunk *chunk)
 {
     if (--chunk->references > 0)
         return;
@@ -80,7 +83,7 @@ CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocatio
                                        CUmemAllocationGranularity_flags option)
 {
     (void)properties, (void)option;
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     *granularity = BLOCK;
     return CUDA_SUCCESS;
 }
@@ -88,7 +91,7 @@ CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocatio
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *properties,
                      unsigned long long flags)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(size > 0 && size % BLOCK == 0 && flags == 0, INVALID_VALUE);
     int fd = memfd_create("cuda-double-chunk", MFD_CLOEXEC);
     REQUIRE(fd >= 0 && ftruncate(fd, (off_t)size) == 0, OUT_OF_MEMORY);
@@ -98,15 +101,15 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
-    CALL(STARTED | ENDS);
-    release(chunk_of(handle));
-    return ended();
+    CALL(NEEDS_INIT | RELEASES);
+    release_chunk(chunk_of(handle));
+    return release_result();
 }
 
 CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type,
                                       unsigned long long flags)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && chunk_of(handle)->is_exportable && flags == 0,
             INVALID_VALUE);
     *(int *)fd = fcntl(chunk_of(handle)->fd, F_DUPFD_CLOEXEC, 0);
@@ -115,7 +118,7 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd, CUmemAllocationHandleType type)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     off_t size = lseek((int)(intptr_t)fd, 0, SEEK_END);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && size > 0, INVALID_VALUE);
     return add_chunk(handle, (struct chunk){.fd = fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0), .size = (size_t)size});
@@ -123,7 +126,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     struct mapping *mapping = mapping_at(allocation_at((uintptr_t)address), (uintptr_t)address);
     REQUIRE(mapping, INVALID_VALUE);
     mapping->chunk->references++;
@@ -135,7 +138,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment
                              unsigned long long flags)
 {
     (void)hint;
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     REQUIRE(size > 0 && size % BLOCK == 0 && alignment <= BLOCK && flags == 0, INVALID_VALUE);
     const struct allocation *reservation = allocation_add((struct allocation){.size = size, .kind = RESERVED});
     REQUIRE(reservation, OUT_OF_MEMORY);
@@ -145,18 +148,18 @@ CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment
 
 CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size)
 {
-    CALL(STARTED | ENDS);
+    CALL(NEEDS_INIT | RELEASES);
     struct allocation *reservation = allocation_at(pointer);
     REQUIRE(reservation && reservation->kind == RESERVED && reservation->size == size && !reservation->mappings,
             INVALID_VALUE);
     allocation_remove(reservation);
-    return ended();
+    return release_result();
 }
 
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     struct allocation *reservation = allocation_at(pointer);
     struct chunk *chunk = chunk_of(handle);
     REQUIRE(reservation && reservation->kind == RESERVED && reservation == allocation_at(pointer + size - 1) &&
@@ -172,7 +175,7 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericA
 
 CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc *access, size_t count)
 {
-    CALL(STARTED);
+    CALL(NEEDS_INIT);
     for (CUdeviceptr at = pointer; at < pointer + size;) {
         struct mapping *mapping = mapping_at(allocation_at(at), at);
         REQUIRE(mapping && count > 0, INVALID_VALUE);
@@ -184,17 +187,17 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc 
 
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t size)
 {
-    CALL(STARTED | ENDS);
-    if (streams_touch(pointer, size))
-        return violation(CUDA_ERROR_NOT_PERMITTED, "memory was unmapped while a copy of it was queued");
+    CALL(NEEDS_INIT | RELEASES);
+    if (streams_access(pointer, size))
+        return report_violation(CUDA_ERROR_NOT_PERMITTED, "memory was unmapped while a copy of it was queued");
     struct allocation *reservation = allocation_at(pointer);
     for (CUdeviceptr at = pointer; at < pointer + size;) {
         struct mapping *mapping = mapping_at(reservation, at);
         REQUIRE(mapping, INVALID_VALUE);
         at += mapping->chunk->size;
         LL_DELETE(reservation->mappings, mapping); /* NOLINT(clang-analyzer-*): it is in the list */
-        release(mapping->chunk);
+        release_chunk(mapping->chunk);
         free(mapping);
     }
-    return ended();
+    return release_result();
 }

@@ -1,5 +1,8 @@
-/* Events. One that crosses processes is two counts in a header of its exporter's. */
-#include "double.h"
+/*
+ * The mock driver's events. An ordinary event is a position in a stream. An IPC event also has a shared struct header,
+ * which counts the records that were queued and those that have run.
+ */
+#include "mock.h"
 
 #include <unistd.h>
 
@@ -7,14 +10,15 @@ struct CUevent_st {
     CUcontext context;
     unsigned long long context_id;
     unsigned flags;
-    CUstream stream; /* NULL until it is recorded */
-    uint64_t count, time;
-    char *shared;
+    CUstream stream;      /* NULL until the event is recorded */
+    uint64_t count, time; /* stream->queued and now_ns() at the latest record */
+    char *shared;         /* the backing storage of an IPC event; otherwise NULL */
     struct handle handle;
     struct CUevent_st *prev, *next;
 };
 
-static CUevent events; /* keeps those within reach that end with their context */
+/* Keeps the events of a destroyed context reachable, so that a leak checker does not report them. */
+static CUevent events;
 
 static CUevent add_event(unsigned flags)
 {
@@ -30,19 +34,20 @@ static bool is_imported(CUevent event)
     return event->shared && event->handle.pid != getpid();
 }
 
-static bool is_pending_elsewhere(CUevent event)
+static bool is_pending_in_exporter(CUevent event)
 {
     return header_of(event->shared)->completed != header_of(event->shared)->recorded;
 }
 
-#define CALL_WITH(event, needs)                      \
-    CALL(needs);                                     \
+/* CALL for a function that takes an event. The event's context must still be alive. */
+#define CALL_WITH(event, call_flags)                 \
+    CALL(call_flags);                                \
     if ((event)->context_id != (event)->context->id) \
-    return violation(CUDA_ERROR_INVALID_HANDLE, "an event was used after its context's end")
+    return report_violation(CUDA_ERROR_INVALID_HANDLE, "an event was used after its context was destroyed")
 
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     REQUIRE(!(flags & CU_EVENT_INTERPROCESS) || (flags & CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
     *event = add_event(flags);
     if (flags & CU_EVENT_INTERPROCESS)
@@ -50,17 +55,17 @@ CUresult cuEventCreate(CUevent *event, unsigned flags)
     return CUDA_SUCCESS;
 }
 
-/* A shared one's header stays, since a queued record or wait may still name it. */
+/* An IPC event's header is never unmapped, because a queued record or wait may still point to it. */
 CUresult cuEventDestroy(CUevent event)
 {
-    CALL_WITH(event, STARTED | ENDS);
+    CALL_WITH(event, NEEDS_INIT | RELEASES);
     event->context->objects--;
     DL_DELETE(events, event); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     free(event);
-    return ended();
+    return release_result();
 }
 
-static void complete_shared(void *header)
+static void complete_ipc_event(void *header)
 {
     ((struct header *)header)->completed++;
 }
@@ -71,9 +76,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
     REQUIRE(event->context_id == stream->context_id, INVALID_HANDLE);
     if (event->shared) {
         header_of(event->shared)->recorded++;
-        stream_call(stream, complete_shared, header_of(event->shared));
+        stream_add_host_function(stream, complete_ipc_event, header_of(event->shared));
     } else if (stream == stream->context->legacy || stream->is_blocking) {
-        stream_add(stream, (struct command){.type = AWAIT_TIME}); /* for the waits that come with it */
+        /* A no-op, so that the event inherits the implicit waits between the legacy and blocking streams. */
+        stream_add(stream, (struct command){.type = AWAIT_TIME});
     }
     event->stream = stream;
     event->count = stream->queued;
@@ -83,23 +89,23 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 
 CUresult cuEventQuery(CUevent event)
 {
-    CALL_WITH(event, STARTED);
+    CALL_WITH(event, NEEDS_INIT);
     if (is_imported(event))
-        return is_pending_elsewhere(event) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+        return is_pending_in_exporter(event) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
     return event->stream ? stream_poll(event->stream, event->count) : CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event)
 {
-    CALL_WITH(event, STARTED);
-    while (is_imported(event) && is_pending_elsewhere(event))
-        pause_unlocked();
+    CALL_WITH(event, NEEDS_INIT);
+    while (is_imported(event) && is_pending_in_exporter(event))
+        sleep_unlocked();
     return event->stream ? stream_await(event->stream, event->count) : CUDA_SUCCESS;
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
 {
-    CALL_WITH(start, STARTED);
+    CALL_WITH(start, NEEDS_INIT);
     REQUIRE(start->stream && end->stream && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING), INVALID_HANDLE);
     *milliseconds = (float)(int64_t)(end->time - start->time) / 1e6F;
     return CUDA_SUCCESS;
@@ -119,7 +125,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
 
 CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event)
 {
-    CALL_WITH(event, CONTEXT);
+    CALL_WITH(event, NEEDS_CONTEXT);
     REQUIRE(event->shared, INVALID_VALUE);
     *handle = (CUipcEventHandle){0};
     memcpy(handle, &event->handle, sizeof event->handle);
@@ -128,7 +134,7 @@ CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event)
 
 CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle given)
 {
-    CALL(CONTEXT);
+    CALL(NEEDS_CONTEXT);
     struct handle handle;
     memcpy(&handle, &given, sizeof handle);
     REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);

@@ -1,0 +1,230 @@
+/*
+ * Internal declarations of the mock driver; control.h says what the mock is. One mutex protects all of its state. Each
+ * Driver API function takes it with CALL, and holds it until it returns, except inside sleep_unlocked.
+ */
+#ifndef MOCK_H
+#define MOCK_H
+
+#pragma GCC visibility push(default)
+#include "control.h"
+
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+#include <utlist.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* BLOCK is the granularity of device memory. HEADER_SIZE is the room for a struct header before each allocation. */
+enum { BLOCK = 2 << 20, HEADER_SIZE = 64 << 10, MAX_DEVICES = 4 };
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+/* ---- driver.c ---- */
+
+/* What a Driver API function requires of its caller, and how an injected fault affects it. */
+enum call_flags {
+    ANY_TIME = 0,
+    NEEDS_INIT = 1,                 /* cuInit has succeeded in this process */
+    NEEDS_CONTEXT = 2 | NEEDS_INIT, /* the thread also has a live current context that has not faulted */
+    RELEASES = 4,                   /* the call does its work despite an injected fault; see release_result */
+};
+
+/*
+ * Driver API functions begin with CALL. It takes the mutex until the function returns, and counts the call. It returns
+ * an error from the function if the requirements in `call_flags` are not met, or if an injected fault is due.
+ */
+CUresult call_enter(const char *name, unsigned call_flags);
+void call_leave(const CUresult *unused);
+#define CALL(call_flags)                                                                      \
+    __attribute__((cleanup(call_leave))) CUresult entered = call_enter(__func__, call_flags); \
+    if (entered != CUDA_SUCCESS)                                                              \
+    return entered
+/* Returns CUDA_ERROR_<error> from the enclosing function unless the condition holds. */
+#define REQUIRE(condition, error)      \
+    do {                               \
+        if (!(condition))              \
+            return CUDA_ERROR_##error; \
+    } while (0)
+/* What a RELEASES call returns after doing its work: the error that was injected into it, or CUDA_SUCCESS. */
+CUresult release_result(void);
+/* Drops the mutex for a short sleep, so that other threads can finish what the caller waits for. */
+void sleep_unlocked(void);
+/* Reports a misuse of the API on stderr, counts it, and returns `error`. The message fails the running test case. */
+CUresult report_violation(CUresult error, const char *what);
+/* Allocates zeroed memory, and aborts if there is none. */
+void *new_object(size_t size);
+uint64_t env_number(const char *variable, uint64_t fallback);
+int driver_version(void);
+
+/* ---- context.c ---- */
+
+/* A context is never freed, so that the use of a destroyed one can be detected. */
+struct CUctx_st {
+    unsigned long long id; /* 0 while the context is inactive or destroyed; new at each activation */
+    CUdevice device;
+    unsigned retains; /* references to a primary context */
+    uint64_t objects; /* live streams, events and modules */
+    bool has_faulted; /* queued work met an invalid address; later calls return CUDA_ERROR_ILLEGAL_ADDRESS */
+    CUstream legacy;
+    struct CUctx_st *next;
+};
+
+extern CUcontext contexts;
+/* Reads CUDA_VISIBLE_DEVICES, and returns whether any device is visible. */
+bool devices_init(void);
+/* Translates this process's device ordinal into a physical number, which is the same in every process. */
+int physical_device(CUdevice device);
+/* Takes physical numbers. Devices 0 and 1 can access each other, as can 2 and 3. */
+bool has_peer_access(int physical, int other);
+CUcontext current_context(void);
+
+/* ---- memory.c ---- */
+
+/*
+ * In order, from cuMemAlloc, cuMemAllocAsync, cuMemAllocManaged, cuMemHostAlloc, cuMemHostRegister, cuIpcOpenMemHandle
+ * and cuMemAddressReserve.
+ */
+enum kind { DEVICE, POOLED, MANAGED, PINNED, REGISTERED, IMPORTED, RESERVED };
+
+/*
+ * The contents of an IPC handle: the exporter's pid and descriptor, and the allocation's range in that file. `key` is a
+ * random number that is also in the allocation's header. An importer compares the two to reject a stale handle.
+ */
+struct handle {
+    uint64_t key, offset, size, address;
+    int32_t pid, fd, physical;
+};
+
+/* Precedes an allocation's bytes in the exporter's file, so the exporter and all importers share it. */
+struct header {
+    _Atomic uint64_t key;
+    _Atomic uint32_t is_freed;
+    _Atomic uint32_t recorded, completed; /* for an IPC event: how many records were queued, and have run */
+};
+
+struct allocation {
+    CUdeviceptr address;
+    size_t size;
+    enum kind kind;
+    CUcontext context; /* NULL for pool memory and reservations, which outlive any context */
+    CUdevice device;
+    unsigned long long id;
+    char *bytes; /* the CPU's mapping of the contents */
+    struct handle handle;
+    unsigned opens;           /* reference count of an import */
+    struct mapping *mappings; /* of a reservation */
+    struct allocation *prev, *next;
+};
+
+extern struct allocation *allocations;
+struct allocation *allocation_at(CUdeviceptr address);
+/*
+ * Adds a copy of `description`. If its address is 0, it gets the lowest free device address. Returns NULL if the range
+ * overlaps another allocation, or if no address is free.
+ */
+struct allocation *allocation_add(struct allocation description);
+void allocation_remove(struct allocation *allocation);
+bool is_device_address(CUdeviceptr address);
+/*
+ * Returns a CPU pointer to the *size bytes at a host or device address. Within a reservation, it reduces *size to what
+ * one mapping covers. Returns NULL if the address is unmapped, or if the range overruns its allocation.
+ */
+char *resolve_address(CUdeviceptr address, size_t *size);
+void free_context_memory(CUcontext context);
+
+/* ---- backing.c ---- */
+
+/* Allocates `size` bytes, fills in *handle, and returns the CPU's mapping. Returns NULL when the device is full. */
+char *backing_create(size_t size, struct handle *handle);
+/* Maps another process's allocation. Returns NULL if it has been freed, or if the exporter has exited. */
+char *backing_open(const struct handle *handle);
+void backing_close(char *bytes, size_t size);
+bool backing_is_imported(const struct handle *handle);
+void backing_free(char *bytes, const struct handle *handle);
+/* Releases the freed ranges that no importer has open any more. Returns the total size of those that remain. */
+uint64_t backing_reclaim(void);
+uint64_t backing_free_bytes(void);
+uint64_t device_capacity(void);
+
+static inline struct header *header_of(char *bytes)
+{
+    return (struct header *)(bytes - HEADER_SIZE);
+}
+
+/* ---- vmm.c ---- */
+
+/* Does the work of resolve_address for an address within a reservation. */
+char *vmm_resolve(const struct allocation *reservation, CUdeviceptr address, size_t *size);
+/* Gives the base and size of the mapping that contains `address`. Returns false if there is none. */
+bool vmm_range(const struct allocation *reservation, CUdeviceptr address, CUdeviceptr *base, size_t *size);
+
+/* ---- stream.c ---- */
+
+/* One contiguous copy. The layout is that of the list that components/cuda/gather.ptx reads. */
+struct span {
+    CUdeviceptr from, to;
+    uint64_t size;
+};
+
+/* One item of work in a stream. */
+struct command {
+    enum { COPY, FILL, AWAIT_STREAM, AWAIT_WORD, AWAIT_TIME, HOST_FUNCTION } type;
+    struct span *spans, single_span; /* for a FILL, `from` holds the pattern */
+    size_t count;                    /* the number of spans; for a FILL, the bytes in the pattern */
+    void *owned;                     /* freed with the command */
+    CUstream other;                  /* AWAIT_STREAM waits until this stream has finished `value` commands */
+    const _Atomic uint32_t *word;    /* AWAIT_WORD waits until this word reaches `value` */
+    uint64_t value;                  /* AWAIT_TIME waits until now_ns() reaches it */
+    _Atomic uint32_t is_done;        /* HOST_FUNCTION: set by its thread when the function has returned */
+    struct command *prev, *next;
+};
+
+/* A stream is never freed, so that the use of a destroyed one can be detected. */
+struct CUstream_st {
+    CUcontext context;
+    unsigned long long context_id;
+    bool is_blocking, is_destroyed;
+    struct command *commands;
+    uint64_t queued, finished; /* commands since the stream was created */
+    uint64_t polled;           /* the highest count that stream_poll has been asked about */
+    struct CUstream_st *next;
+};
+
+CUstream stream_create(CUcontext context, bool is_blocking);
+/* Checks that *stream is usable, after replacing a default stream's handle by the current context's legacy stream. */
+CUresult stream_resolve(CUstream *stream);
+/* CALL for a function that takes a stream, which it passes through stream_resolve. */
+#define CALL_ON(stream)                         \
+    CALL(NEEDS_INIT);                           \
+    CUresult found = stream_resolve(&(stream)); \
+    if (found != CUDA_SUCCESS)                  \
+    return found
+struct command *stream_add(CUstream stream, struct command command);
+/* Runs the stream until its first `count` commands have finished. Drops the mutex while a command has to wait. */
+CUresult stream_await(CUstream stream, uint64_t count);
+/*
+ * A non-blocking stream_await. The first poll for unfinished work always returns CUDA_ERROR_NOT_READY, and only a later
+ * one runs the work. So a caller that assumes instant completion fails.
+ */
+CUresult stream_poll(CUstream stream, uint64_t count);
+CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument);
+/* Runs all queued work of one context's streams, or of every stream if `context` is NULL. */
+CUresult streams_await(CUcontext context);
+/* Returns whether any queued command will read or write this range. */
+bool streams_access(CUdeviceptr address, size_t size);
+uint64_t now_ns(void);
+
+/* ---- copy.c ---- */
+
+/* Executes a COPY or FILL command. Returns false if it meets an unmapped address. */
+bool copy_run(const struct command *command);
+
+#endif
