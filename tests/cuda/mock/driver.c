@@ -128,9 +128,10 @@ CUresult release_result(void)
     return injected_error;
 }
 
+/* framework/verify searches a case's stderr for this prefix, which obsolete.c prints too. */
 CUresult report_violation(CUresult error, const char *what)
 {
-    fprintf(stderr, "CUDA double violation: %s\n", what);
+    fprintf(stderr, "CUDA mock violation: %s\n", what);
     violations++;
     return error;
 }

@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define TRAP(name)                                                                         \
-    __attribute__((visibility("default"))) void name(void)                                 \
-    {                                                                                      \
-        fputs("CUDA double violation: " #name " is obsolete; use " #name "_v2\n", stderr); \
-        abort();                                                                           \
+#define TRAP(name)                                                                       \
+    __attribute__((visibility("default"))) void name(void)                               \
+    {                                                                                    \
+        fputs("CUDA mock violation: " #name " is obsolete; use " #name "_v2\n", stderr); \
+        abort();                                                                         \
     }
 
 TRAP(cuCtxPopCurrent)

@@ -93,7 +93,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
 {
     CALL(NEEDS_INIT);
     REQUIRE(size > 0 && size % BLOCK == 0 && flags == 0, INVALID_VALUE);
-    int fd = memfd_create("cuda-double-chunk", MFD_CLOEXEC);
+    int fd = memfd_create("cuda-mock-chunk", MFD_CLOEXEC);
     REQUIRE(fd >= 0 && ftruncate(fd, (off_t)size) == 0, OUT_OF_MEMORY);
     bool is_exportable = properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     return add_chunk(handle, (struct chunk){fd, NULL, size, is_exportable, .device = properties->location.id});
