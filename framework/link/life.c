@@ -13,7 +13,7 @@
 
 enum { TOKEN_SIZE = 1 }; /* the mapping is never accessed, so the file can stay empty */
 
-mcax_status_t life_offer(struct life *life, int *fd)
+mcax_status_t life_token_create(struct life *life, int *fd)
 {
     life_release(life);
     *fd = memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -35,12 +35,12 @@ void life_release(struct life *life)
     life->ours = NULL;
 }
 
-bool life_goes_on(const struct life *life)
+bool life_token_is_held(const struct life *life)
 {
     return life->theirs >= 0 && fcntl(life->theirs, F_ADD_SEALS, F_SEAL_WRITE) < 0 && errno == EBUSY;
 }
 
-bool life_has_exited(int pid)
+bool process_has_exited(int pid)
 {
     if (pid == 0)
         return false;

@@ -18,13 +18,13 @@ struct life {
 };
 
 /* Creates our token, releasing any earlier one. The caller sends *fd to the peer and then closes it. */
-mcax_status_t life_offer(struct life *life, int *fd);
+mcax_status_t life_token_create(struct life *life, int *fd);
 /* Unmaps our token, which promises the peer that this process will not access its memory again. */
 void life_release(struct life *life);
 /* Whether the peer still has its token mapped, and so may still access our memory. Any thread may call this. */
-bool life_goes_on(const struct life *life);
+bool life_token_is_held(const struct life *life);
 /* Whether every thread of the process has exited and closed its files. False if that cannot be determined. */
-bool life_has_exited(int pid);
+bool process_has_exited(int pid);
 /* Releases our token and closes the peer's. */
 void life_close(struct life *life);
 

@@ -80,7 +80,7 @@ static void link_socket_ready(void *arg)
         if (!link->output)
             loop_change(link->loop, link->socket.fd, EPOLLIN);
     }
-    link->owner.ready(link->owner.arg);
+    link->on_event.ready(link->on_event.arg);
 }
 
 struct link *link_create(struct loop *loop)
@@ -91,11 +91,11 @@ struct link *link_create(struct loop *loop)
     return link;
 }
 
-mcax_status_t link_start(struct link *link, struct watch owner)
+mcax_status_t link_start(struct link *link, struct watch on_event)
 {
     mcax_status_t status = loop_watch(link->loop, link->socket.fd, EPOLLIN, (struct watch){link_socket_ready, link});
     if (status == MCAX_OK)
-        link->owner = owner;
+        link->on_event = on_event;
     return status;
 }
 
@@ -103,7 +103,7 @@ void link_destroy(struct link *link)
 {
     if (!link)
         return;
-    if (link->owner.ready)
+    if (link->on_event.ready)
         loop_unwatch(link->loop, link->socket.fd);
     private_fd_close(&link->socket);
     while (link->output)

@@ -31,7 +31,7 @@ struct link {
     bool is_tcp;
     int error; /* the errno of the first failed send or receive, or 0 */
     struct loop *loop;
-    struct watch owner;          /* called when a frame or a hang-up may have arrived, or queued frames were sent */
+    struct watch on_event;          /* called when a frame or a hang-up may have arrived, or queued frames were sent */
     struct queued_frame *output; /* the queue of frames that are not completely sent */
 
     /* The frame that is being received. */
@@ -44,7 +44,7 @@ struct link {
 /* Returns NULL when out of memory. The caller then opens link->socket and calls link_start. */
 struct link *link_create(struct loop *loop);
 /* Adds the socket to the event loop. */
-mcax_status_t link_start(struct link *link, struct watch owner);
+mcax_status_t link_start(struct link *link, struct watch on_event);
 /* Closes the socket and discards queued frames. Accepts NULL. */
 void link_destroy(struct link *link);
 

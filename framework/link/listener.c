@@ -45,7 +45,7 @@ static void receive_first_frame(void *arg)
     struct frame frame;
     mcax_status_t status = link_receive(incoming->link, &frame);
     if (status == MCAX_OK) {
-        listener->greet(listener->arg, detach_incoming(incoming), &frame);
+        listener->on_hello(listener->arg, detach_incoming(incoming), &frame);
         frame_release(&frame);
     } else if (status != MCAX_BUSY) {
         drop_incoming(incoming);
@@ -84,7 +84,7 @@ static int accept_one(struct listener *listener, const struct private_fd *socket
     *incoming = (struct incoming){listener, link, .deadline = {.fire = drop_incoming, .arg = incoming}};
     DL_APPEND(listener->incoming_list, incoming);
     listener->incoming_count++;
-    timer_set(listener->loop, &incoming->deadline, listener->patience);
+    timer_set(listener->loop, &incoming->deadline, listener->hello_timeout);
     receive_first_frame(incoming);
     return 0;
 }

@@ -11,17 +11,17 @@
 
 /*
  * Receives an incoming connection with its first frame. It takes ownership of the link, and must either destroy it or
- * set link->owner. The frame is valid only during the call.
+ * set link->on_event. The frame is valid only during the call.
  */
-typedef void greet_fn(void *arg, struct link *link, struct frame *first);
+typedef void hello_fn(void *arg, struct link *link, struct frame *first);
 
 struct listener {
     struct loop *loop;
     struct address *address; /* listener_open adds the IP addresses and the port to it */
     const char *interfaces;  /* the value of link_interfaces, or NULL not to listen on TCP */
     int port;
-    int64_t patience; /* how long a connection may take to send its first frame, in nanoseconds */
-    greet_fn *greet;
+    int64_t hello_timeout; /* how long a connection may take to send its first frame, in nanoseconds */
+    hello_fn *on_hello;
     void *arg;
 
     /* The caller of listener_open fills in the fields above, and leaves these zeroed. */

@@ -8,10 +8,10 @@
 #include <unistd.h>
 #include <utlist.h>
 
-static void drain_kick_fd(void *arg)
+static void drain_wake_fd(void *arg)
 {
     eventfd_t count;
-    eventfd_read(((struct loop *)arg)->kick_fd, &count);
+    eventfd_read(((struct loop *)arg)->wake_fd, &count);
 }
 
 /* Sets the timerfd to the first deadline, or disarms it. This also clears an expiry, so it is never read. */
@@ -38,14 +38,14 @@ mcax_status_t loop_open(struct loop *loop)
     mcax_status_t status;
     *loop = (struct loop){
         .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
-        .kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+        .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
         .alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
     };
-    if (loop->epoll_fd < 0 || loop->kick_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
+    if (loop->epoll_fd < 0 || loop->wake_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
         status = mcax_fail_errno("cannot create the progress thread's descriptors");
     else
-        status = loop_watch(loop, loop->kick_fd, EPOLLIN, (struct watch){drain_kick_fd, loop});
+        status = loop_watch(loop, loop->wake_fd, EPOLLIN, (struct watch){drain_wake_fd, loop});
     if (status == MCAX_OK)
         status = loop_watch(loop, loop->timer_fd, EPOLLIN, (struct watch){fire_timers, loop});
     if (status == MCAX_OK)
@@ -57,7 +57,7 @@ mcax_status_t loop_open(struct loop *loop)
 
 void loop_close(struct loop *loop)
 {
-    const int fds[] = {loop->alarm_fd, loop->timer_fd, loop->kick_fd, loop->epoll_fd};
+    const int fds[] = {loop->alarm_fd, loop->timer_fd, loop->wake_fd, loop->epoll_fd};
     for (size_t i = 0; i < sizeof fds / sizeof *fds; i++)
         if (fds[i] >= 0)
             close(fds[i]);
@@ -137,7 +137,7 @@ void loop_dispatch(struct loop *loop)
     loop->event_count = 0;
 }
 
-void loop_kick(struct loop *loop)
+void loop_wake(struct loop *loop)
 {
-    eventfd_write(loop->kick_fd, 1);
+    eventfd_write(loop->wake_fd, 1);
 }

@@ -2,7 +2,7 @@
  * The epoll loop on which the progress thread sleeps: it watches descriptors and runs timers.
  *
  * Callers hold the context's lock, and callbacks run under it, in loop_dispatch. Only loop_sleep, loop_set_alarm and
- * loop_kick may be called without it. All times are nanoseconds of CLOCK_MONOTONIC.
+ * loop_wake may be called without it. All times are nanoseconds of CLOCK_MONOTONIC.
  */
 #ifndef LINK_LOOP_H
 #define LINK_LOOP_H
@@ -35,7 +35,7 @@ struct timer {
 
 struct loop {
     int epoll_fd;
-    int kick_fd;           /* an eventfd, for loop_kick */
+    int wake_fd;           /* an eventfd, for loop_wake */
     int timer_fd;          /* a timerfd, for the first of `timers` */
     int alarm_fd;          /* a timerfd, for loop_set_alarm */
     struct watch *watches; /* indexed by descriptor */
@@ -79,6 +79,6 @@ bool loop_sleep(struct loop *loop, int timeout_ms);
  */
 void loop_set_alarm(struct loop *loop, int64_t when);
 /* Wakes the thread that is in loop_sleep, or makes its next call return at once. */
-void loop_kick(struct loop *loop);
+void loop_wake(struct loop *loop);
 
 #endif

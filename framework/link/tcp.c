@@ -72,7 +72,7 @@ int tcp_accept(int listener, struct private_fd *socket)
     return 0;
 }
 
-void tcp_ends(int fd, struct host_text *local, struct host_text *remote)
+void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote)
 {
     union ip_sockaddr name;
     if (getsockname(fd, &name.any, &(socklen_t){sizeof name}) == 0)

@@ -23,6 +23,6 @@ struct host_text {
 };
 struct host_text host_text(const struct host *host);
 /* Gets a connected socket's local and remote IP addresses. One that cannot be read is left unchanged. */
-void tcp_ends(int fd, struct host_text *local, struct host_text *remote);
+void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote);
 
 #endif

@@ -16,7 +16,7 @@ enum audience { FOR_APPLICATION, INTERNAL, AUDIENCES };
  * to freed memory.
  */
 struct messages {
-    char text[AUDIENCES][TEXT_MAX_SENTENCE];
+    char text[AUDIENCES][TEXT_MAX_LINE];
 };
 
 static pthread_key_t messages_key;
@@ -56,7 +56,7 @@ static void store_message(enum audience audience, const char *message)
     if (!messages && *message)
         messages = new_messages();
     if (messages)
-        memmove(messages->text[audience], message, strnlen(message, TEXT_MAX_SENTENCE - 1) + 1);
+        memmove(messages->text[audience], message, strnlen(message, TEXT_MAX_LINE - 1) + 1);
     was_lost[audience] = !messages && *message;
 }
 
@@ -87,7 +87,7 @@ mcax_status_t mca_error_status(void)
 mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
 {
     int error = errno;
-    char message[TEXT_MAX_SENTENCE];
+    char message[TEXT_MAX_LINE];
     va_list arguments;
     va_start(arguments, format);
     text_format_line(message, format, arguments);
@@ -102,7 +102,7 @@ mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
 mcax_status_t mcax_fail_errno(const char *format, ...)
 {
     int error = errno;
-    char action[TEXT_MAX_SENTENCE];
+    char action[TEXT_MAX_LINE];
     va_list arguments;
     va_start(arguments, format);
     text_format_line(action, format, arguments);

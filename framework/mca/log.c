@@ -38,7 +38,7 @@ void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const cha
         return;
 
     int error = errno;
-    char message[TEXT_MAX_SENTENCE];
+    char message[TEXT_MAX_LINE];
     va_list arguments;
     va_start(arguments, format);
     size_t message_length = text_format_line(message, format, arguments);

@@ -83,7 +83,7 @@ void mca_close(struct mca *mca)
         return;
 
     /* The caller may be cleaning up after a failure, so a component's `close` must not overwrite mcax_last_error. */
-    char error[TEXT_MAX_SENTENCE] = {0};
+    char error[TEXT_MAX_LINE] = {0};
     memcpy(error, mcax_last_error(), strlen(mcax_last_error()));
     frameworks_close(mca);
     mca_error_set(error);

@@ -128,14 +128,14 @@ static bool is_c1_control(const unsigned char *text)
     return text[0] == 0xc2 && text[1] >= 0x80 && text[1] <= 0x9f;
 }
 
-size_t text_format_line(char line[TEXT_MAX_SENTENCE], const char *format, va_list arguments)
+size_t text_format_line(char line[TEXT_MAX_LINE], const char *format, va_list arguments)
 {
-    unsigned char raw[TEXT_MAX_SENTENCE];
+    unsigned char raw[TEXT_MAX_LINE];
     if (vsnprintf((char *)raw, sizeof(raw), format, arguments) < 0)
         raw[0] = '\0';
 
     char *out = line;
-    const char *full = line + TEXT_MAX_SENTENCE - sizeof("\\xNN...");
+    const char *full = line + TEXT_MAX_LINE - sizeof("\\xNN...");
     const unsigned char *in = raw;
     for (; *in && out <= full; in++) {
         if (*in < ' ' || *in == 0x7f || is_c1_control(in) || (in > raw && is_c1_control(in - 1)))

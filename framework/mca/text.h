@@ -46,9 +46,9 @@ char text_lower(char letter);
 unsigned text_distance(const char *typed, const char *known);
 
 /* The size of the longest error message or log line, including its NUL. */
-enum { TEXT_MAX_SENTENCE = 4096 };
+enum { TEXT_MAX_LINE = 4096 };
 
 /* Formats one line and returns its length. Control characters become \xNN, and a truncated line ends with "...". */
-size_t text_format_line(char line[TEXT_MAX_SENTENCE], const char *format, va_list arguments) MCAX_PRINTF(2, 0);
+size_t text_format_line(char line[TEXT_MAX_LINE], const char *format, va_list arguments) MCAX_PRINTF(2, 0);
 
 #endif

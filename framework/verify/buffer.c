@@ -160,19 +160,19 @@ void fill(struct buffer *buffer, uint64_t seed)
     fill_part(buffer, 0, buffer->size, seed);
 }
 
-bool part_holds(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position)
+bool part_has_pattern(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position)
 {
     return bytes_match_pattern(buffer->kind, buffer->data + offset, size, seed, position) &&
            bytes_match_pattern(buffer->kind, buffer->data - GUARD_SIZE, GUARD_SIZE, GUARD, 0) &&
            bytes_match_pattern(buffer->kind, buffer->data + buffer->size, GUARD_SIZE, GUARD, GUARD_SIZE);
 }
 
-bool holds(const struct buffer *buffer, uint64_t seed)
+bool has_pattern(const struct buffer *buffer, uint64_t seed)
 {
-    return part_holds(buffer, 0, buffer->size, seed, 0);
+    return part_has_pattern(buffer, 0, buffer->size, seed, 0);
 }
 
-bool host_holds(const void *data, size_t size, uint64_t seed)
+bool host_has_pattern(const void *data, size_t size, uint64_t seed)
 {
     return bytes_match_pattern(&heap_memory, data, size, seed, 0);
 }

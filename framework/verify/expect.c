@@ -25,7 +25,7 @@ const char *marked_place(void)
     return last_place;
 }
 
-void note(const char *format, ...)
+void set_failure_note(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -33,7 +33,7 @@ void note(const char *format, ...)
     va_end(arguments);
 }
 
-/* The handler for WHERE_ARE_YOU. It uses writev because stdio is not async-signal-safe. */
+/* The handler for REPORT_PLACE_SIGNAL. It uses writev because stdio is not async-signal-safe. */
 static void print_last_place(int number)
 {
     (void)number;
@@ -48,7 +48,7 @@ static void print_last_place(int number)
 void report_as(const char *role)
 {
     snprintf(role_name, sizeof role_name, "%s%s", strcmp(role, "lead") == 0 ? "" : "peer ", role);
-    EXPECT(sigaction(WHERE_ARE_YOU, &(struct sigaction){.sa_handler = print_last_place, .sa_flags = SA_RESTART},
+    EXPECT(sigaction(REPORT_PLACE_SIGNAL, &(struct sigaction){.sa_handler = print_last_place, .sa_flags = SA_RESTART},
                      NULL) == 0);
 }
 

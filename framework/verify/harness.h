@@ -45,7 +45,7 @@
 #define EXPECT_STATUS(status, call) expect_status(PLACE_AT(__LINE__), #call, status, status, AT_THIS_LINE(call))
 #define OK(call) expect_status(PLACE_AT(__LINE__), #call, MCAX_OK, MCAX_OK, AT_THIS_LINE(call))
 /* Like EXPECT_STATUS, and also checks that the call sets a new error message for mcax_last_error. */
-#define EXPECT_REFUSAL(side, status, call) \
+#define EXPECT_ERROR(side, status, call) \
     (plant_stale_error((side)->mcax), EXPECT_STATUS(status, call), expect_new_error(PLACE_AT(__LINE__), #call))
 
 /* Used by the macros above. `place` is a "file:line" string literal. */
@@ -60,7 +60,7 @@ void plant_stale_error(mcax_t *mcax);
 void expect_new_error(const char *place, const char *call);
 
 /* Sets the text that this thread's failure messages end with, such as the size that a loop has reached. */
-void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void set_failure_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Ends the case as skipped, on a machine that lacks what it needs. Only the lead may call it. */
 _Noreturn void skip_case(const char *reason);
 
@@ -129,14 +129,14 @@ void stop_peer(struct side *side);
 void resume_peer(struct side *side);
 
 /* Blocking, ordered sends and receives on the channel. They do not call mcax, so they drive no progress. */
-void tell(struct side *side, uint64_t value);
-uint64_t hear(struct side *side);
-void tell_text(struct side *side, const char *text);
-void hear_text(struct side *side, char text[MAX_TEXT]);
+void channel_send(struct side *side, uint64_t value);
+uint64_t channel_recv(struct side *side);
+void channel_send_text(struct side *side, const char *text);
+void channel_recv_text(struct side *side, char text[MAX_TEXT]);
 /* Whether a receive on the channel would return at once. */
-bool has_news(struct side *side);
+bool channel_is_readable(struct side *side);
 /* A barrier on the channel: returns once the other side has called it too. */
-void meet(struct side *side);
+void channel_barrier(struct side *side);
 
 /* A peer function that does nothing. The harness keeps the peer's context open until the lead dismisses it. */
 void stand_by(struct side *side);
@@ -183,10 +183,10 @@ struct buffer {
 
 /*
  * Buffers are filled with pseudo-random patterns, and any number can be a pattern's seed. BLANK marks bytes that no
- * transfer has written yet, and GUARD the guard bytes. OWNERS is the initial content of a region, and HOLDERS is what
- * an initiator puts there.
+ * transfer has written yet, and GUARD the guard bytes. TARGET_SEED is the initial content of a region, and
+ * INITIATOR_SEED is what an initiator puts there.
  */
-enum { BLANK = 1000000000, GUARD, OWNERS, HOLDERS };
+enum { BLANK = 1000000000, GUARD, TARGET_SEED, INITIATOR_SEED };
 
 /*
  * Allocates a buffer of the kind side->memory, filled with the pattern `seed`. A case need not free it: it lasts until
@@ -201,11 +201,11 @@ void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed)
 /*
  * Whether the buffer contains the pattern `seed`, with its guard bytes intact. Prints the first wrong byte to stderr.
  */
-bool holds(const struct buffer *buffer, uint64_t seed);
+bool has_pattern(const struct buffer *buffer, uint64_t seed);
 /* Checks only `size` bytes at `offset`, which must match the pattern from its byte `position` on, and the guards. */
-bool part_holds(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position);
+bool part_has_pattern(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position);
 /* Checks plain host memory that has no guards, such as the data passed to a callback. */
-bool host_holds(const void *data, size_t size, uint64_t seed);
+bool host_has_pattern(const void *data, size_t size, uint64_t seed);
 
 /* ---- Steps that many cases share (steps.c) ---- */
 
@@ -225,7 +225,7 @@ mcax_status_t await(mcax_completion_t *done);
  * The final status of an operation that may fail at the call or later. `started` is what the call returned. If that is
  * an error, this checks that `done` reports the same one.
  */
-mcax_status_t outcome(mcax_status_t started, mcax_completion_t *done);
+mcax_status_t final_status(mcax_status_t started, mcax_completion_t *done);
 
 /* These two start an operation on side->done, and return the new buffer that it uses. */
 struct buffer *start_send(struct side *side, uint64_t tag, size_t size, uint64_t seed);
@@ -243,7 +243,7 @@ void await_loss(struct side *side);
 void exchange_messages(struct side *side, size_t size);
 
 /* A registered buffer whose key has been sent to the other side. */
-struct offer {
+struct published_region {
     struct buffer *buffer;
     mcax_region_t *region;
 };
@@ -251,14 +251,15 @@ struct offer {
 enum { READ_WRITE = MCAX_READ | MCAX_WRITE };
 
 /* Registers the memory, and sends the region's key on the channel. */
-mcax_region_t *share(struct side *side, void *memory, size_t size, unsigned access);
-/* Allocates a buffer filled with OWNERS, and passes it to share(). */
-struct offer offer_region(struct side *side, size_t size, unsigned access);
+mcax_region_t *publish_region(struct side *side, void *memory, size_t size, unsigned access);
+/* Allocates a buffer filled with TARGET_SEED, and passes it to publish_region(). */
+struct published_region publish_new_region(struct side *side, size_t size, unsigned access);
 /* The configuration's `path`, or its `path_without_cma` if the kernel denies access to the other side's memory. */
 const char *expected_path(const struct side *side);
 /* Receives a key on the channel, attaches it, and checks that the remote uses the expected path. */
-mcax_remote_t *attach_offer(struct side *side);
-/* Gets the whole region and checks it for OWNERS, puts HOLDERS, reads that back, and restores the region. */
+mcax_remote_t *attach_published(struct side *side);
+/* Gets the whole region and checks it for TARGET_SEED, puts INITIATOR_SEED, reads that back, and restores the region.
+ */
 void read_and_write(struct side *side, mcax_remote_t *remote);
 /* A peer function for a passive target: registers a LARGE region, sends its key, and makes no further call. */
 void own_region(struct side *side);
@@ -275,13 +276,13 @@ int64_t process_status(const char *field);
 /* ---- Leak checks (resource_usage.c) ---- */
 
 /* Counts of this process's open descriptors, writable shared mappings and threads. */
-struct holdings {
+struct resource_usage {
     size_t descriptors, mappings, threads;
 };
 
-struct holdings holdings(void);
+struct resource_usage count_resources(void);
 /* Waits until no count is above its value in `before`, and fails if that does not happen. */
-void expect_no_more_than(struct holdings before);
+void expect_no_more_than(struct resource_usage before);
 /*
  * Counts writable shared mappings. Private ones are ignored, since most are malloc's. If `listener` is not NULL, sends
  * each mapping's file name on that side's channel.

@@ -33,7 +33,7 @@ struct configuration configurations[MEMORY_KINDS + 1] = {
 
 static void report_path(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     fprintf(stderr, SURVEY_PREFIX "%s %s \n", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
 }
 
@@ -62,7 +62,7 @@ static size_t apply_survey(const char *results)
     return kind;
 }
 
-static void print_outcome(const struct behaviour *behaviour, const char *where, enum verdict result,
+static void print_outcome(const struct behaviour *behaviour, const char *where, enum case_result result,
                           const char *transcript)
 {
     printf("%-7s %-16s %s: %s\n",
@@ -83,7 +83,7 @@ static bool run_survey(size_t kinds)
     char results[MEMORY_KINDS * 2 * MAX_NAME + 1] = "";
     for (size_t kind = 0; kind < kinds; kind++) {
         char *transcript;
-        enum verdict result = behaviour_run(&survey, &configurations[kind], &transcript);
+        enum case_result result = behaviour_run(&survey, &configurations[kind], &transcript);
         const char *report = strstr(transcript, SURVEY_PREFIX);
         if (result == PASSED && report)
             strncat(results, report + strlen(SURVEY_PREFIX),
@@ -118,7 +118,7 @@ static int run_cases(size_t kinds, char **names, bool fails_fast)
             if (!behaviour_applies(behaviour, configuration) || !matches_any_name(behaviour, names))
                 continue;
             char *transcript;
-            enum verdict result = behaviour_run(behaviour, configuration, &transcript);
+            enum case_result result = behaviour_run(behaviour, configuration, &transcript);
             print_outcome(behaviour, configuration->path, result, transcript);
             counts[result]++;
             free(transcript);

@@ -28,7 +28,7 @@ bool behaviour_applies(const struct behaviour *behaviour, const struct configura
     if ((behaviour->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
         return false;
 
-    if (configuration->is_fragile && (behaviour->flags & KILLS_IN_FLOW))
+    if (configuration->is_fragile && (behaviour->flags & KILLS_MID_TRANSFER))
         return false;
     if ((behaviour->flags & FIRST_ONLY) && configuration != configurations)
         return false;

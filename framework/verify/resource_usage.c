@@ -23,25 +23,25 @@ size_t count_shared_mappings(struct side *listener)
     for (char line[MAX_TEXT]; fgets(line, sizeof line, maps);) {
         line[strcspn(line, "\n")] = '\0';
         /* Mappings of the GPU driver, mock or real, are not the library's to release. */
-        if (!strstr(line, " rw-s ") || strstr(line, "cuda-double") || strstr(line, "/dev/nvidia"))
+        if (!strstr(line, " rw-s ") || strstr(line, "cuda-mock") || strstr(line, "/dev/nvidia"))
             continue;
         count++;
         if (listener && strchr(line, '/'))
-            tell_text(listener, strchr(line, '/'));
+            channel_send_text(listener, strchr(line, '/'));
     }
     fclose(maps);
     return count;
 }
 
-struct holdings holdings(void)
+struct resource_usage count_resources(void)
 {
-    return (struct holdings){count_entries("/proc/self/fd"), count_shared_mappings(NULL),
-                             count_entries("/proc/self/task")};
+    return (struct resource_usage){count_entries("/proc/self/fd"), count_shared_mappings(NULL),
+                                   count_entries("/proc/self/task")};
 }
 
-void expect_no_more_than(struct holdings before)
+void expect_no_more_than(struct resource_usage before)
 {
-    EXPECT_SOON(holdings().descriptors <= before.descriptors);
-    EXPECT_SOON(holdings().mappings <= before.mappings);
-    EXPECT_SOON(holdings().threads <= before.threads);
+    EXPECT_SOON(count_resources().descriptors <= before.descriptors);
+    EXPECT_SOON(count_resources().mappings <= before.mappings);
+    EXPECT_SOON(count_resources().threads <= before.threads);
 }

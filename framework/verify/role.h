@@ -12,9 +12,9 @@
 
 /*
  * A peer inherits its end of the channel as CHANNEL_FD. A lead that skips its case exits with EXIT_SKIPPED. When a case
- * times out, the supervisor sends WHERE_ARE_YOU to make each process print its latest source line.
+ * times out, the supervisor sends REPORT_PLACE_SIGNAL to make each process print its latest source line.
  */
-enum { CHANNEL_FD = 3, EXIT_SKIPPED = 77, WHERE_ARE_YOU = SIGQUIT };
+enum { CHANNEL_FD = 3, EXIT_SKIPPED = 77, REPORT_PLACE_SIGNAL = SIGQUIT };
 
 /* Every failed expectation writes this text to stderr, where the supervisor looks for it. */
 #define FAILURE_MARK "\n    mcax_last_error: "
@@ -28,7 +28,7 @@ void play_peer(unsigned number);
 
 /* The "file:line" of the expectation that this thread reached last. */
 const char *marked_place(void);
-/* Sets the role that this process's failure messages show, and installs the handler for WHERE_ARE_YOU. */
+/* Sets the role that this process's failure messages show, and installs the handler for REPORT_PLACE_SIGNAL. */
 void report_as(const char *role);
 
 #endif

@@ -33,12 +33,12 @@ static size_t channel_read(struct side *side, void *data, size_t capacity)
     return (size_t)size;
 }
 
-void tell(struct side *side, uint64_t value)
+void channel_send(struct side *side, uint64_t value)
 {
     channel_write(side, &value, sizeof value);
 }
 
-uint64_t hear(struct side *side)
+uint64_t channel_recv(struct side *side)
 {
     uint64_t value = 0;
     if (channel_read(side, &value, sizeof value) != sizeof value)
@@ -46,30 +46,30 @@ uint64_t hear(struct side *side)
     return value;
 }
 
-void tell_text(struct side *side, const char *text)
+void channel_send_text(struct side *side, const char *text)
 {
     EXPECT(text && strlen(text) < MAX_TEXT);
     channel_write(side, text, strlen(text) + 1);
 }
 
-void hear_text(struct side *side, char text[MAX_TEXT])
+void channel_recv_text(struct side *side, char text[MAX_TEXT])
 {
     EXPECT(text[channel_read(side, text, MAX_TEXT) - 1] == '\0');
 }
 
-bool has_news(struct side *side)
+bool channel_is_readable(struct side *side)
 {
     return poll(&(struct pollfd){.fd = side->channel, .events = POLLIN}, 1, 0) > 0;
 }
 
 static void exchange_word(struct side *side, uint64_t word)
 {
-    tell(side, word);
-    if (hear(side) != word)
+    channel_send(side, word);
+    if (channel_recv(side) != word)
         fail_at(marked_place(), "the two sides got out of step on the channel, some time after this line");
 }
 
-void meet(struct side *side)
+void channel_barrier(struct side *side)
 {
     exchange_word(side, BARRIER_WORD);
 }
@@ -107,8 +107,8 @@ void close_context(struct side *side)
 
 void exchange_addresses(struct side *side)
 {
-    tell_text(side, mcax_address(side->mcax));
-    hear_text(side, side->address);
+    channel_send_text(side, mcax_address(side->mcax));
+    channel_recv_text(side, side->address);
 }
 
 void connect_sides(struct side *side)
@@ -124,7 +124,7 @@ void connect_sides(struct side *side)
     }
     if (this_configuration->transport)
         EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
-    meet(side);
+    channel_barrier(side);
 }
 
 /* Connects a new pair, only exchanges addresses (UNCONNECTED), or does nothing (BARE). */

@@ -47,7 +47,7 @@ mcax_status_t await(mcax_completion_t *done)
     return mcax_wait(done, patience_ms());
 }
 
-mcax_status_t outcome(mcax_status_t started, mcax_completion_t *done)
+mcax_status_t final_status(mcax_status_t started, mcax_completion_t *done)
 {
     return started == MCAX_OK ? await(done) : EXPECT_STATUS(started, mcax_wait(done, 0));
 }
@@ -82,7 +82,7 @@ void recv_pattern(struct side *side, uint64_t tag, size_t size, uint64_t seed)
     EXPECT_EQUAL(side->peer, message.from);
     EXPECT_EQUAL(tag, message.tag);
     EXPECT_EQUAL(size, message.size);
-    EXPECT(holds(buffer, seed));
+    EXPECT(has_pattern(buffer, seed));
     buffer_free(buffer);
 }
 
@@ -111,18 +111,18 @@ void exchange_messages(struct side *side, size_t size)
     buffer_free(sent);
 }
 
-mcax_region_t *share(struct side *side, void *memory, size_t size, unsigned access)
+mcax_region_t *publish_region(struct side *side, void *memory, size_t size, unsigned access)
 {
     mcax_region_t *region = NULL;
     OK(mcax_register(side->mcax, memory, size, access, &region));
-    tell_text(side, mcax_region_key(region));
+    channel_send_text(side, mcax_region_key(region));
     return region;
 }
 
-struct offer offer_region(struct side *side, size_t size, unsigned access)
+struct published_region publish_new_region(struct side *side, size_t size, unsigned access)
 {
-    struct buffer *buffer = buffer_new(side, size, OWNERS);
-    return (struct offer){buffer, share(side, buffer->data, size, access)};
+    struct buffer *buffer = buffer_new(side, size, TARGET_SEED);
+    return (struct published_region){buffer, publish_region(side, buffer->data, size, access)};
 }
 
 /* The kernel checks permission before it checks the address, so EFAULT for address 0 means that reads are allowed. */
@@ -138,11 +138,11 @@ const char *expected_path(const struct side *side)
     return fallback && !may_read_memory_of(side->pid ? side->pid : getppid()) ? fallback : this_configuration->path;
 }
 
-mcax_remote_t *attach_offer(struct side *side)
+mcax_remote_t *attach_published(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     if (this_configuration->path)
         EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
@@ -152,13 +152,13 @@ mcax_remote_t *attach_offer(struct side *side)
 void read_and_write(struct side *side, mcax_remote_t *remote)
 {
     size_t size = mcax_remote_size(remote);
-    struct buffer *original = buffer_new(side, size, BLANK), *other = buffer_new(side, size, HOLDERS);
+    struct buffer *original = buffer_new(side, size, BLANK), *other = buffer_new(side, size, INITIATOR_SEED);
     OK(mcax_get(remote, 0, original->data, size, NULL));
-    EXPECT(holds(original, OWNERS));
+    EXPECT(has_pattern(original, TARGET_SEED));
     OK(mcax_put(remote, 0, other->data, size, NULL));
     fill(other, BLANK);
     OK(mcax_get(remote, 0, other->data, size, NULL));
-    EXPECT(holds(other, HOLDERS));
+    EXPECT(has_pattern(other, INITIATOR_SEED));
     OK(mcax_put(remote, 0, original->data, size, NULL));
     buffer_free(original);
     buffer_free(other);
@@ -166,7 +166,7 @@ void read_and_write(struct side *side, mcax_remote_t *remote)
 
 void own_region(struct side *side)
 {
-    offer_region(side, LARGE, READ_WRITE);
+    publish_new_region(side, LARGE, READ_WRITE);
 }
 
 bool is_lead(const struct side *side)

@@ -32,20 +32,20 @@ struct configuration {
     const char *path;             /* what mcax_remote_path must return; NULL accepts any */
     const char *path_without_cma; /* replaces `path` where process_vm_readv is forbidden; may be NULL */
     bool is_self;                 /* the peer is a thread in the lead's process, and shares its context */
-    bool is_fragile;              /* the path is known to fail KILLS_IN_FLOW cases, so they are not run */
+    bool is_fragile;              /* the path is known to fail KILLS_MID_TRANSFER cases, so they are not run */
 };
 
 enum case_flag {
-    THREADED = 1 << 0,      /* tests concurrent calls, so it also runs under ThreadSanitizer */
-    SELF = 1 << 1,          /* also runs in is_self configurations */
-    ANY_PATH = 1 << 2,      /* independent of the data path: runs only in each btl's first configuration */
-    GIGABYTES = 1 << 3,     /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
-    UNCONNECTED = 1 << 4,   /* the sides start with each other's address, but are not connected */
-    BARE = 1 << 5,          /* the harness opens no context and starts no peer; the case does both */
-    COLD = 1 << 6,          /* the harness does not initialise the GPU driver before the case */
-    KILLS_IN_FLOW = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
-    FULL_ONLY = 1 << 8,     /* measures time, and so runs only under MCAX_TEST_FULL=1 */
-    FIRST_ONLY = 1 << 9,    /* runs only in the program's first configuration */
+    THREADED = 1 << 0,           /* tests concurrent calls, so it also runs under ThreadSanitizer */
+    SELF = 1 << 1,               /* also runs in is_self configurations */
+    ANY_PATH = 1 << 2,           /* independent of the data path: runs only in each btl's first configuration */
+    GIGABYTES = 1 << 3,          /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
+    UNCONNECTED = 1 << 4,        /* the sides start with each other's address, but are not connected */
+    BARE = 1 << 5,               /* the harness opens no context and starts no peer; the case does both */
+    COLD = 1 << 6,               /* the harness does not initialise the GPU driver before the case */
+    KILLS_MID_TRANSFER = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
+    FULL_ONLY = 1 << 8,          /* measures time, and so runs only under MCAX_TEST_FULL=1 */
+    FIRST_ONLY = 1 << 9,         /* runs only in the program's first configuration */
 };
 
 /*
@@ -76,14 +76,14 @@ const struct behaviour *behaviour_at(size_t index);
 /* Whether the case's flags let it run in this configuration. */
 bool behaviour_applies(const struct behaviour *behaviour, const struct configuration *configuration);
 
-enum verdict { PASSED, FAILED, SKIPPED };
+enum case_result { PASSED, FAILED, SKIPPED };
 
 /*
  * Runs one case, and kills any of its processes that remain. Sets *transcript to what they wrote to stderr; the caller
  * frees it. Not thread-safe.
  */
-enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
-                           char **transcript);
+enum case_result behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
+                               char **transcript);
 
 /*
  * Call this first in main. The supervisor starts a case's processes by executing this program again with --role. In

@@ -98,7 +98,7 @@ static pid_t spawn_lead(int output, int errors)
 static bool has_failure_report(const char *transcript)
 {
     return strstr(transcript, FAILURE_MARK) || strstr(transcript, "Sanitizer") ||
-           strstr(transcript, "runtime error:") || strstr(transcript, "double violation:");
+           strstr(transcript, "runtime error:") || strstr(transcript, "mock violation:");
 }
 
 static bool capture_has_failure(int errors)
@@ -135,7 +135,7 @@ static int supervise(pid_t lead, int errors)
     bool is_late = !ends_in_time(lead, errors);
     if (is_late) {
         dprintf(errors, "the case ran past its deadline\n");
-        kill(-lead, WHERE_ARE_YOU);
+        kill(-lead, REPORT_PLACE_SIGNAL);
         sleep_ms(200);
     }
     kill(-lead, SIGKILL);
@@ -146,8 +146,8 @@ static int supervise(pid_t lead, int errors)
     return status;
 }
 
-enum verdict behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
-                           char **transcript)
+enum case_result behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
+                               char **transcript)
 {
     this_case = behaviour;
     this_configuration = configuration;

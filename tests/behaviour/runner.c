@@ -60,7 +60,7 @@ START_TEST(keeps_promise)
     choose_driver(configuration);
     char *transcript = NULL;
     int lock_fd = lock_if_gigabytes(behaviour);
-    enum verdict result = behaviour_run(behaviour, configuration, &transcript);
+    enum case_result result = behaviour_run(behaviour, configuration, &transcript);
     if (lock_fd >= 0)
         close(lock_fd);
     if (result != PASSED || *transcript)

@@ -22,7 +22,7 @@ void run_shell(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    note("%s", text);
+    set_failure_note("%s", text);
     EXPECT_EQUAL(0, system(text)); /* NOLINT(cert-env33-c): the text is the cases' own */
 }
 
@@ -75,25 +75,25 @@ void create_network(unsigned links)
 struct side start_far_peer(const struct side *lead, unsigned number, unsigned first_link, unsigned links)
 {
     struct side side = start_peer(lead, number);
-    meet(&side);
+    channel_barrier(&side);
     for (unsigned link = first_link; link < first_link + links; link++)
         run_shell("ip link add v%u-%d master hub%u up type veth peer name far%u netns %d", link, side.pid, link, link,
                   side.pid);
-    tell(&side, first_link);
-    tell(&side, links);
-    meet(&side);
+    channel_send(&side, first_link);
+    channel_send(&side, links);
+    channel_barrier(&side);
     return side;
 }
 
 void enter_far_namespace(struct side *side)
 {
     enter_new_namespaces();
-    meet(side);
-    uint64_t first_link = hear(side), links = hear(side);
+    channel_barrier(side);
+    uint64_t first_link = channel_recv(side), links = channel_recv(side);
     for (unsigned link = first_link; link < first_link + links; link++) {
         bring_up("far", link, 2 + side->number % 250);
     }
-    meet(side);
+    channel_barrier(side);
 }
 
 void open_with_defaults(struct side *side, const char *setting)

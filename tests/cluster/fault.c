@@ -24,27 +24,27 @@ static void lose_by_partition(struct side *side)
     open_with_defaults(side, "peer_timeout=1s");
     *side = start_far_peer(side, 0, 0, 1);
     connect_expecting(side, "ucx");
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
-    mcax_remote_t *remote = attach_offer(side);
-    meet(side);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
+    mcax_remote_t *remote = attach_published(side);
+    channel_barrier(side);
     sleep_ms(2 * TIMEOUT_MS); /* heartbeats keep an idle peer connected past peer_timeout */
     EXPECT(mcax_peer_transport(side->mcax, side->peer));
 
     partition();
     int64_t began = now_ms();
-    OK(mcax_deregister(offer.region, 0));
-    buffer_free(offer.buffer);
-    struct buffer *buffer = buffer_new(side, LARGE, OWNERS);
+    OK(mcax_deregister(published.region, 0));
+    buffer_free(published.buffer);
+    struct buffer *buffer = buffer_new(side, LARGE, TARGET_SEED);
     in_threads(side, 1, send_one_byte);
     OK(mcax_put(remote, 0, buffer->data, LARGE, side->done));
     start_recv(side, TAG, SMALL);
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(side->done));
     EXPECT(strstr(mcax_last_error(), "peer_timeout"));
     EXPECT_BELOW(TIMEOUT_MS + (is_full_run() ? 1000 : 10000), now_ms() - began);
     buffer_free(buffer);
 
     mcax_peer_t old = side->peer;
-    meet(side);
+    channel_barrier(side);
     run_shell("nft delete table inet t");
     connect_expecting(side, "ucx");
     EXPECT(side->peer != old);
@@ -56,14 +56,14 @@ static void read_until_partition(struct side *side)
     enter_far_namespace(side);
     open_with_defaults(side, "peer_timeout=2s");
     connect_expecting(side, "ucx");
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     own_region(side);
-    meet(side);
+    channel_barrier(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     sleep_ms(2 * TIMEOUT_MS - 100);
     while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_get(remote, 0, buffer->data, LARGE, NULL)) == MCAX_OK)
         continue;
-    meet(side);
+    channel_barrier(side);
     connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
@@ -75,7 +75,7 @@ static void connect_into_partition(struct side *side)
     *side = start_far_peer(side, 0, 0, 1);
     exchange_addresses(side);
     partition();
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
     EXPECT(strstr(mcax_last_error(), "connect_timeout"));
 }
 
@@ -94,7 +94,7 @@ static void connect_through_firewall(struct side *side)
     exchange_addresses(side);
     run_shell("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i tcp "
               "sport != 7077 drop'");
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
 }
 
 /* Resets every TCP connection except the control link, so UCX fails while the heartbeats continue. */
@@ -107,7 +107,7 @@ static void reset_data_connection(struct side *side)
     run_shell("nft 'add table inet t; add chain inet t o { type filter hook output priority 0; }; add rule inet t o ip "
               "daddr 10.77.0.2 tcp dport != 7077 reject with tcp reset'");
     EXPECT_SOON(mcax_send(side->mcax, side->peer, TAG + 1, "", 1, NULL) == MCAX_PEER_LOST);
-    meet(side);
+    channel_barrier(side);
 }
 
 static void expect_loss_in_recv(struct side *side)
@@ -116,7 +116,7 @@ static void expect_loss_in_recv(struct side *side)
     open_with_defaults(side, "link_port=7077");
     connect_expecting(side, "ucx");
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void reconnect_to_restarted_peer(struct side *side)
@@ -126,10 +126,10 @@ static void reconnect_to_restarted_peer(struct side *side)
     *side = start_far_peer(side, 0, 0, 1);
     connect_expecting(side, "ucx");
     struct side old = *side;
-    meet(side);
+    channel_barrier(side);
     await_loss(&old);
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, old.address, &old.peer, NULL));
-    EXPECT(strstr(mcax_last_error(), "not its own"));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, old.address, &old.peer, NULL));
+    EXPECT(strstr(mcax_last_error(), "another context now listens there"));
     connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
@@ -141,7 +141,7 @@ static void restart_on_same_port(struct side *side)
     connect_expecting(side, "ucx");
     close_context(side);
     open_with_defaults(side, "link_port=7077");
-    meet(side);
+    channel_barrier(side);
     connect_expecting(side, "ucx");
     exchange_messages(side, LARGE);
 }
@@ -155,7 +155,7 @@ static mcax_remote_t *remote;
 
 static void send_until_peer_lost(struct side *side)
 {
-    struct buffer *buffer = buffer_new(side, MIB, OWNERS);
+    struct buffer *buffer = buffer_new(side, MIB, TARGET_SEED);
     mcax_status_t status = MCAX_OK;
     for (size_t i = 0; status == MCAX_OK; i++) {
         size_t size = mixed_size(i + side->thread);
@@ -173,23 +173,23 @@ static void receive_until_peer_lost(struct side *side)
     mcax_message_t message;
     while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST,
                          mcax_recv(side->mcax, side->peer, TAG, buffer->data, MIB, &message, NULL)) == MCAX_OK)
-        EXPECT(part_holds(buffer, 0, message.size, OWNERS, 0));
+        EXPECT(part_has_pattern(buffer, 0, message.size, TARGET_SEED, 0));
     buffer_free(buffer);
 }
 
-static struct offer start_traffic(struct side *side, struct threads *threads)
+static struct published_region start_traffic(struct side *side, struct threads *threads)
 {
-    struct offer offer = {0};
+    struct published_region published = {0};
     bool is_sender = is_lead(side) == (this_case->variant == SURVIVOR_SENDS);
     connect_expecting(side, "ucx");
     if (is_sender)
-        remote = attach_offer(side);
+        remote = attach_published(side);
     else
-        offer = offer_region(side, 2 * MIB, READ_WRITE);
-    meet(side);
+        published = publish_new_region(side, 2 * MIB, READ_WRITE);
+    channel_barrier(side);
     start_threads(threads, side, is_sender ? TRAFFIC_THREADS : 1,
                   is_sender ? send_until_peer_lost : receive_until_peer_lost);
-    return offer;
+    return published;
 }
 
 static void kill_one_after_another(struct side *side)
@@ -199,13 +199,13 @@ static void kill_one_after_another(struct side *side)
     for (unsigned round = 0; round < rounds(10); round++) {
         struct threads threads;
         struct side victim = start_far_peer(side, round, 0, 1);
-        struct offer offer = start_traffic(&victim, &threads);
+        struct published_region published = start_traffic(&victim, &threads);
         usleep(round * 7919 % 5000);
         kill_peer(&victim);
         join_threads(&threads);
-        if (offer.region) {
-            OK(mcax_deregister(offer.region, patience_ms()));
-            buffer_free(offer.buffer);
+        if (published.region) {
+            OK(mcax_deregister(published.region, patience_ms()));
+            buffer_free(published.buffer);
         } else {
             mcax_detach(remote);
         }

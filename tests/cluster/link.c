@@ -51,12 +51,12 @@ static void share_word_with_both(struct side *side)
     EXPECT(memcmp(before, after, sizeof before) == 0 && !getenv("UCX_MEM_EVENTS") && !getenv("UCX_MEMTYPE_CACHE"));
 
     _Atomic uint64_t *word = library_memory.allocate(side->mcax, sizeof *word);
-    tell_text(&neighbour, mcax_region_key(share(&far, (void *)word, sizeof *word, READ_WRITE)));
+    channel_send_text(&neighbour, mcax_region_key(publish_region(&far, (void *)word, sizeof *word, READ_WRITE)));
     own_region(&far);
-    meet(&far); /* the owner makes no call from here on */
-    meet(&neighbour);
-    meet(&far);
-    meet(&neighbour);
+    channel_barrier(&far); /* the owner makes no call from here on */
+    channel_barrier(&neighbour);
+    channel_barrier(&far);
+    channel_barrier(&neighbour);
     EXPECT_EQUAL(2 * ADDS, *word);
     dismiss_peer(&neighbour);
     dismiss_peer(&far);
@@ -70,11 +70,11 @@ static void add_to_word(struct side *side)
         enter_far_namespace(side);
     open_with_defaults(side, NULL);
     connect_expecting(side, side->number == FAR ? "ucx" : "smcuda");
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT_TEXT(side->number == FAR ? "ucx:messages" : "smcuda:mapped", mcax_remote_path(remote));
-    mcax_remote_t *large = side->number == FAR ? attach_offer(side) : NULL;
-    meet(side);
+    mcax_remote_t *large = side->number == FAR ? attach_published(side) : NULL;
+    channel_barrier(side);
     for (int i = 0; i < ADDS; i++) {
         OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
         if (!large && i % 20 == 0)
@@ -82,7 +82,7 @@ static void add_to_word(struct side *side)
     }
     if (large)
         read_and_write(side, large);
-    meet(side);
+    channel_barrier(side);
 }
 
 /* ---- Interfaces ---- */
@@ -152,7 +152,7 @@ static void listen_where_told(struct side *side)
     };
     create_network(2);
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
-        note("%s", choices[i].setting);
+        set_failure_note("%s", choices[i].setting);
         OK(mcax_open((const char *[]){"link_port=7077", choices[i].setting, NULL}, &side->mcax));
         for (size_t host = 0; host < COUNT_OF(hosts); host++) {
             int fd = connect_raw_socket(hosts[host]);
@@ -163,10 +163,10 @@ static void listen_where_told(struct side *side)
 
     mcax_t *other = NULL;
     open_with_defaults(side, "link_port=7077");
-    EXPECT_REFUSAL(side, MCAX_SYSTEM, mcax_open((const char *[]){"link_port=7077", NULL}, &other));
+    EXPECT_ERROR(side, MCAX_SYSTEM, mcax_open((const char *[]){"link_port=7077", NULL}, &other));
     EXPECT(strstr(mcax_last_error(), "7077"));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=eth9", NULL}, &other));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=10.77.0.0/33", NULL}, &other));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=eth9", NULL}, &other));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_open((const char *[]){"link_interfaces=10.77.0.0/33", NULL}, &other));
 }
 
 /* ---- Unauthenticated connections ---- */
@@ -181,14 +181,14 @@ static void serve_amid_bad_connections(struct side *side)
     connect_expecting(&flooder, "ucx");
     exchange_messages(&flooder, SMALL);
     int64_t before = process_status("VmData");
-    meet(&flooder);
-    meet(&flooder);
+    channel_barrier(&flooder);
+    channel_barrier(&flooder);
     exchange_messages(&flooder, SMALL);
 #ifndef __SANITIZE_ADDRESS__ /* AddressSanitizer holds on to freed memory */
     EXPECT_BELOW(before + 20 * KIB, process_status("VmData"));
 #endif
     (void)before;
-    tell_text(&newcomer, mcax_address(side->mcax));
+    channel_send_text(&newcomer, mcax_address(side->mcax));
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, NULL));
     EXPECT_EQUAL(2, counter_of(side, "peers"));
     dismiss_peer(&newcomer);
@@ -214,7 +214,7 @@ static void make_bad_connections(struct side *side)
     enter_far_namespace(side);
     open_with_defaults(side, NULL);
     if (side->number == 1) {
-        hear_text(side, side->address);
+        channel_recv_text(side, side->address);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
         OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
         return;
@@ -224,7 +224,7 @@ static void make_bad_connections(struct side *side)
            setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);
     connect_expecting(side, "ucx");
     exchange_messages(side, SMALL);
-    meet(side);
+    channel_barrier(side);
     const struct buffer *junk = buffer_new(side, 100 * KIB, 1);
     for (size_t i = 0; i < BAD_CONNECTIONS; i++) {
         int fd = connect_raw_socket("10.77.0.1");
@@ -233,10 +233,10 @@ static void make_bad_connections(struct side *side)
         else if (i % 4 == 1) /* the largest frame, never finished */
             send(fd, "\x01\x00\xff\xff-", 5, MSG_NOSIGNAL);
         else if (i % 4 == 2)
-            expect_refusal(1, "the address is not its own");
+            expect_refusal(1, "another context now listens there");
     }
     expect_refusal(9, "it has wire version 1, and the caller has wire version 9");
-    meet(side);
+    channel_barrier(side);
     exchange_messages(side, SMALL);
 }
 

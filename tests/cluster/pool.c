@@ -14,7 +14,7 @@ static mcax_remote_t *attach_by_rma(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *attached = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &attached, NULL));
     EXPECT_TEXT("ucx:rma", mcax_remote_path(attached));
     return attached;
@@ -67,8 +67,8 @@ static void use_short_lived_threads(struct side *side)
     EXPECT(UCX(side, "workers_made") > 1);
     EXPECT_SOON(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
     EXPECT(UCX(side, "idle_workers") + 1 >= UCX(side, "workers"));
-    tell(side, rounds(125) * MAX_THREADS);
-    meet(side);
+    channel_send(side, rounds(125) * MAX_THREADS);
+    channel_barrier(side);
     OK(mcax_disconnect(side->mcax, side->peer));
     EXPECT_SOON(UCX(side, "endpoints") == 0);
 }
@@ -77,10 +77,10 @@ static void use_short_lived_threads(struct side *side)
 static void share_words_and_check_sum(struct side *side)
 {
     static _Atomic uint64_t words[1 + MAX_THREADS];
-    share(side, (void *)words, sizeof words, READ_WRITE);
-    uint64_t adds = hear(side);
+    publish_region(side, (void *)words, sizeof words, READ_WRITE);
+    uint64_t adds = channel_recv(side);
     EXPECT_EQUAL(adds, words[0]);
-    meet(side);
+    channel_barrier(side);
 }
 
 static void get_then_idle(struct side *side)
@@ -108,8 +108,8 @@ static void revoke_or_close_with_idle_threads(struct side *side)
     EXPECT(UCX(side, "records_made") == 3 && UCX(side, "rkeys_made") == 3 && UCX(side, "workers") >= 3);
     if (this_case->variant == CLOSE)
         close_context(side);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     if (this_case->variant == REVOKE)
         EXPECT(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
     pthread_barrier_wait(&barrier);
@@ -118,10 +118,10 @@ static void revoke_or_close_with_idle_threads(struct side *side)
 
 static void share_then_revoke(struct side *side)
 {
-    struct offer offer = offer_region(side, SMALL, MCAX_READ);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
-    meet(side);
+    struct published_region published = publish_new_region(side, SMALL, MCAX_READ);
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    channel_barrier(side);
 }
 
 /*
@@ -131,18 +131,18 @@ static void share_then_revoke(struct side *side)
 static void put_many_at_once(struct side *side)
 {
     remote = attach_by_rma(side);
-    struct buffer *buffer = buffer_new(side, 1000 * KIB, HOLDERS);
+    struct buffer *buffer = buffer_new(side, 1000 * KIB, INITIATOR_SEED);
     for (size_t at = 0; at < buffer->size; at += KIB)
         OK(mcax_put(remote, at, buffer->data + at, KIB, side->done));
     OK(await(side->done));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void share_and_check_puts(struct side *side)
 {
-    struct offer offer = offer_region(side, 1000 * KIB, READ_WRITE);
-    meet(side);
-    EXPECT(holds(offer.buffer, HOLDERS));
+    struct published_region published = publish_new_region(side, 1000 * KIB, READ_WRITE);
+    channel_barrier(side);
+    EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
 }
 
 /* ---- Remotes ---- */
@@ -156,7 +156,7 @@ static void attach_repeatedly(struct side *side)
         OK(mcax_get(remote, 0, &word, sizeof word, NULL));
         EXPECT_EQUAL(round, word);
         mcax_detach(remote);
-        tell(side, round + 1 < total);
+        channel_send(side, round + 1 < total);
         before = round == total / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
@@ -167,8 +167,8 @@ static void register_repeatedly(struct side *side)
 {
     bool has_more = true;
     for (uint64_t word = 0; has_more; word++) {
-        mcax_region_t *region = share(side, &word, sizeof word, MCAX_READ);
-        has_more = hear(side);
+        mcax_region_t *region = publish_region(side, &word, sizeof word, MCAX_READ);
+        has_more = channel_recv(side);
         OK(mcax_deregister(region, patience_ms()));
     }
 }
@@ -186,7 +186,7 @@ static void reconnect_repeatedly(struct side *side)
         OK(mcax_disconnect(side->mcax, mcax_remote_owner(remote)));
         mcax_detach(remote);
         EXPECT_SOON(UCX(side, "endpoints") == 0);
-        tell(side, round < PEERS_BEFORE_RENEWAL + 1);
+        channel_send(side, round < PEERS_BEFORE_RENEWAL + 1);
     }
 }
 
@@ -214,7 +214,7 @@ static void look_up_among_many(struct side *side)
     static mcax_remote_t *remotes[MANY];
     char key[MAX_TEXT];
     int64_t among_few = 0;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     for (size_t i = 0; i < MANY; i++) {
         OK(mcax_attach(side->mcax, key, &remotes[i], NULL));
         OK(mcax_get(remotes[i], 0, &(char){0}, 1, NULL));
@@ -232,13 +232,13 @@ static void connect_after_failures(struct side *side)
     mcax_peer_t peer;
     setenv("UCX_TLS", "no_such_transport", 1);
     for (int i = 0; i < 3; i++)
-        EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &peer, NULL));
+        EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &peer, NULL));
     EXPECT(strstr(mcax_last_error(), "UCX_TLS") && UCX(side, "workers") == 0);
 
     struct side isolated = *side;
     setenv("UCX_TLS", "self", 1);
     open_context(&isolated, NULL);
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(isolated.mcax, side->address, &peer, NULL));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(isolated.mcax, side->address, &peer, NULL));
     EXPECT_EQUAL(0, UCX(&isolated, "endpoints"));
     close_context(&isolated);
 

@@ -34,7 +34,7 @@ static bool try_publish(struct side *side, void *memory)
 {
     mcax_region_t *region = NULL;
     bool is_ok = memory && SUCCEEDED(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
-    tell_text(side, is_ok ? mcax_region_key(region) : "");
+    channel_send_text(side, is_ok ? mcax_region_key(region) : "");
     return is_ok;
 }
 
@@ -49,13 +49,13 @@ static void run_server(struct side *side)
         memcpy(allocated, pool->data, SIZE);
     is_ok = try_publish(side, is_ok ? pool->data : NULL);
     is_ok = try_publish(side, is_ok ? allocated : NULL);
-    for (mcax_message_t message; is_ok && !has_news(side);) {
+    for (mcax_message_t message; is_ok && !channel_is_readable(side);) {
         if (mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &message, 1) == MCAX_OK)
             is_ok = SUCCEEDED(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
                     SUCCEEDED(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
     }
     close_context(side);
-    hear(side);
+    channel_recv(side);
 }
 
 /* The four operations in the middle are not checked one by one: any error of theirs is reported through side->done. */
@@ -69,7 +69,7 @@ static bool use_region(struct side *side, const char *key)
     if (!SUCCEEDED(mcax_attach(side->mcax, key, &remote, NULL)) ||
         !SUCCEEDED(mcax_get(remote, 0, scratch->data, SIZE, NULL)))
         return false;
-    EXPECT(holds(scratch, OWNERS));
+    EXPECT(has_pattern(scratch, TARGET_SEED));
     side->peer = mcax_remote_owner(remote);
     mcax_putv(remote, scratch->data, spans, SPANS, side->done);
     mcax_getv(remote, pool->data, spans, SPANS, side->done);
@@ -85,20 +85,20 @@ static bool send_and_check_echo(struct side *side, size_t size)
     if (!SUCCEEDED(mcax_send(side->mcax, side->peer, TAG, pool->data, size, NULL)) ||
         !SUCCEEDED(mcax_recv(side->mcax, side->peer, TAG, scratch->data, SIZE, NULL, NULL)))
         return false;
-    EXPECT(part_holds(scratch, 0, size, OWNERS, 0));
+    EXPECT(part_has_pattern(scratch, 0, size, TARGET_SEED, 0));
     return true;
 }
 
 static bool run_client(struct side *side)
 {
     char keys[2][MAX_TEXT];
-    hear_text(side, keys[0]);
-    hear_text(side, keys[1]);
+    channel_recv_text(side, keys[0]);
+    channel_recv_text(side, keys[1]);
     bool is_ok = *keys[1] && try_open(side) && SUCCEEDED(mcax_completion_create(side->mcax, &side->done)) &&
                  use_region(side, keys[0]) && use_region(side, keys[1]) && send_and_check_echo(side, SMALL) &&
                  send_and_check_echo(side, 50 * KIB) && send_and_check_echo(side, SIZE);
     close_context(side);
-    tell(side, 0);
+    channel_send(side, 0);
     return is_ok;
 }
 
@@ -111,22 +111,22 @@ static void fail_each_in_turn(struct side *side)
     if (is_lead(side))
         *side = start_peer(side, 0);
     bool is_client = is_lead(side), is_faulty = is_client == (this_case->variant == IN_CLIENT);
-    pool = buffer_new(side, SIZE, OWNERS);
+    pool = buffer_new(side, SIZE, TARGET_SEED);
     scratch = buffer_new(side, SIZE, BLANK);
-    struct holdings first = {0};
+    struct resource_usage first = {0};
     int64_t nth = 0;
     for (unsigned misses = 0; misses < 4; nth++) {
-        note("call %d", (int)nth);
+        set_failure_note("call %d", (int)nth);
         inject_at(is_faulty ? nth : 0);
         bool is_ok = is_client ? run_client(side) : (run_server(side), true);
         inject_at(0);
-        note("call %d, %s", (int)nth, injected() ? injected() : "with no fault injected on this side");
-        tell(side, injected() != NULL);
-        bool was_injected = hear(side) || injected();
+        set_failure_note("call %d, %s", (int)nth, injected() ? injected() : "with no fault injected on this side");
+        channel_send(side, injected() != NULL);
+        bool was_injected = channel_recv(side) || injected();
         EXPECT(is_ok || was_injected);
         misses = was_injected ? 0 : misses + 1;
         if (nth == 0)
-            first = holdings();
+            first = count_resources();
         expect_no_more_than(first);
     }
     EXPECT(nth > 40);

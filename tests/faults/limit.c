@@ -32,7 +32,7 @@ static void exceed_each_limit(struct side *side)
     char key[MAX_TEXT], byte;
     mcax_region_t *region = NULL;
     mcax_remote_t *remote = NULL, *last = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     char *huge_key = memset(buffer_new(side, 20 * MIB, BLANK)->data, 'a', 20 * MIB);
     huge_key[20 * MIB - 1] = '\0';
     limit_address_space(16 * MIB);
@@ -44,16 +44,16 @@ static void exceed_each_limit(struct side *side)
         OK(mcax_recv(side->mcax, side->peer, (uint64_t)i, NULL, 0, NULL,
                      i + 1 < LIMIT ? side->done : new_completion(side)));
     }
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_register(side->mcax, &byte, 1, MCAX_READ, &(mcax_region_t *){0}));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_register(side->mcax, &byte, 1, MCAX_READ, &(mcax_region_t *){0}));
     EXPECT(strstr(mcax_last_error(), "max_regions"));
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_attach(side->mcax, key, &remote, NULL));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT(strstr(mcax_last_error(), "max_regions"));
     OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, side->done));
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
     EXPECT(strstr(mcax_last_error(), "max_operations"));
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_getv(last, &byte, &(mcax_span_t){0}, ((size_t)1 << 28) + 1, NULL));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_getv(last, &byte, &(mcax_span_t){0}, ((size_t)1 << 28) + 1, NULL));
     EXPECT(strstr(mcax_last_error(), "268435456"));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, huge_key, &remote, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_attach(side->mcax, huge_key, &remote, NULL));
 
     OK(mcax_cancel(side->done));
     EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
@@ -67,10 +67,10 @@ static void run_out_of_address_space(struct side *side)
 {
     void *memory = NULL;
     if (limit_address_space(2 * MIB)) {
-        EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, 64 * MIB, &memory));
+        EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, 64 * MIB, &memory));
         EXPECT(strstr(mcax_last_error(), "67108864 bytes") && strstr(mcax_last_error(), "ulimit -v"));
         if (strcmp(this_configuration->transport, "smcuda") == 0) {
-            EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+            EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
             EXPECT(strstr(mcax_last_error(), "ulimit -v"));
         }
     }
@@ -93,12 +93,12 @@ static void use_both_memories(struct side *side)
     for (int kind = 0; kind < 2; kind++) {
         side->memory = kind ? &library_memory : &heap_memory;
         own_region(side);
-        mcax_remote_t *remote = attach_offer(side);
+        mcax_remote_t *remote = attach_published(side);
         /* cma needs the target's pid. The host can see the container's processes, but not the other way round. */
         EXPECT_TEXT(kind ? "smcuda:mapped" : is_lead(side) ? "smcuda:cma" : "smcuda:copy", mcax_remote_path(remote));
         read_and_write(side, remote);
     }
-    meet(side);
+    channel_barrier(side);
 }
 
 static void reach_into_container(struct side *side)
@@ -109,7 +109,7 @@ static void reach_into_container(struct side *side)
     EXPECT(mkdtemp(folder));
     open_context(side, setting);
     *side = start_peer(side, 0);
-    tell_text(side, setting);
+    channel_send_text(side, setting);
     connect_sides(side);
     use_both_memories(side);
     dismiss_peer(side);
@@ -124,7 +124,7 @@ static void reach_into_container(struct side *side)
 static void live_in_container(struct side *side)
 {
     char setting[MAX_TEXT];
-    hear_text(side, setting);
+    channel_recv_text(side, setting);
     pid_t namespace_owner = fork();
     if (namespace_owner == 0) {
         EXPECT(unshare(CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET | CLONE_NEWNS) == 0);

@@ -21,9 +21,9 @@ static int64_t heap_bytes(void)
 static void serve_one_client(struct side *side, const char *key, unsigned number)
 {
     struct side client = start_peer(side, number);
-    tell_text(&client, key);
+    channel_send_text(&client, key);
     if (number % 8 != 1)
-        hear(&client);
+        channel_recv(&client);
     else
         sleep_ms((int)(number / 8 % 8));
     if (number % 2)
@@ -37,7 +37,7 @@ static void serve_clients(struct side *side)
     mcax_region_t *region = NULL;
     open_context(side, NULL);
     OK(mcax_register(side->mcax, library_memory.allocate(side->mcax, MIB), MIB, READ_WRITE, &region));
-    struct holdings baseline = {0};
+    struct resource_usage baseline = {0};
     int64_t heap = 0;
     for (unsigned number = 0, total = is_full_run() ? 10000 : 2 * WARM_UP_CLIENTS; number < total; number++) {
         serve_one_client(side, mcax_region_key(region), number);
@@ -45,7 +45,7 @@ static void serve_clients(struct side *side)
             continue;
         EXPECT_SOON(counter_of(side, "peers") == 0);
         sleep_ms(200);
-        baseline = holdings();
+        baseline = count_resources();
         heap = heap_bytes();
     }
     expect_no_more_than(baseline);
@@ -60,12 +60,12 @@ static void run_client(struct side *side)
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
     open_context(side, NULL);
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     const struct buffer *buffer = buffer_new(side, 100 * KIB, 1);
     OK(mcax_send(side->mcax, mcax_remote_owner(remote), UNWANTED_TAG, buffer->data, 4 * KIB, NULL));
     OK(mcax_put(remote, 0, buffer->data, buffer->size, NULL));
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 /*
@@ -80,7 +80,7 @@ static void receive_from_lost_peers(struct side *side)
     for (unsigned number = 0; number < 2 + DEAD; number++) {
         struct side worker = start_peer(side, number);
         connect_sides(&worker);
-        hear(&worker);
+        channel_recv(&worker);
         if (number < 2) {
             dismiss_peer(&worker);
         } else {
@@ -91,7 +91,7 @@ static void receive_from_lost_peers(struct side *side)
     }
     EXPECT_SOON(counter_of(side, "dropped_messages") > 0);
     for (unsigned i = 0; i < 2 * SENT_BEFORE_CLOSING; i++)
-        OK(outcome(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, side->done), side->done));
+        OK(final_status(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, NULL, side->done), side->done));
 }
 
 static void send_before_loss(struct side *side)
@@ -101,7 +101,7 @@ static void send_before_loss(struct side *side)
     for (unsigned i = 0; i < (side->number < 2 ? SENT_BEFORE_CLOSING : 10); i++)
         send_pattern(side, side->number < 2 ? TAG : UNWANTED_TAG, side->number < 2 ? 0 : 7 * KIB, 1);
     OK(mcax_send(side->mcax, side->peer, LAST_TAG, NULL, 0, NULL));
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 /* ---- Idle peers ---- */
@@ -121,12 +121,12 @@ static void keep_idle_peers(struct side *side)
     raise_descriptor_limit();
     exchange_messages(side, SMALL);
     int64_t resident = process_status("VmRSS");
-    size_t descriptors = holdings().descriptors;
+    size_t descriptors = count_resources().descriptors;
     for (unsigned i = 0; i < count; i++) {
         peers[i] = start_peer(side, i + 1);
         exchange_messages(&peers[i], SMALL);
     }
-    EXPECT_SOON(holdings().descriptors <= descriptors + count * (3 + 1));
+    EXPECT_SOON(count_resources().descriptors <= descriptors + count * (3 + 1));
     EXPECT_BELOW(resident + count * 128, process_status("VmRSS"));
     for (unsigned i = 0; i < count; i++)
         dismiss_peer(&peers[i]);
@@ -151,12 +151,12 @@ static void distribute_addresses(struct side *side)
     static char addresses[MAX_PROCESSES][MAX_TEXT];
     for (unsigned i = 0; i < process_count(); i++) {
         processes[i] = start_peer(side, i);
-        hear_text(&processes[i], addresses[i]);
+        channel_recv_text(&processes[i], addresses[i]);
     }
     for (unsigned i = 0; i < process_count() * process_count(); i++)
-        tell_text(&processes[i % process_count()], addresses[i / process_count()]);
+        channel_send_text(&processes[i % process_count()], addresses[i / process_count()]);
     for (unsigned i = 0; i < process_count(); i++)
-        hear(&processes[i]);
+        channel_recv(&processes[i]);
     for (unsigned i = 0; i < process_count(); i++)
         dismiss_peer(&processes[i]);
 }
@@ -166,9 +166,9 @@ static void exchange_with_everyone(struct side *side)
     mcax_peer_t peers[MAX_PROCESSES];
     struct buffer *received[MAX_PROCESSES] = {0};
     open_context(side, NULL);
-    tell_text(side, mcax_address(side->mcax));
+    channel_send_text(side, mcax_address(side->mcax));
     for (unsigned i = 0; i < process_count(); i++) {
-        hear_text(side, side->address);
+        channel_recv_text(side, side->address);
         OK(mcax_connect(side->mcax, side->address, &peers[i], side->done));
     }
     OK(await(side->done));
@@ -179,8 +179,8 @@ static void exchange_with_everyone(struct side *side)
     }
     OK(await(side->done));
     for (unsigned i = 0; i < process_count(); i++)
-        EXPECT(holds(received[i], i * MAX_PROCESSES + side->number));
-    tell(side, 0);
+        EXPECT(has_pattern(received[i], i * MAX_PROCESSES + side->number));
+    channel_send(side, 0);
 }
 
 const struct behaviour scale_cases[] = {

@@ -70,7 +70,7 @@ struct actor {
 };
 
 static struct actor actors[THREADS];
-static struct offer pool;
+static struct published_region pool;
 
 /* The SplitMix64 generator. */
 static uint64_t random_below(uint64_t *state, uint64_t below)
@@ -114,7 +114,8 @@ static mcax_remote_t *attach_posted_key(struct actor *actor, unsigned other, con
     *version = slot->version;
     for (size_t i = 0; i < sizeof key; i++)
         key[i] = slot->key[i];
-    mcax_status_t status = outcome(mcax_attach(actor->side.mcax, key, &remote, actor->side.done), actor->side.done);
+    mcax_status_t status =
+        final_status(mcax_attach(actor->side.mcax, key, &remote, actor->side.done), actor->side.done);
     return status != MCAX_INVALID && check_status(actor, other, status, true) ? remote : NULL;
 }
 
@@ -144,16 +145,16 @@ static void write_and_read_back(struct actor *actor, unsigned other)
     mcax_completion_t *done = actor->side.done;
     const mcax_span_t only = spans[0];
     mcax_status_t status =
-        outcome(count > 1 ? mcax_putv(view->pool, actor->source->data, spans, count, done)
-                          : mcax_put(view->pool, only.remote, actor->source->data + only.local, only.size, done),
-                done);
+        final_status(count > 1 ? mcax_putv(view->pool, actor->source->data, spans, count, done)
+                               : mcax_put(view->pool, only.remote, actor->source->data + only.local, only.size, done),
+                     done);
     if (status == MCAX_OK)
-        status = outcome(
+        status = final_status(
             count > 1 ? mcax_getv(view->pool, actor->destination->data, spans, count, done)
                       : mcax_get(view->pool, only.remote, actor->destination->data + only.local, only.size, done),
             done);
     for (size_t i = 0; status == MCAX_OK && i < count; i++)
-        EXPECT(part_holds(actor->destination, spans[i].local, spans[i].size, seed, spans[i].local));
+        EXPECT(part_has_pattern(actor->destination, spans[i].local, spans[i].size, seed, spans[i].local));
     bool may_be_revoked = slot->version != view->pool_version || view->pool_version % 2 == 0 || other >= STEADY;
     if (!check_status(actor, other, status, may_be_revoked) || random_below(&actor->random, 50) == 0)
         detach_and_clear(&view->pool);
@@ -177,7 +178,7 @@ static void change_word(struct actor *actor, unsigned other)
     bool swaps = value % 2;
     mcax_status_t started = swaps ? mcax_compare_swap(view->words, offset, 8, view->word, value, &old, done)
                                   : mcax_atomic(view->words, offset, 8, MCAX_ADD, value, &old, done);
-    if (!check_status(actor, other, outcome(started, done), false)) {
+    if (!check_status(actor, other, final_status(started, done), false)) {
         detach_and_clear(&view->words);
         return;
     }
@@ -199,7 +200,7 @@ static void send_next(struct actor *actor, unsigned other)
                                                                        actor->source->data, size, actor->side.done);
     if (send_kind == 1)
         OK(mcax_cancel(actor->side.done));
-    mcax_status_t status = outcome(started, actor->side.done);
+    mcax_status_t status = final_status(started, actor->side.done);
     view->sent += status == MCAX_OK;
     if (!(send_kind == 1 && status == MCAX_CANCELLED) && !check_status(actor, other, status, false))
         detach_and_clear(&view->words);
@@ -212,7 +213,7 @@ static void revoke_and_reuse(struct actor *actor)
     OK(mcax_deregister(pool.region, patience_ms()));
     fill(pool.buffer, BLANK);
     usleep((useconds_t)random_below(&actor->random, 300));
-    EXPECT(holds(pool.buffer, BLANK));
+    EXPECT(has_pattern(pool.buffer, BLANK));
     OK(mcax_register(actor->side.mcax, pool.buffer->data, pool.buffer->size, READ_WRITE, &pool.region));
     post_key(slot, pool.region);
     shared->revocations++;
@@ -230,7 +231,7 @@ static void fork_briefly(void)
 static void *run_random_operations(void *argument)
 {
     struct actor *actor = argument;
-    note("seed %llu, process %u", (unsigned long long)shared->seed, actor->self);
+    set_failure_note("seed %llu, process %u", (unsigned long long)shared->seed, actor->self);
     for (uint64_t choice; shared->phase == RUNNING && (choice = random_below(&actor->random, 1000)) >= 5;
          shared->operations++) {
         unsigned other = (unsigned)random_below(&actor->random, PROCESSES);
@@ -288,7 +289,7 @@ static uint64_t next_sequence_number(const mcax_message_t *message)
 static void check_message(void *arg, const mcax_message_t *message, const void *data)
 {
     (void)arg;
-    EXPECT(data && host_holds(data, message->size, next_sequence_number(message)));
+    EXPECT(data && host_has_pattern(data, message->size, next_sequence_number(message)));
 }
 
 /*
@@ -297,7 +298,7 @@ static void check_message(void *arg, const mcax_message_t *message, const void *
 static void receive_messages(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, LONGEST, BLANK);
-    note("seed %llu, process %u", (unsigned long long)shared->seed, side->number % PROCESSES);
+    set_failure_note("seed %llu, process %u", (unsigned long long)shared->seed, side->number % PROCESSES);
     if (side->thread == 0)
         OK(mcax_on_message(side->mcax, 0, check_message, NULL));
     while (side->thread == 0 && shared->phase != OVER)
@@ -312,7 +313,7 @@ static void receive_messages(struct side *side)
         if (status == MCAX_TIMEOUT && OK(mcax_cancel(side->done)) == MCAX_OK)
             status = await(side->done);
         if (status != MCAX_CANCELLED && EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, status) == MCAX_OK)
-            EXPECT(part_holds(buffer, 0, message.size, next_sequence_number(&message), 0));
+            EXPECT(part_has_pattern(buffer, 0, message.size, next_sequence_number(&message), 0));
     }
 }
 
@@ -330,7 +331,7 @@ static void run_peer(struct side *side)
     static uint64_t words[SLICES];
     char path[MAX_TEXT];
     unsigned self = side->number % PROCESSES;
-    hear_text(side, path);
+    channel_recv_text(side, path);
     map_shared_state(open(path, O_RDWR | O_CLOEXEC));
     bool is_gpu = side->memory == &gpu_memory;
     open_context(side, self + 1 < PROCESSES ? NULL
@@ -348,7 +349,7 @@ static void run_peer(struct side *side)
     struct threads receivers;
     start_threads(&receivers, side, THREADS, receive_messages);
     in_threads(side, THREADS, run_actor);
-    tell(side, 0);
+    channel_send(side, 0);
     join_threads(&receivers);
 }
 
@@ -362,7 +363,7 @@ static struct side start_process(const struct side *lead, unsigned number, int s
     for (unsigned thread = 0; thread < THREADS; thread++)
         shared->processes[number % PROCESSES].active_at[thread] = now_ms();
     snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), shared_fd);
-    tell_text(&process, path);
+    channel_send_text(&process, path);
     return process;
 }
 
@@ -405,7 +406,7 @@ static void inject_process_faults(struct side *side)
 
     shared->phase = FINISHING;
     for (unsigned i = 0; i < PROCESSES; i++)
-        hear(&processes[i]);
+        channel_recv(&processes[i]);
     shared->phase = OVER;
     for (unsigned i = 0; i < PROCESSES; i++)
         dismiss_peer(&processes[i]);

@@ -45,9 +45,9 @@ static bool faulty_progress(void *module)
         return tcp_progress(module);
     struct endpoint *endpoint = event.data.ptr;
     struct buffer *in = &endpoint->in;
-    if (endpoint->state != OPEN || event.events != EPOLLIN || !fill(endpoint))
+    if (endpoint->state != OPEN || event.events != EPOLLIN || !read_socket(endpoint))
         return tcp_progress(module);
-    struct frame first = {0}, second = {0};
+    struct packet_prefix first = {0}, second = {0};
     memcpy(&first, in->bytes, sizeof first);
     size_t middle = sizeof first + first.size;
     if (in->end >= sizeof first && in->end >= middle + sizeof second)

@@ -155,7 +155,7 @@ void mcax_btl_failed(mcax_btl_peer_t *peer)
 
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer)
 {
-    return life_goes_on(&peer_of_handle(peer)->life);
+    return life_token_is_held(&peer_of_handle(peer)->life);
 }
 
 void mcax_btl_need_progress(mcax_btl_peer_t *peer)

@@ -33,7 +33,7 @@ static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame
     struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello, .fd = -1};
     if (link->is_tcp)
         return link_send(link, &frame);
-    mcax_status_t status = life_offer(&peer->life, &frame.fd);
+    mcax_status_t status = life_token_create(&peer->life, &frame.fd);
     if (status != MCAX_OK)
         return status;
     status = link_send(link, &frame);
@@ -111,7 +111,7 @@ static void adopt_attempt(struct tcp_attempt *attempt, struct frame *welcome)
 {
     struct peer *peer = attempt->peer;
     peer->link = attempt->link;
-    peer->link->owner = (struct watch){control_receive, peer};
+    peer->link->on_event = (struct watch){control_receive, peer};
     attempt->link = NULL;
     dial_end_attempts(peer);
     *peer->handshake->report = '\0';
@@ -266,7 +266,7 @@ void dial_on_incoming(void *arg, struct link *link, struct frame *first)
     control_drop_link(peer);
     dial_end_attempts(peer);
     timer_clear(progress_loop(mcax), &peer->retry);
-    link->owner = (struct watch){control_receive, peer};
+    link->on_event = (struct watch){control_receive, peer};
     peer->link = link;
     peer->handshake->is_incoming = true;
     mcax_status_t status = send_hello(peer, link, FRAME_WELCOME, &mcax->address);

@@ -51,7 +51,7 @@ void handshake_on_link_down(struct peer *peer);
 /* Dials the peer, which is its argument. */
 loop_fn dial_peer;
 /* The listener's callback for a new connection's first frame. */
-greet_fn dial_on_incoming;
+hello_fn dial_on_incoming;
 /* Handles the answer to our hello. Returns false if the frame is no such answer. */
 bool dial_on_answer(struct peer *peer, struct frame *frame);
 void dial_end_attempts(struct peer *peer);

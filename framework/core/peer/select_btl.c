@@ -59,7 +59,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
     peer->host = peer->own_host = (struct host_text){"127.0.0.1"};
     peer->eager_budget = hello->eager_budget;
     if (link->is_tcp) {
-        tcp_ends(link->socket.fd, &peer->own_host, &peer->host);
+        tcp_get_addresses(link->socket.fd, &peer->own_host, &peer->host);
         control_start_heartbeat(peer, hello->peer_timeout);
     }
     rank_candidates(peer, hello);

@@ -48,7 +48,7 @@ static bool may_still_copy_on_gpu(struct peer *peer)
         return false;
     if (peer->teardown.token_ended_at == 0)
         peer->teardown.token_ended_at = clock_now();
-    return clock_now() - peer->teardown.token_ended_at < LONGEST_EXIT && !life_has_exited(peer->info.pid);
+    return clock_now() - peer->teardown.token_ended_at < LONGEST_EXIT && !process_has_exited(peer->info.pid);
 }
 
 bool teardown_is_peer_quiesced(struct peer *peer)
@@ -59,7 +59,7 @@ bool teardown_is_peer_quiesced(struct peer *peer)
         return false;
     struct peer_usage usage = dispatch_peer_usage(peer);
     bool can_reach_our_memory = peer->ops || usage.has_grants || usage.has_transfers;
-    if (!can_reach_our_memory || (!life_goes_on(&peer->life) && !may_still_copy_on_gpu(peer)))
+    if (!can_reach_our_memory || (!life_token_is_held(&peer->life) && !may_still_copy_on_gpu(peer)))
         return true;
     if (peer->retry.when == 0)
         peer_retry_later(peer, schedule_again);

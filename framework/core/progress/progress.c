@@ -151,6 +151,6 @@ mcax_status_t mcax_arm(mcax_t *mcax, int *fd)
     /* The caller is about to sleep, so its lease ends and the progress thread takes over the polling. */
     atomic_store_explicit(&progress->thread.was_polled, false, memory_order_relaxed);
     if (has_moved || progress->tasks || !progress_arm(mcax, MCAX_WAKE_FOR_ALL))
-        loop_kick(&progress->loop);
+        loop_wake(&progress->loop);
     return progress_leave(mcax, thread, MCAX_OK);
 }

@@ -72,7 +72,7 @@ struct progress {
     /* progress_thread.c */
     struct progress_thread {
         pthread_t id;
-        bool is_parked; /* it sleeps with every poller armed, until an event or a kick */
+        bool is_parked; /* it sleeps with every poller armed, until an event or loop_wake */
         bool is_leased; /* it sleeps until `lease_end`, and leaves the polling to the application */
         bool should_linger, must_stop;
         unsigned polls; /* by the application, since that last read `lease_end` */
@@ -186,7 +186,7 @@ static inline void progress_need_polling(mcax_t *mcax)
     struct progress *progress = mcax->progress;
     if (progress->thread.is_parked) {
         progress->thread.is_parked = false;
-        loop_kick(&progress->loop);
+        loop_wake(&progress->loop);
     }
 }
 

@@ -127,6 +127,6 @@ void progress_thread_stop(mcax_t *mcax)
     lock_take(&mcax->lock, thread);
     mcax->progress->thread.must_stop = true;
     lock_release_and_unbias(&mcax->lock, thread);
-    loop_kick(progress_loop(mcax));
+    loop_wake(progress_loop(mcax));
     pthread_join(mcax->progress->thread.id, NULL);
 }

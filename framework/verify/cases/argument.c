@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-#define INVALID(call) EXPECT_REFUSAL(side, MCAX_INVALID, call)
-#define DENIED(call) EXPECT_REFUSAL(side, MCAX_DENIED, call)
+#define INVALID(call) EXPECT_ERROR(side, MCAX_INVALID, call)
+#define DENIED(call) EXPECT_ERROR(side, MCAX_DENIED, call)
 
 enum { TAG = 1, REGION_SIZE = 200000 };
 
@@ -66,17 +66,18 @@ static void pass_null_objects(struct side *side)
  */
 static void own_untouched_region(struct side *side)
 {
-    struct offer offer = offer_region(side, REGION_SIZE, this_case->variant ? this_case->variant : READ_WRITE);
-    meet(side);
+    struct published_region published =
+        publish_new_region(side, REGION_SIZE, this_case->variant ? this_case->variant : READ_WRITE);
+    channel_barrier(side);
     EXPECT(nothing_arrives(side, TAG));
-    OK(mcax_deregister(offer.region, patience_ms()));
-    EXPECT(holds(offer.buffer, OWNERS));
+    OK(mcax_deregister(published.region, patience_ms()));
+    EXPECT(has_pattern(published.buffer, TARGET_SEED));
 }
 
 static void pass_null_pointers(struct side *side)
 {
     mcax_t *mcax = side->mcax;
-    mcax_remote_t *remote = attach_offer(side), *other;
+    mcax_remote_t *remote = attach_published(side), *other;
     mcax_region_t *region;
     mcax_peer_t peer;
     mcax_span_t span = {0, 0, 1};
@@ -108,13 +109,13 @@ static void pass_null_pointers(struct side *side)
     INVALID(mcax_getv(remote, &word, NULL, 1, NULL));
     INVALID(mcax_putv(remote, NULL, &span, 1, NULL));
     INVALID(mcax_getv(remote, NULL, &span, 1, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void pass_bad_values(struct side *side)
 {
     mcax_t *mcax = side->mcax;
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     mcax_peer_t unknown_peer = side->peer + 1000000;
     mcax_message_t message;
     mcax_region_t *region;
@@ -148,7 +149,7 @@ static void pass_bad_values(struct side *side)
     INVALID(mcax_send(mcax, side->peer, TAG, &word, 8, other.done));
     INVALID(mcax_put(remote, 0, &word, 8, other.done));
     close_context(&other);
-    meet(side);
+    channel_barrier(side);
 }
 
 static void access_out_of_range(struct side *side)
@@ -159,13 +160,13 @@ static void access_out_of_range(struct side *side)
         {REGION_SIZE, 1},       {REGION_SIZE - 1, 2}, {0, REGION_SIZE + 1}, {1, REGION_SIZE},
         {(uint64_t)1 << 32, 1}, {UINT64_MAX, 1},      {UINT64_MAX - 7, 16}, {(uint64_t)1 << 63, 1},
     };
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *local = buffer_new(side, REGION_SIZE + 1, BLANK);
     for (size_t i = 0; i < COUNT_OF(ranges); i++) {
-        note("range %zu", i);
+        set_failure_note("range %zu", i);
         DENIED(mcax_put(remote, ranges[i].offset, local->data, ranges[i].size, NULL));
         DENIED(mcax_get(remote, ranges[i].offset, local->data, ranges[i].size, NULL));
-        DENIED(outcome(mcax_put(remote, ranges[i].offset, local->data, ranges[i].size, side->done), side->done));
+        DENIED(final_status(mcax_put(remote, ranges[i].offset, local->data, ranges[i].size, side->done), side->done));
 
         /* The bad span comes last, after more good spans than any transport takes in one batch. */
         static mcax_span_t spans[3000];
@@ -177,7 +178,7 @@ static void access_out_of_range(struct side *side)
     }
 
     /* The sums here overflow, which is MCAX_INVALID. The first two also end outside the region. */
-    note("sizes that wrap around");
+    set_failure_note("sizes that wrap around");
     EXPECT_EITHER(MCAX_DENIED, MCAX_INVALID, mcax_put(remote, 8, local->data, SIZE_MAX - 3, NULL));
     EXPECT_EITHER(MCAX_DENIED, MCAX_INVALID, mcax_get(remote, 8, local->data, SIZE_MAX - 3, NULL));
     mcax_span_t wrapping[] = {{0, 0, 8}, {UINT64_MAX - 3, 8, 8}};
@@ -186,9 +187,9 @@ static void access_out_of_range(struct side *side)
 
     DENIED(mcax_atomic(remote, REGION_SIZE, 4, MCAX_ADD, 1, NULL, NULL));
     DENIED(mcax_compare_swap(remote, UINT64_MAX - 7, 8, 0, 1, NULL, NULL));
-    EXPECT(holds(local, BLANK));
+    EXPECT(has_pattern(local, BLANK));
     OK(mcax_get(remote, REGION_SIZE - 1, local->data, 1, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void expect_atomics_denied(struct side *side, mcax_remote_t *remote)
@@ -201,29 +202,29 @@ static void expect_atomics_denied(struct side *side, mcax_remote_t *remote)
 
 static void write_to_read_only(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
-    struct buffer *local = buffer_new(side, REGION_SIZE, HOLDERS);
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *local = buffer_new(side, REGION_SIZE, INITIATOR_SEED);
     DENIED(mcax_put(remote, 0, local->data, SMALL, NULL));
     DENIED(mcax_put(remote, 0, local->data, REGION_SIZE, NULL));
     DENIED(mcax_putv(remote, local->data, &(mcax_span_t){0, 0, REGION_SIZE}, 1, NULL));
     expect_atomics_denied(side, remote);
     OK(mcax_get(remote, 0, local->data, REGION_SIZE, NULL));
-    EXPECT(holds(local, OWNERS));
-    meet(side);
+    EXPECT(has_pattern(local, TARGET_SEED));
+    channel_barrier(side);
 }
 
 static void read_from_write_only(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *local = buffer_new(side, REGION_SIZE, BLANK);
     DENIED(mcax_get(remote, 0, local->data, SMALL, NULL));
     DENIED(mcax_get(remote, 0, local->data, REGION_SIZE, NULL));
     DENIED(mcax_getv(remote, local->data, &(mcax_span_t){0, 0, REGION_SIZE}, 1, NULL));
     expect_atomics_denied(side, remote);
-    EXPECT(holds(local, BLANK));
-    fill(local, OWNERS);
+    EXPECT(has_pattern(local, BLANK));
+    fill(local, TARGET_SEED);
     OK(mcax_put(remote, 0, local->data, REGION_SIZE, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void misuse_atomics(struct side *side)
@@ -232,15 +233,15 @@ static void misuse_atomics(struct side *side)
         uint64_t offset;
         size_t width;
     } words[] = {{1, 4}, {2, 4}, {4, 8}, {7, 8}, {0, 0}, {0, 1}, {0, 2}, {0, 3}, {0, 16}};
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     for (size_t i = 0; i < COUNT_OF(words); i++) {
-        note("word %zu", i);
+        set_failure_note("word %zu", i);
         INVALID(mcax_atomic(remote, words[i].offset, words[i].width, MCAX_ADD, 1, NULL, NULL));
         INVALID(mcax_compare_swap(remote, words[i].offset, words[i].width, 0, 1, NULL, NULL));
     }
     INVALID(mcax_atomic(remote, 0, 8, (mcax_atomic_op_t)(MCAX_SWAP + 1), 1, NULL, NULL));
     INVALID(mcax_atomic(remote, 0, 8, (mcax_atomic_op_t)-1, 1, NULL, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 /* Passes `text` to mcax_connect as an address, or to mcax_attach as a key. */
@@ -263,7 +264,7 @@ static void expect_edit_is_invalid(struct side *side, use_fn *use, const char *t
 {
     char damaged[MAX_TEXT + 1];
     snprintf(damaged, sizeof damaged, "%.*s%.1s%s", position, text, &inserted, text + position + removed);
-    note("position %d, %zu removed, character %d inserted", position, removed, inserted);
+    set_failure_note("position %d, %zu removed, character %d inserted", position, removed, inserted);
     if (strcmp(damaged, text) != 0)
         INVALID(use(side, damaged));
 }
@@ -289,7 +290,7 @@ static void try_every_edit(struct side *side, use_fn *use, const char *text)
         expect_edit_is_invalid(side, use, text, length, 0, (char)last);
     }
 
-    note("very long text, and white space");
+    set_failure_note("very long text, and white space");
     static char other[100000];
     for (size_t i = 0; i < sizeof other - 1; i++)
         other[i] = text[i % (size_t)length];
@@ -302,12 +303,12 @@ static void try_every_edit(struct side *side, use_fn *use, const char *text)
 static void damage_address_and_key(struct side *side)
 {
     char key[MAX_TEXT];
-    hear_text(side, key);
+    channel_recv_text(side, key);
     INVALID(use_address(side, key));
     INVALID(use_key(side, side->address));
     try_every_edit(side, use_address, side->address);
     try_every_edit(side, use_key, key);
-    meet(side);
+    channel_barrier(side);
 }
 
 const struct behaviour argument_cases[] = {

@@ -38,7 +38,7 @@ static void create_words(const struct side *side)
 static void attach_words(struct side *side)
 {
     char key[MAX_TEXT];
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     if (host_kind(side) == side->memory)
         EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
@@ -47,7 +47,7 @@ static void attach_words(struct side *side)
 static void own_words(struct side *side)
 {
     create_words(side);
-    share(side, words, sizeof *words, READ_WRITE);
+    publish_region(side, words, sizeof *words, READ_WRITE);
 }
 
 /* ---- One at a time ---- */
@@ -84,7 +84,7 @@ static void apply_steps(size_t offset, size_t width, bool wants_old)
     const uint64_t mask = UINT64_MAX >> (64 - 8 * width);
     uint64_t before = 0;
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
-        note("step %zu on %zu bytes at %zu", i, width, offset);
+        set_failure_note("step %zu on %zu bytes at %zu", i, width, offset);
         uint64_t old = UINT64_MAX, after = steps[i].result & mask;
         OK(mcax_atomic(remote, offset, width, steps[i].op, steps[i].value & mask, wants_old ? &old : NULL, NULL));
         EXPECT_EQUAL(wants_old ? before : UINT64_MAX, old);
@@ -108,7 +108,7 @@ static void compare_and_swap_word(size_t offset, size_t width)
 {
     const uint64_t top_bit = (uint64_t)1 << (8 * width - 1), value = top_bit | 5;
     uint64_t old = UINT64_MAX;
-    note("%zu bytes", width);
+    set_failure_note("%zu bytes", width);
     OK(mcax_compare_swap(remote, offset, width, 0, value, &old, NULL));
     EXPECT_EQUAL(0, old);
     OK(mcax_compare_swap(remote, offset, width, value ^ top_bit, 7, &old, NULL));
@@ -129,19 +129,19 @@ static void compare_and_swap(struct side *side)
 static void use_shifted_region(struct side *side)
 {
     attach_words(side);
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 0, 4, MCAX_ADD, 1, NULL, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 8, 8, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_atomic(remote, 0, 4, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_atomic(remote, 8, 8, MCAX_ADD, 1, NULL, NULL));
     OK(mcax_atomic(remote, AT(neighbour) - 1, 4, MCAX_ADD, 2, NULL, NULL));
     OK(mcax_atomic(remote, AT(lock) - 1, 8, MCAX_ADD, 3, NULL, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 /* The region starts one byte into the struct, so offsets that look aligned are misaligned in the target's memory. */
 static void own_shifted_region(struct side *side)
 {
     create_words(side);
-    share(side, (char *)words + 1, sizeof *words - 1, READ_WRITE);
-    meet(side);
+    publish_region(side, (char *)words + 1, sizeof *words - 1, READ_WRITE);
+    channel_barrier(side);
     EXPECT(words->wide == 0 && words->narrow == 0 && words->neighbour == 2 && words->lock == 3);
 }
 
@@ -175,14 +175,14 @@ static uint64_t contend_with_peers(struct side *side, void (*step)(void))
         peers[i] = start_peer(side, i);
     create_words(side);
     for (unsigned i = 0; i < PEERS; i++)
-        share(&peers[i], words, sizeof *words, READ_WRITE);
+        publish_region(&peers[i], words, sizeof *words, READ_WRITE);
 
     uint64_t count = 0;
     for (unsigned i = 0; i < PEERS; i++) {
-        for (; !has_news(&peers[i]); sched_yield())
+        for (; !channel_is_readable(&peers[i]); sched_yield())
             for (uint64_t end = count + 100; count < end; count++)
                 step();
-        local_total += hear(&peers[i]);
+        local_total += channel_recv(&peers[i]);
     }
     for (unsigned i = 1; i < PEERS; i++)
         dismiss_peer(&peers[i]);
@@ -194,7 +194,7 @@ static void contend_in_threads(struct side *side, void (*function)(struct side *
 {
     attach_words(side);
     in_threads(side, THREADS, function);
-    tell(side, local_total);
+    channel_send(side, local_total);
 }
 
 /* Increments two words and sums the old values. It runs for a minimum time, so that even fast atomics contend. */
@@ -278,21 +278,21 @@ static void talk_to_self(struct side *side)
     mcax_peer_t self;
     OK(mcax_connect(side->mcax, mcax_address(side->mcax), &self, NULL));
     own_region(side);
-    while (!has_news(side)) {
+    while (!channel_is_readable(side)) {
         for (int i = 0; i < 1000; i++) {
             OK(mcax_send(side->mcax, self, 1, NULL, 0, NULL));
             OK(mcax_recv(side->mcax, self, 1, NULL, 0, NULL, NULL));
         }
     }
-    hear(side);
+    channel_recv(side);
 }
 
 static void change_word_of_busy_owner(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     for (int i = 0; i < 100; i++)
-        OK(outcome(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, side->done), side->done));
-    tell(side, 0);
+        OK(final_status(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, side->done), side->done));
+    channel_send(side, 0);
 }
 
 const struct behaviour atomic_cases[] = {

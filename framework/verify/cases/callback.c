@@ -16,13 +16,13 @@ static void check_next_message(void *arg, const mcax_message_t *message, const v
 {
     struct listener *listener = arg;
     size_t index = listener->count++;
-    note("message %zu", index);
+    set_failure_note("message %zu", index);
     EXPECT(message->from == listener->side->peer && message->tag == TAG);
     EXPECT_EQUAL(listener->size_of(index), message->size);
     if (message->size > CALLBACK_LIMIT)
         EXPECT(data == NULL);
     else
-        EXPECT(data && host_holds(data, message->size, index));
+        EXPECT(data && host_has_pattern(data, message->size, index));
 }
 
 static void progress_until(struct listener *listener, size_t count)
@@ -34,7 +34,7 @@ static void progress_until(struct listener *listener, size_t count)
 
 static void send_every_size(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     for (size_t i = 0; i < size_count(); i++)
         start_send(side, TAG, size_at(i), i);
     start_send(side, OTHER_TAG, 0, 0);
@@ -45,13 +45,13 @@ static void listen_to_every_size(struct side *side)
 {
     struct listener listener = {side, size_at, 0};
     if (this_case->variant == ALREADY_QUEUED) {
-        meet(side);
+        channel_barrier(side);
         await_arrival(side, OTHER_TAG);
     }
     OK(mcax_on_message(side->mcax, TAG, check_next_message, &listener));
     EXPECT_EQUAL(0, listener.count);
     if (this_case->variant == AS_THEY_COME)
-        meet(side);
+        channel_barrier(side);
     progress_until(&listener, size_count());
 
     for (size_t i = 0; i < size_count(); i++)
@@ -66,7 +66,7 @@ static void listen_to_every_size(struct side *side)
 static void send_on_demand(struct side *side)
 {
     size_t index = 0;
-    for (uint64_t count; (count = hear(side)) > 0;) {
+    for (uint64_t count; (count = channel_recv(side)) > 0;) {
         for (; count > 0; count--, index++)
             start_send(side, TAG, mixed_size(index), index);
         start_send(side, OTHER_TAG, 0, 0);
@@ -77,7 +77,7 @@ static void send_on_demand(struct side *side)
 /* Asks send_on_demand for `count` messages, and waits for the marker that follows them. */
 static void request_messages(struct side *side, uint64_t count)
 {
-    tell(side, count);
+    channel_send(side, count);
     recv_pattern(side, OTHER_TAG, 0, 0);
 }
 
@@ -93,7 +93,7 @@ static void call_everything_but_progress(struct side *side)
     sleep_ms(MOMENT_MS);
     EXPECT_EQUAL(0, listener.count);
     progress_until(&listener, 5);
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 static void remove_callback(struct side *side)
@@ -111,7 +111,7 @@ static void remove_callback(struct side *side)
     for (size_t i = 3; i < 9; i++)
         recv_pattern(side, TAG, mixed_size(i), i);
     EXPECT(listener.count == 3 && replaced.count == 0);
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 static void remove_then_check(void *arg, const mcax_message_t *message, const void *data)
@@ -129,7 +129,7 @@ static void remove_from_inside(struct side *side)
     progress_until(&listener, 1);
     for (size_t i = 1; i < 6; i++)
         recv_pattern(side, TAG, mixed_size(i), i);
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 static void set_callback_after_receive(struct side *side)
@@ -143,8 +143,8 @@ static void set_callback_after_receive(struct side *side)
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
     OK(mcax_on_message(side->mcax, TAG, NULL, NULL));
     OK(await(side->done));
-    EXPECT(holds(buffer, 4));
-    tell(side, 0);
+    EXPECT(has_pattern(buffer, 4));
+    channel_send(side, 0);
 }
 
 /* LOW_LIMIT must equal the max_callback_size that callback_can_receive_long_message sets. */
@@ -155,11 +155,11 @@ static void receive_if_long(void *arg, const mcax_message_t *message, const void
 {
     struct listener *listener = arg;
     size_t index = listener->count++;
-    note("message %zu", index);
+    set_failure_note("message %zu", index);
     EXPECT_EQUAL(mixed_size(index), message->size);
     EXPECT_EQUAL(message->size > LOW_LIMIT, data == NULL);
     if (data)
-        EXPECT(host_holds(data, message->size, index));
+        EXPECT(host_has_pattern(data, message->size, index));
     else
         long_messages[index] = start_recv(listener->side, TAG, message->size);
 }
@@ -168,12 +168,12 @@ static void receive_from_inside(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
     OK(mcax_on_message(side->mcax, TAG, receive_if_long, &listener));
-    tell(side, MIXED_MESSAGES);
+    channel_send(side, MIXED_MESSAGES);
     progress_until(&listener, MIXED_MESSAGES);
     OK(await(side->done));
     for (size_t i = 0; i < MIXED_MESSAGES; i++)
-        EXPECT(mixed_size(i) <= LOW_LIMIT || holds(long_messages[i], i));
-    tell(side, 0);
+        EXPECT(mixed_size(i) <= LOW_LIMIT || has_pattern(long_messages[i], i));
+    channel_send(side, 0);
 }
 
 static mcax_remote_t *remote_for_callback;
@@ -196,16 +196,16 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MCAX_FOREVER));
     EXPECT_EQUAL(count, listener->count);
 
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_notify(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_recv(side->mcax, side->peer, OTHER_TAG, &word, 8, NULL, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &peer, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_put(remote, 0, &word, 8, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get(remote, 0, &word, 8, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_getv(remote, &word, &(mcax_span_t){0, 0, 8}, 1, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_notify(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_recv(side->mcax, side->peer, OTHER_TAG, &word, 8, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &peer, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_put(remote, 0, &word, 8, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_get(remote, 0, &word, 8, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_getv(remote, &word, &(mcax_span_t){0, 0, 8}, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
 
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_close(side->mcax, 0));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_close(side->mcax, 0));
 
     start_send(side, REPLY_TAG, mixed_size(count), count);
     check_next_message(arg, message, data); /* `data` must still be valid after those calls */
@@ -214,7 +214,7 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
 static void work_inside_callback(struct side *side)
 {
     struct listener listener = {side, mixed_size, 0};
-    remote_for_callback = attach_offer(side);
+    remote_for_callback = attach_published(side);
     OK(mcax_on_message(side->mcax, TAG, try_to_wait, &listener));
     progress_until(&listener, 4);
     OK(await(side->done));
@@ -222,13 +222,13 @@ static void work_inside_callback(struct side *side)
 
 static void ask_and_get_replies(struct side *side)
 {
-    struct offer offer = offer_region(side, SMALL, READ_WRITE);
+    struct published_region published = publish_new_region(side, SMALL, READ_WRITE);
     for (size_t i = 0; i < 4; i++)
         start_send(side, TAG, mixed_size(i), i);
     for (size_t i = 0; i < 4; i++)
         recv_pattern(side, REPLY_TAG, mixed_size(i), i);
     OK(await(side->done));
-    EXPECT(holds(offer.buffer, OWNERS));
+    EXPECT(has_pattern(published.buffer, TARGET_SEED));
 }
 
 /* Accessed with relaxed order, so that ThreadSanitizer sees only the library's own ordering between callbacks. */

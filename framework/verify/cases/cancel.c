@@ -18,17 +18,17 @@ static void cancel_receives(struct side *side)
     bystander.done = new_completion(side);
     struct buffer *kept = start_recv(&bystander, TAG, SMALL);
 
-    EXPECT_REFUSAL(side, MCAX_CANCELLED, cancel_and_wait(side->done));
+    EXPECT_ERROR(side, MCAX_CANCELLED, cancel_and_wait(side->done));
     OK(mcax_wait(side->done, 0));
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, LARGE, 2);
     OK(cancel_and_wait(bystander.done)); /* it matched the first message, so it cannot be withdrawn */
-    EXPECT(holds(kept, 1) && holds(named, BLANK) && holds(wildcard, BLANK));
+    EXPECT(has_pattern(kept, 1) && has_pattern(named, BLANK) && has_pattern(wildcard, BLANK));
 }
 
 static void send_small_then_large(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     send_pattern(side, TAG, SMALL, 1);
     send_pattern(side, TAG, LARGE, 2);
 }
@@ -40,13 +40,13 @@ static void send_small_then_large(struct side *side)
 static void cancel_sends(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i += 3) {
-        note("size %zu", size_at(i));
+        set_failure_note("size %zu", size_at(i));
         struct buffer *buffer = start_send(side, TAG, size_at(i), i);
-        meet(side);
+        channel_barrier(side);
         mcax_status_t status =
             EXPECT_EITHER(size_at(i) < LARGE ? MCAX_OK : MCAX_CANCELLED, MCAX_CANCELLED, cancel_and_wait(side->done));
         buffer_free(buffer);
-        tell(side, status == MCAX_OK);
+        channel_send(side, status == MCAX_OK);
         send_pattern(side, TAG, SMALL, BLANK + i);
     }
 }
@@ -54,10 +54,10 @@ static void cancel_sends(struct side *side)
 static void receive_what_was_not_withdrawn(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i += 3) {
-        note("size %zu", size_at(i));
+        set_failure_note("size %zu", size_at(i));
         await_arrival(side, TAG);
-        meet(side);
-        if (hear(side))
+        channel_barrier(side);
+        if (channel_recv(side))
             recv_pattern(side, TAG, size_at(i), i);
         recv_pattern(side, TAG, SMALL, BLANK + i);
     }
@@ -90,7 +90,7 @@ static void cancel_backlog(struct side *side)
     for (size_t i = 0; i < BACKLOG; i++)
         is_sent[i] = i % 3 == 0 || EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(senders[i].done)) == MCAX_OK;
     for (size_t i = 0; i < BACKLOG; i++)
-        tell(side, is_sent[i]);
+        channel_send(side, is_sent[i]);
     for (size_t i = 0; i < BACKLOG; i++)
         OK(await(senders[i].done));
 }
@@ -98,8 +98,8 @@ static void cancel_backlog(struct side *side)
 static void receive_rest_of_backlog(struct side *side)
 {
     for (size_t i = 0; i < BACKLOG; i++) {
-        note("message %zu", i);
-        if (hear(side))
+        set_failure_note("message %zu", i);
+        if (channel_recv(side))
             recv_pattern(side, TAG, backlog_size(i), i);
     }
     EXPECT(nothing_arrives(side, TAG));
@@ -114,13 +114,13 @@ static size_t raced_size(unsigned round)
 static void cancel_sends_as_they_match(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
-        note("round %u", round);
-        meet(side);
+        set_failure_note("round %u", round);
+        channel_barrier(side);
         struct buffer *buffer = start_send(side, TAG, raced_size(round), round);
         mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done));
         fill(buffer, BLANK);
         send_pattern(side, TAG, SMALL + 1, round);
-        tell(side, status == MCAX_OK);
+        channel_send(side, status == MCAX_OK);
         buffer_free(buffer);
     }
 }
@@ -129,18 +129,18 @@ static void cancel_sends_as_they_match(struct side *side)
 static void match_sends_as_they_are_cancelled(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         struct buffer *buffer = buffer_new(side, raced_size(round) + SMALL + 1, BLANK);
         mcax_message_t message;
-        meet(side);
+        channel_barrier(side);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL));
-        EXPECT(part_holds(buffer, 0, message.size, round, 0));
+        EXPECT(part_has_pattern(buffer, 0, message.size, round, 0));
         bool has_arrived = message.size != SMALL + 1;
         if (has_arrived) {
             EXPECT_EQUAL(raced_size(round), message.size);
             recv_pattern(side, TAG, SMALL + 1, round);
         }
-        EXPECT_EQUAL(has_arrived, hear(side));
+        EXPECT_EQUAL(has_arrived, channel_recv(side));
         buffer_free(buffer);
     }
 }
@@ -153,7 +153,7 @@ struct round_state {
 static void record_raced_message(void *arg, const mcax_message_t *message, const void *data)
 {
     struct round_state *round_state = arg;
-    EXPECT(host_holds(data, message->size, round_state->round));
+    EXPECT(host_has_pattern(data, message->size, round_state->round));
     if (message->size == SMALL + 1) {
         round_state->is_over = true;
     } else {
@@ -167,25 +167,25 @@ static void listen_to_sends_as_they_are_cancelled(struct side *side)
     struct round_state round_state;
     OK(mcax_on_message(side->mcax, TAG, record_raced_message, &round_state));
     for (unsigned round = 0; round < rounds(150); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         round_state = (struct round_state){.round = round};
-        meet(side);
+        channel_barrier(side);
         while (!round_state.is_over)
             OK(mcax_progress(side->mcax, patience_ms()));
-        EXPECT_EQUAL(round_state.has_arrived, hear(side));
+        EXPECT_EQUAL(round_state.has_arrived, channel_recv(side));
     }
 }
 
 static void cancel_receives_as_they_match(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         struct buffer *buffer = start_recv(side, TAG, raced_size(round));
-        meet(side);
+        channel_barrier(side);
         bool has_arrived = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done)) == MCAX_OK;
         if (!has_arrived)
             recv_pattern(side, TAG, raced_size(round), round);
-        EXPECT(holds(buffer, has_arrived ? round : BLANK));
+        EXPECT(has_pattern(buffer, has_arrived ? round : BLANK));
         buffer_free(buffer);
     }
     EXPECT(nothing_arrives(side, TAG));
@@ -195,7 +195,7 @@ static void send_as_receives_are_cancelled(struct side *side)
 {
     for (unsigned round = 0; round < rounds(150); round++) {
         struct buffer *buffer = buffer_new(side, raced_size(round), round);
-        meet(side);
+        channel_barrier(side);
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL));
         buffer_free(buffer);
     }
@@ -204,7 +204,7 @@ static void send_as_receives_are_cancelled(struct side *side)
 /* After the wait, the buffers are overwritten. No data from the cancelled gets may arrive in them later. */
 static void cancel_gets(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffers[4];
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
         buffers[i] = buffer_new(side, LARGE, BLANK);
@@ -212,12 +212,12 @@ static void cancel_gets(struct side *side)
         OK(mcax_get(remote, 0, buffers[i]->data, LARGE, side->done));
     mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, cancel_and_wait(side->done));
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-        EXPECT(status != MCAX_OK || holds(buffers[i], OWNERS));
+        EXPECT(status != MCAX_OK || has_pattern(buffers[i], TARGET_SEED));
         fill(buffers[i], BLANK);
     }
     read_and_write(side, remote);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
-        EXPECT(holds(buffers[i], BLANK));
+        EXPECT(has_pattern(buffers[i], BLANK));
 }
 
 /*
@@ -229,10 +229,10 @@ static void cancel_connect_and_attach(struct side *side)
     char key[MAX_TEXT];
     mcax_remote_t *late_remote = NULL, *remote = NULL;
     mcax_peer_t late_peer = MCAX_ANY_PEER;
-    hear_text(side, key);
+    channel_recv_text(side, key);
 
     for (int is_connected = 0; is_connected < 2; is_connected++) {
-        note("%s connecting", is_connected ? "after" : "before");
+        set_failure_note("%s connecting", is_connected ? "after" : "before");
         stop_peer(side);
         if (!is_connected) {
             OK(mcax_connect(side->mcax, side->address, &late_peer, side->done));
@@ -250,14 +250,14 @@ static void cancel_connect_and_attach(struct side *side)
         mcax_detach(remote);
         EXPECT(late_remote == NULL && late_peer == MCAX_ANY_PEER);
     }
-    meet(side);
+    channel_barrier(side);
 }
 
 static void own_region_then_revoke(struct side *side)
 {
-    struct offer offer = offer_region(side, 100 * KIB, READ_WRITE);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
+    struct published_region published = publish_new_region(side, 100 * KIB, READ_WRITE);
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
 }
 
 const struct behaviour cancel_cases[] = {

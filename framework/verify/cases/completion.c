@@ -8,14 +8,14 @@ static void wait_for_all(struct side *side)
     OK(mcax_wait(side->done, 0));
     for (unsigned round = 0; round < 3; round++) {
         struct buffer *first = start_recv(side, TAG, LARGE), *last = start_recv(side, OTHER_TAG, SMALL);
-        meet(side);
-        meet(side);
+        channel_barrier(side);
+        channel_barrier(side);
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
-        EXPECT_REFUSAL(side, MCAX_BUSY, mcax_completion_destroy(side->done));
-        meet(side);
+        EXPECT_ERROR(side, MCAX_BUSY, mcax_completion_destroy(side->done));
+        channel_barrier(side);
         OK(mcax_wait(side->done, MCAX_FOREVER));
-        EXPECT(holds(first, round) && holds(last, round));
+        EXPECT(has_pattern(first, round) && has_pattern(last, round));
     }
     OK(mcax_completion_destroy(side->done));
 }
@@ -23,10 +23,10 @@ static void wait_for_all(struct side *side)
 static void send_one_then_the_other(struct side *side)
 {
     for (unsigned round = 0; round < 3; round++) {
-        meet(side);
+        channel_barrier(side);
         send_pattern(side, TAG, LARGE, round);
-        meet(side);
-        meet(side);
+        channel_barrier(side);
+        channel_barrier(side);
         send_pattern(side, OTHER_TAG, SMALL, round);
     }
 }
@@ -42,13 +42,13 @@ static void time_out(struct side *side)
     EXPECT(now_ms() - start >= 3 * (int64_t)MOMENT_MS);
 
     /* Polling with a timeout of 0 must be enough to receive the message. */
-    meet(side);
+    channel_barrier(side);
     EXPECT_SOON(mcax_wait(side->done, 0) == MCAX_OK);
 }
 
 static void send_after_meeting(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     send_pattern(side, TAG, SMALL, 1);
 }
 
@@ -63,28 +63,28 @@ static void time_out_in_flood(struct side *side)
     mcax_message_t message;
     OK(mcax_on_message(side->mcax, OTHER_TAG, ignore_message, NULL));
     start_recv(side, TAG, SMALL);
-    meet(side);
+    channel_barrier(side);
     for (int timeout_ms = 0; timeout_ms < 4; timeout_ms++) {
         OK(mcax_progress(side->mcax, MCAX_FOREVER));
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, timeout_ms));
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, timeout_ms));
     }
-    tell(side, 0);
-    while (!has_news(side))
+    channel_send(side, 0);
+    while (!channel_is_readable(side))
         EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 1));
-    hear(side);
+    channel_recv(side);
 }
 
 static void flood_until_told(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, SMALL, 1);
-    meet(side);
-    while (!has_news(side)) {
+    channel_barrier(side);
+    while (!channel_is_readable(side)) {
         for (int i = 0; i < 100; i++)
             OK(mcax_send(side->mcax, side->peer, OTHER_TAG, buffer->data, SMALL, side->done));
         OK(await(side->done));
     }
-    tell(side, hear(side));
+    channel_send(side, channel_recv(side));
 }
 
 /* A send fails at the call and a receive is truncated. The wait must report the first error, after the last receive. */
@@ -95,20 +95,20 @@ static void fail_twice(struct side *side)
     EXPECT_STATUS(MCAX_INVALID, mcax_send(side->mcax, side->peer, UINT64_MAX, &word, 8, side->done));
     struct buffer *truncated = start_recv(side, TAG, SMALL - 1), *whole = start_recv(side, OTHER_TAG, SMALL);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
-    meet(side);
-    EXPECT_REFUSAL(side, MCAX_INVALID, await(side->done));
-    EXPECT(holds(truncated, 1) && holds(whole, 2));
+    channel_barrier(side);
+    EXPECT_ERROR(side, MCAX_INVALID, await(side->done));
+    EXPECT(has_pattern(truncated, 1) && has_pattern(whole, 2));
     OK(mcax_wait(side->done, 0));
 
     whole = start_recv(side, OTHER_TAG, SMALL);
     OK(await(side->done));
-    EXPECT(holds(whole, 3));
+    EXPECT(has_pattern(whole, 3));
 }
 
 static void send_around_failures(struct side *side)
 {
     start_send(side, TAG, SMALL, 1);
-    meet(side);
+    channel_barrier(side);
     start_send(side, OTHER_TAG, SMALL, 2);
     start_send(side, OTHER_TAG, SMALL, 3);
     OK(await(side->done));
@@ -118,13 +118,13 @@ static void send_around_failures(struct side *side)
 static void expect_failed_done(struct side *side, mcax_status_t started)
 {
     EXPECT(started != MCAX_OK);
-    EXPECT_REFUSAL(side, started, mcax_wait(side->done, 0));
+    EXPECT_ERROR(side, started, mcax_wait(side->done, 0));
     OK(mcax_wait(side->done, 0));
 }
 
 static void fail_at_the_call(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side), *other;
+    mcax_remote_t *remote = attach_published(side), *other;
     mcax_completion_t *done = side->done;
     mcax_peer_t peer;
     uint64_t word = 0;
@@ -153,7 +153,7 @@ static struct {
 static void start_work(struct side *side)
 {
     side->done = work.done;
-    struct buffer *data = buffer_new(side, LARGE, HOLDERS);
+    struct buffer *data = buffer_new(side, LARGE, INITIATOR_SEED);
     for (size_t i = 0; i < BATCH; i++)
         OK(mcax_send(side->mcax, side->peer, OTHER_TAG, data->data + i * SMALL, SMALL, side->done));
     start_send(side, TAG, LARGE, 1);
@@ -168,13 +168,13 @@ static void collect_work(struct side *side)
 {
     (void)side;
     OK(await(work.done));
-    EXPECT(holds(work.received, 2) && holds(work.fetched, OWNERS));
+    EXPECT(has_pattern(work.received, 2) && has_pattern(work.fetched, TARGET_SEED));
 }
 
 static void prepare_work(struct side *side)
 {
-    work.read_region = attach_offer(side);
-    work.written_region = attach_offer(side);
+    work.read_region = attach_published(side);
+    work.written_region = attach_published(side);
     work.done = side->done;
 }
 
@@ -183,8 +183,8 @@ static void start_work_then_idle(struct side *side)
 {
     prepare_work(side);
     start_work(side);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     collect_work(side);
 }
 
@@ -192,24 +192,24 @@ static void hand_work_between_threads(struct side *side)
 {
     prepare_work(side);
     in_threads(side, 1, start_work);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     in_threads(side, 1, collect_work);
 }
 
 static void serve_work(struct side *side)
 {
-    offer_region(side, LARGE, MCAX_READ);
-    struct offer written = offer_region(side, LARGE, MCAX_WRITE);
-    meet(side);
+    publish_new_region(side, LARGE, MCAX_READ);
+    struct published_region written = publish_new_region(side, LARGE, MCAX_WRITE);
+    channel_barrier(side);
     struct buffer *batch = buffer_new(side, BATCH * SMALL, BLANK);
     for (size_t i = 0; i < BATCH; i++)
         OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, batch->data + i * SMALL, SMALL, NULL, NULL));
     recv_pattern(side, TAG, LARGE, 1);
     send_pattern(side, BACK_TAG, LARGE, 2);
     recv_pattern(side, NOTIFY_TAG, 0, 0);
-    EXPECT(holds(batch, HOLDERS) && holds(written.buffer, HOLDERS));
-    meet(side);
+    EXPECT(has_pattern(batch, INITIATOR_SEED) && has_pattern(written.buffer, INITIATOR_SEED));
+    channel_barrier(side);
 }
 
 /* The peer is stopped, so the attach and the connect are still unfinished when their strings are overwritten. */
@@ -217,7 +217,7 @@ static void overwrite_strings_after_the_call(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     stop_peer(side);
     OK(mcax_attach(side->mcax, key, &remote, side->done));
     OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
@@ -236,16 +236,16 @@ static void exceed_operation_limit(struct side *side)
         for (unsigned i = 0; i < OPERATION_LIMIT; i++)
             OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, NULL, 0, NULL, side->done));
         mcax_completion_t *refused = new_completion(side);
-        EXPECT_REFUSAL(side, MCAX_NO_RESOURCE,
-                       mcax_recv(side->mcax, side->peer, TAG, buffer->data, SMALL, NULL, refused));
+        EXPECT_ERROR(side, MCAX_NO_RESOURCE,
+                     mcax_recv(side->mcax, side->peer, TAG, buffer->data, SMALL, NULL, refused));
         EXPECT(strstr(mcax_last_error(), "max_operations"));
         EXPECT_STATUS(MCAX_NO_RESOURCE, mcax_wait(refused, 0));
         OK(mcax_cancel(side->done));
         EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
     }
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, SMALL, 1);
-    EXPECT(holds(buffer, BLANK));
+    EXPECT(has_pattern(buffer, BLANK));
 }
 
 enum { READY_MESSAGES = 200 };
@@ -254,9 +254,9 @@ static void own_and_send_on_demand(struct side *side)
 {
     own_region(side);
     for (unsigned i = 0; i < READY_MESSAGES; i++) {
-        hear(side);
+        channel_recv(side);
         OK(mcax_send(side->mcax, side->peer, 1, "", 0, NULL));
-        tell(side, 0);
+        channel_send(side, 0);
     }
 }
 
@@ -266,18 +266,18 @@ static void own_and_send_on_demand(struct side *side)
  */
 static void get_while_receiving(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     for (unsigned i = 0; i < READY_MESSAGES; i++) {
-        tell(side, 0);
-        hear(side);
+        channel_send(side, 0);
+        channel_recv(side);
         OK(mcax_recv(side->mcax, side->peer, 1, NULL, 0, NULL, NULL));
         if (i == READY_MESSAGES / 10)
             OK(mcax_get(remote, 0, buffer->data, LARGE, side->done));
         sleep_ms(5);
     }
     OK(mcax_wait(side->done, 0));
-    EXPECT(holds(buffer, OWNERS));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
 }
 
 const struct behaviour completion_cases[] = {

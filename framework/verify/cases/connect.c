@@ -24,7 +24,7 @@ static void connect_again(struct side *side)
     OK(mcax_connect(side->mcax, side->address, &later, side->done));
     OK(await(side->done));
     EXPECT_EQUAL(side->peer, later);
-    meet(side);
+    channel_barrier(side);
 }
 
 /*
@@ -35,18 +35,18 @@ static void lose_and_reconnect(struct side *side)
 {
     mcax_peer_t ids[6];
     for (unsigned round = 0; round < COUNT_OF(ids); round++) {
-        note("connection %u", round);
+        set_failure_note("connection %u", round);
         ids[round] = side->peer;
         for (unsigned earlier = 0; earlier < round; earlier++) {
             EXPECT(ids[earlier] != side->peer && mcax_peer_transport(side->mcax, ids[earlier]) == NULL);
-            EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_send(side->mcax, ids[earlier], TAG, NULL, 0, NULL));
+            EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_send(side->mcax, ids[earlier], TAG, NULL, 0, NULL));
             OK(mcax_disconnect(side->mcax, ids[earlier]));
         }
         send_pattern(side, TAG, SMALL, round);
         send_pattern(side, TAG, SMALL, BLANK);
         recv_pattern(side, TAG, SMALL, round);
         await_arrival(side, TAG);
-        meet(side);
+        channel_barrier(side);
         if ((side->pid != 0) == (round % 2 == 0))
             OK(mcax_disconnect(side->mcax, side->peer));
         await_loss(side);
@@ -57,7 +57,7 @@ static void lose_and_reconnect(struct side *side)
 static void reconnect_without_pause(struct side *side)
 {
     for (unsigned round = 0; round < rounds(30); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         side->peer = connect_to(side, side->address);
         send_pattern(side, TAG + round, SMALL, round);
         OK(mcax_disconnect(side->mcax, side->peer));
@@ -67,7 +67,7 @@ static void reconnect_without_pause(struct side *side)
 static void receive_from_each_connection(struct side *side)
 {
     for (unsigned round = 0; round < rounds(30); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         mcax_message_t message;
         OK(mcax_probe(side->mcax, MCAX_ANY_PEER, TAG + round, &message, patience_ms()));
         EXPECT(message.from != side->peer);
@@ -79,12 +79,12 @@ static void receive_from_each_connection(struct side *side)
 static void connect_at_once(struct side *side)
 {
     for (unsigned round = 0; round < rounds(40); round++) {
-        note("round %u", round);
-        meet(side);
+        set_failure_note("round %u", round);
+        channel_barrier(side);
         side->peer = connect_to(side, side->address);
         exchange_messages(side, SMALL);
         EXPECT_EQUAL(side->peer, connect_to(side, side->address));
-        meet(side);
+        channel_barrier(side);
         OK(mcax_disconnect(side->mcax, side->peer));
     }
 }
@@ -123,9 +123,9 @@ static void connect_to_stale_address(struct side *side)
         kill_peer(side);
     else
         dismiss_peer(side);
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
     EXPECT_STATUS(MCAX_UNREACHABLE,
-                  outcome(mcax_connect(side->mcax, side->address, &side->peer, side->done), side->done));
+                  final_status(mcax_connect(side->mcax, side->address, &side->peer, side->done), side->done));
 
     struct side successor = start_peer(side, 1);
     connect_to(side, successor.address);
@@ -142,7 +142,7 @@ static void give_up_on_stopped_peer(struct side *side)
     stop_peer(side);
     int64_t start = now_ms();
     OK(mcax_connect(impatient.mcax, side->address, &impatient.peer, impatient.done));
-    EXPECT_REFUSAL(&impatient, MCAX_UNREACHABLE, await(impatient.done));
+    EXPECT_ERROR(&impatient, MCAX_UNREACHABLE, await(impatient.done));
     EXPECT(strstr(mcax_last_error(), "connect_timeout"));
     EXPECT(now_ms() - start >= SHORT_TIMEOUT_MS);
     close_context(&impatient);
@@ -183,7 +183,7 @@ static void connect_to_dying_peer(struct side *side)
     OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
     kill_peer(side);
-    EXPECT_REFUSAL(side, MCAX_UNREACHABLE, await(side->done));
+    EXPECT_ERROR(side, MCAX_UNREACHABLE, await(side->done));
 }
 
 static void connect_through_folder(struct side *side)
@@ -192,7 +192,7 @@ static void connect_through_folder(struct side *side)
     EXPECT(mkdtemp(folder));
     open_context(side, setting);
     *side = start_peer(side, 0);
-    tell_text(side, setting);
+    channel_send_text(side, setting);
     connect_sides(side);
     exchange_messages(side, LARGE);
     EXPECT(rmdir(folder) != 0); /* it still contains the sockets */
@@ -208,7 +208,7 @@ static void connect_through_folder(struct side *side)
 static void listen_in_folder(struct side *side)
 {
     char setting[MAX_TEXT];
-    hear_text(side, setting);
+    channel_recv_text(side, setting);
     open_context(side, setting);
     connect_sides(side);
     exchange_messages(side, LARGE);
@@ -228,20 +228,20 @@ static void disconnect_amid_sends(struct side *side)
     }
     OK(mcax_disconnect(side->mcax, side->peer));
     EXPECT(mcax_peer_transport(side->mcax, side->peer) == NULL);
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
     resume_peer(side);
 
     for (unsigned i = 0; i < SENDS; i++)
         if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(senders[i].done)) == MCAX_OK)
-            tell(side, i);
-    tell(side, SENDS);
+            channel_send(side, i);
+    channel_send(side, SENDS);
 }
 
 static void receive_completed_sends(struct side *side)
 {
     await_loss(side);
-    for (uint64_t i; (i = hear(side)) < SENDS;) {
-        note("message %u", (unsigned)i);
+    for (uint64_t i; (i = channel_recv(side)) < SENDS;) {
+        set_failure_note("message %u", (unsigned)i);
         recv_pattern(side, i, mixed_size(i), i);
     }
     recv_pattern(side, SENDS, SMALL, SENDS);
@@ -256,9 +256,9 @@ static void connect_and_cancel(struct side *side)
         exchange_addresses(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
         OK(mcax_cancel(side->done));
-        tell(side, round);
+        channel_send(side, round);
         EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done));
-        meet(side);
+        channel_barrier(side);
     }
 }
 
@@ -268,11 +268,11 @@ static void connect_across_cancelled_connect(struct side *side)
     for (unsigned round = 0; round < rounds(20); round++) {
         exchange_addresses(side);
         if (round % 2 == 0)
-            hear(side);
+            channel_recv(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
         if (round % 2 == 1)
-            hear(side);
-        meet(side);
+            channel_recv(side);
+        channel_barrier(side);
     }
 }
 

@@ -11,7 +11,7 @@ static void check_status_names(struct side *side)
     (void)side;
     EXPECT(is_one_word(mcax_version()));
     for (int status = MCAX_OK; status >= MCAX_SYSTEM; status--) {
-        note("status %d", status);
+        set_failure_note("status %d", status);
         const char *name = mcax_status_name((mcax_status_t)status);
         EXPECT(name && *name);
         for (int other = MCAX_OK; other > status; other--)
@@ -70,9 +70,9 @@ static void open_with_bad_settings(struct side *side)
 {
     static const char *const settings[] = {"max_callback_size=plenty", "max_callback_size", "btl=no_such_transport"};
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        note("setting %s", settings[i]);
+        set_failure_note("setting %s", settings[i]);
         mcax_t *mcax = NULL;
-        EXPECT_REFUSAL(side, MCAX_INVALID, mcax_open((const char *[]){settings[i], NULL}, &mcax));
+        EXPECT_ERROR(side, MCAX_INVALID, mcax_open((const char *[]){settings[i], NULL}, &mcax));
         EXPECT(mcax == NULL);
     }
 }
@@ -99,7 +99,7 @@ static void list_parameters(struct side *side)
     const mcax_param_info_t *info;
     size_t of_core = 0, of_transport = 0;
     for (size_t i = 0; (info = mcax_param_info(side->mcax, i)); i++) {
-        note("parameter %s", info->name);
+        set_failure_note("parameter %s", info->name);
         EXPECT(info->type && info->default_text && info->source && info->help && *info->help);
         EXPECT(info->level >= 1 && info->level <= 9);
         EXPECT_TEXT(info->value, param_value(side, info->name));
@@ -146,12 +146,12 @@ static void count_traffic(struct side *side)
 {
     uint64_t before = hash_counters(side);
     uint64_t rendezvous_count = counter_of(side, "offered_messages");
-    meet(side);
+    channel_barrier(side);
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
     EXPECT(counter_of(side, "offered_messages") > rendezvous_count);
     EXPECT(hash_counters(side) != before);
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_get_counter(side->mcax, "no_such_counter", &before));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_get_counter(side->mcax, "no_such_counter", &before));
     EXPECT(mcax_counter_info(side->mcax, SIZE_MAX) == NULL);
 }
 
@@ -161,27 +161,27 @@ static void close_with_work_unfinished(struct side *side)
     struct buffer *small = start_recv(side, TAG, SMALL), *large = start_recv(side, TAG, LARGE);
     start_send(side, TAG + 1, LARGE, 1);
     close_context(side);
-    meet(side);
-    meet(side);
-    EXPECT(holds(small, BLANK) && holds(large, BLANK));
+    channel_barrier(side);
+    channel_barrier(side);
+    EXPECT(has_pattern(small, BLANK) && has_pattern(large, BLANK));
 }
 
 static void send_to_closed_context(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, LARGE, 1);
-    meet(side);
+    channel_barrier(side);
     EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, SMALL, NULL));
     await_loss(side);
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, NULL));
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG + 1, buffer->data, LARGE, NULL, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 /* A stopped initiator cannot confirm the revocation, so the close may time out, depending on the path. */
 static void close_while_initiator_is_stopped(struct side *side)
 {
-    offer_region(side, LARGE, READ_WRITE);
-    meet(side);
+    publish_new_region(side, LARGE, READ_WRITE);
+    channel_barrier(side);
     stop_peer(side);
     mcax_status_t status = EXPECT_EITHER(MCAX_TIMEOUT, MCAX_OK, mcax_close(side->mcax, MOMENT_MS));
     if (status == MCAX_TIMEOUT)
@@ -190,18 +190,18 @@ static void close_while_initiator_is_stopped(struct side *side)
     if (status == MCAX_TIMEOUT)
         close_context(side);
     side->mcax = NULL;
-    meet(side);
+    channel_barrier(side);
 }
 
 static void use_region_of_closing_target(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, SMALL, BLANK);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_get(remote, 0, buffer->data, SMALL, NULL));
     EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_put(remote, 0, buffer->data, SMALL, NULL));
-    EXPECT(holds(buffer, BLANK));
+    EXPECT(has_pattern(buffer, BLANK));
 }
 
 /* Blocks with no timeout, until mcax_shutdown ends the wait. */
@@ -214,36 +214,36 @@ static void wait_for_ever(struct side *side)
 static void shut_down_and_use_objects(struct side *side)
 {
     side->memory = &library_memory;
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     char byte;
     struct threads waiters;
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, side->done));
     start_threads(&waiters, side, 2, wait_for_ever);
-    meet(side);
+    channel_barrier(side);
     sleep_ms(MOMENT_MS);
     OK(mcax_shutdown(side->mcax, patience_ms()));
     join_threads(&waiters);
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, &byte, 1, NULL, NULL));
     EXPECT_STATUS(MCAX_CANCELLED, mcax_wait(side->done, 0));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &side->peer, NULL));
-    meet(side);
-    meet(side);
-    EXPECT(holds(offer.buffer, OWNERS));
-    OK(mcax_deregister(offer.region, 0));
-    buffer_free(offer.buffer);
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    channel_barrier(side);
+    channel_barrier(side);
+    EXPECT(has_pattern(published.buffer, TARGET_SEED));
+    OK(mcax_deregister(published.region, 0));
+    buffer_free(published.buffer);
 }
 
 static void write_after_shutdown(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     EXPECT_EITHER(MCAX_REVOKED, MCAX_PEER_LOST, mcax_put(remote, 0, "late", 4, NULL));
     EXPECT_STATUS(MCAX_UNREACHABLE, mcax_attach(side->mcax, key, &remote, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 const struct behaviour context_cases[] = {

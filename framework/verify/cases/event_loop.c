@@ -42,9 +42,9 @@ static void loop_until_done(struct side *side)
 
 static void send_when_told(struct side *side)
 {
-    for (uint64_t size; (size = hear(side)) > 0;) {
+    for (uint64_t size; (size = channel_recv(side)) > 0;) {
         start_send(side, TAG, size, size);
-        tell(side, size);
+        channel_send(side, size);
         OK(await(side->done));
     }
 }
@@ -53,21 +53,21 @@ static void wake_for_messages(struct side *side)
 {
     const size_t sizes[] = {SMALL, 10 * KIB, LARGE};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        note("size %zu", sizes[i]);
+        set_failure_note("size %zu", sizes[i]);
         mcax_message_t message;
         arm_until_idle(side);
-        tell(side, sizes[i]);
+        channel_send(side, sizes[i]);
         EXPECT(is_readable(patience_ms()));
         while (mcax_probe(side->mcax, side->peer, TAG, &message, 0) != MCAX_OK)
             sleep_until_event(side);
-        recv_pattern(side, TAG, hear(side), sizes[i]);
+        recv_pattern(side, TAG, channel_recv(side), sizes[i]);
     }
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 static void record_size(void *arg, const mcax_message_t *message, const void *data)
 {
-    EXPECT(!data || host_holds(data, message->size, message->size));
+    EXPECT(!data || host_has_pattern(data, message->size, message->size));
     *(size_t *)arg = message->size;
 }
 
@@ -78,13 +78,13 @@ static void wake_for_callbacks(struct side *side)
     size_t received_size = 0;
     OK(mcax_on_message(side->mcax, TAG, record_size, &received_size));
     for (size_t i = 0; i < rounds(30); i++) {
-        note("round %zu", i);
-        tell(side, sizes[i % COUNT_OF(sizes)]);
+        set_failure_note("round %zu", i);
+        channel_send(side, sizes[i % COUNT_OF(sizes)]);
         while (EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_progress(side->mcax, 0)) == MCAX_TIMEOUT)
             sleep_until_event(side);
-        EXPECT_EQUAL(hear(side), received_size);
+        EXPECT_EQUAL(channel_recv(side), received_size);
     }
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 /* The message arrives after the probe and before mcax_arm, which must not let the loop sleep. */
@@ -94,31 +94,31 @@ static void arm_too_late(struct side *side)
     arm_until_idle(side);
     for (int round = 0; round < 2; round++) {
         EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
-        tell(side, SMALL);
-        hear(side);
+        channel_send(side, SMALL);
+        channel_recv(side);
         sleep_ms(MOMENT_MS);
         sleep_until_event(side);
         recv_pattern(side, TAG, SMALL, SMALL);
     }
-    tell(side, 0);
+    channel_send(side, 0);
 }
 
 static void wake_for_completions(struct side *side)
 {
     mcax_remote_t *remote = NULL;
     char key[MAX_TEXT];
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, side->done));
     loop_until_done(side);
 
     struct buffer *local = buffer_new(side, LARGE, BLANK);
     OK(mcax_get(remote, 0, local->data, LARGE, side->done));
     loop_until_done(side);
-    EXPECT(holds(local, OWNERS));
+    EXPECT(has_pattern(local, TARGET_SEED));
 
     start_send(side, TAG, LARGE, 1);
     arm_until_idle(side);
-    meet(side);
+    channel_barrier(side);
     EXPECT(is_readable(patience_ms()));
     loop_until_done(side);
 }
@@ -126,22 +126,22 @@ static void wake_for_completions(struct side *side)
 static void own_then_receive(struct side *side)
 {
     own_region(side);
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, LARGE, 1);
 }
 
 /* The initiator is stopped, so on a direct path the revocation is confirmed only after the descriptor is armed. */
 static void wake_for_revocation(struct side *side)
 {
-    struct offer offer = offer_region(side, 100 * KIB, READ_WRITE);
-    meet(side);
+    struct published_region published = publish_new_region(side, 100 * KIB, READ_WRITE);
+    channel_barrier(side);
     stop_peer(side);
-    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
     arm_until_idle(side);
     resume_peer(side);
     EXPECT(status == MCAX_OK || is_readable(patience_ms()));
     while (status == MCAX_TIMEOUT) {
-        status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(offer.region, 0));
+        status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
         if (status == MCAX_TIMEOUT)
             sleep_until_event(side);
     }
@@ -149,8 +149,8 @@ static void wake_for_revocation(struct side *side)
 
 static void attach_and_idle(struct side *side)
 {
-    attach_offer(side);
-    meet(side);
+    attach_published(side);
+    channel_barrier(side);
 }
 
 static void wake_for_loss(struct side *side)
@@ -167,11 +167,11 @@ static void play_ping_pong(struct side *side)
 {
     bool is_in_lead = side->pid != 0;
     for (unsigned i = 0; i < rounds(600); i++) {
-        note("round %u", i);
+        set_failure_note("round %u", i);
         struct buffer *buffer =
             i % 2 == is_in_lead ? start_recv(side, TAG, mixed_size(i)) : start_send(side, TAG, mixed_size(i), i);
         loop_until_done(side);
-        EXPECT(holds(buffer, i));
+        EXPECT(has_pattern(buffer, i));
         buffer_free(buffer);
     }
 }

@@ -24,7 +24,7 @@ static void end_peer(struct side *side)
         kill_peer(side);
         return;
     }
-    tell(side, 0);
+    channel_send(side, 0);
     if (this_case->variant == EXITED) {
         int status = -1;
         EXPECT(waitpid(side->pid, &status, 0) == side->pid && status == 0);
@@ -35,7 +35,7 @@ static void end_peer(struct side *side)
 
 static void end_when_told(struct side *side)
 {
-    hear(side);
+    channel_recv(side);
     if (this_case->variant == EXITED)
         exit(EXIT_SUCCESS);
     if (this_case->variant == CLOSED)
@@ -58,14 +58,14 @@ static void block_until_loss(struct side *side)
     mcax_message_t message;
     switch (side->thread) {
     case 0:
-        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, UNUSED_TAG, NULL, 0, NULL, NULL));
+        EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, UNUSED_TAG, NULL, 0, NULL, NULL));
         break;
     case 1:
-        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, UNUSED_TAG, &message, MCAX_FOREVER));
+        EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, UNUSED_TAG, &message, MCAX_FOREVER));
         break;
     default:
         OK(mcax_recv(side->mcax, side->peer, UNUSED_TAG, NULL, 0, NULL, side->done));
-        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_wait(side->done, MCAX_FOREVER));
+        EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_wait(side->done, MCAX_FOREVER));
     }
 }
 
@@ -83,11 +83,11 @@ static void fail_unfinished_operations(struct side *side)
 
     int64_t start = now_ms();
     end_peer(side);
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(side->done));
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(sender.done));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(side->done));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(sender.done));
     join_threads(&sleepers);
     EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? DETECTION_MS : patience_ms(), now_ms() - start);
-    EXPECT(holds(unfilled, BLANK));
+    EXPECT(has_pattern(unfilled, BLANK));
 }
 
 /* A target that closes its context also revokes its regions, so MCAX_REVOKED is right too in that variant. */
@@ -98,27 +98,28 @@ static void expect_target_gone(mcax_status_t status)
 
 static void fail_new_operations(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     end_peer(side);
     await_loss(side);
 
     for (size_t size = SMALL; size <= LARGE; size += LARGE - SMALL) {
-        note("size %zu", size);
+        set_failure_note("size %zu", size);
         const mcax_span_t span = {0, 0, size};
-        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, size, NULL));
-        EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, buffer->data, size, NULL, NULL));
+        EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, size, NULL));
+        EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, buffer->data, size, NULL, NULL));
         expect_target_gone(mcax_put(remote, 0, buffer->data, size, NULL));
         expect_target_gone(mcax_get(remote, 0, buffer->data, size, NULL));
-        expect_target_gone(outcome(mcax_putv(remote, buffer->data, &span, 1, side->done), side->done));
-        expect_target_gone(outcome(mcax_getv(remote, buffer->data, &span, 1, side->done), side->done));
+        expect_target_gone(final_status(mcax_putv(remote, buffer->data, &span, 1, side->done), side->done));
+        expect_target_gone(final_status(mcax_getv(remote, buffer->data, &span, 1, side->done), side->done));
     }
     mcax_message_t message;
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
-    EXPECT_STATUS(MCAX_PEER_LOST, outcome(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done), side->done));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
+    EXPECT_STATUS(MCAX_PEER_LOST,
+                  final_status(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done), side->done));
     expect_target_gone(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
     expect_target_gone(mcax_compare_swap(remote, 0, 8, 0, 1, NULL, NULL));
-    EXPECT(holds(buffer, BLANK));
+    EXPECT(has_pattern(buffer, BLANK));
     EXPECT_EQUAL(side->peer, mcax_remote_owner(remote));
     mcax_detach(remote);
 }
@@ -129,9 +130,9 @@ static void fail_new_operations(struct side *side)
 static void kill_stopped_target(struct side *side)
 {
     char key[MAX_TEXT];
-    mcax_remote_t *remote = attach_offer(side), *unattached = NULL;
-    hear_text(side, key);
-    struct buffer *read = buffer_new(side, LARGE, BLANK), *written = buffer_new(side, LARGE, OWNERS);
+    mcax_remote_t *remote = attach_published(side), *unattached = NULL;
+    channel_recv_text(side, key);
+    struct buffer *read = buffer_new(side, LARGE, BLANK), *written = buffer_new(side, LARGE, TARGET_SEED);
     mcax_completion_t *got = new_completion(side), *attached = new_completion(side);
     stop_peer(side);
     OK(mcax_get(remote, 0, read->data, LARGE, got));
@@ -142,21 +143,21 @@ static void kill_stopped_target(struct side *side)
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(attached, MOMENT_MS));
 
     kill_peer(side);
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, await(attached));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(attached));
     EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(side->done));
     if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(got)) == MCAX_OK)
-        EXPECT(holds(read, OWNERS));
+        EXPECT(has_pattern(read, TARGET_SEED));
 }
 
 static void own_two_regions(struct side *side)
 {
     own_region(side);
-    offer_region(side, SMALL, READ_WRITE);
+    publish_new_region(side, SMALL, READ_WRITE);
 }
 
 static void read_until_loss(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     mcax_status_t status = MCAX_OK;
     for (unsigned round = 0; status == MCAX_OK; round++) {
@@ -164,8 +165,8 @@ static void read_until_loss(struct side *side)
         status = mcax_get(remote, 0, buffer->data, LARGE, side->done);
         if (round == 1)
             kill_peer(side);
-        status = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, outcome(status, side->done));
-        EXPECT(status == MCAX_OK ? holds(buffer, OWNERS) : round > 0);
+        status = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, final_status(status, side->done));
+        EXPECT(status == MCAX_OK ? has_pattern(buffer, TARGET_SEED) : round > 0);
     }
 }
 
@@ -194,7 +195,7 @@ static void receive_backlog(struct side *side)
     await_arrival(side, TAG);
     for (unsigned i = 0; i < BACKLOG; i++)
         recv_pattern(side, TAG, SMALL, i);
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
     recv_pattern(side, LAST_TAG, 0, 0);
 }
 
@@ -207,7 +208,7 @@ static void count_message(void *arg, const mcax_message_t *message, const void *
 {
     struct callback_counts *counts = arg;
     EXPECT_EQUAL(0, counts->losses);
-    EXPECT(message->size == SMALL && host_holds(data, SMALL, counts->messages));
+    EXPECT(message->size == SMALL && host_has_pattern(data, SMALL, counts->messages));
     counts->messages++;
 }
 
@@ -239,8 +240,8 @@ static void send_until_killed(struct side *side)
 {
     for (size_t i = 0; i < BACKLOG / 5; i++)
         start_send(side, TAG, mixed_size(i), i);
-    meet(side);
-    hear(side);
+    channel_barrier(side);
+    channel_recv(side);
 }
 
 /*
@@ -250,18 +251,18 @@ static void send_until_killed(struct side *side)
 static void receive_until_gap(struct side *side)
 {
     size_t index = 0;
-    meet(side);
+    channel_barrier(side);
     for (; index < 4 + side->number; index++)
         recv_pattern(side, TAG, mixed_size(index), index);
     kill_peer(side);
 
     for (mcax_status_t status = MCAX_OK; status == MCAX_OK; index++) {
-        note("message %zu", index);
+        set_failure_note("message %zu", index);
         struct buffer *buffer = buffer_new(side, mixed_size(index), BLANK);
         mcax_message_t message;
         status = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST,
                                mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, &message, NULL));
-        EXPECT(status != MCAX_OK || (message.size == buffer->size && holds(buffer, index)));
+        EXPECT(status != MCAX_OK || (message.size == buffer->size && has_pattern(buffer, index)));
         buffer_free(buffer);
     }
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
@@ -290,7 +291,7 @@ static void outlive_peer_with_wildcard(struct side *side)
 
     *side = start_peer(side, 1);
     OK(await(side->done));
-    EXPECT(message.from == side->peer && holds(buffer, 1));
+    EXPECT(message.from == side->peer && has_pattern(buffer, 1));
 }
 
 /* Peer 0 is the one that the lead kills, and sends nothing. */
@@ -308,7 +309,7 @@ static void match_wildcard_with_dying_peer(struct side *side)
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffer->data, LARGE, NULL, side->done));
     kill_peer(side);
     if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, await(side->done)) == MCAX_OK)
-        EXPECT(holds(buffer, 1));
+        EXPECT(has_pattern(buffer, 1));
 }
 
 static void start_large_send(struct side *side)
@@ -320,7 +321,7 @@ static void start_large_send(struct side *side)
 
 static void wait_for_stopped_peer(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *read = buffer_new(side, LARGE, BLANK), *reply = start_recv(side, TAG, LARGE);
     stop_peer(side);
     for (unsigned i = 0; i < BACKLOG; i++)
@@ -331,7 +332,7 @@ static void wait_for_stopped_peer(struct side *side)
 
     resume_peer(side);
     OK(await(side->done));
-    EXPECT(holds(read, OWNERS) && holds(reply, 1));
+    EXPECT(has_pattern(read, TARGET_SEED) && has_pattern(reply, 1));
 }
 
 static void reply_to_backlog(struct side *side)
@@ -366,7 +367,7 @@ const struct behaviour loss_cases[] = {
     {"get_from_dying_owner_is_right_or_fails",
      "A get from a target that is being killed returns the right bytes, or fails.", read_until_loss, own_region},
     {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_sending_peers,
-     send_until_killed, KILLS_IN_FLOW},
+     send_until_killed, KILLS_MID_TRANSFER},
     {"wildcard_outlives_lost_peer", "An unmatched receive from MCAX_ANY_PEER keeps waiting after a peer is lost.",
      outlive_peer_with_wildcard, send_unless_first, ANY_PATH},
     {"wildcard_ends_with_its_message",

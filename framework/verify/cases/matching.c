@@ -19,7 +19,7 @@ static void send_to_every_tag(struct side *side)
 static void receive_tags_backwards(struct side *side)
 {
     for (size_t i = COUNT_OF(tags); i-- > 0;) {
-        note("tag %zu", i);
+        set_failure_note("tag %zu", i);
         recv_pattern(side, tags[i], SMALL, i);
         recv_pattern(side, tags[i], 300 * KIB, i);
     }
@@ -30,7 +30,7 @@ enum { MANY_TAGS = 5000 };
 static void send_to_many_tags(struct side *side)
 {
     struct buffer *words = buffer_new(side, MANY_TAGS * SMALL, 1);
-    meet(side);
+    channel_barrier(side);
     for (uint64_t i = 0; i < MANY_TAGS; i++)
         OK(mcax_send(side->mcax, side->peer, i << 40, words->data + i * SMALL, SMALL, side->done));
     OK(await(side->done));
@@ -42,19 +42,19 @@ static void receive_many_tags(struct side *side)
     struct buffer *words = buffer_new(side, MANY_TAGS * SMALL, BLANK);
     for (uint64_t i = MANY_TAGS; i-- > 0;) {
         if (i == MANY_TAGS / 2) {
-            meet(side);
+            channel_barrier(side);
             OK(await(side->done));
         }
         mcax_peer_t from = i % 2 ? side->peer : MCAX_ANY_PEER;
         OK(mcax_recv(side->mcax, from, i << 40, words->data + i * SMALL, SMALL, NULL, side->done));
     }
     OK(await(side->done));
-    EXPECT(holds(words, 1));
+    EXPECT(has_pattern(words, 1));
 }
 
 static void send_numbered(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     for (size_t i = 0; i < PER_SENDER; i++)
         start_send(side, TAG, mixed_size(i), (size_t)side->number * PER_SENDER + i);
     OK(await(side->done));
@@ -68,7 +68,7 @@ static void receive_from_anyone(struct side *side)
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
         if (i == COUNT_OF(buffers) / 2) /* the senders start when half of the receives are posted */
             for (size_t j = 0; j < SENDERS; j++)
-                meet(&senders[j]);
+                channel_barrier(&senders[j]);
         buffers[i] = buffer_new(side, 300 * KIB, BLANK);
         OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffers[i]->data, buffers[i]->size, &messages[i], side->done));
     }
@@ -79,9 +79,9 @@ static void receive_from_anyone(struct side *side)
         for (size_t i = 0; i < COUNT_OF(buffers); i++) {
             if (messages[i].from != senders[j].peer)
                 continue;
-            note("message %zu of sender %zu", count, j);
+            set_failure_note("message %zu of sender %zu", count, j);
             EXPECT_EQUAL(mixed_size(count), messages[i].size);
-            EXPECT(part_holds(buffers[i], 0, messages[i].size, j * PER_SENDER + count++, 0));
+            EXPECT(part_has_pattern(buffers[i], 0, messages[i].size, j * PER_SENDER + count++, 0));
         }
         EXPECT_EQUAL(PER_SENDER, count);
     }
@@ -101,14 +101,14 @@ static void receive_by_sender(struct side *side)
     mcax_message_t message;
     EXPECT(other.peer != side->peer);
     struct buffer *first = start_recv(&other, TAG, mixed_size(0));
-    meet(side);
+    channel_barrier(side);
     await_arrival(side, TAG);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(other.done, MOMENT_MS));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, other.peer, TAG, &message, 0));
 
-    meet(&other);
+    channel_barrier(&other);
     OK(await(other.done));
-    EXPECT(holds(first, PER_SENDER));
+    EXPECT(has_pattern(first, PER_SENDER));
     receive_numbered(&other, 1);
     receive_numbered(side, 0);
     dismiss_peer(&other);
@@ -122,19 +122,19 @@ static void mix_named_and_wildcard(struct side *side)
         mcax_peer_t from = i % 3 ? side->peer : MCAX_ANY_PEER;
         OK(mcax_recv(side->mcax, from, TAG, buffers[i]->data, mixed_size(i), NULL, side->done));
     }
-    meet(side);
+    channel_barrier(side);
     OK(await(side->done));
     for (size_t i = 0; i < PER_SENDER; i++)
-        EXPECT(holds(buffers[i], i));
+        EXPECT(has_pattern(buffers[i], i));
 }
 
 static void probe_then_receive(struct side *side)
 {
     mcax_message_t message;
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, 0));
-    meet(side);
+    channel_barrier(side);
     for (size_t i = 0; i < PER_SENDER; i++) {
-        note("message %zu", i);
+        set_failure_note("message %zu", i);
         const mcax_peer_t sources[] = {side->peer, MCAX_ANY_PEER, side->peer};
         for (size_t j = 0; j < COUNT_OF(sources); j++) {
             message = (mcax_message_t){0};
@@ -158,7 +158,7 @@ static void probe_in_threads(struct side *side)
     struct threads probers;
     start_threads(&probers, side, 4, probe_first);
     sleep_ms(MOMENT_MS);
-    meet(side);
+    channel_barrier(side);
     join_threads(&probers);
     receive_numbered(side, 0);
 }
@@ -169,12 +169,12 @@ static void receive_probed(struct side *side)
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     OK(mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &first, patience_ms()));
     OK(mcax_recv_probed(side->mcax, &first, buffer->data, NULL));
-    EXPECT(part_holds(buffer, 0, SMALL, 1, 0));
+    EXPECT(part_has_pattern(buffer, 0, SMALL, 1, 0));
     OK(mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &second, patience_ms()));
-    EXPECT_REFUSAL(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &first, buffer->data, NULL));
+    EXPECT_ERROR(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &first, buffer->data, NULL));
     OK(mcax_recv_probed(side->mcax, &second, buffer->data, NULL));
-    EXPECT(holds(buffer, 2));
-    EXPECT_REFUSAL(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &second, buffer->data, NULL));
+    EXPECT(has_pattern(buffer, 2));
+    EXPECT_ERROR(side, MCAX_BUSY, mcax_recv_probed(side->mcax, &second, buffer->data, NULL));
 }
 
 static void send_small_then_large(struct side *side)
@@ -203,7 +203,7 @@ static void request_replies(struct side *side)
         const enum round_kind kind = kind_of_round(round);
         const size_t size = 2 + round % (MAX_REPLY_SIZE - 1);
         mcax_message_t message = {0};
-        note("round %u", round);
+        set_failure_note("round %u", round);
         if (kind >= AFTER_NAMED)
             OK(mcax_recv(side->mcax, kind == AFTER_NAMED ? side->peer : MCAX_ANY_PEER, TAG, earlier->data, size, NULL,
                          side->done));
@@ -213,18 +213,18 @@ static void request_replies(struct side *side)
         EXPECT_STATUS(kind == TOO_LONG ? MCAX_TRUNCATED : MCAX_OK,
                       mcax_recv(side->mcax, side->peer, TAG, buffer->data, capacity, &message, NULL));
         EXPECT(message.from == side->peer && message.size == size && message.tag == TAG);
-        EXPECT(part_holds(buffer, 0, capacity, round, 0) &&
-               part_holds(buffer, capacity, MAX_REPLY_SIZE - capacity, BLANK, capacity));
+        EXPECT(part_has_pattern(buffer, 0, capacity, round, 0) &&
+               part_has_pattern(buffer, capacity, MAX_REPLY_SIZE - capacity, BLANK, capacity));
         if (kind == OTHER_TAG_FIRST)
             OK(mcax_recv(side->mcax, side->peer, TAG + 1, earlier->data, size, NULL, side->done));
         OK(await(side->done));
-        EXPECT(kind == PLAIN || kind == TOO_LONG || part_holds(earlier, 0, size, OWNERS, 0));
+        EXPECT(kind == PLAIN || kind == TOO_LONG || part_has_pattern(earlier, 0, size, TARGET_SEED, 0));
     }
 }
 
 static void send_replies(struct side *side)
 {
-    struct buffer *earlier = buffer_new(side, MAX_REPLY_SIZE, OWNERS),
+    struct buffer *earlier = buffer_new(side, MAX_REPLY_SIZE, TARGET_SEED),
                   *buffer = buffer_new(side, MAX_REPLY_SIZE, BLANK);
     for (unsigned round = 0; round < PING_PONG_ROUNDS; round++) {
         const enum round_kind kind = kind_of_round(round);

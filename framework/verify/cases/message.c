@@ -13,20 +13,20 @@ static mcax_status_t receive_in_turn(struct side *side, struct buffer *buffer, m
 {
     bool is_unexpected = this_case->variant & UNEXPECTED;
     if (is_unexpected) {
-        meet(side);
+        channel_barrier(side);
         await_arrival(side, TAG);
     }
     mcax_status_t started = mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, message, side->done);
     if (!is_unexpected)
-        meet(side);
-    return outcome(started, side->done);
+        channel_barrier(side);
+    return final_status(started, side->done);
 }
 
 static void send_every_size(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i++) {
-        note("size %zu", size_at(i));
-        meet(side);
+        set_failure_note("size %zu", size_at(i));
+        channel_barrier(side);
         send_pattern(side, TAG, size_at(i), i);
     }
 }
@@ -37,13 +37,13 @@ static void receive_every_size(struct side *side)
         side->memory = side->memory == &heap_memory ? &library_memory : &heap_memory;
     for (size_t i = 0; i < size_count(); i++) {
         size_t size = size_at(i), spare = i % 2 ? 100 : 0;
-        note("size %zu", size);
+        set_failure_note("size %zu", size);
         struct buffer *buffer = buffer_new(side, size + spare, BLANK);
         mcax_message_t message = {0};
         OK(receive_in_turn(side, buffer, &message));
         EXPECT(message.from == side->peer && message.tag == TAG);
         EXPECT_EQUAL(size, message.size);
-        EXPECT(part_holds(buffer, 0, size, i, 0) && part_holds(buffer, size, spare, BLANK, size));
+        EXPECT(part_has_pattern(buffer, 0, size, i, 0) && part_has_pattern(buffer, size, spare, BLANK, size));
         buffer_free(buffer);
     }
 }
@@ -54,14 +54,14 @@ static void truncate_every_size(struct side *side)
     for (size_t i = 0; i < size_count(); i++) {
         size_t size = size_at(i), capacities[] = {size ? size - 1 : 0, size / 2, size ? size - 1 : 0, 0};
         struct buffer *buffer = buffer_new(side, capacities[i % COUNT_OF(capacities)], BLANK);
-        note("size %zu, capacity %zu", size, buffer->size);
+        set_failure_note("size %zu, capacity %zu", size, buffer->size);
         mcax_message_t message = {0};
         if (size == 0)
             OK(receive_in_turn(side, buffer, &message));
         else
-            EXPECT_REFUSAL(side, MCAX_TRUNCATED, receive_in_turn(side, buffer, &message));
+            EXPECT_ERROR(side, MCAX_TRUNCATED, receive_in_turn(side, buffer, &message));
         EXPECT_EQUAL(size, message.size);
-        EXPECT(holds(buffer, i));
+        EXPECT(has_pattern(buffer, i));
         buffer_free(buffer);
     }
     EXPECT(nothing_arrives(side, TAG));
@@ -70,7 +70,7 @@ static void truncate_every_size(struct side *side)
 static void exchange_every_size(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i += 2) {
-        note("size %zu", size_at(i));
+        set_failure_note("size %zu", size_at(i));
         exchange_messages(side, size_at(i));
     }
 }
@@ -103,13 +103,13 @@ static void send_two_sequences(struct side *side)
 {
     struct buffer *one = new_sequence(side, TAG), *other = new_sequence(side, OTHER_TAG);
     if (!(this_case->variant & UNEXPECTED))
-        meet(side);
+        channel_barrier(side);
     for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++)) {
         OK(mcax_send(side->mcax, side->peer, TAG, one->data + at, mixed_size(i), side->done));
         OK(mcax_send(side->mcax, side->peer, OTHER_TAG, other->data + at, mixed_size(i), side->done));
     }
     if (this_case->variant & UNEXPECTED)
-        meet(side);
+        channel_barrier(side);
     OK(await(side->done));
 }
 
@@ -117,19 +117,19 @@ static void receive_two_sequences(struct side *side)
 {
     struct buffer *one = new_sequence(side, BLANK), *other = new_sequence(side, BLANK);
     if (this_case->variant & UNEXPECTED)
-        meet(side);
+        channel_barrier(side);
     for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++))
         OK(mcax_recv(side->mcax, side->peer, OTHER_TAG, other->data + at, mixed_size(i), NULL, side->done));
     if (!(this_case->variant & UNEXPECTED))
-        meet(side);
+        channel_barrier(side);
     for (size_t i = 0, at = 0; i < rounds(400); at += mixed_size(i++)) {
         mcax_message_t message;
-        note("message %zu", i);
+        set_failure_note("message %zu", i);
         OK(mcax_recv(side->mcax, side->peer, TAG, one->data + at, mixed_size(i), &message, NULL));
         EXPECT_EQUAL(mixed_size(i), message.size);
     }
     OK(await(side->done));
-    EXPECT(holds(one, TAG) && holds(other, OTHER_TAG));
+    EXPECT(has_pattern(one, TAG) && has_pattern(other, OTHER_TAG));
 }
 
 /* Each message is small enough to go eagerly, but together they are far more than eager_budget. */
@@ -138,13 +138,13 @@ enum { FLOOD_COUNT = 12000, FLOOD_SIZE = 4000, FLOOD_BYTES = FLOOD_COUNT * FLOOD
 static void flood_receiver(struct side *side)
 {
     struct buffer *flood = buffer_new(side, FLOOD_BYTES, 1);
-    meet(side);
+    channel_barrier(side);
     for (size_t at = 0; at < FLOOD_BYTES; at += FLOOD_SIZE)
         OK(mcax_send(side->mcax, side->peer, TAG, flood->data + at, FLOOD_SIZE, side->done));
     send_pattern(side, OTHER_TAG, SMALL, 2);
     send_pattern(side, OTHER_TAG, 200 * KIB, 3);
-    read_and_write(side, attach_offer(side));
-    meet(side);
+    read_and_write(side, attach_published(side));
+    channel_barrier(side);
     OK(await(side->done));
 }
 
@@ -152,20 +152,20 @@ static void flood_receiver(struct side *side)
 static void receive_flood_late(struct side *side)
 {
     int64_t before = process_status("VmRSS");
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, OTHER_TAG, SMALL, 2);
     recv_pattern(side, OTHER_TAG, 200 * KIB, 3);
-    offer_region(side, 10 * KIB, READ_WRITE);
-    meet(side);
+    publish_new_region(side, 10 * KIB, READ_WRITE);
+    channel_barrier(side);
     /* Allows for eager_budget, a record of each unexpected message, and a sanitizer's overhead. */
     if (!this_configuration->is_self)
         EXPECT_BELOW(FLOOD_BYTES / KIB / 2, process_status("VmRSS") - before);
 
     struct buffer *buffer = buffer_new(side, FLOOD_SIZE, BLANK);
     for (size_t at = 0; at < FLOOD_BYTES; at += FLOOD_SIZE) {
-        note("message %zu", at / FLOOD_SIZE);
+        set_failure_note("message %zu", at / FLOOD_SIZE);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, FLOOD_SIZE, NULL, NULL));
-        EXPECT(part_holds(buffer, 0, FLOOD_SIZE, 1, at));
+        EXPECT(part_has_pattern(buffer, 0, FLOOD_SIZE, 1, at));
     }
 }
 

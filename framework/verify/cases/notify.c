@@ -18,7 +18,7 @@ static mcax_status_t notify_pattern(struct side *side, size_t size, uint64_t see
 
 static void put_then_notify(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *local = buffer_new(side, LARGE, BLANK);
     for (unsigned round = 0; round < rounds(13); round++) {
         fill(local, round);
@@ -26,18 +26,19 @@ static void put_then_notify(struct side *side)
         OK(mcax_put(remote, 0, local->data, SMALL, side->done));
         OK(notify_pattern(side, mixed_size(round), round, side->done));
         OK(await(side->done));
-        meet(side);
+        channel_barrier(side);
     }
 }
 
 static void check_region_when_notified(struct side *side)
 {
-    struct offer offer = offer_region(side, LARGE, MCAX_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, MCAX_WRITE);
     for (unsigned round = 0; round < rounds(13); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         recv_pattern(side, NOTIFY_TAG, mixed_size(round), round);
-        EXPECT(part_holds(offer.buffer, LARGE - SMALL, SMALL, round, LARGE - SMALL) && holds(offer.buffer, round));
-        meet(side);
+        EXPECT(part_has_pattern(published.buffer, LARGE - SMALL, SMALL, round, LARGE - SMALL) &&
+               has_pattern(published.buffer, round));
+        channel_barrier(side);
     }
 }
 
@@ -67,13 +68,13 @@ static void notify_before_later_work(struct side *side)
     start_recv(side, BLOCKER_TAG, SMALL);
     OK(notify_pattern(side, SMALL, 1, side->done));
     start_recv(side, BLOCKER_TAG, SMALL);
-    meet(side);
+    channel_barrier(side);
     OK(await(side->done));
 }
 
 static void send_second_blocker_when_notified(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     send_pattern(side, BLOCKER_TAG, SMALL, 0);
     recv_pattern(side, NOTIFY_TAG, SMALL, 1);
     send_pattern(side, BLOCKER_TAG, SMALL, 0);
@@ -82,37 +83,37 @@ static void send_second_blocker_when_notified(struct side *side)
 /* Only the last of these notifications, with seed 5, may be sent. */
 static void notify_after_failures(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     uint64_t word = 0;
 
-    note("a failure before the call");
+    set_failure_note("a failure before the call");
     EXPECT_EITHER(MCAX_OK, MCAX_DENIED, mcax_put(remote, SMALL, &word, 8, side->done));
     EXPECT_EITHER(MCAX_OK, MCAX_DENIED, notify_pattern(side, SMALL, 1, side->done));
     EXPECT_STATUS(MCAX_DENIED, await(side->done));
 
-    note("a failure after the call, and after a wait that gave no result");
+    set_failure_note("a failure after the call, and after a wait that gave no result");
     start_recv(side, BLOCKER_TAG, SMALL - 1);
     OK(notify_pattern(side, SMALL, 2, side->done));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
     OK(notify_pattern(side, SMALL, 3, side->done));
-    meet(side);
+    channel_barrier(side);
     EXPECT_STATUS(MCAX_TRUNCATED, await(side->done));
 
-    note("cancelling");
+    set_failure_note("cancelling");
     start_recv(side, BLOCKER_TAG, SMALL);
     OK(notify_pattern(side, SMALL, 4, side->done));
     OK(mcax_cancel(side->done));
     EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
 
-    note("after the failure has been reported");
+    set_failure_note("after the failure has been reported");
     OK(notify_pattern(side, SMALL, 5, side->done));
     OK(await(side->done));
 }
 
 static void expect_only_last_notification(struct side *side)
 {
-    offer_region(side, SMALL, READ_WRITE);
-    meet(side);
+    publish_new_region(side, SMALL, READ_WRITE);
+    channel_barrier(side);
     send_pattern(side, BLOCKER_TAG, SMALL, 0);
     recv_pattern(side, NOTIFY_TAG, SMALL, 5);
     EXPECT(nothing_arrives(side, NOTIFY_TAG));
@@ -128,7 +129,7 @@ static void lose_peer_before_notification(struct side *side)
     await_loss(side);
     OK(mcax_cancel(side->done));
     EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
-    EXPECT_STATUS(MCAX_PEER_LOST, outcome(notify_pattern(side, SMALL, 2, side->done), side->done));
+    EXPECT_STATUS(MCAX_PEER_LOST, final_status(notify_pattern(side, SMALL, 2, side->done), side->done));
     dismiss_peer(&other);
 }
 

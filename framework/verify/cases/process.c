@@ -23,15 +23,15 @@ static void use_everything(struct side *side)
 {
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
-    struct offer offer = offer_region(side, MIB + 1, READ_WRITE);
-    mcax_remote_t *remote = attach_offer(side);
+    struct published_region published = publish_new_region(side, MIB + 1, READ_WRITE);
+    mcax_remote_t *remote = attach_published(side);
     read_and_write(side, remote);
     EXPECT_STATUS(side->memory == &gpu_memory ? MCAX_UNSUPPORTED : MCAX_OK,
                   mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, NULL));
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
     mcax_detach(remote);
-    buffer_free(offer.buffer);
+    buffer_free(published.buffer);
 }
 
 /* ---- Forks ---- */
@@ -66,15 +66,15 @@ static void fork_amid_work(struct side *side)
     }
     expect_clean_exit(child);
     EXPECT(msync(page, 1, MS_ASYNC) == 0);
-    meet(side);
+    channel_barrier(side);
     OK(await(side->done));
-    EXPECT(holds(received, 2));
+    EXPECT(has_pattern(received, 2));
     use_everything(side);
 }
 
 static void answer_after_fork(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, LARGE, 1);
     send_pattern(side, TAG, LARGE, 2);
     use_everything(side);
@@ -99,7 +99,7 @@ static void open_in_child(struct side *side)
         OK(mcax_open((const char *[]){"link_interfaces=lo", "btl=", NULL}, &side->mcax));
         bool can_run = !declines_after_fork(side->mcax);
         close_context(side);
-        tell(side, can_run);
+        channel_send(side, can_run);
         if (can_run) {
             open_context(side, NULL);
             connect_sides(side);
@@ -114,7 +114,7 @@ static void open_in_child(struct side *side)
 
 static void serve_child_then_parent(struct side *side)
 {
-    if (hear(side)) {
+    if (channel_recv(side)) {
         struct side child = *side;
         connect_sides(&child);
         EXPECT(child.peer != side->peer);
@@ -130,7 +130,7 @@ static void serve_child_then_parent(struct side *side)
  */
 static void attach_and_start_child(struct side *side)
 {
-    attach_offer(side);
+    attach_published(side);
     pid_t child = 0;
     if (this_case->variant == SPAWNED) {
         const char *arguments[] = {"sleep", "1000", NULL};
@@ -139,20 +139,20 @@ static void attach_and_start_child(struct side *side)
         sleep(1000);
         _exit(EXIT_SUCCESS);
     }
-    tell(side, (uint64_t)child);
+    channel_send(side, (uint64_t)child);
 }
 
 static void kill_parent_of_living_child(struct side *side)
 {
-    struct offer offer = offer_region(side, SMALL, READ_WRITE);
-    pid_t child = (pid_t)hear(side);
+    struct published_region published = publish_new_region(side, SMALL, READ_WRITE);
+    pid_t child = (pid_t)channel_recv(side);
     start_recv(side, TAG, SMALL);
     start_send(side, TAG, LARGE, 1);
     kill_peer(side);
     EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
-    OK(mcax_deregister(offer.region, patience_ms()));
+    OK(mcax_deregister(published.region, patience_ms()));
     EXPECT_STATUS(MCAX_UNREACHABLE,
-                  outcome(mcax_connect(side->mcax, side->address, &side->peer, side->done), side->done));
+                  final_status(mcax_connect(side->mcax, side->address, &side->peer, side->done), side->done));
     EXPECT(child > 0 && kill(child, SIGKILL) == 0);
 }
 
@@ -190,7 +190,7 @@ static struct disposition disposition_of(int number)
 static void expect_dispositions(const struct disposition before[NSIG])
 {
     for (int number = 1; number < NSIG; number++) {
-        note("signal %d", number);
+        set_failure_note("signal %d", number);
         struct disposition now = disposition_of(number);
         EXPECT(now.handler == before[number].handler);
         EXPECT(now.flags == before[number].flags && now.is_blocked == before[number].is_blocked);
@@ -246,7 +246,7 @@ static void work_under_signal_storm(struct side *side)
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, TAG, &message, MOMENT_MS));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MOMENT_MS));
     EXPECT(now_ms() - start >= 3 * (int64_t)MOMENT_MS);
-    meet(side);
+    channel_barrier(side);
     close_context(side);
     set_alarm_interval(0);
     EXPECT(signals_caught > 0);
@@ -272,7 +272,7 @@ static void write_to_dying_peers(struct side *side)
     for (unsigned round = 0; round < rounds(8); round++) {
         struct side victim = start_peer(side, round);
         struct threads attachers;
-        hear_text(&victim, dying_key);
+        channel_recv_text(&victim, dying_key);
         start_threads(&attachers, side, 3, attach_until_loss);
         sleep_ms(3);
         kill_peer(&victim);
@@ -285,7 +285,7 @@ static void write_to_dying_peers(struct side *side)
 static void open_and_register(struct side *side)
 {
     open_context(side, NULL);
-    offer_region(side, SMALL, READ_WRITE);
+    publish_new_region(side, SMALL, READ_WRITE);
 }
 
 /* ---- stdout and stderr ---- */
@@ -375,21 +375,21 @@ static void lose_cma_midway(struct side *side)
 {
     bool is_confined = is_lead(side) || this_case->variant != BY_LEAD_ALONE;
     own_region(side);
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     read_and_write(side, remote);
-    meet(side);
+    channel_barrier(side);
     if (is_confined) {
         forbid_cma();
         expect_path_without_cma();
     }
-    meet(side);
+    channel_barrier(side);
 
     for (unsigned round = 0; round < 2; round++) {
         read_and_write(side, remote);
         exchange_messages(side, LARGE);
     }
     EXPECT_TEXT(this_configuration->path, mcax_remote_path(remote));
-    meet(side);
+    channel_barrier(side);
 }
 
 const struct behaviour process_cases[] = {

@@ -21,7 +21,7 @@ static void allocate_and_dirty(struct side *side)
     char *blocks[COUNT_OF(sizes)] = {0};
     for (size_t step = 0; step < 4 * COUNT_OF(sizes); step++) {
         size_t slot = step % COUNT_OF(sizes), size = sizes[(step + step / COUNT_OF(sizes)) % COUNT_OF(sizes)];
-        note("step %zu, of %zu bytes", step, size);
+        set_failure_note("step %zu, of %zu bytes", step, size);
         OK(mcax_free(side->mcax, blocks[slot]));
         blocks[slot] = library_memory.allocate(side->mcax, size);
         EXPECT(is_zeroed(blocks[slot], size));
@@ -36,7 +36,7 @@ static void allocate_too_much(struct side *side)
     static const size_t sizes[] = {SIZE_MAX, SIZE_MAX - PAGE, SIZE_MAX / 2, SIZE_MAX / 16};
     void *memory;
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, sizes[i], &memory));
+        EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, sizes[i], &memory));
     EXPECT(is_zeroed(library_memory.allocate(side->mcax, PAGE), PAGE));
 }
 
@@ -46,7 +46,7 @@ static void free_while_covered(struct side *side)
         size_t offset, size;
     } covers[] = {{0, MEDIUM}, {0, 1}, {MEDIUM / 2, 1}, {MEDIUM - 1, 1}};
     for (size_t i = 0; i < COUNT_OF(covers); i++) {
-        note("cover %zu", i);
+        set_failure_note("cover %zu", i);
         char *before = library_memory.allocate(side->mcax, MEDIUM);
         char *covered = library_memory.allocate(side->mcax, MEDIUM);
         char *after = library_memory.allocate(side->mcax, MEDIUM);
@@ -57,7 +57,7 @@ static void free_while_covered(struct side *side)
         OK(mcax_free(side->mcax, before));
         OK(mcax_free(side->mcax, after));
         for (size_t j = 0; j < COUNT_OF(regions); j++) {
-            EXPECT_REFUSAL(side, MCAX_BUSY, mcax_free(side->mcax, covered));
+            EXPECT_ERROR(side, MCAX_BUSY, mcax_free(side->mcax, covered));
             EXPECT_EQUAL(1, covered[0]);
             OK(mcax_deregister(regions[j], 0));
         }
@@ -83,11 +83,11 @@ static void expect_mapping_to_vanish(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     EXPECT(!has_mapping(LARGE));
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT_EQUAL(strstr(mcax_remote_path(remote), ":mapped") != NULL, has_mapping(LARGE));
-    meet(side);
+    channel_barrier(side);
     EXPECT_SOON(!has_mapping(LARGE));
     mcax_detach(remote);
 }
@@ -95,10 +95,10 @@ static void expect_mapping_to_vanish(struct side *side)
 static void free_what_peer_maps(struct side *side)
 {
     side->memory = &library_memory;
-    struct offer offer = offer_region(side, LARGE, MCAX_READ);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
-    buffer_free(offer.buffer);
+    struct published_region published = publish_new_region(side, LARGE, MCAX_READ);
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    buffer_free(published.buffer);
 }
 
 /* ---- Keys ---- */
@@ -107,7 +107,7 @@ static void attach_without_connecting(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     EXPECT(is_one_word(key));
     OK(mcax_attach(side->mcax, key, &remote, side->done));
     memset(key, '?', sizeof key);
@@ -126,28 +126,28 @@ static void attach_scrambled_keys(struct side *side)
 {
     char key[MAX_TEXT], other[MAX_TEXT], damaged[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
-    hear_text(side, other);
+    channel_recv_text(side, key);
+    channel_recv_text(side, other);
     EXPECT(strcmp(key, other) != 0);
     for (int i = 1; key[i] && other[i]; i++) {
-        note("neighbours swapped at %d", i);
+        set_failure_note("neighbours swapped at %d", i);
         memcpy(damaged, key, sizeof key);
         damaged[i - 1] = key[i];
         damaged[i] = key[i - 1];
         if (strcmp(damaged, key) != 0)
-            EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, damaged, &remote, NULL));
+            EXPECT_ERROR(side, MCAX_INVALID, mcax_attach(side->mcax, damaged, &remote, NULL));
 
-        note("two keys spliced at %d", i);
+        set_failure_note("two keys spliced at %d", i);
         snprintf(damaged, sizeof damaged, "%.*s%s", i, key, other + i);
         if (strcmp(damaged, key) != 0 && strcmp(damaged, other) != 0)
-            EXPECT_REFUSAL(side, MCAX_INVALID, mcax_attach(side->mcax, damaged, &remote, NULL));
+            EXPECT_ERROR(side, MCAX_INVALID, mcax_attach(side->mcax, damaged, &remote, NULL));
     }
     EXPECT(!remote);
 }
 
 static void own_two_regions(struct side *side)
 {
-    share(side, offer_region(side, SMALL, READ_WRITE).buffer->data, SMALL, READ_WRITE);
+    publish_region(side, publish_new_region(side, SMALL, READ_WRITE).buffer->data, SMALL, READ_WRITE);
 }
 
 /* ---- Regions ---- */
@@ -157,7 +157,7 @@ static mcax_remote_t *attach_on_any_path(struct side *side, size_t size)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT_EQUAL(size, mcax_remote_size(remote));
     return remote;
@@ -170,19 +170,19 @@ static void use_unusual_regions(struct side *side)
     char text[sizeof constant] = "";
     mcax_remote_t *empty = attach_on_any_path(side, 0);
     OK(mcax_get(empty, 0, text, 0, NULL));
-    EXPECT_REFUSAL(side, MCAX_DENIED, mcax_put(empty, 0, text, 1, NULL));
+    EXPECT_ERROR(side, MCAX_DENIED, mcax_put(empty, 0, text, 1, NULL));
     OK(mcax_get(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
     OK(mcax_put(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
-    meet(side);
+    channel_barrier(side);
 }
 
 static void own_unusual_regions(struct side *side)
 {
     char on_stack[sizeof constant] = "";
-    mcax_region_t *empty = share(side, on_stack, 0, READ_WRITE);
-    share(side, (void *)constant, sizeof constant, MCAX_READ);
-    mcax_region_t *destination = share(side, on_stack, sizeof on_stack, MCAX_WRITE);
-    meet(side);
+    mcax_region_t *empty = publish_region(side, on_stack, 0, READ_WRITE);
+    publish_region(side, (void *)constant, sizeof constant, MCAX_READ);
+    mcax_region_t *destination = publish_region(side, on_stack, sizeof on_stack, MCAX_WRITE);
+    channel_barrier(side);
     OK(mcax_deregister(empty, patience_ms()));
     OK(mcax_deregister(destination, patience_ms()));
     EXPECT_TEXT(constant, on_stack);
@@ -192,32 +192,33 @@ enum { INNER_OFFSET = PAGE + 3, INNER_SIZE = MEDIUM / 2 };
 
 static void use_overlapping_regions(struct side *side)
 {
-    mcax_remote_t *outer = attach_offer(side), *inner = attach_offer(side), *inner_read_only = attach_offer(side);
-    struct buffer *local = buffer_new(side, MEDIUM, HOLDERS);
+    mcax_remote_t *outer = attach_published(side), *inner = attach_published(side),
+                  *inner_read_only = attach_published(side);
+    struct buffer *local = buffer_new(side, MEDIUM, INITIATOR_SEED);
     OK(mcax_put(inner, 0, local->data + INNER_OFFSET, INNER_SIZE, NULL));
     EXPECT_STATUS(MCAX_DENIED, mcax_put(inner, INNER_SIZE, local->data, 1, NULL));
     EXPECT_STATUS(MCAX_DENIED, mcax_put(outer, INNER_OFFSET, local->data, 1, NULL));
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
 
     EXPECT_STATUS(MCAX_REVOKED, mcax_put(inner, 0, local->data, INNER_SIZE, NULL));
     fill(local, BLANK);
     OK(mcax_get(inner_read_only, 0, local->data, INNER_SIZE, NULL));
-    EXPECT(part_holds(local, 0, INNER_SIZE, HOLDERS, INNER_OFFSET));
+    EXPECT(part_has_pattern(local, 0, INNER_SIZE, INITIATOR_SEED, INNER_OFFSET));
     OK(mcax_get(outer, 0, local->data, MEDIUM, NULL));
-    EXPECT(part_holds(local, 0, INNER_OFFSET, OWNERS, 0));
-    EXPECT(part_holds(local, INNER_OFFSET, INNER_SIZE, HOLDERS, INNER_OFFSET));
+    EXPECT(part_has_pattern(local, 0, INNER_OFFSET, TARGET_SEED, 0));
+    EXPECT(part_has_pattern(local, INNER_OFFSET, INNER_SIZE, INITIATOR_SEED, INNER_OFFSET));
 }
 
 /* Registers a read-only buffer, then one part of it twice: write-only, which it later revokes, and read-only. */
 static void own_overlapping_regions(struct side *side)
 {
-    char *inner_memory = offer_region(side, MEDIUM, MCAX_READ).buffer->data + INNER_OFFSET;
-    mcax_region_t *inner = share(side, inner_memory, INNER_SIZE, MCAX_WRITE);
-    share(side, inner_memory, INNER_SIZE, MCAX_READ);
-    meet(side);
+    char *inner_memory = publish_new_region(side, MEDIUM, MCAX_READ).buffer->data + INNER_OFFSET;
+    mcax_region_t *inner = publish_region(side, inner_memory, INNER_SIZE, MCAX_WRITE);
+    publish_region(side, inner_memory, INNER_SIZE, MCAX_READ);
+    channel_barrier(side);
     OK(mcax_deregister(inner, patience_ms()));
-    meet(side);
+    channel_barrier(side);
 }
 
 enum { REQUESTS = 1000, REQUEST_SIZE = 301 };
@@ -228,15 +229,15 @@ static void get_every_request(struct side *side)
     struct buffer *local = buffer_new(side, REQUESTS * REQUEST_SIZE, BLANK);
     for (size_t i = 0; i < REQUESTS; i++) {
         char key[MAX_TEXT];
-        hear_text(side, key);
+        channel_recv_text(side, key);
         OK(mcax_attach(side->mcax, key, &remotes[i], side->done));
     }
     OK(await(side->done));
     for (size_t i = 0; i < REQUESTS; i++)
         OK(mcax_get(remotes[i], 0, local->data + i * REQUEST_SIZE, REQUEST_SIZE, side->done));
     OK(await(side->done));
-    EXPECT(holds(local, OWNERS));
-    meet(side);
+    EXPECT(has_pattern(local, TARGET_SEED));
+    channel_barrier(side);
     for (size_t i = 0; i < REQUESTS; i += 2) /* these detaches race with the revocations */
         mcax_detach(remotes[i]);
 }
@@ -244,10 +245,10 @@ static void get_every_request(struct side *side)
 static void register_every_request(struct side *side)
 {
     static mcax_region_t *regions[REQUESTS];
-    struct buffer *pool = buffer_new(side, REQUESTS * REQUEST_SIZE, OWNERS);
+    struct buffer *pool = buffer_new(side, REQUESTS * REQUEST_SIZE, TARGET_SEED);
     for (size_t i = 0; i < REQUESTS; i++)
-        regions[i] = share(side, pool->data + i * REQUEST_SIZE, REQUEST_SIZE, MCAX_READ);
-    meet(side);
+        regions[i] = publish_region(side, pool->data + i * REQUEST_SIZE, REQUEST_SIZE, MCAX_READ);
+    channel_barrier(side);
     for (size_t i = 0; i < REQUESTS; i++)
         OK(mcax_deregister(regions[i], patience_ms()));
     buffer_free(pool);
@@ -259,7 +260,7 @@ static void attach_repeatedly(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *first = NULL, *second = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &first, NULL));
     OK(mcax_attach(side->mcax, key, &second, NULL));
     mcax_detach(first);
@@ -271,8 +272,8 @@ static void attach_repeatedly(struct side *side)
 
 static void detach_at_once(struct side *side)
 {
-    struct buffer *source = buffer_new(side, LARGE, HOLDERS), *destination = buffer_new(side, LARGE, BLANK);
-    mcax_remote_t *written = attach_offer(side), *read = attach_offer(side);
+    struct buffer *source = buffer_new(side, LARGE, INITIATOR_SEED), *destination = buffer_new(side, LARGE, BLANK);
+    mcax_remote_t *written = attach_published(side), *read = attach_published(side);
     for (size_t i = 0, offset = 0, size; offset < LARGE; i++, offset += size) {
         size = i < 26 ? mixed_size(i) : LARGE - offset;
         OK(mcax_put(written, offset, source->data + offset, size, side->done));
@@ -281,15 +282,16 @@ static void detach_at_once(struct side *side)
     mcax_detach(written);
     mcax_detach(read);
     OK(await(side->done));
-    EXPECT(holds(destination, OWNERS));
-    meet(side);
+    EXPECT(has_pattern(destination, TARGET_SEED));
+    channel_barrier(side);
 }
 
 static void own_destination_and_source(struct side *side)
 {
-    struct offer destination = offer_region(side, LARGE, MCAX_WRITE), source = offer_region(side, LARGE, MCAX_READ);
-    meet(side);
-    EXPECT(holds(destination.buffer, HOLDERS));
+    struct published_region destination = publish_new_region(side, LARGE, MCAX_WRITE),
+                            source = publish_new_region(side, LARGE, MCAX_READ);
+    channel_barrier(side);
+    EXPECT(has_pattern(destination.buffer, INITIATOR_SEED));
     OK(mcax_deregister(destination.region, patience_ms()));
     OK(mcax_deregister(source.region, patience_ms()));
 }
@@ -302,18 +304,18 @@ static void follow_new_keys(struct side *side)
     mcax_remote_t *old = NULL, *remote = NULL, *refused = NULL;
     struct buffer *local = buffer_new(side, MEDIUM, BLANK);
     for (unsigned round = 0; round < rounds(20); round++, old = remote) {
-        note("round %u", round);
-        hear_text(side, key);
+        set_failure_note("round %u", round);
+        channel_recv_text(side, key);
         OK(mcax_attach(side->mcax, key, &remote, NULL));
         if (old) {
-            EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_attach(side->mcax, old_key, &refused, NULL));
-            EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_put(old, 0, local->data, MEDIUM, NULL));
+            EXPECT_ERROR(side, MCAX_REVOKED, mcax_attach(side->mcax, old_key, &refused, NULL));
+            EXPECT_ERROR(side, MCAX_REVOKED, mcax_put(old, 0, local->data, MEDIUM, NULL));
         }
         mcax_detach(old);
         OK(mcax_get(remote, 0, local->data, MEDIUM, NULL));
-        EXPECT(holds(local, round));
+        EXPECT(has_pattern(local, round));
         memcpy(old_key, key, sizeof key);
-        meet(side);
+        channel_barrier(side);
     }
 }
 
@@ -328,8 +330,8 @@ static void reuse_one_address(struct side *side)
         if (!buffer)
             buffer = buffer_new(side, MEDIUM, BLANK);
         fill(buffer, round);
-        mcax_region_t *region = share(side, buffer->data, MEDIUM, READ_WRITE);
-        meet(side);
+        mcax_region_t *region = publish_region(side, buffer->data, MEDIUM, READ_WRITE);
+        channel_barrier(side);
         OK(mcax_deregister(region, patience_ms()));
         if (round % 2 == 1) {
             buffer_free(buffer);
@@ -342,18 +344,18 @@ static void restart_target(struct side *side)
 {
     char old_key[MAX_TEXT];
     mcax_remote_t *old = NULL, *refused = NULL;
-    struct buffer *local = buffer_new(side, LARGE, HOLDERS);
-    hear_text(side, old_key);
+    struct buffer *local = buffer_new(side, LARGE, INITIATOR_SEED);
+    channel_recv_text(side, old_key);
     OK(mcax_attach(side->mcax, old_key, &old, NULL));
     OK(mcax_put(old, 0, local->data, LARGE, NULL));
     kill_peer(side);
     await_loss(side);
 
     *side = start_peer(side, 1);
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     EXPECT(mcax_remote_owner(remote) != mcax_remote_owner(old));
     EXPECT_EITHER(MCAX_REVOKED, MCAX_UNREACHABLE, mcax_attach(side->mcax, old_key, &refused, NULL));
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, mcax_put(old, 0, local->data, LARGE, NULL));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_put(old, 0, local->data, LARGE, NULL));
     read_and_write(side, remote);
 }
 

@@ -16,9 +16,9 @@ static void make_traffic(struct side *side)
 {
     exchange_messages(side, SMALL);
     exchange_messages(side, MIB);
-    offer_region(side, MIB, READ_WRITE);
-    read_and_write(side, attach_offer(side));
-    meet(side);
+    publish_new_region(side, MIB, READ_WRITE);
+    read_and_write(side, attach_published(side));
+    channel_barrier(side);
 }
 
 /* ---- CPU time ---- */
@@ -91,12 +91,12 @@ static void send_paths_of(struct side *side, int fd)
     char link[32], target[MAX_TEXT] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     EXPECT(readlink(link, target, sizeof target - 1) > 0);
-    tell_text(side, target);
+    channel_send_text(side, target);
 
     struct sockaddr_un bound = {0};
     socklen_t size = sizeof bound - 1;
     if (getsockname(fd, (struct sockaddr *)&bound, &size) == 0 && bound.sun_family == AF_UNIX && bound.sun_path[0])
-        tell_text(side, bound.sun_path);
+        channel_send_text(side, bound.sun_path);
 }
 
 /*
@@ -116,7 +116,7 @@ static void list_own_files(struct side *side)
         if (!was_open[fd] && fcntl(fd, F_GETFD) >= 0)
             send_paths_of(side, fd);
     count_shared_mappings(side);
-    tell_text(side, "");
+    channel_send_text(side, "");
 }
 
 static void look_for_leftover_files(struct side *side)
@@ -130,13 +130,13 @@ static void look_for_leftover_files(struct side *side)
     make_traffic(side);
 
     size_t count = 0;
-    for (hear_text(side, names[0]); *names[count]; hear_text(side, names[count]))
+    for (channel_recv_text(side, names[0]); *names[count]; channel_recv_text(side, names[count]))
         EXPECT(++count < COUNT_OF(names));
     EXPECT(count > 0);
     kill_peer(side);
     EXPECT(rmdir(private_tmp) == 0);
     for (size_t i = 0; i < count; i++) {
-        note("%.100s", names[i]);
+        set_failure_note("%.100s", names[i]);
         if (strstr(names[i], "/dev/shm/") == names[i] || strstr(names[i], "/tmp/") == names[i])
             EXPECT(access(names[i], F_OK) != 0);
     }
@@ -147,17 +147,17 @@ static void look_for_leftover_files(struct side *side)
 /* The first round sets the baseline, since it loads libraries that stay loaded. */
 static void open_use_and_close(struct side *side)
 {
-    struct holdings first = {0};
+    struct resource_usage first = {0};
     if (side->channel < 0)
         *side = start_peer(side, 0);
     for (unsigned round = 0; round < rounds(3); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         open_context(side, NULL);
         connect_sides(side);
         make_traffic(side);
         close_context(side);
         if (round == 0)
-            first = holdings();
+            first = count_resources();
         expect_no_more_than(first);
     }
 }
@@ -165,7 +165,7 @@ static void open_use_and_close(struct side *side)
 static void serve_one_client(struct side *side, unsigned number)
 {
     struct side client = start_peer(side, number);
-    mcax_remote_t *remote = attach_offer(&client);
+    mcax_remote_t *remote = attach_published(&client);
     read_and_write(&client, remote);
     exchange_messages(&client, MIB);
     if (number % 2)
@@ -179,11 +179,11 @@ static void serve_one_client(struct side *side, unsigned number)
 /* Peer 0 stays connected, so the baseline includes the resources that all peers share. */
 static void serve_clients_in_turn(struct side *side)
 {
-    read_and_write(side, attach_offer(side));
+    read_and_write(side, attach_published(side));
     exchange_messages(side, MIB);
-    struct holdings before = holdings();
+    struct resource_usage before = count_resources();
     for (unsigned number = 1; number <= rounds(4); number++) {
-        note("client %u", number);
+        set_failure_note("client %u", number);
         serve_one_client(side, number);
         expect_no_more_than(before);
     }
@@ -191,7 +191,7 @@ static void serve_clients_in_turn(struct side *side)
 
 static void act_as_client(struct side *side)
 {
-    offer_region(side, MIB, READ_WRITE);
+    publish_new_region(side, MIB, READ_WRITE);
     exchange_messages(side, MIB);
 }
 
@@ -217,9 +217,9 @@ static rlim_t lowest_free_descriptor(void)
 static void connect_with_few_descriptors(struct side *side)
 {
     mcax_status_t status = MCAX_NO_RESOURCE;
-    struct holdings before = holdings();
+    struct resource_usage before = count_resources();
     for (rlim_t first = lowest_free_descriptor(), spare = 0; status != MCAX_OK; spare++) {
-        note("%u spare descriptors", (unsigned)spare);
+        set_failure_note("%u spare descriptors", (unsigned)spare);
         expect_no_more_than(before);
         rlim_t usual = limit_descriptors(first + spare);
         status = mcax_connect(side->mcax, side->address, &side->peer, NULL);
@@ -227,14 +227,14 @@ static void connect_with_few_descriptors(struct side *side)
         EXPECT(spare > 0 || status != MCAX_OK);
         EXPECT_EITHER(MCAX_OK, MCAX_NO_RESOURCE, status);
     }
-    meet(side);
+    channel_barrier(side);
     connect_sides(side);
     make_traffic(side);
 }
 
 static void await_connection(struct side *side)
 {
-    meet(side);
+    channel_barrier(side);
     connect_sides(side);
     make_traffic(side);
 }
@@ -242,7 +242,7 @@ static void await_connection(struct side *side)
 static void allocate_too_much(struct side *side)
 {
     void *memory = NULL;
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, SIZE_MAX / 4, &memory));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_alloc(side->mcax, SIZE_MAX / 4, &memory));
     EXPECT_EITHER(MCAX_NO_RESOURCE, MCAX_INVALID, mcax_alloc(side->mcax, SIZE_MAX, &memory));
     OK(mcax_alloc(side->mcax, MIB, &memory));
 }
@@ -254,18 +254,18 @@ enum { OPERATION_LIMIT = 16 };
  */
 static void fill_limit_then_kill_peer(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, LARGE, 1);
     for (unsigned i = 0; i < OPERATION_LIMIT; i++)
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, side->done));
-    EXPECT_REFUSAL(side, MCAX_NO_RESOURCE, mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, NULL));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, NULL));
     EXPECT(strstr(mcax_last_error(), "max_operations"));
     kill_peer(side);
     EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
     mcax_detach(remote);
 
     *side = start_peer(side, 1);
-    read_and_write(side, attach_offer(side));
+    read_and_write(side, attach_published(side));
     for (unsigned i = 0; i < OPERATION_LIMIT; i++)
         start_recv(side, TAG, SMALL);
 }
@@ -279,7 +279,7 @@ static size_t flood_count(void)
 static void send_flood(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, this_case->variant, 1);
-    meet(side);
+    channel_barrier(side);
     for (size_t i = 0; i < flood_count(); i++)
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, side->done));
     send_pattern(side, LAST_TAG, 0, 0);
@@ -290,13 +290,13 @@ static void receive_flood_late(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, this_case->variant, BLANK);
     int64_t before = resident_bytes();
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, LAST_TAG, 0, 0);
     EXPECT_BELOW(16 * MIB, resident_bytes() - before);
     for (size_t i = 0; i < flood_count(); i++) {
         fill_part(buffer, 0, SMALL, BLANK);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL, NULL));
-        EXPECT(part_holds(buffer, 0, SMALL, 1, 0));
+        EXPECT(part_has_pattern(buffer, 0, SMALL, 1, 0));
     }
 }
 

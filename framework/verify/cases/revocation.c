@@ -19,7 +19,7 @@ static bool is_direct(const struct side *side)
 }
 
 /* Deregisters, then overwrites the memory with BLANK as its next user might. A late put would change that pattern. */
-static void revoke_and_reuse(struct offer published)
+static void revoke_and_reuse(struct published_region published)
 {
     OK(mcax_deregister(published.region, patience_ms()));
     fill(published.buffer, BLANK);
@@ -31,27 +31,27 @@ static void use_after_revocation(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL, *refused = NULL;
-    struct buffer *local = buffer_new(side, REGION_SIZE, HOLDERS);
-    hear_text(side, key);
+    struct buffer *local = buffer_new(side, REGION_SIZE, INITIATOR_SEED);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     read_and_write(side, remote);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
 
     for (size_t size = 8; size <= REGION_SIZE; size *= 8) {
-        note("%zu bytes", size);
+        set_failure_note("%zu bytes", size);
         const mcax_span_t spans[] = {{0, 8, size}, {size, 0, 8}};
-        EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_put(remote, 0, local->data, size, NULL));
-        EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_get(remote, 0, local->data, size, NULL));
-        EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_putv(remote, local->data, spans, COUNT_OF(spans), NULL));
-        EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_getv(remote, local->data, spans, COUNT_OF(spans), NULL));
-        EXPECT_STATUS(MCAX_REVOKED, outcome(mcax_put(remote, 0, local->data, size, side->done), side->done));
+        EXPECT_ERROR(side, MCAX_REVOKED, mcax_put(remote, 0, local->data, size, NULL));
+        EXPECT_ERROR(side, MCAX_REVOKED, mcax_get(remote, 0, local->data, size, NULL));
+        EXPECT_ERROR(side, MCAX_REVOKED, mcax_putv(remote, local->data, spans, COUNT_OF(spans), NULL));
+        EXPECT_ERROR(side, MCAX_REVOKED, mcax_getv(remote, local->data, spans, COUNT_OF(spans), NULL));
+        EXPECT_STATUS(MCAX_REVOKED, final_status(mcax_put(remote, 0, local->data, size, side->done), side->done));
     }
     uint64_t old = 7;
-    EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, &old, NULL));
-    EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_compare_swap(remote, 0, 4, 0, 1, &old, NULL));
-    EXPECT_REFUSAL(side, MCAX_REVOKED, mcax_attach(side->mcax, key, &refused, NULL));
-    EXPECT(old == 7 && !refused && holds(local, HOLDERS));
+    EXPECT_ERROR(side, MCAX_REVOKED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, &old, NULL));
+    EXPECT_ERROR(side, MCAX_REVOKED, mcax_compare_swap(remote, 0, 4, 0, 1, &old, NULL));
+    EXPECT_ERROR(side, MCAX_REVOKED, mcax_attach(side->mcax, key, &refused, NULL));
+    EXPECT(old == 7 && !refused && has_pattern(local, INITIATOR_SEED));
 
     EXPECT_EQUAL(REGION_SIZE, mcax_remote_size(remote));
     EXPECT_EQUAL(side->peer, mcax_remote_owner(remote));
@@ -61,22 +61,22 @@ static void use_after_revocation(struct side *side)
 
 static void revoke_from_idle_initiator(struct side *side)
 {
-    struct offer published = offer_region(side, REGION_SIZE, READ_WRITE);
-    meet(side);
+    struct published_region published = publish_new_region(side, REGION_SIZE, READ_WRITE);
+    channel_barrier(side);
     revoke_and_reuse(published);
-    meet(side);
+    channel_barrier(side);
     exchange_messages(side, SMALL);
-    EXPECT(holds(published.buffer, BLANK));
+    EXPECT(has_pattern(published.buffer, BLANK));
 }
 
 static void revoke_from_each_other(struct side *side)
 {
     for (unsigned round = 0; round < rounds(20); round++) {
-        struct offer published = offer_region(side, SMALL, READ_WRITE);
-        mcax_remote_t *remote = attach_offer(side);
-        meet(side);
+        struct published_region published = publish_new_region(side, SMALL, READ_WRITE);
+        mcax_remote_t *remote = attach_published(side);
+        channel_barrier(side);
         revoke_and_reuse(published);
-        meet(side);
+        channel_barrier(side);
         EXPECT_STATUS(MCAX_REVOKED, mcax_get(remote, 0, published.buffer->data, SMALL, NULL));
         mcax_detach(remote);
     }
@@ -84,15 +84,15 @@ static void revoke_from_each_other(struct side *side)
 
 static void attach_during_revocation(struct side *side)
 {
-    struct buffer *local = buffer_new(side, SMALL, HOLDERS);
+    struct buffer *local = buffer_new(side, SMALL, INITIATOR_SEED);
     for (unsigned round = 0; round < rounds(100); round++) {
         char key[MAX_TEXT];
         mcax_remote_t *remote = NULL;
-        hear_text(side, key);
+        channel_recv_text(side, key);
         mcax_status_t started = mcax_attach(side->mcax, key, &remote, side->done);
-        tell(side, round);
-        mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_REVOKED, outcome(started, side->done));
-        meet(side);
+        channel_send(side, round);
+        mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_REVOKED, final_status(started, side->done));
+        channel_barrier(side);
         if (status == MCAX_OK)
             EXPECT_STATUS(MCAX_REVOKED, mcax_put(remote, 0, local->data, SMALL, NULL));
         mcax_detach(remote);
@@ -101,14 +101,14 @@ static void attach_during_revocation(struct side *side)
 
 static void revoke_during_attach(struct side *side)
 {
-    struct buffer *buffer = buffer_new(side, SMALL, OWNERS);
+    struct buffer *buffer = buffer_new(side, SMALL, TARGET_SEED);
     for (unsigned round = 0; round < rounds(100); round++) {
-        mcax_region_t *region = share(side, buffer->data, SMALL, READ_WRITE);
-        EXPECT_EQUAL(round, hear(side));
+        mcax_region_t *region = publish_region(side, buffer->data, SMALL, READ_WRITE);
+        EXPECT_EQUAL(round, channel_recv(side));
         OK(mcax_deregister(region, patience_ms()));
-        meet(side);
+        channel_barrier(side);
     }
-    EXPECT(holds(buffer, OWNERS));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
 }
 
 /* ---- An initiator in the middle of transfers ---- */
@@ -166,7 +166,7 @@ static void transfer_until_refused(struct side *side)
 {
     OK(move_burst(side));
     if (++workload.active_threads == THREADS)
-        tell(side, workload.traffic);
+        channel_send(side, workload.traffic);
 
     mcax_status_t status;
     while ((status = move_burst(side)) == MCAX_OK)
@@ -183,65 +183,65 @@ static void transfer_on_request(struct side *side)
 {
     for (uint64_t i = 0; i < COUNT_OF(workload.spans); i++)
         workload.spans[i] = (mcax_span_t){i * STRIDE, i * STRIDE, STRIDE - 100};
-    workload.local = buffer_new(side, BUSY_REGION_SIZE, OWNERS);
-    while ((workload.traffic = hear(side)) != TRAFFIC_KINDS) {
-        note("traffic %d", (int)workload.traffic);
-        workload.remote = attach_offer(side);
+    workload.local = buffer_new(side, BUSY_REGION_SIZE, TARGET_SEED);
+    while ((workload.traffic = channel_recv(side)) != TRAFFIC_KINDS) {
+        set_failure_note("traffic %d", (int)workload.traffic);
+        workload.remote = attach_published(side);
         workload.active_threads = 0;
         in_threads(side, THREADS, transfer_until_refused);
-        EXPECT(holds(workload.local, OWNERS)); /* no get has seen what the target wrote after revoking */
+        EXPECT(has_pattern(workload.local, TARGET_SEED)); /* no get has seen what the target wrote after revoking */
         mcax_detach(workload.remote);
-        meet(side);
+        channel_barrier(side);
     }
 }
 
 /* Sends the initiator a kind of traffic and the key, and waits until all of its threads are transferring. */
-static void start_traffic(struct side *initiator, struct offer published, enum traffic traffic)
+static void start_traffic(struct side *initiator, struct published_region published, enum traffic traffic)
 {
-    note("traffic %d", (int)traffic);
-    tell(initiator, traffic);
-    tell_text(initiator, mcax_region_key(published.region));
-    EXPECT_EQUAL(traffic, hear(initiator));
+    set_failure_note("traffic %d", (int)traffic);
+    channel_send(initiator, traffic);
+    channel_send_text(initiator, mcax_region_key(published.region));
+    EXPECT_EQUAL(traffic, channel_recv(initiator));
 }
 
-static struct offer register_new_buffer(struct side *side)
+static struct published_region register_new_buffer(struct side *side)
 {
-    struct offer published = {buffer_new(side, BUSY_REGION_SIZE, OWNERS), NULL};
+    struct published_region published = {buffer_new(side, BUSY_REGION_SIZE, TARGET_SEED), NULL};
     OK(mcax_register(side->mcax, published.buffer->data, BUSY_REGION_SIZE, READ_WRITE, &published.region));
     return published;
 }
 
-static void expect_no_late_byte(struct offer published)
+static void expect_no_late_byte(struct published_region published)
 {
-    EXPECT(holds(published.buffer, BLANK));
+    EXPECT(has_pattern(published.buffer, BLANK));
     buffer_free(published.buffer);
 }
 
 static void revoke_amid_transfers(struct side *side)
 {
     for (unsigned round = 0; round < rounds(2 * TRAFFIC_KINDS); round++) {
-        struct offer published = register_new_buffer(side);
+        struct published_region published = register_new_buffer(side);
         start_traffic(side, published, round % TRAFFIC_KINDS);
         revoke_and_reuse(published);
-        meet(side);
+        channel_barrier(side);
         expect_no_late_byte(published);
     }
-    tell(side, TRAFFIC_KINDS);
+    channel_send(side, TRAFFIC_KINDS);
 }
 
 static void revoke_from_several(struct side *side)
 {
     static const enum traffic traffic[PEERS] = {LARGE_PUTS, SMALL_PUTS, LARGE_GETS};
     struct side initiators[PEERS] = {*side};
-    struct offer published = register_new_buffer(side);
+    struct published_region published = register_new_buffer(side);
     for (unsigned i = 1; i < PEERS; i++)
         initiators[i] = start_peer(side, i);
     for (unsigned i = 0; i < PEERS; i++)
         start_traffic(&initiators[i], published, traffic[i]);
     revoke_and_reuse(published);
     for (unsigned i = 0; i < PEERS; i++) {
-        meet(&initiators[i]);
-        tell(&initiators[i], TRAFFIC_KINDS);
+        channel_barrier(&initiators[i]);
+        channel_send(&initiators[i], TRAFFIC_KINDS);
         if (i > 0)
             dismiss_peer(&initiators[i]);
     }
@@ -252,7 +252,7 @@ static void revoke_from_several(struct side *side)
  * Tries to revoke while the initiator is stopped, and returns whether the region is deregistered. On a direct path that
  * must time out, though the key must already be refused.
  */
-static bool revoke_from_stopped(struct side *side, struct offer published)
+static bool revoke_from_stopped(struct side *side, struct published_region published)
 {
     if (!is_direct(side)) {
         revoke_and_reuse(published);
@@ -261,8 +261,8 @@ static bool revoke_from_stopped(struct side *side, struct offer published)
     char key[MAX_TEXT];
     mcax_remote_t *refused = NULL;
     memcpy(key, mcax_region_key(published.region), strlen(mcax_region_key(published.region)) + 1);
-    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
-    EXPECT_REFUSAL(side, MCAX_TIMEOUT, mcax_deregister(published.region, MOMENT_MS));
+    EXPECT_ERROR(side, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
+    EXPECT_ERROR(side, MCAX_TIMEOUT, mcax_deregister(published.region, MOMENT_MS));
     EXPECT_STATUS(MCAX_REVOKED, mcax_attach(side->mcax, key, &refused, NULL));
     return false;
 }
@@ -271,7 +271,7 @@ static bool revoke_from_stopped(struct side *side, struct offer published)
 static void disrupt_one_initiator(struct side *side, enum traffic traffic)
 {
     const unsigned disruption = this_case->variant;
-    struct offer published = register_new_buffer(side);
+    struct published_region published = register_new_buffer(side);
     start_traffic(side, published, traffic);
     if (disruption != DISCONNECT)
         stop_peer(side);
@@ -286,8 +286,8 @@ static void disrupt_one_initiator(struct side *side, enum traffic traffic)
     if (!is_gone)
         revoke_and_reuse(published);
     if (side->pid) {
-        meet(side);
-        tell(side, TRAFFIC_KINDS);
+        channel_barrier(side);
+        channel_send(side, TRAFFIC_KINDS);
         dismiss_peer(side);
     }
     expect_no_late_byte(published);
@@ -308,9 +308,9 @@ static void disrupt_initiators(struct side *side)
 /* The stopped peer has detached one region, never attached another, and is still attached only to a third. */
 static void revoke_past_bystander(struct side *side)
 {
-    struct offer detached = offer_region(side, SMALL, READ_WRITE), unknown = register_new_buffer(side);
-    share(side, detached.buffer->data, SMALL, READ_WRITE);
-    meet(side);
+    struct published_region detached = publish_new_region(side, SMALL, READ_WRITE), unknown = register_new_buffer(side);
+    publish_region(side, detached.buffer->data, SMALL, READ_WRITE);
+    channel_barrier(side);
     stop_peer(side);
     revoke_and_reuse(detached);
     revoke_and_reuse(unknown);
@@ -320,9 +320,9 @@ static void revoke_past_bystander(struct side *side)
 /* The second attach is a round trip behind the detach, so the target has handled the detach before the barrier. */
 static void detach_then_attach_another(struct side *side)
 {
-    mcax_detach(attach_offer(side));
-    attach_offer(side);
-    meet(side);
+    mcax_detach(attach_published(side));
+    attach_published(side);
+    channel_barrier(side);
 }
 
 const struct behaviour revocation_cases[] = {
@@ -348,10 +348,10 @@ const struct behaviour revocation_cases[] = {
      "A stopped initiator causes MCAX_TIMEOUT until it resumes if its path is direct, and no delay otherwise.",
      disrupt_initiators, transfer_on_request, 0, STOP_AND_RESUME},
     {"death_confirms_revocation", "A revocation that waits for a stopped initiator completes when that initiator dies.",
-     disrupt_initiators, transfer_on_request, KILLS_IN_FLOW, STOP_AND_KILL},
+     disrupt_initiators, transfer_on_request, KILLS_MID_TRANSFER, STOP_AND_KILL},
     /* A closed control link does not prove that the initiator has stopped writing, so its grant stays. */
     {"hang_up_confirms_nothing", "Disconnecting a stopped initiator on a direct path does not complete a revocation.",
-     disrupt_initiators, transfer_on_request, KILLS_IN_FLOW, STOP_AND_DISCONNECT},
+     disrupt_initiators, transfer_on_request, KILLS_MID_TRANSFER, STOP_AND_DISCONNECT},
     /* The target waits only for peers that have a grant on the region, that is, those attached to it. */
     {"only_holders_delay_revocation",
      "A stopped peer delays no revocation of a region that it has detached, or never attached.", revoke_past_bystander,

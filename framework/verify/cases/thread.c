@@ -33,7 +33,7 @@ static void send_sequence(struct side *side)
 static void receive_sequence(struct side *side)
 {
     for (size_t i = 0; i < rounds(8) * WINDOW; i++) {
-        note("message %zu of thread %u", i, side->thread);
+        set_failure_note("message %zu of thread %u", i, side->thread);
         recv_pattern(side, side->thread, mixed_size(i), seed_of(side, i));
     }
 }
@@ -93,14 +93,14 @@ static void write_own_slice(struct side *side)
 {
     size_t offset = slice_at(side->thread);
     for (size_t i = 0; i < rounds(40); i++) {
-        note("round %zu of thread %u", i, side->thread);
+        set_failure_note("round %zu of thread %u", i, side->thread);
         size_t size = mixed_size(i + side->thread);
         struct buffer *buffer = buffer_new(side, size, seed_of(side, i));
         OK(mcax_put(shared_remote, offset, buffer->data, size, side->done));
         OK(await(side->done));
         fill(buffer, BLANK);
         OK(mcax_get(shared_remote, offset, buffer->data, size, NULL));
-        EXPECT(holds(buffer, seed_of(side, i)));
+        EXPECT(has_pattern(buffer, seed_of(side, i)));
         buffer_free(buffer);
     }
     OK(mcax_put(shared_remote, offset, buffer_new(side, SLICE, side->thread)->data, SLICE, NULL));
@@ -108,19 +108,19 @@ static void write_own_slice(struct side *side)
 
 static void write_from_threads(struct side *side)
 {
-    shared_remote = attach_offer(side);
+    shared_remote = attach_published(side);
     in_threads(side, THREADS, write_own_slice);
-    meet(side);
+    channel_barrier(side);
 }
 
 static void own_slices(struct side *side)
 {
-    struct offer offer = offer_region(side, slice_at(THREADS), READ_WRITE);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
-    EXPECT(part_holds(offer.buffer, 0, slice_at(0), OWNERS, 0));
+    struct published_region published = publish_new_region(side, slice_at(THREADS), READ_WRITE);
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    EXPECT(part_has_pattern(published.buffer, 0, slice_at(0), TARGET_SEED, 0));
     for (unsigned thread = 0; thread < THREADS; thread++)
-        EXPECT(part_holds(offer.buffer, slice_at(thread), SLICE, thread, 0));
+        EXPECT(part_has_pattern(published.buffer, slice_at(thread), SLICE, thread, 0));
 }
 
 /* ---- Operations that one thread starts and another waits for ---- */
@@ -138,18 +138,18 @@ static void finish_for_another(struct side *side)
 {
     (void)side;
     OK(await(handed_over));
-    EXPECT(holds(handed_buffers[1], 2) && holds(handed_buffers[2], OWNERS));
+    EXPECT(has_pattern(handed_buffers[1], 2) && has_pattern(handed_buffers[2], TARGET_SEED));
     for (size_t i = 0; i < COUNT_OF(handed_buffers); i++)
         buffer_free(handed_buffers[i]);
 }
 
 static void hand_work_over(struct side *side)
 {
-    shared_remote = attach_offer(side);
+    shared_remote = attach_published(side);
     handed_over = side->done;
     for (unsigned round = 0; round < rounds(20); round++) {
         in_threads(side, 1, start_and_exit);
-        meet(side);
+        channel_barrier(side);
         in_threads(side, 1, finish_for_another);
     }
 }
@@ -158,7 +158,7 @@ static void answer_exited_threads(struct side *side)
 {
     own_region(side);
     for (unsigned round = 0; round < rounds(20); round++) {
-        meet(side);
+        channel_barrier(side);
         recv_pattern(side, TAG, SLICE, 1);
         send_pattern(side, TAG + 1, SLICE, 2);
     }
@@ -187,7 +187,7 @@ static void wake_each_sleeper(struct side *side)
     for (unsigned round = 0; round < rounds(10); round++) {
         for (unsigned i = 0; i < MAX_THREADS; i++) {
             unsigned thread = (3 * i + round) % MAX_THREADS;
-            note("round %u, thread %u", round, thread);
+            set_failure_note("round %u, thread %u", round, thread);
             if (round % 2 == 0)
                 sleep_ms(1);
             send_pattern(side, thread, SMALL, round);
@@ -242,16 +242,16 @@ static void work_until_loss(struct side *side)
     working++;
     while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, work_once(side, buffer)) == MCAX_OK)
         continue;
-    EXPECT_REFUSAL(side, MCAX_PEER_LOST, work_once(side, buffer));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, work_once(side, buffer));
     buffer_free(buffer);
 }
 
 static void disconnect_under_threads(struct side *side)
 {
     for (unsigned round = 0; round < rounds(4); round++) {
-        note("round %u", round);
+        set_failure_note("round %u", round);
         struct threads threads;
-        shared_remote = attach_offer(side);
+        shared_remote = attach_published(side);
         working = 0;
         start_threads(&threads, side, 6, work_until_loss);
         EXPECT_SOON(working == threads.count);
@@ -267,12 +267,12 @@ static void receive_until_disconnected(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, SLICE, BLANK);
     for (unsigned round = 0; round < rounds(4); round++) {
-        struct offer offer = offer_region(side, 3 * (size_t)SLICE, READ_WRITE);
+        struct published_region published = publish_new_region(side, 3 * (size_t)SLICE, READ_WRITE);
         while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST,
                              mcax_recv(side->mcax, side->peer, TAG, buffer->data, SLICE, NULL, NULL)) == MCAX_OK)
             continue;
-        OK(mcax_deregister(offer.region, patience_ms()));
-        buffer_free(offer.buffer);
+        OK(mcax_deregister(published.region, patience_ms()));
+        buffer_free(published.buffer);
         connect_sides(side);
     }
 }
@@ -282,7 +282,7 @@ static void receive_until_disconnected(struct side *side)
 static void churn_objects(struct side *side)
 {
     for (unsigned round = 0; round < rounds(15); round++) {
-        struct buffer *owned = buffer_new(side, 4 * KIB, OWNERS);
+        struct buffer *owned = buffer_new(side, 4 * KIB, TARGET_SEED);
         mcax_region_t *region = NULL;
         mcax_remote_t *remote = NULL;
         OK(mcax_register(side->mcax, owned->data, owned->size, READ_WRITE, &region));

@@ -15,7 +15,7 @@ static void wake_target(struct side *side)
     if (this_case->variant == TARGET_WAITING)
         OK(mcax_send(side->mcax, side->peer, FINISHED_TAG, NULL, 0, NULL));
     else
-        meet(side);
+        channel_barrier(side);
 }
 
 static void await_initiator(struct side *side)
@@ -23,16 +23,16 @@ static void await_initiator(struct side *side)
     if (this_case->variant == TARGET_WAITING)
         OK(mcax_recv(side->mcax, side->peer, FINISHED_TAG, NULL, 0, NULL, NULL));
     else
-        meet(side);
+        channel_barrier(side);
 }
 
 /* Whether the bytes from `begin` to `end` still have the pattern that the whole buffer was filled with. */
 static bool is_untouched(const struct buffer *buffer, size_t begin, size_t end, uint64_t seed)
 {
-    return part_holds(buffer, begin, end - begin, seed, begin);
+    return part_has_pattern(buffer, begin, end - begin, seed, begin);
 }
 
-static void deregister_and_free(struct offer published)
+static void deregister_and_free(struct published_region published)
 {
     OK(mcax_deregister(published.region, patience_ms()));
     buffer_free(published.buffer);
@@ -48,7 +48,7 @@ static void expect_block(const struct buffer *buffer, uint64_t background, size_
                          size_t origin)
 {
     EXPECT(is_untouched(buffer, 0, offset, background));
-    EXPECT(part_holds(buffer, offset, size, seed, origin));
+    EXPECT(part_has_pattern(buffer, offset, size, seed, origin));
     EXPECT(is_untouched(buffer, offset + size, buffer->size, background));
 }
 
@@ -56,8 +56,8 @@ static void expect_block(const struct buffer *buffer, uint64_t background, size_
 static mcax_span_t block_at(size_t index)
 {
     mcax_span_t block = {.local = index * 5 % 16, .remote = index * 11 % MARGIN, .size = size_at(index)};
-    note("%zu bytes, at local offset %zu and remote offset %zu", size_at(index), (size_t)block.local,
-         (size_t)block.remote);
+    set_failure_note("%zu bytes, at local offset %zu and remote offset %zu", size_at(index), (size_t)block.local,
+                     (size_t)block.remote);
     return block;
 }
 
@@ -66,10 +66,10 @@ static void move_every_size(struct side *side)
     for (size_t i = 0; i < size_count(); i++) {
         const mcax_span_t block = block_at(i);
         struct buffer *local = buffer_new(side, block.size + MARGIN, BLANK);
-        mcax_remote_t *remote = attach_offer(side);
+        mcax_remote_t *remote = attach_published(side);
         OK(mcax_get(remote, block.remote, local->data + block.local, block.size, NULL));
-        expect_block(local, BLANK, block.local, block.size, OWNERS, block.remote);
-        fill(local, HOLDERS);
+        expect_block(local, BLANK, block.local, block.size, TARGET_SEED, block.remote);
+        fill(local, INITIATOR_SEED);
         OK(mcax_put(remote, block.remote, local->data + block.local, block.size, NULL));
         wake_target(side);
         mcax_detach(remote);
@@ -81,9 +81,9 @@ static void own_every_size(struct side *side)
 {
     for (size_t i = 0; i < size_count(); i++) {
         const mcax_span_t block = block_at(i);
-        struct offer published = offer_region(side, block.size + MARGIN, READ_WRITE);
+        struct published_region published = publish_new_region(side, block.size + MARGIN, READ_WRITE);
         await_initiator(side);
-        expect_block(published.buffer, OWNERS, block.remote, block.size, HOLDERS, block.local);
+        expect_block(published.buffer, TARGET_SEED, block.remote, block.size, INITIATOR_SEED, block.local);
         deregister_and_free(published);
     }
 }
@@ -91,18 +91,18 @@ static void own_every_size(struct side *side)
 static void move_at_every_alignment(struct side *side)
 {
     static const size_t sizes[] = {1, 3, 4, 7, 8, 9, 16, 33};
-    mcax_remote_t *remote = attach_offer(side);
-    struct buffer *original = buffer_new(side, MARGIN, OWNERS), *source = buffer_new(side, MARGIN, HOLDERS);
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *original = buffer_new(side, MARGIN, TARGET_SEED), *source = buffer_new(side, MARGIN, INITIATOR_SEED);
     struct buffer *seen = buffer_new(side, MARGIN, BLANK);
     for (size_t step = 0; step < COUNT_OF(sizes) * 8 * 3; step++) {
         size_t size = sizes[step / 24], remote_offset = step % 8, local_offset = step % 3 * 2;
-        note("%zu bytes, at local offset %zu and remote offset %zu", size, local_offset, remote_offset);
+        set_failure_note("%zu bytes, at local offset %zu and remote offset %zu", size, local_offset, remote_offset);
         fill(seen, BLANK);
         OK(mcax_get(remote, remote_offset, seen->data + local_offset, size, NULL));
-        expect_block(seen, BLANK, local_offset, size, OWNERS, remote_offset);
+        expect_block(seen, BLANK, local_offset, size, TARGET_SEED, remote_offset);
         OK(mcax_put(remote, remote_offset, source->data + local_offset, size, NULL));
         OK(mcax_get(remote, 0, seen->data, MARGIN, NULL));
-        expect_block(seen, OWNERS, remote_offset, size, HOLDERS, local_offset);
+        expect_block(seen, TARGET_SEED, remote_offset, size, INITIATOR_SEED, local_offset);
         OK(mcax_put(remote, 0, original->data, MARGIN, NULL));
     }
 }
@@ -110,7 +110,7 @@ static void move_at_every_alignment(struct side *side)
 static void move_nothing(struct side *side)
 {
     static const mcax_span_t empty[] = {{0, 0, 0}, {SMALL, LARGE, 0}, {1, 1, 0}};
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *local = buffer_new(side, SMALL, BLANK);
     mcax_completion_t *const completions[] = {NULL, side->done};
     for (size_t i = 0; i < COUNT_OF(completions); i++) {
@@ -122,13 +122,13 @@ static void move_nothing(struct side *side)
         OK(mcax_getv(remote, local->data, empty, COUNT_OF(empty), completions[i]));
     }
     OK(await(side->done));
-    EXPECT(holds(local, BLANK));
+    EXPECT(has_pattern(local, BLANK));
     read_and_write(side, remote);
 }
 
 static void move_with_every_kind_of_buffer(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct side other = *side;
     other.memory = &heap_memory;
     read_and_write(&other, remote);
@@ -139,7 +139,7 @@ static void move_with_every_kind_of_buffer(struct side *side)
     struct buffer *registered = buffer_new(side, LARGE, BLANK);
     OK(mcax_register(side->mcax, registered->data, LARGE / 2, MCAX_READ, &region));
     OK(mcax_get(remote, 0, registered->data, LARGE, NULL));
-    EXPECT(holds(registered, OWNERS));
+    EXPECT(has_pattern(registered, TARGET_SEED));
 }
 
 /* ---- Many blocks ---- */
@@ -166,7 +166,7 @@ static const struct layout gigabyte_layout = {4200, MIB, SCATTERED};
 
 static const struct layout *layout_at(size_t index)
 {
-    note("layout %zu", index);
+    set_failure_note("layout %zu", index);
     if (this_case->flags & GIGABYTES)
         return index == 0 ? &gigabyte_layout : NULL;
     return index < COUNT_OF(layouts) ? &layouts[index] : NULL;
@@ -193,7 +193,7 @@ static void expect_slot(const struct buffer *buffer, const struct layout *layout
 {
     size_t slot = offset - offset % layout->slot_size;
     EXPECT(is_untouched(buffer, slot, offset, background));
-    EXPECT(part_holds(buffer, offset, size, seed, origin));
+    EXPECT(part_has_pattern(buffer, offset, size, seed, origin));
     EXPECT(is_untouched(buffer, offset + size, slot + layout->slot_size, background));
 }
 
@@ -216,13 +216,13 @@ static void move_every_layout(struct side *side)
     const struct layout *layout;
     for (size_t i = 0; (layout = layout_at(i)); i++) {
         struct buffer *local = buffer_new(side, layout->count * layout->slot_size, BLANK);
-        mcax_remote_t *remote = attach_offer(side);
+        mcax_remote_t *remote = attach_published(side);
         move_layout(side, remote, layout, local->data, false);
         for (size_t j = 0; j < layout->count; j++) {
             const mcax_span_t span = span_at(layout, j);
-            expect_slot(local, layout, BLANK, span.local, span.size, OWNERS, span.remote);
+            expect_slot(local, layout, BLANK, span.local, span.size, TARGET_SEED, span.remote);
         }
-        fill(local, HOLDERS);
+        fill(local, INITIATOR_SEED);
         move_layout(side, remote, layout, local->data, true);
         wake_target(side);
         mcax_detach(remote);
@@ -234,11 +234,11 @@ static void own_every_layout(struct side *side)
 {
     const struct layout *layout;
     for (size_t i = 0; (layout = layout_at(i)); i++) {
-        struct offer published = offer_region(side, layout->count * layout->slot_size, READ_WRITE);
+        struct published_region published = publish_new_region(side, layout->count * layout->slot_size, READ_WRITE);
         await_initiator(side);
         for (size_t j = 0; j < layout->count; j++) {
             const mcax_span_t span = span_at(layout, j);
-            expect_slot(published.buffer, layout, OWNERS, span.remote, span.size, HOLDERS, span.local);
+            expect_slot(published.buffer, layout, TARGET_SEED, span.remote, span.size, INITIATOR_SEED, span.local);
         }
         deregister_and_free(published);
     }
@@ -252,17 +252,17 @@ static void copy_one_source_many_times(struct side *side)
         fan_in[i] = (mcax_span_t){i * SIZE, LARGE - SIZE, SIZE};
         fan_out[i] = (mcax_span_t){0, i * SIZE, SIZE};
     }
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *local = buffer_new(side, COPIES * SIZE, BLANK);
     OK(mcax_getv(remote, local->data, fan_in, COPIES, NULL));
     for (size_t i = 0; i < COPIES; i++)
-        EXPECT(part_holds(local, i * SIZE, SIZE, OWNERS, LARGE - SIZE));
+        EXPECT(part_has_pattern(local, i * SIZE, SIZE, TARGET_SEED, LARGE - SIZE));
 
-    fill(local, HOLDERS);
+    fill(local, INITIATOR_SEED);
     OK(mcax_putv(remote, local->data, fan_out, COPIES, NULL));
     OK(mcax_get(remote, 0, local->data, local->size, NULL));
     for (size_t i = 0; i < COPIES; i++)
-        EXPECT(part_holds(local, i * SIZE, SIZE, HOLDERS, 0));
+        EXPECT(part_has_pattern(local, i * SIZE, SIZE, INITIATOR_SEED, 0));
 }
 
 /* ---- Many operations at once ---- */
@@ -289,42 +289,42 @@ static void rewrite_slice(struct side *side)
     struct buffer *local = buffer_new(side, SLICE_SIZE, BLANK);
     for (unsigned round = 0; round < rounds(9); round++) {
         uint64_t seed = round * THREADS + side->thread;
-        note("thread %u, round %u", side->thread, round);
+        set_failure_note("thread %u, round %u", side->thread, round);
         fill(local, seed);
         transfer_slice(side, local, round, true);
         fill(local, BLANK);
         transfer_slice(side, local, round + 1, false);
-        EXPECT(holds(local, seed));
+        EXPECT(has_pattern(local, seed));
     }
 }
 
 /* Deregisters before reading, which orders the reads after the puts in a way that ThreadSanitizer can see. */
-static void expect_last_slices(struct offer published)
+static void expect_last_slices(struct published_region published)
 {
     OK(mcax_deregister(published.region, patience_ms()));
 
     for (unsigned thread = 0; thread < THREADS; thread++)
-        EXPECT(part_holds(published.buffer, (size_t)thread * SLICE_SIZE, SLICE_SIZE, (rounds(9) - 1) * THREADS + thread,
-                          0));
+        EXPECT(part_has_pattern(published.buffer, (size_t)thread * SLICE_SIZE, SLICE_SIZE,
+                                (rounds(9) - 1) * THREADS + thread, 0));
 }
 
 static void rewrite_from_threads(struct side *side)
 {
-    shared_remote = attach_offer(side);
+    shared_remote = attach_published(side);
     in_threads(side, THREADS, rewrite_slice);
     wake_target(side);
 }
 
 static void own_slices(struct side *side)
 {
-    struct offer published = offer_region(side, LARGE, READ_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     await_initiator(side);
     expect_last_slices(published);
 }
 
 static void rewrite_each_other(struct side *side)
 {
-    struct offer published = offer_region(side, LARGE, READ_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     rewrite_from_threads(side);
     expect_last_slices(published);
 }

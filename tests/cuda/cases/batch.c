@@ -42,7 +42,7 @@ static void get_scattered_pages(struct side *side)
     }
     start_gpu();
     open_and_connect(side, method->setting);
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *pool = buffer_new(side, POOL_PAGES * PAGE, BLANK),
                   *seen = buffer_of(side, &heap_memory, pool->size, BLANK);
     for (uint64_t i = 0; i < PAGES; i++)
@@ -58,8 +58,8 @@ static void get_scattered_pages(struct side *side)
     gpu_memory.copy(seen->data, pool->data, pool->size);
     for (size_t i = 0; i < PAGES; i++) {
         uint64_t end = spans[i].local + spans[i].size;
-        EXPECT(part_holds(seen, spans[i].local, spans[i].size, OWNERS, spans[i].remote) &&
-               part_holds(seen, end, -end % PAGE, BLANK, end));
+        EXPECT(part_has_pattern(seen, spans[i].local, spans[i].size, TARGET_SEED, spans[i].remote) &&
+               part_has_pattern(seen, end, -end % PAGE, BLANK, end));
     }
 
     for (uint64_t i = 0; i < PAGES; i++)
@@ -67,14 +67,14 @@ static void get_scattered_pages(struct side *side)
     before = count_copy_calls(side);
     OK(mcax_getv(remote, pool->data, spans, PAGES, NULL));
     EXPECT_EQUAL(1, count_copy_calls(side) - before);
-    EXPECT(part_holds(pool, 0, PAGES * PAGE, OWNERS, 0));
+    EXPECT(part_has_pattern(pool, 0, PAGES * PAGE, TARGET_SEED, 0));
 }
 
 static void register_pool(struct side *side)
 {
     start_gpu();
     open_and_connect(side, NULL);
-    offer_region(side, POOL_PAGES * PAGE, MCAX_READ);
+    publish_new_region(side, POOL_PAGES * PAGE, MCAX_READ);
 }
 
 #define METHOD(name, index)                                                                                     \

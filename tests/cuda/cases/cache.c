@@ -26,7 +26,7 @@ static void send_parts(struct side *side)
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data + i, PART, NULL));
     EXPECT_EQUAL(1, counter_of(side, "rcache_gpusm_misses"));
     EXPECT(!is_mock() || mock_count("cuIpcGetMemHandle") == 1);
-    meet(side);
+    channel_barrier(side);
     send_buffer(side, neighbour, 2);
 }
 
@@ -35,11 +35,11 @@ static void receive_parts(struct side *side)
     struct buffer *buffer = buffer_new(side, PART, BLANK);
     for (size_t i = 0; i < TRANSFERS; i++) {
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-        EXPECT(part_holds(buffer, 0, PART, 1, i));
+        EXPECT(part_has_pattern(buffer, 0, PART, 1, i));
     }
     EXPECT_EQUAL(TRANSFERS - 1, IMPORT_COUNTER(side, "hits"));
     EXPECT(!is_mock() || mock_count("cuIpcOpenMemHandle_v2") == 1);
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, MEDIUM, 2);
     EXPECT_EQUAL(2, IMPORT_COUNTER(side, "misses"));
     EXPECT_SOON(IMPORT_COUNTER(side, "entries") == 0);
@@ -135,7 +135,7 @@ enum { REGIONS = 5 };
 static void register_several(struct side *side)
 {
     for (int i = 0; i < REGIONS; i++)
-        offer_region(side, BIG - KIB, READ_WRITE);
+        publish_new_region(side, BIG - KIB, READ_WRITE);
 }
 
 /* Attaches more than size_limit allows, and detaches each remote while its gets are still in flight. */
@@ -144,7 +144,7 @@ static void use_more_than_limit(struct side *side)
     mcax_remote_t *remotes[REGIONS];
     struct buffer *buffers[REGIONS];
     for (int i = 0; i < REGIONS; i++) {
-        remotes[i] = attach_offer(side);
+        remotes[i] = attach_published(side);
         buffers[i] = buffer_new(side, 2 * MIB, BLANK);
     }
     EXPECT_EQUAL(REGIONS, IMPORT_COUNTER(side, "entries"));
@@ -155,7 +155,7 @@ static void use_more_than_limit(struct side *side)
     }
     OK(await(side->done));
     for (int i = 0; i < REGIONS; i++)
-        EXPECT(holds(buffers[i], OWNERS));
+        EXPECT(has_pattern(buffers[i], TARGET_SEED));
     EXPECT_BELOW(10 * MIB + 1, IMPORT_COUNTER(side, "bytes"));
 }
 
@@ -168,34 +168,34 @@ enum { ATTACHED, DETACHED, DISCONNECTED, COPYING };
 static void deregister_and_free(struct side *side)
 {
     setenv("CUDA_DOUBLE_STRICT", "1", 1);
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     mcax_region_t *unattached = NULL;
-    OK(mcax_register(side->mcax, offer.buffer->data + 8, 8, MCAX_READ, &unattached));
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
-    meet(side);
-    meet(side);
+    OK(mcax_register(side->mcax, published.buffer->data + 8, 8, MCAX_READ, &unattached));
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    channel_barrier(side);
+    channel_barrier(side);
     OK(mcax_deregister(unattached, patience_ms()));
-    buffer_free(offer.buffer);
-    meet(side);
+    buffer_free(published.buffer);
+    channel_barrier(side);
 }
 
 static void import_until_deregistered(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     OK(mcax_get(remote, 0, buffer->data, LARGE, NULL));
     if (this_case->variant == DETACHED)
         mcax_detach(remote);
     if (this_case->variant == DISCONNECTED)
         OK(mcax_disconnect(side->mcax, side->peer));
-    meet(side);
+    channel_barrier(side);
     while (this_case->variant == COPYING && mcax_get(remote, 0, buffer->data, LARGE, NULL) == MCAX_OK)
         continue;
-    meet(side);
+    channel_barrier(side);
     EXPECT_EQUAL(1, IMPORT_COUNTER(side, "misses"));
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     EXPECT_EQUAL(0, IMPORT_COUNTER(side, "entries"));
 }
 
@@ -221,15 +221,15 @@ static void export_handle_directly(struct side *side)
 {
     use_primary_context();
     side->memory = &device_memory;
-    struct offer offer = offer_region(side, LARGE, READ_WRITE);
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     CUipcMemHandle handle;
     CUdeviceptr base = 0;
-    CU(cuMemGetAddressRange, &base, NULL, address_of(offer.buffer->data));
+    CU(cuMemGetAddressRange, &base, NULL, address_of(published.buffer->data));
     CU(cuIpcGetMemHandle, &handle, base);
     EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
-    meet(side);
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    channel_barrier(side);
 }
 
 static void open_handle_directly(struct side *side)
@@ -239,14 +239,14 @@ static void open_handle_directly(struct side *side)
     CUdeviceptr opened = 0;
     mcax_remote_t *remote = NULL;
     use_primary_context();
-    hear_text(side, key);
+    channel_recv_text(side, key);
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
     CU(cuIpcOpenMemHandle, &opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     EXPECT_TEXT("smcuda:cuda_ipc", mcax_remote_path(remote));
     read_and_write(side, remote);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     CU(cuMemcpyDtoH, &(char){0}, opened, 1);
     CU(cuIpcCloseMemHandle, opened);
     EXPECT(!is_mock() || mock_count("imports") == 0);
@@ -263,7 +263,7 @@ static void log_handles(struct side *side)
     }
     connect_sides(side);
     exchange_messages(side, MEDIUM);
-    meet(side);
+    channel_barrier(side);
     close_context(side);
     EXPECT(captured_log_contains(is_lead(side) ? "rgpusm: opened " : "gpusm: exported "));
 }

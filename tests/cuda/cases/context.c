@@ -11,13 +11,13 @@ static void transfer_both_ways(struct side *side)
 {
     exchange_messages(side, SMALL);
     exchange_messages(side, LARGE);
-    struct offer offer = offer_region(side, MEDIUM, READ_WRITE);
+    struct published_region published = publish_new_region(side, MEDIUM, READ_WRITE);
     mcax_remote_t *remote = attach_expecting_path(side, NULL);
     read_and_write(side, remote);
-    meet(side);
-    OK(mcax_deregister(offer.region, patience_ms()));
+    channel_barrier(side);
+    OK(mcax_deregister(published.region, patience_ms()));
     mcax_detach(remote);
-    buffer_free(offer.buffer);
+    buffer_free(published.buffer);
 }
 
 static bool is_cuda_initialized(void)
@@ -32,7 +32,7 @@ static void initialize_cuda_late(struct side *side)
     EXPECT(!is_cuda_initialized());
     use_primary_context();
     side->memory = &device_memory;
-    meet(side);
+    channel_barrier(side);
     transfer_both_ways(side);
     EXPECT(counter_of(side, "rcache_rgpusm_misses") > 0);
 }
@@ -69,20 +69,20 @@ static void work_in_own_context(struct side *side)
         CU(cuCtxCreate, &own, NULL, 0, 0);
     struct buffer *buffer = buffer_new(side, LARGE, BLANK);
     OK(mcax_get(shared_remote, 0, buffer->data, LARGE, NULL));
-    EXPECT(holds(buffer, OWNERS));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
     expect_current(own);
     if (!own)
         return;
     side->memory = &device_memory;
     buffer = buffer_new(side, LARGE, BLANK);
     OK(mcax_get(shared_remote, 0, buffer->data, LARGE, NULL));
-    EXPECT(holds(buffer, OWNERS));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
     expect_current(own);
 }
 
 static void work_in_threads(struct side *side)
 {
-    shared_remote = attach_offer(side);
+    shared_remote = attach_published(side);
     in_threads(side, 4, work_in_own_context);
     expect_current(NULL);
 }
@@ -94,7 +94,7 @@ static void destroy_unrelated_context(struct side *side)
     CU(cuCtxCreate, &own, NULL, 0, 0);
     OK(mcax_register(side->mcax, device_memory.allocate(NULL, KIB), KIB, MCAX_READ, &region));
     OK(mcax_deregister(region, patience_ms()));
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     CU(cuCtxDestroy, own);
     read_and_write(side, remote);
 }
@@ -104,10 +104,10 @@ static void reset_between_uses(struct side *side)
     side->memory = &device_memory;
     for (int round = 0; round < 2; round++) {
         use_primary_context();
-        meet(side);
+        channel_barrier(side);
         transfer_both_ways(side);
         EXPECT_SOON(counter_of(side, "rcache_rgpusm_entries") == 0);
-        meet(side);
+        channel_barrier(side);
         CU(cuDevicePrimaryCtxReset, 0);
     }
 }
@@ -134,7 +134,7 @@ static void copy_between_own_contexts(struct side *side)
     open_context(&other, NULL);
     const struct memory_kind *kinds[] = {&device_memory, &pooled_memory};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        struct buffer *owned = buffer_of(side, kinds[i], LARGE, OWNERS);
+        struct buffer *owned = buffer_of(side, kinds[i], LARGE, TARGET_SEED);
         mcax_region_t *region = NULL;
         mcax_remote_t *remote = NULL;
         OK(mcax_register(side->mcax, owned->data, LARGE, READ_WRITE, &region));

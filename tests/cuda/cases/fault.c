@@ -45,8 +45,8 @@ static void run_target(struct side *side, bool has_arrived[])
 {
     mcax_region_t *region = NULL;
     expect_success_or_clean_error(mcax_register(side->mcax, buffers[2]->data, SIZE, READ_WRITE, &region));
-    tell_text(side, region ? mcax_region_key(region) : "");
-    has_arrived[2] = hear(side);
+    channel_send_text(side, region ? mcax_region_key(region) : "");
+    has_arrived[2] = channel_recv(side);
     if (region)
         OK(mcax_deregister(region, patience_ms()));
 }
@@ -58,7 +58,7 @@ static void run_initiator(struct side *side, bool has_arrived[])
     mcax_span_t spans[SPANS];
     for (uint64_t i = 0; i < SPANS; i++)
         spans[SPANS - 1 - i] = (mcax_span_t){i * (SIZE / SPANS), i * (SIZE / SPANS), SIZE / SPANS};
-    hear_text(side, key);
+    channel_recv_text(side, key);
     if (*key)
         OK(mcax_attach(side->mcax, key, &remote, NULL));
     mcax_status_t got = remote ? mcax_getv(remote, buffers[3]->data, spans, SPANS, NULL) : MCAX_INVALID;
@@ -68,7 +68,7 @@ static void run_initiator(struct side *side, bool has_arrived[])
         expect_success_or_clean_error(put);
     }
     has_arrived[3] = got == MCAX_OK;
-    tell(side, put == MCAX_OK);
+    channel_send(side, put == MCAX_OK);
 }
 
 /*
@@ -80,7 +80,7 @@ static bool run_round(struct side *side, uint64_t nth)
     bool is_initiator = is_lead(side), has_arrived[COUNT_OF(buffers)] = {false};
     bool is_faulty = is_initiator == ((this_case->variant & IN_TARGET) == IN_INITIATOR);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
-        fill(buffers[i], is_initiator ? (i < 3 ? HOLDERS : BLANK) : OWNERS);
+        fill(buffers[i], is_initiator ? (i < 3 ? INITIATOR_SEED : BLANK) : TARGET_SEED);
     uint64_t objects = mock_count("objects"), faults = mock_count("faults");
     open_context(side, this_case->variant & STAGED ? "btl_smcuda_use_cuda_ipc=false" : NULL);
     connect_sides(side);
@@ -89,14 +89,14 @@ static bool run_round(struct side *side, uint64_t nth)
     has_arrived[0] = transfer_message(side, is_initiator, buffers[0]);
     has_arrived[1] = transfer_message(side, is_initiator, buffers[1]);
     (is_initiator ? run_initiator : run_target)(side, has_arrived);
-    meet(side);
+    channel_barrier(side);
     close_context(side);
     mock_fail(NULL, 0, CUDA_SUCCESS);
 
-    tell(side, mock_count("faults") > faults);
-    bool was_injected = hear(side) || mock_count("faults") > faults;
+    channel_send(side, mock_count("faults") > faults);
+    bool was_injected = channel_recv(side) || mock_count("faults") > faults;
     for (size_t i = 0; i < COUNT_OF(buffers); i++) {
-        EXPECT(!has_arrived[i] || holds(buffers[i], is_initiator ? OWNERS : HOLDERS));
+        EXPECT(!has_arrived[i] || has_pattern(buffers[i], is_initiator ? TARGET_SEED : INITIATOR_SEED));
         EXPECT(has_arrived[i] || was_injected || is_initiator == (i < 3));
     }
     EXPECT_EQUAL(objects, mock_count("objects"));
@@ -114,7 +114,7 @@ static void fail_each_call(struct side *side)
 
     uint64_t nth = 0;
     do {
-        note("call %d", (int)++nth);
+        set_failure_note("call %d", (int)++nth);
         CUcontext current = NULL;
         CU(cuCtxGetCurrent, &current);
         EXPECT(current == context);

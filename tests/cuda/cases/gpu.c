@@ -131,7 +131,7 @@ mcax_remote_t *attach_expecting_path(struct side *side, const char *path)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
-    hear_text(side, key);
+    channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
     if (path)
         EXPECT_TEXT(path, mcax_remote_path(remote));

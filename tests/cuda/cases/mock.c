@@ -57,7 +57,7 @@ static void free_while_imported(struct side *side)
     CU(cuIpcGetMemHandle, &handle, pointer + 5);
     EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuIpcOpenMemHandle)(&(CUdeviceptr){0}, handle, 0));
     EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
-    EXPECT(hear(side) != pointer);
+    EXPECT(channel_recv(side) != pointer);
 
     setenv("CUDA_DOUBLE_STRICT", "1", 1);
     EXPECT_EQUAL(CUDA_ERROR_NOT_PERMITTED, DRIVER(cuMemFree)(pointer));
@@ -67,7 +67,7 @@ static void free_while_imported(struct side *side)
     EXPECT_EQUAL(4 * MIB, mock_count("freed_imported_bytes"));
     CU(cuIpcGetMemHandle, &handle, pointer);
     EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
-    meet(side);
+    channel_barrier(side);
     kill_peer(side);
     EXPECT_EQUAL(0, mock_count("freed_imported_bytes"));
 }
@@ -79,11 +79,11 @@ static void import_until_killed(struct side *side)
     CUdeviceptr opened = 0;
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
     CU(cuIpcOpenMemHandle, &opened, handle, 0);
-    tell(side, opened);
+    channel_send(side, opened);
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
     EXPECT_EQUAL(1, byte_at(opened));
     EXPECT_EQUAL(CUDA_ERROR_ALREADY_MAPPED, DRIVER(cuIpcOpenMemHandle)(&opened, handle, 0));
-    meet(side);
+    channel_barrier(side);
     pause();
 }
 

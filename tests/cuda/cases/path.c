@@ -12,17 +12,17 @@ static void move_pages(struct side *side, mcax_remote_t *remote)
     mcax_span_t spans[PAGES];
     for (uint64_t i = 0; i < PAGES; i++)
         spans[i] = (mcax_span_t){2 * i * PAGE, 2 * (PAGES - 1 - i) * PAGE, PAGE};
-    struct buffer *pages = buffer_new(side, PAGED_SIZE, HOLDERS), *whole = buffer_new(side, PAGED_SIZE, BLANK);
+    struct buffer *pages = buffer_new(side, PAGED_SIZE, INITIATOR_SEED), *whole = buffer_new(side, PAGED_SIZE, BLANK);
     OK(mcax_putv(remote, pages->data, spans, PAGES, NULL));
     OK(mcax_get(remote, 0, whole->data, PAGED_SIZE, NULL));
     fill(pages, BLANK);
     OK(mcax_getv(remote, pages->data, spans, PAGES, NULL));
     for (size_t i = 0; i < PAGES; i++) {
         const mcax_span_t span = spans[i];
-        EXPECT(part_holds(whole, span.remote, PAGE, HOLDERS, span.local) &&
-               part_holds(whole, span.remote + PAGE, PAGE, OWNERS, span.remote + PAGE));
-        EXPECT(part_holds(pages, span.local, PAGE, HOLDERS, span.local) &&
-               part_holds(pages, span.local + PAGE, PAGE, BLANK, span.local + PAGE));
+        EXPECT(part_has_pattern(whole, span.remote, PAGE, INITIATOR_SEED, span.local) &&
+               part_has_pattern(whole, span.remote + PAGE, PAGE, TARGET_SEED, span.remote + PAGE));
+        EXPECT(part_has_pattern(pages, span.local, PAGE, INITIATOR_SEED, span.local) &&
+               part_has_pattern(pages, span.local + PAGE, PAGE, BLANK, span.local + PAGE));
     }
     buffer_free(pages);
     buffer_free(whole);
@@ -34,7 +34,7 @@ static void pair_every_kind(struct side *side)
     use_primary_context();
     for (size_t i = 0; i < COUNT_OF(kinds) * COUNT_OF(kinds); i++) {
         size_t target_kind = i / COUNT_OF(kinds), initiator_kind = i % COUNT_OF(kinds);
-        note("the target's kind %zu and the initiator's %zu", target_kind, initiator_kind);
+        set_failure_note("the target's kind %zu and the initiator's %zu", target_kind, initiator_kind);
         side->memory = kinds[is_lead(side) ? initiator_kind : target_kind];
         exchange_messages(side, SMALL);
         exchange_messages(side, 2 * MIB + 5);
@@ -45,12 +45,12 @@ static void pair_every_kind(struct side *side)
             read_and_write(side, remote);
             move_pages(side, remote);
             mcax_detach(remote);
-            meet(side);
+            channel_barrier(side);
         } else {
-            struct offer offer = offer_region(side, 2 * MIB + 5, READ_WRITE);
-            meet(side);
-            OK(mcax_deregister(offer.region, patience_ms()));
-            buffer_free(offer.buffer);
+            struct published_region published = publish_new_region(side, 2 * MIB + 5, READ_WRITE);
+            channel_barrier(side);
+            OK(mcax_deregister(published.region, patience_ms()));
+            buffer_free(published.buffer);
         }
     }
 }
@@ -81,14 +81,14 @@ static void register_staged_region(struct side *side)
     use_primary_context();
     open_and_connect(side, fallback->setting);
     side->memory = fallback->kind;
-    tell_text(side, mcax_region_key(offer_region(side, MEDIUM, READ_WRITE).region));
+    channel_send_text(side, mcax_region_key(publish_new_region(side, MEDIUM, READ_WRITE).region));
     send_pattern(side, TAG, MEDIUM, 1);
 
     mcax_message_t hello;
     struct buffer *buffer = buffer_new(side, MEDIUM, 1);
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, &hello, NULL));
-    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, hello.from, TAG, buffer->data, MEDIUM, NULL));
-    meet(side);
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, hello.from, TAG, buffer->data, MEDIUM, NULL));
+    channel_barrier(side);
 }
 
 /* A default context must stage the transfers and log why. A second one, with require_direct, must refuse them. */
@@ -109,16 +109,15 @@ static void expect_staging_and_reason(struct side *side)
     char key[MAX_TEXT];
     struct side strict = *side;
     open_context(&strict, "require_direct=true");
-    hear_text(side, key);
-    EXPECT_REFUSAL(&strict, MCAX_UNSUPPORTED, mcax_attach(strict.mcax, key, &remote, NULL));
+    channel_recv_text(side, key);
+    EXPECT_ERROR(&strict, MCAX_UNSUPPORTED, mcax_attach(strict.mcax, key, &remote, NULL));
     EXPECT(strstr(mcax_last_error(), fallback->reason) && !remote);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     OK(mcax_connect(strict.mcax, side->address, &strict.peer, NULL));
     OK(mcax_send(strict.mcax, strict.peer, TAG, NULL, 0, NULL));
-    EXPECT_REFUSAL(&strict, MCAX_UNSUPPORTED,
-                   mcax_recv(strict.mcax, strict.peer, TAG, buffer->data, MEDIUM, NULL, NULL));
-    EXPECT(holds(buffer, BLANK));
-    meet(side);
+    EXPECT_ERROR(&strict, MCAX_UNSUPPORTED, mcax_recv(strict.mcax, strict.peer, TAG, buffer->data, MEDIUM, NULL, NULL));
+    EXPECT(has_pattern(buffer, BLANK));
+    channel_barrier(side);
     close_context(&strict);
 }
 
@@ -132,15 +131,15 @@ static void register_gpu_and_host_regions(struct side *side)
 
 static void refuse_local_buffer(struct side *side)
 {
-    read_and_write(side, attach_offer(side));
+    read_and_write(side, attach_published(side));
     send_pattern(side, TAG, SMALL, 1);
     mcax_remote_t *on_host = attach_expecting_path(side, NULL);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
-    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_get(on_host, 0, buffer->data, MEDIUM, NULL));
-    EXPECT(holds(buffer, BLANK));
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_get(on_host, 0, buffer->data, MEDIUM, NULL));
+    EXPECT(has_pattern(buffer, BLANK));
     use_primary_context();
     buffer = buffer_of(side, &managed_memory, MEDIUM, 1);
-    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL));
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL));
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
 }
 
@@ -155,35 +154,34 @@ static void transfer_across_ordinals(struct side *side)
     start_gpu();
     open_and_connect(side, "btl_smcuda_use_cuda_ipc_same_gpu=false");
     if (is_lead(side))
-        read_and_write(side, attach_offer(side));
+        read_and_write(side, attach_published(side));
     else
         own_region(side);
 }
 
 static void overrun_allocation(struct side *side)
 {
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     mcax_region_t *region = NULL;
     char *data = NULL;
     OK(mcax_gpu_alloc(side->mcax, 2 * MIB, (void **)&data));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, TAG, data + 1, 2 * MIB, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_recv(side->mcax, side->peer, TAG, data, 2 * MIB + 1, NULL, NULL));
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_register(side->mcax, data, 2 * MIB + 1, MCAX_READ, &region));
-    EXPECT_REFUSAL(side, MCAX_INVALID,
-                   mcax_getv(remote, data, (mcax_span_t[]){{0, 0, 8}, {2 * MIB - 7, 8, 8}}, 2, NULL));
-    EXPECT_REFUSAL(side, MCAX_UNSUPPORTED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, TAG, data + 1, 2 * MIB, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_recv(side->mcax, side->peer, TAG, data, 2 * MIB + 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_register(side->mcax, data, 2 * MIB + 1, MCAX_READ, &region));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_getv(remote, data, (mcax_span_t[]){{0, 0, 8}, {2 * MIB - 7, 8, 8}}, 2, NULL));
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
 }
 
 static void get_into_unmapped_range(struct side *side)
 {
     use_primary_context();
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     char *base = vmm_memory.allocate(NULL, 4 * MIB);
     CU(cuMemUnmap, address_of(base + 2 * MIB), 2 * MIB);
     mcax_span_t spans[8];
     for (uint64_t i = 0; i < COUNT_OF(spans); i++)
         spans[i] = (mcax_span_t){i * 400 * KIB, i * KIB, 8};
-    EXPECT_REFUSAL(side, MCAX_SYSTEM, mcax_getv(remote, base, spans, COUNT_OF(spans), NULL));
+    EXPECT_ERROR(side, MCAX_SYSTEM, mcax_getv(remote, base, spans, COUNT_OF(spans), NULL));
     read_and_write(side, remote);
 }
 

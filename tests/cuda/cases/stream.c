@@ -41,10 +41,10 @@ static void send_after_two_streams(struct side *side)
     OK(mcax_send(side->mcax, side->peer, TAG, later->data, SMALL, independent));
     OK(mcax_send(side->mcax, side->peer, TAG + 1, later->data, SMALL, NULL));
     *first.word = 1;
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     *second.word = 1;
-    meet(side); /* the deferred sends must start although this thread makes no mcax call */
+    channel_barrier(side); /* the deferred sends must start although this thread makes no mcax call */
     OK(await(side->done));
     OK(await(independent));
 }
@@ -53,13 +53,13 @@ static void receive_in_order(struct side *side)
 {
     struct buffer *buffer = buffer_of(side, &heap_memory, SMALL, BLANK);
     OK(mcax_recv(side->mcax, side->peer, TAG + 1, buffer->data, SMALL, NULL, NULL));
-    meet(side);
+    channel_barrier(side);
     EXPECT(nothing_arrives(side, TAG));
-    meet(side);
+    channel_barrier(side);
     recv_pattern(side, TAG, LARGE, 1);
     recv_pattern(side, TAG, SMALL, 2);
     recv_pattern(side, TAG, SMALL, 3);
-    meet(side);
+    channel_barrier(side);
 }
 
 static void receive_after_stream(struct side *side)
@@ -67,7 +67,7 @@ static void receive_after_stream(struct side *side)
     use_primary_context();
     struct buffer *first = buffer_new(side, MEDIUM, BLANK), *second = buffer_new(side, MEDIUM, BLANK);
     mcax_completion_t *independent = new_completion(side);
-    struct stall stall = stall_before_filling(side, first, HOLDERS);
+    struct stall stall = stall_before_filling(side, first, INITIATOR_SEED);
     OK(mcax_after_stream(side->done, stall.stream));
     OK(mcax_recv(side->mcax, side->peer, TAG, first->data, MEDIUM, NULL, side->done));
     OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, second->data, MEDIUM, NULL, independent));
@@ -76,7 +76,7 @@ static void receive_after_stream(struct side *side)
     *stall.word = 1;
     OK(await(side->done));
     OK(await(independent));
-    EXPECT(holds(first, 1) && holds(second, 2));
+    EXPECT(has_pattern(first, 1) && has_pattern(second, 2));
 }
 
 static void send_two(struct side *side)
@@ -87,20 +87,21 @@ static void send_two(struct side *side)
 
 static void register_and_await_notification(struct side *side)
 {
-    struct offer on_gpu = offer_region(side, MEDIUM, READ_WRITE);
+    struct published_region on_gpu = publish_new_region(side, MEDIUM, READ_WRITE);
     side->memory = &library_memory;
-    struct offer on_host = offer_region(side, SMALL, READ_WRITE);
-    meet(side);
-    EXPECT(nothing_arrives(side, TAG) && holds(on_gpu.buffer, OWNERS) && holds(on_host.buffer, OWNERS));
-    meet(side);
+    struct published_region on_host = publish_new_region(side, SMALL, READ_WRITE);
+    channel_barrier(side);
+    EXPECT(nothing_arrives(side, TAG) && has_pattern(on_gpu.buffer, TARGET_SEED) &&
+           has_pattern(on_host.buffer, TARGET_SEED));
+    channel_barrier(side);
     OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
-    EXPECT(holds(on_gpu.buffer, 1) && holds(on_host.buffer, 2));
+    EXPECT(has_pattern(on_gpu.buffer, 1) && has_pattern(on_host.buffer, 2));
 }
 
 static void put_after_stream(struct side *side)
 {
     use_primary_context();
-    mcax_remote_t *on_gpu = attach_offer(side), *on_host = attach_expecting_path(side, "smcuda:mapped");
+    mcax_remote_t *on_gpu = attach_published(side), *on_host = attach_expecting_path(side, "smcuda:mapped");
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK), *small = buffer_of(side, &heap_memory, SMALL, 2);
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));
@@ -109,8 +110,8 @@ static void put_after_stream(struct side *side)
     OK(mcax_atomic(on_host, 0, 8, MCAX_OR, 0, NULL, side->done));
     OK(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done));
     mcax_detach(on_gpu);
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     *stall.word = 1;
     OK(await(side->done));
 }
@@ -121,7 +122,7 @@ enum { CANCELLED, REVOKED, LOST, CLOSED };
 static void abort_deferred_operations(struct side *side)
 {
     use_primary_context();
-    mcax_remote_t *remote = attach_offer(side);
+    mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));
@@ -136,8 +137,8 @@ static void abort_deferred_operations(struct side *side)
         OK(mcax_cancel(side->done));
         EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
     }
-    meet(side);
-    meet(side);
+    channel_barrier(side);
+    channel_barrier(side);
     if (this_case->variant == LOST) {
         kill_peer(side);
         await_loss(side);
@@ -150,18 +151,18 @@ static void abort_deferred_operations(struct side *side)
 
 static void expect_region_unchanged(struct side *side)
 {
-    struct offer offer = offer_region(side, MEDIUM, READ_WRITE);
-    meet(side);
+    struct published_region published = publish_new_region(side, MEDIUM, READ_WRITE);
+    channel_barrier(side);
     if (this_case->variant == REVOKED)
-        OK(mcax_deregister(offer.region, patience_ms()));
-    EXPECT(holds(offer.buffer, OWNERS) && nothing_arrives(side, TAG));
-    meet(side);
+        OK(mcax_deregister(published.region, patience_ms()));
+    EXPECT(has_pattern(published.buffer, TARGET_SEED) && nothing_arrives(side, TAG));
+    channel_barrier(side);
 }
 
 /* cuMemcpyHtoD from pageable memory can return before its bytes are on the device, so the send must wait for it. */
 static void send_after_legacy_stream(struct side *side)
 {
-    EXPECT_REFUSAL(side, MCAX_INVALID, mcax_after_stream(side->done, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_after_stream(side->done, NULL));
     EXPECT_STATUS(MCAX_INVALID, await(side->done));
     use_primary_context();
     for (uint64_t seed = 1; seed <= 2; seed++) {
