@@ -1,7 +1,7 @@
 # Fault injection, resource limits, scale and the soak test. All use the behaviour suite's harness and runner.
 check_PROGRAMS += tests/faults/faults tests/faults/soak
 TESTS += tests/faults/faults tests/faults/soak.sh
-EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/models
+EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/layers tests/models
 
 tests_faults_faults_SOURCES = \
 	tests/faults/catalogue.c \

@@ -5,10 +5,9 @@
  * word alone would keep such a packet from matching. This test removes that protection: it registers a copy of the real
  * plugin whose `send` clears the lane, which leaves the third header word, the message's size, as the only difference.
  */
-#include <check.h>
-#include <dlfcn.h>
+#include "wrap.h"
+
 #include <linux/membarrier.h>
-#include <mcax/btl.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,11 +21,8 @@ enum { EAGER_FIRST = 1, EAGER_NEXT = 2 };
 enum { SMALL_SIZE = 8, FRAGMENTED_SIZE = 3 << 10, TAG = 7 };
 enum { ROUNDS_WANTED = 20, MAX_ROUNDS = 5000, EXIT_SKIPPED = 77 };
 
-#define OK(call) ck_assert_msg((call) == MCAX_OK, "%s: %.1500s", #call, mcax_last_error())
-
 /* ---- The wrapped plugin ---- */
 
-static const mcax_btl_ops_t *real_ops;
 static atomic_uint first_fragments_sent, inline_attempts, inline_receives;
 
 static mcax_status_t send_without_lane(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
@@ -48,30 +44,11 @@ static ptrdiff_t count_recv_inline(void *endpoint, uint64_t first, uint64_t seco
     return size;
 }
 
-/* A component that the application adds outranks the plugin of the same name. */
 static void add_wrapped_smcuda(void)
 {
-    static mcax_btl_ops_t ops;
-    static mcax_component_t component;
-    const char *build_dir = getenv("MCAX_TEST_BUILDDIR");
-    ck_assert_msg(build_dir, "MCAX_TEST_BUILDDIR is not set; run this test through `make check`");
-    char folder[2048], path[4096];
-    (void)snprintf(folder, sizeof folder, "%s/components/smcuda/.libs", build_dir);
-    (void)snprintf(path, sizeof path, "%s/mcax_btl_smcuda.so", folder);
-    /* Leaves out the other plugins: the core does not receive inline while an accelerator is selected. */
-    setenv("MCAX_COMPONENT_PATH", folder, 1);
-
-    void *plugin = dlopen(path, RTLD_NOW);
-    ck_assert_msg(plugin, "%s", dlerror());
-    const mcax_component_t *real = dlsym(plugin, "mcax_btl_smcuda_component");
-    ck_assert_ptr_nonnull(real);
-    real_ops = real->ops;
-    ops = *real_ops;
-    ops.send = send_without_lane;
-    ops.take = count_recv_inline;
-    component = *real;
-    component.ops = &ops;
-    OK(mcax_add_component(&component));
+    mcax_btl_ops_t *ops = wrap_smcuda();
+    ops->send = send_without_lane;
+    ops->take = count_recv_inline;
 }
 
 /* ---- The test ---- */
@@ -135,16 +112,5 @@ int main(void)
         puts("skipped: without membarrier, smcuda has no polled set and never receives inline");
         return EXIT_SKIPPED;
     }
-
-    Suite *suite = suite_create("smcuda");
-    TCase *recv_inline = tcase_create("recv_inline");
-    tcase_set_timeout(recv_inline, 60);
-    tcase_add_test(recv_inline, fragmented_message_is_not_received_inline);
-    suite_add_tcase(suite, recv_inline);
-
-    SRunner *runner = srunner_create(suite);
-    srunner_run_all(runner, CK_ENV);
-    int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    return run_test("recv_inline", fragmented_message_is_not_received_inline);
 }
