@@ -237,21 +237,41 @@ static bool suits_packets(const struct endpoint *endpoint, const mcax_transfer_t
             (atomic_load(&doorbell->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL);
 }
 
+enum transfer_method { DECLINE, DECLINE_FOR_GOOD, COPY_AT_ONCE, COPY_IN_CHUNKS };
+
+static bool suits_cma(const mcax_transfer_t *transfer)
+{
+    return transfer->bytes / transfer->count > MAX_PACKED_SPAN;
+}
+
+/* The core has chosen this btl's `transfer`. This decides how it is done, or that the core should choose again. */
+static enum transfer_method choose_transfer_method(struct endpoint *endpoint, const struct unpacked_rkey *rkey,
+                                                   const mcax_transfer_t *transfer)
+{
+    if (transfer->gpu)
+        return DECLINE;
+    if (!rkey->mapped && !cma_works(endpoint))
+        return DECLINE_FOR_GOOD;
+    if (transfer->bytes <= IMMEDIATE_BYTES && transfer->count <= IMMEDIATE_SPANS)
+        return COPY_AT_ONCE;
+    return rkey->mapped || (suits_cma(transfer) && !suits_packets(endpoint, transfer)) ? COPY_IN_CHUNKS : DECLINE;
+}
+
 mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
 {
     struct endpoint *endpoint = opaque;
     const struct unpacked_rkey *rkey = handle;
-    if (transfer->gpu)
+    switch (choose_transfer_method(endpoint, rkey, transfer)) {
+    case DECLINE:
         return MCAX_UNSUPPORTED;
-    if (!rkey->mapped && !cma_works(endpoint))
+    case DECLINE_FOR_GOOD:
         return MCAX_UNREACHABLE;
-    if (transfer->bytes <= IMMEDIATE_BYTES && transfer->count <= IMMEDIATE_SPANS)
+    case COPY_AT_ONCE:
         return cma_status_from_errno(endpoint, transfer_chunk(endpoint, rkey, transfer, (struct span_position){0},
                                                               (struct span_position){transfer->count, 0}));
-
-    bool suits_cma = transfer->bytes / transfer->count > MAX_PACKED_SPAN;
-    if (!rkey->mapped && (!suits_cma || suits_packets(endpoint, transfer)))
-        return MCAX_UNSUPPORTED;
+    case COPY_IN_CHUNKS:
+        break;
+    }
 
     /* An upper bound: each chunk but the last has either the most bytes or the most spans. */
     uint64_t most_chunks = transfer->bytes / chunk_bytes(transfer) + transfer->count / CHUNK_SPANS + 1;
@@ -260,7 +280,7 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
     if (!chunked)
         return MCAX_UNSUPPORTED;
     *chunked = (struct chunked_transfer){
-        {.run = transfer_run, .finish = transfer_finish}, endpoint, rkey, transfer, .may_post = suits_cma};
+        {.run = transfer_run, .finish = transfer_finish}, endpoint, rkey, transfer, .may_post = suits_cma(transfer)};
     mcax_btl_defer(endpoint->peer, &chunked->task);
     return MCAX_BUSY;
 }
