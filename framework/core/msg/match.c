@@ -16,7 +16,7 @@ static bool is_receivable(const mcax_t *mcax, const struct match_queue *wildcard
     return likely(!wildcard->callback) || size > mcax->config.max_callback_size;
 }
 
-static struct op *oldest_posted(const struct match_queue *queue, uint64_t size)
+static inline struct op *oldest_posted(const struct match_queue *queue, uint64_t size)
 {
     struct op *named = queue->posted, *wildcard = queue->wildcard->posted;
     if (unlikely(!is_receivable(queue->key.peer->mcax, queue->wildcard, size)))
@@ -39,7 +39,6 @@ static void set_matched(struct op *op, struct match_queue *queue, uint64_t size)
     struct recv_state *recv = recv_state(op);
     op_dequeue(op);
     op->peer = queue->key.peer;
-    recv->sent_size = size;
     if (recv->result)
         *recv->result = (mcax_message_t){op->peer->id, size, queue->key.tag};
 }
@@ -49,10 +48,7 @@ static void set_matched_in_order(struct op *op, struct match_queue *queue, uint6
 {
     struct recv_state *recv = recv_state(op);
     set_matched(op, queue, size);
-    recv->queue = queue;
-    recv->send_id = send_id;
-    recv->stage = RECV_MATCHED;
-    recv->next_matched = NULL;
+    *recv = (struct recv_state){.queue = queue, .sent_size = size, .send_id = send_id, .stage = RECV_MATCHED};
     if (queue->matched)
         recv_state(queue->last_matched)->next_matched = op;
     else
@@ -67,9 +63,8 @@ static struct op *pop_matched(struct match_queue *queue)
     return oldest;
 }
 
-static void finish_recv(struct op *op)
+static inline void finish_recv(struct op *op, uint64_t sent_size)
 {
-    uint64_t sent_size = recv_state(op)->sent_size;
     if (unlikely(op->gpu))
         gpu_buffer_finish_writes(op);
     if (likely(sent_size <= op->size))
@@ -115,8 +110,10 @@ void match_on_filled(struct op *op)
     struct match_queue *queue = recv_state(op)->queue;
     op_dequeue(op);
     recv_state(op)->stage = RECV_FILLED;
-    while (queue->matched && recv_state(queue->matched)->stage == RECV_FILLED)
-        finish_recv(pop_matched(queue));
+    while (queue->matched && recv_state(queue->matched)->stage == RECV_FILLED) {
+        struct op *oldest = pop_matched(queue);
+        finish_recv(oldest, recv_state(oldest)->sent_size);
+    }
     match_queue_free_if_idle(mcax, queue);
 }
 
@@ -140,8 +137,11 @@ static void match_unexpected(struct op *op, struct unexpected *message)
 
 inline void match_post(struct op *op, struct match_queue *queue, mcax_message_t *result)
 {
+    struct recv_state *recv = recv_state(op);
     op->peer = queue->key.peer;
-    *recv_state(op) = (struct recv_state){.queue = queue, .result = result, .stage = RECV_POSTED};
+    recv->queue = queue;
+    recv->result = result;
+    recv->stage = RECV_POSTED;
     struct unexpected *message = match_peek(op->mcax, queue);
     if (message)
         match_unexpected(op, message);
@@ -196,7 +196,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
     if (likely(size == packet.b && !queue->matched)) {
         recv_store(op, 0, data, smaller(size, op->size));
         set_matched(op, queue, size);
-        finish_recv(op);
+        finish_recv(op, size);
     } else {
         set_matched_in_order(op, queue, packet.b, packet.op);
         recv_start_eager(op, data, size);
@@ -271,7 +271,7 @@ static void abandon_queue(struct match_queue *queue, bool has_gaps)
     while (queue->matched) {
         struct op *op = pop_matched(queue);
         if (recv_state(op)->stage == RECV_FILLED && !drops_rest) {
-            finish_recv(op);
+            finish_recv(op, recv_state(op)->sent_size);
             continue;
         }
         drops_rest = has_gaps;

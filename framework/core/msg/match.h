@@ -68,13 +68,15 @@ enum recv_stage {
 struct recv_state {
     struct match_queue *queue;
     mcax_message_t *result;
+    uint8_t stage; /* enum recv_stage */
+
+    /* From RECV_MATCHED on. The usual receive finishes as it matches, and never sets these. */
+    uint8_t rts_flags;
+    uint8_t excluded_paths; /* zero-copy paths that this rendezvous cannot use */
+    uint32_t send_id; /* as in struct unexpected */
     struct unexpected *message; /* NULL, or the one of which this is the `internal_recv` or the `app_recv` */
     struct op *next_matched;
     uint64_t sent_size, received;
-    uint32_t send_id; /* as in struct unexpected */
-    uint8_t stage;    /* enum recv_stage */
-    uint8_t rts_flags;
-    uint8_t excluded_paths; /* zero-copy paths that this rendezvous cannot use */
 
     /* In RECV_DEFERRED, the call's other arguments. */
     bool is_probed;

@@ -49,7 +49,7 @@ struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type)
     return op->id == id && op->type == type && !op->is_finished ? op : NULL;
 }
 
-static void remove_from_completion(struct op *op)
+static inline void remove_from_completion(struct op *op)
 {
     mcax_t *mcax = op->mcax;
     mcax_completion_t *done = op->done;
