@@ -104,13 +104,12 @@ static __attribute__((noinline)) bool defer_recv(struct op *op, mcax_peer_t from
 }
 
 /* The caller has entered the core, and this leaves it. Takes over `gpu`. */
-static inline __attribute__((always_inline)) mcax_status_t post_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag,
-                                                                     void *data, size_t capacity,
-                                                                     mcax_message_t *message, mcax_completion_t *done,
-                                                                     struct gpu_buffer *gpu, bool is_probed)
+static inline __attribute__((always_inline)) mcax_status_t
+post_recv(mcax_t *mcax, struct thread *thread, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
+          mcax_message_t *message, mcax_completion_t *done, struct gpu_buffer *gpu, bool is_probed)
 {
     struct call call;
-    call_begin(&call, mcax, thread_self(), done);
+    call_begin(&call, mcax, thread, done);
     mcax_status_t status;
     struct match_queue *queue = queue_for_recv(mcax, from, tag, capacity, is_probed, &status);
     struct op *op = likely(queue) ? call_start(&call, &recv_type) : NULL;
@@ -145,8 +144,7 @@ static __attribute__((noinline)) mcax_status_t recv_general(mcax_t *mcax, mcax_p
     mcax_status_t status = gpu_ops(mcax) ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
     if (status != MCAX_OK)
         return call_refuse(done, status);
-    progress_enter(mcax);
-    return post_recv(mcax, from, tag, data, capacity, message, done, gpu, is_probed);
+    return post_recv(mcax, progress_enter(mcax), from, tag, data, capacity, message, done, gpu, is_probed);
 }
 
 /*
@@ -183,7 +181,7 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
     struct peer *peer = peer_find(mcax, from);
     ptrdiff_t size = peer ? try_recv_inline(peer, thread, tag, data, capacity) : MCAX_BTL_OTHER_PACKET;
     if (size < 0)
-        return post_recv(mcax, from, tag, data, capacity, message, NULL, NULL, false);
+        return post_recv(mcax, thread, from, tag, data, capacity, message, NULL, NULL, false);
     if (message)
         *message = (mcax_message_t){from, (size_t)size, tag};
     credit_return(peer, (size_t)size);
@@ -196,8 +194,7 @@ static __attribute__((noinline, nonnull(7))) mcax_status_t recv_nonblocking(mcax
                                                                             mcax_message_t *message,
                                                                             mcax_completion_t *done)
 {
-    progress_enter(mcax);
-    return post_recv(mcax, from, tag, data, capacity, message, done, NULL, false);
+    return post_recv(mcax, progress_enter(mcax), from, tag, data, capacity, message, done, NULL, false);
 }
 
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
