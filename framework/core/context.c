@@ -15,31 +15,17 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-/* The context and every folder's part of it, in one allocation. */
-struct whole_context {
-    mcax_t mcax;
-    struct progress progress;
-    struct msg msg;
-    struct mem mem;
-    struct rma rma;
-    struct peers peers;
-};
-
 /* NULL when out of memory. */
 static mcax_t *allocate_context(void)
 {
-    struct whole_context *whole = aligned_alloc(CACHE_LINE, sizeof *whole);
-    if (!whole)
+    mcax_t *mcax = aligned_alloc(CACHE_LINE, sizeof *mcax);
+    if (!mcax)
         return NULL;
-    *whole = (struct whole_context){.mcax = {.progress = &whole->progress,
-                                             .peers = &whole->peers,
-                                             .mem = &whole->mem,
-                                             .msg = &whole->msg,
-                                             .rma = &whole->rma,
-                                             .pid = getpid()}};
-    lock_init(&whole->mcax.lock);
-    mem_init(&whole->mcax);
-    return &whole->mcax;
+    memset(mcax, 0, sizeof *mcax);
+    mcax->pid = getpid();
+    lock_init(&mcax->lock);
+    mem_init(mcax);
+    return mcax;
 }
 
 /* No other thread is left, and every peer is gone. The components close last, since memory may be pinned by them. */

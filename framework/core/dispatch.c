@@ -12,8 +12,6 @@
 #include "core/rma/initiator.h"
 #include "core/rma/target.h"
 
-#include <stdlib.h>
-
 static bool dispatch_other_packet(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     switch (packet.type) {
@@ -76,22 +74,6 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
     }
 }
 
-struct peer *dispatch_peer_alloc(void)
-{
-    struct {
-        struct peer peer;
-        struct peer_msg msg;
-        struct peer_mem mem;
-        struct peer_rma rma;
-    } *whole = calloc(1, sizeof *whole);
-    if (!whole)
-        return NULL;
-    whole->peer.mem = &whole->mem;
-    whole->peer.msg = &whole->msg;
-    whole->peer.rma = &whole->rma;
-    return &whole->peer;
-}
-
 /* Transfers are halted first. An operation that has one ends with that transfer, and the later steps pass it over. */
 void dispatch_peer_lost(struct peer *peer, bool has_gaps)
 {
@@ -113,7 +95,8 @@ void dispatch_peer_gone(struct peer *peer)
 
 struct peer_usage dispatch_peer_usage(const struct peer *peer)
 {
-    return (struct peer_usage){.has_transfers = peer->mem->transfers != NULL, .has_grants = peer->rma->grants != NULL};
+    return (struct peer_usage){.has_transfers = peer_mem(peer)->transfers != NULL,
+                               .has_grants = peer_rma(peer)->grants != NULL};
 }
 
 bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory)

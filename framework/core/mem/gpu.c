@@ -13,7 +13,7 @@
 
 void gpu_watch_start(mcax_t *mcax, struct gpu_watch *watch)
 {
-    struct gpu *gpu = &mcax->mem->gpu;
+    struct gpu *gpu = &mem_of(mcax)->gpu;
     DL_APPEND(gpu->watches, watch);
     gpu->poller.is_active = true;
     gpu->newest_watch_at = clock_now();
@@ -24,7 +24,7 @@ void gpu_watch_start(mcax_t *mcax, struct gpu_watch *watch)
 
 void gpu_watch_stop(mcax_t *mcax, struct gpu_watch *watch)
 {
-    struct gpu *gpu = &mcax->mem->gpu;
+    struct gpu *gpu = &mem_of(mcax)->gpu;
     DL_DELETE(gpu->watches, watch);
     gpu->poller.is_active = gpu->watches != NULL;
     watch->event = NULL;
@@ -35,7 +35,7 @@ static bool poll_gpu_events(void *arg)
     mcax_t *mcax = arg;
     bool has_moved = false, is_copying = false;
     struct gpu_watch *watch, *next;
-    DL_FOREACH_SAFE(mcax->mem->gpu.watches, watch, next) {
+    DL_FOREACH_SAFE(mem_of(mcax)->gpu.watches, watch, next) {
         if (watch->is_copy && is_copying) /* copies usually end in order, so those behind a busy one are not polled */
             continue;
         mcax_status_t status = gpu_ops(mcax)->poll(gpu_module(mcax), watch->event);
@@ -47,7 +47,7 @@ static bool poll_gpu_events(void *arg)
         watch->on_end(watch, status, status == MCAX_OK ? NULL : mcax_last_error());
         has_moved = true;
     }
-    return has_moved || (is_copying && clock_now() < mcax->mem->gpu.spin_until);
+    return has_moved || (is_copying && clock_now() < mem_of(mcax)->gpu.spin_until);
 }
 
 static void on_poll_timer(void *arg)
@@ -60,7 +60,7 @@ static bool arm_gpu_timer(struct poller *poller, mcax_btl_wake_t wake)
 {
     (void)wake;
     mcax_t *mcax = poller->arg;
-    struct gpu *gpu = &mcax->mem->gpu;
+    struct gpu *gpu = &mem_of(mcax)->gpu;
     int64_t delay = (clock_now() - gpu->newest_watch_at) / 8;
     timer_set(progress_loop(mcax), &gpu->timer,
               delay < SHORTEST_POLL_DELAY ? SHORTEST_POLL_DELAY : smaller(delay, LONGEST_POLL_DELAY));
@@ -70,12 +70,12 @@ static bool arm_gpu_timer(struct poller *poller, mcax_btl_wake_t wake)
 void gpu_open(mcax_t *mcax)
 {
     mcax_module_t found = mcax_find_module(mcax->instance, "accelerator", NULL);
-    mcax->mem->gpu = (struct gpu){.ops = found.ops,
-                                  .module = found.module,
-                                  .poller = {.poll = poll_gpu_events, .arg = mcax, .arm = arm_gpu_timer},
-                                  .timer.fire = on_poll_timer};
+    mem_of(mcax)->gpu = (struct gpu){.ops = found.ops,
+                                     .module = found.module,
+                                     .poller = {.poll = poll_gpu_events, .arg = mcax, .arm = arm_gpu_timer},
+                                     .timer.fire = on_poll_timer};
     if (found.ops)
-        progress_add_poller(mcax, &mcax->mem->gpu.poller);
+        progress_add_poller(mcax, &mem_of(mcax)->gpu.poller);
 }
 
 /* ---- Buffers ---- */
@@ -156,7 +156,7 @@ void gpu_buffer_finish_writes(struct op *op)
 
 void gpu_log_staging(const struct peer *peer, const char *reason)
 {
-    struct gpu *gpu = &peer->mcax->mem->gpu;
+    struct gpu *gpu = &mem_of(peer->mcax)->gpu;
     mcax_log(peer->mcax->instance, gpu->has_warned_of_staging ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
              "%s: GPU memory is staged through the host: %s", peer_name(peer).text, reason);
     gpu->has_warned_of_staging = true;

@@ -11,12 +11,12 @@ void gpu_open(mcax_t *mcax);
 
 static inline const mcax_accelerator_ops_t *gpu_ops(const mcax_t *mcax)
 {
-    return mcax->mem->gpu.ops;
+    return mem_of(mcax)->gpu.ops;
 }
 
 static inline void *gpu_module(const mcax_t *mcax)
 {
-    return mcax->mem->gpu.module;
+    return mem_of(mcax)->gpu.module;
 }
 
 /* Fails, with the reason, if there is no accelerator. */

@@ -29,7 +29,7 @@ struct chunk {
 /* NULL when out of memory. */
 static struct chunk *take_chunk(mcax_t *mcax, mcax_gpu_queue_t *queue, bool is_write)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     struct chunk *chunk = staging->spare;
     if (chunk) {
         LL_DELETE(staging->spare, chunk);
@@ -66,7 +66,7 @@ static void free_chunk(mcax_t *mcax, struct chunk *chunk)
 
 static void return_chunk(mcax_t *mcax, struct chunk *chunk)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     free(chunk->error);
     if (staging->spare_count == SPARE_CHUNKS) {
         free_chunk(mcax, chunk);
@@ -79,8 +79,8 @@ static void return_chunk(mcax_t *mcax, struct chunk *chunk)
 static void record_failed_write(mcax_t *mcax, bool *has_failed, const char *error)
 {
     *has_failed = true;
-    free(mcax->mem->staging.write_error);
-    mcax->mem->staging.write_error = strdup(error);
+    free(mem_of(mcax)->staging.write_error);
+    mem_of(mcax)->staging.write_error = strdup(error);
 }
 
 /* `error` is NULL after a success. A write's chunk is free again, and a read's stays with its reader. */
@@ -100,7 +100,7 @@ static void on_copy_ended(mcax_t *mcax, struct chunk *chunk, const char *error)
 
 static void start_copy(mcax_t *mcax, struct chunk *chunk)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     const mcax_gpu_copy_t copy = {
         chunk->bytes, chunk->base, NULL, chunk->queue, chunk->spans, chunk->count, .is_put = chunk->is_write};
     if (gpu_ops(mcax)->copy(gpu_module(mcax), &copy, &chunk->event) != MCAX_OK) {
@@ -113,7 +113,7 @@ static void start_copy(mcax_t *mcax, struct chunk *chunk)
 
 static void await_copy(mcax_t *mcax, struct chunk *chunk)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     if (!chunk->event)
         return;
     mcax_status_t status = gpu_ops(mcax)->wait(gpu_module(mcax), chunk->event);
@@ -204,7 +204,7 @@ void staging_close_reader(mcax_t *mcax, struct staging_reader *reader)
 /* Starts the copy of the chunk that is being filled. If too many copies are under way, waits for the oldest. */
 static void flush_write_chunk(mcax_t *mcax)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     if (!staging->filling)
         return;
     start_copy(mcax, staging->filling);
@@ -219,7 +219,7 @@ static void flush_write_chunk(mcax_t *mcax)
 
 void staging_write(mcax_t *mcax, mcax_gpu_queue_t *queue, bool *has_failed, char *to, const void *from, size_t size)
 {
-    struct staging *staging = &mcax->mem->staging;
+    struct staging *staging = &mem_of(mcax)->staging;
     for (size_t at = 0, part; at < size && !*has_failed; at += part) {
         if (staging->filling && (staging->filling->queue != queue || is_chunk_full(staging->filling)))
             flush_write_chunk(mcax);
@@ -248,7 +248,7 @@ static bool has_failure_flag(const struct chunk *chunk, const bool *has_failed)
 
 bool staging_is_writing(const mcax_t *mcax, const bool *has_failed)
 {
-    const struct staging *staging = &mcax->mem->staging;
+    const struct staging *staging = &mem_of(mcax)->staging;
     const struct chunk *chunk;
     DL_FOREACH(staging->writes, chunk)
         if (has_failure_flag(chunk, has_failed))
@@ -259,26 +259,26 @@ bool staging_is_writing(const mcax_t *mcax, const bool *has_failed)
 void staging_finish_writes(mcax_t *mcax)
 {
     flush_write_chunk(mcax);
-    while (mcax->mem->staging.writes)
-        await_copy(mcax, mcax->mem->staging.writes);
+    while (mem_of(mcax)->staging.writes)
+        await_copy(mcax, mem_of(mcax)->staging.writes);
 }
 
 void staging_drain(mcax_t *mcax)
 {
     staging_finish_writes(mcax);
-    while (mcax->mem->staging.reads)
-        await_copy(mcax, mcax->mem->staging.reads);
+    while (mem_of(mcax)->staging.reads)
+        await_copy(mcax, mem_of(mcax)->staging.reads);
 }
 
 const char *staging_write_error(const mcax_t *mcax)
 {
-    return mcax->mem->staging.write_error ? mcax->mem->staging.write_error : "cannot write GPU memory";
+    return mem_of(mcax)->staging.write_error ? mem_of(mcax)->staging.write_error : "cannot write GPU memory";
 }
 
 void staging_destroy(mcax_t *mcax)
 {
     struct chunk *chunk, *next;
-    LL_FOREACH_SAFE(mcax->mem->staging.spare, chunk, next)
+    LL_FOREACH_SAFE(mem_of(mcax)->staging.spare, chunk, next)
         free_chunk(mcax, chunk);
-    free(mcax->mem->staging.write_error);
+    free(mem_of(mcax)->staging.write_error);
 }

@@ -18,7 +18,7 @@ static bool is_behind_stream(const struct op *op)
     if (done->streams.failed_serial != 0 && done->streams.failed_serial < op->serial)
         return true;
     const struct op *wait;
-    DL_FOREACH(op->mcax->mem->stream_waits, wait)
+    DL_FOREACH(mem_of(op->mcax)->stream_waits, wait)
         if (wait->done == done && wait->serial < op->serial)
             return true;
     return false;
@@ -28,7 +28,7 @@ static bool is_behind_deferred_op(const struct op *op)
 {
     if (!op->type->follows)
         return false;
-    for (const struct op *earlier = op->mcax->mem->deferred_ops; earlier && earlier != op; earlier = earlier->next)
+    for (const struct op *earlier = mem_of(op->mcax)->deferred_ops; earlier && earlier != op; earlier = earlier->next)
         if (earlier->type == op->type && op->type->follows(op, earlier))
             return true;
     return false;
@@ -42,7 +42,7 @@ bool stream_wait_must_defer(const struct op *op)
 void stream_wait_defer(struct op *op, op_fn *resume)
 {
     op->resume = resume;
-    op_enqueue(&op->mcax->mem->deferred_ops, op);
+    op_enqueue(&mem_of(op->mcax)->deferred_ops, op);
     if (op->done->streams.failed_serial != 0)
         op->type->cancel(op);
 }
@@ -51,7 +51,7 @@ void stream_wait_defer(struct op *op, op_fn *resume)
 static void resume_deferred_ops(mcax_t *mcax)
 {
     struct op *op, *next;
-    DL_FOREACH_SAFE(mcax->mem->deferred_ops, op, next) {
+    DL_FOREACH_SAFE(mem_of(mcax)->deferred_ops, op, next) {
         if (!stream_wait_must_defer(op)) {
             op_dequeue(op);
             op->resume(op);
@@ -89,7 +89,7 @@ static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const
     if (status != MCAX_OK) {
         op_record_failure(op, status, error);
         struct op *later, *next;
-        DL_FOREACH_SAFE(op->mcax->mem->deferred_ops, later, next)
+        DL_FOREACH_SAFE(mem_of(op->mcax)->deferred_ops, later, next)
             if (later->done == op->done && later->serial > op->serial)
                 later->type->cancel(later);
         block_completion(op);
@@ -112,7 +112,7 @@ static void cancel_stream_wait(struct op *op)
 
 void stream_waits_cancel_all(mcax_t *mcax)
 {
-    struct mem *mem = mcax->mem;
+    struct mem *mem = mem_of(mcax);
     while (mem->deferred_ops)
         mem->deferred_ops->type->cancel(mem->deferred_ops);
     while (mem->stream_waits)
@@ -143,7 +143,7 @@ mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
     }
     *stream_wait_of(op) = (struct stream_wait){.watch = {.event = event, .on_end = on_stream_ended}, .op = op};
     atomic_fetch_add_explicit(&done->streams.count, 1, memory_order_relaxed);
-    op_enqueue(&mcax->mem->stream_waits, op);
+    op_enqueue(&mem_of(mcax)->stream_waits, op);
     gpu_watch_start(mcax, &stream_wait_of(op)->watch);
     return call_end(&call, MCAX_OK);
 }

@@ -17,7 +17,7 @@ static inline bool stream_wait_is_pending(const mcax_completion_t *done)
 /* Whether any operation in the context is deferred, so that a new message may have to wait behind it. */
 static inline bool stream_wait_has_deferred_ops(const mcax_t *mcax)
 {
-    return mcax->mem->deferred_ops != NULL;
+    return mem_of(mcax)->deferred_ops != NULL;
 }
 
 /* Whether a new operation has to be deferred: for a stream, or behind a deferred operation that it `follows`. */

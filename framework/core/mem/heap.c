@@ -35,7 +35,7 @@ static int compare_ranges(const void *left, const void *right)
 static struct block *find_overlap(mcax_t *mcax, const void *base, size_t size)
 {
     const mcax_segment_t range = {.base = (void *)base, .size = size};
-    struct block **found = size > 0 ? tfind(&range, &mcax->mem->heap.segments, compare_ranges) : NULL;
+    struct block **found = size > 0 ? tfind(&range, &mem_of(mcax)->heap.segments, compare_ranges) : NULL;
     return found ? *found : NULL;
 }
 
@@ -80,34 +80,36 @@ static mcax_status_t check_size(size_t size)
 static mcax_status_t open_heap(mcax_t *mcax)
 {
     private_fd_prepare();
-    if (private_fd_adopt(&mcax->mem->heap.file, memfd_create("mcax-heap", MFD_CLOEXEC | MFD_ALLOW_SEALING)) &&
-        fcntl(mcax->mem->heap.file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
+    if (private_fd_adopt(&mem_of(mcax)->heap.file, memfd_create("mcax-heap", MFD_CLOEXEC | MFD_ALLOW_SEALING)) &&
+        fcntl(mem_of(mcax)->heap.file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
         return MCAX_OK;
-    private_fd_close(&mcax->mem->heap.file);
+    private_fd_close(&mem_of(mcax)->heap.file);
     return mcax_fail_errno("cannot create shared memory");
 }
 
 static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
 {
-    mcax_status_t status = mcax->mem->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
+    mcax_status_t status = mem_of(mcax)->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
     if (status != MCAX_OK)
         return status;
 
-    uint64_t offset = mcax->mem->heap.size + (size >= HUGE_PAGE_SIZE ? -mcax->mem->heap.size % HUGE_PAGE_SIZE : 0);
+    uint64_t offset =
+        mem_of(mcax)->heap.size + (size >= HUGE_PAGE_SIZE ? -mem_of(mcax)->heap.size % HUGE_PAGE_SIZE : 0);
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
         return mcax_fail(MCAX_NO_RESOURCE, "cannot allocate %zu bytes of shared memory; raise `ulimit -f`", size);
-    void *base = ftruncate(mcax->mem->heap.file.fd, (off_t)(offset + size)) == 0
-                     ? mcax_map_shared(mcax->mem->heap.file.fd, offset, size)
+    void *base = ftruncate(mem_of(mcax)->heap.file.fd, (off_t)(offset + size)) == 0
+                     ? mcax_map_shared(mem_of(mcax)->heap.file.fd, offset, size)
                      : NULL;
     if (!base)
         return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
-    mcax->mem->heap.size = offset + size;
+    mem_of(mcax)->heap.size = offset + size;
 
     struct block *block = malloc(sizeof *block);
     if (block)
-        *block = (struct block){.segment = {++mcax->mem->heap.newest_id, offset, size, base, mcax->mem->heap.file.fd}};
-    if (block && tsearch(block, &mcax->mem->heap.segments, compare_ranges)) {
+        *block =
+            (struct block){.segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}};
+    if (block && tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges)) {
         *memory = base;
         return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
     }
@@ -163,7 +165,7 @@ static mcax_status_t remove_block(mcax_t *mcax, const void *memory, struct block
     if (block->regions > 0)
         return mcax_fail(MCAX_BUSY, "a region still covers the memory; deregister it first");
 
-    tdelete(block, &mcax->mem->heap.segments, compare_ranges);
+    tdelete(block, &mem_of(mcax)->heap.segments, compare_ranges);
     btls_segment_freed(mcax, &block->segment);
     *removed = block;
     return MCAX_OK;
@@ -186,6 +188,6 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory)
 
 void heap_destroy(mcax_t *mcax)
 {
-    tdestroy(mcax->mem->heap.segments, release_block);
-    private_fd_close(&mcax->mem->heap.file);
+    tdestroy(mem_of(mcax)->heap.segments, release_block);
+    private_fd_close(&mem_of(mcax)->heap.file);
 }

@@ -9,7 +9,7 @@ const mcax_segment_t *heap_segment_of(mcax_t *mcax, const void *base, size_t siz
 
 static inline uint64_t heap_newest_segment(const mcax_t *mcax)
 {
-    return mcax->mem->heap.newest_id;
+    return mem_of(mcax)->heap.newest_id;
 }
 
 /*

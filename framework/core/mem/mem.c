@@ -8,12 +8,12 @@
 
 void mem_init(mcax_t *mcax)
 {
-    mcax->mem->heap.file.fd = -1;
+    mem_of(mcax)->heap.file.fd = -1;
 }
 
 void mem_destroy(mcax_t *mcax)
 {
     staging_destroy(mcax);
-    free(mcax->mem->spare_transfer);
+    free(mem_of(mcax)->spare_transfer);
     heap_destroy(mcax);
 }

@@ -60,11 +60,13 @@ struct mem {
         void *segments; /* a tsearch tree */
     } heap;
 };
+DEFINE_PART(mem_of, struct mem, mcax_t, mem);
 
 /* This folder's part of a peer. */
 struct peer_mem {
     struct transfer *transfers; /* the zero-copy transfers that this process has under way with it */
 };
+DEFINE_PART(peer_mem, struct peer_mem, struct peer, mem);
 
 void mem_init(mcax_t *mcax);
 /* Call before the accelerator closes. */

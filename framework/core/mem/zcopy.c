@@ -19,7 +19,7 @@ void zcopy_cancel(struct op *op)
 void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status)
 {
     struct transfer *transfer;
-    DL_FOREACH(peer->mem->transfers, transfer)
+    DL_FOREACH(peer_mem(peer)->transfers, transfer)
         if ((!attachment || transfer->attachment == attachment) && atomic_load(&transfer->phase) >= TRANSFER_WAITING)
             atomic_store(&transfer->phase, status);
 }
@@ -49,9 +49,9 @@ static void end_transfer(struct op *op)
     const bool is_declined = transfer->path == PATH_BTL_TRANSFER && is_btl_decline(status);
     char *error = transfer->error;
 
-    DL_DELETE(peer->mem->transfers, transfer);
+    DL_DELETE(peer_mem(peer)->transfers, transfer);
     op->transfer = NULL;
-    recycle_transfer(op->mcax->mem, transfer);
+    recycle_transfer(mem_of(op->mcax), transfer);
     if (peer_is_lost(peer)) /* its teardown waits for the last transfer */
         peer_schedule(peer);
 
@@ -95,7 +95,7 @@ void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
                  const struct zcopy_callbacks *callbacks)
 {
-    struct mem *mem = op->mcax->mem;
+    struct mem *mem = mem_of(op->mcax);
     struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
     mem->spare_transfer = NULL;
     if (!transfer) { /* packets need no memory of their own */
@@ -106,7 +106,7 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
         .request = *request, .path = path, .op = op, .attachment = attachment, .callbacks = callbacks};
     transfer->request.lane = op->lane;
     transfer->request.gpu = op->gpu ? op->gpu->memory.queue : NULL;
-    DL_APPEND(op->peer->mem->transfers, transfer);
+    DL_APPEND(peer_mem(op->peer)->transfers, transfer);
     op->transfer = transfer;
 
     if (path != PATH_BTL_TRANSFER) {

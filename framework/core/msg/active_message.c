@@ -19,7 +19,7 @@
 static void remove_due(mcax_t *mcax, struct due_callback *due)
 {
     if (due->prev)
-        DL_DELETE(mcax->msg->due, due);
+        DL_DELETE(msg_of(mcax)->due, due);
     due->prev = NULL;
 }
 
@@ -29,9 +29,9 @@ void callbacks_add_message(struct unexpected *message, bool at_front)
     if (likely(!message->queue->wildcard->callback) || message->is_reported || message->callback.prev)
         return;
     if (at_front)
-        DL_PREPEND(mcax->msg->due, &message->callback);
+        DL_PREPEND(msg_of(mcax)->due, &message->callback);
     else
-        DL_APPEND(mcax->msg->due, &message->callback);
+        DL_APPEND(msg_of(mcax)->due, &message->callback);
     progress_wake_waiters(mcax);
 }
 
@@ -45,11 +45,11 @@ void callbacks_remove_message(struct unexpected *message)
 void callbacks_on_peer_lost(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
-    if (!mcax->msg->on_peer_lost)
+    if (!msg_of(mcax)->on_peer_lost)
         return;
     peer_retain(peer);
-    peer->msg->loss_callback = (struct due_callback){.lost = peer, .serial = progress_next_serial(mcax)};
-    DL_APPEND(mcax->msg->due, &peer->msg->loss_callback);
+    peer_msg(peer)->loss_callback = (struct due_callback){.lost = peer, .serial = progress_next_serial(mcax)};
+    DL_APPEND(msg_of(mcax)->due, &peer_msg(peer)->loss_callback);
 }
 
 /* ---- Running them ---- */
@@ -116,8 +116,8 @@ static bool run_message_callback(mcax_t *mcax, struct thread *thread, struct une
 static bool run_loss_callback(mcax_t *mcax, struct thread *thread, struct peer *peer)
 {
     mcax_peer_t id = peer->id;
-    mcax_peer_lost_fn *callback = mcax->msg->on_peer_lost;
-    void *arg = mcax->msg->on_peer_lost_arg;
+    mcax_peer_lost_fn *callback = msg_of(mcax)->on_peer_lost;
+    void *arg = msg_of(mcax)->on_peer_lost_arg;
     peer_release(peer);
     if (!callback)
         return false;
@@ -130,7 +130,7 @@ static bool run_loss_callback(mcax_t *mcax, struct thread *thread, struct peer *
 /* What arrives meanwhile is left for the next call, so that mcax_progress returns under any load. */
 static bool run_due_callbacks(mcax_t *mcax, struct thread *thread)
 {
-    struct msg *msg = mcax->msg;
+    struct msg *msg = msg_of(mcax);
     bool has_run = false;
     msg->callback_thread = thread;
     for (uint64_t now = progress_next_serial(mcax); msg->due && msg->due->serial < now;) {
@@ -147,7 +147,7 @@ static bool run_due_callbacks(mcax_t *mcax, struct thread *thread)
 static bool is_progress_wait_over(void *arg)
 {
     const mcax_t *mcax = arg;
-    return mcax->msg->due ? !mcax->msg->callback_thread : mcax->is_closing;
+    return msg_of(mcax)->due ? !msg_of(mcax)->callback_thread : mcax->is_closing;
 }
 
 mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
@@ -157,7 +157,7 @@ mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
     struct thread *thread = progress_enter(mcax);
     const struct wait wait = {is_progress_wait_over, mcax, .deadline = deadline_after(thread, timeout_ms)};
     bool has_run = false;
-    while (!has_run && progress_wait(mcax, thread, &wait) && mcax->msg->due)
+    while (!has_run && progress_wait(mcax, thread, &wait) && msg_of(mcax)->due)
         has_run = run_due_callbacks(mcax, thread);
     mcax_status_t status = has_run            ? MCAX_OK
                            : mcax->is_closing ? fail_closing()
@@ -207,7 +207,7 @@ mcax_status_t mcax_on_peer_lost(mcax_t *mcax, mcax_peer_lost_fn *callback, void 
     if (!mcax)
         return fail_null("mcax");
     struct thread *thread = progress_enter(mcax);
-    mcax->msg->on_peer_lost = callback;
-    mcax->msg->on_peer_lost_arg = arg;
+    msg_of(mcax)->on_peer_lost = callback;
+    msg_of(mcax)->on_peer_lost_arg = arg;
     return progress_leave(mcax, thread, MCAX_OK);
 }

@@ -12,7 +12,7 @@ void callbacks_on_peer_lost(struct peer *peer);
 
 static inline bool callbacks_are_run_by(const mcax_t *mcax, const struct thread *thread)
 {
-    return mcax->msg->callback_thread == thread;
+    return msg_of(mcax)->callback_thread == thread;
 }
 
 #endif

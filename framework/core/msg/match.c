@@ -291,9 +291,9 @@ static void abandon_queue(struct match_queue *queue, bool has_gaps)
 
 void match_on_peer_lost(struct peer *peer, bool has_gaps)
 {
-    peer->msg->latest_queue = NULL;
+    peer_msg(peer)->latest_queue = NULL;
     struct match_queue *queue, *next;
-    DL_FOREACH_SAFE(peer->msg->queues, queue, next) {
+    DL_FOREACH_SAFE(peer_msg(peer)->queues, queue, next) {
         abandon_queue(queue, has_gaps);
         match_queue_free_if_idle(peer->mcax, queue);
     }
@@ -302,7 +302,7 @@ void match_on_peer_lost(struct peer *peer, bool has_gaps)
 void match_cancel_wildcards(mcax_t *mcax)
 {
     struct match_queue *queue, *next;
-    HASH_ITER(hh, mcax->msg->queues, queue, next) {
+    HASH_ITER(hh, msg_of(mcax)->queues, queue, next) {
         if (queue->key.peer || !queue->posted)
             continue;
         while (queue->posted)

@@ -72,8 +72,8 @@ struct recv_state {
 
     /* From RECV_MATCHED on. The usual receive finishes as it matches, and never sets these. */
     uint8_t rts_flags;
-    uint8_t excluded_paths; /* zero-copy paths that this rendezvous cannot use */
-    uint32_t send_id; /* as in struct unexpected */
+    uint8_t excluded_paths;     /* zero-copy paths that this rendezvous cannot use */
+    uint32_t send_id;           /* as in struct unexpected */
     struct unexpected *message; /* NULL, or the one of which this is the `internal_recv` or the `app_recv` */
     struct op *next_matched;
     uint64_t sent_size, received;
@@ -99,7 +99,7 @@ void match_queues_destroy(mcax_t *mcax);
 /* match_queue_open for a peer, with the cache in front. */
 static inline struct match_queue *match_queue_of(struct peer *peer, uint64_t tag)
 {
-    struct match_queue *latest = peer->msg->latest_queue;
+    struct match_queue *latest = peer_msg(peer)->latest_queue;
     return likely(latest && latest->key.tag == tag) ? latest : match_queue_open(peer->mcax, peer, tag);
 }
 
@@ -114,7 +114,7 @@ void unexpected_destroy(struct unexpected *message);
  */
 static inline void credit_return(struct peer *peer, uint64_t size)
 {
-    struct peer_msg *msg = peer->msg;
+    struct peer_msg *msg = peer_msg(peer);
     msg->credit_owed += size + ENVELOPE_COST;
     if (unlikely(msg->credit_owed >= peer->mcax->config.eager_budget / 4) && !peer_is_lost(peer)) {
         sendq_reply(peer, (struct packet){.type = PACKET_CREDIT, .a = msg->credit_owed});

@@ -9,7 +9,7 @@ struct match_queue *match_queue_find(mcax_t *mcax, struct peer *peer, uint64_t t
 {
     const struct match_key key = {peer, tag};
     struct match_queue *queue;
-    HASH_FIND(hh, mcax->msg->queues, &key, sizeof key, queue);
+    HASH_FIND(hh, msg_of(mcax)->queues, &key, sizeof key, queue);
     return queue;
 }
 
@@ -22,7 +22,7 @@ static struct match_queue *find_or_add_queue(mcax_t *mcax, struct peer *peer, ui
     if (!queue)
         return NULL;
     *queue = (struct match_queue){.key = {peer, tag}};
-    HASH_ADD(hh, mcax->msg->queues, key, sizeof queue->key, queue);
+    HASH_ADD(hh, msg_of(mcax)->queues, key, sizeof queue->key, queue);
     if (HASH_WAS_ADDED(queue))
         return queue;
     free(queue);
@@ -32,7 +32,7 @@ static struct match_queue *find_or_add_queue(mcax_t *mcax, struct peer *peer, ui
 static void free_queue(mcax_t *mcax, struct match_queue *queue)
 {
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the table */
-    HASH_DEL(mcax->msg->queues, queue);
+    HASH_DEL(msg_of(mcax)->queues, queue);
     free(queue);
 }
 
@@ -48,11 +48,11 @@ struct match_queue *match_queue_open(mcax_t *mcax, struct peer *peer, uint64_t t
             return NULL;
         }
         queue->wildcard->users++;
-        DL_APPEND(peer->msg->queues, queue);
+        DL_APPEND(peer_msg(peer)->queues, queue);
         peer_retain(peer);
     }
-    struct match_queue *previous = peer->msg->latest_queue;
-    peer->msg->latest_queue = queue;
+    struct match_queue *previous = peer_msg(peer)->latest_queue;
+    peer_msg(peer)->latest_queue = queue;
     if (previous)
         match_queue_free_if_idle(mcax, previous);
     return queue;
@@ -66,13 +66,13 @@ static bool is_queue_idle(const struct match_queue *queue)
 void match_queue_free_if_idle(mcax_t *mcax, struct match_queue *queue)
 {
     struct peer *peer = queue->key.peer;
-    if ((peer && peer->msg->latest_queue == queue) || !is_queue_idle(queue))
+    if ((peer && peer_msg(peer)->latest_queue == queue) || !is_queue_idle(queue))
         return;
     if (peer) {
         queue->wildcard->users--;
         if (is_queue_idle(queue->wildcard))
             free_queue(mcax, queue->wildcard);
-        DL_DELETE(peer->msg->queues, queue);
+        DL_DELETE(peer_msg(peer)->queues, queue);
         peer_release(peer);
     }
     free_queue(mcax, queue);
@@ -80,8 +80,8 @@ void match_queue_free_if_idle(mcax_t *mcax, struct match_queue *queue)
 
 void match_queues_destroy(mcax_t *mcax)
 {
-    struct match_queue *queue = mcax->msg->queues;
-    HASH_CLEAR(hh, mcax->msg->queues);
+    struct match_queue *queue = msg_of(mcax)->queues;
+    HASH_CLEAR(hh, msg_of(mcax)->queues);
     for (struct match_queue *next_queue; queue; queue = next_queue) {
         struct unexpected *message, *next;
         if (queue->key.peer)
@@ -123,7 +123,7 @@ void unexpected_dequeue(struct unexpected *message)
     context_count(peer->mcax, COUNT_QUEUED_MESSAGES, -1);
     if (message->data == message->tail)
         credit_return(peer, message->size);
-    if (unlikely(peer->msg->orphan_bytes > 0))
+    if (unlikely(peer_msg(peer)->orphan_bytes > 0))
         orphans_on_dequeue(peer, message);
     message->queue = NULL;
 }

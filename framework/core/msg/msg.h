@@ -28,10 +28,11 @@ struct msg {
     void *on_peer_lost_arg;
 
     /* orphans.c. Both lists hold peers that are gone and have messages left, oldest first. */
-    struct peer *crashed, *closed;
+    struct peer_msg *crashed, *closed;
     size_t orphan_bytes;
     bool has_warned_of_orphans;
 };
+DEFINE_PART(msg_of, struct msg, mcax_t, msg);
 
 /* This folder's part of a peer. */
 struct peer_msg {
@@ -47,8 +48,9 @@ struct peer_msg {
 
     /* orphans.c, once the peer is gone. `orphan_bytes` is not 0 exactly while it is in one of the two lists. */
     size_t orphan_bytes, orphan_overhead;
-    struct peer *orphan_prev, *orphan_next;
+    struct peer_msg *orphan_prev, *orphan_next;
 };
+DEFINE_PART(peer_msg, struct peer_msg, struct peer, msg);
 
 /* Checks the arguments that all calls on messages share. After false, msg_fail_arguments gives the error. */
 static inline bool msg_arguments_are_valid(const mcax_t *mcax, uint64_t tag, const void *data, size_t size)

@@ -156,7 +156,7 @@ static ptrdiff_t try_recv_inline(struct peer *peer, const struct thread *thread,
                                  size_t capacity)
 {
     mcax_t *mcax = peer->mcax;
-    const struct match_queue *queue = peer->msg->latest_queue;
+    const struct match_queue *queue = peer_msg(peer)->latest_queue;
     if (!btl_has_recv_inline(peer) || !peer_can_receive(peer) || !queue || queue->key.tag != tag || queue->posted ||
         queue->unexpected || queue->matched || queue->wildcard->posted || queue->wildcard->callback ||
         tasks_are_queued(mcax))
@@ -174,7 +174,7 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
     struct thread *thread = progress_enter(mcax);
 
     /* An inline receive does not poll. But a thread that holds the lease must serve the other peers too. */
-    if (++mcax->msg->blocking_recvs % BLOCKING_RECVS_PER_POLL == 0) {
+    if (++msg_of(mcax)->blocking_recvs % BLOCKING_RECVS_PER_POLL == 0) {
         lease_renew(mcax, BLOCKING_RECVS_PER_POLL);
         progress_poll(mcax);
     }

@@ -34,13 +34,13 @@ bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t siz
 
 void recv_start_eager(struct op *op, const void *data, size_t size)
 {
-    op_enqueue(&op->peer->msg->reassembling, op);
+    op_enqueue(&peer_msg(op->peer)->reassembling, op);
     recv_store_next(op, recv_state(op)->sent_size, data, size);
 }
 
 bool recv_on_eager_more(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    struct op *op = peer->msg->reassembling;
+    struct op *op = peer_msg(peer)->reassembling;
     while (op && recv_state(op)->send_id != packet.op)
         op = op->next;
     return op && recv_store_next(op, recv_state(op)->sent_size, data, size);

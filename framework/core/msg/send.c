@@ -32,14 +32,14 @@ static inline enum send_path send_choose_path(const struct peer *peer, size_t si
         return SEND_PATH_RNDV_RKEY;
     if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
         return SEND_PATH_RNDV_RKEY;
-    if (size + ENVELOPE_COST > peer->eager_budget - peer->msg->credit_used)
+    if (size + ENVELOPE_COST > peer->eager_budget - peer_msg(peer)->credit_used)
         return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_RNDV;
     return !is_gpu && size <= peer->transport.largest_copied ? SEND_PATH_SHORT : SEND_PATH_EAGER;
 }
 
 bool send_on_credit(struct peer *peer, struct packet packet)
 {
-    peer->msg->credit_used -= packet.a;
+    peer_msg(peer)->credit_used -= packet.a;
     return true;
 }
 
@@ -88,7 +88,7 @@ static bool emit_bytes(struct op *op)
         return false;
 
     if (is_first) {
-        op->peer->msg->credit_used += op->size + ENVELOPE_COST;
+        peer_msg(op->peer)->credit_used += op->size + ENVELOPE_COST;
         send->stage = SEND_EAGER_MORE;
         op->emit = emit_bytes;
     }
@@ -340,7 +340,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     if (unlikely(!peer || !sendq_may_bypass(peer) || send_choose_path(peer, size, false) != SEND_PATH_SHORT ||
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
-    peer->msg->credit_used += size + ENVELOPE_COST;
+    peer_msg(peer)->credit_used += size + ENVELOPE_COST;
     if (done)
         progress_signal_eventfd(mcax);
     return progress_leave(mcax, thread, MCAX_OK);

@@ -39,7 +39,7 @@ static void set_btl_polling(struct poller *poller, bool is_polling)
 
 mcax_status_t btls_open(mcax_t *mcax)
 {
-    struct peers *peers = mcax->peers;
+    struct peers *peers = peers_of(mcax);
     peers->self_btl = (struct btl){.ops = &self_btl_ops, .name = "self"}; /* it needs no polling */
     for (const mcax_instance_t *found; (found = mca_selected(mcax->mca, "btl", peers->btl_count)) != NULL;) {
         if (peers->btl_count == MAX_BTLS)
@@ -64,15 +64,15 @@ mcax_status_t btls_open(mcax_t *mcax)
 
 bool btls_use_network(const mcax_t *mcax)
 {
-    for (size_t i = 0; i < mcax->peers->btl_count; i++)
-        if (mcax->peers->btls[i].ops->uses_network)
+    for (size_t i = 0; i < peers_of(mcax)->btl_count; i++)
+        if (peers_of(mcax)->btls[i].ops->uses_network)
             return true;
     return false;
 }
 
 void btls_segment_freed(mcax_t *mcax, const mcax_segment_t *segment)
 {
-    for (const struct btl *btl = mcax->peers->btls; btl < mcax->peers->btls + mcax->peers->btl_count; btl++)
+    for (const struct btl *btl = peers_of(mcax)->btls; btl < peers_of(mcax)->btls + peers_of(mcax)->btl_count; btl++)
         if (btl->ops->forget)
             btl->ops->forget(btl->module, segment);
 }
@@ -251,7 +251,7 @@ void mcax_btl_return(void *loan)
 
 char *btl_reserve(struct peer *peer, unsigned lane, size_t size)
 {
-    return ops_of(peer)->reserve ? ops_of(peer)->reserve(endpoint_of(peer), lane, size) : peer->mcax->peers->scratch;
+    return ops_of(peer)->reserve ? ops_of(peer)->reserve(endpoint_of(peer), lane, size) : peers_of(peer->mcax)->scratch;
 }
 
 /* ---- Direct access to memory ---- */

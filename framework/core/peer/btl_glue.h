@@ -60,7 +60,7 @@ bool btl_send_zcopy(struct op *op, struct packet packet, const void *data, size_
 static inline size_t btl_max_reserve(const struct peer *peer)
 {
     size_t most = peer->transport.connection.max_send_size;
-    return peer->transport.btl->ops->reserve ? most : smaller(most, sizeof peer->mcax->peers->scratch);
+    return peer->transport.btl->ops->reserve ? most : smaller(most, sizeof peers_of(peer->mcax)->scratch);
 }
 
 /* Where to assemble the data for the next btl_send, or NULL if the btl has no room for it now. */

@@ -7,19 +7,19 @@
 
 mcax_status_t connect_listen(mcax_t *mcax)
 {
-    mcax->peers->listener = (struct listener){progress_loop(mcax),
-                                              &mcax->address,
-                                              btls_use_network(mcax) ? mcax->config.link_interfaces : NULL,
-                                              mcax->config.link_port,
-                                              mcax->config.connect_timeout,
-                                              dial_on_incoming,
-                                              .arg = mcax};
-    return listener_open(&mcax->peers->listener);
+    peers_of(mcax)->listener = (struct listener){progress_loop(mcax),
+                                                 &mcax->address,
+                                                 btls_use_network(mcax) ? mcax->config.link_interfaces : NULL,
+                                                 mcax->config.link_port,
+                                                 mcax->config.connect_timeout,
+                                                 dial_on_incoming,
+                                                 .arg = mcax};
+    return listener_open(&peers_of(mcax)->listener);
 }
 
 void connect_stop_listening(mcax_t *mcax)
 {
-    listener_close(&mcax->peers->listener);
+    listener_close(&peers_of(mcax)->listener);
 }
 
 /* A context needs no handshake with itself. */
@@ -28,7 +28,7 @@ static void connect_to_self(struct peer *peer)
     mcax_t *mcax = peer->mcax;
     peer->info = (mcax_btl_peer_info_t){.is_local = true, .is_leader = true, .pid = mcax->pid};
     peer->eager_budget = mcax->config.eager_budget;
-    btl_connect(peer, &mcax->peers->self_btl);
+    btl_connect(peer, &peers_of(mcax)->self_btl);
     peer_become_ready(peer);
 }
 

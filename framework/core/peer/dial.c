@@ -19,17 +19,17 @@ static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame
 {
     const mcax_t *mcax = peer->mcax;
     struct hello hello = {WIRE_VERSION,
-                          (uint32_t)mcax->peers->btl_count,
+                          (uint32_t)peers_of(mcax)->btl_count,
                           mcax->address.context,
                           peer->context,
                           {listener->secret[0], listener->secret[1]},
                           .eager_budget = mcax->config.eager_budget,
                           .peer_timeout = mcax->config.peer_timeout};
-    for (size_t i = 0; i < mcax->peers->btl_count; i++) {
-        memcpy(hello.btls[i].name, mcax->peers->btls[i].name, strnlen(mcax->peers->btls[i].name, MAX_BTL_NAME));
-        hello.btls[i].priority = mcax->peers->btls[i].priority;
+    for (size_t i = 0; i < peers_of(mcax)->btl_count; i++) {
+        memcpy(hello.btls[i].name, peers_of(mcax)->btls[i].name, strnlen(peers_of(mcax)->btls[i].name, MAX_BTL_NAME));
+        hello.btls[i].priority = peers_of(mcax)->btls[i].priority;
     }
-    size_t size = offsetof(struct hello, btls) + mcax->peers->btl_count * sizeof *hello.btls;
+    size_t size = offsetof(struct hello, btls) + peers_of(mcax)->btl_count * sizeof *hello.btls;
     struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello, .fd = -1};
     if (link->is_tcp)
         return link_send(link, &frame);

@@ -1,7 +1,6 @@
 /* Creating, finding, naming and freeing peers. */
 #include "core/peer/peer.h"
 
-#include "core/dispatch.h"
 #include "core/peer/state.h"
 
 #include <inttypes.h>
@@ -13,8 +12,8 @@
 
 struct peer *peer_create(mcax_t *mcax, uint64_t context)
 {
-    struct peers *peers = mcax->peers;
-    struct peer *peer = dispatch_peer_alloc();
+    struct peers *peers = peers_of(mcax);
+    struct peer *peer = calloc(1, sizeof *peer);
     if (!peer)
         return NULL;
     peer->handle.deferred.run = peer_advance;
@@ -44,7 +43,7 @@ static void free_peer(void *item)
 {
     struct peer *peer = item;
     progress_unschedule(&peer->handle.deferred);
-    table_remove(&peer->mcax->peers->by_id, peer->id);
+    table_remove(&peers_of(peer->mcax)->by_id, peer->id);
     free(peer->teardown.reason);
     free(peer);
 }
@@ -57,19 +56,19 @@ void peer_release(struct peer *peer)
 
 void peers_destroy(mcax_t *mcax)
 {
-    table_destroy(&mcax->peers->by_id, free_peer);
+    table_destroy(&peers_of(mcax)->by_id, free_peer);
 }
 
 struct peer *peer_find_by_context(const mcax_t *mcax, uint64_t context)
 {
     struct peer *peer;
-    HASH_FIND(hh, mcax->peers->by_context, &context, sizeof context, peer);
+    HASH_FIND(hh, peers_of(mcax)->by_context, &context, sizeof context, peer);
     return peer;
 }
 
 void peer_unlist(struct peer *peer)
 {
-    struct peers *peers = peer->mcax->peers;
+    struct peers *peers = peers_of(peer->mcax);
     peers->recent_id = 0;
     peers->recent = NULL;
     HASH_DEL(peers->by_context, peer);
@@ -80,7 +79,7 @@ mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
     const struct peer *peer = peer_find_any(mcax, id);
     if (peer && peer->was_ready)
         return mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer));
-    if (!peer && table_has_given(&mcax->peers->by_id, id))
+    if (!peer && table_has_given(&peers_of(mcax)->by_id, id))
         return mcax_fail(MCAX_PEER_LOST,
                          "the peer %" PRIu64 " has closed, disconnected or died; connect again for a new id", id);
     return mcax_fail(MCAX_INVALID,

@@ -53,6 +53,7 @@ struct peers {
 
     _Alignas(CACHE_LINE) char scratch[64 << 10]; /* where a packet is assembled for a btl that has no `reserve` */
 };
+DEFINE_PART(peers_of, struct peers, mcax_t, peers);
 
 struct peer {
     struct mcax_btl_peer handle; /* progress/'s part */
@@ -60,11 +61,6 @@ struct peer {
     enum peer_state state;
     bool was_ready; /* it has reached PEER_READY at some time, so the application may know its id */
     bool is_self;   /* it is this same context. Then it has no link */
-
-    /* The parts of the higher folders, defined in their own headers. */
-    struct peer_mem *mem;
-    struct peer_msg *msg;
-    struct peer_rma *rma;
 
     /* send_queue.c writes this. */
     struct send_queue {
@@ -85,6 +81,9 @@ struct peer {
         size_t blob_size;
         struct timer trim_timer;
     } transport;
+
+    /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
+    _Alignas(uint64_t) char msg[112], mem[8], rma[16];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */
@@ -170,13 +169,13 @@ void peers_destroy(mcax_t *mcax);
 /* The peer with this id in any state, or NULL. */
 static inline struct peer *peer_find_any(const mcax_t *mcax, mcax_peer_t id)
 {
-    return table_find(&mcax->peers->by_id, id);
+    return table_find(&peers_of(mcax)->by_id, id);
 }
 
 /* The connected peer with this id. After NULL, peer_fail_lookup gives the error. */
 static inline struct peer *peer_find(mcax_t *mcax, mcax_peer_t id)
 {
-    struct peers *peers = mcax->peers;
+    struct peers *peers = peers_of(mcax);
     if (likely(id == peers->recent_id))
         return peers->recent;
     struct peer *peer = peer_find_any(mcax, id);

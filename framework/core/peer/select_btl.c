@@ -19,7 +19,7 @@ static int by_falling_priority(const void *left, const void *right)
 static void rank_candidates(struct peer *peer, const struct hello *hello)
 {
     static const char absent[] = "not selected, or unable to run";
-    struct peers *peers = peer->mcax->peers;
+    struct peers *peers = peers_of(peer->mcax);
     struct handshake *handshake = peer->handshake;
     bool is_shared[MAX_BTLS] = {false};
     for (struct btl *btl = peers->btls; btl < peers->btls + peers->btl_count; btl++) {

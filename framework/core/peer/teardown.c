@@ -82,7 +82,7 @@ void teardown_finish(struct peer *peer)
     control_drop_link(peer);
     life_close(&peer->life);
     timer_clear(progress_loop(mcax), &peer->retry);
-    mcax->peers->not_gone--;
+    peers_of(mcax)->not_gone--;
     progress_wake_waiters(mcax);
     peer_release(peer);
 }
@@ -90,13 +90,13 @@ void teardown_finish(struct peer *peer)
 void teardown_begin_all(mcax_t *mcax)
 {
     connect_stop_listening(mcax);
-    while (mcax->peers->by_context)
-        peer_disconnect(mcax->peers->by_context, "the context is being closed");
+    while (peers_of(mcax)->by_context)
+        peer_disconnect(peers_of(mcax)->by_context, "the context is being closed");
 }
 
 static bool are_all_gone(void *mcax)
 {
-    return ((mcax_t *)mcax)->peers->not_gone == 0;
+    return peers_of(mcax)->not_gone == 0;
 }
 
 mcax_status_t teardown_await_all(mcax_t *mcax, struct thread *thread, int64_t deadline)
@@ -106,7 +106,7 @@ mcax_status_t teardown_await_all(mcax_t *mcax, struct thread *thread, int64_t de
     return mcax_fail(MCAX_TIMEOUT,
                      "%zu peers have not yet confirmed the close, and may still use this process's memory; keep every "
                      "buffer, and call again or exit",
-                     mcax->peers->not_gone);
+                     peers_of(mcax)->not_gone);
 }
 
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer)
@@ -118,7 +118,7 @@ mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer)
     mcax_status_t status = MCAX_OK;
     if (found)
         peer_disconnect(found, "this process has disconnected from the peer");
-    else if (!table_has_given(&mcax->peers->by_id, peer))
+    else if (!table_has_given(&peers_of(mcax)->by_id, peer))
         status = peer_fail_lookup(mcax, peer);
     return progress_leave(mcax, thread, status);
 }

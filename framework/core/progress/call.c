@@ -22,7 +22,7 @@ mcax_status_t call_refuse_completion(mcax_completion_t *done)
 
 void call_explain_shortage(const mcax_t *mcax)
 {
-    size_t unfinished = mcax->progress->unfinished;
+    size_t unfinished = progress_of(mcax)->unfinished;
     if (unfinished < (size_t)mcax->config.max_operations)
         mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another operation; wait for some to finish");
     else

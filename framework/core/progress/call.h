@@ -52,12 +52,12 @@ void call_explain_shortage(const mcax_t *mcax) __attribute__((cold));
 static inline struct op *call_start(struct call *call, const struct op_type *type)
 {
     mcax_t *mcax = call->mcax;
-    struct op *op = mcax->progress->unfinished < (size_t)mcax->config.max_operations ? op_create(mcax, type) : NULL;
+    struct op *op = progress_of(mcax)->unfinished < (size_t)mcax->config.max_operations ? op_create(mcax, type) : NULL;
     if (unlikely(!op)) {
         call_explain_shortage(mcax);
         return NULL;
     }
-    mcax->progress->unfinished++;
+    progress_of(mcax)->unfinished++;
     op->serial = progress_next_serial(mcax);
     op->lane = call->thread->lane;
     op->done = call->done;

@@ -16,13 +16,13 @@ mcax_status_t mcax_completion_create(mcax_t *mcax, mcax_completion_t **done)
     **done = (mcax_completion_t){.mcax = mcax, .is_applications = true};
 
     struct thread *thread = progress_enter(mcax);
-    DL_APPEND(mcax->progress->completions, *done);
+    DL_APPEND(progress_of(mcax)->completions, *done);
     return progress_leave(mcax, thread, MCAX_OK);
 }
 
 static void free_completion(mcax_completion_t *done)
 {
-    DL_DELETE(done->mcax->progress->completions, done);
+    DL_DELETE(progress_of(done->mcax)->completions, done);
     free(done->error);
     free(done);
 }
@@ -44,7 +44,7 @@ mcax_status_t mcax_completion_destroy(mcax_completion_t *done)
 void completions_destroy(mcax_t *mcax)
 {
     mcax_completion_t *done, *next;
-    DL_FOREACH_SAFE(mcax->progress->completions, done, next)
+    DL_FOREACH_SAFE(progress_of(mcax)->completions, done, next)
         free_completion(done);
 }
 

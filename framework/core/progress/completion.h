@@ -34,15 +34,15 @@ void completions_destroy(mcax_t *mcax);
 /* Whether the polling thread's completion has finished, so that a btl may stop delivering and let the thread return. */
 static inline bool completion_awaited_is_finished(const mcax_t *mcax)
 {
-    const mcax_completion_t *awaited = mcax->progress->awaited;
+    const mcax_completion_t *awaited = progress_of(mcax)->awaited;
     return awaited && !awaited->ops;
 }
 
 /* Replaces the completion that the polling thread waits for, and returns the previous one. */
 static inline const mcax_completion_t *completion_swap_awaited(mcax_t *mcax, const mcax_completion_t *awaited)
 {
-    const mcax_completion_t *previous = mcax->progress->awaited;
-    mcax->progress->awaited = awaited;
+    const mcax_completion_t *previous = progress_of(mcax)->awaited;
+    progress_of(mcax)->awaited = awaited;
     return previous;
 }
 

@@ -10,7 +10,7 @@ enum { OP_INDEXES = 1 << OP_INDEX_BITS };
 /* Adds one slab. Slabs are freed only with the context, so an id from a packet never leads to freed memory. */
 bool op_pool_grow(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     size_t count = progress->op_slab_count;
     if (count == OP_INDEXES / OP_SLAB_SIZE)
         return false;
@@ -35,17 +35,17 @@ bool op_pool_grow(mcax_t *mcax)
 
 void op_pool_destroy(mcax_t *mcax)
 {
-    for (size_t i = 0; i < mcax->progress->op_slab_count; i++)
-        free(mcax->progress->op_slabs[i]);
-    free((void *)mcax->progress->op_slabs);
+    for (size_t i = 0; i < progress_of(mcax)->op_slab_count; i++)
+        free(progress_of(mcax)->op_slabs[i]);
+    free((void *)progress_of(mcax)->op_slabs);
 }
 
 struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type)
 {
     size_t index = id % OP_INDEXES;
-    if (index / OP_SLAB_SIZE >= mcax->progress->op_slab_count)
+    if (index / OP_SLAB_SIZE >= progress_of(mcax)->op_slab_count)
         return NULL;
-    struct op *op = &mcax->progress->op_slabs[index / OP_SLAB_SIZE][index % OP_SLAB_SIZE];
+    struct op *op = &progress_of(mcax)->op_slabs[index / OP_SLAB_SIZE][index % OP_SLAB_SIZE];
     return op->id == id && op->type == type && !op->is_finished ? op : NULL;
 }
 
@@ -54,7 +54,7 @@ static inline void remove_from_completion(struct op *op)
     mcax_t *mcax = op->mcax;
     mcax_completion_t *done = op->done;
     bool was_oldest = done->ops == op;
-    mcax->progress->unfinished--;
+    progress_of(mcax)->unfinished--;
     DL_DELETE2(done->ops, op, done_prev, done_next);
     if (done->ops) {
         if (was_oldest && done->ops->type->on_oldest)
@@ -97,7 +97,7 @@ inline void op_finish(struct op *op)
         remove_from_completion(op);
     op->type = NULL;
     op->id += OP_INDEXES;
-    LL_PREPEND(op->mcax->progress->free_ops, op);
+    LL_PREPEND(progress_of(op->mcax)->free_ops, op);
 }
 
 void op_unpin(struct op *op)

@@ -12,7 +12,6 @@
 
 /* The application may use half of the indexes. The other half is kept for internal operations, such as replies. */
 enum { OP_INDEX_BITS = 22, OP_SLAB_SIZE = 128, MAX_OPERATIONS = 1 << (OP_INDEX_BITS - 1) };
-enum { OP_STATE_SIZE = 80 };
 
 struct op;
 typedef void op_fn(struct op *op);
@@ -58,17 +57,11 @@ struct op {
     struct transfer *transfer; /* NULL unless a zero-copy transfer is moving its bytes */
 
     /* Its protocol owns this, and reaches it through DEFINE_OP_STATE. It is not cleared between uses. */
-    _Alignas(uint64_t) char state[OP_STATE_SIZE];
+    _Alignas(uint64_t) char state[80];
 };
 
 /* Defines the function `name`, which gives an operation's state as a pointer to `type`. */
-#define DEFINE_OP_STATE(name, type)                                                       \
-    static inline __typeof__(type) *name(const struct op *op)                             \
-    {                                                                                     \
-        return (__typeof__(type) *)op->state;                                             \
-    }                                                                                     \
-    _Static_assert(sizeof(type) <= OP_STATE_SIZE && _Alignof(type) <= _Alignof(uint64_t), \
-                   #type " does not fit in an operation")
+#define DEFINE_OP_STATE(name, type) DEFINE_PART(name, type, struct op, state)
 
 bool op_pool_grow(mcax_t *mcax);
 void op_pool_destroy(mcax_t *mcax);
@@ -76,7 +69,7 @@ void op_pool_destroy(mcax_t *mcax);
 /* An internal operation with no peer, or NULL when out of memory. */
 static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (unlikely(!progress->free_ops) && !op_pool_grow(mcax))
         return NULL;
     struct op *op = progress->free_ops;
@@ -111,7 +104,7 @@ static inline void op_enqueue(struct op **queue, struct op *op)
 static inline void op_defer(struct op *op, op_fn *resume)
 {
     op->resume = resume;
-    op_enqueue(&op->mcax->progress->ready, op);
+    op_enqueue(&progress_of(op->mcax)->ready, op);
 }
 
 /* These three end the operation, and the caller must not use it again. They are safe inside a btl's call. */

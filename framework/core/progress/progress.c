@@ -9,16 +9,16 @@
 
 mcax_status_t progress_open(mcax_t *mcax)
 {
-    mcax->progress->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return mcax->progress->event_fd < 0 ? mcax_fail_errno("cannot create the context's event descriptor") : MCAX_OK;
+    progress_of(mcax)->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return progress_of(mcax)->event_fd < 0 ? mcax_fail_errno("cannot create the context's event descriptor") : MCAX_OK;
 }
 
 void progress_destroy(mcax_t *mcax)
 {
     completions_destroy(mcax);
     op_pool_destroy(mcax);
-    if (mcax->progress->event_fd >= 0)
-        close(mcax->progress->event_fd);
+    if (progress_of(mcax)->event_fd >= 0)
+        close(progress_of(mcax)->event_fd);
 }
 
 /* ---- Deferred work ---- */
@@ -36,13 +36,13 @@ static void move_to_list(struct deferred *deferred, struct deferred **list)
 
 void progress_schedule(mcax_t *mcax, struct deferred *deferred)
 {
-    move_to_list(deferred, &mcax->progress->scheduled);
+    move_to_list(deferred, &progress_of(mcax)->scheduled);
 }
 
 void progress_block(mcax_t *mcax, struct deferred *deferred)
 {
     if (!deferred->list)
-        move_to_list(deferred, &mcax->progress->blocked);
+        move_to_list(deferred, &progress_of(mcax)->blocked);
     progress_need_polling(mcax);
 }
 
@@ -53,7 +53,7 @@ void progress_unschedule(struct deferred *deferred)
 
 bool progress_run_ready(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     bool has_run = progress->ready != NULL;
     while (progress->ready) {
         struct op *op = progress->ready;
@@ -67,8 +67,8 @@ bool progress_run_ready(mcax_t *mcax)
 bool progress_run_deferred(mcax_t *mcax)
 {
     bool has_moved = progress_run_ready(mcax);
-    while (mcax->progress->scheduled) {
-        struct deferred *deferred = mcax->progress->scheduled;
+    while (progress_of(mcax)->scheduled) {
+        struct deferred *deferred = progress_of(mcax)->scheduled;
         progress_unschedule(deferred);
         has_moved |= deferred->run(deferred);
         has_moved |= progress_run_ready(mcax);
@@ -79,7 +79,7 @@ bool progress_run_deferred(mcax_t *mcax)
 void progress_unlock_slowly(mcax_t *mcax, struct thread *thread)
 {
     progress_run_deferred(mcax);
-    struct thread *to_wake = mcax->progress->is_wake_pending ? sleepers_wake_finished(mcax) : NULL;
+    struct thread *to_wake = progress_of(mcax)->is_wake_pending ? sleepers_wake_finished(mcax) : NULL;
     lock_release(&mcax->lock, thread);
     if (to_wake)
         thread_wake(to_wake);
@@ -89,12 +89,12 @@ void progress_unlock_slowly(mcax_t *mcax, struct thread *thread)
 
 void progress_add_poller(mcax_t *mcax, struct poller *poller)
 {
-    LL_APPEND(mcax->progress->pollers, poller);
+    LL_APPEND(progress_of(mcax)->pollers, poller);
 }
 
 bool progress_poll(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     bool has_moved = false;
     for (const struct poller *poller = progress->pollers; poller; poller = poller->next)
         if (poller->is_active)
@@ -108,7 +108,7 @@ bool progress_poll(mcax_t *mcax)
 
 bool progress_arm(mcax_t *mcax, mcax_btl_wake_t wake)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (progress->sleepers || progress->blocked || progress->wake_for_all > 0 ||
         atomic_load(&progress->event) == EVENT_ARMED)
         wake = MCAX_WAKE_FOR_ALL;
@@ -126,15 +126,15 @@ bool progress_arm(mcax_t *mcax, mcax_btl_wake_t wake)
 
 void progress_signal_eventfd_slowly(mcax_t *mcax)
 {
-    if (atomic_exchange(&mcax->progress->event, EVENT_HAPPENED) == EVENT_ARMED)
-        eventfd_write(mcax->progress->event_fd, 1);
+    if (atomic_exchange(&progress_of(mcax)->event, EVENT_HAPPENED) == EVENT_ARMED)
+        eventfd_write(progress_of(mcax)->event_fd, 1);
 }
 
 mcax_status_t mcax_arm(mcax_t *mcax, int *fd)
 {
     if (!mcax || !fd)
         return fail_null(mcax ? "fd" : "mcax");
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     *fd = progress->event_fd;
 
     struct thread *thread = progress_enter(mcax);

@@ -87,6 +87,7 @@ struct progress {
     _Alignas(CACHE_LINE) _Atomic enum event_state event;
     int event_fd;
 };
+DEFINE_PART(progress_of, struct progress, mcax_t, progress);
 
 mcax_status_t progress_open(mcax_t *mcax);
 /* Undoes progress_open, or a failed attempt at it, once no other thread is left. Frees every completion too. */
@@ -95,7 +96,7 @@ void progress_destroy(mcax_t *mcax);
 /* A number above all earlier ones. It orders operations and callbacks. */
 static inline uint64_t progress_next_serial(mcax_t *mcax)
 {
-    return ++mcax->progress->serial;
+    return ++progress_of(mcax)->serial;
 }
 
 /* ---- Deferred work ---- */
@@ -108,7 +109,7 @@ void progress_unschedule(struct deferred *deferred);
 
 static inline bool progress_has_deferred(const mcax_t *mcax)
 {
-    return mcax->progress->ready || mcax->progress->scheduled;
+    return progress_of(mcax)->ready || progress_of(mcax)->scheduled;
 }
 
 /* Not inside a btl's call. Both return whether any work got further. The first runs only the `ready` queue. */
@@ -122,7 +123,7 @@ void progress_unlock_slowly(mcax_t *mcax, struct thread *thread);
 /* Runs deferred work, releases the lock, and wakes the sleepers whose wait is over. lock_take takes it again. */
 static inline void progress_unlock(mcax_t *mcax, struct thread *thread)
 {
-    if (unlikely(progress_has_deferred(mcax) || mcax->progress->is_wake_pending))
+    if (unlikely(progress_has_deferred(mcax) || progress_of(mcax)->is_wake_pending))
         progress_unlock_slowly(mcax, thread);
     else
         lock_release(&mcax->lock, thread);
@@ -162,13 +163,13 @@ static inline mcax_status_t progress_leave(mcax_t *mcax, struct thread *thread, 
 /* Something happened that a sleeping thread may wait for. The sleepers are checked when the lock is released. */
 static inline void progress_wake_waiters(mcax_t *mcax)
 {
-    if (unlikely(mcax->progress->sleepers))
-        mcax->progress->is_wake_pending = true;
+    if (unlikely(progress_of(mcax)->sleepers))
+        progress_of(mcax)->is_wake_pending = true;
 }
 
 static inline bool progress_has_signalled(const mcax_t *mcax)
 {
-    return atomic_load_explicit(&mcax->progress->event, memory_order_relaxed) == EVENT_HAPPENED;
+    return atomic_load_explicit(&progress_of(mcax)->event, memory_order_relaxed) == EVENT_HAPPENED;
 }
 
 void progress_signal_eventfd_slowly(mcax_t *mcax);
@@ -183,7 +184,7 @@ static inline void progress_signal_eventfd(mcax_t *mcax)
 /* There is new work that no armed descriptor will announce. Wakes the progress thread if it is parked. */
 static inline void progress_need_polling(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (progress->thread.is_parked) {
         progress->thread.is_parked = false;
         loop_wake(&progress->loop);
@@ -207,13 +208,13 @@ bool progress_arm(mcax_t *mcax, mcax_btl_wake_t wake);
 /* Counts an operation in (1) or out (-1) for which the progress thread must wake even when no thread waits. */
 static inline void progress_count_wake_for_all(mcax_t *mcax, int change)
 {
-    mcax->progress->wake_for_all += change;
+    progress_of(mcax)->wake_for_all += change;
 }
 
 /* Timers fire on the progress thread, with the lock held. */
 static inline struct loop *progress_loop(const mcax_t *mcax)
 {
-    return &mcax->progress->loop;
+    return &progress_of(mcax)->loop;
 }
 
 #endif

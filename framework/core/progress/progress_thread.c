@@ -24,18 +24,19 @@ enum mode {
 /* Whether the application has polled since the last call. Needs no lock. */
 static bool take_was_polled(mcax_t *mcax)
 {
-    return atomic_exchange_explicit(&mcax->progress->thread.was_polled, false, memory_order_relaxed);
+    return atomic_exchange_explicit(&progress_of(mcax)->thread.was_polled, false, memory_order_relaxed);
 }
 
 static void set_lease_alarm(mcax_t *mcax, int64_t now)
 {
-    atomic_store_explicit(&mcax->progress->thread.lease_end, now + mcax->config.progress_lease, memory_order_relaxed);
+    atomic_store_explicit(&progress_of(mcax)->thread.lease_end, now + mcax->config.progress_lease,
+                          memory_order_relaxed);
     loop_set_alarm(progress_loop(mcax), now + mcax->config.progress_lease);
 }
 
 void lease_postpone_alarm(mcax_t *mcax)
 {
-    struct progress_thread *state = &mcax->progress->thread;
+    struct progress_thread *state = &progress_of(mcax)->thread;
     state->polls = 0;
     if (!state->is_leased)
         return;
@@ -46,7 +47,7 @@ void lease_postpone_alarm(mcax_t *mcax)
 
 static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_until)
 {
-    struct progress_thread *state = &mcax->progress->thread;
+    struct progress_thread *state = &progress_of(mcax)->thread;
     state->is_parked = false;
     state->should_linger = false;
     loop_dispatch(progress_loop(mcax));
@@ -56,7 +57,8 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
 
     /* An application whose waits all end at once holds the lease but runs no tasks, so this thread still has to. */
     if (take_was_polled(mcax) || sleepers_will_all_wake(mcax))
-        return mcax->progress->awake_waiters == 0 && task_run_slice(mcax, thread, false) ? MODE_WORKING : MODE_LEASED;
+        return progress_of(mcax)->awake_waiters == 0 && task_run_slice(mcax, thread, false) ? MODE_WORKING
+                                                                                            : MODE_LEASED;
     if (task_run_slice(mcax, thread, false))
         return MODE_WORKING;
     if (has_moved || clock_now() < *linger_until)
@@ -70,7 +72,7 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
 static void *progress_thread_main(void *arg)
 {
     mcax_t *mcax = arg;
-    struct progress_thread *state = &mcax->progress->thread;
+    struct progress_thread *state = &progress_of(mcax)->thread;
     int64_t linger_until = 0;
     unsigned polls = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
@@ -111,9 +113,9 @@ mcax_status_t progress_thread_start(mcax_t *mcax)
     sigfillset(&blocked);
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGSEGV);
-    mcax->progress->thread.is_parked = true;
+    progress_of(mcax)->thread.is_parked = true;
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(&mcax->progress->thread.id, NULL, progress_thread_main, mcax);
+    int error = pthread_create(&progress_of(mcax)->thread.id, NULL, progress_thread_main, mcax);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error == 0)
         return MCAX_OK;
@@ -125,8 +127,8 @@ void progress_thread_stop(mcax_t *mcax)
 {
     struct thread *thread = thread_self();
     lock_take(&mcax->lock, thread);
-    mcax->progress->thread.must_stop = true;
+    progress_of(mcax)->thread.must_stop = true;
     lock_release_and_unbias(&mcax->lock, thread);
     loop_wake(progress_loop(mcax));
-    pthread_join(mcax->progress->thread.id, NULL);
+    pthread_join(progress_of(mcax)->thread.id, NULL);
 }

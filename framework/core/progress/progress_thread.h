@@ -18,7 +18,7 @@ void progress_thread_stop(mcax_t *mcax);
 /* A one-sided request was served. More usually follow, so the progress thread keeps polling briefly before it parks. */
 static inline void progress_thread_linger(mcax_t *mcax)
 {
-    mcax->progress->thread.should_linger = true;
+    progress_of(mcax)->thread.should_linger = true;
 }
 
 /*
@@ -31,7 +31,7 @@ void lease_postpone_alarm(mcax_t *mcax);
 static inline void lease_renew(mcax_t *mcax, unsigned polls)
 {
     enum { POLLS_PER_POSTPONEMENT = 128 };
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     atomic_store_explicit(&progress->thread.was_polled, true, memory_order_relaxed);
     if (unlikely((progress->thread.polls += polls) >= POLLS_PER_POSTPONEMENT) && !progress->tasks)
         lease_postpone_alarm(mcax);

@@ -5,7 +5,7 @@
 
 static void enqueue_task(mcax_t *mcax, mcax_task_t *task)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (task->is_favour && !task->peer->aborts_tasks) {
         DL_APPEND(progress->idle_tasks, task);
         return;
@@ -30,9 +30,9 @@ void tasks_abort(mcax_t *mcax, mcax_btl_peer_t *peer)
 
     /* Its idle-time tasks move to the ordinary queue, so that they finish even if no application thread waits. */
     mcax_task_t *task, *next;
-    DL_FOREACH_SAFE(mcax->progress->idle_tasks, task, next) {
+    DL_FOREACH_SAFE(progress_of(mcax)->idle_tasks, task, next) {
         if (task->peer == peer) {
-            DL_DELETE(mcax->progress->idle_tasks, task);
+            DL_DELETE(progress_of(mcax)->idle_tasks, task);
             enqueue_task(mcax, task);
         }
     }
@@ -40,7 +40,7 @@ void tasks_abort(mcax_t *mcax, mcax_btl_peer_t *peer)
 
 bool task_run_slice(mcax_t *mcax, struct thread *thread, bool may_run_idle_tasks)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     mcax_task_t **queue = progress->tasks || !may_run_idle_tasks ? &progress->tasks : &progress->idle_tasks;
     mcax_task_t *task = *queue;
     if (!task)

@@ -27,7 +27,7 @@ void tasks_abort(mcax_t *mcax, mcax_btl_peer_t *peer);
 
 static inline bool tasks_are_queued(const mcax_t *mcax)
 {
-    return mcax->progress->tasks != NULL;
+    return progress_of(mcax)->tasks != NULL;
 }
 
 /* Runs one slice of one task, and releases the lock meanwhile. Returns false if there was no task. */

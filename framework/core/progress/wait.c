@@ -53,7 +53,7 @@ static struct thread *remove_sleeper(struct progress *progress, struct sleeper *
 
 struct thread *sleepers_wake_finished(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     struct thread *last = NULL;
     struct sleeper *sleeper, *next;
     progress->is_wake_pending = false;
@@ -69,14 +69,14 @@ struct thread *sleepers_wake_finished(mcax_t *mcax)
 
 void sleepers_wake_helper(mcax_t *mcax)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (progress->sleepers && progress->spinners == 0)
         thread_wake(remove_sleeper(progress, progress->sleepers));
 }
 
 bool sleepers_will_all_wake(const mcax_t *mcax)
 {
-    const struct progress *progress = mcax->progress;
+    const struct progress *progress = progress_of(mcax);
     const struct sleeper *sleeper = progress->sleepers;
     return progress->is_wake_pending && sleeper && !sleeper->next && sleeper->wait->is_over(sleeper->wait->arg) &&
            atomic_load(&progress->event) != EVENT_ARMED;
@@ -87,7 +87,7 @@ bool sleepers_will_all_wake(const mcax_t *mcax)
 /* Tells the pollers when the first thread starts to spin, and when the last one stops. */
 static void set_spinning(struct waiter *waiter, bool is_spinning)
 {
-    struct progress *progress = waiter->mcax->progress;
+    struct progress *progress = progress_of(waiter->mcax);
     if (waiter->is_spinning == is_spinning)
         return;
     waiter->is_spinning = is_spinning;
@@ -101,9 +101,9 @@ static void set_spinning(struct waiter *waiter, bool is_spinning)
 static bool poll_for_wait(mcax_t *mcax, const struct wait *wait)
 {
     lease_renew(mcax, 1);
-    mcax->progress->awaited = wait->done;
+    progress_of(mcax)->awaited = wait->done;
     bool has_moved = progress_poll(mcax);
-    mcax->progress->awaited = NULL;
+    progress_of(mcax)->awaited = NULL;
     return has_moved;
 }
 
@@ -111,7 +111,7 @@ static bool poll_for_wait(mcax_t *mcax, const struct wait *wait)
 static void sleep_until_woken(struct waiter *waiter)
 {
     mcax_t *mcax = waiter->mcax;
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     struct thread *thread = waiter->thread;
     if (progress->is_wake_pending) /* the unlock below would not wake those sleepers */
         return;
@@ -185,7 +185,7 @@ static bool poll_once(mcax_t *mcax, struct thread *thread, const struct wait *wa
 
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 {
-    struct progress *progress = mcax->progress;
+    struct progress *progress = progress_of(mcax);
     if (progress_has_deferred(mcax))
         progress_run_deferred(mcax);
     if (wait->is_over(wait->arg))

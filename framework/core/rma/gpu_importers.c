@@ -33,17 +33,18 @@ static void free_allocation(mcax_t *mcax, struct gpu_allocation *allocation)
         next = importer->hh.next;
         free(importer);
     }
-    HASH_DEL(mcax->rma->allocations, allocation); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
+    HASH_DEL(rma_of(mcax)->allocations,
+             allocation); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
     free(allocation);
 }
 
 void importers_expire(mcax_t *mcax, int64_t exported_before)
 {
     struct gpu_allocation *allocation, *next;
-    DL_FOREACH_SAFE(mcax->rma->unregistered, allocation, next) {
+    DL_FOREACH_SAFE(rma_of(mcax)->unregistered, allocation, next) {
         if (allocation->exported_at >= exported_before)
             break;
-        DL_DELETE(mcax->rma->unregistered, allocation);
+        DL_DELETE(rma_of(mcax)->unregistered, allocation);
         free_allocation(mcax, allocation);
     }
 }
@@ -52,13 +53,13 @@ void importers_expire(mcax_t *mcax, int64_t exported_before)
 static struct gpu_allocation *open_allocation(mcax_t *mcax, uint64_t id)
 {
     struct gpu_allocation *allocation;
-    HASH_FIND(hh, mcax->rma->allocations, &id, sizeof id, allocation);
+    HASH_FIND(hh, rma_of(mcax)->allocations, &id, sizeof id, allocation);
     if (allocation && allocation->regions == 0)
-        DL_DELETE(mcax->rma->unregistered, allocation);
+        DL_DELETE(rma_of(mcax)->unregistered, allocation);
     if (allocation || !(allocation = malloc(sizeof *allocation)))
         return allocation;
     *allocation = (struct gpu_allocation){.id = id};
-    HASH_ADD(hh, mcax->rma->allocations, id, sizeof id, allocation);
+    HASH_ADD(hh, rma_of(mcax)->allocations, id, sizeof id, allocation);
     if (HASH_WAS_ADDED(allocation))
         return allocation;
     free(allocation);
@@ -129,7 +130,7 @@ bool importers_add(struct peer *peer, const mcax_gpu_memory_t *memory)
         return false;
     allocation->exported_at = now;
     if (allocation->regions == 0)
-        DL_APPEND(mcax->rma->unregistered, allocation);
+        DL_APPEND(rma_of(mcax)->unregistered, allocation);
 
     struct importer *importer;
     HASH_FIND(hh, allocation->importers, &peer->id, sizeof peer->id, importer);

@@ -17,7 +17,7 @@ void region_destroy(void *item)
 {
     mcax_region_t *region = item;
     importers_on_revoke(region); /* for one that was never revoked. Then no peer is left that would have to evict it */
-    table_remove(&region->mcax->rma->regions, region->id);
+    table_remove(&rma_of(region->mcax)->regions, region->id);
     free(region->key);
     free(region);
 }
@@ -25,7 +25,7 @@ void region_destroy(void *item)
 /* Frees the region if it fails. */
 static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
 {
-    struct rma *rma = mcax->rma;
+    struct rma *rma = rma_of(mcax);
     bool is_past_limit = rma->regions.count >= (size_t)mcax->config.max_regions;
     region->id = is_past_limit ? 0 : table_add(&rma->regions, region);
     if (region->id == 0) {
@@ -83,14 +83,14 @@ const char *mcax_region_key(const mcax_region_t *region)
 struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t remote)
 {
     struct grant *grant = malloc(sizeof *grant);
-    uint64_t id = grant ? table_add(&peer->mcax->rma->grants, grant) : 0;
+    uint64_t id = grant ? table_add(&rma_of(peer->mcax)->grants, grant) : 0;
     if (id == 0) {
         free(grant);
         return NULL;
     }
     *grant = (struct grant){.id = id, .remote = remote, .region = region, .peer = peer};
     DL_APPEND(region->grants, grant);
-    DL_APPEND2(peer->rma->grants, grant, peer_prev, peer_next);
+    DL_APPEND2(peer_rma(peer)->grants, grant, peer_prev, peer_next);
     return grant;
 }
 
@@ -101,8 +101,8 @@ static void drop_grant(struct grant *grant)
         staging_drain(region->mcax);
     btl_unexpose(grant->peer, grant->exposure);
     DL_DELETE(region->grants, grant);
-    DL_DELETE2(grant->peer->rma->grants, grant, peer_prev, peer_next);
-    table_remove(&region->mcax->rma->grants, grant->id);
+    DL_DELETE2(peer_rma(grant->peer)->grants, grant, peer_prev, peer_next);
+    table_remove(&rma_of(region->mcax)->grants, grant->id);
     if (region->is_revoked && grant->is_exposed && !region->grants) { /* mcax_deregister has been waiting for this */
         progress_wake_waiters(region->mcax);
         progress_signal_eventfd(region->mcax);
@@ -143,7 +143,7 @@ bool region_on_attach(struct peer *peer, const struct frame *frame)
         return false;
     struct attach_reply reply = {.remote = request->remote, .status = MCAX_REVOKED};
     size_t rkey_size = 0;
-    mcax_region_t *region = table_find(&peer->mcax->rma->regions, request->region);
+    mcax_region_t *region = table_find(&rma_of(peer->mcax)->regions, request->region);
     if (region && region->secret == request->secret && !region->is_revoked) {
         struct grant *grant = grant_create(peer, region, request->remote);
         reply.status = grant ? MCAX_OK : MCAX_NO_RESOURCE;
@@ -168,7 +168,7 @@ bool region_on_detach(struct peer *peer, const struct frame *frame)
     uint64_t id;
     if (!frame_read_word(frame, &id))
         return false;
-    struct grant *grant = table_find(&peer->mcax->rma->grants, id);
+    struct grant *grant = table_find(&rma_of(peer->mcax)->grants, id);
     if (grant && grant->peer == peer)
         drop_grant(grant);
     return true;
@@ -177,7 +177,7 @@ bool region_on_detach(struct peer *peer, const struct frame *frame)
 void grants_on_peer_lost(struct peer *peer)
 {
     struct grant *grant, *next;
-    DL_FOREACH_SAFE2(peer->rma->grants, grant, next, peer_next)
+    DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
         if (!grant->is_exposed)
             drop_grant(grant);
 }
@@ -185,7 +185,7 @@ void grants_on_peer_lost(struct peer *peer)
 void grants_on_peer_gone(struct peer *peer)
 {
     struct grant *grant, *next;
-    DL_FOREACH_SAFE2(peer->rma->grants, grant, next, peer_next)
+    DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
         drop_grant(grant);
 }
 

@@ -14,7 +14,7 @@ static mcax_remote_t *remote_create(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
     mcax_remote_t *remote = aligned_alloc(CACHE_LINE, sizeof *remote);
-    uint64_t id = remote ? table_add(&mcax->rma->remotes, remote) : 0;
+    uint64_t id = remote ? table_add(&rma_of(mcax)->remotes, remote) : 0;
     if (id == 0) {
         free(remote);
         return NULL;
@@ -24,7 +24,7 @@ static mcax_remote_t *remote_create(struct peer *peer)
                               .has_membarrier = mcax->lock.has_membarrier,
                               .has_accelerator = gpu_ops(mcax) != NULL,
                               .id = id};
-    DL_APPEND(peer->rma->remotes, remote);
+    DL_APPEND(peer_rma(peer)->remotes, remote);
     peer_retain(peer);
     context_count(mcax, COUNT_REMOTES, 1);
     return remote;
@@ -34,9 +34,9 @@ void remote_destroy(void *item)
 {
     mcax_remote_t *remote = item;
     context_count(remote->mcax, COUNT_REMOTES, -1);
-    table_remove(&remote->mcax->rma->remotes, remote->id);
+    table_remove(&rma_of(remote->mcax)->remotes, remote->id);
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
-    DL_DELETE(remote->peer->rma->remotes, remote);
+    DL_DELETE(peer_rma(remote->peer)->remotes, remote);
     peer_release(remote->peer);
     free(remote);
 }
@@ -114,7 +114,7 @@ bool remote_on_revoke(struct peer *peer, const struct frame *frame)
     uint64_t id;
     if (!frame_read_word(frame, &id))
         return false;
-    mcax_remote_t *remote = table_find(&peer->mcax->rma->remotes, id);
+    mcax_remote_t *remote = table_find(&rma_of(peer->mcax)->remotes, id);
     if (remote && remote->peer == peer && !remote->attaching)
         invalidate_remote(remote, MCAX_REVOKED);
     return true;
@@ -123,7 +123,7 @@ bool remote_on_revoke(struct peer *peer, const struct frame *frame)
 void remotes_on_peer_lost(struct peer *peer)
 {
     mcax_remote_t *remote, *next;
-    DL_FOREACH_SAFE(peer->rma->remotes, remote, next)
+    DL_FOREACH_SAFE(peer_rma(peer)->remotes, remote, next)
         invalidate_remote(remote, MCAX_PEER_LOST);
 }
 
@@ -206,7 +206,7 @@ bool remote_on_attached(struct peer *peer, const struct frame *frame)
     const struct attach_reply *reply = frame->body;
     if (frame->size < offsetof(struct attach_reply, rkey))
         return false;
-    mcax_remote_t *remote = table_find(&peer->mcax->rma->remotes, reply->remote);
+    mcax_remote_t *remote = table_find(&rma_of(peer->mcax)->remotes, reply->remote);
     if (!remote || remote->peer != peer || !remote->attaching) { /* the attach was cancelled, so give the grant back */
         control_send(peer, FRAME_DETACH, &reply->grant, sizeof reply->grant);
         return true;
@@ -229,7 +229,7 @@ bool remote_on_attached(struct peer *peer, const struct frame *frame)
 static mcax_status_t start_attach(struct call *call, const struct key *key, mcax_remote_t **result)
 {
     static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
-    if (call->mcax->rma->remotes.count >= (size_t)call->mcax->config.max_regions)
+    if (rma_of(call->mcax)->remotes.count >= (size_t)call->mcax->config.max_regions)
         return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another remote; detach some, or raise max_regions");
     struct peer *peer;
     mcax_status_t status = connect_find_or_dial(call->mcax, &key->owner, &peer);

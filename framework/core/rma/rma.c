@@ -8,13 +8,13 @@
 
 void rma_init(mcax_t *mcax, uint64_t secret_seed)
 {
-    mcax->rma->secret_seed = secret_seed;
+    rma_of(mcax)->secret_seed = secret_seed;
 }
 
 void rma_destroy(mcax_t *mcax)
 {
-    table_destroy(&mcax->rma->remotes, remote_destroy);
-    table_destroy(&mcax->rma->grants, free);
-    table_destroy(&mcax->rma->regions, region_destroy);
+    table_destroy(&rma_of(mcax)->remotes, remote_destroy);
+    table_destroy(&rma_of(mcax)->grants, free);
+    table_destroy(&rma_of(mcax)->regions, region_destroy);
     importers_expire(mcax, NEVER);
 }

@@ -19,12 +19,14 @@ struct rma {
     struct gpu_allocation *allocations;  /* a hash table */
     struct gpu_allocation *unregistered; /* those of them with no region, by the time of their latest export */
 };
+DEFINE_PART(rma_of, struct rma, mcax_t, rma);
 
 /* This folder's part of a peer. */
 struct peer_rma {
     struct grant *grants;   /* its attaches of our regions */
     mcax_remote_t *remotes; /* our attaches of its regions */
 };
+DEFINE_PART(peer_rma, struct peer_rma, struct peer, rma);
 
 void rma_init(mcax_t *mcax, uint64_t secret_seed);
 /* Frees the regions and remotes that the application has left. Every peer is gone, but not yet freed. */

@@ -15,7 +15,7 @@
 static struct grant *grant_for_request(struct peer *peer, uint64_t id)
 {
     progress_thread_linger(peer->mcax);
-    struct grant *grant = table_find(&peer->mcax->rma->grants, id);
+    struct grant *grant = table_find(&rma_of(peer->mcax)->grants, id);
     return grant && grant->peer == peer && !grant->region->is_revoked ? grant : NULL;
 }
 

@@ -15,6 +15,19 @@
 
 enum { CACHE_LINE = 64 };
 
+/*
+ * A context, a peer and an operation keep plain bytes for the folders above them, whose types they must not know. This
+ * defines the function `name`, which gives the member `room` of a `whole` as a pointer to `part`. Room in place is used
+ * instead of a pointer because each further load on the way costs a small message about a nanosecond.
+ */
+#define DEFINE_PART(name, part, whole, room)                                                                  \
+    static inline __typeof__(part) *name(const whole *object)                                                 \
+    {                                                                                                         \
+        return (__typeof__(part) *)object->room;                                                              \
+    }                                                                                                         \
+    _Static_assert(sizeof(part) <= sizeof(((whole *)0)->room) && offsetof(whole, room) % _Alignof(part) == 0, \
+                   #part " does not fit; enlarge or align `" #room "` in " #whole)
+
 static inline uint64_t smaller(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

@@ -1,6 +1,6 @@
 /*
- * The context, as every folder of the core sees it: the lock, the settings, and a pointer to each folder's own part.
- * A part is defined in its folder's header, so lower folders cannot reach into it. context.c allocates them all.
+ * The context, as every folder of the core sees it: the lock, the settings, and room for each folder's own part. A part
+ * is defined in its folder's header, with DEFINE_PART, so lower folders cannot reach into it.
  *
  * One lock covers the context, its parts and every object that they lead to, except where a comment says otherwise.
  */
@@ -38,20 +38,21 @@ struct mcax {
     struct lock lock;
     bool is_closing; /* mcax_shutdown has been called */
 
-    /* The rest is constant while the context is open, and may be read without the lock. */
-    _Alignas(CACHE_LINE) struct progress *progress;
-    struct peers *peers;
-    struct mem *mem;
-    struct msg *msg;
-    struct rma *rma;
-
-    uint64_t *counters;
+    /* These are constant while the context is open, and may be read without the lock. */
+    _Alignas(CACHE_LINE) uint64_t *counters;
     struct config config;
     struct mca *mca;
     mcax_instance_t *instance; /* the core's own, for the log and for finding components */
     struct address address;
     char *address_text;
     pid_t pid;
+
+    /* The folders' parts, which start as zeroes. */
+    _Alignas(CACHE_LINE) char progress[896];
+    _Alignas(CACHE_LINE) char mem[320];
+    _Alignas(CACHE_LINE) char msg[128];
+    _Alignas(CACHE_LINE) char rma[192];
+    _Alignas(CACHE_LINE) char peers[69 << 10];
 };
 
 /* Needs the lock. */
