@@ -32,6 +32,7 @@ struct module {
     const struct config *config;
     void *tree;          /* a tsearch tree, by owner and address; no two of its ranges overlap */
     struct import *idle; /* the imports with no references, least recently used first */
+    size_t open_bytes;   /* of all open imports, which size_limit limits */
 };
 
 static void add_to_counter(const struct module *module, enum counter counter, int64_t change)
@@ -57,12 +58,13 @@ static struct import *find_import(const struct module *module, const void *owner
     return found ? *found : NULL;
 }
 
-static void close_import(const struct module *module, struct import *import)
+static void close_import(struct module *module, struct import *import)
 {
     const mcax_gpu_memory_t *memory = &import->entry.memory;
     cache_log(&module->cache, "closed", &import->entry);
     module->cache.gpu->close(module->cache.gpu_module, memory->queue, memory->base);
     add_to_counter(module, COUNT_ENTRIES, -1);
+    module->open_bytes -= memory->size;
     add_to_counter(module, COUNT_BYTES, -(int64_t)memory->size);
     free(import);
 }
@@ -95,7 +97,7 @@ static bool evict_idle(struct module *module, const void *owner)
 
 static bool is_over_limit(const struct module *module, size_t more)
 {
-    return module->config->size_limit > 0 && module->cache.counters[COUNT_BYTES] + more > module->config->size_limit;
+    return module->config->size_limit > 0 && module->open_bytes + more > module->config->size_limit;
 }
 
 static void make_room(struct module *module, size_t size)
@@ -138,6 +140,7 @@ static mcax_status_t add_import(struct module *module, const mcax_rcache_entry_t
     }
     import->is_listed = tsearch(import, &module->tree, compare_imports) != NULL;
     add_to_counter(module, COUNT_ENTRIES, 1);
+    module->open_bytes += request->memory.size;
     add_to_counter(module, COUNT_BYTES, (int64_t)request->memory.size);
     cache_log(&module->cache, "opened", &import->entry);
     *entry = &import->entry;

@@ -22,6 +22,7 @@ static int64_t now_ms(void)
 
 static void set_bulk_size(struct endpoint *endpoint, uint32_t size)
 {
+    endpoint->module->bulk_bytes += (size_t)size - endpoint->bulk_size;
     mcax_count_locked(&endpoint->module->counters[COUNT_BUFFER_BYTES], (int64_t)size - endpoint->bulk_size);
     endpoint->bulk_size = size;
 }
@@ -45,7 +46,7 @@ static bool try_grow_bulk(struct endpoint *endpoint)
     endpoint->lap_began_ms = now_ms();
     if (endpoint->lap_began_ms - began > FAST_LAP_MS || doubled > MAX_BULK_SIZE ||
         endpoint->bulk_size >= 2 * mcax_caches().private_size ||
-        module->counters[COUNT_BUFFER_BYTES] + endpoint->bulk_size > module->config->buffer_budget)
+        module->bulk_bytes + endpoint->bulk_size > module->config->buffer_budget)
         return false;
     set_bulk_size(endpoint, doubled);
     return true;

@@ -15,8 +15,8 @@ static const mcax_param_t params[] = {
      .help = "The most data in one packet. A longer message is split, so that the sender's and the receiver's copies "
              "overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
-     .help = "Messages of this size and above are copied directly between the processes with CMA, unless their sender "
-             "is blocked in mcax_send."},
+     .help = "Messages of this size and above are copied with CMA, unless their sender blocks in mcax_send with no "
+             "other thread competing for its core. It does not apply to memory from mcax_alloc."},
     {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
      .help = "The shared send buffers of busy peers stop growing when their total size reaches this."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,

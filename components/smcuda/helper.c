@@ -3,8 +3,8 @@
  * transfer.c has the initiator's half.
  *
  * The helper is an idle-time task, so only a thread that is waiting in mcax anyway copies chunks. The memory cannot go
- * away under it. The initiator does not release its grant until every claimed chunk is counted in `helped`, and if the
- * initiator is lost, the core keeps the grant until the task has finished.
+ * away under it. The initiator sends no DETACH or FIN until every claimed chunk is counted in `helped`. If the
+ * initiator is lost, the core keeps the region or the send buffer exposed until the task has finished.
  */
 #include "smcuda.h"
 

@@ -2,8 +2,9 @@
  * The smcuda btl: shared memory between processes on one machine, with CUDA IPC for GPU memory. This header holds each
  * process's private state; layout.h holds what the processes share.
  *
- * Packets go through a ring for each direction of each pair. Large transfers go directly: through a mapping if the
- * memory is from mcax_alloc, and otherwise by CMA (cross-memory attach: process_vm_readv and process_vm_writev).
+ * Packets go through a ring for each direction of each pair. Large transfers can go directly: through a mapping if
+ * the memory is from mcax_alloc, and otherwise by CMA (cross-memory attach: process_vm_readv and process_vm_writev).
+ * smcuda_pack_rkey and choose_transfer_method leave to the ring the cases in which that is faster than CMA.
  *
  * The context's lock protects all private state, except the fields that a comment gives to a task.
  */
@@ -80,6 +81,7 @@ struct module {
 
     struct endpoint **endpoints; /* indexed by the endpoint's bit in the doorbell; NULL for a free bit */
     size_t capacity;
+    size_t bulk_bytes; /* the sum of the endpoints' `bulk_size`, which buffer_budget limits */
 
     mcax_instance_t *instance;
     const struct config *config;

@@ -4,6 +4,7 @@ libmcax_la_SOURCES += \
 	framework/core/context.c \
 	framework/core/dispatch.c \
 	framework/core/dispatch.h \
+	framework/core/mem/core_copy.c \
 	framework/core/mem/gpu.c \
 	framework/core/mem/gpu.h \
 	framework/core/mem/gpu_staging.c \
@@ -12,7 +13,6 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_stream_wait.h \
 	framework/core/mem/heap.c \
 	framework/core/mem/heap.h \
-	framework/core/mem/mapped_copy.c \
 	framework/core/mem/mem.c \
 	framework/core/mem/mem.h \
 	framework/core/mem/payload.c \

@@ -1,4 +1,4 @@
-/* The one place that knows every protocol: the packet table, the frame table, and the fan-out of a peer's teardown. */
+/* The one place that knows every protocol: the handler of each packet and frame, and the steps of losing a peer. */
 #include "core/dispatch.h"
 
 #include "core/mem/zcopy.h"
@@ -49,7 +49,7 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
     }
 }
 
-/* Eager messages are the most frequent packets, so they skip the table. */
+/* Eager messages are the most frequent packets, so they skip the switch. */
 inline bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size)
 {
     return packet->type == PACKET_EAGER ? match_on_eager(peer, *packet, data, size)

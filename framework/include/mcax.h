@@ -15,14 +15,13 @@
  *               MCAX_TIMEOUT. After that no process accesses them, even after a failure. A failed transfer may have
  *               moved any of its bytes. With done == NULL the call itself waits. A call that returns an error has
  *               started nothing, and mcax_wait(done) reports the error too.
- *   Timeouts    They are in milliseconds; 0 polls once, and MCAX_FOREVER has no limit. mcax never times out a connected
- *               peer on the same machine. If that peer is stopped, as in a debugger, the operations and deregistrations
- *               that need it wait until it resumes or dies.
- *   Strings     Input strings are copied. A returned string lives as long as the object that it describes. White space
- *               around an address or key is ignored; any other change gives MCAX_INVALID.
- *   Fork        A child must not use or close its parent's context, and does not inherit mcax_alloc memory. It may open
- *               a context of its own. A component that cannot survive a fork (UCX or CUDA, once the parent has started
- *               it) is left out of that context, and says so as its reason.
+ *   Timeouts    They are in milliseconds; 0 polls once, and MCAX_FOREVER has no limit. mcax never times out a peer that
+ *               it reaches through a Unix socket, as is usual on one machine. If that peer is stopped, as in a
+ * debugger, the operations and deregistrations that need it wait until it resumes or dies. Strings     Input strings
+ * are copied. A returned string lives as long as the object that it describes. White space around an address or key is
+ * ignored; any other change gives MCAX_INVALID. Fork        A child must not use or close its parent's context, and
+ * does not inherit mcax_alloc memory. It may open a context of its own. A component that cannot survive a fork (UCX or
+ * CUDA, once the parent has started it) is left out of that context, and says so as its reason.
  */
 #ifndef MCAX_H
 #define MCAX_H
@@ -260,6 +259,8 @@ const char *mcax_region_key(const mcax_region_t *region);
 /*
  * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
  * means that some peer has not confirmed the revocation yet: keep the memory, and call again.
+ *
+ * One setting for tests breaks this promise: with btl_ucx_rma=native over TCP, a lost peer's put can still arrive.
  */
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms);
 

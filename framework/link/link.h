@@ -31,7 +31,7 @@ struct link {
     bool is_tcp;
     int error; /* the errno of the first failed send or receive, or 0 */
     struct loop *loop;
-    struct watch on_event;          /* called when a frame or a hang-up may have arrived, or queued frames were sent */
+    struct watch on_event;       /* called when a frame or a hang-up may have arrived, or queued frames were sent */
     struct queued_frame *output; /* the queue of frames that are not completely sent */
 
     /* The frame that is being received. */

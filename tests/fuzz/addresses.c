@@ -1,4 +1,5 @@
-/* Addresses and keys, as they are and with a checksum that lets them through. What parses must format back to itself.
+/*
+ * Addresses and keys, as they are and with a checksum that lets them through. What parses must format back to itself.
  */
 #include "link/address.h"
 

@@ -1,11 +1,16 @@
 # Tests that load the built smcuda plugin and wrap its operations.
-check_PROGRAMS += tests/smcuda/last_error tests/smcuda/recv_inline
-TESTS += tests/smcuda/last_error tests/smcuda/recv_inline
+check_PROGRAMS += tests/smcuda/last_error tests/smcuda/late_decline tests/smcuda/recv_inline
+TESTS += tests/smcuda/last_error tests/smcuda/late_decline tests/smcuda/recv_inline
 
 tests_smcuda_last_error_SOURCES = tests/smcuda/last_error.c tests/smcuda/wrap.c tests/smcuda/wrap.h
 tests_smcuda_last_error_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
 tests_smcuda_last_error_LDFLAGS = -no-install
 tests_smcuda_last_error_LDADD = libmcax.la $(CHECK_LIBS)
+
+tests_smcuda_late_decline_SOURCES = tests/smcuda/late_decline.c tests/smcuda/wrap.c tests/smcuda/wrap.h
+tests_smcuda_late_decline_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
+tests_smcuda_late_decline_LDFLAGS = -no-install
+tests_smcuda_late_decline_LDADD = libmcax.la $(CHECK_LIBS)
 
 tests_smcuda_recv_inline_SOURCES = tests/smcuda/recv_inline.c tests/smcuda/wrap.c tests/smcuda/wrap.h
 tests_smcuda_recv_inline_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)

@@ -2,6 +2,7 @@
 #include "core/mem/payload.h"
 
 #include "core/peer/btl_glue.h"
+#include "core/peer/send_queue.h"
 
 static struct side side_of(const struct op *op, const struct payload *payload)
 {
@@ -11,21 +12,24 @@ static struct side side_of(const struct op *op, const struct payload *payload)
 static mcax_status_t peek_staged(struct op *op, const struct payload *payload, const char **data, size_t *size)
 {
     struct staging_reader *reader = &op->gpu->reader;
-    op->keeps_turn = true; /* if staged operations took turns, each of them would hold two chunks at once */
+    sendq_keep_turn(op); /* if staged operations took turns, each of them would hold two chunks at once */
     mcax_status_t status = reader->chunks[0] ? MCAX_OK
                                              : staging_open_reader(op->mcax, reader, op->gpu->memory.queue,
                                                                    payload->next, side_of(op, payload));
     return status == MCAX_OK ? staging_peek(op->mcax, reader, data, size) : status;
 }
 
-/* Writes a struct piece for each of the next `count` spans, which hold `bytes` in all. Returns the position after. */
-static struct cursor list_pieces(struct cursor cursor, size_t count, size_t bytes, char *list)
+/*
+ * Writes a struct putv_entry for each of the next `count` spans, which hold `bytes` in all. Returns the position after.
+ */
+static struct cursor list_putv_entries(struct cursor cursor, size_t count, size_t bytes, char *list)
 {
     for (size_t i = 0; i < count; i++) {
-        const struct piece piece = {cursor.span->remote + cursor.offset, smaller(cursor_left_in_span(&cursor), bytes)};
-        memcpy(list + i * sizeof piece, &piece, sizeof piece);
-        cursor_step(&cursor, piece.size);
-        bytes -= piece.size;
+        const struct putv_entry entry = {cursor.span->remote + cursor.offset,
+                                         smaller(cursor_left_in_span(&cursor), bytes)};
+        memcpy(list + i * sizeof entry, &entry, sizeof entry);
+        cursor_step(&cursor, entry.size);
+        bytes -= entry.size;
     }
     return cursor;
 }
@@ -34,7 +38,7 @@ static struct cursor list_pieces(struct cursor cursor, size_t count, size_t byte
 static mcax_status_t pack_spans(struct op *op, const struct payload *payload, enum packing packing, const char *staged,
                                 size_t most, struct fragment *fragment)
 {
-    size_t span_cost = packing == PACK_WITH_OFFSETS ? sizeof(struct piece) : 0, count;
+    size_t span_cost = packing == PACK_WITH_OFFSETS ? sizeof(struct putv_entry) : 0, count;
     size_t room = smaller(btl_max_reserve(op->peer), most + span_cost);
     size_t bytes = cursor_measure(payload->next, room, span_cost, &count), list_size = count * span_cost;
     char *packed = btl_reserve(op->peer, op->lane, list_size + bytes);
@@ -46,8 +50,8 @@ static mcax_status_t pack_spans(struct op *op, const struct payload *payload, en
     else
         cursor_gather(&fragment->after, side_of(op, payload), packed + list_size, bytes);
     if (packing == PACK_WITH_OFFSETS) {
-        fragment->pieces = count;
-        fragment->after = list_pieces(payload->next, count, bytes, packed);
+        fragment->entries = count;
+        fragment->after = list_putv_entries(payload->next, count, bytes, packed);
     }
     fragment->data = packed;
     fragment->size = list_size + bytes;
@@ -99,7 +103,7 @@ bool payload_send(struct op *op, struct payload *payload, struct packet header, 
     if (cursor_is_at_end(&payload->next))
         staging_close_reader(op->mcax, &op->gpu->reader);
     else
-        staging_consume(&op->gpu->reader, fragment->size - fragment->pieces * sizeof(struct piece));
+        staging_consume(&op->gpu->reader, fragment->size - fragment->entries * sizeof(struct putv_entry));
     return true;
 }
 

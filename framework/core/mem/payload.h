@@ -29,14 +29,14 @@ static inline void payload_init(struct payload *payload, const mcax_span_t *span
 /* How a packet carries bytes of several spans. */
 enum packing {
     PACK_BYTES,        /* back to back, for a receiver that has the list of spans */
-    PACK_WITH_OFFSETS, /* behind a list of struct piece, as in PACKET_PUTV */
+    PACK_WITH_OFFSETS, /* behind a list of struct putv_entry, as in PACKET_PUTV */
 };
 
 /* The data of one packet. It is valid until the next call for the same peer, and must not be copied. */
 struct fragment {
     const char *data;
     size_t size;
-    size_t pieces;       /* how many struct piece `data` starts with; 0 if it is only bytes */
+    size_t entries;      /* how many struct putv_entry `data` starts with; 0 if it is only bytes */
     struct cursor after; /* the payload's position once this is sent */
     bool is_in_place;    /* `data` is in the application's own buffer, and so can be sent with no copy */
     uint64_t word;       /* where `data` points for a single word of a region, which is loaded atomically */

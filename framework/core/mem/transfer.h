@@ -1,4 +1,4 @@
-/* One zero-copy transfer, as zcopy.c and mapped_copy.c share it. Only this folder includes this header. */
+/* One zero-copy transfer, as zcopy.c and core_copy.c share it. Only this folder includes this header. */
 #ifndef CORE_MEM_TRANSFER_H
 #define CORE_MEM_TRANSFER_H
 
@@ -31,6 +31,6 @@ void transfer_set_result(struct transfer *transfer, mcax_status_t status, const 
 void transfer_end_soon(struct transfer *transfer);
 
 /* Runs PATH_CPU_COPY or PATH_GPU_COPY, as a task. */
-void mapped_copy_start(struct transfer *transfer);
+void core_copy_start(struct transfer *transfer);
 
 #endif

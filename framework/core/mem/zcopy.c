@@ -60,7 +60,8 @@ static void end_transfer(struct op *op)
     else if (phase < TRANSFER_WAITING)
         callbacks->on_end(op, phase, NULL);
     else if (is_declined)
-        callbacks->on_decline(op, PATH_BTL_TRANSFER, status == MCAX_UNREACHABLE);
+        callbacks->on_decline(
+            op, (struct zcopy_decline){PATH_BTL_TRANSFER, status == MCAX_UNREACHABLE, phase == TRANSFER_MOVING});
     else
         callbacks->on_end(op, status, error ? error : "the transport failed");
     if (unlikely(error))
@@ -99,7 +100,7 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
     mem->spare_transfer = NULL;
     if (!transfer) { /* packets need no memory of their own */
-        callbacks->on_decline(op, path, false);
+        callbacks->on_decline(op, (struct zcopy_decline){.path = path});
         return;
     }
     *transfer = (struct transfer){
@@ -110,7 +111,7 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     op->transfer = transfer;
 
     if (path != PATH_BTL_TRANSFER) {
-        mapped_copy_start(transfer);
+        core_copy_start(transfer);
         return;
     }
     mcax_status_t status = btl_transfer(op->peer, attachment, &transfer->request);

@@ -21,15 +21,18 @@ static inline enum path zcopy_best_path(const struct peer *peer, const mcax_btl_
     return attachment->mapped && !(excluded & copy) ? copy : PATH_PACKETS;
 }
 
+struct zcopy_decline {
+    enum path path;
+    bool is_for_good; /* the btl will decline every later transfer on this attachment too */
+    bool has_begun;   /* some bytes may have moved already */
+};
+
 /* One of the two is called, once, outside any btl's call. By then nothing touches the local buffer. */
 struct zcopy_callbacks {
     /* `error` is NULL after MCAX_OK, and when the status comes from zcopy_cancel or zcopy_halt. */
     void (*on_end)(struct op *op, mcax_status_t status, const char *error);
-    /*
-     * The path has declined the transfer, so choose another and start over. `is_for_good`: the btl will decline every
-     * later transfer on this attachment too. A transfer that was cancelled or halted never counts as declined.
-     */
-    void (*on_decline)(struct op *op, enum path path, bool is_for_good);
+    /* Choose another path, and start over. A transfer that was cancelled or halted never counts as declined. */
+    void (*on_decline)(struct op *op, struct zcopy_decline decline);
 };
 
 /*

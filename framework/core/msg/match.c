@@ -103,7 +103,8 @@ static struct op *finish_internal_recv(struct op *op)
 
 void match_on_filled(struct op *op)
 {
-    op = op->done ? op : finish_internal_recv(op);
+    if (!op->done && recv_state(op)->message)
+        op = finish_internal_recv(op);
     if (!op)
         return;
     mcax_t *mcax = op->mcax;

@@ -110,7 +110,8 @@ void unexpected_enqueue(struct match_queue *queue, struct unexpected *message);
 void unexpected_dequeue(struct unexpected *message);
 void unexpected_destroy(struct unexpected *message);
 
-/* An eager message of `size` bytes no longer takes up our budget. Credit goes back a quarter of the budget at a time.
+/*
+ * An eager message of `size` bytes no longer takes up our budget. Credit goes back a quarter of the budget at a time.
  */
 static inline void credit_return(struct peer *peer, uint64_t size)
 {

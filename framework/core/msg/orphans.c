@@ -8,7 +8,7 @@ static size_t orphan_cost(const struct unexpected *message)
 
 static struct peer_msg **orphan_list_of(const struct peer *peer)
 {
-    return peer->teardown.has_received_close ? &msg_of(peer->mcax)->closed : &msg_of(peer->mcax)->crashed;
+    return peer_has_closed(peer) ? &msg_of(peer->mcax)->closed : &msg_of(peer->mcax)->crashed;
 }
 
 void orphans_on_dequeue(struct peer *peer, const struct unexpected *message)

@@ -86,10 +86,9 @@ static void on_read_ended(struct op *op, mcax_status_t status, const char *error
     }
 }
 
-static void on_read_declined(struct op *op, enum path path, bool is_for_good)
+static void on_read_declined(struct op *op, struct zcopy_decline decline)
 {
-    (void)is_for_good; /* the attachment serves only this read */
-    recv_state(op)->excluded_paths |= path;
+    recv_state(op)->excluded_paths |= decline.path;
     fetch_bytes(op, NULL);
 }
 

@@ -19,15 +19,24 @@
 enum { GPU_EAGER_LIMIT = 8 << 10 };
 
 enum send_path {
-    SEND_PATH_SHORT,     /* eager, as one packet that the btl copies. That can leave with no operation */
-    SEND_PATH_EAGER,     /* eager, but fragmented, staged or zero-copy */
-    SEND_PATH_RNDV_RKEY, /* rendezvous, with an rkey if the btl can make one */
-    SEND_PATH_RNDV,      /* rendezvous with no rkey: a small message that only lacks credit is not worth one */
+    SEND_PATH_SHORT,       /* eager, as one packet that the btl copies. That can leave with no operation */
+    SEND_PATH_EAGER,       /* eager, but fragmented, staged or zero-copy */
+    SEND_PATH_RNDV_RKEY,   /* rendezvous, with an rkey if the btl can make one */
+    SEND_PATH_RNDV,        /* rendezvous in DATA packets. A small message that only lacks credit is not worth an rkey */
+    SEND_PATH_RNDV_STAGED, /* the same, from GPU memory through host buffers */
+    SEND_PATH_REFUSED,     /* it would have to be staged, which require_direct forbids */
 };
 
-/* Every send's protocol is chosen here, when its first packet is about to leave. */
-static inline enum send_path send_choose_path(const struct peer *peer, size_t size, bool is_gpu)
+/*
+ * Every send's path is chosen here, when its first packet is about to leave. It is chosen again with `has_no_rkey` set
+ * if the btl makes no rkey, or the receiver answers CTS instead of using it.
+ */
+static inline enum send_path send_choose_path(const struct peer *peer, size_t size, bool is_gpu, bool has_no_rkey)
 {
+    if (has_no_rkey && is_gpu)
+        return peer->mcax->config.require_direct ? SEND_PATH_REFUSED : SEND_PATH_RNDV_STAGED;
+    if (has_no_rkey)
+        return SEND_PATH_RNDV;
     if (size > peer->transport.connection.eager_limit)
         return SEND_PATH_RNDV_RKEY;
     if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
@@ -116,7 +125,7 @@ static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
                                       .segment = heap_segment_of(op->mcax, op->data, op->size),
                                       .is_message = true,
                                       .gpu = op->gpu ? &op->gpu->memory : NULL,
-                                      .is_attended = send->can_help};
+                                      .is_attended = send->is_blocking};
     size_t rkey_size;
     send->is_exposed = btl_pack_rkey(op->peer, &memory, rkey, &rkey_size, &send->exposure, op->gpu ? why_not : NULL);
     if (!send->is_exposed || !op->gpu || dispatch_gpu_exported(op->peer, memory.gpu))
@@ -132,14 +141,14 @@ static bool emit_rts(struct op *op, enum send_path path)
     char rkey[MCAX_BTL_MAX_TICKET];
     struct reason why_not;
     size_t rkey_size = path == SEND_PATH_RNDV_RKEY ? expose_buffer(op, rkey, &why_not) : 0;
-    if (op->gpu && !send->is_exposed) {
-        if (op->mcax->config.require_direct) {
-            op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host: %s",
-                    why_not.text);
-            return true;
-        }
-        gpu_log_staging(op->peer, why_not.text);
+    if (!send->is_exposed)
+        path = send_choose_path(op->peer, op->size, op->gpu != NULL, true);
+    if (path == SEND_PATH_REFUSED) {
+        op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host: %s", why_not.text);
+        return true;
     }
+    if (path == SEND_PATH_RNDV_STAGED)
+        gpu_log_staging(op->peer, why_not.text);
 
     const uint16_t flags = (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0);
     if (!btl_send(op->peer, op->lane, (struct packet){PACKET_RTS, flags, op->id, send->tag, op->size}, rkey,
@@ -167,7 +176,7 @@ static bool emit_first_data(struct op *op)
 {
     unexpose_buffer(op);
     op->emit = emit_bytes;
-    if (likely(!op->gpu) || !op->mcax->config.require_direct)
+    if (send_choose_path(op->peer, op->size, op->gpu != NULL, true) != SEND_PATH_REFUSED)
         return emit_bytes(op);
     abort_send(op, MCAX_UNSUPPORTED,
                "require_direct refuses to stage the message through the host, and its receiver cannot open the buffer");
@@ -192,7 +201,7 @@ static void finish_after_fin(struct op *op)
 
 static bool emit_first_packet(struct op *op)
 {
-    enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL);
+    enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL, false);
     return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? emit_bytes(op) : emit_rts(op, path);
 }
 
@@ -252,7 +261,7 @@ bool send_on_cts(struct peer *peer, struct packet packet)
     send->stage = SEND_CTS_RECEIVED;
     send->recv_id = (uint32_t)packet.a;
     payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
-    sendq_push_bulk(op, emit_first_data);
+    sendq_push_interleaved(op, emit_first_data);
     return true;
 }
 
@@ -309,7 +318,7 @@ static __attribute__((noinline)) mcax_status_t send_with_operation(mcax_t *mcax,
         return call_end(&call, status);
     }
     op->gpu = gpu;
-    send_state(op)->can_help = !done && !call.thread->shares_core;
+    send_state(op)->is_blocking = !done && !call.thread->shares_core;
     send_submit(op);
     return call_end(&call, MCAX_OK);
 }
@@ -337,7 +346,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
 
     /* The usual message is one packet that the btl has room for, and needs no operation. */
     struct peer *peer = peer_find(mcax, to);
-    if (unlikely(!peer || !sendq_may_bypass(peer) || send_choose_path(peer, size, false) != SEND_PATH_SHORT ||
+    if (unlikely(!peer || !sendq_may_bypass(peer) || send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
     peer_msg(peer)->credit_used += size + ENVELOPE_COST;

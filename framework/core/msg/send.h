@@ -30,7 +30,7 @@ struct send_state {
     uint8_t stage;    /* enum send_stage */
     int8_t status;    /* from the FIN, or for the DATA_ABORT */
     bool is_exposed;  /* the receiver has, or is about to get, an rkey for the buffer */
-    bool can_help;    /* its thread waits for it on a core of its own, and so can do part of the copying */
+    bool is_blocking; /* its thread blocks in mcax_send, and has found no competitor for its core */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
 

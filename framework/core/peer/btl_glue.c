@@ -191,7 +191,7 @@ mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t
     const struct peer *to = peer_of_handle(peer);
     if (size > MCAX_BTL_MAX_BLOB)
         return mcax_fail(MCAX_INVALID, "a blob of %zu bytes is over MCAX_BTL_MAX_BLOB; send it in parts", size);
-    const struct frame frame = {FRAME_BLOB, to->btl_rank, (uint16_t)size, data, fd};
+    const struct frame frame = {FRAME_BLOB, to->btl_index, (uint16_t)size, data, fd};
     return to->link ? link_send(to->link, &frame) : MCAX_OK;
 }
 

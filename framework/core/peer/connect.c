@@ -97,7 +97,7 @@ mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer,
     struct call call;
     call_begin(&call, mcax, progress_enter(mcax), done);
     call.is_for_link = true;
-    struct peer *found;
+    struct peer *found = NULL;
     status = connect_find_or_dial(mcax, &parsed, &found);
     if (status != MCAX_OK)
         return call_end(&call, status);

@@ -19,7 +19,7 @@ static void handle_frame(struct peer *peer, struct frame *frame)
     if (frame->type == FRAME_HEARTBEAT)
         return;
     if (frame->type == FRAME_BLOB) {
-        if (peer->transport.btl && frame->argument == peer->btl_rank) /* else that btl has been given up */
+        if (peer->transport.btl && frame->argument == peer->btl_index) /* else that btl has been given up */
             btl_deliver_blob(peer, frame);
     } else if (peer->state < PEER_READY) {
         handshake_on_frame(peer, frame);
@@ -137,7 +137,7 @@ static bool send_to_self(struct peer *peer, enum frame_type type, const void *bo
 
 void control_send(struct peer *peer, enum frame_type type, const void *body, size_t size)
 {
-    const struct frame frame = {type, peer->btl_rank, (uint16_t)size, body, -1};
+    const struct frame frame = {type, peer->btl_index, (uint16_t)size, body, -1};
     if (peer->is_self ? send_to_self(peer, type, body, size) : !peer->link || link_send(peer->link, &frame) == MCAX_OK)
         return;
     peer_fail_no_memory(peer);

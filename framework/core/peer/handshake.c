@@ -53,7 +53,7 @@ void handshake_report(struct peer *peer, const char *name, const char *where, co
 
 void handshake_on_frame(struct peer *peer, struct frame *frame)
 {
-    if (peer->state == PEER_SELECTING && frame->type == FRAME_BTL_RESULT && frame->argument == peer->btl_rank)
+    if (peer->state == PEER_SELECTING && frame->type == FRAME_BTL_RESULT && frame->argument == peer->btl_index)
         select_btl_on_their_result(peer, frame);
     else if (peer->state != PEER_DIALING || !dial_on_answer(peer, frame))
         peer_fail_protocol(peer);

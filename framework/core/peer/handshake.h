@@ -30,7 +30,7 @@ struct handshake {
         int64_t priority; /* the sum of both sides' */
     } candidates[MAX_BTLS];
     size_t candidate_count;
-    bool is_trying;               /* `connect` was called for the candidate at the peer's `btl_rank` */
+    bool is_trying;               /* `connect` was called for the candidate at the peer's `btl_index` */
     enum btl_result ours, theirs; /* for that candidate */
     bool lacks_resource;          /* some btl has declined here for lack of memory or descriptors */
 };

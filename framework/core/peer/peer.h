@@ -64,7 +64,7 @@ struct peer {
 
     /* send_queue.c writes this. */
     struct send_queue {
-        struct op *ordered, *bulk;
+        struct op *ordered, *interleaved;
     } sendq;
 
     /* btl_glue.c writes this. */
@@ -93,7 +93,7 @@ struct peer {
 
     /* The handshake writes these. */
     struct handshake *handshake; /* NULL once it is ready or lost */
-    uint8_t btl_rank;            /* the index of the btl in use, in the order that both sides agree on */
+    uint8_t btl_index;           /* the index of the btl in use, in the order that both sides agree on */
     uint64_t eager_budget;       /* the peer's */
     mcax_btl_peer_info_t info;
     struct host_text host, own_host;
@@ -149,6 +149,12 @@ static inline bool peer_can_send(const struct peer *peer)
 {
     return likely(peer->state == PEER_READY) ||
            (peer->state == PEER_CLOSING && peer->link && !peer->teardown.has_received_close);
+}
+
+/* Whether it has sent CLOSE, as opposed to dying or being cut off. */
+static inline bool peer_has_closed(const struct peer *peer)
+{
+    return peer->teardown.has_received_close;
 }
 
 /* ---- Lifetime and lookup ---- */

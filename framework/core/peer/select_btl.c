@@ -1,5 +1,5 @@
 /*
- * From a link to a ready peer. Each hello lists its side's btls. Both sides rank those that they share by the sum of
+ * From a link to a ready peer. Each hello lists its side's btls. Both sides sort those that they share by the sum of
  * the two priorities, and so get the same order. They try one btl at a time, and tell each other the result in a
  * FRAME_BTL_RESULT. The first that connects on both sides carries all of the peer's packets.
  */
@@ -16,7 +16,7 @@ static int by_falling_priority(const void *left, const void *right)
     return a->priority != b->priority ? (a->priority < b->priority ? 1 : -1) : strcmp(a->btl->name, b->btl->name);
 }
 
-static void rank_candidates(struct peer *peer, const struct hello *hello)
+static void sort_candidates(struct peer *peer, const struct hello *hello)
 {
     static const char absent[] = "not selected, or unable to run";
     struct peers *peers = peers_of(peer->mcax);
@@ -62,7 +62,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
         tcp_get_addresses(link->socket.fd, &peer->own_host, &peer->host);
         control_start_heartbeat(peer, hello->peer_timeout);
     }
-    rank_candidates(peer, hello);
+    sort_candidates(peer, hello);
 }
 
 static void drop_candidate(struct peer *peer)
@@ -76,7 +76,7 @@ void select_btl_reset(struct peer *peer)
 {
     drop_candidate(peer);
     life_close(&peer->life);
-    peer->btl_rank = 0;
+    peer->btl_index = 0;
     peer->handshake->candidate_count = 0;
     peer->handshake->is_incoming = false;
     *peer->handshake->report = '\0';
@@ -84,7 +84,7 @@ void select_btl_reset(struct peer *peer)
 
 static struct btl *current_candidate(const struct peer *peer)
 {
-    return peer->handshake->candidates[peer->btl_rank].btl;
+    return peer->handshake->candidates[peer->btl_index].btl;
 }
 
 /* Only the side that declines first is reported, since the other side's refusal is just a consequence. */
@@ -137,7 +137,7 @@ static void try_candidate(struct peer *peer)
 void select_btl_advance(struct peer *peer)
 {
     struct handshake *handshake = peer->handshake;
-    if (peer->btl_rank == handshake->candidate_count) {
+    if (peer->btl_index == handshake->candidate_count) {
         peer_fail(peer, handshake->lacks_resource ? MCAX_NO_RESOURCE : MCAX_UNREACHABLE,
                   "no transport reaches the peer (`mcax info` on each side shows what can run)%s", handshake->report);
     } else if (!handshake->is_trying) {
@@ -148,7 +148,7 @@ void select_btl_advance(struct peer *peer)
         peer_become_ready(peer);
     } else if (handshake->ours != BTL_PENDING && handshake->theirs != BTL_PENDING) {
         drop_candidate(peer);
-        peer->btl_rank++;
+        peer->btl_index++;
         peer_schedule(peer);
     }
 }

@@ -14,19 +14,19 @@ void sendq_push_ordered(struct op *op, emit_fn *emit)
     peer_schedule(op->peer);
 }
 
-void sendq_push_bulk(struct op *op, emit_fn *emit)
+void sendq_push_interleaved(struct op *op, emit_fn *emit)
 {
     op->emit = emit;
-    op_enqueue(&op->peer->sendq.bulk, op);
+    op_enqueue(&op->peer->sendq.interleaved, op);
     peer_schedule(op->peer);
 }
 
-void sendq_start_bulk(struct op *op, emit_fn *emit)
+void sendq_start_interleaved(struct op *op, emit_fn *emit)
 {
     struct peer *peer = op->peer;
-    bool is_first = sendq_may_bypass(peer) && !peer->sendq.bulk;
+    bool is_first = sendq_may_bypass(peer) && !peer->sendq.interleaved;
     op->emit = emit;
-    op_enqueue(&peer->sendq.bulk, op);
+    op_enqueue(&peer->sendq.interleaved, op);
     if (!is_first || !emit(op) || op->queue)
         peer_schedule(peer);
 }
@@ -65,13 +65,13 @@ bool sendq_flush(struct peer *peer)
     struct send_queue *sendq = &peer->sendq;
     int sent = 0;
     for (; sent < PACKETS_AT_ONCE; sent++) {
-        struct op *op = sendq->ordered ? sendq->ordered : sendq->bulk;
+        struct op *op = sendq->ordered ? sendq->ordered : sendq->interleaved;
         if (!op || !op->emit(op))
             break;
-        if (sendq->bulk == op && op->next && !op->keeps_turn)
-            op_enqueue(&sendq->bulk, op);
+        if (sendq->interleaved == op && op->next && !op->keeps_turn)
+            op_enqueue(&sendq->interleaved, op);
     }
-    if (sendq->ordered || sendq->bulk)
+    if (sendq->ordered || sendq->interleaved)
         peer_block(peer);
     return sent > 0;
 }

@@ -1,9 +1,9 @@
 /*
  * Each peer's queue of operations that have packets to send.
  *
- * `ordered` holds eager messages, RTSs and replies. They leave first, and in order. `bulk` holds rendezvous data and
- * one-sided traffic, whose operations take turns packet by packet. An operation that sets `keeps_turn` stays in front
- * until it is done.
+ * `ordered` holds eager messages, RTSs and replies. They leave first, and in order. `interleaved` holds rendezvous data
+ * and one-sided traffic, whose operations take turns packet by packet. After sendq_keep_turn, one stays in front until
+ * it is done.
  *
  * An operation's `emit` function sends its next packet. It returns false if the btl had no room, and is then called
  * again after a later poll. It is called until the operation finishes or leaves the queue.
@@ -17,12 +17,22 @@ typedef bool emit_fn(struct op *op);
 
 /* These three only queue, and so are safe inside a btl's call. Sending starts before the lock is released. */
 void sendq_push_ordered(struct op *op, emit_fn *emit);
-void sendq_push_bulk(struct op *op, emit_fn *emit);
-/* Queues a packet that has no data, in `ordered`. If memory runs out, the peer fails. */
+void sendq_push_interleaved(struct op *op, emit_fn *emit);
+/*
+ * Queues a packet that has no data, in `ordered` and on lane 0. So it can overtake any operation's data. If memory runs
+ * out, the peer fails.
+ */
 void sendq_reply(struct peer *peer, struct packet packet);
 
-/* Like sendq_push_bulk, but the first packet leaves at once if nothing is ahead of it. Not inside a btl's call. */
-void sendq_start_bulk(struct op *op, emit_fn *emit);
+/*
+ * Like sendq_push_interleaved, but the first packet leaves at once if nothing is ahead of it. Not inside a btl's call.
+ */
+void sendq_start_interleaved(struct op *op, emit_fn *emit);
+
+static inline void sendq_keep_turn(struct op *op)
+{
+    op->keeps_turn = true;
+}
 
 /* Whether a packet may go straight to the btl, past this queue, without overtaking one that it must follow. */
 static inline bool sendq_may_bypass(const struct peer *peer)

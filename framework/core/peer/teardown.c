@@ -14,7 +14,8 @@
  */
 enum { MAX_POLLS_WITHOUT_PACKET = 64, MAX_DRAIN_POLLS = 1 << 16 };
 
-/* How long to allow for the exit of a process whose end cannot be seen: it called exec, or has another PID namespace.
+/*
+ * How long to allow for the exit of a process whose end cannot be seen: it called exec, or has another PID namespace.
  */
 #define LONGEST_EXIT (2 * SECOND)
 

@@ -2,7 +2,7 @@
  * All that two cores say to each other. Packets go through the btl and carry the data. Frames go over the control link
  * and set things up or tear them down. There is no order between a packet and a frame. Both are little-endian.
  *
- * To add a packet or a frame: declare it here, write its handler in msg/ or rma/, add it to the table in dispatch.c,
+ * To add a packet or a frame: declare it here, write its handler in msg/ or rma/, add a case for it in dispatch.c,
  * and raise WIRE_VERSION in link/address.h.
  */
 #ifndef CORE_PEER_WIRE_H
@@ -24,7 +24,8 @@ enum { URGENT = 0x80 };
 enum packet_type {
     /*
      * Sender to receiver: a message, or the first fragment of one. a: tag, b: the message's size. `op` is the sender's
-     * lane if more fragments follow. It is 0 in a whole message, which is how a btl's `take` recognises one.
+     * lane if more fragments follow. In a whole message it must be 0: the core asks a btl's `take` for that first
+     * word, and a btl that was built against release 0.1 tells a whole message from a fragment by nothing else.
      */
     PACKET_EAGER = 1,
     /* Sender to receiver: the next fragment of the eager message on the lane `op`. */
@@ -42,11 +43,13 @@ enum packet_type {
      * span, b: the offset in it, detail: whether this ends the answer to one PACKET_GET.
      */
     PACKET_GET_DATA,
-    /* Target to initiator: ends a put, an atomic or a failed PACKET_GET. op: that one, a: old value, detail: -status.
+    /*
+     * Target to initiator: ends a put, an atomic or a failed PACKET_GET. op: that one, a: old value, detail: -status.
      */
     PACKET_ACK,
 
-    /* Sender to receiver: request to send. op: the send, a: tag, b: size, detail: RTS_* flags, data: an rkey or none.
+    /*
+     * Sender to receiver: request to send. op: the send, a: tag, b: size, detail: RTS_* flags, data: an rkey or none.
      */
     PACKET_RTS = URGENT,
     /* Receiver to sender: clear to send, as DATA. op: the send, a: the receive, b: how many bytes it wants. */
@@ -55,7 +58,10 @@ enum packet_type {
     PACKET_RTS_CANCEL,
     /* Initiator to target: bytes for one span. op: the put, a: grant, b: offset, detail: whether it is the last. */
     PACKET_PUT,
-    /* Like PACKET_PUT, for several spans. b: their number, data: a struct piece for each, and then all their bytes. */
+    /*
+     * Like PACKET_PUT, for several spans. b: their number, data: a struct putv_entry for each, and then all their
+     * bytes.
+     */
     PACKET_PUTV,
     /* Initiator to target. op: the get, a: grant, b: the index of the first span in the whole get, data: spans. */
     PACKET_GET,
@@ -87,7 +93,7 @@ static inline struct packet packet_decode(const mcax_btl_header_t *header)
 }
 
 /* Where in the region one part of a PACKET_PUTV goes. */
-struct piece {
+struct putv_entry {
     uint64_t offset, size;
 };
 
@@ -99,8 +105,9 @@ enum frame_type {
     FRAME_HELLO = 1,  /* from the side that dials: struct hello. Over a Unix socket, its descriptor is a life token */
     FRAME_WELCOME,    /* the answer, of the same form */
     FRAME_REFUSAL,    /* or this answer: an error message */
-    FRAME_BTL_RESULT, /* for the btl whose rank is the frame's argument: empty if it connected, else an error message */
-    FRAME_BLOB,       /* from mcax_btl_send_blob, for the btl whose rank is the frame's argument */
+    FRAME_BTL_RESULT, /* for the btl whose index is the frame's argument: empty if it connected, else an error message
+                       */
+    FRAME_BLOB,       /* from mcax_btl_send_blob, for the btl whose index is the frame's argument */
     FRAME_CLOSE,      /* uint64_t: how many packets were sent in all. The sender no longer touches the other's memory */
     FRAME_ATTACH,     /* initiator to target: struct attach_request */
     FRAME_ATTACHED,   /* the answer: struct attach_reply */

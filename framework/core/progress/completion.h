@@ -7,7 +7,8 @@
 struct mcax_completion {
     mcax_t *mcax;
     struct op *ops; /* in the order of their start */
-    /* Cleared last, with release order. mcax_wait reads it with acquire order, and then the result, without the lock.
+    /*
+     * Cleared last, with release order. mcax_wait reads it with acquire order, and then the result, without the lock.
      */
     atomic_bool is_busy;
     bool is_applications; /* from mcax_completion_create, and not a blocking call's own */

@@ -31,7 +31,7 @@ struct rma_state {
     uint8_t kind; /* enum rma_kind */
     uint8_t excluded_paths;
     int8_t status;  /* of an ACK that reported a failure */
-    bool has_begun; /* a packet has left, so it can no longer be cancelled */
+    bool has_begun; /* a packet has left, or a transfer has moved bytes and then declined: too late to cancel */
 };
 DEFINE_OP_STATE(rma_state, struct rma_state);
 
@@ -52,9 +52,11 @@ static void finish_rma(struct op *op, mcax_status_t status, const char *error)
 
 static void cancel_rma(struct op *op)
 {
+    if (rma_state(op)->has_begun)
+        return;
     if (op->transfer)
         zcopy_cancel(op);
-    else if (!rma_state(op)->has_begun)
+    else
         finish_rma(op, MCAX_CANCELLED, NULL);
 }
 
@@ -109,8 +111,8 @@ static bool emit_put(struct op *op)
     /* After a revocation the put will fail anyway, so it ends early. */
     const bool is_last = cursor_is_at_end(&fragment.after) || rma->remote->status != MCAX_OK;
     const struct cursor *at = &rma->payload.next;
-    const struct packet header = fragment.pieces > 0
-                                     ? request_header(op, PACKET_PUTV, is_last, fragment.pieces)
+    const struct packet header = fragment.entries > 0
+                                     ? request_header(op, PACKET_PUTV, is_last, fragment.entries)
                                      : request_header(op, PACKET_PUT, is_last, at->span->remote + at->offset);
     if (!payload_send(op, &rma->payload, header, &fragment))
         return false;
@@ -214,13 +216,14 @@ static void on_transfer_ended(struct op *op, mcax_status_t status, const char *e
     finish_rma(op, status, error);
 }
 
-static void on_transfer_declined(struct op *op, enum path path, bool is_for_good)
+static void on_transfer_declined(struct op *op, struct zcopy_decline decline)
 {
     struct rma_state *rma = rma_state(op);
     rma->remote->transfers--;
-    rma->excluded_paths |= path;
-    if (is_for_good)
-        remote_exclude_path(rma->remote, path);
+    rma->excluded_paths |= decline.path;
+    rma->has_begun |= decline.has_begun;
+    if (decline.is_for_good)
+        remote_exclude_path(rma->remote, decline.path);
     run_chosen_path(op);
 }
 
@@ -246,7 +249,7 @@ static void run_chosen_path(struct op *op)
     } else {
         if (path == PATH_STAGED && remote->gpu == REGION_ON_HOST) /* a staged region was logged at its attach */
             gpu_log_staging(op->peer, "the region is host memory that this process cannot map");
-        sendq_start_bulk(op, rma->kind == RMA_PUT ? emit_put : emit_get);
+        sendq_start_interleaved(op, rma->kind == RMA_PUT ? emit_put : emit_get);
     }
 }
 
@@ -258,7 +261,7 @@ static void begin_rma(struct op *op)
     if (unlikely(rma->remote->status != MCAX_OK)) /* it was revoked while the operation waited for a stream */
         finish_rma(op, rma->remote->status, NULL);
     else if (rma->kind == RMA_ATOMIC)
-        sendq_start_bulk(op, emit_atomic);
+        sendq_start_interleaved(op, emit_atomic);
     else if (op->size == 0)
         finish_rma(op, MCAX_OK, NULL);
     else

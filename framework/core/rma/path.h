@@ -1,4 +1,4 @@
-/* The choice of path for one-sided operations. No other file decides one. */
+/* The core's choice of path for one-sided operations. A btl may decline PATH_BTL_TRANSFER, and is then passed over. */
 #ifndef CORE_RMA_PATH_H
 #define CORE_RMA_PATH_H
 

@@ -69,20 +69,20 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
     return true;
 }
 
-/* Stores `size` bytes at the `count` pieces in `list`. Returns false if the two do not agree, or break the bounds. */
-static bool store_pieces(struct grant *grant, const char *list, size_t count, const char *bytes, size_t size)
+/* Stores `size` bytes at the `count` entries in `list`. Returns false if the two do not agree, or break the bounds. */
+static bool store_putv_entries(struct grant *grant, const char *list, size_t count, const char *bytes, size_t size)
 {
     enum { SPANS_AT_ONCE = 128 };
     mcax_span_t spans[SPANS_AT_ONCE];
     for (size_t first = 0; first < count; first += SPANS_AT_ONCE) {
         size_t batch = smaller(count - first, SPANS_AT_ONCE), batch_size = 0;
         for (size_t i = 0; i < batch; i++) {
-            struct piece piece;
-            memcpy(&piece, list + (first + i) * sizeof piece, sizeof piece);
-            if (!region_allows(grant->region, MCAX_WRITE, piece.offset, piece.size) || piece.size > size - batch_size)
+            struct putv_entry entry;
+            memcpy(&entry, list + (first + i) * sizeof entry, sizeof entry);
+            if (!region_allows(grant->region, MCAX_WRITE, entry.offset, entry.size) || entry.size > size - batch_size)
                 return false;
-            spans[i] = (mcax_span_t){.remote = piece.offset, .size = piece.size};
-            batch_size += piece.size;
+            spans[i] = (mcax_span_t){.remote = entry.offset, .size = entry.size};
+            batch_size += entry.size;
         }
         store_in_region(grant, spans, batch, bytes, batch_size);
         bytes += batch_size;
@@ -93,11 +93,12 @@ static bool store_pieces(struct grant *grant, const char *list, size_t count, co
 
 bool target_on_putv(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    if (packet.b > size / sizeof(struct piece))
+    if (packet.b > size / sizeof(struct putv_entry))
         return false;
-    size_t list_size = packet.b * sizeof(struct piece);
+    size_t list_size = packet.b * sizeof(struct putv_entry);
     struct grant *grant = grant_for_request(peer, packet.a);
-    if (grant && size > 0 && !store_pieces(grant, data, packet.b, (const char *)data + list_size, size - list_size))
+    if (grant && size > 0 &&
+        !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size))
         return false;
     if (packet.detail)
         ack_put(peer, packet.op, grant);
@@ -217,6 +218,6 @@ bool target_on_get(struct peer *peer, struct packet packet, const void *spans, s
         op_finish(op);
         return false;
     }
-    sendq_push_bulk(op, emit_get_data);
+    sendq_push_interleaved(op, emit_get_data);
     return true;
 }

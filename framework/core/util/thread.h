@@ -35,7 +35,8 @@ static inline struct thread *thread_self(void)
     return likely(this_thread) ? this_thread : thread_register();
 }
 
-/* Returns whether threads_membarrier is available. The first call is slow if the process already has several threads.
+/*
+ * Returns whether threads_membarrier is available. The first call is slow if the process already has several threads.
  */
 bool threads_enable_membarrier(void);
 /* Acts as a full fence in every thread of this process. */

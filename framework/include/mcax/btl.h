@@ -14,6 +14,7 @@
  *   Errors        An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  *
  * The names in this header, in the usual terms:
+ *   operation     A function in the btl's table, mcax_btl_ops_t. What an application starts is called a request here.
  *   packet        What one `send` carries: a fixed header and up to `max_send_size` bytes of data.
  *   endpoint      The btl's state for one peer. The module is its state for one context.
  *   control link  The core's own socket to the peer, which exists before any btl connects.
@@ -23,10 +24,12 @@
  *   lend, loan    A zero-copy send, and its completion cookie. mcax_btl_return reports the send completion.
  *   ticket        A packed rkey: the bytes that a peer needs in order to reach some memory directly.
  *   expose        Register memory and pack its rkey. `unexpose` deregisters it.
- *   attach        Unpack an rkey. `detach` releases the unpacked rkey.
+ *   attach        Unpack an rkey. `detach` releases the unpacked rkey. mcax_attach is more than this: a round trip
+ *                 to the target, after which the core calls `attach`.
  *   transfer      A one-sided put or get (RMA). The initiator starts it, and the target owns the memory. The receiver
  *                 of a rendezvous message is the initiator of a get from the sender's buffer.
- *   attend        Set polling: tells the btl whether application threads are spinning on `progress`.
+ *   attend        Set polling: tells the btl whether application threads are spinning on `progress`. The field
+ *                 `is_attended` is unrelated: it says that one message's sender is blocked in mcax_send.
  *   tidy          Trim idle resources.
  *   take          Inline receive: copies a small message straight from the btl to a blocking receive.
  *   forget        Segment freed.
@@ -119,8 +122,8 @@ typedef struct {
     bool is_message;
     const mcax_gpu_memory_t *gpu; /* the GPU allocation that contains the range; NULL for host memory */
     /*
-     * The sender of this message is blocked in mcax_send on a core of its own. It is therefore free to copy the data
-     * into packets while the receiver copies it out, which can be faster than one direct copy.
+     * The sender of this message is blocked in mcax_send, and no other thread has lately competed for its core. So it
+     * is free to copy the data into packets while the receiver copies it out, which can be faster than one direct copy.
      */
     bool is_attended;
 } mcax_btl_memory_t;
@@ -154,7 +157,7 @@ typedef struct {
     const mcax_span_t *spans;
     size_t count;
     uint64_t bytes;        /* the sum of the spans' sizes */
-    unsigned lane;         /* of the thread that started the operation */
+    unsigned lane;         /* of the thread that started the request */
     mcax_gpu_queue_t *gpu; /* the queue of the local buffer if that is GPU memory, else NULL */
 } mcax_transfer_t;
 
@@ -169,7 +172,8 @@ typedef struct {
      *   MCAX_OK    The endpoint can send and receive packets.
      *   MCAX_BUSY  Wire-up continues, and the btl will call mcax_btl_connected or mcax_btl_failed. `connection` must be
      *              filled already.
-     *   any other  The btl declines this peer, and the core tries the next btl. `disconnect` is not called.
+     *   any other  The btl declines this peer, and the core tries the next btl. `disconnect` is not called. The
+     *              status counts as it does for mcax_btl_failed.
      */
     mcax_status_t (*connect)(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                              mcax_btl_connection_t *connection);
@@ -325,7 +329,7 @@ void mcax_btl_failed(mcax_btl_peer_t *peer);
 
 /*
  * Passes one received packet to the core. `header` and `data` need be valid only during the call, and `data` need not
- * be aligned. Returns true once the operations that the polling thread waits for are complete; `progress` may then
+ * be aligned. Returns true once the requests that the polling thread waits for are complete; `progress` may then
  * return at once, and leave the remaining packets for its next call.
  */
 bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size);
@@ -339,10 +343,10 @@ void mcax_btl_return(void *loan);
  */
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
 /*
- * Asks whether a transfer may go on. Call it before starting each part of the transfer; a task's `run` may call it too.
- * False means that the transfer was cancelled, its region revoked or its peer lost: start no further part, and complete
- * it with MCAX_CANCELLED once the parts under way have ended. After the first call that returns true, mcax_cancel no
- * longer withdraws the transfer.
+ * Asks whether a transfer may go on. Call it before starting each slice of the transfer; a task's `run` may call it
+ * too. False means that the transfer was cancelled, its region revoked or its peer lost: start no further slice, and
+ * complete it with MCAX_CANCELLED once the slices under way have ended. After the first call that returns true,
+ * mcax_cancel no longer withdraws the transfer.
  */
 bool mcax_btl_proceed(mcax_transfer_t *transfer);
 
@@ -365,7 +369,7 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
 /*
- * Whether a live thread has this lane, so that a btl can free per-lane resources. Operations that a thread started may
+ * Whether a live thread has this lane, so that a btl can free per-lane resources. Requests that a thread started may
  * still be sent on its lane after it has exited, and a new thread may get the same number.
  */
 bool mcax_btl_lane_is_live(unsigned lane);
@@ -381,7 +385,7 @@ bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
  */
 typedef struct mcax_task {
     /*
-     * Does one step of the work, of some tens of microseconds, and returns whether more is left. It is called without
+     * Does one slice of the work, of some tens of microseconds, and returns whether more is left. It is called without
      * the lock, by one thread at a time, but not always by the same thread.
      */
     bool (*run)(struct mcax_task *task);

@@ -1,6 +1,9 @@
 /*
  * The core's own copies through a mapping of the peer's memory: by the CPU, or by the accelerator if either end is on a
  * GPU. Each is a task that copies one slice at a time without the lock, and checks before each that it is not halted.
+ *
+ * They run only where the btl has no `transfer` for that memory, or declines it. smcuda copies between host buffers
+ * itself, so with smcuda only GPU copies come here.
  */
 #include "core/mem/transfer.h"
 
@@ -15,7 +18,7 @@ static bool has_spans_left(const struct transfer *transfer)
 }
 
 /* No copy is under way any more. If spans are left, it was halted. */
-static void end_mapped_copy(struct transfer *transfer)
+static void end_core_copy(struct transfer *transfer)
 {
     if (transfer->status == MCAX_OK && has_spans_left(transfer))
         transfer_set_result(transfer, MCAX_CANCELLED, NULL);
@@ -48,7 +51,7 @@ static bool run_cpu_slice(mcax_task_t *task)
 
 static void finish_cpu_copy(mcax_task_t *task)
 {
-    end_mapped_copy(container_of(task, struct transfer, task));
+    end_core_copy(container_of(task, struct transfer, task));
 }
 
 /* ---- By the accelerator ---- */
@@ -106,7 +109,7 @@ static void on_last_gpu_slice_ended(struct gpu_watch *watch, mcax_status_t statu
 {
     struct transfer *transfer = container_of(watch, struct transfer, watch);
     transfer_set_result(transfer, status, error);
-    end_mapped_copy(transfer);
+    end_core_copy(transfer);
 }
 
 /* A slice that is still under way must end before the transfer does, even if that was halted. */
@@ -116,10 +119,10 @@ static void finish_gpu_copy(mcax_task_t *task)
     if (transfer->watch.event)
         gpu_watch_start(transfer->op->mcax, &transfer->watch);
     else
-        end_mapped_copy(transfer);
+        end_core_copy(transfer);
 }
 
-void mapped_copy_start(struct transfer *transfer)
+void core_copy_start(struct transfer *transfer)
 {
     if (transfer->path == PATH_GPU_COPY) {
         transfer->watch = (struct gpu_watch){.on_end = on_last_gpu_slice_ended, .is_copy = true};
