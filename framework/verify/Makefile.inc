@@ -1,4 +1,4 @@
-# The behaviour suite: its harness and its cases. Both `mcax verify` and `make check` link these two libraries.
+# The test cases of the API, and their harness. Both `mcax verify` and `make check` link these two libraries.
 noinst_LTLIBRARIES = framework/verify/libharness.la framework/verify/libcases.la
 # Rows in the tables of cases omit the trailing fields that they do not use, which -Wextra would warn about.
 cases_cflags = $(AM_CFLAGS) -I$(srcdir)/framework -Wno-missing-field-initializers

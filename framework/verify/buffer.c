@@ -7,13 +7,13 @@
 
 enum { GUARD_SIZE = 64, PIECE_SIZE = 16384, PIECE_WORDS = PIECE_SIZE / 8 + 1 };
 
-static void *heap_allocate(mcax_t *mcax, size_t size)
+static void *malloc_allocate(mcax_t *mcax, size_t size)
 {
     (void)mcax;
     return malloc(size);
 }
 
-static void heap_release(mcax_t *mcax, void *memory)
+static void malloc_release(mcax_t *mcax, void *memory)
 {
     (void)mcax;
     free(memory);
@@ -66,7 +66,7 @@ void start_gpu(void)
     gpu_release(NULL, gpu_allocate(NULL, 1));
 }
 
-const struct memory_kind heap_memory = {heap_allocate, heap_release, memcpy};
+const struct memory_kind malloc_memory = {malloc_allocate, malloc_release, memcpy};
 const struct memory_kind library_memory = {library_allocate, library_release, memcpy};
 const struct memory_kind gpu_memory = {gpu_allocate, gpu_release, gpu_copy};
 
@@ -174,5 +174,5 @@ bool has_pattern(const struct buffer *buffer, uint64_t seed)
 
 bool host_has_pattern(const void *data, size_t size, uint64_t seed)
 {
-    return bytes_match_pattern(&heap_memory, data, size, seed, 0);
+    return bytes_match_pattern(&malloc_memory, data, size, seed, 0);
 }

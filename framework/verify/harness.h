@@ -3,8 +3,8 @@
  * peers. The functions here check their own results: a failed expectation prints a message to stderr and ends its
  * process, which fails the case.
  */
-#ifndef BEHAVIOUR_HARNESS_H
-#define BEHAVIOUR_HARNESS_H
+#ifndef VERIFY_HARNESS_H
+#define VERIFY_HARNESS_H
 
 #include "suite.h"
 
@@ -67,7 +67,7 @@ _Noreturn void skip_case(const char *reason);
 /* ---- The run (plan.c, supervisor.c) ---- */
 
 extern const struct configuration *this_configuration;
-extern const struct behaviour *this_case;
+extern const struct test_case *this_case;
 
 /* Whether MCAX_TEST_FULL=1 is set, as `mcax verify --full` does. */
 bool is_full_run(void);
@@ -168,7 +168,7 @@ struct memory_kind {
 };
 
 /* Memory from malloc, mcax_alloc and mcax_gpu_alloc. */
-extern const struct memory_kind heap_memory, library_memory, gpu_memory;
+extern const struct memory_kind malloc_memory, library_memory, gpu_memory;
 /* Initialises the GPU driver, as an application that uses GPU memory would have done before it opens a context. */
 void start_gpu(void);
 

@@ -1,5 +1,5 @@
 /*
- * `mcax verify`: runs the behaviour suite on the btl that the user's parameters select.
+ * `mcax verify`: runs the suite's cases on the btl that the user's parameters select.
  *
  * The suite must know which transport and path to expect. So a first case, "survey", connects two processes and reports
  * what they chose for each kind of memory. The other cases then run with that btl alone.
@@ -26,7 +26,7 @@ static const char help[] = "Usage: mcax verify [--fail-fast] [--full] [--gpu] [-
                            "  MCAX_COMPONENT_PATH=. MCAX_BTL=tcp mcax verify";
 
 struct configuration configurations[MEMORY_KINDS + 1] = {
-    {.name = "malloc", .memory = &heap_memory},
+    {.name = "malloc", .memory = &malloc_memory},
     {.name = "mcax_alloc", .memory = &library_memory},
     {.name = "gpu", .memory = &gpu_memory},
 };
@@ -37,7 +37,7 @@ static void report_path(struct side *side)
     fprintf(stderr, SURVEY_PREFIX "%s %s \n", mcax_peer_transport(side->mcax, side->peer), mcax_remote_path(remote));
 }
 
-static const struct behaviour survey = {"survey", "Two processes connect, and one attaches a region of the other's.",
+static const struct test_case survey = {"survey", "Two processes connect, and one attaches a region of the other's.",
                                         report_path, own_region};
 
 /*
@@ -62,14 +62,14 @@ static size_t apply_survey(const char *results)
     return kind;
 }
 
-static void print_outcome(const struct behaviour *behaviour, const char *where, enum case_result result,
+static void print_outcome(const struct test_case *test_case, const char *where, enum case_result result,
                           const char *transcript)
 {
     printf("%-7s %-16s %s: %s\n",
            result == PASSED    ? "ok"
            : result == SKIPPED ? "skipped"
                                : "BROKEN",
-           where, behaviour->name, behaviour->promise);
+           where, test_case->name, test_case->description);
     for (const char *line = transcript; result != PASSED && *line; line += strspn(line, "\n")) {
         int length = (int)strcspn(line, "\n");
         printf("        %.*s\n", length, line);
@@ -83,7 +83,7 @@ static bool run_survey(size_t kinds)
     char results[MEMORY_KINDS * 2 * MAX_NAME + 1] = "";
     for (size_t kind = 0; kind < kinds; kind++) {
         char *transcript;
-        enum case_result result = behaviour_run(&survey, &configurations[kind], &transcript);
+        enum case_result result = case_run(&survey, &configurations[kind], &transcript);
         const char *report = strstr(transcript, SURVEY_PREFIX);
         if (result == PASSED && report)
             strncat(results, report + strlen(SURVEY_PREFIX),
@@ -97,10 +97,10 @@ static bool run_survey(size_t kinds)
     return setenv(SURVEY_VARIABLE, results, 1) == 0 && apply_survey(results) == kinds;
 }
 
-static bool matches_any_name(const struct behaviour *behaviour, char **names)
+static bool matches_any_name(const struct test_case *test_case, char **names)
 {
     for (char **name = names; *name; name++)
-        if (strstr(behaviour->name, *name))
+        if (strstr(test_case->name, *name))
             return true;
     return !*names;
 }
@@ -113,13 +113,13 @@ static int run_cases(size_t kinds, char **names, bool fails_fast)
          configuration++) {
         if (configuration->memory == &library_memory && strstr(configuration->path, ":messages"))
             continue; /* this path treats mcax_alloc memory like malloc's, which is tested already */
-        const struct behaviour *behaviour;
-        for (size_t i = 0; (behaviour = behaviour_at(i)) && !(fails_fast && counts[FAILED]); i++) {
-            if (!behaviour_applies(behaviour, configuration) || !matches_any_name(behaviour, names))
+        const struct test_case *test_case;
+        for (size_t i = 0; (test_case = case_at(i)) && !(fails_fast && counts[FAILED]); i++) {
+            if (!case_applies(test_case, configuration) || !matches_any_name(test_case, names))
                 continue;
             char *transcript;
-            enum case_result result = behaviour_run(behaviour, configuration, &transcript);
-            print_outcome(behaviour, configuration->path, result, transcript);
+            enum case_result result = case_run(test_case, configuration, &transcript);
+            print_outcome(test_case, configuration->path, result, transcript);
             counts[result]++;
             free(transcript);
         }

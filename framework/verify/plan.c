@@ -6,10 +6,10 @@ const struct configuration *configuration_at(size_t index)
     return configurations[index].name ? &configurations[index] : NULL;
 }
 
-const struct behaviour *behaviour_at(size_t index)
+const struct test_case *case_at(size_t index)
 {
-    for (const struct behaviour *const *table = case_tables; *table; table++)
-        for (const struct behaviour *row = *table; row->name; row++)
+    for (const struct test_case *const *table = case_tables; *table; table++)
+        for (const struct test_case *row = *table; row->name; row++)
             if (index-- == 0)
                 return row;
     return NULL;
@@ -23,18 +23,18 @@ static bool is_first_of_transport(const struct configuration *configuration)
     return first == configuration;
 }
 
-bool behaviour_applies(const struct behaviour *behaviour, const struct configuration *configuration)
+bool case_applies(const struct test_case *test_case, const struct configuration *configuration)
 {
-    if ((behaviour->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
+    if ((test_case->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
         return false;
 
-    if (configuration->is_fragile && (behaviour->flags & KILLS_MID_TRANSFER))
+    if (configuration->fails_mid_transfer_kill && (test_case->flags & KILLS_MID_TRANSFER))
         return false;
-    if ((behaviour->flags & FIRST_ONLY) && configuration != configurations)
+    if ((test_case->flags & FIRST_ONLY) && configuration != configurations)
         return false;
-    if (configuration->is_self && !(behaviour->flags & SELF))
+    if (configuration->is_self && !(test_case->flags & SELF))
         return false;
-    return !(behaviour->flags & ANY_PATH) || is_first_of_transport(configuration);
+    return !(test_case->flags & ONCE_PER_BTL) || is_first_of_transport(configuration);
 }
 
 bool is_full_run(void)

@@ -2,8 +2,8 @@
  * Private to the harness: how the supervisor starts the processes of a case, and how they report back. A process's role
  * is "lead" or a peer's number.
  */
-#ifndef BEHAVIOUR_ROLE_H
-#define BEHAVIOUR_ROLE_H
+#ifndef VERIFY_ROLE_H
+#define VERIFY_ROLE_H
 
 #include "harness.h"
 

@@ -247,7 +247,7 @@ void in_threads(const struct side *side, unsigned count, void (*function)(struct
 static struct side first_side(void)
 {
     struct side side = {.memory = this_configuration->memory, .channel = -1};
-    if (side.memory == &gpu_memory && !(this_case->flags & COLD))
+    if (side.memory == &gpu_memory && !(this_case->flags & NO_GPU_INIT))
         start_gpu();
     if (!(this_case->flags & BARE))
         open_context(&side, NULL);

@@ -1,15 +1,15 @@
 /*
- * The interface between the behaviour suite and a program that runs it, such as `mcax verify` or the Check runner.
+ * The interface between the suite of cases and a program that runs it, such as `mcax verify` or the Check runner.
  *
- * A case (struct behaviour) tests one promise of mcax.h. A configuration selects a btl (a transport plugin) and a kind
- * of memory. The program defines a list of each, and calls behaviour_run() for every pair that applies.
+ * A case (struct test_case) tests one guarantee of mcax.h. A configuration selects a btl (a transport plugin) and a
+ * kind of memory. The program defines a list of each, and calls case_run() for every pair that applies.
  *
  * The calling process is the supervisor. It starts the case's first process, the lead, which starts the peers and may
  * stop or kill them. harness.h has the functions that cases are written with. The suite uses no test framework, and
  * only the installed headers of the library.
  */
-#ifndef BEHAVIOUR_SUITE_H
-#define BEHAVIOUR_SUITE_H
+#ifndef VERIFY_SUITE_H
+#define VERIFY_SUITE_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -32,17 +32,17 @@ struct configuration {
     const char *path;             /* what mcax_remote_path must return; NULL accepts any */
     const char *path_without_cma; /* replaces `path` where process_vm_readv is forbidden; may be NULL */
     bool is_self;                 /* the peer is a thread in the lead's process, and shares its context */
-    bool is_fragile;              /* the path is known to fail KILLS_MID_TRANSFER cases, so they are not run */
+    bool fails_mid_transfer_kill; /* the path is known to fail KILLS_MID_TRANSFER cases, which are skipped */
 };
 
 enum case_flag {
     THREADED = 1 << 0,           /* tests concurrent calls, so it also runs under ThreadSanitizer */
     SELF = 1 << 1,               /* also runs in is_self configurations */
-    ANY_PATH = 1 << 2,           /* independent of the data path: runs only in each btl's first configuration */
+    ONCE_PER_BTL = 1 << 2,       /* independent of the data path: runs only in each btl's first configuration */
     GIGABYTES = 1 << 3,          /* uses the sizes past 2 and 4 GiB, and runs only under MCAX_TEST_FULL=1 */
     UNCONNECTED = 1 << 4,        /* the sides start with each other's address, but are not connected */
     BARE = 1 << 5,               /* the harness opens no context and starts no peer; the case does both */
-    COLD = 1 << 6,               /* the harness does not initialise the GPU driver before the case */
+    NO_GPU_INIT = 1 << 6,        /* the harness does not initialise the GPU driver before the case */
     KILLS_MID_TRANSFER = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
     FULL_ONLY = 1 << 8,          /* measures time, and so runs only under MCAX_TEST_FULL=1 */
     FIRST_ONLY = 1 << 9,         /* runs only in the program's first configuration */
@@ -51,11 +51,11 @@ enum case_flag {
 /*
  * One test case. `lead` and `peer` run at the same time, each in its own process. Unless a flag says otherwise, the
  * harness first opens a context in each process and connects the two. `name` selects the case on the command line, and
- * `promise` is the guarantee that is printed with its result.
+ * `description` states the guarantee that it tests, and is printed with its result.
  */
-struct behaviour {
+struct test_case {
     const char *name;
-    const char *promise;
+    const char *description;
     void (*lead)(struct side *side);
     void (*peer)(struct side *side);    /* NULL if the case needs no peer */
     unsigned flags;                     /* of enum case_flag */
@@ -68,13 +68,13 @@ struct behaviour {
  * with NULL.
  */
 extern struct configuration configurations[];
-extern const struct behaviour *const case_tables[];
+extern const struct test_case *const case_tables[];
 
 /* These two count through all configurations and all cases, and return NULL past the last one. */
 const struct configuration *configuration_at(size_t index);
-const struct behaviour *behaviour_at(size_t index);
+const struct test_case *case_at(size_t index);
 /* Whether the case's flags let it run in this configuration. */
-bool behaviour_applies(const struct behaviour *behaviour, const struct configuration *configuration);
+bool case_applies(const struct test_case *test_case, const struct configuration *configuration);
 
 enum case_result { PASSED, FAILED, SKIPPED };
 
@@ -82,14 +82,14 @@ enum case_result { PASSED, FAILED, SKIPPED };
  * Runs one case, and kills any of its processes that remain. Sets *transcript to what they wrote to stderr; the caller
  * frees it. Not thread-safe.
  */
-enum case_result behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
-                               char **transcript);
+enum case_result case_run(const struct test_case *test_case, const struct configuration *configuration,
+                          char **transcript);
 
 /*
  * Call this first in main. The supervisor starts a case's processes by executing this program again with --role. In
  * such a process, this function runs the lead or the peer and exits; otherwise it returns at once. `extra` is NULL, or
  * one more case that is in no table.
  */
-void play_role_if_asked(int argc, char **argv, const struct behaviour *extra);
+void play_role_if_asked(int argc, char **argv, const struct test_case *extra);
 
 #endif

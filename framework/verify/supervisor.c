@@ -18,7 +18,7 @@
 enum { GRACE_MS = 3000 }; /* how long the other processes get to report, once one has failed */
 
 const struct configuration *this_configuration;
-const struct behaviour *this_case;
+const struct test_case *this_case;
 
 pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes)
 {
@@ -30,7 +30,7 @@ pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, cons
     return pid;
 }
 
-void play_role_if_asked(int argc, char **argv, const struct behaviour *extra)
+void play_role_if_asked(int argc, char **argv, const struct test_case *extra)
 {
     if (argc != 5 || strcmp(argv[1], "--role") != 0)
         return;
@@ -42,7 +42,7 @@ void play_role_if_asked(int argc, char **argv, const struct behaviour *extra)
     for (size_t i = 0; (this_configuration = configuration_at(i)); i++)
         if (strcmp(this_configuration->name, argv[2]) == 0)
             break;
-    for (size_t i = 0; (this_case = behaviour_at(i)); i++)
+    for (size_t i = 0; (this_case = case_at(i)); i++)
         if (strcmp(this_case->name, argv[3]) == 0)
             break;
     if (extra && strcmp(extra->name, argv[3]) == 0)
@@ -146,10 +146,10 @@ static int supervise(pid_t lead, int errors)
     return status;
 }
 
-enum case_result behaviour_run(const struct behaviour *behaviour, const struct configuration *configuration,
-                               char **transcript)
+enum case_result case_run(const struct test_case *test_case, const struct configuration *configuration,
+                          char **transcript)
 {
-    this_case = behaviour;
+    this_case = test_case;
     this_configuration = configuration;
     int output = new_capture(), errors = new_capture();
     int status = supervise(spawn_lead(output, errors), errors);

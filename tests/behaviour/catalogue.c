@@ -1,5 +1,5 @@
 /*
- * The configurations that `make check` runs the behaviour suite in: one for each data path of this tree's components.
+ * The configurations that `make check` runs the cases in: one for each data path of this tree's components.
  */
 #include "verify/harness.h"
 
@@ -11,36 +11,36 @@ struct configuration configurations[] = {
      .path = "smcuda:mapped"},
     {.name = "smcuda:cma",
      .settings = {"btl=smcuda"},
-     .memory = &heap_memory,
+     .memory = &malloc_memory,
      .transport = "smcuda",
      .path = "smcuda:cma",
      .path_without_cma = "smcuda:copy"},
     {.name = "smcuda:copy",
      .settings = {"btl=smcuda", "btl_smcuda_use_cma=false"},
-     .memory = &heap_memory,
+     .memory = &malloc_memory,
      .transport = "smcuda",
      .path = "smcuda:copy"},
-    {.name = "self", .memory = &heap_memory, .transport = "self", .path = "self:mapped", .is_self = true},
+    {.name = "self", .memory = &malloc_memory, .transport = "self", .path = "self:mapped", .is_self = true},
 #ifdef WITH_UCX
     {.name = "ucx:messages",
      .settings = {"btl=ucx"},
-     .memory = &heap_memory,
+     .memory = &malloc_memory,
      .transport = "ucx",
      .path = "ucx:messages"},
     {.name = "ucx:rma",
      .settings = {"btl=ucx", "btl_ucx_rma=native"},
      .variable = "UCX_TLS=tcp",
-     .memory = &heap_memory,
+     .memory = &malloc_memory,
      .transport = "ucx",
      .path = "ucx:rma",
-     .is_fragile = true},
+     .fails_mid_transfer_kill = true},
     {.name = "ucx:rma:shm",
      .settings = {"btl=ucx", "btl_ucx_rma=native"},
      .variable = "UCX_TLS=sm",
-     .memory = &heap_memory,
+     .memory = &malloc_memory,
      .transport = "ucx",
      .path = "ucx:rma",
-     .is_fragile = true},
+     .fails_mid_transfer_kill = true},
 #endif
 #if defined(WITH_UCX) && defined(WITH_GPU)
     {.name = "ucx:staged",

@@ -1,5 +1,5 @@
 /*
- * The behaviour suite under Check: a Check suite for each configuration, with a test case for each of the cases.
+ * Runs the cases under Check, with one Check suite for each configuration and one TCase for each case.
  * To run a part of it, from the build folder:
  *
  *   CK_RUN_SUITE=smcuda:cma CK_RUN_CASE=probe_leaves_message_queued make check TESTS=tests/behaviour/behaviour
@@ -44,30 +44,30 @@ static void choose_driver(const struct configuration *configuration)
  * A GIGABYTES case needs 9 GiB of memory, so parallel builds of one source tree run theirs one at a time. Locks the
  * source folder and returns the descriptor to close afterwards, or -1 if no lock is needed.
  */
-static int lock_if_gigabytes(const struct behaviour *behaviour)
+static int lock_if_gigabytes(const struct test_case *test_case)
 {
     const char *tree = getenv("MCAX_TEST_SRCDIR");
-    int lock_fd = tree && (behaviour->flags & GIGABYTES) ? open(tree, O_RDONLY | O_CLOEXEC) : -1;
+    int lock_fd = tree && (test_case->flags & GIGABYTES) ? open(tree, O_RDONLY | O_CLOEXEC) : -1;
     if (lock_fd >= 0)
         flock(lock_fd, LOCK_EX);
     return lock_fd;
 }
 
-START_TEST(keeps_promise)
+START_TEST(case_passes)
 {
-    const struct behaviour *behaviour = behaviour_at((size_t)_i / MAX_CONFIGURATIONS);
+    const struct test_case *test_case = case_at((size_t)_i / MAX_CONFIGURATIONS);
     const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
     choose_driver(configuration);
     char *transcript = NULL;
-    int lock_fd = lock_if_gigabytes(behaviour);
-    enum case_result result = behaviour_run(behaviour, configuration, &transcript);
+    int lock_fd = lock_if_gigabytes(test_case);
+    enum case_result result = case_run(test_case, configuration, &transcript);
     if (lock_fd >= 0)
         close(lock_fd);
     if (result != PASSED || *transcript)
-        fprintf(stderr, "--- %s %s%s\n%s", configuration->name, behaviour->name, result == SKIPPED ? " is skipped" : "",
+        fprintf(stderr, "--- %s %s%s\n%s", configuration->name, test_case->name, result == SKIPPED ? " is skipped" : "",
                 transcript);
     free(transcript);
-    ck_assert_msg(result != FAILED, "%s breaks a promise: %s", configuration->name, behaviour->promise);
+    ck_assert_msg(result != FAILED, "%s breaks a promise: %s", configuration->name, test_case->description);
 }
 END_TEST
 
@@ -90,7 +90,7 @@ static bool is_thinned_out(size_t index, size_t configuration_index)
     const char *thinning = getenv("MCAX_TEST_THINNING");
     size_t step = thinning ? strtoul(thinning, NULL, 10) : 1, before = 0, all = 0;
     for (size_t i = 0; configuration_at(i); i++) {
-        bool applies = is_selected(configuration_at(i)) && behaviour_applies(behaviour_at(index), configuration_at(i));
+        bool applies = is_selected(configuration_at(i)) && case_applies(case_at(index), configuration_at(i));
         all += applies;
         before += applies && i < configuration_index;
     }
@@ -101,16 +101,16 @@ static Suite *suite_for(size_t configuration_index)
 {
     const struct configuration *configuration = configuration_at(configuration_index);
     Suite *suite = suite_create(configuration->name);
-    const struct behaviour *behaviour;
-    for (size_t i = 0; (behaviour = behaviour_at(i)); i++) {
-        if (!behaviour_applies(behaviour, configuration) || !is_in_shard(i) || is_thinned_out(i, configuration_index))
+    const struct test_case *test_case;
+    for (size_t i = 0; (test_case = case_at(i)); i++) {
+        if (!case_applies(test_case, configuration) || !is_in_shard(i) || is_thinned_out(i, configuration_index))
             continue;
-        TCase *test_case = tcase_create(behaviour->name);
+        TCase *tcase = tcase_create(test_case->name);
         int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);
-        tcase_add_loop_test(test_case, keeps_promise, number, number + 1);
-        if (behaviour->flags & THREADED)
-            tcase_set_tags(test_case, "threaded");
-        suite_add_tcase(suite, test_case);
+        tcase_add_loop_test(tcase, case_passes, number, number + 1);
+        if (test_case->flags & THREADED)
+            tcase_set_tags(tcase, "threaded");
+        suite_add_tcase(suite, tcase);
     }
     return suite;
 }

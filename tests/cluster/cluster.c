@@ -8,12 +8,12 @@
 #include <unistd.h>
 
 struct configuration configurations[] = {
-    {.name = "cluster", .memory = &heap_memory, .transport = "ucx", .path = "ucx:messages"},
+    {.name = "cluster", .memory = &malloc_memory, .transport = "ucx", .path = "ucx:messages"},
     {0},
 };
 
-extern const struct behaviour link_cases[], fault_cases[], pool_cases[];
-const struct behaviour *const case_tables[] = {link_cases, fault_cases, pool_cases, NULL};
+extern const struct test_case link_cases[], fault_cases[], pool_cases[];
+const struct test_case *const case_tables[] = {link_cases, fault_cases, pool_cases, NULL};
 
 void run_shell(const char *format, ...)
 {

@@ -222,7 +222,7 @@ static void run_until_killed(struct side *side)
     join_threads(&threads);
 }
 
-const struct behaviour fault_cases[] = {
+const struct test_case fault_cases[] = {
     {"partition_loses_the_peer",
      "A partition loses the peer after peer_timeout and delays no revocation. Once it ends, the two can reconnect.",
      lose_by_partition, read_until_partition, BARE},

@@ -240,7 +240,7 @@ static void make_bad_connections(struct side *side)
     exchange_messages(side, SMALL);
 }
 
-const struct behaviour link_cases[] = {
+const struct test_case link_cases[] = {
     {"neighbour_and_far_peer_add_up",
      "By default a local peer uses smcuda and a far one ucx. Their atomic adds to one word all count, while its owner "
      "makes no call.",

@@ -253,7 +253,7 @@ static void connect_and_exchange(struct side *side)
     exchange_messages(side, LARGE);
 }
 
-const struct behaviour pool_cases[] = {
+const struct test_case pool_cases[] = {
     {"threads_reuse_workers",
      "Short-lived threads, eight at a time, make at most ten workers, and leave no rkey entry.",
      use_short_lived_threads,

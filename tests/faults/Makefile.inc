@@ -1,4 +1,4 @@
-# Fault injection, resource limits, scale and the soak test. All use the behaviour suite's harness and runner.
+# Fault injection, resource limits, scale and the soak test. All use framework/verify's harness, and librunner.la.
 check_PROGRAMS += tests/faults/faults tests/faults/soak
 TESTS += tests/faults/faults tests/faults/soak.sh
 EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/layers tests/models

@@ -2,12 +2,12 @@
 #include "verify/harness.h"
 
 struct configuration configurations[] = {
-    {.name = "smcuda", .settings = {"btl=smcuda"}, .memory = &heap_memory, .transport = "smcuda"},
+    {.name = "smcuda", .settings = {"btl=smcuda"}, .memory = &malloc_memory, .transport = "smcuda"},
 #ifdef WITH_UCX
-    {.name = "ucx", .settings = {"btl=ucx"}, .memory = &heap_memory, .transport = "ucx"},
+    {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx"},
 #endif
     {0},
 };
 
-extern const struct behaviour injection_cases[], limit_cases[], scale_cases[];
-const struct behaviour *const case_tables[] = {injection_cases, limit_cases, scale_cases, NULL};
+extern const struct test_case injection_cases[], limit_cases[], scale_cases[];
+const struct test_case *const case_tables[] = {injection_cases, limit_cases, scale_cases, NULL};

@@ -132,7 +132,7 @@ static void fail_each_in_turn(struct side *side)
     EXPECT(nth > 40);
 }
 
-const struct behaviour injection_cases[] = {
+const struct test_case injection_cases[] = {
     {"every_call_fails_in_client",
      "When any call fails in the client, there is an error message, nothing leaks, and the context closes.",
      fail_each_in_turn, fail_each_in_turn, BARE, IN_CLIENT},

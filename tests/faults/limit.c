@@ -91,7 +91,7 @@ static void use_both_memories(struct side *side)
 {
     exchange_messages(side, LARGE);
     for (int kind = 0; kind < 2; kind++) {
-        side->memory = kind ? &library_memory : &heap_memory;
+        side->memory = kind ? &library_memory : &malloc_memory;
         own_region(side);
         mcax_remote_t *remote = attach_published(side);
         /* cma needs the target's pid. The host can see the container's processes, but not the other way round. */
@@ -144,7 +144,7 @@ static void live_in_container(struct side *side)
         _exit(EXIT_SUCCESS);
 }
 
-const struct behaviour limit_cases[] = {
+const struct test_case limit_cases[] = {
     {"limits_refuse_clearly",
      "Too many regions, remotes, operations or spans give an error that names the limit; a huge key is invalid.",
      exceed_each_limit, own_region, .settings = {"max_regions=1000", "max_operations=1001"}},

@@ -183,7 +183,7 @@ static void exchange_with_everyone(struct side *side)
     channel_send(side, 0);
 }
 
-const struct behaviour scale_cases[] = {
+const struct test_case scale_cases[] = {
     {"server_outlives_its_clients",
      "After any number of clients, half of them killed, a server uses no more resources than after the first hundred.",
      serve_clients, run_client, BARE, .settings = {"leftover_budget=128k", "verbose=-1"}},

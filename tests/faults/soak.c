@@ -23,9 +23,9 @@ enum { PROCESSES = 4, STEADY = 2, THREADS = 2, SLICES = 2 * PROCESSES * THREADS,
 enum { SLICE_SIZE = 300 << 10, LONGEST = 2200 << 10 };
 
 struct configuration configurations[] = {
-    {.name = "smcuda", .settings = {"btl=smcuda"}, .memory = &heap_memory, .transport = "smcuda"},
+    {.name = "smcuda", .settings = {"btl=smcuda"}, .memory = &malloc_memory, .transport = "smcuda"},
 #ifdef WITH_UCX
-    {.name = "ucx", .settings = {"btl=ucx"}, .memory = &heap_memory, .transport = "ucx"},
+    {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx"},
 #endif
 #ifdef WITH_GPU
     {.name = "gpu", .settings = {"btl=smcuda"}, .memory = &gpu_memory, .transport = "smcuda"},
@@ -415,9 +415,9 @@ static void inject_process_faults(struct side *side)
     EXPECT(shared->operations > 0);
 }
 
-static const struct behaviour soak_cases[] = {
+static const struct test_case soak_cases[] = {
     {"random_work_survives_random_faults", "Every byte, the order of messages and every status agree with the model.",
      inject_process_faults, run_peer, BARE | THREADED, .settings = {"verbose=-1", "max_callback_size=4m"}},
     {0},
 };
-const struct behaviour *const case_tables[] = {soak_cases, NULL};
+const struct test_case *const case_tables[] = {soak_cases, NULL};

@@ -1,13 +1,13 @@
-/* Lists every table of cases in this folder. Together they test the promises of mcax.h. */
+/* Lists every table of cases in this folder. Together they test the guarantees of mcax.h. */
 #include "../suite.h"
 
 /* Each table is defined at the end of the file of the same name. */
-extern const struct behaviour context_cases[], argument_cases[], completion_cases[], cancel_cases[], message_cases[],
+extern const struct test_case context_cases[], argument_cases[], completion_cases[], cancel_cases[], message_cases[],
     matching_cases[], callback_cases[], notify_cases[], event_loop_cases[], connect_cases[], loss_cases[],
     region_cases[], revocation_cases[], transfer_cases[], atomic_cases[], thread_cases[], process_cases[],
     resource_cases[];
 
-const struct behaviour *const case_tables[] = {
+const struct test_case *const case_tables[] = {
     context_cases, argument_cases,   completion_cases, cancel_cases,   message_cases, matching_cases,   callback_cases,
     notify_cases,  event_loop_cases, connect_cases,    loss_cases,     region_cases,  revocation_cases, transfer_cases,
     atomic_cases,  thread_cases,     process_cases,    resource_cases, NULL,

@@ -311,9 +311,9 @@ static void damage_address_and_key(struct side *side)
     channel_barrier(side);
 }
 
-const struct behaviour argument_cases[] = {
+const struct test_case argument_cases[] = {
     {"null_object_is_invalid", "A NULL object gives MCAX_INVALID, except where mcax.h says that NULL is accepted.",
-     pass_null_objects, stand_by, ANY_PATH},
+     pass_null_objects, stand_by, ONCE_PER_BTL},
     {"null_pointer_is_invalid", "A NULL input or output is MCAX_INVALID.", pass_null_pointers, own_untouched_region,
      SELF},
     {"bad_value_is_invalid",
@@ -329,6 +329,6 @@ const struct behaviour argument_cases[] = {
      misuse_atomics, own_untouched_region, SELF},
     {"damaged_address_or_key_is_invalid",
      "White space around an address or key is ignored; any other change is MCAX_INVALID.", damage_address_and_key,
-     own_untouched_region, SELF | ANY_PATH | UNCONNECTED},
+     own_untouched_region, SELF | ONCE_PER_BTL | UNCONNECTED},
     {0},
 };

@@ -25,7 +25,7 @@ static _Atomic(uint64_t) local_total; /* what this process's threads have added 
 /* Atomics need host memory, whatever the configuration's buffers are. */
 static const struct memory_kind *host_kind(const struct side *side)
 {
-    return side->memory == &library_memory ? &library_memory : &heap_memory;
+    return side->memory == &library_memory ? &library_memory : &malloc_memory;
 }
 
 static void create_words(const struct side *side)
@@ -295,7 +295,7 @@ static void change_word_of_busy_owner(struct side *side)
     channel_send(side, 0);
 }
 
-const struct behaviour atomic_cases[] = {
+const struct test_case atomic_cases[] = {
     {"atomic_changes_its_word", "Each atomic operation changes its word and no other byte, and gives the old value.",
      apply_every_operation, own_words, SELF},
     {"compare_swap_compares_whole_word", "mcax_compare_swap stores only if every bit is as expected.", compare_and_swap,
@@ -310,6 +310,6 @@ const struct behaviour atomic_cases[] = {
      "A lock made of atomics orders the initiators' puts and gets, and the target's own accesses.",
      add_up_guarded_counts, count_under_lock_in_threads, THREADED},
     {"owner_that_never_waits_serves", "A target whose receives all complete at once still serves its peers' atomics.",
-     change_word_of_busy_owner, talk_to_self, ANY_PATH},
+     change_word_of_busy_owner, talk_to_self, ONCE_PER_BTL},
     {0},
 };

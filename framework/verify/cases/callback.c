@@ -263,7 +263,7 @@ static void send_sequence(struct side *side)
         send_pattern(side, TAG, mixed_size(i), i);
 }
 
-const struct behaviour callback_cases[] = {
+const struct test_case callback_cases[] = {
     {"callback_gets_any_size",
      "A tag's messages go to its callback in order; those over max_callback_size stay for mcax_recv.",
      listen_to_every_size,
@@ -287,7 +287,7 @@ const struct behaviour callback_cases[] = {
      send_on_demand, SELF},
     {"callback_outranks_posted_receive",
      "A receive that was posted before the callback was set gets nothing until it is removed.",
-     set_callback_after_receive, send_on_demand, SELF | ANY_PATH},
+     set_callback_after_receive, send_on_demand, SELF | ONCE_PER_BTL},
     {"callback_can_receive_long_message",
      "A callback may start the receive of a message that is over max_callback_size.", receive_from_inside,
      send_on_demand, SELF, .settings = {"max_callback_size=33"}},

@@ -260,7 +260,7 @@ static void own_region_then_revoke(struct side *side)
     OK(mcax_deregister(published.region, patience_ms()));
 }
 
-const struct behaviour cancel_cases[] = {
+const struct test_case cancel_cases[] = {
     {"cancel_withdraws_unmatched_receives", "Cancelling withdraws that completion's unmatched receives, and no others.",
      cancel_receives, send_small_then_large, SELF},
     {"cancel_withdraws_unmatched_sends", "A withdrawn send is never received, and a completed one always is.",

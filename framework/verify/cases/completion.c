@@ -280,19 +280,19 @@ static void get_while_receiving(struct side *side)
     EXPECT(has_pattern(buffer, TARGET_SEED));
 }
 
-const struct behaviour completion_cases[] = {
+const struct test_case completion_cases[] = {
     {"work_finishes_amid_receives",
      "A started get finishes while its thread only receives messages that have already arrived.", get_while_receiving,
-     own_and_send_on_demand, ANY_PATH, .settings = {"progress_lease=50ms"}},
+     own_and_send_on_demand, ONCE_PER_BTL, .settings = {"progress_lease=50ms"}},
     {"completion_waits_for_all",
      "A completion waits for all of its operations, is MCAX_BUSY until then, and is reusable.", wait_for_all,
      send_one_then_the_other, SELF},
     {"timeouts_are_in_milliseconds", "A timeout lasts as many milliseconds as given, and 0 polls once.", time_out,
-     send_after_meeting, SELF | ANY_PATH},
+     send_after_meeting, SELF | ONCE_PER_BTL},
     {"timeouts_hold_in_a_flood", "A wait, a probe and mcax_progress return while other messages keep coming.",
-     time_out_in_flood, flood_until_told, SELF | ANY_PATH},
+     time_out_in_flood, flood_until_told, SELF | ONCE_PER_BTL},
     {"first_error_is_given_once", "mcax_wait gives the first error, once, after every operation has finished.",
-     fail_twice, send_around_failures, SELF | ANY_PATH},
+     fail_twice, send_around_failures, SELF | ONCE_PER_BTL},
     {"failed_call_fails_its_completion",
      "A call that returns an error has started nothing, and fails its completion too.", fail_at_the_call, own_region,
      SELF},
@@ -301,8 +301,8 @@ const struct behaviour completion_cases[] = {
     {"work_outlives_its_thread", "Work finishes even if its thread exits, and another thread may wait for it.",
      hand_work_between_threads, serve_work, SELF | THREADED},
     {"strings_are_copied", "An address or key may be overwritten while its connect or attach is unfinished.",
-     overwrite_strings_after_the_call, own_region, ANY_PATH | UNCONNECTED},
+     overwrite_strings_after_the_call, own_region, ONCE_PER_BTL | UNCONNECTED},
     {"operations_are_limited", "Past max_operations a call gives MCAX_NO_RESOURCE, until some have finished.",
-     exceed_operation_limit, send_after_meeting, SELF | ANY_PATH, .settings = {"max_operations=64"}},
+     exceed_operation_limit, send_after_meeting, SELF | ONCE_PER_BTL, .settings = {"max_operations=64"}},
     {0},
 };

@@ -157,7 +157,7 @@ static void count_traffic(struct side *side)
 
 static void close_with_work_unfinished(struct side *side)
 {
-    side->memory = &heap_memory; /* the buffers are checked after the close, which frees mcax_alloc memory */
+    side->memory = &malloc_memory; /* the buffers are checked after the close, which frees mcax_alloc memory */
     struct buffer *small = start_recv(side, TAG, SMALL), *large = start_recv(side, TAG, LARGE);
     start_send(side, TAG + 1, LARGE, 1);
     close_context(side);
@@ -246,23 +246,23 @@ static void write_after_shutdown(struct side *side)
     channel_barrier(side);
 }
 
-const struct behaviour context_cases[] = {
+const struct test_case context_cases[] = {
     {"statuses_have_names", "The library has a version, and every status has a distinct name.", check_status_names,
-     .flags = ANY_PATH | BARE},
+     .flags = ONCE_PER_BTL | BARE},
     {"last_error_belongs_to_its_thread",
      "mcax_last_error is never NULL, and lasts until the same thread's next failure.", keep_errors_apart,
-     .flags = ANY_PATH | THREADED},
+     .flags = ONCE_PER_BTL | THREADED},
     {"settings_outrank_environment",
      "Settings are copied, override the environment, and apply only to their own context.", override_environment,
-     .flags = ANY_PATH | BARE},
+     .flags = ONCE_PER_BTL | BARE},
     {"bad_setting_is_invalid", "A bad setting gives MCAX_INVALID, an error message and no context.",
-     open_with_bad_settings, .flags = ANY_PATH},
+     open_with_bad_settings, .flags = ONCE_PER_BTL},
     {"components_are_listed", "Components are listed by falling priority, and the btl in use is marked as selected.",
-     list_components, .flags = ANY_PATH},
+     list_components, .flags = ONCE_PER_BTL},
     {"parameters_are_listed", "Every parameter is listed, with the value that mcax_get_param gives.", list_parameters,
-     .flags = ANY_PATH},
+     .flags = ONCE_PER_BTL},
     {"parameter_files_are_listed", "Every parameter file that was read is listed.", list_parameter_files,
-     .flags = ANY_PATH | BARE},
+     .flags = ONCE_PER_BTL | BARE},
     {"counters_count", "Every listed counter can be read, and traffic shows in them.", count_traffic, count_traffic},
     {"close_cancels_unfinished_operations",
      "mcax_close cancels unfinished operations, and nothing writes to their buffers afterwards.",
@@ -271,6 +271,6 @@ const struct behaviour context_cases[] = {
      "mcax_close revokes every region; after MCAX_TIMEOUT it may be called again.", close_while_initiator_is_stopped,
      use_region_of_closing_target},
     {"shutdown_frees_nothing", "mcax_shutdown ends all traffic, and leaves objects and memory valid.",
-     shut_down_and_use_objects, write_after_shutdown, ANY_PATH},
+     shut_down_and_use_objects, write_after_shutdown, ONCE_PER_BTL},
     {0},
 };

@@ -176,20 +176,20 @@ static void play_ping_pong(struct side *side)
     }
 }
 
-const struct behaviour event_loop_cases[] = {
+const struct test_case event_loop_cases[] = {
     {"arm_wakes_for_message", "The armed descriptor stays unreadable until a message arrives.", wake_for_messages,
      send_when_told, SELF},
     {"arm_wakes_for_callback", "An event loop that calls mcax_progress when it is woken gets every callback.",
      wake_for_callbacks, send_when_told, SELF},
     {"arm_reports_what_came_already",
      "A message that arrives between the loop's last check and mcax_arm still wakes the loop.", arm_too_late,
-     send_when_told, SELF | ANY_PATH},
+     send_when_told, SELF | ONCE_PER_BTL},
     {"arm_wakes_for_completion", "The armed descriptor turns readable at a completion.", wake_for_completions,
      own_then_receive, SELF},
     {"arm_wakes_for_revocation", "The armed descriptor turns readable at a confirmed revocation.", wake_for_revocation,
      attach_and_idle},
     {"arm_wakes_for_lost_peer", "The armed descriptor turns readable at a lost peer.", wake_for_loss, stand_by,
-     ANY_PATH},
+     ONCE_PER_BTL},
     {"event_loops_lose_no_wakeup", "Two event loops that never block in mcax lose no wake-up in a ping-pong.",
      play_ping_pong, play_ping_pong},
     {0},

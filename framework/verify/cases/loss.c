@@ -345,22 +345,22 @@ static void reply_to_backlog(struct side *side)
 
 /* Makes four cases from one pair of functions: one for each way to lose a peer. */
 /* clang-format off */
-#define FOR_EACH_ENDING(name, promise, lead, peer, flags)            \
-    {name "_after_kill", promise, lead, peer, flags, KILLED},        \
-    {name "_after_exit", promise, lead, peer, ANY_PATH, EXITED},     \
-    {name "_after_close", promise, lead, peer, flags, CLOSED},       \
-    {name "_after_disconnect", promise, lead, peer, flags, DISCONNECTED}
+#define FOR_EACH_ENDING(name, description, lead, peer, flags)            \
+    {name "_after_kill", description, lead, peer, flags, KILLED},        \
+    {name "_after_exit", description, lead, peer, ONCE_PER_BTL, EXITED},     \
+    {name "_after_close", description, lead, peer, flags, CLOSED},       \
+    {name "_after_disconnect", description, lead, peer, flags, DISCONNECTED}
 /* clang-format on */
 
-const struct behaviour loss_cases[] = {
+const struct test_case loss_cases[] = {
     FOR_EACH_ENDING("unfinished_operations_fail", "Every wait on a lost peer gives MCAX_PEER_LOST, in every thread.",
                     fail_unfinished_operations, end_when_told, THREADED),
     FOR_EACH_ENDING("new_operations_fail", "Every new operation with a lost peer fails, and moves no byte.",
                     fail_new_operations, own_region_until_told, 0),
     FOR_EACH_ENDING("messages_are_received", "What a lost peer had delivered is still received, in order.",
-                    receive_backlog, send_backlog_and_end, ANY_PATH),
+                    receive_backlog, send_backlog_and_end, ONCE_PER_BTL),
     FOR_EACH_ENDING("loss_is_reported", "The lost-peer callback runs once, after the last message's callback.",
-                    expect_callbacks_then_loss, send_backlog_and_end, ANY_PATH),
+                    expect_callbacks_then_loss, send_backlog_and_end, ONCE_PER_BTL),
     {"one_sided_work_ends_with_its_owner",
      "Unfinished attaches, puts, gets and atomics end when their target is killed.", kill_stopped_target,
      own_two_regions},
@@ -369,7 +369,7 @@ const struct behaviour loss_cases[] = {
     {"death_leaves_no_gap", "A dead peer's last messages may be missing, never earlier ones.", kill_sending_peers,
      send_until_killed, KILLS_MID_TRANSFER},
     {"wildcard_outlives_lost_peer", "An unmatched receive from MCAX_ANY_PEER keeps waiting after a peer is lost.",
-     outlive_peer_with_wildcard, send_unless_first, ANY_PATH},
+     outlive_peer_with_wildcard, send_unless_first, ONCE_PER_BTL},
     {"wildcard_ends_with_its_message",
      "A receive from MCAX_ANY_PEER ends when the sender of the message that it matched dies.",
      match_wildcard_with_dying_peer, start_large_send},

@@ -237,27 +237,27 @@ static void send_replies(struct side *side)
     }
 }
 
-const struct behaviour matching_cases[] = {
+const struct test_case matching_cases[] = {
     {"every_tag_is_distinct",
      "Every tag but UINT64_MAX can be used, and messages with one tag never wait for another tag's.",
      receive_tags_backwards, send_to_every_tag, SELF},
     {"thousands_of_tags_are_distinct", "Thousands of tags may have a message or a receive waiting at once.",
-     receive_many_tags, send_to_many_tags, SELF | ANY_PATH},
+     receive_many_tags, send_to_many_tags, SELF | ONCE_PER_BTL},
     {"wildcard_receives_from_every_peer",
      "MCAX_ANY_PEER gets each peer's messages in their order, and names the sender.", receive_from_anyone,
      send_numbered},
     {"named_receive_ignores_other_peers", "A receive or probe that names a peer sees only that peer's messages.",
-     receive_by_sender, send_numbered, ANY_PATH},
+     receive_by_sender, send_numbered, ONCE_PER_BTL},
     {"wildcard_and_named_receives_keep_order", "Messages arrive in order where named and wildcard receives are mixed.",
      mix_named_and_wildcard, send_numbered, SELF},
     {"probe_leaves_message_queued", "A probe describes the next message and leaves it queued.", probe_then_receive,
      send_numbered, SELF},
     {"probed_message_is_any_threads", "Every thread that probes sees the message, and another may receive it.",
-     probe_in_threads, send_numbered, SELF | THREADED | ANY_PATH},
+     probe_in_threads, send_numbered, SELF | THREADED | ONCE_PER_BTL},
     /* Guards the receive fast path that a rapid ping-pong of eager messages takes. */
     {"brisk_exchange_keeps_every_rule", "Tag matching, order and truncation are still right during a fast ping-pong.",
-     request_replies, send_replies, ANY_PATH},
+     request_replies, send_replies, ONCE_PER_BTL},
     {"probed_receive_takes_no_other", "mcax_recv_probed receives the message that the probe described, or none.",
-     receive_probed, send_small_then_large, ANY_PATH},
+     receive_probed, send_small_then_large, ONCE_PER_BTL},
     {0},
 };

@@ -34,7 +34,7 @@ static void send_every_size(struct side *side)
 static void receive_every_size(struct side *side)
 {
     if (this_case->variant & MIXED_MEMORY)
-        side->memory = side->memory == &heap_memory ? &library_memory : &heap_memory;
+        side->memory = side->memory == &malloc_memory ? &library_memory : &malloc_memory;
     for (size_t i = 0; i < size_count(); i++) {
         size_t size = size_at(i), spare = i % 2 ? 100 : 0;
         set_failure_note("size %zu", size);
@@ -169,7 +169,7 @@ static void receive_flood_late(struct side *side)
     }
 }
 
-const struct behaviour message_cases[] = {
+const struct test_case message_cases[] = {
     {"expected_message_of_any_size", "A message of any size reaches a receive that waits for it.", receive_every_size,
      send_every_size, SELF, EXPECTED},
     {"unexpected_message_of_any_size", "A message of any size waits for its receive.", receive_every_size,

@@ -133,7 +133,7 @@ static void lose_peer_before_notification(struct side *side)
     dismiss_peer(&other);
 }
 
-const struct behaviour notify_cases[] = {
+const struct test_case notify_cases[] = {
     {"notification_follows_its_puts",
      "A notification is copied at the call, and arrives only after the earlier puts are in place.", put_then_notify,
      check_region_when_notified, SELF},
@@ -141,11 +141,11 @@ const struct behaviour notify_cases[] = {
      "A notification waits for earlier work, and is ordered among messages by when it is sent.", defer_notifications,
      send_blocker_late, SELF},
     {"notification_ignores_later_work", "A notification waits only for what was started before it.",
-     notify_before_later_work, send_second_blocker_when_notified, SELF | ANY_PATH},
+     notify_before_later_work, send_second_blocker_when_notified, SELF | ONCE_PER_BTL},
     {"failure_suppresses_notification",
      "A notification is never sent after a failure or a cancellation that mcax_wait has yet to report.",
      notify_after_failures, expect_only_last_notification, SELF},
     {"notification_to_lost_peer_fails", "A deferred notification fails when its peer is lost.",
-     lose_peer_before_notification, stand_by, ANY_PATH},
+     lose_peer_before_notification, stand_by, ONCE_PER_BTL},
     {0},
 };

@@ -392,7 +392,7 @@ static void lose_cma_midway(struct side *side)
     channel_barrier(side);
 }
 
-const struct behaviour process_cases[] = {
+const struct test_case process_cases[] = {
     {"fork_leaves_parent_working",
      "A forked child inherits no mcax_alloc memory, and its exit does not disturb its parent.", fork_amid_work,
      answer_after_fork},
@@ -403,17 +403,17 @@ const struct behaviour process_cases[] = {
      kill_parent_of_living_child, attach_and_start_child, .variant = FORKED},
     {"spawned_child_hides_no_death",
      "A child from posix_spawn, which runs no fork handlers, does not hide its parent's death.",
-     kill_parent_of_living_child, attach_and_start_child, ANY_PATH, SPAWNED},
+     kill_parent_of_living_child, attach_and_start_child, ONCE_PER_BTL, SPAWNED},
     {"signal_handlers_are_untouched", "Every signal's handler, and the caller's mask, stay as they were.",
-     watch_dispositions, watch_dispositions, ANY_PATH | BARE},
+     watch_dispositions, watch_dispositions, ONCE_PER_BTL | BARE},
     {"library_threads_take_no_signal", "A signal that the application blocks stays pending for it.",
-     collect_blocked_signal, use_everything, ANY_PATH},
+     collect_blocked_signal, use_everything, ONCE_PER_BTL},
     {"signals_interrupt_nothing", "Under a storm of signals every call works, and no timeout ends early.",
      work_under_signal_storm, work_under_signal_storm, BARE},
     {"lost_peer_raises_no_sigpipe", "Writing to a peer as it dies raises no SIGPIPE.", write_to_dying_peers,
-     open_and_register, ANY_PATH | BARE},
+     open_and_register, ONCE_PER_BTL | BARE},
     {"log_goes_to_stderr", "Even the most verbose log goes to stderr, and nothing to stdout.", log_everything,
-     log_everything, ANY_PATH | BARE},
+     log_everything, ONCE_PER_BTL | BARE},
     {"cma_is_forbidden_from_start",
      "Where process_vm_readv is forbidden, the same bytes move by copy, and the log says why once.",
      work_without_cma_from_start, work_without_cma_from_start, BARE},

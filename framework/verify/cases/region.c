@@ -359,20 +359,20 @@ static void restart_target(struct side *side)
     read_and_write(side, remote);
 }
 
-const struct behaviour region_cases[] = {
+const struct test_case region_cases[] = {
     {"allocation_is_zeroed", "mcax_alloc gives zeroed memory, whatever was allocated or freed before.",
-     allocate_and_dirty, NULL, ANY_PATH},
+     allocate_and_dirty, NULL, ONCE_PER_BTL},
     {"impossible_allocation_is_refused", "More memory than there is gives MCAX_NO_RESOURCE.", allocate_too_much, NULL,
-     ANY_PATH},
+     ONCE_PER_BTL},
     {"covered_memory_is_busy", "mcax_free gives MCAX_BUSY while any of the memory is registered.", free_while_covered,
-     NULL, ANY_PATH},
+     NULL, ONCE_PER_BTL},
     {"free_unmaps_in_peers",
      "mcax_free unmaps the memory in a peer that had mapped it, even if that peer makes no call.",
-     expect_mapping_to_vanish, free_what_peer_maps, ANY_PATH},
+     expect_mapping_to_vanish, free_what_peer_maps, ONCE_PER_BTL},
     {"key_is_all_that_attach_needs", "A key is one word, and mcax_attach connects to its owner where needed.",
      attach_without_connecting, own_region, SELF | UNCONNECTED},
     {"scrambled_key_is_invalid", "A key with characters swapped, or spliced with another, is MCAX_INVALID.",
-     attach_scrambled_keys, own_two_regions, SELF | ANY_PATH},
+     attach_scrambled_keys, own_two_regions, SELF | ONCE_PER_BTL},
     {"any_memory_can_be_a_region", "A region may be empty, constant or on the stack.", use_unusual_regions,
      own_unusual_regions, SELF},
     {"regions_may_overlap", "Overlapping regions share their bytes, but not their bounds, rights or revocation.",

@@ -300,11 +300,11 @@ static void receive_flood_late(struct side *side)
     }
 }
 
-const struct behaviour resource_cases[] = {
+const struct test_case resource_cases[] = {
     {"waiting_costs_no_cpu", "A process that waits two seconds, in mcax_recv or elsewhere, uses under 2% of a core.",
-     measure_idle_cpu, measure_idle_cpu, ANY_PATH},
+     measure_idle_cpu, measure_idle_cpu, ONCE_PER_BTL},
     {"more_processes_than_cores", "Sixteen processes keep going, however few the cores.", ping_many_peers, echo_pings,
-     ANY_PATH},
+     ONCE_PER_BTL},
     {"kill_leaves_no_file", "Nothing is left in /dev/shm or /tmp after kill -9.", look_for_leftover_files,
      list_own_files, BARE},
     {"close_gives_everything_back", "mcax_close releases every descriptor, mapping and thread.", open_use_and_close,
@@ -312,16 +312,16 @@ const struct behaviour resource_cases[] = {
     {"lost_peer_gives_everything_back", "A peer that closes or dies leaves no descriptor or mapping behind.",
      serve_clients_in_turn, act_as_client},
     {"connect_runs_out_of_descriptors", "A connect without descriptors gives MCAX_NO_RESOURCE, and leaks nothing.",
-     connect_with_few_descriptors, await_connection, ANY_PATH | UNCONNECTED},
+     connect_with_few_descriptors, await_connection, ONCE_PER_BTL | UNCONNECTED},
     {"alloc_runs_out_of_memory", "An allocation that is too large gives MCAX_NO_RESOURCE, and a later one still works.",
-     allocate_too_much, .flags = ANY_PATH},
+     allocate_too_much, .flags = ONCE_PER_BTL},
     {"lost_peer_frees_its_operations", "Sends count towards max_operations, until their peer is lost.",
-     fill_limit_then_kill_peer, own_region, ANY_PATH, .settings = {"max_operations=16"}},
+     fill_limit_then_kill_peer, own_region, ONCE_PER_BTL, .settings = {"max_operations=16"}},
     {"fast_sender_of_small_messages_is_bounded",
      "A sender of small messages that is far ahead does not fill the receiver's memory.",
      receive_flood_late,
      send_flood,
-     ANY_PATH,
+     ONCE_PER_BTL,
      4000,
      {"eager_budget=1m"}},
     {"fast_sender_of_large_messages_is_bounded",

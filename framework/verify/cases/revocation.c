@@ -325,7 +325,7 @@ static void detach_then_attach_another(struct side *side)
     channel_barrier(side);
 }
 
-const struct behaviour revocation_cases[] = {
+const struct test_case revocation_cases[] = {
     {"revoked_region_refuses_everything",
      "An idle initiator is revoked; then its operations and the key give MCAX_REVOKED, and move no byte.",
      use_after_revocation, revoke_from_idle_initiator, SELF},

@@ -330,27 +330,27 @@ static void receive_from_each_thread(struct side *side)
         recv_pattern(side, TAG, SMALL, 1);
 }
 
-const struct behaviour thread_cases[] = {
+const struct test_case thread_cases[] = {
     {"threads_send_and_receive", "Many threads send and receive through one context, each in its own order.",
      send_sequences, receive_sequences, THREADED | SELF},
     /* "Stream" here means a steady sequence of messages, not a CUDA stream. */
     {"threads_stream_both_ways", "Many threads on both sides send and receive at once.", send_and_receive_sequences,
      send_and_receive_sequences, THREADED},
     {"threads_share_a_tag", "Each thread's messages keep their order under a tag that other threads use too.",
-     share_one_tag, sort_by_thread, THREADED | SELF | ANY_PATH},
+     share_one_tag, sort_by_thread, THREADED | SELF | ONCE_PER_BTL},
     {"threads_share_a_remote", "Many threads may put and get through one remote.", write_from_threads, own_slices,
      THREADED | SELF},
     {"work_changes_threads", "One thread may wait for the sends, receives and gets of another that has exited.",
      hand_work_over, answer_exited_threads, THREADED | SELF},
     {"every_sleeper_is_woken", "Each of many sleeping threads is woken by its own message.", sleep_in_threads,
-     wake_each_sleeper, THREADED | SELF | ANY_PATH},
+     wake_each_sleeper, THREADED | SELF | ONCE_PER_BTL},
     {"threads_connect_at_once", "Threads that connect to one address at once get one id.", connect_from_threads,
-     stand_by, THREADED | ANY_PATH | UNCONNECTED},
+     stand_by, THREADED | ONCE_PER_BTL | UNCONNECTED},
     {"disconnect_fails_every_thread", "mcax_disconnect fails what other threads are doing with that peer.",
      disconnect_under_threads, receive_until_disconnected, THREADED},
     {"threads_register_and_attach", "Many threads allocate, register, attach, detach and deregister at once.",
      churn_in_threads, churn_in_threads, THREADED},
     {"threads_outlive_their_context", "Threads that have used a context may exit after it has closed.",
-     close_before_threads_exit, receive_from_each_thread, THREADED | ANY_PATH},
+     close_before_threads_exit, receive_from_each_thread, THREADED | ONCE_PER_BTL},
     {0},
 };

@@ -130,7 +130,7 @@ static void move_with_every_kind_of_buffer(struct side *side)
 {
     mcax_remote_t *remote = attach_published(side);
     struct side other = *side;
-    other.memory = &heap_memory;
+    other.memory = &malloc_memory;
     read_and_write(&other, remote);
     other.memory = &library_memory;
     read_and_write(&other, remote);
@@ -329,7 +329,7 @@ static void rewrite_each_other(struct side *side)
     expect_last_slices(published);
 }
 
-const struct behaviour transfer_cases[] = {
+const struct test_case transfer_cases[] = {
     {"every_size_moves", "Puts and gets of every size move their bytes and no others, while the target makes no call.",
      move_every_size, own_every_size, SELF, TARGET_IDLE},
     {"every_size_moves_past_waiting_owner", "Puts and gets of every size work while the target waits in the library.",

@@ -44,7 +44,7 @@ static void get_scattered_pages(struct side *side)
     open_and_connect(side, method->setting);
     mcax_remote_t *remote = attach_published(side);
     struct buffer *pool = buffer_new(side, POOL_PAGES * PAGE, BLANK),
-                  *seen = buffer_of(side, &heap_memory, pool->size, BLANK);
+                  *seen = buffer_of(side, &malloc_memory, pool->size, BLANK);
     for (uint64_t i = 0; i < PAGES; i++)
         spans[i] = scattered_page(i);
 
@@ -81,10 +81,10 @@ static void register_pool(struct side *side)
     {                                                                                                           \
         "pages_move_" name,                                                                                     \
             "Adjacent pages merge into one copy; 10,000 scattered ones take at most 20 calls, except by loop.", \
-            get_scattered_pages, register_pool, BARE | COLD, index                                              \
+            get_scattered_pages, register_pool, BARE | NO_GPU_INIT, index                                       \
     }
 
-const struct behaviour batch_cases[] = {
+const struct test_case batch_cases[] = {
     METHOD("by_kernel", 0),
     METHOD("by_batch", 1),
     METHOD("by_batch_of_cuda_12", 2),

@@ -270,7 +270,7 @@ static void log_handles(struct side *side)
 
 #define LIMITED "rcache_rgpusm_size_limit=10m"
 
-const struct behaviour cache_cases[] = {
+const struct test_case cache_cases[] = {
     {"one_allocation_opens_one_handle",
      "A thousand messages from within one allocation open it once. It is closed when idle.", receive_parts, send_parts},
     {"reused_address_gives_new_bytes",

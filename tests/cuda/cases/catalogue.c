@@ -13,8 +13,8 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct behaviour mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
+extern const struct test_case mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
     fault_cases[];
 
-const struct behaviour *const case_tables[] = {mock_cases,   context_cases, path_cases,  cache_cases,
+const struct test_case *const case_tables[] = {mock_cases,   context_cases, path_cases,  cache_cases,
                                                stream_cases, batch_cases,   fault_cases, NULL};

@@ -27,7 +27,7 @@ static bool is_cuda_initialized(void)
 
 static void initialize_cuda_late(struct side *side)
 {
-    side->memory = &heap_memory;
+    side->memory = &malloc_memory;
     transfer_both_ways(side);
     EXPECT(!is_cuda_initialized());
     use_primary_context();
@@ -46,7 +46,7 @@ static void register_and_send(struct side *side)
 
 static void read_without_cuda(struct side *side)
 {
-    side->memory = &heap_memory;
+    side->memory = &malloc_memory;
     read_and_write(side, attach_expecting_path(side, "smcuda:staged"));
     recv_pattern(side, TAG, LARGE, 1);
     EXPECT(!is_cuda_initialized());
@@ -147,16 +147,17 @@ static void copy_between_own_contexts(struct side *side)
     close_context(&other);
 }
 
-const struct behaviour context_cases[] = {
+const struct test_case context_cases[] = {
     {"cuda_may_start_late", "mcax does not start CUDA, and works once the application has.", initialize_cuda_late,
-     initialize_cuda_late, COLD},
+     initialize_cuda_late, NO_GPU_INIT},
     {"process_without_cuda_reads_gpu_memory", "Accessing a peer's GPU memory does not initialise CUDA in this process.",
-     read_without_cuda, register_and_send, COLD},
+     read_without_cuda, register_and_send, NO_GPU_INIT},
     {"threads_keep_their_contexts", "Threads work with any current context or none, and keep it.", work_in_threads,
      own_region, THREADED},
     {"imports_live_in_the_primary", "Destroying a non-primary CUDA context does not break a remote.",
      destroy_unrelated_context, own_region},
-    {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses, COLD},
+    {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses,
+     NO_GPU_INIT},
     {"cuda_declines_after_fork",
      "In the child of a process that uses CUDA, GPU calls fail with an error that names the fork.", open_in_child},
     {"contexts_of_one_process_copy_directly",

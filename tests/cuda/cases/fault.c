@@ -128,7 +128,7 @@ static void fail_each_call(struct side *side)
             fail_each_call, fail_each_call, BARE, variant                                                      \
     }
 
-const struct behaviour fault_cases[] = {
+const struct test_case fault_cases[] = {
     FAULTS("initiator", IN_INITIATOR),
     FAULTS("target", IN_TARGET),
     FAULTS("staging_initiator", STAGED | IN_INITIATOR),

@@ -87,7 +87,7 @@ static void import_until_killed(struct side *side)
     pause();
 }
 
-const struct behaviour mock_cases[] = {
+const struct test_case mock_cases[] = {
     {"mock_is_strict",
      "Device memory faults on the CPU, copies run as late as allowed, and addresses are reused at once.",
      check_strictness},

@@ -1,7 +1,7 @@
 /* Which path each kind of GPU memory takes, how a fallback to staging is reported, and which buffers are refused. */
 #include "gpu.h"
 
-static const struct memory_kind *const kinds[] = {&heap_memory,    &library_memory, &pinned_memory, &device_memory,
+static const struct memory_kind *const kinds[] = {&malloc_memory,  &library_memory, &pinned_memory, &device_memory,
                                                   &managed_memory, &pooled_memory,  &vmm_memory};
 
 enum { PAGES = 300, PAGE = 1000, PAGED_SIZE = 2 * PAGES * PAGE };
@@ -125,7 +125,7 @@ static void register_gpu_and_host_regions(struct side *side)
 {
     own_region(side);
     recv_pattern(side, TAG, SMALL, 1);
-    side->memory = &heap_memory;
+    side->memory = &malloc_memory;
     own_region(side);
 }
 
@@ -196,7 +196,7 @@ static void receive_from_host(struct side *side)
 
 static void send_from_host(struct side *side)
 {
-    side->memory = &heap_memory;
+    side->memory = &malloc_memory;
     open_and_connect(side, NULL);
     send_pattern(side, TAG, LARGE, 1);
 }
@@ -204,15 +204,15 @@ static void send_from_host(struct side *side)
 #define FALLBACK(name, index)                                                                                        \
     {                                                                                                                \
         name "_is_staged", "The path is staged, the log gives the reason, and require_direct refuses the transfer.", \
-            expect_staging_and_reason, register_staged_region, BARE | COLD, index                                    \
+            expect_staging_and_reason, register_staged_region, BARE | NO_GPU_INIT, index                             \
     }
 
-const struct behaviour path_cases[] = {
+const struct test_case path_cases[] = {
     {"unmapped_span_fails_only_its_transfer",
      "A span in an unmapped part of a reservation fails its transfer, and later transfers still work.",
      get_into_unmapped_range, own_region},
     {"staged_message_is_logged", "The log says why a large message from host memory into GPU memory is staged.",
-     receive_from_host, send_from_host, BARE | COLD},
+     receive_from_host, send_from_host, BARE | NO_GPU_INIT},
     {"every_pairing_moves", "Messages, blocks and vectors move between any two kinds of memory.", pair_every_kind,
      pair_every_kind},
     FALLBACK("managed_memory", 0),
@@ -226,10 +226,10 @@ const struct behaviour path_cases[] = {
      "require_direct refuses a transfer whose local buffer would have to be staged.", refuse_local_buffer,
      register_gpu_and_host_regions, .settings = {"require_direct=true"}},
     {"gpus_are_known_by_uuid", "Two GPUs with the same ordinal in different processes are not taken for one.",
-     transfer_across_ordinals, transfer_across_ordinals, BARE | COLD, 0},
+     transfer_across_ordinals, transfer_across_ordinals, BARE | NO_GPU_INIT, 0},
     {"hidden_gpu_is_reached",
      "Memory on a GPU that CUDA_VISIBLE_DEVICES hides from this process can still be imported.",
-     transfer_across_ordinals, transfer_across_ordinals, BARE | COLD, 1},
+     transfer_across_ordinals, transfer_across_ordinals, BARE | NO_GPU_INIT, 1},
     {"bad_gpu_buffers_are_refused", "A buffer must lie in one allocation, and atomics need host memory.",
      overrun_allocation, own_region},
     {0},

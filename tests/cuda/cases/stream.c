@@ -31,7 +31,7 @@ static void send_after_two_streams(struct side *side)
 {
     use_primary_context();
     struct buffer *large = buffer_new(side, LARGE, BLANK), *small = buffer_of(side, &pinned_memory, SMALL, BLANK);
-    struct buffer *later = buffer_of(side, &heap_memory, SMALL, 3);
+    struct buffer *later = buffer_of(side, &malloc_memory, SMALL, 3);
     mcax_completion_t *independent = new_completion(side);
     struct stall first = stall_before_filling(side, large, 1), second = stall_before_filling(side, small, 2);
     OK(mcax_after_stream(side->done, first.stream));
@@ -51,7 +51,7 @@ static void send_after_two_streams(struct side *side)
 
 static void receive_in_order(struct side *side)
 {
-    struct buffer *buffer = buffer_of(side, &heap_memory, SMALL, BLANK);
+    struct buffer *buffer = buffer_of(side, &malloc_memory, SMALL, BLANK);
     OK(mcax_recv(side->mcax, side->peer, TAG + 1, buffer->data, SMALL, NULL, NULL));
     channel_barrier(side);
     EXPECT(nothing_arrives(side, TAG));
@@ -102,7 +102,7 @@ static void put_after_stream(struct side *side)
 {
     use_primary_context();
     mcax_remote_t *on_gpu = attach_published(side), *on_host = attach_expecting_path(side, "smcuda:mapped");
-    struct buffer *buffer = buffer_new(side, MEDIUM, BLANK), *small = buffer_of(side, &heap_memory, SMALL, 2);
+    struct buffer *buffer = buffer_new(side, MEDIUM, BLANK), *small = buffer_of(side, &malloc_memory, SMALL, 2);
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));
     OK(mcax_put(on_gpu, 0, buffer->data, MEDIUM, side->done));
@@ -167,7 +167,7 @@ static void send_after_legacy_stream(struct side *side)
     use_primary_context();
     for (uint64_t seed = 1; seed <= 2; seed++) {
         struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
-        CU(cuMemcpyHtoD, address_of(buffer->data), buffer_of(side, &heap_memory, MEDIUM, seed)->data, MEDIUM);
+        CU(cuMemcpyHtoD, address_of(buffer->data), buffer_of(side, &malloc_memory, MEDIUM, seed)->data, MEDIUM);
         OK(mcax_after_stream(side->done, NULL));
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, side->done));
     }
@@ -195,7 +195,7 @@ static void send_after_failed_stream(struct side *side)
     OK(await(side->done));
 }
 
-const struct behaviour stream_cases[] = {
+const struct test_case stream_cases[] = {
     {"sends_wait_for_every_stream",
      "Deferred sends wait for all their streams, start unaided, stay in order, and do not delay other tags.",
      send_after_two_streams, receive_in_order},
