@@ -190,6 +190,14 @@ void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error)
     mcax_btl_need_progress(endpoint->peer);
 }
 
+/* UCX reports a killed peer at once as "Endpoint timeout", so its own text would point only to the network. */
+static const char *describe_failure(ucs_status_t error)
+{
+    bool is_link_error = UCS_IS_LINK_ERROR(error) || UCS_IS_ENDPOINT_ERROR(error) || error == UCS_ERR_CONNECTION_RESET;
+    return is_link_error ? "the peer's process may have died, or the network may have failed"
+                         : "the UCX connection to the peer failed";
+}
+
 void endpoints_report_errors(struct module *module)
 {
     module->has_unreported_error = false;
@@ -198,7 +206,7 @@ void endpoints_report_errors(struct module *module)
         if (!endpoint || endpoint->error == UCS_OK || endpoint->is_reported)
             continue;
         endpoint->is_reported = true;
-        ucx_check(endpoint->error, "the UCX connection to the peer failed");
+        ucx_check(endpoint->error, describe_failure(endpoint->error));
         mcax_btl_failed(endpoint->peer);
     }
 }

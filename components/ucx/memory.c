@@ -70,8 +70,8 @@ static struct registration *add_registration(struct endpoint *endpoint, struct r
     return NULL;
 }
 
-/* Writes the key that the peer's ucx_unpack receives: the range's 64-bit address, then UCX's packed rkey. */
-mcax_status_t ucx_register_and_pack(void *opaque, const mcax_btl_memory_t *memory, void *key, size_t *key_size,
+/* Writes the packed rkey that the peer's ucx_unpack receives: the range's 64-bit address, then UCX's own rkey. */
+mcax_status_t ucx_register_and_pack(void *opaque, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
                                     void **memory_handle)
 {
     struct endpoint *endpoint = opaque;
@@ -85,8 +85,8 @@ mcax_status_t ucx_register_and_pack(void *opaque, const mcax_btl_memory_t *memor
         return MCAX_UNSUPPORTED;
 
     const uint64_t address = (uintptr_t)memory->base;
-    memcpy(mempcpy(key, &address, sizeof address), registration->packed_rkey, registration->packed_size);
-    *key_size = sizeof address + registration->packed_size;
+    memcpy(mempcpy(rkey, &address, sizeof address), registration->packed_rkey, registration->packed_size);
+    *rkey_size = sizeof address + registration->packed_size;
     registration->references++;
     *memory_handle = registration;
     return MCAX_OK;
@@ -105,24 +105,25 @@ void ucx_deregister(void *opaque, void *memory_handle)
 
 /* ---- The initiator ---- */
 
-/* Only stores the key. UCX unpacks it later, once for each lane, in rkey_entry_get_or_create. */
-mcax_status_t ucx_unpack(void *opaque, const void *key, size_t key_size, size_t size, mcax_btl_attachment_t *attachment)
+/* Only stores the packed rkey. UCX unpacks it later, once for each lane, in rkey_entry_get_or_create. */
+mcax_status_t ucx_unpack(void *opaque, const void *rkey, size_t rkey_size, size_t size,
+                         mcax_btl_attachment_t *attachment)
 {
     (void)size;
     const struct endpoint *endpoint = opaque;
     struct module *module = endpoint->module;
-    if (!endpoint->uses_native_rma || key_size <= sizeof(uint64_t))
+    if (!endpoint->uses_native_rma || rkey_size <= sizeof(uint64_t))
         return mcax_fail(MCAX_UNSUPPORTED,
                          "this process does not use the path ucx:rma with that peer; see btl_ucx_rma");
-    struct remote *remote = calloc(1, sizeof *remote + key_size);
+    struct remote *remote = calloc(1, sizeof *remote + rkey_size);
     if (!remote || !id_table_add(&module->remotes, remote, &remote->index)) {
         free(remote);
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory for the peer's packed rkey");
     }
     remote->module = module;
     remote->references = 1;
-    memcpy(&remote->address, key, sizeof remote->address);
-    memcpy(remote->packed_rkey, (const char *)key + sizeof remote->address, key_size - sizeof remote->address);
+    memcpy(&remote->address, rkey, sizeof remote->address);
+    memcpy(remote->packed_rkey, (const char *)rkey + sizeof remote->address, rkey_size - sizeof remote->address);
     *attachment = (mcax_btl_attachment_t){.handle = remote, .method = "rma"};
     return MCAX_OK;
 }

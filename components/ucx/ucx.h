@@ -268,10 +268,10 @@ struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned 
 void rkey_entry_release(struct rkey_entry *entry);
 /* Removes all of the lane's entries from its table. */
 void lane_drop_rkey_entries(struct lane *lane);
-mcax_status_t ucx_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *key, size_t *key_size,
+mcax_status_t ucx_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
                                     void **memory_handle);
 void ucx_deregister(void *endpoint, void *memory_handle);
-mcax_status_t ucx_unpack(void *endpoint, const void *key, size_t key_size, size_t size,
+mcax_status_t ucx_unpack(void *endpoint, const void *rkey, size_t rkey_size, size_t size,
                          mcax_btl_attachment_t *attachment);
 void ucx_detach(void *endpoint, void *handle);
 
