@@ -299,6 +299,14 @@ static void print_report(mcax_t *mcax, const struct request *request, const stru
             output_format->counter(counter);
 }
 
+static int report_no_match(const struct request *request)
+{
+    static const char hint[] = "'mcax info' lists the frameworks and their components";
+    if (request->framework && request->component)
+        return tool_fail("nothing belongs to '%s %s'; %s", request->framework, request->component, hint);
+    return tool_fail("nothing belongs to '%s'; %s", request->framework ? request->framework : request->component, hint);
+}
+
 int info_main(int argc, char **argv, const char *const *settings)
 {
     struct request request = {0};
@@ -316,9 +324,7 @@ int info_main(int argc, char **argv, const char *const *settings)
     if (request_matches_anything(mcax, &request))
         print_report(mcax, &request, request.is_parsable ? &parsable_format : &readable_format);
     else
-        result =
-            tool_fail("nothing belongs to '%s %s'; 'mcax info' lists the frameworks and their components",
-                      request.framework ? request.framework : "all", request.component ? request.component : "all");
+        result = report_no_match(&request);
     tool_close(mcax, result);
     return result;
 }

@@ -40,6 +40,18 @@ START_TEST(a_key_in_a_file_serves_one_fetch)
 }
 END_TEST
 
+START_TEST(a_fetch_that_cannot_connect_gives_the_cause_first)
+{
+    struct job server;
+    start_server(&server, MAKE_FILE "exec mcax serve in > key");
+    const struct job *fetch = expect("mcax --mca btl self fetch out < key", 1, "cannot reach 'mcax serve': ");
+    const char *cause = strstr(fetch->err, "btl"), *hint = strstr(fetch->err, "(if it has exited: ");
+    ck_assert_msg(cause && hint && cause < hint, "%s", fetch->err);
+    expect_success("mcax fetch out < key");
+    expect_end(&server, 0, "");
+}
+END_TEST
+
 START_TEST(a_key_may_pass_through_other_programs)
 {
     expect_success(MAKE_FILE "mcax serve in | cat | mcax fetch out && cmp in out");
@@ -163,6 +175,7 @@ void add_serve_tests(Suite *suite)
     TCase *tests = add_case(suite, "serve");
     tcase_add_test(tests, what_cannot_be_served_is_refused_with_the_cause);
     tcase_add_loop_test(tests, a_key_in_a_file_serves_one_fetch, 0, PATHS);
+    tcase_add_test(tests, a_fetch_that_cannot_connect_gives_the_cause_first);
     tcase_add_test(tests, a_key_may_pass_through_other_programs);
     tcase_add_loop_test(tests, the_server_keeps_waiting_after_a_killed_or_failed_fetch, 0, PATHS);
     tcase_add_loop_test(tests, keep_serves_fetches_side_by_side_until_interrupted, 0, PATHS);

@@ -91,7 +91,9 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
     if (status == MCAX_INVALID)
         return tool_fail("standard input does not hold a whole key from 'mcax serve': %s", mcax_last_error());
     if (status != MCAX_OK)
-        return tool_fail("cannot reach 'mcax serve', which without --keep ends after one fetch: %s", mcax_last_error());
+        return tool_fail(
+            "cannot reach 'mcax serve': %s (if it has exited: a server without --keep ends after one fetch)",
+            mcax_last_error());
     fetch->server = mcax_remote_owner(fetch->remote);
 
     status = ask_state(fetch, FIRST_ANSWER_SECONDS * 1000, file);
