@@ -67,6 +67,15 @@ def test_a_bad_timeout_is_refused_before_anything_moves(ctx, me, timeout):
     assert word == bytes(8) and ctx.probe() is None
 
 
+def test_an_address_or_key_that_is_not_text_is_refused_by_name(ctx):
+    with pytest.raises(TypeError, match="`address` must be str, not bytes; decode it first"):
+        ctx.connect(ctx.address.encode())
+    with pytest.raises(TypeError, match="`key` must be str, not bytes; decode it first"):
+        ctx.attach(ctx.register(bytes(8)).key.encode())
+    with pytest.raises(TypeError, match="`key` must be str, not Region$"):
+        ctx.attach(ctx.register(bytes(8)))
+
+
 def test_a_closed_context_refuses():
     with mcax.Context() as ctx:
         region = ctx.register(bytes(8))

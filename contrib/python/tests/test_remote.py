@@ -72,6 +72,11 @@ def test_bad_pages_move_nothing_and_notify_nobody(ctx, ours, theirs, page_bytes,
     assert out == bytes(4) and ctx.probe() is None
 
 
+def test_a_number_in_place_of_a_list_is_refused_by_name(ctx):
+    with pytest.raises(TypeError, match=r"`sizes` \(int\) must be a list or an array of integers"):
+        ctx.attach(ctx.register(bytes(8)).key).get_spans(bytearray(8), [0], [0], 8)
+
+
 def test_a_region_is_read_only_unless_asked(ctx, start):
     remote = attach_to_child(ctx, start(serve_words, False))
     with pytest.raises(mcax.DeniedError):

@@ -131,7 +131,11 @@ def integer_view(values: Integers, argument: str) -> memoryview:
     """Returns page ids, offsets or sizes as a one-dimensional view. `argument` names them in error messages."""
     if isinstance(values, list | tuple | range):
         values = array.array("q", values)
-    view = memoryview(values.__array__() if hasattr(values, "__array__") else values)
+    exporter = values.__array__() if hasattr(values, "__array__") else values
+    try:
+        view = memoryview(exporter)
+    except TypeError:
+        raise TypeError(f"`{argument}` ({type(values).__name__}) must be a list or an array of integers") from None
     if view.ndim != 1 or (len(view) > 0 and view.format not in _INTEGER_FORMATS):
         _reject(values, argument, "must be a flat array of integers in this machine's byte order")
     return view

@@ -154,6 +154,9 @@ class Context:
 
         Returns when `data` may be reused, which can be as late as the matching receive. Messages from one thread to one
         peer with one tag arrive in order. Raises PeerLostError or TimedOutError.
+
+        In the library this is a non-blocking send and a wait. So a local peer reads a large buffer of ordinary memory
+        with process_vm_readv, where a blocking mcax_send in C would share the copying through a shared buffer.
         """
         check_timeout(timeout)
         # No Transfer is made unless it is needed: a small send completes in less time than that takes.
@@ -228,7 +231,7 @@ class Context:
         while envelope := _core.probe(self._handle, source, tag, timeout_ms):
             transfer, timeout_ms = Transfer(self), 0
             with suppress(BusyError):  # another thread has received the probed message
-                data = _core.recv_probed(transfer._done, envelope)
+                data = _core.recv_probed(transfer._completion, envelope)
                 started.append((transfer, Message(Peer(envelope[0]), *envelope[1:], data)))
                 return True
         return False

@@ -44,6 +44,12 @@ def _as_word(value: int, width: int) -> int:
     return value % (1 << bits)
 
 
+def _require_str(value: object, argument: str) -> None:
+    if not isinstance(value, str):
+        remedy = "; decode it first" if isinstance(value, bytes | bytearray) else ""
+        raise TypeError(f"`{argument}` must be str, not {type(value).__name__}{remedy}")
+
+
 def _records_error(method: _Method) -> _Method:
     """Decorates a method that starts an operation, so that its exception is also raised by the next wait.
 
@@ -75,11 +81,11 @@ class Transfer:
     `with` block waits, after cancelling if the block raised.
     """
 
-    __slots__ = ("_context", "_done", "_outputs", "_error", "_is_awaited")
+    __slots__ = ("_context", "_completion", "_outputs", "_error", "_is_awaited")
 
-    def __init__(self, context: "Context", done: object = None) -> None:
+    def __init__(self, context: "Context", completion: object = None) -> None:
         self._context = context
-        self._done = done or _core.completion(context._handle)
+        self._completion = completion or _core.completion(context._handle)
         self._outputs: list[tuple[Callable[[Any], object], object]] = []
         self._error: BaseException | None = None  # the first error, which the next wait raises
         self._is_awaited = False
@@ -121,7 +127,7 @@ class Transfer:
 
         Wait afterwards: that raises CancelledError if any operation was cancelled.
         """
-        _core.cancel(self._done)
+        _core.cancel(self._completion)
 
     def __enter__(self) -> "Transfer":
         return self
@@ -137,7 +143,7 @@ class Transfer:
     def _poll(self, timeout_ms: int) -> bool:
         """Returns whether all operations finish within `timeout_ms`. Their error is stored, not raised."""
         try:
-            return _core.wait(self._done, timeout_ms)
+            return _core.wait(self._completion, timeout_ms)
         except BusyError:
             raise
         except Error as error:
@@ -198,7 +204,7 @@ class Transfer:
 
         `stream` is a CUstream as an integer, or a stream object such as PyTorch's or CuPy's. The call does not block.
         """
-        _core.after_stream(self._done, stream_handle(stream))
+        _core.after_stream(self._completion, stream_handle(stream))
         return self
 
     def notify(self, peer: Peer, data: Buffer = b"", tag: int = 0) -> "Transfer":
@@ -209,7 +215,7 @@ class Transfer:
         """
         if self._error:
             raise CancelledError("an earlier operation of this transfer has failed, so the notification is not sent")
-        _core.send(self._done, buffer_ref(self._context, data, "data", False), peer, tag, True)
+        _core.send(self._completion, buffer_ref(self._context, data, "data", False), peer, tag, True)
         return self
 
     # ---- Peers and messages ----
@@ -217,8 +223,9 @@ class Transfer:
     @_records_error
     def connect(self, address: str) -> "Transfer":
         """Starts Context.connect. Its result from wait is the peer id."""
+        _require_str(address, "address")
         peer = bytearray(8)
-        _core.connect(self._done, address, peer)
+        _core.connect(self._completion, address, peer)
         self._outputs.append((_read_word, peer))
         return self
 
@@ -226,21 +233,23 @@ class Transfer:
     def connect_rank(self, rank: int) -> "Transfer":
         """Starts Context.connect_rank. Its result from wait is the peer id."""
         peer = bytearray(8)
-        _core.connect_rank(self._done, rank, peer)
+        _core.connect_rank(self._completion, rank, peer)
         self._outputs.append((_read_word, peer))
         return self
 
     @_records_error
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
         """Starts Context.send. Leave `data` unchanged until the transfer has finished."""
-        _core.send(self._done, buffer_ref(self._context, data, "data", False, self._done), peer, tag, False)
+        _core.send(self._completion, buffer_ref(self._context, data, "data", False, self._completion), peer, tag, False)
         return self
 
     @_records_error
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
         """Starts Context.recv_into. Its result from wait is the Message."""
         envelope = bytearray(ENVELOPE.size)
-        _core.recv(self._done, buffer_ref(self._context, out, "out", True, self._done), source, tag, envelope)
+        _core.recv(
+            self._completion, buffer_ref(self._context, out, "out", True, self._completion), source, tag, envelope
+        )
         self._outputs.append((read_envelope, envelope))
         return self
 
@@ -249,14 +258,19 @@ class Transfer:
     @_records_error
     def attach(self, key: str) -> "Transfer":
         """Starts Context.attach. Its result from wait is the Remote."""
-        self._outputs.append((partial(Remote, self._context), _core.attach(self._done, key)))
+        _require_str(key, "key")
+        self._outputs.append((partial(Remote, self._context), _core.attach(self._completion, key)))
         return self
 
     @_records_error
     def get(self, remote: Remote, out: Buffer, offset: int = 0) -> "Transfer":
         """Starts Remote.get on `remote`."""
         _core.put_or_get(
-            self._done, remote._attached(), buffer_ref(self._context, out, "out", True, self._done), offset, False
+            self._completion,
+            remote._attached(),
+            buffer_ref(self._context, out, "out", True, self._completion),
+            offset,
+            False,
         )
         return self
 
@@ -264,7 +278,11 @@ class Transfer:
     def put(self, remote: Remote, data: Buffer, offset: int = 0) -> "Transfer":
         """Starts Remote.put on `remote`."""
         _core.put_or_get(
-            self._done, remote._attached(), buffer_ref(self._context, data, "data", False, self._done), offset, True
+            self._completion,
+            remote._attached(),
+            buffer_ref(self._context, data, "data", False, self._completion),
+            offset,
+            True,
         )
         return self
 
@@ -311,9 +329,9 @@ class Transfer:
             raise InvalidError(f"`page_bytes` must be 1 or more, not {unit}")
         spans = arrays[0], arrays[1], arrays[2] if "sizes" in columns else None
         _core.put_or_get_spans(
-            self._done,
+            self._completion,
             remote._attached(),
-            buffer_ref(self._context, pool, "pool", not is_put, self._done),
+            buffer_ref(self._context, pool, "pool", not is_put, self._completion),
             spans,
             unit,
             is_put,
@@ -334,6 +352,6 @@ class Transfer:
 
     def _start_atomic(self, remote: Remote, offset: int, width: int, op: int, expected: int, value: int) -> "Transfer":
         old, expected, value = bytearray(8), _as_word(expected, width), _as_word(value, width)
-        _core.atomic(self._done, remote._attached(), offset, width, op, expected, value, old)
+        _core.atomic(self._completion, remote._attached(), offset, width, op, expected, value, old)
         self._outputs.append((_read_word, old))
         return self
