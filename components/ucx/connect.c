@@ -193,7 +193,9 @@ void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error)
 /* UCX reports a killed peer at once as "Endpoint timeout", so its own text would point only to the network. */
 static const char *describe_failure(ucs_status_t error)
 {
-    bool is_link_error = UCS_IS_LINK_ERROR(error) || UCS_IS_ENDPOINT_ERROR(error) || error == UCS_ERR_CONNECTION_RESET;
+    bool is_link_error = UCS_IS_LINK_ERROR(error) || UCS_IS_ENDPOINT_ERROR(error) ||
+                         error == UCS_ERR_CONNECTION_RESET || error == UCS_ERR_NOT_CONNECTED ||
+                         error == UCS_ERR_TIMED_OUT;
     return is_link_error ? "the peer's process may have died, or the network may have failed"
                          : "the UCX connection to the peer failed";
 }

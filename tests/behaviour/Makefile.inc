@@ -1,4 +1,4 @@
-# The cases of framework/verify, under Check. librunner.la has main(), and other test programs link it with their own cases.
+# The cases of framework/verify, under Check. librunner.la has main(), which other test programs use for their cases.
 check_LTLIBRARIES += tests/behaviour/librunner.la
 tests_behaviour_librunner_la_SOURCES = tests/behaviour/runner.c
 tests_behaviour_librunner_la_CFLAGS = $(cases_cflags) $(CHECK_CFLAGS)

@@ -81,10 +81,15 @@ static const struct {
     const char *arguments[3];
     const char *error_text;
 } mistakes[] = {
-    {2, {"--level", "0"}, "1 to 9"},       {2, {"--level", "10"}, "1 to 9"},
-    {2, {"--level", ""}, "1 to 9"},        {2, {"--param"}, "needs a value"},
-    {2, {"--everything"}, "--everything"}, {2, {"btl"}, "unexpected argument 'btl'"},
-    {1, {"--param", "pml"}, "pml"},        {1, {"--param", "btl", "delta"}, "btl delta"},
+    {2, {"--level", "0"}, "1 to 9"},
+    {2, {"--level", "10"}, "1 to 9"},
+    {2, {"--level", ""}, "1 to 9"},
+    {2, {"--param"}, "needs a value"},
+    {2, {"--everything"}, "--everything"},
+    {2, {"btl"}, "unexpected argument 'btl'"},
+    {1, {"--param", "pml"}, "to 'pml';"},
+    {1, {"--param", "all", "delta"}, "to 'delta';"},
+    {1, {"--param", "btl", "delta"}, "btl delta"},
 };
 
 START_TEST(mistaken_option_is_named)

@@ -69,14 +69,6 @@ START_TEST(control_characters_in_names_are_escaped)
 }
 END_TEST
 
-START_TEST(info_quotes_only_the_unknown_names_that_it_was_given)
-{
-    expect("mcax info --param foo", 1, "nothing belongs to 'foo';");
-    expect("mcax info --param btl foo", 1, "nothing belongs to 'btl foo';");
-    expect("mcax info --param all foo", 1, "nothing belongs to 'foo';");
-}
-END_TEST
-
 START_TEST(output_that_cannot_be_written_is_a_failure)
 {
     expect("mcax --version > /dev/full", 1, "cannot write to standard output: No space left");
@@ -92,6 +84,5 @@ void add_command_tests(Suite *suite)
     tcase_add_test(tests, settings_are_accepted_before_and_after_the_subcommand);
     tcase_add_test(tests, a_double_dash_ends_the_options);
     tcase_add_test(tests, control_characters_in_names_are_escaped);
-    tcase_add_test(tests, info_quotes_only_the_unknown_names_that_it_was_given);
     tcase_add_test(tests, output_that_cannot_be_written_is_a_failure);
 }

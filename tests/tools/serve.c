@@ -36,7 +36,7 @@ START_TEST(a_key_in_a_file_serves_one_fetch)
     expect_end(&server, 0, "");
     ck_assert_str_eq(server.err, "");
     expect_output("wc -lw < key | xargs", "1 1\n", "");
-    expect("mcax $MCA fetch again < key", 1, "without --keep ends after one fetch");
+    expect("mcax $MCA fetch again < key", 1, "(it may have exited, since without --keep it ends after one fetch)");
 }
 END_TEST
 
@@ -44,9 +44,7 @@ START_TEST(a_fetch_that_cannot_connect_gives_the_cause_first)
 {
     struct job server;
     start_server(&server, MAKE_FILE "exec mcax serve in > key");
-    const struct job *fetch = expect("mcax --mca btl self fetch out < key", 1, "cannot reach 'mcax serve': ");
-    const char *cause = strstr(fetch->err, "btl"), *hint = strstr(fetch->err, "(if it has exited: ");
-    ck_assert_msg(cause && hint && cause < hint, "%s", fetch->err);
+    expect("mcax --mca btl self fetch out < key", 1, "fetch: cannot reach 'mcax serve': no transport reaches the peer");
     expect_success("mcax fetch out < key");
     expect_end(&server, 0, "");
 }

@@ -92,7 +92,7 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
         return tool_fail("standard input does not hold a whole key from 'mcax serve': %s", mcax_last_error());
     if (status != MCAX_OK)
         return tool_fail(
-            "cannot reach 'mcax serve': %s (if it has exited: a server without --keep ends after one fetch)",
+            "cannot reach 'mcax serve': %s (it may have exited, since without --keep it ends after one fetch)",
             mcax_last_error());
     fetch->server = mcax_remote_owner(fetch->remote);
 

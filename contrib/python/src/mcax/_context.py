@@ -156,7 +156,7 @@ class Context:
         peer with one tag arrive in order. Raises PeerLostError or TimedOutError.
 
         In the library this is a non-blocking send and a wait. So a local peer reads a large buffer of ordinary memory
-        with process_vm_readv, where a blocking mcax_send in C would share the copying through a shared buffer.
+        with process_vm_readv, where a blocking mcax_send in C can share the copying with the receiver.
         """
         check_timeout(timeout)
         # No Transfer is made unless it is needed: a small send completes in less time than that takes.
