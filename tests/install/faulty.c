@@ -83,20 +83,20 @@ static struct target {
     void *address;
 } last_attached;
 
-static mcax_status_t faulty_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *ticket,
-                                              size_t *ticket_size, void **exposure)
+static mcax_status_t faulty_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *rkey,
+                                              size_t *rkey_size, void **exposure)
 {
     (void)endpoint, (void)exposure;
-    *ticket_size = sizeof last_attached;
-    memcpy(ticket, &(struct target){getpid(), memory->base}, sizeof last_attached);
+    *rkey_size = sizeof last_attached;
+    memcpy(rkey, &(struct target){getpid(), memory->base}, sizeof last_attached);
     return is_fault("late") && !memory->is_message && memory->size >= LATE_BYTES ? MCAX_OK : MCAX_UNSUPPORTED;
 }
 
-static mcax_status_t faulty_unpack(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
+static mcax_status_t faulty_unpack(void *endpoint, const void *rkey, size_t rkey_size, size_t size,
                                    mcax_btl_attachment_t *attachment)
 {
-    (void)endpoint, (void)ticket_size, (void)size;
-    memcpy(&last_attached, ticket, sizeof last_attached);
+    (void)endpoint, (void)rkey_size, (void)size;
+    memcpy(&last_attached, rkey, sizeof last_attached);
     attachment->method = "direct";
     return MCAX_OK;
 }

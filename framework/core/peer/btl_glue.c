@@ -244,7 +244,7 @@ bool btl_send_zcopy(struct op *op, struct packet packet, const void *data, size_
     return is_sent;
 }
 
-void mcax_btl_return(void *loan)
+void mcax_btl_return(void *loan) /* the operation that btl_send_zcopy has pinned */
 {
     op_unpin(loan);
 }
