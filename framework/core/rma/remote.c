@@ -231,9 +231,9 @@ static mcax_status_t start_attach(struct call *call, const struct key *key, mcax
     static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
     if (rma_of(call->mcax)->remotes.count >= (size_t)call->mcax->config.max_regions)
         return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another remote; detach some, or raise max_regions");
-    struct peer *peer;
-    mcax_status_t status = connect_find_or_dial(call->mcax, &key->owner, &peer);
-    if (status != MCAX_OK)
+    mcax_status_t status;
+    struct peer *peer = connect_find_or_dial(call->mcax, &key->owner, &status);
+    if (!peer)
         return status;
     mcax_remote_t *remote = remote_create(peer);
     if (!remote)
