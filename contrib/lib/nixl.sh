@@ -35,13 +35,13 @@ install_other_releases() {
 
 # The tests drive these programs through their inner interfaces, so their releases are fixed.
 install_programs() {
-    local model programs=(nixl ray==2.61.0 torch==2.14.0 transformers==5.27.1)
+    local programs=(nixl ray==2.61.0 torch==2.14.0 transformers==5.27.1)
     ((!full)) || programs+=(vllm==0.36.0)
     make_environment programs
     uv_install --compile-bytecode "${programs[@]}"
     # Their own lists of requirements conflict with vLLM's.
     ((!full)) || uv_install --no-deps lmcache==0.5.7.post1 sortedcontainers aiofile caio sglang==1.0.1 gguf
-    for model in HuggingFaceTB/SmolLM2-135M-Instruct distilbert/distilgpt2; do
-        quietly "${python%/*}/hf" download "$model" --include '*.json' --include '*.safetensors' --include merges.txt
-    done
+    # The one model that the tests use. They run without a network, so it must be here first.
+    quietly "${python%/*}/hf" download distilbert/distilgpt2 \
+        --include '*.json' --include '*.safetensors' --include merges.txt
 }

@@ -57,7 +57,7 @@ def moved(output):
 
 
 def test_the_prefill_and_decode_example(tmp_path):
-    output = launch(tmp_path, EXAMPLES / "kv_cache.py")
+    output = launch(tmp_path, EXAMPLES / "kv_cache.py", "--model", "distilbert/distilgpt2")
     assert "is called Marlowe" in output.partition("The cat ")[2] and "writes the same tokens" in output
     assert total(tmp_path, "bytes_read") == int(re.search(r"Read (\d+) bytes", output)[1]) > 0
 

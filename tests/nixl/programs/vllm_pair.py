@@ -14,9 +14,9 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
 TEXT = "The secret number is 23757. " + "The grass is green and the sky is blue. " * 20 + "The secret number is"
-BYTES = 2 * 128 * 30 * 2 * 3 * 64 * 4  # two blocks of 128 tokens, 30 layers, K and V, 3 heads of 64 floats
+BYTES = 2 * 128 * 6 * 2 * 12 * 64 * 4  # two blocks of 128 tokens, 6 layers, K and V, 12 heads of 64 floats
 PREFILL, DECODE = 8100, 8200
 ON_THE_CPU = (
     *("--enforce-eager", "--dtype=float32", "--max-model-len=1024", f"--kv-cache-memory-bytes={256 << 20}"),
