@@ -78,6 +78,11 @@ def post_update_cpu(slots, computed, last, bins, sampled, count, rejected, start
 
 
 @kernel
+def gelu_new(out, x):
+    out.copy_(torch.nn.functional.gelu(x, approximate="tanh"))
+
+
+@kernel
 def gumbel_sample_cpu(logits, *args):
     return logits.argmax(-1)
 
