@@ -177,8 +177,11 @@ static bool retry_backlog(struct endpoint *endpoint)
     struct send_desc *desc, *next;
     DL_FOREACH_SAFE(endpoint->pending, desc, next) {
         ucs_status_t result = endpoint->error;
-        if (result == UCS_OK)
-            result = UCS_PTR_STATUS(post_am(desc->ep, &desc->am_header, desc->data, desc->size, NULL));
+        if (result == UCS_OK) {
+            /* UCS_PTR_STATUS evaluates its argument twice, so the call must stay outside it. */
+            ucs_status_ptr_t request = post_am(desc->ep, &desc->am_header, desc->data, desc->size, NULL);
+            result = UCS_PTR_STATUS(request);
+        }
         if (result == UCS_ERR_NO_RESOURCE)
             return made_progress;
         finish_send(desc, result);
@@ -336,10 +339,17 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
     }
 }
 
+/* Keeps a copy of a packet until its turn. A duplicate would never get a turn, so it is dropped. */
 static void buffer_out_of_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
                                 size_t size)
 {
-    struct buffered_packet *packet = malloc(sizeof *packet + size);
+    struct buffered_packet *packet;
+    update_counter(endpoint->module, COUNT_REORDERED, 1);
+    HASH_FIND(hh, endpoint->out_of_order, &am_header->seq, sizeof am_header->seq, packet);
+    if (packet || am_header->seq < endpoint->recv_seq)
+        return;
+
+    packet = malloc(sizeof *packet + size);
     if (!packet) {
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
         return;
@@ -352,7 +362,6 @@ static void buffer_out_of_order(struct endpoint *endpoint, const struct am_heade
         free(packet);
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
     }
-    update_counter(endpoint->module, COUNT_REORDERED, 1);
 }
 
 ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_size, void *data, size_t size,

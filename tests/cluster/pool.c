@@ -145,6 +145,30 @@ static void share_and_check_puts(struct side *side)
     EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
 }
 
+/* ---- Packets ---- */
+
+/* Far more than a socket holds, so that the sender has to retry many packets. */
+#define LONG_MESSAGE (64 * MIB)
+
+static void send_long_message(struct side *side)
+{
+    channel_barrier(side);
+    send_pattern(side, 0, LONG_MESSAGE, INITIATOR_SEED);
+    channel_barrier(side);
+}
+
+/* One thread sends on one ep, so a packet can arrive out of its turn only if it was sent twice. */
+static void receive_each_packet_once(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, LONG_MESSAGE, BLANK);
+    OK(mcax_recv(side->mcax, side->peer, 0, buffer->data, buffer->size, NULL, side->done));
+    channel_barrier(side);
+    OK(await(side->done));
+    EXPECT(has_pattern(buffer, INITIATOR_SEED));
+    EXPECT_EQUAL(0, UCX(side, "reordered"));
+    channel_barrier(side);
+}
+
 /* ---- Remotes ---- */
 
 static void attach_repeatedly(struct side *side)
@@ -284,6 +308,8 @@ const struct test_case pool_cases[] = {
      {NATIVE}},
     {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all arrive.", put_many_at_once,
      share_and_check_puts, .settings = {NATIVE}},
+    {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
+     send_long_message, receive_each_packet_once, .settings = {"btl=ucx"}},
     {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
      attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
     {"workers_are_renewed_between_peers",

@@ -351,7 +351,8 @@ static size_t count_in_capture(int fd, const char *text)
 {
     static char log[1 << 20];
     size_t count = 0;
-    log[MAX(pread(fd, log, sizeof log - 1, 0), 0)] = '\0';
+    ssize_t length = pread(fd, log, sizeof log - 1, 0);
+    log[MAX(length, 0)] = '\0';
     for (const char *at = log; (at = strstr(at, text)) != NULL; at++)
         count++;
     return count;
