@@ -26,6 +26,12 @@ moves_by() {
         grep -F " by $1" stderr.txt
 }
 
+# verify_all [OPTION...]: runs every case. In a full run some need 9 GiB of memory, so this takes the lock with which
+# tests/behaviour/runner.c keeps parallel builds from running such cases at once.
+verify_all() {
+    flock "$MCAX_TEST_SRCDIR" mcax verify "$@"
+}
+
 # verify_detects FAULT CASE: that case of `mcax verify` passes on the btl of faulty.c, and fails once FAULT is on.
 verify_detects() {
     mcax verify --mca btl faulty "$2"
@@ -35,7 +41,7 @@ verify_detects() {
 
 @test "the example is about 400 lines, and keeps every promise" {
     (($(wc -l <"$MCAX_COMPONENT_PATH/tcp.c") <= 440))
-    MCAX_BTL=tcp run -0 mcax verify
+    MCAX_BTL=tcp run -0 verify_all
     [[ $output == *"ok      tcp:messages     atomics_add_up: "* && ${lines[-1]} == *" kept, 0 broken, 0 skipped" ]]
 }
 
@@ -45,12 +51,12 @@ verify_detects() {
 }
 
 @test "smcuda keeps every promise" {
-    run -0 mcax verify
+    run -0 verify_all
     [[ $output == *"ok      smcuda:c"*"ok      smcuda:mapped"* ]]
 }
 
 @test "ucx keeps every promise" {
-    run -0 mcax verify --mca btl ucx
+    run -0 verify_all --mca btl ucx
     [[ $output == *"ok      ucx:messages"* ]]
 }
 
