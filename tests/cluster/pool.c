@@ -147,26 +147,26 @@ static void share_and_check_puts(struct side *side)
 
 /* ---- Packets ---- */
 
-/* Far more than a socket holds, so that the sender has to retry many packets. */
-#define LONG_MESSAGE (64 * MIB)
-
-static void send_long_message(struct side *side)
+/* The target is stopped while the put starts, so the socket fills and the later packets have to be retried. */
+static void put_into_full_socket(struct side *side)
 {
-    channel_barrier(side);
-    send_pattern(side, 0, LONG_MESSAGE, INITIATOR_SEED);
+    remote = attach_published(side);
+    struct buffer *buffer = buffer_new(side, mcax_remote_size(remote), INITIATOR_SEED);
+    stop_peer(side);
+    OK(mcax_put(remote, 0, buffer->data, buffer->size, side->done));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 200));
+    resume_peer(side);
+    OK(await(side->done));
     channel_barrier(side);
 }
 
-/* One thread sends on one ep, so a packet can arrive out of its turn only if it was sent twice. */
-static void receive_each_packet_once(struct side *side)
+/* All packets come over one TCP connection, which keeps their order. So only a duplicate can arrive out of turn. */
+static void expect_each_packet_once(struct side *side)
 {
-    struct buffer *buffer = buffer_new(side, LONG_MESSAGE, BLANK);
-    OK(mcax_recv(side->mcax, side->peer, 0, buffer->data, buffer->size, NULL, side->done));
+    struct published_region published = publish_new_region(side, 64 * MIB, READ_WRITE);
     channel_barrier(side);
-    OK(await(side->done));
-    EXPECT(has_pattern(buffer, INITIATOR_SEED));
+    EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
     EXPECT_EQUAL(0, UCX(side, "reordered"));
-    channel_barrier(side);
 }
 
 /* ---- Remotes ---- */
@@ -309,7 +309,7 @@ const struct test_case pool_cases[] = {
     {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all arrive.", put_many_at_once,
      share_and_check_puts, .settings = {NATIVE}},
     {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
-     send_long_message, receive_each_packet_once, .settings = {"btl=ucx"}},
+     put_into_full_socket, expect_each_packet_once, .settings = {"btl=ucx"}},
     {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
      attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
     {"workers_are_renewed_between_peers",
