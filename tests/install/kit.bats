@@ -29,7 +29,7 @@ moves_by() {
 # verify_all [OPTION...]: runs every case. In a full run some need 9 GiB of memory, so this takes the lock with which
 # tests/behaviour/runner.c keeps parallel builds from running such cases at once.
 verify_all() {
-    flock "$MCAX_TEST_SRCDIR" mcax verify "$@"
+    flock --close "$MCAX_TEST_SRCDIR" mcax verify "$@"
 }
 
 # verify_detects FAULT CASE: that case of `mcax verify` passes on the btl of faulty.c, and fails once FAULT is on.
