@@ -339,7 +339,10 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
     }
 }
 
-/* Keeps a copy of a packet until its turn. A duplicate would never get a turn, so it is dropped. */
+/*
+ * Keeps a copy of a packet until its turn. A duplicate would never get a turn, so it is dropped. Peers of release 0.1
+ * send duplicates over TCP.
+ */
 static void buffer_out_of_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
                                 size_t size)
 {
