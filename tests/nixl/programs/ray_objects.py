@@ -15,6 +15,10 @@ import torch
 
 WORDS = 16 << 10  # a leak of the tensors themselves would show
 
+# glibc's heap reuses PyTorch's aligned blocks poorly, so freed tensors can keep tens of megabytes resident, with or
+# without mcax. With this threshold the actors' malloc maps each tensor by itself, and unmaps it when it is freed.
+os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
+
 
 @ray.remote(num_cpus=0)
 class Actor:
@@ -42,6 +46,6 @@ maker, reader = Actor.remote(), Actor.remote()
 before, after = pass_objects(range(warm_up)), pass_objects(range(count))
 print("memory and descriptors:", before, after)
 for (memory, descriptors), now in zip(before, after, strict=True):
-    assert now[0] - memory < 16 << 20 and now[1] <= descriptors + 2
+    assert now[0] - memory < 8 << 20 and now[1] <= descriptors + 2
 time.sleep(3)  # Ray kills its actors, so their counters are those of the latest second
 print("moved", (warm_up + count) * WORDS * 8)
