@@ -112,6 +112,11 @@ void btl_prepare_fast_path(struct peer *peer)
         transport->largest_copied = smaller(transport->largest_copied, transport->connection.lend_threshold - 1);
 }
 
+bool btl_close(struct peer *peer)
+{
+    return !peer->transport.btl || !ops_of(peer)->close_endpoint || ops_of(peer)->close_endpoint(endpoint_of(peer));
+}
+
 void btl_disconnect(struct peer *peer)
 {
     struct transport *transport = &peer->transport;

@@ -26,6 +26,8 @@ void btls_segment_freed(mcax_t *mcax, const mcax_segment_t *segment);
 mcax_status_t btl_connect(struct peer *peer, struct btl *btl);
 /* The connection is up, and `transport.connection` is final. */
 void btl_prepare_fast_path(struct peer *peer);
+/* Starts or continues to close the endpoint. Returns whether btl_disconnect can follow without blocking. */
+bool btl_close(struct peer *peer);
 /* Frees the endpoint, if there is one. */
 void btl_disconnect(struct peer *peer);
 /* Polls the peer's btl, for all of its peers. Returns whether anything happened. */

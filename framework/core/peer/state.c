@@ -124,11 +124,11 @@ void peer_disconnect(struct peer *peer, const char *reason)
 static bool advance_draining(struct peer *peer)
 {
     const struct teardown *teardown = &peer->teardown;
-    teardown_drain(peer);
+    bool may_have_more = teardown_drain(peer);
     bool has_all = teardown->has_received_close && peer->transport.packets_received >= teardown->packets_announced;
-    if (!has_all && peer->link && peer->state == PEER_DRAINING) {
+    if (!has_all && (peer->link || may_have_more) && peer->state == PEER_DRAINING) {
         peer_block(peer);
-        return false;
+        return may_have_more;
     }
     if (teardown->has_received_close)
         peer_fail(peer, MCAX_PEER_LOST, "the peer (%s) has closed or disconnected", peer_name(peer).text);
@@ -160,7 +160,8 @@ static void advance_teardown(struct peer *peer)
         peer->state = PEER_CLOSE_SENT;
         teardown_send_close(peer);
     }
-    if (peer->state == PEER_CLOSE_SENT && is_quiesced && (!peer->link || link_is_drained(peer->link))) {
+    if (peer->state == PEER_CLOSE_SENT && is_quiesced && (!peer->link || link_is_drained(peer->link)) &&
+        teardown_close_endpoint(peer)) {
         peer->state = PEER_GONE;
         teardown_finish(peer);
     }

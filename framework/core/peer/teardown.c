@@ -9,29 +9,33 @@
 #include "core/progress/wait.h"
 
 /*
- * One poll may deliver only part of what has arrived, and other peers can keep a btl busy for ever. So draining stops
- * after this many polls in a row brought nothing from the peer, or after this many in all.
+ * One poll may deliver only part of what has arrived, and other peers can keep a btl busy for ever. So draining is over
+ * once this many polls in a row have brought nothing from the peer. One call gives up sooner on a peer that keeps
+ * sending, since it holds the lock; that many polls empty any ring of smcuda's.
  */
-enum { MAX_POLLS_WITHOUT_PACKET = 64, MAX_DRAIN_POLLS = 1 << 16 };
+enum { MAX_POLLS_WITHOUT_PACKET = 64, MAX_POLLS_WITH_PACKETS = 32 };
 
 /*
  * How long to allow for the exit of a process whose end cannot be seen: it called exec, or has another PID namespace.
  */
 #define LONGEST_EXIT (2 * SECOND)
 
-void teardown_drain(struct peer *peer)
+bool teardown_drain(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
     const mcax_completion_t *awaited = completion_swap_awaited(mcax, NULL); /* or the btl would stop early */
-    for (int polls = 0, in_vain = 0; !peer->is_self && in_vain < MAX_POLLS_WITHOUT_PACKET && polls < MAX_DRAIN_POLLS;
-         polls++) {
+    int fruitful = 0;
+    for (int in_vain = 0; !peer->is_self && in_vain < MAX_POLLS_WITHOUT_PACKET && fruitful < MAX_POLLS_WITH_PACKETS;) {
         uint64_t before = peer->transport.packets_received;
         if (!btl_poll(peer))
             break;
-        in_vain = peer->transport.packets_received == before ? in_vain + 1 : 0;
+        bool has_received = peer->transport.packets_received != before;
+        fruitful += has_received;
+        in_vain = has_received ? 0 : in_vain + 1;
     }
     completion_swap_awaited(mcax, awaited);
     progress_run_ready(mcax);
+    return fruitful == MAX_POLLS_WITH_PACKETS;
 }
 
 static void schedule_again(void *peer)
@@ -73,6 +77,15 @@ void teardown_send_close(struct peer *peer)
     life_release(&peer->life);
     if (peer->link)
         control_send(peer, FRAME_CLOSE, &peer->transport.packets_sent, sizeof peer->transport.packets_sent);
+}
+
+bool teardown_close_endpoint(struct peer *peer)
+{
+    if (btl_close(peer))
+        return true;
+    if (peer->retry.when == 0)
+        peer_retry_later(peer, schedule_again);
+    return false;
 }
 
 void teardown_finish(struct peer *peer)

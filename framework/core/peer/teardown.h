@@ -10,12 +10,14 @@
 
 /* Steps of the state machine in state.c. None is safe inside a btl's call. */
 
-/* Receives the packets that have already arrived from the peer. */
-void teardown_drain(struct peer *peer);
+/* Receives packets that have already arrived from the peer, in a bounded time. Returns whether more may be left. */
+bool teardown_drain(struct peer *peer);
 /* If only a life token is in the way, this also sets a timer to schedule the peer again. */
 bool teardown_is_peer_quiesced(struct peer *peer);
 /* Promises the peer that this process will not touch its memory again. */
 void teardown_send_close(struct peer *peer);
+/* Closes the btl's endpoint, and returns whether that is done. If not, it sets a timer to schedule the peer again. */
+bool teardown_close_endpoint(struct peer *peer);
 /* Frees the endpoint and the link, and drops the peer's own reference. */
 void teardown_finish(struct peer *peer);
 

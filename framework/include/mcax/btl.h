@@ -311,6 +311,15 @@ typedef struct {
      * usefully ask again, or MCAX_BTL_OTHER_PACKET to make the core post an ordinary receive and call `progress`.
      */
     ptrdiff_t (*take)(void *endpoint, uint64_t first, uint64_t second, void *data, size_t capacity);
+
+    /*
+     * Closes the connection without blocking, for a btl whose `disconnect` would otherwise have to wait, as for sends
+     * that a network adapter still reads. Returns whether `disconnect` can now free the endpoint at once. Until then
+     * the core goes on calling `progress`, and calls this again at intervals of up to 50 ms. The connection is over
+     * by the first call: the core sends nothing more, and ignores packets. A failed wire-up goes straight to
+     * `disconnect`.
+     */
+    bool (*close_endpoint)(void *endpoint);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
