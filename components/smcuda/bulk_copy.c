@@ -9,7 +9,6 @@
 #include "smcuda.h"
 
 #include <string.h>
-#include <time.h>
 
 enum { MIN_NON_TEMPORAL = 4 << 10, PACKETS_PER_SAMPLE = 32, SAMPLES_PER_WINDOW = 2 };
 /*
@@ -49,13 +48,6 @@ static void copy_in_mode(char *place, const void *data, size_t size, bool is_non
     }
 }
 
-static uint64_t now_ps(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return ((uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec) * 1000;
-}
-
 /*
  * Copies and times one packet. The data goes by way of `scratch`, so that the timed copy reads from this core's cache
  * and measures only the stores.
@@ -64,24 +56,29 @@ static void copy_and_time(struct endpoint *endpoint, char *place, const void *da
 {
     struct copy_tuner *tuner = &endpoint->tuner;
     copy_in_mode(endpoint->module->scratch, data, size, false);
-    uint64_t began = now_ps();
+    int64_t began = now_ns();
     copy_in_mode(place, endpoint->module->scratch, size, tuner->is_non_temporal);
-    uint64_t cost = (now_ps() - began) / size + 1;
+    uint64_t cost = (uint64_t)(now_ns() - began) * 1000 / size + 1;
     tuner->best = tuner->best == 0 || cost < tuner->best ? cost : tuner->best;
     if (tuner->packets >= PACKETS_PER_SAMPLE * SAMPLES_PER_WINDOW && tuner->bytes >= endpoint->bulk_size)
         end_sample_window(tuner);
 }
 
+static bool is_tuned(const struct endpoint *endpoint, size_t size)
+{
+    return size >= MIN_NON_TEMPORAL && endpoint->module->config->tune_stores;
+}
+
 bool bulk_copy_is_plain(const struct endpoint *endpoint, size_t size)
 {
-    return size < MIN_NON_TEMPORAL ||
+    return !is_tuned(endpoint, size) ||
            (!endpoint->tuner.is_non_temporal && (endpoint->tuner.packets + 1) % PACKETS_PER_SAMPLE != 0);
 }
 
 void bulk_copy(struct endpoint *endpoint, char *place, const void *data, size_t size)
 {
     struct copy_tuner *tuner = &endpoint->tuner;
-    if (size < MIN_NON_TEMPORAL) {
+    if (!is_tuned(endpoint, size)) {
         copy_in_mode(place, data, size, false);
         return;
     }

@@ -15,12 +15,20 @@ static const mcax_param_t params[] = {
      .help = "The most data in one packet. A longer message is split, so that the sender's and the receiver's copies "
              "overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
-     .help = "Messages of this size and above are copied with CMA, unless their sender blocks in mcax_send with no "
-             "other thread competing for its core. It does not apply to memory from mcax_alloc."},
+     .help = "Messages of this size and above are copied with CMA, and smaller ones through the ring. It does not "
+             "apply to memory from mcax_alloc."},
     {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
      .help = "The shared send buffers of busy peers stop growing when their total size reaches this."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
      .help = "Copy directly between processes with CMA (process_vm_readv), where the kernel allows it."},
+    {MCAX_BOOL_PARAM(struct config, prefer_ring), .default_text = "true", .level = 5,
+     .help = "Send a put or get through the ring instead of CMA where that is faster and the region's owner is waiting "
+             "in mcax anyway. Set it in the process that starts them."},
+    {MCAX_BOOL_PARAM(struct config, use_helper), .default_text = "true", .level = 5,
+     .help =
+         "Let a peer that is waiting in mcax anyway copy a share of a large transfer. Either side can turn it off."},
+    {MCAX_BOOL_PARAM(struct config, tune_stores), .default_text = "true", .level = 6,
+     .help = "Time the copies into the ring, and use non-temporal stores while those are much faster."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc), .default_text = "true", .level = 3,
      .help = "Copy GPU memory from device to device with CUDA IPC, where the memory allows it."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc_same_gpu), .default_text = "true", .level = 4,
@@ -30,6 +38,7 @@ static const mcax_param_t params[] = {
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_WAKEUPS] = {"wakeups", "System calls made to wake a sleeping peer."},
+    [COUNT_BARRIERS] = {"barriers", "Calls of membarrier, each of which interrupts every core that runs mcax."},
     [COUNT_MAPPED_BYTES] = {"mapped_bytes", "Bytes of large transfers that this process copied through a mapping."},
     [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes that this process copied with CMA, for transfers that it started."},
     [COUNT_HELPED_BYTES] =
@@ -88,6 +97,8 @@ static const mcax_btl_ops_t ops = {
     .reserve = smcuda_reserve,
     .tidy = smcuda_trim_idle,
     .attend = smcuda_set_polling,
+    .set_waiting = smcuda_set_waiting,
+    .is_waking_peer = smcuda_is_waking_peer,
     .take = smcuda_recv_inline,
     .expose = smcuda_pack_rkey,
     .forget = smcuda_segment_freed,

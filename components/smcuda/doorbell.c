@@ -17,22 +17,26 @@
 #include <linux/membarrier.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 /*
- * A demotion's membarrier interrupts every processor that is running an mcax process, so a ring is promoted only after
- * it has shown some traffic.
+ * A demotion's membarrier interrupts every processor that is running an mcax process. So a ring is promoted only once
+ * the doorbell has led to it several times with no sleep in between, and not soon after a membarrier. A process that
+ * sleeps for each message thus issues none.
  */
-enum { PACKETS_BEFORE_PROMOTION = 16, POLLS_PER_IDLE_CHECK = 1 << 16 };
+enum { VISITS_BEFORE_PROMOTION = 16, REST_AFTER_BARRIER = MILLISECOND, POLLS_PER_IDLE_CHECK = 1 << 16 };
+/* A peer that takes longer than this to wake is stopped, or waits for a core, and is not worth spinning for. */
+enum { LONGEST_WAKEUP = 2 * MILLISECOND };
 
 bool barrier_enable(void)
 {
     return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED, 0, 0) == 0;
 }
 
-static void global_barrier(void)
+static void global_barrier(struct module *module)
 {
+    module->barrier_at = now_ns();
+    mcax_count_locked(&module->counters[COUNT_BARRIERS], 1);
     /*
      * A seccomp filter that was installed after the registration may forbid the call. Sleep for a millisecond instead:
      * no store stays in a processor's store buffer for that long.
@@ -63,24 +67,46 @@ static bool wake_if_armed(struct doorbell *doorbell, int wake_fd, mcax_btl_wake_
     return true;
 }
 
-void doorbell_notify(struct endpoint *endpoint, bool is_urgent)
+bool doorbell_notify(struct endpoint *endpoint, bool is_urgent)
 {
     doorbell_set_bit(endpoint->peer_doorbell, endpoint->peer_index);
-    if (wake_if_armed(endpoint->peer_doorbell, endpoint->peer_wake_fd,
-                      is_urgent ? MCAX_WAKE_FOR_URGENT : MCAX_WAKE_FOR_ALL))
-        mcax_count(&endpoint->module->counters[COUNT_WAKEUPS], 1);
+    if (!wake_if_armed(endpoint->peer_doorbell, endpoint->peer_wake_fd,
+                       is_urgent ? MCAX_WAKE_FOR_URGENT : MCAX_WAKE_FOR_ALL))
+        return false;
+    mcax_count(&endpoint->module->counters[COUNT_WAKEUPS], 1);
+    return true;
+}
+
+void doorbell_announce_packets(struct endpoint *endpoint, bool is_urgent)
+{
+    if (!doorbell_notify(endpoint, is_urgent))
+        return;
+    endpoint->module->woken = endpoint;
+    endpoint->module->woken_at = now_ns();
+}
+
+/* A peer that has woken drains its ring first. */
+bool smcuda_is_waking_peer(void *opaque)
+{
+    struct module *module = opaque;
+    const struct endpoint *woken = module->woken;
+    if (woken && (atomic_load(&woken->out->consumed) == woken->sent || now_ns() - module->woken_at > LONGEST_WAKEUP))
+        module->woken = NULL;
+    return module->woken != NULL;
 }
 
 static void set_polled(struct endpoint *endpoint, bool is_polled)
 {
     endpoint->is_polled = is_polled;
-    endpoint->doorbell_packets = 0;
+    endpoint->doorbell_visits = 0;
     atomic_store(&endpoint->in->is_polled, is_polled);
 }
 
 void doorbell_remove_endpoint(struct endpoint *endpoint)
 {
     struct module *module = endpoint->module;
+    if (module->woken == endpoint)
+        module->woken = NULL;
     for (size_t i = 0; i < module->polled_count; i++)
         if (module->polled[i] == endpoint)
             module->polled[i] = module->polled[--module->polled_count];
@@ -94,7 +120,7 @@ static void demote_rings(struct module *module, size_t kept)
 {
     for (size_t i = kept; i < module->polled_count; i++)
         set_polled(module->polled[i], false);
-    global_barrier();
+    global_barrier(module);
     while (module->polled_count > kept) {
         const struct endpoint *endpoint = module->polled[--module->polled_count];
         if (ring_has_packet(endpoint))
@@ -118,6 +144,16 @@ static void demote_idle_rings(struct module *module)
         demote_rings(module, kept);
 }
 
+/* Counts a visit that has found packets, and returns whether the ring should now be promoted. */
+static bool earns_promotion(struct module *module, struct endpoint *endpoint)
+{
+    if (endpoint->visits_arming != module->armings)
+        endpoint->doorbell_visits = 0;
+    endpoint->visits_arming = module->armings;
+    return ++endpoint->doorbell_visits % VISITS_BEFORE_PROMOTION == 0 && endpoint->has_barrier &&
+           module->polled_count < MAX_POLLED && now_ns() - module->barrier_at > REST_AFTER_BARRIER;
+}
+
 /* Handles an endpoint whose doorbell bit was set: looks at the jobs, drains the ring, and promotes it if it is busy. */
 static void serve_endpoint(struct module *module, struct endpoint *endpoint)
 {
@@ -128,9 +164,7 @@ static void serve_endpoint(struct module *module, struct endpoint *endpoint)
 
     uint32_t before = endpoint->received;
     ring_drain(endpoint);
-    endpoint->doorbell_packets += endpoint->received - before;
-    if (endpoint->doorbell_packets >= PACKETS_BEFORE_PROMOTION && endpoint->has_barrier &&
-        module->polled_count < MAX_POLLED) {
+    if (endpoint->received != before && earns_promotion(module, endpoint)) {
         wake_if_armed(module->doorbell, module->wake_fd, MCAX_WAKE_FOR_URGENT);
         set_polled(endpoint, true);
         module->polled[module->polled_count++] = endpoint;
@@ -184,13 +218,13 @@ mcax_status_t smcuda_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     atomic_store(&module->doorbell->armed, ++module->armings << WAKE_LEVEL_BITS | wake);
 
     /*
-     * Ask the receiver of each blocked send for a wake-up. Receivers store `consumed` with no fence of their own, so a
-     * new request needs the membarrier in demote_rings too, even if there is no ring to demote.
+     * Ask the receiver of each blocked send for a wake-up. One that has the ring in its polled set stores `consumed`
+     * with no fence, so a new request to it needs the membarrier in demote_rings too, even with no ring to demote here.
      */
     bool needs_barrier = module->polled_count > 0;
     struct endpoint *endpoint, *next;
     DL_FOREACH(module->blocked, endpoint)
-        needs_barrier |= !atomic_exchange(&endpoint->out->wants_room, true) && endpoint->has_barrier;
+        needs_barrier |= !atomic_exchange(&endpoint->out->wants_room, true) && atomic_load(&endpoint->out->is_polled);
     if (needs_barrier)
         demote_rings(module, 0);
 
@@ -207,4 +241,9 @@ mcax_status_t smcuda_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
 void smcuda_set_polling(void *module, bool is_polling)
 {
     atomic_store_explicit(&((struct module *)module)->doorbell->is_polling, is_polling, memory_order_relaxed);
+}
+
+void smcuda_set_waiting(void *module, bool is_waiting)
+{
+    atomic_store_explicit(&((struct module *)module)->doorbell->is_waiting, is_waiting, memory_order_relaxed);
 }

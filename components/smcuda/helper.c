@@ -31,7 +31,8 @@ static int copy_claimed_chunk(struct endpoint *endpoint, const struct job *job, 
 /* Whether the peer's job has a chunk left that this process may copy. The helper stops after its first failure. */
 static bool can_help(struct endpoint *endpoint)
 {
-    return job_is_open(&endpoint->in->job) && atomic_load(&endpoint->in->job.failed) == 0 && cma_works(endpoint);
+    return job_is_open(&endpoint->in->job) && atomic_load(&endpoint->in->job.failed) == 0 && cma_works(endpoint) &&
+           endpoint->module->config->use_helper;
 }
 
 static bool helper_run(mcax_task_t *task)

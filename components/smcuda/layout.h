@@ -5,7 +5,7 @@
 #include <mcax/btl.h>
 #include <stdatomic.h>
 
-enum { LAYOUT_VERSION = 1 };
+enum { LAYOUT_VERSION = 2 };
 
 /*
  * Processors prefetch cache lines in pairs. Fields that different processes write are therefore a pair of lines apart,
@@ -27,6 +27,7 @@ struct doorbell {
      */
     _Atomic uint64_t armed;
     _Alignas(LINE_PAIR) atomic_bool is_polling; /* an application thread is spinning on `progress` */
+    atomic_bool is_waiting;                     /* one is blocked in mcax, with a core to itself */
     /* A bit for each endpoint, which its peer sets when there is a packet, a job or room to send. */
     _Alignas(LINE_PAIR) _Atomic uint64_t words[DOORBELL_GROUPS * GROUP_WORDS];
 };

@@ -54,7 +54,7 @@ static __attribute__((noinline)) bool find_room(struct endpoint *endpoint, uint3
         DL_APPEND(endpoint->module->blocked, endpoint);
         /* The receiver may be sleeping through packets that are not urgent. Wake it, so that it makes room. */
         if (!atomic_load(&endpoint->out->is_polled))
-            doorbell_notify(endpoint, true);
+            doorbell_announce_packets(endpoint, true);
     }
     return false;
 }
@@ -104,7 +104,7 @@ void *smcuda_reserve(void *opaque, unsigned lane, size_t size)
 static __attribute__((noinline)) mcax_status_t notify_receiver(struct endpoint *endpoint,
                                                                const mcax_btl_header_t *header)
 {
-    doorbell_notify(endpoint, mcax_btl_is_urgent(header));
+    doorbell_announce_packets(endpoint, mcax_btl_is_urgent(header));
     return MCAX_OK;
 }
 
@@ -255,9 +255,9 @@ void ring_drain(struct endpoint *endpoint)
 
     /*
      * Order the store of `consumed` before the load of `wants_room`, or a sender could sleep for ever. The membarrier
-     * in the sender's smcuda_arm does that if both processes have it; otherwise the exchange is a full fence.
+     * in the sender's smcuda_arm does that for a ring in the polled set; otherwise the exchange is a full fence.
      */
-    if (endpoint->has_barrier)
+    if (endpoint->is_polled)
         atomic_signal_fence(memory_order_seq_cst);
     else
         atomic_exchange(&in->consumed, endpoint->received);

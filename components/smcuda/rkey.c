@@ -97,8 +97,8 @@ static bool segment_export(struct endpoint *endpoint, const mcax_segment_t *segm
 }
 
 /*
- * Host memory outside a segment needs CMA. That is declined in favour of packets if the peer cannot use CMA, if a
- * message's sender is free to copy alongside the receiver, or if a message is smaller than direct_threshold.
+ * Host memory outside a segment needs CMA. That is declined in favour of packets if the peer cannot use CMA, or if a
+ * message is smaller than direct_threshold.
  */
 mcax_status_t smcuda_pack_rkey(void *opaque, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
                                void **exposure)
@@ -111,7 +111,7 @@ mcax_status_t smcuda_pack_rkey(void *opaque, const mcax_btl_memory_t *memory, vo
     if (memory->segment && segment_export(endpoint, memory->segment)) {
         packed.segment = memory->segment->id;
         packed.offset = packed.address - (uintptr_t)memory->segment->base;
-    } else if (!atomic_load(&endpoint->out->can_cma) || memory->is_attended ||
+    } else if (!atomic_load(&endpoint->out->can_cma) ||
                (memory->is_message && memory->size < endpoint->module->config->direct_threshold)) {
         return MCAX_UNSUPPORTED;
     }
@@ -209,7 +209,7 @@ mcax_status_t smcuda_unpack_rkey(void *opaque, const void *rkey, size_t rkey_siz
     }
     *attachment = (mcax_btl_attachment_t){unpacked, unpacked->mapped, is_mapped ? "mapped" : "cma",
                                           .packet_limit = ROUND_TRIP_BYTES};
-    if (!is_mapped)
+    if (!is_mapped && endpoint->module->config->prefer_ring)
         attachment->prefers_packets = (const bool *)&endpoint->peer_doorbell->is_polling;
     return MCAX_OK;
 }

@@ -15,6 +15,7 @@
 
 #include <mcax/rcache.h>
 #include <sys/types.h>
+#include <time.h>
 #include <utlist.h>
 
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
@@ -34,11 +35,12 @@
 
 struct config {
     size_t eager_limit, piece_size, direct_threshold, buffer_budget;
-    bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu;
+    bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu, prefer_ring, use_helper, tune_stores;
 };
 
 enum counter {
     COUNT_WAKEUPS,
+    COUNT_BARRIERS,
     COUNT_MAPPED_BYTES,
     COUNT_CMA_BYTES,
     COUNT_HELPED_BYTES,
@@ -78,6 +80,9 @@ struct module {
     unsigned polls;           /* calls of `progress`, to time the demotion of idle rings */
     uint64_t armings;         /* calls of `arm`, to tell one arming from the next */
     struct endpoint *blocked; /* the endpoints whose latest send found no room */
+    int64_t barrier_at;       /* the time of the latest membarrier */
+    struct endpoint *woken;   /* NULL, or the one whose peer a packet has woken last, at `woken_at` */
+    int64_t woken_at;
 
     struct endpoint **endpoints; /* indexed by the endpoint's bit in the doorbell; NULL for a free bit */
     size_t capacity;
@@ -112,9 +117,10 @@ struct endpoint {
     struct mailbox *in;
     uint32_t received;
     uint32_t received_at_idle_check; /* `received` at the latest check for idle rings */
-    uint32_t doorbell_packets;       /* packets that came by way of the doorbell since the ring left the polled set */
-    bool is_polled;                  /* a private copy of `in->is_polled` */
-    uint32_t index;                  /* of this endpoint's bit in the module's doorbell */
+    uint32_t doorbell_visits;        /* times that the doorbell has led to packets since the arming `visits_arming` */
+    uint64_t visits_arming;
+    bool is_polled; /* a private copy of `in->is_polled` */
+    uint32_t index; /* of this endpoint's bit in the module's doorbell */
 
     struct doorbell *peer_doorbell;
     uint32_t peer_index; /* of the bit that stands for this process in the peer's doorbell */
@@ -129,6 +135,8 @@ struct endpoint {
     _Atomic(struct chunked_transfer *) job_transfer; /* the one that uses `out->job`; set by tasks, without the lock */
     struct chunked_transfer *awaiting_helper;        /* that transfer, once only the helper's chunks are left */
     bool is_aborted;                                 /* the peer is lost, so the helper is no longer awaited */
+    unsigned small_copies;                           /* small transfers by CMA while the peer slept in a wait */
+    int64_t small_copies_since;
 
     /* As the helper of the peer's transfer; see helper.c. */
     mcax_task_t helper_task;
@@ -139,9 +147,20 @@ struct endpoint {
     struct copy_tuner tuner;
     uint32_t bulk_size;          /* of the part that is in use; 0 while the buffer has no memory */
     uint32_t sent_at_trim;       /* `sent` at the latest bulk_trim_idle */
-    int64_t lap_began_ms;        /* when `bulk_head` last reached the end of the part in use */
+    int64_t lap_began;           /* when `bulk_head` last reached the end of the part in use */
+    unsigned fast_laps;          /* in a row, at the current size */
     uint32_t bulk_starts[SLOTS]; /* for each slot, `bulk_head` just before its packet was written */
 };
+
+/* In nanoseconds. */
+static inline int64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+enum { MICROSECOND = 1000, MILLISECOND = 1000000 };
 
 /* ---- connect.c ---- */
 
@@ -199,15 +218,19 @@ void bulk_copy(struct endpoint *endpoint, char *place, const void *data, size_t 
 bool barrier_enable(void);
 /*
  * Sets this endpoint's bit in the peer's doorbell. It also wakes the peer if that is armed for all packets, or is armed
- * for urgent ones and `is_urgent` is set. A task may call this.
+ * for urgent ones and `is_urgent` is set. Returns whether it did. A task may call this.
  */
-void doorbell_notify(struct endpoint *endpoint, bool is_urgent);
-/* Takes an endpoint that is being destroyed out of the polled set. */
+bool doorbell_notify(struct endpoint *endpoint, bool is_urgent);
+/* The same, for packets in the ring, whose answer this process may go on to wait for. It needs the lock. */
+void doorbell_announce_packets(struct endpoint *endpoint, bool is_urgent);
+/* Forgets an endpoint that is being destroyed. */
 void doorbell_remove_endpoint(struct endpoint *endpoint);
 
 bool smcuda_progress(void *module);
 mcax_status_t smcuda_arm(void *module, mcax_btl_wake_t wake, int *fd);
 void smcuda_set_polling(void *module, bool is_polling);
+void smcuda_set_waiting(void *module, bool is_waiting);
+bool smcuda_is_waking_peer(void *module);
 
 /* ---- rkey.c ---- */
 

@@ -21,6 +21,9 @@ enum {
     MAX_CHUNK_BYTES = 256 << 10,
     CHUNKS_WANTED = 8,
     MIN_JOB_CHUNKS = 3,
+    /* So many small transfers within this time are a stream. */
+    STREAM_COPIES = 16,
+    STREAM_TIME = 400 * MICROSECOND,
 };
 
 /* A transfer in progress. Its task owns it from mcax_btl_defer until `finish`; at other times the lock protects it. */
@@ -35,6 +38,7 @@ struct chunked_transfer {
     uint32_t own_claims, helper_claims; /* chunks that each side has claimed from the job */
     uint32_t faulted_in;                /* chunks whose pages are prefaulted */
     bool may_post, is_posted;           /* it may still be posted as a job; it is posted now */
+    bool has_invited;                   /* the target has been told of the job */
     struct span_position boundaries[];  /* `count` + 1 positions, which the first `run` computes */
 };
 
@@ -116,7 +120,19 @@ static void post_job(struct chunked_transfer *chunked)
     atomic_store(&job->claim, (uint64_t)chunked->count << 32 | chunked->next);
     chunked->is_posted = true;
     chunked->may_post = false;
-    doorbell_notify(endpoint, false);
+}
+
+static bool is_target_waiting(const struct endpoint *endpoint)
+{
+    return atomic_load_explicit(&endpoint->peer_doorbell->is_waiting, memory_order_relaxed);
+}
+
+/* This is tried before each chunk, so a target that begins to wait while the transfer runs helps with the rest. */
+static void invite_helper(struct chunked_transfer *chunked)
+{
+    chunked->has_invited = is_target_waiting(chunked->endpoint);
+    if (chunked->has_invited)
+        doorbell_notify(chunked->endpoint, false);
 }
 
 /* ---- The task ---- */
@@ -149,6 +165,8 @@ static bool transfer_run(mcax_task_t *task)
         cut_into_chunks(chunked);
     if (chunked->may_post)
         post_job(chunked);
+    if (chunked->is_posted && !chunked->has_invited)
+        invite_helper(chunked);
 
     uint32_t index = chunked->next;
     if (!chunked->is_posted)
@@ -226,15 +244,28 @@ void smcuda_abort_transfers(void *opaque)
 
 /*
  * Whether a large get of scattered blocks should go in packets. CMA takes as long to pin scattered pages as to copy
- * them, so it is faster for a target that is polling, or waiting in mcax, to send them through the ring.
+ * them, so it is faster for a target that is waiting in mcax to send them through the ring.
  */
 static bool suits_packets(const struct endpoint *endpoint, const mcax_transfer_t *transfer)
 {
-    const struct doorbell *doorbell = endpoint->peer_doorbell;
     return !transfer->is_put && transfer->bytes / transfer->count <= MIN_CHUNK_BYTES &&
-           transfer->bytes >= mcax_caches().share &&
-           (atomic_load(&doorbell->is_polling) ||
-            (atomic_load(&doorbell->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL);
+           transfer->bytes >= mcax_caches().share && endpoint->module->config->prefer_ring &&
+           is_target_waiting(endpoint);
+}
+
+/*
+ * Small transfers go through the ring while the target polls, which is several times faster than CMA. But CMA does not
+ * wake a target that has fallen asleep in its wait. So this wakes it once they come fast enough to keep it polling.
+ */
+static void wake_target_for_stream(struct endpoint *endpoint)
+{
+    if (!endpoint->module->config->prefer_ring || !is_target_waiting(endpoint) ||
+        ++endpoint->small_copies % STREAM_COPIES != 0)
+        return;
+    int64_t since = endpoint->small_copies_since;
+    endpoint->small_copies_since = now_ns();
+    if (endpoint->small_copies_since - since < STREAM_TIME)
+        doorbell_notify(endpoint, false);
 }
 
 enum transfer_method { DECLINE, DECLINE_FOR_GOOD, COPY_AT_ONCE, COPY_IN_CHUNKS };
@@ -267,6 +298,8 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
     case DECLINE_FOR_GOOD:
         return MCAX_UNREACHABLE;
     case COPY_AT_ONCE:
+        if (!rkey->mapped)
+            wake_target_for_stream(endpoint);
         return cma_status_from_errno(endpoint, transfer_chunk(endpoint, rkey, transfer, (struct span_position){0},
                                                               (struct span_position){transfer->count, 0}));
     case COPY_IN_CHUNKS:
@@ -279,8 +312,11 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
         most_chunks < UINT32_MAX ? malloc(sizeof *chunked + (most_chunks + 1) * sizeof *chunked->boundaries) : NULL;
     if (!chunked)
         return MCAX_UNSUPPORTED;
-    *chunked = (struct chunked_transfer){
-        {.run = transfer_run, .finish = transfer_finish}, endpoint, rkey, transfer, .may_post = suits_cma(transfer)};
+    *chunked = (struct chunked_transfer){{.run = transfer_run, .finish = transfer_finish},
+                                         endpoint,
+                                         rkey,
+                                         transfer,
+                                         .may_post = suits_cma(transfer) && endpoint->module->config->use_helper};
     mcax_btl_defer(endpoint->peer, &chunked->task);
     return MCAX_BUSY;
 }

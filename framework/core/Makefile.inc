@@ -22,6 +22,8 @@ libmcax_la_SOURCES += \
 	framework/core/mem/zcopy.h \
 	framework/core/msg/active_message.c \
 	framework/core/msg/active_message.h \
+	framework/core/msg/flow.c \
+	framework/core/msg/flow.h \
 	framework/core/msg/match.c \
 	framework/core/msg/match.h \
 	framework/core/msg/match_queue.c \
@@ -57,10 +59,13 @@ libmcax_la_SOURCES += \
 	framework/core/peer/teardown.c \
 	framework/core/peer/teardown.h \
 	framework/core/peer/wire.h \
+	framework/core/progress/arm.c \
+	framework/core/progress/arm.h \
 	framework/core/progress/call.c \
 	framework/core/progress/call.h \
 	framework/core/progress/completion.c \
 	framework/core/progress/completion.h \
+	framework/core/progress/lease.c \
 	framework/core/progress/op.c \
 	framework/core/progress/op.h \
 	framework/core/progress/progress.c \
@@ -88,6 +93,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/span_list.h \
 	framework/core/rma/target.c \
 	framework/core/rma/target.h \
+	framework/core/util/backoff.c \
+	framework/core/util/backoff.h \
 	framework/core/util/base.h \
 	framework/core/util/biased_lock.c \
 	framework/core/util/biased_lock.h \

@@ -96,6 +96,10 @@ static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, eager_budget), .default_text = "4m", .level = 5,
      .help = "The memory that each peer may fill here with unexpected eager messages. Past it, the peer sends by "
              "rendezvous."},
+    {MCAX_DURATION_PARAM(struct config, backlog_patience), .default_text = "10ms", .max = 3600 * SECOND, .level = 6,
+     .help =
+         "Once all peers' unexpected messages together exceed eager_budget, their senders are paused, for as long as "
+         "the application receives one of them within this time. 0 never pauses a sender."},
     {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "64m", .level = 5,
      .help = "The memory that unreceived messages from lost peers may take. Past it they are dropped, a peer at a "
              "time, starting with the peer that died first."},
@@ -107,9 +111,12 @@ static const mcax_param_t params[] = {
      .level = 6, .help = "The most unfinished operations in one context. Past it a call gives MCAX_NO_RESOURCE."},
     {MCAX_DURATION_PARAM(struct config, spin_time), .default_text = "200us", .level = 5,
      .help = "How long a waiting thread polls with no result before it sleeps."},
+    {MCAX_BOOL_PARAM(struct config, adaptive_spin), .default_text = "true", .level = 6,
+     .help = "Let a waiting thread yield or sleep sooner where its core is shared, and spin longer for a peer that it "
+             "has woken. If false, it always spins for spin_time."},
     {MCAX_DURATION_PARAM(struct config, progress_lease), .default_text = "1ms", .min = MILLISECOND, .max = SECOND,
      .level = 8,
-     .help = "How long the progress thread leaves the transports alone after the application has polled them."},
+     .help = "The longest that the progress thread leaves the transports alone after a thread has waited in mcax."},
     {0},
 };
 
@@ -124,7 +131,18 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
         {"dropped_messages",
          "Unreceived messages of lost peers that were dropped because leftover_budget was exceeded."},
     [COUNT_OFFERED_MESSAGES] = {"offered_messages", "Messages that were sent by rendezvous instead of eagerly."},
+    [COUNT_PREFETCHED_MESSAGES] =
+        {"prefetched_messages",
+         "Messages that their senders lacked credit for, and that were fetched before their receives."},
+    [COUNT_PAUSES] = {"pauses", "Times that a sender was asked to pause because of this context's backlog."},
+    [COUNT_QUEUED_GETS] = {"queued_gets",
+                           "Peers' requests for gets in packets that are now waiting for their answers."},
     [COUNT_SLEEPS] = {"sleeps", "Times that a waiting thread went to sleep."},
+    [COUNT_PROGRESS_WAKEUPS] = {"progress_wakeups", "Times that the progress thread woke up and polled."},
+    [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of this context's puts, gets and rendezvous receives that went in "
+                                            "packets, and so needed the peer's CPU."},
+    [COUNT_ZERO_COPY_BYTES] =
+        {"zero_copy_bytes", "Bytes of those that went directly. Small puts and gets on mapped memory are not counted."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
 

@@ -8,17 +8,22 @@
 #include "core/msg/recv_data.h"
 #include "core/msg/rndv_recv.h"
 #include "core/msg/send.h"
+#include "core/progress/progress_thread.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/initiator.h"
 #include "core/rma/target.h"
 
 static bool dispatch_other_packet(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
+    if (packet.type & URGENT)
+        progress_thread_linger(peer->mcax);
     switch (packet.type) {
     case PACKET_EAGER_MORE:
         return recv_on_eager_more(peer, packet, data, size);
     case PACKET_CREDIT:
         return send_on_credit(peer, packet);
+    case PACKET_PAUSE:
+        return send_on_pause(peer, packet);
     case PACKET_RTS:
         return match_on_rts(peer, packet, data, size);
     case PACKET_RTS_CANCEL:

@@ -5,7 +5,7 @@
 #include <mcax/component.h>
 
 /* The version of addresses, keys, control frames and packets. Peers of different versions refuse each other. */
-enum { WIRE_VERSION = 1 };
+enum { WIRE_VERSION = 2 };
 
 /* The longest link_socket_dir: what fits in sockaddr_un beside the socket's own name, "/mcax-<id>". */
 enum { MAX_SOCKET_DIR = 85 };

@@ -233,9 +233,9 @@ static void make_bad_connections(struct side *side)
         else if (i % 4 == 1) /* the largest frame, never finished */
             send(fd, "\x01\x00\xff\xff-", 5, MSG_NOSIGNAL);
         else if (i % 4 == 2)
-            expect_refusal(1, "another context now listens there");
+            expect_refusal(2, "another context now listens there");
     }
-    expect_refusal(9, "it has wire version 1, and the caller has wire version 9");
+    expect_refusal(1, "it has wire version 2, and the caller has wire version 1");
     channel_barrier(side);
     exchange_messages(side, SMALL);
 }

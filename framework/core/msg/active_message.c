@@ -7,12 +7,7 @@
  */
 #include "core/msg/active_message.h"
 
-#include "core/msg/recv_data.h"
-#include "core/msg/rndv_recv.h"
-#include "core/peer/state.h"
 #include "core/progress/wait.h"
-
-#include <stdlib.h>
 
 /* ---- The list of due callbacks ---- */
 
@@ -54,20 +49,6 @@ void callbacks_on_peer_lost(struct peer *peer)
 
 /* ---- Running them ---- */
 
-/* Runs the rendezvous of an unexpected RTS, into a buffer of the core's. The message stays in its queue meanwhile. */
-static void fetch_for_callback(struct unexpected *message)
-{
-    struct peer *peer = message->queue->key.peer;
-    message->data = malloc(message->size + 1);
-    if (message->data && recv_create_internal(peer, message)) {
-        rndv_start(message->internal_recv, message->rts_flags, message->tail, message->rkey_size);
-        return;
-    }
-    free(message->data);
-    message->data = NULL;
-    peer_fail_no_memory(peer);
-}
-
 /* A callback is application code. It runs outside the core, and so may call any function. */
 static void leave_for_callback(mcax_t *mcax, struct thread *thread)
 {
@@ -90,7 +71,7 @@ static bool run_message_callback(mcax_t *mcax, struct thread *thread, struct une
     bool is_too_large = message->size > mcax->config.max_callback_size;
     if (!is_too_large && !unexpected_is_complete(message)) {
         if (!message->internal_recv)
-            fetch_for_callback(message);
+            offer_fetch(message);
         return false;
     }
 

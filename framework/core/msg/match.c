@@ -2,6 +2,7 @@
 #include "core/msg/match.h"
 
 #include "core/msg/active_message.h"
+#include "core/msg/flow.h"
 #include "core/msg/recv_data.h"
 #include "core/msg/rndv_recv.h"
 #include "core/peer/state.h"
@@ -131,7 +132,8 @@ static void match_unexpected(struct op *op, struct unexpected *message)
         copy_out_unexpected(op, message);
         match_on_filled(op);
     } else {
-        rndv_start(op, message->rts_flags, message->tail, message->rkey_size);
+        flow_on_rts_matched(op->peer, message->rts_flags);
+        rndv_start(op, message->rts_flags, offer_of(message)->rkey, offer_of(message)->rkey_size);
         unexpected_destroy(message);
     }
 }
@@ -169,6 +171,7 @@ static bool keep_unexpected_eager(struct match_queue *queue, struct packet packe
     if (!message)
         return false;
     message->data = message->tail;
+    message->holds_credit = true;
     message->send_id = packet.op;
     if (size == message->size) {
         copy_bytes(message->data, data, size);
@@ -202,7 +205,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
         set_matched_in_order(op, queue, packet.b, packet.op);
         recv_start_eager(op, data, size);
     }
-    credit_return(peer, packet.b);
+    flow_free_credit(peer, packet.b);
     return true;
 }
 
@@ -214,31 +217,25 @@ bool match_on_rts(struct peer *peer, struct packet packet, const void *rkey, siz
     struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
     if (op) {
         set_matched_in_order(op, queue, packet.b, packet.op);
+        flow_on_rts_matched(peer, (uint8_t)packet.detail);
         rndv_start(op, (uint8_t)packet.detail, rkey, rkey_size);
         return true;
     }
 
-    struct unexpected *message = queue ? unexpected_create(packet.b, rkey_size) : NULL;
-    if (!message) {
+    struct unexpected *message = queue ? offer_create(peer, packet, rkey, rkey_size) : NULL;
+    if (message)
+        unexpected_enqueue(queue, message);
+    else
         peer_fail_no_memory(peer);
-        return true;
-    }
-    message->send_id = packet.op;
-    message->rts_flags = (uint8_t)packet.detail;
-    message->rkey_size = (uint16_t)rkey_size;
-    copy_bytes(message->tail, rkey, rkey_size);
-    unexpected_enqueue(queue, message);
     return true;
 }
 
-/* An RTS that is no longer unexpected has been matched. Its sender then gets the usual CTS or FIN, and nothing more. */
+/* An RTS that is not found has been matched or fetched. Its sender then gets the usual CTS or FIN, and nothing more. */
 bool match_on_rts_cancel(struct peer *peer, struct packet packet)
 {
-    struct match_queue *queue = match_queue_find(peer->mcax, peer, packet.a);
-    struct unexpected *message = queue ? queue->unexpected : NULL;
-    while (message && (message->data || message->send_id != packet.op))
-        message = message->next;
+    struct unexpected *message = offer_find(peer, packet.op);
     if (message) {
+        struct match_queue *queue = message->queue;
         unexpected_dequeue(message);
         unexpected_destroy(message);
         match_queue_free_if_idle(peer->mcax, queue);
@@ -292,6 +289,7 @@ static void abandon_queue(struct match_queue *queue, bool has_gaps)
 
 void match_on_peer_lost(struct peer *peer, bool has_gaps)
 {
+    flow_on_peer_lost(peer);
     peer_msg(peer)->latest_queue = NULL;
     struct match_queue *queue, *next;
     DL_FOREACH_SAFE(peer_msg(peer)->queues, queue, next) {

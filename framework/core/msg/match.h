@@ -3,7 +3,6 @@
 #define CORE_MSG_MATCH_H
 
 #include "core/msg/msg.h"
-#include "core/peer/send_queue.h"
 
 /*
  * What is pending for one peer and one tag. Each tag also has a wildcard queue, whose peer is NULL. That one holds the
@@ -16,9 +15,12 @@ struct match_queue {
     } key;
     struct op *posted;
     struct unexpected *unexpected; /* in the order of their arrival */
+    uint64_t consumed;             /* how many of those have left; for a wildcard queue, from its front */
 
     /* Only in a peer's queue. */
     struct match_queue *wildcard;
+    uint64_t backlog;   /* the cost of its unexpected messages that hold credit */
+    uint64_t allowance; /* how much more backlog than usual it may have, since the application has left it alone */
     struct op *matched, *last_matched; /* they finish in this order, so that a sender's crash leaves no gap */
     struct match_queue *prev, *next;
 
@@ -43,13 +45,28 @@ struct unexpected {
     struct op *internal_recv, *app_recv;
 
     uint64_t size;
-    char *data;       /* `tail` if it is eager. For an RTS it is NULL, unless the bytes are fetched for a callback */
+    char *data; /* `tail` if it is eager. For an RTS it is NULL, unless the bytes are fetched ahead of a receive */
     uint32_t send_id; /* of an RTS: the sender's operation. Of a fragmented eager message: the sender's lane */
-    uint16_t rkey_size;
     uint8_t rts_flags;
+    bool holds_credit;                 /* it counts against its sender's share of eager_budget */
     bool is_reported;                  /* the callback was told of it, but it is too large, so it awaits a receive */
-    _Alignas(max_align_t) char tail[]; /* an eager message's bytes, or an RTS's rkey */
+    _Alignas(max_align_t) char tail[]; /* an eager message's bytes, or an RTS's struct offer */
 };
+
+/*
+ * The rest of an unexpected RTS. Until its bytes are asked for, it is in one of its peer's two hash tables, by the
+ * sender's id: `small_offers` if it has RTS_LACKS_CREDIT, and otherwise `large_offers`.
+ */
+struct offer {
+    UT_hash_handle hh;
+    size_t rkey_size;
+    char rkey[];
+};
+
+static inline struct offer *offer_of(struct unexpected *message)
+{
+    return (struct offer *)message->tail;
+}
 
 static inline bool unexpected_is_complete(const struct unexpected *message)
 {
@@ -110,18 +127,14 @@ void unexpected_enqueue(struct match_queue *queue, struct unexpected *message);
 void unexpected_dequeue(struct unexpected *message);
 void unexpected_destroy(struct unexpected *message);
 
-/*
- * An eager message of `size` bytes no longer takes up our budget. Credit goes back a quarter of the budget at a time.
- */
-static inline void credit_return(struct peer *peer, uint64_t size)
-{
-    struct peer_msg *msg = peer_msg(peer);
-    msg->credit_owed += size + ENVELOPE_COST;
-    if (unlikely(msg->credit_owed >= peer->mcax->config.eager_budget / 4) && !peer_is_lost(peer)) {
-        sendq_reply(peer, (struct packet){.type = PACKET_CREDIT, .a = msg->credit_owed});
-        msg->credit_owed = 0;
-    }
-}
+/* An unexpected RTS, listed among the peer's offers but in no queue yet. NULL when out of memory. */
+struct unexpected *offer_create(struct peer *peer, struct packet rts, const void *rkey, size_t rkey_size);
+/* The unexpected RTS of this send, unless its bytes have been asked for. */
+struct unexpected *offer_find(struct peer *peer, uint32_t send_id);
+/* The oldest RTS with RTS_LACKS_CREDIT whose bytes have not been asked for, or NULL. */
+struct unexpected *offer_oldest_small(struct peer *peer);
+/* Runs the rendezvous of an unexpected RTS, into a buffer of the core's. The message stays in its queue meanwhile. */
+void offer_fetch(struct unexpected *message);
 
 /* ---- match.c ---- */
 

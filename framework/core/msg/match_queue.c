@@ -1,7 +1,10 @@
 /* The hash table of match queues, and the unexpected messages in them. */
 #include "core/msg/active_message.h"
-#include "core/msg/match.h"
+#include "core/msg/flow.h"
 #include "core/msg/orphans.h"
+#include "core/msg/recv_data.h"
+#include "core/msg/rndv_recv.h"
+#include "core/peer/state.h"
 
 #include <stdlib.h>
 
@@ -108,9 +111,23 @@ void unexpected_enqueue(struct match_queue *queue, struct unexpected *message)
     DL_APPEND(queue->unexpected, message);
     DL_APPEND2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
     context_count(mcax, COUNT_QUEUED_MESSAGES, 1);
+    flow_on_enqueue(message);
     callbacks_add_message(message, false);
     progress_wake_waiters(mcax);
     progress_signal_eventfd(mcax);
+}
+
+static struct offer **offers_like(struct peer *peer, const struct unexpected *message)
+{
+    struct flow *flow = &peer_msg(peer)->flow;
+    return message->rts_flags & RTS_LACKS_CREDIT ? &flow->small_offers : &flow->large_offers;
+}
+
+static void unlist_offer(struct unexpected *message)
+{
+    struct offer **offers = offers_like(message->queue->key.peer, message);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the table */
+    HASH_DEL(*offers, offer_of(message));
 }
 
 void unexpected_dequeue(struct unexpected *message)
@@ -118,11 +135,12 @@ void unexpected_dequeue(struct unexpected *message)
     struct match_queue *queue = message->queue;
     struct peer *peer = queue->key.peer;
     callbacks_remove_message(message);
+    if (!message->data)
+        unlist_offer(message);
+    flow_on_dequeue(message);
     DL_DELETE(queue->unexpected, message);
     DL_DELETE2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
     context_count(peer->mcax, COUNT_QUEUED_MESSAGES, -1);
-    if (message->data == message->tail)
-        credit_return(peer, message->size);
     if (unlikely(peer_msg(peer)->orphan_bytes > 0))
         orphans_on_dequeue(peer, message);
     message->queue = NULL;
@@ -133,4 +151,56 @@ void unexpected_destroy(struct unexpected *message)
     if (message->data != message->tail)
         free(message->data);
     free(message);
+}
+
+/* ---- Unexpected RTSs ---- */
+
+struct unexpected *offer_create(struct peer *peer, struct packet rts, const void *rkey, size_t rkey_size)
+{
+    struct unexpected *message = unexpected_create(rts.b, sizeof(struct offer) + rkey_size);
+    if (!message)
+        return NULL;
+    message->send_id = rts.op;
+    message->rts_flags = (uint8_t)rts.detail;
+    struct offer *offer = offer_of(message), **offers = offers_like(peer, message);
+    offer->rkey_size = rkey_size;
+    copy_bytes(offer->rkey, rkey, rkey_size);
+    HASH_ADD_KEYPTR(hh, *offers, &message->send_id, sizeof message->send_id, offer);
+    if (HASH_WAS_ADDED(offer))
+        return message;
+    free(message);
+    return NULL;
+}
+
+static struct unexpected *message_of(struct offer *offer)
+{
+    return offer ? container_of(offer, struct unexpected, tail) : NULL;
+}
+
+struct unexpected *offer_find(struct peer *peer, uint32_t send_id)
+{
+    struct offer *offer;
+    HASH_FIND(hh, peer_msg(peer)->flow.small_offers, &send_id, sizeof send_id, offer);
+    if (!offer)
+        HASH_FIND(hh, peer_msg(peer)->flow.large_offers, &send_id, sizeof send_id, offer);
+    return message_of(offer);
+}
+
+struct unexpected *offer_oldest_small(struct peer *peer)
+{
+    return message_of(peer_msg(peer)->flow.small_offers);
+}
+
+void offer_fetch(struct unexpected *message)
+{
+    struct peer *peer = message->queue->key.peer;
+    message->data = malloc(message->size + 1);
+    if (message->data && recv_create_internal(peer, message)) {
+        unlist_offer(message);
+        rndv_start(message->internal_recv, message->rts_flags, offer_of(message)->rkey, offer_of(message)->rkey_size);
+        return;
+    }
+    free(message->data);
+    message->data = NULL;
+    peer_fail_no_memory(peer);
 }

@@ -1,6 +1,7 @@
 /*
  * Tagged messages. send.c and notify.c are the sender. On the receiver, recv.c posts receives, match.c pairs them with
- * messages, and recv_data.c and rndv_recv.c bring in the bytes. docs/architecture.md draws both protocols.
+ * messages, and recv_data.c and rndv_recv.c bring in the bytes. flow.c holds back senders that are too fast.
+ * docs/architecture.md draws the protocols.
  *
  * This header has the folder's part of the context and of a peer.
  */
@@ -21,6 +22,11 @@ struct msg {
     unsigned blocking_recvs;    /* recv.c counts them, to poll now and then */
     struct match_queue *queues; /* a hash table, by peer and tag */
 
+    /* flow.c */
+    uint64_t backlog;         /* the cost of all peers' unexpected eager messages */
+    struct peer_msg *watched; /* the peers that `flow_timer` checks for a stall */
+    struct timer flow_timer;
+
     /* active_message.c */
     struct due_callback *due;
     const struct thread *callback_thread; /* the one that is running callbacks, or NULL */
@@ -36,9 +42,22 @@ DEFINE_PART(msg_of, struct msg, mcax_t, msg);
 
 /* This folder's part of a peer. */
 struct peer_msg {
-    /* Flow control for eager messages. Each costs its size plus ENVELOPE_COST until the receiver has consumed it. */
-    uint64_t credit_used; /* of the peer's eager_budget, by our messages */
-    uint64_t credit_owed; /* what we have freed of our own, and not yet announced in a PACKET_CREDIT */
+    /* send.c: this side as the sender. A message costs its size plus ENVELOPE_COST until it has been consumed. */
+    uint64_t credit_used;       /* of the peer's eager_budget, by our messages */
+    uint64_t credit_since_poll; /* used since a send last polled */
+    uint64_t paused_tag;        /* the complement of the tag that the peer has paused, so 0 stands for NO_TAG */
+    struct op *held;            /* sends with that tag, in order */
+
+    /* flow.c: this side as the receiver. */
+    struct flow {
+        uint64_t credit_owed; /* what we have freed of our own budget, and neither returned nor spent on a fetch */
+        struct offer *small_offers, *large_offers; /* hash tables, in the order of arrival; see struct offer */
+        struct match_queue *paused;                /* NULL, or the queue whose tag the peer was told to pause */
+        uint64_t owed_at_tick, consumed_at_tick;   /* what the timer saw last, for telling a stall */
+        int64_t consumed_at;                       /* when it last saw that the paused queue had moved */
+        struct deferred settling;
+    } flow;
+    struct peer_msg *watched_prev, *watched_next; /* `watched_prev` is NULL while it is not in that list */
 
     struct match_queue *queues;
     struct match_queue *latest_queue; /* a cache that saves the hash lookup. It is kept even while idle */
@@ -55,7 +74,7 @@ DEFINE_PART(peer_msg, struct peer_msg, struct peer, msg);
 /* Checks the arguments that all calls on messages share. After false, msg_fail_arguments gives the error. */
 static inline bool msg_arguments_are_valid(const mcax_t *mcax, uint64_t tag, const void *data, size_t size)
 {
-    return mcax && tag != UINT64_MAX && (data || size == 0) && size <= PTRDIFF_MAX;
+    return mcax && tag != NO_TAG && (data || size == 0) && size <= PTRDIFF_MAX;
 }
 
 mcax_status_t msg_fail_arguments(const mcax_t *mcax, uint64_t tag, size_t size) __attribute__((cold));

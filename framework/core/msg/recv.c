@@ -1,7 +1,7 @@
 /* mcax_recv, mcax_recv_probed and mcax_probe: finding a receive's match queue, and posting it there. */
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
-#include "core/msg/match.h"
+#include "core/msg/flow.h"
 #include "core/peer/btl_glue.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
@@ -152,8 +152,7 @@ static __attribute__((noinline)) mcax_status_t recv_general(mcax_t *mcax, mcax_p
  * message straight from the btl, with no operation. It spins for one briefly, but only while no other thread wants the
  * lock. Returns the message's size, or a negative number.
  */
-static ptrdiff_t try_recv_inline(struct peer *peer, const struct thread *thread, uint64_t tag, void *data,
-                                 size_t capacity)
+static ptrdiff_t try_recv_inline(struct peer *peer, struct thread *thread, uint64_t tag, void *data, size_t capacity)
 {
     mcax_t *mcax = peer->mcax;
     const struct match_queue *queue = peer_msg(peer)->latest_queue;
@@ -161,11 +160,15 @@ static ptrdiff_t try_recv_inline(struct peer *peer, const struct thread *thread,
         queue->unexpected || queue->matched || queue->wildcard->posted || queue->wildcard->callback ||
         tasks_are_queued(mcax))
         return MCAX_BTL_OTHER_PACKET;
-    for (unsigned tries = thread->shares_core ? 1 : INLINE_TRIES;;) {
-        ptrdiff_t size = btl_recv_inline(peer, tag, data, capacity);
-        if (size != MCAX_BTL_NO_PACKET || --tries == 0 || !lock_is_biased_to(&mcax->lock, thread))
-            return size;
-    }
+    ptrdiff_t size = btl_recv_inline(peer, tag, data, capacity);
+    if (size != MCAX_BTL_NO_PACKET || !backoff_expects_spin(&thread->backoff))
+        return size;
+    for (int tries = 1; size == MCAX_BTL_NO_PACKET && tries < INLINE_TRIES && lock_is_biased_to(&mcax->lock, thread);
+         tries++)
+        size = btl_recv_inline(peer, tag, data, capacity);
+    if (size >= 0)
+        backoff_on_spin_paid(&thread->backoff);
+    return size;
 }
 
 static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data,
@@ -175,7 +178,7 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
 
     /* An inline receive does not poll. But a thread that holds the lease must serve the other peers too. */
     if (++msg_of(mcax)->blocking_recvs % BLOCKING_RECVS_PER_POLL == 0) {
-        lease_renew(mcax, BLOCKING_RECVS_PER_POLL);
+        lease_count_polls(mcax, BLOCKING_RECVS_PER_POLL);
         progress_poll(mcax);
     }
     struct peer *peer = peer_find(mcax, from);
@@ -184,7 +187,7 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
         return post_recv(mcax, thread, from, tag, data, capacity, message, NULL, NULL, false);
     if (message)
         *message = (mcax_message_t){from, (size_t)size, tag};
-    credit_return(peer, (size_t)size);
+    flow_free_credit(peer, (size_t)size);
     return progress_leave(mcax, thread, MCAX_OK);
 }
 

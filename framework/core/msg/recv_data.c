@@ -29,6 +29,8 @@ bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t siz
     recv->received += size;
     if (recv->received == total)
         match_on_filled(op);
+    else if (total > LONG_OP_BYTES)
+        op_note_long(op);
     return true;
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/mem/zcopy.h"
 #include "core/msg/recv_data.h"
+#include "core/peer/send_queue.h"
 #include "core/peer/state.h"
 
 #include <stdlib.h>
@@ -126,6 +127,9 @@ static void send_cts(struct op *op)
 {
     struct recv_state *recv = recv_state(op);
     recv->stage = RECV_CTS_SENT;
+    context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)wanted_size(op));
+    if (wanted_size(op) > LONG_OP_BYTES)
+        op_note_long(op);
     sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id, .b = wanted_size(op)});
 }
 

@@ -19,10 +19,11 @@
 enum { GPU_EAGER_LIMIT = 8 << 10 };
 
 enum send_path {
-    SEND_PATH_SHORT,       /* eager, as one packet that the btl copies. That can leave with no operation */
-    SEND_PATH_EAGER,       /* eager, but fragmented, staged or zero-copy */
-    SEND_PATH_RNDV_RKEY,   /* rendezvous, with an rkey if the btl can make one */
-    SEND_PATH_RNDV,        /* rendezvous in DATA packets. A small message that only lacks credit is not worth an rkey */
+    SEND_PATH_SHORT,     /* eager, as one packet that the btl copies. That can leave with no operation */
+    SEND_PATH_EAGER,     /* eager, but fragmented, staged or zero-copy */
+    SEND_PATH_RNDV_RKEY, /* rendezvous, with an rkey if the btl can make one */
+    SEND_PATH_RNDV,      /* rendezvous in DATA packets */
+    SEND_PATH_NO_CREDIT, /* the same, for a message that only lacks credit. The receiver fetches it when it has room */
     SEND_PATH_RNDV_STAGED, /* the same, from GPU memory through host buffers */
     SEND_PATH_REFUSED,     /* it would have to be staged, which require_direct forbids */
 };
@@ -42,13 +43,49 @@ static inline enum send_path send_choose_path(const struct peer *peer, size_t si
     if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
         return SEND_PATH_RNDV_RKEY;
     if (size + ENVELOPE_COST > peer->eager_budget - peer_msg(peer)->credit_used)
-        return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_RNDV;
+        return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_NO_CREDIT;
     return !is_gpu && size <= peer->transport.largest_copied ? SEND_PATH_SHORT : SEND_PATH_EAGER;
+}
+
+/* ---- Flow control; flow.h explains it ---- */
+
+/* A thread that only sends would never see credit or a pause. So it polls each time it has used this much credit. */
+enum { CREDIT_PER_POLL = 32 << 10 };
+
+static __attribute__((noinline)) void poll_for_flow_control(struct peer *peer)
+{
+    peer_msg(peer)->credit_since_poll = 0;
+    progress_poll(peer->mcax);
+}
+
+static inline void use_credit(struct peer *peer, size_t size)
+{
+    peer_msg(peer)->credit_used += size + ENVELOPE_COST;
+    peer_msg(peer)->credit_since_poll += size + ENVELOPE_COST;
 }
 
 bool send_on_credit(struct peer *peer, struct packet packet)
 {
     peer_msg(peer)->credit_used -= packet.a;
+    return true;
+}
+
+static inline bool is_paused(const struct peer *peer, uint64_t tag)
+{
+    return tag == ~peer_msg(peer)->paused_tag;
+}
+
+static bool emit_bytes(struct op *op);
+
+/*
+ * The held sends are older than any that is queued, so they go back in front. Only a message whose first fragment has
+ * left stays ahead of them, since a lane carries one fragmented message at a time.
+ */
+bool send_on_pause(struct peer *peer, struct packet packet)
+{
+    struct op *first = peer->sendq.ordered;
+    peer_msg(peer)->paused_tag = ~packet.a;
+    sendq_requeue_ordered(peer, &peer_msg(peer)->held, first && first->emit == emit_bytes ? first : NULL);
     return true;
 }
 
@@ -97,7 +134,7 @@ static bool emit_bytes(struct op *op)
         return false;
 
     if (is_first) {
-        peer_msg(op->peer)->credit_used += op->size + ENVELOPE_COST;
+        use_credit(op->peer, op->size);
         send->stage = SEND_EAGER_MORE;
         op->emit = emit_bytes;
     }
@@ -124,8 +161,7 @@ static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
                                       .size = op->size,
                                       .segment = heap_segment_of(op->mcax, op->data, op->size),
                                       .is_message = true,
-                                      .gpu = op->gpu ? &op->gpu->memory : NULL,
-                                      .is_attended = send->is_blocking};
+                                      .gpu = op->gpu ? &op->gpu->memory : NULL};
     size_t rkey_size;
     send->is_exposed = btl_pack_rkey(op->peer, &memory, rkey, &rkey_size, &send->exposure, op->gpu ? why_not : NULL);
     if (!send->is_exposed || !op->gpu || dispatch_gpu_exported(op->peer, memory.gpu))
@@ -138,6 +174,7 @@ static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
 static bool emit_rts(struct op *op, enum send_path path)
 {
     struct send_state *send = send_state(op);
+    const bool lacks_credit = path == SEND_PATH_NO_CREDIT;
     char rkey[MCAX_BTL_MAX_TICKET];
     struct reason why_not;
     size_t rkey_size = path == SEND_PATH_RNDV_RKEY ? expose_buffer(op, rkey, &why_not) : 0;
@@ -150,7 +187,8 @@ static bool emit_rts(struct op *op, enum send_path path)
     if (path == SEND_PATH_RNDV_STAGED)
         gpu_log_staging(op->peer, why_not.text);
 
-    const uint16_t flags = (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0);
+    const uint16_t flags =
+        (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0) | (lacks_credit ? RTS_LACKS_CREDIT : 0);
     if (!btl_send(op->peer, op->lane, (struct packet){PACKET_RTS, flags, op->id, send->tag, op->size}, rkey,
                   rkey_size)) {
         unexpose_buffer(op);
@@ -159,6 +197,8 @@ static bool emit_rts(struct op *op, enum send_path path)
     send->stage = SEND_RTS_SENT;
     op_dequeue(op);
     context_count(op->mcax, COUNT_OFFERED_MESSAGES, 1);
+    if (op->size > LONG_OP_BYTES) /* its CTS should not have to wait for a lease to end */
+        op_note_long(op);
     return true;
 }
 
@@ -201,6 +241,10 @@ static void finish_after_fin(struct op *op)
 
 static bool emit_first_packet(struct op *op)
 {
+    if (unlikely(is_paused(op->peer, send_state(op)->tag))) {
+        op_enqueue(&peer_msg(op->peer)->held, op);
+        return true;
+    }
     enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL, false);
     return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? emit_bytes(op) : emit_rts(op, path);
 }
@@ -318,7 +362,6 @@ static __attribute__((noinline)) mcax_status_t send_with_operation(mcax_t *mcax,
         return call_end(&call, status);
     }
     op->gpu = gpu;
-    send_state(op)->is_blocking = !done && !call.thread->shares_core;
     send_submit(op);
     return call_end(&call, MCAX_OK);
 }
@@ -344,12 +387,18 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
         progress_enter_as(mcax, thread);
     }
 
-    /* The usual message is one packet that the btl has room for, and needs no operation. */
     struct peer *peer = peer_find(mcax, to);
-    if (unlikely(!peer || !sendq_may_bypass(peer) || send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
+    if (unlikely(peer && peer_msg(peer)->credit_since_poll >= CREDIT_PER_POLL)) {
+        poll_for_flow_control(peer);
+        peer = peer_find(mcax, to);
+    }
+
+    /* The usual message is one packet that the btl has room for, and needs no operation. */
+    if (unlikely(!peer || !sendq_may_bypass(peer) || is_paused(peer, tag) ||
+                 send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
-    peer_msg(peer)->credit_used += size + ENVELOPE_COST;
+    use_credit(peer, size);
     if (done)
         progress_signal_eventfd(mcax);
     return progress_leave(mcax, thread, MCAX_OK);

@@ -9,6 +9,7 @@
 bool send_on_cts(struct peer *peer, struct packet packet);
 bool send_on_fin(struct peer *peer, struct packet packet);
 bool send_on_credit(struct peer *peer, struct packet packet);
+bool send_on_pause(struct peer *peer, struct packet packet);
 
 /* ---- What notify.c shares with send.c ---- */
 
@@ -30,7 +31,6 @@ struct send_state {
     uint8_t stage;    /* enum send_stage */
     int8_t status;    /* from the FIN, or for the DATA_ABORT */
     bool is_exposed;  /* the receiver has, or is about to get, an rkey for the buffer */
-    bool is_blocking; /* its thread blocks in mcax_send, and has found no competitor for its core */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
 

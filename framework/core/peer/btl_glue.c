@@ -9,32 +9,16 @@
 
 /* ---- The context's btls ---- */
 
-static void on_btl_readable(void *arg)
-{
-    ((struct btl *)arg)->is_watched = false; /* the progress thread polls after every event in its loop */
-}
+_Static_assert(MAX_BTLS + 1 <= MAX_POLLERS, "each btl is a poller, and so is the accelerator");
 
-/* The descriptor is watched for one event at a time, so that it wakes nobody while the application polls. */
 static bool arm_btl(struct poller *poller, mcax_btl_wake_t wake)
 {
-    struct btl *btl = container_of(poller, struct btl, poller);
-    struct loop *loop = progress_loop(btl->mcax);
+    const struct btl *btl = container_of(poller, struct btl, poller);
     int fd;
     if (btl->ops->arm(btl->module, wake, &fd) != MCAX_OK)
         return false;
-    if (btl->fd < 0 && loop_watch(loop, fd, EPOLLIN | EPOLLONESHOT, (struct watch){on_btl_readable, btl}) != MCAX_OK)
-        return false;
-    if (btl->fd >= 0 && !btl->is_watched)
-        loop_change(loop, fd, EPOLLIN | EPOLLONESHOT);
-    btl->fd = fd;
-    btl->is_watched = true;
+    poller->fd = fd;
     return true;
-}
-
-static void set_btl_polling(struct poller *poller, bool is_polling)
-{
-    const struct btl *btl = container_of(poller, struct btl, poller);
-    btl->ops->attend(btl->module, is_polling);
 }
 
 mcax_status_t btls_open(mcax_t *mcax)
@@ -47,16 +31,16 @@ mcax_status_t btls_open(mcax_t *mcax)
                              MAX_BTLS);
         const mcax_btl_ops_t *ops = found->ops;
         struct btl *btl = &peers->btls[peers->btl_count++];
-        *btl = (struct btl){.poller = {.poll = ops->progress,
-                                       .arg = found->module,
-                                       .arm = arm_btl,
-                                       .set_polling = ops->attend ? set_btl_polling : NULL},
-                            .ops = ops,
-                            .module = found->module,
-                            .mcax = mcax,
-                            .name = found->info.name,
-                            .priority = found->info.priority,
-                            .fd = -1};
+        *btl = (struct btl){
+            .poller = {.poll = ops->progress,
+                       .arg = found->module,
+                       .arm = arm_btl,
+                       .set_presence = {[PRESENCE_POLLING] = ops->attend, [PRESENCE_WAITING] = ops->set_waiting},
+                       .is_waking_peer = ops->is_waking_peer},
+            .ops = ops,
+            .module = found->module,
+            .name = found->info.name,
+            .priority = found->info.priority};
         progress_add_poller(mcax, &btl->poller);
     }
     return MCAX_OK;

@@ -31,12 +31,9 @@ struct btl {
     struct poller poller; /* active while it has endpoints */
     const mcax_btl_ops_t *ops;
     void *module;
-    mcax_t *mcax;
     size_t endpoints;
     const char *name;
     int priority;
-    int fd;          /* from its `arm`; -1 until the first */
-    bool is_watched; /* the loop will report `fd` once */
 };
 
 /* This folder's part of the context. */
@@ -65,6 +62,8 @@ struct peer {
     /* send_queue.c writes this. */
     struct send_queue {
         struct op *ordered, *interleaved;
+        size_t ordered_bytes; /* sent from `ordered` since `interleaved` last had its turn */
+        bool is_blocked;      /* the latest flush left some behind */
     } sendq;
 
     /* btl_glue.c writes this. */
@@ -83,7 +82,7 @@ struct peer {
     } transport;
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
-    _Alignas(uint64_t) char msg[112], mem[8], rma[16];
+    _Alignas(uint64_t) char msg[256], mem[8], rma[32];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */

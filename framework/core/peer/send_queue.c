@@ -6,6 +6,8 @@
 
 /* If the receiver keeps up, the btl never runs out of room. This bounds how long one large transfer holds the lock. */
 enum { PACKETS_AT_ONCE = 16 };
+/* When the two queues share a connection, a packet counts as this many bytes besides its data. */
+enum { PACKET_COST = 256 };
 
 void sendq_push_ordered(struct op *op, emit_fn *emit)
 {
@@ -21,10 +23,20 @@ void sendq_push_interleaved(struct op *op, emit_fn *emit)
     peer_schedule(op->peer);
 }
 
+void sendq_requeue_ordered(struct peer *peer, struct op **list, struct op *after)
+{
+    for (struct op *op; (op = *list) != NULL; after = op) {
+        op_dequeue(op);
+        op->queue = &peer->sendq.ordered;
+        DL_APPEND_ELEM(peer->sendq.ordered, after, op);
+    }
+    peer_schedule(peer);
+}
+
 void sendq_start_interleaved(struct op *op, emit_fn *emit)
 {
     struct peer *peer = op->peer;
-    bool is_first = sendq_may_bypass(peer) && !peer->sendq.interleaved;
+    bool is_first = sendq_may_bypass(peer);
     op->emit = emit;
     op_enqueue(&peer->sendq.interleaved, op);
     if (!is_first || !emit(op) || op->queue)
@@ -56,22 +68,49 @@ void sendq_reply(struct peer *peer, struct packet packet)
         peer_fail_no_memory(peer);
         return;
     }
+    op->size = 0;
     *reply_packet(op) = packet;
     sendq_push_ordered(op, emit_reply);
+}
+
+/*
+ * The operation that sends next. The turn passes only once a packet has left. Otherwise small packets, for which there
+ * is room sooner, could keep out large ones for ever.
+ */
+static struct op *next_to_emit(const struct peer *peer)
+{
+    const struct send_queue *sendq = &peer->sendq;
+    bool is_turn_over = sendq->ordered_bytes >= peer->transport.connection.max_send_size;
+    return sendq->interleaved && (is_turn_over || !sendq->ordered) ? sendq->interleaved : sendq->ordered;
+}
+
+static bool emit_next(struct peer *peer)
+{
+    struct send_queue *sendq = &peer->sendq;
+    struct op *op = next_to_emit(peer);
+    if (!op)
+        return false;
+    const bool is_ordered = op == sendq->ordered;
+    const size_t cost = PACKET_COST + smaller(op->size, peer->transport.connection.max_send_size);
+    if (!op->emit(op))
+        return false;
+    sendq->ordered_bytes = is_ordered && sendq->interleaved ? sendq->ordered_bytes + cost : 0;
+    if (sendq->interleaved == op && op->next && !op->keeps_turn)
+        op_enqueue(&sendq->interleaved, op);
+    return true;
 }
 
 bool sendq_flush(struct peer *peer)
 {
     struct send_queue *sendq = &peer->sendq;
     int sent = 0;
-    for (; sent < PACKETS_AT_ONCE; sent++) {
-        struct op *op = sendq->ordered ? sendq->ordered : sendq->interleaved;
-        if (!op || !op->emit(op))
-            break;
-        if (sendq->interleaved == op && op->next && !op->keeps_turn)
-            op_enqueue(&sendq->interleaved, op);
-    }
-    if (sendq->ordered || sendq->interleaved)
+    while (sent < PACKETS_AT_ONCE && emit_next(peer))
+        sent++;
+    const bool was_blocked = sendq->is_blocked;
+    sendq->is_blocked = sendq->ordered || sendq->interleaved;
+    if (sendq->is_blocked)
         peer_block(peer);
+    if (sendq->is_blocked && (sent > 0 || !was_blocked))
+        progress_note_bulk(peer->mcax);
     return sent > 0;
 }

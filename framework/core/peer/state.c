@@ -128,6 +128,7 @@ static bool advance_draining(struct peer *peer)
     bool has_all = teardown->has_received_close && peer->transport.packets_received >= teardown->packets_announced;
     if (!has_all && (peer->link || may_have_more) && peer->state == PEER_DRAINING) {
         peer_block(peer);
+        progress_need_polling(peer->mcax);
         return may_have_more;
     }
     if (teardown->has_received_close)

@@ -67,9 +67,15 @@ enum packet_type {
     PACKET_GET,
     /* Initiator to target. op: the atomic, a: grant, b: offset, data: a struct atomic. */
     PACKET_ATOMIC,
+    /* Receiver to sender: hold back further messages with one tag. a: that tag, or NO_TAG to end the pause. */
+    PACKET_PAUSE,
 };
 
-enum { RTS_HAS_RKEY = 1, RTS_IS_GPU = 2 };
+/* LACKS_CREDIT: the message is small enough to be eager, so the receiver may fetch it before a receive matches. */
+enum { RTS_HAS_RKEY = 1, RTS_IS_GPU = 2, RTS_LACKS_CREDIT = 4 };
+
+/* The tag that the application may not use. */
+#define NO_TAG UINT64_MAX
 
 /* A packet's header. `op` is usually an operation's id, by which the answer finds the operation again. */
 struct packet {
@@ -91,6 +97,12 @@ static inline struct packet packet_decode(const mcax_btl_header_t *header)
     return (struct packet){(uint8_t)first, (uint16_t)(first >> 16), (uint32_t)(first >> 32), header->words[1],
                            header->words[2]};
 }
+
+/*
+ * The window for gets. An initiator has at most so many PACKET_GETs unanswered at one target, each with at most so many
+ * spans. That bounds the target's memory for them at about 6 MiB.
+ */
+enum { GET_WINDOW = 512, MAX_GET_SPANS = 512 };
 
 /* Where in the region one part of a PACKET_PUTV goes. */
 struct putv_entry {

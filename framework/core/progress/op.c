@@ -80,6 +80,8 @@ static __attribute__((noinline)) bool release_resources(struct op *op)
     op->is_finished = op->pins > 0;
     if (op->is_finished)
         return false;
+    progress_of(op->mcax)->long_ops -= op->is_long;
+    op->is_long = false;
     if (op->gpu)
         op->type->release(op);
     free(op->owned);
@@ -89,7 +91,7 @@ static __attribute__((noinline)) bool release_resources(struct op *op)
 
 inline void op_finish(struct op *op)
 {
-    bool has_resources = op->peer_list || op->pins > 0 || op->gpu || op->owned;
+    bool has_resources = op->peer_list || op->pins > 0 || op->gpu || op->owned || op->is_long;
     op_dequeue(op);
     if (has_resources && !release_resources(op))
         return;

@@ -33,6 +33,7 @@ struct op {
     mcax_t *mcax;
     uint32_t id;
     bool is_finished;        /* it only waits for `pins` to reach 0 */
+    bool is_long;            /* see op_note_long */
     uint64_t serial;         /* the order of its start, among the application's operations */
     mcax_completion_t *done; /* NULL for an internal operation */
     struct op *done_prev, *done_next;
@@ -105,6 +106,20 @@ static inline void op_defer(struct op *op, op_fn *resume)
 {
     op->resume = resume;
     op_enqueue(&progress_of(op->mcax)->ready, op);
+}
+
+/* An operation on more bytes than this does not finish in a poll or two. */
+enum { LONG_OP_BYTES = 64 << 10 };
+
+/*
+ * An operation that takes many polls has begun or advanced. Until it finishes, any packet wakes the progress thread,
+ * so that it moves at full speed whether or not the application looks.
+ */
+static inline void op_note_long(struct op *op)
+{
+    progress_of(op->mcax)->long_ops += !op->is_long;
+    op->is_long = true;
+    progress_note_bulk(op->mcax);
 }
 
 /* These three end the operation, and the caller must not use it again. They are safe inside a btl's call. */

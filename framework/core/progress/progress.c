@@ -1,7 +1,8 @@
-/* Deferred work, polling and arming, and mcax_arm. */
+/* Deferred work, and polling. */
 #include "core/progress/progress.h"
 
 #include "core/progress/op.h"
+#include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
 
 #include <sys/eventfd.h>
@@ -9,8 +10,12 @@
 
 mcax_status_t progress_open(mcax_t *mcax)
 {
-    progress_of(mcax)->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return progress_of(mcax)->event_fd < 0 ? mcax_fail_errno("cannot create the context's event descriptor") : MCAX_OK;
+    struct progress *progress = progress_of(mcax);
+    progress->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    progress->watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return progress->event_fd < 0 || progress->watcher_fd < 0
+               ? mcax_fail_errno("cannot create the context's event descriptors")
+               : MCAX_OK;
 }
 
 void progress_destroy(mcax_t *mcax)
@@ -19,6 +24,8 @@ void progress_destroy(mcax_t *mcax)
     op_pool_destroy(mcax);
     if (progress_of(mcax)->event_fd >= 0)
         close(progress_of(mcax)->event_fd);
+    if (progress_of(mcax)->watcher_fd >= 0)
+        close(progress_of(mcax)->watcher_fd);
 }
 
 /* ---- Deferred work ---- */
@@ -43,7 +50,6 @@ void progress_block(mcax_t *mcax, struct deferred *deferred)
 {
     if (!deferred->list)
         move_to_list(deferred, &progress_of(mcax)->blocked);
-    progress_need_polling(mcax);
 }
 
 void progress_unschedule(struct deferred *deferred)
@@ -79,16 +85,19 @@ bool progress_run_deferred(mcax_t *mcax)
 void progress_unlock_slowly(mcax_t *mcax, struct thread *thread)
 {
     progress_run_deferred(mcax);
-    struct thread *to_wake = progress_of(mcax)->is_wake_pending ? sleepers_wake_finished(mcax) : NULL;
+    struct wakeup wakeup = progress_of(mcax)->is_wake_pending ? sleepers_wake_finished(mcax) : (struct wakeup){0};
+    if (progress_of(mcax)->is_handover_pending && progress_awake_waiters(mcax) == 0)
+        lease_hand_over(mcax);
     lock_release(&mcax->lock, thread);
-    if (to_wake)
-        thread_wake(to_wake);
+    if (wakeup.thread)
+        wakeup_send(mcax, wakeup);
 }
 
-/* ---- Polling and arming ---- */
+/* ---- Polling ---- */
 
 void progress_add_poller(mcax_t *mcax, struct poller *poller)
 {
+    poller->fd = -1;
     LL_APPEND(progress_of(mcax)->pollers, poller);
 }
 
@@ -104,53 +113,4 @@ bool progress_poll(mcax_t *mcax)
     if (progress_has_deferred(mcax))
         has_moved |= progress_run_deferred(mcax);
     return has_moved;
-}
-
-bool progress_arm(mcax_t *mcax, mcax_btl_wake_t wake)
-{
-    struct progress *progress = progress_of(mcax);
-    if (progress->sleepers || progress->blocked || progress->wake_for_all > 0 ||
-        atomic_load(&progress->event) == EVENT_ARMED)
-        wake = MCAX_WAKE_FOR_ALL;
-    for (struct poller *poller = progress->pollers; poller; poller = poller->next) {
-        if (poller->is_active && !poller->arm(poller, wake)) {
-            /* The attempt may have consumed a wake-up that the parked progress thread was counting on. */
-            progress_need_polling(mcax);
-            return false;
-        }
-    }
-    return true;
-}
-
-/* ---- For event loops ---- */
-
-void progress_signal_eventfd_slowly(mcax_t *mcax)
-{
-    if (atomic_exchange(&progress_of(mcax)->event, EVENT_HAPPENED) == EVENT_ARMED)
-        eventfd_write(progress_of(mcax)->event_fd, 1);
-}
-
-mcax_status_t mcax_arm(mcax_t *mcax, int *fd)
-{
-    if (!mcax || !fd)
-        return fail_null(mcax ? "fd" : "mcax");
-    struct progress *progress = progress_of(mcax);
-    *fd = progress->event_fd;
-
-    struct thread *thread = progress_enter(mcax);
-    bool has_moved = progress_poll(mcax);
-    eventfd_t count;
-    eventfd_read(progress->event_fd, &count);
-    if (atomic_exchange(&progress->event, EVENT_ARMED) == EVENT_HAPPENED) {
-        atomic_store(&progress->event, EVENT_NONE); /* the caller checks its work next, and so misses no event */
-        return progress_leave(mcax, thread,
-                              mcax_fail(MCAX_BUSY, "an event has happened since the last mcax_arm; check your "
-                                                   "completions and messages, and arm again"));
-    }
-
-    /* The caller is about to sleep, so its lease ends and the progress thread takes over the polling. */
-    atomic_store_explicit(&progress->thread.was_polled, false, memory_order_relaxed);
-    if (has_moved || progress->tasks || !progress_arm(mcax, MCAX_WAKE_FOR_ALL))
-        loop_wake(&progress->loop);
-    return progress_leave(mcax, thread, MCAX_OK);
 }

@@ -5,6 +5,9 @@
  * packet handler cannot finish is deferred: an operation goes into the `ready` queue, and a peer is scheduled. The
  * thread that holds the lock runs both queues before it unlocks, so they are empty whenever the lock is free.
  *
+ * Someone must always notice the next event. That is a waiting thread if there is one (wait.c), and otherwise the
+ * progress thread (progress_thread.h). The unlock also sees to it that one of them takes on the work that is left.
+ *
  * This folder knows nothing of peers, btls or GPUs. It sees them as `struct deferred` and `struct poller`.
  */
 #ifndef CORE_PROGRESS_PROGRESS_H
@@ -24,17 +27,36 @@ struct deferred {
     struct deferred **list, *prev, *next;
 };
 
+/* What the application's threads are doing, as far as peers may rely on it. */
+enum presence {
+    PRESENCE_POLLING, /* one spins on a core of its own, so a request is answered at once */
+    PRESENCE_WAITING, /* one is blocked in mcax, awake or asleep, and has a core of its own to spare */
+    PRESENCES
+};
+
 /* A source of events that has to be polled: a btl, or the accelerator. */
 struct poller {
     bool is_active;          /* its owner sets this while there can be anything to poll for */
     bool (*poll)(void *arg); /* returns whether anything happened */
     void *arg;
-    /* Arranges for the progress thread to wake at the next event. Returns false if there already is one. */
+    /*
+     * Arranges for the next event to make `fd` readable, or else to fire a timer. Returns false if there already is an
+     * event.
+     */
     bool (*arm)(struct poller *poller, mcax_btl_wake_t wake);
-    /* May be NULL. Says whether any application thread now polls in a tight loop. */
-    void (*set_polling)(struct poller *poller, bool is_polling);
+    int fd; /* -1 until `arm` sets it. After that it never changes */
+
+    /* These may be NULL, and take `arg`. They are a btl's `attend`, `set_waiting` and `is_waking_peer`. */
+    void (*set_presence[PRESENCES])(void *arg, bool is_present);
+    bool (*is_waking_peer)(void *arg);
+
+    /* arm.c */
+    enum { WATCHED_BY_NOBODY, WATCHED_BY_LOOP, WATCHED_BY_WAITER } watched_by;
+    bool is_in_loop;
     struct poller *next;
 };
+
+enum { MAX_POLLERS = 33 };
 
 /* What an event loop that uses mcax_arm has been told. */
 enum event_state {
@@ -48,19 +70,28 @@ struct progress {
     struct op *ready;           /* operations to resume before the lock is released */
     struct deferred *scheduled; /* to run before the lock is released */
     bool is_wake_pending;       /* some sleeper's wait may be over; check before the lock is released */
+    bool is_handover_pending;   /* the progress thread may have to take over; check then too */
 
     struct deferred *blocked; /* to run again after each poll, such as a peer whose btl had no room */
     struct poller *pollers;
     size_t wake_for_all; /* operations that a packet which is not urgent can release */
+
+    /* What is left for the progress thread when the application leaves; see lease_hand_over. */
+    bool needs_poll;    /* there is work that no armed descriptor will announce */
+    unsigned handovers; /* how many more calls hand over the `blocked` list and the long operations */
+    size_t long_ops;    /* see op_note_long */
 
     /* task.c */
     mcax_task_t *tasks, *idle_tasks;
 
     /* wait.c */
     const mcax_completion_t *awaited; /* what the polling thread waits for, or NULL */
-    unsigned awake_waiters;           /* application threads in progress_wait that are not asleep */
-    unsigned spinners;                /* those of them that poll in a tight loop */
+    /* Threads in progress_wait that are not asleep. The progress thread also reads it without the lock. */
+    _Atomic unsigned awake_waiters;
+    unsigned present[PRESENCES]; /* how many threads each applies to */
     struct sleeper *sleepers;
+    struct sleeper *watcher; /* the one that sleeps on the pollers' descriptors, until it has the lock again */
+    int watcher_fd;          /* an eventfd that wakes it */
 
     /* op.c and completion.c */
     struct op *free_ops, **op_slabs;
@@ -72,13 +103,17 @@ struct progress {
     /* progress_thread.c */
     struct progress_thread {
         pthread_t id;
-        bool is_parked; /* it sleeps with every poller armed, until an event or loop_wake */
-        bool is_leased; /* it sleeps until `lease_end`, and leaves the polling to the application */
-        bool should_linger, must_stop;
-        unsigned polls; /* by the application, since that last read `lease_end` */
-        _Atomic int64_t lease_end;
-        atomic_bool was_polled; /* by the application, since the progress thread last checked */
-        atomic_bool has_tasks;  /* mirrors `tasks`, for reading without the lock */
+        enum duty {
+            DUTY_POLLING, /* it is running, or has been woken, and polls before it sleeps again */
+            DUTY_PARKED,  /* it sleeps on the descriptors of the pollers, all of which are armed */
+            DUTY_LEASED,  /* it sleeps until `lease_end`, and leaves the polling to the application */
+            DUTY_STANDBY, /* it sleeps with no alarm, since a thread is waiting. The last to leave starts a lease */
+        } duty;
+        bool has_served, has_moved_bulk; /* since its latest round began */
+        bool must_stop;
+        unsigned polls;            /* by the application, since that last read the clock for the lease */
+        unsigned short_leases;     /* how many of the next leases are short, for the sake of peers' requests */
+        _Atomic int64_t lease_end; /* written under the lock, and also read without it */
     } thread;
 
     struct loop loop; /* the descriptors and timers that the progress thread sleeps on */
@@ -103,7 +138,10 @@ static inline uint64_t progress_next_serial(mcax_t *mcax)
 
 /* Has it run once before the lock is released. Safe inside a btl's call. */
 void progress_schedule(mcax_t *mcax, struct deferred *deferred);
-/* Has it run after the next poll, unless it is scheduled already, and makes sure that someone polls. */
+/*
+ * Has it run after the next poll, unless it is scheduled already. To make sure that someone polls, follow this with
+ * progress_need_polling or progress_note_bulk.
+ */
 void progress_block(mcax_t *mcax, struct deferred *deferred);
 void progress_unschedule(struct deferred *deferred);
 
@@ -123,7 +161,8 @@ void progress_unlock_slowly(mcax_t *mcax, struct thread *thread);
 /* Runs deferred work, releases the lock, and wakes the sleepers whose wait is over. lock_take takes it again. */
 static inline void progress_unlock(mcax_t *mcax, struct thread *thread)
 {
-    if (unlikely(progress_has_deferred(mcax) || progress_of(mcax)->is_wake_pending))
+    if (unlikely(progress_has_deferred(mcax) || progress_of(mcax)->is_wake_pending ||
+                 progress_of(mcax)->is_handover_pending))
         progress_unlock_slowly(mcax, thread);
     else
         lock_release(&mcax->lock, thread);
@@ -181,14 +220,31 @@ static inline void progress_signal_eventfd(mcax_t *mcax)
         progress_signal_eventfd_slowly(mcax);
 }
 
-/* There is new work that no armed descriptor will announce. Wakes the progress thread if it is parked. */
+/* There is new work that no armed descriptor will announce. Unless this thread polls next, another one will. */
 static inline void progress_need_polling(mcax_t *mcax)
 {
     struct progress *progress = progress_of(mcax);
-    if (progress->thread.is_parked) {
-        progress->thread.is_parked = false;
-        loop_wake(&progress->loop);
-    }
+    progress->needs_poll = progress->is_handover_pending = true;
+    if (progress->thread.duty == DUTY_PARKED)
+        progress->thread.duty = DUTY_STANDBY;
+}
+
+/*
+ * Work that takes many polls has begun or advanced: a task, a long operation, or a send queue that is left blocked. If
+ * it is unfinished when the application leaves, the progress thread takes over. That holds for a few calls only, so
+ * that work which has stalled, as on a stopped peer, does not tax every later call.
+ */
+static inline void progress_note_bulk(mcax_t *mcax)
+{
+    enum { HANDOVERS_PER_ADVANCE = 4 };
+    struct progress *progress = progress_of(mcax);
+    progress->handovers = HANDOVERS_PER_ADVANCE;
+    progress->is_handover_pending = progress->thread.has_moved_bulk = true;
+}
+
+static inline unsigned progress_awake_waiters(const mcax_t *mcax)
+{
+    return atomic_load_explicit(&progress_of(mcax)->awake_waiters, memory_order_relaxed);
 }
 
 /* ---- Polling ---- */
@@ -198,12 +254,6 @@ void progress_add_poller(mcax_t *mcax, struct poller *poller);
 
 /* Polls each active poller once, and runs the deferred work. Returns whether anything happened. */
 bool progress_poll(mcax_t *mcax);
-
-/*
- * Arms every active poller, after a poll in which nothing happened. Returns false if something has happened since, and
- * the caller must poll again. `wake` is raised to MCAX_WAKE_FOR_ALL if anyone waits for packets that are not urgent.
- */
-bool progress_arm(mcax_t *mcax, mcax_btl_wake_t wake);
 
 /* Counts an operation in (1) or out (-1) for which the progress thread must wake even when no thread waits. */
 static inline void progress_count_wake_for_all(mcax_t *mcax, int change)

@@ -1,8 +1,8 @@
-/* The progress thread's loop, and the lease. */
+/* The progress thread's loop. */
 #include "core/progress/progress_thread.h"
 
+#include "core/progress/arm.h"
 #include "core/progress/task.h"
-#include "core/progress/wait.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -15,90 +15,90 @@ enum { POLLS_PER_LOOP_CHECK = 16 };
 
 /* What the thread does after a round. */
 enum mode {
-    MODE_WORKING, /* checks the loop without sleeping, and goes on */
-    MODE_POLLING, /* the same, but rounds are short, so it checks the loop only now and then */
-    MODE_LEASED,  /* sleeps until the lease's alarm, or an event in the loop */
-    MODE_PARKED,  /* sleeps until an event in the loop; every poller is armed */
+    MODE_WORKING,  /* checks the loop without sleeping, and goes on */
+    MODE_POLLING,  /* the same, but rounds are short, so it checks the loop only now and then */
+    MODE_SLEEPING, /* sleeps until an event in the loop, or the lease's alarm */
 };
 
-/* Whether the application has polled since the last call. Needs no lock. */
-static bool take_was_polled(mcax_t *mcax)
+bool progress_thread_park(mcax_t *mcax)
 {
-    return atomic_exchange_explicit(&progress_of(mcax)->thread.was_polled, false, memory_order_relaxed);
+    struct progress *progress = progress_of(mcax);
+    if (!pollers_arm(mcax, MCAX_WAKE_FOR_URGENT) || !pollers_watch_in_loop(mcax))
+        return false;
+    progress->thread.duty = progress->watcher ? DUTY_STANDBY : DUTY_PARKED;
+    return true;
 }
 
-static void set_lease_alarm(mcax_t *mcax, int64_t now)
+static bool is_lease_running(const mcax_t *mcax)
 {
-    atomic_store_explicit(&progress_of(mcax)->thread.lease_end, now + mcax->config.progress_lease,
-                          memory_order_relaxed);
-    loop_set_alarm(progress_loop(mcax), now + mcax->config.progress_lease);
-}
-
-void lease_postpone_alarm(mcax_t *mcax)
-{
-    struct progress_thread *state = &progress_of(mcax)->thread;
-    state->polls = 0;
-    if (!state->is_leased)
-        return;
-    int64_t now = clock_now();
-    if (atomic_load_explicit(&state->lease_end, memory_order_relaxed) - now < mcax->config.progress_lease / 3)
-        set_lease_alarm(mcax, now);
+    return clock_now() < atomic_load_explicit(&progress_of(mcax)->thread.lease_end, memory_order_relaxed);
 }
 
 static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_until)
 {
     struct progress_thread *state = &progress_of(mcax)->thread;
-    state->is_parked = false;
-    state->should_linger = false;
+    const bool was_leased = state->duty == DUTY_LEASED;
+    if (!was_leased || !is_lease_running(mcax))
+        state->duty = DUTY_POLLING;
+    state->has_served = state->has_moved_bulk = false;
     loop_dispatch(progress_loop(mcax));
     bool has_moved = progress_poll(mcax);
-    if (state->should_linger)
-        *linger_until = clock_now() + LINGER_TIME;
+    if (state->has_served && was_leased) /* the lease has kept a peer waiting */
+        lease_keep_short(mcax);
 
-    /* An application whose waits all end at once holds the lease but runs no tasks, so this thread still has to. */
-    if (take_was_polled(mcax) || sleepers_will_all_wake(mcax))
-        return progress_of(mcax)->awake_waiters == 0 && task_run_slice(mcax, thread, false) ? MODE_WORKING
-                                                                                            : MODE_LEASED;
+    if (state->duty == DUTY_POLLING && progress_awake_waiters(mcax) > 0)
+        state->duty = DUTY_STANDBY;
+    if (state->duty != DUTY_POLLING)
+        return MODE_SLEEPING;
     if (task_run_slice(mcax, thread, false))
         return MODE_WORKING;
+    if (state->has_served || state->has_moved_bulk)
+        *linger_until = clock_now() + LINGER_TIME;
     if (has_moved || clock_now() < *linger_until)
         return MODE_POLLING;
-    if (!progress_arm(mcax, MCAX_WAKE_FOR_URGENT))
-        return MODE_WORKING;
-    state->is_parked = true;
-    return MODE_PARKED;
+    return progress_thread_park(mcax) ? MODE_SLEEPING : MODE_WORKING;
+}
+
+/*
+ * A lease also runs out when the scheduler takes the core from a thread that is spinning in a wait. That thread may
+ * hold the lock by its bias, and will go on polling, so this one does not ask for the lock but looks again later.
+ */
+static void sleep_until_needed(mcax_t *mcax)
+{
+    for (int timeout_ms = -1; !loop_sleep(progress_loop(mcax), timeout_ms);) {
+        if (is_lease_running(mcax))
+            timeout_ms = -1;
+        else if (progress_awake_waiters(mcax) > 0)
+            timeout_ms = 1;
+        else
+            return;
+    }
 }
 
 static void *progress_thread_main(void *arg)
 {
     mcax_t *mcax = arg;
-    struct progress_thread *state = &progress_of(mcax)->thread;
     int64_t linger_until = 0;
     unsigned polls = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
 
-    for (enum mode mode = MODE_PARKED;;) {
-        if (mode == MODE_LEASED)
-            set_lease_alarm(mcax, clock_now());
-        bool checks_loop = mode != MODE_POLLING || ++polls % POLLS_PER_LOOP_CHECK == 0;
-        bool is_loop_idle = checks_loop && !loop_sleep(progress_loop(mcax), mode <= MODE_POLLING ? 0 : -1);
-
-        /* If only the alarm has rung and the application still polls, start another lease without taking the lock. */
-        if (is_loop_idle && mode == MODE_LEASED && !atomic_load_explicit(&state->has_tasks, memory_order_relaxed) &&
-            take_was_polled(mcax))
-            continue;
+    for (enum mode mode = MODE_SLEEPING;;) {
+        if (mode == MODE_SLEEPING)
+            sleep_until_needed(mcax);
+        else if (mode == MODE_WORKING || ++polls % POLLS_PER_LOOP_CHECK == 0)
+            loop_sleep(progress_loop(mcax), 0);
 
         struct thread *thread = thread_self();
         lock_take(&mcax->lock, thread);
-        if (state->must_stop) {
+        if (progress_of(mcax)->thread.must_stop) {
             lock_release_and_unbias(&mcax->lock, thread);
             return NULL;
         }
+        context_count(mcax, COUNT_PROGRESS_WAKEUPS, mode == MODE_SLEEPING);
         mode = run_round(mcax, thread, &linger_until);
-        state->is_leased = mode == MODE_LEASED;
         mcax->lock.streak = 0; /* never bias the lock to this thread: the application would pay to revoke that */
         progress_unlock(mcax, thread);
-        if (mode <= MODE_POLLING)
+        if (mode != MODE_SLEEPING && lock_is_contended(&mcax->lock))
             lock_yield_to_contenders(&mcax->lock);
     }
 }
@@ -113,7 +113,7 @@ mcax_status_t progress_thread_start(mcax_t *mcax)
     sigfillset(&blocked);
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGSEGV);
-    progress_of(mcax)->thread.is_parked = true;
+    progress_of(mcax)->thread.duty = DUTY_PARKED;
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     int error = pthread_create(&progress_of(mcax)->thread.id, NULL, progress_thread_main, mcax);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

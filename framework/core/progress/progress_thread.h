@@ -1,10 +1,15 @@
 /*
  * Each context has one progress thread. It always reads the control links and runs the timers. It polls the btls too,
- * except while the application holds the lease.
+ * except while an application thread waits, or holds the lease.
  *
- * An application thread that polls gains the lease for progress_lease. Meanwhile the progress thread leaves the btls,
- * the lock and the lock's bias alone. When its alarm rings it reads one flag, `was_polled`, and if that was set again
- * it sleeps for another lease.
+ * A thread that has been waiting will probably wait again soon, and arming the btls in between would cost more than
+ * its messages do. So it gets a lease, which outlasts the wait: until `lease_end` the progress thread leaves the btls,
+ * the lock and the lock's bias alone. The holder pushes the alarm forward as it polls, since timerfd_settime is much
+ * cheaper than a wake-up.
+ *
+ * Whatever arrives while the holder is away has to wait for the lease to end. So a lease is short while anyone else
+ * depends on the polling, and is cut short when the application leaves work behind. `enum duty` in progress.h has the
+ * thread's states, and tests/models/lease.pml is the model of this protocol.
  */
 #ifndef CORE_PROGRESS_PROGRESS_THREAD_H
 #define CORE_PROGRESS_PROGRESS_THREAD_H
@@ -15,26 +20,52 @@
 mcax_status_t progress_thread_start(mcax_t *mcax);
 void progress_thread_stop(mcax_t *mcax);
 
-/* A one-sided request was served. More usually follow, so the progress thread keeps polling briefly before it parks. */
+/* A peer's request has arrived. More usually follow, so the progress thread keeps polling briefly before it parks. */
 static inline void progress_thread_linger(mcax_t *mcax)
 {
-    progress_of(mcax)->thread.should_linger = true;
+    progress_of(mcax)->thread.has_served = true;
 }
 
-/*
- * A polling thread pushes the lease's alarm forward, so that the progress thread stays asleep. Setting the timer costs
- * this core about a tenth of what the wake-up would.
- */
-void lease_postpone_alarm(mcax_t *mcax);
+/* ---- The lease (lease.c) ---- */
 
-/* An application thread has polled so many times. */
-static inline void lease_renew(mcax_t *mcax, unsigned polls)
+enum { POLLS_PER_RENEWAL = 32 };
+
+/* Starts or extends it, for a thread in a blocking call. */
+void lease_renew(mcax_t *mcax, int64_t now);
+/* The same for a thread that looks in a tight loop. It may stop at any time, so unfinished work makes this short. */
+void lease_renew_for_look(mcax_t *mcax, int64_t now);
+
+/* A thread in a blocking call has polled so many times. */
+static inline void lease_count_polls(mcax_t *mcax, unsigned polls)
 {
-    enum { POLLS_PER_POSTPONEMENT = 128 };
-    struct progress *progress = progress_of(mcax);
-    atomic_store_explicit(&progress->thread.was_polled, true, memory_order_relaxed);
-    if (unlikely((progress->thread.polls += polls) >= POLLS_PER_POSTPONEMENT) && !progress->tasks)
-        lease_postpone_alarm(mcax);
+    if (unlikely((progress_of(mcax)->thread.polls += polls) >= POLLS_PER_RENEWAL))
+        lease_renew(mcax, clock_now());
 }
+
+/* Peers depend on this context's polling, so the next leases are short. */
+static inline void lease_keep_short(mcax_t *mcax)
+{
+    enum { SHORT_LEASES = 1024 };
+    progress_of(mcax)->thread.short_leases = SHORT_LEASES;
+}
+
+/* A thread is leaving progress_wait. If it was the last one awake, its unlock will call lease_hand_over as needed. */
+static inline void lease_on_wait_end(mcax_t *mcax)
+{
+    struct progress *progress = progress_of(mcax);
+    if (unlikely(progress->thread.duty == DUTY_STANDBY || progress->handovers > 0 || progress->sleepers ||
+                 progress->tasks))
+        progress->is_handover_pending = true;
+}
+
+/* For the unlock, when no waiter is awake. Makes sure that the progress thread takes over, soon if work is left. */
+void lease_hand_over(mcax_t *mcax);
+/* For a waiter that expects to sleep for long: cancels the alarm, which would wake the progress thread for nothing. */
+void lease_suspend(mcax_t *mcax);
+/* For mcax_arm, after a poll: the progress thread takes over at once. */
+void lease_end(mcax_t *mcax, bool has_poll_moved);
+
+/* Arms the pollers, and makes the progress thread's duty that of sleeping on them. Returns false if there is work. */
+bool progress_thread_park(mcax_t *mcax);
 
 #endif

@@ -11,8 +11,7 @@ static void enqueue_task(mcax_t *mcax, mcax_task_t *task)
         return;
     }
     DL_APPEND(progress->tasks, task);
-    atomic_store_explicit(&progress->thread.has_tasks, true, memory_order_relaxed);
-    progress_need_polling(mcax);
+    progress_note_bulk(mcax);
 }
 
 void task_submit(mcax_t *mcax, mcax_btl_peer_t *peer, mcax_task_t *task)
@@ -46,7 +45,6 @@ bool task_run_slice(mcax_t *mcax, struct thread *thread, bool may_run_idle_tasks
     if (!task)
         return false;
     DL_DELETE(*queue, task);
-    atomic_store_explicit(&progress->thread.has_tasks, progress->tasks != NULL, memory_order_relaxed);
 
     mcax_btl_peer_t *peer = task->peer;
     if (!peer->aborts_tasks) {

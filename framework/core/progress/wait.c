@@ -1,31 +1,35 @@
 /*
- * A waiting thread polls the btls itself. While nothing happens it spins, with a yield now and then to learn whether
- * its core is shared. After spin_time it arms the btls and sleeps on its own futex. The progress thread then does the
- * polling, and whichever thread ends the wait wakes the sleeper. tests/models/wake.pml is the model of this protocol.
+ * A waiting thread polls the btls itself. While nothing happens it spins, yields or sleeps, as util/backoff.h decides.
+ *
+ * The last waiter to fall asleep arms the btls. One sleeper, the watcher, sleeps on their descriptors, so that a sender
+ * wakes it directly; it then polls. Other sleepers use their own futexes, and whichever thread ends such a wait wakes
+ * the sleeper. tests/models/lease.pml is the model of this protocol.
  */
 #include "core/progress/wait.h"
 
+#include "core/progress/arm.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/task.h"
 
-enum { POLLS_PER_CLOCK_READ = 32 };
-#define SPIN_BETWEEN_YIELDS (20 * MICROSECOND)
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-/*
- * A yield that lasts this long went to a thread that computes, and cost a whole time slice. The scheduler gives the
- * core back sooner to a thread that wakes from sleep, so the next few yields are replaced by sleeps.
- */
-#define LONG_YIELD (500 * MICROSECOND)
-enum { YIELDS_SKIPPED_AFTER_LONG = 8 };
+enum { POLLS_PER_CLOCK_READ = 32 };
+
+/* Looks that follow each other within the first time, for the second, amount to spinning. */
+#define LONGEST_GAP_BETWEEN_LOOKS (10 * MICROSECOND)
+#define SHORTEST_RUN_OF_LOOKS (30 * MICROSECOND)
 
 /* One call of progress_wait. */
 struct waiter {
     mcax_t *mcax;
     struct thread *thread;
     const struct wait *wait;
-    unsigned idle_polls;
-    int64_t idle_since, next_yield; /* `idle_since` is 0 until the clock has been read in this idle period */
-    bool is_spinning;
+    unsigned idle_polls; /* since anything happened, or the thread last gave up its core */
+    int64_t idle_since;  /* 0 until the clock has been read in this idle period */
+    bool has_slept;
+    bool is_present[PRESENCES];
 };
 
 /* On the sleeping thread's stack. */
@@ -35,152 +39,237 @@ struct sleeper {
     struct sleeper *prev, *next;
 };
 
-/* ---- Waking ---- */
-
-/* Returns the thread, which the caller passes to thread_wake. */
-static struct thread *remove_sleeper(struct progress *progress, struct sleeper *sleeper)
+static void count_awake(mcax_t *mcax, int change)
 {
-    struct thread *thread = sleeper->thread;
-    DL_DELETE(progress->sleepers, sleeper);
-    sleeper->thread = NULL;
-    atomic_store(&thread->is_asleep, 0);
-
-    /* If nobody else waits, the woken thread gets the lease: it will probably poll soon, so arming would be wasted. */
-    if (!progress->sleepers && atomic_load(&progress->event) != EVENT_ARMED)
-        atomic_store_explicit(&progress->thread.was_polled, true, memory_order_relaxed);
-    return thread;
+    atomic_store_explicit(&progress_of(mcax)->awake_waiters, progress_awake_waiters(mcax) + change,
+                          memory_order_relaxed);
 }
 
-struct thread *sleepers_wake_finished(mcax_t *mcax)
+/* ---- Waking ---- */
+
+/* The sleeper counts as awake from here on, since it will poll, or start a lease, as soon as it runs. */
+static struct wakeup remove_sleeper(mcax_t *mcax, struct sleeper *sleeper)
 {
     struct progress *progress = progress_of(mcax);
-    struct thread *last = NULL;
+    const struct wakeup wakeup = {sleeper->thread, sleeper == progress->watcher};
+    DL_DELETE(progress->sleepers, sleeper);
+    sleeper->thread = NULL;
+    count_awake(mcax, 1);
+    atomic_store_explicit(&wakeup.thread->is_asleep, 0, memory_order_release);
+    return wakeup;
+}
+
+void wakeup_send(mcax_t *mcax, struct wakeup wakeup)
+{
+    if (wakeup.is_watcher)
+        eventfd_write(progress_of(mcax)->watcher_fd, 1);
+    else
+        thread_wake(wakeup.thread);
+}
+
+struct wakeup sleepers_wake_finished(mcax_t *mcax)
+{
+    struct progress *progress = progress_of(mcax);
+    struct wakeup last = {0};
     struct sleeper *sleeper, *next;
     progress->is_wake_pending = false;
     DL_FOREACH_SAFE(progress->sleepers, sleeper, next) {
         if (!sleeper->wait->is_over(sleeper->wait->arg))
             continue;
-        if (last)
-            thread_wake(last);
-        last = remove_sleeper(progress, sleeper);
+        if (last.thread)
+            wakeup_send(mcax, last);
+        last = remove_sleeper(mcax, sleeper);
     }
     return last;
 }
 
 void sleepers_wake_helper(mcax_t *mcax)
 {
-    struct progress *progress = progress_of(mcax);
-    if (progress->sleepers && progress->spinners == 0)
-        thread_wake(remove_sleeper(progress, progress->sleepers));
+    if (progress_of(mcax)->sleepers && progress_awake_waiters(mcax) == 0)
+        wakeup_send(mcax, remove_sleeper(mcax, progress_of(mcax)->sleepers));
 }
 
-bool sleepers_will_all_wake(const mcax_t *mcax)
+/* ---- Sleeping ---- */
+
+/* Tells the pollers when this becomes true of the first thread, and when it ceases to be true of the last. */
+static void set_presence(struct waiter *waiter, enum presence presence, bool is_present)
 {
-    const struct progress *progress = progress_of(mcax);
-    const struct sleeper *sleeper = progress->sleepers;
-    return progress->is_wake_pending && sleeper && !sleeper->next && sleeper->wait->is_over(sleeper->wait->arg) &&
-           atomic_load(&progress->event) != EVENT_ARMED;
+    struct progress *progress = progress_of(waiter->mcax);
+    if (waiter->is_present[presence] == is_present)
+        return;
+    waiter->is_present[presence] = is_present;
+    if (is_present ? progress->present[presence]++ > 0 : --progress->present[presence] > 0)
+        return;
+    for (struct poller *poller = progress->pollers; poller; poller = poller->next)
+        if (poller->set_presence[presence])
+            poller->set_presence[presence](poller->arg, is_present);
+}
+
+/*
+ * The sleeper stays the watcher until it has the lock again. Otherwise the next watcher could read the eventfd before
+ * this one has seen it.
+ */
+static void sleep_as_watcher(struct waiter *waiter, struct sleeper *sleeper, int64_t now)
+{
+    mcax_t *mcax = waiter->mcax;
+    struct progress *progress = progress_of(mcax);
+    struct pollfd fds[1 + MAX_POLLERS];
+    fds[0] = (struct pollfd){.fd = progress->watcher_fd, .events = POLLIN};
+    size_t count = 1 + pollers_watch_in_waiter(mcax, fds + 1);
+    progress->watcher = sleeper;
+    if (progress->thread.duty == DUTY_PARKED)
+        progress->thread.duty = DUTY_STANDBY;
+    lock_release_and_unbias(&mcax->lock, waiter->thread);
+
+    /* glibc's ppoll is a cancellation point, and a cancelled thread would leave its sleeper in the list. */
+    struct timespec timeout = timespec_of(waiter->wait->deadline - now);
+    syscall(SYS_ppoll, fds, count, waiter->wait->deadline == NEVER ? NULL : &timeout, NULL, 0);
+    if (fds[0].revents != 0)
+        eventfd_read(fds[0].fd, &(eventfd_t){0});
+
+    lock_take(&mcax->lock, waiter->thread);
+    progress->watcher = NULL;
+    pollers_unwatch_in_waiter(mcax);
+}
+
+static void sleep_on_futex(struct waiter *waiter)
+{
+    atomic_store(&waiter->thread->is_asleep, 1);
+    lock_release_and_unbias(&waiter->mcax->lock, waiter->thread);
+    thread_sleep(waiter->thread, waiter->wait->deadline);
+    lock_take(&waiter->mcax->lock, waiter->thread);
+}
+
+/* Follows a poll in which nothing happened, with no unlock in between. Returns at once if there is work after all. */
+static void sleep_until_woken(struct waiter *waiter, int64_t now)
+{
+    mcax_t *mcax = waiter->mcax;
+    struct progress *progress = progress_of(mcax);
+    const bool is_last_awake = progress_awake_waiters(mcax) == 1;
+    set_presence(waiter, PRESENCE_POLLING, false);
+    if (is_last_awake && !pollers_arm(mcax, MCAX_WAKE_FOR_ALL))
+        return;
+    /* Arming may have delivered packets, and the unlocks below wake nobody. */
+    if (progress->is_wake_pending || progress->tasks || waiter->wait->is_over(waiter->wait->arg))
+        return;
+    if (is_last_awake && progress->watcher && !pollers_watch_in_loop(mcax)) /* for a btl that the watcher lacks */
+        return;
+
+    struct sleeper sleeper = {.thread = waiter->thread, .wait = waiter->wait};
+    DL_APPEND(progress->sleepers, &sleeper);
+    context_count(mcax, COUNT_SLEEPS, 1);
+    count_awake(mcax, -1);
+    if (is_last_awake && !progress->watcher)
+        sleep_as_watcher(waiter, &sleeper, now);
+    else
+        sleep_on_futex(waiter);
+    if (sleeper.thread)
+        remove_sleeper(mcax, &sleeper);
+
+    int64_t later = clock_now();
+    waiter->thread->has_slept_long = later - now > mcax->config.progress_lease;
+    waiter->has_slept = true;
+    waiter->idle_since = 0;
+    lease_renew(mcax, later);
 }
 
 /* ---- Waiting ---- */
 
-/* Tells the pollers when the first thread starts to spin, and when the last one stops. */
-static void set_spinning(struct waiter *waiter, bool is_spinning)
+static void yield_core(struct waiter *waiter, int64_t now)
 {
-    struct progress *progress = progress_of(waiter->mcax);
-    if (waiter->is_spinning == is_spinning)
-        return;
-    waiter->is_spinning = is_spinning;
-    if (is_spinning ? progress->spinners++ > 0 : --progress->spinners > 0)
-        return;
-    for (struct poller *poller = progress->pollers; poller; poller = poller->next)
-        if (poller->set_polling)
-            poller->set_polling(poller, is_spinning);
+    progress_unlock(waiter->mcax, waiter->thread);
+    backoff_yield(&waiter->thread->backoff, now);
+    lock_take(&waiter->mcax->lock, waiter->thread);
+}
+
+/*
+ * Where a wake-up takes longer than spin_time, two sides could each fall asleep before the other answers, for ever. So
+ * the time to spin counts from when a peer that this process has woken begins to run.
+ */
+static bool is_waking_peer(const mcax_t *mcax)
+{
+    for (const struct poller *poller = progress_of(mcax)->pollers; poller; poller = poller->next)
+        if (poller->is_active && poller->is_waking_peer && poller->is_waking_peer(poller->arg))
+            return true;
+    return false;
+}
+
+static enum backoff_step choose_step(struct waiter *waiter, int64_t now)
+{
+    const struct config *config = &waiter->mcax->config;
+    struct backoff *backoff = &waiter->thread->backoff;
+    /* A thread that was woken for another's packet leaves the polling to that one. */
+    if (waiter->wait->is_for_link || (waiter->has_slept && progress_awake_waiters(waiter->mcax) > 1))
+        return BACKOFF_SLEEP;
+    if (!config->adaptive_spin || config->spin_time == 0)
+        return now - waiter->idle_since < config->spin_time ? BACKOFF_SPIN : BACKOFF_SLEEP;
+    if (!backoff->shares_core && (!backoff->is_crowded || backoff->vain_spins == 0) &&
+        now - waiter->idle_since >= config->spin_time / 2 && is_waking_peer(waiter->mcax))
+        waiter->idle_since = now;
+    return backoff_next_step(backoff, waiter->idle_since, now, config->spin_time);
+}
+
+/* Spins, yields or sleeps after a poll in which nothing happened. Returns false once the deadline has passed. */
+static bool back_off(struct waiter *waiter)
+{
+    struct thread *thread = waiter->thread;
+    if (++waiter->idle_polls % POLLS_PER_CLOCK_READ != 0 && backoff_expects_spin(&thread->backoff) &&
+        !waiter->wait->is_for_link)
+        return true;
+
+    int64_t now = clock_now();
+    if (now >= waiter->wait->deadline)
+        return false;
+    if (waiter->idle_since == 0)
+        waiter->idle_since = now;
+    if (thread->has_slept_long) /* and probably will again */
+        lease_suspend(waiter->mcax);
+    thread->has_slept_long = false;
+    lease_renew(waiter->mcax, now);
+
+    enum backoff_step step = choose_step(waiter, now);
+    bool has_own_core = backoff_has_own_core(&thread->backoff);
+    set_presence(waiter, PRESENCE_WAITING, has_own_core);
+    set_presence(waiter, PRESENCE_POLLING, has_own_core && step != BACKOFF_SLEEP);
+    if (step == BACKOFF_SPIN)
+        return true;
+    waiter->idle_polls = 0;
+    if (step == BACKOFF_YIELD)
+        yield_core(waiter, now);
+    else
+        sleep_until_woken(waiter, now);
+    return true;
 }
 
 static bool poll_for_wait(mcax_t *mcax, const struct wait *wait)
 {
-    lease_renew(mcax, 1);
     progress_of(mcax)->awaited = wait->done;
     bool has_moved = progress_poll(mcax);
     progress_of(mcax)->awaited = NULL;
     return has_moved;
 }
 
-/* Follows a poll in which nothing happened, with no unlock in between. Returns at once if there is work after all. */
-static void sleep_until_woken(struct waiter *waiter)
+/*
+ * A look takes no lease, since its caller may not come back for long, and the progress thread has to go on meanwhile.
+ * A thread that looks again and again is spinning, though, and is better off without that competitor.
+ */
+static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 {
-    mcax_t *mcax = waiter->mcax;
-    struct progress *progress = progress_of(mcax);
-    struct thread *thread = waiter->thread;
-    if (progress->is_wake_pending) /* the unlock below would not wake those sleepers */
-        return;
-    set_spinning(waiter, false);
-    atomic_store_explicit(&progress->thread.was_polled, false, memory_order_relaxed);
-    if (!progress_arm(mcax, MCAX_WAKE_FOR_ALL) || progress_has_deferred(mcax))
-        return;
-
-    struct sleeper sleeper = {.thread = thread, .wait = waiter->wait};
-    DL_APPEND(progress->sleepers, &sleeper);
-    context_count(mcax, COUNT_SLEEPS, 1);
-    atomic_store(&thread->is_asleep, 1);
-    progress->awake_waiters--;
-    lock_release_and_unbias(&mcax->lock, thread);
-    thread_sleep(thread, waiter->wait->deadline);
-    lock_take(&mcax->lock, thread);
-    progress->awake_waiters++;
-    if (sleeper.thread) /* it timed out */
-        DL_DELETE(progress->sleepers, &sleeper);
-    waiter->idle_since = 0;
-}
-
-static void yield_core(struct waiter *waiter, int64_t now)
-{
-    struct thread *thread = waiter->thread;
-    if (thread->yields_to_skip > 0) {
-        thread->yields_to_skip--;
-        sleep_until_woken(waiter);
-        return;
-    }
-    set_spinning(waiter, !thread->shares_core);
-    progress_unlock(waiter->mcax, thread);
-    thread_yield(thread);
-    int64_t later = clock_now();
-    if (later - now > LONG_YIELD)
-        thread->yields_to_skip = YIELDS_SKIPPED_AFTER_LONG;
-    waiter->next_yield = later + SPIN_BETWEEN_YIELDS;
-    lock_take(&waiter->mcax->lock, thread);
-    set_spinning(waiter, !thread->shares_core);
-}
-
-/* Spins, yields or sleeps after a poll in which nothing happened. Returns false once the deadline has passed. */
-static bool back_off(struct waiter *waiter)
-{
-    const struct wait *wait = waiter->wait;
-    bool shares_core = waiter->thread->shares_core;
-    if (++waiter->idle_polls % POLLS_PER_CLOCK_READ != 0 && !shares_core && !wait->is_for_link)
-        return true;
-
     int64_t now = clock_now();
-    if (now >= wait->deadline)
-        return false;
-    if (waiter->idle_since == 0) {
-        waiter->idle_since = now;
-        waiter->next_yield = now + SPIN_BETWEEN_YIELDS;
-    }
-    if (wait->is_for_link || now - waiter->idle_since >= waiter->mcax->config.spin_time)
-        sleep_until_woken(waiter);
-    else if (shares_core || now >= waiter->next_yield)
-        yield_core(waiter, now);
-    else
-        set_spinning(waiter, true);
-    return true;
-}
+    if (now - thread->looked_at > LONGEST_GAP_BETWEEN_LOOKS)
+        thread->looking_since = now;
+    const bool is_spinning = now - thread->looking_since >= SHORTEST_RUN_OF_LOOKS;
 
-static bool poll_once(mcax_t *mcax, struct thread *thread, const struct wait *wait)
-{
-    poll_for_wait(mcax, wait);
-    return wait->is_over(wait->arg) || (task_run_slice(mcax, thread, false) && wait->is_over(wait->arg));
+    bool has_moved = poll_for_wait(mcax, wait);
+    if (!wait->is_over(wait->arg) && progress_of(mcax)->tasks) {
+        if (is_spinning)
+            lease_renew_for_look(mcax, clock_now());
+        has_moved |= task_run_slice(mcax, thread, false);
+    }
+    thread->looked_at = has_moved ? clock_now() : now;
+    if (is_spinning)
+        lease_renew_for_look(mcax, thread->looked_at);
+    return wait->is_over(wait->arg);
 }
 
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
@@ -191,23 +280,27 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     if (wait->is_over(wait->arg))
         return true;
     if (wait->deadline == 0)
-        return poll_once(mcax, thread, wait);
+        return look(mcax, thread, wait);
 
     struct waiter waiter = {.mcax = mcax, .thread = thread, .wait = wait};
     bool is_over;
-    progress->awake_waiters++;
+    count_awake(mcax, 1);
     for (;;) {
+        lease_count_polls(mcax, 1);
+        progress->needs_poll = false;
         bool has_moved = poll_for_wait(mcax, wait);
+        if (has_moved && waiter.idle_polls > 0)
+            backoff_on_spin_paid(&thread->backoff);
         is_over = wait->is_over(wait->arg);
         if (is_over)
             break;
         if (unlikely(progress->tasks || progress->idle_tasks)) {
-            set_spinning(&waiter, false);
-            lease_postpone_alarm(mcax);
+            set_presence(&waiter, PRESENCE_POLLING, false);
+            lease_renew(mcax, clock_now());
             has_moved |= task_run_slice(mcax, thread, true);
         }
         if (has_moved)
-            waiter.idle_since = 0;
+            waiter.idle_since = waiter.idle_polls = 0;
         bool has_time = has_moved ? wait->deadline == NEVER || clock_now() < wait->deadline : back_off(&waiter);
         is_over = wait->is_over(wait->arg);
         if (is_over || !has_time)
@@ -218,7 +311,9 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
             lock_yield_to_contenders(&mcax->lock);
         lock_take(&mcax->lock, thread);
     }
-    progress->awake_waiters--;
-    set_spinning(&waiter, false);
+    count_awake(mcax, -1);
+    set_presence(&waiter, PRESENCE_POLLING, false);
+    set_presence(&waiter, PRESENCE_WAITING, false);
+    lease_on_wait_end(mcax);
     return is_over;
 }

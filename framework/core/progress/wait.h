@@ -9,11 +9,11 @@ struct wait {
     void *arg;
     int64_t deadline;              /* from deadline_after */
     const mcax_completion_t *done; /* NULL, or the completion that `is_over` asks about */
-    bool
-        is_for_link; /* it ends with a frame on the link, which only the progress thread reads, so spinning is futile */
+    /* It ends with a frame on the link, which only the progress thread reads, so spinning is futile. */
+    bool is_for_link;
 };
 
-/* A deadline of 0 means "poll once". Inside a callback every timeout counts as that. */
+/* A deadline of 0 means a look: poll once. Inside a callback every timeout counts as that. */
 static inline int64_t deadline_after(const struct thread *thread, int timeout_ms)
 {
     if (timeout_ms == 0 || thread->callback_depth > 0)
@@ -24,14 +24,20 @@ static inline int64_t deadline_after(const struct thread *thread, int timeout_ms
 /* Makes progress until the wait is over (true) or its deadline has passed (false). Releases the lock meanwhile. */
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait);
 
+/* A thread that has been taken off the list of sleepers, and has yet to be woken. */
+struct wakeup {
+    struct thread *thread; /* NULL for none */
+    bool is_watcher;
+};
+
+void wakeup_send(mcax_t *mcax, struct wakeup wakeup);
+
 /*
- * Wakes each sleeper whose wait is over, except the last, which it returns; or returns NULL. The caller passes that
- * thread to thread_wake after it has unlocked, so that the thread does not wake only to block on the lock.
+ * Wakes each sleeper whose wait is over, except the last, which it returns. The caller passes that to wakeup_send after
+ * it has unlocked, so that the thread does not wake only to block on the lock.
  */
-struct thread *sleepers_wake_finished(mcax_t *mcax);
-/* Wakes one sleeper to run an idle-time task, unless a spinning thread will find it. */
+struct wakeup sleepers_wake_finished(mcax_t *mcax);
+/* Wakes one sleeper to run an idle-time task, unless a waiter that is awake will find it. */
 void sleepers_wake_helper(mcax_t *mcax);
-/* Whether the next unlock will wake the only sleeper, and no event loop waits either. That thread will then poll. */
-bool sleepers_will_all_wake(const mcax_t *mcax);
 
 #endif

@@ -16,7 +16,7 @@ static inline char *acquire_mapping(mcax_remote_t *remote, struct thread *thread
 {
     atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
     if (likely(remote->has_membarrier))
-        atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in invalidate_remote */
+        atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in fence_inline_copies */
     else
         atomic_exchange(&thread->mapping_in_use, remote);
     char *mapped = atomic_load(&remote->mapped);
@@ -48,7 +48,7 @@ static inline _Atomic uint64_t *acquire_word(mcax_remote_t *remote, enum word_us
                  (done && (stream_wait_is_pending(done) || !progress_has_signalled(done->mcax)))))
         return NULL;
     atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
-    atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in invalidate_remote */
+    atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in fence_inline_copies */
     char *mapped = atomic_load(&remote->mapped);
     return likely(mapped) ? (_Atomic uint64_t *)(mapped + offset) : (release_mapping(NULL, thread), NULL);
 }

@@ -50,14 +50,25 @@ static void finish_rma(struct op *op, mcax_status_t status, const char *error)
         remote_release_unused(remote);
 }
 
+/* A place in the peer's window for gets may be free, so the next get in line tries for it. */
+static void admit_waiting_get(struct peer *peer)
+{
+    struct op *next = peer_rma(peer)->waiting_gets;
+    if (next && peer_rma(peer)->gets_in_flight < GET_WINDOW)
+        sendq_push_interleaved(next, next->emit);
+}
+
 static void cancel_rma(struct op *op)
 {
     if (rma_state(op)->has_begun)
         return;
-    if (op->transfer)
+    if (op->transfer) {
         zcopy_cancel(op);
-    else
-        finish_rma(op, MCAX_CANCELLED, NULL);
+        return;
+    }
+    op_dequeue(op);
+    admit_waiting_get(op->peer); /* this one may have been admitted, and leaves its place unused */
+    finish_rma(op, MCAX_CANCELLED, NULL);
 }
 
 /* A transfer has been halted by now, and ends its operation itself. */
@@ -123,13 +134,23 @@ static bool emit_put(struct op *op)
 static bool emit_get(struct op *op)
 {
     struct rma_state *rma = rma_state(op);
+    struct peer_rma *window = peer_rma(op->peer);
+    if (window->gets_in_flight == GET_WINDOW) {
+        op_enqueue(&window->waiting_gets, op);
+        op_note_long(op);
+        return true;
+    }
+
     struct cursor *next = &rma->payload.next;
     size_t left = next->end - next->span;
-    size_t count = smaller(left, op->peer->transport.connection.max_send_size / sizeof(mcax_span_t));
+    size_t count =
+        smaller(smaller(left, MAX_GET_SPANS), op->peer->transport.connection.max_send_size / sizeof(mcax_span_t));
     const struct packet header = request_header(op, PACKET_GET, count == left, next->span - rma->spans);
     if (!btl_send(op->peer, op->lane, header, next->span, count * sizeof(mcax_span_t)))
         return false;
     next->span += count;
+    if (++window->gets_in_flight * op->size > LONG_OP_BYTES) /* it is large, or one of many */
+        op_note_long(op);
     on_request_sent(op, count == left);
     return true;
 }
@@ -157,7 +178,11 @@ static void finish_answered(struct op *op)
 static void count_answer(struct op *op)
 {
     struct rma_state *rma = rma_state(op);
-    if (--rma->answers_due > 0 || op->queue) /* it is in the send queue while it has more requests to send */
+    if (rma->kind == RMA_GET) {
+        peer_rma(op->peer)->gets_in_flight--;
+        admit_waiting_get(op->peer);
+    }
+    if (--rma->answers_due > 0 || op->queue) /* it is in a queue while it has more requests to send */
         return;
     if (likely(rma->remote->status == MCAX_OK && !rma->remote->is_detached))
         finish_answered(op);
@@ -188,6 +213,8 @@ bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *
     }
     if (!payload_store(op->mcax, sink, (struct cursor){spans + packet.a, end, packet.b}, data, size))
         return false;
+    if (op->is_long)
+        op_note_long(op);
     if (packet.detail)
         count_answer(op);
     return true;
@@ -249,6 +276,7 @@ static void run_chosen_path(struct op *op)
     } else {
         if (path == PATH_STAGED && remote->gpu == REGION_ON_HOST) /* a staged region was logged at its attach */
             gpu_log_staging(op->peer, "the region is host memory that this process cannot map");
+        context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
         sendq_start_interleaved(op, rma->kind == RMA_PUT ? emit_put : emit_get);
     }
 }

@@ -90,19 +90,27 @@ const char *mcax_remote_path(const mcax_remote_t *remote)
 
 /* ---- Revocation and loss ---- */
 
-/* Ends all access to the region. The target is told when the last transfer has stopped, which may be at once. */
+/* The first step in ending all access to the region. Returns whether inline copies could use it until now. */
+static bool hide_mapping(mcax_remote_t *remote)
+{
+    return atomic_exchange(&remote->mapped, NULL) != NULL;
+}
+
+/* After this, an inline copy either sees that a hidden mapping is gone, or its hazard pointer is visible. */
+static void fence_inline_copies(const mcax_t *mcax)
+{
+    if (mcax->lock.has_membarrier)
+        threads_membarrier();
+}
+
+/* The last step. The target is told when the last transfer has stopped, which may be at once. */
 static void invalidate_remote(mcax_remote_t *remote, mcax_status_t status)
 {
     if (remote->status != MCAX_OK)
         return;
     remote->status = status;
-
-    /* After the membarrier, an inline copy either sees that the mapping is gone, or its hazard pointer is visible. */
-    if (atomic_exchange(&remote->mapped, NULL)) {
-        if (remote->has_membarrier)
-            threads_membarrier();
+    if (remote->attachment.mapped)
         threads_await_mapping_release(remote);
-    }
     if (remote->transfers > 0)
         zcopy_halt(remote->peer, &remote->attachment, status);
     remote_release_unused(remote);
@@ -115,14 +123,22 @@ bool remote_on_revoke(struct peer *peer, const struct frame *frame)
     if (!frame_read_word(frame, &id))
         return false;
     mcax_remote_t *remote = table_find(&rma_of(peer->mcax)->remotes, id);
-    if (remote && remote->peer == peer && !remote->attaching)
-        invalidate_remote(remote, MCAX_REVOKED);
+    if (!remote || remote->peer != peer || remote->attaching)
+        return true;
+    if (hide_mapping(remote))
+        fence_inline_copies(peer->mcax);
+    invalidate_remote(remote, MCAX_REVOKED);
     return true;
 }
 
 void remotes_on_peer_lost(struct peer *peer)
 {
     mcax_remote_t *remote, *next;
+    bool was_any_mapped = false;
+    DL_FOREACH(peer_rma(peer)->remotes, remote)
+        was_any_mapped |= hide_mapping(remote);
+    if (was_any_mapped)
+        fence_inline_copies(peer->mcax);
     DL_FOREACH_SAFE(peer_rma(peer)->remotes, remote, next)
         invalidate_remote(remote, MCAX_PEER_LOST);
 }

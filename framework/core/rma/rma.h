@@ -23,8 +23,10 @@ DEFINE_PART(rma_of, struct rma, mcax_t, rma);
 
 /* This folder's part of a peer. */
 struct peer_rma {
-    struct grant *grants;   /* its attaches of our regions */
-    mcax_remote_t *remotes; /* our attaches of its regions */
+    struct grant *grants;    /* its attaches of our regions */
+    mcax_remote_t *remotes;  /* our attaches of its regions */
+    size_t gets_in_flight;   /* our PACKET_GETs that it has yet to answer; at most GET_WINDOW */
+    struct op *waiting_gets; /* those with more to send, for which that window has no room */
 };
 DEFINE_PART(peer_rma, struct peer_rma, struct peer, rma);
 

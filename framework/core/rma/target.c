@@ -14,7 +14,6 @@
 /* The grant that a request names, or NULL if it has been revoked. */
 static struct grant *grant_for_request(struct peer *peer, uint64_t id)
 {
-    progress_thread_linger(peer->mcax);
     struct grant *grant = table_find(&rma_of(peer->mcax)->grants, id);
     return grant && grant->peer == peer && !grant->region->is_revoked ? grant : NULL;
 }
@@ -66,6 +65,8 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         store_in_region(grant, &(mcax_span_t){.remote = packet.b, .size = size}, 1, data, size);
     if (packet.detail)
         ack_put(peer, packet.op, grant);
+    else
+        lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
 }
 
@@ -102,6 +103,8 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
         return false;
     if (packet.detail)
         ack_put(peer, packet.op, grant);
+    else
+        lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
 }
 
@@ -139,13 +142,19 @@ struct get_reply {
 };
 DEFINE_OP_STATE(get_reply_of, struct get_reply);
 
+static void finish_get_reply(struct op *op)
+{
+    context_count(op->mcax, COUNT_QUEUED_GETS, -1);
+    op_finish(op);
+}
+
 /* The grant is looked up for each packet, because the region may be deregistered and freed between two. */
 static bool emit_get_data(struct op *op)
 {
     struct get_reply *reply = get_reply_of(op);
     if (!grant_for_request(op->peer, reply->grant)) {
         send_ack(op->peer, reply->get_id, MCAX_REVOKED, 0);
-        op_finish(op);
+        finish_get_reply(op);
         return true;
     }
 
@@ -155,7 +164,7 @@ static bool emit_get_data(struct op *op)
         return false;
     if (unlikely(status != MCAX_OK)) {
         ack_gpu_failure(op->peer, reply->get_id, mcax_last_error());
-        op_finish(op);
+        finish_get_reply(op);
         return true;
     }
     const struct cursor before = reply->payload.next;
@@ -165,22 +174,23 @@ static bool emit_get_data(struct op *op)
         return false;
     reply->span_index += fragment.after.span - before.span;
     if (is_last)
-        op_finish(op);
+        finish_get_reply(op);
     return true;
 }
 
 /* Copies the spans, which need not be aligned. NULL when out of memory. */
 static struct op *create_get_reply(const struct grant *grant, struct packet packet, const void *spans, size_t count)
 {
-    static const struct op_type get_reply_type = {.abandon = op_finish, .release = gpu_buffer_release};
+    static const struct op_type get_reply_type = {.abandon = finish_get_reply, .release = gpu_buffer_release};
     const mcax_region_t *region = grant->region;
     struct op *op = peer_adopt_op(grant->peer, op_create(region->mcax, &get_reply_type));
     if (!op)
         return NULL;
+    context_count(op->mcax, COUNT_QUEUED_GETS, 1);
     op->owned = count > 1 ? malloc(count * sizeof(mcax_span_t)) : NULL;
     op->gpu = region->gpu.queue ? gpu_buffer_create(&region->gpu) : NULL;
     if ((count > 1 && !op->owned) || (region->gpu.queue && !op->gpu)) {
-        op_finish(op);
+        finish_get_reply(op);
         return NULL;
     }
 
@@ -215,7 +225,7 @@ bool target_on_get(struct peer *peer, struct packet packet, const void *spans, s
         return true;
     }
     if (!region_allows_reading(grant->region, get_reply_of(op)->payload.next)) {
-        op_finish(op);
+        finish_get_reply(op);
         return false;
     }
     sendq_push_interleaved(op, emit_get_data);

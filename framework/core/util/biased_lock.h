@@ -3,6 +3,10 @@
  * locks and unlocks with plain loads and stores, and no atomic instruction. Any other thread takes the mutex and
  * revokes the bias with membarrier, which supplies the fence that the fast path leaves out.
  *
+ * Threads that find the mutex taken queue at a second one, the turnstile, and only the first of them waits for the
+ * mutex itself. A running thread may overtake the queue, which saves a context switch, but only so many times for each
+ * thread that gets through. So no thread starves.
+ *
  * A thread holds at most one such lock at a time. tests/models/lock.pml is the model of this protocol.
  */
 #ifndef CORE_UTIL_BIASED_LOCK_H
@@ -14,10 +18,11 @@
 
 struct lock {
     _Atomic(struct thread *) biased_to;
-    _Atomic unsigned contenders; /* threads that are blocked on the mutex */
-    bool has_membarrier;         /* without that system call the lock is never biased */
+    _Atomic unsigned contenders;  /* threads in the queue */
+    _Atomic unsigned overtakings; /* since a thread last came out of the queue */
+    bool has_membarrier;          /* without that system call the lock is never biased */
 
-    pthread_mutex_t mutex;
+    pthread_mutex_t mutex, turnstile;
     const struct thread *last_holder; /* the mutex guards these two */
     unsigned streak;                  /* how often in a row `last_holder` has taken it */
 };
@@ -45,7 +50,7 @@ static inline void lock_release(struct lock *lock, struct thread *thread)
 /* For a thread that is about to sleep. It gives up its bias, so that the next thread need not revoke it. */
 void lock_release_and_unbias(struct lock *lock, struct thread *thread);
 
-/* A polling loop calls this between release and take. The mutex is not fair, so the loop would starve others. */
+/* A polling loop calls this between release and take. It returns once a waiting thread has had the lock. */
 void lock_yield_to_contenders(struct lock *lock);
 
 static inline bool lock_is_contended(struct lock *lock)

@@ -13,10 +13,10 @@
 
 /* The core's parameters. config.c has their defaults and meanings. */
 struct config {
-    int64_t peer_timeout, connect_timeout, spin_time, progress_lease;
+    int64_t peer_timeout, connect_timeout, spin_time, progress_lease, backlog_patience;
     size_t max_callback_size, eager_budget, leftover_budget;
     int max_operations, max_regions, link_port;
-    bool require_direct, alloc_huge_pages;
+    bool require_direct, alloc_huge_pages, adaptive_spin;
     const char *link_socket_dir, *link_interfaces;
 };
 
@@ -29,7 +29,13 @@ enum counter {
     COUNT_QUEUED_MESSAGES,
     COUNT_DROPPED_MESSAGES,
     COUNT_OFFERED_MESSAGES,
+    COUNT_PREFETCHED_MESSAGES,
+    COUNT_PAUSES,
+    COUNT_QUEUED_GETS,
     COUNT_SLEEPS,
+    COUNT_PROGRESS_WAKEUPS,
+    COUNT_PACKET_BYTES,
+    COUNT_ZERO_COPY_BYTES,
     COUNT_STAGED_BYTES,
     COUNTERS
 };
@@ -48,9 +54,9 @@ struct mcax {
     pid_t pid;
 
     /* The folders' parts, which start as zeroes. */
-    _Alignas(CACHE_LINE) char progress[896];
+    _Alignas(CACHE_LINE) char progress[960];
     _Alignas(CACHE_LINE) char mem[320];
-    _Alignas(CACHE_LINE) char msg[128];
+    _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[192];
     _Alignas(CACHE_LINE) char peers[69 << 10];
 };

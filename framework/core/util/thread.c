@@ -10,11 +10,10 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { BLOCK_THREADS = 64, SPINS_BEFORE_YIELD = 100, YIELDS_PER_CHECK = 32 };
+enum { BLOCK_THREADS = 64, SPINS_BEFORE_YIELD = 100 };
 
 struct block {
     struct thread threads[BLOCK_THREADS];
@@ -66,6 +65,7 @@ struct thread *thread_register(void)
                 continue;
             thread->lane = first_lane + i;
             thread->callback_depth = 0;
+            thread->backoff = (struct backoff){0};
             pthread_setspecific(exit_key, thread);
             this_thread = thread;
             return thread;
@@ -130,25 +130,4 @@ void thread_sleep(struct thread *thread, int64_t deadline)
 void thread_wake(struct thread *thread)
 {
     syscall(SYS_futex, &thread->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
-}
-
-static long involuntary_switches(void)
-{
-    struct rusage usage = {0};
-    getrusage(RUSAGE_THREAD, &usage);
-    return usage.ru_nivcsw;
-}
-
-/* A yield that hands the core to another thread counts as an involuntary switch, which reveals that it is shared. */
-void thread_yield(struct thread *thread)
-{
-    if (!thread->shares_core)
-        thread->switches = involuntary_switches();
-    sched_yield();
-    if (thread->shares_core && ++thread->yields % YIELDS_PER_CHECK != 0)
-        return;
-
-    long switches = involuntary_switches();
-    thread->shares_core = switches - thread->switches > (thread->shares_core ? YIELDS_PER_CHECK / 8 : 0);
-    thread->switches = switches;
 }

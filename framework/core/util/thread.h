@@ -5,7 +5,7 @@
 #ifndef CORE_UTIL_THREAD_H
 #define CORE_UTIL_THREAD_H
 
-#include "core/util/base.h"
+#include "core/util/backoff.h"
 
 struct thread {
     /*
@@ -21,9 +21,9 @@ struct thread {
     /* Only the thread itself uses the rest. */
     unsigned lane; /* its number, from 1. A btl keeps the packets of one lane in order */
     unsigned callback_depth;
-    bool shares_core; /* recent yields have handed its core to another thread */
-    unsigned yields, yields_to_skip;
-    long switches;
+    struct backoff backoff;
+    bool has_slept_long;              /* its latest sleep outlasted a lease */
+    int64_t looking_since, looked_at; /* the first and the latest of a run of looks with no pause; see wait.c */
 };
 
 /* NULL until the thread's first thread_self. */
@@ -50,7 +50,5 @@ void threads_await_mapping_release(const void *object);
 void thread_sleep(struct thread *thread, int64_t deadline);
 /* Wakes a thread whose `is_asleep` the caller has cleared. */
 void thread_wake(struct thread *thread);
-/* Yields the core, and updates `shares_core`. */
-void thread_yield(struct thread *thread);
 
 #endif

@@ -28,8 +28,7 @@
  *                 to the target, after which the core calls `attach`.
  *   transfer      A one-sided put or get (RMA). The initiator starts it, and the target owns the memory. The receiver
  *                 of a rendezvous message is the initiator of a get from the sender's buffer.
- *   attend        Set polling: tells the btl whether application threads are spinning on `progress`. The field
- *                 `is_attended` is unrelated: it says that one message's sender is blocked in mcax_send.
+ *   attend        Set polling: tells the btl whether application threads are spinning on `progress`.
  *   tidy          Trim idle resources.
  *   take          Inline receive: copies a small message straight from the btl to a blocking receive.
  *   forget        Segment freed.
@@ -121,10 +120,7 @@ typedef struct {
      */
     bool is_message;
     const mcax_gpu_memory_t *gpu; /* the GPU allocation that contains the range; NULL for host memory */
-    /*
-     * The sender of this message is blocked in mcax_send, and no other thread has lately competed for its core. So it
-     * is free to copy the data into packets while the receiver copies it out, which can be faster than one direct copy.
-     */
+    /* Always false. The path of a message does not depend on whether its sender blocks; see `set_waiting`. */
     bool is_attended;
 } mcax_btl_memory_t;
 
@@ -320,6 +316,16 @@ typedef struct {
      * `disconnect`.
      */
     bool (*close_endpoint)(void *endpoint);
+    /*
+     * Like `attend`, a hint: some application thread is now blocked in mcax, awake or asleep, with a core to itself; or
+     * none is any more. A peer may use such a thread's time for a transfer. An event loop does not count.
+     */
+    void (*set_waiting)(void *module, bool is_waiting);
+    /*
+     * Whether a peer that this process has just woken has yet to start running. A waiter keeps spinning meanwhile, so
+     * this must turn false within a few milliseconds, whatever the peer does.
+     */
+    bool (*is_waking_peer)(void *module);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */

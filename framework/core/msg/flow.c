@@ -1,0 +1,209 @@
+/* Returning credit, fetching messages that lacked it, pausing senders, and the timer that ends a stall. */
+#include "core/msg/flow.h"
+
+/* The timer's period. If nothing is consumed for this long, the credit that is owed goes back, however little it is. */
+#define FLOW_TICK (10 * MILLISECOND)
+
+/* A sender is paused only past this backlog of its own, and resumes at half of it, so that it sends in batches. */
+enum { LEAST_ALLOWANCE = 32 << 10 };
+
+static uint64_t cost_of(const struct unexpected *message)
+{
+    return message->size + ENVELOPE_COST;
+}
+
+static void watch_for_stall(struct peer *peer);
+
+/* ---- Credit ---- */
+
+static void count_in_backlog(struct match_queue *queue, int64_t change)
+{
+    queue->backlog += change;
+    msg_of(queue->key.peer->mcax)->backlog += change;
+}
+
+/*
+ * Spends what is owed on the messages that lacked credit, oldest first, and returns the rest. The sender's account is
+ * the same either way: what a fetch spends stays used until that message is consumed.
+ */
+static bool settle_credit(struct deferred *deferred)
+{
+    struct peer *peer = container_of(container_of(deferred, struct peer_msg, flow.settling), struct peer, msg);
+    struct flow *flow = &peer_msg(peer)->flow;
+    struct unexpected *message;
+    while (peer_can_send(peer) && (message = offer_oldest_small(peer)) != NULL &&
+           cost_of(message) <= flow->credit_owed) {
+        flow->credit_owed -= cost_of(message);
+        message->holds_credit = true;
+        count_in_backlog(message->queue, (int64_t)cost_of(message));
+        context_count(peer->mcax, COUNT_PREFETCHED_MESSAGES, 1);
+        offer_fetch(message);
+    }
+    if (flow->credit_owed > 0)
+        sendq_reply(peer, (struct packet){.type = PACKET_CREDIT, .a = flow->credit_owed});
+    flow->credit_owed = 0;
+    return true;
+}
+
+/* A fetch changes the match queues, which the callers are in the middle of. So it is deferred. */
+static void settle_soon(struct peer *peer)
+{
+    struct flow *flow = &peer_msg(peer)->flow;
+    if (flow->credit_owed == 0 || peer_is_lost(peer))
+        return;
+    flow->settling.run = settle_credit;
+    progress_schedule(peer->mcax, &flow->settling);
+}
+
+/* Each settlement wakes the sender, so while the application keeps consuming they come a quarter of the budget apart.
+ */
+void flow_on_credit_due(struct peer *peer)
+{
+    if (peer_msg(peer)->flow.credit_owed >= peer->mcax->config.eager_budget / 4)
+        settle_soon(peer);
+    else
+        watch_for_stall(peer);
+}
+
+/* The application has caught up with a sender that is short of credit, so there is nothing to gain by waiting. */
+void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags)
+{
+    if (rts_flags & RTS_LACKS_CREDIT)
+        settle_soon(peer);
+}
+
+static void on_small_offer(struct peer *peer)
+{
+    uint64_t owed = peer_msg(peer)->flow.credit_owed;
+    if (owed >= peer->mcax->config.eager_budget / 16)
+        settle_soon(peer);
+    else if (owed > 0)
+        watch_for_stall(peer);
+}
+
+/* ---- Pausing ---- */
+
+/* A queue is being consumed if its own messages leave, or its tag's oldest do, which will reach it in the end. */
+static uint64_t consumption_of(const struct match_queue *queue)
+{
+    return queue->consumed + queue->wildcard->consumed;
+}
+
+static void pause_if_ahead(struct match_queue *queue)
+{
+    struct peer *peer = queue->key.peer;
+    struct flow *flow = &peer_msg(peer)->flow;
+    const mcax_t *mcax = peer->mcax;
+    if (likely(msg_of(mcax)->backlog <= mcax->config.eager_budget) || flow->paused ||
+        queue->backlog <= LEAST_ALLOWANCE + queue->allowance || mcax->config.backlog_patience == 0 || peer->is_self)
+        return;
+    flow->paused = queue;
+    flow->consumed_at_tick = consumption_of(queue);
+    flow->consumed_at = clock_now();
+    sendq_reply(peer, (struct packet){.type = PACKET_PAUSE, .a = queue->key.tag});
+    context_count(peer->mcax, COUNT_PAUSES, 1);
+    watch_for_stall(peer);
+}
+
+static void resume_sender(struct peer *peer)
+{
+    peer_msg(peer)->flow.paused = NULL;
+    sendq_reply(peer, (struct packet){.type = PACKET_PAUSE, .a = NO_TAG});
+}
+
+void flow_on_enqueue(struct unexpected *message)
+{
+    if (message->holds_credit) {
+        count_in_backlog(message->queue, (int64_t)cost_of(message));
+        pause_if_ahead(message->queue);
+    } else if (message->rts_flags & RTS_LACKS_CREDIT) {
+        on_small_offer(message->queue->key.peer);
+    }
+}
+
+void flow_on_dequeue(struct unexpected *message)
+{
+    struct match_queue *queue = message->queue;
+    struct peer *peer = queue->key.peer;
+    queue->consumed++;
+    queue->wildcard->consumed += queue->wildcard->unexpected == message;
+    if (!message->holds_credit)
+        return;
+    count_in_backlog(queue, -(int64_t)cost_of(message));
+    flow_free_credit(peer, message->size);
+
+    if (queue->backlog > LEAST_ALLOWANCE / 2)
+        return;
+    queue->allowance = 0;
+    if (unlikely(peer_msg(peer)->flow.paused == queue))
+        resume_sender(peer);
+}
+
+/* ---- Stalls ---- */
+
+/* Returns whether the peer still has to be watched. */
+static bool check_for_stall(struct peer *peer)
+{
+    struct flow *flow = &peer_msg(peer)->flow;
+    if (flow->small_offers && flow->credit_owed == flow->owed_at_tick)
+        settle_soon(peer);
+    flow->owed_at_tick = flow->credit_owed;
+
+    struct match_queue *paused = flow->paused;
+    int64_t now = clock_now();
+    if (paused && consumption_of(paused) != flow->consumed_at_tick) {
+        flow->consumed_at_tick = consumption_of(paused);
+        flow->consumed_at = now;
+    } else if (paused && now - flow->consumed_at >= peer->mcax->config.backlog_patience) {
+        /* The application may only have lost its core for a while, so the backlog doubles, and no more, each time. */
+        paused->allowance = 2 * paused->backlog;
+        resume_sender(peer);
+    }
+    return flow->paused || (flow->small_offers && flow->credit_owed > 0);
+}
+
+static void unwatch(struct peer *peer)
+{
+    struct peer_msg *msg = peer_msg(peer);
+    if (msg->watched_prev)
+        DL_DELETE2(msg_of(peer->mcax)->watched, msg, watched_prev, watched_next);
+    msg->watched_prev = NULL;
+}
+
+static void on_tick(void *mcax);
+
+static void start_timer(mcax_t *mcax)
+{
+    struct timer *timer = &msg_of(mcax)->flow_timer;
+    if (timer->when != 0)
+        return;
+    *timer = (struct timer){.fire = on_tick, .arg = mcax};
+    timer_set(progress_loop(mcax), timer, FLOW_TICK);
+}
+
+static void on_tick(void *mcax)
+{
+    struct peer_msg *msg, *next;
+    DL_FOREACH_SAFE2(msg_of(mcax)->watched, msg, next, watched_next)
+        if (!check_for_stall(container_of(msg, struct peer, msg)))
+            unwatch(container_of(msg, struct peer, msg));
+    if (msg_of(mcax)->watched)
+        start_timer(mcax);
+}
+
+static void watch_for_stall(struct peer *peer)
+{
+    struct peer_msg *msg = peer_msg(peer);
+    if (msg->watched_prev || peer_is_lost(peer))
+        return;
+    msg->flow.owed_at_tick = msg->flow.credit_owed;
+    DL_APPEND2(msg_of(peer->mcax)->watched, msg, watched_prev, watched_next);
+    start_timer(peer->mcax);
+}
+
+void flow_on_peer_lost(struct peer *peer)
+{
+    unwatch(peer);
+    progress_unschedule(&peer_msg(peer)->flow.settling);
+    peer_msg(peer)->flow.paused = NULL;
+}

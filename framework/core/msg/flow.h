@@ -1,0 +1,41 @@
+/*
+ * Flow control for messages, at the receiver. Incoming packets are always drained, so that an unreceived message holds
+ * up neither other tags nor one-sided traffic. Two mechanisms hold the senders back instead.
+ *
+ * Credit bounds one peer's unexpected messages at eager_budget. A message that lacks credit is announced by an RTS. As
+ * the application consumes messages, their credit is spent on fetching such messages, a batch at a time and ahead of
+ * their receives, and the rest goes back to the sender.
+ *
+ * A pause bounds all peers' messages together. Past eager_budget in all, a sender that adds to the backlog is told to
+ * hold that tag's messages until most of its share has been received.
+ *
+ * Both wait for the application to consume more. It may have stopped, though, and a send within the budget must then
+ * still complete. So a timer looks for such a stall, and releases the sender.
+ */
+#ifndef CORE_MSG_FLOW_H
+#define CORE_MSG_FLOW_H
+
+#include "core/msg/match.h"
+#include "core/peer/send_queue.h"
+
+/* All of these are safe inside a btl's call. */
+
+void flow_on_credit_due(struct peer *peer);
+
+/* A message of `size` bytes no longer takes up our budget. */
+static inline void flow_free_credit(struct peer *peer, uint64_t size)
+{
+    struct flow *flow = &peer_msg(peer)->flow;
+    flow->credit_owed += size + ENVELOPE_COST;
+    if (unlikely(flow->credit_owed >= peer->mcax->config.eager_budget / 4 || flow->small_offers))
+        flow_on_credit_due(peer);
+}
+
+/* Call the first once the message is in its queue, and the second while it still is. */
+void flow_on_enqueue(struct unexpected *message);
+void flow_on_dequeue(struct unexpected *message);
+/* A receive has matched an RTS whose bytes had not been fetched. */
+void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags);
+void flow_on_peer_lost(struct peer *peer);
+
+#endif
