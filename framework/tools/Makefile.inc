@@ -5,9 +5,13 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/bench/buffer.c \
 	framework/tools/bench/cases.c \
 	framework/tools/bench/costs.c \
+	framework/tools/bench/crowded.c \
+	framework/tools/bench/fan_in.c \
+	framework/tools/bench/helper.c \
 	framework/tools/bench/main.c \
 	framework/tools/bench/measure.c \
 	framework/tools/bench/pair.c \
+	framework/tools/bench/posted.c \
 	framework/tools/bench/report.c \
 	framework/tools/bench/scale.c \
 	framework/tools/external.c \

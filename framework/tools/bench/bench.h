@@ -42,6 +42,21 @@ int pair_stop(struct bench *bench);
 void pair_barrier(const struct bench *bench);
 /* Pins the calling thread to the core at `index` in `cores`, wrapping round. */
 void pair_pin(const struct bench *bench, unsigned index);
+/* Pins every thread of this process likewise, including the library's. */
+void pair_pin_process(const struct bench *bench, unsigned index);
+/* Lets every thread of this process use all of `cores`. */
+void pair_unpin_process(const struct bench *bench);
+/* The index in `cores` of this process's own core. */
+unsigned pair_own_core(const struct bench *bench);
+/* Affinity masks: of the core at `index` in `cores`, wrapping round, and of all of them. */
+cpu_set_t pair_core(const struct bench *bench, unsigned index);
+cpu_set_t pair_all_cores(const struct bench *bench);
+/* The name of the transport between the two processes. Aborts if the connection is lost. */
+const char *pair_transport(const struct bench *bench);
+/* The arguments that run this program again with `settings`, and with `option` inserted after the subcommand argv[0].
+ */
+char **pair_command_line(const char *const *settings, const char *option, int argc, char **argv);
+void pair_free_command_line(char **arguments);
 
 /* Prints an error message and exits. */
 __attribute__((format(printf, 1, 2))) _Noreturn void bench_abort(const char *format, ...);
@@ -49,6 +64,31 @@ __attribute__((format(printf, 1, 2))) _Noreturn void bench_abort(const char *for
 void bench_check(mcax_status_t status);
 /* calloc that calls bench_abort on failure. */
 void *bench_calloc(size_t count, size_t size);
+/* Sleeps until tool_now reaches `time`. */
+void bench_sleep_until(double time);
+
+/* ---- helper.c: further processes, which the leader starts and which die with it ---- */
+
+enum helper_role { HELPER_COMPUTE, HELPER_ECHO, HELPER_SEND };
+
+struct helper {
+    enum helper_role role;
+    pid_t pid;
+    int socket; /* a blocking Unix socket to the helper */
+};
+
+/* Returns once the helper runs, on `cores`. Until helpers_stop, the death of any child process fails the run. */
+struct helper helper_start(const struct bench *bench, enum helper_role role, cpu_set_t cores);
+/* Ends the helpers and waits for them. Pass all that are running. */
+void helpers_stop(const struct helper *helpers, size_t count);
+/* What `mcax bench --helper` runs. Returns an exit status. */
+int helper_main(const char *const *settings);
+
+/* Each moves exactly `size` bytes. Once the other end has closed, socket_read_or_end returns false and the rest abort.
+ */
+void socket_write(int socket, const void *data, size_t size);
+void socket_read(int socket, void *data, size_t size);
+bool socket_read_or_end(int socket, void *data, size_t size);
 
 /* ---- buffer.c: the only code that reads or writes the buffers' contents ---- */
 
@@ -81,6 +121,12 @@ void buffer_destroy(struct buffer buffer);
 void buffer_clear(struct buffer buffer, size_t offset, size_t size);
 /* Whether the `size` bytes at `offset` equal the pattern that a new buffer has at `origin`. */
 bool buffer_has_pattern(struct buffer buffer, size_t offset, size_t size, size_t origin);
+/*
+ * Shows how far a transfer into a cleared host buffer has come, without calling the library. It reads the last word of
+ * each block of `stride` bytes from `offset` on, and returns the offset of the first block in which that word is still
+ * zero, or else `end`. Both offsets are multiples of `stride`.
+ */
+size_t buffer_peek(struct buffer buffer, size_t offset, size_t end, size_t stride);
 
 /* ---- measure.c: one case, from set-up to its row ---- */
 
@@ -91,8 +137,12 @@ struct bench_case {
     enum flow flow;
     bool is_one_sided;      /* the follower registers its buffer and only waits */
     bool is_baseline;       /* both buffers are the leader's, and the follower only waits */
-    size_t count;           /* how many regions, spans, tags or idle peers the case involves, or 0 */
+    size_t count;           /* how many regions, spans, tags or peers the case involves, or 0 */
     size_t heap_bytes_each; /* the heap memory that each of those items takes */
+    size_t resident_growth; /* by how many bytes the leader's resident memory grew at its peak, or 0 */
+    const char *variant;    /* what sets the case apart from others of its operation and size, or NULL */
+    double ratio;           /* its time divided by that of the row that `ratio_to` names, or 0 */
+    const char *ratio_to;
     enum memory_kind memory;
     size_t size;              /* of one operation: a message, a put, a page */
     size_t operations;        /* in one round */
@@ -122,11 +172,23 @@ mcax_remote_t *bench_recv_key_and_attach(const struct bench *bench);
 void report_heading(const struct bench *bench);
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
                 double seconds_per_operation);
+/* Prints two rows for one case: that of mcax's messages, with its ratio, and that of a Unix socket. */
+void report_beside_socket(const struct bench *bench, struct bench_case self, const char *transport, double mcax_seconds,
+                          double socket_seconds);
 
-/* ---- costs.c and scale.c: groups that do their own timing, without bench_measure ---- */
+/* ---- costs.c, scale.c, crowded.c, fan_in.c and posted.c: groups that do their own timing, without bench_measure ----
+ */
 
 void measure_costs(const struct bench *bench);
 void measure_scale(const struct bench *bench);
+void measure_crowded(const struct bench *bench);
+void measure_posted(const struct bench *bench);
+/* Only the leader calls this, as a part of the group "crowded". */
+void measure_fan_in(const struct bench *bench);
+
+/* The work of the helpers HELPER_ECHO and HELPER_SEND. Each returns when the leader closes the socket. */
+void crowded_echo(int socket);
+void fan_in_send(int socket, const char *const *settings);
 
 /* ---- cases.c ---- */
 
@@ -136,6 +198,7 @@ void measure_ping_pong(const struct bench *bench, size_t size, size_t idle_peers
 struct bench_group {
     const char *name, *summary;
     void (*run)(const struct bench *bench);
+    bool is_local; /* it needs host memory, and processes that this command has started and may pin */
 };
 
 /* Ends with a NULL name. */

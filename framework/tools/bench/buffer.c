@@ -75,3 +75,12 @@ bool buffer_has_pattern(struct buffer buffer, size_t offset, size_t size, size_t
     }
     return true;
 }
+
+/* These reads race with the transfer on purpose. They only tell the time; the data is checked after completion. */
+__attribute__((no_sanitize("thread"))) size_t buffer_peek(struct buffer buffer, size_t offset, size_t end,
+                                                          size_t stride)
+{
+    while (offset < end && *(const volatile uint64_t *)(buffer.bytes + offset + stride - sizeof(uint64_t)) != 0)
+        offset += stride;
+    return offset;
+}

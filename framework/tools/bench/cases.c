@@ -233,13 +233,16 @@ static void measure_threads(const struct bench *bench)
 }
 
 const struct bench_group bench_groups[] = {
-    {"latency", "A message one way, as half of a round trip", measure_latency},
-    {"rate", "Small messages, 64 in flight", measure_rate},
-    {"bandwidth", "Sends, puts and gets, by size", measure_bandwidth},
-    {"pages", "Pages scattered at both ends, read with one mcax_getv", measure_pages},
-    {"threads", "8-byte puts from 1, 2 and 4 threads through one remote", measure_threads},
+    {"latency", "A message one way, as half of a round trip", measure_latency, false},
+    {"rate", "Small messages, 64 in flight", measure_rate, false},
+    {"bandwidth", "Sends, puts and gets, by size", measure_bandwidth, false},
+    {"pages", "Pages scattered at both ends, read with one mcax_getv", measure_pages, false},
+    {"threads", "8-byte puts from 1, 2 and 4 threads through one remote", measure_threads, false},
     {"costs", "Idle peers, registering to deregistering a region, and waking a peer; with kernel baselines",
-     measure_costs},
-    {"scale", "Time and memory for each region, span and queued tag, at two counts", measure_scale},
+     measure_costs, false},
+    {"scale", "Time and memory for each region, span and queued tag, at two counts", measure_scale, false},
+    {"crowded", "Messages beside busy processes, and from many senders at once; with socket baselines", measure_crowded,
+     true},
+    {"posted", "Operations that are posted and looked at later, beside the blocking call", measure_posted, true},
     {0},
 };

@@ -26,17 +26,28 @@ static const struct bench_group *find_group(const char *name)
     return NULL;
 }
 
+static bool can_run(const struct bench *bench, const struct bench_group *group)
+{
+    return !group->is_local || !(bench->is_gpu || bench->is_launched);
+}
+
 static void run_group(struct bench *bench, const struct bench_group *group)
 {
+    if (!can_run(bench, group))
+        bench_abort("the group '%s' does not run under a launcher", group->name);
     bench->group = group->name;
     group->run(bench);
 }
 
 int bench_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {{"quick", no_argument, NULL, 'q'}, {"gpu", no_argument, NULL, 'g'},
-                                            {"tsv", no_argument, NULL, 't'},   {"follower", no_argument, NULL, 'f'},
-                                            {"help", no_argument, NULL, 'h'},  {0}};
+    static const struct option options[] = {{"quick", no_argument, NULL, 'q'},
+                                            {"gpu", no_argument, NULL, 'g'},
+                                            {"tsv", no_argument, NULL, 't'},
+                                            {"follower", no_argument, NULL, 'f'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"helper", no_argument, NULL, 'H'},
+                                            {0}};
     struct bench bench = {.is_leader = true, .settings = settings};
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
@@ -48,12 +59,18 @@ int bench_main(int argc, char **argv, const char *const *settings)
             bench.is_tsv = true;
         else if (option == 'f')
             bench.is_leader = false;
+        else if (option == 'H')
+            return helper_main(settings);
         else
             return option == 'h' ? print_help() : TOOL_BAD_USAGE;
     }
-    for (int i = optind; i < argc; i++)
-        if (!find_group(argv[i]))
+    for (int i = optind; i < argc; i++) {
+        const struct bench_group *group = find_group(argv[i]);
+        if (!group)
             return tool_bad_usage("unknown group '%s'", argv[i]);
+        if (!can_run(&bench, group))
+            return tool_bad_usage("the group '%s' does not run with --gpu", argv[i]);
+    }
 
     pair_start(&bench, argc, argv, settings);
     if (bench.is_leader)
@@ -61,6 +78,7 @@ int bench_main(int argc, char **argv, const char *const *settings)
     for (int i = optind; i < argc; i++)
         run_group(&bench, find_group(argv[i]));
     for (const struct bench_group *group = bench_groups; optind == argc && group->name; group++)
-        run_group(&bench, group);
+        if (can_run(&bench, group))
+            run_group(&bench, group);
     return pair_stop(&bench);
 }

@@ -154,9 +154,7 @@ static void leader_run_case(const struct bench *bench, struct bench_case *self)
 
     const char *path = self->is_baseline ? "driver"
                        : self->remote    ? mcax_remote_path(self->remote)
-                                         : mcax_peer_transport(bench->mcax, bench->peer);
-    if (!path)
-        bench_abort("lost the connection to the second process");
+                                         : pair_transport(bench);
     report_row(bench, self, path, seconds_per_round / (double)self->operations);
     mcax_detach(self->remote);
 }

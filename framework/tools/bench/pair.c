@@ -2,6 +2,8 @@
 #include "../tool.h"
 #include "bench.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -10,6 +12,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 static bool is_follower;
@@ -43,6 +46,13 @@ void *bench_calloc(size_t count, size_t size)
     if (!memory)
         bench_abort("out of memory");
     return memory;
+}
+
+void bench_sleep_until(double time)
+{
+    const struct timespec until = {(time_t)time, (long)((time - (double)(time_t)time) * 1e9)};
+    while (tool_now() < time && clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)
+        continue;
 }
 
 /* The lowest number among the hardware threads that share this one's core. */
@@ -82,38 +92,91 @@ static void choose_cores(struct bench *bench)
     }
 }
 
-void pair_pin(const struct bench *bench, unsigned index)
+unsigned pair_own_core(const struct bench *bench)
 {
-    int core = bench->cores[index % bench->core_count];
-    cpu_set_t only;
-    CPU_ZERO(&only);
-    CPU_SET(core, &only);
-    if (sched_setaffinity(0, sizeof only, &only) < 0)
-        bench_abort("cannot move to core %d: %m", core);
+    return bench->is_leader ? 0 : bench->core_count - 1;
 }
 
-/* Runs in the forked child and executes this program again, so what it allocates need not be freed. */
-static _Noreturn void become_follower(int argc, char **argv, const char *const *settings)
+cpu_set_t pair_core(const struct bench *bench, unsigned index)
+{
+    cpu_set_t only;
+    CPU_ZERO(&only);
+    CPU_SET(bench->cores[index % bench->core_count], &only);
+    return only;
+}
+
+cpu_set_t pair_all_cores(const struct bench *bench)
+{
+    cpu_set_t all;
+    CPU_ZERO(&all);
+    for (unsigned i = 0; i < bench->core_count; i++)
+        CPU_SET(bench->cores[i], &all);
+    return all;
+}
+
+void pair_pin(const struct bench *bench, unsigned index)
+{
+    cpu_set_t only = pair_core(bench, index);
+    if (sched_setaffinity(0, sizeof only, &only) < 0)
+        bench_abort("cannot move to core %d: %m", bench->cores[index % bench->core_count]);
+}
+
+static void move_every_thread(cpu_set_t cores)
+{
+    DIR *threads = opendir("/proc/self/task");
+    if (!threads)
+        bench_abort("cannot list this process's threads: %m");
+    for (const struct dirent *entry; (entry = readdir(threads));) {
+        pid_t thread = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (thread > 0 && sched_setaffinity(thread, sizeof cores, &cores) < 0 && errno != ESRCH)
+            bench_abort("cannot move a thread to other cores: %m");
+    }
+    closedir(threads);
+}
+
+void pair_pin_process(const struct bench *bench, unsigned index)
+{
+    move_every_thread(pair_core(bench, index));
+}
+
+void pair_unpin_process(const struct bench *bench)
+{
+    move_every_thread(pair_all_cores(bench));
+}
+
+static char *copy_text(const char *text, size_t length)
+{
+    return memcpy(bench_calloc(length + 1, 1), text, length);
+}
+
+char **pair_command_line(const char *const *settings, const char *option, int argc, char **argv)
 {
     size_t setting_count = 0;
     while (settings[setting_count])
         setting_count++;
 
-    const char **arguments = bench_calloc((size_t)argc + 3 * setting_count + 3, sizeof *arguments);
-    const char **next = arguments;
-    *next++ = "mcax";
+    char **arguments = bench_calloc((size_t)argc + 3 * setting_count + 3, sizeof *arguments);
+    char **next = arguments;
+    *next++ = copy_text("mcax", strlen("mcax"));
     for (size_t i = 0; i < setting_count; i++) {
         size_t name_length = strcspn(settings[i], "=");
-        *next++ = "--mca";
-        *next++ = memcpy(bench_calloc(name_length + 1, 1), settings[i], name_length);
-        *next++ = settings[i] + name_length + 1;
+        const char *value = settings[i] + name_length + 1;
+        *next++ = copy_text("--mca", strlen("--mca"));
+        *next++ = copy_text(settings[i], name_length);
+        *next++ = copy_text(value, strlen(value));
     }
-    *next++ = argv[0];
-    *next++ = "--follower";
-    memcpy(next, argv + 1, (size_t)(argc - 1) * sizeof *argv);
+    *next++ = copy_text(argv[0], strlen(argv[0]));
+    *next++ = copy_text(option, strlen(option));
+    for (int i = 1; i < argc; i++)
+        *next++ = copy_text(argv[i], strlen(argv[i]));
+    return arguments;
+}
 
-    execv("/proc/self/exe", (char *const *)arguments);
-    bench_abort("cannot start the second process: %m");
+void pair_free_command_line(char **arguments)
+{
+    for (char **argument = arguments; *argument; argument++)
+        free(*argument);
+    free((void *)arguments);
 }
 
 /*
@@ -135,7 +198,8 @@ static FILE *start_follower(struct bench *bench, int argc, char **argv, const ch
     if (bench->follower == 0) {
         if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != leader || dup2(output[1], STDOUT_FILENO) < 0)
             _exit(TOOL_FAILED);
-        become_follower(argc, argv, settings);
+        execv("/proc/self/exe", pair_command_line(settings, "--follower", argc, argv));
+        bench_abort("cannot start the second process: %m");
     }
     close(output[1]);
     FILE *pipe_file = fdopen(output[0], "r");
@@ -215,7 +279,7 @@ void pair_start(struct bench *bench, int argc, char **argv, const char *const *s
         connect_as_follower(bench, settings);
     bench_check(mcax_completion_create(bench->mcax, &bench->done));
     /* Pin last, so that the follower and both progress threads inherit every allowed core. */
-    pair_pin(bench, bench->is_leader ? 0 : bench->core_count - 1);
+    pair_pin(bench, pair_own_core(bench));
 }
 
 void pair_barrier(const struct bench *bench)
@@ -223,6 +287,14 @@ void pair_barrier(const struct bench *bench)
     bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, bench->done));
     bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, &(char){0}, 0, NULL, NULL));
     bench_check(mcax_wait(bench->done, MCAX_FOREVER));
+}
+
+const char *pair_transport(const struct bench *bench)
+{
+    const char *transport = mcax_peer_transport(bench->mcax, bench->peer);
+    if (!transport)
+        bench_abort("lost the connection to the second process");
+    return transport;
 }
 
 int pair_stop(struct bench *bench)

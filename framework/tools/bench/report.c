@@ -15,7 +15,7 @@ void report_heading(const struct bench *bench)
 {
     if (bench->is_tsv) {
         puts("group\toperation\tmemory\tbytes\tthreads\tpath\tmicroseconds\toperations_per_second\tbytes_per_second"
-             "\tcount\theap_bytes_each");
+             "\tcount\theap_bytes_each\tvariant\tratio\tresident_growth_bytes");
     } else {
         printf("mcax %s, two processes on ", mcax_version());
         if (bench->is_launched)
@@ -30,6 +30,21 @@ void report_heading(const struct bench *bench)
     flush_output();
 }
 
+/* Prints what only some rows have, after the table's last column. */
+static void print_remarks(const struct bench_case *self)
+{
+    if (self->variant)
+        printf("  %s", self->variant);
+    if (self->count > 0)
+        printf("%samong %zu", self->variant ? " " : "  ", self->count);
+    if (self->count > 0 && self->heap_bytes_each > 0)
+        printf(", of %zu B each", self->heap_bytes_each);
+    if (self->ratio > 0)
+        printf(", %.2f x %s", self->ratio, self->ratio_to);
+    if (self->resident_growth > 0)
+        printf(", resident memory grew by %s", tool_size_text((double)self->resident_growth).text);
+}
+
 void report_row(const struct bench *bench, const struct bench_case *self, const char *path,
                 double seconds_per_operation)
 {
@@ -38,16 +53,29 @@ void report_row(const struct bench *bench, const struct bench_case *self, const 
     double rate = 1 / seconds_per_operation;
     double bandwidth = rate * (double)self->size;
 
-    char suffix[64] = "";
-    if (self->count > 0)
-        snprintf(suffix, sizeof suffix, self->heap_bytes_each ? "  among %zu, of %zu B each" : "  among %zu",
-                 self->count, self->heap_bytes_each);
-    if (bench->is_tsv)
-        printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\t%zu\t%zu\n", bench->group, self->operation, memory,
-               self->size, self->threads, path, microseconds, rate, bandwidth, self->count, self->heap_bytes_each);
-    else
-        printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s%s\n", bench->group, self->operation, memory,
+    if (bench->is_tsv) {
+        printf("%s\t%s\t%s\t%zu\t%u\t%s\t%.4f\t%.1f\t%.0f\t%zu\t%zu\t%s\t%.4g\t%zu", bench->group, self->operation,
+               memory, self->size, self->threads, path, microseconds, rate, bandwidth, self->count,
+               self->heap_bytes_each, self->variant ? self->variant : "-", self->ratio, self->resident_growth);
+    } else {
+        printf("%-9s  %-9s  %-10s  %7s  %7u  %-15s  %10.3f  %10.0f  %10s/s", bench->group, self->operation, memory,
                tool_size_text((double)self->size).text, self->threads, path, microseconds, rate,
-               tool_size_text(bandwidth).text, suffix);
+               tool_size_text(bandwidth).text);
+        print_remarks(self);
+    }
+    putchar('\n');
     flush_output();
+}
+
+void report_beside_socket(const struct bench *bench, struct bench_case self, const char *transport, double mcax_seconds,
+                          double socket_seconds)
+{
+    const struct bench_case socket = {
+        .operation = "socket", .variant = self.variant, .size = self.size, .count = self.count, .threads = 1};
+    self.operation = "send";
+    self.threads = 1;
+    self.ratio = mcax_seconds / socket_seconds;
+    self.ratio_to = socket.operation;
+    report_row(bench, &self, transport, mcax_seconds);
+    report_row(bench, &socket, "kernel", socket_seconds);
 }
