@@ -20,11 +20,8 @@ struct attributes {
     int ordinal;
 };
 
-/* How many of the attributes below to fetch. The first two tell host memory from GPU memory. */
-enum { KIND_ONLY = 2, EVERYTHING = 8 };
-
-static CUresult get_attributes(const struct driver *cu, const void *pointer, unsigned count,
-                               struct attributes *attributes)
+/* One query, since each takes the driver's lock and searches its allocations. */
+static CUresult get_attributes(const struct driver *cu, const void *pointer, struct attributes *attributes)
 {
     static CUpointer_attribute wanted[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_CONTEXT,
@@ -33,7 +30,7 @@ static CUresult get_attributes(const struct driver *cu, const void *pointer, uns
     };
     void *outputs[] = {&attributes->type, &attributes->is_managed, &attributes->context, &attributes->base,
                        &attributes->size, &attributes->id,         &attributes->pool,    &attributes->ordinal};
-    return cu->PointerGetAttributes(count, wanted, outputs, device_pointer(pointer));
+    return cu->PointerGetAttributes(sizeof wanted / sizeof *wanted, wanted, outputs, device_pointer(pointer));
 }
 
 static const char *why_unshareable(const struct attributes *memory)
@@ -51,7 +48,7 @@ static const char *why_unshareable(const struct attributes *memory)
 bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer)
 {
     struct attributes found = {0};
-    return get_attributes(&module->cu, (void *)(uintptr_t)pointer, EVERYTHING, &found) == CUDA_SUCCESS &&
+    return get_attributes(&module->cu, (void *)(uintptr_t)pointer, &found) == CUDA_SUCCESS &&
            (found.context || found.pool);
 }
 
@@ -64,13 +61,11 @@ mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t
     struct module *module = opaque;
     struct attributes found = {0};
     memory->queue = NULL;
-    CUresult result = get_attributes(&module->cu, pointer, KIND_ONLY, &found);
+    CUresult result = get_attributes(&module->cu, pointer, &found);
     if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         (result >= CUDA_ERROR_SYSTEM_NOT_READY && result <= CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) ||
         (result == CUDA_SUCCESS && found.type != CU_MEMORYTYPE_DEVICE && !found.is_managed))
         return MCAX_OK;
-    if (result == CUDA_SUCCESS)
-        result = get_attributes(&module->cu, pointer, EVERYTHING, &found);
     if (result != CUDA_SUCCESS)
         return driver_check(&module->cu, result, "cannot tell whether a buffer is GPU memory");
 

@@ -13,6 +13,8 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_stream_wait.h \
 	framework/core/mem/heap.c \
 	framework/core/mem/heap.h \
+	framework/core/mem/known_memory.c \
+	framework/core/mem/known_memory.h \
 	framework/core/mem/mem.c \
 	framework/core/mem/mem.h \
 	framework/core/mem/payload.c \
@@ -103,6 +105,8 @@ libmcax_la_SOURCES += \
 	framework/core/util/errors.h \
 	framework/core/util/hash.h \
 	framework/core/util/nt_copy.c \
+	framework/core/util/range_tree.c \
+	framework/core/util/range_tree.h \
 	framework/core/util/span_cursor.c \
 	framework/core/util/span_cursor.h \
 	framework/core/util/table.c \

@@ -1,6 +1,8 @@
 /* The core's use of the accelerator: classifying buffers, polling events, and the mcax_gpu_* functions for tools. */
 #include "core/mem/gpu.h"
 
+#include "core/mem/known_memory.h"
+
 #include <stdlib.h>
 
 /* A copy counts as progress for this long, so its waiter spins. A sleep would add over a tenth to a shorter copy. */
@@ -91,7 +93,7 @@ static mcax_status_t check_extent(const mcax_gpu_memory_t *memory, const char *d
 mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
 {
     memory->queue = NULL;
-    if (!gpu_ops(mcax) || size == 0)
+    if (!gpu_ops(mcax) || size == 0 || known_memory_find(mcax, data, size, memory))
         return MCAX_OK;
     mca_error_divert();
     mcax_status_t status = mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), data, memory));
@@ -162,6 +164,30 @@ void gpu_log_staging(const struct peer *peer, const char *reason)
     gpu->has_warned_of_staging = true;
 }
 
+/* ---- Blocking copies ---- */
+
+static mcax_status_t copy_and_wait(const mcax_t *mcax, const mcax_gpu_copy_t *copy)
+{
+    if (!copy->local_queue && !copy->remote_queue) {
+        for (const mcax_span_t *span = copy->spans; span < copy->spans + copy->count; span++)
+            copy_bytes(copy->local + span->local, copy->remote + span->remote, span->size);
+        return MCAX_OK;
+    }
+    mcax_gpu_event_t *event;
+    mca_error_divert();
+    mcax_status_t status = gpu_ops(mcax)->copy(gpu_module(mcax), copy, &event);
+    return mca_error_return(status == MCAX_OK ? gpu_ops(mcax)->wait(gpu_module(mcax), event) : status);
+}
+
+mcax_status_t gpu_copy_to_host(const mcax_t *mcax, void *to, const void *from, size_t size)
+{
+    mcax_gpu_memory_t source;
+    mcax_status_t status = gpu_classify(mcax, from, size, &source);
+    const mcax_gpu_copy_t copy = {to,       (char *)from,    NULL, source.queue, &(mcax_span_t){.size = size},
+                                  size > 0, .is_plain = true};
+    return status == MCAX_OK ? copy_and_wait(mcax, &copy) : status;
+}
+
 /* ---- For tools ---- */
 
 mcax_status_t gpu_require(mcax_t *mcax)
@@ -204,15 +230,6 @@ mcax_status_t mcax_gpu_copy(mcax_t *mcax, void *to, const void *from, const mcax
         status = gpu_classify(mcax, (const char *)from + spans->remote, spans->size, &source);
     if (status != MCAX_OK)
         return status;
-    if (!target.queue && !source.queue) {
-        for (size_t i = 0; i < count; i++)
-            copy_bytes((char *)to + spans[i].local, (const char *)from + spans[i].remote, spans[i].size);
-        return MCAX_OK;
-    }
-
-    mcax_gpu_event_t *event;
-    const mcax_gpu_copy_t copy = {to, (char *)from, target.queue, source.queue, spans, count, .is_plain = true};
-    mca_error_divert();
-    status = gpu_ops(mcax)->copy(gpu_module(mcax), &copy, &event);
-    return mca_error_return(status == MCAX_OK ? gpu_ops(mcax)->wait(gpu_module(mcax), event) : status);
+    return copy_and_wait(
+        mcax, &(mcax_gpu_copy_t){to, (char *)from, target.queue, source.queue, spans, count, .is_plain = true});
 }

@@ -5,6 +5,7 @@
  */
 #include "core/mem/heap.h"
 
+#include "core/mem/known_memory.h"
 #include "core/peer/btl_glue.h"
 
 #include <fcntl.h>
@@ -22,6 +23,8 @@
 struct block {
     mcax_segment_t segment;
     ptrdiff_t regions; /* that overlap it, and so forbid mcax_free */
+    mcax_t *mcax;
+    struct known_range known;
 };
 
 /* Overlapping ranges compare equal, so tfind finds a block that overlaps a range. */
@@ -107,9 +110,10 @@ static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
 
     struct block *block = malloc(sizeof *block);
     if (block)
-        *block =
-            (struct block){.segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}};
+        *block = (struct block){
+            .segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}, .mcax = mcax};
     if (block && tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges)) {
+        known_memory_add(mcax, &block->known, base, size, NULL);
         *memory = base;
         return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
     }
@@ -152,6 +156,7 @@ static void release_block(void *item)
 {
     struct block *block = item;
     const mcax_segment_t *segment = &block->segment;
+    known_memory_remove(block->mcax, &block->known);
     munmap(segment->base, segment->size);
     fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset, (off_t)segment->size);
     free(block);

@@ -9,6 +9,7 @@
 void mem_init(mcax_t *mcax)
 {
     mem_of(mcax)->heap.file.fd = -1;
+    pthread_mutex_init(&mem_of(mcax)->known.mutex, NULL);
 }
 
 void mem_destroy(mcax_t *mcax)
@@ -16,4 +17,5 @@ void mem_destroy(mcax_t *mcax)
     staging_destroy(mcax);
     free(mem_of(mcax)->spare_transfer);
     heap_destroy(mcax);
+    pthread_mutex_destroy(&mem_of(mcax)->known.mutex);
 }

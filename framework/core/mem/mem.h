@@ -6,6 +6,7 @@
 #define CORE_MEM_MEM_H
 
 #include "core/peer/peer.h"
+#include "core/util/range_tree.h"
 
 /* The ways in which a rendezvous, a put, a get or an atomic can move its bytes. Each is a bit, so they form sets. */
 enum path {
@@ -52,6 +53,12 @@ struct mem {
 
     /* zcopy.c */
     struct transfer *spare_transfer;
+
+    /* known_memory.c. Its own mutex guards this, and not the context's lock. */
+    struct known_memory {
+        pthread_mutex_t mutex;
+        struct range_node *ranges;
+    } known;
 
     /* heap.c */
     struct heap {

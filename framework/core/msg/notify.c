@@ -2,6 +2,7 @@
  * mcax_notify. A notification is a send of a copy of the caller's bytes. It stays in SEND_AWAITING_EARLIER until it is
  * the oldest operation on its completion, and from then on it is an ordinary send.
  */
+#include "core/mem/gpu.h"
 #include "core/msg/send.h"
 
 #include <stdlib.h>
@@ -39,7 +40,7 @@ mcax_status_t mcax_notify(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void
     void *copy = malloc(size + 1);
     if (!copy)
         return call_refuse(done, mcax_fail_errno("cannot copy a notification of %zu bytes", size));
-    mcax_status_t status = mcax_gpu_copy(mcax, copy, data, &(mcax_span_t){.size = size}, size > 0);
+    mcax_status_t status = gpu_copy_to_host(mcax, copy, data, size);
     if (status != MCAX_OK) {
         free(copy);
         return call_refuse(done, status);

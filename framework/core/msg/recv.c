@@ -1,6 +1,7 @@
 /* mcax_recv, mcax_recv_probed and mcax_probe: finding a receive's match queue, and posting it there. */
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
+#include "core/mem/known_memory.h"
 #include "core/msg/flow.h"
 #include "core/peer/btl_glue.h"
 #include "core/progress/progress_thread.h"
@@ -123,7 +124,8 @@ post_recv(mcax_t *mcax, struct thread *thread, mcax_peer_t from, uint64_t tag, v
     op->data = data;
     op->size = capacity;
     op->gpu = gpu;
-    if (unlikely(gpu_ops(mcax)) && defer_recv(op, from, tag, message, is_probed))
+    if (unlikely(stream_wait_is_pending(done) || stream_wait_has_deferred_ops(mcax)) &&
+        defer_recv(op, from, tag, message, is_probed))
         match_queue_free_if_idle(mcax, queue);
     else
         match_post(op, queue, message);
@@ -131,21 +133,6 @@ post_recv(mcax_t *mcax, struct thread *thread, mcax_peer_t from, uint64_t tag, v
 }
 
 /* ---- The calls. Each of the three forms is a function of its own, so that the compiler specialises post_recv ---- */
-
-static __attribute__((noinline)) mcax_status_t recv_general(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data,
-                                                            size_t capacity, mcax_message_t *message,
-                                                            mcax_completion_t *done, bool is_probed)
-{
-    if (!msg_arguments_are_valid(mcax, tag, data, capacity))
-        return call_refuse(done, msg_fail_arguments(mcax, tag, capacity));
-    if (!call_may_use(mcax, thread_self(), done))
-        return call_refuse_completion(done);
-    struct gpu_buffer *gpu = NULL;
-    mcax_status_t status = gpu_ops(mcax) ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
-    if (status != MCAX_OK)
-        return call_refuse(done, status);
-    return post_recv(mcax, progress_enter(mcax), from, tag, data, capacity, message, done, gpu, is_probed);
-}
 
 /*
  * If nothing is ahead of a receive, the peer's next packet is the one that it would match. So it can take a small
@@ -158,7 +145,7 @@ static ptrdiff_t try_recv_inline(struct peer *peer, struct thread *thread, uint6
     const struct match_queue *queue = peer_msg(peer)->latest_queue;
     if (!btl_has_recv_inline(peer) || !peer_can_receive(peer) || !queue || queue->key.tag != tag || queue->posted ||
         queue->unexpected || queue->matched || queue->wildcard->posted || queue->wildcard->callback ||
-        tasks_are_queued(mcax))
+        tasks_are_queued(mcax) || stream_wait_has_deferred_ops(mcax))
         return MCAX_BTL_OTHER_PACKET;
     ptrdiff_t size = btl_recv_inline(peer, tag, data, capacity);
     if (size != MCAX_BTL_NO_PACKET || !backoff_expects_spin(&thread->backoff))
@@ -200,10 +187,28 @@ static __attribute__((noinline, nonnull(7))) mcax_status_t recv_nonblocking(mcax
     return post_recv(mcax, progress_enter(mcax), from, tag, data, capacity, message, done, NULL, false);
 }
 
+static __attribute__((noinline)) mcax_status_t recv_general(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data,
+                                                            size_t capacity, mcax_message_t *message,
+                                                            mcax_completion_t *done, bool is_probed)
+{
+    if (!msg_arguments_are_valid(mcax, tag, data, capacity))
+        return call_refuse(done, msg_fail_arguments(mcax, tag, capacity));
+    if (!call_may_use(mcax, thread_self(), done))
+        return call_refuse_completion(done);
+    struct gpu_buffer *gpu = NULL;
+    mcax_status_t status = gpu_ops(mcax) ? gpu_buffer_for(mcax, data, capacity, &gpu) : MCAX_OK;
+    if (status != MCAX_OK)
+        return call_refuse(done, status);
+    if (!gpu && !done && !is_probed)
+        return recv_blocking(mcax, from, tag, data, capacity, message);
+    return post_recv(mcax, progress_enter(mcax), from, tag, data, capacity, message, done, gpu, is_probed);
+}
+
 mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data, size_t capacity,
                         mcax_message_t *message, mcax_completion_t *done)
 {
-    if (unlikely(!this_thread || !msg_arguments_are_valid(mcax, tag, data, capacity) || gpu_ops(mcax) ||
+    if (unlikely(!this_thread || !msg_arguments_are_valid(mcax, tag, data, capacity) ||
+                 (gpu_ops(mcax) && !known_memory_is_cached(this_thread, data)) ||
                  !call_may_use(mcax, this_thread, done)))
         return recv_general(mcax, from, tag, data, capacity, message, done, false);
     return done ? recv_nonblocking(mcax, from, tag, data, capacity, message, done)

@@ -8,6 +8,7 @@
 #include "core/dispatch.h"
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/heap.h"
+#include "core/mem/known_memory.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/send_queue.h"
 
@@ -376,8 +377,8 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
         return call_refuse_completion(done);
 
     if (unlikely(gpu_ops(mcax))) {
-        struct gpu_buffer *gpu;
-        mcax_status_t status = gpu_buffer_for(mcax, data, size, &gpu);
+        struct gpu_buffer *gpu = NULL;
+        mcax_status_t status = known_memory_is_cached(thread, data) ? MCAX_OK : gpu_buffer_for(mcax, data, size, &gpu);
         if (status != MCAX_OK)
             return call_refuse(done, status);
         progress_enter_as(mcax, thread);

@@ -4,6 +4,7 @@
  */
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
+#include "core/mem/known_memory.h"
 #include "core/rma/initiator.h"
 #include "core/rma/path.h"
 
@@ -53,6 +54,12 @@ static inline _Atomic uint64_t *acquire_word(mcax_remote_t *remote, enum word_us
     return likely(mapped) ? (_Atomic uint64_t *)(mapped + offset) : (release_mapping(NULL, thread), NULL);
 }
 
+/* For the short cut of a put or a get: whether `data` is certainly a word of host memory. */
+static inline bool is_host_word(const mcax_remote_t *remote, const struct thread *thread, const void *data, size_t size)
+{
+    return size == 8 && data && remote && thread && (!remote->has_accelerator || known_memory_is_cached(thread, data));
+}
+
 /* ---- Bounds and rights ---- */
 
 static inline bool remote_allows(const mcax_remote_t *remote, unsigned access, uint64_t offset, uint64_t size)
@@ -82,6 +89,30 @@ static inline void copy_span(bool is_put, char *local, char *remote, size_t size
         region_load(local, remote, size);
 }
 
+/*
+ * Copies many tiny spans through the mapping, which the caller has acquired, and releases it. Between slices it lets go
+ * of the mapping, so that a revocation need not wait for long. If that has come, or a span
+ * is too large, an operation takes the rest.
+ */
+static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *remote, char *mapped, bool is_put,
+                                                              char *base, const mcax_span_t *spans, size_t count,
+                                                              mcax_completion_t *done, struct thread *thread)
+{
+    for (size_t i = 0, spent = 0; i < count; i++) {
+        const mcax_span_t span = spans[i];
+        if (unlikely(spent > MAX_INLINE_BYTES || span.size > MAX_INLINE_BYTES)) {
+            release_mapping(NULL, thread);
+            if (span.size > MAX_INLINE_BYTES || !acquire_mapping(remote, thread))
+                return initiator_move(remote, is_put, base, spans + i, count - i, NULL, done);
+            spent = 0;
+        }
+        if (span.size > 0)
+            copy_span(is_put, base + span.local, mapped + span.remote, span.size);
+        spent += span.size + 1;
+    }
+    return release_mapping(done, thread);
+}
+
 /* Moves spans that have been checked, and hold `bytes` in all. */
 static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_remote_t *remote, bool is_put, char *base,
                                                                         const mcax_span_t *spans, size_t count,
@@ -91,7 +122,8 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
     struct rma_facts facts = {.bytes = bytes, .spans = count};
     struct gpu_buffer *gpu = NULL;
     if (unlikely(remote->has_accelerator)) {
-        mcax_status_t status = gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu);
+        bool is_host = count == 1 && spans->size > 0 && known_memory_is_cached(thread, base + spans->local);
+        mcax_status_t status = is_host ? MCAX_OK : gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu);
         if (status != MCAX_OK)
             return call_refuse(done, status);
         facts.is_local_gpu = gpu != NULL;
@@ -101,9 +133,10 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
     char *mapped = rma_choose_path(remote, facts) == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
     if (!mapped)
         return initiator_move(remote, is_put, base, spans, count, gpu, done);
-    for (size_t i = 0; i < count; i++)
-        if (spans[i].size > 0)
-            copy_span(is_put, base + spans[i].local, mapped + spans[i].remote, spans[i].size);
+    if (count != 1)
+        return copy_in_slices(remote, mapped, is_put, base, spans, count, done, thread);
+    if (spans->size > 0)
+        copy_span(is_put, base + spans->local, mapped + spans->remote, spans->size);
     return release_mapping(done, thread);
 }
 
@@ -124,7 +157,8 @@ static __attribute__((noinline)) mcax_status_t move_block(mcax_remote_t *remote,
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done)
 {
     struct thread *thread = this_thread;
-    _Atomic uint64_t *word = size == 8 && data ? acquire_word(remote, WORD_PUT, offset, done, thread) : NULL;
+    _Atomic uint64_t *word =
+        is_host_word(remote, thread, data, size) ? acquire_word(remote, WORD_PUT, offset, done, thread) : NULL;
     if (!word)
         return move_block(remote, offset, (void *)data, size, done, true);
     uint64_t value;
@@ -136,7 +170,8 @@ mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data,
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
 {
     struct thread *thread = this_thread;
-    _Atomic uint64_t *word = size == 8 && data ? acquire_word(remote, WORD_GET, offset, done, thread) : NULL;
+    _Atomic uint64_t *word =
+        is_host_word(remote, thread, data, size) ? acquire_word(remote, WORD_GET, offset, done, thread) : NULL;
     if (!word)
         return move_block(remote, offset, data, size, done, false);
     memcpy(data, &(uint64_t){atomic_load_explicit(word, memory_order_acquire)}, size);

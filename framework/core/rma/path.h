@@ -7,9 +7,10 @@
 
 /*
  * Copies up to this size run in the caller, without the lock. Keep it small: a revocation must wait for them, and the
- * target cannot share the work.
+ * target cannot share the work. Spans that average MAX_TINY_SPAN or less run there too, however many, a slice at a
+ * time: to copy one takes no longer than to hand it to a task.
  */
-enum { MAX_INLINE_BYTES = 64 << 10, MAX_INLINE_SPANS = 256 };
+enum { MAX_INLINE_BYTES = 64 << 10, MAX_TINY_SPAN = 256 };
 
 /* What is known of one put or get. */
 struct rma_facts {
@@ -40,7 +41,8 @@ static inline bool btl_prefers_packets(const mcax_btl_attachment_t *attachment, 
 static inline enum path rma_choose_path(const mcax_remote_t *remote, struct rma_facts facts)
 {
     if (!facts.has_lock) {
-        bool is_small = facts.bytes <= MAX_INLINE_BYTES && facts.spans <= MAX_INLINE_SPANS;
+        bool is_small =
+            facts.bytes <= MAX_INLINE_BYTES || (facts.spans > 1 && facts.bytes <= facts.spans * MAX_TINY_SPAN);
         return is_small && !facts.is_local_gpu && !facts.waits_for_stream && remote_is_mapped(remote) ? PATH_INLINE
                                                                                                       : PATH_UNDECIDED;
     }
@@ -68,14 +70,13 @@ static inline enum path atomic_choose_path(const mcax_remote_t *remote, bool wai
 
 /*
  * Both choices, made once at the attach for aligned 8-byte words: how many words from the region's start this use may
- * reach inline, with no further check. With an accelerator that is none for puts and gets, since each call's local
- * pointer has to be classified first.
+ * reach inline, with no further check but that the local buffer is host memory.
  */
 static inline uint64_t rma_count_inline_words(const mcax_remote_t *remote, enum word_use use)
 {
     static const unsigned needed[WORD_USES] = {
         [WORD_GET] = MCAX_READ, [WORD_PUT] = MCAX_WRITE, [WORD_ATOMIC] = MCAX_READ | MCAX_WRITE};
-    const struct rma_facts word = {.bytes = 8, .spans = 1, .is_local_gpu = remote->has_accelerator};
+    const struct rma_facts word = {.bytes = 8, .spans = 1};
     enum path path = use == WORD_ATOMIC ? atomic_choose_path(remote, false) : rma_choose_path(remote, word);
     bool is_allowed = (remote->access & needed[use]) == needed[use] && remote->misalignment % 8 == 0;
     return path == PATH_INLINE && is_allowed && remote->has_membarrier ? remote->size / 8 : 0;

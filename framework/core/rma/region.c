@@ -17,6 +17,7 @@ void region_destroy(void *item)
 {
     mcax_region_t *region = item;
     importers_on_revoke(region); /* for one that was never revoked. Then no peer is left that would have to evict it */
+    known_memory_remove(region->mcax, &region->known);
     table_remove(&rma_of(region->mcax)->regions, region->id);
     free(region->key);
     free(region);
@@ -41,6 +42,7 @@ static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
     }
     region->newest_segment = heap_newest_segment(mcax);
     heap_count_region(mcax, region->base, region->size, region->newest_segment, 1);
+    known_memory_add(mcax, &region->known, region->base, region->size, region->gpu.queue ? &region->gpu : NULL);
     context_count(mcax, COUNT_REGIONS, 1);
     return MCAX_OK;
 }
@@ -195,6 +197,7 @@ void grants_on_peer_gone(struct peer *peer)
 static void revoke_grants(mcax_region_t *region)
 {
     region->is_revoked = true;
+    known_memory_remove(region->mcax, &region->known);
     importers_on_revoke(region); /* first, so that an initiator has closed its import by the time it confirms */
     struct grant *grant, *next;
     DL_FOREACH_SAFE(region->grants, grant, next) {

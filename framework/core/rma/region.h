@@ -2,6 +2,7 @@
 #ifndef CORE_RMA_REGION_H
 #define CORE_RMA_REGION_H
 
+#include "core/mem/known_memory.h"
 #include "core/rma/rma.h"
 
 struct mcax_region {
@@ -16,6 +17,7 @@ struct mcax_region {
     struct grant *grants;
     mcax_gpu_memory_t gpu;             /* `queue` is NULL for host memory */
     struct gpu_allocation *allocation; /* NULL for host memory, and once it is revoked */
+    struct known_range known;          /* until it is revoked */
 };
 
 /* The target's record of one attach by one peer. A region is freed only when it has no grant left. */

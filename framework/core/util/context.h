@@ -55,7 +55,7 @@ struct mcax {
 
     /* The folders' parts, which start as zeroes. */
     _Alignas(CACHE_LINE) char progress[960];
-    _Alignas(CACHE_LINE) char mem[320];
+    _Alignas(CACHE_LINE) char mem[448];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[192];
     _Alignas(CACHE_LINE) char peers[69 << 10];

@@ -7,6 +7,17 @@
 
 #include "core/util/backoff.h"
 
+enum { CACHED_HOST_RANGES = 4 };
+
+/* Addresses that a thread knows to be host memory; see mem/known_memory.h. */
+struct host_cache {
+    struct host_range {
+        uintptr_t start, size;
+    } stack, ranges[CACHED_HOST_RANGES];
+    uint64_t epoch; /* of `ranges` */
+    bool has_sought_stack;
+};
+
 struct thread {
     /*
      * Two hazard pointers. The thread sets them with plain stores and no fence, so another thread must call
@@ -21,6 +32,7 @@ struct thread {
     /* Only the thread itself uses the rest. */
     unsigned lane; /* its number, from 1. A btl keeps the packets of one lane in order */
     unsigned callback_depth;
+    struct host_cache host_cache;
     struct backoff backoff;
     bool has_slept_long;              /* its latest sleep outlasted a lease */
     int64_t looking_since, looked_at; /* the first and the latest of a run of looks with no pause; see wait.c */
