@@ -34,7 +34,7 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_RKEYS_MADE] = {"rkeys_made", "UCX remote keys unpacked so far."},
     [COUNT_IDLE_WORKERS] = {"idle_workers", "UCX workers that are assigned to no thread now."},
     [COUNT_REORDERED] = {"reordered",
-                         "Packets that arrived early and were buffered, plus duplicates, which are dropped."},
+                         "Packets that arrived out of order, and were buffered until the earlier ones came."},
 };
 
 /*

@@ -339,20 +339,12 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
     }
 }
 
-/*
- * Keeps a copy of a packet until its turn. A duplicate would never get a turn, so it is dropped. Peers of release 0.1
- * send duplicates over TCP.
- */
+/* Keeps a copy of a packet until its turn. */
 static void buffer_out_of_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
                                 size_t size)
 {
-    struct buffered_packet *packet;
     update_counter(endpoint->module, COUNT_REORDERED, 1);
-    HASH_FIND(hh, endpoint->out_of_order, &am_header->seq, sizeof am_header->seq, packet);
-    if (packet || am_header->seq < endpoint->recv_seq)
-        return;
-
-    packet = malloc(sizeof *packet + size);
+    struct buffered_packet *packet = malloc(sizeof *packet + size);
     if (!packet) {
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
         return;
