@@ -87,6 +87,7 @@ static const mcax_btl_ops_t ops = {
     .transfer = ucx_transfer,
     .abandon = ucx_abort_transfers,
     .uses_network = true,
+    .close_endpoint = ucx_close_endpoint,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_btl_ucx_component = {

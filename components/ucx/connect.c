@@ -67,14 +67,21 @@ mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
     return MCAX_BUSY;
 }
 
+/*
+ * The eps are closed already, except after a failed wire-up. Then the only send that can be unfinished is the hello,
+ * whose descriptor holds its ep until UCX completes it, so this need not wait.
+ */
 void ucx_disconnect(void *opaque)
 {
     struct endpoint *endpoint = opaque;
     id_table_remove(&endpoint->module->endpoints, (uint32_t)endpoint->id);
-    endpoint_close_eps(endpoint);
+    ucx_close_endpoint(endpoint);
     packets_discard(endpoint);
     struct worker_ep *ep, *next;
     LL_FOREACH_SAFE(endpoint->eps, ep, next) {
+        if (ep->close_request)
+            ucp.request_free(ep->close_request);
+        update_counter(endpoint->module, COUNT_EPS, -1);
         ep->endpoint = NULL;
         ep_release(ep);
     }
@@ -219,7 +226,11 @@ void endpoints_report_errors(struct module *module)
  */
 bool ucx_trim_idle(void *opaque)
 {
-    struct module *module = ((struct endpoint *)opaque)->module;
+    struct endpoint *endpoint = opaque;
+    struct module *module = endpoint->module;
+    bool is_aborting = endpoint->close_deadline != 0 && endpoint->active_rma_count > 0; /* see ucx_abort_transfers */
+    if (is_aborting)
+        mcax_btl_need_progress(endpoint->peer);
     retire_exited_lanes(module);
-    return module->idle_worker_count < module->worker_count;
+    return is_aborting || module->idle_worker_count < module->worker_count;
 }

@@ -14,9 +14,11 @@
 
 /*
  * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
- * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress. CLOSE_SECONDS bounds the wait in close_ep.
+ * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress.
  */
-enum { POLLS_PER_SWEEP = 256, CLOSE_SECONDS = 2 };
+enum { POLLS_PER_SWEEP = 256 };
+/* How often one call of ucx_close_endpoint may poll for each ep, and when it stops waiting for UCX. */
+enum { POLLS_PER_CLOSE = 8, CLOSE_MS = 3000 };
 enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3, PEERS_BEFORE_RENEWAL = 128 };
 
 /*
@@ -197,32 +199,58 @@ void ep_release(struct worker_ep *ep)
         free(ep);
 }
 
-/* A forced close does not wait for the peer, but the worker must be progressed a few times to complete it. */
-static void close_ep(struct worker_ep *ep)
+/* ---- Closing eps ---- */
+
+static int64_t monotonic_ms(void)
 {
-    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucp_ep_h handle = ep->handle;
-    ep->handle = NULL;
-    ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
-    for (time_t deadline = time(NULL) + CLOSE_SECONDS; time(NULL) <= deadline;) {
-        ucp.worker_progress(ep->worker->handle);
-        if ((!UCS_PTR_IS_PTR(request) || ucp.request_check_status(request) != UCS_INPROGRESS) && ep->requests == 0)
-            break;
-    }
-    if (UCS_PTR_IS_PTR(request))
-        ucp.request_free(request);
-    update_counter(ep->endpoint->module, COUNT_EPS, -1);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-void endpoint_close_eps(struct endpoint *endpoint)
+static bool is_ep_closed(const struct worker_ep *ep)
 {
-    if (endpoint->error == UCS_OK)
-        endpoint->error = UCS_ERR_CANCELED;
-    endpoint->is_reported = true;
-    packets_retry(endpoint->module); /* with the error set, this fails the sends that were never posted */
-    for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next)
-        if (ep->handle)
-            close_ep(ep);
+    return !ep->handle && ep->requests == 0 &&
+           (!ep->close_request || ucp.request_check_status(ep->close_request) != UCS_INPROGRESS);
+}
+
+/* A forced close does not wait for the peer, but the worker must be progressed a few times to complete it. */
+static void advance_ep_close(struct worker_ep *ep)
+{
+    if (ep->handle) {
+        const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+        ucp_ep_h handle = ep->handle;
+        ep->handle = NULL;
+        ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
+        ep->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
+    }
+    int polls = 0;
+    do
+        ucp.worker_progress(ep->worker->handle);
+    while (++polls < POLLS_PER_CLOSE && !is_ep_closed(ep));
+
+    /* Those polls may have consumed the worker's event, and completed operations that rma_progress must follow up. */
+    ep->worker->extra_polls = EXTRA_POLLS;
+    mcax_btl_need_progress(ep->endpoint->peer);
+}
+
+bool ucx_close_endpoint(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    if (endpoint->close_deadline == 0) {
+        endpoint->close_deadline = monotonic_ms() + CLOSE_MS;
+        if (endpoint->error == UCS_OK)
+            endpoint->error = UCS_ERR_CANCELED;
+        endpoint->is_reported = true;
+        packets_retry(endpoint->module); /* with the error set, this fails the sends that were never posted */
+    }
+    bool are_all_closed = true;
+    for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next) {
+        if (!is_ep_closed(ep))
+            advance_ep_close(ep);
+        are_all_closed &= is_ep_closed(ep);
+    }
+    return are_all_closed || monotonic_ms() >= endpoint->close_deadline;
 }
 
 /* ---- Progress ---- */

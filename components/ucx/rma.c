@@ -166,11 +166,18 @@ mcax_status_t ucx_transfer(void *opaque, void *handle, mcax_transfer_t *transfer
     return MCAX_BUSY;
 }
 
-/* Closes the eps, which fails the operations in flight, and then completes the endpoint's RMA requests. */
+/*
+ * Closes the eps, which fails the operations in flight. A request completes only when UCX has completed all of its
+ * operations, however long that takes, so some may be left for ucx_progress. UCX does not promise an event for them, so
+ * ucx_trim_idle asks for progress each second until none is left.
+ */
 void ucx_abort_transfers(void *opaque)
 {
     struct endpoint *endpoint = opaque;
-    endpoint_close_eps(endpoint);
-    while (rma_progress(endpoint->module) && endpoint->active_rma_count > 0)
-        continue;
+    ucx_close_endpoint(endpoint);
+    rma_progress(endpoint->module);
+    if (endpoint->active_rma_count > 0) {
+        mcax_btl_need_progress(endpoint->peer);
+        mcax_btl_tidy_later(endpoint->peer);
+    }
 }

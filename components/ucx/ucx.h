@@ -104,7 +104,8 @@ struct module {
 
 /* An ep: a ucp_ep from one of our workers to one peer's published worker. */
 struct worker_ep {
-    ucp_ep_h handle;           /* NULL once it is closed */
+    ucp_ep_h handle;           /* NULL once its close has begun */
+    void *close_request;       /* UCX's request for that close, if it gave one; ucx_disconnect frees it */
     struct endpoint *endpoint; /* NULL after ucx_disconnect */
     struct worker *worker;
     size_t references; /* held by the endpoint, by rkey entries and by unfinished sends */
@@ -132,6 +133,7 @@ struct endpoint {
     bool is_connected;            /* mcax_btl_connected has been called */
     bool uses_native_rma;         /* puts and gets use UCX's RMA: the path ucx:rma */
     bool is_short_only;           /* only short active messages may be sent; see restrict_to_short_messages */
+    int64_t close_deadline;       /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
 
     uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
     /*
@@ -194,10 +196,11 @@ struct lane *lane_get_or_create(struct module *module, unsigned lane_number);
 struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker);
 void ep_release(struct worker_ep *ep);
 /*
- * Force-closes all of the endpoint's eps, which fails their unfinished requests. Waits, for a bounded time, until UCX
- * has completed those requests.
+ * Starts or continues a forced close of all of the endpoint's eps, which fails their unfinished requests. One call
+ * polls each ep's worker only a few times. Returns true once UCX has completed those requests, or CLOSE_MS after the
+ * first call.
  */
-void endpoint_close_eps(struct endpoint *endpoint);
+bool ucx_close_endpoint(void *endpoint);
 /* Frees the lane of each thread that has exited, with its rkey entries. Its worker stays in the pool. */
 void retire_exited_lanes(struct module *module);
 bool ucx_progress(void *module);

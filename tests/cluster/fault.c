@@ -146,6 +146,67 @@ static void restart_on_same_port(struct side *side)
     exchange_messages(side, LARGE);
 }
 
+/* ---- A peer that is stopped while its socket is full ---- */
+
+enum { BY_MESSAGES, BY_RMA };
+
+static void open_for_stopped_peer(struct side *side, const char *timeout)
+{
+    const char *rma = this_case->variant == BY_RMA ? "btl_ucx_rma=native" : "btl_ucx_rma=messages";
+    OK(mcax_open((const char *[]){rma, timeout, NULL}, &side->mcax));
+    side->done = new_completion(side);
+}
+
+/* There are more transfers than the btl keeps active at once, so some are in UCX and others have not begun. */
+static void lose_stopped_peer(struct side *side)
+{
+    create_network(1);
+    open_for_stopped_peer(side, "peer_timeout=2s");
+    struct side bystander = start_far_peer(side, 1, 0, 1);
+    connect_expecting(&bystander, "ucx");
+    struct side victim = start_far_peer(side, 0, 0, 1);
+    connect_expecting(&victim, "ucx");
+    char key[MAX_TEXT];
+    mcax_remote_t *attached = NULL;
+    channel_recv_text(&victim, key);
+    OK(mcax_attach(side->mcax, key, &attached, NULL));
+    EXPECT_TEXT(this_case->variant == BY_RMA ? "ucx:rma" : "ucx:messages", mcax_remote_path(attached));
+    struct buffer *source = buffer_new(side, LARGE, INITIATOR_SEED), *sink = buffer_new(side, LARGE, BLANK);
+    mcax_completion_t *transfers = new_completion(side);
+
+    stop_peer(&victim);
+    for (int i = 0; i < 50; i++) {
+        OK(mcax_put(attached, 0, source->data, LARGE, transfers));
+        OK(mcax_get(attached, 0, sink->data, LARGE, transfers));
+    }
+    for (int64_t give_up = now_ms() + patience_ms(); counter_of(side, "btl_ucx_endpoints") > 1; sleep_ms(10)) {
+        EXPECT(now_ms() < give_up);
+        channel_send(&bystander, true);
+        exchange_messages(&bystander, SMALL);
+    }
+    EXPECT_STATUS(MCAX_PEER_LOST, await(transfers));
+    buffer_free(source);
+    buffer_free(sink);
+    kill_peer(&victim);
+    channel_send(&bystander, false);
+    exchange_messages(&bystander, LARGE);
+    dismiss_peer(&bystander);
+}
+
+static void be_stopped_or_answer(struct side *side)
+{
+    enter_far_namespace(side);
+    open_for_stopped_peer(side, NULL);
+    connect_expecting(side, "ucx");
+    if (side->number == 0) {
+        own_region(side);
+        return;
+    }
+    while (channel_recv(side))
+        exchange_messages(side, SMALL);
+    exchange_messages(side, LARGE);
+}
+
 /* ---- Peers that are killed during traffic ---- */
 
 /* Which side sends, puts and gets. The victim is the process that is killed. */
@@ -236,6 +297,12 @@ const struct test_case fault_cases[] = {
     {"restarted_peer_connects_again",
      "A peer that restarts on the same port has a new address, and its old address is refused.",
      reconnect_to_restarted_peer, restart_on_same_port, BARE},
+    {"stopped_peer_with_full_socket_is_closed",
+     "The endpoint of a stopped peer is closed with packets unsent, and another peer is served throughout.",
+     lose_stopped_peer, be_stopped_or_answer, BARE, BY_MESSAGES},
+    {"stopped_peer_has_its_rma_aborted",
+     "Puts and gets on ucx:rma fail when a stopped peer times out, and another peer is served throughout.",
+     lose_stopped_peer, be_stopped_or_answer, BARE, BY_RMA},
     {"sending_peer_dies", "A process survives a peer that is killed while that peer sends, puts and gets.",
      kill_one_after_another, run_until_killed, BARE, VICTIM_SENDS},
     {"receiving_peer_dies",
