@@ -35,6 +35,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_IDLE_WORKERS] = {"idle_workers", "UCX workers that are assigned to no thread now."},
     [COUNT_REORDERED] = {"reordered",
                          "Packets that arrived out of order, and were buffered until the earlier ones came."},
+    [COUNT_RMA_BYTES] = {"rma_bytes", "Bytes of the puts and gets that this process has posted to UCX."},
+    [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of data that this process has sent in UCX active messages."},
 };
 
 /*

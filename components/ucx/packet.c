@@ -280,8 +280,11 @@ static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const
     mcax_status_t status = select_ep(endpoint, lane);
     if (status == MCAX_OK)
         status = send_sequenced(endpoint, header, data, size, zcopy_token);
-    if (status != MCAX_OK || !(endpoint->has_switched_ep || endpoint->awaits_ack))
+    if (status != MCAX_OK)
         return status;
+    update_counter(endpoint->module, COUNT_PACKET_BYTES, (int64_t)size);
+    if (!endpoint->has_switched_ep && !endpoint->awaits_ack)
+        return MCAX_OK;
     endpoint->unacked_bytes += size + SMALL_DESC_SIZE;
     if (endpoint->unacked_bytes >= MAX_UNACKED_BYTES / 4 && !endpoint->awaits_ack) {
         endpoint->awaits_ack = true;

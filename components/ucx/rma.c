@@ -74,6 +74,7 @@ static size_t post_next_rma_op(struct rma_request *rma)
     uint64_t remote = entry->remote->address + span->remote + rma->offset;
     track_rma_op(rma, transfer->is_put ? ucp.put_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params)
                                        : ucp.get_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params));
+    update_counter(rma->endpoint->module, COUNT_RMA_BYTES, (int64_t)size);
     rma->needs_flush = transfer->is_put;
     rma->offset = (rma->offset + size) % span->size;
     rma->index += rma->offset == 0;
@@ -96,10 +97,10 @@ static void activate_waiting_rma(struct endpoint *endpoint)
 }
 
 /*
- * Completes the transfer and frees the request. A flush can succeed after an earlier put has failed, so the endpoint's
- * error is checked too.
+ * Frees a finished request, and returns its transfer's result. A flush can succeed after an earlier put has failed, so
+ * the endpoint's error is checked too.
  */
-static void rma_request_complete(struct rma_request *rma)
+static mcax_status_t rma_request_finish(struct rma_request *rma)
 {
     struct endpoint *endpoint = rma->endpoint;
     record_first_error(rma, endpoint->error);
@@ -109,36 +110,32 @@ static void rma_request_complete(struct rma_request *rma)
      * After an error, MCAX_UNSUPPORTED makes the core repeat the transfer in packets. That fails when the peer is
      * reported lost, so the caller gets the reason for the loss.
      */
-    mcax_btl_complete(rma->transfer, rma->error != UCS_OK ? MCAX_UNSUPPORTED
-                                     : rma->is_cancelled  ? MCAX_CANCELLED
-                                                          : MCAX_OK);
+    mcax_status_t status = rma->error != UCS_OK ? MCAX_UNSUPPORTED : rma->is_cancelled ? MCAX_CANCELLED : MCAX_OK;
     DL_DELETE(endpoint->module->active_rma, rma); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     rkey_entry_release(rma->entry);
     free(rma);
     endpoint->active_rma_count--;
     activate_waiting_rma(endpoint);
+    return status;
 }
 
-/* Posts the next window if the last has completed. Returns whether it made progress. It may free the request. */
-static bool rma_request_advance(struct rma_request *rma)
+/*
+ * Posts the next window of an active request that has none in flight. Returns MCAX_BUSY if the request goes on.
+ * Otherwise it has freed the request, and returns the transfer's result.
+ */
+static mcax_status_t rma_request_advance(struct rma_request *rma)
 {
-    if (rma->ucx_requests > 0)
-        return false;
     record_first_error(rma, rma->endpoint->error);
     rma->is_cancelled = rma->is_cancelled || (has_more_to_post(rma) && !mcax_btl_proceed(rma->transfer));
-    if (has_more_to_post(rma)) {
-        for (size_t posted = 0, bytes = 0; has_more_to_post(rma) && posted < MAX_WINDOW_OPS && bytes < MAX_WINDOW_BYTES;
-             posted++)
-            bytes += post_next_rma_op(rma);
-    }
+    for (size_t posted = 0, bytes = 0; has_more_to_post(rma) && posted < MAX_WINDOW_OPS && bytes < MAX_WINDOW_BYTES;
+         posted++)
+        bytes += post_next_rma_op(rma);
     if (rma->needs_flush && !has_more_to_post(rma) && rma->error == UCS_OK) {
         const ucp_request_param_t params = rma_op_params(rma);
         rma->needs_flush = false;
         track_rma_op(rma, ucp.ep_flush_nbx(rma->entry->ep->handle, &params));
     }
-    if (rma->ucx_requests == 0 && !has_more_to_post(rma))
-        rma_request_complete(rma);
-    return true;
+    return rma->ucx_requests > 0 || has_more_to_post(rma) ? MCAX_BUSY : rma_request_finish(rma);
 }
 
 bool rma_progress(struct module *module)
@@ -146,11 +143,22 @@ bool rma_progress(struct module *module)
     bool made_progress = false;
     struct rma_request *rma, *next;
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that a request leaves this very list */
-    DL_FOREACH_SAFE(module->active_rma, rma, next)
-        made_progress |= rma_request_advance(rma);
+    DL_FOREACH_SAFE(module->active_rma, rma, next) {
+        if (rma->ucx_requests > 0)
+            continue;
+        mcax_transfer_t *transfer = rma->transfer;
+        mcax_status_t status = rma_request_advance(rma);
+        if (status != MCAX_BUSY)
+            mcax_btl_complete(transfer, status);
+        made_progress = true;
+    }
     return made_progress;
 }
 
+/*
+ * Posts the first window at once, unless the request has to wait its turn. The core never calls this from inside one of
+ * UCX's callbacks. A transfer that is wholly posted moves without further polls; any other has to ask for them.
+ */
 mcax_status_t ucx_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
 {
     struct endpoint *endpoint = opaque;
@@ -163,7 +171,10 @@ mcax_status_t ucx_transfer(void *opaque, void *handle, mcax_transfer_t *transfer
     entry->references++;
     DL_APPEND(endpoint->waiting_rma, rma);
     activate_waiting_rma(endpoint);
-    return MCAX_BUSY;
+    mcax_status_t status = endpoint->waiting_rma ? MCAX_BUSY : rma_request_advance(rma);
+    if (status == MCAX_BUSY && has_more_to_post(rma))
+        mcax_btl_need_progress(endpoint->peer);
+    return status;
 }
 
 /*

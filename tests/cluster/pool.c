@@ -145,6 +145,53 @@ static void share_and_check_puts(struct side *side)
     EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
 }
 
+/* ---- Paths ---- */
+
+enum { BY_MESSAGES, BY_RMA };
+
+/* The packets that only ask for data, or confirm it, add a few bytes on either path. */
+static void expect_bytes(struct side *side, uint64_t by_rma, uint64_t in_packets)
+{
+    EXPECT_EQUAL(by_rma, UCX(side, "rma_bytes"));
+    EXPECT(UCX(side, "packet_bytes") >= in_packets);
+    EXPECT_BELOW(in_packets + 4 * KIB, UCX(side, "packet_bytes"));
+}
+
+/* The get, the put and the message each move LARGE bytes. By RMA, the receiver of a message gets it from the sender. */
+static void move_and_count_bytes(struct side *side)
+{
+    bool is_rma = this_case->variant == BY_RMA;
+    remote = is_rma ? attach_by_rma(side) : attach_published(side);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    OK(mcax_get(remote, 0, buffer->data, LARGE, NULL));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
+    fill(buffer, INITIATOR_SEED);
+    OK(mcax_put(remote, 0, buffer->data, LARGE, NULL));
+    send_pattern(side, TAG, LARGE, 1);
+    expect_bytes(side, is_rma ? 2 * LARGE : 0, is_rma ? 0 : 2 * LARGE);
+}
+
+static void share_and_count_bytes(struct side *side)
+{
+    bool is_rma = this_case->variant == BY_RMA;
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
+    recv_pattern(side, TAG, LARGE, 1);
+    EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
+    expect_bytes(side, is_rma ? LARGE : 0, is_rma ? 0 : LARGE);
+}
+
+/* Reading a counter does not poll. A transfer that was left for the progress thread would lose most of these races. */
+static void count_bytes_before_waiting(struct side *side)
+{
+    remote = attach_by_rma(side);
+    for (uint64_t round = 1, word = 0; round <= 100; round++) {
+        OK(round % 2 ? mcax_get(remote, 0, &word, sizeof word, side->done)
+                     : mcax_put(remote, 0, &word, sizeof word, side->done));
+        EXPECT_EQUAL(round * sizeof word, UCX(side, "rma_bytes"));
+        OK(await(side->done));
+    }
+}
+
 /* ---- Packets ---- */
 
 /* The target is stopped while the put starts, so the socket fills and the later packets have to be retried. */
@@ -308,6 +355,22 @@ const struct test_case pool_cases[] = {
      {NATIVE}},
     {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all arrive.", put_many_at_once,
      share_and_check_puts, .settings = {NATIVE}},
+    {"rma_carries_the_bytes",
+     "On ucx:rma, puts, gets and large messages use UCX's RMA, and not packets.",
+     move_and_count_bytes,
+     share_and_count_bytes,
+     0,
+     BY_RMA,
+     {NATIVE}},
+    {"messages_carry_the_bytes",
+     "On ucx:messages, puts, gets and large messages use packets, and not UCX's RMA.",
+     move_and_count_bytes,
+     share_and_count_bytes,
+     0,
+     BY_MESSAGES,
+     {"btl=ucx", "btl_ucx_rma=messages"}},
+    {"rma_is_posted_by_the_call", "A put or get on ucx:rma has reached UCX when its call returns.",
+     count_bytes_before_waiting, own_region, .settings = {NATIVE}},
     {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
      put_into_full_socket, expect_each_packet_once, .settings = {"btl=ucx"}},
     {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
