@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYOUT_VERSION = 1, ZCOPY_THRESHOLD = 32 << 10 };
+enum { LAYOUT_VERSION = 1, ZCOPY_THRESHOLD = 32 << 10, TRIMS_AFTER_USE = 3 };
 
 /*
  * Sent over the control link, followed by `address_size` bytes of worker address. The UCX versions must match: UCX
@@ -221,16 +221,22 @@ void endpoints_report_errors(struct module *module)
 }
 
 /*
- * The btl is not told when a thread exits. So this looks for the lanes of exited threads, and asks to be called again
- * as long as any worker is assigned to a lane.
+ * The btl is not told when a thread exits, so it has to look. It does that only for a while after a new lane or a
+ * transfer, so that an idle context sleeps. The lane of a thread that exits later is retired after the next of those.
  */
+void endpoint_watch_lanes(struct endpoint *endpoint)
+{
+    endpoint->trims_left = TRIMS_AFTER_USE;
+    mcax_btl_tidy_later(endpoint->peer);
+}
+
 bool ucx_trim_idle(void *opaque)
 {
     struct endpoint *endpoint = opaque;
-    struct module *module = endpoint->module;
     bool is_aborting = endpoint->close_deadline != 0 && endpoint->active_rma_count > 0; /* see ucx_abort_transfers */
     if (is_aborting)
         mcax_btl_need_progress(endpoint->peer);
-    retire_exited_lanes(module);
-    return is_aborting || module->idle_worker_count < module->worker_count;
+    retire_exited_lanes(endpoint->module);
+    endpoint->trims_left -= endpoint->trims_left > 0;
+    return is_aborting || endpoint->trims_left > 0;
 }

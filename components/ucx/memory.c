@@ -199,12 +199,12 @@ static struct rkey_entry *rkey_entry_create(struct endpoint *endpoint, struct la
     remote->references++;
     DL_APPEND(remote->rkey_entries, entry);
     count_created(endpoint->module, COUNT_RKEY_ENTRIES);
-    mcax_btl_tidy_later(endpoint->peer);
     return entry;
 }
 
 struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned lane_number, struct remote *remote)
 {
+    endpoint_watch_lanes(endpoint);
     struct lane *lane = lane_get_or_create(endpoint->module, lane_number);
     struct rkey_entry *entry = lane ? ptr_array_get(&lane->rkey_entries, remote->index) : NULL;
     if (!entry && (!lane || !(entry = rkey_entry_create(endpoint, lane, remote))))

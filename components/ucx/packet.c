@@ -220,7 +220,7 @@ static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
         return MCAX_OK;
     const struct lane *lane = ptr_array_get(&endpoint->module->lanes, lane_number);
     if (!lane) {
-        mcax_btl_tidy_later(endpoint->peer);
+        endpoint_watch_lanes(endpoint);
         lane = lane_get_or_create(endpoint->module, lane_number);
     }
     if (lane && (lane->worker == endpoint->current_ep->worker || endpoint->pending))

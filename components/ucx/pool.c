@@ -56,12 +56,6 @@ static ucs_status_t create_worker(const struct module *module, ucp_worker_h *han
     return result;
 }
 
-static void count_idle_workers(struct module *module, int change)
-{
-    module->idle_worker_count += change;
-    update_counter(module, COUNT_IDLE_WORKERS, change);
-}
-
 static mcax_status_t watch_worker(const struct module *module, struct worker *worker)
 {
     int fd;
@@ -87,7 +81,7 @@ static struct worker *add_worker(struct module *module)
     LL_APPEND(module->workers, worker);
     module->worker_count++;
     count_created(module, COUNT_WORKERS);
-    count_idle_workers(module, 1);
+    update_counter(module, COUNT_IDLE_WORKERS, 1);
     return worker;
 
 destroy_handle:
@@ -112,7 +106,7 @@ static struct worker *assign_worker(struct module *module)
         worker = add_worker(module);
         best = worker ? worker : best;
     }
-    count_idle_workers(module, -(best->lanes++ == 0));
+    update_counter(module, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
     return best;
 }
 
@@ -122,7 +116,7 @@ static void retire_lane(struct module *module, size_t lane_number)
 {
     struct lane *lane = module->lanes.items[lane_number];
     lane_drop_rkey_entries(lane);
-    count_idle_workers(module, --lane->worker->lanes == 0);
+    update_counter(module, COUNT_IDLE_WORKERS, --lane->worker->lanes == 0);
     module->lanes.items[lane_number] = NULL;
     free((void *)lane->rkey_entries.items);
     free(lane);
@@ -189,7 +183,6 @@ struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *wor
     worker->extra_polls = EXTRA_POLLS;
     count_created(endpoint->module, COUNT_EPS);
     mcax_btl_need_progress(endpoint->peer);
-    mcax_btl_tidy_later(endpoint->peer);
     return ep;
 }
 
@@ -409,7 +402,7 @@ static void destroy_workers(struct module *module)
         ucp.worker_destroy(worker->handle);
         module->worker_count--;
         update_counter(module, COUNT_WORKERS, -1);
-        count_idle_workers(module, -1);
+        update_counter(module, COUNT_IDLE_WORKERS, -1);
         free(worker);
     }
     module->peers_since_renewal = 0;

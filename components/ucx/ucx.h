@@ -79,7 +79,7 @@ struct lane {
 /* The btl's state in one mcax context. */
 struct module {
     struct worker *workers; /* the first is the published worker. NULL until UCX has started */
-    size_t worker_count, idle_worker_count;
+    size_t worker_count;
     struct ptr_array lanes; /* struct lane, indexed by lane number */
     struct id_table endpoints, remotes;
     struct endpoint *backlogged;      /* `is_short_only` endpoints with sends to retry */
@@ -136,6 +136,7 @@ struct endpoint {
     bool uses_native_rma;         /* puts and gets use UCX's RMA: the path ucx:rma */
     bool is_short_only;           /* only short active messages may be sent; see restrict_to_short_messages */
     int64_t close_deadline;       /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
+    unsigned trims_left;          /* how many more calls of ucx_trim_idle to ask for; see endpoint_watch_lanes */
 
     uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
     /*
@@ -214,6 +215,8 @@ mcax_status_t ucx_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_pe
                           mcax_btl_connection_t *connection);
 void ucx_disconnect(void *endpoint);
 void ucx_receive_blob(void *endpoint, const void *data, size_t size, int fd);
+/* Looks for the lanes of exited threads in each of the next few seconds. */
+void endpoint_watch_lanes(struct endpoint *endpoint);
 bool ucx_trim_idle(void *endpoint);
 void endpoint_check_connected(struct endpoint *endpoint);
 /*

@@ -1,6 +1,7 @@
 /* Tests of the ucx btl's pool of workers, its endpoints and its rkeys. They run on loopback. */
 #include "cluster.h"
 
+#include <sys/resource.h>
 #include <time.h>
 
 #define UCX(side, name) counter_of(side, "btl_ucx_" name)
@@ -143,6 +144,35 @@ static void share_and_check_puts(struct side *side)
     struct published_region published = publish_new_region(side, 1000 * KIB, READ_WRITE);
     channel_barrier(side);
     EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
+}
+
+/* How often the other threads of this process have gone to sleep. */
+static long count_other_threads_sleeps(void)
+{
+    struct rusage all, own;
+    EXPECT(getrusage(RUSAGE_SELF, &all) == 0 && getrusage(RUSAGE_THREAD, &own) == 0);
+    return all.ru_nvcsw - own.ru_nvcsw;
+}
+
+/* The time is longer than the second between two calls of the btl's `tidy`. */
+static bool stays_asleep(void)
+{
+    long before = count_other_threads_sleeps();
+    sleep_ms(1300);
+    return count_other_threads_sleeps() == before;
+}
+
+/* This thread keeps its worker and its rkey while it idles. */
+static void use_then_idle(struct side *side)
+{
+#ifdef __SANITIZE_THREAD__
+    skip_case("ThreadSanitizer has a thread that wakes periodically");
+#endif
+    remote = attach_by_rma(side);
+    OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
+    OK(mcax_send(side->mcax, side->peer, TAG, "", 1, NULL));
+    EXPECT_SOON(stays_asleep());
+    EXPECT_EQUAL(1, UCX(side, "rkeys"));
 }
 
 /* ---- Paths ---- */
@@ -355,6 +385,8 @@ const struct test_case pool_cases[] = {
      {NATIVE}},
     {"many_puts_flush_at_once", "A thousand unfinished puts on one endpoint all arrive.", put_many_at_once,
      share_and_check_puts, .settings = {NATIVE}},
+    {"idle_context_stops_waking", "An idle context's threads stop waking, although a thread that has sent still lives.",
+     use_then_idle, own_region, .settings = {NATIVE}},
     {"rma_carries_the_bytes",
      "On ucx:rma, puts, gets and large messages use UCX's RMA, and not packets.",
      move_and_count_bytes,
