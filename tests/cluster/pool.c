@@ -246,6 +246,48 @@ static void expect_each_packet_once(struct side *side)
     EXPECT_EQUAL(0, UCX(side, "reordered"));
 }
 
+enum { WARM_UP_TURNS = 8, TURNS = 200 };
+
+/*
+ * Two threads, each with its own worker and so its own TCP connection, send numbers in turn. The first few are
+ * confirmed one by one, which sets up both connections. The rest pile up in the two sockets of a stopped receiver.
+ * Whichever it reads first then gives it only every second packet.
+ */
+static void send_in_turn(struct side *side)
+{
+    for (uint64_t turn = 0; turn < TURNS; turn++) {
+        if (turn % 2 == side->thread) {
+            if (turn == WARM_UP_TURNS)
+                stop_peer(side);
+            OK(mcax_send(side->mcax, side->peer, TAG, &turn, sizeof turn, NULL));
+            if (turn < WARM_UP_TURNS)
+                channel_recv(side);
+        }
+        pthread_barrier_wait(&barrier);
+    }
+}
+
+static void send_on_two_connections(struct side *side)
+{
+    pthread_barrier_init(&barrier, NULL, 2);
+    in_threads(side, 2, send_in_turn);
+    EXPECT(UCX(side, "endpoints") >= 2);
+    resume_peer(side);
+    channel_barrier(side);
+}
+
+static void receive_in_order(struct side *side)
+{
+    for (uint64_t turn = 0, number; turn < TURNS; turn++) {
+        OK(mcax_recv(side->mcax, side->peer, TAG, &number, sizeof number, NULL, NULL));
+        EXPECT_EQUAL(turn, number);
+        if (turn < WARM_UP_TURNS)
+            channel_send(side, turn);
+    }
+    EXPECT(UCX(side, "reordered") > 0);
+    channel_barrier(side);
+}
+
 /* ---- Remotes ---- */
 
 static void attach_repeatedly(struct side *side)
@@ -405,6 +447,8 @@ const struct test_case pool_cases[] = {
      count_bytes_before_waiting, own_region, .settings = {NATIVE}},
     {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
      put_into_full_socket, expect_each_packet_once, .settings = {"btl=ucx"}},
+    {"early_packets_wait_their_turn", "Packets that overtake others on a second connection are delivered in order.",
+     send_on_two_connections, receive_in_order, THREADED, .settings = {"btl=ucx"}},
     {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
      attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
     {"workers_are_renewed_between_peers",
