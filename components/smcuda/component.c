@@ -15,15 +15,16 @@ static const mcax_param_t params[] = {
      .help = "The most data in one packet. A longer message is split, so that the sender's and the receiver's copies "
              "overlap."},
     {MCAX_SIZE_PARAM(struct config, direct_threshold), .default_text = "2m", .level = 5,
-     .help = "Messages of this size and above are copied with CMA, and smaller ones through the ring. It does not "
+     .help = "Messages of this size and above are copied with CMA, unless their sender is waiting in mcax anyway. It "
+             "does not "
              "apply to memory from mcax_alloc."},
     {MCAX_SIZE_PARAM(struct config, buffer_budget), .default_text = "32m", .level = 6,
      .help = "The shared send buffers of busy peers stop growing when their total size reaches this."},
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
      .help = "Copy directly between processes with CMA (process_vm_readv), where the kernel allows it."},
     {MCAX_BOOL_PARAM(struct config, prefer_ring), .default_text = "true", .level = 5,
-     .help = "Send a put or get through the ring instead of CMA where that is faster and the region's owner is waiting "
-             "in mcax anyway. Set it in the process that starts them."},
+     .help = "Use the ring instead of CMA where that is faster and the peer is waiting in mcax anyway. Set it in the "
+             "process that puts, gets or receives."},
     {MCAX_BOOL_PARAM(struct config, use_helper), .default_text = "true", .level = 5,
      .help =
          "Let a peer that is waiting in mcax anyway copy a share of a large transfer. Either side can turn it off."},

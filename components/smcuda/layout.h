@@ -113,6 +113,7 @@ struct blob {
 struct host_rkey {
     uint64_t address;         /* in the target */
     uint64_t segment, offset; /* the segment's id, or 0 if the memory is in none; the offset into it */
+    uint64_t is_message;
 };
 
 struct gpu_rkey {
@@ -125,7 +126,7 @@ struct gpu_rkey {
 
 _Static_assert(sizeof(struct slot) == CACHE_LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
                    offsetof(struct mailbox, bulk) == MAX_PAGE_SIZE && sizeof(struct blob) == 32 &&
-                   sizeof(struct host_rkey) == 24 && sizeof(struct gpu_rkey) == 120 && sizeof(struct doorbell) == 4352,
+                   sizeof(struct host_rkey) == 32 && sizeof(struct gpu_rkey) == 120 && sizeof(struct doorbell) == 4352,
                "a change here needs a new LAYOUT_VERSION");
 
 #endif

@@ -8,6 +8,7 @@
 #include "smcuda.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 /*
  * ring_drain stops after DRAIN_BYTES, so that other peers and threads get a turn. Each packet counts as its size plus
@@ -20,6 +21,9 @@ enum { DRAIN_BYTES = 256 << 10, PACKET_COST = DRAIN_BYTES / 128 };
  * most MOST_BYTES_AHEAD.
  */
 enum { SLOTS_AHEAD = 8, MOST_BYTES_AHEAD = 8 * CACHE_LINE };
+
+/* A ring that is hardly used takes one page. After this many packets it gets the rest in one call, not a fault each. */
+enum { PACKETS_BEFORE_PREFAULT = 8 };
 
 /* Whether a slot and `room` bytes of the bulk buffer are free, going by the cached copy of `consumed`. */
 static bool has_room(const struct endpoint *endpoint, uint32_t room)
@@ -105,6 +109,8 @@ static __attribute__((noinline)) mcax_status_t notify_receiver(struct endpoint *
                                                                const mcax_btl_header_t *header)
 {
     doorbell_announce_packets(endpoint, mcax_btl_is_urgent(header));
+    if (endpoint->sent == PACKETS_BEFORE_PREFAULT)
+        madvise(endpoint->out, SLOTS_OFFSET + sizeof endpoint->out->slots, MADV_POPULATE_WRITE);
     return MCAX_OK;
 }
 

@@ -107,7 +107,7 @@ mcax_status_t smcuda_pack_rkey(void *opaque, const mcax_btl_memory_t *memory, vo
     struct endpoint *endpoint = opaque;
     if (memory->gpu)
         return gpu_pack_rkey(endpoint, memory, rkey, rkey_size);
-    struct host_rkey packed = {.address = (uintptr_t)memory->base};
+    struct host_rkey packed = {.address = (uintptr_t)memory->base, .is_message = memory->is_message};
     if (memory->segment && segment_export(endpoint, memory->segment)) {
         packed.segment = memory->segment->id;
         packed.offset = packed.address - (uintptr_t)memory->segment->base;
@@ -201,7 +201,7 @@ mcax_status_t smcuda_unpack_rkey(void *opaque, const void *rkey, size_t rkey_siz
     if (!unpacked)
         return MCAX_UNSUPPORTED;
 
-    *unpacked = (struct unpacked_rkey){.address = packed.address};
+    *unpacked = (struct unpacked_rkey){.address = packed.address, .is_message = packed.is_message};
     if (is_mapped) {
         unpacked->mapped = segment->base + packed.offset;
         unpacked->segment = segment;

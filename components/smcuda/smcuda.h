@@ -238,6 +238,7 @@ bool smcuda_is_waking_peer(void *module);
 struct unpacked_rkey {
     uint64_t address;                  /* of the memory, in the target's address space */
     char *mapped;                      /* its address in this process; NULL if it is reached by CMA */
+    bool is_message;                   /* the memory is the buffer of a rendezvous send */
     struct segment *segment;           /* the imported segment that contains `mapped`; this holds a reference */
     const mcax_rcache_entry_t *import; /* set for GPU memory, and then the only field in use */
 };

@@ -24,6 +24,8 @@ enum {
     /* So many small transfers within this time are a stream. */
     STREAM_COPIES = 16,
     STREAM_TIME = 400 * MICROSECOND,
+    /* How long a sender may take from posting a message to waiting for it. */
+    TIME_TO_START_WAITING = 20 * MICROSECOND,
 };
 
 /* A transfer in progress. Its task owns it from mcax_btl_defer until `finish`; at other times the lock protects it. */
@@ -39,6 +41,7 @@ struct chunked_transfer {
     uint32_t faulted_in;                /* chunks whose pages are prefaulted */
     bool may_post, is_posted;           /* it may still be posted as a job; it is posted now */
     bool has_invited;                   /* the target has been told of the job */
+    bool is_declined;                   /* the first `run` has left it to packets */
     struct span_position boundaries[];  /* `count` + 1 positions, which the first `run` computes */
 };
 
@@ -154,12 +157,27 @@ static void fault_in_until(struct chunked_transfer *chunked, uint32_t end)
     }
 }
 
+/*
+ * A message is faster through the ring, where both sides copy at once, if its sender is waiting. The RTS can get here
+ * just before that wait begins, so this allows a moment for it, which is little beside the copy.
+ */
+static bool leaves_message_to_ring(const struct chunked_transfer *chunked)
+{
+    if (!chunked->rkey->is_message || chunked->rkey->mapped || !chunked->endpoint->module->config->prefer_ring)
+        return false;
+    for (int64_t end = now_ns() + TIME_TO_START_WAITING; !is_target_waiting(chunked->endpoint);)
+        if (now_ns() > end)
+            return false;
+    return true;
+}
+
 /* Copies one chunk. */
 static bool transfer_run(mcax_task_t *task)
 {
     struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
     struct job *job = &chunked->endpoint->out->job;
-    if (!mcax_btl_proceed(chunked->transfer))
+    chunked->is_declined = chunked->count == 0 && leaves_message_to_ring(chunked);
+    if (chunked->is_declined || !mcax_btl_proceed(chunked->transfer))
         return false;
     if (chunked->count == 0)
         cut_into_chunks(chunked);
@@ -184,7 +202,8 @@ static bool transfer_run(mcax_task_t *task)
 /* Reports the result to the core, and frees the transfer. `is_whole` means that no chunk was left out. */
 static void complete_transfer(struct chunked_transfer *chunked, bool is_whole)
 {
-    mcax_status_t status = cma_status_from_errno(chunked->endpoint, chunked->error);
+    mcax_status_t status =
+        chunked->is_declined ? MCAX_UNSUPPORTED : cma_status_from_errno(chunked->endpoint, chunked->error);
     mcax_btl_complete(chunked->transfer, status == MCAX_OK && !is_whole ? MCAX_CANCELLED : status);
     free(chunked);
 }

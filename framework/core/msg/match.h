@@ -58,6 +58,7 @@ struct unexpected {
  * sender's id: `small_offers` if it has RTS_LACKS_CREDIT, and otherwise `large_offers`.
  */
 struct offer {
+    uint64_t send_id; /* the key */
     UT_hash_handle hh;
     size_t rkey_size;
     char rkey[];
@@ -130,7 +131,7 @@ void unexpected_destroy(struct unexpected *message);
 /* An unexpected RTS, listed among the peer's offers but in no queue yet. NULL when out of memory. */
 struct unexpected *offer_create(struct peer *peer, struct packet rts, const void *rkey, size_t rkey_size);
 /* The unexpected RTS of this send, unless its bytes have been asked for. */
-struct unexpected *offer_find(struct peer *peer, uint32_t send_id);
+struct unexpected *offer_find(struct peer *peer, uint64_t send_id);
 /* The oldest RTS with RTS_LACKS_CREDIT whose bytes have not been asked for, or NULL. */
 struct unexpected *offer_oldest_small(struct peer *peer);
 /* Runs the rendezvous of an unexpected RTS, into a buffer of the core's. The message stays in its queue meanwhile. */

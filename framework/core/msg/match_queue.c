@@ -165,7 +165,8 @@ struct unexpected *offer_create(struct peer *peer, struct packet rts, const void
     struct offer *offer = offer_of(message), **offers = offers_like(peer, message);
     offer->rkey_size = rkey_size;
     copy_bytes(offer->rkey, rkey, rkey_size);
-    HASH_ADD_KEYPTR(hh, *offers, &message->send_id, sizeof message->send_id, offer);
+    offer->send_id = rts.op;
+    HASH_ADD(hh, *offers, send_id, sizeof offer->send_id, offer);
     if (HASH_WAS_ADDED(offer))
         return message;
     free(message);
@@ -177,7 +178,7 @@ static struct unexpected *message_of(struct offer *offer)
     return offer ? container_of(offer, struct unexpected, tail) : NULL;
 }
 
-struct unexpected *offer_find(struct peer *peer, uint32_t send_id)
+struct unexpected *offer_find(struct peer *peer, uint64_t send_id)
 {
     struct offer *offer;
     HASH_FIND(hh, peer_msg(peer)->flow.small_offers, &send_id, sizeof send_id, offer);

@@ -139,7 +139,8 @@ post_recv(mcax_t *mcax, struct thread *thread, mcax_peer_t from, uint64_t tag, v
  * message straight from the btl, with no operation. It spins for one briefly, but only while no other thread wants the
  * lock. Returns the message's size, or a negative number.
  */
-static ptrdiff_t try_recv_inline(struct peer *peer, struct thread *thread, uint64_t tag, void *data, size_t capacity)
+static inline __attribute__((always_inline)) ptrdiff_t try_recv_inline(struct peer *peer, struct thread *thread,
+                                                                       uint64_t tag, void *data, size_t capacity)
 {
     mcax_t *mcax = peer->mcax;
     const struct match_queue *queue = peer_msg(peer)->latest_queue;
@@ -170,6 +171,13 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
     }
     struct peer *peer = peer_find(mcax, from);
     ptrdiff_t size = peer ? try_recv_inline(peer, thread, tag, data, capacity) : MCAX_BTL_OTHER_PACKET;
+    if (size == MCAX_BTL_NO_PACKET && backoff_takes_turns(&thread->backoff)) { /* the sender needs this core first */
+        progress_unlock(mcax, thread);
+        backoff_pass_turn(&thread->backoff);
+        lock_take(&mcax->lock, thread);
+        peer = peer_find(mcax, from);
+        size = peer ? try_recv_inline(peer, thread, tag, data, capacity) : MCAX_BTL_OTHER_PACKET;
+    }
     if (size < 0)
         return post_recv(mcax, thread, from, tag, data, capacity, message, NULL, NULL, false);
     if (message)

@@ -1,13 +1,16 @@
 /* Granting, shortening and ending the lease. progress_thread.h explains it. */
 #include "core/progress/progress_thread.h"
 
-/* Renewing a lease of this length costs a spinning thread a few percent of its time. */
-#define SHORT_LEASE (60 * MICROSECOND)
+/* Setting the alarm takes up to 4 µs on a virtual machine, so renewing a lease of this length costs up to 4%. */
+#define SHORT_LEASE (150 * MICROSECOND)
 /*
  * Work that a call leaves behind goes to the progress thread after this long. An alarm is used, and not a wake-up, so
- * that a caller which goes on to wait for the work can take it back before two threads compete for it.
+ * that a caller which goes on to wait for the work can take it back before two threads compete for it. After that the
+ * next few leases are short, and are not cut any shorter. So a thread that always posts and waits seldom sets the
+ * alarm.
  */
 #define HANDOVER_DELAY (20 * MICROSECOND)
+enum { LEASES_AFTER_TAKING_BACK = 4 };
 
 static int64_t time_left(const mcax_t *mcax, int64_t now)
 {
@@ -44,12 +47,18 @@ static bool has_work_left(const struct progress *progress)
 static void extend_lease(mcax_t *mcax, int64_t now, bool must_be_short)
 {
     struct progress *progress = progress_of(mcax);
-    bool is_short = must_be_short || progress->sleepers || progress->thread.short_leases > 0 ||
+    struct progress_thread *thread = &progress->thread;
+    if (thread->is_handing_over)
+        thread->uncut_leases = LEASES_AFTER_TAKING_BACK;
+    thread->is_handing_over = false;
+
+    bool is_short = must_be_short || thread->uncut_leases > 0 || thread->short_leases > 0 || progress->sleepers ||
                     atomic_load_explicit(&progress->event, memory_order_relaxed) == EVENT_ARMED;
     int64_t length = is_short ? SHORT_LEASE : mcax->config.progress_lease, left = time_left(mcax, now);
-    if (progress->thread.duty == DUTY_LEASED && left > length / 3 && left <= length)
+    if (thread->duty == DUTY_LEASED && left > length / 4 && left <= length)
         return;
-    progress->thread.short_leases -= progress->thread.short_leases > 0;
+    thread->uncut_leases -= thread->uncut_leases > 0;
+    thread->short_leases -= thread->short_leases > 0;
     grant_lease(mcax, now + length);
 }
 
@@ -63,7 +72,9 @@ void lease_renew(mcax_t *mcax, int64_t now)
 void lease_renew_for_look(mcax_t *mcax, int64_t now)
 {
     struct progress *progress = progress_of(mcax);
-    if (progress_awake_waiters(mcax) > 0)
+    /* Two threads can run two tasks at once, so then the progress thread is a help and no competitor. */
+    bool has_several_tasks = progress->tasks && (progress->tasks->next || progress->running_tasks > 0);
+    if (progress_awake_waiters(mcax) > 0 || has_several_tasks)
         return;
     bool has_work = has_work_left(progress);
     extend_lease(mcax, now, has_work);
@@ -76,11 +87,12 @@ static void cut_lease_short(mcax_t *mcax)
     if (thread->duty == DUTY_POLLING)
         return;
     int64_t now = clock_now(), left = time_left(mcax, now);
-    if (thread->duty != DUTY_LEASED || left > HANDOVER_DELAY)
+    if (thread->duty != DUTY_LEASED || left > (thread->uncut_leases > 0 ? SHORT_LEASE : HANDOVER_DELAY))
         grant_lease(mcax, now + HANDOVER_DELAY);
     else if (left <= 0) /* to set the alarm again would cancel a wake-up that is on its way */
         wake_progress_thread(mcax);
     thread->polls = POLLS_PER_RENEWAL; /* a blocking wait takes the lease back at its first poll */
+    thread->is_handing_over = true;
 }
 
 void lease_hand_over(mcax_t *mcax)

@@ -83,6 +83,7 @@ struct progress {
 
     /* task.c */
     mcax_task_t *tasks, *idle_tasks;
+    unsigned running_tasks; /* those that a thread has taken out of either queue, to run a slice */
 
     /* wait.c */
     const mcax_completion_t *awaited; /* what the polling thread waits for, or NULL */
@@ -113,6 +114,8 @@ struct progress {
         bool must_stop;
         unsigned polls;            /* by the application, since that last read the clock for the lease */
         unsigned short_leases;     /* how many of the next leases are short, for the sake of peers' requests */
+        unsigned uncut_leases;     /* the same, for a thread that waits for what it posts; see HANDOVER_DELAY */
+        bool is_handing_over;      /* the lease has been cut short, and has been neither renewed nor ended since */
         _Atomic int64_t lease_end; /* written under the lock, and also read without it */
     } thread;
 

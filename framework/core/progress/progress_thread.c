@@ -38,8 +38,11 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
 {
     struct progress_thread *state = &progress_of(mcax)->thread;
     const bool was_leased = state->duty == DUTY_LEASED;
-    if (!was_leased || !is_lease_running(mcax))
+    if (!was_leased || !is_lease_running(mcax)) {
         state->duty = DUTY_POLLING;
+        state->is_handing_over = false;
+        state->uncut_leases = 0;
+    }
     state->has_served = state->has_moved_bulk = false;
     loop_dispatch(progress_loop(mcax));
     bool has_moved = progress_poll(mcax);

@@ -45,7 +45,7 @@ static inline void lease_count_polls(mcax_t *mcax, unsigned polls)
 /* Peers depend on this context's polling, so the next leases are short. */
 static inline void lease_keep_short(mcax_t *mcax)
 {
-    enum { SHORT_LEASES = 1024 };
+    enum { SHORT_LEASES = 512 };
     progress_of(mcax)->thread.short_leases = SHORT_LEASES;
 }
 

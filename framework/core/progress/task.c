@@ -48,9 +48,11 @@ bool task_run_slice(mcax_t *mcax, struct thread *thread, bool may_run_idle_tasks
 
     mcax_btl_peer_t *peer = task->peer;
     if (!peer->aborts_tasks) {
+        progress->running_tasks++;
         progress_unlock(mcax, thread);
         bool has_more = task->run(task);
         lock_take(&mcax->lock, thread);
+        progress->running_tasks--;
         if (has_more) {
             enqueue_task(mcax, task);
             return true;

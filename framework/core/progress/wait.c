@@ -228,9 +228,8 @@ static bool back_off(struct waiter *waiter)
     lease_renew(waiter->mcax, now);
 
     enum backoff_step step = choose_step(waiter, now);
-    bool has_own_core = backoff_has_own_core(&thread->backoff);
-    set_presence(waiter, PRESENCE_WAITING, has_own_core);
-    set_presence(waiter, PRESENCE_POLLING, has_own_core && step != BACKOFF_SLEEP);
+    set_presence(waiter, PRESENCE_WAITING, backoff_usually_has_core(&thread->backoff));
+    set_presence(waiter, PRESENCE_POLLING, backoff_has_own_core(&thread->backoff) && step != BACKOFF_SLEEP);
     if (step == BACKOFF_SPIN)
         return true;
     waiter->idle_polls = 0;

@@ -3,7 +3,6 @@
 
 #include "link/loop.h"
 
-#include <sched.h>
 #include <sys/resource.h>
 
 /* A spinning thread yields this often, to learn whether another thread needs its core. */
@@ -18,10 +17,12 @@
 #define SHORTEST_BAN (100 * MICROSECOND)
 #define LONGEST_YIELD_BAN (400 * MILLISECOND)
 #define LONGEST_SPIN_BAN (25 * MILLISECOND)
+/* A ban grows to this length after several long yields in a row. */
+#define LASTING_BAN (5 * MILLISECOND)
 /* A try that fails within this time of the end of a ban shows that the ban was right. */
 #define BAN_MEMORY (20 * MILLISECOND)
 
-enum { BAN_GROWTH = 4, YIELDS_PER_CHECK = 32 };
+enum { BAN_GROWTH = 4, YIELDS_PER_CHECK = 4 * YIELDS_PER_BATCH };
 
 static void impose_ban(struct ban *ban, int64_t tried_at, int64_t now, int64_t longest)
 {
@@ -46,6 +47,11 @@ static enum backoff_step next_step_when_crowded(struct backoff *backoff, int64_t
     return BACKOFF_SLEEP;
 }
 
+bool backoff_usually_has_core(const struct backoff *backoff)
+{
+    return !backoff->shares_core && (!backoff->is_crowded || backoff->yield_ban.length < LASTING_BAN);
+}
+
 enum backoff_step backoff_next_step(struct backoff *backoff, int64_t idle_since, int64_t now, int64_t spin_time)
 {
     backoff->is_crowded = now < backoff->yield_ban.until;
@@ -65,6 +71,7 @@ void backoff_on_yield(struct backoff *backoff, int64_t began, int64_t ended)
     impose_ban(&backoff->yield_ban, began, ended, LONGEST_YIELD_BAN);
     backoff->is_crowded = true;
     backoff->shares_core = false;
+    backoff->yields = 0;
 }
 
 static long involuntary_switches(void)
@@ -74,18 +81,38 @@ static long involuntary_switches(void)
     return usage.ru_nivcsw;
 }
 
-/* A yield that hands the core to another thread counts as an involuntary switch, which reveals that it is shared. */
-int64_t backoff_yield(struct backoff *backoff, int64_t now)
+/*
+ * A yield that hands the core to another thread counts as an involuntary switch. The core is shared if there were more
+ * than `tolerated` since the last check.
+ */
+static void check_sharing(struct backoff *backoff, long tolerated)
+{
+    long switches = involuntary_switches();
+    backoff->shares_core = switches - backoff->switches > tolerated;
+    backoff->switches = switches;
+    if (!backoff->shares_core)
+        backoff->yields = 0;
+}
+
+void backoff_yield(struct backoff *backoff, int64_t now)
 {
     if (!backoff->shares_core)
         backoff->switches = involuntary_switches();
     sched_yield();
-    if (!backoff->shares_core || ++backoff->yields % YIELDS_PER_CHECK == 0) {
-        long switches = involuntary_switches();
-        backoff->shares_core = switches - backoff->switches > (backoff->shares_core ? YIELDS_PER_CHECK / 8 : 0);
-        backoff->switches = switches;
-    }
-    int64_t later = clock_now();
-    backoff_on_yield(backoff, now, later);
-    return later;
+    if (!backoff->shares_core)
+        check_sharing(backoff, 0);
+    else if (++backoff->yields == YIELDS_PER_BATCH - 1 || backoff->yields % YIELDS_PER_CHECK == 0)
+        check_sharing(backoff, YIELDS_PER_BATCH / 4);
+    backoff_on_yield(backoff, now, clock_now());
+}
+
+/* A long batch may hold a long yield, or only the application's own work. Timing each yield again will tell. */
+void backoff_end_batch(struct backoff *backoff)
+{
+    int64_t began = backoff->last_yield;
+    backoff->last_yield = clock_now();
+    if (backoff->last_yield - began >= LONG_YIELD)
+        backoff->yields = 0;
+    else if (backoff->yields % YIELDS_PER_CHECK == 0)
+        check_sharing(backoff, YIELDS_PER_BATCH / 4);
 }

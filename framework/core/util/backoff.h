@@ -17,6 +17,8 @@
 
 #include "core/util/base.h"
 
+#include <sched.h>
+
 enum backoff_step { BACKOFF_SPIN, BACKOFF_YIELD, BACKOFF_SLEEP };
 
 /* A time for which an action is ruled out. */
@@ -30,8 +32,8 @@ struct backoff {
     uint8_t vain_spins; /* spins in a row, on a crowded core, that have run out with no answer */
     struct ban yield_ban, spin_ban;
     int64_t last_yield; /* when it ended */
-    unsigned yields;
-    long switches; /* the thread's involuntary context switches, when they were last read */
+    unsigned yields;    /* in a row that were short, and since the core was found to be shared */
+    long switches;      /* the thread's involuntary context switches, when they were last read */
 };
 
 enum { MAX_VAIN_SPINS = 3 };
@@ -48,6 +50,9 @@ static inline bool backoff_has_own_core(const struct backoff *backoff)
     return !backoff->shares_core && !backoff->is_crowded;
 }
 
+/* The same, but forgiving: one long yield, as to a peer that the scheduler has yet to move away, does not count. */
+bool backoff_usually_has_core(const struct backoff *backoff);
+
 /* The next step of a thread that has polled in vain since `idle_since`. */
 enum backoff_step backoff_next_step(struct backoff *backoff, int64_t idle_since, int64_t now, int64_t spin_time);
 
@@ -57,9 +62,30 @@ static inline void backoff_on_spin_paid(struct backoff *backoff)
     backoff->vain_spins = 0;
 }
 
-/* Yields the core, and learns from what happens. `now` is the time before, and the result the time after. */
-int64_t backoff_yield(struct backoff *backoff, int64_t now);
+/* Yields the core, and learns from what happens. `now` is the time before. */
+void backoff_yield(struct backoff *backoff, int64_t now);
 /* The part of backoff_yield that learns from the yield's length. */
 void backoff_on_yield(struct backoff *backoff, int64_t began, int64_t ended);
+
+/*
+ * Two processes that take turns on one core yield for every message, and reading the clock around each yield would be
+ * much of what mcax adds to its cost. So after a run of short yields, only whole batches are timed.
+ */
+enum { YIELDS_PER_BATCH = 16 };
+
+static inline bool backoff_takes_turns(const struct backoff *backoff)
+{
+    return backoff->yields >= YIELDS_PER_BATCH;
+}
+
+void backoff_end_batch(struct backoff *backoff);
+
+/* A cheaper backoff_yield, while backoff_takes_turns. */
+static inline void backoff_pass_turn(struct backoff *backoff)
+{
+    sched_yield();
+    if (unlikely(++backoff->yields % YIELDS_PER_BATCH == 0))
+        backoff_end_batch(backoff);
+}
 
 #endif

@@ -2,7 +2,7 @@
 #include "core/util/biased_lock.h"
 
 /* This many lock operations on the mutex cost about as much as revoking the bias once. */
-enum { STREAK_FOR_BIAS = 512 };
+enum { STREAK_FOR_BIAS = 128 };
 enum { MAX_OVERTAKINGS = 64 };
 
 void lock_init(struct lock *lock)

@@ -3,8 +3,6 @@
 
 #include <xxhash.h>
 
-/* NOLINTBEGIN(misc-no-recursion): the depth is logarithmic */
-
 static uint64_t priority_of(const struct range_node *node)
 {
     uintptr_t address = (uintptr_t)node;
@@ -56,8 +54,6 @@ static struct range_node *merge(struct range_node *before, struct range_node *af
     after->left = merge(before, after->left);
     return refresh(after);
 }
-
-/* NOLINTEND(misc-no-recursion) */
 
 void range_tree_insert(struct range_node **root, struct range_node *node)
 {
