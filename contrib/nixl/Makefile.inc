@@ -20,10 +20,14 @@ contrib_nixl_libplugin_MCAX_la_SOURCES = \
 	contrib/nixl/peers.cpp \
 	contrib/nixl/peers.h \
 	contrib/nixl/plugin.cpp \
+	contrib/nixl/progress_thread.cpp \
+	contrib/nixl/progress_thread.h \
 	contrib/nixl/regions.cpp \
 	contrib/nixl/regions.h \
 	contrib/nixl/requests.cpp \
-	contrib/nixl/requests.h
+	contrib/nixl/requests.h \
+	contrib/nixl/wakeup.cpp \
+	contrib/nixl/wakeup.h
 contrib_nixl_libplugin_MCAX_la_CXXFLAGS = $(AM_CXXFLAGS) -fvisibility=hidden
 # NIXL loads it through a link, and $ORIGIN is then the link's folder, where `mcax nixl` links mcax-lib to $(libdir).
 # nodelete: NIXL unloads plugins while their engines are alive. The map hides libstdc++'s templates.

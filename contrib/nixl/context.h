@@ -1,11 +1,10 @@
-/* What all parts of one engine share: the mcax context and the counters. It outlives them all. */
+/* What all parts of one engine share: the mcax context, the counters and the wake-up. It outlives them all. */
 #ifndef MCAX_NIXL_CONTEXT_H
 #define MCAX_NIXL_CONTEXT_H
 
 #include "counters.h"
 #include "error.h"
-
-#include <chrono>
+#include "wakeup.h"
 
 namespace mcax_nixl
 {
@@ -15,8 +14,6 @@ namespace mcax_nixl
  * receive queue may start to drop notifications.
  */
 constexpr int peer_wait_ms = 5000;
-
-using Clock = std::chrono::steady_clock;
 
 class Context
 {
@@ -34,9 +31,15 @@ class Context
     /* Warns, once, if the btl ucx is in use and NIXL has loaded its own copy of UCX. */
     void warn_of_second_ucx();
 
+    void write_counters()
+    {
+        counters.write(agent, mcax);
+    }
+
     mcax_t *mcax = nullptr;
     const std::string agent;
     Counters counters;
+    Wakeup wakeup;
 
   private:
     std::atomic<bool> uses_ucx{false}, has_warned_of_ucx{false};
@@ -64,10 +67,10 @@ class Completion
         return done;
     }
 
-    /* Throws the first failure among its operations, once they have all finished. */
-    bool has_finished(int timeout_ms = 0)
+    /* Never waits. Throws the first failure among its operations, once they have all finished. */
+    bool has_finished()
     {
-        mcax_status_t status = mcax_wait(done, timeout_ms);
+        mcax_status_t status = mcax_wait(done, 0);
         if (status != MCAX_TIMEOUT)
             require(status);
         return status != MCAX_TIMEOUT;

@@ -2,10 +2,7 @@
 #ifndef MCAX_NIXL_ENGINE_H
 #define MCAX_NIXL_ENGINE_H
 
-#include "requests.h"
-
-#include <condition_variable>
-#include <thread>
+#include "progress_thread.h"
 
 namespace mcax_nixl
 {
@@ -51,10 +48,7 @@ class Engine
     void flush();
 
   private:
-    void write_counters();
     Status status_for_nixl(const Request &request, Status status);
-    void wake_progress_thread(bool at_once = false);
-    void run_progress_thread();
 
     Context context;
     const ConnectionInfo info;
@@ -62,14 +56,7 @@ class Engine
     Peers peers;
     Regions regions;
     Requests requests;
-
-    std::mutex mutex; /* for the progress thread's sleep */
-    std::condition_variable wakeup;
-    bool has_work = false;        /* work was added since the thread's last round */
-    bool is_idle = false;         /* the thread is sleeping for an idle tick */
-    bool is_wake_pending = false; /* the thread has been signalled to end its sleep */
-    bool must_stop = false;
-    std::thread thread;
+    ProgressThread progress_thread;
 };
 
 } // namespace mcax_nixl

@@ -54,6 +54,7 @@ void SendQueue::flush(mcax_peer_t peer)
         if (!sending.has_finished())
             return;
         context.counters.notifications_sent += in_flight - (front == hello);
+        context.wakeup.record_change();
         for (; in_flight > 0; in_flight--, front++) {
             bytes -= messages.front().size() + message_overhead;
             messages.pop_front();
@@ -132,6 +133,7 @@ void ReceiveQueue::deliver(Channel &channel, std::string payload)
                         "being dropped; the newest " + std::to_string(max_queued) + " are kept, within 128 MiB. " +
                         "That is harmless for a program that does not use them, such as Ray");
     }
+    context.wakeup.record_change();
 }
 
 bool ReceiveQueue::is_overfull() const
@@ -144,18 +146,24 @@ bool ReceiveQueue::is_being_collected() const
     return Clock::now() < collected_until;
 }
 
-bool ReceiveQueue::has_room()
+std::optional<Clock::time_point> ReceiveQueue::full_until()
 {
     std::lock_guard lock(mutex);
-    return !is_overfull() || !is_being_collected();
+    return is_overfull() && is_being_collected() ? std::optional(collected_until) : std::nullopt;
 }
 
-void ReceiveQueue::drain()
+/* mcax_progress also finds nothing while another thread runs the callbacks. That thread then goes another round. */
+Clock::time_point ReceiveQueue::drain()
 {
     /* Each round receives what one poll finds. The bound lets the caller return even if senders never pause. */
     constexpr int max_rounds = 1024;
-    for (int round = 0; round < max_rounds && has_room() && mcax_progress(context.mcax, 0) == MCAX_OK; round++)
-        continue;
+    for (int round = 0; round < max_rounds; round++) {
+        if (const auto until = full_until())
+            return *until;
+        if (mcax_progress(context.mcax, 0) != MCAX_OK)
+            return never;
+    }
+    return Clock::now();
 }
 
 void ReceiveQueue::collect(Notifications &notifications)
@@ -163,11 +171,15 @@ void ReceiveQueue::collect(Notifications &notifications)
     std::unique_lock lock(mutex);
     collected_until = Clock::now() + std::chrono::milliseconds(peer_wait_ms);
     lock.unlock();
-    drain();
+    const bool has_left_some = drain() != never;
     lock.lock();
+    const bool was_full = is_overfull();
     notifications.insert(notifications.end(), make_move_iterator(queue.begin()), make_move_iterator(queue.end()));
     queue.clear();
     queued_bytes = 0;
+    lock.unlock();
+    if (has_left_some || was_full) /* the progress thread receives the rest, now that there is room */
+        context.wakeup.wake(Reason::work);
 }
 
 /* mcax calls a peer "(pid 12)" where it can see the process, and "(peer 3 at HOST)" where it cannot. */

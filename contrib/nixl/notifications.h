@@ -11,6 +11,7 @@
 #include "context.h"
 
 #include <deque>
+#include <optional>
 
 namespace mcax_nixl
 {
@@ -69,8 +70,11 @@ class ReceiveQueue
   public:
     explicit ReceiveQueue(Context &context);
 
-    /* Moves what mcax has received into the queue, which gives the senders their credit back. It never waits. */
-    void drain();
+    /*
+     * Moves what mcax has received into the queue, which gives the senders their credit back. It never waits. No event
+     * announces the messages that it leaves behind, so it returns when to call it again for those, or `never`.
+     */
+    Clock::time_point drain();
     /* Drains, and then empties the queue into `notifications`. */
     void collect(Notifications &notifications);
     /* The quoted names of the agents that an error message from mcax refers to, or "" if none has sent its hello. */
@@ -84,7 +88,8 @@ class ReceiveQueue
     };
 
     void receive(mcax_peer_t from, const char *message, size_t size);
-    bool has_room();
+    /* If the queue accepts no more, the time at which it may start to drop notifications instead. */
+    std::optional<Clock::time_point> full_until();
 
     /* The caller of these holds the mutex. */
     void deliver(Channel &channel, std::string payload);

@@ -26,7 +26,7 @@ void Peer::start_connecting()
     if (mcax_connect(context.mcax, info.address.c_str(), &id, connecting) != MCAX_OK)
         connecting.has_finished(); /* throws the refusal, and so clears it from the completion */
     state = State::connecting;
-    busy = true;
+    set_busy(true);
     dial_count++;
     failure.reset();
 }
@@ -43,12 +43,22 @@ void Peer::step()
     } catch (const Error &error) {
         fail(error);
     }
-    busy = state == State::connecting || (state == State::connected && !send_queue.is_empty());
+    set_busy(state == State::connecting || (state == State::connected && !send_queue.is_empty()));
 
     /* If a notification leaves before any transfer, no region's path is known yet, so log the btl instead. */
     if (logged_paths.empty() && send_queue.first_unsent() > hello + 1)
         if (const char *btl = mcax_peer_transport(context.mcax, id))
             log_new_path(btl);
+}
+
+/*
+ * The progress thread skips a peer that is not busy, and so may already have passed over the event that ends this
+ * connect or send. A connect may also finish at once, with no event.
+ */
+void Peer::set_busy(bool is_now_busy)
+{
+    if (!busy.exchange(is_now_busy) && is_now_busy)
+        context.wakeup.wake(Reason::work);
 }
 
 void Peer::fail(const Error &error)
@@ -62,6 +72,7 @@ void Peer::fail(const Error &error)
     failure.emplace(Status::remote_disconnect, error.what());
     const size_t unsent = send_queue.unsent_notifications();
     send_queue.reset();
+    context.wakeup.record_change();
     if (unsent > 0)
         log_warning("dropping " + std::to_string(unsent) + " unsent notifications for agent " + quoted(name) + ": " +
                     error.what());

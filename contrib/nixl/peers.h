@@ -64,6 +64,7 @@ class Peer
     /* The caller of these holds the mutex. */
     void start_connecting();
     void step();
+    void set_busy(bool is_now_busy);
     void fail(const Error &error);
     void require_no_failure() const;
     void log_new_path(const char *path);

@@ -36,20 +36,20 @@ void RemoteRegion::start_attaching()
 mcax_remote_t *RemoteRegion::attached()
 {
     std::lock_guard lock(mutex);
-    start_attach_locked();
-    try {
-        if (attaching && !attaching->has_finished())
-            return nullptr;
-    } catch (const Error &) {
-        attaching.reset();
-        if (dials_at_start == owner->dials())
-            throw;
-        start_attach_locked(); /* that failure belongs to an earlier connect, and the peer has been dialled again since
-                                */
-        return nullptr;
+    for (;;) {
+        start_attach_locked();
+        try {
+            if (attaching && !attaching->has_finished())
+                return nullptr;
+            attaching.reset();
+            return remote;
+        } catch (const Error &) {
+            attaching.reset();
+            /* If the peer has been dialled again since, the failure belongs to an earlier connect, so attach again. */
+            if (dials_at_start == owner->dials())
+                throw;
+        }
     }
-    attaching.reset();
-    return remote;
 }
 
 /* ---- The tables ---- */

@@ -39,7 +39,10 @@ class RemoteRegion
 
     /* Does nothing if it is attached, or attaching. */
     void start_attaching();
-    /* Null while the attach is unfinished. Throws if it has failed; the next call then starts another. */
+    /*
+     * Null while the attach is unfinished, in which case an event of mcax follows. Throws if it has failed; the next
+     * call then starts another.
+     */
     mcax_remote_t *attached();
 
     const std::shared_ptr<Peer> owner;

@@ -89,6 +89,8 @@ Status Request::post(const std::string *payload)
 /* Another thread holds the mutex only while it drives or stops this request, and it publishes the result. */
 Status Request::check()
 {
+    if (status == Status::in_progress)
+        requests.context.wakeup.record_call();
     was_checked.store(true, std::memory_order_relaxed);
     if (std::unique_lock lock{mutex, std::try_to_lock})
         step();
@@ -96,12 +98,12 @@ Status Request::check()
 }
 
 /* No error leaves the moving stage while mcax can touch a buffer: the completion reports only once all has ended. */
-void Request::step(int timeout_ms)
+void Request::step()
 {
     try {
         if (stage == Stage::starting && is_attached())
             start_moving();
-        if (stage == Stage::moving && moving.has_finished(timeout_ms))
+        if (stage == Stage::moving && moving.has_finished())
             finish_moving();
         if (stage == Stage::notifying && peer->has_sent(notification_number))
             finish(Status::success);
@@ -154,6 +156,7 @@ void Request::finish_moving()
         counters.bytes_by(path) += bytes;
         peer->log_path(path);
     }
+    requests.context.wakeup.record_change();
 
     if (!notification) {
         finish(Status::success);
@@ -169,6 +172,7 @@ void Request::finish(Status result)
     ++(result == Status::success     ? counters.transfers
        : result == Status::cancelled ? counters.transfers_cancelled
                                      : counters.transfers_failed);
+    requests.context.wakeup.record_change();
     stage = Stage::idle;
     notification.reset();
     status = result;
@@ -205,9 +209,7 @@ void Request::quiesce(const char *waiter)
 
 void Request::abort()
 {
-    waiters++;
     std::lock_guard lock(mutex);
-    waiters--;
     notification.reset();
     quiesce("releasing a request has waited 5 s for");
     if (stage == Stage::notifying) /* the send queue sends it regardless */
@@ -216,9 +218,7 @@ void Request::abort()
 
 void Request::stop_moving()
 {
-    waiters++;
     std::lock_guard lock(mutex);
-    waiters--;
     const bool was_unfinished = status == Status::in_progress;
     quiesce("deregistering memory has waited 5 s for");
     if (was_unfinished && status == Status::cancelled)
@@ -235,18 +235,20 @@ bool Request::uses(const LocalRegion &region) const
 
 /*
  * mcax moves the bytes with no further call, so only a late start or a notification needs the plugin's progress thread.
- * It leaves other requests alone, because each mcax_wait keeps mcax's own progress thread from polling for a while.
+ * The thread never waits for the mutex, which `quiesce` holds for as long as a peer is stopped. The holder may have
+ * looked at the request before the event that woke the thread, so a skipped request needs another round.
  */
-bool Request::advance(int timeout_ms)
+void Request::advance(bool skip_if_checked, Needs &needs)
 {
-    if (was_checked.exchange(false, std::memory_order_relaxed) || waiters > 0)
-        return true;
-    std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock)
-        return true;
+    const bool is_checked = was_checked.exchange(false, std::memory_order_relaxed);
+    std::unique_lock lock(mutex, std::defer_lock);
+    if ((is_checked && skip_if_checked) || !lock.try_lock()) {
+        needs.retry = true;
+        return;
+    }
     if (stage == Stage::starting || notification)
-        step(timeout_ms);
-    return stage == Stage::starting || notification;
+        step();
+    needs.event |= stage == Stage::starting || notification;
 }
 
 std::vector<std::shared_ptr<Request>> Requests::snapshot()
@@ -259,13 +261,12 @@ std::vector<std::shared_ptr<Request>> Requests::snapshot()
     return all;
 }
 
-bool Requests::advance(int timeout_ms)
+Needs Requests::advance(bool skip_checked)
 {
-    const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(timeout_ms);
-    bool is_needed = false;
+    Needs needs;
     for (const auto &request : snapshot())
-        is_needed |= request->advance(Clock::now() < deadline ? timeout_ms : 0);
-    return is_needed;
+        request->advance(skip_checked, needs);
+    return needs;
 }
 
 void Requests::stop_users_of(const LocalRegion &region)

@@ -17,6 +17,12 @@ namespace mcax_nixl
 
 class Requests;
 
+/* What unfinished requests need from the progress thread after one of its rounds. */
+struct Needs {
+    bool event = false; /* a round after the next event of mcax */
+    bool retry = false; /* a round soon, even with no event: this one has skipped a request */
+};
+
 /* Any thread may call. */
 class Request : public std::enable_shared_from_this<Request>
 {
@@ -53,11 +59,11 @@ class Request : public std::enable_shared_from_this<Request>
     bool uses(const LocalRegion &region) const;
     /* As `abort`, but a transfer whose bytes have all arrived goes on to its notification. */
     void stop_moving();
-    /* For the progress thread, which may wait for `timeout_ms`. Returns whether the request still depends on it. */
-    bool advance(int timeout_ms);
+    /* For the progress thread. Adds to `needs`. */
+    void advance(bool skip_if_checked, Needs &needs);
 
     /* The caller of these holds the mutex. */
-    void step(int timeout_ms = 0);
+    void step();
     bool is_attached();
     void start_moving();
     void finish_moving();
@@ -78,7 +84,6 @@ class Request : public std::enable_shared_from_this<Request>
     /* These are used without the mutex. */
     std::atomic<Status> status{Status::success};
     std::atomic<bool> was_checked{false}; /* since the progress thread's last visit */
-    std::atomic<int> waiters{0};          /* threads that want the mutex in order to stop it */
 };
 
 /* The requests of one engine that have been posted and have not finished. */
@@ -94,10 +99,10 @@ class Requests
     void abort_all();
 
     /*
-     * For the progress thread: advances the requests that the program does not check. It may wait for `timeout_ms` on
-     * one of them. Returns whether any request still depends on it.
+     * For the progress thread: advances the requests that have yet to start or to notify, without waiting. With
+     * `skip_checked` it leaves out those that the program has posted or checked since the previous call.
      */
-    bool advance(int timeout_ms);
+    Needs advance(bool skip_checked);
 
   private:
     friend class Request;
