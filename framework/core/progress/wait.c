@@ -28,6 +28,7 @@ struct waiter {
     const struct wait *wait;
     unsigned idle_polls; /* since anything happened, or the thread last gave up its core */
     int64_t idle_since;  /* 0 until the clock has been read in this idle period */
+    int64_t clock_read_at;
     bool has_slept;
     bool is_present[PRESENCES];
 };
@@ -222,6 +223,7 @@ static bool back_off(struct waiter *waiter)
         return false;
     if (waiter->idle_since == 0)
         waiter->idle_since = now;
+    waiter->clock_read_at = now;
     if (thread->has_slept_long) /* and probably will again */
         lease_suspend(waiter->mcax);
     thread->has_slept_long = false;
@@ -238,6 +240,16 @@ static bool back_off(struct waiter *waiter)
     else
         sleep_until_woken(waiter, now);
     return true;
+}
+
+/* Something has happened while the thread was spinning. */
+static void end_spin(struct waiter *waiter)
+{
+    struct backoff *backoff = &waiter->thread->backoff;
+    if (backoff->is_crowded && waiter->idle_since != 0)
+        backoff_on_crowded_answer(backoff, waiter->clock_read_at, clock_now());
+    else
+        backoff_on_spin_paid(backoff);
 }
 
 static bool poll_for_wait(mcax_t *mcax, const struct wait *wait)
@@ -289,7 +301,7 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
         progress->needs_poll = false;
         bool has_moved = poll_for_wait(mcax, wait);
         if (has_moved && waiter.idle_polls > 0)
-            backoff_on_spin_paid(&thread->backoff);
+            end_spin(&waiter);
         is_over = wait->is_over(wait->arg);
         if (is_over)
             break;

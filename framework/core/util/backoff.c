@@ -31,6 +31,25 @@ static void impose_ban(struct ban *ban, int64_t tried_at, int64_t now, int64_t l
     ban->until = now + ban->length;
 }
 
+static void count_vain_spin(struct backoff *backoff, int64_t began, int64_t now)
+{
+    if (backoff->vain_spins < MAX_VAIN_SPINS) {
+        backoff->vain_spins++;
+        backoff->spin_ban.length = 0;
+    }
+    if (backoff->vain_spins == MAX_VAIN_SPINS)
+        impose_ban(&backoff->spin_ban, began, now, LONGEST_SPIN_BAN);
+}
+
+/* A peer that needs this core also answers a spinning thread, once the scheduler has taken the core from that. */
+void backoff_on_crowded_answer(struct backoff *backoff, int64_t spinning_at, int64_t now)
+{
+    if (now - spinning_at < SPIN_BETWEEN_YIELDS)
+        backoff_on_spin_paid(backoff);
+    else
+        count_vain_spin(backoff, spinning_at, now);
+}
+
 static enum backoff_step next_step_when_crowded(struct backoff *backoff, int64_t idle_since, int64_t now,
                                                 int64_t spin_time)
 {
@@ -38,12 +57,7 @@ static enum backoff_step next_step_when_crowded(struct backoff *backoff, int64_t
         return BACKOFF_SLEEP;
     if (now - idle_since < spin_time)
         return BACKOFF_SPIN;
-    if (backoff->vain_spins < MAX_VAIN_SPINS) {
-        backoff->vain_spins++;
-        backoff->spin_ban.length = 0;
-    }
-    if (backoff->vain_spins == MAX_VAIN_SPINS)
-        impose_ban(&backoff->spin_ban, idle_since, now, LONGEST_SPIN_BAN);
+    count_vain_spin(backoff, idle_since, now);
     return BACKOFF_SLEEP;
 }
 

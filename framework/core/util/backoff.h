@@ -62,6 +62,9 @@ static inline void backoff_on_spin_paid(struct backoff *backoff)
     backoff->vain_spins = 0;
 }
 
+/* The same on a crowded core, where it counts only if the thread has been running since `spinning_at`. */
+void backoff_on_crowded_answer(struct backoff *backoff, int64_t spinning_at, int64_t now);
+
 /* Yields the core, and learns from what happens. `now` is the time before. */
 void backoff_yield(struct backoff *backoff, int64_t now);
 /* The part of backoff_yield that learns from the yield's length. */
