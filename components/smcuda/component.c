@@ -23,7 +23,7 @@ static const mcax_param_t params[] = {
     {MCAX_BOOL_PARAM(struct config, use_cma), .default_text = "true", .level = 3,
      .help = "Copy directly between processes with CMA (process_vm_readv), where the kernel allows it."},
     {MCAX_BOOL_PARAM(struct config, prefer_ring), .default_text = "true", .level = 5,
-     .help = "Use the ring instead of CMA where that is faster and the peer is waiting in mcax anyway. Set it in the "
+     .help = "Use the ring, and so the peer's CPU, for the transfers for which that is faster than CMA. Set it in the "
              "process that puts, gets or receives."},
     {MCAX_BOOL_PARAM(struct config, use_helper), .default_text = "true", .level = 5,
      .help =

@@ -4,7 +4,7 @@
  *
  * Packets go through a ring for each direction of each pair. Large transfers can go directly: through a mapping if
  * the memory is from mcax_alloc, and otherwise by CMA (cross-memory attach: process_vm_readv and process_vm_writev).
- * smcuda_pack_rkey and choose_transfer_method leave to the ring the cases in which that is faster than CMA.
+ * smcuda_pack_rkey and transfer.c leave to the ring the cases in which that is faster than CMA.
  *
  * The context's lock protects all private state, except the fields that a comment gives to a task.
  */

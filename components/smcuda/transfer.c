@@ -261,15 +261,24 @@ void smcuda_abort_transfers(void *opaque)
     transfer_check_helper(endpoint);
 }
 
+static bool suits_cma(const mcax_transfer_t *transfer)
+{
+    return transfer->bytes / transfer->count > MAX_PACKED_SPAN;
+}
+
 /*
- * Whether a large get of scattered blocks should go in packets. CMA takes as long to pin scattered pages as to copy
- * them, so it is faster for a target that is waiting in mcax to send them through the ring.
+ * Whether packets are faster than CMA, which takes as long to pin a page as to copy it. For tiny spans they are several
+ * times as fast, so those go in packets even if the target's progress thread has to serve them. A large get of
+ * scattered blocks gains less, and goes that way only if the target is waiting in mcax anyway.
  */
 static bool suits_packets(const struct endpoint *endpoint, const mcax_transfer_t *transfer)
 {
+    if (!endpoint->module->config->prefer_ring)
+        return false;
+    if (!suits_cma(transfer))
+        return true;
     return !transfer->is_put && transfer->bytes / transfer->count <= MIN_CHUNK_BYTES &&
-           transfer->bytes >= mcax_caches().share && endpoint->module->config->prefer_ring &&
-           is_target_waiting(endpoint);
+           transfer->bytes >= mcax_caches().share && is_target_waiting(endpoint);
 }
 
 /*
@@ -289,11 +298,6 @@ static void wake_target_for_stream(struct endpoint *endpoint)
 
 enum transfer_method { DECLINE, DECLINE_FOR_GOOD, COPY_AT_ONCE, COPY_IN_CHUNKS };
 
-static bool suits_cma(const mcax_transfer_t *transfer)
-{
-    return transfer->bytes / transfer->count > MAX_PACKED_SPAN;
-}
-
 /* The core has chosen this btl's `transfer`. This decides how it is done, or that the core should choose again. */
 static enum transfer_method choose_transfer_method(struct endpoint *endpoint, const struct unpacked_rkey *rkey,
                                                    const mcax_transfer_t *transfer)
@@ -304,7 +308,7 @@ static enum transfer_method choose_transfer_method(struct endpoint *endpoint, co
         return DECLINE_FOR_GOOD;
     if (transfer->bytes <= IMMEDIATE_BYTES && transfer->count <= IMMEDIATE_SPANS)
         return COPY_AT_ONCE;
-    return rkey->mapped || (suits_cma(transfer) && !suits_packets(endpoint, transfer)) ? COPY_IN_CHUNKS : DECLINE;
+    return rkey->mapped || !suits_packets(endpoint, transfer) ? COPY_IN_CHUNKS : DECLINE;
 }
 
 mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
