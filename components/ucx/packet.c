@@ -24,11 +24,18 @@ enum {
 };
 
 /*
+ * An endpoint has at most this many packets in flight, and its receiver reports each quarter of them. A socket's
+ * buffers would take a hundred times as many small ones. Many senders could then keep a receiver off its core, and fill
+ * its memory, before the core's flow control had reached them.
+ */
+enum { PACKET_WINDOW = 512, PACKETS_PER_RECEIPT = PACKET_WINDOW / 4 };
+
+/*
  * Control messages are this btl's own packets, and the core never sees them. The first word of their header is 0, which
  * the core's never is, and the second is one of these. They are sequenced like other packets, so a CONTROL_ACK means
  * that everything sent before its CONTROL_ACK_REQUEST has been delivered.
  */
-enum control_type { CONTROL_HELLO, CONTROL_ACK_REQUEST, CONTROL_ACK };
+enum control_type { CONTROL_HELLO, CONTROL_ACK_REQUEST, CONTROL_ACK, CONTROL_RECEIPT };
 
 /* In front of every packet on the wire. */
 struct am_header {
@@ -214,7 +221,7 @@ bool packets_retry(struct module *module)
 static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
 {
     if (endpoint->error != UCS_OK || endpoint->pending_cost >= MAX_PENDING_COST ||
-        endpoint->unacked_bytes >= MAX_UNACKED_BYTES)
+        endpoint->unacked_bytes >= MAX_UNACKED_BYTES || endpoint->send_seq - endpoint->receipted_seq >= PACKET_WINDOW)
         return MCAX_BUSY;
     if (lane_number == 0)
         return MCAX_OK;
@@ -337,9 +344,13 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
     } else if (am_header->header.words[1] == CONTROL_ACK) {
         endpoint->awaits_ack = false;
         endpoint->unacked_bytes = 0;
+    } else if (am_header->header.words[1] == CONTROL_RECEIPT) {
+        endpoint->receipted_seq += PACKETS_PER_RECEIPT;
     } else if (endpoint->current_ep) {
         send_control(endpoint, CONTROL_ACK);
     }
+    if (endpoint->recv_seq % PACKETS_PER_RECEIPT == 0 && endpoint->current_ep)
+        send_control(endpoint, CONTROL_RECEIPT);
 }
 
 /* Keeps a copy of a packet until its turn. */

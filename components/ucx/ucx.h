@@ -139,6 +139,7 @@ struct endpoint {
     unsigned trims_left;          /* how many more calls of ucx_trim_idle to ask for; see endpoint_watch_lanes */
 
     uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
+    uint64_t receipted_seq;      /* how many of our packets the peer has reported as delivered; see PACKET_WINDOW */
     /*
      * Unfinished sends, all on `current_ep`. They have been posted to UCX, except with `is_short_only`, where they wait
      * here to be retried.
