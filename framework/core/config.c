@@ -142,7 +142,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of this context's puts, gets and rendezvous receives that went in "
                                             "packets, and so needed the peer's CPU."},
     [COUNT_ZERO_COPY_BYTES] =
-        {"zero_copy_bytes", "Bytes of those that went directly. Small puts and gets on mapped memory are not counted."},
+        {"zero_copy_bytes",
+         "Bytes of those that went directly. Puts and gets of up to 64 KiB on mapped memory are not counted."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
 

@@ -13,6 +13,8 @@
 #include "core/rma/initiator.h"
 #include "core/rma/target.h"
 
+#include <string.h>
+
 static bool dispatch_other_packet(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     if (packet.type & URGENT)
@@ -54,11 +56,24 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
     }
 }
 
+static __attribute__((noinline)) bool dispatch_bundle(struct peer *peer, const char *data, size_t size)
+{
+    mcax_btl_header_t header;
+    for (; size >= sizeof header; data += sizeof header, size -= sizeof header) {
+        memcpy(&header, data, sizeof header);
+        if (!dispatch_other_packet(peer, packet_decode(&header), data, 0))
+            return false;
+    }
+    return size == 0;
+}
+
 /* Eager messages are the most frequent packets, so they skip the switch. */
 inline bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size)
 {
-    return packet->type == PACKET_EAGER ? match_on_eager(peer, *packet, data, size)
-                                        : dispatch_other_packet(peer, *packet, data, size);
+    if (packet->type == PACKET_EAGER)
+        return match_on_eager(peer, *packet, data, size);
+    return packet->type == PACKET_BUNDLE ? dispatch_bundle(peer, data, size)
+                                         : dispatch_other_packet(peer, *packet, data, size);
 }
 
 bool dispatch_frame(struct peer *peer, const struct frame *frame)

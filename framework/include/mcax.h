@@ -17,11 +17,12 @@
  *               started nothing, and mcax_wait(done) reports the error too.
  *   Timeouts    They are in milliseconds; 0 polls once, and MCAX_FOREVER has no limit. mcax never times out a peer that
  *               it reaches through a Unix socket, as is usual on one machine. If that peer is stopped, as in a
- * debugger, the operations and deregistrations that need it wait until it resumes or dies. Strings     Input strings
- * are copied. A returned string lives as long as the object that it describes. White space around an address or key is
- * ignored; any other change gives MCAX_INVALID. Fork        A child must not use or close its parent's context, and
- * does not inherit mcax_alloc memory. It may open a context of its own. A component that cannot survive a fork (UCX or
- * CUDA, once the parent has started it) is left out of that context, and says so as its reason.
+ *               debugger, the operations and deregistrations that need it wait until it resumes or dies.
+ *   Strings     Input strings are copied. A returned string lives as long as the object that it describes. White space
+ *               around an address or key is ignored; any other change gives MCAX_INVALID.
+ *   Fork        A child must not use or close its parent's context, and does not inherit mcax_alloc memory. It may open
+ *               a context of its own. A component that cannot survive a fork (UCX or CUDA, once the parent has started
+ *               it) is left out of that context, and says so as its reason.
  */
 #ifndef MCAX_H
 #define MCAX_H

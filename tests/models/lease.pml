@@ -116,10 +116,22 @@ inline lease_renew()
 }
 
 /* Only some polls renew the lease. */
-inline lease_count_polls()
+inline lease_count_poll()
 {
     if
+    :: !tasks && !running_tasks -> lease_renew()
+    :: skip
+    fi
+}
+
+inline lease_renew_in_passing()
+{
+    if
+#ifdef NO_CARE_IN_PASSING
     :: lease_renew()
+#else
+    :: !HAS_WORK_LEFT && !running_tasks -> lease_renew()
+#endif
     :: skip
     fi
 }
@@ -393,7 +405,7 @@ active [THREADS] proctype application()
         /* progress_wait. */
         :: (next == CALL && me >= FIRST_WAITER) || next == WAIT_POLL ->
             awake_waiters = awake_waiters + (next == CALL); is_waiting[me] = true;
-            lease_count_polls();
+            lease_count_poll();
             needs_poll = false;
             progress_poll();
             next = WAIT_BACK_OFF; must_unlock = false; locked = true
@@ -481,7 +493,7 @@ active [THREADS] proctype application()
 #endif
 
 #ifdef INLINE_RECEIVES
-        :: next == CALL && me == 0 -> lease_count_polls(); progress_poll(); has_moved = false
+        :: next == CALL && me == 0 -> lease_renew_in_passing(); progress_poll(); has_moved = false
 #endif
 
         /* Posts. */
@@ -584,6 +596,7 @@ active proctype progress_thread()
                 :: duty != POLLING -> next = SLEEP
                 :: duty == POLLING && tasks -> begin_slice(); next = SLICE
                 :: duty == POLLING && !tasks && has_moved -> next = CHECK_LOOP
+                :: duty == POLLING && !tasks && has_moved -> grant_lease(SHORT); next = SLEEP /* lease_to_nobody */
                 :: else -> d_step { progress_thread_park() }; next = (BTL_HAS_WORK -> CHECK_LOOP : SLEEP)
                 fi
             fi;

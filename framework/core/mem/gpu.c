@@ -52,11 +52,6 @@ static bool poll_gpu_events(void *arg)
     return has_moved || (is_copying && clock_now() < mem_of(mcax)->gpu.spin_until);
 }
 
-static void on_poll_timer(void *arg)
-{
-    (void)arg; /* waking the progress thread is all that is needed: it polls after every timer */
-}
-
 /* An event has no descriptor to sleep on. So a timer wakes the progress thread, after an eighth of the wait so far. */
 static bool arm_gpu_timer(struct poller *poller, mcax_btl_wake_t wake)
 {
@@ -69,13 +64,20 @@ static bool arm_gpu_timer(struct poller *poller, mcax_btl_wake_t wake)
     return true;
 }
 
+/* The progress thread polls after every timer, but during a lease it does not arm again. So the timer repeats. */
+static void on_poll_timer(void *mcax)
+{
+    if (mem_of(mcax)->gpu.watches)
+        arm_gpu_timer(&mem_of(mcax)->gpu.poller, MCAX_WAKE_FOR_ALL);
+}
+
 void gpu_open(mcax_t *mcax)
 {
     mcax_module_t found = mcax_find_module(mcax->instance, "accelerator", NULL);
     mem_of(mcax)->gpu = (struct gpu){.ops = found.ops,
                                      .module = found.module,
                                      .poller = {.poll = poll_gpu_events, .arg = mcax, .arm = arm_gpu_timer},
-                                     .timer.fire = on_poll_timer};
+                                     .timer = {.fire = on_poll_timer, .arg = mcax}};
     if (found.ops)
         progress_add_poller(mcax, &mem_of(mcax)->gpu.poller);
 }

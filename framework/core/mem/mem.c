@@ -3,6 +3,7 @@
 
 #include "core/mem/gpu_staging.h"
 #include "core/mem/heap.h"
+#include "core/mem/known_memory.h"
 
 #include <stdlib.h>
 
@@ -10,6 +11,7 @@ void mem_init(mcax_t *mcax)
 {
     mem_of(mcax)->heap.file.fd = -1;
     pthread_mutex_init(&mem_of(mcax)->known.mutex, NULL);
+    atomic_fetch_add(&known_memory_epoch, 1); /* a forked child has its parent's cache, but not its mcax_alloc blocks */
 }
 
 void mem_destroy(mcax_t *mcax)

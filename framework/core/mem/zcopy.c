@@ -49,8 +49,8 @@ static void end_transfer(struct op *op)
     const bool is_declined = transfer->path == PATH_BTL_TRANSFER && is_btl_decline(status);
     char *error = transfer->error;
 
-    if (status == MCAX_OK)
-        context_count(op->mcax, COUNT_ZERO_COPY_BYTES, (int64_t)transfer->request.bytes);
+    if (status == MCAX_OK) /* atomically, since inline copies count there without the lock */
+        mcax_count(&op->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)transfer->request.bytes);
     DL_DELETE(peer_mem(peer)->transfers, transfer);
     op->transfer = NULL;
     recycle_transfer(mem_of(op->mcax), transfer);
@@ -118,6 +118,7 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     }
     mcax_status_t status = btl_transfer(op->peer, attachment, &transfer->request);
     if (status == MCAX_BUSY) {
+        progress_need_polling(op->mcax);
         if (request->bytes > LONG_OP_BYTES)
             op_note_long(op);
         return;

@@ -7,6 +7,7 @@
  */
 #include "core/msg/active_message.h"
 
+#include "core/msg/flow.h"
 #include "core/progress/wait.h"
 
 /* ---- The list of due callbacks ---- */
@@ -70,8 +71,10 @@ static bool run_message_callback(mcax_t *mcax, struct thread *thread, struct une
         return false;
     bool is_too_large = message->size > mcax->config.max_callback_size;
     if (!is_too_large && !unexpected_is_complete(message)) {
-        if (!message->internal_recv)
+        if (!message->internal_recv) {
+            flow_on_rts_matched(queue->key.peer, message->rts_flags);
             offer_fetch(message);
+        }
         return false;
     }
 

@@ -1,10 +1,12 @@
 /* Returning credit, fetching messages that lacked it, pausing senders, and the timer that ends a stall. */
 #include "core/msg/flow.h"
 
+#include "core/progress/progress_thread.h"
+
 /* The timer's period. If nothing is consumed for this long, the credit that is owed goes back, however little it is. */
 #define FLOW_TICK (10 * MILLISECOND)
 
-/* A sender is paused only past this backlog of its own, and resumes at half of it, so that it sends in batches. */
+/* A sender is paused only past this backlog of its own, so that it sends in batches. */
 enum { LEAST_ALLOWANCE = 32 << 10 };
 
 static uint64_t cost_of(const struct unexpected *message)
@@ -14,34 +16,64 @@ static uint64_t cost_of(const struct unexpected *message)
 
 static void watch_for_stall(struct peer *peer);
 
+/* ---- Accounts ---- */
+
+static void add_to_backlog(struct match_queue *queue, int64_t change)
+{
+    struct match_queue *tag = queue->wildcard;
+    queue->backlog += change;
+    tag->backlog += change;
+    if (tag->is_being_consumed)
+        msg_of(queue->key.peer->mcax)->backlog += change;
+    if (tag->backlog == 0)
+        tag->is_being_consumed = false;
+}
+
+/* A message of this queue has begun (positive) or ceased (negative) to hold credit. */
+static void count_held_credit(struct match_queue *queue, int64_t change)
+{
+    struct peer *peer = queue->key.peer;
+    peer_msg(peer)->flow.credit_held += change;
+    if (!peer->is_self && !peer_is_lost(peer))
+        add_to_backlog(queue, change);
+}
+
+/* How much more the peer's unexpected messages may take. */
+static uint64_t room_for(const struct peer *peer)
+{
+    uint64_t budget = peer->mcax->config.eager_budget;
+    return budget - smaller(peer_msg(peer)->flow.credit_held, budget);
+}
+
 /* ---- Credit ---- */
 
-static void count_in_backlog(struct match_queue *queue, int64_t change)
+/* The oldest message that lacked credit, if there is room for it now. */
+static struct unexpected *next_to_fetch(struct peer *peer)
 {
-    queue->backlog += change;
-    msg_of(queue->key.peer->mcax)->backlog += change;
+    struct unexpected *message = offer_oldest_small(peer);
+    return message && cost_of(message) <= room_for(peer) ? message : NULL;
 }
 
 /*
- * Spends what is owed on the messages that lacked credit, oldest first, and returns the rest. The sender's account is
- * the same either way: what a fetch spends stays used until that message is consumed.
+ * Fetches the messages that lacked credit, oldest first, and returns the credit that is left. The sender's account is
+ * the same either way: what a fetch spends stays used until that message is consumed. There can be room with nothing
+ * owed, if an RTS has crossed a PACKET_CREDIT. The fetch is then paid for out of later credit.
  */
 static bool settle_credit(struct deferred *deferred)
 {
     struct peer *peer = container_of(container_of(deferred, struct peer_msg, flow.settling), struct peer, msg);
     struct flow *flow = &peer_msg(peer)->flow;
-    struct unexpected *message;
-    while (peer_can_send(peer) && (message = offer_oldest_small(peer)) != NULL &&
-           cost_of(message) <= flow->credit_owed) {
-        flow->credit_owed -= cost_of(message);
+    for (struct unexpected *message; peer_can_send(peer) && (message = next_to_fetch(peer)) != NULL;) {
+        flow->credit_owed -= (int64_t)cost_of(message);
         message->holds_credit = true;
-        count_in_backlog(message->queue, (int64_t)cost_of(message));
+        count_held_credit(message->queue, (int64_t)cost_of(message));
         context_count(peer->mcax, COUNT_PREFETCHED_MESSAGES, 1);
         offer_fetch(message);
     }
-    if (flow->credit_owed > 0)
+    if (flow->credit_owed > 0) {
         sendq_reply(peer, (struct packet){.type = PACKET_CREDIT, .a = flow->credit_owed});
-    flow->credit_owed = 0;
+        flow->credit_owed = 0;
+    }
     return true;
 }
 
@@ -49,19 +81,18 @@ static bool settle_credit(struct deferred *deferred)
 static void settle_soon(struct peer *peer)
 {
     struct flow *flow = &peer_msg(peer)->flow;
-    if (flow->credit_owed == 0 || peer_is_lost(peer))
+    if (peer_is_lost(peer))
         return;
     flow->settling.run = settle_credit;
     progress_schedule(peer->mcax, &flow->settling);
 }
 
-/* Each settlement wakes the sender, so while the application keeps consuming they come a quarter of the budget apart.
- */
+/* Each settlement wakes the sender, so while the application keeps consuming, they are a quarter budget apart. */
 void flow_on_credit_due(struct peer *peer)
 {
-    if (peer_msg(peer)->flow.credit_owed >= peer->mcax->config.eager_budget / 4)
+    if (peer_msg(peer)->flow.credit_owed >= (int64_t)(peer->mcax->config.eager_budget / 4))
         settle_soon(peer);
-    else
+    else if (next_to_fetch(peer))
         watch_for_stall(peer);
 }
 
@@ -72,12 +103,14 @@ void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags)
         settle_soon(peer);
 }
 
-static void on_small_offer(struct peer *peer)
+/* The oldest message that lacks credit has changed. If much of the budget is free, its sender need not wait. */
+static void review_offers(struct peer *peer)
 {
-    uint64_t owed = peer_msg(peer)->flow.credit_owed;
-    if (owed >= peer->mcax->config.eager_budget / 16)
+    if (!next_to_fetch(peer))
+        return;
+    if (room_for(peer) >= peer->mcax->config.eager_budget / 4)
         settle_soon(peer);
-    else if (owed > 0)
+    else
         watch_for_stall(peer);
 }
 
@@ -94,10 +127,11 @@ static void pause_if_ahead(struct match_queue *queue)
     struct peer *peer = queue->key.peer;
     struct flow *flow = &peer_msg(peer)->flow;
     const mcax_t *mcax = peer->mcax;
-    if (likely(msg_of(mcax)->backlog <= mcax->config.eager_budget) || flow->paused ||
-        queue->backlog <= LEAST_ALLOWANCE + queue->allowance || mcax->config.backlog_patience == 0 || peer->is_self)
+    if (likely(msg_of(mcax)->backlog <= mcax->config.eager_budget) || !queue->wildcard->is_being_consumed ||
+        flow->paused || queue->backlog <= LEAST_ALLOWANCE + queue->allowance || mcax->config.backlog_patience == 0)
         return;
     flow->paused = queue;
+    flow->resume_at = queue->backlog / 2;
     flow->consumed_at_tick = consumption_of(queue);
     flow->consumed_at = clock_now();
     sendq_reply(peer, (struct packet){.type = PACKET_PAUSE, .a = queue->key.tag});
@@ -114,28 +148,36 @@ static void resume_sender(struct peer *peer)
 void flow_on_enqueue(struct unexpected *message)
 {
     if (message->holds_credit) {
-        count_in_backlog(message->queue, (int64_t)cost_of(message));
+        count_held_credit(message->queue, (int64_t)cost_of(message));
         pause_if_ahead(message->queue);
     } else if (message->rts_flags & RTS_LACKS_CREDIT) {
-        on_small_offer(message->queue->key.peer);
+        struct peer *peer = message->queue->key.peer;
+        review_offers(peer);
+        if (message != offer_oldest_small(peer)) /* a sender that blocks has only one, and is no flood */
+            progress_thread_note_flood(peer->mcax);
     }
 }
 
 void flow_on_dequeue(struct unexpected *message)
 {
-    struct match_queue *queue = message->queue;
+    struct match_queue *queue = message->queue, *tag = queue->wildcard;
     struct peer *peer = queue->key.peer;
     queue->consumed++;
-    queue->wildcard->consumed += queue->wildcard->unexpected == message;
-    if (!message->holds_credit)
+    tag->consumed += tag->unexpected == message;
+    if (!message->holds_credit) {
+        review_offers(peer);
         return;
-    count_in_backlog(queue, -(int64_t)cost_of(message));
+    }
+    if (!tag->is_being_consumed && queue->backlog > 0) {
+        tag->is_being_consumed = true;
+        msg_of(peer->mcax)->backlog += tag->backlog;
+    }
+    count_held_credit(queue, -(int64_t)cost_of(message));
     flow_free_credit(peer, message->size);
 
-    if (queue->backlog > LEAST_ALLOWANCE / 2)
-        return;
-    queue->allowance = 0;
-    if (unlikely(peer_msg(peer)->flow.paused == queue))
+    if (queue->backlog < queue->allowance / 4)
+        queue->allowance /= 2;
+    if (unlikely(peer_msg(peer)->flow.paused == queue) && queue->backlog <= peer_msg(peer)->flow.resume_at)
         resume_sender(peer);
 }
 
@@ -145,9 +187,9 @@ void flow_on_dequeue(struct unexpected *message)
 static bool check_for_stall(struct peer *peer)
 {
     struct flow *flow = &peer_msg(peer)->flow;
-    if (flow->small_offers && flow->credit_owed == flow->owed_at_tick)
+    if (next_to_fetch(peer) && flow->credit_held >= flow->held_at_tick)
         settle_soon(peer);
-    flow->owed_at_tick = flow->credit_owed;
+    flow->held_at_tick = flow->credit_held;
 
     struct match_queue *paused = flow->paused;
     int64_t now = clock_now();
@@ -159,7 +201,7 @@ static bool check_for_stall(struct peer *peer)
         paused->allowance = 2 * paused->backlog;
         resume_sender(peer);
     }
-    return flow->paused || (flow->small_offers && flow->credit_owed > 0);
+    return flow->paused || (next_to_fetch(peer) && peer_can_send(peer));
 }
 
 static void unwatch(struct peer *peer)
@@ -196,7 +238,7 @@ static void watch_for_stall(struct peer *peer)
     struct peer_msg *msg = peer_msg(peer);
     if (msg->watched_prev || peer_is_lost(peer))
         return;
-    msg->flow.owed_at_tick = msg->flow.credit_owed;
+    msg->flow.held_at_tick = msg->flow.credit_held;
     DL_APPEND2(msg_of(peer->mcax)->watched, msg, watched_prev, watched_next);
     start_timer(peer->mcax);
 }
@@ -206,4 +248,6 @@ void flow_on_peer_lost(struct peer *peer)
     unwatch(peer);
     progress_unschedule(&peer_msg(peer)->flow.settling);
     peer_msg(peer)->flow.paused = NULL;
+    for (struct match_queue *queue = peer_msg(peer)->queues; queue; queue = queue->next)
+        add_to_backlog(queue, -(int64_t)queue->backlog);
 }

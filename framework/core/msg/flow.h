@@ -6,8 +6,10 @@
  * the application consumes messages, their credit is spent on fetching such messages, a batch at a time and ahead of
  * their receives, and the rest goes back to the sender.
  *
- * A pause bounds all peers' messages together. Past eager_budget in all, a sender that adds to the backlog is told to
- * hold that tag's messages until most of its share has been received.
+ * A pause keeps many senders from filling their budgets faster than the application consumes. It applies to the tags
+ * whose backlog the application is working through, and so never to messages that nobody receives. Once those tags hold
+ * more than eager_budget in all, a sender that adds to one is told to hold that tag's messages until half of its share
+ * has been received. A peer has one paused tag at most.
  *
  * Both wait for the application to consume more. It may have stopped, though, and a send within the budget must then
  * still complete. So a timer looks for such a stall, and releases the sender.
@@ -26,15 +28,15 @@ void flow_on_credit_due(struct peer *peer);
 static inline void flow_free_credit(struct peer *peer, uint64_t size)
 {
     struct flow *flow = &peer_msg(peer)->flow;
-    flow->credit_owed += size + ENVELOPE_COST;
-    if (unlikely(flow->credit_owed >= peer->mcax->config.eager_budget / 4 || flow->small_offers))
+    flow->credit_owed += (int64_t)(size + ENVELOPE_COST);
+    if (unlikely(flow->credit_owed >= (int64_t)(peer->mcax->config.eager_budget / 4) || flow->small_offers))
         flow_on_credit_due(peer);
 }
 
 /* Call the first once the message is in its queue, and the second while it still is. */
 void flow_on_enqueue(struct unexpected *message);
 void flow_on_dequeue(struct unexpected *message);
-/* A receive has matched an RTS whose bytes had not been fetched. */
+/* A receive or a callback has come to an RTS whose bytes had not been fetched. */
 void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags);
 void flow_on_peer_lost(struct peer *peer);
 

@@ -16,16 +16,17 @@ struct match_queue {
     struct op *posted;
     struct unexpected *unexpected; /* in the order of their arrival */
     uint64_t consumed;             /* how many of those have left; for a wildcard queue, from its front */
+    uint64_t backlog;              /* the cost of those that hold credit, and whose senders can be paused */
 
     /* Only in a peer's queue. */
     struct match_queue *wildcard;
-    uint64_t backlog;   /* the cost of its unexpected messages that hold credit */
     uint64_t allowance; /* how much more backlog than usual it may have, since the application has left it alone */
     struct op *matched, *last_matched; /* they finish in this order, so that a sender's crash leaves no gap */
     struct match_queue *prev, *next;
 
     /* Only in a wildcard queue. */
-    size_t users; /* the peers' queues that point to it */
+    size_t users;           /* the peers' queues that point to it */
+    bool is_being_consumed; /* the application has taken some of `backlog` since that was last 0 */
     mcax_message_fn *callback;
     void *callback_arg;
 

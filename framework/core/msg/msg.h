@@ -23,7 +23,7 @@ struct msg {
     struct match_queue *queues; /* a hash table, by peer and tag */
 
     /* flow.c */
-    uint64_t backlog;         /* the cost of all peers' unexpected eager messages */
+    uint64_t backlog;         /* of all the tags that are being consumed */
     struct peer_msg *watched; /* the peers that `flow_timer` checks for a stall */
     struct timer flow_timer;
 
@@ -50,10 +50,14 @@ struct peer_msg {
 
     /* flow.c: this side as the receiver. */
     struct flow {
-        uint64_t credit_owed; /* what we have freed of our own budget, and neither returned nor spent on a fetch */
+        uint64_t credit_held; /* by its unexpected messages */
+        /* What we have freed of our own budget, and neither returned nor spent on a fetch. It is negative after a fetch
+         * that was paid for in advance. */
+        int64_t credit_owed;
         struct offer *small_offers, *large_offers; /* hash tables, in the order of arrival; see struct offer */
         struct match_queue *paused;                /* NULL, or the queue whose tag the peer was told to pause */
-        uint64_t owed_at_tick, consumed_at_tick;   /* what the timer saw last, for telling a stall */
+        uint64_t resume_at;                        /* that queue's backlog at which the pause ends */
+        uint64_t held_at_tick, consumed_at_tick;   /* what the timer saw last, for telling a stall */
         int64_t consumed_at;                       /* when it last saw that the paused queue had moved */
         struct deferred settling;
     } flow;

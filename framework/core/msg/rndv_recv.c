@@ -42,7 +42,7 @@ static enum path rndv_choose_path(const struct op *op)
     bool is_large = recv->sent_size > op->peer->transport.connection.eager_limit;
     if (!(recv->rts_flags & RTS_IS_GPU) && !(op->gpu && is_large))
         return PATH_PACKETS;
-    /* An internal receive is exempt from require_direct, since a callback can only be given host memory. */
+    /* An internal receive is exempt from require_direct, since it can only store into host memory. */
     return op->mcax->config.require_direct && op->done ? PATH_REFUSED : PATH_STAGED;
 }
 
@@ -51,11 +51,11 @@ static void send_fin(struct op *op, mcax_status_t status)
     sendq_reply(op->peer, (struct packet){PACKET_FIN, (uint16_t)-status, .op = recv_state(op)->send_id});
 }
 
-/* A callback has no way to report a failure. So if its message cannot be fetched, the peer is dropped instead. */
+/* An internal receive cannot report a failure. So if its message cannot be fetched, the peer is dropped instead. */
 static void fail_rndv(struct op *op, mcax_status_t status, const char *error)
 {
     if (!op->done) {
-        peer_fail(op->peer, status, "a message for a callback could not be fetched: %s", error);
+        peer_fail(op->peer, status, "a message could not be fetched for a callback or a later receive: %s", error);
         return;
     }
     op_record_failure(op, status, error);

@@ -25,9 +25,14 @@ enum send_path {
     SEND_PATH_RNDV_RKEY, /* rendezvous, with an rkey if the btl can make one */
     SEND_PATH_RNDV,      /* rendezvous in DATA packets */
     SEND_PATH_NO_CREDIT, /* the same, for a message that only lacks credit. The receiver fetches it when it has room */
-    SEND_PATH_RNDV_STAGED, /* the same, from GPU memory through host buffers */
+    SEND_PATH_RNDV_STAGED, /* in DATA packets, from GPU memory through host buffers */
     SEND_PATH_REFUSED,     /* it would have to be staged, which require_direct forbids */
 };
+
+static inline bool has_credit(const struct peer *peer, size_t size)
+{
+    return size + ENVELOPE_COST <= peer->eager_budget - peer_msg(peer)->credit_used;
+}
 
 /*
  * Every send's path is chosen here, when its first packet is about to leave. It is chosen again with `has_no_rkey` set
@@ -43,14 +48,15 @@ static inline enum send_path send_choose_path(const struct peer *peer, size_t si
         return SEND_PATH_RNDV_RKEY;
     if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
         return SEND_PATH_RNDV_RKEY;
-    if (size + ENVELOPE_COST > peer->eager_budget - peer_msg(peer)->credit_used)
+    if (!has_credit(peer, size))
         return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_NO_CREDIT;
     return !is_gpu && size <= peer->transport.largest_copied ? SEND_PATH_SHORT : SEND_PATH_EAGER;
 }
 
 /* ---- Flow control; flow.h explains it ---- */
 
-/* A thread that only sends would never see credit or a pause. So it polls each time it has used this much credit. */
+/* A thread that only sends would never see credit or a pause. So it polls each time it has used this much credit, and
+ * when it has too little left. */
 enum { CREDIT_PER_POLL = 32 << 10 };
 
 static __attribute__((noinline)) void poll_for_flow_control(struct peer *peer)
@@ -389,7 +395,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     }
 
     struct peer *peer = peer_find(mcax, to);
-    if (unlikely(peer && peer_msg(peer)->credit_since_poll >= CREDIT_PER_POLL)) {
+    if (unlikely(peer && (peer_msg(peer)->credit_since_poll >= CREDIT_PER_POLL || !has_credit(peer, size)))) {
         poll_for_flow_control(peer);
         peer = peer_find(mcax, to);
     }

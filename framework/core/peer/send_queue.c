@@ -8,6 +8,7 @@
 enum { PACKETS_AT_ONCE = 16 };
 /* When the two queues share a connection, a packet counts as this many bytes besides its data. */
 enum { PACKET_COST = 256 };
+enum { MAX_BUNDLED = 256 };
 
 void sendq_push_ordered(struct op *op, emit_fn *emit)
 {
@@ -52,8 +53,32 @@ static void abandon_reply(struct op *op)
         op_finish(op);
 }
 
+static bool emit_reply(struct op *op);
+
+static bool is_urgent_reply(struct op *op)
+{
+    return op && op->emit == emit_reply && (reply_packet(op)->type & URGENT);
+}
+
+/* Sends the urgent replies at the front of the queue, such as the CTS for each message of a batch, as one packet. */
+static __attribute__((noinline)) bool emit_bundle(struct peer *peer)
+{
+    mcax_btl_header_t headers[MAX_BUNDLED];
+    const size_t most = smaller(MAX_BUNDLED, peer->transport.connection.max_send_size / sizeof *headers);
+    size_t count = 0;
+    for (struct op *op = peer->sendq.ordered; count < most && is_urgent_reply(op); op = op->next)
+        headers[count++] = packet_encode(*reply_packet(op));
+    if (!btl_send(peer, 0, (struct packet){.type = PACKET_BUNDLE}, headers, count * sizeof *headers))
+        return false;
+    while (count-- > 0)
+        op_finish(peer->sendq.ordered);
+    return true;
+}
+
 static bool emit_reply(struct op *op)
 {
+    if (unlikely(is_urgent_reply(op) && is_urgent_reply(op->next)))
+        return emit_bundle(op->peer);
     if (!btl_send(op->peer, op->lane, *reply_packet(op), NULL, 0))
         return false;
     op_finish(op);

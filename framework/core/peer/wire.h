@@ -69,6 +69,8 @@ enum packet_type {
     PACKET_ATOMIC,
     /* Receiver to sender: hold back further messages with one tag. a: that tag, or NO_TAG to end the pause. */
     PACKET_PAUSE,
+    /* Several urgent packets that have no data, in one, so that they cost one wake-up. data: their encoded headers. */
+    PACKET_BUNDLE,
 };
 
 /* LACKS_CREDIT: the message is small enough to be eager, so the receiver may fetch it before a receive matches. */

@@ -69,6 +69,12 @@ void lease_renew(mcax_t *mcax, int64_t now)
         extend_lease(mcax, now, false);
 }
 
+void lease_renew_in_passing(mcax_t *mcax)
+{
+    if (!has_work_left(progress_of(mcax)) && progress_of(mcax)->running_tasks == 0)
+        lease_renew(mcax, clock_now());
+}
+
 void lease_renew_for_look(mcax_t *mcax, int64_t now)
 {
     struct progress *progress = progress_of(mcax);
@@ -107,6 +113,11 @@ void lease_hand_over(mcax_t *mcax)
             extend_lease(mcax, clock_now(), false);
     }
     progress->needs_poll = progress->is_handover_pending = false;
+}
+
+void lease_to_nobody(mcax_t *mcax)
+{
+    grant_lease(mcax, clock_now() + SHORT_LEASE);
 }
 
 void lease_suspend(mcax_t *mcax)

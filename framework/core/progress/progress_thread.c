@@ -43,10 +43,10 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
         state->is_handing_over = false;
         state->uncut_leases = 0;
     }
-    state->has_served = state->has_moved_bulk = false;
+    state->has_served = state->has_moved_bulk = state->is_flooded = false;
     loop_dispatch(progress_loop(mcax));
     bool has_moved = progress_poll(mcax);
-    if (state->has_served && was_leased) /* the lease has kept a peer waiting */
+    if (state->has_served && was_leased && !state->is_flooded) /* the lease has kept a peer waiting */
         lease_keep_short(mcax);
 
     if (state->duty == DUTY_POLLING && progress_awake_waiters(mcax) > 0)
@@ -55,6 +55,10 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
         return MODE_SLEEPING;
     if (task_run_slice(mcax, thread, false))
         return MODE_WORKING;
+    if (state->is_flooded && !state->has_moved_bulk) {
+        lease_to_nobody(mcax);
+        return MODE_SLEEPING;
+    }
     if (state->has_served || state->has_moved_bulk)
         *linger_until = clock_now() + LINGER_TIME;
     if (has_moved || clock_now() < *linger_until)

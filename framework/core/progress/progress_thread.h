@@ -26,19 +26,32 @@ static inline void progress_thread_linger(mcax_t *mcax)
     progress_of(mcax)->thread.has_served = true;
 }
 
+/*
+ * A request has arrived that can only be queued, and many like it may follow. Instead of being woken for each, the
+ * progress thread sleeps through a short lease that nobody holds, and then takes them all.
+ */
+static inline void progress_thread_note_flood(mcax_t *mcax)
+{
+    progress_of(mcax)->thread.is_flooded = true;
+}
+
 /* ---- The lease (lease.c) ---- */
 
 enum { POLLS_PER_RENEWAL = 32 };
 
-/* Starts or extends it, for a thread in a blocking call. */
+/* Starts or extends it, for a waiter. */
 void lease_renew(mcax_t *mcax, int64_t now);
 /* The same for a thread that looks in a tight loop. It may stop at any time, so unfinished work makes this short. */
 void lease_renew_for_look(mcax_t *mcax, int64_t now);
 
-/* A thread in a blocking call has polled so many times. */
-static inline void lease_count_polls(mcax_t *mcax, unsigned polls)
+/* The same for a blocking call that has not had to wait. That moves no posted work, so it leaves such work alone. */
+void lease_renew_in_passing(mcax_t *mcax);
+
+/* A waiter is about to poll. If there are tasks, it renews the lease only once it turns to those. */
+static inline void lease_count_poll(mcax_t *mcax)
 {
-    if (unlikely((progress_of(mcax)->thread.polls += polls) >= POLLS_PER_RENEWAL))
+    struct progress *progress = progress_of(mcax);
+    if (unlikely(++progress->thread.polls >= POLLS_PER_RENEWAL) && !progress->tasks && progress->running_tasks == 0)
         lease_renew(mcax, clock_now());
 }
 
@@ -60,6 +73,8 @@ static inline void lease_on_wait_end(mcax_t *mcax)
 
 /* For the unlock, when no waiter is awake. Makes sure that the progress thread takes over, soon if work is left. */
 void lease_hand_over(mcax_t *mcax);
+/* For the progress thread; see progress_thread_note_flood. */
+void lease_to_nobody(mcax_t *mcax);
 /* For a waiter that expects to sleep for long: cancels the alarm, which would wake the progress thread for nothing. */
 void lease_suspend(mcax_t *mcax);
 /* For mcax_arm, after a poll: the progress thread takes over at once. */

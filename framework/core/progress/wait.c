@@ -11,6 +11,7 @@
 #include "core/progress/progress_thread.h"
 #include "core/progress/task.h"
 
+#include <errno.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -122,11 +123,15 @@ static void sleep_as_watcher(struct waiter *waiter, struct sleeper *sleeper, int
         progress->thread.duty = DUTY_STANDBY;
     lock_release_and_unbias(&mcax->lock, waiter->thread);
 
-    /* glibc's ppoll is a cancellation point, and a cancelled thread would leave its sleeper in the list. */
-    struct timespec timeout = timespec_of(waiter->wait->deadline - now);
-    syscall(SYS_ppoll, fds, count, waiter->wait->deadline == NEVER ? NULL : &timeout, NULL, 0);
+    /* glibc's ppoll and read are cancellation points, and a cancelled thread would leave its sleeper in the list. */
+    const int64_t deadline = waiter->wait->deadline;
+    for (; now < deadline; now = clock_now()) {
+        struct timespec timeout = timespec_of(deadline - now);
+        if (syscall(SYS_ppoll, fds, count, deadline == NEVER ? NULL : &timeout, NULL, 0) >= 0 || errno != EINTR)
+            break;
+    }
     if (fds[0].revents != 0)
-        eventfd_read(fds[0].fd, &(eventfd_t){0});
+        syscall(SYS_read, fds[0].fd, &(eventfd_t){0}, sizeof(eventfd_t));
 
     lock_take(&mcax->lock, waiter->thread);
     progress->watcher = NULL;
@@ -297,7 +302,7 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     bool is_over;
     count_awake(mcax, 1);
     for (;;) {
-        lease_count_polls(mcax, 1);
+        lease_count_poll(mcax);
         progress->needs_poll = false;
         bool has_moved = poll_for_wait(mcax, wait);
         if (has_moved && waiter.idle_polls > 0)

@@ -90,25 +90,27 @@ static inline void copy_span(bool is_put, char *local, char *remote, size_t size
 }
 
 /*
- * Copies many tiny spans through the mapping, which the caller has acquired, and releases it. Between slices it lets go
- * of the mapping, so that a revocation need not wait for long. If that has come, or a span
- * is too large, an operation takes the rest.
+ * Copies a vector through the mapping, which the caller has acquired, and releases it. Between slices it lets go of the
+ * mapping, so that a revocation need not wait for long.
  */
 static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *remote, char *mapped, bool is_put,
                                                               char *base, const mcax_span_t *spans, size_t count,
                                                               mcax_completion_t *done, struct thread *thread)
 {
-    for (size_t i = 0, spent = 0; i < count; i++) {
-        const mcax_span_t span = spans[i];
-        if (unlikely(spent > MAX_INLINE_BYTES || span.size > MAX_INLINE_BYTES)) {
-            release_mapping(NULL, thread);
-            if (span.size > MAX_INLINE_BYTES || !acquire_mapping(remote, thread))
-                return initiator_move(remote, is_put, base, spans + i, count - i, NULL, done);
-            spent = 0;
+    size_t spent = 0;
+    for (size_t i = 0; i < count; i++) {
+        for (mcax_span_t left = spans[i]; left.size > 0;) {
+            if (unlikely(spent >= MAX_INLINE_BYTES)) {
+                release_mapping(NULL, thread);
+                if (!acquire_mapping(remote, thread))
+                    return initiator_fail_midway(remote, done);
+                spent = 0;
+            }
+            const size_t size = smaller(left.size, MAX_INLINE_BYTES);
+            copy_span(is_put, base + left.local, mapped + left.remote, size);
+            left = (mcax_span_t){left.local + size, left.remote + size, left.size - size};
+            spent += size;
         }
-        if (span.size > 0)
-            copy_span(is_put, base + span.local, mapped + span.remote, span.size);
-        spent += span.size + 1;
     }
     return release_mapping(done, thread);
 }
@@ -133,6 +135,8 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
     char *mapped = rma_choose_path(remote, facts) == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
     if (!mapped)
         return initiator_move(remote, is_put, base, spans, count, gpu, done);
+    if (bytes > MAX_INLINE_BYTES)
+        mcax_count(&remote->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)bytes);
     if (count != 1)
         return copy_in_slices(remote, mapped, is_put, base, spans, count, done, thread);
     if (spans->size > 0)

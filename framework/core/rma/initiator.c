@@ -350,6 +350,19 @@ mcax_status_t initiator_move(mcax_remote_t *remote, bool is_put, void *base, con
     return call_end(&call, MCAX_OK);
 }
 
+/* The remote was invalidated under the lock, so its status is set by the time this has that. */
+mcax_status_t initiator_fail_midway(mcax_remote_t *remote, mcax_completion_t *done)
+{
+    mcax_t *mcax = remote->mcax;
+    struct thread *thread = progress_enter(mcax);
+    const char *error = remote_error(remote, remote->status);
+    if (!done)
+        return progress_leave(mcax, thread, mcax_fail(remote->status, "%s", error));
+    completion_record(done, progress_next_serial(mcax), remote->status, strdup(error));
+    progress_signal_eventfd(mcax);
+    return progress_leave(mcax, thread, MCAX_OK);
+}
+
 mcax_status_t initiator_atomic(mcax_remote_t *remote, enum path path, uint64_t offset, struct atomic atomic,
                                uint64_t *old, mcax_completion_t *done)
 {

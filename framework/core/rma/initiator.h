@@ -14,6 +14,12 @@ mcax_status_t initiator_move(mcax_remote_t *remote, bool is_put, void *base, con
 mcax_status_t initiator_atomic(mcax_remote_t *remote, enum path path, uint64_t offset, struct atomic atomic,
                                uint64_t *old, mcax_completion_t *done);
 
+/*
+ * Ends a call whose inline copy has lost its mapping after some bytes have moved. It has started, so if there is a
+ * completion, only that reports the failure.
+ */
+mcax_status_t initiator_fail_midway(mcax_remote_t *remote, mcax_completion_t *done);
+
 /* Packet handlers; see dispatch_packet. */
 bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool initiator_on_ack(struct peer *peer, struct packet packet);

@@ -7,10 +7,16 @@
 
 /*
  * Copies up to this size run in the caller, without the lock. Keep it small: a revocation must wait for them, and the
- * target cannot share the work. Spans that average MAX_TINY_SPAN or less run there too, however many, a slice at a
- * time: to copy one takes no longer than to hand it to a task.
+ * target cannot share the work.
  */
-enum { MAX_INLINE_BYTES = 64 << 10, MAX_TINY_SPAN = 256 };
+enum { MAX_INLINE_BYTES = 64 << 10 };
+
+/*
+ * A vector of small spans runs there too, a slice at a time, since a task's work for each span would make it slower
+ * than a loop of single calls. That may take the caller up to about 0.1 ms. It has no such limit if the spans are tiny,
+ * because those take no longer to copy than their list would.
+ */
+enum { MAX_SMALL_SPAN = 1 << 10, MAX_INLINE_VECTOR = 1 << 20, MAX_TINY_SPAN = 64 };
 
 /* What is known of one put or get. */
 struct rma_facts {
@@ -41,8 +47,8 @@ static inline bool btl_prefers_packets(const mcax_btl_attachment_t *attachment, 
 static inline enum path rma_choose_path(const mcax_remote_t *remote, struct rma_facts facts)
 {
     if (!facts.has_lock) {
-        bool is_small =
-            facts.bytes <= MAX_INLINE_BYTES || (facts.spans > 1 && facts.bytes <= facts.spans * MAX_TINY_SPAN);
+        const uint64_t widest = facts.bytes <= MAX_INLINE_VECTOR ? MAX_SMALL_SPAN : MAX_TINY_SPAN;
+        bool is_small = facts.bytes <= MAX_INLINE_BYTES || facts.bytes <= facts.spans * widest;
         return is_small && !facts.is_local_gpu && !facts.waits_for_stream && remote_is_mapped(remote) ? PATH_INLINE
                                                                                                       : PATH_UNDECIDED;
     }

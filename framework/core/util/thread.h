@@ -35,7 +35,7 @@ struct thread {
     struct host_cache host_cache;
     struct backoff backoff;
     bool has_slept_long;              /* its latest sleep outlasted a lease */
-    int64_t looking_since, looked_at; /* the first and the latest of a run of looks with no pause; see wait.c */
+    int64_t looking_since, looked_at; /* the start and the end so far of a run of looks; see wait.c */
 };
 
 /* NULL until the thread's first thread_self. */

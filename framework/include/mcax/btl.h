@@ -120,7 +120,7 @@ typedef struct {
      */
     bool is_message;
     const mcax_gpu_memory_t *gpu; /* the GPU allocation that contains the range; NULL for host memory */
-    /* Always false. The path of a message does not depend on whether its sender blocks; see `set_waiting`. */
+    /* Always false. The path of a message does not depend on whether its call has a completion; see `set_waiting`. */
     bool is_attended;
 } mcax_btl_memory_t;
 
@@ -285,8 +285,8 @@ typedef struct {
      * Abort transfers: the peer is lost and its control link is down, so no answer will come; a local peer has also
      * stopped accessing this process's memory. The call must finish every outstanding transfer of this endpoint with an
      * error, through mcax_btl_complete, without waiting for the peer. A transfer that one of the btl's tasks still has
-     * may be finished in that task's `finish`. The core cannot drop the peer, or close the context, while a transfer is
-     * outstanding.
+     * may be finished in that task's `finish`, and one that a device still has in a later `progress`. The core cannot
+     * drop the peer, or close the context, while a transfer is outstanding.
      */
     void (*abandon)(void *endpoint);
     /* What follows the colon in mcax_remote_path when the data travels in packets. NULL means "messages". */
