@@ -87,6 +87,10 @@ if WITH_CUDA_TESTS
 include tests/cuda/Makefile.inc
 endif
 include tests/faults/Makefile.inc
+include tests/flow/Makefile.inc
+if WITH_SMCUDA
+include tests/progress/Makefile.inc
+endif
 
 .PHONY: check-programs
 check-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)

@@ -268,6 +268,11 @@ bool is_lead(const struct side *side);
 /* For a BARE case; both sides call it. Opens the context and connects, and in the lead also starts peer 0. */
 void open_and_connect(struct side *side, const char *extra_setting);
 uint64_t counter_of(const struct side *side, const char *name);
+/*
+ * For the receiver of `total` small messages, `offered` of which went by rendezvous: checks that few of the first
+ * `received` cost a round trip of their own, instead of being prefetched.
+ */
+void expect_few_round_trips(const struct side *side, size_t received, size_t total, uint64_t offered);
 /* Whether `text` is non-empty, printable and free of white space. */
 bool is_one_word(const char *text);
 /* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */

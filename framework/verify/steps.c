@@ -189,6 +189,15 @@ uint64_t counter_of(const struct side *side, const char *name)
     return value;
 }
 
+/* Nothing is prefetched from GPU memory or from the context itself, nor if the size is past the btl's eager limit. */
+void expect_few_round_trips(const struct side *side, size_t received, size_t total, uint64_t offered)
+{
+    if (side->memory == &gpu_memory || this_configuration->is_self || offered >= total)
+        return;
+    int64_t round_trips = (int64_t)(received - (total - offered) - counter_of(side, "prefetched_messages"));
+    EXPECT_BELOW(total / 20, round_trips);
+}
+
 bool is_one_word(const char *text)
 {
     if (!text || !*text)

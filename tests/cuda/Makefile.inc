@@ -65,6 +65,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/gpu.h \
 	tests/cuda/cases/mock.c \
 	tests/cuda/cases/path.c \
+	tests/cuda/cases/queries.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_gpu_CFLAGS = $(cases_cflags)

@@ -16,7 +16,7 @@ mcax_btl_ops_t *wrap_smcuda(void)
     char folder[2048], path[4096];
     (void)snprintf(folder, sizeof folder, "%s/components/smcuda/.libs", build_dir);
     (void)snprintf(path, sizeof path, "%s/mcax_btl_smcuda.so", folder);
-    /* Leaves out the other plugins: the core does not receive inline while an accelerator is selected. */
+    /* Leaves out the other plugins. */
     setenv("MCAX_COMPONENT_PATH", folder, 1);
 
     void *plugin = dlopen(path, RTLD_NOW);

@@ -54,6 +54,38 @@ def test_waiting_is_no_busy_loop(ctx, me):
     assert polls < 30
 
 
+PAGES, PAGE_BYTES = 1024, 32768
+
+
+def serve_pages_from_event_loop(ctx, parent):
+    async def main():
+        asyncio.get_running_loop().call_soon(ctx.send, parent, region.key.encode())
+        await ctx.recv_async(source=parent)
+
+    with ctx.register(np.arange(PAGES * PAGE_BYTES // 8)) as region:
+        asyncio.run(main())
+    ctx.send(parent, str(ctx.counters()["btl_smcuda_helped_bytes"]).encode())
+
+
+# Without adaptive_spin, an owner that counted as waiting would take part in the copy however busy the machine is.
+@pytest.mark.parametrize("settings", [{"btl": "smcuda", "adaptive_spin": "false"}], indirect=True)
+def test_an_owner_in_an_event_loop_copies_nothing(ctx, start):
+    child = start(serve_pages_from_event_loop)
+    out, ids = np.zeros(PAGES * PAGE_BYTES // 8, np.int64), np.arange(PAGES) * 37 % PAGES
+    with attach_to_child(ctx, child) as remote:
+        if remote.path != "smcuda:cma":
+            pytest.skip("the kernel does not allow CMA")
+        remote.get_pages(out, ids, ids, PAGE_BYTES)
+        assert (out == np.arange(out.size)).all()
+        remote.get(out)
+
+    counters = ctx.counters()
+    assert counters["btl_smcuda_cma_bytes"] == counters["zero_copy_bytes"] == 2 * out.nbytes
+    assert counters["packet_bytes"] == 0
+    ctx.send(child.peer, b"")
+    assert ctx.recv(source=child.peer).data == b"0"
+
+
 def test_a_cancelled_task_cancels_its_receive(ctx, me):
     async def main():
         with pytest.raises(TimeoutError):

@@ -145,6 +145,7 @@ static void flood_receiver(struct side *side)
     send_pattern(side, OTHER_TAG, 200 * KIB, 3);
     read_and_write(side, attach_published(side));
     channel_barrier(side);
+    channel_send(side, counter_of(side, "offered_messages"));
     OK(await(side->done));
 }
 
@@ -162,8 +163,10 @@ static void receive_flood_late(struct side *side)
         EXPECT_BELOW(FLOOD_BYTES / KIB / 2, process_status("VmRSS") - before);
 
     struct buffer *buffer = buffer_new(side, FLOOD_SIZE, BLANK);
+    const uint64_t offered = channel_recv(side);
     for (size_t at = 0; at < FLOOD_BYTES; at += FLOOD_SIZE) {
         set_failure_note("message %zu", at / FLOOD_SIZE);
+        expect_few_round_trips(side, at / FLOOD_SIZE, FLOOD_COUNT, offered);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, FLOOD_SIZE, NULL, NULL));
         EXPECT(part_has_pattern(buffer, 0, FLOOD_SIZE, 1, at));
     }

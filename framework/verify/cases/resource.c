@@ -49,27 +49,38 @@ static void measure_idle_cpu(struct side *side)
     EXPECT_BELOW(IDLE_MS * 1000 / 100 * IDLE_PERCENT, cpu_microseconds() - before);
 }
 
+/* On a crowded machine each sleep can cost a time slice. A small message should need one at most, and no rendezvous. */
+static void expect_few_waits(const struct side *side, uint64_t sleeps_before, unsigned received)
+{
+    EXPECT_BELOW(2 * received, counter_of(side, "sleeps") - sleeps_before);
+    EXPECT_EQUAL(0, counter_of(side, "offered_messages"));
+}
+
 static void ping_many_peers(struct side *side)
 {
     struct side peers[MANY_PEERS] = {*side};
     for (unsigned i = 1; i < MANY_PEERS; i++)
         peers[i] = start_peer(side, i);
+    const uint64_t sleeps = counter_of(side, "sleeps");
     for (unsigned round = 0; round < rounds(40); round++) {
         for (unsigned i = 0; i < MANY_PEERS; i++)
             send_pattern(&peers[i], TAG, SMALL, round * MANY_PEERS + i);
         for (unsigned i = 0; i < MANY_PEERS; i++)
             recv_pattern(&peers[i], TAG, SMALL, round * MANY_PEERS + i);
     }
+    expect_few_waits(side, sleeps, rounds(40) * MANY_PEERS);
     for (unsigned i = 1; i < MANY_PEERS; i++)
         dismiss_peer(&peers[i]);
 }
 
 static void echo_pings(struct side *side)
 {
+    const uint64_t sleeps = counter_of(side, "sleeps");
     for (unsigned round = 0; round < rounds(40); round++) {
         recv_pattern(side, TAG, SMALL, round * MANY_PEERS + side->number);
         send_pattern(side, TAG, SMALL, round * MANY_PEERS + side->number);
     }
+    expect_few_waits(side, sleeps, rounds(40));
 }
 
 /* ---- Resident memory ---- */
@@ -283,6 +294,7 @@ static void send_flood(struct side *side)
     for (size_t i = 0; i < flood_count(); i++)
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, side->done));
     send_pattern(side, LAST_TAG, 0, 0);
+    channel_send(side, counter_of(side, "offered_messages"));
     OK(await(side->done));
 }
 
@@ -293,7 +305,9 @@ static void receive_flood_late(struct side *side)
     channel_barrier(side);
     recv_pattern(side, LAST_TAG, 0, 0);
     EXPECT_BELOW(16 * MIB, resident_bytes() - before);
+    const uint64_t offered = channel_recv(side);
     for (size_t i = 0; i < flood_count(); i++) {
+        expect_few_round_trips(side, i, flood_count(), offered);
         fill_part(buffer, 0, SMALL, BLANK);
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL, NULL));
         EXPECT(part_has_pattern(buffer, 0, SMALL, 1, 0));
@@ -303,8 +317,8 @@ static void receive_flood_late(struct side *side)
 const struct test_case resource_cases[] = {
     {"waiting_costs_no_cpu", "A process that waits two seconds, in mcax_recv or elsewhere, uses under 2% of a core.",
      measure_idle_cpu, measure_idle_cpu, ONCE_PER_BTL},
-    {"more_processes_than_cores", "Sixteen processes keep going, however few the cores.", ping_many_peers, echo_pings,
-     ONCE_PER_BTL},
+    {"more_processes_than_cores", "Sixteen processes keep going, however few the cores, and sleep little.",
+     ping_many_peers, echo_pings, ONCE_PER_BTL},
     {"kill_leaves_no_file", "Nothing is left in /dev/shm or /tmp after kill -9.", look_for_leftover_files,
      list_own_files, BARE},
     {"close_gives_everything_back", "mcax_close releases every descriptor, mapping and thread.", open_use_and_close,
