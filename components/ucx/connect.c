@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYOUT_VERSION = 1, ZCOPY_THRESHOLD = 32 << 10, TRIMS_AFTER_USE = 3 };
+enum { LAYOUT_VERSION = 2, ZCOPY_THRESHOLD = 32 << 10, TRIMS_AFTER_USE = 3 };
 
 /*
  * Sent over the control link, followed by `address_size` bytes of worker address. The UCX versions must match: UCX

@@ -97,9 +97,8 @@ static const mcax_param_t params[] = {
      .help = "The memory that each peer may fill here with unexpected eager messages. Past it, the peer sends by "
              "rendezvous."},
     {MCAX_DURATION_PARAM(struct config, backlog_patience), .default_text = "10ms", .max = 3600 * SECOND, .level = 6,
-     .help =
-         "Once all peers' unexpected messages together exceed eager_budget, their senders are paused, for as long as "
-         "the application receives one of them within this time. 0 never pauses a sender."},
+     .help = "Once the unexpected messages that the application is working through exceed eager_budget in all, their "
+             "senders are paused, for as long as it receives one of them within this time. 0 never pauses a sender."},
     {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "64m", .level = 5,
      .help = "The memory that unreceived messages from lost peers may take. Past it they are dropped, a peer at a "
              "time, starting with the peer that died first."},

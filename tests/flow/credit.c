@@ -99,6 +99,37 @@ static void consume_two_and_stop(struct side *side)
     channel_barrier(side);
 }
 
+/* ---- The oldest message without credit is too large for the room that the consumer has freed ---- */
+
+static void send_behind_large_offer(struct side *side)
+{
+    mcax_completion_t *large = new_completion(side);
+    send_units(side, TAG, 0, BUDGET_UNITS);
+    send_numbered(side, TAG, MAX_NUMBERED, 0, large);
+
+    /* Until the credit has returned, a send lacks it too, and is withdrawn. */
+    int64_t give_up = now_ms() + patience_ms();
+    for (mcax_status_t status = MCAX_CANCELLED; status != MCAX_OK; status = await(side->done)) {
+        EXPECT(now_ms() < give_up);
+        send_numbered(side, OTHER_TAG, 8, 0, side->done);
+        if (mcax_wait(side->done, MOMENT_MS) == MCAX_TIMEOUT)
+            OK(mcax_cancel(side->done));
+    }
+    channel_barrier(side);
+    OK(await(large));
+}
+
+static void consume_too_little_for_offer(struct side *side)
+{
+    EXPECT_SOON(polled_counter(side, "queued_messages") > BUDGET_UNITS);
+    recv_units(side, TAG, 0, 2);
+    channel_barrier(side);
+    recv_units(side, TAG, 2, BUDGET_UNITS - 2);
+    recv_numbered(side, TAG, MAX_NUMBERED, 0);
+}
+
+/* ---- Unequal sizes ---- */
+
 /* With unequal sizes, each batch leaves a remainder of credit that is too small for the next message. */
 enum { UNEQUAL_MESSAGES = 4000 };
 
@@ -147,6 +178,8 @@ const struct test_case credit_cases[] = {
     {"send_that_fits_split_credit_completes",
      "A send that fits eager_budget completes, though neither side's credit alone covers it.", send_into_split_credit,
      consume_two_and_stop, .settings = {BUDGET}},
+    {"large_offer_strands_no_credit", "Credit returns though it is too little for the oldest send that lacks it.",
+     send_behind_large_offer, consume_too_little_for_offer, .settings = {BUDGET}},
     {"unequal_sizes_stay_batched",
      "Posted messages of unequal sizes are fetched in batches to the end of a long backlog.", receive_unequal_sizes,
      post_unequal_sizes, .settings = {"eager_budget=256k"}},

@@ -596,7 +596,7 @@ active proctype progress_thread()
                 :: duty != POLLING -> next = SLEEP
                 :: duty == POLLING && tasks -> begin_slice(); next = SLICE
                 :: duty == POLLING && !tasks && has_moved -> next = CHECK_LOOP
-                :: duty == POLLING && !tasks && has_moved -> grant_lease(SHORT); next = SLEEP /* lease_to_nobody */
+                :: duty == POLLING && !tasks && has_moved -> grant_lease(SHORT); next = SLEEP /* lease_to_nobody, a round early */
                 :: else -> d_step { progress_thread_park() }; next = (BTL_HAS_WORK -> CHECK_LOOP : SLEEP)
                 fi
             fi;

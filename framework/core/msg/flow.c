@@ -14,6 +14,7 @@ static uint64_t cost_of(const struct unexpected *message)
     return message->size + ENVELOPE_COST;
 }
 
+static void pause_if_ahead(struct match_queue *queue);
 static void watch_for_stall(struct peer *peer);
 
 /* ---- Accounts ---- */
@@ -54,6 +55,13 @@ static struct unexpected *next_to_fetch(struct peer *peer)
     return message && cost_of(message) <= room_for(peer) ? message : NULL;
 }
 
+/* Whether the sender is known to lack credit, and a settlement would do anything for it. */
+static bool can_relieve_sender(struct peer *peer)
+{
+    const struct flow *flow = &peer_msg(peer)->flow;
+    return flow->small_offers && (flow->credit_owed > 0 || next_to_fetch(peer));
+}
+
 /*
  * Fetches the messages that lacked credit, oldest first, and returns the credit that is left. The sender's account is
  * the same either way: what a fetch spends stays used until that message is consumed. There can be room with nothing
@@ -68,6 +76,7 @@ static bool settle_credit(struct deferred *deferred)
         message->holds_credit = true;
         count_held_credit(message->queue, (int64_t)cost_of(message));
         context_count(peer->mcax, COUNT_PREFETCHED_MESSAGES, 1);
+        pause_if_ahead(message->queue);
         offer_fetch(message);
     }
     if (flow->credit_owed > 0) {
@@ -92,7 +101,7 @@ void flow_on_credit_due(struct peer *peer)
 {
     if (peer_msg(peer)->flow.credit_owed >= (int64_t)(peer->mcax->config.eager_budget / 4))
         settle_soon(peer);
-    else if (next_to_fetch(peer))
+    else if (can_relieve_sender(peer))
         watch_for_stall(peer);
 }
 
@@ -106,11 +115,9 @@ void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags)
 /* The oldest message that lacks credit has changed. If much of the budget is free, its sender need not wait. */
 static void review_offers(struct peer *peer)
 {
-    if (!next_to_fetch(peer))
-        return;
-    if (room_for(peer) >= peer->mcax->config.eager_budget / 4)
+    if (next_to_fetch(peer) && room_for(peer) >= peer->mcax->config.eager_budget / 4)
         settle_soon(peer);
-    else
+    else if (can_relieve_sender(peer))
         watch_for_stall(peer);
 }
 
@@ -187,7 +194,7 @@ void flow_on_dequeue(struct unexpected *message)
 static bool check_for_stall(struct peer *peer)
 {
     struct flow *flow = &peer_msg(peer)->flow;
-    if (next_to_fetch(peer) && flow->credit_held >= flow->held_at_tick)
+    if (can_relieve_sender(peer) && flow->credit_held >= flow->held_at_tick)
         settle_soon(peer);
     flow->held_at_tick = flow->credit_held;
 
@@ -201,7 +208,7 @@ static bool check_for_stall(struct peer *peer)
         paused->allowance = 2 * paused->backlog;
         resume_sender(peer);
     }
-    return flow->paused || (next_to_fetch(peer) && peer_can_send(peer));
+    return flow->paused || (can_relieve_sender(peer) && peer_can_send(peer));
 }
 
 static void unwatch(struct peer *peer)

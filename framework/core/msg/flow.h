@@ -4,12 +4,13 @@
  *
  * Credit bounds one peer's unexpected messages at eager_budget. A message that lacks credit is announced by an RTS. As
  * the application consumes messages, their credit is spent on fetching such messages, a batch at a time and ahead of
- * their receives, and the rest goes back to the sender.
+ * their receives, and the rest goes back to the sender. If RTS packets cross returning credit, both sides spend it, so
+ * for a moment the peer's messages can take up to twice the budget.
  *
- * A pause keeps many senders from filling their budgets faster than the application consumes. It applies to the tags
- * whose backlog the application is working through, and so never to messages that nobody receives. Once those tags hold
- * more than eager_budget in all, a sender that adds to one is told to hold that tag's messages until half of its share
- * has been received. A peer has one paused tag at most.
+ * A pause keeps many senders from filling their budgets faster than the application consumes. It applies only to the
+ * tags whose backlog the application has begun to work through. Once those tags hold more than eager_budget in all, a
+ * sender that adds to one is told to hold that tag's messages until half of its share has been received. A peer has one
+ * paused tag at most.
  *
  * Both wait for the application to consume more. It may have stopped, though, and a send within the budget must then
  * still complete. So a timer looks for such a stall, and releases the sender.

@@ -97,7 +97,7 @@ static void cut_lease_short(mcax_t *mcax)
         grant_lease(mcax, now + HANDOVER_DELAY);
     else if (left <= 0) /* to set the alarm again would cancel a wake-up that is on its way */
         wake_progress_thread(mcax);
-    thread->polls = POLLS_PER_RENEWAL; /* a blocking wait takes the lease back at its first poll */
+    thread->polls = POLLS_PER_RENEWAL; /* a blocking wait takes the lease back at once */
     thread->is_handing_over = true;
 }
 

@@ -110,7 +110,8 @@ struct progress {
             DUTY_LEASED,  /* it sleeps until `lease_end`, and leaves the polling to the application */
             DUTY_STANDBY, /* it sleeps with no alarm, since a thread is waiting. The last to leave starts a lease */
         } duty;
-        bool has_served, has_moved_bulk, is_flooded; /* since its latest round began */
+        bool has_served, has_moved_bulk; /* since its latest round began */
+        bool is_flooded;                 /* since it last slept; see progress_thread_note_flood */
         bool must_stop;
         unsigned polls;            /* by the application, since that last read the clock for the lease */
         unsigned short_leases;     /* how many of the next leases are short, for the sake of peers' requests */

@@ -39,11 +39,12 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
     struct progress_thread *state = &progress_of(mcax)->thread;
     const bool was_leased = state->duty == DUTY_LEASED;
     if (!was_leased || !is_lease_running(mcax)) {
+        state->is_flooded &= state->duty == DUTY_POLLING;
         state->duty = DUTY_POLLING;
         state->is_handing_over = false;
         state->uncut_leases = 0;
     }
-    state->has_served = state->has_moved_bulk = state->is_flooded = false;
+    state->has_served = state->has_moved_bulk = false;
     loop_dispatch(progress_loop(mcax));
     bool has_moved = progress_poll(mcax);
     if (state->has_served && was_leased && !state->is_flooded) /* the lease has kept a peer waiting */
@@ -55,7 +56,7 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
         return MODE_SLEEPING;
     if (task_run_slice(mcax, thread, false))
         return MODE_WORKING;
-    if (state->is_flooded && !state->has_moved_bulk) {
+    if (state->is_flooded && !has_moved) {
         lease_to_nobody(mcax);
         return MODE_SLEEPING;
     }

@@ -27,8 +27,8 @@ static inline void progress_thread_linger(mcax_t *mcax)
 }
 
 /*
- * A request has arrived that can only be queued, and many like it may follow. Instead of being woken for each, the
- * progress thread sleeps through a short lease that nobody holds, and then takes them all.
+ * A request has arrived that can only be queued, and many like it may follow. So that it is not woken for each, the
+ * progress thread will not arm the btls once it has drained them, but sleep through a short lease that nobody holds.
  */
 static inline void progress_thread_note_flood(mcax_t *mcax)
 {

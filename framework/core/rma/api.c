@@ -99,7 +99,8 @@ static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *rem
 {
     size_t spent = 0;
     for (size_t i = 0; i < count; i++) {
-        for (mcax_span_t left = spans[i]; left.size > 0;) {
+        mcax_span_t left = spans[i];
+        do {
             if (unlikely(spent >= MAX_INLINE_BYTES)) {
                 release_mapping(NULL, thread);
                 if (!acquire_mapping(remote, thread))
@@ -107,10 +108,11 @@ static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *rem
                 spent = 0;
             }
             const size_t size = smaller(left.size, MAX_INLINE_BYTES);
-            copy_span(is_put, base + left.local, mapped + left.remote, size);
+            if (size > 0)
+                copy_span(is_put, base + left.local, mapped + left.remote, size);
             left = (mcax_span_t){left.local + size, left.remote + size, left.size - size};
-            spent += size;
-        }
+            spent += size + 1; /* empty spans take time too */
+        } while (left.size > 0);
     }
     return release_mapping(done, thread);
 }
