@@ -97,8 +97,9 @@ static const mcax_param_t params[] = {
      .help = "The memory that each peer may fill here with unexpected eager messages. Past it, the peer sends by "
              "rendezvous."},
     {MCAX_DURATION_PARAM(struct config, backlog_patience), .default_text = "10ms", .max = 3600 * SECOND, .level = 6,
-     .help = "Once the unexpected messages that the application is working through exceed eager_budget in all, their "
-             "senders are paused, for as long as it receives one of them within this time. 0 never pauses a sender."},
+     .help =
+         "How long a sender stays paused after the application last received one of its messages. Senders are paused "
+         "when the backlog that the application is working through exceeds eager_budget. 0 turns pausing off."},
     {MCAX_SIZE_PARAM(struct config, leftover_budget), .default_text = "64m", .level = 5,
      .help = "The memory that unreceived messages from lost peers may take. Past it they are dropped, a peer at a "
              "time, starting with the peer that died first."},
@@ -139,10 +140,10 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_SLEEPS] = {"sleeps", "Times that a waiting thread went to sleep."},
     [COUNT_PROGRESS_WAKEUPS] = {"progress_wakeups", "Times that the progress thread woke up and polled."},
     [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of this context's puts, gets and rendezvous receives that went in "
-                                            "packets, and so needed the peer's CPU."},
-    [COUNT_ZERO_COPY_BYTES] =
-        {"zero_copy_bytes",
-         "Bytes of those that went directly. Puts and gets of up to 64 KiB on mapped memory are not counted."},
+                                            "packets. Eager messages are not counted."},
+    [COUNT_ZERO_COPY_BYTES] = {"zero_copy_bytes", "Bytes of those that went directly, including any share that the "
+                                                  "peer copied. Puts and gets of up to 64 KiB on "
+                                                  "mapped memory are not counted."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
 

@@ -127,7 +127,6 @@ static void send_cts(struct op *op)
 {
     struct recv_state *recv = recv_state(op);
     recv->stage = RECV_CTS_SENT;
-    context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)wanted_size(op));
     if (wanted_size(op) > LONG_OP_BYTES)
         op_note_long(op);
     sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id, .b = wanted_size(op)});
@@ -143,6 +142,7 @@ static struct op *find_cts(struct peer *peer, uint32_t id)
 bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct op *op = find_cts(peer, packet.op);
+    context_count(peer->mcax, COUNT_PACKET_BYTES, (int64_t)size);
     return op && recv_store_next(op, wanted_size(op), data, size);
 }
 

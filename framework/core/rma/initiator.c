@@ -171,6 +171,8 @@ static void finish_answered(struct op *op)
 {
     if (unlikely(op->gpu))
         gpu_buffer_finish_writes(op);
+    if (rma_state(op)->status == MCAX_OK && rma_state(op)->kind != RMA_ATOMIC)
+        context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
     finish_rma(op, rma_state(op)->status, NULL);
 }
 
@@ -276,7 +278,6 @@ static void run_chosen_path(struct op *op)
     } else {
         if (path == PATH_STAGED && remote->gpu == REGION_ON_HOST) /* a staged region was logged at its attach */
             gpu_log_staging(op->peer, "the region is host memory that this process cannot map");
-        context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
         sendq_start_interleaved(op, rma->kind == RMA_PUT ? emit_put : emit_get);
     }
 }
