@@ -66,8 +66,11 @@ static __attribute__((noinline)) bool emit_bundle(struct peer *peer)
     mcax_btl_header_t headers[MAX_BUNDLED];
     const size_t most = smaller(MAX_BUNDLED, peer->transport.connection.max_send_size / sizeof *headers);
     size_t count = 0;
-    for (struct op *op = peer->sendq.ordered; count < most && is_urgent_reply(op); op = op->next)
+    struct op *op = peer->sendq.ordered;
+    do {
         headers[count++] = packet_encode(*reply_packet(op));
+        op = op->next;
+    } while (count < most && is_urgent_reply(op));
     if (!btl_send(peer, 0, (struct packet){.type = PACKET_BUNDLE}, headers, count * sizeof *headers))
         return false;
     while (count-- > 0)

@@ -36,8 +36,9 @@ struct waiter {
 
 /* On the sleeping thread's stack. */
 struct sleeper {
-    struct thread *thread; /* NULL once another thread has taken it off the list to wake it */
+    struct thread *thread;
     const struct wait *wait;
+    bool is_removed; /* from the list, usually by the thread that wakes it */
     struct sleeper *prev, *next;
 };
 
@@ -55,7 +56,7 @@ static struct wakeup remove_sleeper(mcax_t *mcax, struct sleeper *sleeper)
     struct progress *progress = progress_of(mcax);
     const struct wakeup wakeup = {sleeper->thread, sleeper == progress->watcher};
     DL_DELETE(progress->sleepers, sleeper);
-    sleeper->thread = NULL;
+    sleeper->is_removed = true;
     count_awake(mcax, 1);
     atomic_store_explicit(&wakeup.thread->is_asleep, 0, memory_order_release);
     return wakeup;
@@ -169,7 +170,7 @@ static void sleep_until_woken(struct waiter *waiter, int64_t now)
         sleep_as_watcher(waiter, &sleeper, now);
     else
         sleep_on_futex(waiter);
-    if (sleeper.thread)
+    if (!sleeper.is_removed)
         remove_sleeper(mcax, &sleeper);
 
     int64_t later = clock_now();
