@@ -211,7 +211,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
 
 bool match_on_rts(struct peer *peer, struct packet packet, const void *rkey, size_t rkey_size)
 {
-    if (rkey_size > MCAX_BTL_MAX_TICKET)
+    if (rkey_size > MCAX_BTL_MAX_TICKET || packet.b > PTRDIFF_MAX) /* no buffer is larger, and its cost could wrap */
         return false;
     struct match_queue *queue = match_queue_of(peer, packet.a);
     struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
