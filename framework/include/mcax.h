@@ -44,7 +44,7 @@ typedef enum {
     MCAX_REVOKED = -6,     /* the owner deregistered the region */
     MCAX_DENIED = -7,      /* the access is outside the region, or its rights do not allow it */
     MCAX_TRUNCATED = -8,   /* the message was longer than the buffer, which holds its start */
-    MCAX_CANCELLED = -9,   /* withdrawn by mcax_cancel, or by closing the context */
+    MCAX_CANCELLED = -9,   /* withdrawn by mcax_cancel or mcax_abort, or by closing the context */
     MCAX_BUSY = -10,       /* still in use */
     MCAX_UNSUPPORTED = -11,
     MCAX_SYSTEM = -12 /* the OS, the CUDA driver or UCX failed */
@@ -136,11 +136,54 @@ mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms);
  */
 mcax_status_t mcax_cancel(mcax_completion_t *done);
 /*
+ * As mcax_cancel, and what is moving stops at its next chunk; any of its bytes may have moved. Call mcax_wait
+ * afterwards. That wait needs no answer from the peer, unless the buffer is exposed to it (a large send that the
+ * receiver may read directly) or the btl still holds it (a zero-copy send, a posted RDMA request); mcax_disconnect ends
+ * the second kind. The peer stays connected.
+ *
+ * An aborted put or atomic may still reach the remote; only the owner's mcax_deregister stops that. A receive that is
+ * aborted in mid-message loses that message, and its send gives MCAX_CANCELLED unless it has completed. A send that is
+ * aborted in mid-message is either received whole, or the receive that has matched it gives MCAX_CANCELLED.
+ */
+mcax_status_t mcax_abort(mcax_completion_t *done);
+/* mcax_abort for the puts, gets and atomics on `done`, and mcax_cancel for the rest, so that no message is lost. */
+mcax_status_t mcax_abort_one_sided(mcax_completion_t *done);
+/*
  * Makes later operations on `done` begin only after the work now queued on this CUstream has finished. It does not
  * block. After several calls, operations wait for all of those streams. A NULL `cuda_stream` is the legacy default
  * stream of the caller's current CUDA context.
  */
 mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream);
+/*
+ * As mcax_after_stream, for a stream of the GPU that holds `gpu_memory`. A NULL `cuda_stream` is that GPU's legacy
+ * default stream, whatever the caller's current CUDA context, and even if it has none.
+ */
+mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, const void *gpu_memory);
+/*
+ * For a caller that knows `memory` to be on a device. Returns MCAX_UNSUPPORTED, with the reason, unless an accelerator
+ * recognises it as GPU memory. Any other call would take it for host memory, and the process would crash.
+ */
+mcax_status_t mcax_check_gpu_memory(mcax_t *mcax, const void *memory);
+
+/* ---- Completion queues: which of many completions has finished, in constant time for each ---- */
+
+typedef struct mcax_queue mcax_queue_t;
+
+mcax_status_t mcax_queue_create(mcax_t *mcax, mcax_queue_t **queue);
+/* Forgets its watches and its cookies. `queue` may be NULL. */
+void mcax_queue_destroy(mcax_queue_t *queue);
+/*
+ * Call it after starting the work. Once nothing on `done` is unfinished, whether it succeeded or failed, `cookie` is
+ * queued, once; mcax_wait(done, 0) then gives the result. A completion has one watch at a time, so this returns
+ * MCAX_BUSY until the previous cookie has been taken. Destroying the completion drops its watch, and its cookie if that
+ * has not been taken.
+ */
+mcax_status_t mcax_queue_watch(mcax_queue_t *queue, mcax_completion_t *done, void *cookie);
+/*
+ * Takes from 1 to `capacity` cookies, oldest first, or returns MCAX_TIMEOUT with *count 0. A new cookie turns
+ * mcax_arm's descriptor readable, and mcax_arm returns MCAX_BUSY while any is queued.
+ */
+mcax_status_t mcax_queue_take(mcax_queue_t *queue, void **cookies, size_t capacity, size_t *count, int timeout_ms);
 
 /* ---- Peers ---- */
 
@@ -204,6 +247,17 @@ mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data
  * so another thread may receive it first.
  */
 mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message, int timeout_ms);
+/* mcax_probe as an operation, for event loops. It finishes once such a message is queued, and can be cancelled. */
+mcax_status_t mcax_probe_later(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message,
+                               mcax_completion_t *done);
+/* As mcax_probe, for the earliest queued message whose tag equals `tag` in the bits that `mask` has set. */
+mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, mcax_message_t *message,
+                                int timeout_ms);
+/*
+ * Drops every such message that is queued now, and frees its part of `eager_budget`. Their sends succeed. `count`
+ * receives their number, and may be NULL. Neither function sees the messages that go to a callback.
+ */
+mcax_status_t mcax_discard(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, size_t *count);
 /*
  * Receives the message that mcax_probe described into `data`, which has `probed->size` bytes. Returns MCAX_BUSY if the
  * next message of that peer and tag is missing or has another size, as when another thread took it: probe again.
@@ -232,11 +286,13 @@ mcax_status_t mcax_on_message(mcax_t *mcax, uint64_t tag, mcax_message_fn *callb
  * as 0, and done == NULL gives MCAX_INVALID.
  */
 mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms);
+/* As mcax_progress, but it runs `limit` callbacks at most. While it has left some due, mcax_arm returns MCAX_BUSY. */
+mcax_status_t mcax_progress_some(mcax_t *mcax, size_t limit, int timeout_ms);
 /*
  * Arms a descriptor for an event loop, of which a context supports one. *fd is set whatever the result, and never
  * changes; poll it, but do not read or close it. After MCAX_OK it turns readable at the next event: a message, a
  * completion, a confirmed revocation or a lost peer. MCAX_BUSY means that an event has happened since the previous
- * call: check for work, and then arm again.
+ * call, or that cookies or callbacks are left: check for work, and then arm again.
  */
 mcax_status_t mcax_arm(mcax_t *mcax, int *fd);
 
@@ -252,6 +308,22 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 
 /* Makes a region with the rights in `access`. It is cheap enough to do for each request. Regions may overlap. */
 mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned access, mcax_region_t **region);
+
+typedef struct {
+    void *memory;
+    size_t size;
+} mcax_range_t;
+
+/*
+ * Makes one region of many ranges, such as all of a model's tensors: one key, one attach and one revocation. Offsets in
+ * the region run through the ranges in order, with no gaps, so every call on a remote works on it, and a block may
+ * cross from one range into the next. Ranges may be empty, may overlap, and may mix host and GPU memory. An atomic's
+ * word must lie in one host range and be aligned there, else MCAX_INVALID.
+ *
+ * With `access` 0 no peer can attach (MCAX_DENIED); the region then serves only as the local side of a batch.
+ */
+mcax_status_t mcax_register_ranges(mcax_t *mcax, const mcax_range_t *ranges, size_t count, unsigned access,
+                                   mcax_region_t **region);
 /*
  * The region's key: printable ASCII without spaces, and all that a peer needs for mcax_attach. It contains the
  * context's address, so treat it as a password too.
@@ -259,11 +331,18 @@ mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned ac
 const char *mcax_region_key(const mcax_region_t *region);
 /*
  * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
- * means that some peer has not confirmed the revocation yet: keep the memory, and call again.
+ * means that some peer has not confirmed the revocation yet, or that a batch still uses the region as its local side:
+ * keep the memory, and call again. A peer on this machine that has not used a region of host memory for two seconds
+ * need not confirm, so it may be stopped.
  *
  * One setting for tests breaks this promise: with btl_ucx_rma=native over TCP, a lost peer's put can still arrive.
  */
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms);
+/*
+ * The wait of mcax_deregister as an operation, for event loops. It revokes the key, and finishes once mcax_deregister,
+ * which must still be called, would return at once. Cancelling it ends the wait, not the revocation.
+ */
+mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done);
 
 /* ---- One-sided operations. Unfinished ones have no order; each is complete once its bytes are in place ---- */
 
@@ -272,11 +351,25 @@ typedef struct mcax_remote mcax_remote_t;
 
 /* Makes a remote from a region's key, first connecting to the owner if need be. All threads may share one remote. */
 mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote, mcax_completion_t *done);
+/*
+ * Checks the key and returns at once. Operations on the remote wait for the attach, and fail with it if it fails. The
+ * key carries the size and the rights, so operations are checked at the call. The path is "" until the attach ends.
+ *
+ * Nothing is sent before the first operation or mcax_remote_owner. That gives the peer's id at once, and messages may
+ * be sent to and received from it while the connection is being made.
+ */
+mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **remote);
 /* Releases a remote. Unfinished operations on it still complete. `remote` may be NULL. */
 void mcax_detach(mcax_remote_t *remote);
 mcax_peer_t mcax_remote_owner(const mcax_remote_t *remote);
 size_t mcax_remote_size(const mcax_remote_t *remote);
-/* How the bytes travel, as "component:method", such as "smcuda:mapped", "smcuda:cuda_ipc" or "ucx:messages". */
+/* How many ranges the owner registered, and the size that all of them have, or 0 if they differ. The key has both. */
+size_t mcax_remote_range_count(const mcax_remote_t *remote);
+size_t mcax_remote_range_size(const mcax_remote_t *remote);
+/*
+ * How the bytes travel, as "component:method", such as "smcuda:mapped", "smcuda:cuda_ipc" or "ucx:messages". Where the
+ * ranges of a region differ in that, it is the path that most of the region's bytes take.
+ */
 const char *mcax_remote_path(const mcax_remote_t *remote);
 
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done);
@@ -296,6 +389,36 @@ mcax_status_t mcax_putv(mcax_remote_t *remote, const void *base, const mcax_span
 mcax_status_t mcax_getv(mcax_remote_t *remote, void *base, const mcax_span_t *spans, size_t count,
                         mcax_completion_t *done);
 
+/* Repeats `count` times. Each repeat lies `local` bytes further on in the local region, and `remote` in the remote. */
+typedef struct {
+    uint64_t count, local, remote;
+} mcax_stride_t;
+
+enum { MCAX_MAX_STRIDES = 4 };
+
+/*
+ * A batch: every span is repeated by every combination of the strides. So a request's blocks in a KV cache are one span
+ * each, a first stride steps through the layers, and a second through the tokens where the reader wants only some of
+ * the heads. A stride whose count is 0 leaves nothing to move.
+ */
+typedef struct {
+    mcax_region_t *local; /* each span's `local` is an offset in it. Its rights do not matter */
+    mcax_remote_t *remote;
+    const mcax_span_t *spans;
+    size_t span_count;
+    const mcax_stride_t *strides; /* NULL for none */
+    size_t stride_count;
+} mcax_batch_t;
+
+/*
+ * Get and put for batches. All of them are checked before any byte moves: one that leaves its remote gives MCAX_DENIED,
+ * and one that leaves its local region, or whose strides overflow, MCAX_INVALID. The lists may be reused on return.
+ * Memory, time to start and bytes of description on the wire grow with the spans given, not with their repeats. The
+ * remotes may have different owners. Deregistering a local region waits for the operations that use it.
+ */
+mcax_status_t mcax_read(const mcax_batch_t *batches, size_t count, mcax_completion_t *done);
+mcax_status_t mcax_write(const mcax_batch_t *batches, size_t count, mcax_completion_t *done);
+
 /*
  * Atomics work on an aligned word of host memory, whose `width` is 4 or 8, in a region that has both MCAX_READ and
  * MCAX_WRITE. They are sequentially consistent with every peer's atomics, whatever its transport, and with the owner's
@@ -307,6 +430,18 @@ mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, 
                           uint64_t *old, mcax_completion_t *done);
 mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
                                 uint64_t *old, mcax_completion_t *done);
+
+/*
+ * A put, and then an atomic on the 8-byte word at `signal_offset`, which nobody sees before all the bytes. It takes one
+ * trip wherever the owner's side applies both.
+ */
+mcax_status_t mcax_put_signal(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size,
+                              uint64_t signal_offset, mcax_atomic_op_t op, uint64_t value, mcax_completion_t *done);
+/*
+ * The owner waits until its 8-byte word at `offset` differs from *value, and gets the new value there. It spins briefly
+ * and then sleeps. mcax_put_signal wakes it at once; any other change to the word is seen within a millisecond or two.
+ */
+mcax_status_t mcax_wait_signal(mcax_region_t *region, uint64_t offset, uint64_t *value, int timeout_ms);
 
 #ifdef __cplusplus
 }

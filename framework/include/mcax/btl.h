@@ -326,6 +326,21 @@ typedef struct {
      * this must turn false within a few milliseconds, whatever the peer does.
      */
     bool (*is_waking_peer)(void *module);
+    /*
+     * Like `transfer`, for spans that lie in several ranges of the peer's memory. Span i's `remote` is an offset into
+     * the memory of `attachments[i]`, and that list lasts as long as the spans do. All the attachments have one
+     * `method`, and either all or none are mapped. The local blocks are all host memory or all on one GPU, but may lie
+     * in several allocations, of which none is below `base`. MCAX_UNREACHABLE declines later transfers on every one of
+     * the attachments. Without this operation, the core calls `transfer` for one pair of ranges after another.
+     */
+    mcax_status_t (*transfer_ranges)(void *endpoint, const mcax_btl_attachment_t *const *attachments,
+                                     mcax_transfer_t *transfer);
+    /*
+     * Makes the descriptor of the peer's `arm` readable, if that is armed for all packets, as a packet would. The core
+     * calls it after it has changed a word of the peer's through `mapped`, with a sequentially consistent atomic. The
+     * peer looks at that word after its `arm` has returned. Without this operation, the core sends a packet.
+     */
+    void (*wake_peer)(void *endpoint);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
