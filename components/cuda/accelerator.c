@@ -59,6 +59,7 @@ static const mcax_accelerator_ops_t ops = {
     .close = cuda_close_import,
     .allocate = cuda_allocate,
     .deallocate = cuda_deallocate,
+    .mark_on = cuda_record_event_on,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {

@@ -91,6 +91,7 @@ void event_release(struct module *module, mcax_gpu_event_t *event);
 /* Pass `is_alive` as false if the event's context is gone. The driver has then freed its own objects already. */
 void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is_alive);
 mcax_status_t cuda_record_event(void *module, void *stream, mcax_gpu_event_t **event);
+mcax_status_t cuda_record_event_on(void *module, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event);
 mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event);
 mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event);
 void cuda_discard(void *module, mcax_gpu_event_t *event);

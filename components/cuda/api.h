@@ -21,6 +21,7 @@
     X(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)           \
     X(CUDA_ERROR_SYSTEM_NOT_READY, 802)               \
     X(CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, 804) \
+    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)        \
     X(CU_POINTER_ATTRIBUTE_CONTEXT, 1)                \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)            \
     X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)              \
@@ -35,6 +36,7 @@
     X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)          \
     X(CU_EVENT_DISABLE_TIMING, 2)                     \
     X(CU_STREAM_NON_BLOCKING, 1)                      \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)               \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
 /*
@@ -70,6 +72,7 @@
     X(StreamCreate, , CUstream *, unsigned)                                                                       \
     X(StreamDestroy, _v2, CUstream)                                                                               \
     X(StreamGetCtx, , CUstream, CUcontext *)                                                                      \
+    X(StreamIsCapturing, , CUstream, CUstreamCaptureStatus *)                                                     \
     X(StreamSynchronize, , CUstream)                                                                              \
     X(ThreadExchangeStreamCaptureMode, , CUstreamCaptureMode *)                                                   \
     X(EventCreate, , CUevent *, unsigned)                                                                         \
@@ -84,6 +87,7 @@
       void **, void **)
 
 #define LEGACY_STREAM ((CUstream)1)
+#define PER_THREAD_STREAM ((CUstream)2)
 enum { UUID_BYTES = 16, IPC_HANDLE_BYTES = 64 };
 
 #ifndef CUDA_VERSION /* defined when tests/cuda/api.c has included NVIDIA's own declarations */
@@ -92,7 +96,7 @@ enum { UUID_BYTES = 16, IPC_HANDLE_BYTES = 64 };
 enum { DRIVER_CONSTANTS(CONSTANT) };
 #undef CONSTANT
 
-typedef unsigned CUresult, CUpointer_attribute, CUstreamCaptureMode; /* enumerations */
+typedef unsigned CUresult, CUpointer_attribute, CUstreamCaptureMode, CUstreamCaptureStatus; /* enumerations */
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 

@@ -59,6 +59,46 @@ void event_release(struct module *module, mcax_gpu_event_t *event)
         event_destroy(module, event, true);
 }
 
+/*
+ * Work on a stream that is being captured runs only when its graph is launched, so there is nothing to wait for. Asking
+ * is harmless, whereas querying an event that was recorded there would invalidate the application's capture.
+ */
+static mcax_status_t check_not_capturing(const struct driver *cu, CUstream stream)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUresult result = cu->StreamIsCapturing(stream, &capture);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+        return mcax_fail(MCAX_INVALID, "the legacy default stream cannot be used while a blocking stream is being "
+                                       "captured into a CUDA graph; end the capture first");
+    if (result == CUDA_SUCCESS && capture != CU_STREAM_CAPTURE_STATUS_NONE)
+        return mcax_fail(MCAX_INVALID, "the stream is being captured into a CUDA graph, and mcax cannot be part of "
+                                       "one; end the capture, and call mcax after launching the graph");
+    return driver_check(cu, result, "cannot tell whether the CUDA stream is being captured");
+}
+
+/* `queue` is that of the stream's own context. */
+static mcax_status_t record_event(struct module *module, mcax_gpu_queue_t *queue, CUstream stream,
+                                  mcax_gpu_event_t **event)
+{
+    const struct driver *cu = &module->cu;
+    mcax_status_t status = queue_enter(module, queue);
+    if (status != MCAX_OK)
+        return status;
+
+    status = check_not_capturing(cu, stream);
+    if (status == MCAX_OK)
+        status = event_acquire(module, queue, event);
+    if (status == MCAX_OK) {
+        (*event)->is_copy = false;
+        status =
+            driver_check(cu, cu->EventRecord((*event)->event, stream), "cannot record an event on the CUDA stream");
+        if (status != MCAX_OK)
+            event_release(module, *event);
+    }
+    queue_leave(module);
+    return status;
+}
+
 mcax_status_t cuda_record_event(void *opaque, void *stream, mcax_gpu_event_t **event)
 {
     struct module *module = opaque;
@@ -71,21 +111,15 @@ mcax_status_t cuda_record_event(void *opaque, void *stream, mcax_gpu_event_t **e
         return mcax_fail(MCAX_INVALID, "%s; pass a CUstream, or NULL from a thread with a current context",
                          mcax_last_error());
     mcax_status_t status = queue_of_context(module, context, &queue);
-    if (status == MCAX_OK)
-        status = queue_enter(module, queue);
-    if (status != MCAX_OK)
-        return status;
+    return status == MCAX_OK ? record_event(module, queue, recorded_stream, event) : status;
+}
 
-    status = event_acquire(module, queue, event);
-    if (status == MCAX_OK) {
-        (*event)->is_copy = false;
-        status = driver_check(cu, cu->EventRecord((*event)->event, recorded_stream),
-                              "cannot record an event on the CUDA stream");
-        if (status != MCAX_OK)
-            event_release(module, *event);
-    }
-    queue_leave(module);
-    return status;
+/* A default stream's handle is the same in every context, and means the current one's. Any other knows its context. */
+mcax_status_t cuda_record_event_on(void *module, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event)
+{
+    if (stream && stream != LEGACY_STREAM && stream != PER_THREAD_STREAM)
+        return cuda_record_event(module, stream, event);
+    return record_event(module, queue, stream ? stream : LEGACY_STREAM, event);
 }
 
 /*

@@ -14,12 +14,13 @@ DRIVER_CONSTANTS(SAME_VALUE)
 DRIVER_CALLS(SAME_PROTOTYPE)
 
 _Static_assert(HAS_TYPE(CUresult, unsigned) && HAS_TYPE(CUpointer_attribute, unsigned) &&
-                   HAS_TYPE(CUstreamCaptureMode, unsigned),
+                   HAS_TYPE(CUstreamCaptureMode, unsigned) && HAS_TYPE(CUstreamCaptureStatus, unsigned),
                "enumerations");
 _Static_assert(HAS_TYPE(CUdevice, int) && HAS_TYPE(CUdeviceptr, unsigned long long), "numbers");
 _Static_assert(sizeof(CUuuid) == UUID_BYTES && sizeof(CUipcMemHandle) == IPC_HANDLE_BYTES, "structs");
 
 int main(void)
 {
-    return LEGACY_STREAM != CU_STREAM_LEGACY; /* NOLINT(misc-redundant-expression): the two must be equal */
+    /* NOLINTNEXTLINE(misc-redundant-expression): each pair must be equal */
+    return LEGACY_STREAM != CU_STREAM_LEGACY || PER_THREAD_STREAM != CU_STREAM_PER_THREAD;
 }

@@ -102,6 +102,26 @@ mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mc
     return status == MCAX_OK && memory->queue ? check_extent(memory, data, size) : status;
 }
 
+mcax_status_t gpu_queue_of(mcax_t *mcax, const void *pointer, mcax_gpu_queue_t **queue)
+{
+    mcax_gpu_memory_t memory = {0};
+    mcax_status_t status = gpu_require(mcax);
+    if (status == MCAX_OK)
+        status = gpu_classify(mcax, pointer, 1, &memory);
+    *queue = memory.queue;
+    if (status != MCAX_OK || memory.queue)
+        return status;
+    return mcax_fail(MCAX_UNSUPPORTED,
+                     "the accelerator does not recognise %p as GPU memory: it is host memory, has been freed, or is on "
+                     "another vendor's device, from which it must be copied to the host first",
+                     pointer);
+}
+
+mcax_status_t mcax_check_gpu_memory(mcax_t *mcax, const void *memory)
+{
+    return memory ? gpu_queue_of(mcax, memory, &(mcax_gpu_queue_t *){NULL}) : fail_null("memory");
+}
+
 struct gpu_buffer *gpu_buffer_create(const mcax_gpu_memory_t *memory)
 {
     struct gpu_buffer *buffer = malloc(sizeof *buffer);

@@ -23,6 +23,8 @@ static inline void *gpu_module(const mcax_t *mcax)
 mcax_status_t gpu_require(mcax_t *mcax);
 /* Describes the allocation of these bytes, which must not cross its end. For host memory `memory->queue` is NULL. */
 mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory);
+/* For a pointer that the caller knows to be a GPU's: gives its queue, or fails with why no accelerator claims it. */
+mcax_status_t gpu_queue_of(mcax_t *mcax, const void *pointer, mcax_gpu_queue_t **queue);
 /* Copies from memory of either kind into host memory, and waits for that. */
 mcax_status_t gpu_copy_to_host(const mcax_t *mcax, void *to, const void *from, size_t size);
 

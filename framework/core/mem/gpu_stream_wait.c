@@ -1,4 +1,4 @@
-/* mcax_after_stream, and the operations that it defers. */
+/* mcax_after_stream and mcax_after_stream_of, and the operations that they defer. */
 #include "core/mem/gpu_stream_wait.h"
 
 #include "core/mem/gpu.h"
@@ -119,18 +119,24 @@ void stream_waits_cancel_all(mcax_t *mcax)
         cancel_stream_wait(mem->stream_waits);
 }
 
-mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
+/* Records an event on the stream. `queue` says whose default stream is meant; NULL means the calling thread's. */
+static mcax_status_t mark_stream(const mcax_t *mcax, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event)
+{
+    const mcax_accelerator_ops_t *ops = gpu_ops(mcax);
+    if (queue && !ops->mark_on && !stream)
+        return mcax_fail(MCAX_UNSUPPORTED, "the accelerator cannot find a GPU's default stream from its memory; pass "
+                                           "another stream, or synchronise the GPU instead");
+    mca_error_divert();
+    return mca_error_return(queue && ops->mark_on ? ops->mark_on(gpu_module(mcax), queue, stream, event)
+                                                  : ops->mark(gpu_module(mcax), stream, event));
+}
+
+static mcax_status_t start_stream_wait(mcax_completion_t *done, mcax_gpu_queue_t *queue, void *stream)
 {
     static const struct op_type stream_wait_type = {.cancel = cancel_stream_wait};
-    if (!done)
-        return fail_null("done");
     mcax_t *mcax = done->mcax;
     mcax_gpu_event_t *event = NULL;
-    mcax_status_t status = gpu_require(mcax);
-    if (status == MCAX_OK) {
-        mca_error_divert();
-        status = mca_error_return(gpu_ops(mcax)->mark(gpu_module(mcax), cuda_stream, &event));
-    }
+    mcax_status_t status = mark_stream(mcax, queue, stream, &event);
     if (status != MCAX_OK)
         return call_refuse(done, status);
 
@@ -146,4 +152,21 @@ mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
     op_enqueue(&mem_of(mcax)->stream_waits, op);
     gpu_watch_start(mcax, &stream_wait_of(op)->watch);
     return call_end(&call, MCAX_OK);
+}
+
+mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
+{
+    if (!done)
+        return fail_null("done");
+    mcax_status_t status = gpu_require(done->mcax);
+    return status == MCAX_OK ? start_stream_wait(done, NULL, cuda_stream) : call_refuse(done, status);
+}
+
+mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, const void *gpu_memory)
+{
+    if (!done)
+        return fail_null("done");
+    mcax_gpu_queue_t *queue = NULL;
+    mcax_status_t status = gpu_memory ? gpu_queue_of(done->mcax, gpu_memory, &queue) : fail_null("gpu_memory");
+    return status == MCAX_OK ? start_stream_wait(done, queue, cuda_stream) : call_refuse(done, status);
 }

@@ -69,7 +69,7 @@ typedef struct {
     bool is_plain; /* do not batch: make one call of the driver for each span */
 } mcax_gpu_copy_t;
 
-/* Every operation is required. */
+/* Every operation is required, except those that are marked as optional. */
 typedef struct {
     uint32_t size; /* sizeof(mcax_accelerator_ops_t) */
 
@@ -123,6 +123,15 @@ typedef struct {
     /* These two implement mcax_gpu_alloc and mcax_gpu_free. */
     mcax_status_t (*allocate)(void *module, size_t size, void **memory);
     mcax_status_t (*deallocate)(void *module, void *memory);
+
+    /* ---- Optional ---- */
+
+    /*
+     * Like `mark`, but a `stream` that stands for a default stream, as NULL does, is that of the GPU which `queue` runs
+     * on, whatever the thread's current GPU context. Without this operation, mcax_after_stream_of calls `mark`, and
+     * refuses a NULL stream.
+     */
+    mcax_status_t (*mark_on)(void *module, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event);
 } mcax_accelerator_ops_t;
 
 /* ---- GPU memory for tools and tests, so that they need no vendor's headers. Applications allocate their own ---- */

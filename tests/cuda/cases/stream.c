@@ -1,6 +1,6 @@
 /*
- * Tests of mcax_after_stream, which makes a completion depend on a CUDA stream: later operations on that completion are
- * deferred until the work that was queued on the stream has finished.
+ * Tests of mcax_after_stream and mcax_after_stream_of, which make a completion depend on a CUDA stream: later
+ * operations on that completion are deferred until the work that was queued on the stream has finished.
  */
 #include "gpu.h"
 
@@ -195,6 +195,90 @@ static void send_after_failed_stream(struct side *side)
     OK(await(side->done));
 }
 
+/*
+ * The copy to each buffer is left queued on the second GPU's legacy stream, while this thread has the first GPU's
+ * context current, and then none. A send that waited for any other stream would carry the buffer's old bytes.
+ */
+static void send_after_other_gpus_default_stream(struct side *side)
+{
+    int gpus = 0;
+    CUcontext first = use_primary_context(), second = NULL, current = NULL;
+    CU(cuDeviceGetCount, &gpus);
+    if (gpus < 2)
+        skip_case("it needs two GPUs");
+    CU(cuDevicePrimaryCtxRetain, &second, 1);
+    for (uint64_t seed = 1; seed <= 2; seed++) {
+        CU(cuCtxSetCurrent, second);
+        struct buffer *buffer = buffer_of(side, &device_memory, MEDIUM, BLANK);
+        CU(cuMemcpyHtoD, address_of(buffer->data), buffer_of(side, &malloc_memory, MEDIUM, seed)->data, MEDIUM);
+        CU(cuCtxSetCurrent, seed == 1 ? first : NULL);
+        OK(mcax_after_stream_of(side->done, seed == 1 ? NULL : CU_STREAM_LEGACY, buffer->data + MEDIUM - 1));
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, side->done));
+        OK(await(side->done));
+        CU(cuCtxGetCurrent, &current);
+        EXPECT(current == (seed == 1 ? first : NULL));
+    }
+}
+
+static void send_after_stream_of_buffer(struct side *side)
+{
+    use_primary_context();
+    struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
+    struct stall stall = stall_before_filling(side, buffer, 1);
+    CU(cuCtxSetCurrent, NULL);
+    OK(mcax_after_stream_of(side->done, stall.stream, buffer->data));
+    OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, side->done));
+    expect_unfinished(side->done);
+    *stall.word = 1;
+    OK(await(side->done));
+    send_pattern(side, TAG, MEDIUM, 2);
+}
+
+static void expect_refusal(struct side *side, mcax_status_t expected, mcax_status_t started, const char *reason)
+{
+    EXPECT_STATUS(expected, started);
+    EXPECT(strstr(mcax_last_error(), reason));
+    EXPECT_STATUS(expected, await(side->done));
+}
+
+static void name_captured_stream(struct side *side)
+{
+    use_primary_context();
+    const char *memory = buffer_new(side, SMALL, BLANK)->data;
+    CUstream stream = NULL;
+    CU(cuStreamCreate, &stream, CU_STREAM_DEFAULT);
+    CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    expect_refusal(side, MCAX_INVALID, mcax_after_stream(side->done, stream), "CUDA graph");
+    expect_refusal(side, MCAX_INVALID, mcax_after_stream_of(side->done, stream, memory), "CUDA graph");
+    expect_refusal(side, MCAX_INVALID, mcax_after_stream_of(side->done, NULL, memory), "CUDA graph");
+    CU(cuStreamEndCapture, stream, &(CUgraph){NULL});
+    OK(mcax_after_stream_of(side->done, stream, memory));
+    OK(await(side->done));
+}
+
+static void check_kinds_of_memory(struct side *side)
+{
+    use_primary_context();
+    const struct memory_kind *const on_gpu[] = {&device_memory, &managed_memory, &pooled_memory, &vmm_memory};
+    for (size_t i = 0; i < COUNT_OF(on_gpu); i++)
+        OK(mcax_check_gpu_memory(side->mcax, buffer_of(side, on_gpu[i], SMALL, BLANK)->data));
+
+    const char *host = buffer_of(side, &pinned_memory, SMALL, BLANK)->data;
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_check_gpu_memory(side->mcax, host));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_check_gpu_memory(side->mcax, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_check_gpu_memory(NULL, host));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_after_stream_of(NULL, NULL, host));
+    expect_refusal(side, MCAX_UNSUPPORTED, mcax_after_stream_of(side->done, NULL, host), "does not recognise");
+    expect_refusal(side, MCAX_INVALID, mcax_after_stream_of(side->done, NULL, NULL), "gpu_memory");
+
+    const char *memory = buffer_new(side, SMALL, BLANK)->data;
+    struct side without = *side;
+    open_context(&without, "accelerator=^cuda");
+    EXPECT_ERROR(&without, MCAX_UNSUPPORTED, mcax_check_gpu_memory(without.mcax, memory));
+    expect_refusal(&without, MCAX_UNSUPPORTED, mcax_after_stream_of(without.done, NULL, memory), "cuda is unused");
+    close_context(&without);
+}
+
 const struct test_case stream_cases[] = {
     {"sends_wait_for_every_stream",
      "Deferred sends wait for all their streams, start unaided, stay in order, and do not delay other tags.",
@@ -218,5 +302,14 @@ const struct test_case stream_cases[] = {
      send_after_failed_stream, receive_two},
     {"null_is_the_legacy_stream", "A NULL stream orders a send after cuMemcpyHtoD, and needs a current context.",
      send_after_legacy_stream, receive_two},
+    {"default_stream_is_that_of_the_memory",
+     "mcax_after_stream_of finds the default stream of the memory's GPU, with another context current or none.",
+     send_after_other_gpus_default_stream, receive_two},
+    {"named_stream_needs_no_current_context", "mcax_after_stream_of waits for a stream from a thread with no context.",
+     send_after_stream_of_buffer, receive_two},
+    {"captured_stream_is_refused", "A stream under graph capture is refused, and its capture stays valid.",
+     name_captured_stream, stand_by},
+    {"unclaimed_memory_is_refused", "Memory that no accelerator recognises is refused with the reason.",
+     check_kinds_of_memory, stand_by},
     {0},
 };

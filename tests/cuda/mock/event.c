@@ -11,6 +11,7 @@ struct CUevent_st {
     unsigned long long context_id;
     unsigned flags;
     CUstream stream;      /* NULL until the event is recorded */
+    bool is_captured;     /* `stream` was being captured at the latest record */
     uint64_t count, time; /* stream->queued and now_ns() at the latest record */
     char *shared;         /* the backing storage of an IPC event; otherwise NULL */
     struct handle handle;
@@ -74,6 +75,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     CALL_ON(stream);
     REQUIRE(event->context_id == stream->context_id, INVALID_HANDLE);
+    CUstream capturing = stream_capturing(stream);
+    if (capturing && capturing != stream)
+        return stream_break_capture(capturing, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                                    "the legacy stream was used while a blocking stream was being captured");
+    event->is_captured = capturing != NULL;
     if (event->shared) {
         header_of(event->shared)->recorded++;
         stream_add_host_function(stream, complete_ipc_event, header_of(event->shared));
@@ -90,6 +96,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 CUresult cuEventQuery(CUevent event)
 {
     CALL_WITH(event, NEEDS_INIT);
+    if (event->is_captured)
+        return stream_break_capture(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was queried");
     if (is_imported(event))
         return is_pending_in_exporter(event) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
     return event->stream ? stream_poll(event->stream, event->count) : CUDA_SUCCESS;
@@ -98,6 +106,8 @@ CUresult cuEventQuery(CUevent event)
 CUresult cuEventSynchronize(CUevent event)
 {
     CALL_WITH(event, NEEDS_INIT);
+    if (event->is_captured)
+        return stream_break_capture(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was awaited");
     while (is_imported(event) && is_pending_in_exporter(event))
         sleep_unlocked();
     return event->stream ? stream_await(event->stream, event->count) : CUDA_SUCCESS;

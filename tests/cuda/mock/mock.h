@@ -192,6 +192,7 @@ struct CUstream_st {
     CUcontext context;
     unsigned long long context_id;
     bool is_blocking, is_destroyed;
+    CUstreamCaptureStatus capture;
     struct command *commands;
     uint64_t queued, finished; /* commands since the stream was created */
     uint64_t polled;           /* the highest count that stream_poll has been asked about */
@@ -218,6 +219,13 @@ CUresult stream_poll(CUstream stream, uint64_t count);
 CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument);
 /* Runs all queued work of one context's streams, or of every stream if `context` is NULL. */
 CUresult streams_await(CUcontext context);
+/*
+ * Returns the stream whose capture a use of `stream` concerns: itself or, for the legacy stream, a blocking stream of
+ * its context. Returns NULL if there is no such capture.
+ */
+CUstream stream_capturing(CUstream stream);
+/* Invalidates the stream's capture, as a forbidden call does, and reports that call as a violation. */
+CUresult stream_break_capture(CUstream stream, CUresult error, const char *what);
 /* Returns whether any queued command will read or write this range. */
 bool streams_access(CUdeviceptr address, size_t size);
 uint64_t now_ns(void);

@@ -144,6 +144,51 @@ bool streams_access(CUdeviceptr address, size_t size)
     return false;
 }
 
+/* ---- Capture. The mock knows only which streams are being captured: it builds no graph ---- */
+
+CUstream stream_capturing(CUstream stream)
+{
+    for (CUstream other = streams; other; other = other->next)
+        if (other->capture != CU_STREAM_CAPTURE_STATUS_NONE &&
+            (other == stream || (other->is_blocking && stream == other->context->legacy)))
+            return other;
+    return NULL;
+}
+
+CUresult stream_break_capture(CUstream stream, CUresult error, const char *what)
+{
+    stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    return report_violation(error, what);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+{
+    (void)mode;
+    CALL_ON(stream);
+    REQUIRE(stream != stream->context->legacy, STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(stream->capture == CU_STREAM_CAPTURE_STATUS_NONE, ILLEGAL_STATE);
+    stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+{
+    CALL_ON(stream);
+    REQUIRE(stream->capture != CU_STREAM_CAPTURE_STATUS_NONE, ILLEGAL_STATE);
+    bool is_valid = stream->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    *graph = NULL;
+    return is_valid ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
+{
+    CALL_ON(stream);
+    REQUIRE(!stream_capturing(stream) || stream_capturing(stream) == stream, STREAM_CAPTURE_IMPLICIT);
+    *status = stream->capture;
+    return CUDA_SUCCESS;
+}
+
 /* ---- Host functions ---- */
 
 /* A host function must run even if nobody waits for its stream, so each gets a thread that runs the stream up to it. */
@@ -219,6 +264,9 @@ CUresult cuStreamQuery(CUstream stream)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     CALL_ON(stream);
+    if (stream_capturing(stream))
+        return stream_break_capture(stream_capturing(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                                    "a stream was synchronised during a capture");
     return stream_await(stream, stream->queued);
 }
 
