@@ -87,6 +87,7 @@ static const mcax_btl_ops_t ops = {
     .attach = ucx_unpack,
     .detach = ucx_detach,
     .transfer = ucx_transfer,
+    .transfer_ranges = ucx_transfer_ranges,
     .abandon = ucx_abort_transfers,
     .uses_network = true,
     .close_endpoint = ucx_close_endpoint,

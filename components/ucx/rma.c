@@ -4,6 +4,8 @@
  * Each of the core's transfers becomes an RMA request, which works through the transfer's spans one window at a time.
  * It posts a window of ucp_put_nbx or ucp_get_nbx calls, and the next when all of those have completed. A put ends with
  * a flush of the ep, so that its completion means that the data has reached the target.
+ *
+ * Spans in several ranges each have their own rkey. A lane unpacks all its rkeys for one ep, so one flush covers them.
  */
 #include "ucx.h"
 
@@ -20,7 +22,7 @@ enum { MAX_ACTIVE_RMA = 32 };
 
 struct rma_request {
     struct endpoint *endpoint;
-    struct rkey_entry *entry;
+    struct worker_ep *ep;
     mcax_transfer_t *transfer;
     size_t index, offset; /* the next byte to post: its span, and its offset in that span */
     size_t ucx_requests;  /* unfinished UCX requests */
@@ -28,6 +30,9 @@ struct rma_request {
     bool needs_flush;
     ucs_status_t error; /* the first */
     struct rma_request *prev, *next;
+    /* The rkey entry of each span, or one for all spans. The request holds a reference for each element. */
+    size_t entry_count;
+    struct rkey_entry *entries[];
 };
 
 static void record_first_error(struct rma_request *rma, ucs_status_t result)
@@ -40,7 +45,7 @@ static void rma_op_completed(void *request, ucs_status_t result, void *arg)
 {
     struct rma_request *rma = arg;
     ucp.request_free(request);
-    ep_count_request(rma->entry->ep, -1);
+    ep_count_request(rma->ep, -1);
     rma->ucx_requests--;
     record_first_error(rma, result);
 }
@@ -55,7 +60,7 @@ static ucp_request_param_t rma_op_params(struct rma_request *rma)
 static void track_rma_op(struct rma_request *rma, ucs_status_ptr_t request)
 {
     if (UCS_PTR_IS_PTR(request)) {
-        ep_count_request(rma->entry->ep, 1);
+        ep_count_request(rma->ep, 1);
         rma->ucx_requests++;
     } else {
         record_first_error(rma, UCS_PTR_STATUS(request));
@@ -66,7 +71,7 @@ static void track_rma_op(struct rma_request *rma, ucs_status_ptr_t request)
 static size_t post_next_rma_op(struct rma_request *rma)
 {
     const mcax_transfer_t *transfer = rma->transfer;
-    const struct rkey_entry *entry = rma->entry;
+    const struct rkey_entry *entry = rma->entries[rma->entry_count > 1 ? rma->index : 0];
     const mcax_span_t *span = &transfer->spans[rma->index];
     const ucp_request_param_t params = rma_op_params(rma);
     size_t size = span->size - rma->offset < MAX_OP_SIZE ? span->size - rma->offset : MAX_OP_SIZE;
@@ -96,6 +101,13 @@ static void activate_waiting_rma(struct endpoint *endpoint)
     }
 }
 
+static void rma_request_free(struct rma_request *rma)
+{
+    for (size_t i = 0; i < rma->entry_count; i++)
+        rkey_entry_release(rma->entries[i]);
+    free(rma);
+}
+
 /*
  * Frees a finished request, and returns its transfer's result. A flush can succeed after an earlier put has failed, so
  * the endpoint's error is checked too.
@@ -112,8 +124,7 @@ static mcax_status_t rma_request_finish(struct rma_request *rma)
      */
     mcax_status_t status = rma->error != UCS_OK ? MCAX_UNSUPPORTED : rma->is_cancelled ? MCAX_CANCELLED : MCAX_OK;
     DL_DELETE(endpoint->module->active_rma, rma); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-    rkey_entry_release(rma->entry);
-    free(rma);
+    rma_request_free(rma);
     endpoint->active_rma_count--;
     activate_waiting_rma(endpoint);
     return status;
@@ -133,7 +144,7 @@ static mcax_status_t rma_request_advance(struct rma_request *rma)
     if (rma->needs_flush && !has_more_to_post(rma) && rma->error == UCS_OK) {
         const ucp_request_param_t params = rma_op_params(rma);
         rma->needs_flush = false;
-        track_rma_op(rma, ucp.ep_flush_nbx(rma->entry->ep->handle, &params));
+        track_rma_op(rma, ucp.ep_flush_nbx(rma->ep->handle, &params));
     }
     return rma->ucx_requests > 0 || has_more_to_post(rma) ? MCAX_BUSY : rma_request_finish(rma);
 }
@@ -155,26 +166,58 @@ bool rma_progress(struct module *module)
     return made_progress;
 }
 
+/* Unpacks the rkeys of `count` attachments for the transfer's lane. Returns NULL on failure. */
+static struct rma_request *rma_request_create(struct endpoint *endpoint,
+                                              const mcax_btl_attachment_t *const *attachments, size_t count,
+                                              mcax_transfer_t *transfer)
+{
+    struct rma_request *rma = endpoint->error == UCS_OK ? malloc(sizeof *rma + count * sizeof(void *)) : NULL;
+    if (!rma)
+        return NULL;
+    *rma = (struct rma_request){.endpoint = endpoint, .transfer = transfer};
+    for (size_t i = 0; i < count; i++) {
+        struct rkey_entry *entry = i > 0 && attachments[i] == attachments[i - 1]
+                                       ? rma->entries[i - 1]
+                                       : rkey_entry_get_or_create(endpoint, transfer->lane, attachments[i]->handle);
+        if (!entry) {
+            rma_request_free(rma);
+            return NULL;
+        }
+        entry->references++;
+        rma->entries[rma->entry_count++] = entry;
+        rma->ep = entry->ep;
+    }
+    return rma;
+}
+
 /*
  * Posts the first window at once, unless the request has to wait its turn. The core never calls this from inside one of
  * UCX's callbacks. A transfer that is wholly posted moves without further polls; any other has to ask for them.
  */
-mcax_status_t ucx_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
+static mcax_status_t start_rma(struct endpoint *endpoint, const mcax_btl_attachment_t *const *attachments, size_t count,
+                               mcax_transfer_t *transfer)
 {
-    struct endpoint *endpoint = opaque;
-    struct rkey_entry *entry =
-        endpoint->error == UCS_OK ? rkey_entry_get_or_create(endpoint, transfer->lane, handle) : NULL;
-    struct rma_request *rma = entry ? malloc(sizeof *rma) : NULL;
+    struct rma_request *rma = rma_request_create(endpoint, attachments, count, transfer);
     if (!rma)
         return MCAX_UNSUPPORTED;
-    *rma = (struct rma_request){.endpoint = endpoint, .entry = entry, .transfer = transfer};
-    entry->references++;
     DL_APPEND(endpoint->waiting_rma, rma);
     activate_waiting_rma(endpoint);
     mcax_status_t status = endpoint->waiting_rma ? MCAX_BUSY : rma_request_advance(rma);
     if (status == MCAX_BUSY && has_more_to_post(rma))
         mcax_btl_need_progress(endpoint->peer);
     return status;
+}
+
+mcax_status_t ucx_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer)
+{
+    const mcax_btl_attachment_t attachment = {.handle = handle}, *only = &attachment;
+    return start_rma(endpoint, &only, 1, transfer);
+}
+
+mcax_status_t ucx_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *const *attachments,
+                                  mcax_transfer_t *transfer)
+{
+    return start_rma(endpoint, attachments, transfer->count, transfer);
 }
 
 /*

@@ -287,6 +287,8 @@ void ucx_detach(void *endpoint, void *handle);
 /* ---- rma.c ---- */
 
 mcax_status_t ucx_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
+mcax_status_t ucx_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *const *attachments,
+                                  mcax_transfer_t *transfer);
 void ucx_abort_transfers(void *endpoint);
 /* Advances the active RMA requests. Returns whether any made progress. */
 bool rma_progress(struct module *module);
