@@ -102,11 +102,16 @@ mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_even
 
 /* ---- memory.c ---- */
 
+struct address_range {
+    CUdeviceptr base;
+    size_t size;
+};
+
 /*
- * Whether the whole allocation around `pointer` is mapped. It is false for memory from cuMemMap, whose address range
- * may be mapped only in part.
+ * Finds the allocation around `pointer`, and returns whether all of it is mapped. That is false for memory from
+ * cuMemMap, whose address range may be mapped only in part.
  */
-bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer);
+bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer, struct address_range *allocation);
 mcax_status_t cuda_classify(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 mcax_status_t cuda_pin(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
 void cuda_unpin(void *module, mcax_gpu_queue_t *queue, void *base);

@@ -4,6 +4,7 @@
  */
 #include "accelerator.h"
 
+#include <search.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -133,6 +134,63 @@ static uint64_t average_size(const mcax_gpu_copy_t *copy)
     return howmany(bytes, copy->count);
 }
 
+/* The allocations that are known to be mapped throughout, so that a copy asks the driver about each only once. */
+struct mapped_allocations {
+    struct address_range latest; /* of the previous span, which the next one usually shares */
+    void *earlier;               /* a tsearch tree of the others */
+};
+
+static bool range_contains(const struct address_range *range, CUdeviceptr address)
+{
+    return address - range->base < range->size;
+}
+
+/* Overlapping ranges compare equal. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const struct address_range *a = left, *b = right;
+    return range_contains(a, b->base) || range_contains(b, a->base) ? 0 : a->base < b->base ? -1 : 1;
+}
+
+/* Without memory for it, the allocation is only asked about again. */
+static void remember_latest(struct mapped_allocations *known)
+{
+    if (known->latest.size == 0 || tfind(&known->latest, &known->earlier, compare_ranges))
+        return;
+    struct address_range *kept = malloc(sizeof *kept);
+    if (kept)
+        *kept = known->latest;
+    if (kept && !tsearch(kept, &known->earlier, compare_ranges))
+        free(kept);
+}
+
+static bool is_in_mapped_allocation(const struct module *module, struct mapped_allocations *known, CUdeviceptr address)
+{
+    if (range_contains(&known->latest, address))
+        return true;
+    remember_latest(known);
+    struct address_range **found = tfind(&(struct address_range){address, 1}, &known->earlier, compare_ranges);
+    if (!found)
+        return memory_is_fully_mapped(module, address, &known->latest);
+    known->latest = **found;
+    return true;
+}
+
+/* Whether both ends of every span are in such allocations. The core has checked that no span leaves its own. */
+static bool is_mapped_throughout(const struct module *module, const mcax_gpu_copy_t *copy)
+{
+    struct mapped_allocations sources = {0}, destinations = {0};
+    bool is_mapped = true;
+    for (size_t i = 0; is_mapped && i < copy->count; i++) {
+        struct row row = row_at(copy, i);
+        is_mapped = is_in_mapped_allocation(module, &sources, row.from) &&
+                    is_in_mapped_allocation(module, &destinations, row.to);
+    }
+    tdestroy(sources.earlier, free);
+    tdestroy(destinations.earlier, free);
+    return is_mapped;
+}
+
 /* Queues the copy by the first method that applies. If one fails, the next copies everything again. */
 static CUresult queue_copy(struct module *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t *event)
 {
@@ -146,9 +204,8 @@ static CUresult queue_copy(struct module *module, const mcax_gpu_copy_t *copy, m
     bool can_reach = copy->local_queue == copy->remote_queue && copy->count <= INT32_MAX;
     if (can_reach && (method == BATCH_KERNEL || method == BATCH_AUTO)) {
         uint64_t average = average_size(copy);
-        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && memory_is_fully_mapped(module, row_at(copy, 0).from) &&
-            memory_is_fully_mapped(module, row_at(copy, 0).to) && load_kernel_once(module, queue) &&
-            copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
+        if ((method == BATCH_KERNEL || average <= SMALL_SPAN) && is_mapped_throughout(module, copy) &&
+            load_kernel_once(module, queue) && copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
             return CUDA_SUCCESS;
     }
     if (has_batch && method != BATCH_LOOP && copy_by_batches(module, copy, queue->stream) == CUDA_SUCCESS)

@@ -45,11 +45,12 @@ static const char *why_unshareable(const struct attributes *memory)
     return NULL;
 }
 
-bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer)
+bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer, struct address_range *allocation)
 {
     struct attributes found = {0};
-    return get_attributes(&module->cu, (void *)(uintptr_t)pointer, &found) == CUDA_SUCCESS &&
-           (found.context || found.pool);
+    CUresult result = get_attributes(&module->cu, (void *)(uintptr_t)pointer, &found);
+    *allocation = (struct address_range){found.base, found.size};
+    return result == CUDA_SUCCESS && (found.context || found.pool);
 }
 
 /*

@@ -58,7 +58,8 @@ typedef struct {
 
 /*
  * A batch of copies. Each span is copied between `local` + span.local and `remote` + span.remote. Add those as unsigned
- * integers, since the sums may wrap around. No span is empty.
+ * integers, since the sums may wrap around. No span is empty. Each end of a span lies within one allocation, but
+ * different spans may lie in different allocations of that side's queue.
  */
 typedef struct {
     char *local, *remote;
