@@ -8,6 +8,7 @@ components_smcuda_mcax_btl_smcuda_la_SOURCES = \
 	components/smcuda/doorbell.c \
 	components/smcuda/gpu.c \
 	components/smcuda/helper.c \
+	components/smcuda/job.c \
 	components/smcuda/layout.h \
 	components/smcuda/mapped_copy.c \
 	components/smcuda/ring.c \

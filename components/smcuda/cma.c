@@ -33,21 +33,60 @@ int cma_read(struct endpoint *endpoint, void *data, uint64_t address, size_t siz
     return cma_copy(endpoint, false, &ours, &theirs, 1, size);
 }
 
-int cma_copy_chunk(struct endpoint *endpoint, const struct cma_addresses *addresses, const struct chunk *chunk,
-                   enum counter counter)
+/* The arguments of one CMA call: a chunk's spans, and the three bytes that job.c explains. */
+struct blocks {
+    struct iovec in_initiator[CHUNK_SPANS + 3], in_target[CHUNK_SPANS + 3];
+    size_t count, bytes;
+};
+
+static void add_block(struct blocks *blocks, uint64_t in_initiator, uint64_t in_target, size_t size)
 {
-    struct iovec local[CHUNK_SPANS], remote[CHUNK_SPANS];
-    size_t count = chunk_span_count(chunk), bytes = 0;
-    for (size_t i = 0; i < count; i++) {
+    blocks->in_initiator[blocks->count] = iovec_at(in_initiator, size);
+    blocks->in_target[blocks->count++] = iovec_at(in_target, size);
+    blocks->bytes += size;
+}
+
+int cma_copy_chunk(struct endpoint *endpoint, const struct chunk *chunk, const mcax_transfer_t *transfer,
+                   const struct target_memory *target)
+{
+    struct blocks blocks;
+    blocks.count = blocks.bytes = 0;
+    for (size_t i = 0, count = chunk_span_count(chunk); i < count; i++) {
         mcax_span_t span = chunk_span(chunk, i);
-        local[i] = iovec_at(addresses->initiator_base + span.local, span.size);
-        remote[i] = iovec_at(addresses->target_base + span.remote, span.size);
+        add_block(&blocks, (uintptr_t)transfer->base + span.local,
+                  rkey_of_span(target, chunk->begin.index + i)->address + span.remote, span.size);
+    }
+    int error = cma_copy(endpoint, transfer->is_put, blocks.in_initiator, blocks.in_target, blocks.count, blocks.bytes);
+    if (error == 0)
+        mcax_count(&endpoint->module->counters[COUNT_CMA_BYTES], (int64_t)blocks.bytes);
+    return error;
+}
+
+/* Adds a copy of one byte within the mailbox, from one process's mapping of it to the other's, as the data goes. */
+static void add_mailbox_byte(struct blocks *blocks, const struct mailbox *mailbox, size_t from, size_t to)
+{
+    bool is_put = mailbox->job.work.is_put;
+    add_block(blocks, mailbox->job.mailbox + (is_put ? from : to), (uintptr_t)mailbox + (is_put ? to : from), 1);
+}
+
+int cma_copy_job_chunk(struct endpoint *endpoint, const struct chunk *chunk)
+{
+    const struct mailbox *mailbox = endpoint->in;
+    const struct job_work *work = &mailbox->job.work;
+    struct blocks blocks;
+    blocks.count = blocks.bytes = 0;
+    uint64_t bytes = 0;
+    add_mailbox_byte(&blocks, mailbox, offsetof(struct mailbox, job.begun), offsetof(struct mailbox, job.copy_state));
+    add_mailbox_byte(&blocks, mailbox, offsetof(struct mailbox, gate), offsetof(struct mailbox, gate));
+    for (size_t i = 0, count = chunk_span_count(chunk); i < count; i++) {
+        mcax_span_t span = chunk_span(chunk, i);
+        add_block(&blocks, work->initiator_base + span.local, work->target_base + span.remote, span.size);
         bytes += span.size;
     }
-    int error = addresses->is_target ? cma_copy(endpoint, !addresses->is_put, remote, local, count, bytes)
-                                     : cma_copy(endpoint, addresses->is_put, local, remote, count, bytes);
+    add_mailbox_byte(&blocks, mailbox, offsetof(struct mailbox, job.ended), offsetof(struct mailbox, job.copy_state));
+    int error = cma_copy(endpoint, !work->is_put, blocks.in_target, blocks.in_initiator, blocks.count, blocks.bytes);
     if (error == 0)
-        mcax_count(&endpoint->module->counters[counter], (int64_t)bytes);
+        mcax_count(&endpoint->module->counters[COUNT_HELPED_BYTES], (int64_t)bytes);
     return error;
 }
 

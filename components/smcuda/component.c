@@ -44,6 +44,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_CMA_BYTES] = {"cma_bytes", "Bytes that this process copied with CMA, for transfers that it started."},
     [COUNT_HELPED_BYTES] =
         {"helped_bytes", "Bytes that this process copied while it was waiting, for transfers that its peers started."},
+    [COUNT_STALLED_HELPERS] = {"stalled_helpers",
+                               "Transfers that went on without a peer that had stalled while it helped to copy."},
     [COUNT_MAPPINGS] = {"mappings", "Peers' mcax_alloc blocks that are mapped now."},
     [COUNT_BUFFER_BYTES] = {"buffer_bytes",
                             "The current total size of the shared buffers that this process sends through."},
@@ -100,6 +102,7 @@ static const mcax_btl_ops_t ops = {
     .attend = smcuda_set_polling,
     .set_waiting = smcuda_set_waiting,
     .is_waking_peer = smcuda_is_waking_peer,
+    .wake_peer = smcuda_wake_peer,
     .take = smcuda_recv_inline,
     .expose = smcuda_pack_rkey,
     .forget = smcuda_segment_freed,
@@ -107,6 +110,7 @@ static const mcax_btl_ops_t ops = {
     .detach = smcuda_release_rkey,
     .evict = smcuda_evict,
     .transfer = smcuda_transfer,
+    .transfer_ranges = smcuda_transfer_ranges,
     .abandon = smcuda_abort_transfers,
     .packet_method = "copy",
 };

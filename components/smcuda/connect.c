@@ -117,7 +117,12 @@ mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return mcax_fail_errno("cannot allocate an smcuda endpoint");
-    *endpoint = (struct endpoint){.module = module, .peer = peer, .index = index, .peer_wake_fd = -1, .pid = info->pid};
+    *endpoint = (struct endpoint){.module = module,
+                                  .peer = peer,
+                                  .index = index,
+                                  .peer_wake_fd = -1,
+                                  .pid = info->pid,
+                                  .is_this_process = info->pid == getpid()};
 
     status = send_wireup(endpoint);
     if (status != MCAX_OK) {
@@ -141,7 +146,7 @@ void smcuda_disconnect(void *opaque)
     if (endpoint->in)
         munmap(endpoint->in, sizeof *endpoint->in);
     if (endpoint->out)
-        munmap(endpoint->out, sizeof *endpoint->out);
+        job_unmap_mailbox(endpoint);
     if (endpoint->peer_doorbell)
         munmap(endpoint->peer_doorbell, sizeof *endpoint->peer_doorbell);
     if (endpoint->peer_wake_fd >= 0)
@@ -149,10 +154,12 @@ void smcuda_disconnect(void *opaque)
     free(endpoint);
 }
 
-bool smcuda_trim_idle(void *endpoint)
+bool smcuda_trim_idle(void *opaque)
 {
+    struct endpoint *endpoint = opaque;
+    transfer_check_helper(endpoint);
     bool has_imports = gpu_trim_idle(endpoint);
-    return bulk_trim_idle(endpoint) || has_imports;
+    return bulk_trim_idle(endpoint) || has_imports || endpoint->awaiting_helper;
 }
 
 /* Tests CMA by reading the peer's cookie. Returns NULL if that works, and otherwise the reason for the log. */

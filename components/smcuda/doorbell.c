@@ -77,20 +77,45 @@ bool doorbell_notify(struct endpoint *endpoint, bool is_urgent)
     return true;
 }
 
-void doorbell_announce_packets(struct endpoint *endpoint, bool is_urgent)
+static void note_woken(struct endpoint *endpoint, bool is_without_packet)
 {
-    if (!doorbell_notify(endpoint, is_urgent))
-        return;
     endpoint->module->woken = endpoint;
     endpoint->module->woken_at = now_ns();
+    endpoint->module->has_woken_without_packet = is_without_packet;
 }
 
-/* A peer that has woken drains its ring first. */
+void doorbell_announce_packets(struct endpoint *endpoint, bool is_urgent)
+{
+    if (doorbell_notify(endpoint, is_urgent))
+        note_woken(endpoint, false);
+}
+
+/*
+ * A peer that is not armed will see its word unaided, and is spared the doorbell's cache line. For one that is, the bit
+ * is set as well as the eventfd, since another of its threads may arm, and so read the eventfd, before the sleeper
+ * runs.
+ */
+void smcuda_wake_peer(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    if ((atomic_load(&endpoint->peer_doorbell->armed) & WAKE_LEVEL_MASK) == MCAX_WAKE_FOR_ALL &&
+        doorbell_notify(endpoint, false))
+        note_woken(endpoint, true);
+}
+
+/* A peer that has woken first clears its doorbell and drains its ring. */
+static bool has_peer_woken(const struct endpoint *endpoint)
+{
+    if (endpoint->module->has_woken_without_packet)
+        return !(atomic_load(&endpoint->peer_doorbell->words[endpoint->peer_index / 64]) >> endpoint->peer_index % 64 &
+                 1);
+    return atomic_load(&endpoint->out->consumed) == endpoint->sent;
+}
+
 bool smcuda_is_waking_peer(void *opaque)
 {
     struct module *module = opaque;
-    const struct endpoint *woken = module->woken;
-    if (woken && (atomic_load(&woken->out->consumed) == woken->sent || now_ns() - module->woken_at > LONGEST_WAKEUP))
+    if (module->woken && (has_peer_woken(module->woken) || now_ns() - module->woken_at > LONGEST_WAKEUP))
         module->woken = NULL;
     return module->woken != NULL;
 }

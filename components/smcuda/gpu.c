@@ -6,7 +6,6 @@
 #include "smcuda.h"
 
 #include <string.h>
-#include <unistd.h>
 
 static struct rcache find_cache(const mcax_instance_t *instance, const char *name)
 {
@@ -18,12 +17,6 @@ struct gpu gpu_find(const mcax_instance_t *instance)
 {
     mcax_module_t found = mcax_find_module(instance, "accelerator", NULL);
     return (struct gpu){found.ops, found.module, find_cache(instance, "gpusm"), find_cache(instance, "rgpusm")};
-}
-
-/* CUDA does not let a process open its own IPC handles. Two contexts of one process use the address as it is. */
-static bool is_this_process(const struct endpoint *endpoint)
-{
-    return endpoint->pid == getpid();
 }
 
 static mcax_status_t check_ipc_usable(const struct module *module, struct rcache cache, const char *name)
@@ -58,12 +51,13 @@ mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *
                               gpu->device,
                               .allows_same_gpu = endpoint->module->config->use_cuda_ipc_same_gpu};
     mcax_status_t status =
-        is_this_process(endpoint) ? MCAX_OK : export_allocation(endpoint->module, gpu, &packed.handle);
+        endpoint->is_this_process ? MCAX_OK : export_allocation(endpoint->module, gpu, &packed.handle);
     *rkey_size = sizeof packed;
     memcpy(rkey, &packed, sizeof packed);
     return status;
 }
 
+/* CUDA does not let a process open its own IPC handles. Two contexts of one process use the address as it is. */
 static mcax_status_t unpack_own_process_rkey(const struct gpu *gpu, const struct gpu_rkey *rkey,
                                              mcax_btl_attachment_t *attachment)
 {
@@ -96,7 +90,7 @@ mcax_status_t gpu_unpack_rkey(struct endpoint *endpoint, const struct gpu_rkey *
     uint64_t offset = rkey->address - rkey->base;
     if (size > rkey->size || offset > rkey->size - size)
         return mcax_fail(MCAX_INVALID, "the peer's rkey describes a range that lies outside its GPU allocation");
-    if (is_this_process(endpoint))
+    if (endpoint->is_this_process)
         return unpack_own_process_rkey(&module->gpu, rkey, attachment);
 
     mcax_rcache_entry_t request = {

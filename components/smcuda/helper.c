@@ -1,20 +1,25 @@
 /*
  * The target's half of a job: it copies some chunks of the peer's transfer with CMA, so that two cores share the work.
- * transfer.c has the initiator's half.
+ * job.c has the initiator's half.
  *
  * The helper is an idle-time task, so only a thread that is waiting in mcax anyway copies chunks. The memory cannot go
- * away under it. The initiator sends no DETACH or FIN until every claimed chunk is counted in `helped`. If the
+ * away under it. The initiator sends no DETACH or FIN until every claimed chunk is copied or taken back. If the
  * initiator is lost, the core keeps the region or the send buffer exposed until the task has finished.
  */
 #include "smcuda.h"
 
 #include <errno.h>
+#include <unistd.h>
 
-/* Reads the chunk's boundaries and spans from the initiator, and then copies it. Returns 0 or an errno value. */
+/*
+ * Reads the chunk's boundaries and spans from the initiator, and then copies it. Returns 0 or an errno value. Once the
+ * job is overdue the initiator may have freed both arrays, so what was read from them is not used.
+ */
 static int copy_claimed_chunk(struct endpoint *endpoint, const struct job *job, uint32_t index)
 {
+    const struct job_work *work = &job->work;
     struct span_position boundaries[2];
-    int error = cma_read(endpoint, boundaries, job->boundaries + index * sizeof *boundaries, sizeof boundaries);
+    int error = cma_read(endpoint, boundaries, work->boundaries + index * sizeof *boundaries, sizeof boundaries);
     if (error != 0)
         return error;
 
@@ -22,16 +27,17 @@ static int copy_claimed_chunk(struct endpoint *endpoint, const struct job *job, 
     const struct chunk chunk = {spans, boundaries[0], boundaries[1]};
     size_t count = chunk_span_count(&chunk);
     error = count <= CHUNK_SPANS
-                ? cma_read(endpoint, spans, job->spans + boundaries[0].index * sizeof *spans, count * sizeof *spans)
+                ? cma_read(endpoint, spans, work->spans + boundaries[0].index * sizeof *spans, count * sizeof *spans)
                 : EFAULT;
-    const struct cma_addresses addresses = {job->initiator_base, job->target_base, job->is_put, true};
-    return error != 0 ? error : cma_copy_chunk(endpoint, &addresses, &chunk, COUNT_HELPED_BYTES);
+    if (error != 0)
+        return error;
+    return atomic_load(&job->is_overdue) ? EFAULT : cma_copy_job_chunk(endpoint, &chunk);
 }
 
 /* Whether the peer's job has a chunk left that this process may copy. The helper stops after its first failure. */
 static bool can_help(struct endpoint *endpoint)
 {
-    return job_is_open(&endpoint->in->job) && atomic_load(&endpoint->in->job.failed) == 0 && cma_works(endpoint) &&
+    return job_is_open(&endpoint->in->job) && !atomic_load(&endpoint->in->job.has_failed) && cma_works(endpoint) &&
            endpoint->module->config->use_helper;
 }
 
@@ -40,6 +46,8 @@ static bool helper_run(mcax_task_t *task)
     struct endpoint *endpoint = container_of(task, struct endpoint, helper_task);
     struct job *job = &endpoint->in->job;
     uint32_t index;
+    atomic_store(&job->copy_state, COPY_NOT_BEGUN);
+    atomic_store(&job->helper_thread, gettid());
     endpoint->found_no_chunk = !can_help(endpoint) || !job_claim(job, &index);
     if (endpoint->found_no_chunk)
         return false;
@@ -48,13 +56,14 @@ static bool helper_run(mcax_task_t *task)
     int error = copy_claimed_chunk(endpoint, job, index);
     ORDER_BEFORE_PEER(endpoint);
     if (error != 0)
-        atomic_store(&job->failed, index + 1);
-    /* The initiator repeats a failed chunk, so it will meet an EFAULT itself and report it. */
+        atomic_store(&job->has_failed, true);
+    atomic_fetch_add(&job->helped, 1);
+    /* The initiator polls for this report until the job is overdue. It sets that flag before it looks again. */
+    if (atomic_load(&job->is_overdue))
+        doorbell_notify(endpoint, true);
+    /* EFAULT is the closed gate, or else the initiator, which repeats a failed chunk, will meet it and report it. */
     if (error != 0 && error != EFAULT)
         cma_status_from_errno(endpoint, error);
-    atomic_fetch_add(&job->helped, 1);
-    if (!job_is_open(job))
-        doorbell_notify(endpoint, true);
     return true;
 }
 

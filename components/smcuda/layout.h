@@ -5,7 +5,7 @@
 #include <mcax/btl.h>
 #include <stdatomic.h>
 
-enum { LAYOUT_VERSION = 2 };
+enum { LAYOUT_VERSION = 3 };
 
 /*
  * Processors prefetch cache lines in pairs. Fields that different processes write are therefore a pair of lines apart,
@@ -55,21 +55,34 @@ struct span_position {
 /* The most spans that one chunk touches. */
 enum { CHUNK_SPANS = 256 };
 
+/* What a job is to copy. Every field but the last is an address. */
+struct job_work {
+    uint64_t boundaries, spans;           /* these two arrays, in the initiator */
+    uint64_t initiator_base, target_base; /* what a span's `local` and `remote` are added to, in each process */
+    bool is_put;
+};
+
+/* How far the kernel has got with the helper's current chunk; see job.c. */
+enum copy_state { COPY_NOT_BEGUN, COPY_BEGUN, COPY_ENDED };
+
 /*
  * A job: a large transfer that the mailbox's sender has started (as the initiator), and of which the receiver (the
  * target) may copy some chunks, as a helper.
  *
- * The initiator writes the plain fields before it stores `claim`. The helper may rely on them, and on the memory that
- * they point to, from a successful claim until it has counted that chunk in `helped`.
+ * The initiator writes the plain fields before it stores `claim`. The helper may rely on them from a successful claim
+ * until it has counted that chunk in `helped`, and on the two arrays for as long as `is_overdue` is not set.
  */
 struct job {
     /* The high 32 bits are the number of chunks, and the low 32 the index of the next unclaimed one. 0 is no job. */
     _Atomic uint64_t claim;
-    _Atomic uint32_t helped;              /* how many of its claimed chunks the helper has finished with */
-    _Atomic uint32_t failed;              /* 0, or 1 plus the index of a chunk that the helper failed to copy */
-    uint64_t boundaries, spans;           /* the addresses of these two arrays in the initiator */
-    uint64_t initiator_base, target_base; /* the local buffer in the initiator, and the memory in the target */
-    bool is_put;
+    _Atomic uint32_t helped;       /* how many of its claimed chunks the helper has finished with */
+    atomic_bool has_failed;        /* the helper has not copied the last of those, and claims no more */
+    atomic_bool is_overdue;        /* the initiator has waited long enough, and may take the helper's chunk back */
+    _Atomic uint8_t copy_state;    /* written only by the helper, and by the kernel on its behalf */
+    uint8_t begun, ended;          /* COPY_BEGUN and COPY_ENDED, for the kernel to copy into `copy_state` */
+    _Atomic int32_t helper_thread; /* the kernel's id of the thread that holds the helper's chunk */
+    uint64_t mailbox;              /* the address of this mailbox in the initiator */
+    struct job_work work;
 };
 
 struct mailbox {
@@ -82,6 +95,7 @@ struct mailbox {
     /* Aligns `bulk` to a page. _Alignas would claim more alignment for the whole struct than mmap gives. */
     char padding[MAX_PAGE_SIZE - SLOTS_OFFSET - SLOTS * CACHE_LINE];
     char bulk[MAX_BULK_SIZE]; /* takes memory only as far as the sender uses it */
+    char gate[MAX_PAGE_SIZE]; /* holds nothing; the sender protects it to shut the helper out; see job.c */
 };
 
 /* ---- Blobs: messages over the control link ---- */

@@ -14,13 +14,14 @@ struct block {
     size_t size;
 };
 
-static struct block block_of(mcax_span_t span, const mcax_transfer_t *transfer, char *mapped)
+static struct block block_of(mcax_span_t span, const mcax_transfer_t *transfer, const struct unpacked_rkey *rkey)
 {
-    char *local = transfer->base + span.local, *remote = mapped + span.remote;
+    char *local = transfer->base + span.local, *remote = rkey->mapped + span.remote;
     return transfer->is_put ? (struct block){remote, local, span.size} : (struct block){local, remote, span.size};
 }
 
-uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer, char *mapped)
+uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer,
+                           const struct target_memory *target)
 {
     const mcax_caches_t caches = mcax_caches();
     /*
@@ -32,11 +33,12 @@ uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *tra
     bool is_non_temporal = transfer->bytes >= non_temporal_threshold;
     uint64_t bytes = 0;
     for (size_t i = 0, count = chunk_span_count(chunk); i < count; i++) {
-        struct block block = block_of(chunk_span(chunk, i), transfer, mapped);
+        struct block block = block_of(chunk_span(chunk, i), transfer, rkey_of_span(target, chunk->begin.index + i));
         /* Prefetch the block that is about LOOK_AHEAD bytes further on. */
         size_t later = chunk->begin.index + i +
                        (block.size <= LOOK_AHEAD / 8 ? MAX_BLOCKS_AHEAD : 1 + LOOK_AHEAD / (block.size + 1));
-        struct block next = later < transfer->count ? block_of(transfer->spans[later], transfer, mapped) : block;
+        struct block next =
+            later < transfer->count ? block_of(transfer->spans[later], transfer, rkey_of_span(target, later)) : block;
         __builtin_prefetch(next.to, 0, 2); /* only to start the page walk early */
         __builtin_prefetch(next.from, 0, 2);
         if (is_non_temporal)

@@ -173,11 +173,14 @@ static mcax_status_t unpack_gpu_rkey(struct endpoint *endpoint, const void *rkey
 {
     struct gpu_rkey packed;
     memcpy(&packed, rkey, sizeof packed);
-    attachment->handle = calloc(1, sizeof(struct unpacked_rkey));
-    mcax_status_t status = attachment->handle ? gpu_unpack_rkey(endpoint, &packed, size, attachment)
-                                              : mcax_fail_errno("cannot allocate an rkey for a peer's GPU memory");
+    struct unpacked_rkey *unpacked = malloc(sizeof *unpacked);
+    if (!unpacked)
+        return mcax_fail_errno("cannot allocate an rkey for a peer's GPU memory");
+    *unpacked = (struct unpacked_rkey){.is_gpu = true};
+    attachment->handle = unpacked;
+    mcax_status_t status = gpu_unpack_rkey(endpoint, &packed, size, attachment);
     if (status != MCAX_OK)
-        free(attachment->handle);
+        free(unpacked);
     return status;
 }
 

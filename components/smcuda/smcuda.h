@@ -44,6 +44,7 @@ enum counter {
     COUNT_MAPPED_BYTES,
     COUNT_CMA_BYTES,
     COUNT_HELPED_BYTES,
+    COUNT_STALLED_HELPERS,
     COUNT_MAPPINGS,
     COUNT_BUFFER_BYTES,
     COUNTERS
@@ -81,8 +82,9 @@ struct module {
     uint64_t armings;         /* calls of `arm`, to tell one arming from the next */
     struct endpoint *blocked; /* the endpoints whose latest send found no room */
     int64_t barrier_at;       /* the time of the latest membarrier */
-    struct endpoint *woken;   /* NULL, or the one whose peer a packet has woken last, at `woken_at` */
+    struct endpoint *woken;   /* NULL, or the one whose peer this process has woken last, at `woken_at` */
     int64_t woken_at;
+    bool has_woken_without_packet; /* that was by smcuda_wake_peer */
 
     struct endpoint **endpoints; /* indexed by the endpoint's bit in the doorbell; NULL for a free bit */
     size_t capacity;
@@ -99,6 +101,14 @@ struct module {
     struct gpu gpu;
     /* Where a packet is assembled when that cannot be done in the bulk buffer itself. */
     _Alignas(16) char scratch[MAX_PIECE_SIZE];
+};
+
+/* The initiator's own record of its latest job; see job.c. */
+struct posted_job {
+    uint32_t next;          /* every chunk before this one is known to be claimed */
+    uint32_t helper_claims; /* how many of those the helper has claimed */
+    uint32_t helper_chunk;  /* the last of the helper's, which is the only one that it can have left undone */
+    bool is_gate_closed;
 };
 
 struct endpoint {
@@ -125,17 +135,19 @@ struct endpoint {
     struct doorbell *peer_doorbell;
     uint32_t peer_index; /* of the bit that stands for this process in the peer's doorbell */
     int peer_wake_fd;
-    pid_t pid;       /* the peer's; 0 if it is in another PID namespace */
-    bool has_failed; /* a blob could not be handled, so later ones are ignored */
+    pid_t pid;            /* the peer's; 0 if it is in another PID namespace */
+    bool is_this_process; /* the peer is another context of this process */
+    bool has_failed;      /* a blob could not be handled, so later ones are ignored */
 
     /* Hash tables of this process's segments that were sent to the peer, and of the peer's that are mapped here. */
     struct segment *exported, *imported;
 
-    /* As the initiator of a transfer that the peer helps with; see transfer.c. */
-    _Atomic(struct chunked_transfer *) job_transfer; /* the one that uses `out->job`; set by tasks, without the lock */
-    struct chunked_transfer *awaiting_helper;        /* that transfer, once only the helper's chunks are left */
-    bool is_aborted;                                 /* the peer is lost, so the helper is no longer awaited */
-    unsigned small_copies;                           /* small transfers by CMA while the peer slept in a wait */
+    /* As the initiator of a transfer; see transfer.c and job.c. */
+    atomic_bool is_job_taken; /* a transfer uses `job` and `out->job`; set by tasks, without the lock */
+    struct posted_job job;
+    struct chunked_transfer *awaiting_helper; /* that transfer, once its task has given up polling for the helper */
+    bool is_aborted;                          /* the peer is lost, so the helper is no longer awaited */
+    unsigned small_copies;                    /* small transfers by CMA while the peer slept in a wait */
     int64_t small_copies_since;
 
     /* As the helper of the peer's transfer; see helper.c. */
@@ -231,6 +243,7 @@ mcax_status_t smcuda_arm(void *module, mcax_btl_wake_t wake, int *fd);
 void smcuda_set_polling(void *module, bool is_polling);
 void smcuda_set_waiting(void *module, bool is_waiting);
 bool smcuda_is_waking_peer(void *module);
+void smcuda_wake_peer(void *endpoint);
 
 /* ---- rkey.c ---- */
 
@@ -240,8 +253,20 @@ struct unpacked_rkey {
     char *mapped;                      /* its address in this process; NULL if it is reached by CMA */
     bool is_message;                   /* the memory is the buffer of a rendezvous send */
     struct segment *segment;           /* the imported segment that contains `mapped`; this holds a reference */
-    const mcax_rcache_entry_t *import; /* set for GPU memory, and then the only field in use */
+    bool is_gpu;                       /* it is GPU memory, which the core copies; only `import` is then in use */
+    const mcax_rcache_entry_t *import; /* the open allocation, if the GPU memory is another process's */
 };
+
+/* The target's memory in a transfer: one range for all spans, or a range for each. */
+struct target_memory {
+    const struct unpacked_rkey *rkey;                /* of the first span. The others are reached in the same way */
+    const mcax_btl_attachment_t *const *attachments; /* one for each span; NULL if `rkey` serves all */
+};
+
+static inline const struct unpacked_rkey *rkey_of_span(const struct target_memory *target, size_t index)
+{
+    return target->attachments ? target->attachments[index]->handle : target->rkey;
+}
 
 /* Maps a segment that the peer has sent in a BLOB_SEGMENT. */
 void segment_import(struct endpoint *endpoint, const struct blob *blob, int fd);
@@ -265,7 +290,7 @@ void smcuda_release_rkey(void *endpoint, void *handle);
 
 struct gpu gpu_find(const mcax_instance_t *instance);
 mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size);
-/* The caller has already set `attachment->handle` to a zeroed struct unpacked_rkey. */
+/* The caller has already set `attachment->handle` to an empty struct unpacked_rkey. */
 mcax_status_t gpu_unpack_rkey(struct endpoint *endpoint, const struct gpu_rkey *rkey, size_t size,
                               mcax_btl_attachment_t *attachment);
 void gpu_release_import(struct endpoint *endpoint, const mcax_rcache_entry_t *import);
@@ -273,7 +298,7 @@ void gpu_release_import(struct endpoint *endpoint, const mcax_rcache_entry_t *im
 bool gpu_trim_idle(struct endpoint *endpoint);
 void smcuda_evict(void *endpoint, uint64_t address, uint64_t size);
 
-/* ---- cma.c. Tasks may call these; cma_read and cma_copy_chunk return 0 or an errno value ---- */
+/* ---- cma.c. Tasks may call these; those that copy return 0 or an errno value ---- */
 
 /* A chunk: the part of a transfer between two positions. `spans` points at span number `begin.index`. */
 struct chunk {
@@ -295,23 +320,18 @@ static inline mcax_span_t chunk_span(const struct chunk *chunk, size_t i)
     return (mcax_span_t){span.local + from, span.remote + from, to - from};
 }
 
-/* The addresses to which a span's `local` and `remote` are added, and which of the two is in this process. */
-struct cma_addresses {
-    uint64_t initiator_base, target_base;
-    bool is_put, is_target;
-};
-
 static inline bool cma_works(const struct endpoint *endpoint)
 {
     return atomic_load_explicit(&endpoint->in->can_cma, memory_order_relaxed);
 }
 
 int cma_read(struct endpoint *endpoint, void *data, uint64_t address, size_t size);
-/* Copies one chunk with a single system call, and adds its size to `counter`. */
-int cma_copy_chunk(struct endpoint *endpoint, const struct cma_addresses *addresses, const struct chunk *chunk,
-                   enum counter counter);
+/* These two copy one chunk with a single system call, in the initiator and in the helper, and count its bytes. */
+int cma_copy_chunk(struct endpoint *endpoint, const struct chunk *chunk, const mcax_transfer_t *transfer,
+                   const struct target_memory *target);
+int cma_copy_job_chunk(struct endpoint *endpoint, const struct chunk *chunk);
 /*
- * Turns 0 or an errno value from the two functions above into a transfer's status. If the kernel has refused the call,
+ * Turns 0 or an errno value from the functions above into a transfer's status. If the kernel has refused the call,
  * it also turns CMA off for this peer.
  */
 mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error);
@@ -319,20 +339,46 @@ mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error);
 /* ---- mapped_copy.c ---- */
 
 /* Copies one chunk through the mapping, and returns its size. A task may call this. */
-uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer, char *mapped);
+uint64_t mapped_copy_chunk(const struct chunk *chunk, const mcax_transfer_t *transfer,
+                           const struct target_memory *target);
 
-/* ---- transfer.c and helper.c ---- */
+/* ---- job.c. Both processes call the first two, and only the initiator the rest ---- */
 
-/* Claims the job's next chunk for the caller. Returns false if none is left. Both processes call this. */
+/* Claims the job's next chunk for the caller. Returns false if none is left. */
 bool job_claim(struct job *job, uint32_t *index);
 /* Whether the job has a chunk that nobody has claimed. */
 bool job_is_open(struct job *job);
 
+enum job_outcome {
+    JOB_PENDING,   /* the helper may still access the transfer's memory */
+    JOB_DONE,      /* it has copied every chunk that it claimed */
+    JOB_CHUNK_LEFT /* it has not copied `endpoint->job.helper_chunk`, and never will */
+};
+
+/* Takes the endpoint's one job for a transfer, until job_release. Returns false if it is in use. */
+bool job_take(struct endpoint *endpoint);
+void job_release(struct endpoint *endpoint);
+/* Offers the chunks from `first` to just before `count`, and tells the target. */
+void job_post(struct endpoint *endpoint, struct job_work work, uint32_t first, uint32_t count);
+/* job_claim for the initiator, which also keeps track of the helper's claims. */
+bool job_claim_own(struct endpoint *endpoint, uint32_t *index);
+/* Withdraws the chunks that nobody has claimed, and returns the index of the first of them. Call it once. */
+uint32_t job_close(struct endpoint *endpoint);
+/* After job_close: job_check goes by the helper's report, and job_recall does without one where that is safe. */
+enum job_outcome job_check(const struct endpoint *endpoint);
+enum job_outcome job_recall(struct endpoint *endpoint);
+/* Gives up `endpoint->out`, when the endpoint is destroyed. */
+void job_unmap_mailbox(struct endpoint *endpoint);
+
+/* ---- transfer.c and helper.c ---- */
+
 mcax_status_t smcuda_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
+mcax_status_t smcuda_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *const *attachments,
+                                     mcax_transfer_t *transfer);
 void smcuda_abort_transfers(void *endpoint);
 /*
- * These two run whenever the peer has set this endpoint's doorbell bit. The first finishes a transfer whose helper is
- * done, and the second starts the helper task if the peer has posted a job.
+ * These two run whenever the peer has set this endpoint's doorbell bit. The first goes on with a transfer that awaits
+ * its helper, and the second starts the helper task if the peer has posted a job.
  */
 void transfer_check_helper(struct endpoint *endpoint);
 void helper_start_if_needed(struct endpoint *endpoint);

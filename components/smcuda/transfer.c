@@ -2,12 +2,13 @@
  * The initiator's side of a put or get, through a mapping or with CMA.
  *
  * A small transfer is copied at once, under the lock. A larger one is cut into chunks, which a task copies one at a
- * time. If there are enough chunks, the task also posts them as a job in the mailbox, and the target helps to copy them
- * if it is waiting anyway (helper.c). Such a transfer completes only when the helper has finished every chunk that it
- * claimed, or can no longer access this process's memory.
+ * time. If there are enough chunks and the target is waiting anyway, the task also posts them as a job in the mailbox,
+ * and the target helps to copy them (job.c, helper.c). Such a transfer completes only when the helper can no longer
+ * access its memory. If the helper stalls, the task takes its chunk back and copies that too.
  */
 #include "smcuda.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 enum {
@@ -26,23 +27,34 @@ enum {
     STREAM_TIME = 400 * MICROSECOND,
     /* How long a sender may take from posting a message to waiting for it. */
     TIME_TO_START_WAITING = 20 * MICROSECOND,
+    /* A helper that takes this long over its last chunk, many times what the copy needs, has stalled. */
+    HELPER_PATIENCE = 500 * MICROSECOND,
+    /* A chunk cannot be taken back while the kernel copies it. The task polls for the end of that up to this long. */
+    HELPER_POLLING = 10 * MILLISECOND,
+};
+
+enum job_phase {
+    JOB_POSSIBLE, /* the transfer may still be posted as a job */
+    JOB_POSTED,
+    JOB_CLOSED, /* only the helper's last chunk is outstanding */
+    JOB_NONE,   /* it does not use the endpoint's job, and never will again */
 };
 
 /* A transfer in progress. Its task owns it from mcax_btl_defer until `finish`; at other times the lock protects it. */
 struct chunked_transfer {
     mcax_task_t task;
     struct endpoint *endpoint;
-    const struct unpacked_rkey *rkey;
     mcax_transfer_t *transfer;
-    int error;                          /* 0, or the errno value of the chunk that failed */
-    uint32_t next;                      /* the next chunk to copy; while the job is posted, the job's first chunk */
-    uint32_t count;                     /* of chunks; 0 until the first `run` */
-    uint32_t own_claims, helper_claims; /* chunks that each side has claimed from the job */
-    uint32_t faulted_in;                /* chunks whose pages are prefaulted */
-    bool may_post, is_posted;           /* it may still be posted as a job; it is posted now */
-    bool has_invited;                   /* the target has been told of the job */
-    bool is_declined;                   /* the first `run` has left it to packets */
-    struct span_position boundaries[];  /* `count` + 1 positions, which the first `run` computes */
+    struct target_memory target;
+    int error;           /* 0, or the errno value of the chunk that failed */
+    uint32_t count;      /* of chunks; 0 until the first `run` */
+    uint32_t next, end;  /* the chunks that are left to copy, apart from those of a job */
+    uint32_t faulted_in; /* chunks whose pages are prefaulted */
+    bool is_declined;    /* the first `run` has left it to packets */
+    enum job_phase phase;
+    int64_t closed_at;                 /* when the job was closed */
+    mcax_span_t *spans_for_helper;     /* NULL, or a copy of the spans with the target's addresses as `remote` */
+    struct span_position boundaries[]; /* `count` + 1 positions, which the first `run` computes */
 };
 
 static uint64_t chunk_bytes(const mcax_transfer_t *transfer)
@@ -67,75 +79,101 @@ static void cut_into_chunks(struct chunked_transfer *chunked)
         }
     }
     chunked->boundaries[chunked->count] = at;
+    chunked->end = chunked->count;
 }
 
-static int transfer_chunk(struct endpoint *endpoint, const struct unpacked_rkey *rkey, const mcax_transfer_t *transfer,
-                          struct span_position begin, struct span_position end)
+static struct chunk chunk_at(const struct chunked_transfer *chunked, uint32_t index)
 {
-    const struct chunk chunk = {transfer->spans + begin.index, begin, end};
-    if (!rkey->mapped) {
-        const struct cma_addresses addresses = {(uintptr_t)transfer->base, rkey->address, transfer->is_put, false};
-        return cma_copy_chunk(endpoint, &addresses, &chunk, COUNT_CMA_BYTES);
-    }
-    uint64_t bytes = mapped_copy_chunk(&chunk, transfer, rkey->mapped);
-    mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)bytes);
+    const struct span_position *boundaries = &chunked->boundaries[index];
+    return (struct chunk){chunked->transfer->spans + boundaries[0].index, boundaries[0], boundaries[1]};
+}
+
+static int copy_chunk(struct endpoint *endpoint, const struct chunk *chunk, const mcax_transfer_t *transfer,
+                      const struct target_memory *target)
+{
+    if (!target->rkey->mapped)
+        return cma_copy_chunk(endpoint, chunk, transfer, target);
+    mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)mapped_copy_chunk(chunk, transfer, target));
     return 0;
 }
 
-/* ---- The job ---- */
-
-static bool has_chunk(uint64_t claim)
-{
-    return (uint32_t)claim < claim >> 32;
-}
-
-bool job_is_open(struct job *job)
-{
-    return has_chunk(atomic_load(&job->claim));
-}
-
-bool job_claim(struct job *job, uint32_t *index)
-{
-    uint64_t claim = atomic_load(&job->claim);
-    while (has_chunk(claim) && !atomic_compare_exchange_weak(&job->claim, &claim, claim + 1))
-        continue;
-    *index = (uint32_t)claim;
-    return has_chunk(claim);
-}
-
-/* Posts the remaining chunks as a job, if there are enough, the peer can use CMA, and no other job is posted. */
-static void post_job(struct chunked_transfer *chunked)
-{
-    struct endpoint *endpoint = chunked->endpoint;
-    struct chunked_transfer *no_transfer = NULL;
-    if (chunked->count - chunked->next < MIN_JOB_CHUNKS || !atomic_load(&endpoint->out->can_cma) ||
-        !atomic_compare_exchange_strong(&endpoint->job_transfer, &no_transfer, chunked))
-        return;
-
-    struct job *job = &endpoint->out->job;
-    job->boundaries = (uintptr_t)chunked->boundaries;
-    job->spans = (uintptr_t)chunked->transfer->spans;
-    job->initiator_base = (uintptr_t)chunked->transfer->base;
-    job->target_base = chunked->rkey->address;
-    job->is_put = chunked->transfer->is_put;
-    atomic_store_explicit(&job->helped, 0, memory_order_relaxed);
-    atomic_store_explicit(&job->failed, 0, memory_order_relaxed);
-    atomic_store(&job->claim, (uint64_t)chunked->count << 32 | chunked->next);
-    chunked->is_posted = true;
-    chunked->may_post = false;
-}
+/* ---- The target's help ---- */
 
 static bool is_target_waiting(const struct endpoint *endpoint)
 {
     return atomic_load_explicit(&endpoint->peer_doorbell->is_waiting, memory_order_relaxed);
 }
 
-/* This is tried before each chunk, so a target that begins to wait while the transfer runs helps with the rest. */
-static void invite_helper(struct chunked_transfer *chunked)
+/* The helper knows nothing of attachments, so spans in several ranges are given to it by address. */
+static bool describe_work(struct chunked_transfer *chunked, struct job_work *work)
 {
-    chunked->has_invited = is_target_waiting(chunked->endpoint);
-    if (chunked->has_invited)
-        doorbell_notify(chunked->endpoint, false);
+    const mcax_transfer_t *transfer = chunked->transfer;
+    *work = (struct job_work){(uintptr_t)chunked->boundaries, (uintptr_t)transfer->spans, (uintptr_t)transfer->base,
+                              chunked->target.rkey->address, transfer->is_put};
+    if (!chunked->target.attachments)
+        return true;
+    mcax_span_t *spans = chunked->spans_for_helper = reallocarray(NULL, transfer->count, sizeof *spans);
+    for (size_t i = chunked->boundaries[chunked->next].index; spans && i < transfer->count; i++) {
+        spans[i] = transfer->spans[i];
+        spans[i].remote += rkey_of_span(&chunked->target, i)->address;
+    }
+    work->spans = (uintptr_t)spans;
+    work->target_base = 0;
+    return spans != NULL;
+}
+
+static void leave_job(struct chunked_transfer *chunked)
+{
+    job_release(chunked->endpoint);
+    chunked->phase = JOB_NONE;
+}
+
+/* This is tried before each chunk, so a target that begins to wait while the transfer runs helps with the rest. */
+static void post_job_if_useful(struct chunked_transfer *chunked)
+{
+    struct endpoint *endpoint = chunked->endpoint;
+    if (chunked->end - chunked->next < MIN_JOB_CHUNKS || !is_target_waiting(endpoint) ||
+        !atomic_load(&endpoint->out->can_cma) || !job_take(endpoint))
+        return;
+    struct job_work work;
+    if (!describe_work(chunked, &work)) {
+        leave_job(chunked);
+        return;
+    }
+    job_post(endpoint, work, chunked->next, chunked->end);
+    chunked->phase = JOB_POSTED;
+}
+
+static void close_job(struct chunked_transfer *chunked)
+{
+    chunked->next = job_close(chunked->endpoint);
+    chunked->closed_at = now_ns();
+    chunked->phase = JOB_CLOSED;
+}
+
+/*
+ * Acts on the outcome of a closed job. A chunk that the helper has left is copied here, so any error in it is met in
+ * this process. That is not worth doing for a transfer that has stopped short.
+ */
+static void settle_job(struct chunked_transfer *chunked, enum job_outcome outcome)
+{
+    if (outcome == JOB_PENDING)
+        return;
+    if (outcome == JOB_CHUNK_LEFT && chunked->next == chunked->end) {
+        chunked->next = chunked->endpoint->job.helper_chunk;
+        chunked->end = chunked->next + 1;
+    }
+    leave_job(chunked);
+}
+
+/* Looks once at a closed job. Returns false if it is no longer worth polling for. */
+static bool poll_helper(struct chunked_transfer *chunked)
+{
+    int64_t waited = now_ns() - chunked->closed_at;
+    settle_job(chunked, waited < HELPER_PATIENCE ? job_check(chunked->endpoint) : job_recall(chunked->endpoint));
+    if (chunked->phase == JOB_CLOSED && waited >= HELPER_PATIENCE)
+        sched_yield(); /* the helper may be waiting for this very core */
+    return chunked->phase != JOB_CLOSED || waited < HELPER_POLLING;
 }
 
 /* ---- The task ---- */
@@ -146,11 +184,10 @@ static void invite_helper(struct chunked_transfer *chunked)
  */
 static void fault_in_until(struct chunked_transfer *chunked, uint32_t end)
 {
-    const struct unpacked_rkey *rkey = chunked->rkey;
-    for (; rkey->mapped && chunked->faulted_in < end; chunked->faulted_in++) {
-        const struct span_position *boundaries = &chunked->boundaries[chunked->faulted_in];
-        const struct chunk chunk = {chunked->transfer->spans + boundaries[0].index, boundaries[0], boundaries[1]};
+    for (; chunked->target.rkey->mapped && chunked->faulted_in < end; chunked->faulted_in++) {
+        const struct chunk chunk = chunk_at(chunked, chunked->faulted_in);
         for (size_t i = 0, count = chunk_span_count(&chunk); i < count; i++) {
+            const struct unpacked_rkey *rkey = rkey_of_span(&chunked->target, chunk.begin.index + i);
             mcax_span_t span = chunk_span(&chunk, i);
             segment_fault_in(rkey->segment, rkey->mapped + span.remote, span.size);
         }
@@ -163,7 +200,8 @@ static void fault_in_until(struct chunked_transfer *chunked, uint32_t end)
  */
 static bool leaves_message_to_ring(const struct chunked_transfer *chunked)
 {
-    if (!chunked->rkey->is_message || chunked->rkey->mapped || !chunked->endpoint->module->config->prefer_ring)
+    const struct unpacked_rkey *rkey = chunked->target.rkey;
+    if (!rkey->is_message || rkey->mapped || !chunked->endpoint->module->config->prefer_ring)
         return false;
     for (int64_t end = now_ns() + TIME_TO_START_WAITING; !is_target_waiting(chunked->endpoint);)
         if (now_ns() > end)
@@ -171,40 +209,54 @@ static bool leaves_message_to_ring(const struct chunked_transfer *chunked)
     return true;
 }
 
-/* Copies one chunk. */
-static bool transfer_run(mcax_task_t *task)
+static bool has_chunks_left(const struct chunked_transfer *chunked)
 {
-    struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
-    struct job *job = &chunked->endpoint->out->job;
+    if (chunked->error != 0)
+        return false;
+    return chunked->phase == JOB_POSTED ? job_is_open(&chunked->endpoint->out->job) : chunked->next < chunked->end;
+}
+
+/* Copies one chunk, unless the transfer was halted. Returns whether there is another to copy. */
+static bool copy_next_chunk(struct chunked_transfer *chunked)
+{
     chunked->is_declined = chunked->count == 0 && leaves_message_to_ring(chunked);
     if (chunked->is_declined || !mcax_btl_proceed(chunked->transfer))
         return false;
     if (chunked->count == 0)
         cut_into_chunks(chunked);
-    if (chunked->may_post)
-        post_job(chunked);
-    if (chunked->is_posted && !chunked->has_invited)
-        invite_helper(chunked);
+    if (chunked->phase == JOB_POSSIBLE)
+        post_job_if_useful(chunked);
 
     uint32_t index = chunked->next;
-    if (!chunked->is_posted)
+    if (chunked->phase != JOB_POSTED)
         chunked->next++;
-    else if (job_claim(job, &index))
-        chunked->own_claims++;
-    else
+    else if (!job_claim_own(chunked->endpoint, &index))
         return false;
     fault_in_until(chunked, index + 1);
-    chunked->error = transfer_chunk(chunked->endpoint, chunked->rkey, chunked->transfer, chunked->boundaries[index],
-                                    chunked->boundaries[index + 1]);
-    return chunked->error == 0 && (chunked->is_posted ? job_is_open(job) : chunked->next < chunked->count);
+    const struct chunk chunk = chunk_at(chunked, index);
+    chunked->error = copy_chunk(chunked->endpoint, &chunk, chunked->transfer, &chunked->target);
+    return has_chunks_left(chunked);
 }
 
-/* Reports the result to the core, and frees the transfer. `is_whole` means that no chunk was left out. */
-static void complete_transfer(struct chunked_transfer *chunked, bool is_whole)
+static bool transfer_run(mcax_task_t *task)
+{
+    struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
+    if (chunked->phase != JOB_CLOSED && copy_next_chunk(chunked))
+        return true;
+    if (chunked->phase == JOB_POSTED)
+        close_job(chunked);
+    return chunked->phase == JOB_CLOSED && poll_helper(chunked) &&
+           (chunked->phase == JOB_CLOSED || has_chunks_left(chunked));
+}
+
+/* Reports the result to the core, and frees the transfer. */
+static void complete_transfer(struct chunked_transfer *chunked)
 {
     mcax_status_t status =
         chunked->is_declined ? MCAX_UNSUPPORTED : cma_status_from_errno(chunked->endpoint, chunked->error);
+    bool is_whole = chunked->count > 0 && chunked->next == chunked->end;
     mcax_btl_complete(chunked->transfer, status == MCAX_OK && !is_whole ? MCAX_CANCELLED : status);
+    free(chunked->spans_for_helper);
     free(chunked);
 }
 
@@ -213,41 +265,33 @@ void transfer_check_helper(struct endpoint *endpoint)
     struct chunked_transfer *chunked = endpoint->awaiting_helper;
     if (!chunked)
         return;
-    bool has_helped = atomic_load(&endpoint->out->job.helped) == chunked->helper_claims;
-    if (!has_helped && !endpoint->is_aborted)
+    settle_job(chunked, endpoint->is_aborted ? JOB_CHUNK_LEFT : job_recall(endpoint));
+    if (chunked->phase == JOB_CLOSED)
         return;
-
-    uint32_t failed = atomic_load(&endpoint->out->job.failed);
-    bool was_all_claimed = has_helped && chunked->next == chunked->count;
     endpoint->awaiting_helper = NULL;
-    chunked->is_posted = false;
-    atomic_store(&endpoint->job_transfer, NULL);
-    if (was_all_claimed && chunked->error == 0 && failed > 0 && failed <= chunked->count) {
-        /* The helper failed on one chunk. Copy that one here, so that any error is met in this process. */
-        chunked->next = failed - 1;
-        chunked->count = failed;
+    if (has_chunks_left(chunked) && !endpoint->is_aborted)
         mcax_btl_defer(endpoint->peer, &chunked->task);
-    } else {
-        complete_transfer(chunked, was_all_claimed);
-    }
+    else
+        complete_transfer(chunked);
 }
 
+/*
+ * The job can still be outstanding if the peer is lost, or if its helper has lost its core inside the kernel. The
+ * helper then rings the doorbell when it reports. In case it is stopped first, smcuda_trim_idle checks each second too.
+ */
 static void transfer_finish(mcax_task_t *task)
 {
     struct chunked_transfer *chunked = container_of(task, struct chunked_transfer, task);
-    if (!chunked->is_posted) {
-        complete_transfer(chunked, chunked->count > 0 && chunked->next == chunked->count);
+    struct endpoint *endpoint = chunked->endpoint;
+    if (chunked->phase == JOB_POSTED)
+        close_job(chunked);
+    if (chunked->phase != JOB_CLOSED) {
+        complete_transfer(chunked);
         return;
     }
-    /*
-     * Close the job. Either transfer_check_helper below sees the helper's final count, or the helper sees that the job
-     * is closed and notifies the doorbell, which calls transfer_check_helper again.
-     */
-    uint32_t next = (uint32_t)atomic_exchange(&chunked->endpoint->out->job.claim, 0);
-    chunked->helper_claims = next - chunked->next - chunked->own_claims;
-    chunked->next = next;
-    chunked->endpoint->awaiting_helper = chunked;
-    transfer_check_helper(chunked->endpoint);
+    endpoint->awaiting_helper = chunked;
+    mcax_btl_tidy_later(endpoint->peer);
+    transfer_check_helper(endpoint);
 }
 
 /*
@@ -302,7 +346,7 @@ enum transfer_method { DECLINE, DECLINE_FOR_GOOD, COPY_AT_ONCE, COPY_IN_CHUNKS }
 static enum transfer_method choose_transfer_method(struct endpoint *endpoint, const struct unpacked_rkey *rkey,
                                                    const mcax_transfer_t *transfer)
 {
-    if (transfer->gpu)
+    if (transfer->gpu || rkey->is_gpu)
         return DECLINE;
     if (!rkey->mapped && !cma_works(endpoint))
         return DECLINE_FOR_GOOD;
@@ -311,20 +355,18 @@ static enum transfer_method choose_transfer_method(struct endpoint *endpoint, co
     return rkey->mapped || !suits_packets(endpoint, transfer) ? COPY_IN_CHUNKS : DECLINE;
 }
 
-mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *transfer)
+static mcax_status_t start_transfer(struct endpoint *endpoint, struct target_memory target, mcax_transfer_t *transfer)
 {
-    struct endpoint *endpoint = opaque;
-    const struct unpacked_rkey *rkey = handle;
-    switch (choose_transfer_method(endpoint, rkey, transfer)) {
+    const struct chunk whole = {transfer->spans, .end = {transfer->count, 0}};
+    switch (choose_transfer_method(endpoint, target.rkey, transfer)) {
     case DECLINE:
         return MCAX_UNSUPPORTED;
     case DECLINE_FOR_GOOD:
         return MCAX_UNREACHABLE;
     case COPY_AT_ONCE:
-        if (!rkey->mapped)
+        if (!target.rkey->mapped)
             wake_target_for_stream(endpoint);
-        return cma_status_from_errno(endpoint, transfer_chunk(endpoint, rkey, transfer, (struct span_position){0},
-                                                              (struct span_position){transfer->count, 0}));
+        return cma_status_from_errno(endpoint, copy_chunk(endpoint, &whole, transfer, &target));
     case COPY_IN_CHUNKS:
         break;
     }
@@ -335,11 +377,23 @@ mcax_status_t smcuda_transfer(void *opaque, void *handle, mcax_transfer_t *trans
         most_chunks < UINT32_MAX ? malloc(sizeof *chunked + (most_chunks + 1) * sizeof *chunked->boundaries) : NULL;
     if (!chunked)
         return MCAX_UNSUPPORTED;
+    bool may_post = suits_cma(transfer) && endpoint->module->config->use_helper;
     *chunked = (struct chunked_transfer){{.run = transfer_run, .finish = transfer_finish},
                                          endpoint,
-                                         rkey,
                                          transfer,
-                                         .may_post = suits_cma(transfer) && endpoint->module->config->use_helper};
+                                         target,
+                                         .phase = may_post ? JOB_POSSIBLE : JOB_NONE};
     mcax_btl_defer(endpoint->peer, &chunked->task);
     return MCAX_BUSY;
+}
+
+mcax_status_t smcuda_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer)
+{
+    return start_transfer(endpoint, (struct target_memory){handle, NULL}, transfer);
+}
+
+mcax_status_t smcuda_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *const *attachments,
+                                     mcax_transfer_t *transfer)
+{
+    return start_transfer(endpoint, (struct target_memory){attachments[0]->handle, attachments}, transfer);
 }

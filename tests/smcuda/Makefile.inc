@@ -16,3 +16,11 @@ tests_smcuda_recv_inline_SOURCES = tests/smcuda/recv_inline.c tests/smcuda/wrap.
 tests_smcuda_recv_inline_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
 tests_smcuda_recv_inline_LDFLAGS = -no-install
 tests_smcuda_recv_inline_LDADD = libmcax.la $(CHECK_LIBS)
+
+# This one uses framework/verify's harness, and wraps the CMA system calls instead.
+check_PROGRAMS += tests/smcuda/stalled_helper
+TESTS += tests/smcuda/stalled_helper
+tests_smcuda_stalled_helper_SOURCES = tests/smcuda/stalled_helper.c
+tests_smcuda_stalled_helper_CFLAGS = $(cases_cflags)
+tests_smcuda_stalled_helper_LDFLAGS = -no-install
+tests_smcuda_stalled_helper_LDADD = $(runner_libs)
