@@ -34,6 +34,8 @@ libmcax_la_SOURCES += \
 	framework/core/msg/notify.c \
 	framework/core/msg/orphans.c \
 	framework/core/msg/orphans.h \
+	framework/core/msg/probe.c \
+	framework/core/msg/probe.h \
 	framework/core/msg/recv.c \
 	framework/core/msg/recv_data.c \
 	framework/core/msg/recv_data.h \
@@ -74,6 +76,8 @@ libmcax_la_SOURCES += \
 	framework/core/progress/progress.h \
 	framework/core/progress/progress_thread.c \
 	framework/core/progress/progress_thread.h \
+	framework/core/progress/queue.c \
+	framework/core/progress/queue.h \
 	framework/core/progress/task.c \
 	framework/core/progress/task.h \
 	framework/core/progress/wait.c \

@@ -22,6 +22,10 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
     switch (packet.type) {
     case PACKET_EAGER_MORE:
         return recv_on_eager_more(peer, packet, data, size);
+    case PACKET_EAGER_ABORT:
+        return recv_on_eager_abort(peer, packet);
+    case PACKET_EAGER_REFUSAL:
+        return send_on_eager_refusal(peer, packet);
     case PACKET_CREDIT:
         return send_on_credit(peer, packet);
     case PACKET_PAUSE:
@@ -36,6 +40,8 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
         return rndv_on_data(peer, packet, data, size);
     case PACKET_DATA_ABORT:
         return rndv_on_data_abort(peer, packet);
+    case PACKET_DATA_REFUSAL:
+        return send_on_data_refusal(peer, packet);
     case PACKET_FIN:
         return send_on_fin(peer, packet);
 

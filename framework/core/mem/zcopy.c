@@ -16,12 +16,24 @@ void zcopy_cancel(struct op *op)
     atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED);
 }
 
+static void halt_transfer(struct transfer *transfer, mcax_status_t status)
+{
+    if (atomic_load(&transfer->phase) >= TRANSFER_WAITING)
+        atomic_store(&transfer->phase, status);
+}
+
+void zcopy_abort(struct op *op)
+{
+    halt_transfer(op->transfer, MCAX_CANCELLED);
+    progress_need_polling(op->mcax); /* a btl that waits for its peer learns of the halt when it is next polled */
+}
+
 void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status)
 {
     struct transfer *transfer;
     DL_FOREACH(peer_mem(peer)->transfers, transfer)
-        if ((!attachment || transfer->attachment == attachment) && atomic_load(&transfer->phase) >= TRANSFER_WAITING)
-            atomic_store(&transfer->phase, status);
+        if (!attachment || transfer->attachment == attachment)
+            halt_transfer(transfer, status);
 }
 
 /* btl.h gives these two statuses of `transfer` that meaning. */

@@ -29,7 +29,7 @@ struct zcopy_decline {
 
 /* One of the two is called, once, outside any btl's call. By then nothing touches the local buffer. */
 struct zcopy_callbacks {
-    /* `error` is NULL after MCAX_OK, and when the status comes from zcopy_cancel or zcopy_halt. */
+    /* `error` is NULL after MCAX_OK, and when the status comes from one of the three functions below. */
     void (*on_end)(struct op *op, mcax_status_t status, const char *error);
     /* Choose another path, and start over. A transfer that was cancelled or halted never counts as declined. */
     void (*on_decline)(struct op *op, struct zcopy_decline decline);
@@ -42,10 +42,12 @@ struct zcopy_callbacks {
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
                  const struct zcopy_callbacks *callbacks);
 
-/* After these two a transfer starts no further slice. It still ends through on_end, once its last slice has. */
+/* After these three a transfer starts no further slice. It still ends through on_end, once its last slice has. */
 
 /* Cancels `op->transfer`, unless that has begun to move bytes. */
 void zcopy_cancel(struct op *op);
+/* Cancels it even then. */
+void zcopy_abort(struct op *op);
 /* Halts the peer's transfers that use `attachment`, or all of them if that is NULL, with the failure `status`. */
 void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status);
 

@@ -17,6 +17,7 @@ static void remove_due(mcax_t *mcax, struct due_callback *due)
     if (due->prev)
         DL_DELETE(msg_of(mcax)->due, due);
     due->prev = NULL;
+    progress_of(mcax)->has_callbacks_left &= msg_of(mcax)->due != NULL;
 }
 
 void callbacks_add_message(struct unexpected *message, bool at_front)
@@ -112,20 +113,23 @@ static bool run_loss_callback(mcax_t *mcax, struct thread *thread, struct peer *
 }
 
 /* What arrives meanwhile is left for the next call, so that mcax_progress returns under any load. */
-static bool run_due_callbacks(mcax_t *mcax, struct thread *thread)
+static bool run_due_callbacks(mcax_t *mcax, struct thread *thread, size_t limit)
 {
     struct msg *msg = msg_of(mcax);
-    bool has_run = false;
+    size_t count = 0;
     msg->callback_thread = thread;
-    for (uint64_t now = progress_next_serial(mcax); msg->due && msg->due->serial < now;) {
+    for (uint64_t now = progress_next_serial(mcax); msg->due && msg->due->serial < now && count < limit;) {
         struct due_callback *due = msg->due;
         remove_due(mcax, due);
-        has_run |= due->lost ? run_loss_callback(mcax, thread, due->lost)
-                             : run_message_callback(mcax, thread, container_of(due, struct unexpected, callback));
+        count += due->lost ? run_loss_callback(mcax, thread, due->lost)
+                           : run_message_callback(mcax, thread, container_of(due, struct unexpected, callback));
     }
     msg->callback_thread = NULL;
+    progress_of(mcax)->has_callbacks_left = msg->due && count == limit;
+    if (progress_of(mcax)->has_callbacks_left)
+        progress_signal_eventfd(mcax);
     progress_wake_waiters(mcax);
-    return has_run;
+    return count > 0;
 }
 
 static bool is_progress_wait_over(void *arg)
@@ -134,19 +138,26 @@ static bool is_progress_wait_over(void *arg)
     return msg_of(mcax)->due ? !msg_of(mcax)->callback_thread : mcax->is_closing;
 }
 
-mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
+mcax_status_t mcax_progress_some(mcax_t *mcax, size_t limit, int timeout_ms)
 {
     if (!mcax)
         return fail_null("mcax");
+    if (limit == 0)
+        return mcax_fail(MCAX_INVALID, "the limit is 0; allow at least one callback");
     struct thread *thread = progress_enter(mcax);
     const struct wait wait = {is_progress_wait_over, mcax, .deadline = deadline_after(thread, timeout_ms)};
     bool has_run = false;
     while (!has_run && progress_wait(mcax, thread, &wait) && msg_of(mcax)->due)
-        has_run = run_due_callbacks(mcax, thread);
+        has_run = run_due_callbacks(mcax, thread, limit);
     mcax_status_t status = has_run            ? MCAX_OK
                            : mcax->is_closing ? fail_closing()
                                               : mcax_fail(MCAX_TIMEOUT, "no callback was due");
     return progress_leave(mcax, thread, status);
+}
+
+mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms)
+{
+    return mcax_progress_some(mcax, SIZE_MAX, timeout_ms);
 }
 
 /* ---- Setting them ---- */
@@ -164,8 +175,10 @@ static void set_message_callback(mcax_t *mcax, struct match_queue *wildcard, mca
         message->is_reported = message->is_reported && callback;
         callbacks_add_message(message, true);
     }
-    if (!callback)
+    if (!callback) {
+        msg_of(mcax)->callbacks_removed++;
         match_again(wildcard);
+    }
     wildcard->users--;
     if (wildcard->unexpected) {
         progress_wake_waiters(mcax);

@@ -3,24 +3,20 @@
 
 #include "core/msg/active_message.h"
 #include "core/msg/flow.h"
+#include "core/msg/probe.h"
 #include "core/msg/recv_data.h"
 #include "core/msg/rndv_recv.h"
 #include "core/peer/state.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 /* ---- Finding a partner ---- */
-
-/* If the tag has a callback, a receive may match only the messages that are too large for that. */
-static bool is_receivable(const mcax_t *mcax, const struct match_queue *wildcard, uint64_t size)
-{
-    return likely(!wildcard->callback) || size > mcax->config.max_callback_size;
-}
 
 static inline struct op *oldest_posted(const struct match_queue *queue, uint64_t size)
 {
     struct op *named = queue->posted, *wildcard = queue->wildcard->posted;
-    if (unlikely(!is_receivable(queue->key.peer->mcax, queue->wildcard, size)))
+    if (unlikely(!match_is_receivable(queue->key.peer->mcax, queue->wildcard, size)))
         return NULL;
     return wildcard && (!named || wildcard->serial < named->serial) ? wildcard : named;
 }
@@ -28,7 +24,7 @@ static inline struct op *oldest_posted(const struct match_queue *queue, uint64_t
 inline struct unexpected *match_peek(const mcax_t *mcax, const struct match_queue *queue)
 {
     struct unexpected *message = queue->unexpected;
-    while (message && !is_receivable(mcax, queue->wildcard ? queue->wildcard : queue, message->size))
+    while (message && !match_is_receivable(mcax, queue->wildcard ? queue->wildcard : queue, message->size))
         message = queue->wildcard ? message->next : message->wildcard_next;
     return message;
 }
@@ -64,23 +60,42 @@ static struct op *pop_matched(struct match_queue *queue)
     return oldest;
 }
 
-static inline void finish_recv(struct op *op, uint64_t sent_size)
+static __attribute__((cold)) void record_truncation(struct op *op, uint64_t sent_size)
+{
+    char error[160];
+    (void)snprintf(error, sizeof error,
+                   "a message of %" PRIu64 " bytes was cut to fit a buffer of %" PRIu64
+                   "; mcax_probe gives a message's size",
+                   sent_size, op->size);
+    op_record_failure(op, MCAX_TRUNCATED, error);
+}
+
+/* Waits for staged bytes, and records whatever has gone wrong. */
+static inline void settle_result(struct op *op, uint64_t sent_size)
 {
     if (unlikely(op->gpu))
         gpu_buffer_finish_writes(op);
-    if (likely(sent_size <= op->size))
-        op_finish(op);
-    else
-        op_fail(op, MCAX_TRUNCATED,
-                "a message of %" PRIu64 " bytes was cut to fit a buffer of %" PRIu64
-                "; mcax_probe gives a message's size",
-                sent_size, op->size);
+    if (unlikely(sent_size > op->size) && op->done)
+        record_truncation(op, sent_size);
+}
+
+static inline void finish_recv(struct op *op, uint64_t sent_size)
+{
+    settle_result(op, sent_size);
+    op_finish(op);
+}
+
+void match_finish_early(struct op *op)
+{
+    settle_result(op, recv_state(op)->sent_size);
+    op_disown(op);
 }
 
 /* Copies a complete unexpected message into the application's receive, and frees it. */
 static void copy_out_unexpected(struct op *op, struct unexpected *message)
 {
-    recv_store(op, 0, message->data, smaller(message->size, op->size));
+    if (!recv_state(op)->is_aborted)
+        recv_store(op, 0, message->data, smaller(message->size, op->size));
     unexpected_destroy(message);
     recv_state(op)->message = NULL;
 }
@@ -104,7 +119,7 @@ static struct op *finish_internal_recv(struct op *op)
 
 void match_on_filled(struct op *op)
 {
-    if (!op->done && recv_state(op)->message)
+    if (recv_state(op)->is_internal)
         op = finish_internal_recv(op);
     if (!op)
         return;
@@ -117,6 +132,34 @@ void match_on_filled(struct op *op)
         finish_recv(oldest, recv_state(oldest)->sent_size);
     }
     match_queue_free_if_idle(mcax, queue);
+}
+
+/* Returns the application's receive that had matched the message meanwhile, or NULL. */
+static struct op *drop_internal_recv(struct op *op)
+{
+    struct unexpected *message = recv_state(op)->message;
+    struct match_queue *queue = message->queue;
+    struct op *app_recv = message->app_recv;
+    mcax_t *mcax = op->mcax;
+    op_finish(op);
+    if (app_recv) {
+        recv_state(app_recv)->message = NULL;
+    } else {
+        unexpected_dequeue(message);
+        match_queue_free_if_idle(mcax, queue);
+    }
+    unexpected_destroy(message);
+    return app_recv;
+}
+
+void match_on_broken_off(struct op *op, mcax_status_t status, const char *error)
+{
+    if (recv_state(op)->is_internal)
+        op = drop_internal_recv(op);
+    if (!op)
+        return;
+    op_record_failure(op, status, error);
+    match_on_filled(op);
 }
 
 /* ---- A receive comes ---- */
@@ -159,7 +202,22 @@ void match_again(struct match_queue *wildcard)
         struct op *op = oldest_posted(message->queue, message->size);
         if (op)
             match_unexpected(op, message);
+        else
+            probes_on_message(message);
     }
+}
+
+/* The message goes to a receive of no bytes that nobody waits for, which answers its sender as any other would. */
+bool match_discard(struct unexpected *message)
+{
+    struct op *op = op_create(message->queue->key.peer->mcax, &recv_type);
+    if (!op)
+        return false;
+    op->data = NULL;
+    op->size = 0;
+    recv_state(op)->result = NULL;
+    match_unexpected(op, message);
+    return true;
 }
 
 /* ---- A message comes ---- */
@@ -176,7 +234,7 @@ static bool keep_unexpected_eager(struct match_queue *queue, struct packet packe
     if (size == message->size) {
         copy_bytes(message->data, data, size);
     } else if (recv_create_internal(queue->key.peer, message)) {
-        recv_start_eager(message->internal_recv, data, size);
+        recv_start_eager(message->internal_recv, packet, data, size);
     } else {
         unexpected_destroy(message);
         return false;
@@ -203,7 +261,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
         finish_recv(op, size);
     } else {
         set_matched_in_order(op, queue, packet.b, packet.op);
-        recv_start_eager(op, data, size);
+        recv_start_eager(op, packet, data, size);
     }
     flow_free_credit(peer, packet.b);
     return true;
@@ -266,6 +324,8 @@ static void abandon_queue(struct match_queue *queue, bool has_gaps)
     bool drops_rest = false;
     while (queue->posted)
         op_fail_peer_lost(queue->posted);
+    while (queue->probes)
+        op_fail_peer_lost(queue->probes);
     while (queue->matched) {
         struct op *op = pop_matched(queue);
         if (recv_state(op)->stage == RECV_FILLED && !drops_rest) {
@@ -302,10 +362,12 @@ void match_cancel_wildcards(mcax_t *mcax)
 {
     struct match_queue *queue, *next;
     HASH_ITER(hh, msg_of(mcax)->queues, queue, next) {
-        if (queue->key.peer || !queue->posted)
+        if (queue->key.peer || (!queue->posted && !queue->probes))
             continue;
         while (queue->posted)
             op_fail_cancelled(queue->posted);
+        while (queue->probes)
+            op_fail_cancelled(queue->probes);
         match_queue_free_if_idle(mcax, queue);
     }
 }

@@ -13,7 +13,7 @@ struct match_queue {
         struct peer *peer; /* retained */
         uint64_t tag;
     } key;
-    struct op *posted;
+    struct op *posted, *probes;
     struct unexpected *unexpected; /* in the order of their arrival */
     uint64_t consumed;             /* how many of those have left; for a wildcard queue, from its front */
     uint64_t backlog;              /* the cost of those that hold credit, and whose senders can be paused */
@@ -36,7 +36,7 @@ struct match_queue {
 /* A message that has arrived before its receive: an eager message with its bytes, or an RTS. */
 struct unexpected {
     struct match_queue *queue; /* NULL once it has left the queue */
-    struct unexpected *prev, *next, *wildcard_prev, *wildcard_next;
+    struct unexpected *prev, *next, *wildcard_prev, *wildcard_next, *arrival_prev, *arrival_next;
     struct due_callback callback;
 
     /*
@@ -83,13 +83,18 @@ enum recv_stage {
     RECV_FILLED, /* it has its bytes, and only waits for earlier receives in `matched` */
 };
 
-/* A receive is the application's, or an internal one for an unexpected message. Only the first kind has a `done`. */
+/*
+ * A receive is the application's, or an internal one that stores an unexpected message. One that is aborted keeps its
+ * place in the protocol and in `matched`, but has given its buffer back, and drops the bytes that still come.
+ */
 struct recv_state {
     struct match_queue *queue;
     mcax_message_t *result;
     uint8_t stage; /* enum recv_stage */
 
     /* From RECV_MATCHED on. The usual receive finishes as it matches, and never sets these. */
+    bool is_internal, is_aborted;
+    uint16_t fragmented; /* from the first fragment of an eager message */
     uint8_t rts_flags;
     uint8_t excluded_paths;     /* zero-copy paths that this rendezvous cannot use */
     uint32_t send_id;           /* as in struct unexpected */
@@ -145,6 +150,12 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
 bool match_on_rts(struct peer *peer, struct packet packet, const void *rkey, size_t rkey_size);
 bool match_on_rts_cancel(struct peer *peer, struct packet packet);
 
+/* If the tag has a callback, a receive may match only the messages that are too large for that. */
+static inline bool match_is_receivable(const mcax_t *mcax, const struct match_queue *wildcard, uint64_t size)
+{
+    return likely(!wildcard->callback) || size > mcax->config.max_callback_size;
+}
+
 /* The unexpected message that a receive on this queue would match now, or NULL. */
 struct unexpected *match_peek(const mcax_t *mcax, const struct match_queue *queue);
 /* Matches a new receive with that message, or else posts it. */
@@ -153,10 +164,16 @@ void match_post(struct op *op, struct match_queue *queue, mcax_message_t *result
 void match_again(struct match_queue *wildcard);
 /* All of the receive's bytes are in place, or it has recorded a failure. It finishes now, or in its turn. */
 void match_on_filled(struct op *op);
+/* The rest of the receive's message will not come. That message is lost, and the receive that has matched it fails. */
+void match_on_broken_off(struct op *op, mcax_status_t status, const char *error);
+/* The application's receive is filled, and finishes now, ahead of its turn. */
+void match_finish_early(struct op *op);
+/* Drops a queued message as if it had been received. Returns false when out of memory. */
+bool match_discard(struct unexpected *message);
 
 /* Fails the peer's receives, and drops its messages that can no longer be received. */
 void match_on_peer_lost(struct peer *peer, bool has_gaps);
-/* For mcax_shutdown: cancels the receives from MCAX_ANY_PEER, which no peer's loss ends. */
+/* For mcax_shutdown: cancels the receives and probes from MCAX_ANY_PEER, which no peer's loss ends. */
 void match_cancel_wildcards(mcax_t *mcax);
 
 #endif

@@ -2,6 +2,7 @@
 #include "core/msg/active_message.h"
 #include "core/msg/flow.h"
 #include "core/msg/orphans.h"
+#include "core/msg/probe.h"
 #include "core/msg/recv_data.h"
 #include "core/msg/rndv_recv.h"
 #include "core/peer/state.h"
@@ -63,7 +64,8 @@ struct match_queue *match_queue_open(mcax_t *mcax, struct peer *peer, uint64_t t
 
 static bool is_queue_idle(const struct match_queue *queue)
 {
-    return !queue->posted && !queue->unexpected && !queue->matched && queue->users == 0 && !queue->callback;
+    return !queue->posted && !queue->probes && !queue->unexpected && !queue->matched && queue->users == 0 &&
+           !queue->callback;
 }
 
 void match_queue_free_if_idle(mcax_t *mcax, struct match_queue *queue)
@@ -110,9 +112,12 @@ void unexpected_enqueue(struct match_queue *queue, struct unexpected *message)
     message->callback.serial = progress_next_serial(mcax);
     DL_APPEND(queue->unexpected, message);
     DL_APPEND2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
+    DL_APPEND2(msg_of(mcax)->arrivals, message, arrival_prev, arrival_next);
     context_count(mcax, COUNT_QUEUED_MESSAGES, 1);
     flow_on_enqueue(message);
     callbacks_add_message(message, false);
+    if (unlikely(queue->probes || queue->wildcard->probes))
+        probes_on_message(message);
     progress_wake_waiters(mcax);
     progress_signal_eventfd(mcax);
 }
@@ -140,6 +145,7 @@ void unexpected_dequeue(struct unexpected *message)
     flow_on_dequeue(message);
     DL_DELETE(queue->unexpected, message);
     DL_DELETE2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
+    DL_DELETE2(msg_of(peer->mcax)->arrivals, message, arrival_prev, arrival_next);
     context_count(peer->mcax, COUNT_QUEUED_MESSAGES, -1);
     if (unlikely(peer_msg(peer)->orphan_bytes > 0))
         orphans_on_dequeue(peer, message);

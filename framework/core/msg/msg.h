@@ -1,7 +1,7 @@
 /*
  * Tagged messages. send.c and notify.c are the sender. On the receiver, recv.c posts receives, match.c pairs them with
  * messages, and recv_data.c and rndv_recv.c bring in the bytes. flow.c holds back senders that are too fast.
- * docs/architecture.md draws the protocols.
+ * probe.c finds messages that nobody has received yet. docs/architecture.md draws the protocols.
  *
  * This header has the folder's part of the context and of a peer.
  */
@@ -19,8 +19,9 @@ struct due_callback {
 
 /* This folder's part of the context. */
 struct msg {
-    unsigned blocking_recvs;    /* recv.c counts them, to poll now and then */
-    struct match_queue *queues; /* a hash table, by peer and tag */
+    unsigned blocking_recvs;     /* recv.c counts them, to poll now and then */
+    struct match_queue *queues;  /* a hash table, by peer and tag */
+    struct unexpected *arrivals; /* every message that is in one of them, oldest first */
 
     /* flow.c */
     uint64_t backlog;         /* of all the tags that are being consumed */
@@ -30,6 +31,7 @@ struct msg {
     /* active_message.c */
     struct due_callback *due;
     const struct thread *callback_thread; /* the one that is running callbacks, or NULL */
+    uint64_t callbacks_removed;           /* how often a tag has lost its callback */
     mcax_peer_lost_fn *on_peer_lost;
     void *on_peer_lost_arg;
 
@@ -47,6 +49,7 @@ struct peer_msg {
     uint64_t credit_since_poll; /* used since a send last polled */
     uint64_t paused_tag;        /* the complement of the tag that the peer has paused, so 0 stands for NO_TAG */
     struct op *held;            /* sends with that tag, in order */
+    uint16_t fragmented;        /* counts our fragmented eager messages, so that a refusal can name one */
 
     /* flow.c: this side as the receiver. */
     struct flow {

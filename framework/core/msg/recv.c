@@ -1,25 +1,18 @@
-/* mcax_recv, mcax_recv_probed and mcax_probe: finding a receive's match queue, and posting it there. */
+/* mcax_recv and mcax_recv_probed: finding a receive's match queue, and posting it there. */
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/known_memory.h"
 #include "core/msg/flow.h"
+#include "core/msg/probe.h"
+#include "core/msg/recv_data.h"
 #include "core/peer/btl_glue.h"
 #include "core/progress/progress_thread.h"
-#include "core/progress/wait.h"
 
 #include <stdlib.h>
 
 enum { INLINE_TRIES = 256, BLOCKING_RECVS_PER_POLL = 32 };
 
 /* ---- Finding the queue ---- */
-
-/* The message that a receive from `from` would match now. The peer may be lost. */
-static struct unexpected *find_next_message(mcax_t *mcax, mcax_peer_t from, uint64_t tag)
-{
-    struct peer *peer = peer_find_any(mcax, from);
-    const struct match_queue *queue = peer || from == MCAX_ANY_PEER ? match_queue_find(mcax, peer, tag) : NULL;
-    return queue ? match_peek(mcax, queue) : NULL;
-}
 
 /* For a receive from MCAX_ANY_PEER, or from a lost peer, which is allowed only while it has a message left. */
 static struct match_queue *queue_without_peer(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_status_t *status)
@@ -30,7 +23,7 @@ static struct match_queue *queue_without_peer(mcax_t *mcax, mcax_peer_t from, ui
     }
     if (from == MCAX_ANY_PEER)
         return match_queue_open(mcax, NULL, tag);
-    const struct unexpected *message = find_next_message(mcax, from, tag);
+    const struct unexpected *message = probe_next_message(mcax, from, tag);
     if (!message)
         *status = peer_fail_lookup(mcax, from);
     return message ? message->queue : NULL;
@@ -38,7 +31,7 @@ static struct match_queue *queue_without_peer(mcax_t *mcax, mcax_peer_t from, ui
 
 static __attribute__((noinline)) mcax_status_t check_probed(mcax_t *mcax, mcax_peer_t from, uint64_t tag, size_t size)
 {
-    const struct unexpected *next = find_next_message(mcax, from, tag);
+    const struct unexpected *next = probe_next_message(mcax, from, tag);
     return next && next->size == size
                ? MCAX_OK
                : mcax_fail(MCAX_BUSY, "the probed message was received or cancelled meanwhile; probe again");
@@ -71,6 +64,22 @@ static void cancel_recv(struct op *op)
         match_queue_free_if_idle(mcax, queue);
 }
 
+static void abort_recv(struct op *op)
+{
+    const struct recv_state *recv = recv_state(op);
+    if (recv->stage < RECV_MATCHED) {
+        cancel_recv(op);
+    } else if (op->transfer) { /* it ends with that transfer, which needs nothing from the sender */
+        recv_refuse_rest(op);
+    } else if (recv->stage == RECV_FILLED) {
+        match_finish_early(op);
+    } else {
+        recv_refuse_rest(op);
+        op_record_failure(op, MCAX_CANCELLED, ABORTED_ERROR);
+        op_disown(op);
+    }
+}
+
 /* Two receives that can match the same message must be posted in the order of their calls. */
 static bool recv_follows(const struct op *op, const struct op *earlier)
 {
@@ -79,7 +88,8 @@ static bool recv_follows(const struct op *op, const struct op *earlier)
 }
 
 /* It has no `abandon` hook, because match_on_peer_lost fails a lost peer's receives, in their order. */
-const struct op_type recv_type = {.cancel = cancel_recv, .release = gpu_buffer_release, .follows = recv_follows};
+const struct op_type recv_type = {
+    .cancel = cancel_recv, .abort = abort_recv, .release = gpu_buffer_release, .follows = recv_follows};
 
 static void post_deferred_recv(struct op *op)
 {
@@ -227,39 +237,4 @@ mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void 
 {
     return probed ? recv_general(mcax, probed->from, probed->tag, data, probed->size, NULL, done, true)
                   : call_refuse(done, fail_null("probed"));
-}
-
-/* ---- Probing ---- */
-
-struct probe {
-    mcax_t *mcax;
-    mcax_peer_t from;
-    uint64_t tag;
-};
-
-static bool is_probe_over(void *arg)
-{
-    const struct probe *probe = arg;
-    return find_next_message(probe->mcax, probe->from, probe->tag) || probe->mcax->is_closing ||
-           (probe->from != MCAX_ANY_PEER && !peer_find(probe->mcax, probe->from));
-}
-
-mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message, int timeout_ms)
-{
-    if (!msg_arguments_are_valid(mcax, tag, NULL, 0))
-        return msg_fail_arguments(mcax, tag, 0);
-
-    struct thread *thread = progress_enter(mcax);
-    const struct wait wait = {is_probe_over, &(struct probe){mcax, from, tag},
-                              .deadline = deadline_after(thread, timeout_ms)};
-    bool is_over = progress_wait(mcax, thread, &wait);
-    const struct unexpected *found = find_next_message(mcax, from, tag);
-    mcax_status_t status = MCAX_OK;
-    if (!found)
-        status = !is_over                ? mcax_fail(MCAX_TIMEOUT, "no such message has arrived yet")
-                 : from == MCAX_ANY_PEER ? fail_closing()
-                                         : peer_fail_lookup(mcax, from);
-    else if (message)
-        *message = (mcax_message_t){found->queue->key.peer->id, found->size, tag};
-    return progress_leave(mcax, thread, status);
 }

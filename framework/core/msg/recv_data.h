@@ -24,9 +24,15 @@ static inline void recv_store(struct op *op, uint64_t offset, const void *data, 
 bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t size);
 
 /* The receive has matched an eager message, which begins with these bytes. */
-void recv_start_eager(struct op *op, const void *data, size_t size);
-/* A packet handler; see dispatch_packet. */
+void recv_start_eager(struct op *op, struct packet first, const void *data, size_t size);
+/* Packet handlers; see dispatch_packet. */
 bool recv_on_eager_more(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool recv_on_eager_abort(struct peer *peer, struct packet packet);
+
+#define SENDER_ABORTED_ERROR "the sender aborted the message before all of it had been sent"
+
+/* Makes a matched receive drop whatever else arrives, and stops its message's bytes wherever they are coming from. */
+void recv_refuse_rest(struct op *op);
 
 /*
  * The sender is lost: fails the receive, and frees an internal one's message too. If a transfer is writing the buffer,

@@ -43,7 +43,7 @@ static enum path rndv_choose_path(const struct op *op)
     if (!(recv->rts_flags & RTS_IS_GPU) && !(op->gpu && is_large))
         return PATH_PACKETS;
     /* An internal receive is exempt from require_direct, since it can only store into host memory. */
-    return op->mcax->config.require_direct && op->done ? PATH_REFUSED : PATH_STAGED;
+    return op->mcax->config.require_direct && !recv->is_internal ? PATH_REFUSED : PATH_STAGED;
 }
 
 static void send_fin(struct op *op, mcax_status_t status)
@@ -54,12 +54,10 @@ static void send_fin(struct op *op, mcax_status_t status)
 /* An internal receive cannot report a failure. So if its message cannot be fetched, the peer is dropped instead. */
 static void fail_rndv(struct op *op, mcax_status_t status, const char *error)
 {
-    if (!op->done) {
+    if (recv_state(op)->is_internal)
         peer_fail(op->peer, status, "a message could not be fetched for a callback or a later receive: %s", error);
-        return;
-    }
-    op_record_failure(op, status, error);
-    match_on_filled(op);
+    else
+        match_on_broken_off(op, status, error);
 }
 
 /* ---- With the rkey ---- */
@@ -82,6 +80,9 @@ static void on_read_ended(struct op *op, mcax_status_t status, const char *error
     } else if (status == MCAX_OK) {
         send_fin(op, MCAX_OK);
         match_on_filled(op);
+    } else if (recv_state(op)->is_aborted) {
+        send_fin(op, MCAX_CANCELLED);
+        match_on_broken_off(op, MCAX_CANCELLED, ABORTED_ERROR);
     } else {
         fetch_bytes(op, error);
     }
@@ -152,7 +153,9 @@ bool rndv_on_data_abort(struct peer *peer, struct packet packet)
     if (!op)
         return false;
     recv_state(op)->stage = RECV_MATCHED;
-    if (-packet.detail == MCAX_UNSUPPORTED)
+    if (-packet.detail == MCAX_CANCELLED)
+        match_on_broken_off(op, MCAX_CANCELLED, SENDER_ABORTED_ERROR);
+    else if (-packet.detail == MCAX_UNSUPPORTED)
         fail_rndv(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message through the host");
     else
         fail_rndv(op, MCAX_SYSTEM, "the sender's GPU failed to read the message");

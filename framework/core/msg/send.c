@@ -82,7 +82,14 @@ static inline bool is_paused(const struct peer *peer, uint64_t tag)
     return tag == ~peer_msg(peer)->paused_tag;
 }
 
-static bool emit_bytes(struct op *op);
+static const struct op_type send_type;
+
+/* The eager message of which only some fragments have left, or NULL. It stays first in its queue until all have. */
+static struct op *find_fragmented(const struct peer *peer)
+{
+    struct op *first = peer->sendq.ordered;
+    return first && first->type == &send_type && send_state(first)->stage == SEND_EAGER_MORE ? first : NULL;
+}
 
 /*
  * The held sends are older than any that is queued, so they go back in front. Only a message whose first fragment has
@@ -90,34 +97,44 @@ static bool emit_bytes(struct op *op);
  */
 bool send_on_pause(struct peer *peer, struct packet packet)
 {
-    struct op *first = peer->sendq.ordered;
     peer_msg(peer)->paused_tag = ~packet.a;
-    sendq_requeue_ordered(peer, &peer_msg(peer)->held, first && first->emit == emit_bytes ? first : NULL);
+    sendq_requeue_ordered(peer, &peer_msg(peer)->held, find_fragmented(peer));
     return true;
 }
 
 /* ---- Bytes in packets ---- */
 
-static bool emit_data_abort(struct op *op)
+static void unexpose_buffer(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    btl_unexpose(op->peer, send->exposure);
+    send->exposure = NULL;
+    send->is_exposed = false;
+}
+
+static bool emit_abort(struct op *op)
 {
     const struct send_state *send = send_state(op);
-    if (!btl_send(op->peer, op->lane, (struct packet){PACKET_DATA_ABORT, (uint16_t)-send->status, .op = send->recv_id},
-                  NULL, 0))
+    const struct packet packet = send->stage == SEND_EAGER_MORE
+                                     ? (struct packet){PACKET_EAGER_ABORT, .op = op->lane}
+                                     : (struct packet){PACKET_DATA_ABORT, (uint16_t)-send->status, .op = send->recv_id};
+    unexpose_buffer(op);
+    if (!btl_send(op->peer, op->lane, packet, NULL, 0))
         return false;
     op_finish(op);
     return true;
 }
 
-/* Fails a send whose bytes cannot be sent. A receiver that has sent a CTS waits for them, and so has to be told. */
-static void abort_send(struct op *op, mcax_status_t status, const char *error)
+/* Fails a send that is in the send queue. A receiver that is waiting for more of its bytes has to be told. */
+static void break_off_send(struct op *op, mcax_status_t status, const char *error)
 {
-    if (send_state(op)->stage != SEND_CTS_RECEIVED) {
+    if (send_state(op)->stage == SEND_QUEUED) {
         op_fail(op, status, "%s", error);
-        return;
+    } else if (op->emit != emit_abort) {
+        op_record_failure(op, status, error);
+        send_state(op)->status = (int8_t)status;
+        op->emit = emit_abort;
     }
-    op_record_failure(op, status, error);
-    send_state(op)->status = (int8_t)status;
-    op->emit = emit_data_abort;
 }
 
 /* Sends the message's next bytes in the packet that its stage calls for, and finishes the send after the last. */
@@ -127,14 +144,17 @@ static bool emit_bytes(struct op *op)
     struct fragment fragment;
     mcax_status_t status = payload_peek(op, &send->payload, PACK_BYTES, &fragment);
     if (unlikely(status != MCAX_OK)) { /* never MCAX_BUSY, since a single span needs no packing */
-        abort_send(op, status, mcax_last_error());
+        break_off_send(op, status, mcax_last_error());
         return true;
     }
 
     bool is_first = send->stage == SEND_QUEUED, is_last = cursor_is_at_end(&fragment.after);
     struct packet header = {.type = PACKET_DATA, .op = send->recv_id};
-    if (is_first)
-        header = (struct packet){.type = PACKET_EAGER, .op = is_last ? 0 : op->lane, .a = send->tag, .b = op->size};
+    if (is_first && is_last)
+        header = (struct packet){.type = PACKET_EAGER, .a = send->tag, .b = op->size};
+    else if (is_first)
+        header = (struct packet){PACKET_EAGER, (uint16_t)(peer_msg(op->peer)->fragmented + 1), op->lane, send->tag,
+                                 op->size};
     else if (send->stage == SEND_EAGER_MORE)
         header = (struct packet){.type = PACKET_EAGER_MORE, .op = op->lane};
     if (!payload_send(op, &send->payload, header, &fragment))
@@ -142,6 +162,7 @@ static bool emit_bytes(struct op *op)
 
     if (is_first) {
         use_credit(op->peer, op->size);
+        peer_msg(op->peer)->fragmented += !is_last;
         send->stage = SEND_EAGER_MORE;
         op->emit = emit_bytes;
     }
@@ -152,13 +173,7 @@ static bool emit_bytes(struct op *op)
 
 /* ---- Rendezvous ---- */
 
-static void unexpose_buffer(struct op *op)
-{
-    struct send_state *send = send_state(op);
-    btl_unexpose(op->peer, send->exposure);
-    send->exposure = NULL;
-    send->is_exposed = false;
-}
+#define REFUSED_ERROR "the receiver aborted its receive in mid-message"
 
 /* Sets `is_exposed`, and returns the rkey's size. `why_not` is filled only for a GPU buffer. */
 static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
@@ -223,11 +238,13 @@ static bool emit_first_data(struct op *op)
 {
     unexpose_buffer(op);
     op->emit = emit_bytes;
-    if (send_choose_path(op->peer, op->size, op->gpu != NULL, true) != SEND_PATH_REFUSED)
-        return emit_bytes(op);
-    abort_send(op, MCAX_UNSUPPORTED,
-               "require_direct refuses to stage the message through the host, and its receiver cannot open the buffer");
-    return true;
+    if (send_state(op)->is_aborted)
+        break_off_send(op, MCAX_CANCELLED, ABORTED_ERROR);
+    else if (send_choose_path(op->peer, op->size, op->gpu != NULL, true) == SEND_PATH_REFUSED)
+        break_off_send(op, MCAX_UNSUPPORTED,
+                       "require_direct refuses to stage the message through the host, and its receiver cannot open "
+                       "the buffer");
+    return op->emit(op);
 }
 
 static void finish_after_fin(struct op *op)
@@ -238,8 +255,10 @@ static void finish_after_fin(struct op *op)
     unexpose_buffer(op);
     if (send->status == MCAX_UNSUPPORTED)
         op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message through the host");
-    else if (send->status != MCAX_OK)
+    else if (send->status != MCAX_OK && send->is_cancelled)
         op_fail_cancelled(op);
+    else if (send->status != MCAX_OK)
+        op_fail(op, MCAX_CANCELLED, REFUSED_ERROR);
     else
         op_finish(op);
 }
@@ -264,10 +283,31 @@ static void cancel_send(struct op *op)
         notify_stop_waiting(op);
     if (send->stage == SEND_QUEUED) {
         op_fail_cancelled(op);
-    } else if (send->stage == SEND_RTS_SENT && !peer_is_lost(op->peer)) {
-        send->stage = SEND_RTS_CANCELLED;
+    } else if (send->stage == SEND_RTS_SENT && !send->is_cancelled && !peer_is_lost(op->peer)) {
+        send->is_cancelled = true;
         sendq_push_ordered(op, emit_rts_cancel);
     }
+}
+
+/* Only a buffer that the receiver may be reading with its rkey cannot be given back at once. */
+static void abort_send(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    if (send->stage <= SEND_QUEUED) {
+        cancel_send(op);
+        return;
+    }
+    send->is_aborted = true;
+    if (send->stage == SEND_RTS_SENT) {
+        cancel_send(op);
+        if (send->is_exposed)
+            return;
+        op_record_failure(op, MCAX_CANCELLED, ABORTED_ERROR);
+    } else {
+        unexpose_buffer(op);
+        break_off_send(op, MCAX_CANCELLED, ABORTED_ERROR);
+    }
+    op_disown(op);
 }
 
 /* If the receiver may be reading the buffer with its rkey, the send must not complete until that peer is gone. */
@@ -276,7 +316,7 @@ static void abandon_send(struct op *op)
     const struct send_state *send = send_state(op);
     if (send->stage == SEND_AWAITING_EARLIER)
         notify_stop_waiting(op);
-    bool may_be_read = send->is_exposed && (send->stage == SEND_RTS_SENT || send->stage == SEND_RTS_CANCELLED);
+    bool may_be_read = send->is_exposed && send->stage == SEND_RTS_SENT;
     if (may_be_read && op->peer->state != PEER_GONE) {
         op_dequeue(op);
         return;
@@ -291,6 +331,7 @@ static bool send_follows(const struct op *op, const struct op *earlier)
 }
 
 static const struct op_type send_type = {.cancel = cancel_send,
+                                         .abort = abort_send,
                                          .abandon = abandon_send,
                                          .release = gpu_buffer_release,
                                          .on_oldest = notify_on_oldest,
@@ -300,7 +341,7 @@ static const struct op_type send_type = {.cancel = cancel_send,
 static struct op *find_rts(struct peer *peer, uint32_t id)
 {
     struct op *op = peer_find_op(peer, id, &send_type);
-    return op && (send_state(op)->stage == SEND_RTS_SENT || send_state(op)->stage == SEND_RTS_CANCELLED) ? op : NULL;
+    return op && send_state(op)->stage == SEND_RTS_SENT ? op : NULL;
 }
 
 bool send_on_cts(struct peer *peer, struct packet packet)
@@ -324,6 +365,23 @@ bool send_on_fin(struct peer *peer, struct packet packet)
     send_state(op)->stage = SEND_FIN_RECEIVED;
     send_state(op)->status = (int8_t)-packet.detail;
     op_defer(op, finish_after_fin);
+    return true;
+}
+
+/* A refusal that finds no send has crossed that one's last packet. */
+bool send_on_data_refusal(struct peer *peer, struct packet packet)
+{
+    struct op *op = peer_find_op(peer, packet.op, &send_type);
+    if (op && send_state(op)->stage == SEND_CTS_RECEIVED && send_state(op)->recv_id == packet.a)
+        break_off_send(op, MCAX_CANCELLED, REFUSED_ERROR);
+    return true;
+}
+
+bool send_on_eager_refusal(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_fragmented(peer);
+    if (op && op->lane == packet.op && peer_msg(peer)->fragmented == packet.detail)
+        break_off_send(op, MCAX_CANCELLED, REFUSED_ERROR);
     return true;
 }
 

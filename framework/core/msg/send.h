@@ -8,6 +8,8 @@
 /* Packet handlers; see dispatch_packet. */
 bool send_on_cts(struct peer *peer, struct packet packet);
 bool send_on_fin(struct peer *peer, struct packet packet);
+bool send_on_data_refusal(struct peer *peer, struct packet packet);
+bool send_on_eager_refusal(struct peer *peer, struct packet packet);
 bool send_on_credit(struct peer *peer, struct packet packet);
 bool send_on_pause(struct peer *peer, struct packet packet);
 
@@ -17,8 +19,7 @@ enum send_stage {
     SEND_AWAITING_EARLIER, /* a notification that is not yet the oldest operation on its completion */
     SEND_QUEUED,           /* no packet has left, so it can be cancelled here */
     SEND_EAGER_MORE,       /* the first fragment has left */
-    SEND_RTS_SENT,
-    SEND_RTS_CANCELLED, /* it still awaits a CTS or a FIN */
+    SEND_RTS_SENT,         /* it awaits a CTS or a FIN, even if it is cancelled */
     SEND_CTS_RECEIVED,
     SEND_FIN_RECEIVED,
 };
@@ -27,10 +28,11 @@ struct send_state {
     uint64_t tag;
     struct payload payload;
     void *exposure;
-    uint32_t recv_id; /* from the CTS */
-    uint8_t stage;    /* enum send_stage */
-    int8_t status;    /* from the FIN, or for the DATA_ABORT */
-    bool is_exposed;  /* the receiver has, or is about to get, an rkey for the buffer */
+    uint32_t recv_id;              /* from the CTS */
+    uint8_t stage;                 /* enum send_stage */
+    int8_t status;                 /* from the FIN, or for the DATA_ABORT */
+    bool is_exposed;               /* the receiver has, or is about to get, an rkey for the buffer */
+    bool is_cancelled, is_aborted; /* by the application, after its RTS had left */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
 

@@ -23,13 +23,16 @@ enum { URGENT = 0x80 };
 /* The comments say what the fields of struct packet, and the data behind it, hold. `-status` is a negated status. */
 enum packet_type {
     /*
-     * Sender to receiver: a message, or the first fragment of one. a: tag, b: the message's size. `op` is the sender's
-     * lane if more fragments follow. In a whole message it must be 0: the core asks a btl's `take` for that first
-     * word, and a btl that was built against release 0.1 tells a whole message from a fragment by nothing else.
+     * Sender to receiver: a message, or the first fragment of one. a: tag, b: the message's size. If more fragments
+     * follow, `op` is the sender's lane, and `detail` counts its fragmented messages. In a whole message both must be
+     * 0: the core asks a btl's `take` for that first word, and a btl that was built against release 0.1 tells a whole
+     * message from a fragment by nothing else.
      */
     PACKET_EAGER = 1,
     /* Sender to receiver: the next fragment of the eager message on the lane `op`. */
     PACKET_EAGER_MORE,
+    /* Sender to receiver: no more fragments of the eager message on the lane `op` will come. */
+    PACKET_EAGER_ABORT,
     /* Sender to receiver: the next bytes of a rendezvous, after its CTS. op: the receive. */
     PACKET_DATA,
     /* Receiver to sender: ends a rendezvous that had no CTS. op: the send, detail: -status. */
@@ -56,6 +59,10 @@ enum packet_type {
     PACKET_CTS,
     /* Sender to receiver: withdraws an RTS. A FIN answers it, unless the RTS was matched. op: the send, a: tag. */
     PACKET_RTS_CANCEL,
+    /* Receiver to sender: it wants no more DATA. Ignored if all has been sent. op: the send, a: the receive. */
+    PACKET_DATA_REFUSAL,
+    /* The same for an eager message. `op` and `detail` are those of its first fragment. */
+    PACKET_EAGER_REFUSAL,
     /* Initiator to target: bytes for one span. op: the put, a: grant, b: offset, detail: whether it is the last. */
     PACKET_PUT,
     /*

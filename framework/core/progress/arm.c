@@ -90,11 +90,14 @@ mcax_status_t mcax_arm(mcax_t *mcax, int *fd)
     bool has_moved = progress_poll(mcax);
     eventfd_t count;
     eventfd_read(progress->event_fd, &count);
-    if (atomic_exchange(&progress->event, EVENT_ARMED) == EVENT_HAPPENED) {
+    const char *work = progress->queued_cookies > 0   ? "a completion queue has cookies; take them"
+                       : progress->has_callbacks_left ? "callbacks are still due; run them"
+                                                      : NULL;
+    if (atomic_exchange(&progress->event, EVENT_ARMED) == EVENT_HAPPENED && !work)
+        work = "an event has happened since the last mcax_arm; check your completions and messages";
+    if (work) {
         atomic_store(&progress->event, EVENT_NONE); /* the caller checks its work next, and so misses no event */
-        return progress_leave(mcax, thread,
-                              mcax_fail(MCAX_BUSY, "an event has happened since the last mcax_arm; check your "
-                                                   "completions and messages, and arm again"));
+        return progress_leave(mcax, thread, mcax_fail(MCAX_BUSY, "%s, and arm again", work));
     }
     lease_end(mcax, has_moved);
     return progress_leave(mcax, thread, MCAX_OK);

@@ -2,6 +2,7 @@
 #include "core/progress/completion.h"
 
 #include "core/progress/op.h"
+#include "core/progress/queue.h"
 #include "core/progress/wait.h"
 
 #include <stdlib.h>
@@ -22,6 +23,7 @@ mcax_status_t mcax_completion_create(mcax_t *mcax, mcax_completion_t **done)
 
 static void free_completion(mcax_completion_t *done)
 {
+    queue_forget(done);
     DL_DELETE(progress_of(done->mcax)->completions, done);
     free(done->error);
     free(done);
@@ -99,14 +101,36 @@ mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms)
     return progress_leave(done->mcax, thread, status);
 }
 
-mcax_status_t mcax_cancel(mcax_completion_t *done)
+enum abort_scope { ABORT_NONE, ABORT_ONE_SIDED, ABORT_ALL };
+
+/* Aborts the operations in that scope, and cancels the others. */
+static mcax_status_t take_back(mcax_completion_t *done, enum abort_scope scope)
 {
     if (!done)
         return fail_null("done");
     struct thread *thread = progress_enter(done->mcax);
     struct op *op, *next;
-    DL_FOREACH_SAFE2(done->ops, op, next, done_next)
-        if (op->type->cancel && !op->is_finished)
-            op->type->cancel(op);
+    DL_FOREACH_SAFE2(done->ops, op, next, done_next) {
+        const struct op_type *type = op->type;
+        bool aborts = type->abort && (scope == ABORT_ALL || (scope == ABORT_ONE_SIDED && type->is_one_sided));
+        op_fn *hook = aborts ? type->abort : type->cancel;
+        if (hook && !op->is_finished && !op->is_disowned)
+            hook(op);
+    }
     return progress_leave(done->mcax, thread, MCAX_OK);
+}
+
+mcax_status_t mcax_cancel(mcax_completion_t *done)
+{
+    return take_back(done, ABORT_NONE);
+}
+
+mcax_status_t mcax_abort(mcax_completion_t *done)
+{
+    return take_back(done, ABORT_ALL);
+}
+
+mcax_status_t mcax_abort_one_sided(mcax_completion_t *done)
+{
+    return take_back(done, ABORT_ONE_SIDED);
 }

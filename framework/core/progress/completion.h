@@ -23,6 +23,14 @@ struct mcax_completion {
         uint64_t failed_serial; /* 0, or the serial of one that failed or was cancelled; that adds 1 to `count` */
     } streams;
 
+    /* Belongs to queue.c. */
+    struct {
+        mcax_queue_t *queue; /* NULL unless it is watched, or its cookie is queued */
+        void *cookie;
+        bool is_finished;
+        struct mcax_completion *prev, *next;
+    } watch;
+
     struct mcax_completion *prev, *next;
 };
 

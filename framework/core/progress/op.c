@@ -1,6 +1,8 @@
 /* The pool of operations, and the end of an operation's life. */
 #include "core/progress/op.h"
 
+#include "core/progress/queue.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,6 +64,8 @@ static inline void remove_from_completion(struct op *op)
         return;
     }
     bool is_applications = done->is_applications;
+    if (unlikely(done->watch.queue))
+        queue_on_finished(done);
     atomic_store_explicit(&done->is_busy, false, memory_order_release); /* its owner may reuse it from here on */
     progress_wake_waiters(mcax);
     if (is_applications)
@@ -82,7 +86,7 @@ static __attribute__((noinline)) bool release_resources(struct op *op)
         return false;
     progress_of(op->mcax)->long_ops -= op->is_long;
     op->is_long = false;
-    if (op->gpu)
+    if (op->gpu || op->has_hold)
         op->type->release(op);
     free(op->owned);
     op->owned = NULL;
@@ -91,7 +95,7 @@ static __attribute__((noinline)) bool release_resources(struct op *op)
 
 inline void op_finish(struct op *op)
 {
-    bool has_resources = op->peer_list || op->pins > 0 || op->gpu || op->owned || op->is_long;
+    bool has_resources = op->peer_list || op->pins > 0 || op->gpu || op->has_hold || op->owned || op->is_long;
     op_dequeue(op);
     if (has_resources && !release_resources(op))
         return;
@@ -102,12 +106,46 @@ inline void op_finish(struct op *op)
     LL_PREPEND(progress_of(op->mcax)->free_ops, op);
 }
 
+static void leave_completion(struct op *op)
+{
+    if (op->gpu || op->has_hold)
+        op->type->release(op);
+    remove_from_completion(op);
+    op->done = NULL;
+    op->data = NULL;
+}
+
+void op_disown(struct op *op)
+{
+    op->is_disowned = op->pins > 0;
+    if (!op->is_disowned)
+        leave_completion(op);
+}
+
 void op_unpin(struct op *op)
 {
-    if (--op->pins > 0 || !op->is_finished)
+    if (--op->pins > 0)
+        return;
+    if (op->is_disowned)
+        leave_completion(op);
+    op->is_disowned = false;
+    if (!op->is_finished)
         return;
     op->is_finished = false;
     op_finish(op);
+}
+
+struct op *op_create_sibling(struct op *op, const struct op_type *type)
+{
+    struct op *sibling = op_create(op->mcax, type);
+    if (!sibling)
+        return NULL;
+    progress_of(op->mcax)->unfinished++;
+    sibling->serial = op->serial;
+    sibling->lane = op->lane;
+    sibling->done = op->done;
+    DL_APPEND_ELEM2(op->done->ops, op, sibling, done_prev, done_next);
+    return sibling;
 }
 
 void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
@@ -131,5 +169,6 @@ void op_fail_cancelled(struct op *op)
 
 void op_record_failure(struct op *op, mcax_status_t status, const char *error)
 {
-    completion_record(op->done, op->serial, status, strdup(error));
+    if (op->done)
+        completion_record(op->done, op->serial, status, strdup(error));
 }

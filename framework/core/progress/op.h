@@ -18,14 +18,17 @@ typedef void op_fn(struct op *op);
 
 /* How lower folders act on one protocol's operations. An operation keeps its type for life. Any hook may be NULL. */
 struct op_type {
-    /* These two may finish the operation now or leave it to finish later, but must not finish any other. */
-    op_fn *cancel;  /* for mcax_cancel */
+    /* These three may finish the operation now or leave it to finish later, but must not finish any other. */
+    op_fn *cancel;  /* for mcax_cancel, and for mcax_abort if the next is NULL */
+    op_fn *abort;   /* for mcax_abort. What the peer has yet to answer is finished in the background; see op_disown */
     op_fn *abandon; /* its peer is lost. If it stays, this is called again when the peer is gone, and must finish it */
 
-    op_fn *release;   /* frees `gpu`, just before an operation that has one is freed */
+    /* Frees `gpu` and ends `has_hold`, once its buffer is no longer in use. It may be inside a btl's call. */
+    op_fn *release;
     op_fn *on_oldest; /* every earlier operation on its completion has finished. It may be inside a btl's call */
     /* Whether `op` must not overtake `earlier`, which has the same type and waits for a CUDA stream. */
     bool (*follows)(const struct op *op, const struct op *earlier);
+    bool is_one_sided;
 };
 
 struct op {
@@ -34,6 +37,8 @@ struct op {
     uint32_t id;
     bool is_finished;        /* it only waits for `pins` to reach 0 */
     bool is_long;            /* see op_note_long */
+    bool is_disowned;        /* it leaves its completion once `pins` reaches 0; see op_disown */
+    bool has_hold;           /* it keeps a region registered, and so needs `release` even without `gpu` */
     uint64_t serial;         /* the order of its start, among the application's operations */
     mcax_completion_t *done; /* NULL for an internal operation */
     struct op *done_prev, *done_next;
@@ -58,7 +63,7 @@ struct op {
     struct transfer *transfer; /* NULL unless a zero-copy transfer is moving its bytes */
 
     /* Its protocol owns this, and reaches it through DEFINE_OP_STATE. It is not cleared between uses. */
-    _Alignas(uint64_t) char state[80];
+    _Alignas(uint64_t) char state[112];
 };
 
 /* Defines the function `name`, which gives an operation's state as a pointer to `type`. */
@@ -127,8 +132,23 @@ void op_finish(struct op *op);
 void op_fail(struct op *op, mcax_status_t status, const char *format, ...) MCAX_PRINTF(3, 4) __attribute__((cold));
 void op_fail_cancelled(struct op *op);
 
-/* Fails the operation's completion, but lets the operation go on until op_finish. Not for an internal operation. */
+/* Fails the operation's completion, if it has one, but lets the operation go on until op_finish. */
 void op_record_failure(struct op *op, mcax_status_t status, const char *error) __attribute__((cold));
+
+#define ABORTED_ERROR "mcax_abort stopped the operation; any of its bytes may have moved"
+
+/*
+ * Gives the buffer back to the application while the peer still owes answers. The operation leaves its completion, as
+ * soon as no zero-copy send pins it, and goes on as an internal one. So its id stays taken until the last packet that
+ * names it has come. From this call on, its protocol must not touch the buffer.
+ */
+void op_disown(struct op *op);
+
+/*
+ * Creates an operation that does part of `op`'s work. It has the same completion, and the same place in that one's
+ * order. NULL when out of memory.
+ */
+struct op *op_create_sibling(struct op *op, const struct op_type *type);
 
 /* One zero-copy send of its buffer has completed. */
 void op_unpin(struct op *op);

@@ -3,6 +3,7 @@
 
 #include "core/progress/op.h"
 #include "core/progress/progress_thread.h"
+#include "core/progress/queue.h"
 #include "core/progress/wait.h"
 
 #include <sys/eventfd.h>
@@ -20,6 +21,7 @@ mcax_status_t progress_open(mcax_t *mcax)
 
 void progress_destroy(mcax_t *mcax)
 {
+    queues_destroy(mcax);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
     if (progress_of(mcax)->event_fd >= 0)

@@ -101,6 +101,11 @@ struct progress {
     uint64_t serial;
     mcax_completion_t *completions;
 
+    /* Work that the application has yet to collect. mcax_arm refuses to let it sleep on either. */
+    mcax_queue_t *queues;    /* queue.c */
+    size_t queued_cookies;   /* in all of them */
+    bool has_callbacks_left; /* mcax_progress_some has reached its limit, and some of those are still due */
+
     /* progress_thread.c */
     struct progress_thread {
         pthread_t id;

@@ -54,7 +54,7 @@ struct mcax {
     pid_t pid;
 
     /* The folders' parts, which start as zeroes. */
-    _Alignas(CACHE_LINE) char progress[960];
+    _Alignas(CACHE_LINE) char progress[1024];
     _Alignas(CACHE_LINE) char mem[448];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[192];
