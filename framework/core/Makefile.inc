@@ -83,22 +83,48 @@ libmcax_la_SOURCES += \
 	framework/core/progress/wait.c \
 	framework/core/progress/wait.h \
 	framework/core/ranks.c \
+	framework/core/rma/access.c \
+	framework/core/rma/access.h \
 	framework/core/rma/api.c \
+	framework/core/rma/attach.c \
+	framework/core/rma/attach.h \
+	framework/core/rma/batch.c \
+	framework/core/rma/batch.h \
+	framework/core/rma/batch_op.c \
+	framework/core/rma/batch_window.c \
+	framework/core/rma/dormancy.c \
+	framework/core/rma/dormancy.h \
 	framework/core/rma/gpu_importers.c \
 	framework/core/rma/gpu_importers.h \
+	framework/core/rma/grant.c \
+	framework/core/rma/grant.h \
 	framework/core/rma/initiator.c \
 	framework/core/rma/initiator.h \
+	framework/core/rma/layout.c \
+	framework/core/rma/layout.h \
 	framework/core/rma/path.h \
+	framework/core/rma/pattern.c \
+	framework/core/rma/pattern.h \
+	framework/core/rma/pieces.c \
+	framework/core/rma/pieces.h \
 	framework/core/rma/region.c \
 	framework/core/rma/region.h \
 	framework/core/rma/remote.c \
 	framework/core/rma/remote.h \
+	framework/core/rma/request.c \
+	framework/core/rma/request.h \
 	framework/core/rma/rma.c \
 	framework/core/rma/rma.h \
+	framework/core/rma/run.c \
+	framework/core/rma/run.h \
+	framework/core/rma/signal.c \
+	framework/core/rma/signal_wait.c \
+	framework/core/rma/signal_wait.h \
 	framework/core/rma/span_list.c \
 	framework/core/rma/span_list.h \
 	framework/core/rma/target.c \
 	framework/core/rma/target.h \
+	framework/core/rma/target_run.c \
 	framework/core/util/backoff.c \
 	framework/core/util/backoff.h \
 	framework/core/util/base.h \

@@ -125,6 +125,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_PEERS_LOST] = {"peers_lost", "Peers that have closed, disconnected or died."},
     [COUNT_REGIONS] = {"regions", "Regions that are registered now."},
     [COUNT_REMOTES] = {"remotes", "Remotes that are attached now."},
+    [COUNT_DORMANT_REMOTES] = {"dormant_remotes", "Remotes that have been idle for so long that their owners can "
+                                                  "deregister them without waiting for this process."},
     [COUNT_QUEUED_MESSAGES] =
         {"queued_messages", "Unexpected messages: those that have arrived and now wait for a receive or a callback."},
     [COUNT_DROPPED_MESSAGES] =
@@ -144,6 +146,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_ZERO_COPY_BYTES] = {"zero_copy_bytes", "Bytes of those that went directly, including any share that the "
                                                   "peer copied. Puts and gets of up to 64 KiB on "
                                                   "mapped memory are not counted."},
+    [COUNT_DESCRIBED_BYTES] = {"described_bytes",
+                               "Bytes of spans and strides that this context has sent to describe its batches."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
 };
 

@@ -9,8 +9,12 @@
 #include "core/msg/rndv_recv.h"
 #include "core/msg/send.h"
 #include "core/progress/progress_thread.h"
+#include "core/rma/attach.h"
+#include "core/rma/dormancy.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/initiator.h"
+#include "core/rma/request.h"
+#include "core/rma/run.h"
 #include "core/rma/target.h"
 
 #include <string.h>
@@ -53,10 +57,22 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
         return target_on_get(peer, packet, data, size);
     case PACKET_ATOMIC:
         return target_on_atomic(peer, packet, data, size);
+    case PACKET_SIGNAL:
+        return target_on_signal(peer, packet, data, size);
+    case PACKET_RUN:
+        return target_on_run(peer, packet, data, size);
+    case PACKET_RUN_PUT_DATA:
+        return target_on_run_put_data(peer, packet, data, size);
+    case PACKET_WITHDRAW:
+        return target_on_withdraw(peer, packet);
+    case PACKET_WAKE: /* the poll that has delivered it also looks at the words that threads wait for */
+        return true;
     case PACKET_GET_DATA:
         return initiator_on_get_data(peer, packet, data, size);
+    case PACKET_RUN_GET_DATA:
+        return run_on_get_data(peer, packet, data, size);
     case PACKET_ACK:
-        return initiator_on_ack(peer, packet);
+        return request_on_ack(peer, packet);
     default:
         return false;
     }
@@ -86,15 +102,17 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
 {
     switch (frame->type) {
     case FRAME_ATTACH:
-        return region_on_attach(peer, frame);
+        return grant_on_attach(peer, frame);
     case FRAME_ATTACHED:
-        return remote_on_attached(peer, frame);
+        return attach_on_reply(peer, frame);
     case FRAME_REVOKE:
         return remote_on_revoke(peer, frame);
     case FRAME_EVICT:
         return importer_on_evict(peer, frame);
     case FRAME_DETACH:
-        return region_on_detach(peer, frame);
+        return grant_on_detach(peer, frame);
+    case FRAME_DORMANCY:
+        return grants_on_dormancy(peer, frame);
     default:
         return false;
     }
@@ -103,12 +121,12 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
 /* Transfers are halted first. An operation that has one ends with that transfer, and the later steps pass it over. */
 void dispatch_peer_lost(struct peer *peer, bool has_gaps)
 {
-    zcopy_halt(peer, NULL, MCAX_PEER_LOST);
+    zcopy_halt(peer, MCAX_PEER_LOST, NULL, NULL);
     match_on_peer_lost(peer, has_gaps);
     peer_abandon_ops(peer);
     remotes_on_peer_lost(peer);
     grants_on_peer_lost(peer);
-    if (peer->was_ready)
+    if (peer->is_announced)
         callbacks_on_peer_lost(peer);
 }
 
@@ -116,6 +134,7 @@ void dispatch_peer_gone(struct peer *peer)
 {
     peer_abandon_ops(peer);
     grants_on_peer_gone(peer);
+    dormancy_on_peer_gone(peer);
     orphans_on_peer_gone(peer);
 }
 

@@ -2,7 +2,7 @@
  * Encodes and parses addresses and keys. The text is a prefix, followed by these fields in hexadecimal:
  *
  * - the wire version, in one byte;
- * - 64-bit words: the context's id and secret and, in a key, the region's id and secret;
+ * - 64-bit words: the context's id and secret and, in a key, the region's id, secret and shape;
  * - the number of IP addresses and, unless that is 0, the TCP port and each address's size and bytes;
  * - the bytes of the socket folder's path;
  * - a 64-bit checksum of all the text before it.
@@ -17,7 +17,8 @@
 #include <xxhash.h>
 
 enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, PORT_DIGITS = 4, MAX_TEXT = 4096 };
-enum { ADDRESS_WORDS = 3, KEY_WORDS = 5 };
+enum { ADDRESS_WORDS = 3, SHAPE_WORD = 5, KEY_WORDS = 7 };
+_Static_assert(sizeof(struct region_shape) == (KEY_WORDS - SHAPE_WORD) * sizeof(uint64_t), "a shape has no padding");
 
 /* What differs between the text of an address and that of a key. `noun` and `source` are for error messages. */
 struct text_form {
@@ -55,7 +56,8 @@ static size_t fixed_length(size_t words)
 static char *format_text(const struct text_form *form, const struct key *key)
 {
     const struct address *owner = &key->owner;
-    const uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
+    uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
+    memcpy(&words[SHAPE_WORD], &key->shape, sizeof key->shape);
     size_t max_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + strlen(owner->socket_dir);
     char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * max_bytes + 1);
     if (!text)
@@ -147,7 +149,8 @@ static mcax_status_t parse_text(const struct text_form *form, const struct text_
     uint64_t words[KEY_WORDS] = {0};
     for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
         words[i] = take_hex(&text, WORD_DIGITS);
-    *key = (struct key){{.context = words[0], .secret = {words[1], words[2]}}, words[3], words[4]};
+    *key = (struct key){{.context = words[0], .secret = {words[1], words[2]}}, .region = words[3], .secret = words[4]};
+    memcpy(&key->shape, &words[SHAPE_WORD], sizeof key->shape);
     return parse_listen_addresses(text, checksum, &key->owner) ? MCAX_OK
                                                                : fail_invalid_text(form, "has the wrong length");
 }

@@ -28,10 +28,32 @@ struct address {
     struct host hosts[MAX_HOSTS];
 };
 
+enum { MAX_RANGES = 1 << 20 };
+
+/* DIRECT_ONLY: the target has set require_direct. */
+enum { REGION_ON_HOST, REGION_ON_GPU, REGION_ON_GPU_DIRECT_ONLY };
+
+enum {
+    SHAPE_IS_LIST = 1,    /* it comes from mcax_register_ranges */
+    SHAPE_IS_FLAT = 2,    /* at most one of its ranges is not empty */
+    SHAPE_IS_UNIFORM = 4, /* all of its ranges have the same size, which is not 0 */
+};
+
+/* What an initiator needs to check an operation before the region is attached. */
+struct region_shape {
+    uint64_t size;
+    uint32_t range_count;
+    uint8_t access;
+    uint8_t misalignment; /* the address of its first byte modulo 8, by which an atomic's alignment is checked */
+    uint8_t gpu;          /* REGION_ON_*. It is on the host only if all of its ranges are */
+    uint8_t flags;        /* SHAPE_* */
+};
+
 /* The contents of mcax_region_key: the owner's address, the region's id, and the secret that an attach must present. */
 struct key {
     struct address owner;
     uint64_t region, secret;
+    struct region_shape shape;
 };
 
 /* These return text that the caller frees, or NULL when out of memory. */

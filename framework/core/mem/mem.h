@@ -21,7 +21,6 @@ enum path {
     PATH_STAGED = 1 << 5,  /* in packets, with GPU memory copied through host buffers */
     PATH_REFUSED = 1 << 6, /* no path is allowed, so the operation fails */
 
-    PATH_UNDECIDED = 1 << 7, /* not inline; ask again with the lock held */
     PATHS_ZCOPY = PATH_BTL_TRANSFER | PATH_CPU_COPY | PATH_GPU_COPY,
 };
 

@@ -58,6 +58,12 @@ struct sink {
     bool *has_failed;
 };
 
+/* Whether a read of this size would only flush the caches, and so should bypass them. */
+static inline bool payload_exceeds_cache(uint64_t size)
+{
+    return size >= 2 * mcax_caches().private_size;
+}
+
 /* Writes received bytes into the spans from `at` on. Returns false if the spans end first. */
 bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size);
 

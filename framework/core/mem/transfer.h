@@ -13,7 +13,7 @@ struct transfer {
     atomic_int phase;
     enum path path;
     struct op *op;
-    const mcax_btl_attachment_t *attachment;
+    const mcax_btl_attachment_t *attachment; /* NULL if each span has its own */
     const struct zcopy_callbacks *callbacks;
     mcax_status_t status;
     char *error;

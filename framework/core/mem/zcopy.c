@@ -22,17 +22,18 @@ static void halt_transfer(struct transfer *transfer, mcax_status_t status)
         atomic_store(&transfer->phase, status);
 }
 
-void zcopy_abort(struct op *op)
+void zcopy_stop(struct op *op, mcax_status_t status)
 {
-    halt_transfer(op->transfer, MCAX_CANCELLED);
+    halt_transfer(op->transfer, status);
     progress_need_polling(op->mcax); /* a btl that waits for its peer learns of the halt when it is next polled */
 }
 
-void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status)
+void zcopy_halt(struct peer *peer, mcax_status_t status, bool (*is_affected)(const struct op *op, const void *arg),
+                const void *arg)
 {
     struct transfer *transfer;
     DL_FOREACH(peer_mem(peer)->transfers, transfer)
-        if (!attachment || transfer->attachment == attachment)
+        if (!is_affected || is_affected(transfer->op, arg))
             halt_transfer(transfer, status);
 }
 
@@ -107,8 +108,10 @@ void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
     transfer_end_soon(whole);
 }
 
-void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
-                 const struct zcopy_callbacks *callbacks)
+/* `attachments` is NULL if all the spans are in `attachment`. */
+static inline void start_transfer(struct op *op, enum path path, const mcax_btl_attachment_t *attachment,
+                                  const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
+                                  const struct zcopy_callbacks *callbacks)
 {
     struct mem *mem = mem_of(op->mcax);
     struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
@@ -120,7 +123,8 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     *transfer = (struct transfer){
         .request = *request, .path = path, .op = op, .attachment = attachment, .callbacks = callbacks};
     transfer->request.lane = op->lane;
-    transfer->request.gpu = op->gpu ? op->gpu->memory.queue : NULL;
+    if (op->gpu)
+        transfer->request.gpu = op->gpu->memory.queue;
     DL_APPEND(peer_mem(op->peer)->transfers, transfer);
     op->transfer = transfer;
 
@@ -128,7 +132,8 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
         core_copy_start(transfer);
         return;
     }
-    mcax_status_t status = btl_transfer(op->peer, attachment, &transfer->request);
+    mcax_status_t status = attachments ? btl_transfer_ranges(op->peer, attachments, &transfer->request)
+                                       : btl_transfer(op->peer, attachment, &transfer->request);
     if (status == MCAX_BUSY) {
         progress_need_polling(op->mcax);
         if (request->bytes > LONG_OP_BYTES)
@@ -137,4 +142,16 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     }
     set_btl_result(transfer, status);
     end_transfer(op);
+}
+
+void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                 const struct zcopy_callbacks *callbacks)
+{
+    start_transfer(op, path, attachment, NULL, request, callbacks);
+}
+
+void zcopy_start_ranges(struct op *op, const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
+                        const struct zcopy_callbacks *callbacks)
+{
+    start_transfer(op, PATH_BTL_TRANSFER, NULL, attachments, request, callbacks);
 }

@@ -37,18 +37,22 @@ struct zcopy_callbacks {
 
 /*
  * Starts to move the spans in `request` on one of PATHS_ZCOPY. The spans and the attachment must last until the
- * callback, which may come before this returns.
+ * callback, which may come before this returns. The request's `gpu` is the operation's, if that has one.
  */
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
                  const struct zcopy_callbacks *callbacks);
+/* The same on PATH_BTL_TRANSFER, with an attachment for each span. It needs btl_can_transfer_ranges. */
+void zcopy_start_ranges(struct op *op, const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
+                        const struct zcopy_callbacks *callbacks);
 
 /* After these three a transfer starts no further slice. It still ends through on_end, once its last slice has. */
 
 /* Cancels `op->transfer`, unless that has begun to move bytes. */
 void zcopy_cancel(struct op *op);
-/* Cancels it even then. */
-void zcopy_abort(struct op *op);
-/* Halts the peer's transfers that use `attachment`, or all of them if that is NULL, with the failure `status`. */
-void zcopy_halt(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_status_t status);
+/* Halts it even then, with the failure `status`. */
+void zcopy_stop(struct op *op, mcax_status_t status);
+/* Halts those of the peer's transfers for whose operations `is_affected` holds, or all of them if that is NULL. */
+void zcopy_halt(struct peer *peer, mcax_status_t status, bool (*is_affected)(const struct op *op, const void *arg),
+                const void *arg);
 
 #endif

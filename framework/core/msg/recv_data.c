@@ -78,7 +78,7 @@ void recv_refuse_rest(struct op *op)
     struct recv_state *recv = recv_state(op);
     recv->is_aborted = true;
     if (op->transfer)
-        zcopy_abort(op);
+        zcopy_stop(op, MCAX_CANCELLED);
     else if (recv->stage == RECV_CTS_SENT)
         sendq_reply(op->peer, (struct packet){.type = PACKET_DATA_REFUSAL, .op = recv->send_id, .a = op->id});
     else

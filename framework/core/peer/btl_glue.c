@@ -9,7 +9,7 @@
 
 /* ---- The context's btls ---- */
 
-_Static_assert(MAX_BTLS + 1 <= MAX_POLLERS, "each btl is a poller, and so is the accelerator");
+_Static_assert(MAX_BTLS + 2 <= MAX_POLLERS, "each btl is a poller, and so are the accelerator and the signals");
 
 static bool arm_btl(struct poller *poller, mcax_btl_wake_t wake)
 {
@@ -300,6 +300,24 @@ void btl_evict(struct peer *peer, uint64_t address, uint64_t size)
 mcax_status_t btl_transfer(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_transfer_t *transfer)
 {
     return ops_of(peer)->transfer(endpoint_of(peer), attachment->handle, transfer);
+}
+
+mcax_status_t btl_transfer_ranges(struct peer *peer, const mcax_btl_attachment_t *const *attachments,
+                                  mcax_transfer_t *transfer)
+{
+    return ops_of(peer)->transfer_ranges(endpoint_of(peer), attachments, transfer);
+}
+
+void btl_wake_peer(struct peer *peer, unsigned lane)
+{
+    if (peer->state != PEER_READY)
+        return;
+    if (peer->is_self)
+        progress_wake_waiters(peer->mcax);
+    else if (ops_of(peer)->wake_peer)
+        ops_of(peer)->wake_peer(endpoint_of(peer));
+    else /* if the btl has no room, the packets that fill it wake the peer */
+        btl_send(peer, lane, (struct packet){.type = PACKET_WAKE}, NULL, 0);
 }
 
 void btl_abort_transfers(struct peer *peer)

@@ -111,7 +111,17 @@ static inline bool btl_can_transfer(const struct peer *peer, bool is_local_gpu)
 }
 
 mcax_status_t btl_transfer(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_transfer_t *transfer);
+
+static inline bool btl_can_transfer_ranges(const struct peer *peer)
+{
+    return peer->transport.btl->ops->transfer_ranges != NULL;
+}
+
+mcax_status_t btl_transfer_ranges(struct peer *peer, const mcax_btl_attachment_t *const *attachments,
+                                  mcax_transfer_t *transfer);
 void btl_abort_transfers(struct peer *peer);
+/* Wakes the peer's threads that sleep in a wait, after this side has changed a word of its through a mapping. */
+void btl_wake_peer(struct peer *peer, unsigned lane);
 
 /* The second half of mcax_remote_path when packets carry host memory. */
 const char *btl_packet_method(const struct peer *peer);

@@ -32,34 +32,30 @@ static void connect_to_self(struct peer *peer)
     peer_become_ready(peer);
 }
 
-static struct peer *dial_new_peer(mcax_t *mcax, const struct address *address, mcax_status_t *status)
+static mcax_status_t dial_new_peer(mcax_t *mcax, const struct address *address, struct peer **result)
 {
-    struct peer *peer = handshake_begin(mcax, address->context);
-    if (!peer) {
-        *status = mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another peer");
-        return NULL;
-    }
+    struct peer *peer = *result = handshake_begin(mcax, address->context);
+    if (!peer)
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another peer");
     peer->handshake->address = *address;
     if (peer->is_self)
         connect_to_self(peer);
     else
         dial_peer(peer);
-    if (peer->state != PEER_FAILED)
-        return peer;
-    *status = mcax_fail(peer->teardown.status, "%s", peer_reason(peer));
-    return NULL;
+    return peer->state == PEER_FAILED ? mcax_fail(peer->teardown.status, "%s", peer_reason(peer)) : MCAX_OK;
 }
 
-struct peer *connect_find_or_dial(mcax_t *mcax, const struct address *address, mcax_status_t *status)
+mcax_status_t connect_find_or_dial(mcax_t *mcax, const struct address *address, struct peer **peer)
 {
-    if (mcax->is_closing) {
-        *status = fail_closing();
-        return NULL;
-    }
-    struct peer *peer = peer_find_by_context(mcax, address->context);
-    if (peer && peer->handshake) /* it may have dialled us; if that link breaks, we need its address to dial back */
-        peer->handshake->address = *address;
-    return peer ? peer : dial_new_peer(mcax, address, status);
+    *peer = NULL;
+    if (mcax->is_closing)
+        return fail_closing();
+    *peer = peer_find_by_context(mcax, address->context);
+    if (!*peer)
+        return dial_new_peer(mcax, address, peer);
+    if ((*peer)->handshake) /* it may have dialled us; if that link breaks, we need its address to dial back */
+        (*peer)->handshake->address = *address;
+    return MCAX_OK;
 }
 
 void connect_await_ready(struct op *op, op_fn *resume)
@@ -76,7 +72,7 @@ void connect_cancel(struct op *op)
 {
     struct peer *peer = op->peer;
     op_fail_cancelled(op);
-    if (peer->state == PEER_DIALING && !peer->ops)
+    if (peer->state == PEER_DIALING && !peer->ops && !peer->is_announced)
         peer_fail(peer, MCAX_CANCELLED, "the connect was cancelled");
 }
 
@@ -106,8 +102,9 @@ mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer,
     struct call call;
     call_begin(&call, mcax, progress_enter(mcax), done);
     call.is_for_link = true;
-    struct peer *found = connect_find_or_dial(mcax, &parsed, &status);
-    if (!found)
+    struct peer *found;
+    status = connect_find_or_dial(mcax, &parsed, &found);
+    if (status != MCAX_OK)
         return call_end(&call, status);
     struct op *op = peer_adopt_op(found, call_start(&call, &connect_type));
     if (!op)

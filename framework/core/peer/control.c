@@ -144,3 +144,8 @@ void control_send(struct peer *peer, enum frame_type type, const void *body, siz
     if (type == FRAME_CLOSE) /* the peer has to learn of the end somehow, and a hang-up needs no memory */
         control_drop_link(peer);
 }
+
+bool control_send_fd(struct peer *peer, enum frame_type type, int fd)
+{
+    return peer->link && link_send(peer->link, &(struct frame){type, peer->btl_index, .fd = fd}) == MCAX_OK;
+}

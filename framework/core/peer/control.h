@@ -8,6 +8,8 @@
 void control_receive(void *arg);
 /* Copies the body. If memory runs out, the peer fails. If the link is down, the frame is dropped. */
 void control_send(struct peer *peer, enum frame_type type, const void *body, size_t size);
+/* Sends a frame with no body, and a duplicate of the descriptor. Returns false, having sent nothing, if it cannot. */
+bool control_send_fd(struct peer *peer, enum frame_type type, int fd);
 /* Closes the link, if there is one, and leaves the state as it is. */
 void control_drop_link(struct peer *peer);
 /* For a link over TCP: sends heartbeats from now on, and fails the peer after a silence of peer_timeout. */

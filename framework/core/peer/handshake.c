@@ -66,7 +66,7 @@ void handshake_on_link_down(struct peer *peer)
      * here still waits for the peer, that is no failure: dial again.
      */
     const struct handshake *handshake = peer->handshake;
-    if (peer->state == PEER_SELECTING && handshake->waiting && handshake->is_incoming) {
+    if (peer->state == PEER_SELECTING && (handshake->waiting || peer->is_announced) && handshake->is_incoming) {
         select_btl_reset(peer);
         peer_restart_dialing(peer);
     }

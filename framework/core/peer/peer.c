@@ -77,7 +77,7 @@ void peer_unlist(struct peer *peer)
 mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
 {
     const struct peer *peer = peer_find_any(mcax, id);
-    if (peer && peer->was_ready)
+    if (peer && peer->is_announced)
         return mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer));
     if (!peer && table_has_given(&peers_of(mcax)->by_id, id))
         return mcax_fail(MCAX_PEER_LOST,
@@ -131,7 +131,7 @@ const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer)
         return NULL;
     struct thread *thread = progress_enter(mcax);
     const struct peer *found = peer_find(mcax, peer);
-    const char *name = found ? found->transport.btl->name : NULL;
+    const char *name = found && found->was_ready ? found->transport.btl->name : NULL;
     progress_leave(mcax, thread, MCAX_OK);
     return name;
 }

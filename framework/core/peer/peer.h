@@ -56,8 +56,9 @@ struct peer {
     struct mcax_btl_peer handle; /* progress/'s part */
     mcax_t *mcax;
     enum peer_state state;
-    bool was_ready; /* it has reached PEER_READY at some time, so the application may know its id */
-    bool is_self;   /* it is this same context. Then it has no link */
+    bool was_ready;    /* it has reached PEER_READY at some time */
+    bool is_announced; /* the application may know its id: it was ready, or mcax_remote_owner has named it */
+    bool is_self;      /* it is this same context. Then it has no link */
 
     /* send_queue.c writes this. */
     struct send_queue {
@@ -82,7 +83,7 @@ struct peer {
     } transport;
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
-    _Alignas(uint64_t) char msg[280], mem[8], rma[32];
+    _Alignas(uint64_t) char msg[280], mem[8], rma[96];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */
@@ -128,10 +129,10 @@ static inline bool peer_is_lost(const struct peer *peer)
     return peer->state >= PEER_CLOSING;
 }
 
-/* Whether the application may start operations with it. */
+/* Whether the application may start operations with it. Until it is ready, their packets wait in its send queue. */
 static inline bool peer_is_connected(const struct peer *peer)
 {
-    return peer->was_ready && !peer_is_lost(peer);
+    return peer->is_announced && !peer_is_lost(peer);
 }
 
 /* Whether its packets and frames still go to their handlers. */

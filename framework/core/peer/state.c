@@ -32,7 +32,9 @@ void peer_become_ready(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
     peer->state = PEER_READY;
-    peer->was_ready = true;
+    peer->was_ready = peer->is_announced = true;
+    if (peer->sendq.ordered) /* messages to a peer that was announced early */
+        peer_schedule(peer);
     btl_prepare_fast_path(peer);
     handshake_end(peer);
     context_count(mcax, COUNT_PEERS, 1);
@@ -101,14 +103,16 @@ static void lose_peer(struct peer *peer, bool has_gaps)
     peer_schedule(peer);
 
     mcax_log(mcax->instance, MCAX_LOG_INFO, "%s", peer_reason(peer));
-    if (!peer->was_ready) {
+    if (peer->was_ready) {
+        context_count(mcax, COUNT_PEERS, -1);
+        context_count(mcax, COUNT_PEERS_LOST, 1);
+    } else {
         control_drop_link(peer);
-        return;
     }
-    context_count(mcax, COUNT_PEERS, -1);
-    context_count(mcax, COUNT_PEERS_LOST, 1);
-    progress_wake_waiters(mcax);
-    progress_signal_eventfd(mcax);
+    if (peer->is_announced) {
+        progress_wake_waiters(mcax);
+        progress_signal_eventfd(mcax);
+    }
 }
 
 void peer_disconnect(struct peer *peer, const char *reason)

@@ -9,6 +9,7 @@
 #define CORE_PEER_WIRE_H
 
 #include "core/util/word.h"
+#include "link/address.h"
 
 #include <mcax/btl.h>
 
@@ -46,10 +47,15 @@ enum packet_type {
      * span, b: the offset in it, detail: whether this ends the answer to one PACKET_GET.
      */
     PACKET_GET_DATA,
+    /* Target to initiator: the next bytes of a run that is read. op: the run. */
+    PACKET_RUN_GET_DATA,
     /*
-     * Target to initiator: ends a put, an atomic or a failed PACKET_GET. op: that one, a: old value, detail: -status.
+     * Target to initiator: ends a put, an atomic, a signal or a failed get; with MCAX_CANCELLED it answers a
+     * PACKET_WITHDRAW. op: that request, a: an atomic's old value, detail: -status.
      */
     PACKET_ACK,
+    /* Initiator to target: a word that it may be waiting for has changed. Only for a btl that lacks `wake_peer`. */
+    PACKET_WAKE,
 
     /*
      * Sender to receiver: request to send. op: the send, a: tag, b: size, detail: RTS_* flags, data: an rkey or none.
@@ -66,14 +72,25 @@ enum packet_type {
     /* Initiator to target: bytes for one span. op: the put, a: grant, b: offset, detail: whether it is the last. */
     PACKET_PUT,
     /*
-     * Like PACKET_PUT, for several spans. b: their number, data: a struct putv_entry for each, and then all their
-     * bytes.
+     * Like PACKET_PUT, for several spans of a flat region. b: their number, data: a struct putv_entry for each, and
+     * then all their bytes.
      */
     PACKET_PUTV,
-    /* Initiator to target. op: the get, a: grant, b: the index of the first span in the whole get, data: spans. */
+    /* Initiator to target, on a flat region. op: the get, a: grant, b: the index of its first span, data: spans. */
     PACKET_GET,
     /* Initiator to target. op: the atomic, a: grant, b: offset, data: a struct atomic. */
     PACKET_ATOMIC,
+    /* The same, behind the puts of the same `op`, none of which is marked as the last. It also wakes waiters. */
+    PACKET_SIGNAL,
+    /*
+     * Initiator to target: describes a run, which is a stretch of a batch. op: the run, a: grant, detail: whether it is
+     * a put, data: a struct run_description, its strides, and spans.
+     */
+    PACKET_RUN,
+    /* Initiator to target: the next bytes of a run that is written. op: the run, detail: whether they are the last. */
+    PACKET_RUN_PUT_DATA,
+    /* Initiator to target: stop serving the request `op`, and send nothing for it after the ACK of this. */
+    PACKET_WITHDRAW,
     /* Receiver to sender: hold back further messages with one tag. a: that tag, or NO_TAG to end the pause. */
     PACKET_PAUSE,
     /* Several urgent packets that have no data, in one, so that they cost one wake-up. data: their encoded headers. */
@@ -113,6 +130,15 @@ static inline struct packet packet_decode(const mcax_btl_header_t *header)
  */
 enum { GET_WINDOW = 512, MAX_GET_SPANS = 512 };
 
+/* The same for runs, whether they are read or written. Those take the target about 6 MiB too. */
+enum { RUN_WINDOW = 256, MAX_RUN_SPANS = 512 };
+
+/* `length` bytes of a pattern, from its byte number `start`; see rma/pattern.h. */
+struct run_description {
+    uint64_t start, length;
+    uint32_t stride_count, outer;
+};
+
 /* Where in the region one part of a PACKET_PUTV goes. */
 struct putv_entry {
     uint64_t offset, size;
@@ -131,11 +157,12 @@ enum frame_type {
     FRAME_BLOB,       /* from mcax_btl_send_blob, for the btl whose index is the frame's argument */
     FRAME_CLOSE,      /* uint64_t: how many packets were sent in all. The sender no longer touches the other's memory */
     FRAME_ATTACH,     /* initiator to target: struct attach_request */
-    FRAME_ATTACHED,   /* the answer: struct attach_reply */
+    FRAME_ATTACHED,   /* the answer, in as many frames as its ranges need: struct attach_reply */
     FRAME_REVOKE,     /* target to initiator: uint64_t, the remote. FRAME_DETACH answers it */
     FRAME_DETACH,     /* initiator to target: uint64_t, the grant. The initiator no longer touches the region */
     FRAME_EVICT,      /* to a peer that imported GPU memory: struct eviction. FRAME_DETACH answers it */
     FRAME_HEARTBEAT,  /* empty; only over TCP */
+    FRAME_DORMANCY,   /* initiator to target: empty. Its descriptor holds the words of rma/dormancy.h */
 };
 
 enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };
@@ -153,23 +180,30 @@ struct hello {
 };
 
 struct attach_request {
-    uint64_t region, secret; /* from the key */
-    uint64_t remote;         /* the initiator's id for this attach */
+    uint64_t region, secret; /* from the key, as the next is */
+    struct region_shape shape;
+    uint64_t remote; /* the initiator's id for this attach */
 };
 
-/* DIRECT_ONLY: the target has set require_direct. */
-enum { REGION_ON_HOST, REGION_ON_GPU, REGION_ON_GPU_DIRECT_ONLY };
-
+/* After MCAX_OK, the entries of the next ranges follow. */
 struct attach_reply {
-    uint64_t remote, grant, size;
+    uint64_t remote, grant;
     int32_t status;
-    uint8_t access;
-    uint8_t misalignment; /* the region's address modulo 8, by which the initiator checks an atomic's alignment */
-    uint8_t has_rkey;
-    uint8_t gpu; /* REGION_ON_* */
-    /* Only the bytes in use are sent. For GPU memory with no rkey, they are the reason as text. */
-    char rkey[MCAX_BTL_MAX_TICKET];
+    uint32_t range_count; /* in all the frames. Empty ranges are left out, unless the whole region is empty */
 };
+
+/* The rkey follows. For GPU memory that has none, the reason does, as text. */
+struct range_entry {
+    uint64_t size;
+    uint32_t rkey_size;
+    uint8_t has_rkey, gpu, misalignment, unused; /* the middle two are as in struct region_shape */
+};
+
+/* With what follows it, and with padding up to the next entry. */
+static inline size_t range_entry_size(const struct range_entry *entry)
+{
+    return sizeof *entry + ((size_t)entry->rkey_size + 7) / 8 * 8;
+}
 
 /* Close every import of this range of the sender's GPU memory, and then release `grant`. */
 struct eviction {
@@ -177,7 +211,8 @@ struct eviction {
 };
 
 _Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 56 &&
-                   sizeof(struct hello_btl) == 64 && offsetof(struct attach_reply, rkey) == 32,
+                   sizeof(struct hello_btl) == 64 && sizeof(struct attach_request) == 40 &&
+                   sizeof(struct range_entry) == 16,
                "a change here needs a new WIRE_VERSION");
 
 #endif

@@ -34,7 +34,7 @@ enum presence {
     PRESENCES
 };
 
-/* A source of events that has to be polled: a btl, or the accelerator. */
+/* A source of events that has to be polled: a btl, the accelerator, or the words that threads wait for. */
 struct poller {
     bool is_active;          /* its owner sets this while there can be anything to poll for */
     bool (*poll)(void *arg); /* returns whether anything happened */
@@ -56,7 +56,7 @@ struct poller {
     struct poller *next;
 };
 
-enum { MAX_POLLERS = 33 };
+enum { MAX_POLLERS = 34 };
 
 /* What an event loop that uses mcax_arm has been told. */
 enum event_state {

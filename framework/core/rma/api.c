@@ -1,39 +1,11 @@
-/*
- * The public puts, gets and atomics: checking their arguments, and PATH_INLINE. On that path the calling thread uses
- * the region's mapping with no lock and no fence. A hazard pointer keeps a revocation from unmapping it meanwhile.
- */
-#include "core/mem/gpu.h"
+/* The public puts, gets and atomics: checking their arguments, and doing them inline where the remote is mapped. */
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/known_memory.h"
+#include "core/rma/access.h"
+#include "core/rma/batch.h"
 #include "core/rma/initiator.h"
-#include "core/rma/path.h"
 
 #include <inttypes.h>
-
-enum { MAX_SPANS = 1 << 28 };
-
-/* Returns the mapping, which stays valid until release_mapping; or NULL if it has just been revoked. */
-static inline char *acquire_mapping(mcax_remote_t *remote, struct thread *thread)
-{
-    atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
-    if (likely(remote->has_membarrier))
-        atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in fence_inline_copies */
-    else
-        atomic_exchange(&thread->mapping_in_use, remote);
-    char *mapped = atomic_load(&remote->mapped);
-    if (!mapped)
-        atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
-    return mapped;
-}
-
-/* Ends an inline access. If it had a completion, an event loop learns that an operation on that has finished. */
-static inline mcax_status_t release_mapping(const mcax_completion_t *done, struct thread *thread)
-{
-    atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
-    if (done)
-        progress_signal_eventfd(done->mcax);
-    return MCAX_OK;
-}
 
 /*
  * All checks and acquire_mapping in one, for an aligned 8-byte word. That is what runtimes send most, and the checks
@@ -49,7 +21,7 @@ static inline _Atomic uint64_t *acquire_word(mcax_remote_t *remote, enum word_us
                  (done && (stream_wait_is_pending(done) || !progress_has_signalled(done->mcax)))))
         return NULL;
     atomic_store_explicit(&thread->mapping_in_use, remote, memory_order_relaxed);
-    atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier in fence_inline_copies */
+    atomic_signal_fence(memory_order_seq_cst); /* pairs with remotes_fence_inline_copies */
     char *mapped = atomic_load(&remote->mapped);
     return likely(mapped) ? (_Atomic uint64_t *)(mapped + offset) : (release_mapping(NULL, thread), NULL);
 }
@@ -60,51 +32,26 @@ static inline bool is_host_word(const mcax_remote_t *remote, const struct thread
     return size == 8 && data && remote && thread && (!remote->has_accelerator || known_memory_is_cached(thread, data));
 }
 
-/* ---- Bounds and rights ---- */
-
-static inline bool remote_allows(const mcax_remote_t *remote, unsigned access, uint64_t offset, uint64_t size)
-{
-    return (remote->access & access) == access && fits(offset, size, remote->size);
-}
-
-static __attribute__((cold)) mcax_status_t fail_denied(const mcax_remote_t *remote, unsigned access, uint64_t offset,
-                                                       uint64_t size)
-{
-    unsigned missing = access & ~remote->access;
-    if (missing != 0)
-        return mcax_fail(MCAX_DENIED, "the region is %s-only; its owner must register it with %s too",
-                         missing == MCAX_WRITE ? "read" : "write", missing == MCAX_WRITE ? "MCAX_WRITE" : "MCAX_READ");
-    return mcax_fail(MCAX_DENIED,
-                     "%" PRIu64 " bytes at offset %" PRIu64 " reach outside the region, which has %" PRIu64 " bytes",
-                     size, offset, remote->size);
-}
-
 /* ---- Puts and gets ---- */
-
-static inline void copy_span(bool is_put, char *local, char *remote, size_t size)
-{
-    if (is_put)
-        region_store(remote, local, size);
-    else
-        region_load(local, remote, size);
-}
 
 /*
  * Copies a vector through the mapping, which the caller has acquired, and releases it. Between slices it lets go of the
  * mapping, so that a revocation need not wait for long.
  */
-static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *remote, char *mapped, bool is_put,
-                                                              char *base, const mcax_span_t *spans, size_t count,
+static __attribute__((noinline)) mcax_status_t copy_in_slices(mcax_remote_t *remote, bool is_put, char *base,
+                                                              const mcax_span_t *spans, size_t count,
                                                               mcax_completion_t *done, struct thread *thread)
 {
+    char *mapped = flat_mapping(remote);
     size_t spent = 0;
     for (size_t i = 0; i < count; i++) {
         mcax_span_t left = spans[i];
         do {
             if (unlikely(spent >= MAX_INLINE_BYTES)) {
                 release_mapping(NULL, thread);
-                if (!acquire_mapping(remote, thread))
-                    return initiator_fail_midway(remote, done);
+                for (mcax_status_t status; !acquire_mapping(remote, thread);)
+                    if (!initiator_resume_inline(remote, done, &status))
+                        return status;
                 spent = 0;
             }
             const size_t size = smaller(left.size, MAX_INLINE_BYTES);
@@ -123,26 +70,26 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
                                                                         uint64_t bytes, mcax_completion_t *done,
                                                                         struct thread *thread)
 {
-    struct rma_facts facts = {.bytes = bytes, .spans = count};
     struct gpu_buffer *gpu = NULL;
+    bool may_be_inline = rma_is_small(bytes, count);
     if (unlikely(remote->has_accelerator)) {
         bool is_host = count == 1 && spans->size > 0 && known_memory_is_cached(thread, base + spans->local);
         mcax_status_t status = is_host ? MCAX_OK : gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu);
         if (status != MCAX_OK)
             return call_refuse(done, status);
-        facts.is_local_gpu = gpu != NULL;
-        facts.waits_for_stream = stream_wait_is_pending(done);
+        may_be_inline &= !gpu && !stream_wait_is_pending(done);
     }
-
-    char *mapped = rma_choose_path(remote, facts) == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
-    if (!mapped)
+    if (unlikely(!remote_is_flat(remote)))
+        return batch_move_buffer(remote, is_put, base, spans, count, gpu, done);
+    if (!may_be_inline || !acquire_mapping(remote, thread))
         return initiator_move(remote, is_put, base, spans, count, gpu, done);
+
     if (bytes > MAX_INLINE_BYTES)
         mcax_count(&remote->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)bytes);
     if (count != 1)
-        return copy_in_slices(remote, mapped, is_put, base, spans, count, done, thread);
+        return copy_in_slices(remote, is_put, base, spans, count, done, thread);
     if (spans->size > 0)
-        copy_span(is_put, base + spans->local, mapped + spans->remote, spans->size);
+        copy_span(is_put, base + spans->local, flat_mapping(remote) + spans->remote, spans->size);
     return release_mapping(done, thread);
 }
 
@@ -189,8 +136,7 @@ static mcax_status_t check_spans(const mcax_remote_t *remote, unsigned access, c
                                  const mcax_span_t *spans, size_t count, uint64_t *bytes)
 {
     if (count > MAX_SPANS)
-        return mcax_fail(MCAX_NO_RESOURCE, "%zu spans are more than the %d that one call takes; make several", count,
-                         MAX_SPANS);
+        return fail_too_many_spans(count);
     if (!remote_allows(remote, access, 0, 0))
         return fail_denied(remote, access, 0, 0);
     for (size_t i = 0; i < count; i++) {
@@ -252,18 +198,12 @@ static inline __attribute__((always_inline)) mcax_status_t apply_atomic(mcax_rem
         return call_refuse(done, mcax_fail(MCAX_INVALID, "an atomic's width is 4 or 8 bytes, not %zu", width));
     if (unlikely(!remote_allows(remote, MCAX_READ | MCAX_WRITE, offset, width)))
         return call_refuse(done, fail_denied(remote, MCAX_READ | MCAX_WRITE, offset, width));
-    if (unlikely(((remote->misalignment + offset) & (width - 1)) != 0))
-        return call_refuse(done,
-                           mcax_fail(MCAX_INVALID,
-                                     "the word at offset %" PRIu64 " is not aligned to %zu bytes in its owner's memory",
-                                     offset, width));
 
     atomic.width = (uint32_t)width;
-    enum path path = atomic_choose_path(remote, stream_wait_is_pending(done));
-    char *mapped = path == PATH_INLINE ? acquire_mapping(remote, thread) : NULL;
-    if (!mapped)
-        return initiator_atomic(remote, path, offset, atomic, old, done);
-    uint64_t seen = region_atomic(mapped + offset, atomic);
+    if (!remote_is_flat(remote) || !is_word_aligned(remote->shape.misalignment, offset, width) ||
+        stream_wait_is_pending(done) || !acquire_mapping(remote, thread))
+        return initiator_atomic(remote, offset, atomic, old, done);
+    uint64_t seen = region_atomic(flat_mapping(remote) + offset, atomic);
     if (old)
         *old = seen;
     return release_mapping(done, thread);
@@ -274,7 +214,7 @@ static __attribute__((noinline)) mcax_status_t atomic_general(mcax_remote_t *rem
                                                               mcax_completion_t *done)
 {
     if (unlikely((unsigned)op > MCAX_SWAP))
-        return call_refuse(done, mcax_fail(MCAX_INVALID, "%d is not a value of mcax_atomic_op_t", (int)op));
+        return call_refuse(done, fail_atomic_op(op));
     return apply_atomic(remote, offset, width, (struct atomic){.value = value, .op = op}, old, done);
 }
 

@@ -68,10 +68,16 @@ static struct gpu_allocation *open_allocation(mcax_t *mcax, uint64_t id)
 
 bool importers_on_register(mcax_region_t *region)
 {
-    region->allocation = open_allocation(region->mcax, region->gpu.id);
-    if (region->allocation)
-        region->allocation->regions++;
-    return region->allocation != NULL;
+    for (size_t i = 0; i < region->layout.count && region->shape.access != 0; i++) {
+        struct region_range *range = &region->ranges[i];
+        if (!range->gpu.queue)
+            continue;
+        range->allocation = open_allocation(region->mcax, range->gpu.id);
+        if (!range->allocation)
+            return false;
+        range->allocation->regions++;
+    }
+    return true;
 }
 
 /* NULL once that peer is gone. */
@@ -81,7 +87,7 @@ static struct peer *importing_peer(const mcax_t *mcax, const struct importer *im
     return peer && peer->state != PEER_GONE ? peer : NULL;
 }
 
-static void request_eviction(mcax_region_t *region, struct peer *peer)
+static void request_eviction(mcax_region_t *region, const mcax_gpu_memory_t *memory, struct peer *peer)
 {
     struct grant *grant = grant_create(peer, region, 0);
     if (!grant) {
@@ -89,22 +95,23 @@ static void request_eviction(mcax_region_t *region, struct peer *peer)
         return;
     }
     grant->is_exposed = true;
-    const struct eviction eviction = {grant->id, (uintptr_t)region->gpu.base, region->gpu.size};
+    const struct eviction eviction = {grant->id, (uintptr_t)memory->base, memory->size};
     if (!peer_is_lost(peer))
         control_send(peer, FRAME_EVICT, &eviction, sizeof eviction);
 }
 
 void importers_on_revoke(mcax_region_t *region)
 {
-    struct gpu_allocation *allocation = region->allocation;
-    region->allocation = NULL;
-    if (!allocation || --allocation->regions > 0)
-        return;
-
-    for (const struct importer *importer = allocation->importers; importer; importer = importer->hh.next)
-        if (importing_peer(region->mcax, importer))
-            request_eviction(region, importing_peer(region->mcax, importer));
-    free_allocation(region->mcax, allocation);
+    for (struct region_range *range = region->ranges; range < region->ranges + region->layout.count; range++) {
+        struct gpu_allocation *allocation = range->allocation;
+        range->allocation = NULL;
+        if (!allocation || --allocation->regions > 0)
+            continue;
+        for (const struct importer *importer = allocation->importers; importer; importer = importer->hh.next)
+            if (importing_peer(region->mcax, importer))
+                request_eviction(region, &range->gpu, importing_peer(region->mcax, importer));
+        free_allocation(region->mcax, allocation);
+    }
 }
 
 /* A long-lived allocation sees any number of peers come and go. This runs whenever its table has doubled. */

@@ -8,13 +8,13 @@
 #ifndef CORE_RMA_GPU_IMPORTERS_H
 #define CORE_RMA_GPU_IMPORTERS_H
 
-#include "core/rma/region.h"
+#include "core/rma/grant.h"
 
-/* Counts a new GPU region on its allocation. Returns false when out of memory. */
+/* Counts a new region that peers can attach on the allocation of each GPU range. Returns false when out of memory. */
 bool importers_on_register(mcax_region_t *region);
 /*
- * Takes the region off its allocation, once. If it was the last, each importer gets a FRAME_EVICT, and a grant on this
- * region that lasts until the importer has answered.
+ * Takes the region off its allocations, once. Where it was the last, each importer gets a FRAME_EVICT, and a grant on
+ * this region that lasts until the importer has answered.
  */
 void importers_on_revoke(mcax_region_t *region);
 

@@ -2,6 +2,7 @@
 #ifndef CORE_RMA_PATH_H
 #define CORE_RMA_PATH_H
 
+#include "core/mem/gpu.h"
 #include "core/mem/zcopy.h"
 #include "core/rma/remote.h"
 
@@ -18,20 +19,25 @@ enum { MAX_INLINE_BYTES = 64 << 10 };
  */
 enum { MAX_SMALL_SPAN = 1 << 10, MAX_INLINE_VECTOR = 1 << 20, MAX_TINY_SPAN = 64 };
 
+/* Without the lock: whether a put or get on a flat remote should be tried inline, if its local buffer allows that. */
+static inline bool rma_is_small(uint64_t bytes, size_t spans)
+{
+    return bytes <= MAX_INLINE_BYTES || bytes <= spans * (bytes <= MAX_INLINE_VECTOR ? MAX_SMALL_SPAN : MAX_TINY_SPAN);
+}
+
+/* The same for batches. Their pieces are not listed, so even tiny ones are limited. */
+static inline bool rma_is_small_batch(uint64_t bytes, uint64_t pieces)
+{
+    enum { PIECE_COST = 64, MAX_COST = 2 * MAX_INLINE_BYTES };
+    return pieces <= MAX_COST / PIECE_COST && bytes <= MAX_COST - pieces * PIECE_COST;
+}
+
 /* What is known of one put or get. */
 struct rma_facts {
     uint64_t bytes;
-    size_t spans;
     bool is_local_gpu;
-    bool waits_for_stream;
-    bool has_lock;           /* without it, only PATH_INLINE can be chosen */
     unsigned excluded_paths; /* those that have declined this operation */
 };
-
-static inline bool remote_is_mapped(const mcax_remote_t *remote)
-{
-    return atomic_load_explicit(&remote->mapped, memory_order_relaxed) != NULL;
-}
 
 /* The btl can ask for small blocks to go in packets, as smcuda does while the target is polling. */
 static inline bool btl_prefers_packets(const mcax_btl_attachment_t *attachment, struct rma_facts facts)
@@ -41,51 +47,63 @@ static inline bool btl_prefers_packets(const mcax_btl_attachment_t *attachment, 
 }
 
 /*
- * The path of every put and get. The calling thread asks first, without the lock, and gets PATH_INLINE or
- * PATH_UNDECIDED. The operation then asks when it begins, and again whenever a zero-copy path has declined it.
+ * The path of every put and get that is not inline, to one range of the remote. An operation asks when it begins, and
+ * again whenever a zero-copy path has declined it. The caller holds the lock, or counts in `remote->transfers`.
  */
-static inline enum path rma_choose_path(const mcax_remote_t *remote, struct rma_facts facts)
+static inline enum path rma_choose_path(const mcax_remote_t *remote, const struct remote_range *range,
+                                        struct rma_facts facts)
 {
-    if (!facts.has_lock) {
-        const uint64_t widest = facts.bytes <= MAX_INLINE_VECTOR ? MAX_SMALL_SPAN : MAX_TINY_SPAN;
-        bool is_small = facts.bytes <= MAX_INLINE_BYTES || facts.bytes <= facts.spans * widest;
-        return is_small && !facts.is_local_gpu && !facts.waits_for_stream && remote_is_mapped(remote) ? PATH_INLINE
-                                                                                                      : PATH_UNDECIDED;
-    }
-    if (remote->has_attachment && !btl_prefers_packets(&remote->attachment, facts)) {
-        enum path path = zcopy_best_path(remote->peer, &remote->attachment, facts.is_local_gpu,
-                                         remote->excluded_paths | facts.excluded_paths);
+    if (range->has_attachment && !btl_prefers_packets(&range->attachment, facts)) {
+        const unsigned excluded = atomic_load_explicit(&remote->excluded_paths, memory_order_relaxed);
+        enum path path =
+            zcopy_best_path(remote->peer, &range->attachment, facts.is_local_gpu, excluded | facts.excluded_paths);
         if (path != PATH_PACKETS)
             return path;
     }
-    if (!facts.is_local_gpu && remote->gpu == REGION_ON_HOST)
+    if (!facts.is_local_gpu && range->gpu == REGION_ON_HOST)
         return PATH_PACKETS;
-    return remote->mcax->config.require_direct || remote->gpu == REGION_ON_GPU_DIRECT_ONLY ? PATH_REFUSED : PATH_STAGED;
+    return remote->mcax->config.require_direct || range->gpu == REGION_ON_GPU_DIRECT_ONLY ? PATH_REFUSED : PATH_STAGED;
 }
 
-/*
- * The path of every atomic. It is always a CPU's atomic instruction, the initiator's or the target's, and never a
- * network adapter's. That keeps all of them atomic with each other. Needs no lock.
- */
-static inline enum path atomic_choose_path(const mcax_remote_t *remote, bool waits_for_stream)
+/* mcax_remote_path names the path that is chosen for a large transfer with a host buffer. */
+static inline enum path rma_reported_path(const mcax_remote_t *remote, const struct remote_range *range)
 {
-    if (remote->gpu != REGION_ON_HOST)
-        return PATH_REFUSED;
-    return !waits_for_stream && remote_is_mapped(remote) ? PATH_INLINE : PATH_PACKETS;
+    return rma_choose_path(remote, range, (struct rma_facts){.bytes = UINT64_MAX});
+}
+
+#define STAGING_REFUSED_ERROR                                                                                        \
+    "require_direct refuses to stage the GPU buffer through the host; the region has to be GPU memory too, or from " \
+    "mcax_alloc"
+
+/* For bytes that go in packets. A region that is staged itself was logged at its attach. */
+static inline void rma_log_staging(const mcax_remote_t *remote, bool is_local_gpu)
+{
+    if (unlikely(is_local_gpu) && remote->shape.gpu == REGION_ON_HOST)
+        gpu_log_staging(remote->peer, "the region is host memory that this process cannot map");
 }
 
 /*
- * Both choices, made once at the attach for aligned 8-byte words: how many words from the region's start this use may
- * reach inline, with no further check but that the local buffer is host memory.
+ * The path of every atomic: the address of a checked word of an attached remote, or NULL if it needs a packet. Either
+ * way it is a CPU's atomic instruction, the initiator's or the target's, and never a network adapter's. That keeps all
+ * of them atomic with each other.
+ */
+static inline char *atomic_mapped_word(const mcax_remote_t *remote, uint64_t offset)
+{
+    const struct extent *extent = layout_find(&remote->layout, offset);
+    return extent->base && !extent->queue ? extent_address(extent, offset) : NULL;
+}
+
+/*
+ * The checks for aligned 8-byte words, made once from the key: how many words from the region's start this use may
+ * reach inline, with no further check but that the remote is mapped and that the local buffer is host memory.
  */
 static inline uint64_t rma_count_inline_words(const mcax_remote_t *remote, enum word_use use)
 {
     static const unsigned needed[WORD_USES] = {
         [WORD_GET] = MCAX_READ, [WORD_PUT] = MCAX_WRITE, [WORD_ATOMIC] = MCAX_READ | MCAX_WRITE};
-    const struct rma_facts word = {.bytes = 8, .spans = 1};
-    enum path path = use == WORD_ATOMIC ? atomic_choose_path(remote, false) : rma_choose_path(remote, word);
-    bool is_allowed = (remote->access & needed[use]) == needed[use] && remote->misalignment % 8 == 0;
-    return path == PATH_INLINE && is_allowed && remote->has_membarrier ? remote->size / 8 : 0;
+    const struct region_shape *shape = &remote->shape;
+    bool is_allowed = (shape->access & needed[use]) == needed[use] && shape->misalignment % 8 == 0;
+    return is_allowed && remote->has_membarrier ? shape->size / 8 : 0;
 }
 
 #endif

@@ -1,53 +1,54 @@
-/* The target's side: regions, and the grants by which it knows who has attached each. */
+/* The target's side: a region, and what keeps it from being deregistered. */
 #ifndef CORE_RMA_REGION_H
 #define CORE_RMA_REGION_H
 
 #include "core/mem/known_memory.h"
+#include "core/rma/layout.h"
 #include "core/rma/rma.h"
 
-struct mcax_region {
-    mcax_t *mcax;
-    char *base;
-    size_t size;
-    unsigned access;
-    bool is_revoked; /* mcax_deregister has been called */
-    uint64_t id, secret;
-    uint64_t newest_segment; /* of the heap, at registration; see heap_count_region */
-    char *key;
-    struct grant *grants;
+/* What a region keeps for each of its extents. */
+struct region_range {
     mcax_gpu_memory_t gpu;             /* `queue` is NULL for host memory */
-    struct gpu_allocation *allocation; /* NULL for host memory, and once it is revoked */
+    struct gpu_allocation *allocation; /* NULL for host memory, for a region with no rights, and once it is revoked */
     struct known_range known;          /* until it is revoked */
 };
 
-/* The target's record of one attach by one peer. A region is freed only when it has no grant left. */
-struct grant {
-    uint64_t id;
-    uint64_t remote; /* the initiator's id for the attach; 0 in a grant that only awaits the answer to a FRAME_EVICT */
-    mcax_region_t *region;
-    struct peer *peer;
-    /*
-     * The peer has an rkey, and can touch the memory without asking. Such a grant ends only with the peer's
-     * FRAME_DETACH, or when the peer is gone. Any other can be dropped at will, since each packet is checked against
-     * it.
-     */
-    bool is_exposed;
-    void *exposure;
-    bool has_failed; /* a staged write has failed. It cannot be traced to one put, so all later puts fail too */
-    struct grant *prev, *next, *peer_prev, *peer_next;
+struct mcax_region {
+    /* These are constant, and may be read without the lock. */
+    mcax_t *mcax;
+    struct layout layout;
+    struct region_shape shape;
+    uint64_t id, secret;
+    char *key;
+
+    atomic_bool is_revoked;  /* it is set under the lock */
+    uint64_t newest_segment; /* of the heap, at registration; see heap_count_region */
+
+    /* It is freed only when it has neither grants nor holds. */
+    struct grant *grants;
+    size_t holds;           /* by operations that use it as their local side, and by mcax_wait_signal */
+    struct op *revocations; /* each mcax_revoke that waits for that */
+
+    struct region_range ranges[]; /* in the order of the layout's extents */
 };
 
-/* NULL when out of memory. */
-struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t remote);
 /* For table_destroy too. */
 void region_destroy(void *item);
 
-/* Frame handlers; see dispatch_frame. */
-bool region_on_attach(struct peer *peer, const struct frame *frame);
-bool region_on_detach(struct peer *peer, const struct frame *frame);
+/* Ends the waits of mcax_deregister and mcax_revoke if nothing is left to wait for. Safe inside a btl's call. */
+void region_check_released(mcax_region_t *region);
 
-/* The first drops the peer's grants that are not exposed, and the second the rest. */
-void grants_on_peer_lost(struct peer *peer);
-void grants_on_peer_gone(struct peer *peer);
+/* These two accept NULL. */
+static inline void region_hold(mcax_region_t *region)
+{
+    if (region)
+        region->holds++;
+}
+
+static inline void region_release(mcax_region_t *region)
+{
+    if (region && --region->holds == 0)
+        region_check_released(region);
+}
 
 #endif

@@ -3,12 +3,14 @@
 
 #include "core/rma/gpu_importers.h"
 #include "core/rma/remote.h"
+#include "core/rma/signal_wait.h"
 
 #include <stdlib.h>
 
 void rma_init(mcax_t *mcax, uint64_t secret_seed)
 {
     rma_of(mcax)->secret_seed = secret_seed;
+    signals_open(mcax);
 }
 
 void rma_destroy(mcax_t *mcax)

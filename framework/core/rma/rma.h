@@ -1,7 +1,9 @@
 /*
- * One-sided operations. The target registers a region (region.c) and serves packets for it (target.c). The initiator
- * attaches it as a remote (remote.c), and puts, gets and applies atomics (api.c, initiator.c) on the path that path.h
- * chooses. docs/architecture.md draws a get and a revocation.
+ * One-sided operations. docs/architecture.md draws a get and a revocation.
+ *
+ * The target registers a region (region.c), grants it to peers (grant.c) and serves their packets (target.c,
+ * target_run.c). The initiator attaches it as a remote (attach.c, remote.c, dormancy.c). Its calls on one range are in
+ * api.c and initiator.c, those on many in batch*.c and run.c, and signals in signal*.c. path.h chooses the path of all.
  *
  * This header has the folder's part of the context and of a peer.
  */
@@ -18,18 +20,51 @@ struct rma {
     /* gpu_importers.c */
     struct gpu_allocation *allocations;  /* a hash table */
     struct gpu_allocation *unregistered; /* those of them with no region, by the time of their latest export */
+
+    /* dormancy.c */
+    struct dormancy {
+        mcax_remote_t *watched; /* those that may go dormant, in the order of their `stamp` */
+        uint64_t tick;
+        bool is_tick_unfinished;
+        struct timer timer;
+    } dormancy;
+
+    /* signal_wait.c */
+    struct signals {
+        struct signal_waiter *waiters;
+        struct poller poller; /* active while there are any */
+        struct timer timer;
+    } signals;
 };
 DEFINE_PART(rma_of, struct rma, mcax_t, rma);
 
 /* This folder's part of a peer. */
 struct peer_rma {
-    struct grant *grants;    /* its attaches of our regions */
-    mcax_remote_t *remotes;  /* our attaches of its regions */
-    size_t gets_in_flight;   /* our PACKET_GETs that it has yet to answer; at most GET_WINDOW */
-    struct op *waiting_gets; /* those with more to send, for which that window has no room */
+    /* This side as the initiator. */
+    mcax_remote_t *remotes;     /* our attaches of its regions */
+    size_t gets_in_flight;      /* our PACKET_GETs that it has yet to answer; at most GET_WINDOW */
+    struct op *waiting_gets;    /* those with more to send, for which that window has no room */
+    struct batch *batches;      /* that are unfinished */
+    size_t runs;                /* of those batches, that are unfinished; at most RUN_WINDOW */
+    struct op *waiting_batches; /* for which that window has no room */
+
+    /* This side as the target. */
+    struct grant *grants; /* its attaches of our regions */
+    struct service *served_gets, *served_puts;
+    size_t served_runs;
+
+    /* dormancy.c: the words for our remotes of its regions, and for its remotes of ours. NULL until they are needed. */
+    _Atomic uint64_t *our_words, *their_words;
 };
 DEFINE_PART(peer_rma, struct peer_rma, struct peer, rma);
 
+/* What the target tells an initiator about a range or a region: REGION_ON_*. */
+static inline uint8_t region_gpu_use(const mcax_t *mcax, bool is_gpu)
+{
+    return !is_gpu ? REGION_ON_HOST : mcax->config.require_direct ? REGION_ON_GPU_DIRECT_ONLY : REGION_ON_GPU;
+}
+
+/* Call it after the btls have been added to the pollers. */
 void rma_init(mcax_t *mcax, uint64_t secret_seed);
 /* Frees the regions and remotes that the application has left. Every peer is gone, but not yet freed. */
 void rma_destroy(mcax_t *mcax);

@@ -6,6 +6,14 @@
 
 #include <mcax.h>
 
+static inline bool spans_are_contiguous(mcax_span_t span, mcax_span_t next)
+{
+    return span.local + span.size == next.local && span.remote + span.size == next.remote;
+}
+
+/* Copies a list into that form, and adds its sizes to *bytes. Returns how many spans it then has. */
+size_t spans_compact(mcax_span_t *to, const mcax_span_t *from, size_t count, uint64_t *bytes);
+
 struct span_list {
     const mcax_span_t *spans;
     mcax_span_t *copy; /* the same, from malloc; or NULL if `spans` is the caller's own list */

@@ -1,7 +1,4 @@
-/*
- * The target performs what an initiator asks for in packets. It checks each packet against its grant, and touches the
- * region, with the lock held. So on this path a revocation takes effect at once, with no help from the initiator.
- */
+/* Serving puts and gets on one extent, atomics and signals; and the services that answer over several packets. */
 #include "core/rma/target.h"
 
 #include "core/mem/payload.h"
@@ -11,60 +8,74 @@
 
 #include <stdlib.h>
 
-/* The grant that a request names, or NULL if it has been revoked. */
-static struct grant *grant_for_request(struct peer *peer, uint64_t id)
-{
-    struct grant *grant = table_find(&rma_of(peer->mcax)->grants, id);
-    return grant && grant->peer == peer && !grant->region->is_revoked ? grant : NULL;
-}
-
 /* An initiator checks the same before it sends, so a request that fails here breaks the protocol. */
 static bool region_allows(const mcax_region_t *region, unsigned access, uint64_t offset, uint64_t size)
 {
-    return (region->access & access) == access && size > 0 && fits(offset, size, region->size);
+    return (region->shape.access & access) == access && size > 0 && fits(offset, size, region->layout.size);
 }
 
-static void send_ack(struct peer *peer, uint32_t op, mcax_status_t status, uint64_t old_value)
+/* The extent that holds all of these bytes, if there is one and the access is allowed. */
+static const struct extent *allowed_extent(const mcax_region_t *region, unsigned access, uint64_t offset, uint64_t size)
 {
-    sendq_reply(peer, (struct packet){.type = PACKET_ACK, .detail = (uint16_t)-status, .op = op, .a = old_value});
+    const struct extent *extent =
+        region_allows(region, access, offset, size) ? layout_find(&region->layout, offset) : NULL;
+    return extent && offset + size <= extent->end ? extent : NULL;
+}
+
+void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint64_t old_value)
+{
+    sendq_reply(peer, (struct packet){.type = PACKET_ACK, .detail = (uint16_t)-status, .op = request, .a = old_value});
 }
 
 /* An ACK has no room for a message, so the reason goes to this process's log. */
-static void ack_gpu_failure(struct peer *peer, uint32_t op, const char *error)
+static void ack_gpu_failure(struct peer *peer, uint32_t request, const char *error)
 {
     mcax_log(peer->mcax->instance, MCAX_LOG_WARNING, "%s: cannot serve GPU memory: %s", peer_name(peer).text, error);
-    send_ack(peer, op, MCAX_SYSTEM, 0);
+    target_ack(peer, request, MCAX_SYSTEM, 0);
 }
 
 /* ---- Puts ---- */
 
-static void store_in_region(struct grant *grant, const mcax_span_t *spans, size_t count, const char *data, size_t size)
+/* The spans' remote offsets count from the start of the extent. */
+static void store_in_extent(struct grant *grant, const struct extent *extent, const mcax_span_t *spans, size_t count,
+                            const char *data, size_t size)
 {
-    const mcax_region_t *region = grant->region;
-    const struct sink sink = {{region->base, .is_remote = true}, region->gpu.queue, &grant->has_failed};
-    payload_store(region->mcax, sink, (struct cursor){spans, spans + count, 0}, data, size);
+    const struct sink sink = {{extent->base, .is_remote = true}, extent->queue, &grant->has_failed};
+    payload_store(grant->region->mcax, sink, (struct cursor){spans, spans + count, 0}, data, size);
 }
 
-/* Only a put's last packet is answered. A revocation or a failed write is permanent, so that speaks for them all. */
-static void ack_put(struct peer *peer, uint32_t op, const struct grant *grant)
+/*
+ * Returns whether all that the peer has put is in place, and otherwise refuses the request. Only a put's last packet is
+ * answered. A revocation or a failed write is permanent, so that speaks for them all.
+ */
+static bool confirm_puts(struct peer *peer, uint32_t request, const struct grant *grant)
 {
-    if (grant && unlikely(grant->region->gpu.queue))
+    if (grant && unlikely(grant->region->layout.has_gpu))
         staging_finish_writes(peer->mcax);
-    if (grant && unlikely(grant->has_failed))
-        ack_gpu_failure(peer, op, staging_write_error(peer->mcax));
-    else
-        send_ack(peer, op, grant ? MCAX_OK : MCAX_REVOKED, 0);
+    if (!grant)
+        target_ack(peer, request, MCAX_REVOKED, 0);
+    else if (unlikely(grant->has_failed))
+        ack_gpu_failure(peer, request, staging_write_error(peer->mcax));
+    return grant && !grant->has_failed;
+}
+
+void target_ack_put(struct peer *peer, uint32_t request, const struct grant *grant)
+{
+    if (confirm_puts(peer, request, grant))
+        target_ack(peer, request, MCAX_OK, 0);
 }
 
 bool target_on_put(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct grant *grant = grant_for_request(peer, packet.a);
-    if (grant && !region_allows(grant->region, MCAX_WRITE, packet.b, size))
-        return false;
-    if (grant)
-        store_in_region(grant, &(mcax_span_t){.remote = packet.b, .size = size}, 1, data, size);
+    if (grant) {
+        const struct extent *extent = allowed_extent(grant->region, MCAX_WRITE, packet.b, size);
+        if (!extent)
+            return false;
+        store_in_extent(grant, extent, &(mcax_span_t){.remote = packet.b - extent->start, .size = size}, 1, data, size);
+    }
     if (packet.detail)
-        ack_put(peer, packet.op, grant);
+        target_ack_put(peer, packet.op, grant);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
@@ -85,7 +96,7 @@ static bool store_putv_entries(struct grant *grant, const char *list, size_t cou
             spans[i] = (mcax_span_t){.remote = entry.offset, .size = entry.size};
             batch_size += entry.size;
         }
-        store_in_region(grant, spans, batch, bytes, batch_size);
+        store_in_extent(grant, layout_extents(&grant->region->layout), spans, batch, bytes, batch_size);
         bytes += batch_size;
         size -= batch_size;
     }
@@ -98,106 +109,177 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
         return false;
     size_t list_size = packet.b * sizeof(struct putv_entry);
     struct grant *grant = grant_for_request(peer, packet.a);
-    if (grant && size > 0 &&
-        !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size))
+    if (grant && (grant->region->layout.count != 1 || packet.b == 0 ||
+                  !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
         return false;
     if (packet.detail)
-        ack_put(peer, packet.op, grant);
+        target_ack_put(peer, packet.op, grant);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
 }
 
-/* ---- Atomics ---- */
+/* ---- Atomics and signals ---- */
+
+static bool read_atomic(struct atomic *atomic, const void *data, size_t size)
+{
+    if (size != sizeof *atomic)
+        return false;
+    memcpy(atomic, data, sizeof *atomic);
+    return atomic->width == 4 || atomic->width == 8;
+}
+
+static bool apply_atomic(const struct grant *grant, struct packet packet, struct atomic atomic)
+{
+    const struct extent *extent = allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width);
+    if (!extent || extent->queue || (uintptr_t)extent_address(extent, packet.b) % atomic.width != 0)
+        return false;
+    target_ack(grant->peer, packet.op, MCAX_OK, region_atomic(extent_address(extent, packet.b), atomic));
+    return true;
+}
 
 bool target_on_atomic(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct atomic atomic;
-    if (size != sizeof atomic)
+    if (!read_atomic(&atomic, data, size))
         return false;
-    memcpy(&atomic, data, sizeof atomic);
-    if (atomic.width != 4 && atomic.width != 8)
-        return false;
-
     const struct grant *grant = grant_for_request(peer, packet.a);
-    if (!grant) {
-        send_ack(peer, packet.op, MCAX_REVOKED, 0);
-        return true;
-    }
-    const mcax_region_t *region = grant->region;
-    if (region->gpu.queue || !region_allows(region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width) ||
-        (uintptr_t)(region->base + packet.b) % atomic.width != 0)
+    if (!grant)
+        target_ack(peer, packet.op, MCAX_REVOKED, 0);
+    return !grant || apply_atomic(grant, packet, atomic);
+}
+
+/* The poll that has delivered this also looks at the words that threads wait for. */
+bool target_on_signal(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct atomic atomic;
+    if (!read_atomic(&atomic, data, size))
         return false;
-    send_ack(peer, packet.op, MCAX_OK, region_atomic(region->base + packet.b, atomic));
+    const struct grant *grant = grant_for_request(peer, packet.a);
+    return !confirm_puts(peer, packet.op, grant) || apply_atomic(grant, packet, atomic);
+}
+
+/* ---- Services ---- */
+
+static struct service **list_of(const struct service *service)
+{
+    struct peer_rma *rma = peer_rma(service->op->peer);
+    return service->is_put ? &rma->served_puts : &rma->served_gets;
+}
+
+static void count_service(const struct service *service, int change)
+{
+    if (service->is_run)
+        peer_rma(service->op->peer)->served_runs += change;
+    if (!service->is_put)
+        context_count(service->op->mcax, COUNT_QUEUED_GETS, change);
+}
+
+struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run)
+{
+    static const struct op_type service_type = {.abandon = service_finish, .release = gpu_buffer_release};
+    struct op *op = peer_adopt_op(grant->peer, op_create(grant->peer->mcax, &service_type));
+    if (!op)
+        return NULL;
+    struct service *service = service_of(op);
+    *service = (struct service){op, grant->id, request, is_put, .is_run = is_run};
+    DL_APPEND(*list_of(service), service);
+    count_service(service, 1);
+    return op;
+}
+
+void service_finish(struct op *op)
+{
+    struct service *service = service_of(op);
+    DL_DELETE(*list_of(service), service);
+    count_service(service, -1);
+    op_finish(op);
+}
+
+bool service_end_if_revoked(struct op *op)
+{
+    if (grant_for_request(op->peer, service_of(op)->grant))
+        return false;
+    target_ack(op->peer, service_of(op)->request, MCAX_REVOKED, 0);
+    service_finish(op);
     return true;
 }
 
-/* ---- Gets. An internal operation answers each PACKET_GET, as the btl has room ---- */
+void service_fail(struct op *op, const char *error)
+{
+    ack_gpu_failure(op->peer, service_of(op)->request, error);
+    service_finish(op);
+}
+
+static void finish_services(struct service *list, uint32_t request)
+{
+    struct service *service, *next;
+    DL_FOREACH_SAFE(list, service, next)
+        if (service->request == request)
+            service_finish(service->op);
+}
+
+/* All answers leave on lane 0, so this ACK comes after whatever has been sent or queued for the request. */
+bool target_on_withdraw(struct peer *peer, struct packet packet)
+{
+    finish_services(peer_rma(peer)->served_gets, packet.op);
+    finish_services(peer_rma(peer)->served_puts, packet.op);
+    target_ack(peer, packet.op, MCAX_CANCELLED, 0);
+    return true;
+}
+
+/* ---- Gets. A service answers each PACKET_GET, as the btl has room ---- */
 
 struct get_reply {
-    uint64_t grant;
-    uint32_t get_id;
+    struct service service;
     uint64_t span_index; /* of the payload's current span, in the initiator's whole list */
     struct payload payload;
 };
 DEFINE_OP_STATE(get_reply_of, struct get_reply);
 
-static void finish_get_reply(struct op *op)
-{
-    context_count(op->mcax, COUNT_QUEUED_GETS, -1);
-    op_finish(op);
-}
-
-/* The grant is looked up for each packet, because the region may be deregistered and freed between two. */
 static bool emit_get_data(struct op *op)
 {
     struct get_reply *reply = get_reply_of(op);
-    if (!grant_for_request(op->peer, reply->grant)) {
-        send_ack(op->peer, reply->get_id, MCAX_REVOKED, 0);
-        finish_get_reply(op);
+    if (service_end_if_revoked(op))
         return true;
-    }
 
     struct fragment fragment;
     mcax_status_t status = payload_peek(op, &reply->payload, PACK_BYTES, &fragment);
     if (status == MCAX_BUSY)
         return false;
     if (unlikely(status != MCAX_OK)) {
-        ack_gpu_failure(op->peer, reply->get_id, mcax_last_error());
-        finish_get_reply(op);
+        service_fail(op, mcax_last_error());
         return true;
     }
     const struct cursor before = reply->payload.next;
     const bool is_last = cursor_is_at_end(&fragment.after);
-    const struct packet header = {PACKET_GET_DATA, is_last, reply->get_id, reply->span_index, before.offset};
+    const struct packet header = {PACKET_GET_DATA, is_last, reply->service.request, reply->span_index, before.offset};
     if (!payload_send(op, &reply->payload, header, &fragment))
         return false;
     reply->span_index += fragment.after.span - before.span;
     if (is_last)
-        finish_get_reply(op);
+        service_finish(op);
     return true;
 }
 
 /* Copies the spans, which need not be aligned. NULL when out of memory. */
 static struct op *create_get_reply(const struct grant *grant, struct packet packet, const void *spans, size_t count)
 {
-    static const struct op_type get_reply_type = {.abandon = finish_get_reply, .release = gpu_buffer_release};
     const mcax_region_t *region = grant->region;
-    struct op *op = peer_adopt_op(grant->peer, op_create(region->mcax, &get_reply_type));
+    struct op *op = service_create(grant, packet.op, false, false);
     if (!op)
         return NULL;
-    context_count(op->mcax, COUNT_QUEUED_GETS, 1);
     op->owned = count > 1 ? malloc(count * sizeof(mcax_span_t)) : NULL;
-    op->gpu = region->gpu.queue ? gpu_buffer_create(&region->gpu) : NULL;
-    if ((count > 1 && !op->owned) || (region->gpu.queue && !op->gpu)) {
-        finish_get_reply(op);
+    op->gpu = region->layout.has_gpu ? gpu_buffer_create(&region->ranges->gpu) : NULL;
+    if ((count > 1 && !op->owned) || (region->layout.has_gpu && !op->gpu)) {
+        service_finish(op);
         return NULL;
     }
 
     mcax_span_t only_span;
     const mcax_span_t *copy = memcpy(count > 1 ? op->owned : &only_span, spans, count * sizeof only_span);
-    op->data = region->base;
-    *get_reply_of(op) = (struct get_reply){.grant = grant->id, .get_id = packet.op, .span_index = packet.b};
+    op->data = layout_extents(&region->layout)->base;
+    get_reply_of(op)->span_index = packet.b;
     payload_init(&get_reply_of(op)->payload, copy, count, true);
     return op;
 }
@@ -207,7 +289,7 @@ static bool region_allows_reading(const mcax_region_t *region, struct cursor spa
     for (const mcax_span_t *span = spans.span; span < spans.end; span++)
         if (!region_allows(region, MCAX_READ, span->remote, span->size))
             return false;
-    return true;
+    return region->layout.count == 1;
 }
 
 bool target_on_get(struct peer *peer, struct packet packet, const void *spans, size_t size)
@@ -216,7 +298,7 @@ bool target_on_get(struct peer *peer, struct packet packet, const void *spans, s
         return false;
     const struct grant *grant = grant_for_request(peer, packet.a);
     if (!grant) {
-        send_ack(peer, packet.op, MCAX_REVOKED, 0);
+        target_ack(peer, packet.op, MCAX_REVOKED, 0);
         return true;
     }
     struct op *op = create_get_reply(grant, packet, spans, size / sizeof(mcax_span_t));
@@ -225,7 +307,7 @@ bool target_on_get(struct peer *peer, struct packet packet, const void *spans, s
         return true;
     }
     if (!region_allows_reading(grant->region, get_reply_of(op)->payload.next)) {
-        finish_get_reply(op);
+        service_finish(op);
         return false;
     }
     sendq_push_interleaved(op, emit_get_data);

@@ -1,13 +1,47 @@
-/* The target's side of the puts, gets and atomics that come as packets. */
+/*
+ * The target performs what an initiator asks for in packets. It checks each packet against its grant, and touches the
+ * region, with the lock held. So on this path a revocation takes effect at once, with no help from the initiator.
+ */
 #ifndef CORE_RMA_TARGET_H
 #define CORE_RMA_TARGET_H
 
-#include "core/rma/region.h"
+#include "core/rma/grant.h"
 
 /* Packet handlers; see dispatch_packet. */
 bool target_on_put(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool target_on_putv(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool target_on_get(struct peer *peer, struct packet packet, const void *spans, size_t size);
 bool target_on_atomic(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool target_on_signal(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool target_on_withdraw(struct peer *peer, struct packet packet);
+bool target_on_run(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+
+/* ---- What target.c shares with target_run.c ---- */
+
+/*
+ * A service is an internal operation for a request that takes more than one packet: a PACKET_GET, or a run. This is the
+ * first member of its state. It keeps the grant's id, because the region may be deregistered between two packets.
+ */
+struct service {
+    struct op *op;
+    uint64_t grant;
+    uint32_t request; /* the initiator's id */
+    bool is_put, is_run;
+    struct service *prev, *next; /* in one of the peer's two lists */
+};
+DEFINE_OP_STATE(service_of, struct service);
+
+/* NULL when out of memory. */
+struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run);
+void service_finish(struct op *op);
+/* For the `emit` of a get: if its grant has been revoked, answers so, finishes it and returns true. */
+bool service_end_if_revoked(struct op *op);
+/* Ends a get whose bytes could not be read. */
+void service_fail(struct op *op, const char *error);
+
+void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint64_t old_value);
+/* Answers a put's last packet. `grant` is NULL if it has been revoked. */
+void target_ack_put(struct peer *peer, uint32_t request, const struct grant *grant);
 
 #endif

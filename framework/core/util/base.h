@@ -33,6 +33,11 @@ static inline uint64_t smaller(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
+static inline uint64_t larger(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
 /* Whether offset + size <= limit, computed so that it cannot overflow. */
 static inline bool fits(uint64_t offset, uint64_t size, uint64_t limit)
 {

@@ -26,6 +26,7 @@ enum counter {
     COUNT_PEERS_LOST,
     COUNT_REGIONS,
     COUNT_REMOTES,
+    COUNT_DORMANT_REMOTES,
     COUNT_QUEUED_MESSAGES,
     COUNT_DROPPED_MESSAGES,
     COUNT_OFFERED_MESSAGES,
@@ -35,6 +36,7 @@ enum counter {
     COUNT_SLEEPS,
     COUNT_PROGRESS_WAKEUPS,
     COUNT_PACKET_BYTES,
+    COUNT_DESCRIBED_BYTES,
     COUNT_ZERO_COPY_BYTES,
     COUNT_STAGED_BYTES,
     COUNTERS
@@ -57,7 +59,7 @@ struct mcax {
     _Alignas(CACHE_LINE) char progress[1024];
     _Alignas(CACHE_LINE) char mem[448];
     _Alignas(CACHE_LINE) char msg[192];
-    _Alignas(CACHE_LINE) char rma[192];
+    _Alignas(CACHE_LINE) char rma[384];
     _Alignas(CACHE_LINE) char peers[69 << 10];
 };
 

@@ -118,6 +118,15 @@ void threads_await_mapping_release(const void *object)
             hazard_await_release(&block->threads[i].mapping_in_use, object);
 }
 
+bool threads_use_mapping(const void *object)
+{
+    for (struct block *block = &first_block; block; block = atomic_load(&block->next))
+        for (unsigned i = 0; i < BLOCK_THREADS; i++)
+            if (atomic_load(&block->threads[i].mapping_in_use) == object)
+                return true;
+    return false;
+}
+
 void thread_sleep(struct thread *thread, int64_t deadline)
 {
     struct timespec until = timespec_of(deadline);

@@ -57,6 +57,8 @@ void threads_membarrier(void);
 void hazard_await_release(_Atomic(const void *) *hazard, const void *object);
 /* Waits until no thread's `mapping_in_use` points to `object`. */
 void threads_await_mapping_release(const void *object);
+/* Whether that would have to wait. */
+bool threads_use_mapping(const void *object);
 
 /* Sleeps until `is_asleep` is cleared or `deadline` has passed. */
 void thread_sleep(struct thread *thread, int64_t deadline);

@@ -1,0 +1,366 @@
+/* mcax_attach and mcax_attach_later, and unpacking the ranges that the target sends. */
+#include "core/rma/attach.h"
+
+#include "core/mem/gpu.h"
+#include "core/peer/connect.h"
+#include "core/peer/control.h"
+#include "core/rma/dormancy.h"
+#include "core/rma/path.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- The reply ---- */
+
+static MCAX_PRINTF(3, 4) void fail_attach(mcax_remote_t *remote, mcax_status_t status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&remote->error, format, arguments) < 0)
+        remote->error = NULL;
+    va_end(arguments);
+    remote_invalidate(remote, status);
+}
+
+static void accept_refusal(mcax_remote_t *remote, mcax_status_t status)
+{
+    if (status == MCAX_REVOKED)
+        remote_invalidate(remote, status);
+    else if (status == MCAX_DENIED)
+        fail_attach(remote, status, NO_RIGHTS_ERROR);
+    else
+        fail_attach(remote, MCAX_NO_RESOURCE, "the region's owner (%s) has no memory left for another attach",
+                    peer_name(remote->peer).text);
+}
+
+/* For the first frame of the reply. Returns false when out of memory. */
+static bool accept_grant(mcax_remote_t *remote, const struct attach_reply *reply)
+{
+    remote->has_grant = true;
+    remote->grant = reply->grant;
+    remote->ranges_due = reply->range_count;
+    if (reply->range_count == 1)
+        return true;
+    remote->ranges = reallocarray(NULL, reply->range_count, sizeof *remote->ranges);
+    remote->layout.list = reallocarray(NULL, reply->range_count, sizeof *remote->layout.list);
+    remote->kinds = NULL;
+    return remote->ranges && remote->layout.list;
+}
+
+/* For GPU memory that gets no attachment, `why_not` receives the reason: this side's, or the target's. */
+static const struct remote_range *append_range(mcax_remote_t *remote, const struct range_entry *entry,
+                                               struct reason *why_not)
+{
+    struct remote_range *range = &remote->ranges[remote->layout.count];
+    *range = (struct remote_range){.gpu = entry->gpu, .misalignment = entry->misalignment};
+    remote->is_exposed |= entry->has_rkey;
+    if (entry->has_rkey)
+        range->has_attachment =
+            btl_unpack_rkey(remote->peer, entry + 1, entry->rkey_size, entry->size, &range->attachment, why_not);
+    else
+        reason_set(why_not, "%.*s", (int)entry->rkey_size, (const char *)(entry + 1));
+    if (!range->has_attachment)
+        range->attachment = (mcax_btl_attachment_t){0};
+    layout_append(&remote->layout, entry->size, range->attachment.mapped, range->attachment.gpu);
+    return range;
+}
+
+static bool are_alike(const struct remote_range *a, const struct remote_range *b)
+{
+    return a->gpu == b->gpu && a->has_attachment == b->has_attachment && a->attachment.gpu == b->attachment.gpu &&
+           a->attachment.method == b->attachment.method && !a->attachment.mapped == !b->attachment.mapped;
+}
+
+/* The range's kind, which is new if its `example` is this range. NULL when out of memory. */
+static struct range_kind *find_kind(mcax_remote_t *remote, const struct remote_range *range)
+{
+    for (size_t i = 0; i < remote->kind_count; i++)
+        if (are_alike(remote->kinds[i].example, range))
+            return &remote->kinds[i];
+    struct range_kind *kinds =
+        remote->ranges_due == 1 ? remote->kinds : reallocarray(remote->kinds, remote->kind_count + 1, sizeof *kinds);
+    if (!kinds)
+        return NULL;
+    remote->kinds = kinds;
+    kinds[remote->kind_count] = (struct range_kind){range, 0};
+    return &kinds[remote->kind_count++];
+}
+
+/* Returns false if the attach has failed, and then the remote may be gone. */
+static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
+{
+    struct reason why_not;
+    const struct remote_range *range = append_range(remote, entry, entry->gpu == REGION_ON_HOST ? NULL : &why_not);
+    struct range_kind *kind = find_kind(remote, range);
+    if (!kind) {
+        fail_attach(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+        return false;
+    }
+    kind->bytes += entry->size;
+    const enum path path = rma_reported_path(remote, range);
+    if (kind->example != range || (path != PATH_STAGED && path != PATH_REFUSED))
+        return true;
+
+    if (range->has_attachment)
+        reason_set(&why_not, "the btl %s can neither map nor transfer it", remote->peer->transport.btl->name);
+    if (path == PATH_STAGED)
+        gpu_log_staging(remote->peer, why_not.text);
+    else
+        fail_attach(remote, MCAX_UNSUPPORTED, "require_direct refuses to stage the region through the host: %s",
+                    why_not.text);
+    return path == PATH_STAGED;
+}
+
+static void finish_attach(mcax_remote_t *remote)
+{
+    remote->stage = ATTACH_DONE;
+    remote->owner = remote->peer->id;
+    remote->is_mapped = true;
+    for (size_t i = 0; i < remote->kind_count; i++) {
+        const struct remote_range *range = remote->kinds[i].example;
+        remote->is_mapped &= range->attachment.mapped && !range->attachment.gpu && range->gpu == REGION_ON_HOST;
+    }
+    remote_name_paths(remote);
+    remote_set_visible(remote, true);
+    dormancy_watch(remote);
+    while (remote->waiting)
+        op_defer(remote->waiting, remote->waiting->resume);
+}
+
+/* Operations have been checked against the key, so the ranges must add up to what that says. */
+static bool is_entry_valid(const mcax_remote_t *remote, const struct range_entry *entry, size_t room)
+{
+    if (room < sizeof *entry || entry->rkey_size > MCAX_BTL_MAX_TICKET || range_entry_size(entry) > room ||
+        remote->layout.count == remote->ranges_due || entry->gpu > REGION_ON_GPU_DIRECT_ONLY)
+        return false;
+    const uint64_t left = remote->shape.size - remote->layout.size;
+    const bool is_last = remote->layout.count + 1 == remote->ranges_due;
+    return is_last ? entry->size == left : entry->size > 0 && entry->size < left;
+}
+
+static bool accept_ranges(mcax_remote_t *remote, const char *next, const char *end)
+{
+    while (next < end) {
+        const struct range_entry *entry = (const struct range_entry *)next;
+        if (!is_entry_valid(remote, entry, (size_t)(end - next)))
+            return false;
+        if (!accept_range(remote, entry))
+            return true;
+        next += range_entry_size(entry);
+    }
+    if (remote->layout.count == remote->ranges_due)
+        finish_attach(remote);
+    return true;
+}
+
+static bool is_range_count_valid(const mcax_remote_t *remote, uint32_t count)
+{
+    return remote_is_flat(remote) ? count == 1 : count > 1 && count <= smaller(remote->shape.range_count, MAX_RANGES);
+}
+
+bool attach_on_reply(struct peer *peer, const struct frame *frame)
+{
+    const struct attach_reply *reply = frame->body;
+    if (frame->size < sizeof *reply)
+        return false;
+    mcax_remote_t *remote = table_find(&rma_of(peer->mcax)->remotes, reply->remote);
+    if (!remote || remote->peer != peer || remote->status != MCAX_OK) { /* it was given up, so return the grant */
+        control_send(peer, FRAME_DETACH, &reply->grant, sizeof reply->grant);
+        return true;
+    }
+    if (remote->stage != ATTACH_PENDING ||
+        (reply->status == MCAX_OK && !is_range_count_valid(remote, reply->range_count)))
+        return false;
+
+    if (reply->status != MCAX_OK)
+        accept_refusal(remote, reply->status);
+    else if (!remote->has_grant && !accept_grant(remote, reply))
+        fail_attach(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+    else
+        return accept_ranges(remote, (const char *)(reply + 1), (const char *)reply + frame->size);
+    return true;
+}
+
+/* ---- The request ---- */
+
+static void set_peer(mcax_remote_t *remote, struct peer *peer)
+{
+    remote->stage = ATTACH_PENDING;
+    remote->peer = peer;
+    peer_retain(peer);
+    DL_APPEND(peer_rma(peer)->remotes, remote);
+}
+
+static void send_request(const mcax_remote_t *remote)
+{
+    const struct attach_request request = {remote->region, remote->secret, remote->shape, remote->id};
+    control_send(remote->peer, FRAME_ATTACH, &request, sizeof request);
+}
+
+/* ---- mcax_attach. Its operation owns the remote until it succeeds ---- */
+
+struct attach_state {
+    mcax_remote_t *remote, **result;
+};
+DEFINE_OP_STATE(attach_state, struct attach_state);
+
+static void give_up_remote(struct op *op)
+{
+    op_dequeue(op);
+    attach_state(op)->remote->is_detached = true;
+    remote_release_unused(attach_state(op)->remote);
+}
+
+static void cancel_attach(struct op *op)
+{
+    give_up_remote(op);
+    connect_cancel(op);
+}
+
+static void abandon_attach(struct op *op)
+{
+    give_up_remote(op);
+    op_fail_peer_lost(op);
+}
+
+static void report_attach(struct op *op)
+{
+    mcax_remote_t *remote = attach_state(op)->remote;
+    if (remote->stage == ATTACH_DONE) {
+        *attach_state(op)->result = remote;
+    } else {
+        op_record_failure(op, remote->status, remote_error(remote, remote->status));
+        give_up_remote(op);
+    }
+    op_finish(op);
+}
+
+static void request_and_await(struct op *op)
+{
+    send_request(attach_state(op)->remote);
+    remote_await_attach(attach_state(op)->remote, op, report_attach);
+}
+
+static mcax_status_t start_attach(struct call *call, const struct key *key, mcax_remote_t **result)
+{
+    static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
+    mcax_remote_t *remote = remote_create(call->mcax, key);
+    if (!remote)
+        return MCAX_NO_RESOURCE;
+    struct peer *peer;
+    const mcax_status_t status = connect_find_or_dial(call->mcax, &key->owner, &peer);
+    struct op *op = status == MCAX_OK ? peer_adopt_op(peer, call_start(call, &attach_type)) : NULL;
+    if (!op) {
+        remote_destroy(remote);
+        return status == MCAX_OK ? MCAX_NO_RESOURCE : status;
+    }
+    set_peer(remote, peer);
+    *attach_state(op) = (struct attach_state){remote, result};
+    connect_await_ready(op, request_and_await);
+    return MCAX_OK;
+}
+
+mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote, mcax_completion_t *done)
+{
+    if (!mcax || !remote)
+        return call_refuse(done, fail_null(mcax ? "remote" : "mcax"));
+    *remote = NULL;
+    if (!call_may_use(mcax, thread_self(), done))
+        return call_refuse_completion(done);
+    struct key parsed;
+    mcax_status_t status = key_parse(key, &parsed);
+    if (status != MCAX_OK)
+        return call_refuse(done, status);
+
+    struct call call;
+    call_begin(&call, mcax, progress_enter(mcax), done);
+    call.is_for_link = true;
+    return call_end(&call, start_attach(&call, &parsed, remote));
+}
+
+/* ---- mcax_attach_later ---- */
+
+mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **remote)
+{
+    if (!mcax || !remote)
+        return fail_null(mcax ? "remote" : "mcax");
+    *remote = NULL;
+    struct key parsed;
+    mcax_status_t status = key_parse(key, &parsed);
+    if (status != MCAX_OK)
+        return status;
+    struct address *address = malloc(sizeof *address);
+    if (!address)
+        return mcax_fail_errno("cannot create a remote");
+    *address = parsed.owner;
+
+    struct thread *thread = progress_enter(mcax);
+    *remote = mcax->is_closing ? NULL : remote_create(mcax, &parsed);
+    if (*remote) {
+        (*remote)->address = address;
+    } else {
+        free(address);
+        status = mcax->is_closing ? fail_closing() : MCAX_NO_RESOURCE;
+    }
+    return progress_leave(mcax, thread, status);
+}
+
+/* An internal operation waits for the connection. It has the remote's id, since that may be detached meanwhile. */
+DEFINE_OP_STATE(awaited_remote, uint64_t);
+
+static void request_if_wanted(struct op *op)
+{
+    const mcax_remote_t *remote = table_find(&rma_of(op->mcax)->remotes, *awaited_remote(op));
+    if (remote)
+        send_request(remote);
+    op_finish(op);
+}
+
+/* A dial that fails at once still gives the remote its peer. That is then lost, which fails the remote. */
+static mcax_status_t start_late_attach(mcax_remote_t *remote)
+{
+    static const struct op_type late_attach_type = {.abandon = op_finish};
+    struct peer *peer;
+    const mcax_status_t status = connect_find_or_dial(remote->mcax, remote->address, &peer);
+    if (!peer)
+        return status;
+    struct op *op = peer_adopt_op(peer, op_create(remote->mcax, &late_attach_type));
+    if (!op)
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to start an attach");
+    set_peer(remote, peer);
+    free(remote->address);
+    remote->address = NULL;
+    *awaited_remote(op) = remote->id;
+    connect_await_ready(op, request_if_wanted);
+    return MCAX_OK;
+}
+
+mcax_status_t remote_prepare_slowly(mcax_remote_t *remote)
+{
+    if (remote->stage == ATTACH_UNSTARTED)
+        return start_late_attach(remote);
+    dormancy_wake(remote);
+    return remote->status == MCAX_OK ? MCAX_OK : mcax_fail(remote->status, "%s", remote_error(remote, remote->status));
+}
+
+static __attribute__((noinline)) mcax_peer_t announce_owner(mcax_remote_t *remote)
+{
+    mcax_t *mcax = remote->mcax;
+    struct thread *thread = progress_enter(mcax);
+    const mcax_status_t status = remote->peer ? MCAX_OK : start_late_attach(remote);
+    if (remote->peer) {
+        remote->peer->is_announced = true;
+        remote->owner = remote->peer->id;
+    }
+    progress_leave(mcax, thread, status);
+    return remote->owner;
+}
+
+mcax_peer_t mcax_remote_owner(const mcax_remote_t *remote)
+{
+    if (!remote)
+        return MCAX_ANY_PEER;
+    const mcax_peer_t owner = remote->owner;
+    return likely(owner != MCAX_ANY_PEER) ? owner : announce_owner((mcax_remote_t *)remote);
+}

@@ -1,0 +1,109 @@
+/*
+ * Batches, and every put or get on a remote of several ranges.
+ *
+ * A small call on mapped host memory is copied inline (batch.c). Otherwise the call's batches for one owner become one
+ * operation (batch_op.c), which keeps their spans and strides as they are. It expands them a window at a time
+ * (batch_window.c). A window is pieces that take the same path, and is one zero-copy transfer, whatever ranges, regions
+ * and batches they are in. Pieces that go in packets are handed to runs (run.h), and travel unexpanded.
+ */
+#ifndef CORE_RMA_BATCH_H
+#define CORE_RMA_BATCH_H
+
+#include "core/mem/gpu.h"
+#include "core/rma/pattern.h"
+#include "core/rma/remote.h"
+
+/* One mcax_batch_t. */
+struct part {
+    mcax_remote_t *remote;
+    mcax_region_t *region; /* the local one, or NULL for a plain buffer */
+    const struct layout *local;
+    struct pattern pattern; /* it has no spans if it has no bytes */
+};
+
+/*
+ * A place in the operation. A part is walked in groups of as many spans as one packet can describe, each with all of
+ * the part's strides.
+ */
+struct position {
+    size_t part, next_span; /* the group ends before `next_span` */
+    struct walker walker;   /* through the group. It is at its end only if the whole operation is */
+};
+
+/* All that must be equal among the pieces of one transfer. */
+struct route {
+    enum path path; /* PATH_PACKETS stands for PATH_STAGED too */
+    mcax_gpu_queue_t *local_queue, *remote_queue;
+    const char *method;
+    bool is_mapped;
+};
+
+struct window {
+    struct position start;
+    struct route route;
+    mcax_transfer_t transfer;
+    /*
+     * What the spans' remote offsets refer to, or NULL if each has its own in `attachments`. For a copy of the core's
+     * it is `mapping`, which stands for all of the mapped ranges.
+     */
+    const mcax_btl_attachment_t *attachment;
+    mcax_btl_attachment_t mapping;
+    mcax_span_t *spans; /* from malloc, with the next list behind it. NULL until it is needed */
+    const mcax_btl_attachment_t **attachments;
+};
+
+/* The state of one operation. While `is_expanding`, its task has `next` and `window`, and reads the constant fields. */
+struct batch {
+    struct op *op;
+    bool is_put;
+    uint64_t bytes;
+    size_t window_size;   /* in pieces: about as many as it has, up to a limit */
+    size_t group_size;    /* in spans; 0 until every remote is attached */
+    size_t attached;      /* how many parts, from the first, are known to be */
+    struct layout buffer; /* the `local` of a plain buffer */
+
+    struct position next; /* what no transfer or run has yet */
+    struct window window;
+    mcax_task_t task;
+    bool is_expanding;
+    unsigned quick_windows;  /* how many more may be expanded under the lock */
+    unsigned excluded_paths; /* those that have declined a window; they hold for the parts before `excluded_until` */
+    size_t excluded_until;
+
+    bool has_begun, is_aborted;
+    mcax_status_t status;         /* why it must stop, or MCAX_OK */
+    const mcax_remote_t *culprit; /* whose status that is */
+    struct batch *prev, *next_batch;
+
+    size_t part_count;
+    struct part parts[]; /* their spans lie behind them */
+};
+
+/* ---- batch.c ---- */
+
+/* The rest of a put or get whose arguments have been checked. It is like initiator_move, for any remote. */
+mcax_status_t batch_move_buffer(mcax_remote_t *remote, bool is_put, void *base, const mcax_span_t *spans, size_t count,
+                                struct gpu_buffer *gpu, mcax_completion_t *done);
+
+/* ---- batch_op.c ---- */
+
+/* Gives the batch an operation of the call's, which does nothing until batch_submit. Its remotes must be prepared. */
+bool batch_create_op(struct batch *batch, struct call *call);
+/* The operation takes over the batch. */
+void batch_submit(struct batch *batch);
+
+/* A remote has been invalidated, so the batches that use it end as soon as they can. */
+void batches_halt(const mcax_remote_t *remote);
+/* The peer's window for runs may have room again. Safe inside a btl's call. */
+void batches_admit_waiting(struct peer *peer);
+
+/* ---- batch_window.c ---- */
+
+/* Moves `next` to the start of the next group that has bytes, or to the end. */
+void batch_start_next_group(struct batch *batch);
+/* Whether all that is left of the group at `next` goes in packets, as far as that is known without expanding it. */
+bool batch_group_needs_packets(const struct batch *batch);
+/* Expands the pieces from `next` on into the window, and advances. A window for packets stays within one group. */
+void batch_fill_window(struct batch *batch);
+
+#endif

@@ -1,0 +1,263 @@
+/*
+ * A batch's operation. It waits for its attaches, and then takes one window after another through expansion and
+ * transfer. It ends when the last has moved or been handed to a run; runs are operations of their own on the same
+ * completion.
+ */
+#include "core/rma/batch.h"
+
+#include "core/mem/gpu_stream_wait.h"
+#include "core/rma/attach.h"
+#include "core/rma/path.h"
+#include "core/rma/region.h"
+#include "core/rma/run.h"
+
+#include <stdlib.h>
+
+/* A window up to this size takes a few microseconds to expand, which is less than a task would cost. */
+enum { QUICK_WINDOW = 1024 };
+
+DEFINE_OP_STATE(batch_of, struct batch *);
+
+static void advance(struct op *op);
+
+/* ---- Ending ---- */
+
+static const char *explain(const struct batch *batch, mcax_status_t status)
+{
+    if (status == MCAX_CANCELLED && batch->is_aborted)
+        return ABORTED_ERROR;
+    return remote_error(batch->culprit ? batch->culprit : batch->parts->remote, status);
+}
+
+/* With `error` NULL, the message follows from the status. */
+static void end_batch(struct batch *batch, mcax_status_t status, const char *error)
+{
+    struct peer *peer = batch->op->peer;
+    DL_DELETE2(peer_rma(peer)->batches, batch, prev, next_batch);
+    if (status == MCAX_OK)
+        op_finish(batch->op);
+    else
+        op_fail(batch->op, status, "%s", error ? error : explain(batch, status));
+    batches_admit_waiting(peer); /* this one may have been admitted, and leave its place unused */
+    for (const struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
+        region_release(part->region);
+        part->remote->transfers--;
+        remote_end_op(part->remote);
+    }
+    free(batch->window.spans);
+    free(batch);
+}
+
+/* It never ends the batch itself, since that could free a remote that the caller is working on. */
+static void halt(struct batch *batch, mcax_status_t status, const mcax_remote_t *culprit)
+{
+    if (batch->status != MCAX_OK)
+        return;
+    batch->status = status;
+    batch->culprit = culprit;
+    if (batch->op->transfer)
+        zcopy_stop(batch->op, status);
+    else if (!batch->is_expanding)
+        op_defer(batch->op, advance);
+}
+
+void batches_halt(const mcax_remote_t *remote)
+{
+    struct batch *batch;
+    DL_FOREACH2(peer_rma(remote->peer)->batches, batch, next_batch)
+        for (size_t i = 0; i < batch->part_count && batch->status == MCAX_OK; i++)
+            if (batch->parts[i].remote == remote)
+                halt(batch, remote->status, remote);
+}
+
+static void cancel_batch(struct op *op)
+{
+    struct batch *batch = *batch_of(op);
+    if (batch->has_begun)
+        return;
+    if (op->transfer)
+        zcopy_cancel(op);
+    else
+        halt(batch, MCAX_CANCELLED, NULL);
+}
+
+static void abort_batch(struct op *op)
+{
+    (*batch_of(op))->is_aborted = true;
+    halt(*batch_of(op), MCAX_CANCELLED, NULL);
+}
+
+static void abandon_batch(struct op *op)
+{
+    halt(*batch_of(op), op->peer->teardown.status, NULL);
+}
+
+/* ---- Runs ---- */
+
+void batches_admit_waiting(struct peer *peer)
+{
+    if (peer_rma(peer)->waiting_batches && peer_rma(peer)->runs < RUN_WINDOW)
+        op_defer(peer_rma(peer)->waiting_batches, advance);
+}
+
+/* Hands `length` bytes from this position to a run. Returns false if the batch has to wait, or has failed. */
+static bool start_run(struct batch *batch, const struct position *at, uint64_t length)
+{
+    struct op *op = batch->op;
+    if (peer_rma(op->peer)->runs == RUN_WINDOW) {
+        batch->next = *at;
+        op_enqueue(&peer_rma(op->peer)->waiting_batches, op);
+        op_note_long(op);
+        return false;
+    }
+    if (!run_start(op, &batch->parts[at->part], batch->is_put, &at->walker, length)) {
+        end_batch(batch, MCAX_NO_RESOURCE, "no memory is left for a part of the batch; some of it may have moved");
+        return false;
+    }
+    batch->has_begun = true;
+    return true;
+}
+
+/* ---- Windows ---- */
+
+static void on_transfer_ended(struct op *op, mcax_status_t status, const char *error)
+{
+    struct batch *batch = *batch_of(op);
+    batch->has_begun = true;
+    if (status != MCAX_OK || walker_is_at_end(&batch->next.walker))
+        end_batch(batch, status, error);
+    else
+        advance(op);
+}
+
+/* The path is ruled out for the parts that the window reached into, so that no piece is expanded more than twice. */
+static void on_transfer_declined(struct op *op, struct zcopy_decline decline)
+{
+    struct batch *batch = *batch_of(op);
+    const struct position *start = &batch->window.start, *end = &batch->next;
+    const bool ends_at_part = end->walker.passed == 0 && end->walker.span == batch->parts[end->part].pattern.spans;
+    const size_t until = ends_at_part ? end->part : end->part + 1;
+    for (size_t i = start->part; decline.is_for_good && i < until; i++)
+        if (batch->parts[i].pattern.span_count > 0)
+            remote_exclude_path(batch->parts[i].remote, decline.path);
+    batch->excluded_paths = (start->part < batch->excluded_until ? batch->excluded_paths : 0) | decline.path;
+    batch->excluded_until = larger(batch->excluded_until, until);
+    batch->has_begun |= decline.has_begun;
+    batch->next = *start;
+    advance(op);
+}
+
+static void send_window(struct batch *batch)
+{
+    if (start_run(batch, &batch->window.start, batch->window.transfer.bytes))
+        advance(batch->op);
+}
+
+static void move_window(struct batch *batch)
+{
+    static const struct zcopy_callbacks callbacks = {on_transfer_ended, on_transfer_declined};
+    const struct window *window = &batch->window;
+    if (window->route.path == PATH_REFUSED)
+        end_batch(batch, MCAX_UNSUPPORTED, STAGING_REFUSED_ERROR);
+    else if (window->route.path == PATH_PACKETS)
+        send_window(batch);
+    else if (window->attachment)
+        zcopy_start(batch->op, window->route.path, window->attachment, &window->transfer, &callbacks);
+    else
+        zcopy_start_ranges(batch->op, window->attachments, &window->transfer, &callbacks);
+}
+
+static bool run_expansion(mcax_task_t *task)
+{
+    batch_fill_window(container_of(task, struct batch, task));
+    return false;
+}
+
+/* If the peer is lost, this comes with no expansion before it. The batch has been halted by then. */
+static void finish_expansion(mcax_task_t *task)
+{
+    struct batch *batch = container_of(task, struct batch, task);
+    batch->is_expanding = false;
+    if (batch->status == MCAX_OK)
+        move_window(batch);
+    else
+        end_batch(batch, batch->status, NULL);
+}
+
+static void expand_window(struct batch *batch)
+{
+    struct window *window = &batch->window;
+    if (!window->spans)
+        window->spans = reallocarray(NULL, batch->window_size, sizeof *window->spans + sizeof(void *));
+    if (!window->spans) {
+        end_batch(batch, MCAX_NO_RESOURCE, "no memory is left to expand the batch");
+        return;
+    }
+    window->attachments = (const mcax_btl_attachment_t **)(window->spans + batch->window_size);
+    if (batch->quick_windows > 0) {
+        batch->quick_windows--;
+        batch_fill_window(batch);
+        move_window(batch);
+        return;
+    }
+    batch->is_expanding = true;
+    batch->task = (mcax_task_t){.run = run_expansion, .finish = finish_expansion};
+    task_submit(batch->op->mcax, &batch->op->peer->handle, &batch->task);
+}
+
+/* ---- Going on ---- */
+
+/* Returns false if the operation waits for one. A remote whose attach fails halts the batch. */
+static bool await_attaches(struct batch *batch)
+{
+    for (; batch->attached < batch->part_count; batch->attached++)
+        if (remote_await_attach(batch->parts[batch->attached].remote, batch->op, advance))
+            return false;
+    batch->group_size = run_max_spans(batch->op->peer);
+    batch_start_next_group(batch);
+    return true;
+}
+
+static void advance(struct op *op)
+{
+    struct batch *batch = *batch_of(op);
+    if (batch->status != MCAX_OK) {
+        end_batch(batch, batch->status, NULL);
+        return;
+    }
+    if (batch->group_size == 0 && !await_attaches(batch))
+        return;
+    const struct walker *walker = &batch->next.walker;
+    for (; !walker_is_at_end(walker) && batch_group_needs_packets(batch); batch_start_next_group(batch))
+        if (!start_run(batch, &batch->next, walker->bytes - walker->passed))
+            return;
+    if (walker_is_at_end(walker))
+        end_batch(batch, MCAX_OK, NULL);
+    else
+        expand_window(batch);
+}
+
+bool batch_create_op(struct batch *batch, struct call *call)
+{
+    static const struct op_type batch_type = {
+        .cancel = cancel_batch, .abort = abort_batch, .abandon = abandon_batch, .is_one_sided = true};
+    batch->op = peer_adopt_op(batch->parts->remote->peer, call_start(call, &batch_type));
+    return batch->op != NULL;
+}
+
+void batch_submit(struct batch *batch)
+{
+    struct op *op = batch->op;
+    *batch_of(op) = batch;
+    batch->quick_windows = batch->window_size <= QUICK_WINDOW ? 2 : 0; /* the second follows a decline */
+    DL_APPEND2(peer_rma(op->peer)->batches, batch, prev, next_batch);
+    for (const struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
+        region_hold(part->region);
+        part->remote->ops++;
+        part->remote->transfers++;
+    }
+    if (unlikely(stream_wait_is_pending(op->done)))
+        stream_wait_defer(op, advance);
+    else
+        advance(op);
+}

@@ -1,0 +1,187 @@
+/* Granting a region to a peer that attaches it, and taking the grant back. */
+#include "core/rma/grant.h"
+
+#include "core/mem/gpu.h"
+#include "core/mem/heap.h"
+#include "core/peer/btl_glue.h"
+#include "core/peer/control.h"
+#include "core/rma/dormancy.h"
+#include "core/rma/gpu_importers.h"
+
+#include <stdlib.h>
+
+/* The entries of an attach reply are sent in frames of about this size. */
+enum { REPLY_FRAME_SIZE = 16 << 10 };
+
+struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t remote)
+{
+    struct grant *grant = malloc(sizeof *grant + (remote != 0 ? region->layout.count : 0) * sizeof(void *));
+    uint64_t id = grant ? table_add(&rma_of(peer->mcax)->grants, grant) : 0;
+    if (id == 0) {
+        free(grant);
+        return NULL;
+    }
+    *grant = (struct grant){.id = id, .remote = remote, .region = region, .peer = peer};
+    DL_APPEND(region->grants, grant);
+    DL_APPEND2(peer_rma(peer)->grants, grant, peer_prev, peer_next);
+    return grant;
+}
+
+static void drop_grant(struct grant *grant)
+{
+    mcax_region_t *region = grant->region;
+    if (region->layout.has_gpu) /* staged writes point to `has_failed` */
+        staging_drain(region->mcax);
+    for (size_t i = 0; i < grant->exposure_count; i++)
+        btl_unexpose(grant->peer, grant->exposures[i]);
+    DL_DELETE(region->grants, grant);
+    DL_DELETE2(peer_rma(grant->peer)->grants, grant, peer_prev, peer_next);
+    table_remove(&rma_of(region->mcax)->grants, grant->id);
+    if (grant->is_exposed) /* a revocation does not wait for any other */
+        region_check_released(region);
+    free(grant);
+}
+
+/* ---- Attaching ---- */
+
+/* Writes the extent's entry, and behind it the rkey or, for GPU memory that has none, the reason. Returns their size.
+ */
+static size_t expose_extent(struct grant *grant, size_t index, char *to)
+{
+    struct peer *peer = grant->peer;
+    const struct extent *extent = &layout_extents(&grant->region->layout)[index];
+    const size_t size = extent->end - extent->start;
+    const mcax_btl_memory_t memory = {.base = extent->base,
+                                      .size = size,
+                                      .segment = heap_segment_of(peer->mcax, extent->base, size),
+                                      .gpu = extent->queue ? &grant->region->ranges[index].gpu : NULL};
+    char *rkey = to + sizeof(struct range_entry);
+    size_t rkey_size;
+    void *exposure;
+    struct reason why_not;
+    bool has_rkey = btl_pack_rkey(peer, &memory, rkey, &rkey_size, &exposure, memory.gpu ? &why_not : NULL);
+    if (has_rkey && memory.gpu && !importers_add(peer, memory.gpu)) {
+        btl_unexpose(peer, exposure);
+        has_rkey = false;
+        reason_set(&why_not, "its owner has no memory left to record which peers import it");
+    }
+    if (has_rkey && exposure)
+        grant->exposures[grant->exposure_count++] = exposure;
+    if (!has_rkey && memory.gpu) {
+        rkey_size = strnlen(why_not.text, MCAX_BTL_MAX_TICKET);
+        memcpy(rkey, why_not.text, rkey_size);
+    }
+    grant->is_exposed |= has_rkey;
+
+    const struct range_entry entry = {size, (uint32_t)rkey_size, has_rkey, region_gpu_use(peer->mcax, memory.gpu),
+                                      .misalignment = (uintptr_t)extent->base % sizeof(uint64_t)};
+    memcpy(to, &entry, sizeof entry);
+    memset(rkey + rkey_size, 0, range_entry_size(&entry) - sizeof entry - rkey_size);
+    return range_entry_size(&entry);
+}
+
+static void send_ranges(struct grant *grant)
+{
+    const size_t count = grant->region->layout.count;
+    const struct attach_reply reply = {grant->remote, grant->id, MCAX_OK, (uint32_t)count};
+    _Alignas(uint64_t) char frame[REPLY_FRAME_SIZE + sizeof(struct range_entry) + MCAX_BTL_MAX_TICKET];
+    memcpy(frame, &reply, sizeof reply);
+    for (size_t i = 0; i < count;) {
+        size_t size = sizeof reply;
+        while (i < count && size < REPLY_FRAME_SIZE)
+            size += expose_extent(grant, i++, frame + size);
+        control_send(grant->peer, FRAME_ATTACHED, frame, size);
+    }
+}
+
+/* The initiator checks its operations against the key's shape, so a key with another shape is not this region's. */
+static mcax_status_t check_attach(const mcax_region_t *region, const struct attach_request *request)
+{
+    if (!region || region->secret != request->secret || region->is_revoked ||
+        memcmp(&region->shape, &request->shape, sizeof region->shape) != 0)
+        return MCAX_REVOKED;
+    return region->shape.access != 0 ? MCAX_OK : MCAX_DENIED;
+}
+
+bool grant_on_attach(struct peer *peer, const struct frame *frame)
+{
+    const struct attach_request *request = frame->body;
+    if (frame->size != sizeof *request || request->remote == 0)
+        return false;
+    mcax_region_t *region = table_find(&rma_of(peer->mcax)->regions, request->region);
+    const mcax_status_t status = check_attach(region, request);
+    struct grant *grant = status == MCAX_OK ? grant_create(peer, region, request->remote) : NULL;
+    if (grant) {
+        send_ranges(grant);
+        return true;
+    }
+    const struct attach_reply refusal = {request->remote, .status = status == MCAX_OK ? MCAX_NO_RESOURCE : status};
+    control_send(peer, FRAME_ATTACHED, &refusal, sizeof refusal);
+    return true;
+}
+
+/* ---- Ending ---- */
+
+/* The grant may be unknown: one that is dormant or not exposed is dropped without waiting for this frame. */
+bool grant_on_detach(struct peer *peer, const struct frame *frame)
+{
+    uint64_t id;
+    if (!frame_read_word(frame, &id))
+        return false;
+    struct grant *grant = table_find(&rma_of(peer->mcax)->grants, id);
+    if (grant && grant->peer == peer)
+        drop_grant(grant);
+    return true;
+}
+
+void grants_revoke(mcax_region_t *region)
+{
+    struct grant *grant, *next;
+    DL_FOREACH_SAFE(region->grants, grant, next) {
+        if (grant->remote != 0 && !peer_is_lost(grant->peer))
+            control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);
+        if (!grant->is_exposed)
+            drop_grant(grant);
+    }
+    if (region->layout.has_gpu)
+        staging_drain(region->mcax);
+}
+
+static void claim_if_dormant(struct grant *grant)
+{
+    if (grant->region->is_revoked && dormancy_claim(grant->peer, grant->id))
+        drop_grant(grant);
+}
+
+void grants_claim_dormant(mcax_region_t *region)
+{
+    struct grant *grant, *next;
+    DL_FOREACH_SAFE(region->grants, grant, next)
+        claim_if_dormant(grant);
+}
+
+/* A revocation may have begun after the peer went dormant, but before this frame was read. */
+bool grants_on_dormancy(struct peer *peer, const struct frame *frame)
+{
+    if (!dormancy_map_words(peer, frame))
+        return false;
+    struct grant *grant, *next;
+    DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
+        claim_if_dormant(grant);
+    return true;
+}
+
+void grants_on_peer_lost(struct peer *peer)
+{
+    struct grant *grant, *next;
+    DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
+        if (!grant->is_exposed)
+            drop_grant(grant);
+}
+
+void grants_on_peer_gone(struct peer *peer)
+{
+    struct grant *grant, *next;
+    DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
+        drop_grant(grant);
+}

@@ -1,0 +1,104 @@
+/* Expanding a run's pieces, a few at a time, into the lists of spans that packets are gathered from and scattered to.
+ */
+#include "core/rma/pieces.h"
+
+#include <stdlib.h>
+
+enum { SENT_AT_ONCE = 512, STORED_AT_ONCE = 128 };
+
+struct pieces *pieces_create(const struct pattern *pattern, const void *spans, bool is_sender)
+{
+    const size_t size = pattern->span_count * sizeof(mcax_span_t);
+    struct pieces *pieces = malloc(sizeof *pieces + size + (is_sender ? SENT_AT_ONCE * sizeof(mcax_span_t) : 0));
+    if (!pieces)
+        return NULL;
+    pieces->walker.pattern = *pattern;
+    pieces->walker.pattern.spans = memcpy(pieces->spans, spans, size);
+    return pieces;
+}
+
+void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_remote, uint64_t start, uint64_t length)
+{
+    const struct pattern pattern = pieces->walker.pattern;
+    walker_init(&pieces->walker, &pattern, start);
+    pieces->length = pieces->left = length;
+    pieces->is_remote = is_remote;
+    pieces->layout = *layout;
+    payload_init(&pieces->payload, NULL, 0, is_remote);
+}
+
+/*
+ * Lists the next pieces, with at most `most` bytes, for as long as they are in one kind of memory, which *queue gives.
+ * Both offsets of each span count from the layout's lowest address. Returns how many there are.
+ */
+static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity, uint64_t most,
+                     mcax_gpu_queue_t **queue)
+{
+    const struct layout *layout = &pieces->layout;
+    const struct extent *extent = layout_extents(layout);
+    struct walker *walker = &pieces->walker;
+    const uint64_t start = walker->passed, end = start + smaller(most, pieces->left);
+    size_t count = 0;
+    while (count < capacity && walker->passed < end) {
+        const mcax_span_t piece = walker_piece(walker);
+        const uint64_t offset = pieces->is_remote ? piece.remote : piece.local;
+        if (!extent_has(extent, offset))
+            extent = layout_find(layout, offset);
+        if (count > 0 && extent->queue != *queue)
+            break;
+        *queue = extent->queue;
+        const uint64_t at = (uintptr_t)extent_address(extent, offset) - (uintptr_t)layout->lowest;
+        spans[count] = (mcax_span_t){at, at, smaller(smaller(piece.size, extent->end - offset), end - walker->passed)};
+        walker_step(walker, spans[count++].size);
+    }
+    pieces->left -= walker->passed - start;
+    return count;
+}
+
+/* The operation's GPU buffer describes the payload, so it changes with that. */
+static mcax_status_t refill_payload(struct op *op, struct pieces *pieces)
+{
+    mcax_span_t *spans = pieces->spans + pieces->walker.pattern.span_count;
+    mcax_gpu_memory_t memory = {0};
+    const size_t count = expand(pieces, spans, SENT_AT_ONCE, UINT64_MAX, &memory.queue);
+    payload_init(&pieces->payload, spans, count, pieces->is_remote);
+    op->data = pieces->layout.lowest;
+    if (op->gpu)
+        gpu_buffer_release(op);
+    op->gpu = memory.queue ? gpu_buffer_create(&memory) : NULL;
+    return op->gpu || !memory.queue ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "no memory is left to stage a GPU buffer");
+}
+
+mcax_status_t pieces_send(struct op *op, enum packet_type type, uint32_t id, bool *is_last)
+{
+    struct pieces *pieces = op->owned;
+    struct payload *payload = &pieces->payload;
+    struct fragment fragment;
+    mcax_status_t status = cursor_is_at_end(&payload->next) ? refill_payload(op, pieces) : MCAX_OK;
+    if (status == MCAX_OK)
+        status = payload_peek(op, payload, PACK_BYTES, &fragment);
+    if (status != MCAX_OK)
+        return status;
+    *is_last = pieces->left == 0 && cursor_is_at_end(&fragment.after);
+    if (!payload_send(op, payload, (struct packet){type, *is_last, .op = id}, &fragment))
+        return MCAX_BUSY;
+    if (cursor_is_at_end(&payload->next)) /* staging holds no chunk now, so others may have their turn */
+        op->keeps_turn = false;
+    return MCAX_OK;
+}
+
+bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const char *data, size_t size)
+{
+    if (size > pieces->left)
+        return false;
+    const bool bypasses_cache = !pieces->is_remote && payload_exceeds_cache(pieces->length);
+    struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, NULL, has_failed};
+    for (const char *end = data + size; data < end;) {
+        mcax_span_t spans[STORED_AT_ONCE];
+        const uint64_t left_before = pieces->left;
+        const size_t count = expand(pieces, spans, STORED_AT_ONCE, (uint64_t)(end - data), &sink.queue);
+        payload_store(mcax, sink, (struct cursor){spans, spans + count, 0}, data, left_before - pieces->left);
+        data += left_before - pieces->left;
+    }
+    return true;
+}

@@ -1,0 +1,38 @@
+/*
+ * One end of a run: the pieces whose bytes it sends or stores, in order. The initiator uses their local offsets, and
+ * the target their remote ones. They may lie in many extents, of host and GPU memory.
+ */
+#ifndef CORE_RMA_PIECES_H
+#define CORE_RMA_PIECES_H
+
+#include "core/mem/payload.h"
+#include "core/rma/layout.h"
+#include "core/rma/pattern.h"
+
+/* One block from malloc, which an operation keeps as `owned`. */
+struct pieces {
+    struct walker walker;
+    uint64_t length, left; /* in bytes: of the run, and of what the walker has yet to pass */
+    bool is_remote;
+    struct layout layout;   /* a copy. It may be used only while its region is known to be registered */
+    struct payload payload; /* at the sending end: the pieces that have been expanded, and not yet sent */
+    mcax_span_t spans[];    /* the pattern's, and at the sending end, room for those pieces */
+};
+
+/*
+ * Copies the pattern, with `spans`, which need not be aligned, as its list. The copy is in `walker.pattern`, to be
+ * checked before pieces_select. NULL when out of memory.
+ */
+struct pieces *pieces_create(const struct pattern *pattern, const void *spans, bool is_sender);
+void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_remote, uint64_t start, uint64_t length);
+
+/*
+ * Sends the next packet of the operation's own pieces, with `detail` saying whether it is the last. Returns MCAX_OK and
+ * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure if GPU memory could not be read.
+ */
+mcax_status_t pieces_send(struct op *op, enum packet_type type, uint32_t id, bool *is_last);
+
+/* Stores the next bytes; see struct sink for `has_failed`. Returns false if the pieces end first. */
+bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const char *data, size_t size);
+
+#endif

@@ -1,0 +1,237 @@
+/* The life of a request: its start, its answers, its end, and cancelling or aborting it. */
+#include "core/rma/request.h"
+
+#include "core/mem/gpu.h"
+#include "core/peer/send_queue.h"
+#include "core/rma/attach.h"
+#include "core/rma/batch.h"
+#include "core/rma/region.h"
+
+/* ---- Starting ---- */
+
+struct op *request_start(struct call *call, mcax_remote_t *remote, enum request_kind kind, mcax_status_t *status)
+{
+    *status = remote_prepare(remote);
+    if (unlikely(*status != MCAX_OK))
+        return NULL;
+    struct op *op = request_init(call_start(call, &request_type), remote, kind);
+    *status = op ? MCAX_OK : MCAX_NO_RESOURCE;
+    return op;
+}
+
+bool request_may_proceed(struct op *op, op_fn *resume)
+{
+    const struct request *request = request_of(op);
+    if (unlikely(request->is_aborted || request->remote->status != MCAX_OK)) {
+        request_finish(op, request->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
+        return false;
+    }
+    return !remote_await_attach(request->remote, op, resume);
+}
+
+/* ---- Ending ---- */
+
+/* A place in the peer's window for gets may be free, so the next get in line tries for it. */
+static void admit_waiting_get(struct peer *peer)
+{
+    struct op *next = peer_rma(peer)->waiting_gets;
+    if (next && peer_rma(peer)->gets_in_flight < GET_WINDOW && !peer_is_lost(peer))
+        sendq_push_interleaved(next, next->emit);
+}
+
+/* Frees the request's places in the peer's windows. A get may also have been admitted, and leave its place unused. */
+static void leave_windows(struct peer *peer, const struct request *request)
+{
+    if (request->kind == REQUEST_GET) {
+        peer_rma(peer)->gets_in_flight -= request->answers_due;
+        admit_waiting_get(peer);
+    } else if (request->kind == REQUEST_PUT_RUN || request->kind == REQUEST_GET_RUN) {
+        peer_rma(peer)->runs--;
+        batches_admit_waiting(peer);
+    }
+}
+
+void request_finish(struct op *op, mcax_status_t status, const char *error)
+{
+    const struct request *request = request_of(op);
+    mcax_remote_t *remote = request->remote;
+    op_dequeue(op);
+    leave_windows(op->peer, request);
+    if (likely(status == MCAX_OK))
+        op_finish(op);
+    else if (status == MCAX_CANCELLED && request->is_aborted)
+        op_fail(op, status, ABORTED_ERROR);
+    else
+        op_fail(op, status, "%s", error ? error : remote_error(remote, status));
+    remote_end_op(remote);
+}
+
+static void release_buffer(struct op *op)
+{
+    if (op->gpu)
+        gpu_buffer_release(op);
+    if (op->has_hold)
+        region_release(request_of(op)->local);
+    op->has_hold = false;
+}
+
+/* ---- Taking it back ---- */
+
+static bool emit_withdrawal(struct op *op)
+{
+    if (!btl_send(op->peer, op->lane, request_header(op, PACKET_WITHDRAW, 0, 0), NULL, 0))
+        return false;
+    op_dequeue(op);
+    op_note_long(op); /* nobody may be waiting for the answer, and what comes before that must not clog the btl */
+    return true;
+}
+
+static void withdraw(struct op *op, mcax_status_t status, const char *error)
+{
+    op_record_failure(op, status, error);
+    if (request_of(op)->is_withdrawn)
+        return;
+    request_of(op)->is_withdrawn = true;
+    op->keeps_turn = false;
+    sendq_push_interleaved(op, emit_withdrawal);
+    admit_waiting_get(op->peer);
+}
+
+void request_give_up(struct op *op, mcax_status_t status, const char *error)
+{
+    if (request_of(op)->has_sent)
+        withdraw(op, status, error);
+    else
+        request_finish(op, status, error);
+}
+
+static void cancel_request(struct op *op)
+{
+    if (request_of(op)->has_begun)
+        return;
+    if (op->transfer)
+        zcopy_cancel(op);
+    else
+        request_finish(op, MCAX_CANCELLED, NULL);
+}
+
+static void abort_request(struct op *op)
+{
+    request_of(op)->is_aborted = true;
+    if (op->transfer) {
+        zcopy_stop(op, MCAX_CANCELLED);
+    } else if (request_of(op)->has_sent) {
+        withdraw(op, MCAX_CANCELLED, ABORTED_ERROR);
+        op_disown(op);
+    } else {
+        request_finish(op, MCAX_CANCELLED, NULL);
+    }
+}
+
+/* A transfer has been halted by now, and ends its operation itself. */
+static void abandon_request(struct op *op)
+{
+    if (!op->transfer)
+        request_finish(op, op->peer->teardown.status, peer_reason(op->peer));
+}
+
+const struct op_type request_type = {.cancel = cancel_request,
+                                     .abort = abort_request,
+                                     .abandon = abandon_request,
+                                     .release = release_buffer,
+                                     .is_one_sided = true};
+
+/* ---- Answers ---- */
+
+static void finish_answered(struct op *op)
+{
+    const struct request *request = request_of(op);
+    if (unlikely(op->gpu))
+        gpu_buffer_finish_writes(op);
+    if (request->status == MCAX_OK && request->kind != REQUEST_ATOMIC && request->kind != REQUEST_SIGNAL)
+        context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
+    request_finish(op, request->status, NULL);
+}
+
+/* This runs inside a btl's call, so an end that might release the remote has to be deferred. */
+static void end_after_answer(struct op *op)
+{
+    if (likely(remote_is_in_service(request_of(op)->remote)))
+        finish_answered(op);
+    else
+        op_defer(op, finish_answered);
+}
+
+void request_count_answer(struct op *op)
+{
+    struct request *request = request_of(op);
+    if (request->kind == REQUEST_GET) {
+        peer_rma(op->peer)->gets_in_flight--;
+        admit_waiting_get(op->peer);
+    }
+    if (--request->answers_due == 0 && !op->queue) /* it is in a queue while it has more to send */
+        end_after_answer(op);
+}
+
+static struct op *find_awaiting_answer(struct peer *peer, uint32_t id)
+{
+    struct op *op = peer_find_op(peer, id, &request_type);
+    return op && (request_of(op)->answers_due > 0 || request_of(op)->is_withdrawn) ? op : NULL;
+}
+
+struct op *request_find(struct peer *peer, uint32_t id, enum request_kind kind)
+{
+    struct op *op = find_awaiting_answer(peer, id);
+    return op && request_of(op)->kind == kind ? op : NULL;
+}
+
+bool request_on_ack(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_awaiting_answer(peer, packet.op);
+    if (!op)
+        return false;
+    struct request *request = request_of(op);
+    if (unlikely(request->is_withdrawn)) {
+        request->status = MCAX_CANCELLED;
+        if (-packet.detail == MCAX_CANCELLED)
+            end_after_answer(op);
+        return true;
+    }
+    if (packet.detail != 0)
+        request->status = -packet.detail == MCAX_REVOKED ? MCAX_REVOKED : MCAX_SYSTEM;
+    else if (request->kind == REQUEST_ATOMIC && op->data)
+        memcpy(op->data, &packet.a, sizeof packet.a);
+    request_count_answer(op);
+    return true;
+}
+
+/* ---- Zero-copy transfers ---- */
+
+void request_start_transfer(struct op *op, enum path path, const struct remote_range *range,
+                            const mcax_transfer_t *transfer, const struct zcopy_callbacks *callbacks)
+{
+    request_of(op)->remote->transfers++;
+    zcopy_start(op, path, &range->attachment, transfer, callbacks);
+}
+
+void request_end_transfer(struct op *op, const struct zcopy_decline *decline)
+{
+    struct request *request = request_of(op);
+    request->remote->transfers--;
+    request->has_begun |= !decline || decline->has_begun;
+    if (!decline)
+        return;
+    request->excluded_paths |= decline->path;
+    if (decline->is_for_good)
+        remote_exclude_path(request->remote, decline->path);
+}
+
+static bool is_request_on(const struct op *op, const void *remote)
+{
+    return op->type == &request_type && request_of(op)->remote == remote;
+}
+
+void requests_halt_transfers(const mcax_remote_t *remote)
+{
+    zcopy_halt(remote->peer, remote->status, is_request_on, remote);
+}

@@ -1,0 +1,100 @@
+/* Describing a run to its target, and then sending or receiving its bytes. `op->owned` is its struct pieces. */
+#include "core/rma/run.h"
+
+#include "core/peer/send_queue.h"
+#include "core/rma/path.h"
+#include "core/rma/pieces.h"
+#include "core/rma/region.h"
+#include "core/rma/request.h"
+
+#include <stdlib.h>
+
+size_t run_max_spans(const struct peer *peer)
+{
+    const size_t fixed = sizeof(struct run_description) + MCAX_MAX_STRIDES * sizeof(mcax_stride_t);
+    return smaller((btl_max_reserve(peer) - fixed) / sizeof(mcax_span_t), MAX_RUN_SPANS);
+}
+
+static bool emit_put_data(struct op *op)
+{
+    const mcax_remote_t *remote = request_of(op)->remote;
+    if (unlikely(remote->status != MCAX_OK)) {
+        request_give_up(op, remote->status, remote_error(remote, remote->status));
+        return true;
+    }
+    bool is_last;
+    const mcax_status_t status = pieces_send(op, PACKET_RUN_PUT_DATA, op->id, &is_last);
+    if (status == MCAX_OK)
+        request_on_sent(op, is_last, is_last);
+    else if (status != MCAX_BUSY)
+        request_give_up(op, status, mcax_last_error());
+    return status != MCAX_BUSY;
+}
+
+static bool emit_description(struct op *op)
+{
+    const struct walker *walker = &((struct pieces *)op->owned)->walker;
+    const struct pattern *pattern = &walker->pattern;
+    const struct run_description description = {walker->passed, op->size, pattern->stride_count, pattern->outer};
+    const size_t strides_size = pattern->stride_count * sizeof(mcax_stride_t);
+    const size_t spans_size = pattern->span_count * sizeof(mcax_span_t);
+    const size_t size = sizeof description + strides_size + spans_size;
+    char *data = btl_reserve(op->peer, op->lane, size);
+    if (!data)
+        return false;
+    char *strides = mempcpy(data, &description, sizeof description);
+    memcpy(mempcpy(strides, pattern->strides, strides_size), pattern->spans, spans_size);
+
+    const bool is_put = request_of(op)->kind == REQUEST_PUT_RUN;
+    if (!btl_send(op->peer, op->lane, request_header(op, PACKET_RUN, is_put, 0), data, size))
+        return false;
+    context_count(op->mcax, COUNT_DESCRIBED_BYTES, (int64_t)size);
+    op->emit = emit_put_data;
+    if (!is_put && op->size > LONG_OP_BYTES / peer_rma(op->peer)->runs) /* it is large, or one of many */
+        op_note_long(op);
+    request_on_sent(op, !is_put, !is_put);
+    return true;
+}
+
+bool run_start(struct op *batch_op, const struct part *part, bool is_put, const struct walker *at, uint64_t length)
+{
+    /* A read needs a GPU buffer only for its flag, which every staged write of the run shares. */
+    const bool is_staged_read = !is_put && part->local->has_gpu;
+    struct gpu_buffer *gpu = is_staged_read ? gpu_buffer_create(&(mcax_gpu_memory_t){0}) : NULL;
+    struct pieces *pieces = gpu || !is_staged_read ? pieces_create(&at->pattern, at->pattern.spans, is_put) : NULL;
+    struct op *op = pieces ? op_create_sibling(batch_op, &request_type) : NULL;
+    if (!op) {
+        free(gpu);
+        free(pieces);
+        return false;
+    }
+    request_init(op, part->remote, is_put ? REQUEST_PUT_RUN : REQUEST_GET_RUN);
+    pieces_select(pieces, part->local, false, at->passed, length);
+    op->owned = pieces;
+    op->gpu = gpu;
+    op->size = length;
+    op->has_hold = part->region != NULL;
+    region_hold(part->region);
+    request_of(op)->local = part->region;
+    request_of(op)->has_begun = true; /* mcax_cancel takes back all of a batch, or none */
+    peer_rma(op->peer)->runs++;
+    rma_log_staging(part->remote, !part->local->has_host);
+    sendq_start_interleaved(op, emit_description);
+    return true;
+}
+
+bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct op *op = request_find(peer, packet.op, REQUEST_GET_RUN);
+    if (unlikely(!op || request_of(op)->is_withdrawn))
+        return op != NULL;
+    struct pieces *pieces = op->owned;
+    if (!pieces_store(op->mcax, pieces, op->gpu ? &op->gpu->has_failed : NULL, data, size) ||
+        (packet.detail != 0) != (pieces->left == 0))
+        return false;
+    if (op->is_long)
+        op_note_long(op);
+    if (packet.detail)
+        request_count_answer(op);
+    return true;
+}

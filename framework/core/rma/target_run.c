@@ -1,0 +1,120 @@
+/* The target's side of runs; see run.h. A service's `op->owned` is its struct pieces. */
+#include "core/rma/target.h"
+
+#include "core/peer/send_queue.h"
+#include "core/peer/state.h"
+#include "core/progress/progress_thread.h"
+#include "core/rma/pieces.h"
+
+#include <stdlib.h>
+
+static bool emit_get_data(struct op *op)
+{
+    if (service_end_if_revoked(op))
+        return true;
+    bool is_last;
+    const mcax_status_t status = pieces_send(op, PACKET_RUN_GET_DATA, service_of(op)->request, &is_last);
+    if (status == MCAX_BUSY)
+        return false;
+    if (status != MCAX_OK)
+        service_fail(op, mcax_last_error());
+    else if (is_last)
+        service_finish(op);
+    return true;
+}
+
+/* Reads all but the spans, and returns where those are. NULL if the sizes do not agree. */
+static const char *read_description(const char *data, size_t size, struct run_description *run, struct pattern *pattern)
+{
+    if (size < sizeof *run)
+        return NULL;
+    memcpy(run, data, sizeof *run);
+    const size_t strides_size = run->stride_count * sizeof(mcax_stride_t);
+    if (run->stride_count > MCAX_MAX_STRIDES || run->outer > run->stride_count || size - sizeof *run < strides_size)
+        return NULL;
+    const size_t spans_size = size - sizeof *run - strides_size;
+    *pattern = (struct pattern){NULL, spans_size / sizeof(mcax_span_t), .stride_count = run->stride_count, run->outer};
+    memcpy(pattern->strides, data + sizeof *run, strides_size);
+    const bool is_list = spans_size % sizeof(mcax_span_t) == 0 && pattern->span_count <= MAX_RUN_SPANS;
+    return is_list ? data + sizeof *run + strides_size : NULL;
+}
+
+/* An initiator checks the same before it sends, so a run that fails here breaks the protocol. */
+static bool region_allows_run(const mcax_region_t *region, bool is_put, const struct run_description *run,
+                              const struct pattern *pattern)
+{
+    for (size_t i = 0; i < pattern->span_count; i++)
+        if (pattern->spans[i].size == 0)
+            return false;
+    struct reach reach;
+    return (region->shape.access & (is_put ? MCAX_WRITE : MCAX_READ)) && pattern_measure(pattern, &reach) &&
+           reach.remote_end <= region->layout.size && run->length > 0 && fits(run->start, run->length, reach.bytes);
+}
+
+/* A put whose grant has been revoked gets no service, and is refused when its last packet comes. */
+bool target_on_run(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    const bool is_put = packet.detail != 0;
+    struct run_description run;
+    struct pattern pattern;
+    const char *spans = read_description(data, size, &run, &pattern);
+    if (!spans || peer_rma(peer)->served_runs == RUN_WINDOW)
+        return false;
+    const struct grant *grant = grant_for_request(peer, packet.a);
+    if (!grant) {
+        if (!is_put)
+            target_ack(peer, packet.op, MCAX_REVOKED, 0);
+        return true;
+    }
+
+    struct pieces *pieces = pieces_create(&pattern, spans, !is_put);
+    if (pieces && !region_allows_run(grant->region, is_put, &run, &pieces->walker.pattern)) {
+        free(pieces);
+        return false;
+    }
+    struct op *op = pieces ? service_create(grant, packet.op, is_put, true) : NULL;
+    if (!op) {
+        free(pieces);
+        peer_fail_no_memory(peer);
+        return true;
+    }
+    pieces_select(pieces, &grant->region->layout, true, run.start, run.length);
+    op->owned = pieces;
+    if (is_put)
+        lease_keep_short(peer->mcax); /* its bytes are on the way */
+    else
+        sendq_push_interleaved(op, emit_get_data);
+    return true;
+}
+
+/* The initiator's runs take turns, so the one that is found moves to the back, and the next is usually in front. */
+static struct service *find_put(struct peer *peer, uint32_t request)
+{
+    struct service *service;
+    DL_SEARCH_SCALAR(peer_rma(peer)->served_puts, service, request, request);
+    if (service) {
+        DL_DELETE(peer_rma(peer)->served_puts, service);
+        DL_APPEND(peer_rma(peer)->served_puts, service);
+    }
+    return service;
+}
+
+bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size)
+{
+    struct service *service = find_put(peer, packet.op);
+    struct grant *grant = service ? grant_for_request(peer, service->grant) : NULL;
+    if (grant) {
+        struct pieces *pieces = service->op->owned;
+        if (!pieces_store(peer->mcax, pieces, &grant->has_failed, data, size) ||
+            (packet.detail != 0) != (pieces->left == 0))
+            return false;
+    }
+    if (!packet.detail) {
+        lease_keep_short(peer->mcax); /* more of it is on the way */
+        return true;
+    }
+    if (service)
+        service_finish(service->op);
+    target_ack_put(peer, packet.op, grant);
+    return true;
+}
