@@ -8,18 +8,16 @@
 #include "core/peer/peer.h"
 #include "core/util/range_tree.h"
 
-/* The ways in which a rendezvous, a put, a get or an atomic can move its bytes. Each is a bit, so they form sets. */
+/* The ways in which an operation can move its bytes. Each is a bit, so they form sets. */
 enum path {
-    PATH_INLINE = 1 << 0, /* the calling thread loads or stores through the mapping, with no lock and no operation */
-
     /* The three zero-copy paths, which zcopy.h runs. */
-    PATH_BTL_TRANSFER = 1 << 1, /* the btl's `transfer`, such as CMA or RDMA */
-    PATH_CPU_COPY = 1 << 2,     /* a task of the core's copies through the mapping */
-    PATH_GPU_COPY = 1 << 3,     /* the accelerator copies through the mapping, since one end or both are on a GPU */
+    PATH_BTL_TRANSFER = 1 << 0, /* the btl's `transfer`, such as CMA or RDMA */
+    PATH_CPU_COPY = 1 << 1,     /* a task of the core's copies through the mapping */
+    PATH_GPU_COPY = 1 << 2,     /* the accelerator copies through the mapping, since one end or both are on a GPU */
 
-    PATH_PACKETS = 1 << 4,
-    PATH_STAGED = 1 << 5,  /* in packets, with GPU memory copied through host buffers */
-    PATH_REFUSED = 1 << 6, /* no path is allowed, so the operation fails */
+    PATH_PACKETS = 1 << 3,
+    PATH_STAGED = 1 << 4,  /* in packets, with GPU memory copied through host buffers */
+    PATH_REFUSED = 1 << 5, /* no path is allowed, so the operation fails */
 
     PATHS_ZCOPY = PATH_BTL_TRANSFER | PATH_CPU_COPY | PATH_GPU_COPY,
 };

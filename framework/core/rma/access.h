@@ -1,7 +1,7 @@
 /*
- * What the initiator's public functions share: checking an access against the remote, and PATH_INLINE. On that path the
- * calling thread uses the region's mapping with no lock and no fence. A hazard pointer keeps a revocation from
- * unmapping it meanwhile.
+ * What the initiator's public functions share: checking an access against the remote, and doing it inline. Then the
+ * calling thread uses the region's mapping with no operation, no lock and no fence. A hazard pointer keeps a revocation
+ * from unmapping it meanwhile.
  */
 #ifndef CORE_RMA_ACCESS_H
 #define CORE_RMA_ACCESS_H
