@@ -1,4 +1,4 @@
-/* Finds the address and size of an object with the buffer protocol, or of a DLPack capsule. */
+/* Finds the address and layout of an object with the buffer protocol, or of a DLPack capsule, and checks GPU memory. */
 #include "core.h"
 
 /* DLPack's DLTensor, with which the struct in a "dltensor" capsule begins. */
@@ -48,9 +48,21 @@ FUNCTION(plain_buffer_ref)
     return buffer_ref;
 }
 
+/* Returns the address of a memoryview's first element, whatever its layout, or None if it holds Python objects. */
+FUNCTION(view_address)
+{
+    PyObject *object;
+    Py_buffer view;
+    if (!PyArg_ParseTuple(args, "O", &object) || PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) < 0)
+        return NULL;
+    PyObject *address = holds_objects(view.format) ? Py_NewRef(Py_None) : PyLong_FromVoidPtr(view.buf);
+    PyBuffer_Release(&view);
+    return address;
+}
+
 /*
- * Returns (device type, address, bits of one element, shape, strides), the last two as raw int64 bytes. The capsule is
- * not consumed, so it keeps the tensor alive.
+ * Returns (device type, device id, address, type code, bits of one element, shape, strides), the last two as raw int64
+ * bytes. The capsule is not consumed, so it keeps the tensor alive.
  */
 FUNCTION(describe_tensor)
 {
@@ -60,9 +72,28 @@ FUNCTION(describe_tensor)
     if (!tensor)
         return NULL;
     Py_ssize_t size = tensor->dimensions * (Py_ssize_t)sizeof(int64_t);
-    return Py_BuildValue("iKiy#y#", tensor->device_type, (uintptr_t)tensor->data + tensor->byte_offset,
-                         tensor->bits * tensor->lanes, size ? (char *)tensor->shape : "", size, (char *)tensor->strides,
-                         size);
+    return Py_BuildValue("iiKiiy#y#", tensor->device_type, tensor->device_id,
+                         (uintptr_t)tensor->data + tensor->byte_offset, tensor->type_code, tensor->bits * tensor->lanes,
+                         size ? (char *)tensor->shape : "", size, (char *)tensor->strides, size);
 }
 
-PyMethodDef buffer_functions[] = {EXPORT(plain_buffer_ref), EXPORT(describe_tensor), {0}};
+FUNCTION(check_gpu_memory)
+{
+    struct context *context;
+    void *memory;
+    if (!PyArg_ParseTuple(args, "O&O&", as_open, &context, as_address, &memory))
+        return NULL;
+    return none_or_raise(WITHOUT_GIL(mcax_check_gpu_memory(context->mcax, memory)));
+}
+
+/* Returns a bytearray that is not zeroed, for a get to fill. */
+FUNCTION(unfilled_bytearray)
+{
+    Py_ssize_t size;
+    return PyArg_ParseTuple(args, "n", &size) ? PyByteArray_FromStringAndSize(NULL, size) : NULL;
+}
+
+PyMethodDef buffer_functions[] = {
+    EXPORT(unfilled_bytearray), EXPORT(plain_buffer_ref), EXPORT(view_address),
+    EXPORT(describe_tensor),    EXPORT(check_gpu_memory), {0},
+};

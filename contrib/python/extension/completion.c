@@ -100,19 +100,40 @@ FUNCTION(wait)
     return result;
 }
 
-FUNCTION(cancel)
+/* These three need no reservation, so one thread can end another's wait. */
+static PyObject *take_back(PyObject *args, mcax_status_t (*how)(mcax_completion_t *))
 {
     struct completion *completion;
-    return PyArg_ParseTuple(args, "O&", as_object, &completion) ? none_or_raise(mcax_cancel(completion->done)) : NULL;
+    return PyArg_ParseTuple(args, "O&", as_object, &completion) ? none_or_raise(how(completion->done)) : NULL;
 }
 
+FUNCTION(cancel)
+{
+    return take_back(args, mcax_cancel);
+}
+
+FUNCTION(abort)
+{
+    return take_back(args, mcax_abort);
+}
+
+FUNCTION(abort_one_sided)
+{
+    return take_back(args, mcax_abort_one_sided);
+}
+
+/* The stream belongs to the GPU that holds `memory`, or if that is 0, to the calling thread's CUDA context. */
 FUNCTION(after_stream)
 {
     struct completion *completion;
-    void *stream;
-    if (!PyArg_ParseTuple(args, "O&O&", as_open, &completion, as_address, &stream) || !mark_in_use(completion))
+    void *stream, *memory;
+    if (!PyArg_ParseTuple(args, "O&O&O&", as_open, &completion, as_address, &stream, as_address, &memory) ||
+        !mark_in_use(completion))
         return NULL;
-    return completion_end_call(completion, WITHOUT_GIL(mcax_after_stream(completion->done, stream)));
+    return completion_end_call(completion, WITHOUT_GIL(memory ? mcax_after_stream_of(completion->done, stream, memory)
+                                                              : mcax_after_stream(completion->done, stream)));
 }
 
-PyMethodDef completion_functions[] = {EXPORT(completion), EXPORT(wait), EXPORT(cancel), EXPORT(after_stream), {0}};
+PyMethodDef completion_functions[] = {
+    EXPORT(completion), EXPORT(wait), EXPORT(cancel), EXPORT(abort), EXPORT(abort_one_sided), EXPORT(after_stream), {0},
+};

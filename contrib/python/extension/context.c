@@ -1,16 +1,42 @@
 /* Opening, closing and inspecting a context; its peers. */
 #include "core.h"
 
+#include <stdlib.h>
+
 static unsigned generation;
+static struct context *open_contexts;
 
 void count_fork(void)
 {
     generation++;
+    open_contexts = NULL;
 }
 
 bool is_inherited(const struct context *context)
 {
     return context->generation != generation;
+}
+
+/*
+ * Runs once the interpreter has ended. So every atexit handler still finds its contexts open, and a daemon thread that
+ * waits in the library never returns to Python to raise. The buffers are still valid: a context that has not quiesced
+ * never releases them.
+ */
+void shut_down_at_exit(void)
+{
+    for (const struct context *context = open_contexts; context; context = context->next_open)
+        mcax_shutdown(context->mcax, EXIT_TIMEOUT_MS);
+    open_contexts = NULL;
+}
+
+static void mark_quiesced(struct context *context)
+{
+    context->is_quiesced = true;
+    struct context **link = &open_contexts;
+    while (*link && *link != context)
+        link = &(*link)->next_open;
+    if (*link)
+        *link = context->next_open;
 }
 
 /* A context that has not quiesced is leaked, since a peer may still write to its registered buffers. */
@@ -22,7 +48,7 @@ static void context_destroy(PyObject *capsule)
     mcax_close(context->mcax, 0);
     Py_XDECREF(context->region_buffers);
     Py_DECREF(context->add_event);
-    PyMem_Free(context);
+    free(context);
 }
 
 static bool open_with(struct context *context, PyObject *list)
@@ -55,6 +81,10 @@ FUNCTION(open)
     PyObject *result = context->region_buffers && open_with(context, settings)
                            ? Py_BuildValue("Os", capsule, mcax_address(context->mcax))
                            : NULL;
+    if (context->mcax) {
+        context->next_open = open_contexts;
+        open_contexts = context;
+    }
     Py_DECREF(capsule);
     return result;
 }
@@ -71,7 +101,7 @@ FUNCTION(shutdown)
     context->is_closed = true;
     mcax_status_t status = WITHOUT_GIL(mcax_shutdown(context->mcax, timeout_ms));
     if (status == MCAX_OK) {
-        context->is_quiesced = true;
+        mark_quiesced(context);
         reap_dropped_completions(context, SIZE_MAX);
         PyDict_Clear(context->region_buffers);
     }

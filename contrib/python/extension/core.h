@@ -6,7 +6,7 @@
  * the order of destruction, and the cycle collector, which cannot see into a capsule, cannot free a buffer that is in
  * use.
  *
- * The GIL guards everything that is declared here.
+ * The GIL guards everything that is declared here, except a context's events.
  */
 #ifndef MCAX_PYTHON_CORE_H
 #define MCAX_PYTHON_CORE_H
@@ -18,6 +18,9 @@
 #include <mcax.h>
 #include <stdbool.h>
 
+/* How long a context waits for its peers to confirm the close, when it is collected or the program is exiting. */
+enum { EXIT_TIMEOUT_MS = 2000 };
+
 /* The first member of every struct that a capsule points to. */
 struct object {
     struct context *context;
@@ -27,12 +30,15 @@ struct context {
     struct object object;
     PyObject *capsule;
     mcax_t *mcax;
-    unsigned generation;        /* the fork count at open; see is_inherited */
-    bool is_closed;             /* mcax_shutdown has been called, so nothing new may start */
-    bool is_quiesced;           /* mcax_shutdown has succeeded, so the library uses no buffer any more */
-    PyObject *region_buffers;   /* a dict of the keepalive of each registered region */
-    PyObject *add_event;        /* a callable that queues an event for Python's callbacks */
+    unsigned generation;                       /* the fork count at open; see is_inherited */
+    bool is_closed;                            /* mcax_shutdown has been called, so nothing new may start */
+    bool is_quiesced;                          /* mcax_shutdown has succeeded, so the library uses no buffer any more */
+    PyObject *region_buffers;                  /* a dict of the keepalive of each registered region */
+    PyObject *add_event;                       /* a callable that queues an event for Python's callbacks */
+    struct event *oldest_event, *newest_event; /* those that have yet to go to add_event; see callback.c */
+    bool has_lost_event;                       /* there was no memory for one */
     struct completion *dropped; /* the tail of a circular list of completions that were collected unfinished */
+    struct context *next_open;  /* in the list of contexts that have not quiesced; see shut_down_at_exit */
 };
 
 struct completion {
@@ -41,6 +47,15 @@ struct completion {
     PyObject *keepalives;    /* a list of the objects that its operations use */
     bool is_in_use;          /* a thread is calling the library with it, perhaps without the GIL */
     struct completion *next; /* in the context's `dropped` list */
+};
+
+struct region {
+    struct object object;
+    mcax_region_t *region; /* NULL while a thread deregisters it, and afterwards */
+    PyObject *name;        /* its key in the context's `region_buffers`; NULL once deregistered */
+    unsigned callers;      /* how many threads are calling the library with it, without the GIL */
+    bool is_closing;       /* no new call may use it */
+    bool is_temporary;     /* it is deregistered when its capsule is collected */
 };
 
 struct remote {
@@ -94,6 +109,7 @@ extern PyMethodDef context_functions[];
 void count_fork(void);
 /* Whether the context was opened by a parent process. A forked child must not use it, not even to free it. */
 bool is_inherited(const struct context *context);
+void shut_down_at_exit(void);
 
 /* ---- completion.c ---- */
 
@@ -108,9 +124,15 @@ void reap_dropped_completions(struct context *context, size_t count);
 bool completion_begin_call(struct completion *completion, PyObject *keepalive);
 PyObject *completion_end_call(struct completion *completion, mcax_status_t status);
 
+/* ---- region.c ---- */
+
+/* Like as_open, but also raises if the region is closed, or is being closed. */
+int as_region(PyObject *capsule, struct region **region);
+
 /* ---- The others ---- */
 
-extern PyMethodDef message_functions[], region_functions[], remote_functions[], buffer_functions[];
+extern PyMethodDef buffer_functions[], callback_functions[], memory_functions[], message_functions[], queue_functions[],
+    region_functions[], remote_functions[], span_functions[];
 extern PyType_Spec memory_spec;
 extern PyTypeObject *memory_type;
 

@@ -1,7 +1,4 @@
-/*
- * Messages and callbacks. The C callbacks only queue an event. Context.progress calls the Python callbacks after
- * mcax_progress has returned, which is why those may wait.
- */
+/* Sends, receives and probes. */
 #include "core.h"
 
 FUNCTION(send)
@@ -69,81 +66,42 @@ FUNCTION(recv_probed)
 FUNCTION(probe)
 {
     struct context *context;
-    uint64_t from, tag;
+    uint64_t from, tag, mask;
     int timeout_ms;
     mcax_message_t message;
-    if (!PyArg_ParseTuple(args, "O&O&O&i", as_open, &context, as_number, &from, as_number, &tag, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&i", as_open, &context, as_number, &from, as_number, &tag, as_number, &mask,
+                          &timeout_ms))
         return NULL;
-    mcax_status_t status = WITHOUT_GIL(mcax_probe(context->mcax, from, tag, &message, timeout_ms));
+    mcax_status_t status =
+        WITHOUT_GIL(mask == UINT64_MAX ? mcax_probe(context->mcax, from, tag, &message, timeout_ms)
+                                       : mcax_probe_masked(context->mcax, from, tag, mask, &message, timeout_ms));
     return status == MCAX_OK ? Py_BuildValue("KnK", message.from, message.size, message.tag) : wait_result(status);
 }
 
-/* ---- Callbacks ---- */
-
-static void add_event(const struct context *context, PyObject *event)
+/* It keeps the GIL for the same reason as recv. */
+FUNCTION(probe_later)
 {
-    PyObject *result = event ? PyObject_CallFunctionObjArgs(context->add_event, event, NULL) : NULL;
-    if (!result)
-        PyErr_WriteUnraisable(NULL);
-    Py_XDECREF(result);
-    Py_XDECREF(event);
+    struct completion *completion;
+    uint64_t from, tag;
+    PyObject *envelope;
+    if (!PyArg_ParseTuple(args, "O&O&O&Y", as_open, &completion, as_number, &from, as_number, &tag, &envelope) ||
+        !completion_begin_call(completion, envelope))
+        return NULL;
+    return completion_end_call(completion, mcax_probe_later(completion->object.context->mcax, from, tag,
+                                                            (void *)PyByteArray_AsString(envelope), completion->done));
 }
 
-static void queue_message_event(void *context, const mcax_message_t *message, const void *data)
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    add_event(context, Py_BuildValue("KnKy#", message->from, message->size, message->tag, message->size ? data : "",
-                                     message->size));
-    PyGILState_Release(state);
-}
-
-static void queue_peer_lost_event(void *context, mcax_peer_t peer)
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    add_event(context, PyLong_FromUnsignedLongLong(peer));
-    PyGILState_Release(state);
-}
-
-FUNCTION(on_message)
+FUNCTION(discard)
 {
     struct context *context;
-    uint64_t tag;
-    int is_wanted;
-    if (!PyArg_ParseTuple(args, "O&O&p", as_open, &context, as_number, &tag, &is_wanted))
+    uint64_t from, tag, mask;
+    size_t count;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_open, &context, as_number, &from, as_number, &tag, as_number, &mask))
         return NULL;
-    return none_or_raise(mcax_on_message(context->mcax, tag, is_wanted ? queue_message_event : NULL, context));
-}
-
-FUNCTION(on_peer_lost)
-{
-    struct context *context;
-    int is_wanted;
-    if (!PyArg_ParseTuple(args, "O&p", as_open, &context, &is_wanted))
-        return NULL;
-    return none_or_raise(mcax_on_peer_lost(context->mcax, is_wanted ? queue_peer_lost_event : NULL, context));
-}
-
-FUNCTION(progress)
-{
-    struct context *context;
-    int timeout_ms;
-    if (!PyArg_ParseTuple(args, "O&i", as_open, &context, &timeout_ms))
-        return NULL;
-    return wait_result(WITHOUT_GIL(mcax_progress(context->mcax, timeout_ms)));
-}
-
-/* Returns the context's file descriptor, and False instead of True if an event has come already. */
-FUNCTION(arm)
-{
-    struct context *context;
-    int fd;
-    if (!PyArg_ParseTuple(args, "O&", as_object, &context))
-        return NULL;
-    bool is_armed = WITHOUT_GIL(mcax_arm(context->mcax, &fd)) == MCAX_OK;
-    return Py_BuildValue("iO", fd, is_armed ? Py_True : Py_False);
+    mcax_status_t status = WITHOUT_GIL(mcax_discard(context->mcax, from, tag, mask, &count));
+    return status == MCAX_OK ? PyLong_FromSize_t(count) : raise_status(status);
 }
 
 PyMethodDef message_functions[] = {
-    EXPORT(send),         EXPORT(recv),     EXPORT(recv_probed), EXPORT(probe), EXPORT(on_message),
-    EXPORT(on_peer_lost), EXPORT(progress), EXPORT(arm),         {0},
+    EXPORT(send), EXPORT(recv), EXPORT(recv_probed), EXPORT(probe), EXPORT(probe_later), EXPORT(discard), {0},
 };

@@ -2,15 +2,21 @@
 #include "core.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 
 static PyObject *errors; /* a dict of exception classes, by status */
 
-PyObject *raise_text(mcax_status_t status, const char *text)
+static PyObject *error_class(mcax_status_t status)
 {
     PyObject *key = PyLong_FromLong(status);
     PyObject *type = key ? PyDict_GetItem(errors, key) : NULL;
     Py_XDECREF(key);
-    return PyErr_Format(type ? type : PyExc_RuntimeError, "%s", text);
+    return type ? type : PyExc_RuntimeError;
+}
+
+PyObject *raise_text(mcax_status_t status, const char *text)
+{
+    return PyErr_Format(error_class(status), "%s", text);
 }
 
 PyObject *raise_status(mcax_status_t status)
@@ -38,7 +44,8 @@ int as_number(PyObject *object, uint64_t *number)
     if (*number != UINT64_MAX || !PyErr_Occurred())
         return 1;
     PyErr_Clear();
-    raise_text(MCAX_INVALID, "offsets, sizes, tags and peers must be from 0 to 2**64 - 1");
+    PyErr_Format(error_class(MCAX_INVALID), "offsets, sizes, tags and peers must be from 0 to 2**64 - 1, not %S",
+                 object);
     return 0;
 }
 
@@ -68,14 +75,15 @@ int as_open(PyObject *capsule, void **object)
     return !((struct object *)*object)->context->is_closed || raise_text(MCAX_INVALID, "the context is closed");
 }
 
+/* Objects do not come from Python's allocator, since shut_down_at_exit reads contexts after Python has ended. */
 PyObject *capsule_new(struct context *context, size_t size, PyCapsule_Destructor destructor)
 {
-    struct object *object = PyMem_Calloc(1, size);
+    struct object *object = calloc(1, size);
     if (!object)
         return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(object, NULL, destructor);
     if (!capsule) {
-        PyMem_Free(object);
+        free(object);
     } else if (context) {
         object->context = context;
         Py_INCREF(context->capsule);
@@ -86,20 +94,24 @@ PyObject *capsule_new(struct context *context, size_t size, PyCapsule_Destructor
 void object_free(struct object *object)
 {
     PyObject *context = object->context->capsule;
-    PyMem_Free(object);
+    free(object);
     Py_DECREF(context);
 }
 
 PyMODINIT_FUNC PyInit__core(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mcax._core", .m_size = -1};
-    PyMethodDef *tables[] = {context_functions, completion_functions, message_functions,
-                             region_functions,  remote_functions,     buffer_functions};
+    PyMethodDef *tables[] = {buffer_functions, callback_functions, completion_functions, context_functions,
+                             memory_functions, message_functions,  queue_functions,      region_functions,
+                             remote_functions, span_functions};
     pthread_atfork(NULL, NULL, count_fork);
+    if (Py_AtExit(shut_down_at_exit) < 0)
+        return PyErr_Format(PyExc_ImportError, "Python has no room for another exit function; import mcax earlier");
     PyObject *module = PyModule_Create(&definition);
     bool is_ready =
         module && (errors = PyDict_New()) && (memory_type = (PyTypeObject *)PyType_FromSpec(&memory_spec)) &&
         PyModule_AddObjectRef(module, "errors", errors) == 0 && PyModule_AddType(module, memory_type) == 0 &&
+        PyModule_AddIntMacro(module, EXIT_TIMEOUT_MS) == 0 && PyModule_AddIntMacro(module, MCAX_MAX_STRIDES) == 0 &&
         PyModule_AddStringConstant(module, "version", mcax_version()) == 0;
     for (size_t i = 0; is_ready && i < sizeof tables / sizeof tables[0]; i++)
         is_ready = PyModule_AddFunctions(module, tables[i]) == 0;

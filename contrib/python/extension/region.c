@@ -1,113 +1,79 @@
 /*
- * Memory from mcax_alloc, and regions. A region stays registered until it is deregistered or its context shuts down,
- * even if its capsule is collected.
+ * Regions. A region stays registered until it is deregistered or its context shuts down, even if its capsule is
+ * collected. The exception is a temporary region, which the package makes for one operation. The completion that last
+ * uses it, for a batch or for its revocation, keeps its capsule until deregistering it needs no wait.
  */
 #include "core.h"
 
-struct memory {
-    PyObject head;
-    struct context *context;
-    void *address;
-    Py_ssize_t size;
-};
-
-struct region {
-    struct object object;
-    mcax_region_t *region; /* NULL while a thread deregisters it, and afterwards */
-    PyObject *name;        /* its key in the context's `region_buffers`; NULL once deregistered */
-};
-
-PyTypeObject *memory_type;
-
-static int memory_export(PyObject *self, Py_buffer *view, int flags)
+int as_region(PyObject *capsule, struct region **region)
 {
-    const struct memory *memory = (struct memory *)self;
-    view->obj = NULL;
-    return as_object(memory->context->capsule, &(void *){0})
-               ? PyBuffer_FillInfo(view, self, memory->address, memory->size, 0, flags)
-               : -1;
+    return as_open(capsule, (void **)region) &&
+           (!(*region)->is_closing || raise_text(MCAX_INVALID, "the region is closed; register the buffers again"));
 }
 
-static Py_ssize_t memory_length(PyObject *self)
+/* The entry is missing if a shutdown has cleared the dict. An exception may be on its way out, and must survive. */
+static void release_buffers(struct region *region)
 {
-    return ((struct memory *)self)->size;
-}
-
-static void memory_destroy(PyObject *self)
-{
-    const struct memory *memory = (struct memory *)self;
-    if (!is_inherited(memory->context))
-        mcax_free(memory->context->mcax, memory->address);
-    Py_DECREF(memory->context->capsule);
-    PyObject_Free(self);
-    Py_DECREF(memory_type);
-}
-
-PyType_Spec memory_spec = {
-    "mcax.Memory", sizeof(struct memory), .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){
-        {Py_tp_doc,
-         "Host memory from Context.alloc, with the buffer protocol. It is freed when nothing refers to it any more, "
-         "and stays valid after its context is closed."},
-        {Py_bf_getbuffer, (void *)memory_export},
-        {Py_sq_length, (void *)memory_length},
-        {Py_tp_dealloc, (void *)memory_destroy},
-        {0},
-    }};
-
-FUNCTION(alloc)
-{
-    struct context *context;
-    uint64_t size;
-    if (!PyArg_ParseTuple(args, "O&O&", as_open, &context, as_number, &size))
-        return NULL;
-    struct memory *memory = (struct memory *)PyType_GenericAlloc(memory_type, 0);
-    if (!memory)
-        return NULL;
-    memory->context = context;
-    memory->size = (Py_ssize_t)size;
-    Py_INCREF(context->capsule);
-    mcax_status_t status = WITHOUT_GIL(mcax_alloc(context->mcax, size, &memory->address));
-    if (status == MCAX_OK)
-        return &memory->head;
-    raise_status(status);
-    Py_DECREF(memory);
-    return NULL;
+    PyObject *name = region->name, *type, *value, *traceback;
+    region->name = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyDict_DelItem(region->object.context->region_buffers, name);
+    PyErr_Restore(type, value, traceback);
+    Py_DECREF(name);
 }
 
 static void region_destroy(PyObject *capsule)
 {
     struct region *region = object_of(capsule);
+    if (region->is_temporary && region->name && !is_inherited(region->object.context) &&
+        mcax_deregister(region->region, 0) == MCAX_OK)
+        release_buffers(region);
     Py_XDECREF(region->name);
     object_free(&region->object);
 }
 
-/* The keepalive is stored before mcax_register, so that the memory is never registered without a reference to it. */
+/*
+ * `ranges` holds an array of mcax_range_t. The keepalive is stored first, so that the memory is never registered
+ * without a reference to it.
+ */
 FUNCTION(register)
 {
     struct context *context;
     PyObject *keepalive, *name;
-    void *address;
-    uint64_t size;
-    int is_writable;
-    if (!PyArg_ParseTuple(args, "O&(OO&O&)pO", as_open, &context, &keepalive, as_address, &address, as_number, &size,
-                          &is_writable, &name))
+    const char *ranges;
+    Py_ssize_t size;
+    unsigned access;
+    int is_temporary;
+    if (!PyArg_ParseTuple(args, "O&Oy#IpO", as_open, &context, &keepalive, &ranges, &size, &access, &is_temporary,
+                          &name))
         return NULL;
-    PyObject *capsule = capsule_new(context, sizeof(struct region), region_destroy), *result = NULL;
-    if (capsule && PyDict_SetItem(context->region_buffers, name, keepalive) == 0) {
-        struct region *region = object_of(capsule);
-        region->name = Py_NewRef(name);
-        mcax_status_t status =
-            mcax_register(context->mcax, address, size, MCAX_READ | (is_writable ? MCAX_WRITE : 0), &region->region);
-        if (status != MCAX_OK)
-            PyDict_DelItem(context->region_buffers, name);
-        result =
-            status == MCAX_OK ? Py_BuildValue("Os", capsule, mcax_region_key(region->region)) : raise_status(status);
+    PyObject *capsule = capsule_new(context, sizeof(struct region), region_destroy);
+    if (!capsule || PyDict_SetItem(context->region_buffers, name, keepalive) < 0) {
+        Py_XDECREF(capsule);
+        return NULL;
     }
-    Py_XDECREF(capsule);
-    return result;
+    struct region *region = object_of(capsule);
+    region->name = Py_NewRef(name);
+    mcax_status_t status = mcax_register_ranges(context->mcax, (const mcax_range_t *)ranges,
+                                                (size_t)size / sizeof(mcax_range_t), access, &region->region);
+    if (status == MCAX_OK) {
+        region->is_temporary = is_temporary;
+        return capsule;
+    }
+    raise_status(status);
+    release_buffers(region);
+    Py_DECREF(capsule);
+    return NULL;
 }
 
+FUNCTION(region_key)
+{
+    struct region *region;
+    return PyArg_ParseTuple(args, "O&", as_region, &region) ? PyUnicode_FromString(mcax_region_key(region->region))
+                                                            : NULL;
+}
+
+/* mcax_deregister frees the region, so it raises BusyError while another thread is in a call with it. */
 FUNCTION(deregister)
 {
     PyObject *capsule;
@@ -117,21 +83,50 @@ FUNCTION(deregister)
         return NULL;
     if (!region->name || is_inherited(region->object.context))
         Py_RETURN_TRUE;
+    region->is_closing = true;
     mcax_region_t *taken = region->region;
-    if (!taken)
-        return raise_text(MCAX_BUSY, "another thread is closing this region");
+    if (!taken || region->callers > 0)
+        return raise_text(MCAX_BUSY, "another thread is using this region");
     region->region = NULL;
     mcax_status_t status = WITHOUT_GIL(mcax_deregister(taken, timeout_ms));
     if (status != MCAX_OK) {
         region->region = taken;
         return wait_result(status);
     }
-    PyObject *name = region->name;
-    region->name = NULL;
-    if (PyDict_DelItem(region->object.context->region_buffers, name) < 0) /* a shutdown has cleared the dict */
-        PyErr_Clear();
-    Py_DECREF(name);
+    release_buffers(region);
     Py_RETURN_TRUE;
 }
 
-PyMethodDef region_functions[] = {EXPORT(alloc), EXPORT(register), EXPORT(deregister), {0}};
+/* Starts to wait until deregister would not wait. Raises BusyError while another thread is calling that. */
+FUNCTION(revoke)
+{
+    struct completion *completion;
+    struct region *region;
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(args, "O&O", as_open, &completion, &capsule) || !as_open(capsule, (void **)&region))
+        return NULL;
+    if (!region->region || region->callers > 0)
+        return raise_text(MCAX_BUSY, "another thread is using this region");
+    if (!completion_begin_call(completion, capsule))
+        return NULL;
+    region->is_closing = true;
+    return completion_end_call(completion, mcax_revoke(region->region, completion->done));
+}
+
+/* Returns a tuple of the word's new value, or False. */
+FUNCTION(wait_signal)
+{
+    struct region *region;
+    uint64_t offset, value;
+    int timeout_ms;
+    if (!PyArg_ParseTuple(args, "O&O&O&i", as_region, &region, as_number, &offset, as_number, &value, &timeout_ms))
+        return NULL;
+    region->callers++;
+    mcax_status_t status = WITHOUT_GIL(mcax_wait_signal(region->region, offset, &value, timeout_ms));
+    region->callers--;
+    return status == MCAX_OK ? Py_BuildValue("(K)", value) : wait_result(status);
+}
+
+PyMethodDef region_functions[] = {
+    EXPORT(register), EXPORT(region_key), EXPORT(deregister), EXPORT(revoke), EXPORT(wait_signal), {0},
+};

@@ -1,5 +1,6 @@
 """Functions that peer processes run, and helpers, for several test modules."""
 
+import asyncio
 import contextlib
 
 import numpy as np
@@ -10,6 +11,10 @@ import mcax
 WORDS = 1 << 20
 on_every_btl = pytest.mark.parametrize(
     "settings", [{"btl": "smcuda"}, {"btl": "ucx"}], ids=["smcuda", "ucx"], indirect=True
+)
+
+on_paths_that_need_the_owner = pytest.mark.parametrize(
+    "settings", [{"btl": "smcuda", "btl_smcuda_use_cma": False}, {"btl": "ucx"}], ids=["copy", "ucx"], indirect=True
 )
 
 
@@ -38,3 +43,23 @@ def echo(ctx, parent):
 
 def attach_to_child(ctx, child):
     return ctx.attach(ctx.recv(source=child.peer).data.decode())
+
+
+def send_words(ctx, parent):
+    """Posts a message whose bytes move only while this process runs, if CMA is off, and then a short one."""
+    ctx.transfer().send(parent, np.arange(WORDS)).send(parent, b"second")
+    ctx.send(parent, b"posted", 1)
+    wait_for_disconnect(ctx, parent)
+
+
+def stopped_sender(ctx, start):
+    child = start(send_words)
+    ctx.recv(1, timeout=60)
+    child.stop()
+    return child
+
+
+def publish_arrays(ctx, parent):
+    region = asyncio.run(ctx.publish_async({"columns": np.arange(WORDS).reshape(1024, 1024)}))
+    ctx.send(parent, region.key.encode())
+    wait_for_disconnect(ctx, parent)

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import inspect
 import selectors
+import sys
 import threading
 
 import numpy as np
 import pytest
-from peers import WORDS, attach_and_wait, attach_to_child, echo, on_every_btl, serve_words
+from peers import WORDS, attach_and_wait, attach_to_child, echo, on_every_btl, serve_words, stopped_sender
 
 import mcax
 
@@ -122,16 +124,9 @@ def test_closing_wakes_the_waiters(ctx):
     assert [type(error) for error in asyncio.run(main())] == [mcax.InvalidError, mcax.CancelledError]
 
 
-def send_words(ctx, parent):
-    transfer = ctx.transfer().send(parent, np.arange(WORDS))
-    transfer.wait()
-
-
 @pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
 def test_a_cancelled_receive_leaves_its_message_to_the_next(ctx, start):
-    child = start(send_words)
-    ctx.probe(timeout=60)
-    child.stop()
+    child = stopped_sender(ctx, start)
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(ctx.recv_async(), 0.05))
     child.resume()
@@ -168,3 +163,158 @@ def test_one_task_at_a_time_awaits_a_transfer(ctx, me):
         return await first
 
     assert asyncio.run(main()) == [mcax.Message(me, 1, 0)]
+
+
+def test_an_event_wakes_only_its_own_task(ctx, me):
+    """It counts Python's calls, so idle tasks that woke, or were merely looked at, would show."""
+
+    async def calls_per_round_trip(idle_count):
+        idle = [asyncio.create_task(ctx.recv_async(100 + i % 7 if i % 2 else 200 + i)) for i in range(idle_count)]
+        idle += [asyncio.ensure_future(ctx.transfer().recv_into(bytearray(1), 99)) for _ in range(idle_count)]
+        await asyncio.sleep(0)
+        calls = []
+        sys.setprofile(lambda *_: calls.append(None))
+        for _ in range(50):
+            asyncio.get_running_loop().call_soon(ctx.send, me, b"x")
+            await ctx.recv_async()
+        sys.setprofile(None)
+        for task in idle:
+            task.cancel()
+        await asyncio.gather(*idle, return_exceptions=True)
+        return len(calls) / 50
+
+    assert asyncio.run(calls_per_round_trip(512)) < asyncio.run(calls_per_round_trip(0)) + 512
+
+
+def test_tasks_that_want_the_same_messages_take_them_in_turn(ctx, me):
+    async def main():
+        tasks = [asyncio.create_task(ctx.recv_async()) for _ in range(100)]
+        await asyncio.sleep(0)
+        tasks.pop(0).cancel()
+        for number in range(99):
+            await ctx.send_async(me, bytes([number]))
+        return [message.data[0] for message in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(main()) == list(range(99))
+
+
+def test_every_method_with_a_timeout_has_a_coroutine():
+    for kind in mcax.Context, mcax.Region, mcax.Remote, mcax.TransferQueue:
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            parameters = inspect.signature(method).parameters
+            if "timeout" in parameters and not name.startswith("_"):
+                coroutine = getattr(kind, f"{name}_async")
+                assert inspect.iscoroutinefunction(coroutine)
+                assert list(inspect.signature(coroutine).parameters) == [
+                    each for each in parameters if not each.endswith("timeout")
+                ]
+
+
+def test_the_coroutines_do_what_their_blocking_forms_do():
+    async def main():
+        async with mcax.Context() as ctx:
+            me, words, out = await ctx.connect_async(ctx.address), np.arange(8), np.zeros(8, int)
+            region = await ctx.register_async(words, writable=True)
+            async with region, await ctx.attach_async(region.key) as remote:
+                signal = asyncio.create_task(region.wait_signal_async(0, 0))
+                await remote.put_async(np.array([10]), 8)
+                await remote.put_pages_async(np.array([20]), [0], [2], 8)
+                await remote.put_spans_async(np.array([30]), [0], [24], 8)
+                assert await remote.atomic_async(32, "add", 36) == 4 and await remote.compare_swap_async(40, 5, 50) == 5
+                assert not signal.done()
+                await remote.put_signal_async(np.array([60]), 48, 0, "swap", 9)
+                assert await signal == 9
+                await remote.get_async(out[:5])
+                await remote.get_pages_async(out, [5], [5], 8)
+                await remote.get_spans_async(out, [48], [48], 16)
+            assert list(out) == [9, 10, 20, 30, 40, 50, 60, 7]
+
+            probes = asyncio.gather(ctx.probe_async(7), ctx.probe_async(mask=0))
+            await asyncio.sleep(0)
+            await ctx.send_async(me, words[:1], 7)
+            assert await probes == [await ctx.recv_into_async(out[1:], 7)] * 2 and out[1] == 9
+
+            queue, transfer = ctx.transfer_queue(), ctx.transfer().recv_into(out)
+            queue.add(transfer)
+            asyncio.get_running_loop().call_later(0.01, ctx.send, me, b"")
+            assert await queue.take_async() == [transfer]
+        with pytest.raises(mcax.InvalidError, match="closed"):
+            ctx.transfer()
+
+    asyncio.run(main())
+
+
+def test_work_that_the_application_leaves_does_not_hold_up_other_tasks(ctx, me):
+    """While a queue has finished transfers or callbacks are due, the library refuses to arm its descriptor."""
+    queue = ctx.transfer_queue()
+    queue.add(ctx.transfer().send(me, b"", 1).send(me, b"", 1))
+    ctx.on_message(1, lambda _: None)
+
+    async def main():
+        await ctx.progress_async(limit=1)
+        asyncio.get_running_loop().call_later(0.05, ctx.send, me, b"late")
+        return await ctx.recv_async()
+
+    assert asyncio.run(main()).data == b"late" and len(queue.take()) == 1 and ctx.progress(60)
+
+
+def test_async_callbacks_run_side_by_side_and_report_their_errors(ctx, me):
+    async def main():
+        released, errors = asyncio.Event(), asyncio.Queue()
+        asyncio.get_running_loop().set_exception_handler(lambda _, report: errors.put_nowait(report["exception"]))
+
+        async def handle(message):
+            if message.data == b"first":
+                await released.wait()
+                raise KeyError("after the second")
+            released.set()
+
+        async def serve():
+            while True:
+                await ctx.progress_async()
+
+        ctx.on_message(1, handle)
+        server = asyncio.create_task(serve())
+        for data in b"first", b"second":
+            await ctx.send_async(me, data, 1)
+        assert (await errors.get()).args == ("after the second",)
+        server.cancel()
+
+    asyncio.run(main())
+
+
+def test_an_async_callback_runs_without_an_event_loop(ctx, me):
+    async def answer(message):
+        await asyncio.sleep(0)
+        await ctx.send_async(me, message.data.upper(), 2)
+
+    ctx.on_message(1, answer)
+    ctx.send(me, b"hello", 1)
+    assert ctx.progress(60) and ctx.recv(2, timeout=60).data == b"HELLO"
+
+
+def test_a_flood_of_callbacks_leaves_the_loop_running(ctx, me):
+    ctx.on_message(1, lambda message: ctx.send(me, b"", 1))
+    ctx.send(me, b"", 1)
+
+    async def serve():
+        while True:
+            await ctx.progress_async()
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(serve(), 0.02))
+
+
+def test_two_tasks_close_one_region(ctx, start):
+    child, region = start(attach_and_wait), ctx.register(ctx.alloc(4096))
+    ctx.send(child.peer, region.key.encode())
+    ctx.recv()
+    child.stop()
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, child.resume)
+        await asyncio.gather(region.close_async(), region.close_async())
+
+    asyncio.run(main())
+    with pytest.raises(mcax.RevokedError):
+        ctx.attach(region.key)

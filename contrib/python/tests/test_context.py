@@ -67,12 +67,14 @@ def test_a_bad_timeout_is_refused_before_anything_moves(ctx, me, timeout):
     assert word == bytes(8) and ctx.probe() is None
 
 
-def test_an_address_or_key_that_is_not_text_is_refused_by_name(ctx):
-    with pytest.raises(TypeError, match="`address` must be str, not bytes; decode it first"):
-        ctx.connect(ctx.address.encode())
-    with pytest.raises(TypeError, match="`key` must be str, not bytes; decode it first"):
-        ctx.attach(ctx.register(bytes(8)).key.encode())
-    with pytest.raises(TypeError, match="`key` must be str, not Region$"):
+def test_an_address_or_key_may_be_bytes(ctx):
+    key = ctx.register(bytes(8)).key.encode()
+    assert ctx.attach(key).owner == ctx.attach(bytearray(key)).owner == ctx.connect(ctx.address.encode())
+    with pytest.raises(mcax.InvalidError, match="`key` has a zero byte"):
+        ctx.attach(key + bytes(4))
+    with pytest.raises(mcax.InvalidError, match="key"):
+        ctx.attach(b"\xff" + key)
+    with pytest.raises(TypeError, match="`key` must be str or bytes, not Region$"):
         ctx.attach(ctx.register(bytes(8)))
 
 
@@ -91,10 +93,11 @@ def test_a_closed_context_refuses():
 
 
 RANKS = """
-import mcax
+import asyncio, os, mcax
 with mcax.Context() as ctx:
-    rank, size = ctx.join()
+    rank, size = asyncio.run(ctx.join_async()) if os.environ["PMIX_RANK"] == "1" else ctx.join()
     ctx.send(ctx.connect_rank((rank + 1) % size), bytes([rank]))
+    assert asyncio.run(ctx.connect_rank_async(rank)) == ctx.connect(ctx.address)
     assert ctx.recv().data == bytes([(rank - 1) % size]) and size == 3
 """
 

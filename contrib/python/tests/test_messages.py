@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from peers import echo, on_every_btl, wait_for_disconnect
+from peers import WORDS, echo, on_every_btl, stopped_sender, wait_for_disconnect
 
 import mcax
 
@@ -96,3 +96,44 @@ def test_callbacks_may_wait_and_raise(ctx, me):
     ctx.on_message(5, None)
     ctx.send(me, b"plain", 5)
     assert ctx.recv(5).data == b"plain"
+
+
+def test_progress_runs_no_more_callbacks_than_its_limit(ctx, me):
+    seen = []
+    for number in range(10):
+        ctx.send(me, bytes([number]))
+    ctx.send(me, b"", 1)
+    ctx.recv(1)
+    ctx.on_message(0, lambda message: seen.append(message.data[0]))
+    assert ctx.progress(60, limit=4) and seen == [0, 1, 2, 3]
+    assert ctx.progress(60) and seen == list(range(10))
+    with pytest.raises(mcax.InvalidError, match="limit"):
+        ctx.progress(limit=0)
+
+
+def test_messages_of_unknown_tags_are_found_and_discarded(ctx, me):
+    for tag in (0x105, 0x207, 0x109, 0x300):
+        ctx.send(me, b"stale", tag)
+    ctx.probe(0x300, timeout=60)
+    assert ctx.probe(mask=0) == mcax.Message(me, 5, 0x105) and ctx.probe(0x200, mask=0xF00).tag == 0x207
+    assert ctx.discard(0x100, mask=0xF00) == 2 and ctx.discard(0x207, me) == 1
+    assert ctx.probe(mask=0).tag == 0x300
+
+
+@pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
+def test_a_stopped_sender_holds_up_only_its_own_messages(ctx, me, start):
+    child = stopped_sender(ctx, start)
+    with pytest.raises(mcax.TimedOutError, match=f"from peer {child.peer} was incomplete"):
+        ctx.recv(timeout=60, data_timeout=0.01)
+    ctx.send(me, b"other")
+    assert ctx.recv(timeout=60).data == b"other"
+    with pytest.raises(mcax.TimedOutError):
+        ctx.recv(timeout=0.01)
+
+    child.resume()
+    out = np.zeros(WORDS, np.int64)
+    assert ctx.probe() == ctx.recv_into(out, timeout=60) == mcax.Message(child.peer, out.nbytes, 0)
+    assert (out == np.arange(WORDS)).all()
+    with pytest.raises(mcax.TruncatedError, match="6 bytes"):
+        ctx.recv_into(short := bytearray(3), timeout=60)
+    assert short == b"sec"

@@ -137,3 +137,26 @@ sys.stdin.readline()
         process.stdout.readline()
         child.stop()
         assert process.communicate("\n", timeout=60)[1] == "" and process.returncode == 0
+
+
+def test_exit_closes_last_and_quietly():
+    """The handler is registered before any context exists, so it runs after every later one."""
+    script = """
+import atexit
+atexit.register(lambda: (ctx.send(me, b"still open", 1), print(ctx.recv(1).data.decode())))
+import threading, mcax
+ctx = mcax.Context()
+me = ctx.connect(ctx.address)
+ctx.on_message(2, lambda message: ctx.send(me, message.data, 2))
+ctx.send(me, b"for ever", 2)
+
+def serve():
+    while True:
+        ctx.progress(None)
+
+for wait in serve, ctx.recv, lambda: ctx.recv_into(bytearray(1)), lambda: ctx.recv_object(3):
+    threading.Thread(target=wait, daemon=True).start()
+"""
+    for _ in range(40 if os.environ.get("MCAX_TEST_FULL") else 3):
+        ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+        assert (ended.returncode, ended.stdout, ended.stderr) == (0, "still open\n", "")

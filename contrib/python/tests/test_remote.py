@@ -1,10 +1,11 @@
 """One-sided operations, revocation, and the results and errors of a transfer."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from peers import WORDS, attach_and_wait, attach_to_child, on_every_btl, serve_words
+from peers import WORDS, attach_and_wait, attach_to_child, on_every_btl, on_paths_that_need_the_owner, serve_words
 
 import mcax
 
@@ -53,8 +54,10 @@ def test_ids_of_any_integer_type(ctx, kind):
         ([0, -1], [0, 1], 2, mcax.DeniedError, "entry 1"),
         (np.array([0, -1], np.int8), [0, 1], 1, mcax.DeniedError, "entry 1"),
         ([0, 1], [0, 2], 2, mcax.DeniedError, "region"),
-        ([0, 1], [0, -1], 2, mcax.DeniedError, "region"),
-        ([0, 0], [0, 1 << 62], 4, mcax.DeniedError, "region"),
+        ([0, 1], [0, -1], 2, mcax.DeniedError, "the region: its page id is -1, .* 2 pages of 2 bytes"),
+        ([0, 1], np.array([0, -7], np.int16), 2, mcax.DeniedError, "its page id is -7,"),
+        ([0], [1 << 70], 2, mcax.InvalidError, f"`remote_ids` has {1 << 70}"),
+        ([0, 0], [0, 1 << 62], 4, mcax.DeniedError, f"region: its page id is {1 << 62},"),
         ([0, 1], [0], 2, mcax.InvalidError, "`remote_ids` has 1"),
         (np.array([0.0]), [0], 2, mcax.InvalidError, "`local_ids`.* integers"),
         ([0], np.zeros((1, 1), int), 2, mcax.InvalidError, "`remote_ids`.* flat"),
@@ -73,8 +76,8 @@ def test_bad_pages_move_nothing_and_notify_nobody(ctx, ours, theirs, page_bytes,
 
 
 def test_a_number_in_place_of_a_list_is_refused_by_name(ctx):
-    with pytest.raises(TypeError, match=r"`sizes` \(int\) must be a list or an array of integers"):
-        ctx.attach(ctx.register(bytes(8)).key).get_spans(bytearray(8), [0], [0], 8)
+    with pytest.raises(TypeError, match=r"`remote_offsets` \(int\) must be a list or an array of integers"):
+        ctx.attach(ctx.register(bytes(8)).key).get_spans(bytearray(8), [0], 0, [8])
 
 
 def test_a_region_is_read_only_unless_asked(ctx, start):
@@ -142,3 +145,100 @@ def test_a_get_that_times_out_can_still_be_waited_for(ctx, start):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     caught.value.transfer.wait()
     assert (out == np.arange(WORDS)).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [(("text",), TypeError), ((np.zeros(8)[::2],), mcax.InvalidError), ((b"", -1), mcax.InvalidError)],
+)
+def test_a_refused_notification_fails_its_transfer(ctx, me, arguments, error):
+    transfer = ctx.transfer()
+    with pytest.raises(error):
+        transfer.notify(me, *arguments)
+    with pytest.raises(mcax.CancelledError):
+        transfer.notify(me)
+    with pytest.raises(error):
+        transfer.wait()
+    assert ctx.probe(mask=0) is None
+
+
+@on_paths_that_need_the_owner
+def test_an_aborted_get_gives_its_buffer_back_while_the_owner_is_stopped(ctx, start):
+    child, out = start(serve_words), np.zeros(WORDS, np.int64)
+    remote = attach_to_child(ctx, child)
+    child.stop()
+    transfer = ctx.transfer().get(remote, out)
+    transfer.abort()
+    with pytest.raises(mcax.CancelledError):
+        transfer.wait(60)
+    child.resume()
+    assert remote.atomic(24, "or", 0) == 3 and not out.any()
+
+
+@on_every_btl
+def test_operations_wait_for_a_later_attach(ctx, start):
+    child, out = start(serve_words), np.zeros(4, np.int64)
+    key = ctx.recv().data
+    child.stop()
+    remote = ctx.attach_later(key)
+    assert (remote.size, remote.path, remote.owner) == (8 * WORDS, "", child.peer)
+    transfer = ctx.transfer().get(remote, out, 8)
+    child.resume()
+    transfer.wait()
+    assert list(out) == [1, 2, 3, 4] and remote.path
+
+    with ctx.register(bytes(8)) as region:
+        pass
+    with pytest.raises(mcax.RevokedError):
+        ctx.attach_later(region.key).get(bytearray(8))
+
+
+def signal_three_times(ctx, parent):
+    remote = ctx.attach(ctx.recv().data)
+    for step in range(1, 4):
+        remote.put_signal(np.full(1000, step), 8, 0, "add", 10)
+        ctx.recv()
+
+
+@on_every_btl
+def test_a_signal_comes_after_its_bytes(ctx, start):
+    child, words = start(signal_three_times), np.zeros(1001, np.int64)
+    with ctx.register(words, writable=True) as region:
+        with pytest.raises(mcax.TimedOutError, match="still held 0"):
+            region.wait_signal(0, 0, timeout=0.01)
+        ctx.send(child.peer, region.key.encode())
+        for step in range(1, 4):
+            assert region.wait_signal(0, 10 * step - 10, timeout=60) == 10 * step and (words[1:] == step).all()
+            ctx.send(child.peer, b"")
+
+
+def test_closing_a_region_ends_another_threads_wait_for_a_signal(ctx):
+    region = ctx.register(np.zeros(1, np.int64), writable=True)
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(region.wait_signal, 0, 0)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.05)
+        region.close()
+        with pytest.raises(mcax.InvalidError, match="closed"):
+            waiting.result(60)
+
+
+def test_a_queue_gives_transfers_as_they_finish_or_fail(ctx, me):
+    queue, transfers = ctx.transfer_queue(), [ctx.transfer().recv_into(bytearray(1), tag) for tag in range(1000)]
+    for transfer in transfers:
+        queue.add(transfer)
+    with pytest.raises(mcax.BusyError):
+        queue.add(transfers[0])
+    assert queue.take(0) == [] and len(queue) == 1000
+
+    ctx.send(me, b"x", 777)
+    assert queue.take(60) == [transfers[777]] and transfers[777].wait(0) == [mcax.Message(me, 1, 777)]
+    ctx.send(me, b"too long", 5)
+    assert queue.take(60) == [transfers[5]] and len(queue) == 998
+    with pytest.raises(mcax.TruncatedError):
+        transfers[5].wait(0)
+
+    ctx.close()
+    assert sum(len(queue.take(0)) for _ in range(4)) == 998
+    with pytest.raises(mcax.Error, match="clos"):
+        queue.take()

@@ -8,14 +8,18 @@
         out = numpy.empty(shape, dtype)
         ctx.attach(key).get(out)
 
-Start at Context. Its methods and those of Remote block; Transfer has the same operations in non-blocking form.
+Start at Context. Its methods and those of Remote block, and each that does has a coroutine whose name ends in _async.
+Transfer has the same operations in a form that only starts them.
 
 These rules hold for every call:
 
-    Buffers   Any C-contiguous object with the buffer protocol, DLPack or __cuda_array_interface__ is used in place.
-              Another type raises TypeError. A buffer that is not contiguous, holds Python objects, or is a read-only
-              destination raises InvalidError. One on a device that no selected accelerator supports raises
-              UnsupportedError. Only bytes move, not shapes or types.
+    Buffers   A PyTorch tensor, or any object with the buffer protocol, DLPack or __cuda_array_interface__, is used in
+              place. Another type raises TypeError. A buffer that is not contiguous in C order, holds Python objects, or
+              is a read-only destination raises InvalidError. One on a device that no selected accelerator supports
+              raises UnsupportedError. Only bytes move. The exceptions are publish, get_state_dict and the calls for
+              objects, which take any layout and carry shapes and types.
+    Streams   An operation on a GPU buffer begins after the work that is queued on that buffer's current CUDA stream.
+    Tasks     Cancelling an asyncio task aborts the puts and gets that it awaits. It ends once their buffers are free.
     Timeouts  They are in seconds, and None has no limit. At its timeout, an operation of Context or Remote is cancelled
               and raises TimedOutError. If it was too late to cancel, its buffer stays in use until the error's
               `transfer` has finished. Transfer.wait cancels nothing.
@@ -25,7 +29,7 @@ These rules hold for every call:
 """
 
 from . import _core
-from ._context import Component, Context, Parameter
+from ._context import Context
 from ._core import Memory
 from ._errors import (
     BusyError,
@@ -42,10 +46,22 @@ from ._errors import (
     UnreachableError,
     UnsupportedError,
 )
+from ._queue import TransferQueue
 from ._region import Region
 from ._remote import Remote
 from ._transfer import Transfer
-from ._types import ANY_PEER, Message, Peer
+from ._types import (
+    ANY_PEER,
+    EXACT_TAG,
+    Component,
+    HeadSlice,
+    Message,
+    Parameter,
+    Peer,
+    ReceivedObject,
+    Shard,
+    TensorInfo,
+)
 
 __version__ = _core.version
 __all__ = [
@@ -55,7 +71,9 @@ __all__ = [
     "Component",
     "Context",
     "DeniedError",
+    "EXACT_TAG",
     "Error",
+    "HeadSlice",
     "InvalidError",
     "Memory",
     "Message",
@@ -63,12 +81,16 @@ __all__ = [
     "Parameter",
     "Peer",
     "PeerLostError",
+    "ReceivedObject",
     "Region",
     "Remote",
     "RevokedError",
+    "Shard",
     "SystemFailureError",
+    "TensorInfo",
     "TimedOutError",
     "Transfer",
+    "TransferQueue",
     "TruncatedError",
     "UnreachableError",
     "UnsupportedError",

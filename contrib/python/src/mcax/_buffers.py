@@ -1,15 +1,16 @@
-"""Finds the address and size of arrays and tensors, without copying them."""
+"""Finds the memory of arrays and tensors, without copying them, and the CUDA streams that work on it."""
 
 import array
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from . import _core
+from . import _core, _torch
 from ._errors import InvalidError, UnsupportedError
-from ._types import Buffer, Integers, Stream
+from ._types import Buffer, Buffers, Integers, Stream
+from ._view import CPU_ACCESSIBLE, CUDA, CUDA_MANAGED, DEVICE_NAMES, StreamSource, View, contiguous_strides, reject
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -17,127 +18,194 @@ if TYPE_CHECKING:
 # How a buffer is passed to _core: an object that keeps the memory alive, its address, and its size in bytes.
 BufferRef: TypeAlias = tuple[object, int, int]
 
-_NOT_CONTIGUOUS = "is not contiguous in C order; pass a contiguous buffer, or address its parts as pages or spans"
+_NOT_CONTIGUOUS = (
+    "is not contiguous in C order, and this call moves only bytes; pass a contiguous buffer, address its parts as "
+    "pages or spans, or use send_object or publish, which carry the layout"
+)
 _OF_OBJECTS = "holds Python objects, which mean nothing in another process"
-_READ_ONLY = "is read-only; use a writable one"
+READ_ONLY = "is read-only; use a writable one"
 _INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
 
-# DLPack's device types. The CPU can reach plain memory, CUDA's and ROCm's pinned memory, and CUDA's managed memory.
-_CUDA = 2
-_CPU_ACCESSIBLE = {1, 3, 11, 13}
-_DEVICE_NAMES = {_CUDA: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
+# CU_STREAM_LEGACY, which is also DLPack's number for that stream.
+_LEGACY_STREAM = 1
+# The names of the kinds of number, by their codes in the struct module, in an array interface and in DLPack.
+_FORMAT_KINDS = {"bhilqn": "int", "BHILQN": "uint", "efd": "float", "?": "bool"}
+_TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex", "b": "bool"}
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
-def _reject(buffer: Buffer, argument: str, fault: str) -> NoReturn:
-    raise InvalidError(f"`{argument}` ({type(buffer).__name__}) {fault}")
+def _dtype_name(kind: str | None, bits: int, otherwise: str) -> str:
+    return otherwise if kind is None else kind if kind == "bool" else f"{kind}{bits}"
 
 
-def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:
-    if strides is None or 0 in shape:
-        return True
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if extent > 1 and stride != step:
-            return False
-        step *= extent
-    return True
+def _view_of_memory(buffer: Buffer, argument: str, memory: memoryview) -> View:
+    if (address := _core.view_address(memory)) is None or memory.suboffsets:
+        reject(buffer, argument, _OF_OBJECTS if address is None else _NOT_CONTIGUOUS)
+    code = memory.format.lstrip("@=<")
+    kinds = [kind for codes, kind in _FORMAT_KINDS.items() if len(code) == 1 and code in codes]
+    kind = "complex" if code in ("Zf", "Zd") else kinds[0] if kinds else None
+    dtype = _dtype_name(kind, 8 * memory.itemsize, code)
+    return View(memory, address, memory.shape or (), memory.strides or (), memory.itemsize, dtype, memory.readonly)
 
 
-def _add_stream_dependency(buffer: Buffer, done: object) -> None:
-    """Makes later operations on `done` wait for the CUDA stream that the buffer's interface names, if any."""
-    stream = None
-    with suppress(Exception):  # PyTorch raises for dtypes that __cuda_array_interface__ cannot describe
-        stream = buffer.__cuda_array_interface__["stream"]
-    if done and stream:
-        _core.after_stream(done, stream)
+def _named_stream(buffer: Buffer) -> int | None:
+    """Returns the stream that the buffer's __cuda_array_interface__ names now, if it has both."""
+    with suppress(Exception):  # the property may raise for a type that the interface cannot describe
+        return int(buffer.__cuda_array_interface__["stream"])
+    return None
 
 
-def _require_accelerator(context: "Context", buffer: Buffer, argument: str, device: int) -> None:
-    """Raises UnsupportedError unless a selected accelerator component supports the device.
-
-    The library treats any pointer that its accelerator does not recognise as host memory, and the CPU would fault on
-    it.
-    """
-    accelerators = context._accelerators
-    if any(not found.unused_because and (found.name != "cuda" or device == _CUDA) for found in accelerators):
-        return
-    reasons = [f"{found.name}: {found.unused_because or 'it knows only CUDA memory'}" for found in accelerators]
-    raise UnsupportedError(
-        f"`{argument}` ({type(buffer).__name__}) is on a {_DEVICE_NAMES.get(device, f'type {device}')} device, and no "
-        f"accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); "
-        "copy it to the CPU; for CUDA, install a driver and do not set the parameter accelerator"
-    )
+def _export_for_legacy_stream(buffer: Buffer) -> int:
+    """Has a DLPack producer make the legacy default stream wait for its own, and returns the legacy stream."""
+    if hasattr(buffer, "__dlpack_device__"):
+        buffer.__dlpack__(stream=_LEGACY_STREAM)
+    return _LEGACY_STREAM
 
 
-def _inspect_tensor(context: "Context", tensor: Buffer, argument: str) -> tuple[BufferRef, bool, bool]:
-    if hasattr(tensor, "is_neg") and tensor.is_neg():
-        _reject(tensor, argument, "is a negated view, so its bytes have the wrong sign; use its resolve_neg()")
-    capsule = tensor.__dlpack__()
-    device, address, bits, raw_shape, raw_strides = _core.describe_tensor(capsule)
-    shape = array.array("q", raw_shape)
-    if device not in _CPU_ACCESSIBLE and 0 not in shape:
-        _require_accelerator(context, tensor, argument, device)
-    strides = None if raw_strides is None else array.array("q", raw_strides)
-    return (capsule, address, (math.prod(shape) * bits + 7) // 8), _is_contiguous(shape, strides, 1), False
-
-
-def _inspect_cuda_array(context: "Context", cuda_array: Buffer, argument: str) -> tuple[BufferRef, bool, bool]:
-    interface = cuda_array.__cuda_array_interface__
-    (address, is_read_only), shape = interface["data"], interface["shape"]
-    if "O" in interface["typestr"]:
-        _reject(cuda_array, argument, _OF_OBJECTS)
-    if 0 not in shape:
-        _require_accelerator(context, cuda_array, argument, _CUDA)
-    item_size = int(re.findall(r"\d+", interface["typestr"])[0])
-    ref = cuda_array, address, math.prod(shape) * item_size
-    return ref, _is_contiguous(shape, interface.get("strides"), item_size), is_read_only
-
-
-def _inspect(context: "Context", buffer: Buffer, argument: str, writable: bool) -> tuple[BufferRef, bool, bool]:
-    """The slow path, for what plain_buffer_ref declined. Returns (reference, is contiguous, is read-only)."""
+def _view_of_dlpack(buffer: Buffer, argument: str) -> View:
     try:
-        view = memoryview(buffer)
+        capsule = buffer.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as error:
+        reject(buffer, argument, f"refuses to export its memory through DLPack: {error}")
+    device, index, address, type_code, bits, raw_shape, raw_strides = _core.describe_tensor(capsule)
+    if bits % 8:
+        reject(buffer, argument, f"has elements of {bits} bits; use a view of it with a type of whole bytes")
+    shape, item_size = tuple(array.array("q", raw_shape)), bits // 8
+    strides = [stride * item_size for stride in array.array("q", raw_strides or b"")]
+    stream = None
+    if device in (CUDA, CUDA_MANAGED):
+        named = _named_stream(buffer)
+        stream = StreamSource(
+            (type(buffer), index, named), partial(_named_stream if named else _export_for_legacy_stream, buffer)
+        )
+    dtype = _dtype_name(_DLPACK_KINDS.get(type_code), bits, f"DLPack type {type_code} of {bits} bits")
+    strides = strides or contiguous_strides(shape, item_size)
+    return View(capsule, address, shape, strides, item_size, dtype, False, device, stream)
+
+
+def _view_of_cuda_array(buffer: Buffer, argument: str) -> View:
+    interface = buffer.__cuda_array_interface__
+    (address, is_read_only), shape, typestr = interface["data"], tuple(interface["shape"]), interface["typestr"]
+    if "O" in typestr:
+        reject(buffer, argument, _OF_OBJECTS)
+    item_size = int(re.findall(r"\d+", typestr)[0])
+    strides = interface.get("strides") or contiguous_strides(shape, item_size)
+    dtype = _dtype_name(None if typestr[0] == ">" else _TYPESTR_KINDS.get(typestr[1]), 8 * item_size, typestr)
+    # The interface names no device, and a default stream has the same number on each, so it cannot be a key.
+    named = interface.get("stream")
+    key = (type(buffer), named, address if named in (1, 2) else None)
+    stream = StreamSource(key, partial(_named_stream, buffer))
+    return View(buffer, address, shape, strides, item_size, dtype, is_read_only, CUDA, stream)
+
+
+def _view_of(buffer: Buffer, argument: str) -> View:
+    if _torch.is_tensor(buffer):
+        return _torch.view_of(buffer, argument)
+    try:
+        memory = memoryview(buffer)
     except ValueError as error:
-        _reject(buffer, argument, f"does not export its bytes ({error}); use a view of it with an integer type")
+        reject(buffer, argument, f"does not export its bytes ({error}); use a view of it with an integer type")
     except (TypeError, BufferError):
         if hasattr(buffer, "__dlpack__"):
-            return _inspect_tensor(context, buffer, argument)
+            return _view_of_dlpack(buffer, argument)
         if hasattr(buffer, "__cuda_array_interface__"):
-            return _inspect_cuda_array(context, buffer, argument)
+            return _view_of_cuda_array(buffer, argument)
         kind = type(buffer).__name__
         raise TypeError(f"`{argument}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
-    if not view.c_contiguous:
-        _reject(buffer, argument, _NOT_CONTIGUOUS)
-    _reject(buffer, argument, _READ_ONLY if writable and view.readonly else _OF_OBJECTS)
+    return _view_of_memory(buffer, argument, memory)
 
 
-def buffer_ref(context: "Context", buffer: Buffer, argument: str, writable: bool, done: object = None) -> BufferRef:
-    """Returns the reference by which _core takes `buffer`, or raises if the buffer cannot be used.
+def _why_unclaimed(context: "Context", view: View) -> str | None:
+    """Returns why no accelerator takes the view's memory for a device's, or None if one does."""
+    accelerators = context._accelerators
+    if not any(not found.unused_because and (found.name != "cuda" or view.device == CUDA) for found in accelerators):
+        reasons = [f"{found.name}: {found.unused_because or 'it knows only CUDA memory'}" for found in accelerators]
+        return (
+            f"no accelerator is selected for that ({'; '.join(reasons) or 'none is installed'}); "
+            "copy it to the CPU; for CUDA, install a driver and do not set the parameter accelerator"
+        )
+    try:
+        _core.check_gpu_memory(context._handle, view.address)
+    except UnsupportedError as error:
+        return str(error)
+    return None
 
-    `argument` is the parameter's name, for error messages. If the buffer names a CUDA stream, later operations on the
-    completion `done` wait for that stream.
+
+def view_of(context: "Context", buffer: Buffer, argument: str) -> View:
+    """Describes a buffer of any layout, or raises. `argument` is the parameter's name, for error messages.
+
+    Device memory that no accelerator claims is refused, since the library would take it for host memory, and the CPU
+    would fault on it.
+    """
+    view = _view_of(buffer, argument)
+    if view.device in CPU_ACCESSIBLE:
+        has_unusable_stream = view.stream and _why_unclaimed(context, view._replace(device=CUDA))
+        return view._replace(stream=None) if has_unusable_stream else view
+    if 0 in view.shape:
+        return view._replace(stream=None)
+    if reason := _why_unclaimed(context, view):
+        device = DEVICE_NAMES.get(view.device, f"type {view.device}")
+        raise UnsupportedError(f"`{argument}` ({type(buffer).__name__}) is on a {device} device, and {reason}")
+    return view
+
+
+def contiguous_view_of(context: "Context", buffer: Buffer, argument: str, writable: bool) -> View:
+    view = view_of(context, buffer, argument)
+    if not view.is_contiguous:
+        reject(buffer, argument, _NOT_CONTIGUOUS)
+    if writable and view.is_read_only:
+        reject(buffer, argument, READ_ONLY)
+    return view
+
+
+def follow_stream(done: object, source: StreamSource, address: int) -> None:
+    """Makes later operations on the completion wait for the work now on the stream. `address` tells its GPU."""
+    if (stream := source.current()) is not None:
+        _core.after_stream(done, stream, address)
+
+
+def buffer_ref(context: "Context", buffer: Buffer, argument: str, writable: bool, done: object) -> BufferRef:
+    """Returns the reference by which _core takes a contiguous buffer, or raises if the buffer cannot be used.
+
+    Later operations on the completion `done` follow the buffer's CUDA stream, unless `done` is None.
     """
     if ref := _core.plain_buffer_ref(buffer, writable):
         return ref
-    ref, is_contiguous, is_read_only = _inspect(context, buffer, argument, writable)
-    if not is_contiguous:
-        _reject(buffer, argument, _NOT_CONTIGUOUS)
-    if writable and is_read_only:
-        _reject(buffer, argument, _READ_ONLY)
-    _add_stream_dependency(buffer, done)
-    return ref
+    view = contiguous_view_of(context, buffer, argument, writable)
+    if done and view.stream:
+        follow_stream(done, view.stream, view.address)
+    return view.keepalive, view.address, view.extent
+
+
+def is_collection(buffers: Buffers) -> bool:
+    return isinstance(buffers, (list, tuple, Mapping))
+
+
+def named_buffers(buffers: Buffers, argument: str) -> Iterator[tuple[str, Buffer]]:
+    """Yields the buffers of a collection in order, or a single buffer, each with its name for error messages."""
+    if not is_collection(buffers):
+        yield argument, buffers
+        return
+    for index, buffer in buffers.items() if isinstance(buffers, Mapping) else enumerate(buffers):
+        yield f"{argument}[{index!r}]", buffer
 
 
 def integer_view(values: Integers, argument: str) -> memoryview:
     """Returns page ids, offsets or sizes as a one-dimensional view. `argument` names them in error messages."""
+    exporter: Any = values
     if isinstance(values, list | tuple | range):
-        values = array.array("q", values)
-    exporter = values.__array__() if hasattr(values, "__array__") else values
+        try:
+            exporter = array.array("q", values)
+        except OverflowError:
+            raise InvalidError(f"`{argument}` has {max(values, key=abs)}, which does not fit 64 bits") from None
+    elif hasattr(values, "__array__"):
+        exporter = values.__array__()
     try:
         view = memoryview(exporter)
     except TypeError:
         raise TypeError(f"`{argument}` ({type(values).__name__}) must be a list or an array of integers") from None
     if view.ndim != 1 or (len(view) > 0 and view.format not in _INTEGER_FORMATS):
-        _reject(values, argument, "must be a flat array of integers in this machine's byte order")
+        reject(values, argument, "must be a flat array of integers in this machine's byte order")
     return view
 
 

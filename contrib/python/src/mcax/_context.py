@@ -1,54 +1,27 @@
-"""The Context class: peers, messages and callbacks. It also creates every other object of the package."""
+"""The Context class, which is the package's front door. It creates every other object."""
 
+import asyncio
 import itertools
 import os
-import threading
 import weakref
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, Literal, cast
 
-from . import _core
+from . import _core, _objects, _state_dict
 from ._buffers import buffer_ref
-from ._errors import BusyError, Error, InvalidError, TimedOutError
+from ._callbacks import Callbacks
+from ._errors import InvalidError, TimedOutError
+from ._event_loop import Dispatcher, may_await_at_exit, wait_in_thread
+from ._inbox import Inbox
+from ._queue import TransferQueue
+from ._ranges import READ, WRITE, Ranges
 from ._region import Region
 from ._remote import Remote
-from ._transfer import ENVELOPE, Transfer, read_envelope
-from ._types import ANY_PEER, Buffer, Message, Peer
-from ._waiting import SLICE_MS, AsyncWaiter, Attempt, check_timeout, is_interrupt_or_exit, wait_for
-
-T = TypeVar("T")
-# A receive that Context.recv has started: the transfer that fills the message's bytes, and the message.
-_StartedRecv: TypeAlias = tuple[Transfer, Message]
-
-# How long a context waits for its peers to confirm the close, when it is collected or the program is exiting.
-_EXIT_TIMEOUT_MS = 2000
-
-
-class Component(NamedTuple):
-    """A plugin that the library found, as `mcax info` lists it. `unused_because` is None if it is selected."""
-
-    framework: str
-    name: str
-    version: str
-    file: str | None
-    priority: int
-    unused_because: str | None
-
-
-class Parameter(NamedTuple):
-    """A setting, as `mcax info` lists it. `source` says where `value` came from, and `level` runs from 1 to 9."""
-
-    name: str
-    value: str
-    source: str
-    type: str
-    allowed: str
-    default: str
-    help: str
-    level: int
+from ._transfer import ENVELOPE, Transfer, as_str, read_envelope
+from ._types import ANY_PEER, EXACT_TAG, Buffer, Buffers, Component, Message, Parameter, Peer, ReceivedObject, Text
+from ._waiting import SLICE_MS, check_timeout, is_interrupt_or_exit, wait_for
 
 
 def _setting(name: str, value: object) -> bytes:
@@ -60,22 +33,23 @@ class Context:
     """An instance of the library, with its own address, peers and regions. One for each process is enough.
 
     `settings` maps parameter names to values, and overrides the environment. A list or tuple is joined with commas. An
-    unknown name or a bad value raises InvalidError. Leaving a `with` block closes the context.
+    unknown name or a bad value raises InvalidError. Leaving a `with` or `async with` block closes the context.
+
+    An operation on a GPU buffer begins after the work that is queued on that buffer's current stream. With
+    `follow_streams` false it does not, and the caller must see to it that no work is pending.
     """
 
     address: str
     """What a peer passes to connect. It contains a secret, so treat it as a password."""
 
-    def __init__(self, settings: Mapping[str, object] | None = None) -> None:
-        self._events: deque[Any] = deque()  # messages (tuples) and lost peers (ints) that await their callbacks
-        handle, self.address = _core.open([_setting(*item) for item in (settings or {}).items()], self._events.append)
+    def __init__(self, settings: Mapping[str, object] | None = None, *, follow_streams: bool = True) -> None:
+        self._follows_streams = follow_streams
+        self._callbacks, self._inbox = Callbacks(), Inbox()
+        encoded = [_setting(*item) for item in (settings or {}).items()]
+        handle, self.address = _core.open(encoded, self._callbacks.events.append)
         self._open_handle: object | None = handle
-        self._finalizer = weakref.finalize(self, _core.shutdown, handle, _EXIT_TIMEOUT_MS)
-        self._async_waiter = AsyncWaiter()
-        self._interrupted_recvs: list[_StartedRecv] = []  # the next matching recv takes one over
-        self._on_message: dict[int, Callable[[Message], object]] = {}
-        self._on_peer_lost: Callable[[Peer], object] | None = None
-        self._callback_lock = threading.RLock()
+        self._finalizer = weakref.finalize(self, _core.shutdown, handle, _core.EXIT_TIMEOUT_MS)
+        self._finalizer.atexit = False  # the extension closes it later, once every atexit handler has run
 
     @property
     def _handle(self) -> object:
@@ -83,8 +57,9 @@ class Context:
             raise InvalidError("the context is closed")
         return handle
 
-    def _wait_async(self, attempt: Attempt[T]) -> Awaitable[T]:
-        return self._async_waiter.wait_for(self._handle, attempt)
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._handle)
 
     def close(self, timeout: float | None = None) -> None:
         """Delivers completed sends, cancels unfinished operations and revokes every region.
@@ -95,34 +70,63 @@ class Context:
         handle = self._open_handle
         if handle is not None and not wait_for(partial(_core.shutdown, handle), timeout):
             raise TimedOutError("a peer has not confirmed the close yet; leave the buffers alone, and close again")
+        self._release()
+
+    async def close_async(self) -> None:
+        """Like close, as a coroutine. Cancelling it ends only the wait, as close's timeout does."""
+        if (handle := self._open_handle) is not None:
+            await wait_in_thread(partial(_core.shutdown, handle))
+        self._release()
+
+    def _release(self) -> None:
+        """Drops the references to the library's context, which is freed once its other objects are gone too."""
         self._finalizer.detach()
         self._open_handle = None
+        vars(self).pop("_dispatcher", None)
+        self._inbox.set_aside.clear()
 
     def __enter__(self) -> "Context":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with suppress(TimedOutError):
-            self.close(_EXIT_TIMEOUT_MS / 1000 if is_interrupt_or_exit(kind) else None)
+            self.close(_core.EXIT_TIMEOUT_MS / 1000 if is_interrupt_or_exit(kind) else None)
+
+    async def __aenter__(self) -> "Context":
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if may_await_at_exit(kind):
+            await self.close_async()
+        else:
+            self.__exit__(SystemExit)
 
     def _new_transfer(self, timeout: float | None) -> Transfer:
         """Returns the transfer for a blocking method. A bad timeout is rejected here, before anything starts."""
         check_timeout(timeout)
         return Transfer(self)
 
-    def transfer(self) -> Transfer:
-        """Returns a new Transfer, on which to start operations without waiting for them."""
-        return Transfer(self)
+    def transfer(self, *, follow_streams: bool | None = None) -> Transfer:
+        """Returns a new Transfer, on which to start operations. `follow_streams` overrides the context's choice."""
+        return Transfer(self, None, follow_streams)
+
+    def transfer_queue(self) -> TransferQueue:
+        """Returns a new TransferQueue, which tells which of many transfers have finished."""
+        return TransferQueue(self)
 
     # ---- Peers ----
 
-    def connect(self, address: str, *, timeout: float | None = None) -> Peer:
+    def connect(self, address: Text, *, timeout: float | None = None) -> Peer:
         """Connects to the context that has this `address`, which may be this one, and returns its peer id.
 
         Only one side connects. The other learns the id from the `source` of the first message. Raises InvalidError for
         a malformed address, UnreachableError if no transport can connect, or TimedOutError.
         """
         return Peer(self._new_transfer(timeout).connect(address)._wait_or_cancel(timeout)[0])
+
+    async def connect_async(self, address: Text) -> Peer:
+        """Like connect, as a coroutine."""
+        return Peer((await Transfer(self).connect(address))[0])
 
     def join(self, timeout: float | None = None) -> tuple[int, int]:
         """Waits until every process of a PMIx job has called it, and returns (rank, number of ranks).
@@ -135,9 +139,19 @@ class Context:
             raise TimedOutError("not every rank has joined yet; call again")
         return place
 
+    async def join_async(self) -> tuple[int, int]:
+        """Like join, as a coroutine. It waits in the loop's default executor."""
+        place: tuple[int, int] = await wait_in_thread(partial(_core.join, self._handle))
+        return place
+
     def connect_rank(self, rank: int, *, timeout: float | None = None) -> Peer:
         """After join, connects to the process with this `rank` and returns its peer id. It raises as connect does."""
         return Peer(self._new_transfer(timeout).connect_rank(rank)._wait_or_cancel(timeout)[0])
+
+    async def connect_rank_async(self, rank: int) -> Peer:
+        """Like connect_rank, as a coroutine. It asks the launcher in the loop's default executor."""
+        transfer = await asyncio.to_thread(Transfer(self).connect_rank, rank)
+        return Peer((await transfer)[0])
 
     def disconnect(self, peer: Peer) -> None:
         """Closes the connection without waiting. Completed sends are still delivered; all else with `peer` fails."""
@@ -162,12 +176,17 @@ class Context:
         # No Transfer is made unless it is needed: a small send completes in less time than that takes.
         done = _core.completion(self._handle)
         try:
-            _core.send(done, buffer_ref(self, data, "data", False, done), peer, tag, False)
+            ref = buffer_ref(self, data, "data", False, done if self._follows_streams else None)
+            _core.send(done, ref, peer, tag, False)
             if not _core.wait(done, 0):
                 Transfer(self, done)._wait_or_cancel(timeout)
         except BaseException as error:
             Transfer(self, done)._cancel_if_interrupted(error)
             raise
+
+    async def send_async(self, peer: Peer, data: Buffer, tag: int = 0) -> None:
+        """Like send, as a coroutine. If its task is cancelled, the message is received whole or not at all."""
+        await Transfer(self).send(peer, data, tag)
 
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
         """Receives the next message with `tag` from `source` into `out`. Returns its Message, whose `data` is None.
@@ -177,9 +196,12 @@ class Context:
         start.
         """
         check_timeout(timeout)
+        if self._inbox.set_aside and self._inbox.peek(tag, source):
+            return self._inbox.receive_into(self, out, tag, source, timeout)
         done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
         try:
-            _core.recv(done, buffer_ref(self, out, "out", True, done), source, tag, envelope)
+            ref = buffer_ref(self, out, "out", True, done if self._follows_streams else None)
+            _core.recv(done, ref, source, tag, envelope)
             if not _core.wait(done, SLICE_MS if timeout is None else 0):
                 Transfer(self, done)._wait_or_cancel(timeout, None)
             return read_envelope(envelope)
@@ -189,61 +211,75 @@ class Context:
             transfer._cancel_if_interrupted(error)
             raise
 
-    def recv(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None) -> Message:
+    async def recv_into_async(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> Message:
+        """Like recv_into, as a coroutine.
+
+        If its task is cancelled after a message has matched, the task ends once that has arrived, and a copy of it goes
+        to the next matching receive.
+        """
+        return await self._inbox.receive_into_async(self, out, tag, source)
+
+    def recv(
+        self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None, data_timeout: float | None = None
+    ) -> Message:
         """Receives the next message with `tag` from `source`, of any size. Returns a Message with its bytes in `data`.
 
-        `timeout` limits only the wait for a matching message. Raises TimedOutError or PeerLostError. If the call is
-        interrupted, as by Ctrl-C, the next matching recv or recv_async returns its message.
+        `timeout` limits the wait for a matching message, and `data_timeout` the wait for its bytes, which a stopped
+        sender can hold up. Raises TimedOutError or PeerLostError. If the call ends at `data_timeout` or by Ctrl-C, a
+        later receive returns its message, and meanwhile other peers' messages are received.
         """
-        started: list[_StartedRecv] = []
-        try:
-            if not wait_for(partial(self._start_recv, started, source, tag), timeout):
-                raise TimedOutError(f"no message with the tag {tag} arrived in {timeout} s")
-            started[0][0].wait()
-            return started[0][1]
-        except BaseException as error:
-            self._interrupted_recvs += [] if isinstance(error, Error) else started
-            raise
+        return self._inbox.receive(self, tag, source, timeout, data_timeout).message
 
     async def recv_async(self, tag: int = 0, source: Peer = ANY_PEER) -> Message:
-        """Like recv, as a coroutine. If its task is cancelled, the message goes to the next matching recv."""
-        started: list[_StartedRecv] = []
-        try:
-            await self._wait_async(partial(self._start_recv, started, source, tag))
-            await started[0][0]
-            return started[0][1]
-        except BaseException as error:
-            self._interrupted_recvs += [] if isinstance(error, Error) else started
-            raise
+        """Like recv, as a coroutine. If its task is cancelled, the message goes to a later receive."""
+        return (await self._inbox.receive_async(self, tag, source)).message
 
-    def _start_recv(self, started: list[_StartedRecv], source: Peer, tag: int, timeout_ms: int) -> bool:
-        """Starts to receive a matching message, or takes over an interrupted receive, and appends it to `started`.
-
-        Returns False if no message arrives in time. The result goes into the caller's list, so that the caller still
-        has it if KeyboardInterrupt is raised before this returns.
-        """
-        for entry in self._interrupted_recvs[:]:
-            if entry[1].tag == tag and source in (ANY_PEER, entry[1].source):
-                with suppress(ValueError):  # another thread has taken it over
-                    self._interrupted_recvs.remove(entry)
-                    started.append(entry)
-                    return True
-        while envelope := _core.probe(self._handle, source, tag, timeout_ms):
-            transfer, timeout_ms = Transfer(self), 0
-            with suppress(BusyError):  # another thread has received the probed message
-                data = _core.recv_probed(transfer._completion, envelope)
-                started.append((transfer, Message(Peer(envelope[0]), *envelope[1:], data)))
-                return True
-        return False
-
-    def probe(self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = 0) -> Message | None:
+    def probe(
+        self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG, timeout: float | None = 0
+    ) -> Message | None:
         """Returns the next message with `tag` from `source`, without its data, and leaves it queued.
 
-        Returns None if none arrives within `timeout`, which is 0 by default. Raises PeerLostError if `source` is lost
-        and has no such message queued.
+        Only the bits of the tags that are set in `mask` must be equal, so a mask of 0 matches every tag. Returns None
+        if none arrives within `timeout`, which is 0 by default. Raises PeerLostError if `source` is lost and has no
+        such message queued.
         """
-        envelope: Any = wait_for(partial(_core.probe, self._handle, source, tag), timeout)
-        return Message(*envelope) if envelope else None
+        found: Any = wait_for(partial(self._inbox.probe, self, tag, source, mask), timeout)
+        return found or None
+
+    async def probe_async(self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG) -> Message:
+        """Like probe with no timeout, as a coroutine."""
+        return await self._inbox.probe_async(self, tag, source, mask)
+
+    def discard(self, tag: int, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG) -> int:
+        """Drops every queued message that probe would match, and returns their number. Their sends succeed."""
+        return self._inbox.discard(self, tag, source, mask)
+
+    # ---- Objects ----
+
+    def send_object(self, peer: Peer, value: object, tag: int = 0, *, timeout: float | None = None) -> None:
+        """Sends anything that can be pickled to `peer`, for a recv_object with the same `tag`.
+
+        Large arrays and tensors in `value`, and all GPU tensors, are not pickled: the receiver reads them in place, and
+        this call returns once it has. At the timeout the object is withdrawn, unless it has just been received.
+        """
+        _objects.send(self, peer, value, tag, timeout)
+
+    async def send_object_async(self, peer: Peer, value: object, tag: int = 0) -> None:
+        """Like send_object, as a coroutine. If its task is cancelled, the object is received whole or not at all."""
+        await _objects.send_async(self, peer, value, tag)
+
+    def recv_object(
+        self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None, data_timeout: float | None = None
+    ) -> ReceivedObject:
+        """Receives the next object with `tag` from `source`, and returns (source, value). The timeouts are as for recv.
+
+        It unpickles the message, so the sender can run any code in this process. Use it only with trusted peers.
+        """
+        return _objects.receive(self, tag, source, timeout, data_timeout)
+
+    async def recv_object_async(self, tag: int = 0, source: Peer = ANY_PEER) -> ReceivedObject:
+        """Like recv_object, as a coroutine. If its task is cancelled, the object goes to a later recv_object."""
+        return await _objects.receive_async(self, tag, source)
 
     # ---- Callbacks ----
 
@@ -253,43 +289,29 @@ class Context:
         A message larger than the parameter max_callback_size is reported with `data` None, and stays queued for recv.
         """
         if callback is not None:
-            # The entry is kept after a later None, for messages that are in self._events already.
-            self._on_message[tag] = callback
+            # The entry is kept after a later None, for messages that the library has handed over already.
+            self._callbacks.on_message[tag] = callback
         _core.on_message(self._handle, tag, callback is not None)
 
     def on_peer_lost(self, callback: Callable[[Peer], object] | None) -> None:
         """Makes progress call `callback(peer)` once for each peer that closes, disconnects or dies. None stops that."""
-        self._on_peer_lost = callback
+        self._callbacks.on_peer_lost = callback
         _core.on_peer_lost(self._handle, callback is not None)
 
-    def progress(self, timeout: float | None = 0) -> bool:
-        """Runs the callbacks that are due, waiting up to `timeout` for one, and returns whether any ran.
+    def progress(self, timeout: float | None = 0, *, limit: int | None = None) -> bool:
+        """Runs the callbacks that are due, `limit` at most, and returns whether any ran. It waits `timeout` for one.
 
         Callbacks run only here and in progress_async, one at a time, and may make blocking calls. If one raises, the
         exception propagates from this call, and the remaining callbacks run in the next.
+
+        A callback that is an `async def` becomes a task of the running event loop. If there is none, it runs to its end
+        in a loop of its own.
         """
-        return bool(wait_for(self._run_callbacks, timeout))
+        return bool(wait_for(partial(self._callbacks.run, self._handle, limit), timeout))
 
-    async def progress_async(self) -> None:
-        """Like progress with no timeout, as a coroutine."""
-        await self._wait_async(self._run_callbacks)
-
-    def _run_callbacks(self, timeout_ms: int) -> bool:
-        if not self._events and not _core.progress(self._handle, timeout_ms):
-            return False
-        if not self._callback_lock.acquire(timeout=timeout_ms / 1000):
-            return False
-        try:
-            has_run = bool(self._events)
-            while self._events:
-                event = self._events.popleft()
-                if isinstance(event, tuple):
-                    self._on_message[event[2]](Message(*event))
-                elif self._on_peer_lost:
-                    self._on_peer_lost(event)
-            return has_run
-        finally:
-            self._callback_lock.release()
+    async def progress_async(self, *, limit: int | None = 64) -> None:
+        """Like progress with no timeout, as a coroutine. It always lets the loop's other tasks run first."""
+        await self._callbacks.run_async(self, limit)
 
     # ---- Memory ----
 
@@ -301,21 +323,73 @@ class Context:
         """
         return _core.alloc(self._handle, size)
 
-    def register(self, buffer: Buffer, *, writable: bool = False) -> Region:
+    def register(
+        self, buffer: Buffers, *, writable: bool = False, readable: bool = True, follow_streams: bool | None = None
+    ) -> Region:
         """Lets any peer that has the returned region's key read `buffer`, and with `writable` also write it.
 
-        Peers then access the buffer with no call by this process, until the region is closed. Raises InvalidError if
-        `writable` is set for a read-only buffer, or NoResourceError past the parameter max_regions.
-        """
-        return Region(self, buffer, writable)
+        `buffer` is a contiguous buffer, or a list, tuple or dict of them, which the one key then covers in order. It
+        may also be a Region, whose buffers get another key without being inspected again. A region that is neither
+        readable nor writable serves only as a local side.
 
-    def attach(self, key: str, *, timeout: float | None = None) -> Remote:
+        Peers access the buffers with no call by this process, until the region is closed. For GPU buffers, the call
+        first waits for the work on their current streams. Raises InvalidError if `writable` is set for a read-only
+        buffer, or NoResourceError past the parameter max_regions.
+        """
+        ranges = self._ranges_of(buffer, writable)
+        if ranges.streams:
+            self._after_streams(ranges, follow_streams).wait()
+        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))
+
+    async def register_async(
+        self, buffer: Buffers, *, writable: bool = False, readable: bool = True, follow_streams: bool | None = None
+    ) -> Region:
+        """Like register, as a coroutine. Only GPU buffers make either wait."""
+        ranges = self._ranges_of(buffer, writable)
+        await self._after_streams(ranges, follow_streams)
+        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))
+
+    def publish(self, state_dict: Mapping[str, Buffer], *, follow_streams: bool | None = None) -> Region:
+        """Registers named tensors of any layout for reading, with their shapes and types, for Remote.get_state_dict.
+
+        Nothing is copied, so leave the tensors unchanged until the region is closed. It waits as register does.
+        """
+        ranges = _state_dict.ranges_to_publish(self, state_dict)
+        self._after_streams(ranges, follow_streams).wait()
+        return Region(self, ranges, READ)
+
+    async def publish_async(self, state_dict: Mapping[str, Buffer], *, follow_streams: bool | None = None) -> Region:
+        """Like publish, as a coroutine. Only GPU tensors make either wait."""
+        ranges = _state_dict.ranges_to_publish(self, state_dict)
+        await self._after_streams(ranges, follow_streams)
+        return Region(self, ranges, READ)
+
+    def _ranges_of(self, buffer: Buffers, writable: bool) -> Ranges:
+        if isinstance(buffer, Region):
+            return buffer._ranges("buffer", writable)
+        return Ranges.of(self, buffer, "buffer", writable)
+
+    def _after_streams(self, ranges: Ranges, follow_streams: bool | None) -> Transfer:
+        transfer = Transfer(self, None, follow_streams)
+        if transfer._follows_streams:
+            ranges.follow_streams(transfer._completion)
+        return transfer
+
+    def attach(self, key: Text, *, timeout: float | None = None) -> Remote:
         """Returns a Remote for the region that has this `key`, connecting to its owner if needed.
 
         Raises InvalidError for a malformed key, UnreachableError or PeerLostError if the owner cannot be reached,
         RevokedError if it has closed the region, or TimedOutError.
         """
         return cast(Remote, self._new_transfer(timeout).attach(key)._wait_or_cancel(timeout)[0])
+
+    async def attach_async(self, key: Text) -> Remote:
+        """Like attach, as a coroutine."""
+        return cast(Remote, (await Transfer(self).attach(key))[0])
+
+    def attach_later(self, key: Text) -> Remote:
+        """Checks the key and returns a Remote at once. Its operations wait for the attach, and fail if that does."""
+        return Remote(self, _core.attach_later(self._handle, as_str(key, "key")), is_attached=False)
 
     # ---- Inspection ----
 

@@ -62,7 +62,7 @@ class TruncatedError(Error, status=-8):
 
 
 class CancelledError(Error, status=-9):
-    """An operation was cancelled before its bytes began to move. This is not asyncio.CancelledError."""
+    """An operation was cancelled or aborted. This is not asyncio.CancelledError."""
 
 
 class BusyError(Error, status=-10):

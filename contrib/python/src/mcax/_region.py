@@ -1,54 +1,114 @@
 """The Region class: local memory that is registered for peers to read and write."""
 
+import asyncio
 import time
+import weakref
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._buffers import buffer_ref
-from ._errors import BusyError, TimedOutError
-from ._types import Buffer
+from ._errors import BusyError, CancelledError, InvalidError, TimedOutError
+from ._event_loop import despite_cancellation, may_await_at_exit
+from ._ranges import Ranges
 from ._waiting import is_interrupt_or_exit, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
+    from ._transfer import Transfer
+
+# How often a coroutine looks at what raises no event: a signal word, or another thread's use of the region.
+_POLL_SECONDS = 0.001
 
 
 class Region:
-    """A registered buffer, from Context.register.
+    """Registered buffers, from Context.register or Context.publish.
 
-    The buffer stays alive and the key stays valid until the region or its context is closed. Dropping the object does
+    The buffers stay alive and the key stays valid until the region or its context is closed. Dropping the object does
     not revoke the key. Leaving a `with` or `async with` block closes the region.
+
+    A region can stand for its buffers as the local side of a get or put, and in Context.register. They are then not
+    inspected again.
     """
 
     key: str
     """All that a peer needs for Context.attach. It contains a secret, so treat it as a password."""
+    size: int
+    """The sum of its buffers' sizes, in bytes."""
 
-    def __init__(self, context: "Context", buffer: Buffer, writable: bool) -> None:
+    def __init__(self, context: "Context", ranges: Ranges, access: int, is_temporary: bool = False) -> None:
         self._context = context
-        self._handle, self.key = _core.register(
-            context._handle, buffer_ref(context, buffer, "buffer", writable), writable, object()
-        )
+        # The extension holds the strong reference, and drops it when the region or its context has closed.
+        self._weak_ranges: weakref.ref[Ranges] | None = weakref.ref(ranges)
+        self._handle = ranges.register(context, access, is_temporary)
+        self.key, self.size = _core.region_key(self._handle), ranges.size
+
+    def _ranges(self, argument: str, writable: bool) -> Ranges:
+        """Returns the buffers for another use. `argument` names the region in error messages."""
+        weak_ranges = self._weak_ranges
+        if weak_ranges is None or (ranges := weak_ranges()) is None:
+            raise InvalidError(f"`{argument}` is a region that is closed; register the buffers again")
+        if writable and ranges.read_only_name:
+            raise InvalidError(f"`{argument}` is a region whose {ranges.read_only_name} is read-only")
+        return ranges
+
+    # ---- Signals ----
+
+    def wait_signal(self, offset: int, value: int, *, timeout: float | None = None) -> int:
+        """Waits until the aligned 8-byte word at `offset` differs from `value`, and returns the word, unsigned.
+
+        A peer's put_signal ends the wait at once, and any other change to the word within a millisecond or two.
+        """
+        changed = wait_for(partial(_core.wait_signal, self._handle, offset, value), timeout)
+        if not isinstance(changed, tuple):
+            raise TimedOutError(f"the word at offset {offset} still held {value} after {timeout} s")
+        return int(changed[0])
+
+    async def wait_signal_async(self, offset: int, value: int) -> int:
+        """Like wait_signal, as a coroutine. It looks at the word every millisecond."""
+        while not (changed := _core.wait_signal(self._handle, offset, value, 0)):
+            await asyncio.sleep(_POLL_SECONDS)
+        return changed[0]
+
+    # ---- Closing ----
 
     def _deregister(self, timeout_ms: int) -> bool:
+        self._weak_ranges = None
         try:
             return _core.deregister(self._handle, timeout_ms)
-        except BusyError:  # another thread is closing it
+        except BusyError:  # another thread is closing it, or has yet to return from a call with it
             time.sleep(min(timeout_ms, 1) / 1000)
             return False
 
-    def close(self, timeout: float | None = None) -> None:
-        """Revokes the key. Once this returns, no peer reads or writes another byte of the buffer.
+    def _revoke(self) -> "Transfer":
+        """Returns a transfer that finishes once deregistering needs no wait."""
+        transfer = self._context.transfer()
+        _core.revoke(transfer._completion, self._handle)
+        return transfer
 
-        Raises TimedOutError if a peer has not confirmed in time, as when it is stopped. That peer may still access the
-        buffer, so keep it and call again. Closing a closed region does nothing.
+    def close(self, timeout: float | None = None) -> None:
+        """Revokes the key. Once this returns, no peer reads or writes another byte of the buffers.
+
+        It also waits for this process's operations that have the region as their local side. Raises TimedOutError if a
+        peer has not confirmed in time, as when it is stopped. That peer may still access the buffers, so keep them and
+        call again. Closing a closed region does nothing.
         """
         if not wait_for(self._deregister, timeout):
-            raise TimedOutError("a peer has not confirmed the revocation yet; leave the buffer alone, and close again")
+            raise TimedOutError(
+                "a peer has not confirmed the revocation yet, or a transfer still uses the region; leave the buffers "
+                "alone, and close again"
+            )
 
     async def close_async(self) -> None:
-        """Like close with no timeout, as a coroutine."""
-        if not self._deregister(0):
-            await self._context._wait_async(self._deregister)
+        """Like close, as a coroutine. Cancelling it ends only the wait, as close's timeout does."""
+        while not self._deregister(0):
+            try:
+                revocation = self._revoke()
+            except (BusyError, InvalidError):  # another thread is using the region, or closing the context
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            with suppress(CancelledError):  # by the context's close
+                await revocation
 
     def __enter__(self) -> "Region":
         return self
@@ -62,5 +122,8 @@ class Region:
     async def __aenter__(self) -> "Region":
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close_async()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not may_await_at_exit(kind):
+            self._deregister(0)
+        else:
+            await despite_cancellation(self.close_async)

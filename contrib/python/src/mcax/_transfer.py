@@ -3,17 +3,21 @@
 import asyncio
 import operator
 import struct
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
-from . import _core
-from ._buffers import buffer_ref, integer_view, stream_handle
+from . import _batches, _core, _torch
+from ._batches import Batch, Layout
+from ._buffers import BufferRef, buffer_ref, is_collection, stream_handle, view_of
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
+from ._event_loop import despite_cancellation, may_await_at_exit
+from ._ranges import Ranges
+from ._region import Region
 from ._remote import Remote
-from ._types import ANY_PEER, AtomicOp, Buffer, Integers, Message, Peer, Stream
-from ._waiting import is_interrupt_or_exit, wait_for
+from ._types import ANY_PEER, AtomicOp, Buffer, Buffers, HeadSlice, Integers, Message, Peer, Stream, Stride, Text
+from ._waiting import CANCEL_GRACE_SECONDS, is_interrupt_or_exit, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -23,8 +27,6 @@ _Method = TypeVar("_Method", bound=Callable[..., "Transfer"])
 ENVELOPE = struct.Struct("QNQ")
 _ATOMIC_OPS = get_args(AtomicOp)
 _COMPARE_SWAP = -1
-# How long a timed-out call waits for its cancellation, which the peer may have to confirm.
-_CANCEL_GRACE_SECONDS = 0.1
 
 
 def _read_word(word: bytearray) -> int:
@@ -44,10 +46,24 @@ def _as_word(value: int, width: int) -> int:
     return value % (1 << bits)
 
 
-def _require_str(value: object, argument: str) -> None:
+def _is_many(buffers: Buffers) -> bool:
+    return isinstance(buffers, Region) or is_collection(buffers)
+
+
+def _op_number(op: AtomicOp) -> int:
+    if op not in _ATOMIC_OPS:
+        raise InvalidError(f"`op` must be one of {', '.join(_ATOMIC_OPS)}, not {op!r}")
+    return _ATOMIC_OPS.index(op)
+
+
+def as_str(value: Text, argument: str) -> str:
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = str(value, "ascii", "replace")
     if not isinstance(value, str):
-        remedy = "; decode it first" if isinstance(value, bytes | bytearray) else ""
-        raise TypeError(f"`{argument}` must be str, not {type(value).__name__}{remedy}")
+        raise TypeError(f"`{argument}` must be str or bytes, not {type(value).__name__}")
+    if "\0" in value:
+        raise InvalidError(f"`{argument}` has a zero byte; pass only as much of a buffer as the message filled")
+    return value
 
 
 def _records_error(method: _Method) -> _Method:
@@ -78,17 +94,19 @@ class Transfer:
     their buffers are kept alive until all have finished, even if the transfer is dropped.
 
     One thread or task at a time may use a transfer; another gets BusyError, which does not fail the transfer. Leaving a
-    `with` block waits, after cancelling if the block raised.
+    `with` or `async with` block waits, after cancelling if the block raised.
     """
 
-    __slots__ = ("_context", "_completion", "_outputs", "_error", "_is_awaited")
+    __slots__ = ("_context", "_completion", "_follows_streams", "_outputs", "_error", "_is_watched", "_uses_buffers")
 
-    def __init__(self, context: "Context", completion: object = None) -> None:
+    def __init__(self, context: "Context", completion: object = None, follow_streams: bool | None = None) -> None:
         self._context = context
         self._completion = completion or _core.completion(context._handle)
+        self._follows_streams = context._follows_streams if follow_streams is None else follow_streams
         self._outputs: list[tuple[Callable[[Any], object], object]] = []
         self._error: BaseException | None = None  # the first error, which the next wait raises
-        self._is_awaited = False
+        self._is_watched = False  # a task awaits it, or it is in a TransferQueue
+        self._uses_buffers = completion is not None  # an operation may use memory that its caller can change
 
     # ---- Waiting and cancelling ----
 
@@ -108,18 +126,20 @@ class Transfer:
         return self._results()
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
-        """Like wait. Cancelling the task cancels the transfer."""
-        if self._is_awaited:
-            raise BusyError("another task is awaiting this transfer; share that task instead")
+        """Like wait, without blocking the event loop.
+
+        Cancelling the task aborts the puts, gets and atomics, and cancels the other operations as `cancel` does. The
+        task then ends only when the transfer's buffers are free. Await the transfer again to learn how it ended.
+        """
+        if not self._is_watched and self._attempt(0):
+            return self._results()
         try:
-            self._is_awaited = True
-            if not self._attempt(0):
-                yield from self._context._wait_async(self._attempt).__await__()
-        except asyncio.CancelledError:
-            self.cancel()
+            yield from self._finish_async().__await__()
+        except asyncio.CancelledError as error:
+            vars(error)["transfer"] = self
+            yield from self._free_buffers_async().__await__()
             raise
-        finally:
-            self._is_awaited = False
+        self._attempt(0)
         return self._results()
 
     def cancel(self) -> None:
@@ -129,6 +149,14 @@ class Transfer:
         """
         _core.cancel(self._completion)
 
+    def abort(self) -> None:
+        """Like cancel, and what is moving stops at its next chunk. Any of its bytes may have moved.
+
+        Wait afterwards. For a get, that needs no answer from the peer. An aborted put or atomic may still reach the
+        region, until its owner closes that. A message that is aborted halfway is lost.
+        """
+        _core.abort(self._completion)
+
     def __enter__(self) -> "Transfer":
         return self
 
@@ -136,9 +164,46 @@ class Transfer:
         if kind is None:
             self._wait_or_cancel(None)
             return
-        self.cancel()
+        (_core.abort_one_sided if issubclass(kind, asyncio.CancelledError) else _core.cancel)(self._completion)
         with suppress(Exception):
             self.wait(0 if is_interrupt_or_exit(kind) else None)
+
+    async def __aenter__(self) -> "Transfer":
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self
+        elif may_await_at_exit(kind):
+            await self._free_buffers_async()
+        else:
+            _core.abort_one_sided(self._completion)
+
+    def _begin_watch(self) -> None:
+        if self._is_watched:
+            raise BusyError("another task is awaiting this transfer, or it is in a queue; share that instead")
+        self._is_watched = True
+
+    async def _finish_async(self) -> None:
+        """Waits for every operation, and stores their error. Cancelling its task does not affect them."""
+        self._begin_watch()
+        try:
+            while not self._poll(0):
+                await self._context._dispatcher.sleep_until_finished(self._completion)
+        finally:
+            self._is_watched = False
+
+    async def _free_buffers_async(self) -> None:
+        _core.abort_one_sided(self._completion)
+        if self._uses_buffers:
+            await despite_cancellation(self._finish_beside_any_watcher)
+
+    async def _finish_beside_any_watcher(self) -> None:
+        """When an `async with` block ends, a task that asyncio.gather made may still be awaiting the transfer."""
+        if not self._is_watched:
+            await self._finish_async()
+        elif not self.done():
+            await self._context._dispatcher.sleep_until(self.done)
 
     def _poll(self, timeout_ms: int) -> bool:
         """Returns whether all operations finish within `timeout_ms`. Their error is stored, not raised."""
@@ -159,7 +224,7 @@ class Transfer:
         return has_finished
 
     def _results(self) -> list[Any]:
-        outputs, self._outputs = self._outputs, []
+        outputs, self._outputs, self._uses_buffers = self._outputs, [], False
         return [read(output) for read, output in outputs] if outputs else []
 
     def _timed_out(self, text: str) -> TimedOutError:
@@ -167,7 +232,7 @@ class Transfer:
         error.transfer = self
         return error
 
-    def _wait_or_cancel(self, timeout: float | None, grace: float | None = _CANCEL_GRACE_SECONDS) -> list[Any]:
+    def _wait_or_cancel(self, timeout: float | None, grace: float | None = CANCEL_GRACE_SECONDS) -> list[Any]:
         """The wait of a blocking method, whose caller has no transfer to wait for again.
 
         At the timeout it cancels the operations, and waits up to `grace` more seconds for them to end.
@@ -187,6 +252,24 @@ class Transfer:
             raise
         raise TimedOutError(f"no bytes had moved after {timeout} s, so the operation was cancelled")
 
+    def _wait_or_abort(self, timeout: float | None) -> None:
+        """The wait for one of several steps of a blocking method, which cannot go on after a timeout."""
+        try:
+            if wait_for(self._attempt, timeout):
+                return
+        except BaseException as error:
+            self._cancel_if_interrupted(error)
+            raise
+        _core.abort_one_sided(self._completion)
+        has_finished = wait_for(self._poll, CANCEL_GRACE_SECONDS)
+        if has_finished and not isinstance(self._error, CancelledError):
+            self._attempt(0)
+            return
+        if has_finished:
+            raise TimedOutError("not finished in time, so the operation was aborted; any of its bytes may have moved")
+        self._error = self._error or CancelledError("the operation was aborted at its timeout")
+        raise self._timed_out("not finished in time; the buffers are in use until this error's `transfer` has finished")
+
     def _cancel_if_interrupted(self, error: BaseException) -> None:
         """For an exception that is not mcax's, such as KeyboardInterrupt: cancels, and sets `error.transfer`.
 
@@ -196,36 +279,94 @@ class Transfer:
             self.cancel()
             vars(error)["transfer"] = self
 
+    # ---- The local side of an operation ----
+
+    def _ref(self, buffer: Buffer, argument: str, writable: bool) -> BufferRef:
+        self._uses_buffers |= type(buffer) is not bytes
+        done = self._completion if self._follows_streams else None
+        return buffer_ref(self._context, buffer, argument, writable, done)
+
+    def _ranges(self, buffers: Buffers, argument: str, writable: bool) -> tuple[Ranges, object]:
+        """Returns the buffers' ranges, and the capsule of their region if they are one."""
+        if isinstance(buffers, Region):
+            return buffers._ranges(argument, writable), buffers._handle
+        return Ranges.of(self._context, buffers, argument, writable), None
+
+    def _start_batches(
+        self, remote: Remote, batches: Sequence[Batch], is_put: bool, ranges: Ranges, region: object = None
+    ) -> "Transfer":
+        """Without a `region`, the ranges get a temporary one, which the completion keeps until it has finished."""
+        self._uses_buffers = True
+        if self._follows_streams:
+            ranges.follow_streams(self._completion)
+        region = region or ranges.register(self._context, 0, is_temporary=True)
+        _core.move_batches(self._completion, remote._attached(), region, tuple(batches), is_put)
+        return self
+
+    def _start_block(self, remote: Remote, buffers: Buffers, argument: str, offset: int, is_put: bool) -> "Transfer":
+        if _is_many(buffers):
+            ranges, region = self._ranges(buffers, argument, not is_put)
+            batch = _batches.pack([(0, offset, ranges.size)]), b""
+            return self._start_batches(remote, [batch], is_put, ranges, region)
+        _core.put_or_get(self._completion, remote._attached(), self._ref(buffers, argument, not is_put), offset, is_put)
+        return self
+
+    def _start_plan(
+        self, remote: Remote, pool: Buffers, is_put: bool, plan: Callable[..., Batch], *arguments: object
+    ) -> "Transfer":
+        """Starts the batch `plan(local layout, remote layout, *arguments)`."""
+        if _is_many(pool):
+            ranges, region = self._ranges(pool, "pool", not is_put)
+            return self._start_batches(
+                remote, [plan(ranges.layout, remote._layout, *arguments)], is_put, ranges, region
+            )
+        ref = self._ref(pool, "pool", not is_put)
+        spans, strides = plan(Layout(ref[2], 1, ref[2]), remote._layout, *arguments)
+        if strides:
+            ranges = Ranges()
+            ranges.add(*ref)
+            return self._start_batches(remote, [(spans, strides)], is_put, ranges)
+        _core.move_spans(self._completion, remote._attached(), ref, spans, is_put)
+        return self
+
     # ---- Ordering ----
 
     @_records_error
-    def after(self, stream: Stream) -> "Transfer":
+    def after(self, stream: Stream, *, of: Buffer = None) -> "Transfer":
         """Makes later operations of this transfer begin only after the work that is now queued on a CUDA stream.
 
         `stream` is a CUstream as an integer, or a stream object such as PyTorch's or CuPy's. The call does not block.
+        A default stream has the same handle on every GPU. It means the calling thread's GPU, unless the stream is
+        PyTorch's or `of` is a buffer on the GPU that is meant.
         """
-        _core.after_stream(self._completion, stream_handle(stream))
+        memory = _torch.tensor_on_gpu_of(stream) if of is None else of
+        address = 0 if memory is None else view_of(self._context, memory, "of").address
+        _core.after_stream(self._completion, stream_handle(stream), address)
         return self
 
+    @_records_error
     def notify(self, peer: Peer, data: Buffer = b"", tag: int = 0) -> "Transfer":
         """Sends a copy of `data` to `peer` with `tag`, once all earlier operations of this transfer have succeeded.
 
         If any of them fails, the message is never sent. Raises CancelledError if one is already known to have failed.
-        The peer receives it like any other message.
+        The peer receives it like any other message. If `data` is on a GPU, this call blocks until its stream has
+        finished the work that is queued now.
         """
         if self._error:
             raise CancelledError("an earlier operation of this transfer has failed, so the notification is not sent")
-        _core.send(self._completion, buffer_ref(self._context, data, "data", False), peer, tag, True)
+        if not (ref := _core.plain_buffer_ref(data, False)):
+            with Transfer(self._context, follow_streams=self._follows_streams) as stream_wait:
+                ref = stream_wait._ref(data, "data", False)
+        _core.send(self._completion, ref, peer, tag, True)
         return self
 
     # ---- Peers and messages ----
 
     @_records_error
-    def connect(self, address: str) -> "Transfer":
+    def connect(self, address: Text) -> "Transfer":
         """Starts Context.connect. Its result from wait is the peer id."""
-        _require_str(address, "address")
         peer = bytearray(8)
-        _core.connect(self._completion, address, peer)
+        _core.connect(self._completion, as_str(address, "address"), peer)
         self._outputs.append((_read_word, peer))
         return self
 
@@ -240,110 +381,121 @@ class Transfer:
     @_records_error
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
         """Starts Context.send. Leave `data` unchanged until the transfer has finished."""
-        _core.send(self._completion, buffer_ref(self._context, data, "data", False, self._completion), peer, tag, False)
+        _core.send(self._completion, self._ref(data, "data", False), peer, tag, False)
         return self
 
     @_records_error
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
         """Starts Context.recv_into. Its result from wait is the Message."""
         envelope = bytearray(ENVELOPE.size)
-        _core.recv(
-            self._completion, buffer_ref(self._context, out, "out", True, self._completion), source, tag, envelope
-        )
+        _core.recv(self._completion, self._ref(out, "out", True), source, tag, envelope)
         self._outputs.append((read_envelope, envelope))
         return self
 
     # ---- One-sided operations ----
 
     @_records_error
-    def attach(self, key: str) -> "Transfer":
+    def attach(self, key: Text) -> "Transfer":
         """Starts Context.attach. Its result from wait is the Remote."""
-        _require_str(key, "key")
-        self._outputs.append((partial(Remote, self._context), _core.attach(self._completion, key)))
+        self._outputs.append((partial(Remote, self._context), _core.attach(self._completion, as_str(key, "key"))))
         return self
 
     @_records_error
-    def get(self, remote: Remote, out: Buffer, offset: int = 0) -> "Transfer":
+    def get(self, remote: Remote, out: Buffers, offset: int = 0) -> "Transfer":
         """Starts Remote.get on `remote`."""
-        _core.put_or_get(
-            self._completion,
-            remote._attached(),
-            buffer_ref(self._context, out, "out", True, self._completion),
-            offset,
-            False,
-        )
-        return self
+        return self._start_block(remote, out, "out", offset, False)
 
     @_records_error
-    def put(self, remote: Remote, data: Buffer, offset: int = 0) -> "Transfer":
+    def put(self, remote: Remote, data: Buffers, offset: int = 0) -> "Transfer":
         """Starts Remote.put on `remote`."""
-        _core.put_or_get(
-            self._completion,
-            remote._attached(),
-            buffer_ref(self._context, data, "data", False, self._completion),
-            offset,
-            True,
-        )
-        return self
+        return self._start_block(remote, data, "data", offset, True)
 
     @_records_error
     def get_pages(
-        self, remote: Remote, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int
+        self,
+        remote: Remote,
+        pool: Buffers,
+        local_ids: Integers,
+        remote_ids: Integers,
+        page_bytes: int,
+        *,
+        heads: HeadSlice | None = None,
+        local_layers: range | None = None,
+        remote_layers: range | None = None,
     ) -> "Transfer":
         """Starts Remote.get_pages on `remote`. The id arrays may be reused as soon as this returns."""
-        return self._start_spans(remote, pool, False, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
+        return self._start_plan(
+            remote,
+            pool,
+            False,
+            _batches.of_pages,
+            local_ids,
+            remote_ids,
+            page_bytes,
+            heads,
+            local_layers,
+            remote_layers,
+        )
 
     @_records_error
     def put_pages(
-        self, remote: Remote, pool: Buffer, local_ids: Integers, remote_ids: Integers, page_bytes: int
+        self,
+        remote: Remote,
+        pool: Buffers,
+        local_ids: Integers,
+        remote_ids: Integers,
+        page_bytes: int,
+        *,
+        heads: HeadSlice | None = None,
+        local_layers: range | None = None,
+        remote_layers: range | None = None,
     ) -> "Transfer":
         """Starts Remote.put_pages on `remote`. The id arrays may be reused as soon as this returns."""
-        return self._start_spans(remote, pool, True, page_bytes, local_ids=local_ids, remote_ids=remote_ids)
+        return self._start_plan(
+            remote, pool, True, _batches.of_pages, local_ids, remote_ids, page_bytes, heads, local_layers, remote_layers
+        )
 
     @_records_error
     def get_spans(
-        self, remote: Remote, pool: Buffer, local_offsets: Integers, remote_offsets: Integers, sizes: Integers
+        self,
+        remote: Remote,
+        pool: Buffers,
+        local_offsets: Integers,
+        remote_offsets: Integers,
+        sizes: Integers | int,
+        *,
+        strides: Sequence[Stride] = (),
     ) -> "Transfer":
         """Starts Remote.get_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
-        return self._start_spans(
-            remote, pool, False, 1, local_offsets=local_offsets, remote_offsets=remote_offsets, sizes=sizes
-        )
+        return self._start_plan(remote, pool, False, _batches.of_spans, local_offsets, remote_offsets, sizes, strides)
 
     @_records_error
     def put_spans(
-        self, remote: Remote, pool: Buffer, local_offsets: Integers, remote_offsets: Integers, sizes: Integers
+        self,
+        remote: Remote,
+        pool: Buffers,
+        local_offsets: Integers,
+        remote_offsets: Integers,
+        sizes: Integers | int,
+        *,
+        strides: Sequence[Stride] = (),
     ) -> "Transfer":
         """Starts Remote.put_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
-        return self._start_spans(
-            remote, pool, True, 1, local_offsets=local_offsets, remote_offsets=remote_offsets, sizes=sizes
-        )
+        return self._start_plan(remote, pool, True, _batches.of_spans, local_offsets, remote_offsets, sizes, strides)
 
-    def _start_spans(self, remote: Remote, pool: Buffer, is_put: bool, unit: int, **columns: Integers) -> "Transfer":
-        arrays = [integer_view(values, argument) for argument, values in columns.items()]
-        if any(len(array) != len(arrays[0]) for array in arrays):
-            lengths = ", ".join(
-                f"`{argument}` has {len(array)}" for argument, array in zip(columns, arrays, strict=True)
-            )
-            raise InvalidError(f"the arrays must have the same number of entries, but {lengths}")
-        if unit < 1:
-            raise InvalidError(f"`page_bytes` must be 1 or more, not {unit}")
-        spans = arrays[0], arrays[1], arrays[2] if "sizes" in columns else None
-        _core.put_or_get_spans(
-            self._completion,
-            remote._attached(),
-            buffer_ref(self._context, pool, "pool", not is_put, self._completion),
-            spans,
-            unit,
-            is_put,
-        )
+    @_records_error
+    def put_signal(
+        self, remote: Remote, data: Buffer, offset: int, signal_offset: int, op: AtomicOp = "add", value: int = 1
+    ) -> "Transfer":
+        """Starts Remote.put_signal on `remote`."""
+        number, value, ref = _op_number(op), _as_word(value, 8), self._ref(data, "data", False)
+        _core.put_signal(self._completion, remote._attached(), ref, offset, signal_offset, number, value)
         return self
 
     @_records_error
     def atomic(self, remote: Remote, offset: int, op: AtomicOp, value: int, *, width: int = 8) -> "Transfer":
         """Starts Remote.atomic on `remote`. Its result from wait is the word's old value."""
-        if op not in _ATOMIC_OPS:
-            raise InvalidError(f"`op` must be one of {', '.join(_ATOMIC_OPS)}, not {op!r}")
-        return self._start_atomic(remote, offset, width, _ATOMIC_OPS.index(op), 0, value)
+        return self._start_atomic(remote, offset, width, _op_number(op), 0, value)
 
     @_records_error
     def compare_swap(self, remote: Remote, offset: int, expected: int, value: int, *, width: int = 8) -> "Transfer":

@@ -1,0 +1,181 @@
+"""The protocol of send_object and recv_object.
+
+An object is one message on its tag, so the objects of many threads cannot interleave. The message has a magic string, a
+pickled header, and the object's pickle without its parts, which are its large arrays and tensors.
+
+The sender registers the parts as one region, whose key is in the header. The receiver reads them into new memory, and
+then sends a reply on a random tag that the header also gives. The reply is empty, or says why the read failed. A sender
+that gives up closes the region, and the receiver then passes over that object.
+"""
+
+import asyncio
+import io
+import pickle
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from . import _batches, _pickling
+from ._buffers import view_of
+from ._errors import CancelledError, Error, InvalidError, RevokedError, TimedOutError
+from ._event_loop import despite_cancellation, may_await_at_exit
+from ._inbox import Arrival
+from ._ranges import READ, Ranges
+from ._region import Region
+from ._steps import Steps, run_steps, run_steps_async
+from ._transfer import Transfer
+from ._types import EXACT_TAG, Buffer, Peer, ReceivedObject
+from ._waiting import CANCEL_GRACE_SECONDS, countdown, wait_for
+
+if TYPE_CHECKING:
+    from ._context import Context
+
+_MAGIC = b"mcax-ob1"
+_REPLY_BYTES = 512
+
+
+def _ranges_of(context: "Context", parts: list[Buffer]) -> Ranges:
+    ranges = Ranges()
+    for part in parts:
+        ranges.add_view(view_of(context, part, "value"), "value")
+    return ranges
+
+
+# ---- Sending ----
+
+
+class _Outgoing:
+    def __init__(self, context: "Context", peer: Peer, value: object) -> None:
+        pickled = _pickling.dumps(value)
+        self._context, self._peer = context, peer
+        self._ranges = _ranges_of(context, pickled.parts)
+        self.region = Region(context, self._ranges, READ, is_temporary=True) if pickled.parts else None
+        self._reply_tag = secrets.randbelow(EXACT_TAG) if self.region else 0
+        header = self.region and (self.region.key, self._reply_tag, pickled.descriptions)
+        self._message = b"".join((_MAGIC, pickle.dumps(header), pickled.body))
+
+    def steps(self, tag: int) -> Steps[None]:
+        """The streams are always followed, since pickling may itself have queued a copy."""
+        transfer = Transfer(self._context)
+        self._ranges.follow_streams(transfer._completion)
+        yield transfer.send(self._peer, self._message, tag)
+        if self.region:
+            reply = bytearray(_REPLY_BYTES)
+            yield transfer.recv_into(reply, self._reply_tag, self._peer)
+            if fault := reply.rstrip(b"\0").decode(errors="replace"):
+                raise CancelledError(f"peer {self._peer} could not receive the object: {fault}")
+
+    def release(self, grace: float) -> Transfer | None:
+        """Closes the region. If the receiver has not confirmed that in `grace` seconds, returns the wait for it.
+
+        The region then ends with that transfer, even if the caller drops it.
+        """
+        if self.region:
+            is_closed = wait_for(self.region._deregister, grace)
+            with suppress(Error):  # the context is closed, and the region with it
+                self._context.discard(self._reply_tag)  # a reply that came too late
+                return None if is_closed else self.region._revoke()
+        return None
+
+
+def send(context: "Context", peer: Peer, value: object, tag: int, timeout: float | None) -> None:
+    time_left = countdown(timeout)
+    outgoing = _Outgoing(context, peer, value)
+    try:
+        run_steps(outgoing.steps(tag), time_left())
+    except TimedOutError as cause:
+        transfer = outgoing.release(CANCEL_GRACE_SECONDS)
+        in_use = "; its memory is in use until this error's `transfer` has finished" if transfer else ""
+        error = TimedOutError(f"peer {peer} had not received the object after {timeout} s{in_use}")
+        error.transfer = transfer or cause.transfer
+        raise error from None
+    except BaseException as error:
+        if transfer := outgoing.release(CANCEL_GRACE_SECONDS):
+            vars(error)["transfer"] = transfer
+        raise
+    outgoing.release(CANCEL_GRACE_SECONDS)
+
+
+async def send_async(context: "Context", peer: Peer, value: object, tag: int) -> None:
+    outgoing = _Outgoing(context, peer, value)
+    try:
+        await run_steps_async(outgoing.steps(tag))
+    except BaseException as error:
+        if outgoing.region and may_await_at_exit(type(error)):
+            await despite_cancellation(outgoing.region.close_async)
+        raise
+    else:
+        if outgoing.region:
+            with suppress(TimeoutError):  # the receiver has finished, so its confirmation is not needed
+                async with asyncio.timeout(CANCEL_GRACE_SECONDS):
+                    await outgoing.region.close_async()
+    finally:
+        outgoing.release(0)
+
+
+# ---- Receiving ----
+
+
+@dataclass
+class _Incoming:
+    """An object whose message has arrived. The arrival's transfer reads its parts, and holds any error."""
+
+    file: io.BytesIO
+    parts: list[Buffer] = field(default_factory=list)
+    reply_tag: int | None = None
+
+
+def _start_reading(arrival: Arrival) -> _Incoming:
+    transfer, (source, _, tag, data) = arrival.transfer, arrival.message
+    context, incoming = transfer._context, _Incoming(io.BytesIO(data or b""))
+    try:
+        if incoming.file.read(len(_MAGIC)) != _MAGIC:
+            raise InvalidError(
+                f"the message from peer {source} with the tag {tag} is not from send_object, and was dropped; give "
+                "objects a tag of their own"
+            )
+        if header := pickle.load(incoming.file):
+            key, reply_tag, descriptions = header
+            incoming.reply_tag = reply_tag
+            incoming.parts = [_pickling.allocate(description) for description in descriptions]
+            ranges = _ranges_of(context, incoming.parts)
+            transfer._follows_streams = True  # earlier kernels may still use memory that PyTorch has just handed out
+            batch = _batches.pack([(0, 0, ranges.size)]), b""
+            transfer._start_batches(context.attach_later(key), [batch], False, ranges).notify(source, b"", reply_tag)
+    except Exception as error:
+        transfer._error = transfer._error or error
+    return incoming
+
+
+def _finish(arrival: Arrival) -> ReceivedObject | None:
+    """Returns None if the sender has withdrawn the object."""
+    incoming, source = arrival.follow_up, arrival.message.source
+    try:
+        arrival.transfer.wait()
+    except RevokedError:
+        return None
+    except Exception as error:
+        if incoming.reply_tag is not None:
+            with suppress(Error):
+                reply = f"{type(error).__name__}: {error}".encode(errors="replace")[:_REPLY_BYTES]
+                Transfer(arrival.transfer._context).send(source, reply, incoming.reply_tag)
+        raise
+    return ReceivedObject(source, _pickling.load(incoming.file, incoming.parts))
+
+
+def receive(
+    context: "Context", tag: int, source: Peer, timeout: float | None, data_timeout: float | None
+) -> ReceivedObject:
+    time_left = countdown(timeout)
+    while not (
+        received := _finish(context._inbox.receive(context, tag, source, timeout, data_timeout, _start_reading))
+    ):
+        timeout = time_left()
+    return received
+
+
+async def receive_async(context: "Context", tag: int, source: Peer) -> ReceivedObject:
+    while not (received := _finish(await context._inbox.receive_async(context, tag, source, _start_reading))):
+        pass
+    return received
