@@ -7,16 +7,15 @@ alike.
 import ctypes
 import multiprocessing
 import os
-import statistics
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
+from timing import time_alternately
 
 import mcax
 
@@ -61,17 +60,6 @@ def follow(library: str, pipe: Connection, core: int) -> None:
     }
     while case := side.ctx.recv(TAG_CASE).data:
         cases[case]()
-
-
-def time_alternately(rounds: int, *cases: Callable[[], object]) -> list[float]:
-    """Returns each case's median time in microseconds. One extra round warms up, and is not counted."""
-    times: list[list[float]] = [[] for _ in cases]
-    for turn in range(rounds + 1):
-        for case, spent in list(zip(cases, times, strict=True))[:: 1 if turn % 2 else -1]:
-            began = time.perf_counter()
-            case()
-            spent.append((time.perf_counter() - began) * 1e6)
-    return [statistics.median(spent[1:]) for spent in times]
 
 
 def lead(side: Side) -> None:

@@ -1,9 +1,10 @@
 """A decode process reads each request's KV pages from a prefill process.
 
-Each side keeps all its pages in one flat pool, a single allocation that is indexed by layer and block. So one region,
-and one get_pages call, cover every layer. An engine with a separate tensor for each layer would need a region for each.
+Each side has a separate tensor for each of 80 layers, as inference engines do. One key covers all of them, and one
+get_pages call moves a request's pages in every layer. NumPy stands in for PyTorch, whose CPU and CUDA tensors are
+passed in the same way.
 
-The second request is aborted before it is read. The prefill process is killed during the third, and restarted.
+The prefill process aborts the second request before it is read. It is killed during the third, and restarted.
 """
 
 import multiprocessing
@@ -16,40 +17,39 @@ import numpy as np
 
 import mcax
 
-LAYERS, BLOCKS, PAGE_BYTES = 80, 64, 4096
+LAYERS, PAGES, PAGE_BYTES = 80, 64, 4096
 TAG_READY, TAG_REQUEST, TAG_READ_DONE, TAG_ABORT = range(4)
 
 
-def make_pool(ctx: mcax.Context) -> Any:
-    return np.frombuffer(ctx.alloc(LAYERS * BLOCKS * PAGE_BYTES), np.uint32).reshape(LAYERS, BLOCKS, -1)
+def make_cache(ctx: mcax.Context) -> list[Any]:
+    """Any memory would do, but a peer on this machine reads memory from `alloc` fastest."""
+    return [np.frombuffer(ctx.alloc(PAGES * PAGE_BYTES), np.uint32).reshape(PAGES, -1) for _ in range(LAYERS)]
 
 
-def pages_of(blocks: Any) -> Any:
-    """Returns the pool's page ids for these blocks. A block has one page in every layer."""
-    return (np.arange(LAYERS)[:, None] * BLOCKS + blocks).ravel()
-
-
-def keys_and_values(request: int, count: int) -> Any:
-    """Stands in for the model: returns the contents of a request's pages."""
-    return request * 100_000 + np.arange(LAYERS * count).reshape(LAYERS, count, 1)
+def keys_and_values(request: int, layer: int, count: int) -> Any:
+    """Stands in for the model: returns the contents of a request's pages in one layer."""
+    return request * 100_000 + layer * PAGES + np.arange(count)[:, None]
 
 
 def prefill(decoder_address: str) -> None:
     with mcax.Context() as ctx:
-        pool, regions, random = make_pool(ctx), {}, np.random.default_rng()
-        decoder = ctx.connect(decoder_address)
+        layers, requests, random = make_cache(ctx), {}, np.random.default_rng()
+        cache, decoder = ctx.register(layers), ctx.connect(decoder_address)
 
         def compute(message: mcax.Message) -> None:
             request, count = np.frombuffer(message.data, np.int64)
-            blocks = random.choice(BLOCKS, count, replace=False)
-            pool[:, blocks] = keys_and_values(request, count)
-            regions[request] = ctx.register(pool)  # a region for each request, so that each can be revoked alone
-            ctx.send(decoder, regions[request].key.encode(), TAG_READY)
-            ctx.send(decoder, blocks, TAG_READY)
+            pages = random.choice(PAGES, count, replace=False)
+            for index, layer in enumerate(layers):
+                layer[pages] = keys_and_values(request, index, count)
+            region = ctx.register(cache)  # a key for each request, so that each can be revoked alone
+            requests[request] = region, pages
+            ctx.send_object(decoder, (region.key, pages), TAG_READY)
 
         def release(message: mcax.Message) -> None:
-            regions.pop(np.frombuffer(message.data, np.int64)[0]).close()
-            pool[:] = 0  # safe once the region is closed, even if the decoder was in the middle of a read
+            region, pages = requests.pop(np.frombuffer(message.data, np.int64)[0])
+            region.close()
+            for layer in layers:
+                layer[pages] = 0  # safe once the region is closed, even if the decoder was in the middle of a read
             if message.tag == TAG_ABORT:
                 ctx.send(decoder, b"", TAG_ABORT)
 
@@ -72,45 +72,50 @@ def prefill_process(ctx: mcax.Context) -> Iterator[tuple[BaseProcess, mcax.Peer]
         process.join()
 
 
-def request_prefill(ctx: mcax.Context, peer: mcax.Peer, request: int, count: int) -> tuple[mcax.Remote, Any]:
-    ctx.send(peer, np.array([request, count]), TAG_REQUEST)
-    key, blocks = ctx.recv(TAG_READY, peer).data or b"", ctx.recv(TAG_READY, peer).data
-    return ctx.attach(key.decode()), np.frombuffer(blocks, np.int64)
+class Decoder:
+    def __init__(self, ctx: mcax.Context) -> None:
+        self.ctx, self.layers = ctx, make_cache(ctx)
+        self.cache = ctx.register(self.layers, readable=False)  # so that its tensors are not inspected for each read
 
+    def request_prefill(self, peer: mcax.Peer, request: int, count: int) -> tuple[mcax.Remote, Any]:
+        self.ctx.send(peer, np.array([request, count]), TAG_REQUEST)
+        key, pages = self.ctx.recv_object(TAG_READY, peer).value
+        return self.ctx.attach(key), pages
 
-def read_cache(ctx: mcax.Context, pool: Any, request: int, remote: mcax.Remote, blocks: Any) -> None:
-    ours = np.arange(len(blocks))
-    try:
-        with ctx.transfer() as transfer:
-            transfer.get_pages(remote, pool, pages_of(ours), pages_of(blocks), PAGE_BYTES)
-            transfer.notify(remote.owner, np.array([request]), TAG_READ_DONE)
-    except (mcax.RevokedError, mcax.PeerLostError) as error:
-        print(f"request {request}: {type(error).__name__}")
-        return
-    if not (pool[:, ours] == keys_and_values(request, len(blocks))).all():
-        raise SystemExit(f"request {request}: wrong bytes")
-    print(f"request {request}: {LAYERS * len(blocks)} pages by {remote.path}")
+    def read_cache(self, request: int, remote: mcax.Remote, their_pages: Any) -> None:
+        our_pages = np.arange(len(their_pages))
+        try:
+            with self.ctx.transfer() as transfer:
+                transfer.get_pages(remote, self.cache, our_pages, their_pages, PAGE_BYTES)
+                transfer.notify(remote.owner, np.array([request]), TAG_READ_DONE)
+        except (mcax.RevokedError, mcax.PeerLostError) as error:
+            print(f"request {request}: {type(error).__name__}")
+            return
+        for index, layer in enumerate(self.layers):
+            if not (layer[our_pages] == keys_and_values(request, index, len(our_pages))).all():
+                raise SystemExit(f"request {request}: wrong bytes in layer {index}")
+        print(f"request {request}: {LAYERS * len(our_pages)} pages by {remote.path}")
 
 
 def decode() -> None:
     with mcax.Context() as ctx:
-        pool = make_pool(ctx)
+        decoder = Decoder(ctx)
         with prefill_process(ctx) as (process, peer):
-            read_cache(ctx, pool, 1, *request_prefill(ctx, peer, 1, 16))
+            decoder.read_cache(1, *decoder.request_prefill(peer, 1, 16))
 
-            reply = request_prefill(ctx, peer, 2, 8)
+            reply = decoder.request_prefill(peer, 2, 8)
             ctx.send(peer, np.array([2]), TAG_ABORT)
             ctx.recv(TAG_ABORT, peer)
-            read_cache(ctx, pool, 2, *reply)
+            decoder.read_cache(2, *reply)
 
-            reply = request_prefill(ctx, peer, 3, 32)
+            reply = decoder.request_prefill(peer, 3, 32)
             ctx.on_peer_lost(lambda _: print("the prefill process is lost"))
             process.kill()
             ctx.progress(timeout=None)
-            read_cache(ctx, pool, 3, *reply)
+            decoder.read_cache(3, *reply)
 
         with prefill_process(ctx) as (process, peer):
-            read_cache(ctx, pool, 3, *request_prefill(ctx, peer, 3, 32))
+            decoder.read_cache(3, *decoder.request_prefill(peer, 3, 32))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,24 @@
-"""A trainer publishes each version of a PyTorch state_dict, and two workers read it straight into their models."""
+"""A trainer publishes each version of a PyTorch state_dict, and two workers read it straight into their models.
 
-import json
+The workers are tensor-parallel. Each has half of the hidden units, so it reads half of the rows of the first layer, and
+half of the columns of the second.
+"""
+
 import multiprocessing
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 import mcax
 
-WORKERS, VERSIONS = 2, 3
+WORKERS, VERSIONS, HIDDEN = 2, 3, 1024
 TAG_HELLO, TAG_WEIGHTS, TAG_LOADED = range(3)
+# The dimension in which each tensor is split.
+SPLIT = {"0.weight": 0, "0.bias": 0, "2.weight": 1}
 
 
-def make_model() -> Any:
-    return torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.BatchNorm1d(1024), torch.nn.Linear(1024, 8))
+def make_model(hidden: int) -> Any:
+    return torch.nn.Sequential(torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 8, bias=False))
 
 
 def evaluate(model: Any) -> Any:
@@ -22,37 +26,35 @@ def evaluate(model: Any) -> Any:
         return model.eval()(torch.ones(1, 256))
 
 
-def run_worker(trainer_address: str) -> None:
-    model = make_model()
+def run_worker(trainer_address: str, rank: int) -> None:
+    hidden = HIDDEN // WORKERS
+    model = make_model(hidden)
+    shards = {name: mcax.Shard(dim, rank * hidden, (rank + 1) * hidden) for name, dim in SPLIT.items()}
     with mcax.Context() as ctx:
         trainer = ctx.connect(trainer_address)
         ctx.send(trainer, b"", TAG_HELLO)
-        while keys := json.loads(ctx.recv(TAG_WEIGHTS, trainer).data or "{}"):
-            with ctx.transfer() as transfer:
-                for name, tensor in model.state_dict().items():
-                    transfer.get(ctx.attach(keys[name]), tensor)
-            ctx.send(trainer, evaluate(model), TAG_LOADED)
+        while key := ctx.recv(TAG_WEIGHTS, trainer).data:
+            ctx.attach(key).get_state_dict(model.state_dict(), shards)
+            ctx.send_object(trainer, evaluate(model), TAG_LOADED)
 
 
-def publish(ctx: mcax.Context, model: Any, workers: list[mcax.Peer]) -> list[Any]:
-    """Lets each worker read the weights, and returns the output that each then computes.
+def publish(ctx: mcax.Context, model: Any, workers: list[mcax.Peer]) -> Any:
+    """Lets each worker read the weights, and returns the sum of the outputs that they then compute.
 
-    The regions are closed on return. No worker can read the tensors after that, so training may change them.
+    The region is closed on return. No worker can read the tensors after that, so training may change them.
     """
-    answers = [torch.empty(1, 8) for _ in workers]
-    with ExitStack() as regions, ctx.transfer() as transfer:
-        keys = {name: regions.enter_context(ctx.register(tensor)).key for name, tensor in model.state_dict().items()}
-        for worker, out in zip(workers, answers, strict=True):
-            transfer.send(worker, json.dumps(keys).encode(), TAG_WEIGHTS).recv_into(out, TAG_LOADED, worker)
-    return answers
+    with ctx.publish(model.state_dict()) as region:
+        for worker in workers:
+            ctx.send(worker, region.key.encode(), TAG_WEIGHTS)
+        return sum(ctx.recv_object(TAG_LOADED, worker).value for worker in workers)
 
 
 def train() -> None:
-    model = make_model()
+    model = make_model(HIDDEN)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with mcax.Context() as ctx:
         spawn = multiprocessing.get_context("spawn")
-        processes = [spawn.Process(target=run_worker, args=(ctx.address,), daemon=True) for _ in range(WORKERS)]
+        processes = [spawn.Process(target=run_worker, args=(ctx.address, rank), daemon=True) for rank in range(WORKERS)]
         for process in processes:
             process.start()
         workers = [ctx.recv(TAG_HELLO, timeout=120).source for _ in processes]
@@ -61,8 +63,8 @@ def train() -> None:
             optimizer.zero_grad()
             model.train()(torch.randn(32, 256)).square().mean().backward()
             optimizer.step()
-            agreeing = sum(torch.allclose(theirs, evaluate(model)) for theirs in publish(ctx, model, workers))
-            print(f"version {version}: {agreeing} of {WORKERS} workers answer as the trainer does")
+            agree = torch.allclose(publish(ctx, model, workers), evaluate(model), atol=1e-4)
+            print(f"version {version}: the workers' answer {'matches' if agree else 'DIFFERS FROM'} the trainer's")
 
         for worker in workers:
             ctx.send(worker, b"", TAG_WEIGHTS)

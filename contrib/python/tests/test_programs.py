@@ -26,7 +26,24 @@ def test_prefill_and_decode():
 
 
 def test_publish_weights():
-    assert run(HERE.parent / "examples/publish_weights.py").count("2 of 2 workers") == 3
+    assert run(HERE.parent / "examples/publish_weights.py").count("answer matches") == 3
+
+
+def test_unequal_tensor_parallelism():
+    assert run(HERE.parent / "examples/tensor_parallel.py", "2", "3").splitlines() == [
+        "heads 0 to 1: right, from 1 of the ranks",
+        "heads 2 to 4: right, from 2 of the ranks",
+        "heads 5 to 7: right, from 1 of the ranks",
+    ]
+
+
+def test_asyncio_and_aborts():
+    assert run(HERE.parent / "examples/async_decode.py").splitlines() == [
+        "32 of 32 requests were read",
+        "request 32: aborted at its deadline",
+        "8 of 8 later requests were read",
+        "the aborted request's pages were left alone",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +55,11 @@ def test_publish_weights():
         "refusals",
         "without_accelerator",
         "by_dlpack",
+        "unclaimed_memory",
+        "eighty_layers_in_one_launch",
+        "dlpack_producers_stream",
+        "torch_current_stream",
+        "after_another_gpus_default_stream",
     ],
 )
 def test_gpu_buffers(case):
@@ -46,6 +68,10 @@ def test_gpu_buffers(case):
 
 def test_benchmark():
     assert len(re.findall(r"^.+: [\d.]+ .s, and [\d.]+ .s ", run(HERE.parent / "benchmark/compare.py"), re.M)) == 3
+
+
+def test_engine_benchmark():
+    assert len(re.findall(r"^.+: [\d.]+ times$", run(HERE.parent / "benchmark/engine.py", "2"), re.M)) == 6
 
 
 def test_command():

@@ -1,0 +1,169 @@
+"""What an inference engine pays for a tensor for each layer, and for many idle asyncio tasks: engine.py [ROUNDS]
+
+The variants of a case alternate between the same two processes, so that a change in the machine's load affects all
+alike. Each figure is a median. The tensors are PyTorch's if it is installed, and otherwise NumPy's.
+"""
+
+import asyncio
+import importlib
+import importlib.util
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from timing import time_alternately
+
+import mcax
+
+LAYERS, LAYER_PAGES, PAGE_BYTES, REQUEST_PAGES = 80, 32, 32 << 10, 4
+LAYER_BYTES = LAYER_PAGES * PAGE_BYTES
+IDLE_TASKS, PINGS = 1024, 50
+MEMORIES, SHAPES = ("alloc", "ordinary"), ("layers", "pool")
+TAG_OPEN, TAG_CLOSE, TAG_PING, TAG_IDLE = range(4)
+
+
+def make_tensor(ctx: mcax.Context, memory: str, size: int, first_page: int) -> Any:
+    """Each page's words hold its number.
+
+    Ordinary memory is a bytearray, since NumPy would ask for huge pages for the pool but not for the layers.
+    """
+    words = np.frombuffer(ctx.alloc(size) if memory == "alloc" else bytearray(size), np.int32)
+    pages = words.reshape(-1, PAGE_BYTES // 4)
+    pages[:] = first_page + np.arange(len(pages))[:, None]
+    return importlib.import_module("torch").from_numpy(pages) if importlib.util.find_spec("torch") else pages
+
+
+def make_cache(ctx: mcax.Context, memory: str, shape: str) -> Any:
+    if shape == "pool":
+        return make_tensor(ctx, memory, LAYERS * LAYER_BYTES, 0)
+    return [make_tensor(ctx, memory, LAYER_BYTES, layer * LAYER_PAGES) for layer in range(LAYERS)]
+
+
+def own(address: str) -> None:
+    """Opens a region over the cache that a request names, closes it at the reader's word, and answers pings."""
+    with mcax.Context() as ctx, suppress(mcax.PeerLostError):
+        caches = {f"{m} {s}".encode(): ctx.register(make_cache(ctx, m, s)) for m in MEMORIES for s in SHAPES}
+        reader, regions = ctx.connect(address), []
+
+        def open_region(message: mcax.Message) -> None:
+            regions.append(ctx.register(caches[message.data or b""]))
+            ctx.send(reader, regions[-1].key.encode(), TAG_OPEN)
+
+        def close_region(_: mcax.Message) -> None:
+            regions.pop().close()
+            ctx.send(reader, b"", TAG_CLOSE)
+
+        ctx.on_message(TAG_OPEN, open_region)
+        ctx.on_message(TAG_CLOSE, close_region)
+        ctx.on_message(TAG_PING, lambda message: ctx.send(reader, message.data, TAG_PING))
+        ctx.send(reader, b"", TAG_OPEN)
+        while ctx.transport(reader):
+            ctx.progress(0.1)
+
+
+class Reader:
+    """Reads requests from one of the owner's caches into a cache of the same kind."""
+
+    def __init__(self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str) -> None:
+        self.ctx, self.owner, self.name = ctx, owner, f"{memory} {shape}".encode()
+        self.tensors = make_cache(ctx, memory, shape)
+        self.cache, self.remote = ctx.register(self.tensors, readable=False), self.open()
+        # Both shapes read the same pages in the same order. A pool's ids are worked out beforehand, and not timed.
+        random = np.random.default_rng(1)
+        offsets = np.arange(LAYERS if shape == "pool" else 1)[:, None] * LAYER_PAGES
+        self.requests = [
+            [(offsets + random.permutation(LAYER_PAGES)[:REQUEST_PAGES]).ravel() for _ in range(2)] for _ in range(64)
+        ]
+        self.count = 0
+
+    def open(self) -> mcax.Remote:
+        self.ctx.send(self.owner, self.name, TAG_OPEN)
+        return self.ctx.attach(self.ctx.recv(TAG_OPEN, self.owner).data or b"")
+
+    def read(self, remote: mcax.Remote) -> None:
+        self.count += 1
+        ours, theirs = self.requests[self.count % len(self.requests)]
+        remote.get_pages(self.cache, ours, theirs, PAGE_BYTES)
+
+    def read_with_a_region_of_its_own(self) -> None:
+        """Covers the owner's register and close, the messages that ask for them, and the attach."""
+        with self.open() as remote:
+            self.read(remote)
+        self.ctx.send(self.owner, b"", TAG_CLOSE)
+        self.ctx.recv(TAG_CLOSE, self.owner)
+
+    def check_last_request(self) -> None:
+        ours, theirs = (ids[:REQUEST_PAGES] for ids in self.requests[self.count % len(self.requests)])
+        layers = self.tensors if isinstance(self.tensors, list) else self.tensors.reshape(LAYERS, LAYER_PAGES, -1)
+        for index, layer in enumerate(layers):
+            if not (np.asarray(layer)[ours] == index * LAYER_PAGES + theirs[:, None]).all():
+                sys.exit(f"wrong bytes in layer {index} of {self.name.decode()}")
+
+
+def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int) -> None:
+    readers = [Reader(ctx, owner, memory, shape) for shape in SHAPES]
+    variants: dict[str, list[Callable[[], None]]] = {
+        "one region": [partial(reader.read, reader.remote) for reader in readers],
+        "a region for each request": [reader.read_with_a_region_of_its_own for reader in readers],
+    }
+    for regions, cases in variants.items():
+        layers, pool = time_alternately(rounds, *cases)
+        for reader in readers:
+            reader.check_last_request()
+        print(
+            f"{REQUEST_PAGES} pages of {PAGE_BYTES >> 10} KiB in {LAYERS} layers, {readers[0].remote.path}, {regions}: "
+            f"{layers:.0f} us from separate tensors, and {pool:.0f} us from one pool: {layers / pool:.2f} times"
+        )
+
+
+async def time_round_trips(ctx: mcax.Context, owner: mcax.Peer, idle_count: int) -> list[tuple[float, float]]:
+    """Returns each round trip's elapsed time and this process's CPU time, in microseconds."""
+    idle = [asyncio.create_task(ctx.recv_async(TAG_IDLE + index)) for index in range(idle_count)]
+    await asyncio.sleep(0)
+    times = []
+    for _ in range(PINGS):
+        began = time.perf_counter(), time.process_time()
+        # Sending from the loop makes sure that this task is asleep before the answer can come.
+        asyncio.get_running_loop().call_soon(ctx.send, owner, bytes(8), TAG_PING)
+        await ctx.recv_async(TAG_PING, owner)
+        times.append((1e6 * (time.perf_counter() - began[0]), 1e6 * (time.process_time() - began[1])))
+    for task in idle:
+        task.cancel()
+    await asyncio.gather(*idle, return_exceptions=True)
+    return times
+
+
+async def compare_idle_tasks(ctx: mcax.Context, owner: mcax.Peer, rounds: int) -> None:
+    crowded, alone = [], []
+    for _ in range(max(rounds // 10, 1)):
+        crowded += await time_round_trips(ctx, owner, IDLE_TASKS)
+        alone += await time_round_trips(ctx, owner, 0)
+    for column, measure in enumerate(("elapsed", "CPU")):
+        many, none = (statistics.median(each[column] for each in times) for times in (crowded, alone))
+        print(
+            f"an asyncio round trip, {measure} time: {many:.0f} us with {IDLE_TASKS} idle tasks, and {none:.0f} us "
+            f"with none: {many / none:.2f} times"
+        )
+
+
+def main(rounds: int) -> None:
+    with mcax.Context() as ctx:
+        process = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address,), daemon=True)
+        process.start()
+        owner = ctx.recv(TAG_OPEN, timeout=120).source
+        for memory in MEMORIES:
+            compare_shapes(ctx, owner, memory, rounds)
+        asyncio.run(compare_idle_tasks(ctx, owner, rounds))
+    process.join()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2 or not all(count.isdecimal() and int(count) > 0 for count in sys.argv[1:]):
+        sys.exit("usage: engine.py [ROUNDS], where ROUNDS is 1 or more, and by default 400")
+    main(int(sys.argv[1]) if sys.argv[1:] else 400)
