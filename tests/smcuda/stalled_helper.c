@@ -17,7 +17,15 @@
 enum { TAG = 1 };
 
 /* A case's variant is one point at which to stop, and any of the flags. */
-enum { BEFORE_READING_SPANS = 1, BEFORE_COPY, AFTER_COPY, AFTER_FAILED_COPY, STOP_POINT = 7, PUTS = 1 << 3 };
+enum {
+    BEFORE_READING_SPANS = 1,
+    BEFORE_COPY,
+    AFTER_COPY,
+    AFTER_FAILED_COPY,
+    STOP_POINT = 7,
+    PUTS = 1 << 3,
+    STOPS_AGAIN = 1 << 4
+};
 
 /* ---- The owner ---- */
 
@@ -60,6 +68,8 @@ static void help_and_stop(struct side *side)
     stop_point = this_case->variant & STOP_POINT;
     for (uint64_t seed = 0; OK(mcax_recv(side->mcax, side->peer, TAG, &seed, sizeof seed, NULL, NULL)), seed != 0;) {
         EXPECT(has_pattern(memory, seed));
+        if (this_case->variant & STOPS_AGAIN)
+            stop_point = this_case->variant & STOP_POINT;
         channel_barrier(side);
     }
 }
@@ -104,24 +114,35 @@ static void tell_owner(struct side *side, uint64_t seed)
     OK(mcax_send(side->mcax, side->peer, TAG, &seed, sizeof seed, NULL));
 }
 
-/* The owner helps only if it gets a core before a transfer is over, so both loops may take several. */
-static void outlast_stopped_helper(struct side *side)
+static mcax_remote_t *attach_to_helper(struct side *side)
 {
     if (!can_use_cma(side))
         skip_case("the kernel refuses CMA, through which the owner helps");
     mcax_remote_t *remote = attach_published(side);
-    struct buffer *local = buffer_new(side, SIZE, BLANK);
-    uint64_t seed = TARGET_SEED;
     channel_barrier(side);
-    EXPECT_SOON((transfer_once(side, remote, local, &seed), is_stopped(side)));
-    EXPECT(counter_of(side, "btl_smcuda_stalled_helpers") > 0);
-    transfer_once(side, remote, local, &seed);
+    return remote;
+}
 
+/* Reuses the buffer, and lets the stopped owner go on. */
+static void expect_no_late_byte(struct side *side, struct buffer *local, uint64_t seed)
+{
     fill(local, BLANK);
     resume_peer(side);
     tell_owner(side, seed);
     channel_barrier(side);
     EXPECT(has_pattern(local, BLANK));
+}
+
+/* The owner helps only if it gets a core before a transfer is over, so both loops may take several. */
+static void outlast_stopped_helper(struct side *side)
+{
+    struct buffer *local = buffer_new(side, SIZE, BLANK);
+    mcax_remote_t *remote = attach_to_helper(side);
+    uint64_t seed = TARGET_SEED;
+    EXPECT_SOON((transfer_once(side, remote, local, &seed), is_stopped(side)));
+    EXPECT(counter_of(side, "btl_smcuda_stalled_helpers") > 0);
+    transfer_once(side, remote, local, &seed);
+    expect_no_late_byte(side, local, seed);
 
     uint64_t before = 0;
     EXPECT_SOON((before = bytes_copied_here(side), transfer_once(side, remote, local, &seed),
@@ -130,6 +151,59 @@ static void outlast_stopped_helper(struct side *side)
     channel_barrier(side);
     tell_owner(side, 0);
 }
+
+/* Gets the region, and aborts that if the owner stops meanwhile. Returns whether the abort cut the get short. */
+static bool get_until_owner_stops(struct side *side, mcax_remote_t *remote, struct buffer *local)
+{
+    OK(mcax_get(remote, 0, local->data, SIZE, side->done));
+    while (!is_stopped(side))
+        if (EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_wait(side->done, 0)) == MCAX_OK)
+            return false;
+    OK(mcax_abort(side->done));
+    return EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done)) == MCAX_CANCELLED;
+}
+
+/* Returns whether a get was cut short while the owner held one of its chunks. */
+static bool abort_once(struct side *side, mcax_remote_t *remote, struct buffer *local)
+{
+    uint64_t stalls = 0;
+    bool was_cut_short = false;
+    EXPECT_SOON((stalls = counter_of(side, "btl_smcuda_stalled_helpers"),
+                 was_cut_short = get_until_owner_stops(side, remote, local), is_stopped(side)));
+    expect_no_late_byte(side, local, TARGET_SEED);
+    return was_cut_short && counter_of(side, "btl_smcuda_stalled_helpers") > stalls;
+}
+
+static void abort_with_stopped_helper(struct side *side)
+{
+    struct buffer *local = buffer_new(side, SIZE, BLANK);
+    mcax_remote_t *remote = attach_to_helper(side);
+    EXPECT_SOON(abort_once(side, remote, local));
+    tell_owner(side, 0);
+}
+
+/* Each look copies a chunk, so the signal comes at another point of the get in each round. */
+static void abort_after_stop_from_outside(struct side *side)
+{
+    struct buffer *local = buffer_new(side, SIZE, BLANK);
+    mcax_remote_t *remote = attach_to_helper(side);
+    for (unsigned round = 0; round < rounds(12); round++) {
+        OK(mcax_get(remote, 0, local->data, SIZE, side->done));
+        for (unsigned look = 0; look < round % 12; look++)
+            EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_wait(side->done, 0));
+        EXPECT(kill(side->pid, SIGSTOP) == 0);
+        OK(mcax_abort(side->done));
+        EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done));
+        expect_no_late_byte(side, local, TARGET_SEED);
+    }
+    tell_owner(side, 0);
+}
+
+#define ABORTED(name, lead, point)                                                                                  \
+    {                                                                                                               \
+        name, "An aborted get gives its buffer back with its helper stopped, and no byte lands there later.", lead, \
+            help_and_stop, .variant = (point) | STOPS_AGAIN                                                         \
+    }
 
 #define STOPPED(name, point)                                                                                      \
     {                                                                                                             \
@@ -144,6 +218,9 @@ static const struct test_case cases[] = {
     STOPPED("get_with_helper_stopped_after_failed_copy", AFTER_FAILED_COPY),
     STOPPED("put_with_helper_stopped_before_copy", BEFORE_COPY | PUTS),
     STOPPED("put_with_helper_stopped_after_copy", AFTER_COPY | PUTS),
+    ABORTED("abort_with_helper_stopped_before_copy", abort_with_stopped_helper, BEFORE_COPY),
+    ABORTED("abort_with_helper_stopped_after_copy", abort_with_stopped_helper, AFTER_COPY),
+    ABORTED("abort_with_owner_stopped_at_any_moment", abort_after_stop_from_outside, 0),
     {0},
 };
 
