@@ -63,6 +63,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/fault.c \
 	tests/cuda/cases/gpu.c \
 	tests/cuda/cases/gpu.h \
+	tests/cuda/cases/layers.c \
 	tests/cuda/cases/mock.c \
 	tests/cuda/cases/path.c \
 	tests/cuda/cases/queries.c \

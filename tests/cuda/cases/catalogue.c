@@ -14,7 +14,7 @@ struct configuration configurations[] = {
 };
 
 extern const struct test_case mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
-    fault_cases[], query_cases[];
+    layer_cases[], fault_cases[], query_cases[];
 
 const struct test_case *const case_tables[] = {mock_cases,  context_cases, path_cases,  cache_cases, stream_cases,
-                                               batch_cases, fault_cases,   query_cases, NULL};
+                                               batch_cases, layer_cases,   fault_cases, query_cases, NULL};
