@@ -8,12 +8,16 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/bench/crowded.c \
 	framework/tools/bench/fan_in.c \
 	framework/tools/bench/helper.c \
+	framework/tools/bench/layers.c \
 	framework/tools/bench/main.c \
 	framework/tools/bench/measure.c \
 	framework/tools/bench/pair.c \
 	framework/tools/bench/posted.c \
 	framework/tools/bench/report.c \
 	framework/tools/bench/scale.c \
+	framework/tools/bench/signals.c \
+	framework/tools/bench/strides.c \
+	framework/tools/bench/turns.c \
 	framework/tools/external.c \
 	framework/tools/fetch/copy.c \
 	framework/tools/fetch/fetch.h \

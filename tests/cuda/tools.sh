@@ -25,7 +25,8 @@ done
 
 mcax bench --gpu --quick --tsv >table
 for row in 'bandwidth.get.gpu.268435456.1.smcuda:cuda_ipc' 'bandwidth.cuMemcpy.gpu.268435456.1.driver' \
-    'pages.getv.gpu.4096.1.smcuda:cuda_ipc' 'pages.cuMemcpy.gpu.4096.1.driver'; do
+    'pages.getv.gpu.4096.1.smcuda:cuda_ipc' 'pages.cuMemcpy.gpu.4096.1.driver' \
+    'layers.read.gpu.1310720.1.smcuda:cuda_ipc.*ranges_per_request'; do
     grep "^$row" table
 done
 

@@ -16,5 +16,6 @@ tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
 
 # A second build of the command whose transfers lose bytes (see lossy.c), to show that the benchmark detects that.
 tests_tools_mcax_lossy_SOURCES = $(framework_tools_mcax_SOURCES) tests/tools/lossy.c
-tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv
+tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) \
+	-Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv,--wrap=mcax_read,--wrap=mcax_put_signal
 tests_tools_mcax_lossy_LDADD = libmcax.la

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -12,18 +13,20 @@ START_TEST(every_group_is_measured_and_its_path_named)
     setenv("MALLOC_PATH", use_path(_i), 1);
     ck_assert_str_eq(expect_success("mcax $MCA bench --quick --tsv > rows")->err, "");
     expect_output(
-        "grep -vE '^(crowded|posted)' rows | cut -f 1,2 | uniq | tr '\\t\\n' ' ,'",
+        "grep -vE '^(signals|crowded|posted)' rows | cut -f 1,2 | uniq | tr '\\t\\n' ' ,'",
         "group operation,latency send,rate send,bandwidth send,bandwidth put,bandwidth get,pages getv,"
-        "threads put,costs send,costs region,costs wake,costs socket,costs futex,scale regions,scale spans,scale tags,",
+        "threads put,costs send,costs region,costs wake,costs socket,costs futex,scale regions,scale spans,scale tags,"
+        "layers read,strides loop,strides read,strides start,strides loop,strides read,strides start,",
         "");
     expect_output("grep ^threads rows | cut -f 5 | xargs", "1 2 4 1 2 4\n", "");
-    expect_output("cut -f 1 rows | uniq | tail -2", "crowded\nposted\n", "");
+    expect_output("cut -f 1 rows | uniq | tail -3", "signals\ncrowded\nposted\n", "");
 
     /* Prints the rows that are malformed, name the wrong path, or whose three figures disagree. */
     expect_output(
         "awk -F '\\t' 'function far(a, b) { return a < 0.9 * b || a > 1.1 * b }"
         "  { path = $2 == \"send\" ? \"smcuda\" : $3 == \"malloc\" ? ENVIRON[\"MALLOC_PATH\"] : \"smcuda:mapped\" }"
         "  $1 ~ /costs|scale|crowded/ { path = $2 ~ /socket|futex/ ? \"kernel\" : \"smcuda\" }"
+        "  $2 == \"loop\" { path = \"memcpy\" }"
         "  NF != 14 || NR > 1 && (index($6, path) != 1 || far($7 * $8, 1e6) || far($8 * $4, $9))' rows",
         "", "");
 }
@@ -69,17 +72,36 @@ START_TEST(each_posted_case_is_compared_with_the_blocking_call)
 }
 END_TEST
 
+START_TEST(layers_strides_and_signals_are_compared_with_their_baselines)
+{
+    expect_success("mcax bench --quick --tsv layers strides signals | tail -n +2 > rows");
+    expect_output("grep mcax_alloc rows | cut -f 2,4,10,12 | tr '\\t\\n' ' ,'",
+                  "read 1310720 0 pool,read 1310720 0 ranges,"
+                  "read 1310720 0 pool_per_request,read 1310720 0 ranges_per_request,"
+                  "loop 256 10240 -,read 256 10240 -,start 0 10240 -,"
+                  "send 8 0 -,signal 8 0 -,send 4096 0 -,signal 4096 0 -,send 65536 0 -,signal 65536 0 -,",
+                  "");
+    /* Prints the rows whose ratio disagrees with their rate. */
+    expect_output("awk -F '\\t' '$12 == \"pool\" || $2 ~ /loop|send|start/ { base = $8; next }"
+                  "  base < 0.99 * $8 * $13 || base > 1.01 * $8 * $13' rows",
+                  "", "");
+}
+END_TEST
+
 START_TEST(a_group_for_host_memory_refuses_the_gpu)
 {
     expect("mcax bench --gpu posted", 2, "the group 'posted' does not run with --gpu");
 }
 END_TEST
 
-static const char *const lossy_groups[] = {"latency", "rate", "bandwidth", "pages", "threads", "crowded", "posted"};
+static const char *const lossy_groups[] = {"latency", "rate",    "bandwidth", "pages",   "threads",
+                                           "layers",  "strides", "signals",   "crowded", "posted"};
 
 START_TEST(wrong_data_fails_the_run_and_gets_no_row)
 {
     setenv("GROUP", lossy_groups[_i], 1);
+    if (strcmp(lossy_groups[_i], "signals") == 0)
+        setenv("SPARE_MESSAGES", "1", 1);
     expect_output("mcax_lossy bench --quick --tsv $GROUP | wc -l" STATUSES, "1\n1 0\n", "wrong data in ");
 }
 END_TEST
@@ -199,6 +221,7 @@ void add_bench_tests(Suite *suite)
     tcase_add_test(tests, only_the_named_groups_run_and_the_default_is_a_table);
     tcase_add_test(tests, each_crowded_case_is_compared_with_a_socket);
     tcase_add_test(tests, each_posted_case_is_compared_with_the_blocking_call);
+    tcase_add_test(tests, layers_strides_and_signals_are_compared_with_their_baselines);
     tcase_add_test(tests, a_group_for_host_memory_refuses_the_gpu);
     tcase_add_loop_test(tests, wrong_data_fails_the_run_and_gets_no_row, 0, sizeof lossy_groups / sizeof *lossy_groups);
     tcase_add_test(tests, a_bad_setting_is_reported_once);

@@ -13,6 +13,9 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+
 enum { TAG_CONTROL, TAG_DATA };
 
 struct bench {
@@ -90,7 +93,7 @@ void socket_write(int socket, const void *data, size_t size);
 void socket_read(int socket, void *data, size_t size);
 bool socket_read_or_end(int socket, void *data, size_t size);
 
-/* ---- buffer.c: the only code that reads or writes the buffers' contents ---- */
+/* ---- buffer.c: filling and checking the buffers ---- */
 
 enum memory_kind { MEMORY_MALLOC, MEMORY_MCAX_ALLOC, MEMORY_GPU };
 
@@ -117,6 +120,8 @@ const char *buffer_kind_name(enum memory_kind kind);
  * word can be detected. All offsets and sizes are multiples of 8.
  */
 struct buffer buffer_create(const struct bench *bench, enum memory_kind kind, size_t size);
+/* One of several buffers that together hold the pattern. This one has it from `origin` on. */
+struct buffer buffer_create_part(const struct bench *bench, enum memory_kind kind, size_t size, size_t origin);
 void buffer_destroy(struct buffer buffer);
 void buffer_clear(struct buffer buffer, size_t offset, size_t size);
 /* Whether the `size` bytes at `offset` equal the pattern that a new buffer has at `origin`. */
@@ -163,9 +168,21 @@ struct bench_case {
 void bench_measure(const struct bench *bench, struct bench_case self);
 /* Returns the median, and leaves `seconds` sorted. */
 double bench_median(double *seconds, size_t count);
-/* The follower calls the first of these to get a region, while the leader calls the second to get its remote. */
+/* One process calls the first of these to get a region, while the other calls the second to get its remote. */
 mcax_region_t *bench_register_and_send_key(const struct bench *bench, void *memory, size_t size);
 mcax_remote_t *bench_recv_key_and_attach(const struct bench *bench);
+/* Their parts. The caller frees the key that it has received. */
+void bench_send_key(const struct bench *bench, const mcax_region_t *region);
+char *bench_recv_key(const struct bench *bench);
+
+/* ---- turns.c: variants of one operation, measured side by side ---- */
+
+/*
+ * Takes `rounds` samples of each of `variants` variants, and stores each variant's median in `medians`. `sample` does
+ * the operation once in the given variant, which counts from 0, and returns the seconds that it took.
+ */
+void bench_take_turns(size_t variants, size_t rounds, double (*sample)(void *arg, size_t variant), void *arg,
+                      double *medians);
 
 /* ---- report.c ---- */
 
@@ -176,11 +193,13 @@ void report_row(const struct bench *bench, const struct bench_case *self, const 
 void report_beside_socket(const struct bench *bench, struct bench_case self, const char *transport, double mcax_seconds,
                           double socket_seconds);
 
-/* ---- costs.c, scale.c, crowded.c, fan_in.c and posted.c: groups that do their own timing, without bench_measure ----
- */
+/* ---- Groups that do their own timing, without bench_measure. Each has a file of its name ---- */
 
 void measure_costs(const struct bench *bench);
 void measure_scale(const struct bench *bench);
+void measure_layers(const struct bench *bench);
+void measure_strides(const struct bench *bench);
+void measure_signals(const struct bench *bench);
 void measure_crowded(const struct bench *bench);
 void measure_posted(const struct bench *bench);
 /* Only the leader calls this, as a part of the group "crowded". */

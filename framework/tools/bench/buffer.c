@@ -31,6 +31,11 @@ const char *buffer_kind_name(enum memory_kind kind)
 
 struct buffer buffer_create(const struct bench *bench, enum memory_kind kind, size_t size)
 {
+    return buffer_create_part(bench, kind, size, 0);
+}
+
+struct buffer buffer_create_part(const struct bench *bench, enum memory_kind kind, size_t size, size_t origin)
+{
     void *memory = NULL;
     if (kind == MEMORY_MALLOC)
         memory = valloc(size);
@@ -43,7 +48,7 @@ struct buffer buffer_create(const struct bench *bench, enum memory_kind kind, si
     for (size_t at = 0, part; at < size; at += part) {
         part = MIN(size - at, sizeof bounce_buffer);
         for (size_t i = 0; i < part / sizeof *bounce_buffer; i++)
-            bounce_buffer[i] = pattern_at(at + i * sizeof *bounce_buffer);
+            bounce_buffer[i] = pattern_at(origin + at + i * sizeof *bounce_buffer);
         copy_bytes(buffer, buffer.bytes + at, bounce_buffer, part);
     }
     return buffer;

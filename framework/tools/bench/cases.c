@@ -7,9 +7,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define KIB ((size_t)1 << 10)
-#define MIB ((size_t)1 << 20)
-
 /* ---- Latency ---- */
 
 static void ping_pong(const struct bench *bench, const struct bench_case *self, uint64_t rounds)
@@ -241,6 +238,9 @@ const struct bench_group bench_groups[] = {
     {"costs", "Idle peers, registering to deregistering a region, and waking a peer; with kernel baselines",
      measure_costs, false},
     {"scale", "Time and memory for each region, span and queued tag, at two counts", measure_scale, false},
+    {"layers", "Four pages of each of 80 separate buffers, beside the same pages of one pool", measure_layers, false},
+    {"strides", "A batch of a million 256-byte pieces, beside a plain loop", measure_strides, true},
+    {"signals", "A put with a signal one way, as half of a round trip; beside a message", measure_signals, true},
     {"crowded", "Messages beside busy processes, and from many senders at once; with socket baselines", measure_crowded,
      true},
     {"posted", "Operations that are posted and looked at later, beside the blocking call", measure_posted, true},

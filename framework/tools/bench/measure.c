@@ -122,23 +122,33 @@ static void follower_run_batches(const struct bench *bench, const struct bench_c
     }
 }
 
+void bench_send_key(const struct bench *bench, const mcax_region_t *region)
+{
+    const char *key = mcax_region_key(region);
+    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
+}
+
+char *bench_recv_key(const struct bench *bench)
+{
+    mcax_message_t message;
+    bench_check(mcax_probe(bench->mcax, bench->peer, TAG_CONTROL, &message, MCAX_FOREVER));
+    char *key = bench_calloc(message.size + 1, 1);
+    bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, key, message.size, NULL, NULL));
+    return key;
+}
+
 mcax_region_t *bench_register_and_send_key(const struct bench *bench, void *memory, size_t size)
 {
     mcax_region_t *region;
     bench_check(mcax_register(bench->mcax, memory, size, MCAX_READ | MCAX_WRITE, &region));
-    const char *key = mcax_region_key(region);
-    bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, key, strlen(key), NULL));
+    bench_send_key(bench, region);
     return region;
 }
 
 mcax_remote_t *bench_recv_key_and_attach(const struct bench *bench)
 {
-    mcax_message_t message;
     mcax_remote_t *remote;
-
-    bench_check(mcax_probe(bench->mcax, bench->peer, TAG_CONTROL, &message, MCAX_FOREVER));
-    char *key = bench_calloc(message.size + 1, 1);
-    bench_check(mcax_recv(bench->mcax, bench->peer, TAG_CONTROL, key, message.size, NULL, NULL));
+    char *key = bench_recv_key(bench);
     bench_check(mcax_attach(bench->mcax, key, &remote, NULL));
     free(key);
     return remote;

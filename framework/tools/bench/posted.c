@@ -1,7 +1,6 @@
 /*
  * The group "posted", which shows whether an operation that is posted with a completion is as fast as the blocking
- * call, however the caller then waits. Each round takes one sample of each variant, in an order that rotates and
- * reverses, so that noise and order affect all alike.
+ * call, however the caller then waits.
  *
  * All threads of a process share its core, so a transfer has the same cores whichever thread does the work. The owner
  * of the region is blocked in a receive throughout.
@@ -14,11 +13,9 @@
 #include <sys/param.h>
 #include <sys/prctl.h>
 
-#define KIB ((size_t)1 << 10)
-#define MIB ((size_t)1 << 20)
 #define SMALL_GET (128 * KIB)
 
-enum { MAX_ROUNDS = 201, ROUND_TRIPS = 4 };
+enum { ROUND_TRIPS = 4 };
 
 enum variant { BLOCKING, WAIT, LOOK_OFTEN, LOOK_RARELY, ARM, VARIANTS };
 static const char *const variant_names[VARIANTS] = {"blocking", "wait", "look_100us", "look_20ms", "arm"};
@@ -152,8 +149,10 @@ static double sample_messages(struct comparison *self, enum variant variant)
 
 /* ---- Comparisons ---- */
 
-static double checked_sample(struct comparison *self, enum variant variant)
+static double checked_sample(void *arg, size_t index)
 {
+    struct comparison *self = arg;
+    enum variant variant = self->variants[index];
     buffer_clear(self->destination, 0, self->size);
     double seconds = self->sample(self, variant);
     /* The follower's bytes return to the leader, whose check covers both. */
@@ -166,28 +165,17 @@ static double checked_sample(struct comparison *self, enum variant variant)
 static void compare_variants(struct comparison *self)
 {
     const struct bench *bench = self->bench;
-    double seconds[VARIANTS][MAX_ROUNDS];
-
-    /* The first sample pays for page faults and mappings. */
-    checked_sample(self, BLOCKING);
-    for (size_t round = 0; round < self->rounds; round++) {
-        for (size_t i = 0; i < self->variant_count; i++) {
-            size_t step = round % 2 == 0 ? i : self->variant_count - i;
-            enum variant variant = self->variants[(round / 2 + step) % self->variant_count];
-            seconds[variant][round] = checked_sample(self, variant);
-        }
-    }
-
+    double medians[VARIANTS];
+    bench_take_turns(self->variant_count, self->rounds, checked_sample, self, medians);
     for (size_t i = 0; bench->is_leader && i < self->variant_count; i++) {
-        double median = bench_median(seconds[self->variants[i]], self->rounds);
         const struct bench_case row = {.operation = self->operation,
                                        .variant = variant_names[self->variants[i]],
-                                       .ratio = i > 0 ? median / bench_median(seconds[BLOCKING], self->rounds) : 0,
+                                       .ratio = i > 0 ? medians[i] / medians[0] : 0,
                                        .ratio_to = variant_names[BLOCKING],
                                        .memory = self->memory,
                                        .size = self->size,
                                        .threads = 1};
-        report_row(bench, &row, self->remote ? mcax_remote_path(self->remote) : pair_transport(bench), median);
+        report_row(bench, &row, self->remote ? mcax_remote_path(self->remote) : pair_transport(bench), medians[i]);
     }
 }
 
@@ -233,7 +221,7 @@ static void compare_gets(const struct bench *bench, enum memory_kind memory, str
 void measure_posted(const struct bench *bench)
 {
     const struct comparison small = {.size = SMALL_GET,
-                                     .rounds = bench->is_quick ? 5 : MAX_ROUNDS,
+                                     .rounds = bench->is_quick ? 5 : 201,
                                      .variants = {BLOCKING, WAIT, LOOK_RARELY},
                                      .variant_count = 3};
     const struct comparison large = {.size = bench->is_quick ? 4 * MIB : 64 * MIB,
