@@ -76,7 +76,7 @@ class Completion
         return status != MCAX_TIMEOUT;
     }
 
-    /* Only for connects and attaches, which mcax cancels without waiting for the peer. */
+    /* Only for connects, which mcax cancels without waiting for the peer. */
     void cancel_and_wait() noexcept
     {
         mcax_cancel(done);

@@ -27,7 +27,6 @@ void Peer::start_connecting()
         connecting.has_finished(); /* throws the refusal, and so clears it from the completion */
     state = State::connecting;
     set_busy(true);
-    dial_count++;
     failure.reset();
 }
 
@@ -49,6 +48,12 @@ void Peer::step()
     if (logged_paths.empty() && send_queue.first_unsent() > hello + 1)
         if (const char *btl = mcax_peer_transport(context.mcax, id))
             log_new_path(btl);
+}
+
+void Peer::step_if_connecting()
+{
+    if (state == State::connecting)
+        step();
 }
 
 /*
@@ -87,23 +92,14 @@ void Peer::require_no_failure() const
 void Peer::dial()
 {
     std::lock_guard lock(mutex);
+    step_if_connecting();
     start_connecting();
-}
-
-bool Peer::is_connected()
-{
-    std::lock_guard lock(mutex);
-    if (state == State::connecting)
-        step();
-    require_no_failure();
-    return state == State::connected;
 }
 
 bool Peer::is_lost()
 {
     std::lock_guard lock(mutex);
-    if (state == State::connecting)
-        step();
+    step_if_connecting();
     return state == State::lost || (state == State::connected && !mcax_peer_transport(context.mcax, id));
 }
 
@@ -153,10 +149,12 @@ void Peer::log_new_path(const char *path)
         log_info("agent " + quoted(context.agent) + " reaches " + quoted(name) + " by " + path);
 }
 
-void Peer::log_path(const char *path)
+/* The step sends the hello, so that the target of a finished transfer can name this agent if it has to wait for it. */
+void Peer::record_path(const char *path)
 {
     std::lock_guard lock(mutex);
     log_new_path(path);
+    step_if_connecting();
 }
 
 /* ---- All peers ---- */

@@ -26,14 +26,7 @@ class Peer
 
     /* Starts to connect again if the latest attempt failed. */
     void dial();
-    /* How many connects it has started. */
-    unsigned dials() const
-    {
-        return dial_count;
-    }
 
-    /* False while it connects. Throws if that has failed. */
-    bool is_connected();
     bool is_lost();
     /* Whether its latest connect failed. */
     bool is_unconnected();
@@ -52,8 +45,8 @@ class Peer
 
     void advance();
 
-    /* Logs the path, the first time that bytes go by it. */
-    void log_path(const char *path);
+    /* To be called when bytes have gone by this path. Logs it the first time. */
+    void record_path(const char *path);
 
     const std::string name;
     const ConnectionInfo info;
@@ -64,6 +57,7 @@ class Peer
     /* The caller of these holds the mutex. */
     void start_connecting();
     void step();
+    void step_if_connecting();
     void set_busy(bool is_now_busy);
     void fail(const Error &error);
     void require_no_failure() const;
@@ -73,7 +67,6 @@ class Peer
     std::mutex mutex;
     State state = State::unconnected;
     std::atomic<bool> busy{false};
-    std::atomic<unsigned> dial_count{0};
     std::optional<Error> failure; /* why it is unconnected or lost */
     Completion connecting;
     mcax_peer_t id = MCAX_ANY_PEER;

@@ -88,8 +88,7 @@ void ProgressThread::run_round()
     const Clock::time_point now = Clock::now();
     const bool is_heavy = is_traffic_heavy(now);
     const bool has_busy_peer = peers.advance();
-    /* Checks that copy bytes are too slow to count as heavy traffic, but the previous round has run into them. */
-    needs = requests.advance(is_heavy || needs.retry);
+    const Needs needs = requests.advance();
 
     Clock::time_point deadline = next_drain;
     bool is_quiet = false;

@@ -1,8 +1,8 @@
 /*
  * The plugin has a progress thread of its own, apart from the one inside mcax. It does the work that NIXL's calls must
- * not wait for: it finishes connects, starts the transfers that are long or whose attach ended late, sends the
- * notifications of transfers that nobody checks, and receives those that nobody collects. Within a second of any change
- * it also does the housekeeping: it lets go of unusable peers, and writes the counters.
+ * not wait for: it finishes connects, starts the transfers that have long lists, sends the notifications of transfers
+ * that nobody checks, and receives those that nobody collects. Within a second of any change it also does the
+ * housekeeping: it lets go of unusable peers, and writes the counters.
  *
  * It works in rounds that never wait. Between two rounds it sleeps on the descriptor of mcax_arm, so an idle engine
  * never wakes it. It does not block in an mcax wait, since peers would then ask this process to copy their large reads.
@@ -50,7 +50,6 @@ class ProgressThread
     /* Only the thread uses these. */
     Clock::time_point sample_start, next_drain;
     Clock::time_point next_housekeeping; /* `never` while nothing has changed; the first is due at once */
-    Needs needs;                         /* after the latest round */
     uint64_t traffic_before_sample = 0, traffic_after_drain = 0;
 };
 

@@ -6,50 +6,23 @@ namespace mcax_nixl
 
 /* ---- A peer's region ---- */
 
-RemoteRegion::RemoteRegion(Context &context, std::shared_ptr<Peer> owner, Range range, std::string key)
-    : owner(std::move(owner)), range(range), context(context), key(std::move(key))
-{
-}
-
-RemoteRegion::~RemoteRegion()
-{
-    if (attaching)
-        attaching->cancel_and_wait();
-    mcax_detach(remote);
-}
-
-/* The caller holds the mutex. A refusal fails the completion, and `attached` reports it. */
-void RemoteRegion::start_attach_locked()
-{
-    if (attaching || remote)
-        return;
-    dials_at_start = owner->dials();
-    mcax_attach(context.mcax, key.c_str(), &remote, attaching.emplace(context));
-}
-
-void RemoteRegion::start_attaching()
+Remote RemoteRegion::attach(mcax_t *mcax)
 {
     std::lock_guard lock(mutex);
-    start_attach_locked();
-}
-
-mcax_remote_t *RemoteRegion::attached()
-{
-    std::lock_guard lock(mutex);
-    for (;;) {
-        start_attach_locked();
-        try {
-            if (attaching && !attaching->has_finished())
-                return nullptr;
-            attaching.reset();
-            return remote;
-        } catch (const Error &) {
-            attaching.reset();
-            /* If the peer has been dialled again since, the failure belongs to an earlier connect, so attach again. */
-            if (dials_at_start == owner->dials())
-                throw;
-        }
+    Remote remote = current.lock();
+    if (!remote) {
+        mcax_remote_t *fresh;
+        require(mcax_attach_later(mcax, key.c_str(), &fresh));
+        current = remote = Remote(fresh, mcax_detach);
     }
+    return remote;
+}
+
+void RemoteRegion::keep_attached()
+{
+    std::lock_guard lock(mutex);
+    if (!kept)
+        kept = current.lock();
 }
 
 /* ---- The tables ---- */
@@ -105,7 +78,7 @@ std::shared_ptr<LocalRegion> Regions::local(RegionId id)
 
 RegionId Regions::add_remote(std::shared_ptr<Peer> owner, Range range, std::string key)
 {
-    auto remote = std::make_shared<RemoteRegion>(context, std::move(owner), range, std::move(key));
+    auto remote = std::make_shared<RemoteRegion>(std::move(owner), range, std::move(key));
     std::lock_guard lock(mutex);
     const RegionId id{++last_id};
     remotes[id] = std::move(remote);

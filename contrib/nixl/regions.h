@@ -19,44 +19,44 @@ struct Range {
 
 struct LocalRegion {
     Range range = {};
-    mcax_region_t *region = nullptr; /* only the thread that deregisters it uses this */
+    mcax_region_t *region = nullptr; /* freed once `is_deregistered` is set and its transfers have been stopped */
     std::string key;
     size_t registrations = 1; /* under the mutex of Regions */
     /* Set before the transfers that use it are stopped, so that no other starts afterwards. */
     std::atomic<bool> is_deregistered{false};
 };
 
+/* It is detached when its last reference goes. */
+using Remote = std::shared_ptr<mcax_remote_t>;
+
 /*
- * A peer's region. It is attached when a request first needs it, and detached when NIXL has unloaded it and no request
- * refers to it. Attaching is lazy because Ray loads the keys of all live regions with each object, and the owner's
- * deregistration has to wait for every initiator that has attached.
+ * A peer's region. It is attached by the first transfer that needs it, since Ray loads the keys of all live regions
+ * with each object, and the owner's deregistration has to tell every initiator that has attached.
+ *
+ * A remote whose attach has failed stays failed. So until a transfer has succeeded on it, only the unfinished requests
+ * hold it, and the first request after those attaches afresh.
  */
 class RemoteRegion
 {
   public:
-    RemoteRegion(Context &context, std::shared_ptr<Peer> owner, Range range, std::string key);
-    ~RemoteRegion();
+    RemoteRegion(std::shared_ptr<Peer> owner, Range range, std::string key)
+        : owner(std::move(owner)), range(range), key(std::move(key))
+    {
+    }
 
-    /* Does nothing if it is attached, or attaching. */
-    void start_attaching();
-    /*
-     * Null while the attach is unfinished, in which case an event of mcax follows. Throws if it has failed; the next
-     * call then starts another.
-     */
-    mcax_remote_t *attached();
+    /* It never waits: operations on the remote wait for the attach inside mcax. */
+    Remote attach(mcax_t *mcax);
+    /* For a request that holds the remote and has succeeded on it. The remote then lasts as long as this object. */
+    void keep_attached();
 
     const std::shared_ptr<Peer> owner;
     const Range range;
 
   private:
-    void start_attach_locked();
-
-    Context &context;
     const std::string key;
     std::mutex mutex;
-    std::optional<Completion> attaching;
-    unsigned dials_at_start = 0;     /* owner->dials() when the attach began */
-    mcax_remote_t *remote = nullptr; /* mcax writes it while `attaching` is unfinished */
+    Remote::weak_type current;
+    Remote kept;
 };
 
 /*

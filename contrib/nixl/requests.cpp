@@ -20,8 +20,6 @@ Request::Request(Requests &requests, Direction direction, const DescriptorList &
     if (local.descriptors.size() != remote.descriptors.size())
         throw Error(Status::invalid, "the local and the remote list have different lengths");
     sort_into_batches(local, remote);
-    for (const Batch &batch : batches)
-        batch.remote->start_attaching();
 }
 
 /* Lists have up to millions of descriptors, mostly in long runs for one pair of regions, so look up once for a run. */
@@ -71,18 +69,22 @@ Status Request::post(const std::string *payload)
         return status;
 
     peer->dial();
-    notification = payload ? std::optional(*payload) : std::nullopt;
+    std::optional<std::string> copy = payload ? std::optional(*payload) : std::nullopt;
     {
         /* Before start_moving reads is_deregistered: a deregistration either finds the request, or is seen by it. */
         std::lock_guard listing(requests.mutex);
-        post_number = ++requests.posts;
-        requests.unfinished.emplace(post_number, shared_from_this());
+        if (is_long)
+            requests.due.push_back(this);
+        requests.unfinished.emplace(this, shared_from_this());
     }
+    notification = std::move(copy);
+    requests.owed_notifications += notification.has_value();
     stage = Stage::starting;
     status = Status::in_progress;
-    was_checked = !is_long;
     if (!is_long)
         step();
+    if (notification && !is_long)
+        watch_moving();
     return status;
 }
 
@@ -91,7 +93,6 @@ Status Request::check()
 {
     if (status == Status::in_progress)
         requests.context.wakeup.record_call();
-    was_checked.store(true, std::memory_order_relaxed);
     if (std::unique_lock lock{mutex, std::try_to_lock})
         step();
     return status;
@@ -101,7 +102,7 @@ Status Request::check()
 void Request::step()
 {
     try {
-        if (stage == Stage::starting && is_attached())
+        if (stage == Stage::starting)
             start_moving();
         if (stage == Stage::moving && moving.has_finished())
             finish_moving();
@@ -114,47 +115,45 @@ void Request::step()
     }
 }
 
-/*
- * Also requires the connection, which sends the hello. With that, the target can name this agent if a deregistration
- * has to wait for it.
- */
-bool Request::is_attached()
-{
-    return peer->is_connected() && std::all_of(batches.begin(), batches.end(), [](Batch &batch) {
-               return batch.attached || (batch.attached = batch.remote->attached());
-           });
-}
-
 void Request::start_moving()
 {
-    for (const Batch &batch : batches)
+    std::vector<mcax_batch_t> list;
+    list.reserve(batches.size());
+    for (Batch &batch : batches) {
         if (batch.local->is_deregistered)
             throw Error(Status::not_found, "the local memory has been deregistered");
-
-    stage = Stage::moving;
-    for (const Batch &batch : batches) {
-        void *base = reinterpret_cast<void *>(batch.local->range.address);
-        const mcax_status_t started =
-            direction == Direction::read
-                ? mcax_getv(batch.attached, base, batch.spans.data(), batch.spans.size(), moving)
-                : mcax_putv(batch.attached, base, batch.spans.data(), batch.spans.size(), moving);
-        if (started != MCAX_OK) /* which has failed the completion too */
-            break;
+        if (!batch.attached)
+            batch.attached = batch.remote->attach(requests.context.mcax);
+        list.push_back({batch.local->region, batch.attached.get(), batch.spans.data(), batch.spans.size(), nullptr, 0});
     }
+    stage = Stage::moving;
+    /* A refusal fails the completion too. */
+    (direction == Direction::read ? mcax_read : mcax_write)(list.data(), list.size(), moving);
+}
+
+/*
+ * Brings the progress thread here once the bytes are in place, or at once if they are. mcax refuses the watch while an
+ * earlier post's cookie is queued, but that cookie brings the thread here too, which then watches again.
+ */
+void Request::watch_moving()
+{
+    mcax_queue_watch(requests.moved, moving, this);
 }
 
 void Request::finish_moving()
 {
     Counters &counters = requests.context.counters;
+    for (const Batch &batch : batches)
+        batch.remote->keep_attached();
     for (auto batch = batches.begin(); batch != batches.end();) {
-        const char *path = mcax_remote_path(batch->attached);
+        const char *path = mcax_remote_path(batch->attached.get());
         uint64_t bytes = 0;
         do
             bytes += batch->bytes;
-        while (++batch != batches.end() && strcmp(mcax_remote_path(batch->attached), path) == 0);
+        while (++batch != batches.end() && strcmp(mcax_remote_path(batch->attached.get()), path) == 0);
         (direction == Direction::read ? counters.bytes_read : counters.bytes_written) += bytes;
         counters.bytes_by(path) += bytes;
-        peer->log_path(path);
+        peer->record_path(path);
     }
     requests.context.wakeup.record_change();
 
@@ -166,6 +165,12 @@ void Request::finish_moving()
     stage = Stage::notifying;
 }
 
+void Request::drop_notification()
+{
+    requests.owed_notifications -= notification.has_value();
+    notification.reset();
+}
+
 void Request::finish(Status result)
 {
     Counters &counters = requests.context.counters;
@@ -174,15 +179,21 @@ void Request::finish(Status result)
                                      : counters.transfers_failed);
     requests.context.wakeup.record_change();
     stage = Stage::idle;
-    notification.reset();
+    drop_notification();
+    if (result != Status::success)
+        for (Batch &batch : batches)
+            batch.attached.reset();
     status = result;
     std::lock_guard listing(requests.mutex);
-    requests.unfinished.erase(post_number); /* the caller holds another reference */
+    requests.unfinished.erase(this); /* the caller holds another reference */
 }
 
 /* ---- Stopping ---- */
 
-/* Returns once no byte moves. mcax cancels only what has not begun to move, so this waits for the rest. */
+/*
+ * Returns once no byte moves. A read is aborted, which needs nothing of the peer. An aborted write could still land
+ * later, in pages that its target has reused by then. So a write that has begun to move is left to finish.
+ */
 void Request::quiesce(const char *waiter)
 {
     if (stage == Stage::starting)
@@ -190,7 +201,7 @@ void Request::quiesce(const char *waiter)
     if (stage != Stage::moving)
         return;
 
-    mcax_cancel(moving);
+    (direction == Direction::read ? mcax_abort : mcax_cancel)(moving);
     mcax_status_t result = mcax_wait(moving, peer_wait_ms);
     if (result == MCAX_TIMEOUT) {
         log_failure(waiter, &peer->name, "it has not finished its part of the transfer; is it stopped?");
@@ -210,7 +221,7 @@ void Request::quiesce(const char *waiter)
 void Request::abort()
 {
     std::lock_guard lock(mutex);
-    notification.reset();
+    drop_notification();
     quiesce("releasing a request has waited 5 s for");
     if (stage == Stage::notifying) /* the send queue sends it regardless */
         finish(Status::success);
@@ -231,24 +242,33 @@ bool Request::uses(const LocalRegion &region) const
                        [&](const Batch &batch) { return batch.local.get() == &region; });
 }
 
+/*
+ * The progress thread never waits for the mutex, which `quiesce` holds for as long as a peer is stopped. The holder may
+ * have looked at the request before the event that woke the thread, so a skipped request needs another round.
+ */
+bool Request::advance(Needs &needs)
+{
+    std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock) {
+        needs.retry = true;
+        return true;
+    }
+    step();
+    if (notification && stage == Stage::moving)
+        watch_moving();
+    return stage == Stage::notifying;
+}
+
 /* ---- All unfinished requests ---- */
 
-/*
- * mcax moves the bytes with no further call, so only a late start or a notification needs the plugin's progress thread.
- * The thread never waits for the mutex, which `quiesce` holds for as long as a peer is stopped. The holder may have
- * looked at the request before the event that woke the thread, so a skipped request needs another round.
- */
-void Request::advance(bool skip_if_checked, Needs &needs)
+Requests::Requests(Context &context, Regions &regions) : context(context), regions(regions)
 {
-    const bool is_checked = was_checked.exchange(false, std::memory_order_relaxed);
-    std::unique_lock lock(mutex, std::defer_lock);
-    if ((is_checked && skip_if_checked) || !lock.try_lock()) {
-        needs.retry = true;
-        return;
-    }
-    if (stage == Stage::starting || notification)
-        step();
-    needs.event |= stage == Stage::starting || notification;
+    require(mcax_queue_create(context.mcax, &moved));
+}
+
+Requests::~Requests()
+{
+    mcax_queue_destroy(moved);
 }
 
 std::vector<std::shared_ptr<Request>> Requests::snapshot()
@@ -256,16 +276,40 @@ std::vector<std::shared_ptr<Request>> Requests::snapshot()
     std::lock_guard lock(mutex);
     std::vector<std::shared_ptr<Request>> all;
     all.reserve(unfinished.size());
-    for (const auto &[number, request] : unfinished)
+    for (const auto &[cookie, request] : unfinished)
         all.push_back(request);
     return all;
 }
 
-Needs Requests::advance(bool skip_checked)
+std::vector<std::shared_ptr<Request>> Requests::take_due()
+{
+    Cookie cookies[64];
+    size_t count;
+    while (mcax_queue_take(moved, cookies, std::size(cookies), &count, 0) == MCAX_OK) {
+        std::lock_guard lock(mutex);
+        due.insert(due.end(), cookies, cookies + count);
+        if (count < std::size(cookies))
+            break;
+    }
+
+    std::vector<std::shared_ptr<Request>> found;
+    std::lock_guard lock(mutex);
+    for (Cookie cookie : due)
+        if (const auto entry = unfinished.find(cookie); entry != unfinished.end())
+            found.push_back(entry->second);
+    due.clear();
+    return found;
+}
+
+Needs Requests::advance()
 {
     Needs needs;
-    for (const auto &request : snapshot())
-        request->advance(skip_checked, needs);
+    for (const auto &request : take_due())
+        if (request->advance(needs)) {
+            std::lock_guard lock(mutex);
+            due.push_back(request.get());
+        }
+    needs.event = owed_notifications > 0;
     return needs;
 }
 

@@ -1,11 +1,13 @@
 /*
  * Transfer requests. A posted request passes through three stages, none of which waits:
  *
- *   starting    it waits for the connection, for the attachments of its remote regions, or for a thread to start it
- *   moving      mcax moves the bytes, with one vector call for each pair of a local and a remote region
+ *   starting    it has so many descriptors that the post has left it for the next check, or the progress thread
+ *   moving      mcax attaches the remote regions if need be, and moves the bytes. That is one mcax_read or mcax_write,
+ *               with a batch for each pair of a local and a remote region
  *   notifying   the bytes are in place, and the notification waits in the peer's send queue
  *
- * The program advances a request to its next stage when it checks it. If it does not, the progress thread does.
+ * The program advances a request to its next stage when it checks it. If it does not, the progress thread does. A
+ * completion queue tells that thread which requests have moved their bytes, so it leaves the others alone.
  */
 #ifndef MCAX_NIXL_REQUESTS_H
 #define MCAX_NIXL_REQUESTS_H
@@ -27,14 +29,13 @@ struct Needs {
 class Request : public std::enable_shared_from_this<Request>
 {
   public:
-    /* Starts to attach the remote regions. */
     Request(Requests &requests, Direction direction, const DescriptorList &local, const DescriptorList &remote,
             std::shared_ptr<Peer> peer);
 
     /* A request that has succeeded may be posted again. One that has failed gives the same failure for ever. */
     Status post(const std::string *notification);
     Status check();
-    /* Ends it without its notification, and returns once no byte moves. That waits for a peer that is stopped. */
+    /* Ends it without its notification, and returns once no byte moves. A write waits for a peer that is stopped. */
     void abort();
 
     const std::shared_ptr<Peer> peer;
@@ -52,22 +53,23 @@ class Request : public std::enable_shared_from_this<Request>
         std::shared_ptr<RemoteRegion> remote;
         std::vector<mcax_span_t> spans = {};
         uint64_t bytes = 0;
-        mcax_remote_t *attached = nullptr; /* null until the remote region is attached */
+        Remote attached = nullptr; /* from the first post until a failure */
     };
 
     void sort_into_batches(const DescriptorList &local, const DescriptorList &remote);
     bool uses(const LocalRegion &region) const;
     /* As `abort`, but a transfer whose bytes have all arrived goes on to its notification. */
     void stop_moving();
-    /* For the progress thread. Adds to `needs`. */
-    void advance(bool skip_if_checked, Needs &needs);
+    /* For the progress thread. Adds to `needs`, and returns whether the next round has to call it again. */
+    bool advance(Needs &needs);
 
     /* The caller of these holds the mutex. */
     void step();
-    bool is_attached();
     void start_moving();
+    void watch_moving();
     void finish_moving();
     void quiesce(const char *waiter);
+    void drop_notification();
     void finish(Status result);
 
     Requests &requests;
@@ -76,43 +78,46 @@ class Request : public std::enable_shared_from_this<Request>
 
     std::mutex mutex;
     Stage stage = Stage::idle;
-    uint64_t post_number = 0;
     Completion moving;
     std::optional<std::string> notification;
     Sequence notification_number = 0;
-
-    /* These are used without the mutex. */
-    std::atomic<Status> status{Status::success};
-    std::atomic<bool> was_checked{false}; /* since the progress thread's last visit */
+    std::atomic<Status> status{Status::success}; /* read without the mutex */
 };
 
 /* The requests of one engine that have been posted and have not finished. */
 class Requests
 {
   public:
-    Requests(Context &context, Regions &regions) : context(context), regions(regions)
-    {
-    }
+    Requests(Context &context, Regions &regions);
+    Requests(const Requests &) = delete;
+    ~Requests();
 
     /* Returns once no request reads or writes the region, which is marked as deregistered already. */
     void stop_users_of(const LocalRegion &region);
     void abort_all();
 
-    /*
-     * For the progress thread: advances the requests that have yet to start or to notify, without waiting. With
-     * `skip_checked` it leaves out those that the program has posted or checked since the previous call.
-     */
-    Needs advance(bool skip_checked);
+    /* For the progress thread: advances the requests that can start or notify now, without waiting. */
+    Needs advance();
 
   private:
     friend class Request;
+    /*
+     * A request's address. It is only ever looked up in `unfinished`, since the request may be gone by then. If another
+     * has taken its address, that one is merely looked at for nothing.
+     */
+    using Cookie = void *;
+
     std::vector<std::shared_ptr<Request>> snapshot();
+    std::vector<std::shared_ptr<Request>> take_due();
 
     Context &context;
     Regions &regions;
+    mcax_queue_t *moved = nullptr;              /* watches the moving requests that have a notification */
+    std::atomic<size_t> owed_notifications = 0; /* of the unfinished requests */
+
     std::mutex mutex; /* taken after a Request's */
-    uint64_t posts = 0;
-    std::map<uint64_t, std::shared_ptr<Request>> unfinished; /* by the number of their post, so the oldest is first */
+    std::unordered_map<Cookie, std::shared_ptr<Request>> unfinished;
+    std::vector<Cookie> due; /* for the progress thread's next round, besides those in `moved` */
 };
 
 } // namespace mcax_nixl

@@ -88,6 +88,21 @@ def test_the_same_metadata_works_again_after_a_disconnect(spawn):
         initiator.post(failed)
 
 
+def test_an_attach_that_failed_after_its_request_was_released_is_not_held_against_the_next(spawn):
+    owner, initiator, far, near = pair(spawn, MCAX_CONNECT_TIMEOUT="2s")
+    metadata = owner.metadata()
+    owner.stop()
+    initiator.api("add_remote_agent", metadata)
+    initiator.api("send_notif", "owner", b"its loss is logged when the connect has failed")
+    initiator.release(initiator.start("READ", "owner", [(near, far, MIB)]))
+    initiator.await_log("dropping 1 unsent notifications")
+    owner.resume()
+    owner.metadata()  # returns only once the owner is running again
+    initiator.transfer("READ", "owner", [(near, far, MIB)], b"at last")
+    assert initiator.contents(near) == pattern(1, MIB)
+    assert owner.collect(1) == [("initiator", b"at last")]
+
+
 def test_notifying_a_killed_peer_fails_and_is_logged(spawn):
     owner, initiator, far, near = pair(spawn)
     initiator.add(owner)
@@ -149,19 +164,20 @@ def test_nothing_blocks_on_a_stopped_peer(btl, spawn, has_connected):
     initiator.wait(handle)
 
 
+@pytest.mark.parametrize("direction", ["READ", "WRITE"])
 @pytest.mark.parametrize("ending", ["release", "deregister"])
-def test_a_transfer_that_never_reached_a_stopped_peer_ends_at_once(btl, spawn, ending):
+def test_a_transfer_that_never_reached_a_stopped_peer_ends_at_once(btl, spawn, direction, ending):
     owner, initiator, far, near = pair(spawn)
     metadata = owner.metadata()
     owner.stop()
     initiator.api("add_remote_agent", metadata)
-    handle = initiator.start("READ", "owner", [(near, far, MIB)], b"never")
+    handle = initiator.start(direction, "owner", [(near, far, MIB)], b"never")
     initiator.release(handle) if ending == "release" else initiator.deregister(near)
     owner.resume()
     spare = initiator.register(bytes(MIB))
     initiator.transfer("READ", "owner", [(spare, far, MIB)], b"later")
     assert owner.collect(1) == [("initiator", b"later")]
-    assert initiator.contents(near) == bytes(MIB)
+    assert (initiator.contents(near), owner.contents(far)) == (bytes(MIB), pattern(1, MIB))
     assert initiator.counters()["transfers_cancelled"] == 1
 
 
@@ -170,18 +186,36 @@ def then_wipe(side, method, argument, address):
     side.wipe(address)
 
 
-def test_release_and_deregistration_wait_for_a_stopped_peer_and_name_it(btl, spawn):
+@pytest.mark.parametrize("ending", ["release", "deregister"])
+def test_a_read_is_taken_back_from_a_stopped_peer(btl, spawn, ending):
+    owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
+    initiator.add(owner)
+    initiator.transfer("READ", "owner", [(near, far, MIB)])
+    owner.stop()
+    handle = initiator.start("READ", "owner", [(near, far, MIB)], b"never")
+    assert initiator.check(handle) == "PROC"
+    initiator.run(then_wipe, ending, handle if ending == "release" else near, near)
+
+    owner.resume()
+    spare = initiator.register(bytes(MIB))
+    initiator.transfer("READ", "owner", [(spare, far, MIB)], b"later")  # it ends after the owner's late answer
+    assert (initiator.contents(near), initiator.contents(spare)) == (bytes(MIB), pattern(1, MIB))
+    assert owner.collect(1) == [("initiator", b"later")]
+    counters = initiator.counters()
+    assert (counters["transfers"], counters["transfers_cancelled"], counters["mcax"]["peers_lost"]) == (2, 1, 0)
+
+
+def test_ending_a_write_waits_for_a_stopped_peer_and_names_it(btl, spawn):
     """The cases run side by side, since each takes five seconds."""
     cases = []
     for ending, waiter in ("release", "releasing a request"), ("deregister", "deregistering memory"):
-        for direction in "READ", "WRITE":
-            owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
-            initiator.add(owner)
-            initiator.transfer("READ", "owner", [(near, far, MIB)])
-            owner.stop()
-            handle = initiator.start(direction, "owner", [(near, far, MIB)])
-            initiator.begin("run", then_wipe, ending, handle if ending == "release" else near, near)
-            cases.append((owner, initiator, far, near, waiter))
+        owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
+        initiator.add(owner)
+        initiator.transfer("READ", "owner", [(near, far, MIB)])
+        owner.stop()
+        handle = initiator.start("WRITE", "owner", [(near, far, MIB)])
+        initiator.begin("run", then_wipe, ending, handle if ending == "release" else near, near)
+        cases.append((owner, initiator, far, near, waiter))
 
     for owner, initiator, far, near, waiter in cases:
         initiator.await_log(f"{waiter} has waited 5 s for agent 'owner'")
@@ -214,3 +248,24 @@ def test_deregistration_waits_for_a_stopped_initiator_and_names_it(spawn):
         writer.post(handle)
         writer.wait(handle)
     assert owner.contents(far) == bytes(MIB)
+
+
+def is_dormant(agent):
+    """Going dormant is not one of the changes that make the plugin write its counters, but a registration is."""
+    agent.deregister(agent.register(b"any"))
+    return agent.latest_counters().get("mcax", {}).get("dormant_remotes") == 1
+
+
+def test_an_idle_initiator_that_is_stopped_holds_up_no_deregistration(spawn):
+    owner, initiator, far, near = pair(spawn)
+    initiator.add(owner)
+    initiator.transfer("READ", "owner", [(near, far, MIB)])
+    until(lambda: is_dormant(initiator), "the remote to go dormant")
+    initiator.stop()
+    owner.run(then_wipe, "deregister", far, far)
+
+    initiator.resume()
+    with pytest.raises(NixlError, match="NotFound"):
+        initiator.transfer("WRITE", "owner", [(near, far, MIB)])
+    assert owner.contents(far) == bytes(MIB)
+    assert initiator.counters()["bytes_by_path"] == {"smcuda:cma": MIB}

@@ -25,9 +25,9 @@ def register_on_gpu(side, contents):
     return pointer.value
 
 
-def read_from_gpu(_, address):
-    contents = ctypes.create_string_buffer(MIB)
-    cuda("cuMemcpyDtoH_v2", contents, ctypes.c_void_p(address), ctypes.c_size_t(MIB))
+def read_from_gpu(_, address, size=MIB):
+    contents = ctypes.create_string_buffer(size)
+    cuda("cuMemcpyDtoH_v2", contents, ctypes.c_void_p(address), ctypes.c_size_t(size))
     return contents.raw
 
 
@@ -59,6 +59,27 @@ def test_blocks_move_to_and_from_gpu_memory(btl, spawn, kinds):
     assert counters["mcax"]["staged_bytes"] + target.counters()["mcax"]["staged_bytes"] == (
         0 if is_direct else MIB * kinds.count("VRAM")
     )
+
+
+@pytest.mark.parametrize("direction", ["READ", "WRITE"])
+def test_a_request_over_80_layers_is_one_launch(spawn, direction):
+    layers, page, pages = 80, 4096, 8
+    target, initiator, size = spawn("target", **DRIVER), spawn("initiator", **DRIVER), pages * page
+    source, sink = (target, initiator) if direction == "READ" else (initiator, target)
+    sources = [source.run(register_on_gpu, pattern(layer, size)) for layer in range(layers)]
+    sinks = [sink.run(register_on_gpu, bytes(size)) for _ in range(layers)]
+    near, far = (sinks, sources) if direction == "READ" else (sources, sinks)
+    initiator.add(target)
+    for first in 0, 1:  # the even pages while the layers are still to be attached, and then the odd ones
+        offsets = range(first * page, size, 2 * page)
+        blocks = [(ours + at, theirs + at, page) for ours, theirs in zip(near, far, strict=True) for at in offsets]
+        initiator.transfer(direction, "target", blocks, kinds=("VRAM", "VRAM"))
+    for layer, address in enumerate(sinks):
+        assert sink.run(read_from_gpu, address, size) == pattern(layer, size)
+
+    counters = initiator.counters()
+    assert counters["bytes_by_path"] == {"smcuda:cuda_ipc": layers * size}
+    assert (counters["mcax"]["accelerator_cuda_launches"], counters["mcax"]["staged_bytes"]) == (2, 0)
 
 
 def test_vram_is_refused_with_the_reason_when_no_accelerator_is_selected(spawn):

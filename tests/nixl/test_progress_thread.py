@@ -54,6 +54,42 @@ def test_an_idle_thread_never_runs_and_wakes_for_an_unchecked_transfer(btl, spaw
     sender.close()  # which has to wake the thread, to stop it
 
 
+def start_unchecked(side, near, far, count):
+    for number in range(count):
+        side.start("READ", "target", [(near + 8 * number, far + 8 * number, 8)], b"%d" % number)
+
+
+def test_each_of_many_unchecked_transfers_sends_its_notification(btl, spawn):
+    count = 1000
+    target, sender = (spawn(name, MCAX_BTL_SMCUDA_USE_CMA="false") for name in ("target", "sender"))
+    far, near = target.register(pattern(1, 8 * count)), sender.register(bytes(8 * count))
+    metadata = target.metadata()
+    target.stop()
+    sender.api("add_remote_agent", metadata)
+    sender.run(start_unchecked, near, far, count)
+    target.resume()
+    assert sorted(int(payload) for _, payload in target.collect(count)) == list(range(count))
+    assert sender.contents(near) == pattern(1, 8 * count)
+
+
+def check_and_post_again(side, handle):
+    """So soon after the first post, the thread has seldom heard of its end."""
+    side.wait(handle)
+    side.post(handle, b"checked")
+    side.wait(handle)
+    side.post(handle, b"unchecked")
+
+
+def test_a_handle_that_is_posted_again_at_once_still_notifies_unchecked(btl, spawn):
+    target, sender = (spawn(name, MCAX_BTL_SMCUDA_USE_CMA="false") for name in ("target", "sender"))
+    far, near = target.register(bytes(MIB)), sender.register(bytes(MIB))
+    sender.add(target)
+    handle = sender.start("READ", "target", [(near, far, MIB)])
+    for _ in range(30):
+        sender.run(check_and_post_again, handle)
+        assert target.collect(2) == [("sender", b"checked"), ("sender", b"unchecked")]
+
+
 def post_and_check(side, near, far, count):
     handle = side.prepare("READ", "target", [(near, far, 4096)])
     for _ in range(count):

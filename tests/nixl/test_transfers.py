@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from agents import MIB, NixlError, pattern, resident_bytes
+from agents import MIB, NixlError, pattern, resident_bytes, until
 
 PATHS = {"smcuda": "smcuda:cma", "ucx": "ucx:messages"}
 
@@ -63,6 +63,21 @@ def test_a_handle_is_posted_again_with_another_notification(btl, spawn):
         initiator.wait(handle)
         assert target.collect(1) == [("initiator", notification)]
         assert target.contents(far) == pattern(1, MIB)
+
+
+def test_only_the_regions_that_are_used_are_attached_and_each_once(spawn):
+    target, initiator = spawn("target"), spawn("initiator")
+    far, near = [target.register(pattern(seed, 8)) for seed in range(20)], initiator.register(bytes(24))
+    initiator.add(target)
+    blocks = [(near + 8 * place, far[place], 8) for place in range(3)]
+    handles = [initiator.start("READ", "target", blocks) for _ in range(4)]
+    for handle in handles:
+        initiator.wait(handle)
+        initiator.release(handle)
+    assert initiator.contents(near) == pattern(0, 8) + pattern(1, 8) + pattern(2, 8)
+    initiator.transfer("READ", "target", blocks[:1])
+    until(lambda: initiator.latest_counters().get("transfers") == 5, "the counters")
+    assert initiator.latest_counters()["mcax"]["remotes"] == 3
 
 
 def test_an_agent_reaches_itself(btl, spawn):
