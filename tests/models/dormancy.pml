@@ -27,14 +27,14 @@
 #define ID(r) (r + 1)
 #endif
 
-mtype = { AWAKE, HIDDEN, DORMANT, ENDED, REVOKE, DETACH, MEMFD };
+mtype = { AWAKE, DOZING, DORMANT, ENDED, REVOKE, DETACH, MEMFD };
 
 /* What the two processes share: the word, and the link. */
 byte word;
 chan to_holder = [REMOTES] of { mtype, byte };
 chan to_owner = [REMOTES + 1] of { mtype, byte };
 
-/* The holder. A remote's `mapped` pointer is set only while it is AWAKE. */
+/* The holder. A remote's mapping is visible to inline copies only while it is AWAKE. */
 mtype state[REMOTES] = AWAKE;
 bool is_moving[REMOTES], has_confirmed[REMOTES], has_sent_memfd;
 /* Whether a hazard pointer names the first remote, as its own thread sees it, and as the others do. */
@@ -108,10 +108,10 @@ inline end_remote(r)
             word = (word == ID(r) -> 0 : word)
 #endif
         }
-#ifdef NO_BARRIER_FOR_HIDDEN
-    :: d_step { state[r] == HIDDEN -> state[r] = ENDED }; !IS_IN_HAZARD(r)
+#ifdef NO_BARRIER_FOR_DOZING
+    :: d_step { state[r] == DOZING -> state[r] = ENDED }; !IS_IN_HAZARD(r)
 #endif
-    :: d_step { state[r] == AWAKE || state[r] == HIDDEN -> state[r] = ENDED }; membarrier(); !IS_IN_HAZARD(r)
+    :: d_step { state[r] == AWAKE || state[r] == DOZING -> state[r] = ENDED }; membarrier(); !IS_IN_HAZARD(r)
     :: state[r] == ENDED
     fi;
     confirm_if_unused(r)
@@ -125,7 +125,12 @@ inline clear_word_and_wake(r)
 inline start_transfer(r)
 {
     if
-    :: d_step { state[r] == AWAKE || state[r] == HIDDEN -> state[r] = AWAKE; is_moving[r] = true }
+    :: d_step { state[r] == AWAKE -> is_moving[r] = true }
+#ifdef NO_WAKING_FROM_DOZE
+    :: d_step { state[r] == DOZING -> is_moving[r] = true }
+#else
+    :: d_step { state[r] == DOZING -> state[r] = AWAKE; is_moving[r] = true }
+#endif
 #ifdef NO_SWAP_AT_WAKING
     :: state[r] == DORMANT && word == ID(r) -> d_step { clear_word_and_wake(r); is_moving[r] = true }
 #else
@@ -148,16 +153,16 @@ inline end_transfer(r)
 
 inline first_tick(r)
 {
-    d_step { state[r] == AWAKE -> state[r] = HIDDEN }
+#ifdef NO_TRANSFER_CHECK
+    d_step { state[r] == AWAKE -> state[r] = DOZING }
+#else
+    d_step { state[r] == AWAKE && !is_moving[r] -> state[r] = DOZING }
+#endif
 }
 
 inline second_tick(r)
 {
-#ifdef NO_TRANSFER_CHECK
-    state[r] == HIDDEN;
-#else
-    state[r] == HIDDEN && !is_moving[r];
-#endif
+    state[r] == DOZING;
 #ifndef NO_BARRIER
     membarrier();
 #endif
@@ -177,7 +182,7 @@ inline second_tick(r)
 #ifdef NO_COMPARE_AT_TICK
         :: d_step { word != 0 -> word = ID(r); state[r] = DORMANT }
 #else
-        :: word != 0 /* the other remote has the word, so this one stays as it is */
+        :: word != 0 /* the other remote has the word, so this one goes on dozing */
 #endif
         fi
     fi
