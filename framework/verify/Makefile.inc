@@ -8,6 +8,7 @@ framework_verify_libharness_la_SOURCES = \
 	framework/verify/expect.c \
 	framework/verify/harness.h \
 	framework/verify/plan.c \
+	framework/verify/range_set.c \
 	framework/verify/resource_usage.c \
 	framework/verify/role.h \
 	framework/verify/side.c \

@@ -125,12 +125,12 @@ static bool bytes_match_pattern(const struct memory_kind *kind, const char *data
 static struct buffer *buffers;
 static pthread_mutex_t buffers_lock = PTHREAD_MUTEX_INITIALIZER;
 
-struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed)
+struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed)
 {
     struct buffer *buffer = malloc(sizeof *buffer);
-    char *block = side->memory->allocate(side->mcax, GUARD_SIZE + size + GUARD_SIZE);
+    char *block = kind->allocate(side->mcax, GUARD_SIZE + size + GUARD_SIZE);
     EXPECT(buffer && block);
-    *buffer = (struct buffer){.data = block + GUARD_SIZE, .size = size, .kind = side->memory, .mcax = side->mcax};
+    *buffer = (struct buffer){.data = block + GUARD_SIZE, .size = size, .kind = kind, .mcax = side->mcax};
     write_pattern(buffer->kind, block, GUARD_SIZE, GUARD, 0);
     write_pattern(buffer->kind, buffer->data + size, GUARD_SIZE, GUARD, GUARD_SIZE);
     fill(buffer, seed);
@@ -139,6 +139,16 @@ struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed)
     DL_APPEND(buffers, buffer);
     pthread_mutex_unlock(&buffers_lock);
     return buffer;
+}
+
+struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed)
+{
+    return buffer_of(side, side->memory, size, seed);
+}
+
+const struct memory_kind *host_kind(const struct side *side)
+{
+    return side->memory == &library_memory ? &library_memory : &malloc_memory;
 }
 
 void buffer_free(struct buffer *buffer)
@@ -153,6 +163,11 @@ void buffer_free(struct buffer *buffer)
 void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed)
 {
     write_pattern(buffer->kind, buffer->data + offset, size, seed, offset);
+}
+
+void fill_from(struct buffer *buffer, uint64_t seed, uint64_t position)
+{
+    write_pattern(buffer->kind, buffer->data, buffer->size, seed, position);
 }
 
 void fill(struct buffer *buffer, uint64_t seed)
@@ -175,4 +190,26 @@ bool has_pattern(const struct buffer *buffer, uint64_t seed)
 bool host_has_pattern(const void *data, size_t size, uint64_t seed)
 {
     return bytes_match_pattern(&malloc_memory, data, size, seed, 0);
+}
+
+bool has_either_pattern(const struct buffer *buffer, uint64_t one, uint64_t other)
+{
+    uint64_t words[2][PIECE_WORDS] = {0};
+    unsigned char actual[PIECE_SIZE];
+    for (size_t at = 0; at < buffer->size; at += PIECE_SIZE) {
+        size_t piece = piece_size(buffer->size - at);
+        const unsigned char *first = generate_pattern(words[0], piece, one, at),
+                            *second = generate_pattern(words[1], piece, other, at);
+        buffer->kind->copy(actual, buffer->data + at, piece);
+        if (memcmp(actual, first, piece) == 0 || memcmp(actual, second, piece) == 0)
+            continue;
+        for (size_t i = 0; i < piece; i++) {
+            if (actual[i] != first[i] && actual[i] != second[i]) {
+                fprintf(stderr, "byte %zu of %zu is 0x%02x, not 0x%02x or 0x%02x\n", at + i, buffer->size, actual[i],
+                        first[i], second[i]);
+                return false;
+            }
+        }
+    }
+    return part_has_pattern(buffer, 0, 0, one, 0);
 }

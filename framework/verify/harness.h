@@ -73,6 +73,8 @@ extern const struct test_case *this_case;
 bool is_full_run(void);
 /* A loop count: `reduced` in a normal run, and ten times that in a full run. */
 unsigned rounds(unsigned reduced);
+/* The next number below `below` of the pseudo-random sequence whose state is *state. Any value is a valid seed. */
+uint64_t random_below(uint64_t *state, uint64_t below);
 
 /* ---- Time (expect.c) ---- */
 
@@ -193,10 +195,16 @@ enum { BLANK = 1000000000, GUARD, TARGET_SEED, INITIATOR_SEED };
  * the process ends or, for mcax_alloc memory, until the context closes.
  */
 struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed);
+/* Like buffer_new, but allocates `kind` instead of the side's own kind of memory. */
+struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed);
+/* The side's kind of memory, or malloc's if that is GPU memory. Atomics and signals need host memory. */
+const struct memory_kind *host_kind(const struct side *side);
 void buffer_free(struct buffer *buffer);
 void fill(struct buffer *buffer, uint64_t seed);
 /* Writes the same bytes to that range as fill() would. */
 void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed);
+/* Fills the buffer with the pattern from its byte `position` on. */
+void fill_from(struct buffer *buffer, uint64_t seed, uint64_t position);
 
 /*
  * Whether the buffer contains the pattern `seed`, with its guard bytes intact. Prints the first wrong byte to stderr.
@@ -206,6 +214,32 @@ bool has_pattern(const struct buffer *buffer, uint64_t seed);
 bool part_has_pattern(const struct buffer *buffer, size_t offset, size_t size, uint64_t seed, uint64_t position);
 /* Checks plain host memory that has no guards, such as the data passed to a callback. */
 bool host_has_pattern(const void *data, size_t size, uint64_t seed);
+/* Whether each byte is that of one pattern or of the other, as after a transfer that stopped part of the way. */
+bool has_either_pattern(const struct buffer *buffer, uint64_t one, uint64_t other);
+
+/* ---- Regions of many ranges (range_set.c) ---- */
+
+/* A region in which each range is a buffer of its own. A pattern runs through the ranges as offsets do. */
+struct range_set {
+    size_t count, size;
+    struct buffer **buffers;
+    mcax_region_t *region; /* NULL once the case has deregistered it */
+};
+
+/* With MIXED_KINDS, the ranges are in turn of the side's kind of memory, from malloc, and from mcax_alloc. */
+enum range_kinds { ONE_KIND, MIXED_KINDS };
+
+/* Allocates ranges of these sizes, fills them with the pattern `seed`, and registers them. */
+struct range_set range_set_new(const struct side *side, const size_t *sizes, size_t count, enum range_kinds kinds,
+                               uint64_t seed, unsigned access);
+/* Registers the ranges again, as a new region. */
+void range_set_register(const struct side *side, struct range_set *set, unsigned access);
+/* Deregisters the region unless that is NULL, and frees the ranges. */
+void range_set_free(struct range_set *set);
+void range_set_fill(struct range_set *set, uint64_t seed);
+bool range_set_has_pattern(const struct range_set *set, uint64_t seed);
+/* Checks the guards, and returns the region's bytes in host memory that the caller frees. */
+char *range_set_contents(const struct range_set *set);
 
 /* ---- Steps that many cases share (steps.c) ---- */
 
@@ -221,6 +255,8 @@ size_t mixed_size(size_t index);
 mcax_completion_t *new_completion(const struct side *side);
 /* mcax_wait, with the timeout patience_ms(). */
 mcax_status_t await(mcax_completion_t *done);
+/* mcax_abort, and then await(). */
+mcax_status_t abort_and_wait(mcax_completion_t *done);
 /*
  * The final status of an operation that may fail at the call or later. `started` is what the call returned. If that is
  * an error, this checks that `done` reports the same one.
@@ -256,13 +292,31 @@ mcax_region_t *publish_region(struct side *side, void *memory, size_t size, unsi
 struct published_region publish_new_region(struct side *side, size_t size, unsigned access);
 /* The configuration's `path`, or its `path_without_cma` if the kernel denies access to the other side's memory. */
 const char *expected_path(const struct side *side);
+/* Whether that path has this method, such as "mapped". */
+bool has_method(const struct side *side, const char *method);
+/* Whether an initiator on that path accesses the target's memory itself. On the others, the target copies each byte. */
+bool is_direct(const struct side *side);
+/* Receives a key on the channel and attaches it, on whatever path. */
+mcax_remote_t *attach_on_any_path(struct side *side);
+/* Receives a key on the channel, and passes it to mcax_attach_later. */
+mcax_remote_t *attach_published_later(struct side *side);
 /* Receives a key on the channel, attaches it, and checks that the remote uses the expected path. */
 mcax_remote_t *attach_published(struct side *side);
-/* Gets the whole region and checks it for TARGET_SEED, puts INITIATOR_SEED, reads that back, and restores the region.
- */
+/* Gets the whole region and checks it for TARGET_SEED, puts INITIATOR_SEED, reads that back, and restores it. */
 void read_and_write(struct side *side, mcax_remote_t *remote);
+/* The same with strided batches, through a local region of several ranges. */
+void read_and_write_batches(struct side *side, mcax_remote_t *remote);
 /* A peer function for a passive target: registers a LARGE region, sends its key, and makes no further call. */
 void own_region(struct side *side);
+
+/* Calls mcax_arm, and checks that it gives MCAX_OK or MCAX_BUSY, and the same descriptor as before. */
+mcax_status_t arm_descriptor(struct side *side);
+/* Whether that descriptor turns readable within the timeout. */
+bool armed_descriptor_is_readable(int timeout_ms);
+/* Arms until no earlier event is pending: mcax_arm succeeds, and the descriptor stays unreadable. */
+void arm_until_idle(struct side *side);
+/* What an event loop does after it finds no work: it arms, and sleeps in poll unless an event is pending. */
+void sleep_until_event(struct side *side);
 
 bool is_lead(const struct side *side);
 /* For a BARE case; both sides call it. Opens the context and connects, and in the lead also starts peer 0. */

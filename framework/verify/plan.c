@@ -1,4 +1,4 @@
-/* Decides which cases run in which configuration, and with how many rounds. */
+/* Decides which cases run in which configuration, with how many rounds, and with which random numbers. */
 #include "harness.h"
 
 const struct configuration *configuration_at(size_t index)
@@ -46,4 +46,13 @@ bool is_full_run(void)
 unsigned rounds(unsigned reduced)
 {
     return is_full_run() ? 10 * reduced : reduced;
+}
+
+/* The SplitMix64 generator. */
+uint64_t random_below(uint64_t *state, uint64_t below)
+{
+    uint64_t mixed = *state += 0x9e3779b97f4a7c15;
+    mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9;
+    mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111eb;
+    return (mixed ^ mixed >> 31) % below;
 }

@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -45,6 +46,12 @@ mcax_completion_t *new_completion(const struct side *side)
 mcax_status_t await(mcax_completion_t *done)
 {
     return mcax_wait(done, patience_ms());
+}
+
+mcax_status_t abort_and_wait(mcax_completion_t *done)
+{
+    OK(mcax_abort(done));
+    return await(done);
 }
 
 mcax_status_t final_status(mcax_status_t started, mcax_completion_t *done)
@@ -138,12 +145,37 @@ const char *expected_path(const struct side *side)
     return fallback && !may_read_memory_of(side->pid ? side->pid : getppid()) ? fallback : this_configuration->path;
 }
 
-mcax_remote_t *attach_published(struct side *side)
+bool has_method(const struct side *side, const char *method)
+{
+    return strcmp(strchr(expected_path(side), ':') + 1, method) == 0;
+}
+
+bool is_direct(const struct side *side)
+{
+    return !has_method(side, "copy") && !has_method(side, "messages") && !has_method(side, "staged");
+}
+
+mcax_remote_t *attach_on_any_path(struct side *side)
 {
     char key[MAX_TEXT];
     mcax_remote_t *remote = NULL;
     channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
+    return remote;
+}
+
+mcax_remote_t *attach_published_later(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    channel_recv_text(side, key);
+    OK(mcax_attach_later(side->mcax, key, &remote));
+    return remote;
+}
+
+mcax_remote_t *attach_published(struct side *side)
+{
+    mcax_remote_t *remote = attach_on_any_path(side);
     if (this_configuration->path)
         EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
     return remote;
@@ -164,9 +196,63 @@ void read_and_write(struct side *side, mcax_remote_t *remote)
     buffer_free(other);
 }
 
+/* Moves a whole region: as many blocks as fit, by a stride, and the rest as a second batch. */
+static void move_in_blocks(bool is_write, const struct range_set *local, mcax_remote_t *remote)
+{
+    enum { BLOCK = 5000 };
+    const uint64_t blocks = local->size / BLOCK, rest = blocks * BLOCK;
+    const mcax_batch_t batches[] = {
+        {local->region, remote, &(mcax_span_t){rest, rest, local->size - rest}, 1},
+        {local->region, remote, &(mcax_span_t){0, 0, blocks ? BLOCK : 0}, 1, &(mcax_stride_t){blocks, BLOCK, BLOCK}, 1},
+    };
+    OK((is_write ? mcax_write : mcax_read)(batches, COUNT_OF(batches), NULL));
+}
+
+void read_and_write_batches(struct side *side, mcax_remote_t *remote)
+{
+    const size_t size = mcax_remote_size(remote), sizes[] = {size / 3, size - size / 3};
+    struct range_set original = range_set_new(side, sizes, COUNT_OF(sizes), ONE_KIND, BLANK, 0),
+                     other = range_set_new(side, sizes, COUNT_OF(sizes), ONE_KIND, INITIATOR_SEED, 0);
+    move_in_blocks(false, &original, remote);
+    EXPECT(range_set_has_pattern(&original, TARGET_SEED));
+    move_in_blocks(true, &other, remote);
+    range_set_fill(&other, BLANK);
+    move_in_blocks(false, &other, remote);
+    EXPECT(range_set_has_pattern(&other, INITIATOR_SEED));
+    move_in_blocks(true, &original, remote);
+    range_set_free(&original);
+    range_set_free(&other);
+}
+
 void own_region(struct side *side)
 {
     publish_new_region(side, LARGE, READ_WRITE);
+}
+
+static int armed_fd = -1;
+
+mcax_status_t arm_descriptor(struct side *side)
+{
+    int fd = -1;
+    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_BUSY, mcax_arm(side->mcax, &fd));
+    EXPECT(fd >= 0 && (armed_fd == -1 || fd == armed_fd));
+    armed_fd = fd;
+    return status;
+}
+
+bool armed_descriptor_is_readable(int timeout_ms)
+{
+    return poll(&(struct pollfd){.fd = armed_fd, .events = POLLIN}, 1, timeout_ms) == 1;
+}
+
+void arm_until_idle(struct side *side)
+{
+    EXPECT_SOON(arm_descriptor(side) == MCAX_OK && !armed_descriptor_is_readable(MOMENT_MS));
+}
+
+void sleep_until_event(struct side *side)
+{
+    EXPECT(arm_descriptor(side) == MCAX_BUSY || armed_descriptor_is_readable(patience_ms()));
 }
 
 bool is_lead(const struct side *side)

@@ -6,12 +6,7 @@ enum { NODES = 200, ADDRESSES = 1000 };
 
 static struct range_node nodes[NODES], *root;
 static bool is_in_tree[NODES];
-
-static uintptr_t random_below(uintptr_t limit)
-{
-    static unsigned short state[3] = {1, 2, 3};
-    return (uintptr_t)nrand48(state) % limit;
-}
+static uint64_t random_state;
 
 static bool contains(size_t index, uintptr_t start, uintptr_t end)
 {
@@ -34,8 +29,9 @@ static void insert_or_remove(size_t index)
     if (is_in_tree[index]) {
         range_tree_remove(&root, node);
     } else {
-        node->start = 1 + random_below(ADDRESSES / 8) * 8;
-        node->end = node->start + random_below(random_below(20) == 0 ? ADDRESSES / 4 : 20);
+        node->start = 1 + random_below(&random_state, ADDRESSES / 8) * 8;
+        node->end =
+            node->start + random_below(&random_state, random_below(&random_state, 20) == 0 ? ADDRESSES / 4 : 20);
         range_tree_insert(&root, node);
     }
     is_in_tree[index] = !is_in_tree[index];
@@ -45,10 +41,10 @@ static void compare_with_brute_force(struct side *side)
 {
     (void)side;
     for (unsigned step = 0; step < rounds(5000); step++) {
-        const size_t index = random_below(NODES);
-        const uintptr_t start = random_below(ADDRESSES);
+        const size_t index = random_below(&random_state, NODES);
+        const uintptr_t start = random_below(&random_state, ADDRESSES);
         insert_or_remove(index);
-        compare_search(start, start + random_below(40));
+        compare_search(start, start + random_below(&random_state, 40));
         compare_search(nodes[index].start, nodes[index].end);
         compare_search(nodes[index].start - 1, nodes[index].end);
         compare_search(nodes[index].start, nodes[index].end + 1);

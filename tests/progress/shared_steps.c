@@ -29,15 +29,6 @@ void play_ping_pong(struct side *side, size_t size, unsigned count)
     }
 }
 
-mcax_remote_t *attach_on_any_path(struct side *side)
-{
-    char key[MAX_TEXT];
-    mcax_remote_t *remote = NULL;
-    channel_recv_text(side, key);
-    OK(mcax_attach(side->mcax, key, &remote, NULL));
-    return remote;
-}
-
 bool is_on_smcuda(void)
 {
     return strcmp(this_configuration->transport, "smcuda") == 0;

@@ -13,8 +13,6 @@ void take_lease(struct side *side);
 void await_in_event_loop(struct side *side);
 /* Both sides call this, for `count` round trips of at most 4 KiB. */
 void play_ping_pong(struct side *side, size_t size, unsigned count);
-/* Like attach_published, for a case that takes another path than its configuration's. */
-mcax_remote_t *attach_on_any_path(struct side *side);
 bool is_on_smcuda(void);
 
 #endif

@@ -22,12 +22,6 @@ static struct words *words;
 static mcax_remote_t *remote;
 static _Atomic(uint64_t) local_total; /* what this process's threads have added up, for the lead to check */
 
-/* Atomics need host memory, whatever the configuration's buffers are. */
-static const struct memory_kind *host_kind(const struct side *side)
-{
-    return side->memory == &library_memory ? &library_memory : &malloc_memory;
-}
-
 static void create_words(const struct side *side)
 {
     words = host_kind(side)->allocate(side->mcax, sizeof *words);
@@ -37,9 +31,7 @@ static void create_words(const struct side *side)
 
 static void attach_words(struct side *side)
 {
-    char key[MAX_TEXT];
-    channel_recv_text(side, key);
-    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    remote = attach_on_any_path(side);
     if (host_kind(side) == side->memory)
         EXPECT_TEXT(expected_path(side), mcax_remote_path(remote));
 }

@@ -1,38 +1,7 @@
 /* mcax_arm, used as an event loop would: check for work without blocking, arm, then poll the descriptor. */
 #include "../harness.h"
 
-#include <poll.h>
-
 enum { TAG = 1 };
-
-static int loop_fd = -1;
-
-/* Also checks that mcax_arm returns the same descriptor every time. */
-static mcax_status_t arm_descriptor(struct side *side)
-{
-    int fd = -1;
-    mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_BUSY, mcax_arm(side->mcax, &fd));
-    EXPECT(fd >= 0 && (loop_fd == -1 || fd == loop_fd));
-    loop_fd = fd;
-    return status;
-}
-
-static bool is_readable(int timeout_ms)
-{
-    return poll(&(struct pollfd){.fd = loop_fd, .events = POLLIN}, 1, timeout_ms) == 1;
-}
-
-/* Arms until no earlier event is pending: mcax_arm succeeds, and the descriptor stays unreadable. */
-static void arm_until_idle(struct side *side)
-{
-    EXPECT_SOON(arm_descriptor(side) == MCAX_OK && !is_readable(MOMENT_MS));
-}
-
-/* What an event loop does after it finds no work: it arms, and sleeps in poll unless an event is pending. */
-static void sleep_until_event(struct side *side)
-{
-    EXPECT(arm_descriptor(side) == MCAX_BUSY || is_readable(patience_ms()));
-}
 
 static void loop_until_done(struct side *side)
 {
@@ -57,7 +26,7 @@ static void wake_for_messages(struct side *side)
         mcax_message_t message;
         arm_until_idle(side);
         channel_send(side, sizes[i]);
-        EXPECT(is_readable(patience_ms()));
+        EXPECT(armed_descriptor_is_readable(patience_ms()));
         while (mcax_probe(side->mcax, side->peer, TAG, &message, 0) != MCAX_OK)
             sleep_until_event(side);
         recv_pattern(side, TAG, channel_recv(side), sizes[i]);
@@ -119,7 +88,7 @@ static void wake_for_completions(struct side *side)
     start_send(side, TAG, LARGE, 1);
     arm_until_idle(side);
     channel_barrier(side);
-    EXPECT(is_readable(patience_ms()));
+    EXPECT(armed_descriptor_is_readable(patience_ms()));
     loop_until_done(side);
 }
 
@@ -139,7 +108,7 @@ static void wake_for_revocation(struct side *side)
     mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
     arm_until_idle(side);
     resume_peer(side);
-    EXPECT(status == MCAX_OK || is_readable(patience_ms()));
+    EXPECT(status == MCAX_OK || armed_descriptor_is_readable(patience_ms()));
     while (status == MCAX_TIMEOUT) {
         status = EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_deregister(published.region, 0));
         if (status == MCAX_TIMEOUT)
@@ -157,7 +126,7 @@ static void wake_for_loss(struct side *side)
 {
     arm_until_idle(side);
     kill_peer(side);
-    EXPECT(is_readable(patience_ms()));
+    EXPECT(armed_descriptor_is_readable(patience_ms()));
     while (mcax_peer_transport(side->mcax, side->peer))
         sleep_until_event(side);
     arm_until_idle(side);

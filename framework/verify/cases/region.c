@@ -153,12 +153,9 @@ static void own_two_regions(struct side *side)
 /* ---- Regions ---- */
 
 /* Attaches the next key without checking the path, which for stack or constant memory is not the configuration's. */
-static mcax_remote_t *attach_on_any_path(struct side *side, size_t size)
+static mcax_remote_t *attach_of_size(struct side *side, size_t size)
 {
-    char key[MAX_TEXT];
-    mcax_remote_t *remote = NULL;
-    channel_recv_text(side, key);
-    OK(mcax_attach(side->mcax, key, &remote, NULL));
+    mcax_remote_t *remote = attach_on_any_path(side);
     EXPECT_EQUAL(size, mcax_remote_size(remote));
     return remote;
 }
@@ -168,11 +165,11 @@ static const char constant[] = "This lies in a page that nobody can write.";
 static void use_unusual_regions(struct side *side)
 {
     char text[sizeof constant] = "";
-    mcax_remote_t *empty = attach_on_any_path(side, 0);
+    mcax_remote_t *empty = attach_of_size(side, 0);
     OK(mcax_get(empty, 0, text, 0, NULL));
     EXPECT_ERROR(side, MCAX_DENIED, mcax_put(empty, 0, text, 1, NULL));
-    OK(mcax_get(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
-    OK(mcax_put(attach_on_any_path(side, sizeof text), 0, text, sizeof text, NULL));
+    OK(mcax_get(attach_of_size(side, sizeof text), 0, text, sizeof text, NULL));
+    OK(mcax_put(attach_of_size(side, sizeof text), 0, text, sizeof text, NULL));
     channel_barrier(side);
 }
 

@@ -9,15 +9,6 @@
 
 enum { REGION_SIZE = 2 * MIB + 8, PEERS = 3 };
 
-/*
- * On the paths named here, the target copies every byte itself, so it can revoke without the initiator's confirmation.
- */
-static bool is_direct(const struct side *side)
-{
-    const char *method = strchr(expected_path(side), ':') + 1;
-    return strcmp(method, "copy") != 0 && strcmp(method, "messages") != 0 && strcmp(method, "staged") != 0;
-}
-
 /* Deregisters, then overwrites the memory with BLANK as its next user might. A late put would change that pattern. */
 static void revoke_and_reuse(struct published_region published)
 {

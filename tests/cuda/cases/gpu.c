@@ -120,13 +120,6 @@ const struct memory_kind pooled_memory = {allocate_pooled, release_device, copy_
 const struct memory_kind pinned_memory = {allocate_pinned, release_pinned, memcpy};
 const struct memory_kind vmm_memory = {allocate_vmm, release_vmm, copy_and_wait};
 
-struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed)
-{
-    struct side other = *side;
-    other.memory = kind;
-    return buffer_new(&other, size, seed);
-}
-
 mcax_remote_t *attach_expecting_path(struct side *side, const char *path)
 {
     char key[MAX_TEXT];

@@ -36,8 +36,6 @@ CUcontext use_primary_context(void);
  * needs a current context.
  */
 extern const struct memory_kind device_memory, managed_memory, pooled_memory, vmm_memory, pinned_memory;
-/* Like buffer_new, but allocates `kind` instead of the side's own kind of memory. */
-struct buffer *buffer_of(const struct side *side, const struct memory_kind *kind, size_t size, uint64_t seed);
 
 static inline CUdeviceptr address_of(const void *pointer)
 {
