@@ -27,10 +27,14 @@ framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/context.c \
 	framework/verify/cases/event_loop.c \
 	framework/verify/cases/loss.c \
+	framework/verify/cases/mask.c \
 	framework/verify/cases/matching.c \
 	framework/verify/cases/message.c \
 	framework/verify/cases/notify.c \
+	framework/verify/cases/probe_later.c \
 	framework/verify/cases/process.c \
+	framework/verify/cases/progress_some.c \
+	framework/verify/cases/queue.c \
 	framework/verify/cases/region.c \
 	framework/verify/cases/resource.c \
 	framework/verify/cases/revocation.c \

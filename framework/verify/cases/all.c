@@ -2,13 +2,33 @@
 #include "../suite.h"
 
 /* Each table is defined at the end of the file of the same name. */
-extern const struct test_case context_cases[], argument_cases[], completion_cases[], cancel_cases[], message_cases[],
-    matching_cases[], callback_cases[], notify_cases[], event_loop_cases[], connect_cases[], loss_cases[],
-    region_cases[], revocation_cases[], transfer_cases[], atomic_cases[], thread_cases[], process_cases[],
-    resource_cases[];
+extern const struct test_case context_cases[], argument_cases[], completion_cases[], queue_cases[], cancel_cases[],
+    message_cases[], matching_cases[], mask_cases[], probe_later_cases[], callback_cases[], progress_some_cases[],
+    notify_cases[], event_loop_cases[], connect_cases[], loss_cases[], region_cases[], revocation_cases[],
+    transfer_cases[], atomic_cases[], thread_cases[], process_cases[], resource_cases[];
 
 const struct test_case *const case_tables[] = {
-    context_cases, argument_cases,   completion_cases, cancel_cases,   message_cases, matching_cases,   callback_cases,
-    notify_cases,  event_loop_cases, connect_cases,    loss_cases,     region_cases,  revocation_cases, transfer_cases,
-    atomic_cases,  thread_cases,     process_cases,    resource_cases, NULL,
+    context_cases,
+    argument_cases,
+    completion_cases,
+    queue_cases,
+    cancel_cases,
+    message_cases,
+    matching_cases,
+    mask_cases,
+    probe_later_cases,
+    callback_cases,
+    progress_some_cases,
+    notify_cases,
+    event_loop_cases,
+    connect_cases,
+    loss_cases,
+    region_cases,
+    revocation_cases,
+    transfer_cases,
+    atomic_cases,
+    thread_cases,
+    process_cases,
+    resource_cases,
+    NULL,
 };
