@@ -20,6 +20,9 @@ framework_verify_libharness_la_CFLAGS = $(cases_cflags)
 framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/argument.c \
 	framework/verify/cases/atomic.c \
+	framework/verify/cases/attach_later.c \
+	framework/verify/cases/batch.c \
+	framework/verify/cases/batch_property.c \
 	framework/verify/cases/callback.c \
 	framework/verify/cases/cancel.c \
 	framework/verify/cases/completion.c \
@@ -35,6 +38,7 @@ framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/process.c \
 	framework/verify/cases/progress_some.c \
 	framework/verify/cases/queue.c \
+	framework/verify/cases/ranges.c \
 	framework/verify/cases/region.c \
 	framework/verify/cases/resource.c \
 	framework/verify/cases/revocation.c \

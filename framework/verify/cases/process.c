@@ -26,6 +26,7 @@ static void use_everything(struct side *side)
     struct published_region published = publish_new_region(side, MIB + 1, READ_WRITE);
     mcax_remote_t *remote = attach_published(side);
     read_and_write(side, remote);
+    read_and_write_batches(side, remote);
     EXPECT_STATUS(side->memory == &gpu_memory ? MCAX_UNSUPPORTED : MCAX_OK,
                   mcax_atomic(remote, 0, 8, MCAX_OR, 0, NULL, NULL));
     channel_barrier(side);
@@ -376,8 +377,12 @@ static void lose_cma_midway(struct side *side)
 {
     bool is_confined = is_lead(side) || this_case->variant != BY_LEAD_ALONE;
     own_region(side);
-    mcax_remote_t *remote = attach_published(side);
+    struct range_set set =
+        range_set_new(side, (size_t[]){300000, 100000, 100000}, 3, ONE_KIND, TARGET_SEED, READ_WRITE);
+    channel_send_text(side, mcax_region_key(set.region));
+    mcax_remote_t *remote = attach_published(side), *ranges = attach_published(side);
     read_and_write(side, remote);
+    read_and_write_batches(side, ranges);
     channel_barrier(side);
     if (is_confined) {
         forbid_cma();
@@ -386,11 +391,14 @@ static void lose_cma_midway(struct side *side)
     channel_barrier(side);
 
     for (unsigned round = 0; round < 2; round++) {
+        read_and_write_batches(side, ranges);
         read_and_write(side, remote);
         exchange_messages(side, LARGE);
     }
     EXPECT_TEXT(this_configuration->path, mcax_remote_path(remote));
+    EXPECT_TEXT(this_configuration->path, mcax_remote_path(ranges));
     channel_barrier(side);
+    range_set_free(&set);
 }
 
 const struct test_case process_cases[] = {
