@@ -18,6 +18,8 @@ framework_verify_libharness_la_SOURCES = \
 framework_verify_libharness_la_CFLAGS = $(cases_cflags)
 
 framework_verify_libcases_la_SOURCES = \
+	framework/verify/cases/abort.c \
+	framework/verify/cases/abort_message.c \
 	framework/verify/cases/argument.c \
 	framework/verify/cases/atomic.c \
 	framework/verify/cases/attach_later.c \
