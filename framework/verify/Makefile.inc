@@ -30,6 +30,7 @@ framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/completion.c \
 	framework/verify/cases/connect.c \
 	framework/verify/cases/context.c \
+	framework/verify/cases/dormancy.c \
 	framework/verify/cases/event_loop.c \
 	framework/verify/cases/loss.c \
 	framework/verify/cases/mask.c \
@@ -44,6 +45,8 @@ framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/region.c \
 	framework/verify/cases/resource.c \
 	framework/verify/cases/revocation.c \
+	framework/verify/cases/revoke.c \
+	framework/verify/cases/signal.c \
 	framework/verify/cases/thread.c \
 	framework/verify/cases/transfer.c
 framework_verify_libcases_la_CFLAGS = $(cases_cflags)

@@ -178,6 +178,26 @@ static void receive_from_inside(struct side *side)
 
 static mcax_remote_t *remote_for_callback;
 
+/* The calls that could block on a queue or a region. `pending` never finishes. */
+static void try_to_wait_on_queue_and_region(struct side *side, mcax_remote_t *remote, mcax_completion_t *pending)
+{
+    mcax_queue_t *queue = NULL;
+    OK(mcax_queue_create(side->mcax, &queue));
+    OK(mcax_queue_watch(queue, pending, NULL));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_queue_take(queue, &(void *){NULL}, 1, &(size_t){0}, MCAX_FOREVER));
+    mcax_queue_destroy(queue);
+
+    uint64_t word = 0;
+    mcax_region_t *region = NULL;
+    OK(mcax_register(side->mcax, &word, sizeof word, READ_WRITE, &region));
+    const mcax_batch_t batch = {region, remote, &(mcax_span_t){0, 0, sizeof word}, 1};
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait_signal(region, 0, &(uint64_t){0}, MCAX_FOREVER));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_read(&batch, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_write(&batch, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_revoke(region, NULL));
+    OK(mcax_deregister(region, MCAX_FOREVER));
+}
+
 /* A callback that tries the calls that could block. Each must time out at once, or fail with MCAX_INVALID. */
 static void try_to_wait(void *arg, const mcax_message_t *message, const void *data)
 {
@@ -194,6 +214,8 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(pending, MCAX_FOREVER));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, OTHER_TAG, &other, MCAX_FOREVER));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress(side->mcax, MCAX_FOREVER));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_progress_some(side->mcax, 1, MCAX_FOREVER));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe_masked(side->mcax, side->peer, OTHER_TAG, 0xff, &other, MCAX_FOREVER));
     EXPECT_EQUAL(count, listener->count);
 
     EXPECT_ERROR(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, REPLY_TAG, &word, 8, NULL));
@@ -204,6 +226,9 @@ static void try_to_wait(void *arg, const mcax_message_t *message, const void *da
     EXPECT_ERROR(side, MCAX_INVALID, mcax_get(remote, 0, &word, 8, NULL));
     EXPECT_ERROR(side, MCAX_INVALID, mcax_getv(remote, &word, &(mcax_span_t){0, 0, 8}, 1, NULL));
     EXPECT_ERROR(side, MCAX_INVALID, mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_put_signal(remote, 8, &word, 8, 0, MCAX_ADD, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_probe_later(side->mcax, side->peer, OTHER_TAG, &other, NULL));
+    try_to_wait_on_queue_and_region(side, remote, pending);
 
     EXPECT_ERROR(side, MCAX_INVALID, mcax_close(side->mcax, 0));
 
