@@ -11,6 +11,13 @@ tests_behaviour_behaviour_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_behaviour_behaviour_LDFLAGS = -no-install
 tests_behaviour_behaviour_LDADD = framework/verify/libcases.la $(runner_libs)
 
+check_PROGRAMS += tests/behaviour/older_btl
+TESTS += tests/behaviour/older_btl
+tests_behaviour_older_btl_SOURCES = tests/behaviour/older_btl.c
+tests_behaviour_older_btl_CFLAGS = $(cases_cflags) $(built_cppflags)
+tests_behaviour_older_btl_LDFLAGS = -no-install
+tests_behaviour_older_btl_LDADD = framework/verify/libcases.la $(runner_libs)
+
 # Tells a catalogue which optional configurations this build can run.
 built_cppflags =
 if WITH_CUDA_TESTS
