@@ -6,8 +6,11 @@
 #include "gpu.h"
 
 enum { SIZE = 700 << 10, SPANS = 50 }; /* SIZE is larger than one staging chunk */
-/* Bits of a case's variant: which process gets the faults, and whether CUDA IPC is switched off. */
-enum { IN_INITIATOR = 0, IN_TARGET = 1, STAGED = 2 };
+/*
+ * Bits of a case's variant: which process gets the faults, whether CUDA IPC is switched off, and whether the round
+ * moves batches between regions of several ranges, in place of all else.
+ */
+enum { IN_INITIATOR = 0, IN_TARGET = 1, STAGED = 2, BATCHED = 4 };
 
 /* 0 and 1 are a small and a large message. 2 is the region, and the source of the put. 3 receives the get. */
 static struct buffer *buffers[4];
@@ -41,10 +44,32 @@ static bool transfer_message(struct side *side, bool is_sender, struct buffer *b
     return is_whole;
 }
 
-static void run_target(struct side *side, bool has_arrived[])
+/* Returns NULL if the registration fails. */
+static mcax_region_t *try_register(struct side *side, const struct buffer *buffer, size_t first_size)
 {
     mcax_region_t *region = NULL;
-    expect_success_or_clean_error(mcax_register(side->mcax, buffers[2]->data, SIZE, READ_WRITE, &region));
+    const mcax_range_t ranges[] = {{buffer->data, first_size}, {buffer->data + first_size, SIZE - first_size}};
+    expect_success_or_clean_error(this_case->variant & BATCHED
+                                      ? mcax_register_ranges(side->mcax, ranges, COUNT_OF(ranges), READ_WRITE, &region)
+                                      : mcax_register(side->mcax, buffer->data, SIZE, READ_WRITE, &region));
+    return region;
+}
+
+static mcax_status_t try_batch(struct side *side, bool is_write, mcax_remote_t *remote, const struct buffer *buffer)
+{
+    const mcax_span_t span = {0, 0, SIZE / SPANS};
+    const mcax_batch_t batch = {try_register(side, buffer, SIZE / 3),          remote, &span, 1,
+                                &(mcax_stride_t){SPANS, span.size, span.size}, 1};
+    if (!batch.local)
+        return MCAX_SYSTEM;
+    mcax_status_t status = (is_write ? mcax_write : mcax_read)(&batch, 1, NULL);
+    OK(mcax_deregister(batch.local, 0));
+    return status;
+}
+
+static void run_target(struct side *side, bool has_arrived[])
+{
+    mcax_region_t *region = try_register(side, buffers[2], SIZE / 2 + 1);
     channel_send_text(side, region ? mcax_region_key(region) : "");
     has_arrived[2] = channel_recv(side);
     if (region)
@@ -59,11 +84,14 @@ static void run_initiator(struct side *side, bool has_arrived[])
     for (uint64_t i = 0; i < SPANS; i++)
         spans[SPANS - 1 - i] = (mcax_span_t){i * (SIZE / SPANS), i * (SIZE / SPANS), SIZE / SPANS};
     channel_recv_text(side, key);
-    if (*key)
+    mcax_status_t got = MCAX_INVALID, put = MCAX_INVALID;
+    if (*key) {
+        bool is_batched = this_case->variant & BATCHED;
         OK(mcax_attach(side->mcax, key, &remote, NULL));
-    mcax_status_t got = remote ? mcax_getv(remote, buffers[3]->data, spans, SPANS, NULL) : MCAX_INVALID;
-    mcax_status_t put = remote ? mcax_put(remote, 0, buffers[2]->data, SIZE, NULL) : MCAX_INVALID;
-    if (remote) {
+        got = is_batched ? try_batch(side, false, remote, buffers[3])
+                         : mcax_getv(remote, buffers[3]->data, spans, SPANS, NULL);
+        put =
+            is_batched ? try_batch(side, true, remote, buffers[2]) : mcax_put(remote, 0, buffers[2]->data, SIZE, NULL);
         expect_success_or_clean_error(got);
         expect_success_or_clean_error(put);
     }
@@ -86,8 +114,9 @@ static bool run_round(struct side *side, uint64_t nth)
     connect_sides(side);
 
     mock_fail(NULL, is_faulty ? nth : 0, CUDA_ERROR_UNKNOWN);
-    has_arrived[0] = transfer_message(side, is_initiator, buffers[0]);
-    has_arrived[1] = transfer_message(side, is_initiator, buffers[1]);
+    const size_t first = this_case->variant & BATCHED ? 2 : 0; /* the first buffer that the round uses */
+    for (size_t i = first; i < 2; i++)
+        has_arrived[i] = transfer_message(side, is_initiator, buffers[i]);
     (is_initiator ? run_initiator : run_target)(side, has_arrived);
     channel_barrier(side);
     close_context(side);
@@ -95,7 +124,7 @@ static bool run_round(struct side *side, uint64_t nth)
 
     channel_send(side, mock_count("faults") > faults);
     bool was_injected = channel_recv(side) || mock_count("faults") > faults;
-    for (size_t i = 0; i < COUNT_OF(buffers); i++) {
+    for (size_t i = first; i < COUNT_OF(buffers); i++) {
         EXPECT(!has_arrived[i] || has_pattern(buffers[i], is_initiator ? TARGET_SEED : INITIATOR_SEED));
         EXPECT(has_arrived[i] || was_injected || is_initiator == (i < 3));
     }
@@ -119,7 +148,7 @@ static void fail_each_call(struct side *side)
         CU(cuCtxGetCurrent, &current);
         EXPECT(current == context);
     } while (run_round(side, nth));
-    EXPECT(nth > 50);
+    EXPECT(nth > (this_case->variant & BATCHED ? 20 : 50));
 }
 
 #define FAULTS(name, variant)                                                                                  \
@@ -133,5 +162,9 @@ const struct test_case fault_cases[] = {
     FAULTS("target", IN_TARGET),
     FAULTS("staging_initiator", STAGED | IN_INITIATOR),
     FAULTS("staging_target", STAGED | IN_TARGET),
+    FAULTS("batch_initiator", BATCHED | IN_INITIATOR),
+    FAULTS("batch_target", BATCHED | IN_TARGET),
+    FAULTS("staging_batch_initiator", BATCHED | STAGED | IN_INITIATOR),
+    FAULTS("staging_batch_target", BATCHED | STAGED | IN_TARGET),
     {0},
 };

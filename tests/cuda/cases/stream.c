@@ -116,26 +116,71 @@ static void put_after_stream(struct side *side)
     OK(await(side->done));
 }
 
+/* A batch and a signalled put each move half of the buffer. The batch's remote has not begun its attach. */
+static void write_after_stream(struct side *side)
+{
+    enum { HALF = MEDIUM / 2 };
+    use_primary_context();
+    mcax_remote_t *later = attach_published_later(side), *attached = attach_on_any_path(side);
+    struct range_set local = range_set_new(side, &(size_t){2 * HALF}, 1, ONE_KIND, BLANK, 0);
+    struct stall stall = stall_before_filling(side, local.buffers[0], 1);
+    const mcax_batch_t batch = {
+        local.region, later, &(mcax_span_t){0, 0, HALF / 4}, 1, &(mcax_stride_t){4, HALF / 4, HALF / 4}, 1};
+    OK(mcax_after_stream_of(side->done, stall.stream, local.buffers[0]->data));
+    OK(mcax_write(&batch, 1, side->done));
+    OK(mcax_put_signal(attached, HALF, local.buffers[0]->data + HALF, HALF, 2 * HALF, MCAX_ADD, 1, side->done));
+    OK(mcax_notify(side->mcax, side->peer, TAG, NULL, 0, side->done));
+    mcax_detach(later);
+    EXPECT_ERROR(side, MCAX_TIMEOUT, mcax_deregister(local.region, 0));
+    channel_barrier(side);
+    channel_barrier(side);
+    *stall.word = 1;
+    OK(await(side->done));
+    range_set_free(&local);
+}
+
+static void register_ranges_and_await_notification(struct side *side)
+{
+    struct buffer *data = buffer_new(side, MEDIUM / 2 * 2, TARGET_SEED);
+    _Atomic uint64_t signal = 0;
+    const mcax_range_t ranges[] = {{data->data, 1000}, {data->data + 1000, data->size - 1000}, {(void *)&signal, 8}};
+    mcax_region_t *region = NULL;
+    OK(mcax_register_ranges(side->mcax, ranges, COUNT_OF(ranges), READ_WRITE, &region));
+    channel_send_text(side, mcax_region_key(region));
+    channel_send_text(side, mcax_region_key(region));
+    channel_barrier(side);
+    EXPECT(nothing_arrives(side, TAG) && has_pattern(data, TARGET_SEED) && signal == 0);
+    channel_barrier(side);
+    OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
+    EXPECT(has_pattern(data, 1) && signal == 1);
+    OK(mcax_deregister(region, patience_ms()));
+}
+
 /* What happens to the deferred operations while their stream is still stalled. */
-enum { CANCELLED, REVOKED, LOST, CLOSED };
+enum { CANCELLED, ABORTED, REVOKED, LOST, CLOSED };
 
 static void abort_deferred_operations(struct side *side)
 {
     use_primary_context();
     mcax_remote_t *remote = attach_published(side);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
+    mcax_region_t *local = NULL;
+    OK(mcax_register(side->mcax, buffer->data, MEDIUM, MCAX_READ, &local));
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));
     OK(mcax_put(remote, 0, buffer->data, MEDIUM, side->done));
+    OK(mcax_write(&(mcax_batch_t){local, remote, &(mcax_span_t){0, 0, 8}, 1, &(mcax_stride_t){9, 16, 16}, 1}, 1,
+                  side->done));
     if (this_case->variant != REVOKED) {
         OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, side->done));
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL, side->done));
     }
     if (this_case->variant == CLOSED)
         close_context(side);
-    if (this_case->variant == CANCELLED) {
-        OK(mcax_cancel(side->done));
+    if (this_case->variant == CANCELLED || this_case->variant == ABORTED) {
+        OK(this_case->variant == CANCELLED ? mcax_cancel(side->done) : mcax_abort(side->done));
         EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+        OK(mcax_deregister(local, 0));
     }
     channel_barrier(side);
     channel_barrier(side);
@@ -288,6 +333,10 @@ const struct test_case stream_cases[] = {
      receive_after_stream, send_two},
     {"puts_wait_for_stream", "Puts from any kind of memory, atomics and notifications wait for the stream.",
      put_after_stream, register_and_await_notification},
+    {"batches_wait_for_stream", "A batch and a signalled put carry the bytes that the stream has yet to write.",
+     write_after_stream, register_ranges_and_await_notification},
+    {"deferred_work_can_be_aborted", "mcax_abort ends deferred operations without waiting for the stream.",
+     abort_deferred_operations, expect_region_unchanged, .variant = ABORTED},
     {"deferred_work_can_be_cancelled", "mcax_cancel cancels deferred operations without waiting for the stream.",
      abort_deferred_operations, expect_region_unchanged, .variant = CANCELLED},
     {"deferred_work_does_not_block_revocation",
