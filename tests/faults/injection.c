@@ -29,12 +29,19 @@ static bool try_open(struct side *side)
     return SUCCEEDED(mcax_open(settings, &side->mcax));
 }
 
-/* Registers the memory and sends its key, or sends an empty key if `memory` is NULL or the registration fails. */
-static bool try_publish(struct side *side, void *memory)
+/* The memory as three ranges. */
+static bool try_register_ranges(struct side *side, char *memory, unsigned access, mcax_region_t **region)
 {
-    mcax_region_t *region = NULL;
-    bool is_ok = memory && SUCCEEDED(mcax_register(side->mcax, memory, SIZE, READ_WRITE, &region));
-    channel_send_text(side, is_ok ? mcax_region_key(region) : "");
+    const mcax_range_t ranges[] = {{memory, 1000}, {memory + 1000, SIZE - 1008}, {memory + SIZE - 8, 8}};
+    return SUCCEEDED(mcax_register_ranges(side->mcax, ranges, COUNT_OF(ranges), access, region));
+}
+
+/* Registers the memory and sends its key, or sends an empty key if `memory` is NULL or the registration fails. */
+static bool try_publish(struct side *side, void *memory, bool is_split, mcax_region_t **region)
+{
+    bool is_ok = memory && (is_split ? try_register_ranges(side, memory, READ_WRITE, region)
+                                     : SUCCEEDED(mcax_register(side->mcax, memory, SIZE, READ_WRITE, region)));
+    channel_send_text(side, is_ok ? mcax_region_key(*region) : "");
     return is_ok;
 }
 
@@ -44,16 +51,22 @@ static bool try_publish(struct side *side, void *memory)
 static void run_server(struct side *side)
 {
     void *allocated = NULL;
+    mcax_region_t *region = NULL;
     bool is_ok = try_open(side) && SUCCEEDED(mcax_alloc(side->mcax, SIZE, &allocated));
     if (is_ok)
         memcpy(allocated, pool->data, SIZE);
-    is_ok = try_publish(side, is_ok ? pool->data : NULL);
-    is_ok = try_publish(side, is_ok ? allocated : NULL);
+    is_ok = try_publish(side, is_ok ? pool->data : NULL, false, &region);
+    is_ok = try_publish(side, is_ok ? allocated : NULL, false, &region);
+    is_ok = try_publish(side, is_ok ? allocated : NULL, true, &region);
+    is_ok = try_publish(side, is_ok ? pool->data : NULL, true, &region);
     for (mcax_message_t message; is_ok && !channel_is_readable(side);) {
         if (mcax_probe(side->mcax, MCAX_ANY_PEER, TAG, &message, 1) == MCAX_OK)
             is_ok = SUCCEEDED(mcax_recv(side->mcax, message.from, TAG, scratch->data, SIZE, NULL, NULL)) &&
                     SUCCEEDED(mcax_send(side->mcax, message.from, TAG, scratch->data, message.size, NULL));
     }
+    if (is_ok && SUCCEEDED(mcax_wait_signal(region, SIZE - 8, &(uint64_t){0}, 0)) &&
+        SUCCEEDED(mcax_discard(side->mcax, MCAX_ANY_PEER, 0, 0, NULL)) && SUCCEEDED(mcax_revoke(region, NULL)))
+        OK(mcax_deregister(region, 0));
     close_context(side);
     channel_recv(side);
 }
@@ -79,6 +92,51 @@ static bool use_region(struct side *side, const char *key)
     return SUCCEEDED(await(side->done));
 }
 
+/* Waits for side->done through a queue. Without one, it still waits, so that the buffers are free. */
+static bool await_through_queue(struct side *side)
+{
+    mcax_queue_t *queue = NULL;
+    void *cookie = NULL;
+    bool is_ok =
+        SUCCEEDED(mcax_queue_create(side->mcax, &queue)) && SUCCEEDED(mcax_queue_watch(queue, side->done, side));
+    EXPECT(!is_ok ||
+           (OK(mcax_queue_take(queue, &cookie, 1, &(size_t){0}, patience_ms())) == MCAX_OK && cookie == side));
+    mcax_queue_destroy(queue);
+    return SUCCEEDED(await(side->done)) && is_ok;
+}
+
+/* Reads all of a region in two batches, and writes some of it back. Then it aborts a read and a probe. */
+static bool use_ranges(struct side *side, const char *key)
+{
+    const mcax_span_t spans[] = {{0, 0, SIZE / 16}, {SIZE / 16, SIZE / 16, SIZE / 16}};
+    const mcax_stride_t stride = {8, SIZE / 8, SIZE / 8};
+    mcax_remote_t *remote = NULL;
+    mcax_region_t *local = NULL;
+    fill(scratch, BLANK);
+    if (!SUCCEEDED(mcax_attach_later(side->mcax, key, &remote)) || !try_register_ranges(side, scratch->data, 0, &local))
+        return false;
+    const mcax_batch_t batches[] = {{local, remote, &spans[0], 1, &stride, 1},
+                                    {local, remote, &spans[1], 1, &stride, 1}};
+    mcax_read(batches, COUNT_OF(batches), side->done);
+    if (!await_through_queue(side))
+        return false;
+    EXPECT(has_pattern(scratch, TARGET_SEED));
+
+    mcax_write(batches, 1, side->done);
+    mcax_put_signal(remote, 0, scratch->data, SMALL, SIZE - 8, MCAX_OR, 0, side->done);
+    mcax_put_signal(remote, 0, scratch->data, SIZE / 2, SIZE - 8, MCAX_OR, 0, side->done);
+    if (!SUCCEEDED(await(side->done)))
+        return false;
+
+    mcax_read(batches, COUNT_OF(batches), side->done);
+    mcax_probe_later(side->mcax, mcax_remote_owner(remote), TAG, NULL, side->done);
+    mcax_detach(remote);
+    mcax_status_t status = abort_and_wait(side->done);
+    EXPECT(status != MCAX_OK && status != MCAX_TIMEOUT);
+    OK(mcax_deregister(local, 0));
+    return status == MCAX_CANCELLED;
+}
+
 static bool send_and_check_echo(struct side *side, size_t size)
 {
     fill(scratch, BLANK);
@@ -91,12 +149,13 @@ static bool send_and_check_echo(struct side *side, size_t size)
 
 static bool run_client(struct side *side)
 {
-    char keys[2][MAX_TEXT];
-    channel_recv_text(side, keys[0]);
-    channel_recv_text(side, keys[1]);
-    bool is_ok = *keys[1] && try_open(side) && SUCCEEDED(mcax_completion_create(side->mcax, &side->done)) &&
-                 use_region(side, keys[0]) && use_region(side, keys[1]) && send_and_check_echo(side, SMALL) &&
-                 send_and_check_echo(side, 50 * KIB) && send_and_check_echo(side, SIZE);
+    char keys[4][MAX_TEXT];
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        channel_recv_text(side, keys[i]);
+    bool is_ok = *keys[3] && try_open(side) && SUCCEEDED(mcax_completion_create(side->mcax, &side->done)) &&
+                 use_ranges(side, keys[3]) && use_region(side, keys[0]) && use_region(side, keys[1]) &&
+                 use_ranges(side, keys[2]) && send_and_check_echo(side, SMALL) && send_and_check_echo(side, 50 * KIB) &&
+                 send_and_check_echo(side, SIZE);
     close_context(side);
     channel_send(side, 0);
     return is_ok;
