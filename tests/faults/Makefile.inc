@@ -14,7 +14,11 @@ tests_faults_faults_CFLAGS = $(cases_cflags) $(built_cppflags) -U_FORTIFY_SOURCE
 tests_faults_faults_LDFLAGS = -no-install -Wl,--export-dynamic
 tests_faults_faults_LDADD = $(runner_libs)
 
-tests_faults_soak_SOURCES = tests/faults/soak.c
+tests_faults_soak_SOURCES = \
+	tests/faults/soak.c \
+	tests/faults/soak.h \
+	tests/faults/soak_actor.c \
+	tests/faults/soak_receiver.c
 tests_faults_soak_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_faults_soak_LDFLAGS = -no-install
 tests_faults_soak_LDADD = $(runner_libs)
