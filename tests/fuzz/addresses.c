@@ -17,7 +17,8 @@ static void parse(const char *text)
         return;
     char *formatted = key_format(&key);
     if (key_parse(formatted, &again) != MCAX_OK || again.secret != key.secret ||
-        again.owner.host_count != key.owner.host_count || strcmp(again.owner.socket_dir, key.owner.socket_dir) != 0)
+        memcmp(&again.shape, &key.shape, sizeof key.shape) != 0 || again.owner.host_count != key.owner.host_count ||
+        strcmp(again.owner.socket_dir, key.owner.socket_dir) != 0)
         abort();
     free(formatted);
 }

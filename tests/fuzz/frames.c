@@ -3,11 +3,13 @@
 #include "victim.h"
 
 #include <poll.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct victim victim = victim_open();
+    struct victim victim;
+    victim_open(&victim);
     struct private_fd outsider;
     if (socket_dial(&victim.mcax->address, "", &outsider, &(int){0}) != 0)
         abort();
@@ -16,13 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     poll(&(struct pollfd){.fd = outsider.fd, .events = POLLIN}, 1, 10000);
     private_fd_close(&outsider);
 
-    struct thread *thread = progress_enter(victim.other);
-    const struct peer *peer = peer_find_any(victim.other, victim.from_other);
-    send(peer->link->socket.fd, data, size, MSG_NOSIGNAL);
-    progress_leave(victim.other, thread, MCAX_OK);
-    thread = progress_enter(victim.mcax);
-    control_receive(peer_find_any(victim.mcax, victim.peer));
-    progress_leave(victim.mcax, thread, MCAX_OK);
-    victim_close(victim);
+    victim_take_frames(&victim, data, size);
+    victim_close(&victim);
     return 0;
 }
