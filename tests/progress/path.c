@@ -38,6 +38,20 @@ static void count_bytes_on_path(struct side *side)
     EXPECT_EQUAL(paths[i].is_zero_copy ? 0 : 4 * LARGE, counter_of(side, "packet_bytes"));
 }
 
+/* The signal is the region's last whole word. */
+static void count_bytes_with_signal(struct side *side)
+{
+    mcax_remote_t *remote = attach_published(side);
+    const bool is_mapped = strcmp(expected_path(side), "smcuda:mapped") == 0;
+    const bool is_direct = !strstr(expected_path(side), ":copy") && !strstr(expected_path(side), ":messages");
+    const uint64_t word = LARGE / 8 * 8 - 8;
+    struct buffer *local = buffer_new(side, MIB, INITIATOR_SEED);
+    OK(mcax_put_signal(remote, 0, local->data, KIB, word, MCAX_ADD, 1, NULL));
+    EXPECT_EQUAL(is_mapped ? 0 : KIB, counter_of(side, "packet_bytes"));
+    OK(mcax_put_signal(remote, 0, local->data, MIB, word, MCAX_ADD, 1, NULL));
+    EXPECT_EQUAL(is_direct ? MIB : 0, counter_of(side, "zero_copy_bytes"));
+}
+
 /* ---- An owner that waits ---- */
 
 /* A scattered get has to be larger than a core's share of the caches for the ring to be preferred. */
@@ -204,6 +218,8 @@ static void receive_from_each_sender(struct side *side)
 const struct test_case path_cases[] = {
     {"bytes_take_the_named_path", "While the owner is away, large puts and gets take the path that the remote names.",
      count_bytes_on_path, own_region},
+    {"small_put_travels_with_its_signal", "Where the signal takes a packet, a small put goes ahead of it in packets.",
+     count_bytes_with_signal, own_region},
     {"waiting_owner_shares_the_copy", "An owner that waits copies part of a large get, and no byte is copied twice.",
      get_until_helped, own_region_and_wait, BARE | FIRST_ONLY | THREADED, .settings = {ALWAYS_HAS_CORE}},
     {"waiting_owner_sends_scattered_blocks", "A large scattered get from an owner that waits goes through the ring.",

@@ -94,6 +94,17 @@ static inline char *atomic_mapped_word(const mcax_remote_t *remote, uint64_t off
 }
 
 /*
+ * Whether the bytes of a put with a signal should pass over the btl's `transfer`. A word that is not mapped takes a
+ * packet anyway. A few bytes ahead of that packet cost less than a transfer of their own, which has to end first.
+ */
+static inline bool signal_carries_bytes(const mcax_remote_t *remote, const struct remote_range *range,
+                                        struct rma_facts facts, uint64_t signal_offset)
+{
+    return !facts.is_local_gpu && range->gpu == REGION_ON_HOST && !atomic_mapped_word(remote, signal_offset) &&
+           facts.bytes <= larger(range->attachment.packet_limit, remote->peer->transport.connection.eager_limit);
+}
+
+/*
  * The checks for aligned 8-byte words, made once from the key: how many words from the region's start this use may
  * reach inline, with no further check but that the remote is mapped and that the local buffer is host memory.
  */

@@ -112,8 +112,10 @@ static void move_stretch(struct op *op)
     const mcax_span_t stretch = {moved, offset - extent->start, smaller(op->size - moved, extent->end - offset)};
     payload_init(&state->payload, &stretch, 1, false);
 
-    const enum path path =
-        rma_choose_path(remote, range, (struct rma_facts){op->size, op->gpu != NULL, state->request.excluded_paths});
+    struct rma_facts facts = {op->size, op->gpu != NULL, state->request.excluded_paths};
+    if (signal_carries_bytes(remote, range, facts, state->signal_offset))
+        facts.excluded_paths |= PATH_BTL_TRANSFER;
+    const enum path path = rma_choose_path(remote, range, facts);
     if (path & PATHS_ZCOPY) {
         const mcax_transfer_t transfer = {true, op->data, &state->payload.only_span, 1, .bytes = stretch.size};
         request_start_transfer(op, path, range, &transfer, &callbacks);
