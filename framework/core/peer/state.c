@@ -120,7 +120,7 @@ void peer_disconnect(struct peer *peer, const char *reason)
     if (peer->was_ready)
         teardown_drain(peer);
     bool had_failed = peer->state == PEER_FAILED;
-    peer_fail(peer, MCAX_CANCELLED, "%s", reason);
+    peer_fail(peer, peer->mcax->is_closing ? MCAX_CANCELLED : MCAX_PEER_LOST, "%s", reason);
     lose_peer(peer, had_failed);
 }
 

@@ -204,6 +204,31 @@ static void withdraw_before_attach(struct side *side)
     EXPECT(has_pattern(kept, TARGET_SEED) && has_pattern(withdrawn, BLANK));
 }
 
+/* The connection is still being made, but its id is known, so it ends as any other would. */
+static void disconnect_while_connecting(struct side *side)
+{
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL;
+    struct buffer *local = buffer_new(side, SIZE, BLANK);
+    mcax_completion_t *got = new_completion(side);
+    channel_recv_text(side, key);
+    stop_peer(side);
+    OK(mcax_attach_later(side->mcax, key, &remote));
+    side->peer = mcax_remote_owner(remote);
+    OK(mcax_get(remote, 0, local->data, SIZE, got));
+    start_send(side, TAG, LARGE, 1);
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(got));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, await(side->done));
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_get(remote, 0, local->data, SIZE, NULL));
+    mcax_detach(remote);
+    resume_peer(side);
+
+    OK(mcax_attach_later(side->mcax, key, &remote));
+    OK(mcax_get(remote, 0, local->data, SIZE, NULL));
+    EXPECT(mcax_remote_owner(remote) != side->peer && has_pattern(local, TARGET_SEED));
+}
+
 const struct test_case attach_later_cases[] = {
     {"attach_later_holds_operations", "Every kind of operation may start before the attach, and finishes after it.",
      start_before_attach, own_data_and_words, UNCONNECTED},
@@ -218,5 +243,8 @@ const struct test_case attach_later_cases[] = {
     {"attach_later_lets_operations_withdraw",
      "Operations that wait for an attach can be cancelled or aborted, and the others go on.", withdraw_before_attach,
      own_data, ONCE_PER_BTL | UNCONNECTED},
+    {"attach_later_ends_with_a_disconnect",
+     "Disconnecting from an owner before the connection is up gives MCAX_PEER_LOST, and the key can be used again.",
+     disconnect_while_connecting, own_data, ONCE_PER_BTL | UNCONNECTED},
     {0},
 };
