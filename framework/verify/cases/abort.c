@@ -156,6 +156,34 @@ static void own_region_for_each_size(struct side *side)
     }
 }
 
+/* Whatever the btl still holds of an aborted put and get, a disconnect frees it with no help from the peer. */
+static void abort_and_disconnect(struct side *side)
+{
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *source = buffer_new(side, LARGE, TARGET_SEED), *destination = buffer_new(side, LARGE, BLANK);
+    stop_peer(side);
+    OK(mcax_put(remote, 0, source->data, LARGE, side->done));
+    OK(mcax_get(remote, 0, destination->data, LARGE, side->done));
+    OK(mcax_abort(side->done));
+    OK(mcax_disconnect(side->mcax, side->peer));
+    mcax_status_t status = await(side->done);
+    EXPECT(status == MCAX_CANCELLED || status == MCAX_PEER_LOST || (status == MCAX_OK && is_direct(side)));
+    fill(source, BLANK);
+    fill(destination, BLANK);
+    resume_peer(side);
+    channel_barrier(side);
+    EXPECT(has_pattern(destination, BLANK));
+}
+
+static void own_region_until_disconnected(struct side *side)
+{
+    struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
+    await_loss(side);
+    OK(mcax_deregister(published.region, patience_ms()));
+    EXPECT(has_pattern(published.buffer, TARGET_SEED));
+    channel_barrier(side);
+}
+
 /* ---- Atomics and signals ---- */
 
 static void abort_atomics(struct side *side)
@@ -256,6 +284,9 @@ const struct test_case abort_cases[] = {
      abort_full_window, own_region_and_wait},
     {"aborted_put_gives_its_buffer_back", "Once the wait for an aborted put has returned, nobody reads its buffer.",
      abort_puts_to_stopped, own_region_for_each_size},
+    {"abort_and_disconnect_free_every_buffer",
+     "mcax_disconnect ends the wait for buffers that the btl holds, while the peer is still stopped.",
+     abort_and_disconnect, own_region_until_disconnected, KILLS_MID_TRANSFER},
     {"aborted_atomic_gives_its_output_back",
      "An aborted atomic ends while its target is stopped, is applied at most once, and writes no late result.",
      abort_atomics, own_words},
