@@ -238,7 +238,7 @@ static bool emit_first_data(struct op *op)
 {
     unexpose_buffer(op);
     op->emit = emit_bytes;
-    if (send_state(op)->is_aborted)
+    if (op->is_aborted)
         break_off_send(op, MCAX_CANCELLED, ABORTED_ERROR);
     else if (send_choose_path(op->peer, op->size, op->gpu != NULL, true) == SEND_PATH_REFUSED)
         break_off_send(op, MCAX_UNSUPPORTED,
@@ -297,7 +297,6 @@ static void abort_send(struct op *op)
         cancel_send(op);
         return;
     }
-    send->is_aborted = true;
     if (send->stage == SEND_RTS_SENT) {
         cancel_send(op);
         if (send->is_exposed)

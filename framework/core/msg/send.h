@@ -28,11 +28,11 @@ struct send_state {
     uint64_t tag;
     struct payload payload;
     void *exposure;
-    uint32_t recv_id;              /* from the CTS */
-    uint8_t stage;                 /* enum send_stage */
-    int8_t status;                 /* from the FIN, or for the DATA_ABORT */
-    bool is_exposed;               /* the receiver has, or is about to get, an rkey for the buffer */
-    bool is_cancelled, is_aborted; /* by the application, after its RTS had left */
+    uint32_t recv_id;  /* from the CTS */
+    uint8_t stage;     /* enum send_stage */
+    int8_t status;     /* from the FIN, or for the DATA_ABORT */
+    bool is_exposed;   /* the receiver has, or is about to get, an rkey for the buffer */
+    bool is_cancelled; /* by the application, after its RTS had left */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
 

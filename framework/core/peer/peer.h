@@ -114,6 +114,8 @@ struct peer {
         bool has_received_close;
         uint64_t packets_announced; /* by its CLOSE */
         int64_t token_ended_at;     /* when its life token was first seen to be gone, or 0 */
+        struct timer patience; /* after mcax_disconnect, for the buffers of aborted operations that the btl holds */
+        bool is_cut_off;       /* that patience has run out */
     } teardown;
 };
 

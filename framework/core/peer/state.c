@@ -165,8 +165,8 @@ static void advance_teardown(struct peer *peer)
         peer->state = PEER_CLOSE_SENT;
         teardown_send_close(peer);
     }
-    if (peer->state == PEER_CLOSE_SENT && is_quiesced && (!peer->link || link_is_drained(peer->link)) &&
-        teardown_close_endpoint(peer)) {
+    const bool may_close = (is_quiesced || peer->teardown.is_cut_off) && (!peer->link || link_is_drained(peer->link));
+    if (peer->state == PEER_CLOSE_SENT && may_close && teardown_close_endpoint(peer) && is_quiesced) {
         peer->state = PEER_GONE;
         teardown_finish(peer);
     }
@@ -191,7 +191,8 @@ bool peer_advance(struct deferred *deferred)
     case PEER_CLOSING:
     case PEER_ABORTING:
     case PEER_CLOSE_SENT: {
-        if (peer->transport.has_failed) /* after a CLOSE, the peer would wait for packets that will never come */
+        /* After a CLOSE, the peer would wait for packets that will never come. */
+        if (peer->transport.has_failed || peer->teardown.is_cut_off)
             control_drop_link(peer);
         bool has_sent = peer_can_send(peer) && sendq_flush(peer);
         advance_teardown(peer);

@@ -20,6 +20,9 @@ enum { MAX_POLLS_WITHOUT_PACKET = 64, MAX_POLLS_WITH_PACKETS = 32 };
  */
 #define LONGEST_EXIT (2 * SECOND)
 
+/* A peer that runs takes what the btl holds for it well within this time, and then the connection ends in order. */
+#define PATIENCE_AFTER_ABORT (500 * MILLISECOND)
+
 bool teardown_drain(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
@@ -96,6 +99,7 @@ void teardown_finish(struct peer *peer)
     control_drop_link(peer);
     life_close(&peer->life);
     timer_clear(progress_loop(mcax), &peer->retry);
+    timer_clear(progress_loop(mcax), &peer->teardown.patience);
     peers_of(mcax)->not_gone--;
     progress_wake_waiters(mcax);
     peer_release(peer);
@@ -123,16 +127,50 @@ mcax_status_t teardown_await_all(mcax_t *mcax, struct thread *thread, int64_t de
                      peers_of(mcax)->not_gone);
 }
 
+/* ---- mcax_disconnect ---- */
+
+static void check_held_buffers(void *arg);
+
+static void start_patience(struct peer *peer)
+{
+    struct timer *timer = &peer->teardown.patience;
+    if (timer->when != 0 || peer->state == PEER_GONE)
+        return;
+    *timer = (struct timer){.fire = check_held_buffers, .arg = peer};
+    timer_set(progress_loop(peer->mcax), timer, PATIENCE_AFTER_ABORT);
+}
+
+/*
+ * An orderly close waits for the peer, and so would an aborted operation whose buffer the btl still holds. So the
+ * connection is cut instead, as if the network had failed. Messages that were queued behind that buffer are lost.
+ */
+static void check_held_buffers(void *arg)
+{
+    struct peer *peer = arg;
+    bool is_any_held = false;
+    for (const mcax_completion_t *done = progress_of(peer->mcax)->completions; done; done = done->next) {
+        for (const struct op *op = done->ops; op; op = op->done_next) {
+            const bool is_held = op->peer == peer && (op->pins > 0 || op->transfer);
+            is_any_held |= is_held;
+            peer->teardown.is_cut_off |= is_held && op->is_aborted;
+        }
+    }
+    if (peer->teardown.is_cut_off)
+        peer_schedule(peer);
+    else if (is_any_held) /* it may yet be aborted */
+        start_patience(peer);
+}
+
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer)
 {
     if (!mcax)
         return fail_null("mcax");
     struct thread *thread = progress_enter(mcax);
-    struct peer *found = peer_find(mcax, peer);
-    mcax_status_t status = MCAX_OK;
-    if (found)
+    struct peer *found = peer_find_any(mcax, peer);
+    if (found && peer_is_connected(found))
         peer_disconnect(found, "this process has disconnected from the peer");
-    else if (!table_has_given(&peers_of(mcax)->by_id, peer))
-        status = peer_fail_lookup(mcax, peer);
-    return progress_leave(mcax, thread, status);
+    if (found && peer_is_lost(found))
+        start_patience(found);
+    const bool is_valid = table_has_given(&peers_of(mcax)->by_id, peer);
+    return progress_leave(mcax, thread, is_valid ? MCAX_OK : peer_fail_lookup(mcax, peer));
 }

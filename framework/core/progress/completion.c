@@ -114,6 +114,7 @@ static mcax_status_t take_back(mcax_completion_t *done, enum abort_scope scope)
         const struct op_type *type = op->type;
         bool aborts = type->abort && (scope == ABORT_ALL || (scope == ABORT_ONE_SIDED && type->is_one_sided));
         op_fn *hook = aborts ? type->abort : type->cancel;
+        op->is_aborted |= aborts;
         if (hook && !op->is_finished && !op->is_disowned)
             hook(op);
     }

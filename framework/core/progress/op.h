@@ -38,6 +38,7 @@ struct op {
     bool is_finished;        /* it only waits for `pins` to reach 0 */
     bool is_long;            /* see op_note_long */
     bool is_disowned;        /* it leaves its completion once `pins` reaches 0; see op_disown */
+    bool is_aborted;         /* mcax_abort has reached it */
     bool has_hold;           /* it keeps a region registered, and so needs `release` even without `gpu` */
     uint64_t serial;         /* the order of its start, among the application's operations */
     mcax_completion_t *done; /* NULL for an internal operation */
@@ -84,6 +85,7 @@ static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
     op->done = NULL;
     op->peer = NULL;
     op->lane = 0;
+    op->is_aborted = false;
     return op;
 }
 

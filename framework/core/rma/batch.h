@@ -70,7 +70,7 @@ struct batch {
     unsigned excluded_paths; /* those that have declined a window; they hold for the parts before `excluded_until` */
     size_t excluded_until;
 
-    bool has_begun, is_aborted;
+    bool has_begun;
     mcax_status_t status;         /* why it must stop, or MCAX_OK */
     const mcax_remote_t *culprit; /* whose status that is */
     struct batch *prev, *next_batch;

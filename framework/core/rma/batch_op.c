@@ -24,7 +24,7 @@ static void advance(struct op *op);
 
 static const char *explain(const struct batch *batch, mcax_status_t status)
 {
-    if (status == MCAX_CANCELLED && batch->is_aborted)
+    if (status == MCAX_CANCELLED && batch->op->is_aborted)
         return ABORTED_ERROR;
     return remote_error(batch->culprit ? batch->culprit : batch->parts->remote, status);
 }
@@ -83,7 +83,6 @@ static void cancel_batch(struct op *op)
 
 static void abort_batch(struct op *op)
 {
-    (*batch_of(op))->is_aborted = true;
     halt(*batch_of(op), MCAX_CANCELLED, NULL);
 }
 

@@ -22,8 +22,8 @@ struct op *request_start(struct call *call, mcax_remote_t *remote, enum request_
 bool request_may_proceed(struct op *op, op_fn *resume)
 {
     const struct request *request = request_of(op);
-    if (unlikely(request->is_aborted || request->remote->status != MCAX_OK)) {
-        request_finish(op, request->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
+    if (unlikely(op->is_aborted || request->remote->status != MCAX_OK)) {
+        request_finish(op, op->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
         return false;
     }
     return !remote_await_attach(request->remote, op, resume);
@@ -59,7 +59,7 @@ void request_finish(struct op *op, mcax_status_t status, const char *error)
     leave_windows(op->peer, request);
     if (likely(status == MCAX_OK))
         op_finish(op);
-    else if (status == MCAX_CANCELLED && request->is_aborted)
+    else if (status == MCAX_CANCELLED && op->is_aborted)
         op_fail(op, status, ABORTED_ERROR);
     else
         op_fail(op, status, "%s", error ? error : remote_error(remote, status));
@@ -117,7 +117,6 @@ static void cancel_request(struct op *op)
 
 static void abort_request(struct op *op)
 {
-    request_of(op)->is_aborted = true;
     if (op->transfer) {
         zcopy_stop(op, MCAX_CANCELLED);
     } else if (request_of(op)->has_sent) {

@@ -25,7 +25,7 @@ struct request {
     int8_t status;          /* of an ACK that reported a failure */
     bool has_begun : 1;     /* some of its bytes may have moved: too late to cancel */
     bool has_sent : 1;      /* the target has, or will get, a packet that names it */
-    bool is_aborted : 1, is_withdrawn : 1;
+    bool is_withdrawn : 1;
 };
 DEFINE_OP_STATE(request_of, struct request);
 
