@@ -202,13 +202,13 @@ static void abort_after_stop_from_outside(struct side *side)
 #define ABORTED(name, lead, point)                                                                                  \
     {                                                                                                               \
         name, "An aborted get gives its buffer back with its helper stopped, and no byte lands there later.", lead, \
-            help_and_stop, .variant = (point) | STOPS_AGAIN                                                         \
+            help_and_stop, THREADED, .variant = (point) | STOPS_AGAIN                                               \
     }
 
 #define STOPPED(name, point)                                                                                      \
     {                                                                                                             \
         name, "A transfer ends whole without its stopped helper, which moves no late byte and then helps again.", \
-            outlast_stopped_helper, help_and_stop, .variant = (point)                                             \
+            outlast_stopped_helper, help_and_stop, THREADED, .variant = (point)                                   \
     }
 
 static const struct test_case cases[] = {
