@@ -175,12 +175,16 @@ static void compare_layouts(struct layers *self)
 
 void measure_layers(const struct bench *bench)
 {
+    /* 16 tokens of 8 heads, each of 128 16-bit values, take 32 KiB for their keys, and 64 KiB with their values. */
+    static const size_t page_sizes[] = {4 * KIB, 32 * KIB, 64 * KIB};
     for (enum memory_kind memory = first_kind(bench); memory <= last_kind(bench); memory++) {
         struct layers self = {.bench = bench, .memory = memory, .layer_size = bench->is_quick ? 64 * KIB : 2 * MIB};
         cache_create(&self, &self.caches[POOL], 1);
         cache_create(&self, &self.caches[RANGES], LAYERS);
-        for (self.page_size = 4 * KIB; self.page_size <= (bench->is_quick ? 4 : 32) * KIB; self.page_size *= 8)
+        for (size_t i = 0; i < (bench->is_quick ? 1 : sizeof page_sizes / sizeof *page_sizes); i++) {
+            self.page_size = page_sizes[i];
             compare_layouts(&self);
+        }
         cache_destroy(bench, &self.caches[POOL]);
         cache_destroy(bench, &self.caches[RANGES]);
     }
