@@ -136,7 +136,8 @@ static bool is_helper_stopped(const struct endpoint *endpoint)
     return name_end && (strncmp(name_end, ") T", 3) == 0 || strncmp(name_end, ") t", 3) == 0);
 }
 
-/* Closes the gate. Returns COPY_BEGUN if the helper may have passed it, and still be copying. */
+/* Closes the gate. Returns COPY_BEGUN if the helper may have passed it, and still be copying. A copy that has failed
+ * counts as COPY_NOT_BEGUN, since its chunk has to be copied again. */
 static enum copy_state shut_helper_out(struct endpoint *endpoint)
 {
     const struct job *job = &endpoint->out->job;

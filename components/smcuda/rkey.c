@@ -92,6 +92,9 @@ static bool segment_export(struct endpoint *endpoint, const mcax_segment_t *segm
     const struct blob blob = {.type = BLOB_SEGMENT, .segment = {segment->id, segment->offset, segment->size}};
     if (send_blob(endpoint, blob, segment->fd) == MCAX_OK)
         return true;
+    mcax_log(endpoint->module->instance, MCAX_LOG_WARNING,
+             "pid %d: cannot share an mcax_alloc block with this peer, so transfers on it take a slower path: %s",
+             endpoint->pid, mcax_last_error());
     segment_remove(endpoint, &endpoint->exported, segment->id);
     return false;
 }

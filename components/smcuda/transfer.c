@@ -245,8 +245,9 @@ static bool transfer_run(mcax_task_t *task)
         return true;
     if (chunked->phase == JOB_POSTED)
         close_job(chunked);
-    return chunked->phase == JOB_CLOSED && poll_helper(chunked) &&
-           (chunked->phase == JOB_CLOSED || has_chunks_left(chunked));
+    if (chunked->phase != JOB_CLOSED || !poll_helper(chunked))
+        return false;
+    return chunked->phase == JOB_CLOSED || has_chunks_left(chunked); /* still waiting, or a chunk was taken back */
 }
 
 /* Reports the result to the core, and frees the transfer. */

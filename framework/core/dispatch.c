@@ -118,6 +118,11 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
     }
 }
 
+void dispatch_link_drained(struct peer *peer)
+{
+    grants_on_link_drained(peer);
+}
+
 /* Transfers are halted first. An operation that has one ends with that transfer, and the later steps pass it over. */
 void dispatch_peer_lost(struct peer *peer, bool has_gaps)
 {

@@ -18,6 +18,9 @@ struct peer;
 bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size);
 bool dispatch_frame(struct peer *peer, const struct frame *frame);
 
+/* Its link may have sent all the frames that were queued. */
+void dispatch_link_drained(struct peer *peer);
+
 /* The peer has entered PEER_CLOSING: fails all that can be failed at once. `has_gaps`: some of its packets are lost. */
 void dispatch_peer_lost(struct peer *peer, bool has_gaps);
 /* The peer has entered PEER_GONE: frees what had to wait until it could no longer touch our memory. */

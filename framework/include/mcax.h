@@ -201,9 +201,13 @@ typedef uint64_t mcax_peer_t;
 const char *mcax_address(mcax_t *mcax);
 /* One side connects; the other needs no call. A context may connect to itself. */
 mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer, mcax_completion_t *done);
-/* Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. */
+/*
+ * Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. But
+ * if the btl still holds the buffer of an aborted operation half a second later, the connection is cut, and the sends
+ * that the peer has not taken by then are lost.
+ */
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer);
-/* The name of the transport (btl) that carries messages to `peer`, or NULL once the peer is lost. */
+/* The name of the transport (btl) that carries messages to `peer`; "" while it connects, and NULL once it is lost. */
 const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer);
 
 /* mcax_progress calls this once for each lost peer, after the callback for that peer's last message. */
@@ -254,8 +258,9 @@ mcax_status_t mcax_probe_later(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mca
 mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, mcax_message_t *message,
                                 int timeout_ms);
 /*
- * Drops every such message that is queued now, and frees its part of `eager_budget`. Their sends succeed. `count`
- * receives their number, and may be NULL. Neither function sees the messages that go to a callback.
+ * Drops every message that is queued now and whose tag equals `tag` in the bits that `mask` has set, and frees its part
+ * of `eager_budget`. Their sends succeed. `count` receives their number, and may be NULL. Neither this nor
+ * mcax_probe_masked sees the messages that go to a callback.
  */
 mcax_status_t mcax_discard(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, size_t *count);
 /*
@@ -361,6 +366,7 @@ mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote,
 mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **remote);
 /* Releases a remote. Unfinished operations on it still complete. `remote` may be NULL. */
 void mcax_detach(mcax_remote_t *remote);
+/* If this has to start the attach, and the context is closing or out of memory, it gives MCAX_ANY_PEER and an error. */
 mcax_peer_t mcax_remote_owner(const mcax_remote_t *remote);
 size_t mcax_remote_size(const mcax_remote_t *remote);
 /* How many ranges the owner registered, and the size that all of them have, or 0 if they differ. The key has both. */

@@ -1,4 +1,4 @@
-/* Scale: many peers at once, and many that come and go over a server's life. */
+/* Scale: many peers at once, many that come and go over a server's life, and many ranges and remotes. */
 #include "verify/harness.h"
 
 #include <malloc.h>
@@ -183,7 +183,80 @@ static void exchange_with_everyone(struct side *side)
     channel_send(side, 0);
 }
 
+/* ---- Many ranges, and many remotes ---- */
+
+enum { BLOCKS = 1500, BLOCK_SIZE = 4096, REMOTES = 50000 };
+
+/* Each block's descriptor crosses the link. The initiator is stopped, so the link usually fills up in mid-reply. */
+static void own_many_blocks(struct side *side)
+{
+    static mcax_range_t blocks[BLOCKS];
+    for (int is_revoked = 0; is_revoked < 2; is_revoked++) {
+        mcax_region_t *region = NULL;
+        for (size_t i = 0; i < BLOCKS; i++)
+            blocks[i] = (mcax_range_t){library_memory.allocate(side->mcax, BLOCK_SIZE), BLOCK_SIZE};
+        OK(mcax_register_ranges(side->mcax, blocks, BLOCKS, MCAX_READ, &region));
+        const size_t descriptors = count_resources().descriptors;
+        channel_send_text(side, mcax_region_key(region));
+        channel_recv(side);
+        stop_peer(side);
+        sleep_ms(MOMENT_MS);
+        EXPECT_BELOW(descriptors + 8, count_resources().descriptors);
+        if (is_revoked)
+            OK(mcax_revoke(region, side->done));
+        resume_peer(side);
+        OK(await(side->done));
+        channel_barrier(side);
+        OK(mcax_deregister(region, patience_ms()));
+    }
+}
+
+static void attach_many_blocks(struct side *side)
+{
+    for (int is_revoked = 0; is_revoked < 2; is_revoked++) {
+        char key[MAX_TEXT], byte;
+        mcax_remote_t *remote = NULL;
+        channel_recv_text(side, key);
+        OK(mcax_attach(side->mcax, key, &remote, side->done));
+        channel_send(side, 0);
+        if (EXPECT_EITHER(MCAX_OK, is_revoked ? MCAX_REVOKED : MCAX_OK, await(side->done)) == MCAX_OK)
+            EXPECT_EITHER(MCAX_OK, is_revoked ? MCAX_REVOKED : MCAX_OK,
+                          mcax_get(remote, BLOCKS * BLOCK_SIZE - 1, &byte, 1, NULL));
+        if (!is_revoked && strcmp(this_configuration->transport, "smcuda") == 0)
+            EXPECT_EQUAL(BLOCKS, counter_of(side, "btl_smcuda_mappings"));
+        channel_barrier(side);
+        mcax_detach(remote);
+    }
+    EXPECT_EQUAL(0, counter_of(side, "remotes"));
+}
+
+/* If each remote had to search all the batches, this would take minutes. */
+static void lose_owner_of_many_remotes(struct side *side)
+{
+    char key[MAX_TEXT];
+    struct range_set local = range_set_new(side, &(size_t){SMALL}, 1, ONE_KIND, BLANK, 0);
+    channel_recv_text(side, key);
+    stop_peer(side);
+    for (size_t i = 0; i < REMOTES; i++) {
+        mcax_remote_t *remote = NULL;
+        OK(mcax_attach_later(side->mcax, key, &remote));
+        OK(mcax_read(&(mcax_batch_t){local.region, remote, &(mcax_span_t){0, 0, SMALL}, 1}, 1, side->done));
+        mcax_detach(remote);
+    }
+    const int64_t killed_at = now_ms();
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    EXPECT_EQUAL(0, counter_of(side, "remotes"));
+    EXPECT_BELOW(patience_ms(), now_ms() - killed_at);
+    range_set_free(&local);
+}
+
 const struct test_case scale_cases[] = {
+    {"attach_reply_keeps_pace_with_the_link",
+     "A region of many mcax_alloc blocks is mapped whole with a few descriptors, and can be revoked in mid-attach.",
+     own_many_blocks, attach_many_blocks},
+    {"loss_takes_linear_time", "Losing a peer with 50,000 remotes, each with a batch, does not stall the context.",
+     lose_owner_of_many_remotes, own_region},
     {"server_outlives_its_clients",
      "After any number of clients, half of them killed, a server uses no more resources than after the first hundred.",
      serve_clients, run_client, BARE, .settings = {"leftover_budget=128k", "verbose=-1"}},

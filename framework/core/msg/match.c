@@ -127,6 +127,8 @@ void match_on_filled(struct op *op)
     struct match_queue *queue = recv_state(op)->queue;
     op_dequeue(op);
     recv_state(op)->stage = RECV_FILLED;
+    if (unlikely(op->is_aborted) && op->done && op != queue->matched) /* those ahead of it may wait for the sender */
+        match_finish_early(op);
     while (queue->matched && recv_state(queue->matched)->stage == RECV_FILLED) {
         struct op *oldest = pop_matched(queue);
         finish_recv(oldest, recv_state(oldest)->sent_size);

@@ -343,6 +343,13 @@ static struct op *find_rts(struct peer *peer, uint32_t id)
     return op && send_state(op)->stage == SEND_RTS_SENT ? op : NULL;
 }
 
+/* Only its rkey had kept the buffer from being given back, and the receiver will not use that. */
+static void abort_after_cts(struct op *op)
+{
+    sendq_push_interleaved(op, emit_first_data);
+    abort_send(op);
+}
+
 bool send_on_cts(struct peer *peer, struct packet packet)
 {
     struct op *op = find_rts(peer, packet.op);
@@ -352,7 +359,10 @@ bool send_on_cts(struct peer *peer, struct packet packet)
     send->stage = SEND_CTS_RECEIVED;
     send->recv_id = (uint32_t)packet.a;
     payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
-    sendq_push_interleaved(op, emit_first_data);
+    if (unlikely(op->is_aborted) && op->done)
+        op_defer(op, abort_after_cts);
+    else
+        sendq_push_interleaved(op, emit_first_data);
     return true;
 }
 

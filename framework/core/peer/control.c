@@ -60,8 +60,10 @@ void control_receive(void *arg)
         }
         progress_run_deferred(peer->mcax);
     }
-    /* The link also calls this when its output has drained, which the teardown waits for after sending CLOSE. */
-    if (peer_is_lost(peer) && peer->state != PEER_GONE)
+    /* The link also calls this when its output has drained, which a long reply and the teardown's CLOSE wait for. */
+    if (!peer_is_lost(peer))
+        dispatch_link_drained(peer);
+    else if (peer->state != PEER_GONE)
         peer_schedule(peer);
     peer_release(peer);
 }

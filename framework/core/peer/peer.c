@@ -131,7 +131,7 @@ const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer)
         return NULL;
     struct thread *thread = progress_enter(mcax);
     const struct peer *found = peer_find(mcax, peer);
-    const char *name = found && found->was_ready ? found->transport.btl->name : NULL;
+    const char *name = !found ? NULL : found->was_ready ? found->transport.btl->name : "";
     progress_leave(mcax, thread, MCAX_OK);
     return name;
 }

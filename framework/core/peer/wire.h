@@ -185,7 +185,7 @@ struct attach_request {
     uint64_t remote; /* the initiator's id for this attach */
 };
 
-/* After MCAX_OK, the entries of the next ranges follow. */
+/* After MCAX_OK, the entries of the next ranges follow. A revocation can end the reply early, with a failure. */
 struct attach_reply {
     uint64_t remote, grant;
     int32_t status;

@@ -115,7 +115,7 @@ static mcax_status_t take_back(mcax_completion_t *done, enum abort_scope scope)
         bool aborts = type->abort && (scope == ABORT_ALL || (scope == ABORT_ONE_SIDED && type->is_one_sided));
         op_fn *hook = aborts ? type->abort : type->cancel;
         op->is_aborted |= aborts;
-        if (hook && !op->is_finished && !op->is_disowned)
+        if (hook && !op->is_finished && !op->is_disown_pending)
             hook(op);
     }
     return progress_leave(done->mcax, thread, MCAX_OK);

@@ -117,8 +117,8 @@ static void leave_completion(struct op *op)
 
 void op_disown(struct op *op)
 {
-    op->is_disowned = op->pins > 0;
-    if (!op->is_disowned)
+    op->is_disown_pending = op->pins > 0;
+    if (!op->is_disown_pending)
         leave_completion(op);
 }
 
@@ -126,9 +126,9 @@ void op_unpin(struct op *op)
 {
     if (--op->pins > 0)
         return;
-    if (op->is_disowned)
+    if (op->is_disown_pending)
         leave_completion(op);
-    op->is_disowned = false;
+    op->is_disown_pending = false;
     if (!op->is_finished)
         return;
     op->is_finished = false;

@@ -37,7 +37,7 @@ struct op {
     uint32_t id;
     bool is_finished;        /* it only waits for `pins` to reach 0 */
     bool is_long;            /* see op_note_long */
-    bool is_disowned;        /* it leaves its completion once `pins` reaches 0; see op_disown */
+    bool is_disown_pending;  /* it leaves its completion once `pins` reaches 0; see op_disown */
     bool is_aborted;         /* mcax_abort has reached it */
     bool has_hold;           /* it keeps a region registered, and so needs `release` even without `gpu` */
     uint64_t serial;         /* the order of its start, among the application's operations */

@@ -51,13 +51,19 @@ static inline bool acquire_mapping(mcax_remote_t *remote, struct thread *thread)
     return is_visible;
 }
 
-/* Ends an inline access. If it had a completion, an event loop learns that an operation on that has finished. */
-static inline mcax_status_t release_mapping(const mcax_completion_t *done, struct thread *thread)
+/* An operation has finished within its call. If it had a completion, an event loop learns of that. */
+static inline mcax_status_t finish_inline(const mcax_completion_t *done)
 {
-    atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
     if (done)
         progress_signal_eventfd(done->mcax);
     return MCAX_OK;
+}
+
+/* Ends an inline access, and with it the operation on `done`, if that is not NULL. */
+static inline mcax_status_t release_mapping(const mcax_completion_t *done, struct thread *thread)
+{
+    atomic_store_explicit(&thread->mapping_in_use, NULL, memory_order_release);
+    return finish_inline(done);
 }
 
 /* The address of a flat remote, whose mapping has been acquired. */

@@ -9,12 +9,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/*
- * The most pieces in a window. One of host memory stays in the core's own cache. One for a GPU is a kernel launch,
- * which takes a large request at once.
- */
-enum { HOST_WINDOW = 8 << 10, GPU_WINDOW = 64 << 10 };
-
 /* One call. A batch whose `local` is NULL refers to `buffer`. */
 struct batch_call {
     mcax_t *mcax;
@@ -143,12 +137,12 @@ static uint64_t count_crossings(uint64_t bytes, uint64_t size, uint64_t extents)
 }
 
 /* Copies the spans to `spans`. Returns how many pieces to expect, or just more than any window takes. */
-static uint64_t add_part(struct batch *batch, const mcax_batch_t *given, mcax_span_t *spans)
+static uint64_t add_part(struct batch_op *batch, const mcax_batch_t *given, mcax_span_t *spans)
 {
     const struct region_shape *shape = &given->remote->shape;
     struct part *part = &batch->parts[batch->part_count++];
     *part = (struct part){given->remote, given->local, given->local ? &given->local->layout : &batch->buffer,
-                          pattern_of(given)};
+                          pattern_of(given), .batch = batch};
     struct reach reach;
     pattern_measure(&part->pattern, &reach);
     if (reach.bytes == 0) {
@@ -166,15 +160,15 @@ static uint64_t add_part(struct batch *batch, const mcax_batch_t *given, mcax_sp
 }
 
 /* For `count` of the call's batches. NULL when out of memory. */
-static struct batch *create_batch(const struct batch_call *call, const mcax_batch_t *given, size_t count)
+static struct batch_op *create_batch_op(const struct batch_call *call, const mcax_batch_t *given, size_t count)
 {
     size_t span_count = 0;
     for (size_t i = 0; i < count; i++)
         span_count += given[i].span_count;
-    struct batch *batch = malloc(sizeof *batch + count * sizeof(struct part) + span_count * sizeof(mcax_span_t));
+    struct batch_op *batch = malloc(sizeof *batch + count * sizeof(struct part) + span_count * sizeof(mcax_span_t));
     if (!batch)
         return NULL;
-    *batch = (struct batch){.is_put = call->is_put, .buffer = call->buffer};
+    *batch = (struct batch_op){.is_put = call->is_put, .buffer = call->buffer};
 
     mcax_span_t *spans = (mcax_span_t *)&batch->parts[count];
     uint64_t pieces = 0;
@@ -187,33 +181,33 @@ static struct batch *create_batch(const struct batch_call *call, const mcax_batc
     return batch;
 }
 
-static void free_batches(struct batch *list)
+static void free_batch_ops(struct batch_op *list)
 {
-    for (struct batch *next; list; list = next) {
-        next = list->next_batch;
+    for (struct batch_op *next; list; list = next) {
+        next = list->next_in_call;
         free(list);
     }
 }
 
 /* One for each stretch of the call's batches that have the same owner, in a list. NULL when out of memory. */
-static struct batch *create_batches(const struct batch_call *call)
+static struct batch_op *create_batch_ops(const struct batch_call *call)
 {
-    struct batch *list = NULL, **tail = &list;
+    struct batch_op *list = NULL, **tail = &list;
     for (const mcax_batch_t *first = call->batches, *end = first + call->count, *next; first < end; first = next) {
         for (next = first + 1; next < end && next->remote->owner_context == first->remote->owner_context;)
             next++;
-        *tail = create_batch(call, first, (size_t)(next - first));
+        *tail = create_batch_op(call, first, (size_t)(next - first));
         if (!*tail) {
-            free_batches(list);
+            free_batch_ops(list);
             return NULL;
         }
-        tail = &(*tail)->next_batch;
+        tail = &(*tail)->next_in_call;
     }
     return list;
 }
 
 /* Either every batch gets its operation, or none does. */
-static mcax_status_t create_ops(const struct batch_call *given, struct batch *list, struct call *call)
+static mcax_status_t adopt_in_call(const struct batch_call *given, struct batch_op *list, struct call *call)
 {
     for (const mcax_batch_t *batch = given->batches; batch < given->batches + given->count; batch++) {
         if (batch->local && batch->local->is_revoked) /* by another thread, since the check */
@@ -222,45 +216,52 @@ static mcax_status_t create_ops(const struct batch_call *given, struct batch *li
         if (status != MCAX_OK)
             return status;
     }
-    for (struct batch *batch = list; batch; batch = batch->next_batch) {
-        if (batch_create_op(batch, call))
+    for (struct batch_op *batch = list; batch; batch = batch->next_in_call) {
+        if (batch_join_call(batch, call))
             continue;
-        for (; list != batch; list = list->next_batch)
+        for (; list != batch; list = list->next_in_call)
             op_finish(list->op);
         return MCAX_NO_RESOURCE;
     }
     return MCAX_OK;
 }
 
-static mcax_status_t move_checked(struct batch_call *given, mcax_completion_t *done)
+static mcax_status_t start_ops(const struct batch_call *given, mcax_completion_t *done)
 {
-    struct thread *thread = thread_self();
-    if (may_be_inline(given, done)) {
-        copy_inline(given, thread);
-        if (given->count == 0 && given->total.bytes > MAX_INLINE_BYTES)
-            mcax_count(&given->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)given->total.bytes);
-        if (given->count == 0)
-            return release_mapping(done, thread);
-    }
-    struct batch *list = create_batches(given);
+    struct batch_op *list = create_batch_ops(given);
     if (!list)
         return call_refuse(done, mcax_fail(MCAX_NO_RESOURCE, "no memory is left to copy the lists of spans"));
 
     struct call call;
     call_begin(&call, given->mcax, progress_enter(given->mcax), done);
-    const mcax_status_t status = create_ops(given, list, &call);
+    const mcax_status_t status = adopt_in_call(given, list, &call);
     if (status != MCAX_OK) {
-        free_batches(list);
+        free_batch_ops(list);
         return call_end(&call, status);
     }
-    for (struct batch *next; list; list = next) {
-        next = list->next_batch;
+    for (struct batch_op *next; list; list = next) {
+        next = list->next_in_call;
         batch_submit(list);
     }
     return call_end(&call, MCAX_OK);
 }
 
 /* ---- The calls ---- */
+
+static mcax_status_t move_checked(struct batch_call *call, mcax_completion_t *done)
+{
+    const size_t count = call->count;
+    if (may_be_inline(call, done))
+        copy_inline(call, thread_self());
+    if (call->count > 0) {
+        const mcax_status_t status = start_ops(call, done);
+        return done && call->count < count ? MCAX_OK
+                                           : status; /* once bytes have moved, only `done` reports a failure */
+    }
+    if (call->total.bytes > MAX_INLINE_BYTES)
+        mcax_count(&call->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)call->total.bytes);
+    return finish_inline(done);
+}
 
 mcax_status_t batch_move_buffer(mcax_remote_t *remote, bool is_put, void *base, const mcax_span_t *spans, size_t count,
                                 struct gpu_buffer *gpu, mcax_completion_t *done)
@@ -277,7 +278,7 @@ mcax_status_t batch_move_buffer(mcax_remote_t *remote, bool is_put, void *base, 
 static mcax_status_t move_batches(const mcax_batch_t *batches, size_t count, bool is_put, mcax_completion_t *done)
 {
     if (count == 0)
-        return done ? release_mapping(done, thread_self()) : MCAX_OK;
+        return finish_inline(done);
     if (!batches || !batches->remote)
         return call_refuse(done, fail_null(batches ? "remote" : "batches"));
     struct batch_call call = {batches->remote->mcax, batches, count, .is_put = is_put};

@@ -13,12 +13,20 @@
 #include "core/rma/pattern.h"
 #include "core/rma/remote.h"
 
+/*
+ * The most pieces in a window. One of host memory stays in the core's own cache. One for a GPU is a kernel launch,
+ * which takes a large request at once.
+ */
+enum { HOST_WINDOW = 8 << 10, GPU_WINDOW = 64 << 10 };
+
 /* One mcax_batch_t. */
 struct part {
     mcax_remote_t *remote;
     mcax_region_t *region; /* the local one, or NULL for a plain buffer */
     const struct layout *local;
     struct pattern pattern; /* it has no spans if it has no bytes */
+    struct batch_op *batch;
+    struct part *prev, *next; /* in its remote's list */
 };
 
 /*
@@ -53,11 +61,11 @@ struct window {
 };
 
 /* The state of one operation. While `is_expanding`, its task has `next` and `window`, and reads the constant fields. */
-struct batch {
+struct batch_op {
     struct op *op;
     bool is_put;
     uint64_t bytes;
-    size_t window_size;   /* in pieces: about as many as it has, up to a limit */
+    size_t window_size;   /* in pieces: at first about as many as it has, up to a limit */
     size_t group_size;    /* in spans; 0 until every remote is attached */
     size_t attached;      /* how many parts, from the first, are known to be */
     struct layout buffer; /* the `local` of a plain buffer */
@@ -70,10 +78,10 @@ struct batch {
     unsigned excluded_paths; /* those that have declined a window; they hold for the parts before `excluded_until` */
     size_t excluded_until;
 
-    bool has_begun;
+    bool has_begun, has_runs;
     mcax_status_t status;         /* why it must stop, or MCAX_OK */
     const mcax_remote_t *culprit; /* whose status that is */
-    struct batch *prev, *next_batch;
+    struct batch_op *next_in_call;
 
     size_t part_count;
     struct part parts[]; /* their spans lie behind them */
@@ -88,10 +96,15 @@ mcax_status_t batch_move_buffer(mcax_remote_t *remote, bool is_put, void *base, 
 /* ---- batch_op.c ---- */
 
 /* Gives the batch an operation of the call's, which does nothing until batch_submit. Its remotes must be prepared. */
-bool batch_create_op(struct batch *batch, struct call *call);
+bool batch_join_call(struct batch_op *batch, struct call *call);
 /* The operation takes over the batch. */
-void batch_submit(struct batch *batch);
+void batch_submit(struct batch_op *batch);
 
+/*
+ * Bytes of a batch may move from now on, so mcax_cancel must leave all of it alone. `op` is its operation, or one of
+ * its runs.
+ */
+void batch_mark_begun(struct op *op);
 /* A remote has been invalidated, so the batches that use it end as soon as they can. */
 void batches_halt(const mcax_remote_t *remote);
 /* The peer's window for runs may have room again. Safe inside a btl's call. */
@@ -100,10 +113,10 @@ void batches_admit_waiting(struct peer *peer);
 /* ---- batch_window.c ---- */
 
 /* Moves `next` to the start of the next group that has bytes, or to the end. */
-void batch_start_next_group(struct batch *batch);
+void batch_start_next_group(struct batch_op *batch);
 /* Whether all that is left of the group at `next` goes in packets, as far as that is known without expanding it. */
-bool batch_group_needs_packets(const struct batch *batch);
+bool batch_group_needs_packets(const struct batch_op *batch);
 /* Expands the pieces from `next` on into the window, and advances. A window for packets stays within one group. */
-void batch_fill_window(struct batch *batch);
+void batch_fill_window(struct batch_op *batch);
 
 #endif

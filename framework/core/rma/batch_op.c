@@ -9,6 +9,7 @@
 #include "core/rma/attach.h"
 #include "core/rma/path.h"
 #include "core/rma/region.h"
+#include "core/rma/request.h"
 #include "core/rma/run.h"
 
 #include <stdlib.h>
@@ -16,13 +17,13 @@
 /* A window up to this size takes a few microseconds to expand, which is less than a task would cost. */
 enum { QUICK_WINDOW = 1024 };
 
-DEFINE_OP_STATE(batch_of, struct batch *);
+DEFINE_OP_STATE(batch_of, struct batch_op *);
 
 static void advance(struct op *op);
 
 /* ---- Ending ---- */
 
-static const char *explain(const struct batch *batch, mcax_status_t status)
+static const char *explain(const struct batch_op *batch, mcax_status_t status)
 {
     if (status == MCAX_CANCELLED && batch->op->is_aborted)
         return ABORTED_ERROR;
@@ -30,18 +31,17 @@ static const char *explain(const struct batch *batch, mcax_status_t status)
 }
 
 /* With `error` NULL, the message follows from the status. */
-static void end_batch(struct batch *batch, mcax_status_t status, const char *error)
+static void end_batch(struct batch_op *batch, mcax_status_t status, const char *error)
 {
     struct peer *peer = batch->op->peer;
-    DL_DELETE2(peer_rma(peer)->batches, batch, prev, next_batch);
     if (status == MCAX_OK)
         op_finish(batch->op);
     else
         op_fail(batch->op, status, "%s", error ? error : explain(batch, status));
     batches_admit_waiting(peer); /* this one may have been admitted, and leave its place unused */
-    for (const struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
+    for (struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
         region_release(part->region);
-        part->remote->transfers--;
+        DL_DELETE(part->remote->parts, part);
         remote_end_op(part->remote);
     }
     free(batch->window.spans);
@@ -49,7 +49,7 @@ static void end_batch(struct batch *batch, mcax_status_t status, const char *err
 }
 
 /* It never ends the batch itself, since that could free a remote that the caller is working on. */
-static void halt(struct batch *batch, mcax_status_t status, const mcax_remote_t *culprit)
+static void halt(struct batch_op *batch, mcax_status_t status, const mcax_remote_t *culprit)
 {
     if (batch->status != MCAX_OK)
         return;
@@ -63,16 +63,27 @@ static void halt(struct batch *batch, mcax_status_t status, const mcax_remote_t 
 
 void batches_halt(const mcax_remote_t *remote)
 {
-    struct batch *batch;
-    DL_FOREACH2(peer_rma(remote->peer)->batches, batch, next_batch)
-        for (size_t i = 0; i < batch->part_count && batch->status == MCAX_OK; i++)
-            if (batch->parts[i].remote == remote)
-                halt(batch, remote->status, remote);
+    for (const struct part *part = remote->parts; part; part = part->next)
+        halt(part->batch, remote->status, remote);
+}
+
+/* The operations of one batch have the same serial, and lie side by side in their completion's list. */
+void batch_mark_begun(struct op *op)
+{
+    const uint64_t serial = op->serial;
+    while (op != op->done->ops && op->done_prev->serial == serial)
+        op = op->done_prev;
+    for (; op && op->serial == serial; op = op->done_next) {
+        if (op->type == &request_type)
+            request_of(op)->has_begun = true;
+        else
+            (*batch_of(op))->has_begun = true;
+    }
 }
 
 static void cancel_batch(struct op *op)
 {
-    struct batch *batch = *batch_of(op);
+    struct batch_op *batch = *batch_of(op);
     if (batch->has_begun)
         return;
     if (op->transfer)
@@ -100,7 +111,7 @@ void batches_admit_waiting(struct peer *peer)
 }
 
 /* Hands `length` bytes from this position to a run. Returns false if the batch has to wait, or has failed. */
-static bool start_run(struct batch *batch, const struct position *at, uint64_t length)
+static bool start_run(struct batch_op *batch, const struct position *at, uint64_t length)
 {
     struct op *op = batch->op;
     if (peer_rma(op->peer)->runs == RUN_WINDOW) {
@@ -109,11 +120,11 @@ static bool start_run(struct batch *batch, const struct position *at, uint64_t l
         op_note_long(op);
         return false;
     }
-    if (!run_start(op, &batch->parts[at->part], batch->is_put, &at->walker, length)) {
+    if (!run_start(&batch->parts[at->part], &at->walker, length)) {
         end_batch(batch, MCAX_NO_RESOURCE, "no memory is left for a part of the batch; some of it may have moved");
         return false;
     }
-    batch->has_begun = true;
+    batch->has_runs = true;
     return true;
 }
 
@@ -121,7 +132,7 @@ static bool start_run(struct batch *batch, const struct position *at, uint64_t l
 
 static void on_transfer_ended(struct op *op, mcax_status_t status, const char *error)
 {
-    struct batch *batch = *batch_of(op);
+    struct batch_op *batch = *batch_of(op);
     batch->has_begun = true;
     if (status != MCAX_OK || walker_is_at_end(&batch->next.walker))
         end_batch(batch, status, error);
@@ -129,10 +140,14 @@ static void on_transfer_ended(struct op *op, mcax_status_t status, const char *e
         advance(op);
 }
 
-/* The path is ruled out for the parts that the window reached into, so that no piece is expanded more than twice. */
+/*
+ * The path is ruled out for every part that the window has pieces of, so that it is not offered the same again. If the
+ * window ended exactly where a part begins, that part is not among them. Paths that were ruled out only for earlier
+ * parts get a new chance.
+ */
 static void on_transfer_declined(struct op *op, struct zcopy_decline decline)
 {
-    struct batch *batch = *batch_of(op);
+    struct batch_op *batch = *batch_of(op);
     const struct position *start = &batch->window.start, *end = &batch->next;
     const bool ends_at_part = end->walker.passed == 0 && end->walker.span == batch->parts[end->part].pattern.spans;
     const size_t until = ends_at_part ? end->part : end->part + 1;
@@ -146,16 +161,18 @@ static void on_transfer_declined(struct op *op, struct zcopy_decline decline)
     advance(op);
 }
 
-static void send_window(struct batch *batch)
+static void send_window(struct batch_op *batch)
 {
     if (start_run(batch, &batch->window.start, batch->window.transfer.bytes))
         advance(batch->op);
 }
 
-static void move_window(struct batch *batch)
+static void move_window(struct batch_op *batch)
 {
     static const struct zcopy_callbacks callbacks = {on_transfer_ended, on_transfer_declined};
     const struct window *window = &batch->window;
+    if (batch->has_runs && !batch->has_begun && (window->route.path & PATHS_ZCOPY)) /* they cannot see it begin */
+        batch_mark_begun(batch->op);
     if (window->route.path == PATH_REFUSED)
         end_batch(batch, MCAX_UNSUPPORTED, STAGING_REFUSED_ERROR);
     else if (window->route.path == PATH_PACKETS)
@@ -168,14 +185,14 @@ static void move_window(struct batch *batch)
 
 static bool run_expansion(mcax_task_t *task)
 {
-    batch_fill_window(container_of(task, struct batch, task));
+    batch_fill_window(container_of(task, struct batch_op, task));
     return false;
 }
 
 /* If the peer is lost, this comes with no expansion before it. The batch has been halted by then. */
 static void finish_expansion(mcax_task_t *task)
 {
-    struct batch *batch = container_of(task, struct batch, task);
+    struct batch_op *batch = container_of(task, struct batch_op, task);
     batch->is_expanding = false;
     if (batch->status == MCAX_OK)
         move_window(batch);
@@ -183,9 +200,14 @@ static void finish_expansion(mcax_task_t *task)
         end_batch(batch, batch->status, NULL);
 }
 
-static void expand_window(struct batch *batch)
+static void expand_window(struct batch_op *batch)
 {
     struct window *window = &batch->window;
+    if (window->transfer.count == batch->window_size && batch->window_size < HOST_WINDOW) { /* the guess was too low */
+        batch->window_size = smaller(8 * batch->window_size, HOST_WINDOW);
+        free(window->spans);
+        window->spans = NULL;
+    }
     if (!window->spans)
         window->spans = reallocarray(NULL, batch->window_size, sizeof *window->spans + sizeof(void *));
     if (!window->spans) {
@@ -193,7 +215,7 @@ static void expand_window(struct batch *batch)
         return;
     }
     window->attachments = (const mcax_btl_attachment_t **)(window->spans + batch->window_size);
-    if (batch->quick_windows > 0) {
+    if (batch->quick_windows > 0 && batch->window_size <= QUICK_WINDOW) {
         batch->quick_windows--;
         batch_fill_window(batch);
         move_window(batch);
@@ -207,7 +229,7 @@ static void expand_window(struct batch *batch)
 /* ---- Going on ---- */
 
 /* Returns false if the operation waits for one. A remote whose attach fails halts the batch. */
-static bool await_attaches(struct batch *batch)
+static bool await_attaches(struct batch_op *batch)
 {
     for (; batch->attached < batch->part_count; batch->attached++)
         if (remote_await_attach(batch->parts[batch->attached].remote, batch->op, advance))
@@ -219,7 +241,7 @@ static bool await_attaches(struct batch *batch)
 
 static void advance(struct op *op)
 {
-    struct batch *batch = *batch_of(op);
+    struct batch_op *batch = *batch_of(op);
     if (batch->status != MCAX_OK) {
         end_batch(batch, batch->status, NULL);
         return;
@@ -236,7 +258,7 @@ static void advance(struct op *op)
         expand_window(batch);
 }
 
-bool batch_create_op(struct batch *batch, struct call *call)
+bool batch_join_call(struct batch_op *batch, struct call *call)
 {
     static const struct op_type batch_type = {
         .cancel = cancel_batch, .abort = abort_batch, .abandon = abandon_batch, .is_one_sided = true};
@@ -244,16 +266,15 @@ bool batch_create_op(struct batch *batch, struct call *call)
     return batch->op != NULL;
 }
 
-void batch_submit(struct batch *batch)
+void batch_submit(struct batch_op *batch)
 {
     struct op *op = batch->op;
     *batch_of(op) = batch;
-    batch->quick_windows = batch->window_size <= QUICK_WINDOW ? 2 : 0; /* the second follows a decline */
-    DL_APPEND2(peer_rma(op->peer)->batches, batch, prev, next_batch);
-    for (const struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
+    batch->quick_windows = 2; /* the second follows a decline */
+    for (struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
         region_hold(part->region);
         part->remote->ops++;
-        part->remote->transfers++;
+        DL_APPEND(part->remote->parts, part);
     }
     if (unlikely(stream_wait_is_pending(op->done)))
         stream_wait_defer(op, advance);

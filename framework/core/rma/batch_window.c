@@ -10,7 +10,7 @@
 
 /* ---- Groups and routes ---- */
 
-void batch_start_next_group(struct batch *batch)
+void batch_start_next_group(struct batch_op *batch)
 {
     struct position *next = &batch->next;
     while (next->next_span == batch->parts[next->part].pattern.span_count) {
@@ -29,7 +29,7 @@ void batch_start_next_group(struct batch *batch)
 }
 
 /* For a range of the remote that `next` is in. */
-static enum path choose_path(const struct batch *batch, const struct remote_range *range, bool is_local_gpu)
+static enum path choose_path(const struct batch_op *batch, const struct remote_range *range, bool is_local_gpu)
 {
     const size_t part = batch->next.part;
     const struct rma_facts facts = {batch->bytes, is_local_gpu,
@@ -38,7 +38,7 @@ static enum path choose_path(const struct batch *batch, const struct remote_rang
     return path == PATH_STAGED ? PATH_PACKETS : path;
 }
 
-bool batch_group_needs_packets(const struct batch *batch)
+bool batch_group_needs_packets(const struct batch_op *batch)
 {
     const struct part *part = &batch->parts[batch->next.part];
     for (size_t i = 0; i < part->remote->kind_count; i++) {
@@ -50,7 +50,7 @@ bool batch_group_needs_packets(const struct batch *batch)
     return true;
 }
 
-static struct route choose_route(const struct batch *batch, const struct extent *local,
+static struct route choose_route(const struct batch_op *batch, const struct extent *local,
                                  const struct remote_range *range)
 {
     const mcax_btl_attachment_t *attachment = &range->attachment;
@@ -73,7 +73,7 @@ static bool are_same_route(const struct route *a, const struct route *b)
  * so a last pass makes them count from the lowest bases.
  */
 struct filling {
-    struct batch *batch;
+    struct batch_op *batch;
     size_t count, pieces_left;
     uint64_t bytes_left;
     const struct extent *local, *remote; /* the pair of extents that the latest piece lay in */
@@ -97,7 +97,7 @@ static void open_window(struct filling *filling, const struct route *route, cons
 /* Turns to the extents that the piece begins in. Returns false if that pair cannot be in this window. */
 static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
 {
-    struct batch *batch = filling->batch;
+    struct batch_op *batch = filling->batch;
     struct window *window = &batch->window;
     const struct part *part = &batch->parts[batch->next.part];
     const struct extent *local = layout_find(part->local, piece.local);
@@ -133,7 +133,7 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
  */
 static void fill_from_pair(struct filling *shared)
 {
-    struct batch *batch = shared->batch;
+    struct batch_op *batch = shared->batch;
     mcax_span_t *spans = batch->window.spans;
     const mcax_btl_attachment_t **attachments = batch->window.attachments;
     const struct extent local = *shared->local, remote = *shared->remote;
@@ -179,7 +179,7 @@ static void close_window(const struct filling *filling)
     }
 }
 
-void batch_fill_window(struct batch *batch)
+void batch_fill_window(struct batch_op *batch)
 {
     struct window *window = &batch->window;
     struct walker *walker = &batch->next.walker;

@@ -66,6 +66,16 @@ static struct gpu_allocation *open_allocation(mcax_t *mcax, uint64_t id)
     return NULL;
 }
 
+/* Peers that import an allocation for messages keep it, so it goes back among those that have no region. */
+static void undo_registration(mcax_region_t *region)
+{
+    for (struct region_range *range = region->ranges; range < region->ranges + region->layout.count; range++) {
+        if (range->allocation && --range->allocation->regions == 0)
+            DL_APPEND(rma_of(region->mcax)->unregistered, range->allocation);
+        range->allocation = NULL;
+    }
+}
+
 bool importers_on_register(mcax_region_t *region)
 {
     for (size_t i = 0; i < region->layout.count && region->shape.access != 0; i++) {
@@ -73,8 +83,10 @@ bool importers_on_register(mcax_region_t *region)
         if (!range->gpu.queue)
             continue;
         range->allocation = open_allocation(region->mcax, range->gpu.id);
-        if (!range->allocation)
+        if (!range->allocation) {
+            undo_registration(region);
             return false;
+        }
         range->allocation->regions++;
     }
     return true;

@@ -10,8 +10,11 @@
 
 #include <stdlib.h>
 
-/* The entries of an attach reply are sent in frames of about this size. */
-enum { REPLY_FRAME_SIZE = 16 << 10 };
+/*
+ * Exposing an extent can take a system call, and put a descriptor on the link. So a peer's attach replies are sent in
+ * steps of at most so many extents, and only while the link keeps up. Between steps the lock is free.
+ */
+enum { EXTENTS_AT_ONCE = 128, REPLY_FRAME_SIZE = 16 << 10 };
 
 struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t remote)
 {
@@ -27,9 +30,18 @@ struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t re
     return grant;
 }
 
+static void end_reply(struct grant *grant)
+{
+    if (grant->unanswered_prev)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
+        DL_DELETE2(peer_rma(grant->peer)->unanswered, grant, unanswered_prev, unanswered_next);
+    grant->unanswered_prev = NULL;
+}
+
 static void drop_grant(struct grant *grant)
 {
     mcax_region_t *region = grant->region;
+    end_reply(grant);
     if (region->layout.has_gpu) /* staged writes point to `has_failed` */
         staging_drain(region->mcax);
     for (size_t i = 0; i < grant->exposure_count; i++)
@@ -80,18 +92,49 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
     return range_entry_size(&entry);
 }
 
-static void send_ranges(struct grant *grant)
+static bool can_reply(const struct peer *peer)
 {
-    const size_t count = grant->region->layout.count;
+    return peer_rma(peer)->unanswered && peer->state == PEER_READY && (!peer->link || link_is_drained(peer->link));
+}
+
+/* Sends one frame of the reply, with at most `most` extents. Returns how many it had. */
+static size_t send_extents(struct grant *grant, size_t most)
+{
+    const size_t count = grant->region->layout.count, first = grant->extents_sent, end = smaller(first + most, count);
     const struct attach_reply reply = {grant->remote, grant->id, MCAX_OK, (uint32_t)count};
     _Alignas(uint64_t) char frame[REPLY_FRAME_SIZE + sizeof(struct range_entry) + MCAX_BTL_MAX_TICKET];
     memcpy(frame, &reply, sizeof reply);
-    for (size_t i = 0; i < count;) {
-        size_t size = sizeof reply;
-        while (i < count && size < REPLY_FRAME_SIZE)
-            size += expose_extent(grant, i++, frame + size);
-        control_send(grant->peer, FRAME_ATTACHED, frame, size);
-    }
+    size_t size = sizeof reply;
+    do
+        size += expose_extent(grant, grant->extents_sent++, frame + size);
+    while (grant->extents_sent < end && size < REPLY_FRAME_SIZE && can_reply(grant->peer));
+    control_send(grant->peer, FRAME_ATTACHED, frame, size);
+    if (grant->extents_sent == count)
+        end_reply(grant);
+    return grant->extents_sent - first;
+}
+
+static void send_replies(void *arg)
+{
+    struct peer *peer = arg;
+    for (size_t left = EXTENTS_AT_ONCE; left > 0 && can_reply(peer);)
+        left -= send_extents(peer_rma(peer)->unanswered, left);
+    grants_on_link_drained(peer);
+}
+
+void grants_on_link_drained(struct peer *peer)
+{
+    struct timer *timer = &peer_rma(peer)->reply_timer;
+    if (!can_reply(peer) || timer->when != 0)
+        return;
+    *timer = (struct timer){.fire = send_replies, .arg = peer};
+    timer_set(progress_loop(peer->mcax), timer, MICROSECOND);
+}
+
+static void send_refusal(struct peer *peer, uint64_t remote, uint64_t grant, mcax_status_t status)
+{
+    const struct attach_reply refusal = {remote, grant, .status = status};
+    control_send(peer, FRAME_ATTACHED, &refusal, sizeof refusal);
 }
 
 /* The initiator checks its operations against the key's shape, so a key with another shape is not this region's. */
@@ -111,12 +154,13 @@ bool grant_on_attach(struct peer *peer, const struct frame *frame)
     mcax_region_t *region = table_find(&rma_of(peer->mcax)->regions, request->region);
     const mcax_status_t status = check_attach(region, request);
     struct grant *grant = status == MCAX_OK ? grant_create(peer, region, request->remote) : NULL;
-    if (grant) {
-        send_ranges(grant);
+    if (!grant) {
+        send_refusal(peer, request->remote, 0, status == MCAX_OK ? MCAX_NO_RESOURCE : status);
         return true;
     }
-    const struct attach_reply refusal = {request->remote, .status = status == MCAX_OK ? MCAX_NO_RESOURCE : status};
-    control_send(peer, FRAME_ATTACHED, &refusal, sizeof refusal);
+    DL_APPEND2(peer_rma(peer)->unanswered, grant, unanswered_prev, unanswered_next);
+    if (peer_rma(peer)->unanswered == grant)
+        send_replies(peer);
     return true;
 }
 
@@ -134,12 +178,22 @@ bool grant_on_detach(struct peer *peer, const struct frame *frame)
     return true;
 }
 
+/* A reply that is under way ends with a refusal. The initiator answers that as it does a FRAME_REVOKE. */
+static void announce_revocation(struct grant *grant)
+{
+    if (grant->unanswered_prev)
+        send_refusal(grant->peer, grant->remote, grant->id, MCAX_REVOKED);
+    else
+        control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);
+}
+
 void grants_revoke(mcax_region_t *region)
 {
     struct grant *grant, *next;
     DL_FOREACH_SAFE(region->grants, grant, next) {
         if (grant->remote != 0 && !peer_is_lost(grant->peer))
-            control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);
+            announce_revocation(grant);
+        end_reply(grant);
         if (!grant->is_exposed)
             drop_grant(grant);
     }
@@ -173,6 +227,7 @@ bool grants_on_dormancy(struct peer *peer, const struct frame *frame)
 
 void grants_on_peer_lost(struct peer *peer)
 {
+    timer_clear(progress_loop(peer->mcax), &peer_rma(peer)->reply_timer);
     struct grant *grant, *next;
     DL_FOREACH_SAFE2(peer_rma(peer)->grants, grant, next, peer_next)
         if (!grant->is_exposed)

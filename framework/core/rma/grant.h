@@ -18,6 +18,8 @@ struct grant {
     bool is_exposed;
     bool has_failed; /* a staged write has failed. It cannot be traced to one put, so all later puts fail too */
     struct grant *prev, *next, *peer_prev, *peer_next;
+    size_t extents_sent;                             /* in the attach reply */
+    struct grant *unanswered_prev, *unanswered_next; /* `unanswered_prev` is NULL once that reply has ended */
     size_t exposure_count;
     void *exposures[]; /* the btl's, for those extents that have one */
 };
@@ -43,6 +45,9 @@ void grants_claim_dormant(mcax_region_t *region);
 bool grant_on_attach(struct peer *peer, const struct frame *frame);
 bool grant_on_detach(struct peer *peer, const struct frame *frame);
 bool grants_on_dormancy(struct peer *peer, const struct frame *frame);
+
+/* The peer's link has sent all that was queued, so unfinished replies can go on. */
+void grants_on_link_drained(struct peer *peer);
 
 /* The first drops the peer's grants that are not exposed, and the second the rest. */
 void grants_on_peer_lost(struct peer *peer);

@@ -48,7 +48,7 @@ static inline bool btl_prefers_packets(const mcax_btl_attachment_t *attachment, 
 
 /*
  * The path of every put and get that is not inline, to one range of the remote. An operation asks when it begins, and
- * again whenever a zero-copy path has declined it. The caller holds the lock, or counts in `remote->transfers`.
+ * again whenever a zero-copy path has declined it. The caller holds the lock, or is one of `remote->parts`.
  */
 static inline enum path rma_choose_path(const mcax_remote_t *remote, const struct remote_range *range,
                                         struct rma_facts facts)

@@ -83,7 +83,7 @@ static void forget_ranges(mcax_region_t *region)
     importers_on_revoke(region);
 }
 
-/* Only a region that was never revoked has ranges left to forget. Then no peer is left that would have to evict it. */
+/* One that was never revoked has failed to register, or is left at the close. Either way no peer has to evict it. */
 void region_destroy(void *item)
 {
     mcax_region_t *region = item;

@@ -76,7 +76,7 @@ static void return_grant(mcax_remote_t *remote)
 void remote_release_unused(mcax_remote_t *remote)
 {
     bool is_unused = remote->is_detached && remote->ops == 0;
-    if (remote->has_grant && (is_unused || (remote->status != MCAX_OK && remote->transfers == 0)))
+    if (remote->has_grant && (is_unused || (remote->status != MCAX_OK && remote->transfers == 0 && !remote->parts)))
         return_grant(remote);
     if (is_unused)
         remote_destroy(remote);
@@ -201,10 +201,9 @@ static void end_access(mcax_remote_t *remote, mcax_status_t status)
     dormancy_forget(remote);
     while (remote->waiting)
         op_defer(remote->waiting, remote->waiting->resume);
-    if (remote->transfers > 0) {
+    if (remote->transfers > 0 && !peer_is_lost(remote->peer)) /* a loss has halted all of them at once */
         requests_halt_transfers(remote);
-        batches_halt(remote);
-    }
+    batches_halt(remote);
     remote_release_unused(remote);
 }
 

@@ -63,7 +63,8 @@ struct mcax_remote {
     bool has_grant;        /* the target counts this attach until we send FRAME_DETACH */
     bool is_exposed;       /* the target has sent an rkey, so its revocation waits for that frame */
     bool is_detached;      /* the application has called mcax_detach */
-    size_t ops, transfers; /* that are unfinished. Each part of a batch counts as both */
+    size_t ops, transfers; /* that are unfinished. Each of the next counts among `ops` too */
+    struct part *parts;    /* of unfinished batches. They may use the attachments at any time */
     struct mcax_remote *prev, *next;
 
     /* attach.c */

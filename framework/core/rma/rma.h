@@ -44,12 +44,13 @@ struct peer_rma {
     mcax_remote_t *remotes;     /* our attaches of its regions */
     size_t gets_in_flight;      /* our PACKET_GETs that it has yet to answer; at most GET_WINDOW */
     struct op *waiting_gets;    /* those with more to send, for which that window has no room */
-    struct batch *batches;      /* that are unfinished */
-    size_t runs;                /* of those batches, that are unfinished; at most RUN_WINDOW */
+    size_t runs;                /* of our batches, that are unfinished; at most RUN_WINDOW */
     struct op *waiting_batches; /* for which that window has no room */
 
     /* This side as the target. */
-    struct grant *grants; /* its attaches of our regions */
+    struct grant *grants;     /* its attaches of our regions */
+    struct grant *unanswered; /* those of them whose attach reply is still being sent, oldest first */
+    struct timer reply_timer;
     struct service *served_gets, *served_puts;
     size_t served_runs;
 

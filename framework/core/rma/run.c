@@ -49,6 +49,8 @@ static bool emit_description(struct op *op)
     if (!btl_send(op->peer, op->lane, request_header(op, PACKET_RUN, is_put, 0), data, size))
         return false;
     context_count(op->mcax, COUNT_DESCRIBED_BYTES, (int64_t)size);
+    if (!request_of(op)->has_begun)
+        batch_mark_begun(op);
     op->emit = emit_put_data;
     if (!is_put && op->size > LONG_OP_BYTES / peer_rma(op->peer)->runs) /* it is large, or one of many */
         op_note_long(op);
@@ -56,13 +58,14 @@ static bool emit_description(struct op *op)
     return true;
 }
 
-bool run_start(struct op *batch_op, const struct part *part, bool is_put, const struct walker *at, uint64_t length)
+bool run_start(const struct part *part, const struct walker *at, uint64_t length)
 {
+    const bool is_put = part->batch->is_put;
     /* A read needs a GPU buffer only for its flag, which every staged write of the run shares. */
     const bool is_staged_read = !is_put && part->local->has_gpu;
     struct gpu_buffer *gpu = is_staged_read ? gpu_buffer_create(&(mcax_gpu_memory_t){0}) : NULL;
     struct pieces *pieces = gpu || !is_staged_read ? pieces_create(&at->pattern, at->pattern.spans, is_put) : NULL;
-    struct op *op = pieces ? op_create_sibling(batch_op, &request_type) : NULL;
+    struct op *op = pieces ? op_create_sibling(part->batch->op, &request_type) : NULL;
     if (!op) {
         free(gpu);
         free(pieces);
@@ -76,9 +79,9 @@ bool run_start(struct op *batch_op, const struct part *part, bool is_put, const 
     op->has_hold = part->region != NULL;
     region_hold(part->region);
     request_of(op)->local = part->region;
-    request_of(op)->has_begun = true; /* mcax_cancel takes back all of a batch, or none */
+    request_of(op)->has_begun = part->batch->has_begun;
     peer_rma(op->peer)->runs++;
-    rma_log_staging(part->remote, !part->local->has_host);
+    rma_log_staging(part->remote, part->local->has_gpu && !part->remote->is_mapped);
     sendq_start_interleaved(op, emit_description);
     return true;
 }

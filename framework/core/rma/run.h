@@ -16,7 +16,7 @@ size_t run_max_spans(const struct peer *peer);
  * Starts a request, beside the batch's operation, for `length` bytes of the part from the walker's position on. The
  * peer's window for runs must have room. Returns false when out of memory.
  */
-bool run_start(struct op *batch_op, const struct part *part, bool is_put, const struct walker *at, uint64_t length);
+bool run_start(const struct part *part, const struct walker *at, uint64_t length);
 
 /* A packet handler; see dispatch_packet. */
 bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size);

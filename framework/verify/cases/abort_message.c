@@ -6,6 +6,9 @@
 
 enum { TAG = 1, OTHER_TAG, MARKER_SIZE = SMALL + 1, MARKER_SEED = 999 };
 
+/* smcuda sends so many bytes from malloc by rendezvous, but with no rkey. */
+enum { BELOW_DIRECT = 200000 };
+
 enum fate { RECEIVED, BROKEN_OFF, WITHDRAWN };
 
 static void send_marker(struct side *side)
@@ -101,6 +104,33 @@ static void send_to_aborted_receive(struct side *side)
     buffer_free(buffer);
     send_marker(side);
     exchange_messages(side, 300 * KIB);
+}
+
+/* Receives complete in order. Here the first waits for the stopped sender, and the second may read directly. */
+static void abort_receive_behind_another(struct side *side)
+{
+    channel_barrier(side);
+    await_arrival(side, OTHER_TAG);
+    stop_peer(side);
+    start_recv(side, TAG, BELOW_DIRECT);
+    start_recv(side, TAG, LARGE);
+    OK(mcax_abort(side->done));
+    if (is_direct(side) && strcmp(this_configuration->transport, "smcuda") != 0)
+        resume_peer(side);
+    EXPECT_EITHER(is_direct(side) ? MCAX_OK : MCAX_CANCELLED, MCAX_CANCELLED, await(side->done));
+    resume_peer(side);
+    recv_pattern(side, TAG, MARKER_SIZE, MARKER_SEED);
+}
+
+static void send_two_to_aborted_receives(struct side *side)
+{
+    OK(mcax_send(side->mcax, side->peer, TAG, buffer_of(side, &malloc_memory, BELOW_DIRECT, 1)->data, BELOW_DIRECT,
+                 side->done));
+    start_send(side, TAG, LARGE, 2);
+    send_pattern(side, OTHER_TAG, SMALL, 3);
+    channel_barrier(side);
+    EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done));
+    send_marker(side);
 }
 
 /* One completion has a get, a receive that has matched, and a receive that has not. */
@@ -287,6 +317,9 @@ const struct test_case abort_message_cases[] = {
     {"aborted_receive_gives_its_buffer_back",
      "A receive that is aborted in mid-message ends while the sender is stopped, and loses only that message.",
      abort_matched_receive, send_to_aborted_receive},
+    {"aborted_receive_waits_for_no_earlier_one",
+     "An aborted receive ends although an earlier one still needs its sender.", abort_receive_behind_another,
+     send_two_to_aborted_receives},
     {"abort_one_sided_loses_no_message", "mcax_abort_one_sided stops a get, and lets a matched receive finish.",
      abort_only_one_sided, own_region_and_send},
     {"aborted_sends_keep_order_of_the_rest", "Aborting some sends of a backlog leaves the others whole and in order.",

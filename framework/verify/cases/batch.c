@@ -236,6 +236,39 @@ static void deregister_local_in_use(struct side *side)
     channel_barrier(side);
 }
 
+/*
+ * The owner is stopped, and puts fill the btl, so a batch in packets has sent nothing when it is cancelled. On any path
+ * it must move all of its bytes or none.
+ */
+static void cancel_unsent_batch(struct side *side)
+{
+    enum { SPANS = 2000, MOST_PUTS = 2000 };
+    static mcax_span_t spans[SPANS];
+    for (size_t i = 0; i < SPANS; i++)
+        spans[i] = (mcax_span_t){i * (SIZE / SPANS), i * (SIZE / SPANS), 1};
+    mcax_remote_t *remote = attach_published(side);
+    struct range_set local = new_local(side, SIZE, BLANK);
+    const struct buffer *filler = buffer_new(side, SIZE, TARGET_SEED);
+    mcax_completion_t *puts = new_completion(side);
+    const bool is_in_packets = !is_direct(side);
+    stop_peer(side);
+    for (size_t i = 0; i < MOST_PUTS && is_in_packets; i++)
+        OK(mcax_put(remote, 0, filler->data, SIZE, puts));
+
+    OK(mcax_read(&(mcax_batch_t){local.region, remote, spans, SPANS}, 1, side->done));
+    OK(mcax_cancel(side->done));
+    if (!is_in_packets)
+        resume_peer(side);
+    mcax_status_t status = EXPECT_EITHER(is_in_packets ? MCAX_CANCELLED : MCAX_OK, MCAX_CANCELLED, await(side->done));
+    OK(mcax_abort(puts));
+    resume_peer(side);
+    EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(puts));
+    OK(mcax_get(remote, 0, filler->data, SIZE, NULL));
+    EXPECT(status == MCAX_OK || range_set_has_pattern(&local, BLANK));
+    range_set_free(&local);
+    channel_barrier(side);
+}
+
 /* One batch of a call fails after the call has returned. The call's result is that error, once all are over. */
 static void lose_one_of_two_owners(struct side *side)
 {
@@ -369,6 +402,9 @@ const struct test_case batch_cases[] = {
     {"batch_holds_its_local_region",
      "A batch copies its lists, and deregistering its local region waits until it has finished.",
      deregister_local_in_use, own_then_fall_idle},
+    {"batch_that_has_not_begun_is_cancelled",
+     "mcax_cancel withdraws a batch that has sent nothing, with no byte moved.", cancel_unsent_batch,
+     own_then_fall_idle},
     {"batch_reports_a_lost_owner", "A call whose batches have several owners fails if one of them is lost.",
      lose_one_of_two_owners, own_then_fall_idle, ONCE_PER_BTL},
     {"batch_stops_at_revocation", "A revocation does not wait for a running batch to finish, and no byte follows it.",
