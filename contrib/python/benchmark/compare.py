@@ -1,13 +1,14 @@
 """Compares the package's speed with the C API and with multiprocessing.Pipe. It needs a C compiler, `cc`.
 
 The variants of a case alternate between the same two processes, so that a change in the machine's load affects all
-alike.
+alike. With the argument --quick, each runs only once, which shows that the benchmark works but measures nothing.
 """
 
 import ctypes
 import multiprocessing
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -62,7 +63,7 @@ def follow(library: str, pipe: Connection, core: int) -> None:
         cases[case]()
 
 
-def lead(side: Side) -> None:
+def lead(side: Side, is_quick: bool) -> None:
     def with_follower(case: str, work: Callable[[], object]) -> Callable[[], object]:
         def run() -> None:
             side.request_case(case)
@@ -73,14 +74,14 @@ def lead(side: Side) -> None:
     ours, theirs = (np.random.default_rng(seed).permutation(POOL_BYTES // PAGE_BYTES)[:PAGES] for seed in (1, 2))
     spans = np.stack([ours, theirs, np.ones_like(ours)], axis=1) * PAGE_BYTES
     python, c = time_alternately(
-        400,
+        1 if is_quick else 400,
         partial(side.remote.get_pages, side.pool, ours, theirs, PAGE_BYTES),
         partial(side.c.get_pages, side.pool.ctypes, spans.ctypes, ctypes.c_size_t(PAGES)),
     )
     print(f"{PAGES} pages of 4 KiB: {python:.0f} us, and {c:.0f} us in C: {100 * (python / c - 1):+.1f}%")
 
     times = time_alternately(
-        40,
+        1 if is_quick else 40,
         with_follower("ping", partial(side.ping_pong, True)),
         with_follower("ping in C", partial(side.c.ping_pong, True, PINGS)),
     )
@@ -88,7 +89,7 @@ def lead(side: Side) -> None:
     print(f"8 bytes, each way: {python:.2f} us, and {c:.2f} us in C: {python - c:+.2f} us")
 
     python, pipe = time_alternately(
-        3,
+        1 if is_quick else 3,
         with_follower("array", partial(side.ctx.recv_into, side.array)),
         with_follower("array by pipe", partial(side.pipe.recv_bytes_into, side.array)),
     )
@@ -110,9 +111,11 @@ def main() -> None:
         follower = spawn.Process(target=follow, args=(library.name, there, cores[-1]), daemon=True)
         follower.start()
         there.close()
-        lead(Side(library.name, here, cores[0]))
+        lead(Side(library.name, here, cores[0]), sys.argv[1:] == ["--quick"])
         follower.join()
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["--quick"]):
+        sys.exit("usage: compare.py [--quick]")
     main()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from peers import (
 
 import mcax
 
-SIZE, PAGE = 128 << 20, 32768
+SIZE, PAGE, MESSAGES = (256 << 20, 32768, 2000) if os.environ.get("MCAX_TEST_FULL") else (64 << 20, 32768, 60)
 without_cma = pytest.mark.parametrize("settings", [{"btl_smcuda_use_cma": False}], indirect=True)
 
 
@@ -50,8 +51,11 @@ def test_a_cancelled_get_writes_nothing_once_its_task_has_ended(ctx, start, is_f
         return was_cut_short
 
     # On a busy machine the get can finish before this thread cancels it.
-    while not asyncio.run(cancel_halfway(pool := np.zeros(SIZE, np.uint8))):
-        pass
+    for _ in range(100):
+        if asyncio.run(cancel_halfway(pool := np.zeros(SIZE, np.uint8))):
+            break
+    else:
+        pytest.fail("the cancellation never cut the get short")
     remote.get(np.empty(SIZE, np.uint8))  # it takes as long as the rest of the first would have
     assert (pool[::PAGE] == 99).all()
 
@@ -175,7 +179,7 @@ def send_numbers(ctx, parent, count, as_objects):
 
 @pytest.mark.parametrize("form", ["recv", "recv_into", "recv_object"])
 def test_no_message_is_lost_or_reordered_by_deadlines(ctx, start, form):
-    start(send_numbers, 200, form == "recv_object")
+    start(send_numbers, MESSAGES, form == "recv_object")
     out, random, numbers = np.zeros(200_000, np.int64), np.random.default_rng(1), []
 
     async def receive():
@@ -189,7 +193,7 @@ def test_no_message_is_lost_or_reordered_by_deadlines(ctx, start, form):
         numbers.append(words[0])
 
     async def main():
-        while 199 not in numbers[-1:]:
+        while MESSAGES - 1 not in numbers[-1:]:
             task = asyncio.create_task(receive())
             for _ in range(random.integers(1, 6)):
                 await asyncio.sleep(0)
@@ -198,4 +202,4 @@ def test_no_message_is_lost_or_reordered_by_deadlines(ctx, start, form):
                 await task
 
     asyncio.run(main())
-    assert numbers == list(range(200))
+    assert numbers == list(range(MESSAGES))

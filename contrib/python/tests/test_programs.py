@@ -67,7 +67,10 @@ def test_gpu_buffers(case):
 
 
 def test_benchmark():
-    assert len(re.findall(r"^.+: [\d.]+ .s, and [\d.]+ .s ", run(HERE.parent / "benchmark/compare.py"), re.M)) == 3
+    assert (
+        len(re.findall(r"^.+: [\d.]+ .s, and [\d.]+ .s ", run(HERE.parent / "benchmark/compare.py", "--quick"), re.M))
+        == 3
+    )
 
 
 def test_engine_benchmark():
