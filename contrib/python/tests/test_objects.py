@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,6 +68,21 @@ def test_an_object_that_was_withdrawn_is_passed_over(ctx, me):
         asyncio.run(asyncio.wait_for(ctx.send_object_async(me, np.zeros(WORDS)), 0.01))
     ctx.send_object(me, "kept")
     assert ctx.recv_object(timeout=60).value == "kept" and ctx.probe(mask=0) is None
+
+
+def test_a_reply_that_comes_too_late_does_not_stay_queued(ctx, me, soon):
+    """The test plays a receiver whose reply crosses the withdrawal."""
+    with pytest.raises(mcax.TimedOutError):
+        ctx.send_object(me, np.zeros(WORDS), timeout=0.01)
+    _, reply_tag, _ = pickle.loads(ctx.recv(timeout=60).data.removeprefix(b"mcax-ob1"))
+    ctx.send(me, b"", reply_tag)
+    assert ctx.probe(reply_tag, timeout=60)
+
+    def is_discarded():
+        ctx.send_object(me, None)
+        return ctx.recv_object() and ctx.probe(mask=0) is None
+
+    soon(is_discarded)
 
 
 def send_one_object(ctx, parent):

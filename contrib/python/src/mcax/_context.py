@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -45,6 +46,7 @@ class Context:
     def __init__(self, settings: Mapping[str, object] | None = None, *, follow_streams: bool = True) -> None:
         self._follows_streams = follow_streams
         self._callbacks, self._inbox = Callbacks(), Inbox()
+        self._unanswered_objects: deque[tuple[float, int]] = deque()  # when to discard a late reply, and its tag
         encoded = [_setting(*item) for item in (settings or {}).items()]
         handle, self.address = _core.open(encoded, self._callbacks.events.append)
         self._open_handle: object | None = handle

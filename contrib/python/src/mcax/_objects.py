@@ -12,6 +12,7 @@ import asyncio
 import io
 import pickle
 import secrets
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 _MAGIC = b"mcax-ob1"
 _REPLY_BYTES = 512
+# A reply can cross the closing of its region. It would stay queued for ever, so it is discarded once it has had time.
+_LATE_REPLY_SECONDS = 1
 
 
 def _ranges_of(context: "Context", parts: list[Buffer]) -> Ranges:
@@ -45,10 +48,18 @@ def _ranges_of(context: "Context", parts: list[Buffer]) -> Ranges:
 # ---- Sending ----
 
 
+def _discard_late_replies(context: "Context") -> None:
+    unanswered = context._unanswered_objects
+    with suppress(IndexError):  # a test for emptiness would race with other threads
+        while unanswered[0][0] < time.monotonic():
+            context.discard(unanswered.popleft()[1])
+
+
 class _Outgoing:
     def __init__(self, context: "Context", peer: Peer, value: object) -> None:
+        _discard_late_replies(context)
         pickled = _pickling.dumps(value)
-        self._context, self._peer = context, peer
+        self._context, self._peer, self._is_answered = context, peer, False
         self._ranges = _ranges_of(context, pickled.parts)
         self.region = Region(context, self._ranges, READ, is_temporary=True) if pickled.parts else None
         self._reply_tag = secrets.randbelow(EXACT_TAG) if self.region else 0
@@ -63,6 +74,7 @@ class _Outgoing:
         if self.region:
             reply = bytearray(_REPLY_BYTES)
             yield transfer.recv_into(reply, self._reply_tag, self._peer)
+            self._is_answered = True
             if fault := reply.rstrip(b"\0").decode(errors="replace"):
                 raise CancelledError(f"peer {self._peer} could not receive the object: {fault}")
 
@@ -73,8 +85,9 @@ class _Outgoing:
         """
         if self.region:
             is_closed = wait_for(self.region._deregister, grace)
+            if not self._is_answered:
+                self._context._unanswered_objects.append((time.monotonic() + _LATE_REPLY_SECONDS, self._reply_tag))
             with suppress(Error):  # the context is closed, and the region with it
-                self._context.discard(self._reply_tag)  # a reply that came too late
                 return None if is_closed else self.region._revoke()
         return None
 
