@@ -374,9 +374,9 @@ void mcax_btl_return(void *loan);
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
 /*
  * Asks whether a transfer may go on. Call it before starting each slice of the transfer; a task's `run` may call it
- * too. False means that the transfer was cancelled, its region revoked or its peer lost: start no further slice, and
- * complete it with MCAX_CANCELLED once the slices under way have ended. After the first call that returns true,
- * mcax_cancel no longer withdraws the transfer.
+ * too. False means that the transfer was cancelled or aborted, its region revoked or its peer lost: start no further
+ * slice, and complete it with MCAX_CANCELLED once the slices under way have ended. After the first call that returns
+ * true, mcax_cancel no longer withdraws the transfer, but mcax_abort still stops it.
  */
 bool mcax_btl_proceed(mcax_transfer_t *transfer);
 
