@@ -1,9 +1,13 @@
-"""What an inference engine pays for a tensor for each layer, and for many idle asyncio tasks: engine.py [ROUNDS]
+"""What an inference engine pays for a tensor for each layer, and for many idle asyncio tasks.
 
 The variants of a case alternate between the same two processes, so that a change in the machine's load affects all
 alike. Each figure is a median. The tensors are PyTorch's if it is installed, and otherwise NumPy's.
+
+By default a layer has 2 MiB, the least for which `alloc` uses huge pages. With fewer --layer-pages only the pool gets
+them, and the comparison then includes the cost of page walks.
 """
 
+import argparse
 import asyncio
 import importlib
 import importlib.util
@@ -21,8 +25,7 @@ from timing import time_alternately
 
 import mcax
 
-LAYERS, LAYER_PAGES, PAGE_BYTES, REQUEST_PAGES = 80, 32, 32 << 10, 4
-LAYER_BYTES = LAYER_PAGES * PAGE_BYTES
+LAYERS, PAGE_BYTES, REQUEST_PAGES = 80, 32 << 10, 4
 IDLE_TASKS, PINGS = 1024, 50
 MEMORIES, SHAPES = ("alloc", "ordinary"), ("layers", "pool")
 TAG_OPEN, TAG_CLOSE, TAG_PING, TAG_IDLE = range(4)
@@ -39,16 +42,18 @@ def make_tensor(ctx: mcax.Context, memory: str, size: int, first_page: int) -> A
     return importlib.import_module("torch").from_numpy(pages) if importlib.util.find_spec("torch") else pages
 
 
-def make_cache(ctx: mcax.Context, memory: str, shape: str) -> Any:
+def make_cache(ctx: mcax.Context, memory: str, shape: str, layer_pages: int) -> Any:
     if shape == "pool":
-        return make_tensor(ctx, memory, LAYERS * LAYER_BYTES, 0)
-    return [make_tensor(ctx, memory, LAYER_BYTES, layer * LAYER_PAGES) for layer in range(LAYERS)]
+        return make_tensor(ctx, memory, LAYERS * layer_pages * PAGE_BYTES, 0)
+    return [make_tensor(ctx, memory, layer_pages * PAGE_BYTES, layer * layer_pages) for layer in range(LAYERS)]
 
 
-def own(address: str) -> None:
+def own(address: str, layer_pages: int) -> None:
     """Opens a region over the cache that a request names, closes it at the reader's word, and answers pings."""
     with mcax.Context() as ctx, suppress(mcax.PeerLostError):
-        caches = {f"{m} {s}".encode(): ctx.register(make_cache(ctx, m, s)) for m in MEMORIES for s in SHAPES}
+        caches = {
+            f"{m} {s}".encode(): ctx.register(make_cache(ctx, m, s, layer_pages)) for m in MEMORIES for s in SHAPES
+        }
         reader, regions = ctx.connect(address), []
 
         def open_region(message: mcax.Message) -> None:
@@ -70,15 +75,15 @@ def own(address: str) -> None:
 class Reader:
     """Reads requests from one of the owner's caches into a cache of the same kind."""
 
-    def __init__(self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str) -> None:
+    def __init__(self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str, layer_pages: int) -> None:
         self.ctx, self.owner, self.name = ctx, owner, f"{memory} {shape}".encode()
-        self.tensors = make_cache(ctx, memory, shape)
+        self.layer_pages, self.tensors = layer_pages, make_cache(ctx, memory, shape, layer_pages)
         self.cache, self.remote = ctx.register(self.tensors, readable=False), self.open()
         # Both shapes read the same pages in the same order. A pool's ids are worked out beforehand, and not timed.
         random = np.random.default_rng(1)
-        offsets = np.arange(LAYERS if shape == "pool" else 1)[:, None] * LAYER_PAGES
+        offsets = np.arange(LAYERS if shape == "pool" else 1)[:, None] * layer_pages
         self.requests = [
-            [(offsets + random.permutation(LAYER_PAGES)[:REQUEST_PAGES]).ravel() for _ in range(2)] for _ in range(64)
+            [(offsets + random.permutation(layer_pages)[:REQUEST_PAGES]).ravel() for _ in range(2)] for _ in range(64)
         ]
         self.count = 0
 
@@ -100,14 +105,14 @@ class Reader:
 
     def check_last_request(self) -> None:
         ours, theirs = (ids[:REQUEST_PAGES] for ids in self.requests[self.count % len(self.requests)])
-        layers = self.tensors if isinstance(self.tensors, list) else self.tensors.reshape(LAYERS, LAYER_PAGES, -1)
+        layers = self.tensors if isinstance(self.tensors, list) else self.tensors.reshape(LAYERS, self.layer_pages, -1)
         for index, layer in enumerate(layers):
-            if not (np.asarray(layer)[ours] == index * LAYER_PAGES + theirs[:, None]).all():
+            if not (np.asarray(layer)[ours] == index * self.layer_pages + theirs[:, None]).all():
                 sys.exit(f"wrong bytes in layer {index} of {self.name.decode()}")
 
 
-def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int) -> None:
-    readers = [Reader(ctx, owner, memory, shape) for shape in SHAPES]
+def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int, layer_pages: int) -> None:
+    readers = [Reader(ctx, owner, memory, shape, layer_pages) for shape in SHAPES]
     variants: dict[str, list[Callable[[], None]]] = {
         "one region": [partial(reader.read, reader.remote) for reader in readers],
         "a region for each request": [reader.read_with_a_region_of_its_own for reader in readers],
@@ -152,18 +157,22 @@ async def compare_idle_tasks(ctx: mcax.Context, owner: mcax.Peer, rounds: int) -
         )
 
 
-def main(rounds: int) -> None:
+def main(rounds: int, layer_pages: int) -> None:
     with mcax.Context() as ctx:
-        process = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address,), daemon=True)
+        process = multiprocessing.get_context("spawn").Process(target=own, args=(ctx.address, layer_pages), daemon=True)
         process.start()
         owner = ctx.recv(TAG_OPEN, timeout=120).source
         for memory in MEMORIES:
-            compare_shapes(ctx, owner, memory, rounds)
+            compare_shapes(ctx, owner, memory, rounds, layer_pages)
         asyncio.run(compare_idle_tasks(ctx, owner, rounds))
     process.join()
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2 or not all(count.isdecimal() and int(count) > 0 for count in sys.argv[1:]):
-        sys.exit("usage: engine.py [ROUNDS], where ROUNDS is 1 or more, and by default 400")
-    main(int(sys.argv[1]) if sys.argv[1:] else 400)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=400, help="how often each variant runs (%(default)s)")
+    parser.add_argument("--layer-pages", type=int, default=64, help="the pages of 32 KiB in each layer (%(default)s)")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.layer_pages < REQUEST_PAGES:
+        parser.error(f"--rounds must be 1 or more, and --layer-pages {REQUEST_PAGES} or more")
+    main(options.rounds, options.layer_pages)

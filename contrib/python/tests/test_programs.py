@@ -74,7 +74,8 @@ def test_benchmark():
 
 
 def test_engine_benchmark():
-    assert len(re.findall(r"^.+: [\d.]+ times$", run(HERE.parent / "benchmark/engine.py", "2"), re.M)) == 6
+    output = run(HERE.parent / "benchmark/engine.py", "--rounds=2", "--layer-pages=8")
+    assert len(re.findall(r"^.+: [\d.]+ times$", output, re.M)) == 6
 
 
 def test_command():
