@@ -54,7 +54,7 @@ static void map_shared_state(int fd)
 static void register_regions(struct side *side)
 {
     uint64_t random = shared->seed + side->number;
-    size_t sizes[MAX_RANGES], count = side->number % 3 ? MAX_RANGES : 1, left = (SLICES + 1) * SLICE_SIZE;
+    size_t sizes[MAX_RANGES], count = side->number % 3 ? MAX_RANGES : 1, left = 2 * SLICES * SLICE_SIZE;
     for (size_t i = 0; i < count; left -= sizes[i++])
         sizes[i] = i + 1 < count ? random_below(&random, 2 * left / (count - i)) : left;
     pool = range_set_new(side, sizes, count, side->number % 2 ? MIXED_KINDS : ONE_KIND, BLANK, READ_WRITE);

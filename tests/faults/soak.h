@@ -6,10 +6,10 @@
 
 /*
  * A replacement process uses other slices than the process that it replaces, whose last puts may still be in flight.
- * That is why there are twice as many slices as threads. An aborted put may land at any time, so all of those go to one
- * more slice, which nobody checks.
+ * That is why there are twice as many slices as threads. An aborted put may land at any time, so each slice has a twin
+ * for those, SLICES further on, which nobody checks.
  */
-enum { PROCESSES = 4, STEADY = 2, THREADS = 2, SLICES = 2 * PROCESSES * THREADS, SPOILED_SLICE = SLICES };
+enum { PROCESSES = 4, STEADY = 2, THREADS = 2, SLICES = 2 * PROCESSES * THREADS };
 enum { SLICE_SIZE = 300 << 10, INBOX_SIZE = 100 << 10, LONGEST = 2200 << 10 };
 
 /*

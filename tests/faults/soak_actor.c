@@ -176,7 +176,7 @@ static mcax_status_t write_and_read_back(struct actor *actor, mcax_remote_t *rem
 static mcax_status_t abort_transfer(struct actor *actor, mcax_remote_t *remote)
 {
     bool is_put = random_below(&actor->random, 2);
-    struct blocks blocks = random_blocks(actor, is_put ? SPOILED_SLICE : actor->slice);
+    struct blocks blocks = random_blocks(actor, is_put ? SLICES + actor->slice : actor->slice);
     if (is_put)
         return abort_soon(actor, start_blocks(actor, true, &blocks, remote, &actor->source));
     EXPECT(has_pattern(actor->abandoned.buffer, BLANK));
