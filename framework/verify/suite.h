@@ -44,7 +44,7 @@ enum case_flag {
     BARE = 1 << 5,               /* the harness opens no context and starts no peer; the case does both */
     NO_GPU_INIT = 1 << 6,        /* the harness does not initialise the GPU driver before the case */
     KILLS_MID_TRANSFER = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
-    FULL_ONLY = 1 << 8,          /* measures time, and so runs only under MCAX_TEST_FULL=1 */
+    FULL_ONLY = 1 << 8,          /* is slow or measures time, and so runs only under MCAX_TEST_FULL=1 */
     FIRST_ONLY = 1 << 9,         /* runs only in the program's first configuration */
 };
 

@@ -113,7 +113,7 @@ verify_detects() {
     mkdir old && cp "$MCAX_COMPONENT_PATH"/{Makefile,tcp.c} old
     make -C old CPPFLAGS="-I$MCAX_TEST_SRCDIR/tests/abi/0.1"
     MCAX_COMPONENT_PATH=old moves_by tcp tcp tcp
-    MCAX_COMPONENT_PATH=old MCAX_BTL=tcp run -0 mcax verify ranges_ attach_later_ batch_ abort signal
+    MCAX_COMPONENT_PATH=old MCAX_BTL=tcp run -0 mcax verify ranges_ attach_later_ batch_ abort signal_ revoke_ discard_
     [[ $output == *"ok      tcp:messages     batch_moves_what_a_loop_would: "* && ${lines[-1]} == *" 0 broken, 0 skipped" ]]
 }
 

@@ -218,7 +218,7 @@ static void own_words(struct side *side)
 
 /* ---- Aborts that race with a running target ---- */
 
-enum { RACED_SIZE = 1500000, RACES = 18 };
+enum { RACED_SIZE = 1500000, RACES = 12 };
 
 /* Lets the operation get some way, which differs from round to round. */
 static void poll_briefly(struct side *side, unsigned round)

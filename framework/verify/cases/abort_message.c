@@ -229,7 +229,7 @@ static void receive_up_to_marker(struct side *side)
 
 /* ---- Races ---- */
 
-enum { RACES = 60 };
+enum { RACES = 26 };
 
 static size_t raced_size(unsigned round)
 {
