@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import importlib
 import importlib.util
+import mmap
 import multiprocessing
 import statistics
 import sys
@@ -27,32 +28,38 @@ import mcax
 
 LAYERS, PAGE_BYTES, REQUEST_PAGES = 80, 32 << 10, 4
 IDLE_TASKS, PINGS = 1024, 50
-MEMORIES, SHAPES = ("alloc", "ordinary"), ("layers", "pool")
+MEMORIES = "alloc", "ordinary"
 TAG_OPEN, TAG_CLOSE, TAG_PING, TAG_IDLE = range(4)
 
 
-def make_tensor(ctx: mcax.Context, memory: str, size: int, first_page: int) -> Any:
-    """Each page's words hold its number.
+def make_tensor(ctx: mcax.Context, memory: str, pages: int) -> Any:
+    """Ordinary memory is not NumPy's own, since NumPy would ask for huge pages for the pool but not for the layers."""
+    size = pages * PAGE_BYTES
+    block = ctx.alloc(size) if memory == "alloc" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    words = np.frombuffer(block, np.int32).reshape(pages, -1)
+    return importlib.import_module("torch").from_numpy(words) if importlib.util.find_spec("torch") else words
 
-    Ordinary memory is a bytearray, since NumPy would ask for huge pages for the pool but not for the layers.
+
+def make_caches(ctx: mcax.Context, memory: str, layer_pages: int) -> dict[str, Any]:
+    """Returns a cache of each shape, in which each page's words hold its number.
+
+    The two are filled in turns, so that they get physical memory of the same quality. Otherwise the one that is made
+    first can be a fifth slower by CMA, even if both are pools.
     """
-    words = np.frombuffer(ctx.alloc(size) if memory == "alloc" else bytearray(size), np.int32)
-    pages = words.reshape(-1, PAGE_BYTES // 4)
-    pages[:] = first_page + np.arange(len(pages))[:, None]
-    return importlib.import_module("torch").from_numpy(pages) if importlib.util.find_spec("torch") else pages
-
-
-def make_cache(ctx: mcax.Context, memory: str, shape: str, layer_pages: int) -> Any:
-    if shape == "pool":
-        return make_tensor(ctx, memory, LAYERS * layer_pages * PAGE_BYTES, 0)
-    return [make_tensor(ctx, memory, layer_pages * PAGE_BYTES, layer * layer_pages) for layer in range(LAYERS)]
+    layers = [make_tensor(ctx, memory, layer_pages) for _ in range(LAYERS)]
+    pool = make_tensor(ctx, memory, LAYERS * layer_pages)
+    for number, page in enumerate(np.asarray(pool)):
+        page[:] = np.asarray(layers[number // layer_pages])[number % layer_pages] = number
+    return {"layers": layers, "pool": pool}
 
 
 def own(address: str, layer_pages: int) -> None:
     """Opens a region over the cache that a request names, closes it at the reader's word, and answers pings."""
     with mcax.Context() as ctx, suppress(mcax.PeerLostError):
         caches = {
-            f"{m} {s}".encode(): ctx.register(make_cache(ctx, m, s, layer_pages)) for m in MEMORIES for s in SHAPES
+            f"{memory} {shape}".encode(): ctx.register(tensors)
+            for memory in MEMORIES
+            for shape, tensors in make_caches(ctx, memory, layer_pages).items()
         }
         reader, regions = ctx.connect(address), []
 
@@ -75,9 +82,11 @@ def own(address: str, layer_pages: int) -> None:
 class Reader:
     """Reads requests from one of the owner's caches into a cache of the same kind."""
 
-    def __init__(self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str, layer_pages: int) -> None:
+    def __init__(
+        self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str, tensors: Any, layer_pages: int
+    ) -> None:
         self.ctx, self.owner, self.name = ctx, owner, f"{memory} {shape}".encode()
-        self.layer_pages, self.tensors = layer_pages, make_cache(ctx, memory, shape, layer_pages)
+        self.layer_pages, self.tensors = layer_pages, tensors
         self.cache, self.remote = ctx.register(self.tensors, readable=False), self.open()
         # Both shapes read the same pages in the same order. A pool's ids are worked out beforehand, and not timed.
         random = np.random.default_rng(1)
@@ -112,7 +121,8 @@ class Reader:
 
 
 def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int, layer_pages: int) -> None:
-    readers = [Reader(ctx, owner, memory, shape, layer_pages) for shape in SHAPES]
+    caches = make_caches(ctx, memory, layer_pages)
+    readers = [Reader(ctx, owner, memory, shape, tensors, layer_pages) for shape, tensors in caches.items()]
     variants: dict[str, list[Callable[[], None]]] = {
         "one region": [partial(reader.read, reader.remote) for reader in readers],
         "a region for each request": [reader.read_with_a_region_of_its_own for reader in readers],
