@@ -19,6 +19,7 @@ framework_verify_libharness_la_CFLAGS = $(cases_cflags)
 
 framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/abort.c \
+	framework/verify/cases/abort_eager.c \
 	framework/verify/cases/abort_message.c \
 	framework/verify/cases/argument.c \
 	framework/verify/cases/atomic.c \

@@ -72,6 +72,33 @@ static void see_send_come_and_go(struct side *side)
     send_pattern(side, TAG, SMALL, 2);
 }
 
+/*
+ * The abort crosses the answer of a receive that was posted first. The sender's buffer is host memory, so a receiver
+ * with GPU memory cannot use its rkey, and asks for packets.
+ */
+static void abort_send_before_answer(struct side *side)
+{
+    struct buffer *buffer = buffer_of(side, &malloc_memory, LARGE, 1);
+    channel_barrier(side);
+    stop_peer(side);
+    OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, LARGE, side->done));
+    OK(mcax_abort(side->done));
+    resume_peer(side);
+    bool has_succeeded = EXPECT_EITHER(MCAX_OK, MCAX_CANCELLED, await(side->done)) == MCAX_OK;
+    fill(buffer, BLANK);
+    send_marker(side);
+    EXPECT(channel_recv(side) == RECEIVED || !has_succeeded);
+}
+
+static void post_receive_first(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    mcax_message_t message;
+    OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, LARGE, &message, side->done));
+    channel_barrier(side);
+    channel_send(side, finish_receive(side, buffer, &message, LARGE, 1));
+}
+
 /* ---- A receive in mid-message ---- */
 
 /* The sender is stopped, so on a path of packets the receive has matched and cannot finish. */
@@ -114,6 +141,7 @@ static void abort_receive_behind_another(struct side *side)
     stop_peer(side);
     start_recv(side, TAG, BELOW_DIRECT);
     start_recv(side, TAG, LARGE);
+    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS)); /* time for the second to be filled */
     OK(mcax_abort(side->done));
     if (is_direct(side) && strcmp(this_configuration->transport, "smcuda") != 0)
         resume_peer(side);
@@ -314,12 +342,14 @@ const struct test_case abort_message_cases[] = {
     {"abort_withdraws_what_has_not_matched",
      "Aborting withdraws unmatched receives and sends, and the notifications behind them.", abort_unmatched,
      see_send_come_and_go},
+    {"abort_crosses_the_receivers_answer", "A send that is aborted as it is matched arrives whole, or not at all.",
+     abort_send_before_answer, post_receive_first, .settings = {"verbose=-1"}},
     {"aborted_receive_gives_its_buffer_back",
      "A receive that is aborted in mid-message ends while the sender is stopped, and loses only that message.",
      abort_matched_receive, send_to_aborted_receive},
     {"aborted_receive_waits_for_no_earlier_one",
      "An aborted receive ends although an earlier one still needs its sender.", abort_receive_behind_another,
-     send_two_to_aborted_receives},
+     send_two_to_aborted_receives, .settings = {"verbose=-1"}},
     {"abort_one_sided_loses_no_message", "mcax_abort_one_sided stops a get, and lets a matched receive finish.",
      abort_only_one_sided, own_region_and_send},
     {"aborted_sends_keep_order_of_the_rest", "Aborting some sends of a backlog leaves the others whole and in order.",

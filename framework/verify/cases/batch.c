@@ -101,6 +101,7 @@ static void pass_bad_fields(struct side *side, batch_fn *move, mcax_batch_t good
         set_failure_note("bad field %zu", i);
         expect_refused(side, move, good, bad[i], MCAX_INVALID);
     }
+    expect_refused(side, move, good, (mcax_batch_t){good.local, good.remote, good.spans, SIZE_MAX}, MCAX_NO_RESOURCE);
     EXPECT_ERROR(side, MCAX_INVALID, move(NULL, 1, NULL));
 }
 
@@ -210,7 +211,11 @@ static void count_described_bytes(struct side *side)
 /* The batch waits for its attach, which keeps it unfinished on every path while the owner is stopped. */
 static void deregister_local_in_use(struct side *side)
 {
-    mcax_remote_t *remote = attach_published_later(side);
+    char key[MAX_TEXT];
+    mcax_remote_t *remote = NULL, *other = NULL;
+    channel_recv_text(side, key);
+    OK(mcax_attach_later(side->mcax, key, &remote));
+    OK(mcax_attach_later(side->mcax, key, &other));
     struct range_set local = new_local(side, SIZE, BLANK);
     mcax_span_t spans[] = {{0, 0, 400}, {400, 400, 600}};
     mcax_stride_t stride = {SIZE / 1000, 1000, 1000};
@@ -226,6 +231,7 @@ static void deregister_local_in_use(struct side *side)
     EXPECT_ERROR(side, MCAX_TIMEOUT, mcax_deregister(local.region, 0));
     OK(mcax_revoke(local.region, revoked));
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(revoked, MOMENT_MS));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_read(&(mcax_batch_t){local.region, other}, 1, NULL));
     resume_peer(side);
     OK(await(revoked));
     OK(mcax_deregister(local.region, 0));
@@ -267,6 +273,45 @@ static void cancel_unsent_batch(struct side *side)
     EXPECT(status == MCAX_OK || range_set_has_pattern(&local, BLANK));
     range_set_free(&local);
     channel_barrier(side);
+}
+
+/*
+ * An owner is asked for at most 256 batches at a time, so most of these two calls' batches wait for their turn. The
+ * first call is left alone, aborted or cancelled while the owner is stopped. mcax_cancel takes all of it back, or none.
+ */
+static void queue_many_batches(struct side *side)
+{
+    enum { BATCHES = 400, BLOCK = SIZE / BATCHES };
+    static mcax_status_t (*const take_back[])(mcax_completion_t *) = {NULL, mcax_abort, mcax_cancel};
+    static mcax_span_t spans[BATCHES];
+    static mcax_batch_t batches[BATCHES];
+    mcax_remote_t *remote = attach_published(side);
+    struct range_set locals[] = {new_local(side, SIZE, BLANK), new_local(side, SIZE, BLANK)};
+    mcax_completion_t *done[] = {side->done, new_completion(side)};
+    for (size_t round = 0; round < COUNT_OF(take_back); round++) {
+        set_failure_note("round %zu", round);
+        stop_peer(side);
+        for (size_t call = 0; call < 2; call++) {
+            range_set_fill(&locals[call], BLANK);
+            for (size_t i = 0; i < BATCHES; i++) {
+                spans[i] = (mcax_span_t){i * BLOCK, i * BLOCK, BLOCK};
+                batches[i] = (mcax_batch_t){locals[call].region, remote, &spans[i], 1};
+            }
+            OK(mcax_read(batches, BATCHES, done[call]));
+        }
+        if (take_back[round])
+            OK(take_back[round](done[0]));
+        resume_peer(side);
+        if (EXPECT_EITHER(MCAX_OK, round == 0 ? MCAX_OK : MCAX_CANCELLED, await(done[0])) == MCAX_OK)
+            EXPECT(range_set_has_pattern(&locals[0], TARGET_SEED));
+        else
+            EXPECT(take_back[round] == mcax_abort || range_set_has_pattern(&locals[0], BLANK));
+        OK(await(done[1]));
+        EXPECT(range_set_has_pattern(&locals[1], TARGET_SEED));
+    }
+    channel_barrier(side);
+    range_set_free(&locals[0]);
+    range_set_free(&locals[1]);
 }
 
 /* One batch of a call fails after the call has returned. The call's result is that error, once all are over. */
@@ -404,6 +449,9 @@ const struct test_case batch_cases[] = {
      deregister_local_in_use, own_then_fall_idle},
     {"batch_that_has_not_begun_is_cancelled",
      "mcax_cancel withdraws a batch that has sent nothing, with no byte moved.", cancel_unsent_batch,
+     own_then_fall_idle},
+    {"batch_waits_for_its_turn",
+     "Hundreds of batches to one owner all move, also behind a call that is aborted or cancelled.", queue_many_batches,
      own_then_fall_idle},
     {"batch_reports_a_lost_owner", "A call whose batches have several owners fails if one of them is lost.",
      lose_one_of_two_owners, own_then_fall_idle, ONCE_PER_BTL},

@@ -137,6 +137,28 @@ static void discard_a_family(struct side *side)
     expect_sends_to_succeed(side);
 }
 
+static void probe_for_family(struct side *side)
+{
+    OK(mcax_probe_masked(side->mcax, side->peer, TAG_OF(WANTED, 0), FAMILY, NULL, patience_ms()));
+}
+
+/* Both probes begin while the message is hidden by its callback. */
+static void remove_callback_under_probes(struct side *side)
+{
+    struct threads prober;
+    unsigned calls = 0;
+    OK(mcax_on_message(side->mcax, TAG_OF(WANTED, 1), count_call, &calls));
+    OK(mcax_probe_later(side->mcax, side->peer, TAG_OF(WANTED, 1), NULL, side->done));
+    request_message(side, TAG_OF(WANTED, 1), SMALL);
+    start_threads(&prober, side, 1, probe_for_family);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    OK(mcax_on_message(side->mcax, TAG_OF(WANTED, 1), NULL, NULL));
+    OK(await(side->done));
+    join_threads(&prober);
+    recv_pattern(side, TAG_OF(WANTED, 1), SMALL, TAG_OF(WANTED, 1));
+    expect_sends_to_succeed(side);
+}
+
 /* Each round's messages take half of an eager_budget of 64 KiB. Without new credit, a send would wait for a receive. */
 enum { ROUNDS = 8, PER_ROUND = 200 };
 
@@ -172,6 +194,8 @@ const struct test_case mask_cases[] = {
      probe_families, send_on_request, ONCE_PER_BTL},
     {"masked_probe_waits", "A masked probe waits for a matching message, and other messages do not end it.",
      probe_before_arrival, send_other_then_wanted, SELF | ONCE_PER_BTL},
+    {"masked_probe_sees_what_a_callback_hid", "Removing a callback ends the probes that wait for its messages.",
+     remove_callback_under_probes, send_on_request, FIRST_ONLY | THREADED},
     {"discard_drops_what_matches",
      "mcax_discard drops the matching messages of any size and no others, and their sends succeed.", discard_a_family,
      send_on_request, SELF},

@@ -380,7 +380,9 @@ static void lose_cma_midway(struct side *side)
     struct range_set set =
         range_set_new(side, (size_t[]){300000, 100000, 100000}, 3, ONE_KIND, TARGET_SEED, READ_WRITE);
     channel_send_text(side, mcax_region_key(set.region));
-    mcax_remote_t *remote = attach_published(side), *ranges = attach_published(side);
+    channel_send_text(side, mcax_region_key(set.region));
+    mcax_remote_t *remote = attach_published(side), *ranges = attach_published(side),
+                  *signalled = attach_published(side);
     read_and_write(side, remote);
     read_and_write_batches(side, ranges);
     channel_barrier(side);
@@ -390,6 +392,9 @@ static void lose_cma_midway(struct side *side)
     }
     channel_barrier(side);
 
+    if (side->memory != &gpu_memory) /* it puts the bytes that are there already, and leaves the word as it is */
+        OK(mcax_put_signal(signalled, 0, buffer_new(side, set.size - 8, TARGET_SEED)->data, set.size - 8, set.size - 8,
+                           MCAX_OR, 0, NULL));
     for (unsigned round = 0; round < 2; round++) {
         read_and_write_batches(side, ranges);
         read_and_write(side, remote);

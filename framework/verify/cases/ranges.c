@@ -130,6 +130,45 @@ static void own_tiles_and_aliases(struct side *side)
         publish_ranges(side, (mcax_range_t[]){{NULL, 0}, {data, 0}}, count, READ_WRITE);
 }
 
+/* The answer to each attach takes many frames, and the revocation comes before, among or after them. */
+static void revoke_tiles_amid_attach(struct side *side)
+{
+    enum { COUNT = 20 * TILES };
+    static mcax_range_t tiles[COUNT];
+    struct buffer *buffer = buffer_new(side, 2 * COUNT, TARGET_SEED);
+    for (size_t i = 0; i < COUNT; i++)
+        tiles[i] = (mcax_range_t){buffer->data + 2 * i, 1};
+    for (unsigned round = 0; round < rounds(3); round++) {
+        fill(buffer, TARGET_SEED);
+        mcax_region_t *region = publish_ranges(side, tiles, COUNT, READ_WRITE);
+        channel_barrier(side);
+        if (round % 3 > 0) /* a stopped initiator reads no frame, so the answer is left half sent */
+            stop_peer(side);
+        sleep_ms((int)(round % 3));
+        OK(mcax_revoke(region, side->done));
+        resume_peer(side);
+        OK(await(side->done));
+        OK(mcax_deregister(region, 0));
+        fill(buffer, BLANK);
+        channel_barrier(side);
+        EXPECT(has_pattern(buffer, BLANK));
+    }
+}
+
+static void put_while_attaching(struct side *side)
+{
+    for (unsigned round = 0; round < rounds(3); round++) {
+        mcax_remote_t *remote = attach_published_later(side);
+        OK(mcax_put(remote, TILES, "ab", 2, side->done));
+        channel_barrier(side);
+        EXPECT_EITHER(MCAX_OK, MCAX_REVOKED, await(side->done));
+        channel_barrier(side);
+        EXPECT_ERROR(side, MCAX_REVOKED, mcax_put(remote, 0, "ab", 2, NULL));
+        mcax_detach(remote);
+    }
+    EXPECT_EQUAL(0, counter_of(side, "remotes") + counter_of(side, "peers_lost"));
+}
+
 /* ---- Atomics ---- */
 
 /*
@@ -202,6 +241,7 @@ static void register_bad_ranges(struct side *side)
     INVALID(mcax_register_ranges(mcax, ranges, 2, MCAX_READ, NULL));
     INVALID(mcax_register_ranges(mcax, ranges, 2, MCAX_READ | 4, &region));
     INVALID(mcax_register_ranges(mcax, ranges, 3, MCAX_READ, &region));
+    EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_register_ranges(mcax, ranges, SIZE_MAX, MCAX_READ, &region));
     ranges[2] = (mcax_range_t){blocks[0], SIZE_MAX};
     INVALID(mcax_register_ranges(mcax, ranges, 3, MCAX_READ, &region));
     const mcax_range_t half = {&region, SIZE_MAX / 2 + 1};
@@ -225,6 +265,8 @@ const struct test_case ranges_cases[] = {
      own_uneven_ranges, SELF},
     {"ranges_may_be_many_overlap_or_be_empty", "A region may have thousands of ranges, ranges that overlap, or none.",
      read_tiles_and_aliases, own_tiles_and_aliases, SELF},
+    {"ranges_are_revoked_amid_an_attach", "A revocation ends the attach of very many ranges, and keeps the peer.",
+     revoke_tiles_amid_attach, put_while_attaching, ONCE_PER_BTL},
     {"ranges_keep_atomics_whole", "An atomic's word must lie in one host range, and be aligned in memory.",
      change_words_in_ranges, own_words_in_ranges, SELF},
     {"ranges_without_access_deny_attach", "No peer can attach a region that has no rights.", attach_without_access,

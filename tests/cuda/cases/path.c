@@ -135,7 +135,11 @@ static void refuse_local_buffer(struct side *side)
     send_pattern(side, TAG, SMALL, 1);
     mcax_remote_t *on_host = attach_expecting_path(side, NULL);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
+    mcax_batch_t batch = {NULL, on_host, &(mcax_span_t){0, 0, MEDIUM}, 1};
+    OK(mcax_register(side->mcax, buffer->data, MEDIUM, MCAX_READ, &batch.local));
     EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_get(on_host, 0, buffer->data, MEDIUM, NULL));
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_read(&batch, 1, NULL));
+    EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_put_signal(on_host, 8, buffer->data, MEDIUM, 0, MCAX_ADD, 1, NULL));
     EXPECT(has_pattern(buffer, BLANK));
     use_primary_context();
     buffer = buffer_of(side, &managed_memory, MEDIUM, 1);
