@@ -143,20 +143,16 @@ static uint64_t add_part(struct batch_op *batch, const mcax_batch_t *given, mcax
     struct part *part = &batch->parts[batch->part_count++];
     *part = (struct part){given->remote, given->local, given->local ? &given->local->layout : &batch->buffer,
                           pattern_of(given), .batch = batch};
-    struct reach reach;
-    pattern_measure(&part->pattern, &reach);
-    if (reach.bytes == 0) {
-        part->pattern = (struct pattern){0};
+    const uint64_t bytes = pattern_simplify(&part->pattern, spans);
+    if (bytes == 0)
         return 0;
-    }
-    pattern_simplify(&part->pattern, spans);
-    batch->bytes += reach.bytes;
+    batch->bytes += bytes;
 
     uint64_t pieces = part->pattern.span_count;
     for (uint32_t i = 0; i < part->pattern.stride_count; i++)
         pieces *= part->pattern.strides[i].count;
-    return smaller(pieces, GPU_WINDOW) + count_crossings(reach.bytes, part->local->size, part->local->count) +
-           count_crossings(reach.bytes, shape->size, shape->range_count);
+    return smaller(pieces, GPU_WINDOW) + count_crossings(bytes, part->local->size, part->local->count) +
+           count_crossings(bytes, shape->size, shape->range_count);
 }
 
 /* For `count` of the call's batches. NULL when out of memory. */

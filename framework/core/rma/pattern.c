@@ -12,20 +12,23 @@ static bool add_product(uint64_t *sum, uint64_t a, uint64_t b)
     return !__builtin_mul_overflow(a, b, &product) && !__builtin_add_overflow(*sum, product, sum);
 }
 
-static bool measure_spans(const struct pattern *pattern, struct reach *reach)
+/* The sums are local, since the compiler must assume that a store through `result` could change a span. */
+static bool measure_spans(const mcax_span_t *spans, size_t count, struct reach *result)
 {
+    struct reach reach = {0};
     bool overflows = false;
-    for (size_t i = 0; i < pattern->span_count; i++) {
-        const mcax_span_t span = pattern->spans[i];
+    for (size_t i = 0; i < count; i++) {
+        const mcax_span_t span = spans[i];
         uint64_t local_end, remote_end;
         if (span.size == 0)
             continue;
         overflows |= __builtin_add_overflow(span.local, span.size, &local_end);
         overflows |= __builtin_add_overflow(span.remote, span.size, &remote_end);
-        overflows |= __builtin_add_overflow(reach->bytes, span.size, &reach->bytes);
-        reach->local_end = larger(reach->local_end, local_end);
-        reach->remote_end = larger(reach->remote_end, remote_end);
+        overflows |= __builtin_add_overflow(reach.bytes, span.size, &reach.bytes);
+        reach.local_end = larger(reach.local_end, local_end);
+        reach.remote_end = larger(reach.remote_end, remote_end);
     }
+    *result = reach;
     return !overflows;
 }
 
@@ -36,7 +39,7 @@ bool pattern_measure(const struct pattern *pattern, struct reach *reach)
     for (uint32_t i = 0; i < pattern->stride_count; i++)
         if (pattern->strides[i].count == 0)
             return true;
-    if (!measure_spans(pattern, reach))
+    if (!measure_spans(pattern->spans, pattern->span_count, reach))
         return false;
     if (reach->bytes == 0)
         return true;
@@ -100,18 +103,6 @@ static uint32_t count_outer_strides(const struct pattern *pattern)
     return outer;
 }
 
-void pattern_simplify(struct pattern *pattern, mcax_span_t *spans)
-{
-    pattern->span_count = spans_compact(spans, pattern->spans, pattern->span_count, &(uint64_t){0});
-    pattern->spans = spans;
-    sort_strides(pattern);
-    while (pattern->stride_count > 0 && absorb_last_stride(pattern, spans))
-        continue;
-    pattern->outer = pattern->stride_count > 0 ? count_outer_strides(pattern) : 0;
-}
-
-/* ---- Walking ---- */
-
 static uint64_t count_repeats(const struct pattern *pattern, uint32_t first, uint32_t end)
 {
     uint64_t repeats = 1;
@@ -119,6 +110,25 @@ static uint64_t count_repeats(const struct pattern *pattern, uint32_t first, uin
         repeats *= pattern->strides[i].count;
     return repeats;
 }
+
+uint64_t pattern_simplify(struct pattern *pattern, mcax_span_t *spans)
+{
+    uint64_t bytes = 0;
+    pattern->span_count = spans_compact(spans, pattern->spans, pattern->span_count, &bytes);
+    bytes *= count_repeats(pattern, 0, pattern->stride_count);
+    if (bytes == 0) {
+        *pattern = (struct pattern){0};
+        return 0;
+    }
+    pattern->spans = spans;
+    sort_strides(pattern);
+    while (pattern->stride_count > 0 && absorb_last_stride(pattern, spans))
+        continue;
+    pattern->outer = pattern->stride_count > 0 ? count_outer_strides(pattern) : 0;
+    return bytes;
+}
+
+/* ---- Walking ---- */
 
 /* Sets the odometer of these strides to `repeat`. */
 static void seek_strides(struct walker *walker, uint32_t first, uint32_t end, uint64_t repeat)
@@ -137,7 +147,8 @@ void walker_init(struct walker *walker, const struct pattern *pattern, uint64_t 
     const uint64_t inner = count_repeats(pattern, pattern->outer, pattern->stride_count);
     uint64_t round = 0; /* the bytes of one pass through the spans */
     for (size_t i = 0; i < pattern->span_count; i++)
-        round += pattern->spans[i].size * inner;
+        round += pattern->spans[i].size;
+    round *= inner;
     *walker =
         (struct walker){*pattern, start, round * count_repeats(pattern, 0, pattern->outer), .span = pattern->spans};
     if (start == 0 || round == 0)

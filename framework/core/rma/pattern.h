@@ -29,11 +29,11 @@ struct reach {
 bool pattern_measure(const struct pattern *pattern, struct reach *reach);
 
 /*
- * Rearranges a pattern that has been measured and has bytes, so that it moves the same bytes in fewer pieces and runs
- * through the remote's memory in order as far as it can. `spans` receives the pattern's new list, and has room for the
- * old one.
+ * Rearranges a pattern that has been measured, so that it moves the same bytes in fewer pieces and runs through the
+ * remote's memory in order as far as it can. `spans` receives the pattern's new list, and has room for the old one.
+ * Returns its bytes. If there are none, it has no spans left.
  */
-void pattern_simplify(struct pattern *pattern, mcax_span_t *spans);
+uint64_t pattern_simplify(struct pattern *pattern, mcax_span_t *spans);
 
 /* A position in a pattern that has been measured. */
 struct walker {
@@ -79,7 +79,7 @@ static inline bool walker_step_strides(struct walker *walker, uint32_t first, ui
 }
 
 /* `size` must not exceed what is left of the current piece. */
-static inline void walker_step(struct walker *walker, uint64_t size)
+static inline __attribute__((always_inline)) void walker_step(struct walker *walker, uint64_t size)
 {
     const struct pattern *pattern = &walker->pattern;
     walker->passed += size;

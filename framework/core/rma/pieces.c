@@ -29,29 +29,36 @@ void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_r
 
 /*
  * Lists the next pieces, with at most `most` bytes, for as long as they are in one kind of memory, which *queue gives.
- * Both offsets of each span count from the layout's lowest address. Returns how many there are.
+ * Both offsets of each span count from the layout's lowest address. Returns how many there are. The loop works on
+ * copies, which the compiler can keep in registers.
  */
 static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity, uint64_t most,
                      mcax_gpu_queue_t **queue)
 {
     const struct layout *layout = &pieces->layout;
-    const struct extent *extent = layout_extents(layout);
-    struct walker *walker = &pieces->walker;
-    const uint64_t start = walker->passed, end = start + smaller(most, pieces->left);
+    struct extent extent = *layout_extents(layout);
+    const bool is_remote = pieces->is_remote;
+    const uintptr_t lowest = (uintptr_t)layout->lowest;
+    struct walker walker = pieces->walker;
+    const uint64_t end = walker.passed + smaller(most, pieces->left);
     size_t count = 0;
-    while (count < capacity && walker->passed < end) {
-        const mcax_span_t piece = walker_piece(walker);
-        const uint64_t offset = pieces->is_remote ? piece.remote : piece.local;
-        if (!extent_has(extent, offset))
-            extent = layout_find(layout, offset);
-        if (count > 0 && extent->queue != *queue)
-            break;
-        *queue = extent->queue;
-        const uint64_t at = (uintptr_t)extent_address(extent, offset) - (uintptr_t)layout->lowest;
-        spans[count] = (mcax_span_t){at, at, smaller(smaller(piece.size, extent->end - offset), end - walker->passed)};
-        walker_step(walker, spans[count++].size);
+    while (count < capacity && walker.passed < end) {
+        const mcax_span_t piece = walker_piece(&walker);
+        const uint64_t offset = is_remote ? piece.remote : piece.local;
+        if (unlikely(!extent_has(&extent, offset))) {
+            const struct extent *next = layout_find(layout, offset);
+            if (count > 0 && next->queue != extent.queue)
+                break;
+            extent = *next;
+        }
+        const uint64_t at = (uintptr_t)extent_address(&extent, offset) - lowest;
+        const uint64_t size = smaller(smaller(piece.size, extent.end - offset), end - walker.passed);
+        spans[count++] = (mcax_span_t){at, at, size};
+        walker_step(&walker, size);
     }
-    pieces->left -= walker->passed - start;
+    *queue = extent.queue;
+    pieces->left -= walker.passed - pieces->walker.passed;
+    pieces->walker = walker;
     return count;
 }
 

@@ -27,6 +27,15 @@ struct pieces *pieces_create(const struct pattern *pattern, const void *spans, b
 void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_remote, uint64_t start, uint64_t length);
 
 /*
+ * Whether their operation should keep its turn in the send queue. If hundreds of short runs took turns packet by
+ * packet, each one's lists would leave the cache between its packets.
+ */
+static inline bool pieces_go_in_one_turn(const struct pieces *pieces)
+{
+    return pieces->length <= 256 << 10;
+}
+
+/*
  * Sends the next packet of the operation's own pieces, with `detail` saying whether it is the last. Returns MCAX_OK and
  * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure if GPU memory could not be read.
  */

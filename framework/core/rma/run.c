@@ -52,6 +52,7 @@ static bool emit_description(struct op *op)
     if (!request_of(op)->has_begun)
         batch_mark_begun(op);
     op->emit = emit_put_data;
+    op->keeps_turn = is_put && pieces_go_in_one_turn(op->owned);
     if (!is_put && op->size > LONG_OP_BYTES / peer_rma(op->peer)->runs) /* it is large, or one of many */
         op_note_long(op);
     request_on_sent(op, !is_put, !is_put);

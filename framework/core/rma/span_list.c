@@ -18,16 +18,18 @@ static bool borrow_spans(struct span_list *list, const mcax_span_t *spans, size_
 size_t spans_compact(mcax_span_t *to, const mcax_span_t *from, size_t count, uint64_t *bytes)
 {
     size_t kept = 0;
+    uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
         const mcax_span_t span = from[i];
         if (span.size == 0)
             continue;
-        *bytes += span.size;
+        total += span.size;
         if (kept > 0 && spans_are_contiguous(to[kept - 1], span))
             to[kept - 1].size += span.size;
         else
             to[kept++] = span;
     }
+    *bytes += total;
     return kept;
 }
 

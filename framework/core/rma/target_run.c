@@ -80,6 +80,7 @@ bool target_on_run(struct peer *peer, struct packet packet, const void *data, si
     }
     pieces_select(pieces, &grant->region->layout, true, run.start, run.length);
     op->owned = pieces;
+    op->keeps_turn = !is_put && pieces_go_in_one_turn(pieces);
     if (is_put)
         lease_keep_short(peer->mcax); /* its bytes are on the way */
     else
