@@ -10,6 +10,13 @@ namespace mcax_nixl
 /* Starting takes about 10 ns for each descriptor, so past this it is quicker to wake the progress thread. */
 constexpr size_t longest_started_inline = 4096;
 
+/*
+ * mcax copies one operation on one thread at a time. So a large request between host buffers is cut into shares, each
+ * an operation of its own, and the thread that checks it copies beside mcax's progress thread. A request with GPU
+ * memory stays whole, since each operation would be a kernel launch.
+ */
+constexpr uint64_t most_shares = 4, least_share_bytes = 1 << 20;
+
 /* ---- Preparing ---- */
 
 Request::Request(Requests &requests, Direction direction, const DescriptorList &local, const DescriptorList &remote,
@@ -20,6 +27,13 @@ Request::Request(Requests &requests, Direction direction, const DescriptorList &
     if (local.descriptors.size() != remote.descriptors.size())
         throw Error(Status::invalid, "the local and the remote list have different lengths");
     sort_into_batches(local, remote);
+
+    uint64_t bytes = 0;
+    for (const Batch &batch : batches)
+        bytes += batch.bytes;
+    const bool is_on_host = local.kind == MemoryKind::dram && remote.kind == MemoryKind::dram;
+    const uint64_t shares = is_on_host ? std::clamp<uint64_t>(bytes / least_share_bytes, 1, most_shares) : 1;
+    spans_per_share = (local.descriptors.size() + shares - 1) / shares;
 }
 
 /* Lists have up to millions of descriptors, mostly in long runs for one pair of regions, so look up once for a run. */
@@ -117,18 +131,54 @@ void Request::step()
 
 void Request::start_moving()
 {
-    std::vector<mcax_batch_t> list;
-    list.reserve(batches.size());
     for (Batch &batch : batches) {
         if (batch.local->is_deregistered)
             throw Error(Status::not_found, "the local memory has been deregistered");
         if (!batch.attached)
             batch.attached = batch.remote->attach(requests.context.mcax);
-        list.push_back({batch.local->region, batch.attached.get(), batch.spans.data(), batch.spans.size(), nullptr, 0});
     }
+    if (batches.size() == 1 && batches[0].spans.size() == 1)
+        start_block();
+    else
+        start_shares();
+}
+
+/* A plain get or put starts sooner than a batch. A refusal fails the completion too. */
+void Request::start_block()
+{
+    const Batch &batch = batches[0];
+    const mcax_span_t span = batch.spans[0];
+    void *data = reinterpret_cast<void *>(batch.local->range.address + span.local);
     stage = Stage::moving;
-    /* A refusal fails the completion too. */
-    (direction == Direction::read ? mcax_read : mcax_write)(list.data(), list.size(), moving);
+    if (direction == Direction::read)
+        mcax_get(batch.attached.get(), span.remote, data, span.size, moving);
+    else
+        mcax_put(batch.attached.get(), span.remote, data, span.size, moving);
+}
+
+void Request::start_shares()
+{
+    std::vector<mcax_batch_t> share;
+    share.reserve(batches.size());
+
+    /* From here on nothing throws. A share that mcax refuses fails the completion, once the earlier ones have ended. */
+    stage = Stage::moving;
+    const auto move = direction == Direction::read ? mcax_read : mcax_write;
+    size_t room = spans_per_share;
+    for (const Batch &batch : batches)
+        for (size_t first = 0, count; first < batch.spans.size(); first += count) {
+            count = std::min(room, batch.spans.size() - first);
+            share.push_back({batch.local->region, batch.attached.get(), &batch.spans[first], count, nullptr, 0});
+            room -= count;
+            if (room > 0)
+                continue;
+            if (move(share.data(), share.size(), moving) != MCAX_OK)
+                return;
+            share.clear();
+            room = spans_per_share;
+        }
+    if (!share.empty())
+        move(share.data(), share.size(), moving);
 }
 
 /*

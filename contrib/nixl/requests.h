@@ -3,7 +3,7 @@
  *
  *   starting    it has so many descriptors that the post has left it for the next check, or the progress thread
  *   moving      mcax attaches the remote regions if need be, and moves the bytes. That is one mcax_read or mcax_write,
- *               with a batch for each pair of a local and a remote region
+ *               or a few for much host memory, with a batch for each pair of a local and a remote region
  *   notifying   the bytes are in place, and the notification waits in the peer's send queue
  *
  * The program advances a request to its next stage when it checks it. If it does not, the progress thread does. A
@@ -66,6 +66,8 @@ class Request : public std::enable_shared_from_this<Request>
     /* The caller of these holds the mutex. */
     void step();
     void start_moving();
+    void start_block();
+    void start_shares();
     void watch_moving();
     void finish_moving();
     void quiesce(const char *waiter);
@@ -75,6 +77,7 @@ class Request : public std::enable_shared_from_this<Request>
     Requests &requests;
     const Direction direction;
     std::vector<Batch> batches; /* only `attached` changes */
+    size_t spans_per_share;     /* how many go to mcax in one call */
 
     std::mutex mutex;
     Stage stage = Stage::idle;

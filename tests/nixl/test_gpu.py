@@ -63,7 +63,7 @@ def test_blocks_move_to_and_from_gpu_memory(btl, spawn, kinds):
 
 @pytest.mark.parametrize("direction", ["READ", "WRITE"])
 def test_a_request_over_80_layers_is_one_launch(spawn, direction):
-    layers, page, pages = 80, 4096, 8
+    layers, page, pages = 80, 16384, 8  # in host memory, so many bytes would be several operations
     target, initiator, size = spawn("target", **DRIVER), spawn("initiator", **DRIVER), pages * page
     source, sink = (target, initiator) if direction == "READ" else (initiator, target)
     sources = [source.run(register_on_gpu, pattern(layer, size)) for layer in range(layers)]
