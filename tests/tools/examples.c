@@ -104,6 +104,16 @@ START_TEST(calls_that_hang_are_aborted_at_their_deadline)
 }
 END_TEST
 
+/* The replies are more than eager_budget holds, so the client has to take them while it is still calling. */
+START_TEST(every_call_of_a_long_run_is_answered)
+{
+    struct job server;
+    start_rpc_server(&server, 10 * 1000);
+    expect_output("(cat address; yes nonsense | head -n 5000) | MCAX_EAGER_BUDGET=64k rpc_client | wc -l", "5000\n",
+                  "");
+}
+END_TEST
+
 void add_example_tests(Suite *suite)
 {
     TCase *tests = add_case(suite, "examples");
@@ -114,6 +124,7 @@ void add_example_tests(Suite *suite)
     tcase_add_loop_test(tests, the_kv_cache_is_handed_over_and_no_byte_is_read_after_an_abort, 0, PATHS);
     tcase_add_test(tests, the_halo_exchange_gives_the_result_of_one_process);
     tcase_add_loop_test(tests, the_rpc_server_answers_more_calls_than_it_has_slots, 0, PATHS);
+    tcase_add_test(tests, every_call_of_a_long_run_is_answered);
     tcase_add_test(tests, a_call_that_hangs_holds_up_no_other);
     tcase_add_test(tests, calls_that_hang_are_aborted_at_their_deadline);
 }
