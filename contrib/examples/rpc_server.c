@@ -4,7 +4,7 @@
  *
  *     ./rpc_server >address &
  *     mcax serve --keep FILE >key &
- *     cat address key | ./rpc_client
+ *     sleep 1; cat address key | ./rpc_client
  *
  * A call has three stages. Each is an operation on the call's completion, and a completion queue tells which call can
  * go on. Each also has a deadline, at which it is aborted, so a peer that hangs cannot keep the call or its buffer.

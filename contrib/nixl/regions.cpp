@@ -6,11 +6,17 @@ namespace mcax_nixl
 
 /* ---- A peer's region ---- */
 
+/* The path is empty until the attach has succeeded, and the owner has no transport once it is lost. */
+static bool has_failed_to_attach(mcax_t *mcax, const mcax_remote_t *remote)
+{
+    return *mcax_remote_path(remote) == '\0' && !mcax_peer_transport(mcax, mcax_remote_owner(remote));
+}
+
 Remote RemoteRegion::attach(mcax_t *mcax)
 {
     std::lock_guard lock(mutex);
     Remote remote = current.lock();
-    if (!remote) {
+    if (!remote || has_failed_to_attach(mcax, remote.get())) {
         mcax_remote_t *fresh;
         require(mcax_attach_later(mcax, key.c_str(), &fresh));
         current = remote = Remote(fresh, mcax_detach);
@@ -18,11 +24,11 @@ Remote RemoteRegion::attach(mcax_t *mcax)
     return remote;
 }
 
-void RemoteRegion::keep_attached()
+void RemoteRegion::keep_attached(const Remote &remote)
 {
     std::lock_guard lock(mutex);
     if (!kept)
-        kept = current.lock();
+        current = kept = remote;
 }
 
 /* ---- The tables ---- */

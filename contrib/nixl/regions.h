@@ -34,7 +34,7 @@ using Remote = std::shared_ptr<mcax_remote_t>;
  * with each object, and the owner's deregistration has to tell every initiator that has attached.
  *
  * A remote whose attach has failed stays failed. So until a transfer has succeeded on it, only the unfinished requests
- * hold it, and the first request after those attaches afresh.
+ * hold it. A request attaches afresh if none does, or if their attach has failed for want of a connection.
  */
 class RemoteRegion
 {
@@ -47,7 +47,7 @@ class RemoteRegion
     /* It never waits: operations on the remote wait for the attach inside mcax. */
     Remote attach(mcax_t *mcax);
     /* For a request that holds the remote and has succeeded on it. The remote then lasts as long as this object. */
-    void keep_attached();
+    void keep_attached(const Remote &remote);
 
     const std::shared_ptr<Peer> owner;
     const Range range;

@@ -194,7 +194,7 @@ void Request::finish_moving()
 {
     Counters &counters = requests.context.counters;
     for (const Batch &batch : batches)
-        batch.remote->keep_attached();
+        batch.remote->keep_attached(batch.attached);
     for (auto batch = batches.begin(); batch != batches.end();) {
         const char *path = mcax_remote_path(batch->attached.get());
         uint64_t bytes = 0;

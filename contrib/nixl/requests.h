@@ -1,7 +1,7 @@
 /*
  * Transfer requests. A posted request passes through three stages, none of which waits:
  *
- *   starting    it has so many descriptors that the post has left it for the next check, or the progress thread
+ *   starting    it has over 4,096 descriptors, so the post has left it for the next check, or the progress thread
  *   moving      mcax attaches the remote regions if need be, and moves the bytes. That is one mcax_read or mcax_write,
  *               or a few for much host memory, with a batch for each pair of a local and a remote region
  *   notifying   the bytes are in place, and the notification waits in the peer's send queue

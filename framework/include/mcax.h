@@ -359,6 +359,7 @@ mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote,
 /*
  * Checks the key and returns at once. Operations on the remote wait for the attach, and fail with it if it fails. The
  * key carries the size and the rights, so operations are checked at the call. The path is "" until the attach ends.
+ * A remote whose attach has failed stays failed; to try again, make another.
  *
  * Nothing is sent before the first operation or mcax_remote_owner. That gives the peer's id at once, and messages may
  * be sent to and received from it while the connection is being made.
@@ -439,13 +440,14 @@ mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t w
 
 /*
  * A put, and then an atomic on the 8-byte word at `signal_offset`, which nobody sees before all the bytes. It takes one
- * trip wherever the owner's side applies both.
+ * trip wherever the owner's side applies both. The region needs both rights, and the bytes must not cover the word.
  */
 mcax_status_t mcax_put_signal(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size,
                               uint64_t signal_offset, mcax_atomic_op_t op, uint64_t value, mcax_completion_t *done);
 /*
  * The owner waits until its 8-byte word at `offset` differs from *value, and gets the new value there. It spins briefly
  * and then sleeps. mcax_put_signal wakes it at once; any other change to the word is seen within a millisecond or two.
+ * Another thread may deregister the region meanwhile, and the wait then gives MCAX_REVOKED.
  */
 mcax_status_t mcax_wait_signal(mcax_region_t *region, uint64_t offset, uint64_t *value, int timeout_ms);
 

@@ -88,13 +88,16 @@ def test_the_same_metadata_works_again_after_a_disconnect(spawn):
         initiator.post(failed)
 
 
-def test_an_attach_that_failed_after_its_request_was_released_is_not_held_against_the_next(spawn):
+@pytest.mark.parametrize("is_released", [True, False])
+def test_an_attach_that_failed_unnoticed_is_not_held_against_the_next_request(spawn, is_released):
     owner, initiator, far, near = pair(spawn, MCAX_CONNECT_TIMEOUT="2s")
     metadata = owner.metadata()
     owner.stop()
     initiator.api("add_remote_agent", metadata)
     initiator.api("send_notif", "owner", b"its loss is logged when the connect has failed")
-    initiator.release(initiator.start("READ", "owner", [(near, far, MIB)]))
+    unchecked = initiator.start("READ", "owner", [(near, far, MIB)])
+    if is_released:
+        initiator.release(unchecked)
     initiator.await_log("dropping 1 unsent notifications")
     owner.resume()
     owner.metadata()  # returns only once the owner is running again

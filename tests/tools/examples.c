@@ -109,8 +109,7 @@ START_TEST(every_call_of_a_long_run_is_answered)
 {
     struct job server;
     start_rpc_server(&server, 10 * 1000);
-    expect_output("(cat address; yes nonsense | head -n 5000) | MCAX_EAGER_BUDGET=64k rpc_client | wc -l", "5000\n",
-                  "");
+    expect_output("(cat address; seq 5000) | MCAX_EAGER_BUDGET=64k rpc_client | wc -l", "5000\n", "");
 }
 END_TEST
 

@@ -164,7 +164,7 @@ void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
 
 void op_fail_cancelled(struct op *op)
 {
-    op_fail(op, MCAX_CANCELLED, "mcax_cancel withdrew the operation");
+    op_fail(op, MCAX_CANCELLED, "%s withdrew the operation", op->is_aborted ? "mcax_abort" : "mcax_cancel");
 }
 
 void op_record_failure(struct op *op, mcax_status_t status, const char *error)

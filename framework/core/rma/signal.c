@@ -171,7 +171,13 @@ static mcax_status_t check_arguments(const mcax_remote_t *remote, uint64_t offse
         return fail_atomic_op(op);
     if (!remote_allows(remote, MCAX_READ | MCAX_WRITE, signal_offset, sizeof(uint64_t)))
         return fail_denied(remote, MCAX_READ | MCAX_WRITE, signal_offset, sizeof(uint64_t));
-    return remote_allows(remote, MCAX_WRITE, offset, size) ? MCAX_OK : fail_denied(remote, MCAX_WRITE, offset, size);
+    if (!remote_allows(remote, MCAX_WRITE, offset, size))
+        return fail_denied(remote, MCAX_WRITE, offset, size);
+    if (size > 0 && offset < signal_offset + sizeof(uint64_t) && signal_offset < offset + size)
+        return mcax_fail(MCAX_INVALID,
+                         "the bytes cover the signal's own word, which would then change before they have all "
+                         "arrived; keep the word outside them");
+    return MCAX_OK;
 }
 
 mcax_status_t mcax_put_signal(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size,

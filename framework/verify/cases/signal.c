@@ -243,6 +243,7 @@ static void pass_bad_signals(struct side *side)
     EXPECT_ERROR(side, MCAX_INVALID, mcax_put_signal(remote, 0, NULL, SMALL, SIGNAL, MCAX_ADD, 1, NULL));
     EXPECT_ERROR(side, MCAX_INVALID, mcax_put_signal(remote, 0, data, SMALL, SIGNAL + 4, MCAX_ADD, 1, NULL));
     EXPECT_ERROR(side, MCAX_INVALID, mcax_put_signal(remote, 0, data, SMALL, SIGNAL, MCAX_SWAP + 1, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_put_signal(remote, SIGNAL - 1, data, 2, SIGNAL, MCAX_ADD, 1, NULL));
     EXPECT_ERROR(side, MCAX_DENIED, mcax_put_signal(remote, 0, data, SMALL, REGION_SIZE, MCAX_ADD, 1, NULL));
     EXPECT_ERROR(side, MCAX_DENIED, mcax_put_signal(remote, OTHER_WORD, data, SMALL, SIGNAL, MCAX_ADD, 1, NULL));
     EXPECT_ERROR(side, MCAX_DENIED, mcax_put_signal(write_only, 0, data, SMALL, SIGNAL, MCAX_ADD, 1, NULL));
