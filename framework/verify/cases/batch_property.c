@@ -76,18 +76,20 @@ struct modelled_region {
 static struct side peers[OWNERS - 1];
 static struct modelled_region remotes[OWNERS], locals[LOCALS];
 
-static struct modelled_region new_region(struct side *side, struct side *owner, uint64_t seed, size_t size,
-                                         unsigned access)
+static struct modelled_region new_peer_region(struct side *owner, uint64_t seed, size_t size)
 {
-    struct modelled_region region = {.owner = owner, .model = buffer_of(side, &malloc_memory, size, seed)};
-    if (owner) {
-        channel_send(owner, NEW_REGION);
-        channel_send(owner, seed);
-        channel_send(owner, size);
-        region.remote = (seed & 2 ? attach_published_later : attach_on_any_path)(owner);
-        return region;
-    }
-    region.set = random_ranges(side, seed, size, access);
+    channel_send(owner, NEW_REGION);
+    channel_send(owner, seed);
+    channel_send(owner, size);
+    mcax_remote_t *remote = (seed & 2 ? attach_published_later : attach_on_any_path)(owner);
+    return (struct modelled_region){owner, .remote = remote, buffer_of(owner, &malloc_memory, size, seed)};
+}
+
+/* With any rights, the lead also attaches it. */
+static struct modelled_region new_own_region(struct side *side, uint64_t seed, size_t size, unsigned access)
+{
+    struct modelled_region region = {.set = random_ranges(side, seed, size, access),
+                                     .model = buffer_of(side, &malloc_memory, size, seed)};
     if (access)
         OK(mcax_attach(side->mcax, mcax_region_key(region.set.region), &region.remote, NULL));
     return region;
@@ -276,13 +278,15 @@ static void make_call_and_compare(mcax_completion_t *done)
 static void try_random_calls(struct side *side, uint64_t seed)
 {
     uint64_t random = seed;
-    for (size_t i = 0; i < OWNERS; i++) {
-        struct side *owner = i < COUNT_OF(peers) && peers[i].mcax ? &peers[i] : NULL;
-        remotes[i] =
-            new_region(side, owner, random_below(&random, BLANK), 100000 + random_below(&random, 200000), READ_WRITE);
+    for (size_t i = 0; i < OWNERS + LOCALS; i++) {
+        const uint64_t pattern = random_below(&random, BLANK), size = 100000 + random_below(&random, 200000);
+        if (i >= OWNERS)
+            locals[i - OWNERS] = new_own_region(side, pattern, size, 0);
+        else if (i < COUNT_OF(peers) && peers[i].mcax)
+            remotes[i] = new_peer_region(&peers[i], pattern, size);
+        else
+            remotes[i] = new_own_region(side, pattern, size, READ_WRITE);
     }
-    for (size_t i = 0; i < LOCALS; i++)
-        locals[i] = new_region(side, NULL, random_below(&random, BLANK), 100000 + random_below(&random, 200000), 0);
 
     for (unsigned i = 0; i < 15; i++) {
         set_failure_note("seed %llu, call %u", (unsigned long long)seed, i);
@@ -332,8 +336,8 @@ static void compare_long_batches(struct side *side)
     enum { SIZE = 1200000 };
     for (uint64_t seed = 0; seed < rounds(1) * 2; seed++) {
         uint64_t random = seed;
-        remotes[0] = new_region(side, side, 2 * random_below(&random, BLANK / 2) + seed % 2, SIZE, READ_WRITE);
-        locals[0] = new_region(side, NULL, 2 * random_below(&random, BLANK / 2) + seed % 2, SIZE, 0);
+        remotes[0] = new_peer_region(side, 2 * random_below(&random, BLANK / 2) + seed % 2, SIZE);
+        locals[0] = new_own_region(side, 2 * random_below(&random, BLANK / 2) + seed % 2, SIZE, 0);
         for (size_t i = 0; i < COUNT_OF(boundary_shapes); i++) {
             const struct shape *shape = &boundary_shapes[i];
             if (i >= COUNT_OF(boundary_shapes) - GPU_SHAPES && side->memory != &gpu_memory && !is_full_run())
