@@ -56,11 +56,11 @@ def make_caches(ctx: mcax.Context, memory: str, layer_pages: int) -> dict[str, A
 def own(address: str, layer_pages: int) -> None:
     """Opens a region over the cache that a request names, closes it at the reader's word, and answers pings."""
     with mcax.Context() as ctx, suppress(mcax.PeerLostError):
-        caches = {
-            f"{memory} {shape}".encode(): ctx.register(tensors)
-            for memory in MEMORIES
-            for shape, tensors in make_caches(ctx, memory, layer_pages).items()
-        }
+        caches = {}
+        for memory in MEMORIES:
+            for shape, tensors in make_caches(ctx, memory, layer_pages).items():
+                caches[f"{memory} {shape} tensors".encode()] = tensors
+                caches[f"{memory} {shape} region".encode()] = ctx.register(tensors)
         reader, regions = ctx.connect(address), []
 
         def open_region(message: mcax.Message) -> None:
@@ -85,9 +85,9 @@ class Reader:
     def __init__(
         self, ctx: mcax.Context, owner: mcax.Peer, memory: str, shape: str, tensors: Any, layer_pages: int
     ) -> None:
-        self.ctx, self.owner, self.name = ctx, owner, f"{memory} {shape}".encode()
+        self.ctx, self.owner, self.name = ctx, owner, f"{memory} {shape}"
         self.layer_pages, self.tensors = layer_pages, tensors
-        self.cache, self.remote = ctx.register(self.tensors, readable=False), self.open()
+        self.cache, self.remote = ctx.register(self.tensors, readable=False), self.open("region")
         # Both shapes read the same pages in the same order. A pool's ids are worked out beforehand, and not timed.
         random = np.random.default_rng(1)
         offsets = np.arange(LAYERS if shape == "pool" else 1)[:, None] * layer_pages
@@ -96,8 +96,9 @@ class Reader:
         ]
         self.count = 0
 
-    def open(self) -> mcax.Remote:
-        self.ctx.send(self.owner, self.name, TAG_OPEN)
+    def open(self, made_from: str) -> mcax.Remote:
+        """The owner passes its "tensors" to register, or a "region" that it has made of them beforehand."""
+        self.ctx.send(self.owner, f"{self.name} {made_from}".encode(), TAG_OPEN)
         return self.ctx.attach(self.ctx.recv(TAG_OPEN, self.owner).data or b"")
 
     def read(self, remote: mcax.Remote) -> None:
@@ -105,9 +106,9 @@ class Reader:
         ours, theirs = self.requests[self.count % len(self.requests)]
         remote.get_pages(self.cache, ours, theirs, PAGE_BYTES)
 
-    def read_with_a_region_of_its_own(self) -> None:
+    def read_with_a_region_of_its_own(self, made_from: str) -> None:
         """Covers the owner's register and close, the messages that ask for them, and the attach."""
-        with self.open() as remote:
+        with self.open(made_from) as remote:
             self.read(remote)
         self.ctx.send(self.owner, b"", TAG_CLOSE)
         self.ctx.recv(TAG_CLOSE, self.owner)
@@ -117,7 +118,7 @@ class Reader:
         layers = self.tensors if isinstance(self.tensors, list) else self.tensors.reshape(LAYERS, self.layer_pages, -1)
         for index, layer in enumerate(layers):
             if not (np.asarray(layer)[ours] == index * self.layer_pages + theirs[:, None]).all():
-                sys.exit(f"wrong bytes in layer {index} of {self.name.decode()}")
+                sys.exit(f"wrong bytes in layer {index} of {self.name}")
 
 
 def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int, layer_pages: int) -> None:
@@ -125,8 +126,10 @@ def compare_shapes(ctx: mcax.Context, owner: mcax.Peer, memory: str, rounds: int
     readers = [Reader(ctx, owner, memory, shape, tensors, layer_pages) for shape, tensors in caches.items()]
     variants: dict[str, list[Callable[[], None]]] = {
         "one region": [partial(reader.read, reader.remote) for reader in readers],
-        "a region for each request": [reader.read_with_a_region_of_its_own for reader in readers],
     }
+    for made_from in "region", "tensors":
+        cases: list[Callable[[], None]] = [partial(each.read_with_a_region_of_its_own, made_from) for each in readers]
+        variants[f"register({made_from}) for each request"] = cases
     for regions, cases in variants.items():
         layers, pool = time_alternately(rounds, *cases)
         for reader in readers:

@@ -83,11 +83,11 @@ class Decoder:
         await self.ctx.send_async(self.prefill, b"%d" % request, TAG_REQUEST)
         return (await self.ctx.recv_object_async(TAG_REPLY + request, self.prefill)).value
 
-    async def read(self, request: int, key: str, their_pages: Any, seconds: float) -> bool:
+    async def read(self, request: int, remote: mcax.Remote, their_pages: Any, seconds: float) -> bool:
         """Returns whether the pages came in time."""
         try:
             async with self.cache.allocate() as pages, asyncio.timeout(seconds):
-                await self.ctx.attach_later(key).get_pages_async(self.cache.region, pages, their_pages, PAGE_BYTES)
+                await remote.get_pages_async(self.cache.region, pages, their_pages, PAGE_BYTES)
                 if not self.cache.holds(pages, request):
                     raise SystemExit(f"request {request}: wrong bytes")
                 return True
@@ -98,22 +98,25 @@ class Decoder:
 
     async def serve(self, request: int) -> bool:
         key, pages = await self.request_prefill(request)
-        return await self.read(request, key, pages, 60)
+        return await self.read(request, self.ctx.attach_later(key), pages, 60)
 
 
 async def main() -> None:
-    async with mcax.Context() as ctx:
+    # Without CMA a read needs the owner to run, as it does over TCP. With it, even a frozen process can be read.
+    async with mcax.Context({"btl_smcuda_use_cma": False}) as ctx:
         process = multiprocessing.get_context("spawn").Process(target=run_prefill, args=(ctx.address,))
         process.start()
         decoder = Decoder(ctx, (await asyncio.wait_for(ctx.recv_async(TAG_HELLO), 60)).source)
         print(f"{sum(await asyncio.gather(*map(decoder.serve, range(32))))} of 32 requests were read")
 
         key, their_pages = await decoder.request_prefill(32)
+        remote = await ctx.attach_async(key)
         assert process.pid
         os.kill(process.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, process.pid, os.WSTOPPED)
         try:
-            print("request 32:", "read" if await decoder.read(32, key, their_pages, 0.1) else "aborted at its deadline")
+            was_read = await decoder.read(32, remote, their_pages, 0.1)
+            print(f"request 32, by {remote.path}:", "read" if was_read else "aborted at its deadline")
         finally:
             os.kill(process.pid, signal.SIGCONT)
 

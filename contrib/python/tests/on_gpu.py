@@ -171,6 +171,18 @@ def unclaimed_memory(ctx):
     assert_refused(ctx, array, "on a CUDA device, and the accelerator does not recognise")
 
 
+def pinned_memory(ctx):
+    pointer, me, stream = ctypes.c_void_p(), ctx.connect(ctx.address), HeldStream()
+    call("cuMemHostAlloc", ctypes.byref(pointer), ctypes.c_size_t(4), 0)
+    interface = {"data": (pointer.value, False), "shape": (4,), "typestr": "|u1", "stream": stream.handle}
+    transfer = ctx.transfer().send(me, SimpleNamespace(__cuda_array_interface__=interface))
+    assert ctx.probe(timeout=0.05) is None
+    ctypes.memmove(pointer, b"late", 4)
+    stream.release()
+    assert ctx.recv(timeout=60).data == b"late"
+    transfer.wait()
+
+
 LAYERS, LAYER_PAGES = 80, 8
 
 

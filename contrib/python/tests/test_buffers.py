@@ -147,3 +147,23 @@ def test_everything_in_one_garbage_cycle_is_freed():
     before, alive = os.listdir("/proc/self/fd"), make_cycle()
     gc.collect()
     assert alive() is None and os.listdir("/proc/self/fd") == before
+
+
+def test_dlpack_with_elements_of_less_than_a_byte(ctx):
+    class Nibbles:
+        def __init__(self, wrapped):
+            self.wrapped = wrapped
+
+        def __dlpack__(self):
+            capsule = self.wrapped.__dlpack__()
+            get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+            ctypes.c_uint8.from_address(tensor + 21).value = 4  # DLTensor.dtype.bits
+            return capsule
+
+    out = np.zeros(5, np.uint8)
+    remote = ctx.attach(ctx.register(b"12345").key)
+    remote.get(Nibbles(out))
+    assert out.tobytes() == b"123\0\0"
+    with pytest.raises(mcax.InvalidError, match="4 bits and is not contiguous"):
+        remote.get(Nibbles(out[::2]))

@@ -40,7 +40,7 @@ def test_unequal_tensor_parallelism():
 def test_asyncio_and_aborts():
     assert run(HERE.parent / "examples/async_decode.py").splitlines() == [
         "32 of 32 requests were read",
-        "request 32: aborted at its deadline",
+        "request 32, by smcuda:copy: aborted at its deadline",
         "8 of 8 later requests were read",
         "the aborted request's pages were left alone",
     ]
@@ -56,6 +56,7 @@ def test_asyncio_and_aborts():
         "without_accelerator",
         "by_dlpack",
         "unclaimed_memory",
+        "pinned_memory",
         "eighty_layers_in_one_launch",
         "dlpack_producers_stream",
         "torch_current_stream",
@@ -75,7 +76,7 @@ def test_benchmark():
 
 def test_engine_benchmark():
     output = run(HERE.parent / "benchmark/engine.py", "--rounds=2", "--layer-pages=8")
-    assert len(re.findall(r"^.+: [\d.]+ times$", output, re.M)) == 6
+    assert len(re.findall(r"^.+: [\d.]+ times$", output, re.M)) == 8
 
 
 def test_command():

@@ -11,7 +11,7 @@ import torch.multiprocessing
 import mcax
 
 with_lasting_storage_objects = pytest.mark.skipif(
-    torch.__version__ < "2.1", reason="before 2.1, only a patch to PyTorch could stop it from moving a storage"
+    torch.__version__ < "2.1", reason="before 2.1, mcax cannot intercept the calls that move a storage"
 )
 
 
@@ -31,13 +31,23 @@ def test_tensors_without_plain_bytes_are_refused(ctx):
         (freed, "storage was freed"),
         (torch.eye(3).to_sparse(), "sparse"),
         (torch.tensor([1j]).conj(), "resolve_conj"),
+        (torch.tensor([1j]).conj().imag, "resolve_neg"),
         (torch.ones(2, 3).t(), "use send_object or publish"),
     ):
-        with pytest.raises(mcax.InvalidError) as caught:
-            ctx.register(tensor)
-        caught.match(words)
+        for buffers in tensor, [tensor], {"plain": torch.ones(1), "odd": tensor}:
+            with pytest.raises(mcax.InvalidError) as caught:
+                ctx.register(buffers)
+            caught.match(words)
     with pytest.raises(mcax.UnsupportedError, match="on the device meta"):
         ctx.register(torch.empty(3, device="meta"))
+
+
+def test_a_list_of_plain_tensors_is_not_inspected_one_by_one(ctx, monkeypatch):
+    monkeypatch.delattr("mcax._torch.view_of")
+    words, out = torch.arange(12), [torch.zeros(size, dtype=torch.int64) for size in (1, 5)]
+    remote = ctx.attach(ctx.register({"a": words[8:], "b": torch.nn.Parameter(words[1:3], False)}).key)
+    remote.get(out)
+    assert remote.buffer_count == 2 and torch.cat(out).tolist() == [8, 9, 10, 11, 1, 2]
 
 
 def test_a_region_keeps_the_bytes_of_a_parameter_that_gets_new_ones(ctx):
@@ -55,7 +65,7 @@ def test_a_region_keeps_the_bytes_of_a_parameter_that_gets_new_ones(ctx):
 def test_a_tensor_in_use_is_not_moved_to_shared_memory(ctx, strategy, monkeypatch):
     monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
     model, out = torch.nn.Linear(20_000, 1, bias=False), torch.zeros(20_000)
-    region = ctx.register(model.state_dict()["weight"])
+    region = ctx.register(model.state_dict())
     transfer = ctx.transfer().recv_into(model.weight[0, :4])
 
     def assert_refused():

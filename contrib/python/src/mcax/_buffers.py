@@ -1,6 +1,10 @@
 """Finds the memory of arrays and tensors, without copying them, and the CUDA streams that work on it."""
 
 import array
+import ctypes
+import errno
+import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +14,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from . import _core, _torch
 from ._errors import InvalidError, UnsupportedError
 from ._types import Buffer, Buffers, Integers, Stream
-from ._view import CPU_ACCESSIBLE, CUDA, CUDA_MANAGED, DEVICE_NAMES, StreamSource, View, contiguous_strides, reject
+from ._view import (
+    CPU_ACCESSIBLE,
+    CUDA,
+    CUDA_MANAGED,
+    CUDA_PINNED,
+    DEVICE_NAMES,
+    StreamSource,
+    View,
+    contiguous_strides,
+    reject,
+)
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -68,10 +82,12 @@ def _view_of_dlpack(buffer: Buffer, argument: str) -> View:
     except (BufferError, RuntimeError, TypeError) as error:
         reject(buffer, argument, f"refuses to export its memory through DLPack: {error}")
     device, index, address, type_code, bits, raw_shape, raw_strides = _core.describe_tensor(capsule)
-    if bits % 8:
-        reject(buffer, argument, f"has elements of {bits} bits; use a view of it with a type of whole bytes")
-    shape, item_size = tuple(array.array("q", raw_shape)), bits // 8
-    strides = [stride * item_size for stride in array.array("q", raw_strides or b"")]
+    shape, steps = tuple(array.array("q", raw_shape)), array.array("q", raw_strides or b"")
+    item_size, strides = bits // 8, [step * (bits // 8) for step in steps]
+    if bits % 8:  # the elements are packed, so they can be described only as a row of bytes
+        if steps and not View(None, 0, shape, steps, 1, "").is_contiguous:
+            reject(buffer, argument, f"has elements of {bits} bits and is not contiguous; pass a contiguous copy")
+        shape, item_size, strides = ((math.prod(shape) * bits + 7) // 8,), 1, [1]
     stream = None
     if device in (CUDA, CUDA_MANAGED):
         named = _named_stream(buffer)
@@ -95,7 +111,7 @@ def _view_of_cuda_array(buffer: Buffer, argument: str) -> View:
     named = interface.get("stream")
     key = (type(buffer), named, address if named in (1, 2) else None)
     stream = StreamSource(key, partial(_named_stream, buffer))
-    return View(buffer, address, shape, strides, item_size, dtype, is_read_only, CUDA, stream)
+    return View(buffer, address, shape, strides, item_size, dtype, is_read_only, CUDA, stream, may_be_pinned=True)
 
 
 def _view_of(buffer: Buffer, argument: str) -> View:
@@ -131,6 +147,20 @@ def _why_unclaimed(context: "Context", view: View) -> str | None:
     return None
 
 
+def _cpu_can_read(address: int) -> bool:
+    """The kernel reports a bad address where a read by this process would crash it."""
+    reader, writer = os.pipe()
+    try:
+        return os.write(writer, (ctypes.c_char * 1).from_address(address)) == 1
+    except OSError as error:
+        if error.errno != errno.EFAULT:
+            raise
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
 def view_of(context: "Context", buffer: Buffer, argument: str) -> View:
     """Describes a buffer of any layout, or raises. `argument` is the parameter's name, for error messages.
 
@@ -144,6 +174,8 @@ def view_of(context: "Context", buffer: Buffer, argument: str) -> View:
     if 0 in view.shape:
         return view._replace(stream=None)
     if reason := _why_unclaimed(context, view):
+        if view.may_be_pinned and _cpu_can_read(view.address):
+            return view._replace(device=CUDA_PINNED)
         device = DEVICE_NAMES.get(view.device, f"type {view.device}")
         raise UnsupportedError(f"`{argument}` ({type(buffer).__name__}) is on a {device} device, and {reason}")
     return view
@@ -173,7 +205,7 @@ def buffer_ref(context: "Context", buffer: Buffer, argument: str, writable: bool
         return ref
     view = contiguous_view_of(context, buffer, argument, writable)
     if done and view.stream:
-        follow_stream(done, view.stream, view.address)
+        follow_stream(done, view.stream, view.gpu_address)
     return view.keepalive, view.address, view.extent
 
 

@@ -7,10 +7,10 @@ from ._errors import InvalidError
 from ._types import Buffer
 
 # DLPack's numbers for the types of device. They are used for every kind of buffer.
-CPU, CUDA, ROCM, CUDA_MANAGED = 1, 2, 10, 13
+CPU, CUDA, CUDA_PINNED, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13
 DEVICE_NAMES = {CUDA: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", ROCM: "ROCm", 14: "oneAPI"}
 # Plain memory, CUDA's and ROCm's pinned memory, and CUDA's managed memory.
-CPU_ACCESSIBLE = {CPU, 3, 11, CUDA_MANAGED}
+CPU_ACCESSIBLE = {CPU, CUDA_PINNED, 11, CUDA_MANAGED}
 
 
 class StreamSource(NamedTuple):
@@ -34,6 +34,13 @@ class View(NamedTuple):
     is_read_only: bool = False
     device: int = CPU
     stream: StreamSource | None = None
+    may_be_pinned: bool = False
+    """Its library does not say whether it is on a GPU or in pinned host memory."""
+
+    @property
+    def gpu_address(self) -> int:
+        """An address that tells the GPU of its stream, or 0 for the calling thread's GPU."""
+        return 0 if self.device == CUDA_PINNED else self.address
 
     @property
     def extent(self) -> int:
