@@ -93,7 +93,19 @@ FUNCTION(unfilled_bytearray)
     return PyArg_ParseTuple(args, "n", &size) ? PyByteArray_FromStringAndSize(NULL, size) : NULL;
 }
 
+/* The same for bytes, which must be filled before anyone reads or hashes them. */
+FUNCTION(unfilled_bytes)
+{
+    Py_ssize_t size;
+    return PyArg_ParseTuple(args, "n", &size) ? PyBytes_FromStringAndSize(NULL, size) : NULL;
+}
+
 PyMethodDef buffer_functions[] = {
-    EXPORT(unfilled_bytearray), EXPORT(plain_buffer_ref), EXPORT(view_address),
-    EXPORT(describe_tensor),    EXPORT(check_gpu_memory), {0},
+    EXPORT(unfilled_bytearray),
+    EXPORT(unfilled_bytes),
+    EXPORT(plain_buffer_ref),
+    EXPORT(view_address),
+    EXPORT(describe_tensor),
+    EXPORT(check_gpu_memory),
+    {0},
 };

@@ -5,10 +5,11 @@
  */
 #include "core.h"
 
+static const char closed_text[] = "the region is closed; register the buffers again";
+
 int as_region(PyObject *capsule, struct region **region)
 {
-    return as_open(capsule, (void **)region) &&
-           (!(*region)->is_closing || raise_text(MCAX_INVALID, "the region is closed; register the buffers again"));
+    return as_open(capsule, (void **)region) && (!(*region)->is_closing || raise_text(MCAX_INVALID, closed_text));
 }
 
 /* The entry is missing if a shutdown has cleared the dict. An exception may be on its way out, and must survive. */
@@ -97,7 +98,10 @@ FUNCTION(deregister)
     Py_RETURN_TRUE;
 }
 
-/* Starts to wait until deregister would not wait. Raises BusyError while another thread is calling that. */
+/*
+ * Revokes the key, which also ends other threads' wait_signal, and starts to wait until deregister would not wait.
+ * Raises BusyError while another thread is calling that.
+ */
 FUNCTION(revoke)
 {
     struct completion *completion;
@@ -105,8 +109,8 @@ FUNCTION(revoke)
     PyObject *capsule;
     if (!PyArg_ParseTuple(args, "O&O", as_open, &completion, &capsule) || !as_open(capsule, (void **)&region))
         return NULL;
-    if (!region->region || region->callers > 0)
-        return raise_text(MCAX_BUSY, "another thread is using this region");
+    if (!region->region)
+        return raise_text(MCAX_BUSY, "another thread is closing this region");
     if (!completion_begin_call(completion, capsule))
         return NULL;
     region->is_closing = true;
@@ -124,6 +128,8 @@ FUNCTION(wait_signal)
     region->callers++;
     mcax_status_t status = WITHOUT_GIL(mcax_wait_signal(region->region, offset, &value, timeout_ms));
     region->callers--;
+    if (status == MCAX_REVOKED && region->is_closing) /* the same error as if it had closed between two calls */
+        return raise_text(MCAX_INVALID, closed_text);
     return status == MCAX_OK ? Py_BuildValue("(K)", value) : wait_result(status);
 }
 

@@ -318,3 +318,78 @@ def test_two_tasks_close_one_region(ctx, start):
     asyncio.run(main())
     with pytest.raises(mcax.RevokedError):
         ctx.attach(region.key)
+
+
+def test_a_second_event_loop_waits_beside_the_first(ctx, me):
+    """The second is the one in which progress runs an async callback."""
+    out = bytearray(5)
+
+    async def receive(_):
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.01, ctx.send, me, b"hello", 3)
+        await ctx.recv_into_async(out, 3)
+        loop.call_later(0.01, ctx.send, me, b"", 4)
+        await ctx.probe_async(4, mask=4)
+        await ctx.send_async(me, out, 2)
+
+    async def main():
+        first = asyncio.create_task(ctx.recv_async(2))
+        await asyncio.sleep(0)
+        assert await asyncio.to_thread(ctx.progress, 60)
+        return await first
+
+    ctx.on_message(1, receive)
+    ctx.send(me, b"", 1)
+    assert asyncio.run(main()).data == b"hello"
+
+
+def test_a_loop_that_cannot_watch_the_descriptor_leaves_no_receive_behind(ctx, me):
+    class WithoutReaders(asyncio.SelectorEventLoop):
+        def add_reader(self, *_):
+            raise NotImplementedError
+
+    with asyncio.Runner(loop_factory=WithoutReaders) as runner, pytest.raises(NotImplementedError):
+        runner.run(ctx.recv_into_async(bytearray(5)))
+    ctx.send(me, b"hello")
+    assert ctx.recv(timeout=60).data == b"hello"
+
+
+def test_unfinished_async_callbacks_are_bounded(ctx, me):
+    async def main():
+        released, started = asyncio.Event(), []
+
+        async def handle(message):
+            started.append(int(message.data))
+            await released.wait()
+
+        async def serve(count):
+            while len(started) < count:
+                await ctx.progress_async()
+                await asyncio.sleep(0)
+
+        ctx.on_message(1, handle)
+        for number in range(1100):
+            ctx.send(me, b"%d" % number, 1)
+        await serve(1024)
+        server = asyncio.create_task(serve(1100))
+        await asyncio.sleep(0.05)
+        assert len(started) == 1024 and not ctx.progress()
+        with pytest.raises(mcax.BusyError, match="use progress_async"):
+            ctx.progress(None)
+        released.set()
+        await server
+        assert started == list(range(1100))
+
+    asyncio.run(main())
+
+
+def test_a_transfer_can_be_used_after_its_async_with_block_has_raised(ctx, me):
+    async def main():
+        transfer = ctx.transfer()
+        with pytest.raises(KeyError):
+            async with transfer:
+                transfer.recv_into(bytearray(1), 77)
+                raise KeyError
+        assert await transfer.send(me, b"x") == []
+
+    asyncio.run(main())

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,6 +170,70 @@ def test_a_message_that_a_cancelled_task_had_goes_to_the_task_that_waits(ctx, me
             assert (await second).size == 3 and first.cancelled()
 
     asyncio.run(main())
+
+
+async def cancel_after_arrival(ctx, me, messages, capacity=9, meanwhile=lambda: None):
+    """Has a recv_into_async receive each message, and cancels their tasks, the last first, before they learn of it."""
+    tasks = [asyncio.create_task(ctx.recv_into_async(bytearray(capacity))) for _ in messages]
+    await asyncio.sleep(0)
+    result = meanwhile()
+    for message in messages:
+        ctx.send(me, message)
+    ctx.send(me, b"", 1)
+    ctx.recv(1)
+    for task in tasks[::-1]:
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert all(task.cancelled() for task in tasks)
+    return result
+
+
+def test_messages_that_are_set_aside_keep_their_order(ctx, me):
+    asyncio.run(cancel_after_arrival(ctx, me, [b"1", b"", b"33"]))
+    assert [ctx.recv(timeout=60).data for _ in range(3)] == [b"1", b"", b"33"]
+
+
+def test_a_truncated_message_of_a_cancelled_task_is_reported(ctx, me):
+    asyncio.run(cancel_after_arrival(ctx, me, [b"12"], capacity=1))
+    with pytest.raises(mcax.TruncatedError, match="2 bytes was lost.*room for only 1"):
+        ctx.recv(timeout=60)
+
+
+def test_a_message_that_is_set_aside_is_copied_once(ctx, me):
+    message = bytes(range(256)) * (32 << 10)
+    tracemalloc.start()
+    try:
+        asyncio.run(cancel_after_arrival(ctx, me, [message], capacity=len(message)))
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * len(message)  # the task's buffer, and the copy
+    finally:
+        tracemalloc.stop()
+    assert ctx.recv(timeout=60).data == message
+
+
+def test_a_thread_that_waits_in_recv_into_gets_a_message_that_is_set_aside(ctx, me):
+    def start_thread():
+        receiving = threads.submit(ctx.recv_into, out, timeout=30)
+        with pytest.raises(TimeoutError):
+            receiving.result(0.1)
+        return receiving
+
+    with ThreadPoolExecutor(1) as threads:
+        out = bytearray(3)
+        receiving = asyncio.run(cancel_after_arrival(ctx, me, [b"abc"], meanwhile=start_thread))
+        assert receiving.result() == mcax.Message(me, 3, 0) and out == b"abc"
+
+
+def test_a_callback_gets_a_message_that_is_set_aside(ctx, me):
+    async def main():
+        waiting = asyncio.create_task(ctx.progress_async())
+        await cancel_after_arrival(ctx, me, [b"abc"])
+        await asyncio.sleep(0.01)
+        ctx.on_message(0, seen.append)
+        await asyncio.wait_for(waiting, 30)
+
+    seen = []
+    asyncio.run(main())
+    assert seen == [mcax.Message(me, 3, 0, b"abc")] and ctx.probe() is None
 
 
 def send_numbers(ctx, parent, count, as_objects):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,9 +73,8 @@ def test_a_reply_that_comes_too_late_does_not_stay_queued(ctx, me, soon):
     """The test plays a receiver whose reply crosses the withdrawal."""
     with pytest.raises(mcax.TimedOutError):
         ctx.send_object(me, np.zeros(WORDS), timeout=0.01)
-    _, reply_tag, _ = pickle.loads(ctx.recv(timeout=60).data.removeprefix(b"mcax-ob1"))
-    ctx.send(me, b"", reply_tag)
-    assert ctx.probe(reply_tag, timeout=60)
+    ctx.recv(timeout=60)  # it replies that it is not recv_object
+    assert ctx.probe(mask=0, timeout=60)
 
     def is_discarded():
         ctx.send_object(me, None)
@@ -125,3 +123,50 @@ def test_a_plain_message_is_not_unpickled(ctx, me):
     with pytest.raises(TypeError, match="pickle"):
         ctx.send_object(me, [np.zeros(WORDS), (each for each in "unpicklable")])
     assert ctx.probe(mask=0) is None
+
+
+@on_every_btl
+@pytest.mark.parametrize("padding", [0, 1 << 20])
+def test_discarding_an_object_ends_its_send(ctx, me, padding):
+    ctx.send(me, b"plain", 5)
+    with ThreadPoolExecutor(1) as threads:
+        sending = threads.submit(ctx.send_object, me, (np.zeros(WORDS), bytes(padding)), 4, timeout=30)
+        assert ctx.probe(4, timeout=60) and ctx.discard(4, mask=mcax.EXACT_TAG - 1) == 2
+        sending.result()
+    assert ctx.probe(mask=0) is None
+
+
+@pytest.mark.parametrize("is_by_callback", [False, True])
+def test_an_object_that_is_taken_as_a_plain_message_fails_its_send(ctx, me, is_by_callback):
+    with ThreadPoolExecutor(1) as threads:
+        ctx.on_message(0, bool if is_by_callback else None)
+        sending = threads.submit(ctx.send_object, me, np.zeros(WORDS), timeout=30)
+        assert ctx.progress(60) if is_by_callback else ctx.recv(timeout=60)
+        with pytest.raises(mcax.CancelledError, match="use recv_object"):
+            sending.result()
+
+
+def test_the_reply_to_an_object_is_never_queued(ctx, me):
+    """The pickle is so long that the sender's task sleeps in its send, and it does not run again before the probe."""
+
+    async def main():
+        sending = asyncio.create_task(ctx.send_object_async(me, (np.zeros(WORDS), bytes(8 << 20))))
+        await asyncio.sleep(0)
+        ctx.recv_object(timeout=60)
+        assert ctx.probe(mask=0, timeout=0.05) is None
+        await sending
+
+    asyncio.run(main())
+
+
+def withdraw_and_leave(ctx, parent):
+    with pytest.raises(mcax.TimedOutError):
+        ctx.send_object(parent, np.zeros(WORDS), timeout=0.01)
+    ctx.send_object(parent, "later")
+
+
+def test_a_withdrawn_object_is_passed_over_after_its_sender_has_closed(ctx, start, soon):
+    child = start(withdraw_and_leave)
+    child.join()
+    soon(lambda: not ctx.transport(child.peer))
+    assert ctx.recv_object(timeout=60).value == "later"

@@ -1,5 +1,6 @@
 """One-sided operations, revocation, and the results and errors of a transfer."""
 
+import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -242,3 +243,16 @@ def test_a_queue_gives_transfers_as_they_finish_or_fail(ctx, me):
     assert sum(len(queue.take(0)) for _ in range(4)) == 998
     with pytest.raises(mcax.Error, match="clos"):
         queue.take()
+
+
+def test_one_try_at_closing_revokes_a_region_that_another_thread_waits_on(ctx):
+    region = ctx.register(np.zeros(8, np.int64), writable=True)
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(region.wait_signal, 0, 0)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.02)
+        with contextlib.suppress(mcax.TimedOutError):
+            region.close(0)
+        assert isinstance(waiting.exception(60), mcax.InvalidError)
+    with pytest.raises(mcax.RevokedError):
+        ctx.attach(region.key).put(bytes(8))

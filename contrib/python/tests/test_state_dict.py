@@ -1,6 +1,8 @@
 """Publishing named tensors, and reading them, or shards of them, into any layout."""
 
 import asyncio
+import struct
+import threading
 
 import numpy as np
 import pytest
@@ -125,3 +127,23 @@ def test_a_read_from_another_process_ends_at_its_deadline(ctx, start):
     assert not ours["columns"].any()
     asyncio.run(remote.get_state_dict_async(ours, shards))
     assert np.array_equal(ours["columns"], np.arange(1 << 20).reshape(1024, 1024)[:, 512:768])
+
+
+@pytest.mark.parametrize(
+    "text", [b"[" * 200_000, b'{"x":[-16,[2],[4],4,"int32"]}', b'{"x":[8,[2],[-4],4,"int32"]}'], ids=range(3)
+)
+def test_a_catalog_that_is_too_deep_or_points_backwards_is_refused(ctx, text):
+    remote = ctx.attach(ctx.register(b"mcax-sd1" + struct.pack("<Q", len(text)) + text + bytes(64)).key)
+    with pytest.raises(mcax.InvalidError, match="catalog is damaged"):
+        remote.get_state_dict({"x": np.zeros(2, np.int32)})
+
+
+def test_a_transposed_tensor_is_rearranged_off_the_event_loop(ctx):
+    class Noting(np.ndarray):
+        def __setitem__(self, index, value):
+            threads.append(threading.current_thread())
+            super().__setitem__(index, value)
+
+    threads, theirs, ours = [], np.arange(12).reshape(3, 4), np.zeros((4, 3), int).T.view(Noting)
+    asyncio.run(ctx.attach(ctx.publish({"x": theirs}).key).get_state_dict_async({"x": ours}))
+    assert np.array_equal(ours, theirs) and len(threads) == 1 and threads[0] is not threading.current_thread()

@@ -24,6 +24,18 @@ class Layout(NamedTuple):
     buffer_size: int
 
 
+class _Side(NamedTuple):
+    """How _core.build_spans checks the entries of one side's list, and turns them into offsets."""
+
+    unit: int
+    """The bytes from one entry's value to the next: the size of a page, or 1 for offsets."""
+    extent: int
+    """The bytes from there that must lie within `limit`."""
+    limit: int
+    start: int
+    """What is added to each offset after the check."""
+
+
 def pack(triples: Iterable[tuple[int, int, int]]) -> bytes:
     """Returns spans or strides as a C array."""
     words = array.array("Q")
@@ -63,7 +75,7 @@ def of_spans(
     else:
         offsets, size = _columns(local_offsets=local_offsets, remote_offsets=remote_offsets), operator.index(sizes)
     extent = size if isinstance(size, int) else 0
-    sides = (1, extent, local.size, 0), (1, extent, remote.size, 0)
+    sides = [_Side(unit=1, extent=extent, limit=layout.size, start=0) for layout in (local, remote)]
     spans, outside = _core.build_spans(offsets[0], offsets[1], size, *sides)
     if outside:
         index, side = outside
@@ -123,7 +135,7 @@ def of_pages(
     page_bytes = operator.index(page_bytes)
     if page_bytes < 1:
         raise InvalidError(f"`page_bytes` must be 1 or more, not {page_bytes}")
-    ours, theirs = _layers(local, local_layers, 0), _layers(remote, remote_layers, 1)
+    ours, theirs = _layers(local, local_layers, side=0), _layers(remote, remote_layers, side=1)
     if len(ours) != len(theirs):
         raise InvalidError(
             f"the local side has {len(ours)} layers and the remote {len(theirs)}; pass a buffer for each layer, or "
@@ -146,13 +158,13 @@ def of_pages(
             strides.append((heads.rows, heads.local_heads * head, heads.remote_heads * head))
 
     sides = (
-        (page_bytes, page_bytes, local.buffer_size, local_start),
-        (remote_page, remote_page, remote.buffer_size, remote_start),
+        _Side(unit=page_bytes, extent=page_bytes, limit=local.buffer_size, start=local_start),
+        _Side(unit=remote_page, extent=remote_page, limit=remote.buffer_size, start=remote_start),
     )
     spans, outside = _core.build_spans(ids[0], ids[1], size, *sides)
     if outside:
         index, side = outside
-        page, _, layer_size, _ = sides[side]
+        page, layer_size = sides[side].unit, sides[side].limit
         raise DeniedError(
             f"entry {index} lies outside {_PLACES[side]}: its page id is {_entry(ids[side], index)}, and a layer there "
             f"has {layer_size // page} pages of {page} bytes"

@@ -15,14 +15,14 @@ from ._buffers import buffer_ref
 from ._callbacks import Callbacks
 from ._errors import InvalidError, TimedOutError
 from ._event_loop import Dispatcher, may_await_at_exit, wait_in_thread
-from ._inbox import Inbox
+from ._inbox import Inbox, plain_message
 from ._queue import TransferQueue
 from ._ranges import READ, WRITE, Ranges
 from ._region import Region
 from ._remote import Remote
 from ._transfer import ENVELOPE, Transfer, as_str, read_envelope
 from ._types import ANY_PEER, EXACT_TAG, Buffer, Buffers, Component, Message, Parameter, Peer, ReceivedObject, Text
-from ._waiting import SLICE_MS, check_timeout, is_interrupt_or_exit, wait_for
+from ._waiting import SLICE_MS, check_timeout, countdown, is_interrupt_or_exit, wait_for
 
 
 def _setting(name: str, value: object) -> bytes:
@@ -61,7 +61,8 @@ class Context:
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._handle)
+        # From Python 3.12 on, two threads can get here at once, and they must get the same one.
+        return cast(Dispatcher, vars(self).setdefault("_dispatcher", Dispatcher(self._handle)))
 
     def close(self, timeout: float | None = None) -> None:
         """Delivers completed sends, cancels unfinished operations and revokes every region.
@@ -110,7 +111,7 @@ class Context:
 
     def transfer(self, *, follow_streams: bool | None = None) -> Transfer:
         """Returns a new Transfer, on which to start operations. `follow_streams` overrides the context's choice."""
-        return Transfer(self, None, follow_streams)
+        return Transfer(self, follow_streams=follow_streams)
 
     def transfer_queue(self) -> TransferQueue:
         """Returns a new TransferQueue, which tells which of many transfers have finished."""
@@ -178,7 +179,7 @@ class Context:
         # No Transfer is made unless it is needed: a small send completes in less time than that takes.
         done = _core.completion(self._handle)
         try:
-            ref = buffer_ref(self, data, "data", False, done if self._follows_streams else None)
+            ref = buffer_ref(self, data, "data", writable=False, done=done if self._follows_streams else None)
             _core.send(done, ref, peer, tag, False)
             if not _core.wait(done, 0):
                 Transfer(self, done)._wait_or_cancel(timeout)
@@ -202,22 +203,26 @@ class Context:
             return self._inbox.receive_into(self, out, tag, source, timeout)
         done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
         try:
-            ref = buffer_ref(self, out, "out", True, done if self._follows_streams else None)
+            ref = buffer_ref(self, out, "out", writable=True, done=done if self._follows_streams else None)
             _core.recv(done, ref, source, tag, envelope)
-            if not _core.wait(done, SLICE_MS if timeout is None else 0):
-                Transfer(self, done)._wait_or_cancel(timeout, None)
-            return read_envelope(envelope)
+            if _core.wait(done, SLICE_MS if timeout is None else 0):
+                return read_envelope(envelope)
+            transfer, time_left = Transfer(self, done), countdown(timeout)
+            with self._inbox.until_set_aside(transfer, tag, source):
+                transfer._wait_or_cancel(timeout, grace=None)
+                return read_envelope(envelope)
         except BaseException as error:
             transfer = Transfer(self, done)
             transfer._outputs.append((read_envelope, envelope))
             transfer._cancel_if_interrupted(error)
             raise
+        return self._inbox.receive_into(self, out, tag, source, time_left())
 
     async def recv_into_async(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> Message:
         """Like recv_into, as a coroutine.
 
         If its task is cancelled after a message has matched, the task ends once that has arrived, and a copy of it goes
-        to the next matching receive.
+        to the next matching receive. If it was too long for `out`, that receive raises TruncatedError.
         """
         return await self._inbox.receive_into_async(self, out, tag, source)
 
@@ -230,11 +235,11 @@ class Context:
         sender can hold up. Raises TimedOutError or PeerLostError. If the call ends at `data_timeout` or by Ctrl-C, a
         later receive returns its message, and meanwhile other peers' messages are received.
         """
-        return self._inbox.receive(self, tag, source, timeout, data_timeout).message
+        return plain_message(self._inbox.receive(self, tag, source, timeout, data_timeout))
 
     async def recv_async(self, tag: int = 0, source: Peer = ANY_PEER) -> Message:
         """Like recv, as a coroutine. If its task is cancelled, the message goes to a later receive."""
-        return (await self._inbox.receive_async(self, tag, source)).message
+        return plain_message(await self._inbox.receive_async(self, tag, source))
 
     def probe(
         self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG, timeout: float | None = 0
@@ -293,7 +298,12 @@ class Context:
         if callback is not None:
             # The entry is kept after a later None, for messages that the library has handed over already.
             self._callbacks.on_message[tag] = callback
+            self._callbacks.tags.add(tag)
+        else:
+            self._callbacks.tags.discard(tag)
         _core.on_message(self._handle, tag, callback is not None)
+        if self._inbox.set_aside:
+            self._dispatcher.recheck()
 
     def on_peer_lost(self, callback: Callable[[Peer], object] | None) -> None:
         """Makes progress call `callback(peer)` once for each peer that closes, disconnects or dies. None stops that."""
@@ -307,9 +317,9 @@ class Context:
         exception propagates from this call, and the remaining callbacks run in the next.
 
         A callback that is an `async def` becomes a task of the running event loop. If there is none, it runs to its end
-        in a loop of its own.
+        in a loop of its own. While the running loop has 1024 such tasks unfinished, no callback of any kind starts.
         """
-        return bool(wait_for(partial(self._callbacks.run, self._handle, limit), timeout))
+        return bool(wait_for(partial(self._callbacks.run, self, limit), timeout))
 
     async def progress_async(self, *, limit: int | None = 64) -> None:
         """Like progress with no timeout, as a coroutine. It always lets the loop's other tasks run first."""
@@ -372,7 +382,7 @@ class Context:
         return Ranges.of(self, buffer, "buffer", writable)
 
     def _after_streams(self, ranges: Ranges, follow_streams: bool | None) -> Transfer:
-        transfer = Transfer(self, None, follow_streams)
+        transfer = Transfer(self, follow_streams=follow_streams)
         if transfer._follows_streams:
             ranges.follow_streams(transfer._completion)
         return transfer

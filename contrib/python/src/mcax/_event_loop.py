@@ -1,12 +1,13 @@
 """Waiting in an asyncio event loop."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
 from . import _core
-from ._errors import BusyError, Error
+from ._errors import Error
 from ._waiting import SLICE_MS, Attempt, is_interrupt_or_exit
 
 T = TypeVar("T")
@@ -23,11 +24,14 @@ class Dispatcher:
     tells which completions have finished, and only their tasks wake. So an idle task costs nothing.
 
     A wait that is no operation, such as that for a callback, gives a condition instead, which is tested at each event.
+
+    A context has one descriptor, so only one event loop at a time can own the dispatcher. Tasks of other loops poll.
     """
 
     def __init__(self, context_handle: object) -> None:
         self._context = context_handle
         self._queue = _core.queue(context_handle)
+        self._owner_lock = threading.RLock()  # guards changes of `_loop`, whose thread alone uses the fields below
         self._loop: asyncio.AbstractEventLoop | None = None
         self._fd: int | None = None  # set while the loop watches the descriptor
         self._retry: asyncio.Handle | None = None  # set while a dispatch is scheduled, since arming failed
@@ -37,37 +41,47 @@ class Dispatcher:
 
     async def sleep_until_finished(self, done: object) -> None:
         """May return early, if the completion still has the watch of an earlier sleep that was cancelled."""
-        cookie, future = id(done), self._new_future()
-        _core.watch(self._queue, done, cookie)
-        self._by_cookie[cookie] = future
+        cookie, loop = id(done), asyncio.get_running_loop()
+        if not self._claim(loop):
+            return await asyncio.sleep(_PAUSE_SECONDS)
+        future = self._by_cookie[cookie] = loop.create_future()
         try:
+            _core.watch(self._queue, done, cookie)
             self._arm()
             await future
         finally:
             if self._by_cookie.get(cookie) is future:
                 del self._by_cookie[cookie]
-            self._stop_if_idle()
+            self._release_if_idle(loop)
 
     async def sleep_until(self, condition: Callable[[], object]) -> None:
         """Returns after an event at which `condition` is true. If that raises, so does this."""
-        future = self._new_future()
+        loop = asyncio.get_running_loop()
+        if not self._claim(loop):
+            return await poll_until(condition)
+        future = loop.create_future()
         self._conditions[future] = condition
         try:
             self._arm()
             await future
         finally:
             self._conditions.pop(future, None)
-            self._stop_if_idle()
+            self._release_if_idle(loop)
 
-    def _new_future(self) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        if loop is not self._loop:
-            if self._loop and not self._loop.is_closed() and (self._by_cookie or self._conditions):
-                raise BusyError("another event loop is waiting on this context; give each loop its own")
-            self._by_cookie.clear()
-            self._conditions.clear()
-            self._loop, self._fd, self._retry = loop, None, None
-        return loop.create_future()
+    def recheck(self) -> None:
+        """Has the conditions tested again, after a change that is no event of the library. Any thread may call it."""
+        if (loop := self._loop) and self._conditions:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(lambda: self._dispatch() if self._loop is loop else None)
+
+    def _claim(self, loop: asyncio.AbstractEventLoop) -> bool:
+        """Makes `loop` the owner unless another is, and returns whether it is."""
+        with self._owner_lock:
+            if self._loop is None or self._loop.is_closed():
+                self._by_cookie.clear()
+                self._conditions.clear()
+                self._loop, self._fd, self._retry = loop, None, None
+            return self._loop is loop
 
     def _arm(self) -> None:
         if self._retry or not self._loop:
@@ -98,7 +112,12 @@ class Dispatcher:
                     self._wake(future)
             except Exception as error:
                 future.set_exception(error)
-        self._arm()
+        try:
+            self._arm()
+        except Exception as error:  # nothing would wake the tasks again
+            for future in [*self._by_cookie.values(), *self._conditions]:
+                if not future.done():
+                    future.set_exception(error)
 
     def _wake(self, future: asyncio.Future[None]) -> None:
         self._fruitless_tries = 0
@@ -109,13 +128,20 @@ class Dispatcher:
             self._retry.cancel()
             self._retry = None
 
-    def _stop_if_idle(self) -> None:
-        if self._by_cookie or self._conditions:
-            return
-        self._cancel_retry()
-        if self._loop and self._fd is not None:
-            self._loop.remove_reader(self._fd)
-        self._fd = None
+    def _release_if_idle(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._owner_lock:
+            if self._loop is not loop or self._by_cookie or self._conditions:
+                return
+            self._cancel_retry()
+            if self._fd is not None:
+                loop.remove_reader(self._fd)
+            self._loop = self._fd = None
+
+
+async def poll_until(condition: Callable[[], object]) -> None:
+    """The wait of a task that cannot use the dispatcher."""
+    while not condition():
+        await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def despite_cancellation(wait: Callable[[], Awaitable[object]]) -> None:

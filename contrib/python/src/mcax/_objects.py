@@ -1,10 +1,10 @@
 """The protocol of send_object and recv_object.
 
-An object is one message on its tag, so the objects of many threads cannot interleave. The message has a magic string, a
+An object is one message on its tag, so the objects of many threads cannot interleave. The message has a prefix, a
 pickled header, and the object's pickle without its parts, which are its large arrays and tensors.
 
 The sender registers the parts as one region, whose key is in the header. The receiver reads them into new memory, and
-then sends a reply on a random tag that the header also gives. The reply is empty, or says why the read failed. A sender
+then sends a reply on a random tag that the prefix gives. The reply is empty, or says why the read failed. A sender
 that gives up closes the region, and the receiver then passes over that object.
 """
 
@@ -22,6 +22,7 @@ from ._buffers import view_of
 from ._errors import CancelledError, Error, InvalidError, RevokedError, TimedOutError
 from ._event_loop import despite_cancellation, may_await_at_exit
 from ._inbox import Arrival
+from ._object_prefix import MAGIC, PREFIX, REPLY_BYTES, release_sender
 from ._ranges import READ, Ranges
 from ._region import Region
 from ._steps import Steps, run_steps, run_steps_async
@@ -32,8 +33,6 @@ from ._waiting import CANCEL_GRACE_SECONDS, countdown, wait_for
 if TYPE_CHECKING:
     from ._context import Context
 
-_MAGIC = b"mcax-ob1"
-_REPLY_BYTES = 512
 # A reply can cross the closing of its region. It would stay queued for ever, so it is discarded once it has had time.
 _LATE_REPLY_SECONDS = 1
 
@@ -62,18 +61,20 @@ class _Outgoing:
         self._context, self._peer, self._is_answered = context, peer, False
         self._ranges = _ranges_of(context, pickled.parts)
         self.region = Region(context, self._ranges, READ, is_temporary=True) if pickled.parts else None
-        self._reply_tag = secrets.randbelow(EXACT_TAG) if self.region else 0
-        header = self.region and (self.region.key, self._reply_tag, pickled.descriptions)
-        self._message = b"".join((_MAGIC, pickle.dumps(header), pickled.body))
+        self._reply_tag = 1 + secrets.randbelow(EXACT_TAG) if self.region else 0
+        self._reply_receive = Transfer(context)
+        header = self.region and (self.region.key, pickled.descriptions)
+        self._message = b"".join((PREFIX.pack(MAGIC, self._reply_tag), pickle.dumps(header), pickled.body))
 
     def steps(self, tag: int) -> Steps[None]:
         """The streams are always followed, since pickling may itself have queued a copy."""
-        transfer = Transfer(self._context)
+        transfer, reply = Transfer(self._context), bytearray(REPLY_BYTES)
+        if self.region:  # first, so that the reply is never queued, where a receive of any tag could take it
+            self._reply_receive.recv_into(reply, self._reply_tag, self._peer)
         self._ranges.follow_streams(transfer._completion)
         yield transfer.send(self._peer, self._message, tag)
         if self.region:
-            reply = bytearray(_REPLY_BYTES)
-            yield transfer.recv_into(reply, self._reply_tag, self._peer)
+            yield self._reply_receive
             self._is_answered = True
             if fault := reply.rstrip(b"\0").decode(errors="replace"):
                 raise CancelledError(f"peer {self._peer} could not receive the object: {fault}")
@@ -84,6 +85,7 @@ class _Outgoing:
         The region then ends with that transfer, even if the caller drops it.
         """
         if self.region:
+            self._reply_receive.cancel()
             is_closed = wait_for(self.region._deregister, grace)
             if not self._is_answered:
                 self._context._unanswered_objects.append((time.monotonic() + _LATE_REPLY_SECONDS, self._reply_tag))
@@ -124,7 +126,7 @@ async def send_async(context: "Context", peer: Peer, value: object, tag: int) ->
                 async with asyncio.timeout(CANCEL_GRACE_SECONDS):
                     await outgoing.region.close_async()
     finally:
-        outgoing.release(0)
+        outgoing.release(grace=0)
 
 
 # ---- Receiving ----
@@ -136,43 +138,44 @@ class _Incoming:
 
     file: io.BytesIO
     parts: list[Buffer] = field(default_factory=list)
-    reply_tag: int | None = None
 
 
 def _start_reading(arrival: Arrival) -> _Incoming:
     transfer, (source, _, tag, data) = arrival.transfer, arrival.message
     context, incoming = transfer._context, _Incoming(io.BytesIO(data or b""))
     try:
-        if incoming.file.read(len(_MAGIC)) != _MAGIC:
+        prefix = incoming.file.read(PREFIX.size)
+        if len(prefix) < PREFIX.size or not prefix.startswith(MAGIC):
             raise InvalidError(
                 f"the message from peer {source} with the tag {tag} is not from send_object, and was dropped; give "
                 "objects a tag of their own"
             )
         if header := pickle.load(incoming.file):
-            key, reply_tag, descriptions = header
-            incoming.reply_tag = reply_tag
+            if not context.transport(source):
+                raise RevokedError("the sender is lost, so its send has failed and nothing is left to read")
+            (key, descriptions), reply_tag = header, PREFIX.unpack(prefix)[1]
             incoming.parts = [_pickling.allocate(description) for description in descriptions]
             ranges = _ranges_of(context, incoming.parts)
             transfer._follows_streams = True  # earlier kernels may still use memory that PyTorch has just handed out
             batch = _batches.pack([(0, 0, ranges.size)]), b""
-            transfer._start_batches(context.attach_later(key), [batch], False, ranges).notify(source, b"", reply_tag)
+            transfer._start_batches(context.attach_later(key), [batch], ranges, is_put=False).notify(
+                source, b"", reply_tag
+            )
     except Exception as error:
         transfer._error = transfer._error or error
     return incoming
 
 
 def _finish(arrival: Arrival) -> ReceivedObject | None:
-    """Returns None if the sender has withdrawn the object."""
-    incoming, source = arrival.follow_up, arrival.message.source
+    """Returns None if the sender has withdrawn the object, or was lost before the read began."""
+    incoming, source = arrival.incoming_object, arrival.message.source
     try:
         arrival.transfer.wait()
     except RevokedError:
         return None
     except Exception as error:
-        if incoming.reply_tag is not None:
-            with suppress(Error):
-                reply = f"{type(error).__name__}: {error}".encode(errors="replace")[:_REPLY_BYTES]
-                Transfer(arrival.transfer._context).send(source, reply, incoming.reply_tag)
+        fault = f"{type(error).__name__}: {error}"
+        release_sender(arrival.transfer._context, source, arrival.message.data, fault=fault)
         raise
     return ReceivedObject(source, _pickling.load(incoming.file, incoming.parts))
 

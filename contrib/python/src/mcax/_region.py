@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._errors import BusyError, CancelledError, InvalidError, TimedOutError
+from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._event_loop import despite_cancellation, may_await_at_exit
 from ._ranges import Ranges
 from ._waiting import is_interrupt_or_exit, wait_for
@@ -58,6 +58,7 @@ class Region:
         """Waits until the aligned 8-byte word at `offset` differs from `value`, and returns the word, unsigned.
 
         A peer's put_signal ends the wait at once, and any other change to the word within a millisecond or two.
+        Closing the region ends it with InvalidError.
         """
         changed = wait_for(partial(_core.wait_signal, self._handle, offset, value), timeout)
         if not isinstance(changed, tuple):
@@ -77,6 +78,8 @@ class Region:
         try:
             return _core.deregister(self._handle, timeout_ms)
         except BusyError:  # another thread is closing it, or has yet to return from a call with it
+            with suppress(Error):  # another thread has revoked it already, by closing it or the context
+                self._revoke().cancel()  # the caller may not try again, so the key must not stay valid
             time.sleep(min(timeout_ms, 1) / 1000)
             return False
 
@@ -104,7 +107,7 @@ class Region:
         while not self._deregister(0):
             try:
                 revocation = self._revoke()
-            except (BusyError, InvalidError):  # another thread is using the region, or closing the context
+            except (BusyError, InvalidError):  # another thread is closing the region or the context
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             with suppress(CancelledError):  # by the context's close

@@ -317,13 +317,13 @@ class Remote:
         Published tensors that `state_dict` lacks are not read. A name that is not published, or another shape or type,
         raises InvalidError before any tensor is changed. At the timeout, the read is aborted.
         """
-        run_steps(_state_dict.read(self, state_dict, shards or {}), timeout)
+        _state_dict.read(self, state_dict, shards or {}, timeout)
 
     async def get_state_dict_async(
         self, state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard] | None = None
     ) -> None:
         """Like get_state_dict, as a coroutine."""
-        await run_steps_async(_state_dict.read(self, state_dict, shards or {}))
+        await _state_dict.read_async(self, state_dict, shards or {})
 
     # ---- Closing ----
 

@@ -5,6 +5,7 @@ magic string and a length, and then that many bytes of JSON. For each name, it g
 element from the catalog's end, and its shape, strides, item size and type.
 """
 
+import asyncio
 import itertools
 import json
 import struct
@@ -16,8 +17,9 @@ from . import _batches, _core, _torch
 from ._batches import Batch
 from ._buffers import READ_ONLY, view_of
 from ._errors import InvalidError
+from ._event_loop import despite_cancellation
 from ._ranges import Ranges
-from ._steps import Steps
+from ._steps import Steps, run_steps, run_steps_async
 from ._types import Buffer, Shard, Stride, TensorInfo
 from ._view import View, contiguous_strides, reject
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 # The address of each of these views is an offset in the region.
 Catalog: TypeAlias = dict[str, View]
+# Tensors that have yet to be filled, each with the staging tensor that holds its elements.
+_Staged: TypeAlias = list[tuple[Buffer, Buffer]]
 
 _HEADER, _MAGIC = struct.Struct("<8sQ"), b"mcax-sd1"
 # How many faults an error message lists.
@@ -60,7 +64,7 @@ def ranges_to_publish(context: "Context", state_dict: Mapping[str, Buffer]) -> R
             size += memory[1]
         entries[name] = distinct[memory][0], view.shape, view.strides, view.item_size, view.dtype
     text = json.dumps(entries, separators=(",", ":")).encode()
-    ranges = Ranges.of(context, _HEADER.pack(_MAGIC, len(text)) + text, "catalog", False)
+    ranges = Ranges.of(context, _HEADER.pack(_MAGIC, len(text)) + text, "catalog", writable=False)
     for _, view, name in distinct.values():
         ranges.add_view(view, f"state_dict[{name!r}]")
     return ranges
@@ -74,8 +78,11 @@ def _parse_catalog(text: bytearray) -> Catalog:
                 type(each) is not int for each in (offset, item_size, *shape, *strides)
             ):
                 raise ValueError(f"the entry for {name!r} is malformed")
+            steps = [stride for length, stride in zip(shape, strides, strict=True) if length > 1]
+            if min(offset, item_size, *shape, *steps) < 0 or not isinstance(dtype, str):
+                raise ValueError(f"the entry for {name!r} has a negative number, or no type")
             catalog[name] = View(None, start + offset, tuple(shape), strides, item_size, dtype)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
         raise InvalidError(f"the region's catalog is damaged ({error}); publish the tensors again") from None
     return catalog
 
@@ -178,12 +185,13 @@ def _staging_tensor(tensor: Buffer, ours: View, theirs: View) -> Buffer:
     return None
 
 
-def _copy_staged(tensor: Buffer, staged: Buffer) -> None:
-    if _torch.is_tensor(tensor):
-        with _torch.module().inference_mode():  # which may write to parameters and to inference tensors alike
-            tensor.copy_(staged)
-    else:
-        tensor[...] = staged
+def _copy_staged(pairs: _Staged) -> None:
+    for tensor, staged in pairs:
+        if _torch.is_tensor(tensor):
+            with _torch.module().inference_mode():  # which may write to parameters and to inference tensors alike
+                tensor.copy_(staged)
+        else:
+            tensor[...] = staged
 
 
 def _batch_of(copy: _Copy, local: int, remote: int) -> Batch:
@@ -196,7 +204,7 @@ def _batch_of(copy: _Copy, local: int, remote: int) -> Batch:
     return _batches.pack(spans), _batches.pack(inner)
 
 
-def read(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard]) -> Steps[None]:
+def _read(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard]) -> Steps[_Staged]:
     context = remote._context
     views = _views_of(context, state_dict)
     for name, view in views.items():
@@ -215,6 +223,22 @@ def read(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str
     whole_tensors = b"".join(spans for spans, strides in batches if not strides), b""
     # Earlier kernels may still use the memory that PyTorch gave to a staging tensor, and the caller cannot know that.
     transfer = context.transfer(follow_streams=True if staged else None)
-    yield transfer._start_batches(remote, [whole_tensors, *(batch for batch in batches if batch[1])], False, ranges)
-    for name, tensor in staged.items():
-        _copy_staged(state_dict[name], tensor)
+    yield transfer._start_batches(
+        remote, [whole_tensors, *(batch for batch in batches if batch[1])], ranges, is_put=False
+    )
+    return [(state_dict[name], tensor) for name, tensor in staged.items()]
+
+
+def read(
+    remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard], timeout: float | None
+) -> None:
+    _copy_staged(run_steps(_read(remote, state_dict, shards), timeout))
+
+
+async def read_async(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard]) -> None:
+    """A copy on a GPU is only queued, and must go on this thread's stream. One in host memory would block the loop."""
+    pairs = await run_steps_async(_read(remote, state_dict, shards))
+    _copy_staged([pair for pair in pairs if getattr(pair[0], "is_cuda", False)])
+    if on_host := [pair for pair in pairs if not getattr(pair[0], "is_cuda", False)]:
+        copying = asyncio.get_running_loop().run_in_executor(None, _copy_staged, on_host)
+        await despite_cancellation(lambda: asyncio.shield(copying))

@@ -1,4 +1,15 @@
-"""The Transfer class: non-blocking operations, which are started now and waited for later."""
+"""The Transfer class: non-blocking operations, which are started now and waited for later.
+
+Its private ways to wait:
+
+    Method            Waits                        The operations' error    If the wait ends early
+    _poll             some milliseconds            is stored                they go on
+    _attempt          some milliseconds            is raised                they go on
+    _wait_or_cancel   for a blocking method        is raised                they are cancelled
+    _wait_or_abort    for one step of a method     is raised                puts and gets are aborted, others cancelled
+    _finish_async     in a task                    is stored                they go on
+    _take_back_async  in a task, after aborting    is stored                it does not end early
+"""
 
 import asyncio
 import operator
@@ -12,7 +23,7 @@ from . import _batches, _core, _torch
 from ._batches import Batch, Layout
 from ._buffers import BufferRef, buffer_ref, is_collection, stream_handle, view_of
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
-from ._event_loop import despite_cancellation, may_await_at_exit
+from ._event_loop import despite_cancellation, may_await_at_exit, poll_until
 from ._ranges import Ranges
 from ._region import Region
 from ._remote import Remote
@@ -94,12 +105,13 @@ class Transfer:
     their buffers are kept alive until all have finished, even if the transfer is dropped.
 
     One thread or task at a time may use a transfer; another gets BusyError, which does not fail the transfer. Leaving a
-    `with` or `async with` block waits, after cancelling if the block raised.
+    `with` or `async with` block waits. If the block raised, `with` first cancels the operations, and `async with`
+    also aborts the puts, gets and atomics.
     """
 
     __slots__ = ("_context", "_completion", "_follows_streams", "_outputs", "_error", "_is_watched", "_uses_buffers")
 
-    def __init__(self, context: "Context", completion: object = None, follow_streams: bool | None = None) -> None:
+    def __init__(self, context: "Context", completion: object = None, *, follow_streams: bool | None = None) -> None:
         self._context = context
         self._completion = completion or _core.completion(context._handle)
         self._follows_streams = context._follows_streams if follow_streams is None else follow_streams
@@ -135,9 +147,11 @@ class Transfer:
             return self._results()
         try:
             yield from self._finish_async().__await__()
-        except asyncio.CancelledError as error:
+        except BusyError:  # the operations are another task's to wait for
+            raise
+        except (asyncio.CancelledError, Exception) as error:
             vars(error)["transfer"] = self
-            yield from self._free_buffers_async().__await__()
+            yield from self._take_back_async().__await__()
             raise
         self._attempt(0)
         return self._results()
@@ -175,9 +189,19 @@ class Transfer:
         if kind is None:
             await self
         elif may_await_at_exit(kind):
-            await self._free_buffers_async()
+            try:
+                await self._take_back_async()
+            finally:
+                self._forget_failure()
         else:
             _core.abort_one_sided(self._completion)
+
+    def _forget_failure(self) -> None:
+        """Keeps operations that were taken back from failing the transfer's next use, unless a task awaits them."""
+        with suppress(Error):  # the context is closed
+            if not self._is_watched and (not self.done() or self._error):
+                self._completion = _core.completion(self._context._handle)
+                self._error, self._outputs, self._uses_buffers = None, [], False
 
     def _begin_watch(self) -> None:
         if self._is_watched:
@@ -193,17 +217,24 @@ class Transfer:
         finally:
             self._is_watched = False
 
-    async def _free_buffers_async(self) -> None:
+    async def _take_back_async(self) -> None:
+        """Aborts the puts, gets and atomics, cancels the rest, and waits until none uses its caller's memory.
+
+        Cancelling the task does not shorten that wait.
+        """
+
+        async def finish() -> None:
+            try:
+                if not self._is_watched:
+                    await self._finish_async()
+                elif not self.done():  # a task that asyncio.gather made can outlive an `async with` block
+                    await self._context._dispatcher.sleep_until(self.done)
+            except Exception:  # the loop cannot watch the context's descriptor
+                await poll_until(self.done)
+
         _core.abort_one_sided(self._completion)
         if self._uses_buffers:
-            await despite_cancellation(self._finish_beside_any_watcher)
-
-    async def _finish_beside_any_watcher(self) -> None:
-        """When an `async with` block ends, a task that asyncio.gather made may still be awaiting the transfer."""
-        if not self._is_watched:
-            await self._finish_async()
-        elif not self.done():
-            await self._context._dispatcher.sleep_until(self.done)
+            await despite_cancellation(finish)
 
     def _poll(self, timeout_ms: int) -> bool:
         """Returns whether all operations finish within `timeout_ms`. Their error is stored, not raised."""
@@ -232,7 +263,7 @@ class Transfer:
         error.transfer = self
         return error
 
-    def _wait_or_cancel(self, timeout: float | None, grace: float | None = CANCEL_GRACE_SECONDS) -> list[Any]:
+    def _wait_or_cancel(self, timeout: float | None, *, grace: float | None = CANCEL_GRACE_SECONDS) -> list[Any]:
         """The wait of a blocking method, whose caller has no transfer to wait for again.
 
         At the timeout it cancels the operations, and waits up to `grace` more seconds for them to end.
@@ -293,39 +324,41 @@ class Transfer:
         return Ranges.of(self._context, buffers, argument, writable), None
 
     def _start_batches(
-        self, remote: Remote, batches: Sequence[Batch], is_put: bool, ranges: Ranges, region: object = None
+        self, remote: Remote, batches: Sequence[Batch], ranges: Ranges, region: object = None, *, is_put: bool
     ) -> "Transfer":
         """Without a `region`, the ranges get a temporary one, which the completion keeps until it has finished."""
         self._uses_buffers = True
         if self._follows_streams:
             ranges.follow_streams(self._completion)
-        region = region or ranges.register(self._context, 0, is_temporary=True)
+        region = region or ranges.register(self._context, access=0, is_temporary=True)
         _core.move_batches(self._completion, remote._attached(), region, tuple(batches), is_put)
         return self
 
     def _start_block(self, remote: Remote, buffers: Buffers, argument: str, offset: int, is_put: bool) -> "Transfer":
         if _is_many(buffers):
-            ranges, region = self._ranges(buffers, argument, not is_put)
+            ranges, region = self._ranges(buffers, argument, writable=not is_put)
             batch = _batches.pack([(0, offset, ranges.size)]), b""
-            return self._start_batches(remote, [batch], is_put, ranges, region)
-        _core.put_or_get(self._completion, remote._attached(), self._ref(buffers, argument, not is_put), offset, is_put)
+            return self._start_batches(remote, [batch], ranges, region, is_put=is_put)
+        _core.put_or_get(
+            self._completion, remote._attached(), self._ref(buffers, argument, writable=not is_put), offset, is_put
+        )
         return self
 
     def _start_plan(
-        self, remote: Remote, pool: Buffers, is_put: bool, plan: Callable[..., Batch], *arguments: object
+        self, remote: Remote, pool: Buffers, plan: Callable[..., Batch], *arguments: object, is_put: bool
     ) -> "Transfer":
         """Starts the batch `plan(local layout, remote layout, *arguments)`."""
         if _is_many(pool):
-            ranges, region = self._ranges(pool, "pool", not is_put)
+            ranges, region = self._ranges(pool, "pool", writable=not is_put)
             return self._start_batches(
-                remote, [plan(ranges.layout, remote._layout, *arguments)], is_put, ranges, region
+                remote, [plan(ranges.layout, remote._layout, *arguments)], ranges, region, is_put=is_put
             )
-        ref = self._ref(pool, "pool", not is_put)
+        ref = self._ref(pool, "pool", writable=not is_put)
         spans, strides = plan(Layout(ref[2], 1, ref[2]), remote._layout, *arguments)
         if strides:
             ranges = Ranges()
             ranges.add(*ref)
-            return self._start_batches(remote, [(spans, strides)], is_put, ranges)
+            return self._start_batches(remote, [(spans, strides)], ranges, is_put=is_put)
         _core.move_spans(self._completion, remote._attached(), ref, spans, is_put)
         return self
 
@@ -356,7 +389,7 @@ class Transfer:
             raise CancelledError("an earlier operation of this transfer has failed, so the notification is not sent")
         if not (ref := _core.plain_buffer_ref(data, False)):
             with Transfer(self._context, follow_streams=self._follows_streams) as stream_wait:
-                ref = stream_wait._ref(data, "data", False)
+                ref = stream_wait._ref(data, "data", writable=False)
         _core.send(self._completion, ref, peer, tag, True)
         return self
 
@@ -381,14 +414,14 @@ class Transfer:
     @_records_error
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
         """Starts Context.send. Leave `data` unchanged until the transfer has finished."""
-        _core.send(self._completion, self._ref(data, "data", False), peer, tag, False)
+        _core.send(self._completion, self._ref(data, "data", writable=False), peer, tag, False)
         return self
 
     @_records_error
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
         """Starts Context.recv_into. Its result from wait is the Message."""
         envelope = bytearray(ENVELOPE.size)
-        _core.recv(self._completion, self._ref(out, "out", True), source, tag, envelope)
+        _core.recv(self._completion, self._ref(out, "out", writable=True), source, tag, envelope)
         self._outputs.append((read_envelope, envelope))
         return self
 
@@ -403,12 +436,12 @@ class Transfer:
     @_records_error
     def get(self, remote: Remote, out: Buffers, offset: int = 0) -> "Transfer":
         """Starts Remote.get on `remote`."""
-        return self._start_block(remote, out, "out", offset, False)
+        return self._start_block(remote, out, "out", offset, is_put=False)
 
     @_records_error
     def put(self, remote: Remote, data: Buffers, offset: int = 0) -> "Transfer":
         """Starts Remote.put on `remote`."""
-        return self._start_block(remote, data, "data", offset, True)
+        return self._start_block(remote, data, "data", offset, is_put=True)
 
     @_records_error
     def get_pages(
@@ -427,7 +460,6 @@ class Transfer:
         return self._start_plan(
             remote,
             pool,
-            False,
             _batches.of_pages,
             local_ids,
             remote_ids,
@@ -435,6 +467,7 @@ class Transfer:
             heads,
             local_layers,
             remote_layers,
+            is_put=False,
         )
 
     @_records_error
@@ -452,7 +485,16 @@ class Transfer:
     ) -> "Transfer":
         """Starts Remote.put_pages on `remote`. The id arrays may be reused as soon as this returns."""
         return self._start_plan(
-            remote, pool, True, _batches.of_pages, local_ids, remote_ids, page_bytes, heads, local_layers, remote_layers
+            remote,
+            pool,
+            _batches.of_pages,
+            local_ids,
+            remote_ids,
+            page_bytes,
+            heads,
+            local_layers,
+            remote_layers,
+            is_put=True,
         )
 
     @_records_error
@@ -467,7 +509,9 @@ class Transfer:
         strides: Sequence[Stride] = (),
     ) -> "Transfer":
         """Starts Remote.get_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
-        return self._start_plan(remote, pool, False, _batches.of_spans, local_offsets, remote_offsets, sizes, strides)
+        return self._start_plan(
+            remote, pool, _batches.of_spans, local_offsets, remote_offsets, sizes, strides, is_put=False
+        )
 
     @_records_error
     def put_spans(
@@ -481,14 +525,16 @@ class Transfer:
         strides: Sequence[Stride] = (),
     ) -> "Transfer":
         """Starts Remote.put_spans on `remote`. The offsets and sizes may be reused as soon as this returns."""
-        return self._start_plan(remote, pool, True, _batches.of_spans, local_offsets, remote_offsets, sizes, strides)
+        return self._start_plan(
+            remote, pool, _batches.of_spans, local_offsets, remote_offsets, sizes, strides, is_put=True
+        )
 
     @_records_error
     def put_signal(
         self, remote: Remote, data: Buffer, offset: int, signal_offset: int, op: AtomicOp = "add", value: int = 1
     ) -> "Transfer":
         """Starts Remote.put_signal on `remote`."""
-        number, value, ref = _op_number(op), _as_word(value, 8), self._ref(data, "data", False)
+        number, value, ref = _op_number(op), _as_word(value, 8), self._ref(data, "data", writable=False)
         _core.put_signal(self._completion, remote._attached(), ref, offset, signal_offset, number, value)
         return self
 
