@@ -104,7 +104,7 @@ mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer,
     call.is_for_link = true;
     struct peer *found;
     status = connect_find_or_dial(mcax, &parsed, &found);
-    if (status != MCAX_OK)
+    if (!found || status != MCAX_OK)
         return call_end(&call, status);
     struct op *op = peer_adopt_op(found, call_start(&call, &connect_type));
     if (!op)

@@ -141,14 +141,14 @@ static bool is_entry_valid(const mcax_remote_t *remote, const struct range_entry
 
 static bool accept_ranges(mcax_remote_t *remote, const char *next, const char *end)
 {
-    while (next < end) {
+    do {
         const struct range_entry *entry = (const struct range_entry *)next;
         if (!is_entry_valid(remote, entry, (size_t)(end - next)))
             return false;
         if (!accept_range(remote, entry))
             return true;
         next += range_entry_size(entry);
-    }
+    } while (next < end);
     if (remote->layout.count == remote->ranges_due)
         finish_attach(remote);
     return true;
@@ -250,7 +250,7 @@ static mcax_status_t start_attach(struct call *call, const struct key *key, mcax
         return MCAX_NO_RESOURCE;
     struct peer *peer;
     const mcax_status_t status = connect_find_or_dial(call->mcax, &key->owner, &peer);
-    struct op *op = status == MCAX_OK ? peer_adopt_op(peer, call_start(call, &attach_type)) : NULL;
+    struct op *op = peer && status == MCAX_OK ? peer_adopt_op(peer, call_start(call, &attach_type)) : NULL;
     if (!op) {
         remote_destroy(remote);
         return status == MCAX_OK ? MCAX_NO_RESOURCE : status;

@@ -102,7 +102,7 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
     const struct part *part = &batch->parts[batch->next.part];
     const struct extent *local = layout_find(part->local, piece.local);
     const struct extent *remote = layout_find(&part->remote->layout, piece.remote);
-    if (local == filling->local && remote == filling->remote)
+    if (filling->count > 0 && local == filling->local && remote == filling->remote)
         return true;
 
     const struct remote_range *range = remote_range_of(part->remote, remote);

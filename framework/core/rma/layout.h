@@ -33,7 +33,7 @@ static inline const struct extent *layout_extents(const struct layout *layout)
     return layout->list ? layout->list : &layout->only;
 }
 
-const struct extent *layout_search(const struct layout *layout, uint64_t offset);
+const struct extent *layout_search(const struct layout *layout, uint64_t offset) __attribute__((returns_nonnull));
 
 /* The extent that holds the byte at `offset`, which must be in the region. */
 static inline const struct extent *layout_find(const struct layout *layout, uint64_t offset)

@@ -191,7 +191,9 @@ struct op *service_create(const struct grant *grant, uint32_t request, bool is_p
 void service_finish(struct op *op)
 {
     struct service *service = service_of(op);
-    DL_DELETE(*list_of(service), service);
+    struct service **list = list_of(service);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
+    DL_DELETE(*list, service);
     count_service(service, -1);
     op_finish(op);
 }
