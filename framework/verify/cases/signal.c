@@ -122,6 +122,24 @@ static void check_slots_as_signalled(struct side *side)
     }
 }
 
+/* With spin_time=0 each side sleeps in every round. If only its timer woke it, a round would take a millisecond. */
+static void take_turns_asleep(struct side *side)
+{
+    enum { ROUNDS = 1000 };
+    struct inbox inbox = publish_inbox(side, false, READ_WRITE);
+    mcax_remote_t *remote = attach_published(side);
+    const int64_t start = now_ms();
+    for (uint64_t round = 0; round < ROUNDS; round++) {
+        if (!is_lead(side))
+            await_change(&inbox, SIGNAL, round);
+        OK(mcax_put_signal(remote, 0, NULL, 0, SIGNAL, MCAX_ADD, 1, NULL));
+        if (is_lead(side))
+            await_change(&inbox, SIGNAL, round);
+    }
+    EXPECT_BELOW(ROUNDS / 2, now_ms() - start);
+    channel_barrier(side);
+}
+
 /* ---- One trip ---- */
 
 /* The initiator is stopped before the owner has seen anything, so it cannot wait for the put before it signals. */
@@ -293,5 +311,8 @@ const struct test_case signal_cases[] = {
     {"signal_is_checked_before_any_byte_moves",
      "A signal needs an aligned host word and both rights; if it or its put is refused, neither happens.",
      pass_bad_signals, pass_bad_waits, SELF},
+    {"signal_wakes_a_sleeper_at_once",
+     "A thread that sleeps in mcax_wait_signal is woken by the signal, not by a timer.", take_turns_asleep,
+     take_turns_asleep, FULL_ONLY, .settings = {"spin_time=0"}},
     {0},
 };
