@@ -6,6 +6,7 @@
 #include "core.h"
 
 static const char closed_text[] = "the region is closed; register the buffers again";
+static const char revoked_text[] = "the region was closed during the wait for its signal";
 
 int as_region(PyObject *capsule, struct region **region)
 {
@@ -123,13 +124,15 @@ FUNCTION(wait_signal)
     struct region *region;
     uint64_t offset, value;
     int timeout_ms;
-    if (!PyArg_ParseTuple(args, "O&O&O&i", as_region, &region, as_number, &offset, as_number, &value, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&O&O&i", as_object, &region, as_number, &offset, as_number, &value, &timeout_ms))
         return NULL;
+    if (region->is_closing || region->object.context->is_closed) /* between two calls of one long wait */
+        return raise_text(MCAX_REVOKED, revoked_text);
     region->callers++;
     mcax_status_t status = WITHOUT_GIL(mcax_wait_signal(region->region, offset, &value, timeout_ms));
     region->callers--;
-    if (status == MCAX_REVOKED && region->is_closing) /* the same error as if it had closed between two calls */
-        return raise_text(MCAX_INVALID, closed_text);
+    if (status == MCAX_REVOKED)
+        return raise_text(MCAX_REVOKED, revoked_text);
     return status == MCAX_OK ? Py_BuildValue("(K)", value) : wait_result(status);
 }
 

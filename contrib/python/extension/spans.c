@@ -33,7 +33,7 @@ static inline __attribute__((always_inline)) void fill_column(uint64_t *field, c
 
 static void fill_columns(mcax_span_t *spans, const Py_buffer arrays[COLUMNS], const struct side sides[2])
 {
-    for (int i = 0; i < COLUMNS && arrays[i].obj; i++) {
+    for (int i = 0; i < COLUMNS && arrays[i].obj && arrays[i].shape[0] > 0; i++) {
         const uint64_t unit = i == SIZE ? 1 : sides[i].unit;
         if (arrays[i].itemsize == sizeof(uint64_t))
             fill_column((uint64_t *)spans + i, &arrays[i], sizeof(uint64_t), unit);
@@ -70,10 +70,20 @@ static int as_side(PyObject *tuple, struct side *side)
                             &side->limit, as_number, &side->start);
 }
 
+/* Raises and returns false unless fill_column can read as many entries from `array` as `first` has. */
+static bool check_column(const Py_buffer *array, const Py_buffer *first)
+{
+    if (array->ndim == 1 && array->shape && array->strides && array->format && array->shape[0] == first->shape[0] &&
+        (array->shape[0] == 0 || (array->itemsize >= 1 && array->itemsize <= (Py_ssize_t)sizeof(uint64_t))))
+        return true;
+    raise_text(MCAX_INVALID, "ids, offsets and sizes must be flat arrays of integers, all of one length");
+    return false;
+}
+
 /*
- * Takes the local numbers, the remote numbers and the sizes, which are one-dimensional integer arrays of equal length,
- * and the two sides. The sizes may be one number instead; otherwise they replace the sides' extents. Returns the spans
- * and the result of check_spans.
+ * Takes the local numbers, the remote numbers and the sizes, which are memoryviews of flat integer arrays of equal
+ * length, and the two sides. The sizes may be one number instead; otherwise they replace the sides' extents. Returns
+ * the spans and the result of check_spans.
  */
 FUNCTION(build_spans)
 {
@@ -83,11 +93,12 @@ FUNCTION(build_spans)
                           as_side, &sides[REMOTE]))
         return NULL;
     uint64_t size;
-    const bool is_one_size = PyLong_Check(columns[SIZE]);
+    const bool is_one_size = !PyMemoryView_Check(columns[SIZE]);
     Py_buffer arrays[COLUMNS] = {0};
     bool has_arrays = !is_one_size || as_number(columns[SIZE], &size);
     for (int i = 0; has_arrays && i < (is_one_size ? SIZE : COLUMNS); i++)
-        has_arrays = PyObject_GetBuffer(columns[i], &arrays[i], PyBUF_RECORDS_RO) == 0;
+        has_arrays = PyObject_GetBuffer(columns[i], &arrays[i], PyBUF_RECORDS_RO) == 0 &&
+                     check_column(&arrays[i], &arrays[LOCAL]);
 
     Py_ssize_t bytes;
     if (has_arrays)

@@ -71,27 +71,33 @@ def test_some_layers_are_chosen(remote):
 def test_heads_of_one_buffer_whose_heads_come_before_its_tokens(ctx):
     theirs = numbered()[0].transpose(0, 2, 1, 3).copy()
     ours = np.zeros_like(theirs[:, :2])
-    heads = mcax.HeadSlice(count=2, local_heads=2, remote_heads=HEADS, remote_start=6)
+    heads = mcax.HeadSlice(count=2, local_heads=2, remote_heads=HEADS, remote_start=6, rows=1)
     ctx.attach(ctx.register(theirs).key).get_pages(ours, range(PAGES), range(PAGES), ours[0].nbytes, heads=heads)
     assert np.array_equal(ours, theirs[:, 6:])
 
 
 def heads(**fields):
-    return {"heads": mcax.HeadSlice(**{"count": 1, "local_heads": HEADS, "remote_heads": HEADS} | fields)}
+    return {"heads": mcax.HeadSlice(**{"count": 1, "rows": 1, "local_heads": HEADS, "remote_heads": HEADS} | fields)}
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "options", "error", "words"),
     [
         ([0, PAGES], [0, 1], {}, mcax.DeniedError, "local buffer: its page id is 10, and a layer there has 10 pages"),
-        ([0, 1], [0, PAGES], {}, mcax.DeniedError, "entry 1 lies outside the region"),
+        ([0, 1], [0, PAGES], {}, mcax.DeniedError, r"`remote_ids\[1\]` lies outside the region"),
         ([0], [5], heads(remote_heads=2 * HEADS), mcax.DeniedError, "has 5 pages"),
         ([0], [0], {"local_layers": range(2)}, mcax.InvalidError, "has 2 layers and the remote 6"),
         ([0], [0], {"remote_layers": range(1, 7)}, mcax.DeniedError, "the region has 6 layers"),
         ([0], [0], {"local_layers": range(-1, 5)}, mcax.DeniedError, "`local_layers`"),
         ([0], [0], {"local_layers": [0]}, mcax.InvalidError, "ascending range"),
-        ([0], [0], heads(remote_start=HEADS), mcax.InvalidError, "within both sides"),
-        ([0], [0], heads(local_start=-1), mcax.InvalidError, "within both sides"),
+        (
+            [0],
+            [0],
+            heads(remote_heads=6),
+            mcax.InvalidError,
+            "region .* 1536 bytes that `heads` and `page_bytes` imply",
+        ),
+        ([0], [0], {"local_layers": range(1)}, mcax.InvalidError, "has 1 layer and"),
         ([0], [0], heads(rows=3), mcax.InvalidError, "does not divide into 3 rows"),
     ],
 )
@@ -100,6 +106,26 @@ def test_pages_outside_their_layer_move_nothing(remote, ours, theirs, options, e
     with pytest.raises(error, match=words):
         remote.get_pages(pool, ours, theirs, PAGE_BYTES, **options)
     assert not np.any(pool)
+
+
+@pytest.mark.parametrize("fields", [{"remote_start": HEADS}, {"local_start": -1}, {"rows": 0}])
+def test_a_head_slice_is_checked_when_it_is_built(fields):
+    with pytest.raises(mcax.InvalidError, match="within both sides"):
+        heads(**fields)
+
+
+def test_only_one_flat_buffer_may_end_in_a_part_of_a_page(ctx):
+    flat, layers = (ctx.attach(ctx.register(each).key) for each in (b"abcdefghij", [b"abcdefghij"] * 2))
+    out = bytearray(b".....")
+    with pytest.raises(mcax.InvalidError, match="local buffer has 5 bytes, which is not a whole number"):
+        flat.get_pages(out, [0], [1], 4, heads=mcax.HeadSlice(count=1, local_heads=2, remote_heads=1, rows=1))
+    with pytest.raises(mcax.InvalidError, match="local buffer has 5 bytes"):
+        layers.get_pages([out, out], [0], [1], 2)
+    with pytest.raises(mcax.InvalidError, match="region has 10 bytes"):
+        layers.get_pages(out, [0], [1], 4, remote_layers=range(1))
+    assert out == b"....."
+    flat.get_pages(out, [0], [1], 4)
+    assert out == b"efgh."
 
 
 def test_unfit_layers_are_refused_by_name(ctx, remote):
@@ -130,7 +156,7 @@ def test_spans_with_strides_cross_buffers(ctx):
         remote.get_spans(out, [0], [0], 1, strides=[(4, 1, 4)])
     with pytest.raises(mcax.InvalidError):
         remote.get_spans(out, [0], [0], 1, strides=[(9, 1, 1)])
-    with pytest.raises(mcax.InvalidError, match="three numbers"):
+    with pytest.raises(mcax.InvalidError, match="`strides` must be three integers"):
         remote.get_spans(out, [0], [0], 1, strides=[(2, -1, 1)])
     with pytest.raises(mcax.DeniedError, match="the region of 12 bytes: it has the offset -3 and the size 2"):
         remote.get_spans(out, [0], [-3], [2])

@@ -33,9 +33,19 @@ def test_nested_objects_go_there_and_back(ctx, start):
     assert value["again"] is value["arrays"][0] and value["again"].flags.writeable and value["arrays"][1].flags.fnc
 
 
+@pytest.mark.parametrize(("sizes", "copied"), [([255], 255), ([256], 0), ([100] * 20, 200), ([31] * 20, 620)])
+def test_arrays_are_copied_into_the_message_only_while_that_is_faster(ctx, me, sizes, copied):
+    arrays = [np.full(size << 10, index, np.uint8) for index, size in enumerate(sizes)]
+    with ThreadPoolExecutor(1) as threads:
+        sending = threads.submit(ctx.send_object, me, arrays, timeout=30)
+        assert 0 < ctx.probe(timeout=60).size - (copied << 10) < 4096
+        assert np.array_equal(ctx.recv_object().value, arrays)
+        sending.result()
+
+
 def test_many_threads_send_and_receive_on_one_tag(ctx, me):
     def send(number):
-        ctx.send_object(me, (number, [np.full(5000 * (1 + number % 3), number) for _ in range(number % 4)]))
+        ctx.send_object(me, (number, [np.full(20_000 * (1 + number % 3), number) for _ in range(number % 4)]))
 
     def receive(_):
         number, arrays = ctx.recv_object(timeout=60).value
@@ -65,6 +75,8 @@ def test_an_object_that_was_withdrawn_is_passed_over(ctx, me):
     assert caught.value.transfer is None
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(ctx.send_object_async(me, np.zeros(WORDS)), 0.01))
+    with pytest.raises(mcax.TimedOutError, match=r"in 0\.05 s"):
+        ctx.recv_object(timeout=0.05)
     ctx.send_object(me, "kept")
     assert ctx.recv_object(timeout=60).value == "kept" and ctx.probe(mask=0) is None
 

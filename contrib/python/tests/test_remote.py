@@ -51,9 +51,9 @@ def test_ids_of_any_integer_type(ctx, kind):
 @pytest.mark.parametrize(
     ("ours", "theirs", "page_bytes", "error", "words"),
     [
-        ([0, 2], [0, 1], 2, mcax.DeniedError, "entry 1 lies outside the local buffer"),
-        ([0, -1], [0, 1], 2, mcax.DeniedError, "entry 1"),
-        (np.array([0, -1], np.int8), [0, 1], 1, mcax.DeniedError, "entry 1"),
+        ([0, 2], [0, 1], 2, mcax.DeniedError, r"`local_ids\[1\]` lies outside the local buffer"),
+        ([0, -1], [0, 1], 2, mcax.DeniedError, r"`local_ids\[1\]`"),
+        (np.array([0, -1], np.int8), [0, 1], 1, mcax.DeniedError, r"`local_ids\[1\]`"),
         ([0, 1], [0, 2], 2, mcax.DeniedError, "region"),
         ([0, 1], [0, -1], 2, mcax.DeniedError, "the region: its page id is -1, .* 2 pages of 2 bytes"),
         ([0, 1], np.array([0, -7], np.int16), 2, mcax.DeniedError, "its page id is -7,"),
@@ -220,8 +220,10 @@ def test_closing_a_region_ends_another_threads_wait_for_a_signal(ctx):
         with pytest.raises(TimeoutError):
             waiting.result(0.05)
         region.close()
-        with pytest.raises(mcax.InvalidError, match="closed"):
+        with pytest.raises(mcax.RevokedError, match="closed"):
             waiting.result(60)
+    with pytest.raises(mcax.InvalidError, match="closed"):
+        region.wait_signal(0, 0)
 
 
 def test_a_queue_gives_transfers_as_they_finish_or_fail(ctx, me):
@@ -253,6 +255,6 @@ def test_one_try_at_closing_revokes_a_region_that_another_thread_waits_on(ctx):
             waiting.result(0.02)
         with contextlib.suppress(mcax.TimedOutError):
             region.close(0)
-        assert isinstance(waiting.exception(60), mcax.InvalidError)
+        assert isinstance(waiting.exception(60), mcax.RevokedError)
     with pytest.raises(mcax.RevokedError):
         ctx.attach(region.key).put(bytes(8))

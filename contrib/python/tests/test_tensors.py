@@ -102,7 +102,7 @@ def test_a_tensor_that_was_shared_first_can_still_be_passed_on(ctx):
     assert (out == 2).all()
 
 
-@pytest.mark.parametrize("length", [4, 200])
+@pytest.mark.parametrize("length", [4, 600])
 def test_tensors_in_objects_keep_their_type_layout_and_attributes(ctx, me, length):
     matrix = torch.randn(length, length)
     parameter = torch.nn.Parameter(matrix.clone())

@@ -6,12 +6,13 @@ import errno
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _core, _torch
+from ._arguments import as_int
 from ._errors import InvalidError, UnsupportedError
 from ._types import Buffer, Buffers, Integers, Stream
 from ._view import (
@@ -37,6 +38,7 @@ _NOT_CONTIGUOUS = (
     "pages or spans, or use send_object or publish, which carry the layout"
 )
 _OF_OBJECTS = "holds Python objects, which mean nothing in another process"
+_NOT_A_MASK = "pass the indexes that a mask selects, as numpy.flatnonzero gives them"
 READ_ONLY = "is read-only; use a writable one"
 _INTEGER_FORMATS = {order + kind for order in ("", "@", "=", "<") for kind in "bhilqnBHILQN"}
 
@@ -101,17 +103,33 @@ def _view_of_dlpack(buffer: Buffer, argument: str) -> View:
 
 def _view_of_cuda_array(buffer: Buffer, argument: str) -> View:
     interface = buffer.__cuda_array_interface__
-    (address, is_read_only), shape, typestr = interface["data"], tuple(interface["shape"]), interface["typestr"]
+    (address, is_read_only), typestr = interface["data"], interface["typestr"]
+    address, shape = int(address), tuple(map(int, interface["shape"]))
     if "O" in typestr:
         reject(buffer, argument, _OF_OBJECTS)
     item_size = int(re.findall(r"\d+", typestr)[0])
-    strides = interface.get("strides") or contiguous_strides(shape, item_size)
+    strides = list(map(int, interface.get("strides") or ())) or contiguous_strides(shape, item_size)
     dtype = _dtype_name(None if typestr[0] == ">" else _TYPESTR_KINDS.get(typestr[1]), 8 * item_size, typestr)
     # The interface names no device, and a default stream has the same number on each, so it cannot be a key.
     named = interface.get("stream")
     key = (type(buffer), named, address if named in (1, 2) else None)
     stream = StreamSource(key, partial(_named_stream, buffer))
     return View(buffer, address, shape, strides, item_size, dtype, is_read_only, CUDA, stream, may_be_pinned=True)
+
+
+def _remedy_for(value: object, argument: str) -> str:
+    """Says what to pass in place of a value that is not a buffer."""
+    if argument.startswith("state_dict["):
+        return "pass a flat dict of tensors, such as model.state_dict(), and send other values with send_object"
+    if isinstance(value, str):
+        return "pass its encode()"
+    if is_collection(value) and argument.endswith("]"):
+        return "pass one flat list of buffers, such as [half for layer in layers for half in layer]"
+    if is_collection(value):
+        return "pass one array or tensor, or use send_object"
+    if isinstance(value, Iterable):
+        return "if it yields buffers and the call takes several, pass list() of it"
+    return "pass an array, a tensor or bytes, such as region.key.encode(), or use send_object"
 
 
 def _view_of(buffer: Buffer, argument: str) -> View:
@@ -126,8 +144,10 @@ def _view_of(buffer: Buffer, argument: str) -> View:
             return _view_of_dlpack(buffer, argument)
         if hasattr(buffer, "__cuda_array_interface__"):
             return _view_of_cuda_array(buffer, argument)
-        kind = type(buffer).__name__
-        raise TypeError(f"`{argument}` ({kind}) has no buffer protocol, DLPack or __cuda_array_interface__") from None
+        raise TypeError(
+            f"`{argument}` ({type(buffer).__name__}) has no buffer protocol, DLPack or __cuda_array_interface__; "
+            f"{_remedy_for(buffer, argument)}"
+        ) from None
     return _view_of_memory(buffer, argument, memory)
 
 
@@ -226,8 +246,14 @@ def integer_view(values: Integers, argument: str) -> memoryview:
     """Returns page ids, offsets or sizes as a one-dimensional view. `argument` names them in error messages."""
     exporter: Any = values
     if isinstance(values, list | tuple | range):
+        if values and isinstance(values[0], bool):
+            raise TypeError(f"`{argument}[0]` must be an integer, not bool; {_NOT_A_MASK}")
         try:
             exporter = array.array("q", values)
+        except TypeError:
+            for index, value in enumerate(values):
+                as_int(value, f"{argument}[{index}]")
+            raise
         except OverflowError:
             raise InvalidError(f"`{argument}` has {max(values, key=abs)}, which does not fit 64 bits") from None
     elif hasattr(values, "__array__"):
@@ -236,8 +262,12 @@ def integer_view(values: Integers, argument: str) -> memoryview:
         view = memoryview(exporter)
     except TypeError:
         raise TypeError(f"`{argument}` ({type(values).__name__}) must be a list or an array of integers") from None
-    if view.ndim != 1 or (len(view) > 0 and view.format not in _INTEGER_FORMATS):
-        reject(values, argument, "must be a flat array of integers in this machine's byte order")
+    if view.ndim != 1:
+        reject(values, argument, f"must be a flat array of integers, but has the shape {view.shape}; use reshape(-1)")
+    if len(view) > 0 and view.format not in _INTEGER_FORMATS:
+        kind = getattr(exporter, "dtype", view.format)
+        fault = f"must be a flat array of integers in this machine's byte order, but has the type {kind}"
+        reject(values, argument, f"{fault}; {_NOT_A_MASK if view.format == '?' else 'convert it to int64'}")
     return view
 
 

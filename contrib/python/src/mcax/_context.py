@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, NoReturn, cast
 
 from . import _core, _objects, _state_dict
+from ._arguments import as_mask, as_peer, as_unsigned
 from ._buffers import buffer_ref
 from ._callbacks import Callbacks
 from ._errors import InvalidError, TimedOutError
@@ -28,6 +29,15 @@ from ._waiting import SLICE_MS, check_timeout, countdown, is_interrupt_or_exit, 
 def _setting(name: str, value: object) -> bytes:
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
     return os.fsencode(f"{name}={text}")
+
+
+def _wanted(tag: int, source: Peer) -> tuple[int, Peer]:
+    """Checks the arguments by which a receive or probe chooses its message."""
+    return as_unsigned(tag, "tag"), as_peer(source, "source")
+
+
+def _limit(limit: int | None) -> int | None:
+    return None if limit is None else as_unsigned(limit, "limit")
 
 
 class Context:
@@ -87,6 +97,9 @@ class Context:
         self._open_handle = None
         vars(self).pop("_dispatcher", None)
         self._inbox.set_aside.clear()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Context cannot be pickled; send its `address`, and connect to that from another context")
 
     def __enter__(self) -> "Context":
         return self
@@ -158,11 +171,11 @@ class Context:
 
     def disconnect(self, peer: Peer) -> None:
         """Closes the connection without waiting. Completed sends are still delivered; all else with `peer` fails."""
-        _core.disconnect(self._handle, peer)
+        _core.disconnect(self._handle, as_peer(peer))
 
     def transport(self, peer: Peer) -> str | None:
         """Returns the name of the transport (btl) that carries messages to `peer`, or None once the peer is lost."""
-        return _core.transport(self._handle, peer)
+        return _core.transport(self._handle, as_peer(peer))
 
     # ---- Messages ----
 
@@ -176,6 +189,7 @@ class Context:
         with process_vm_readv, where a blocking mcax_send in C can share the copying with the receiver.
         """
         check_timeout(timeout)
+        peer, tag = as_peer(peer), as_unsigned(tag, "tag")
         # No Transfer is made unless it is needed: a small send completes in less time than that takes.
         done = _core.completion(self._handle)
         try:
@@ -199,6 +213,7 @@ class Context:
         start.
         """
         check_timeout(timeout)
+        tag, source = _wanted(tag, source)
         if self._inbox.set_aside and self._inbox.peek(tag, source):
             return self._inbox.receive_into(self, out, tag, source, timeout)
         done, envelope = _core.completion(self._handle), bytearray(ENVELOPE.size)
@@ -216,7 +231,7 @@ class Context:
             transfer._outputs.append((read_envelope, envelope))
             transfer._cancel_if_interrupted(error)
             raise
-        return self._inbox.receive_into(self, out, tag, source, time_left())
+        return self._inbox.receive_into(self, out, tag, source, timeout, time_left)
 
     async def recv_into_async(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> Message:
         """Like recv_into, as a coroutine.
@@ -224,7 +239,7 @@ class Context:
         If its task is cancelled after a message has matched, the task ends once that has arrived, and a copy of it goes
         to the next matching receive. If it was too long for `out`, that receive raises TruncatedError.
         """
-        return await self._inbox.receive_into_async(self, out, tag, source)
+        return await self._inbox.receive_into_async(self, out, *_wanted(tag, source))
 
     def recv(
         self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None, data_timeout: float | None = None
@@ -235,11 +250,11 @@ class Context:
         sender can hold up. Raises TimedOutError or PeerLostError. If the call ends at `data_timeout` or by Ctrl-C, a
         later receive returns its message, and meanwhile other peers' messages are received.
         """
-        return plain_message(self._inbox.receive(self, tag, source, timeout, data_timeout))
+        return plain_message(self._inbox.receive(self, *_wanted(tag, source), timeout, data_timeout))
 
     async def recv_async(self, tag: int = 0, source: Peer = ANY_PEER) -> Message:
         """Like recv, as a coroutine. If its task is cancelled, the message goes to a later receive."""
-        return plain_message(await self._inbox.receive_async(self, tag, source))
+        return plain_message(await self._inbox.receive_async(self, *_wanted(tag, source)))
 
     def probe(
         self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG, timeout: float | None = 0
@@ -250,16 +265,16 @@ class Context:
         if none arrives within `timeout`, which is 0 by default. Raises PeerLostError if `source` is lost and has no
         such message queued.
         """
-        found: Any = wait_for(partial(self._inbox.probe, self, tag, source, mask), timeout)
+        found: Any = wait_for(partial(self._inbox.probe, self, *_wanted(tag, source), as_mask(mask)), timeout)
         return found or None
 
     async def probe_async(self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG) -> Message:
         """Like probe with no timeout, as a coroutine."""
-        return await self._inbox.probe_async(self, tag, source, mask)
+        return await self._inbox.probe_async(self, *_wanted(tag, source), as_mask(mask))
 
     def discard(self, tag: int, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG) -> int:
         """Drops every queued message that probe would match, and returns their number. Their sends succeed."""
-        return self._inbox.discard(self, tag, source, mask)
+        return self._inbox.discard(self, *_wanted(tag, source), as_mask(mask))
 
     # ---- Objects ----
 
@@ -269,11 +284,11 @@ class Context:
         Large arrays and tensors in `value`, and all GPU tensors, are not pickled: the receiver reads them in place, and
         this call returns once it has. At the timeout the object is withdrawn, unless it has just been received.
         """
-        _objects.send(self, peer, value, tag, timeout)
+        _objects.send(self, as_peer(peer), value, as_unsigned(tag, "tag"), timeout)
 
     async def send_object_async(self, peer: Peer, value: object, tag: int = 0) -> None:
         """Like send_object, as a coroutine. If its task is cancelled, the object is received whole or not at all."""
-        await _objects.send_async(self, peer, value, tag)
+        await _objects.send_async(self, as_peer(peer), value, as_unsigned(tag, "tag"))
 
     def recv_object(
         self, tag: int = 0, source: Peer = ANY_PEER, *, timeout: float | None = None, data_timeout: float | None = None
@@ -282,11 +297,11 @@ class Context:
 
         It unpickles the message, so the sender can run any code in this process. Use it only with trusted peers.
         """
-        return _objects.receive(self, tag, source, timeout, data_timeout)
+        return _objects.receive(self, *_wanted(tag, source), timeout, data_timeout)
 
     async def recv_object_async(self, tag: int = 0, source: Peer = ANY_PEER) -> ReceivedObject:
         """Like recv_object, as a coroutine. If its task is cancelled, the object goes to a later recv_object."""
-        return await _objects.receive_async(self, tag, source)
+        return await _objects.receive_async(self, *_wanted(tag, source))
 
     # ---- Callbacks ----
 
@@ -295,6 +310,7 @@ class Context:
 
         A message larger than the parameter max_callback_size is reported with `data` None, and stays queued for recv.
         """
+        tag = as_unsigned(tag, "tag")
         if callback is not None:
             # The entry is kept after a later None, for messages that the library has handed over already.
             self._callbacks.on_message[tag] = callback
@@ -319,11 +335,11 @@ class Context:
         A callback that is an `async def` becomes a task of the running event loop. If there is none, it runs to its end
         in a loop of its own. While the running loop has 1024 such tasks unfinished, no callback of any kind starts.
         """
-        return bool(wait_for(partial(self._callbacks.run, self, limit), timeout))
+        return bool(wait_for(partial(self._callbacks.run, self, _limit(limit)), timeout))
 
     async def progress_async(self, *, limit: int | None = 64) -> None:
         """Like progress with no timeout, as a coroutine. It always lets the loop's other tasks run first."""
-        await self._callbacks.run_async(self, limit)
+        await self._callbacks.run_async(self, _limit(limit))
 
     # ---- Memory ----
 
@@ -333,7 +349,7 @@ class Context:
         Peers on this machine map it directly, so it is the fastest memory to register or send. Raises NoResourceError
         if there is not enough.
         """
-        return _core.alloc(self._handle, size)
+        return _core.alloc(self._handle, as_unsigned(size, "size"))
 
     def register(
         self, buffer: Buffers, *, writable: bool = False, readable: bool = True, follow_streams: bool | None = None

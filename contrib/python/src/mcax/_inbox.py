@@ -26,7 +26,7 @@ from ._ranges import WRITE, Ranges
 from ._region import Region
 from ._transfer import ENVELOPE, Transfer, read_envelope
 from ._types import ANY_PEER, EXACT_TAG, Buffer, Message, Peer
-from ._waiting import check_timeout, countdown, wait_for
+from ._waiting import TimeLeft, check_timeout, countdown, wait_for
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -243,12 +243,16 @@ class Inbox:
         timeout: float | None,
         data_timeout: float | None,
         read_object: ObjectReader | None = None,
+        time_left: TimeLeft | None = None,
     ) -> Arrival:
-        """Raises the error of the message's receive, but leaves that of `read_object` in the arrival's transfer."""
+        """Raises the error of the message's receive, but leaves that of `read_object` in the arrival's transfer.
+
+        A caller that has used up some of `timeout` passes its countdown as `time_left`.
+        """
         check_timeout(data_timeout)
         started: list[Arrival] = []
         try:
-            if not wait_for(partial(self._match, context, started, tag, source), timeout):
+            if not wait_for(partial(self._match, context, started, tag, source), time_left() if time_left else timeout):
                 raise TimedOutError(f"no message with the tag {tag} arrived in {timeout} s")
             arrival, time_left = started[0], countdown(data_timeout)
             while wait_for(arrival.transfer._poll, time_left()):
@@ -285,10 +289,19 @@ class Inbox:
             arrival.transfer.wait()
         return arrival
 
-    def receive_into(self, context: "Context", out: Buffer, tag: int, source: Peer, timeout: float | None) -> Message:
+    def receive_into(
+        self,
+        context: "Context",
+        out: Buffer,
+        tag: int,
+        source: Peer,
+        timeout: float | None,
+        time_left: TimeLeft | None = None,
+    ) -> Message:
         """For a receive into a buffer that must not overtake a message that was set aside."""
         capacity = buffer_ref(context, out, "out", writable=True, done=None)[2]
-        arrival, transfer = self.receive(context, tag, source, timeout, data_timeout=None), Transfer(context)
+        arrival = self.receive(context, tag, source, timeout, data_timeout=None, time_left=time_left)
+        transfer = Transfer(context)
         try:
             _start_delivery(transfer, out, arrival.message).finish()
             transfer.wait()

@@ -184,11 +184,10 @@ def receive(
     context: "Context", tag: int, source: Peer, timeout: float | None, data_timeout: float | None
 ) -> ReceivedObject:
     time_left = countdown(timeout)
-    while not (
-        received := _finish(context._inbox.receive(context, tag, source, timeout, data_timeout, _start_reading))
-    ):
-        timeout = time_left()
-    return received
+    while True:
+        arrival = context._inbox.receive(context, tag, source, timeout, data_timeout, _start_reading, time_left)
+        if received := _finish(arrival):
+            return received
 
 
 async def receive_async(context: "Context", tag: int, source: Peer) -> ReceivedObject:

@@ -6,13 +6,17 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _core, _torch
 from ._types import Buffer
 
-# Host arrays below this size are copied into the pickle. That is faster than the round trips of a read.
+# Host arrays below this size are always copied into the pickle.
 _SMALLEST_PART = 32 << 10
+# So are larger ones while they total less than this. Up to there, the copies are faster than the attach and the round
+# trips of a read, which an object pays once for all its parts.
+_MOST_COPIED = 256 << 10
 
 
 class _TensorLayout(NamedTuple):
@@ -66,11 +70,21 @@ def _set_attributes(tensor: Buffer, attributes: dict[str, object]) -> None:
 # ---- Pickling ----
 
 
-class Pickled(NamedTuple):
-    body: bytes
-    parts: list[Buffer]
+@dataclass(slots=True)
+class Pickled:
+    body: bytes = b""
+    parts: list[Buffer] = field(default_factory=list)
     """Each is dense, so its bytes have no gaps."""
-    descriptions: list[Description]
+    descriptions: list[Description] = field(default_factory=list)
+    large_bytes: int = 0
+    """The total size of the host arrays so far that are large enough to be parts."""
+
+    def takes_as_part(self, size: int) -> bool:
+        """Decides for the next host array, and so must be called once for each."""
+        if size < _SMALLEST_PART:
+            return False
+        self.large_bytes += size
+        return self.large_bytes >= _MOST_COPIED
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -106,7 +120,7 @@ def _reduce_tensor(pickled: Pickled, value: Buffer) -> tuple[object, ...]:
     view = _torch.view_of(tensor, "value")
     layout = _TensorLayout(view.dtype, tuple(view.shape), tensor.stride(), tensor.device.type)
     data: object
-    if view.extent >= (1 if tensor.is_cuda else _SMALLEST_PART):
+    if view.extent and (tensor.is_cuda or pickled.takes_as_part(view.extent)):
         data = _PartReference(_add_part(pickled, tensor, layout))
     else:
         data = ctypes.string_at(view.address, view.extent) if view.extent else b""
@@ -119,9 +133,10 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO, pickled: Pickled) -> None:
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes >= _SMALLEST_PART:
+            raw = buffer.raw()
+            if is_part := pickled.takes_as_part(raw.nbytes):
                 _add_part(pickled, raw, raw.nbytes)
-            return raw.nbytes < _SMALLEST_PART
+            return not is_part
 
         super().__init__(file, 5, buffer_callback=stays_in_band)
         self._pickled = pickled
@@ -133,9 +148,10 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(value: object) -> Pickled:
-    file, pickled = io.BytesIO(), Pickled(b"", [], [])
+    file, pickled = io.BytesIO(), Pickled()
     _Pickler(file, pickled).dump(value)
-    return pickled._replace(body=file.getvalue())
+    pickled.body = file.getvalue()
+    return pickled
 
 
 class _Unpickler(pickle.Unpickler):

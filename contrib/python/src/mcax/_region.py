@@ -5,9 +5,10 @@ import time
 import weakref
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from . import _core
+from ._arguments import as_unsigned, as_word
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._event_loop import despite_cancellation, may_await_at_exit
 from ._ranges import Ranges
@@ -52,14 +53,24 @@ class Region:
             raise InvalidError(f"`{argument}` is a region whose {ranges.read_only_name} is read-only")
         return ranges
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Region cannot be pickled; send region.key, which the peer passes to ctx.attach")
+
     # ---- Signals ----
+
+    def _signal_arguments(self, offset: int, value: int) -> tuple[int, int]:
+        """A region that is closed before the wait is a bad argument, whereas one that closes during it is revoked."""
+        if self._weak_ranges is None or self._context._open_handle is None:
+            raise InvalidError("the region is closed; register the buffers again")
+        return as_unsigned(offset, "offset"), as_word(value, "value")
 
     def wait_signal(self, offset: int, value: int, *, timeout: float | None = None) -> int:
         """Waits until the aligned 8-byte word at `offset` differs from `value`, and returns the word, unsigned.
 
         A peer's put_signal ends the wait at once, and any other change to the word within a millisecond or two.
-        Closing the region ends it with InvalidError.
+        Closing the region ends it with RevokedError.
         """
+        offset, value = self._signal_arguments(offset, value)
         changed = wait_for(partial(_core.wait_signal, self._handle, offset, value), timeout)
         if not isinstance(changed, tuple):
             raise TimedOutError(f"the word at offset {offset} still held {value} after {timeout} s")
@@ -67,6 +78,7 @@ class Region:
 
     async def wait_signal_async(self, offset: int, value: int) -> int:
         """Like wait_signal, as a coroutine. It looks at the word every millisecond."""
+        offset, value = self._signal_arguments(offset, value)
         while not (changed := _core.wait_signal(self._handle, offset, value, 0)):
             await asyncio.sleep(_POLL_SECONDS)
         return changed[0]

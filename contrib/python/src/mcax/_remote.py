@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from . import _core, _state_dict
 from ._batches import Layout
@@ -41,6 +41,9 @@ class Remote:
     def owner(self) -> Peer:
         """The peer that registered the region. After attach_later, the first use of this begins to connect."""
         return Peer(_core.remote_owner(self._attached()))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Remote cannot be pickled; send the region's key, which the peer passes to ctx.attach")
 
     def _attached(self) -> object:
         if (handle := self._handle) is None:
@@ -90,7 +93,8 @@ class Remote:
         then the size of a local page.
 
         The ids are one-dimensional integer arrays, tensors or lists in host memory, of equal length, or InvalidError is
-        raised. If any page lies outside its layer, DeniedError is raised and nothing is copied.
+        raised. If any page lies outside its layer, DeniedError is raised and nothing is copied. A layer must hold
+        a whole number of pages, unless it is its side's only buffer and there are no `heads`.
         """
         transfer = self._context._new_transfer(timeout)
         transfer.get_pages(
@@ -317,13 +321,13 @@ class Remote:
         Published tensors that `state_dict` lacks are not read. A name that is not published, or another shape or type,
         raises InvalidError before any tensor is changed. At the timeout, the read is aborted.
         """
-        _state_dict.read(self, state_dict, shards or {}, timeout)
+        _state_dict.read(self, state_dict, {} if shards is None else shards, timeout)
 
     async def get_state_dict_async(
         self, state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard] | None = None
     ) -> None:
         """Like get_state_dict, as a coroutine."""
-        await _state_dict.read_async(self, state_dict, shards or {})
+        await _state_dict.read_async(self, state_dict, {} if shards is None else shards)
 
     # ---- Closing ----
 

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from . import _batches, _core, _torch
+from ._arguments import as_int
 from ._batches import Batch
 from ._buffers import READ_ONLY, view_of
 from ._errors import InvalidError
@@ -109,6 +110,22 @@ def list_tensors(remote: "Remote") -> Steps[dict[str, TensorInfo]]:
 # ---- Pairing the reader's tensors with published ones ----
 
 
+def _checked_shard(shard: Shard, argument: str) -> Shard:
+    if not isinstance(shard, tuple | list) or len(shard) != len(Shard._fields):
+        raise TypeError(f"`{argument}` must be a Shard, not {shard!r}; pass mcax.Shard(dim, start, stop)")
+    remedy = "; give all three numbers, for which remote.catalog() has the published shapes"
+    return Shard(*(as_int(each, f"{argument}.{name}", remedy) for name, each in zip(Shard._fields, shard, strict=True)))
+
+
+def _checked_shards(shards: Mapping[str, Shard | None]) -> dict[str, Shard | None]:
+    """None stands for the whole tensor."""
+    if not isinstance(shards, Mapping):
+        raise TypeError(
+            f'`shards` ({type(shards).__name__}) must map names to shards, as {{"fc.weight": mcax.Shard(0, 0, 512)}}'
+        )
+    return {name: None if each is None else _checked_shard(each, f"shards[{name!r}]") for name, each in shards.items()}
+
+
 def _source_of(name: str, ours: View, catalog: Catalog, shard: Shard | None) -> View | str:
     """Returns the part of the region that fills `ours`, or else why there is none."""
     if (theirs := catalog.get(name)) is None:
@@ -119,15 +136,15 @@ def _source_of(name: str, ours: View, catalog: Catalog, shard: Shard | None) -> 
     if shard is not None:
         dim, start, stop = shard
         if not -len(shape) <= dim < len(shape) or not 0 <= start <= stop <= shape[dim]:
-            return f"{name!r} is published with the shape {theirs.shape}, which has no {Shard(*shard)}"
+            return f"{name!r} is published with the shape {theirs.shape}, which has no {shard}"
         shape[dim], address = stop - start, address + start * theirs.strides[dim]
     if list(ours.shape) != shape:
-        what = "is published with" if shard is None else f"its {Shard(*shard)} has"
+        what = "is published with" if shard is None else f"its {shard} has"
         return f"{name!r} has the shape {tuple(ours.shape)} here, but {what} the shape {tuple(shape)}"
     return theirs._replace(shape=shape, address=address)
 
 
-def _pair(views: dict[str, View], catalog: Catalog, shards: Mapping[str, Shard]) -> dict[str, View]:
+def _pair(views: dict[str, View], catalog: Catalog, shards: Mapping[str, Shard | None]) -> dict[str, View]:
     """Returns the source of each name. Of tied tensors only the last is read, as in PyTorch's load_state_dict."""
     faults = [f"`shards` names {name!r}, which is not in `state_dict`" for name in shards if name not in views]
     by_memory = {}
@@ -206,7 +223,7 @@ def _batch_of(copy: _Copy, local: int, remote: int) -> Batch:
 
 def _read(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[str, Shard]) -> Steps[_Staged]:
     context = remote._context
-    views = _views_of(context, state_dict)
+    views, checked_shards = _views_of(context, state_dict), _checked_shards(shards)
     for name, view in views.items():
         if view.is_read_only:
             reject(state_dict[name], f"state_dict[{name!r}]", READ_ONLY)
@@ -215,7 +232,7 @@ def _read(remote: "Remote", state_dict: Mapping[str, Buffer], shards: Mapping[st
     catalog = yield from _read_catalog(remote)
 
     ranges, batches, staged = Ranges(), [], {}
-    for name, theirs in _pair(views, catalog, shards).items():
+    for name, theirs in _pair(views, catalog, checked_shards).items():
         ours = views[name]
         if (tensor := _staging_tensor(state_dict[name], ours, theirs)) is not None:
             staged[name], ours = tensor, view_of(context, tensor, name)

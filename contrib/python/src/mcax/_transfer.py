@@ -12,7 +12,6 @@ Its private ways to wait:
 """
 
 import asyncio
-import operator
 import struct
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 from . import _batches, _core, _torch
+from ._arguments import as_int, as_peer, as_unsigned, as_word
 from ._batches import Batch, Layout
 from ._buffers import BufferRef, buffer_ref, is_collection, stream_handle, view_of
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
@@ -46,15 +46,6 @@ def _read_word(word: bytearray) -> int:
 
 def read_envelope(envelope: bytearray) -> Message:
     return tuple.__new__(Message, (*ENVELOPE.unpack(envelope), None))  # twice as fast as its constructor
-
-
-def _as_word(value: int, width: int) -> int:
-    if width not in (4, 8):
-        raise InvalidError(f"`width` must be 4 or 8 bytes, not {width}")
-    value, bits = operator.index(value), 8 * width
-    if not -(1 << bits - 1) <= value < 1 << bits:
-        raise InvalidError(f"{value} does not fit a word of {width} bytes")
-    return value % (1 << bits)
 
 
 def _is_many(buffers: Buffers) -> bool:
@@ -335,9 +326,10 @@ class Transfer:
         return self
 
     def _start_block(self, remote: Remote, buffers: Buffers, argument: str, offset: int, is_put: bool) -> "Transfer":
+        offset = as_unsigned(offset, "offset")
         if _is_many(buffers):
             ranges, region = self._ranges(buffers, argument, writable=not is_put)
-            batch = _batches.pack([(0, offset, ranges.size)]), b""
+            batch = _batches.of_block(ranges.size, remote._layout, offset, argument)
             return self._start_batches(remote, [batch], ranges, region, is_put=is_put)
         _core.put_or_get(
             self._completion, remote._attached(), self._ref(buffers, argument, writable=not is_put), offset, is_put
@@ -390,7 +382,7 @@ class Transfer:
         if not (ref := _core.plain_buffer_ref(data, False)):
             with Transfer(self._context, follow_streams=self._follows_streams) as stream_wait:
                 ref = stream_wait._ref(data, "data", writable=False)
-        _core.send(self._completion, ref, peer, tag, True)
+        _core.send(self._completion, ref, as_peer(peer), as_unsigned(tag, "tag"), True)
         return self
 
     # ---- Peers and messages ----
@@ -407,20 +399,21 @@ class Transfer:
     def connect_rank(self, rank: int) -> "Transfer":
         """Starts Context.connect_rank. Its result from wait is the peer id."""
         peer = bytearray(8)
-        _core.connect_rank(self._completion, rank, peer)
+        _core.connect_rank(self._completion, as_unsigned(rank, "rank"), peer)
         self._outputs.append((_read_word, peer))
         return self
 
     @_records_error
     def send(self, peer: Peer, data: Buffer, tag: int = 0) -> "Transfer":
         """Starts Context.send. Leave `data` unchanged until the transfer has finished."""
+        peer, tag = as_peer(peer), as_unsigned(tag, "tag")
         _core.send(self._completion, self._ref(data, "data", writable=False), peer, tag, False)
         return self
 
     @_records_error
     def recv_into(self, out: Buffer, tag: int = 0, source: Peer = ANY_PEER) -> "Transfer":
         """Starts Context.recv_into. Its result from wait is the Message."""
-        envelope = bytearray(ENVELOPE.size)
+        tag, source, envelope = as_unsigned(tag, "tag"), as_peer(source, "source"), bytearray(ENVELOPE.size)
         _core.recv(self._completion, self._ref(out, "out", writable=True), source, tag, envelope)
         self._outputs.append((read_envelope, envelope))
         return self
@@ -534,7 +527,8 @@ class Transfer:
         self, remote: Remote, data: Buffer, offset: int, signal_offset: int, op: AtomicOp = "add", value: int = 1
     ) -> "Transfer":
         """Starts Remote.put_signal on `remote`."""
-        number, value, ref = _op_number(op), _as_word(value, 8), self._ref(data, "data", writable=False)
+        offset, signal_offset = as_unsigned(offset, "offset"), as_unsigned(signal_offset, "signal_offset")
+        number, value, ref = _op_number(op), as_word(value, "value"), self._ref(data, "data", writable=False)
         _core.put_signal(self._completion, remote._attached(), ref, offset, signal_offset, number, value)
         return self
 
@@ -549,7 +543,10 @@ class Transfer:
         return self._start_atomic(remote, offset, width, _COMPARE_SWAP, expected, value)
 
     def _start_atomic(self, remote: Remote, offset: int, width: int, op: int, expected: int, value: int) -> "Transfer":
-        old, expected, value = bytearray(8), _as_word(expected, width), _as_word(value, width)
+        offset, width = as_unsigned(offset, "offset"), as_int(width, "width")
+        if width not in (4, 8):
+            raise InvalidError(f"`width` must be 4 or 8 bytes, not {width}")
+        old, expected, value = bytearray(8), as_word(expected, "expected", width), as_word(value, "value", width)
         _core.atomic(self._completion, remote._attached(), offset, width, op, expected, value, old)
         self._outputs.append((_read_word, old))
         return self

@@ -1,7 +1,10 @@
 """The types of the package's arguments and results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, NewType, TypeAlias
+
+from ._arguments import as_int
+from ._errors import InvalidError
 
 # The id of one connection. It is never reused: a peer that reconnects gets a new one.
 Peer = NewType("Peer", int)
@@ -56,9 +59,21 @@ class HeadSlice:
     count: int
     local_heads: int
     remote_heads: int
+    rows: int
     local_start: int = 0
     remote_start: int = 0
-    rows: int = 1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, as_int(getattr(self, field.name), field.name))
+        if (
+            min(self.rows, self.count) < 1
+            or not 0 <= self.local_start <= self.local_heads - self.count
+            or not 0 <= self.remote_start <= self.remote_heads - self.count
+        ):
+            raise InvalidError(
+                f"{self} must have 1 or more rows and heads, and its heads must lie within both sides' rows"
+            )
 
 
 class Shard(NamedTuple):

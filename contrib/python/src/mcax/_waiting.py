@@ -10,6 +10,8 @@ from ._errors import InvalidError
 T = TypeVar("T")
 # A function that waits for up to the given milliseconds, and returns its result, or False if the time ran out.
 Attempt: TypeAlias = Callable[[int], T | Literal[False]]
+# A function that returns the seconds that are left of a timeout, or None if there is no limit.
+TimeLeft: TypeAlias = Callable[[], float | None]
 
 # Long waits are cut into slices of this length, since Python handles signals such as Ctrl-C only between C calls.
 SLICE_MS = 50
@@ -27,11 +29,11 @@ def check_timeout(timeout: float | None) -> None:
         raise InvalidError(f"a timeout must be a number of seconds from 0, or None for no limit, not {timeout}")
 
 
-def countdown(timeout: float | None) -> Callable[[], float | None]:
+def countdown(timeout: float | None) -> TimeLeft:
     """Returns a function that gives what is left of `timeout`, for a call that waits several times."""
     check_timeout(timeout)
     began = time.monotonic()
-    return lambda: None if timeout is None else max(began + timeout - time.monotonic(), 0)
+    return lambda: None if timeout is None else max(began + float(timeout) - time.monotonic(), 0)
 
 
 def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
@@ -40,7 +42,7 @@ def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
     An attempt may return False before its time is up.
     """
     check_timeout(timeout)
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    deadline = math.inf if timeout is None else time.monotonic() + float(timeout)
     while True:
         left_ms = 1000 * max(deadline - time.monotonic(), 0)
         result = attempt(math.ceil(min(left_ms, SLICE_MS)))
