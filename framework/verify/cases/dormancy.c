@@ -8,7 +8,7 @@
  */
 #include "../harness.h"
 
-enum { SIZE = 200000, THREADS = 4, TICK_MS = 1000 };
+enum { THREADS = 4, SHARE = 80000, SIZE = THREADS * SHARE, TICK_MS = 1000 };
 enum use { SMALL_PUT, LARGE_PUT, GET, ATOMIC, WRITE, SIGNAL, USES };
 /* The owner revokes a region while the initiator is stopped, revokes it as the initiator wakes it, or keeps it. */
 enum fate { REVOKED_WHILE_STOPPED, REVOKED_AS_IT_WAKES, KEPT, FATES };
@@ -94,26 +94,27 @@ static struct {
     struct range_set local;
 } trial;
 
-/* Whatever writes the region writes what it held at first. */
+/* Whatever writes the region writes what it held at first. Each thread keeps to its own share. */
 static mcax_status_t use_remote(struct side *side)
 {
-    const char *data = trial.local.buffers[0]->data;
+    const uint64_t at = side->thread * SHARE;
+    const char *data = trial.local.buffers[0]->data + at;
     char got[SMALL];
     uint64_t first_word;
     memcpy(&first_word, data, sizeof first_word);
     const mcax_batch_t batch = {
-        trial.local.region, trial.remote, &(mcax_span_t){0, 0, 100}, 1, &(mcax_stride_t){50, 200, 200}, 1};
+        trial.local.region, trial.remote, &(mcax_span_t){at, at, 100}, 1, &(mcax_stride_t){50, 200, 200}, 1};
     switch (trial.use) {
     case SMALL_PUT:
-        return mcax_put(trial.remote, 0, data, SMALL, NULL);
+        return mcax_put(trial.remote, at, data, SMALL, NULL);
     case LARGE_PUT:
-        return final_status(mcax_put(trial.remote, 0, data, SIZE, side->done), side->done);
+        return final_status(mcax_put(trial.remote, at, data, SHARE, side->done), side->done);
     case ATOMIC:
-        return mcax_atomic(trial.remote, 0, 8, MCAX_SWAP, first_word, NULL, NULL);
+        return mcax_atomic(trial.remote, at, 8, MCAX_SWAP, first_word, NULL, NULL);
     case WRITE:
         return mcax_write(&batch, 1, NULL);
     case SIGNAL:
-        return mcax_put_signal(trial.remote, 8, data + 8, SMALL, 0, MCAX_SWAP, first_word, NULL);
+        return mcax_put_signal(trial.remote, at + 8, data + 8, SMALL, at, MCAX_SWAP, first_word, NULL);
     default: {
         mcax_status_t status = mcax_get(trial.remote, 0, got, SMALL, NULL);
         EXPECT(status != MCAX_OK || host_has_pattern(got, SMALL, TARGET_SEED));
