@@ -83,7 +83,7 @@ struct peer {
     } transport;
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
-    _Alignas(uint64_t) char msg[280], mem[8], rma[136];
+    _Alignas(uint64_t) char msg[280], mem[8], rma[144];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */

@@ -106,7 +106,7 @@ static void abandon_batch(struct op *op)
 
 void batches_admit_waiting(struct peer *peer)
 {
-    if (peer_rma(peer)->waiting_batches && peer_rma(peer)->runs < RUN_WINDOW)
+    if (peer_rma(peer)->waiting_batches && runs_have_room(peer))
         op_defer(peer_rma(peer)->waiting_batches, advance);
 }
 
@@ -114,7 +114,7 @@ void batches_admit_waiting(struct peer *peer)
 static bool start_run(struct batch_op *batch, const struct position *at, uint64_t length)
 {
     struct op *op = batch->op;
-    if (peer_rma(op->peer)->runs == RUN_WINDOW) {
+    if (!runs_have_room(op->peer)) {
         batch->next = *at;
         op_enqueue(&peer_rma(op->peer)->waiting_batches, op);
         op_note_long(op);

@@ -47,6 +47,7 @@ static void leave_windows(struct peer *peer, const struct request *request)
         admit_waiting_get(peer);
     } else if (request->kind == REQUEST_PUT_RUN || request->kind == REQUEST_GET_RUN) {
         peer_rma(peer)->runs--;
+        peer_rma(peer)->unsent_runs -= !request->has_sent;
         batches_admit_waiting(peer);
     }
 }

@@ -45,6 +45,7 @@ struct peer_rma {
     size_t gets_in_flight;      /* our PACKET_GETs that it has yet to answer; at most GET_WINDOW */
     struct op *waiting_gets;    /* those with more to send, for which that window has no room */
     size_t runs;                /* of our batches, that are unfinished; at most RUN_WINDOW */
+    size_t unsent_runs;         /* those of them that have yet to send their description */
     struct op *waiting_batches; /* for which that window has no room */
 
     /* This side as the target. */

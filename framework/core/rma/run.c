@@ -24,11 +24,18 @@ static bool emit_put_data(struct op *op)
     }
     bool is_last;
     const mcax_status_t status = pieces_send(op, PACKET_RUN_PUT_DATA, op->id, &is_last);
-    if (status == MCAX_OK)
-        request_on_sent(op, is_last, is_last);
-    else if (status != MCAX_BUSY)
+    if (status == MCAX_BUSY)
+        return false;
+    if (status != MCAX_OK) {
         request_give_up(op, status, mcax_last_error());
-    return status != MCAX_BUSY;
+        return true;
+    }
+    request_on_sent(op, is_last, is_last);
+    if (is_last) { /* it only waits for the ACK, so the next run can have this memory */
+        free(op->owned);
+        op->owned = NULL;
+    }
+    return true;
 }
 
 static bool emit_description(struct op *op)
@@ -56,6 +63,8 @@ static bool emit_description(struct op *op)
     if (!is_put && op->size > LONG_OP_BYTES / peer_rma(op->peer)->runs) /* it is large, or one of many */
         op_note_long(op);
     request_on_sent(op, !is_put, !is_put);
+    peer_rma(op->peer)->unsent_runs--;
+    batches_admit_waiting(op->peer);
     return true;
 }
 
@@ -82,6 +91,7 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
     request_of(op)->local = part->region;
     request_of(op)->has_begun = part->batch->has_begun;
     peer_rma(op->peer)->runs++;
+    peer_rma(op->peer)->unsent_runs++;
     rma_log_staging(part->remote, part->local->has_gpu && !part->remote->is_mapped);
     sendq_start_interleaved(op, emit_description);
     return true;

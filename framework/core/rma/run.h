@@ -13,6 +13,16 @@
 size_t run_max_spans(const struct peer *peer);
 
 /*
+ * Whether the peer's window for runs has room. Each run has a copy of its spans, so only a few are made ahead of the
+ * send queue. A long list then passes through a little memory that stays in the cache.
+ */
+static inline bool runs_have_room(const struct peer *peer)
+{
+    enum { MOST_UNSENT = 8 };
+    return peer_rma(peer)->runs < RUN_WINDOW && peer_rma(peer)->unsent_runs < MOST_UNSENT;
+}
+
+/*
  * Starts a request, beside the batch's operation, for `length` bytes of the part from the walker's position on. The
  * peer's window for runs must have room. Returns false when out of memory.
  */
