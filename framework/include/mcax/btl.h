@@ -19,6 +19,7 @@
  *   endpoint      The btl's state for one peer. The module is its state for one context.
  *   control link  The core's own socket to the peer, which exists before any btl connects.
  *   blob          An out-of-band message that a btl sends over the control link, usually for wire-up.
+ *   data socket   A further TCP connection to the peer, which the core makes and authenticates at a btl's request.
  *   lane          The small number of the sending thread. Packets of one lane must stay in order. It is not a network
  *                 path, as UCX's lane is.
  *   lend, loan    A zero-copy send, and its completion cookie. mcax_btl_return reports the send completion.
@@ -41,6 +42,7 @@
 #define MCAX_BTL_H
 
 #include <mcax/accelerator.h>
+#include <sys/uio.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -68,6 +70,11 @@ typedef struct {
     size_t eager_limit;    /* messages up to this size are sent eagerly, and larger ones by rendezvous */
     bool takes_gpu_memory; /* `expose` and `transfer` accept GPU memory; if not, the core stages it on the host */
     size_t lend_threshold; /* the smallest packet data that the core sends with `lend` instead of `send` */
+    /*
+     * For `gather`: the least and the most bytes that the pieces of one packet hold, and the smallest mean size of a
+     * piece that is worth more than a copy.
+     */
+    size_t min_gather_size, max_gather_size, min_piece_size;
 } mcax_btl_connection_t;
 
 /* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */
@@ -156,6 +163,29 @@ typedef struct {
     unsigned lane;         /* of the thread that started the request */
     mcax_gpu_queue_t *gpu; /* the queue of the local buffer if that is GPU memory, else NULL */
 } mcax_transfer_t;
+
+/* The most pieces in a packet, the most bytes in its lead, and the most data sockets for one peer. */
+enum { MCAX_BTL_MAX_PIECES = 1024, MCAX_BTL_MAX_LEAD = 16 << 10, MCAX_BTL_MAX_SOCKETS = 17 };
+
+/*
+ * The data of a packet that is sent from, or received into, the application's memory: `lead_size` bytes of the core's
+ * own, followed by the pieces.
+ */
+typedef struct {
+    const void *lead;
+    size_t lead_size;
+    struct iovec *pieces; /* none is empty */
+    size_t count;
+    size_t size;       /* the sum of the pieces' sizes */
+    const void *owner; /* names the memory that the pieces lie in, for `recall`. Never NULL */
+} mcax_btl_pieces_t;
+
+/* Where a context listens for a btl's data sockets, if not beside its control links. */
+typedef struct {
+    const char *interfaces;     /* as in link_interfaces, or NULL for that parameter's value */
+    int first_port, port_count; /* the ports to choose from; 0 and 0 for any */
+    const char *settings;       /* the btl's parameters that give these, for error messages */
+} mcax_btl_listen_t;
 
 typedef struct {
     uint32_t size; /* sizeof(mcax_btl_ops_t) */
@@ -341,6 +371,40 @@ typedef struct {
      * peer looks at that word after its `arm` has returned. Without this operation, the core sends a packet.
      */
     void (*wake_peer)(void *endpoint);
+
+    /*
+     * Receives the data socket that either side has asked for with mcax_btl_request_socket. The core calls it on both
+     * sides, at most once for each index. `fd` is connected and non-blocking, has TCP_NODELAY set, and has proved the
+     * context's secret; the next byte on it is the first that the peer's btl writes. The core owns the descriptor,
+     * keeps it from forked children, and closes it after `disconnect`.
+     *
+     * If the connection could not be made, `fd` is -1 and mcax_fail has been called, so mcax_btl_failed may follow at
+     * once. One side may learn of that failure while the other has been given its end.
+     */
+    void (*take_socket)(void *endpoint, unsigned index, int fd);
+    /*
+     * Sends what `send` has held back in order to gather several packets into one system call. The core calls it after
+     * mcax_btl_need_flush: before it releases the lock, or a little later while the application posts a burst of work.
+     */
+    void (*flush)(void *module);
+    /*
+     * Whether `gather` would take a packet now. MCAX_OK: yes. MCAX_BUSY: not until there is room, as for `send`.
+     * MCAX_UNSUPPORTED: the core should send ordinary packets for now. A btl has all of the next three, or none.
+     */
+    mcax_status_t (*can_gather)(void *endpoint);
+    /*
+     * Like `lend`, for a packet whose data lies in many pieces, and may be larger than `max_send_size`. It follows a
+     * `can_gather` that returned MCAX_OK. The btl copies the header, the lead and the list, and may go on reading the
+     * pieces. If `loan` is NULL there is nothing to return. The peer's btl passes the packet to mcax_btl_place.
+     */
+    mcax_status_t (*gather)(void *endpoint, unsigned lane, const mcax_btl_header_t *header,
+                            const mcax_btl_pieces_t *data, void *loan);
+    /*
+     * Takes back the memory that `owner` names, or all memory if that is NULL, without waiting for the peer. After the
+     * call the btl never touches those pieces again. It copies what it has yet to send from them and returns the
+     * loans, and it drops the bytes that it has yet to receive into them.
+     */
+    void (*recall)(void *endpoint, const void *owner);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -364,7 +428,23 @@ void mcax_btl_failed(mcax_btl_peer_t *peer);
  */
 bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size);
 
-/* The send completion of `lend`: the btl will not read that packet's data again. */
+/*
+ * Asks where the next packet from this peer belongs, so that the btl can receive it there with no copy. The btl fills
+ * in `lead`, `lead_size` and `size`, and points `pieces` at room for `count` of them. After true the core has set the
+ * pieces, `count` and `owner`. The btl may write them from any thread, and then calls mcax_btl_deliver with `data` NULL
+ * and the size of lead and pieces together, even after `recall`. It delivers no other packet of this peer in between.
+ * After false, as for GPU memory, it receives the packet into a buffer of its own and delivers it as any other.
+ */
+bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax_btl_pieces_t *data);
+/*
+ * Reports that part of a packet has arrived. A peer whose packets make no headway for peer_timeout is lost, and one
+ * large packet can take longer than that on a slow network.
+ */
+void mcax_btl_note_arrival(mcax_btl_peer_t *peer);
+/* Has `flush` called. For `send`, when it holds a packet back. */
+void mcax_btl_need_flush(mcax_btl_peer_t *peer);
+
+/* The send completion of `lend` or `gather`: the btl will not read that packet's data again. */
 void mcax_btl_return(void *loan);
 /*
  * Reports the result of a transfer for which `transfer` returned MCAX_BUSY. Call it only when nothing, in any process
@@ -386,6 +466,19 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer);
  * receives a duplicate; the caller keeps its own.
  */
 mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t size, int fd);
+
+/*
+ * Sets where this context listens for the btl's data sockets, for a btl that does not want them on the control link's
+ * own port. Call it in `connect`, before mcax_btl_request_socket. `where` must last as long as the module, and be the
+ * same for all of its peers.
+ */
+void mcax_btl_listen_apart(mcax_btl_peer_t *peer, const mcax_btl_listen_t *where);
+/*
+ * Asks for the data socket with this index, which is below MCAX_BTL_MAX_SOCKETS. Either side may ask, or both, and from
+ * `connect` on; a repeated request does nothing. The side that dialled the control link dials the socket too, so it
+ * passes wherever that link has passed. `take_socket` follows, but never during this call.
+ */
+void mcax_btl_request_socket(mcax_btl_peer_t *peer, unsigned index);
 
 /*
  * Polls for a blob, for a btl that has no `blob` operation; the core calls `progress` after one arrives. Copies the
