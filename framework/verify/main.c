@@ -23,7 +23,7 @@ static const char help[] = "Usage: mcax verify [--fail-fast] [--full] [--gpu] [-
                            "  --gpu        Check GPU memory too\n"
                            "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
                            "Example:\n"
-                           "  MCAX_COMPONENT_PATH=. MCAX_BTL=tcp mcax verify";
+                           "  MCAX_COMPONENT_PATH=. MCAX_BTL=sockets mcax verify";
 
 struct configuration configurations[MEMORY_KINDS + 1] = {
     {.name = "malloc", .memory = &malloc_memory},

@@ -1,10 +1,11 @@
 /*
- * The example btl (contrib/btl-tcp) with a deliberate bug, to show that `mcax verify` detects it. MCAX_TEST_FAULT
+ * The example btl (contrib/btl-sockets) with a deliberate bug, to show that `mcax verify` detects it. MCAX_TEST_FAULT
  * selects the bug: drop, corrupt, reorder, sleep or late. Without that variable, the btl is correct.
  */
-#define mcax_btl_tcp_component correct_component
-#include "../../contrib/btl-tcp/tcp.c" /* NOLINT(bugprone-suspicious-include): it wraps the static functions */
-#undef mcax_btl_tcp_component
+#define mcax_btl_sockets_component correct_component
+/* NOLINTNEXTLINE(bugprone-suspicious-include): it wraps the static functions */
+#include "../../contrib/btl-sockets/sockets.c"
+#undef mcax_btl_sockets_component
 
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -25,16 +26,16 @@ static mcax_status_t faulty_send(void *opaque, unsigned lane, const mcax_btl_hea
     static unsigned packets;
     struct endpoint *endpoint = opaque;
     if (size == 0 || endpoint->state != OPEN || ++packets % FAULT_INTERVAL != 0)
-        return tcp_send(endpoint, lane, header, data, size);
+        return sockets_send(endpoint, lane, header, data, size);
     if (is_fault("drop"))
         return MCAX_OK;
     if (is_fault("corrupt")) {
         char changed[MAX_DATA];
         memcpy(changed, data, size);
         changed[size / 2] ^= 1;
-        return tcp_send(endpoint, lane, header, changed, size);
+        return sockets_send(endpoint, lane, header, changed, size);
     }
-    return tcp_send(endpoint, lane, header, data, size);
+    return sockets_send(endpoint, lane, header, data, size);
 }
 
 /* "reorder": when two whole packets arrive together, delivers the second one first. */
@@ -42,11 +43,11 @@ static bool faulty_progress(void *module)
 {
     struct epoll_event event;
     if (!is_fault("reorder") || epoll_wait(((struct module *)module)->epoll_fd, &event, 1, 0) != 1)
-        return tcp_progress(module);
+        return sockets_progress(module);
     struct endpoint *endpoint = event.data.ptr;
     struct buffer *in = &endpoint->in;
     if (endpoint->state != OPEN || event.events != EPOLLIN || !read_socket(endpoint))
-        return tcp_progress(module);
+        return sockets_progress(module);
     struct packet_prefix first = {0}, second = {0};
     memcpy(&first, in->bytes, sizeof first);
     size_t middle = sizeof first + first.size;
@@ -69,7 +70,7 @@ static mcax_status_t faulty_arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
     static int never_readable = -1;
     if (!is_fault("sleep"))
-        return tcp_arm(module, wake, fd);
+        return sockets_arm(module, wake, fd);
     never_readable = never_readable < 0 ? eventfd(0, EFD_CLOEXEC) : never_readable;
     *fd = never_readable;
     return ((struct module *)module)->counters[COUNT_PACKETS] < 3 ? MCAX_BUSY : MCAX_OK;
@@ -115,11 +116,11 @@ static void faulty_disconnect(void *endpoint)
     pthread_t thread;
     if (last_attached.pid != 0 && pthread_create(&thread, NULL, write_late, NULL) == 0)
         pthread_detach(thread);
-    tcp_disconnect(endpoint);
+    sockets_disconnect(endpoint);
 }
 
 static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
-                                          .connect = tcp_connect,
+                                          .connect = sockets_connect,
                                           .disconnect = faulty_disconnect,
                                           .send = faulty_send,
                                           .progress = faulty_progress,
@@ -128,6 +129,6 @@ static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
                                           .attach = faulty_unpack};
 
 MCAX_EXPORT const mcax_component_t mcax_btl_faulty_component = {
-    MCAX_BTL_COMPONENT("faulty"), .ops = &faulty_ops, .params = params,   .config_size = sizeof(struct config),
-    .counters = counters,         .open = tcp_open,   .close = tcp_close,
+    MCAX_BTL_COMPONENT("faulty"), .ops = &faulty_ops,   .params = params,       .config_size = sizeof(struct config),
+    .counters = counters,         .open = sockets_open, .close = sockets_close,
 };

@@ -6,8 +6,8 @@ bats_require_minimum_version 1.5.0
 
 setup_file() {
     export PATH=$MCAX_TEST_PREFIX/bin:$PATH PKG_CONFIG_PATH=$MCAX_TEST_PREFIX/lib/pkgconfig
-    export MCAX_COMPONENT_PATH=$BATS_FILE_TMPDIR/btl-tcp
-    cp -r "$MCAX_TEST_SRCDIR/contrib/btl-tcp" "$BATS_FILE_TMPDIR"
+    export MCAX_COMPONENT_PATH=$BATS_FILE_TMPDIR/btl-sockets
+    cp -r "$MCAX_TEST_SRCDIR/contrib/btl-sockets" "$BATS_FILE_TMPDIR"
     make -C "$MCAX_COMPONENT_PATH" CFLAGS="-O2 -Wall -Wextra -Werror"
     # shellcheck disable=SC2046 # pkg-config prints several arguments
     cc -shared -fPIC -Wl,-z,nodelete -o "$MCAX_COMPONENT_PATH/mcax_btl_faulty.so" \
@@ -40,14 +40,14 @@ verify_detects() {
 }
 
 @test "the example is about 400 lines, and keeps every promise" {
-    (($(wc -l <"$MCAX_COMPONENT_PATH/tcp.c") <= 440))
-    MCAX_BTL=tcp run -0 verify_all
-    [[ $output == *"ok      tcp:messages     atomics_add_up: "* && ${lines[-1]} == *" kept, 0 broken, 0 skipped" ]]
+    (($(wc -l <"$MCAX_COMPONENT_PATH/sockets.c") <= 440))
+    MCAX_BTL=sockets run -0 verify_all
+    [[ $output == *"ok      sockets:messages atomics_add_up: "* && ${lines[-1]} == *" kept, 0 broken, 0 skipped" ]]
 }
 
 @test "the example carries GPU memory" {
-    LD_LIBRARY_PATH=$MCAX_TEST_DRIVER MCAX_BTL=tcp run -0 mcax verify --gpu every_size_moves expected_message_of_any
-    [[ $output == *"ok      tcp:staged "* ]]
+    LD_LIBRARY_PATH=$MCAX_TEST_DRIVER MCAX_BTL=sockets run -0 mcax verify --gpu every_size_moves expected_message_of_any
+    [[ $output == *"ok      sockets:staged "* ]]
 }
 
 @test "smcuda keeps every promise" {
@@ -91,26 +91,26 @@ verify_detects() {
     mcax verify --mca verbose 1 probe_leaves_message_queued
 }
 
-@test "a priority in a parameter file makes tcp win over smcuda" {
+@test "a priority in a parameter file makes sockets win over smcuda" {
     moves_by smcuda
-    echo 'btl_tcp_priority = 90' >tcp.conf
-    MCAX_PARAM_FILES=tcp.conf moves_by tcp
+    echo 'btl_sockets_priority = 90' >sockets.conf
+    MCAX_PARAM_FILES=sockets.conf moves_by sockets
 }
 
-@test "where tcp is preferred and cannot connect, smcuda takes over" {
-    export MCAX_BTL_TCP_PRIORITY=90 MCAX_LINK_SOCKET_DIR=$BATS_TEST_TMPDIR MCAX_BTL=tcp,smcuda
+@test "where sockets is preferred and cannot connect, smcuda takes over" {
+    export MCAX_BTL_SOCKETS_PRIORITY=90 MCAX_LINK_SOCKET_DIR=$BATS_TEST_TMPDIR MCAX_BTL=sockets,smcuda
     mcax serve file | unshare --net --map-root-user sh -c 'ip link set lo up && exec mcax fetch copy' 2>stderr.txt
     cmp file copy && grep -F " by smcuda" stderr.txt
 }
 
 @test "different selections agree on a btl, or each side's reason is given" {
-    moves_by tcp smcuda,tcp ^smcuda
-    run ! moves_by nothing smcuda tcp
-    grep -E 'tcp, there: not selected.*smcuda, here: not selected' stderr.txt
+    moves_by sockets smcuda,sockets ^smcuda
+    run ! moves_by nothing smcuda sockets
+    grep -E 'sockets, there: not selected.*smcuda, here: not selected' stderr.txt
 }
 
 @test "a plugin that was built against the headers of 0.1 still works" {
-    mkdir old && cp "$MCAX_COMPONENT_PATH"/{Makefile,tcp.c} old
+    cp -r "$MCAX_TEST_SRCDIR/tests/abi/0.1/btl-tcp" old
     make -C old CPPFLAGS="-I$MCAX_TEST_SRCDIR/tests/abi/0.1"
     MCAX_COMPONENT_PATH=old moves_by tcp tcp tcp
     MCAX_COMPONENT_PATH=old MCAX_BTL=tcp run -0 mcax verify ranges_ attach_later_ batch_ abort signal_ revoke_ discard_

@@ -1,5 +1,4 @@
-# Builds the example btl against an installed mcax, which pkg-config must find. To test the result, run:
-#   MCAX_COMPONENT_PATH=. MCAX_BTL=tcp mcax verify
+# Builds against an installed mcax, which pkg-config must find. Then: MCAX_COMPONENT_PATH=. MCAX_BTL=tcp mcax verify
 CFLAGS ?= -O2 -g -Wall -Wextra
 
 mcax_btl_tcp.so: tcp.c

@@ -1,9 +1,8 @@
 /*
- * An example btl: a complete transport over plain sockets, with only the five required operations of mcax/btl.h. The
- * core adds tags, messages of any size, puts, gets, atomics, revocation, GPU memory and thread safety.
+ * A complete btl over plain sockets, with only the five required operations. The core adds tags, any size of message,
+ * puts, gets, atomics, revocation, GPU memory and threads.
  *
- * Each pair of peers has one TCP connection. The leader (see mcax_btl_peer_info_t) listens for it, and sends the other
- * side an invitation in a blob: the port and a random cookie. The other side connects, and sends the cookie first.
+ * Each pair has one connection. The leader listens for it, and sends the port and a cookie over the control link.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -31,22 +30,22 @@ struct module {
     const struct config *config;
     uint64_t *counters;
     int epoll_fd;
-    struct endpoint *uninvited; /* the endpoints that still wait for the leader's invitation */
+    struct endpoint *uninvited; /* those that wait for the leader's blob */
 };
 
 struct invitation {
     uint64_t cookie, port;
 };
 
-/* What precedes each packet's data on the socket. */
-struct packet_prefix {
+/* What precedes each packet's data. */
+struct frame {
     mcax_btl_header_t header;
     uint64_t size;
 };
 
 struct buffer {
-    size_t start, end; /* the bytes between these two are still to be sent or delivered */
-    char bytes[2 * (sizeof(struct packet_prefix) + MAX_DATA)];
+    size_t start, end;
+    char bytes[2 * (sizeof(struct frame) + MAX_DATA)];
 };
 
 struct endpoint {
@@ -57,38 +56,38 @@ struct endpoint {
     int listener, fd;
     uint64_t cookie;
     struct endpoint *next;
-    struct buffer in, out; /* received bytes; bytes that the socket had no room for */
+    struct buffer in, out; /* `out` holds what the socket had no room for */
 };
 
 /* ---- Sockets ---- */
 
-static int epoll_update(struct endpoint *endpoint, int operation, int fd, uint32_t events)
+static int watch(struct endpoint *endpoint, int operation, int fd, uint32_t events)
 {
     return epoll_ctl(endpoint->module->epoll_fd, operation, fd, &(struct epoll_event){events, {endpoint}});
 }
 
-/* Closing alone would leave the socket in the epoll set if a forked child shares it, so remove it first. */
-static void close_socket(struct endpoint *endpoint, int *fd)
+/* A forked child may share the socket, so closing alone would not end the watch. */
+static void drop(struct endpoint *endpoint, int *fd)
 {
     if (*fd >= 0) {
-        epoll_update(endpoint, EPOLL_CTL_DEL, *fd, 0);
+        watch(endpoint, EPOLL_CTL_DEL, *fd, 0);
         close(*fd);
     }
     *fd = -1;
 }
 
-/* Closes the sockets and tells the core. The caller has already called mcax_fail with the reason. */
-static void fail_endpoint(struct endpoint *endpoint)
+/* The reason is in mcax_last_error. */
+static void fail(struct endpoint *endpoint)
 {
-    close_socket(endpoint, &endpoint->listener);
-    close_socket(endpoint, &endpoint->fd);
+    drop(endpoint, &endpoint->listener);
+    drop(endpoint, &endpoint->fd);
     endpoint->state = ENDED;
     mcax_btl_failed(endpoint->peer);
 }
 
-/* Opens a socket, calls `bind_or_connect` on it with the address, and adds it to the epoll set. */
-static mcax_status_t open_socket(struct endpoint *endpoint, const char *host, unsigned port,
-                                 __typeof__(bind) *bind_or_connect, int *fd)
+/* Opens a watched socket, and calls `join`, which is bind or connect, with the address. */
+static mcax_status_t open_socket(struct endpoint *endpoint, const char *host, unsigned port, __typeof__(bind) *join,
+                                 int *fd)
 {
     char service[8];
     struct addrinfo *name, hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -99,8 +98,8 @@ static mcax_status_t open_socket(struct endpoint *endpoint, const char *host, un
 
     mcax_status_t status = MCAX_OK;
     *fd = socket(name->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (*fd < 0 || (bind_or_connect(*fd, name->ai_addr, name->ai_addrlen) < 0 && errno != EINPROGRESS) ||
-        epoll_update(endpoint, EPOLL_CTL_ADD, *fd, EPOLLIN) < 0)
+    if (*fd < 0 || (join(*fd, name->ai_addr, name->ai_addrlen) < 0 && errno != EINPROGRESS) ||
+        watch(endpoint, EPOLL_CTL_ADD, *fd, EPOLLIN) < 0)
         status = mcax_fail_errno("cannot open a socket for %s", host);
     freeaddrinfo(name);
     return status;
@@ -123,11 +122,8 @@ static void compact(struct buffer *buffer)
     buffer->start = 0;
 }
 
-/*
- * Writes buffered bytes to the socket, and asks for EPOLLOUT while some are left. It ignores errors: the receive path
- * finds them, after it has delivered every packet that arrived before the error.
- */
-static void flush_output(struct endpoint *endpoint, bool was_waiting)
+/* Errors are left for the reading side to find, once it has delivered all that came before. */
+static void flush(struct endpoint *endpoint, bool was_waiting)
 {
     struct buffer *out = &endpoint->out;
     ssize_t sent = send(endpoint->fd, out->bytes + out->start, out->end - out->start, MSG_NOSIGNAL);
@@ -136,7 +132,7 @@ static void flush_output(struct endpoint *endpoint, bool was_waiting)
     if (!is_waiting)
         out->start = out->end = 0;
     if (is_waiting != was_waiting)
-        epoll_update(endpoint, EPOLL_CTL_MOD, endpoint->fd, is_waiting ? EPOLLIN | EPOLLOUT : EPOLLIN);
+        watch(endpoint, EPOLL_CTL_MOD, endpoint->fd, is_waiting ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
 static void append(struct buffer *buffer, const void *data, size_t size)
@@ -146,29 +142,29 @@ static void append(struct buffer *buffer, const void *data, size_t size)
     buffer->end += size;
 }
 
-/* All packets share one connection, which keeps them in order, so the lane does not matter. */
+/* One connection keeps every lane in order. */
 static mcax_status_t tcp_send(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data,
                               size_t size)
 {
     (void)lane;
     struct endpoint *endpoint = opaque;
     struct buffer *out = &endpoint->out;
-    const struct packet_prefix prefix = {*header, size};
-    if (endpoint->state != OPEN || sizeof prefix + size > sizeof out->bytes - out->end)
+    const struct frame frame = {*header, size};
+    if (endpoint->state != OPEN || sizeof frame + size > sizeof out->bytes - out->end)
         return MCAX_BUSY;
     bool was_waiting = out->end > 0;
-    append(out, &prefix, sizeof prefix);
+    append(out, &frame, sizeof frame);
     append(out, data, size);
     if (!was_waiting)
-        flush_output(endpoint, false);
+        flush(endpoint, false);
     mcax_count_locked(&endpoint->module->counters[COUNT_PACKETS], 1);
     return MCAX_OK;
 }
 
 /* ---- Receiving ---- */
 
-/* Reads what the socket has into the input buffer. Returns false if the connection has ended. */
-static bool read_socket(struct endpoint *endpoint)
+/* Returns false if the connection has ended. */
+static bool fill(struct endpoint *endpoint)
 {
     struct buffer *in = &endpoint->in;
     compact(in);
@@ -180,23 +176,22 @@ static bool read_socket(struct endpoint *endpoint)
 static void deliver_whole_packets(struct endpoint *endpoint)
 {
     struct buffer *in = &endpoint->in;
-    for (struct packet_prefix prefix; in->end - in->start >= sizeof prefix; in->start += sizeof prefix + prefix.size) {
-        memcpy(&prefix, in->bytes + in->start, sizeof prefix);
-        if (prefix.size > MAX_DATA) {
-            mcax_fail(MCAX_SYSTEM, "the peer sent a packet that is larger than the tcp btl's limit");
-            fail_endpoint(endpoint);
+    for (struct frame frame; in->end - in->start >= sizeof frame; in->start += sizeof frame + frame.size) {
+        memcpy(&frame, in->bytes + in->start, sizeof frame);
+        if (frame.size > MAX_DATA) {
+            mcax_fail(MCAX_SYSTEM, "the peer sent a packet of an impossible size");
+            fail(endpoint);
             return;
         }
-        if (in->end - in->start - sizeof prefix < prefix.size)
+        if (in->end - in->start - sizeof frame < frame.size)
             return;
-        mcax_btl_deliver(endpoint->peer, &prefix.header, in->bytes + in->start + sizeof prefix, prefix.size);
+        mcax_btl_deliver(endpoint->peer, &frame.header, in->bytes + in->start + sizeof frame, frame.size);
     }
 }
 
 /* ---- Connecting ---- */
 
-/* On the leader: listens on a free port, and sends the invitation. */
-static mcax_status_t send_invitation(struct endpoint *endpoint)
+static mcax_status_t invite(struct endpoint *endpoint)
 {
     struct sockaddr_in6 name = {0}; /* IPv4 has its port in the same place */
     mcax_status_t status = open_socket(endpoint, endpoint->info->own_host, 0, bind, &endpoint->listener);
@@ -210,18 +205,15 @@ static mcax_status_t send_invitation(struct endpoint *endpoint)
     return mcax_btl_send_blob(endpoint->peer, &invitation, sizeof invitation, -1);
 }
 
-/*
- * On the other side: starts to connect. mcax_btl_connected is called only once the socket has connected, so that the
- * core can still try another btl if the connection is refused.
- */
+/* The core hears of success only once the socket has connected, so that after a refusal it can try another btl. */
 static void accept_invitation(struct endpoint *endpoint, struct invitation invitation)
 {
     endpoint->state = DIALING;
     append(&endpoint->out, &invitation.cookie, sizeof invitation.cookie);
     if (open_socket(endpoint, endpoint->info->host, (unsigned)invitation.port, connect, &endpoint->fd) == MCAX_OK)
-        epoll_update(endpoint, EPOLL_CTL_MOD, endpoint->fd, EPOLLIN | EPOLLOUT);
+        watch(endpoint, EPOLL_CTL_MOD, endpoint->fd, EPOLLIN | EPOLLOUT);
     else
-        fail_endpoint(endpoint);
+        fail(endpoint);
 }
 
 static bool look_for_invitations(struct module *module)
@@ -240,33 +232,30 @@ static bool look_for_invitations(struct module *module)
     return has_found;
 }
 
-/*
- * On the leader: accepts an incoming connection, and reads its cookie. Anyone can connect to the port, so a connection
- * is taken for the peer's only once it has sent the cookie. Until then, a newer connection replaces it.
- */
-static void accept_connection(struct endpoint *endpoint)
+/* A caller counts once it has shown the cookie. Until then, any later one replaces it. */
+static void take_call(struct endpoint *endpoint)
 {
     struct buffer *in = &endpoint->in;
     int fd = accept4(endpoint->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd >= 0) {
-        close_socket(endpoint, &endpoint->fd);
+        drop(endpoint, &endpoint->fd);
         endpoint->fd = fd;
         in->end = 0;
     }
-    if (fd >= 0 ? epoll_update(endpoint, EPOLL_CTL_ADD, fd, EPOLLIN) < 0 : errno != EAGAIN && errno != ECONNABORTED) {
+    if (fd >= 0 ? watch(endpoint, EPOLL_CTL_ADD, fd, EPOLLIN) < 0 : errno != EAGAIN && errno != ECONNABORTED) {
         mcax_fail_errno("cannot accept the peer's connection");
-        fail_endpoint(endpoint);
+        fail(endpoint);
         return;
     }
-    bool is_connected = endpoint->fd >= 0 && read_socket(endpoint);
-    if (is_connected && in->end < sizeof endpoint->cookie)
+    bool is_there = endpoint->fd >= 0 && fill(endpoint);
+    if (is_there && in->end < sizeof endpoint->cookie)
         return;
-    if (!is_connected || memcmp(in->bytes, &endpoint->cookie, sizeof endpoint->cookie) != 0) {
-        close_socket(endpoint, &endpoint->fd);
+    if (!is_there || memcmp(in->bytes, &endpoint->cookie, sizeof endpoint->cookie) != 0) {
+        drop(endpoint, &endpoint->fd);
         return;
     }
     in->start = sizeof endpoint->cookie;
-    close_socket(endpoint, &endpoint->listener);
+    drop(endpoint, &endpoint->listener);
     become_open(endpoint);
     deliver_whole_packets(endpoint);
 }
@@ -278,8 +267,8 @@ static void tcp_disconnect(void *opaque)
         link = &(*link)->next;
     if (*link)
         *link = endpoint->next;
-    close_socket(endpoint, &endpoint->listener);
-    close_socket(endpoint, &endpoint->fd);
+    drop(endpoint, &endpoint->listener);
+    drop(endpoint, &endpoint->fd);
     free(endpoint);
 }
 
@@ -289,13 +278,13 @@ static mcax_status_t tcp_connect(void *opaque, mcax_btl_peer_t *peer, const mcax
     struct module *module = opaque;
     struct endpoint *endpoint = calloc(1, sizeof *endpoint);
     if (!endpoint)
-        return mcax_fail_errno("cannot allocate a tcp endpoint");
+        return mcax_fail_errno("cannot add an endpoint");
     endpoint->module = module;
     endpoint->peer = peer;
     endpoint->info = info;
     endpoint->listener = endpoint->fd = -1;
 
-    mcax_status_t status = info->is_leader ? send_invitation(endpoint) : MCAX_OK;
+    mcax_status_t status = info->is_leader ? invite(endpoint) : MCAX_OK;
     if (status != MCAX_OK) {
         tcp_disconnect(endpoint);
         return status;
@@ -311,23 +300,23 @@ static mcax_status_t tcp_connect(void *opaque, mcax_btl_peer_t *peer, const mcax
 
 /* ---- Progress ---- */
 
-static void handle_events(struct endpoint *endpoint, uint32_t events)
+static void serve(struct endpoint *endpoint, uint32_t events)
 {
     if (endpoint->state == LISTENING) {
-        accept_connection(endpoint);
+        take_call(endpoint);
         return;
     }
     if (endpoint->state == DIALING && events == EPOLLOUT)
         become_open(endpoint);
     if (endpoint->state == OPEN && (events & EPOLLOUT))
-        flush_output(endpoint, true);
+        flush(endpoint, true);
     if (endpoint->state == ENDED || events == EPOLLOUT)
         return;
-    if (read_socket(endpoint)) {
+    if (fill(endpoint)) {
         deliver_whole_packets(endpoint);
     } else {
-        mcax_fail(MCAX_PEER_LOST, "the TCP connection to the peer was refused, closed or reset");
-        fail_endpoint(endpoint);
+        mcax_fail(MCAX_PEER_LOST, "the peer has died, or its connection was refused or cut");
+        fail(endpoint);
     }
 }
 
@@ -337,11 +326,11 @@ static bool tcp_progress(void *opaque)
     struct epoll_event events[EVENTS_AT_ONCE];
     int count = epoll_wait(module->epoll_fd, events, EVENTS_AT_ONCE, 0);
     for (int i = 0; i < count; i++)
-        handle_events(events[i].data.ptr, events[i].events);
+        serve(events[i].data.ptr, events[i].events);
     return look_for_invitations(module) || count > 0;
 }
 
-/* The epoll descriptor is readable whenever one of its sockets is ready, so there is nothing to arm. */
+/* An epoll descriptor is readable whenever one of its sockets is ready, so there is nothing to arm. */
 static mcax_status_t tcp_arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
     (void)wake;
@@ -357,7 +346,7 @@ static mcax_status_t tcp_open(mcax_instance_t *instance, const void *config, voi
     int epoll_fd = module ? epoll_create1(EPOLL_CLOEXEC) : -1;
     if (epoll_fd < 0) {
         free(module);
-        return mcax_fail_errno("cannot create the tcp btl's module");
+        return mcax_fail_errno("cannot open tcp");
     }
     *module = (struct module){.config = config, .counters = mcax_counters(instance), .epoll_fd = epoll_fd};
     *opened = module;
@@ -372,9 +361,9 @@ static void tcp_close(void *module)
 
 static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
-     .help = "Messages up to this size are sent eagerly, without waiting for the receiver."},
+     .help = "Messages up to this size are sent without waiting for the receiver."},
     {MCAX_BOOL_PARAM(struct config, no_delay), .default_text = "true", .level = 6,
-     .help = "Set TCP_NODELAY, so that small packets are sent at once."},
+     .help = "Send small packets at once."},
     {0},
 };
 
