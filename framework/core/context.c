@@ -158,6 +158,7 @@ mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
     if (!mcax || status != MCAX_OK)
         return status;
     progress_thread_stop(mcax);
+    resolver_close(&peers_of(mcax)->resolver);
     loop_close(progress_loop(mcax));
     mca_error_divert();
     destroy_context(mcax);

@@ -9,6 +9,7 @@
 #include "core/util/table.h"
 #include "link/life.h"
 #include "link/listener.h"
+#include "link/resolver.h"
 #include "link/tcp.h"
 
 /* Only state.c changes a peer's state. Apart from one way back to PEER_DIALING, it only moves down this list. */
@@ -45,6 +46,7 @@ struct peers {
     size_t not_gone;
 
     struct listener listener;
+    struct resolver resolver;
     size_t btl_count;
     struct btl btls[MAX_BTLS], self_btl;
 

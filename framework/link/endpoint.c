@@ -1,0 +1,123 @@
+/* The syntax of HOST:PORT and HOST:PORT/NAME. */
+#include "link/endpoint.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <string.h>
+
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+/* Errors quote no more than this of the text. */
+enum { MAX_QUOTED = 300 };
+
+/* An address or a key that is damaged must get the error for that, which does not quote it. */
+static bool holds_secret(const char *text)
+{
+    static const char *const prefixes[] = {"mcax-a-", "mcax-k-"};
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
+        for (const char *found = text; (found = strcasestr(found, prefixes[i])) != NULL; found++)
+            if (strspn(found + strlen(prefixes[i]), "0123456789abcdefABCDEF") >= 24)
+                return true;
+    return false;
+}
+
+bool endpoint_is_meant(const char *text)
+{
+    return text && strchr(text, ':') && !holds_secret(text);
+}
+
+mcax_status_t region_name_parse(struct slice text, char name[MAX_REGION_NAME + 1])
+{
+    text = slice_trim(text);
+    if (slice_is_empty(text))
+        return mcax_fail(MCAX_INVALID, "the region's name is empty");
+    if (slice_length(text) > MAX_REGION_NAME)
+        return mcax_fail(MCAX_INVALID, "the region's name has %zu bytes, and may have %d at most", slice_length(text),
+                         MAX_REGION_NAME);
+    for (const char *letter = text.start; letter < text.end; letter++)
+        if ((unsigned char)*letter < ' ' || *letter == '\x7f')
+            return mcax_fail(MCAX_INVALID, "the region's name \"%.*s\" has a control character", SLICE_ARGS(text));
+    memcpy(name, text.start, slice_length(text));
+    name[slice_length(text)] = '\0';
+    return MCAX_OK;
+}
+
+/* The functions below return NULL, or a phrase that says what is wrong. */
+
+static const char *parse_port(struct slice text, uint16_t *port)
+{
+    unsigned long value = 0;
+    text = slice_trim(text);
+    if (slice_is_empty(text))
+        return "has no port";
+    for (; !slice_is_empty(text) && *text.start >= '0' && *text.start <= '9' && value <= UINT16_MAX; text.start++)
+        value = value * 10 + (unsigned long)(*text.start - '0');
+    *port = (uint16_t)value;
+    return slice_is_empty(text) && value >= 1 && value <= UINT16_MAX ? NULL
+                                                                     : "has a port that is no number from 1 to 65535";
+}
+
+static const char *parse_host(struct slice text, bool has_brackets, struct endpoint *endpoint)
+{
+    text = slice_trim(text);
+    if (slice_is_empty(text))
+        return "has no host";
+    if (slice_length(text) > MAX_HOST_NAME)
+        return "has a host name that is too long";
+    char *name = endpoint->host_name;
+    for (size_t i = 0; i < slice_length(text); i++)
+        name[i] = text_lower(text.start[i]);
+
+    if (inet_pton(AF_INET, name, endpoint->host.bytes) == 1)
+        endpoint->host.size = sizeof(struct in_addr);
+    else if (has_brackets && inet_pton(AF_INET6, name, endpoint->host.bytes) == 1)
+        endpoint->host.size = sizeof(struct in6_addr);
+    else if (has_brackets)
+        return strchr(name, '%') ? "has a link-local IPv6 address, on which mcax does not listen"
+                                 : "has no IPv6 address between its brackets";
+    else if (strchr(name, ':'))
+        return "has several colons, so it needs brackets around an IPv6 address, as in [fd00::1]:7000";
+    else if (name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-._")] != '\0')
+        return "has a host name with a character other than letters, digits, '-', '_' and '.'";
+    return NULL;
+}
+
+static const char *parse_host_and_port(struct slice text, struct endpoint *endpoint)
+{
+    const bool has_brackets = slice_take(&text, "[");
+    const char *host_end = memrchr(text.start, has_brackets ? ']' : ':', slice_length(text));
+    if (!host_end)
+        return has_brackets ? "has no closing bracket" : "has no port";
+    struct slice port = {host_end + has_brackets, text.end};
+    const char *problem = parse_host((struct slice){text.start, host_end}, has_brackets, endpoint);
+    return problem ? problem : slice_take(&port, ":") ? parse_port(port, &endpoint->port) : "has no port";
+}
+
+mcax_status_t endpoint_parse(const char *text, struct endpoint *endpoint)
+{
+    *endpoint = (struct endpoint){0};
+    struct slice rest = slice_of(text);
+    slice_take(&rest, BYTE_ORDER_MARK);
+    const struct slice whole = rest = slice_trim(rest);
+    slice_take(&rest, "tcp://");
+
+    const char *slash = memchr(rest.start, '/', slice_length(rest));
+    const bool has_scheme = slash && slash > rest.start && slash[-1] == ':' && slash[1] == '/';
+    const char *problem = has_scheme
+                              ? "begins with a scheme other than tcp://"
+                              : parse_host_and_port((struct slice){rest.start, slash ? slash : rest.end}, endpoint);
+    if (problem)
+        return mcax_fail(MCAX_INVALID, "\"%.*s\" %s; write HOST:PORT for a peer, or HOST:PORT/NAME for a region",
+                         slice_length(whole) < MAX_QUOTED ? (int)slice_length(whole) : MAX_QUOTED, whole.start,
+                         problem);
+    return slash && slash + 1 < rest.end ? region_name_parse((struct slice){slash + 1, rest.end}, endpoint->region)
+                                         : MCAX_OK;
+}
+
+struct endpoint_text endpoint_text(const struct endpoint *endpoint)
+{
+    struct endpoint_text made;
+    (void)snprintf(made.text, sizeof made.text, strchr(endpoint->host_name, ':') ? "[%s]:%u" : "%s:%u",
+                   endpoint->host_name, endpoint->port);
+    return made;
+}
