@@ -75,6 +75,11 @@ typedef struct {
      * piece that is worth more than a copy.
      */
     size_t min_gather_size, max_gather_size, min_piece_size;
+    /*
+     * NULL, or text that lasts as long as the endpoint: what the wire-up needs of the network, and the settings that
+     * govern it. The core adds it to the error message if the wire-up times out.
+     */
+    const char *timeout_advice;
 } mcax_btl_connection_t;
 
 /* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */
