@@ -23,11 +23,22 @@ static bool is_first_of_transport(const struct configuration *configuration)
     return first == configuration;
 }
 
+static bool is_in_skipped_table(const struct test_case *test_case, const struct configuration *configuration)
+{
+    for (const struct test_case *const *table = configuration->skipped_tables; table && *table; table++)
+        for (const struct test_case *row = *table; row->name; row++)
+            if (row == test_case)
+                return true;
+    return false;
+}
+
 bool case_applies(const struct test_case *test_case, const struct configuration *configuration)
 {
     if ((test_case->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
         return false;
 
+    if (is_in_skipped_table(test_case, configuration))
+        return false;
     if (configuration->fails_mid_transfer_kill && (test_case->flags & KILLS_MID_TRANSFER))
         return false;
     if ((test_case->flags & FIRST_ONLY) && configuration != configurations)

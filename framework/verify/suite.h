@@ -18,6 +18,7 @@ enum { MAX_SETTINGS = 3 };
 
 struct memory_kind;
 struct side;
+struct test_case;
 
 /*
  * A btl, its settings and a kind of memory, which together select one data path. To run every case on a new transport
@@ -33,6 +34,10 @@ struct configuration {
     const char *path_without_cma; /* replaces `path` where process_vm_readv is forbidden; may be NULL */
     bool is_self;                 /* the peer is a thread in the lead's process, and shares its context */
     bool fails_mid_transfer_kill; /* the path is known to fail KILLS_MID_TRANSFER cases, which are skipped */
+    /* Outside a full run, the test programs run each case in only one of a btl's configurations that have this set. */
+    bool takes_turns;
+    /* NULL, or the tables of cases that do not apply to it, ending with NULL. */
+    const struct test_case *const *skipped_tables;
 };
 
 enum case_flag {

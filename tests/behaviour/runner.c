@@ -11,7 +11,8 @@
  *   MCAX_TEST_FULL=1          uses the full counts, sizes and time limits
  *   MCAX_TEST_PATIENCE_MS=N   treats a wait of N milliseconds as a hang
  *   MCAX_TEST_TRANSPORT=BTL   runs only that btl's configurations
- *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration
+ *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration of each btl, but in at least one
+ *   MCAX_TEST_TURN=N          shifts by N the turns of those configurations that take turns
  *   MCAX_TEST_SHARE=I/N       runs every Nth case, starting at index I, to split the suite into N shards
  *
  * For gdb or strace -f, this runs one case's lead directly, with no supervisor and no deadline:
@@ -84,17 +85,53 @@ static bool is_in_shard(size_t index)
     return count == 0 || index % count == strtoul(shard, NULL, 10);
 }
 
-/* Whether MCAX_TEST_THINNING skips this pair. The choice rotates, so every case and every configuration still runs. */
-static bool is_thinned_out(size_t index, size_t configuration_index)
+static size_t number_from_environment(const char *variable, size_t fallback)
 {
-    const char *thinning = getenv("MCAX_TEST_THINNING");
-    size_t step = thinning ? strtoul(thinning, NULL, 10) : 1, before = 0, all = 0;
-    for (size_t i = 0; configuration_at(i); i++) {
-        bool applies = is_selected(configuration_at(i)) && case_applies(case_at(index), configuration_at(i));
-        all += applies;
-        before += applies && i < configuration_index;
+    const char *text = getenv(variable);
+    return text ? strtoul(text, NULL, 10) : fallback;
+}
+
+typedef bool runs_fn(size_t index, const struct configuration *configuration);
+
+/*
+ * Takes those configurations of `chosen`'s btl for which `is_candidate` holds. Returns whether `chosen` is among every
+ * `step`th of them, of which there is always one. `start` rotates the choice.
+ */
+static bool is_picked(size_t index, const struct configuration *chosen, runs_fn *is_candidate, size_t step,
+                      size_t start)
+{
+    size_t before = 0, all = 0;
+    for (const struct configuration *other = configurations; other->name; other++) {
+        bool counts =
+            other->transport && strcmp(other->transport, chosen->transport) == 0 && is_candidate(index, other);
+        all += counts;
+        before += counts && other < chosen;
     }
-    return step > 1 && all > step && (index + before) % step != 0;
+    step = step < all ? step : all;
+    return step <= 1 || (start + before) % step == 0;
+}
+
+static bool waits_for_turn(size_t index, const struct configuration *configuration)
+{
+    return configuration->takes_turns && case_applies(case_at(index), configuration);
+}
+
+/* Whoever names a suite or a case gets all that it has. */
+static bool has_turn(size_t index, const struct configuration *configuration)
+{
+    if (!waits_for_turn(index, configuration) || is_full_run() || getenv("CK_RUN_SUITE") || getenv("CK_RUN_CASE"))
+        return case_applies(case_at(index), configuration);
+    return is_picked(index, configuration, waits_for_turn, SIZE_MAX,
+                     index + number_from_environment("MCAX_TEST_TURN", 0));
+}
+
+/* The thinning rotates more slowly than the turns do, so that it does not leave out the same configuration each time.
+ */
+static bool is_run(size_t index, const struct configuration *configuration)
+{
+    size_t step = number_from_environment("MCAX_TEST_THINNING", 1);
+    return is_in_shard(index) && has_turn(index, configuration) &&
+           (step <= 1 || is_picked(index, configuration, has_turn, step, index + index / 6));
 }
 
 static Suite *suite_for(size_t configuration_index)
@@ -103,7 +140,7 @@ static Suite *suite_for(size_t configuration_index)
     Suite *suite = suite_create(configuration->name);
     const struct test_case *test_case;
     for (size_t i = 0; (test_case = case_at(i)); i++) {
-        if (!case_applies(test_case, configuration) || !is_in_shard(i) || is_thinned_out(i, configuration_index))
+        if (!is_run(i, configuration))
             continue;
         TCase *tcase = tcase_create(test_case->name);
         int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);

@@ -1,17 +1,22 @@
 EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tools.sh tests/cluster/tsan.supp
 
+# Network namespaces as machines, for any test program.
+check_LTLIBRARIES += tests/cluster/libnetwork.la
+tests_cluster_libnetwork_la_SOURCES = tests/cluster/cluster.h tests/cluster/network.c
+tests_cluster_libnetwork_la_CFLAGS = $(cases_cflags)
+network_libs = tests/cluster/libnetwork.la $(runner_libs)
+
 if WITH_UCX
 check_PROGRAMS += tests/cluster/cluster
 TESTS += tests/cluster/cluster tests/cluster/tools.sh
 tests_cluster_cluster_SOURCES = \
 	tests/cluster/cluster.c \
-	tests/cluster/cluster.h \
 	tests/cluster/fault.c \
 	tests/cluster/link.c \
 	tests/cluster/pool.c
 tests_cluster_cluster_CFLAGS = $(cases_cflags)
 tests_cluster_cluster_LDFLAGS = -no-install
-tests_cluster_cluster_LDADD = $(runner_libs)
+tests_cluster_cluster_LDADD = $(network_libs)
 
 if WITH_PMIX
 check_PROGRAMS += tests/cluster/ranks

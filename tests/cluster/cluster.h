@@ -21,9 +21,9 @@ void enter_far_namespace(struct side *side);
 /* Runs a shell command in this process's network namespace. It must succeed. */
 void run_shell(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Opens a context with the default parameters, apart from `setting`, which may be NULL. */
+/* Like open_context, but it leaves link_interfaces at its default. */
 void open_with_defaults(struct side *side, const char *setting);
-/* Both sides call this. It connects them, and checks that they have chosen this btl. */
+/* Both sides call this. It connects them, and checks that they have chosen this btl, not the configuration's. */
 void connect_expecting(struct side *side, const char *transport);
 
 #endif

@@ -23,7 +23,7 @@ static void lose_by_partition(struct side *side)
     create_network(1);
     open_with_defaults(side, "peer_timeout=1s");
     *side = start_far_peer(side, 0, 0, 1);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     struct published_region published = publish_new_region(side, LARGE, READ_WRITE);
     mcax_remote_t *remote = attach_published(side);
     channel_barrier(side);
@@ -46,7 +46,7 @@ static void lose_by_partition(struct side *side)
     mcax_peer_t old = side->peer;
     channel_barrier(side);
     run_shell("nft delete table inet t");
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     EXPECT(side->peer != old);
     exchange_messages(side, LARGE);
 }
@@ -55,7 +55,7 @@ static void read_until_partition(struct side *side)
 {
     enter_far_namespace(side);
     open_with_defaults(side, "peer_timeout=2s");
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     mcax_remote_t *remote = attach_published(side);
     own_region(side);
     channel_barrier(side);
@@ -64,7 +64,7 @@ static void read_until_partition(struct side *side)
     while (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_get(remote, 0, buffer->data, LARGE, NULL)) == MCAX_OK)
         continue;
     channel_barrier(side);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     exchange_messages(side, LARGE);
 }
 
@@ -103,7 +103,7 @@ static void reset_data_connection(struct side *side)
     create_network(1);
     open_with_defaults(side, NULL);
     *side = start_far_peer(side, 0, 0, 1);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     run_shell("nft 'add table inet t; add chain inet t o { type filter hook output priority 0; }; add rule inet t o ip "
               "daddr 10.77.0.2 tcp dport != 7077 reject with tcp reset'");
     EXPECT_SOON(mcax_send(side->mcax, side->peer, TAG + 1, "", 1, NULL) == MCAX_PEER_LOST);
@@ -114,7 +114,7 @@ static void expect_loss_in_recv(struct side *side)
 {
     enter_far_namespace(side);
     open_with_defaults(side, "link_port=7077");
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     EXPECT_STATUS(MCAX_PEER_LOST, mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
     channel_barrier(side);
 }
@@ -124,13 +124,13 @@ static void reconnect_to_restarted_peer(struct side *side)
     create_network(1);
     open_with_defaults(side, NULL);
     *side = start_far_peer(side, 0, 0, 1);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     struct side old = *side;
     channel_barrier(side);
     await_loss(&old);
     EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(side->mcax, old.address, &old.peer, NULL));
     EXPECT(strstr(mcax_last_error(), "another context now listens there"));
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     exchange_messages(side, LARGE);
 }
 
@@ -138,11 +138,11 @@ static void restart_on_same_port(struct side *side)
 {
     enter_far_namespace(side);
     open_with_defaults(side, "link_port=7077");
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     close_context(side);
     open_with_defaults(side, "link_port=7077");
     channel_barrier(side);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     exchange_messages(side, LARGE);
 }
 
@@ -163,9 +163,9 @@ static void lose_stopped_peer(struct side *side)
     create_network(1);
     open_for_stopped_peer(side, "peer_timeout=2s");
     struct side bystander = start_far_peer(side, 1, 0, 1);
-    connect_expecting(&bystander, "ucx");
+    connect_sides(&bystander);
     struct side victim = start_far_peer(side, 0, 0, 1);
-    connect_expecting(&victim, "ucx");
+    connect_sides(&victim);
     char key[MAX_TEXT];
     mcax_remote_t *attached = NULL;
     channel_recv_text(&victim, key);
@@ -197,7 +197,7 @@ static void be_stopped_or_answer(struct side *side)
 {
     enter_far_namespace(side);
     open_for_stopped_peer(side, NULL);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     if (side->number == 0) {
         own_region(side);
         return;
@@ -242,7 +242,7 @@ static struct published_region start_traffic(struct side *side, struct threads *
 {
     struct published_region published = {0};
     bool is_sender = is_lead(side) == (this_case->variant == SURVIVOR_SENDS);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     if (is_sender)
         remote = attach_published(side);
     else

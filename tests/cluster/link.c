@@ -46,7 +46,7 @@ static void share_word_with_both(struct side *side)
     EXPECT(!has_loaded_ucx());
     char before[3][16], after[3][16];
     read_libc_code(before);
-    connect_expecting(&far, "ucx");
+    connect_sides(&far);
     read_libc_code(after);
     EXPECT(memcmp(before, after, sizeof before) == 0 && !getenv("UCX_MEM_EVENTS") && !getenv("UCX_MEMTYPE_CACHE"));
 
@@ -103,7 +103,7 @@ static void reach_far_peer(struct side *side)
         exchange_addresses(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
     } else {
-        connect_expecting(side, "ucx");
+        connect_sides(side);
     }
     exchange_messages(side, LARGE);
     EXPECT_EQUAL(1, counter_of(side, "peers"));
@@ -117,7 +117,7 @@ static void accept_far_peer(struct side *side)
         exchange_addresses(side);
         OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
     } else {
-        connect_expecting(side, "ucx");
+        connect_sides(side);
     }
     exchange_messages(side, LARGE);
 }
@@ -178,7 +178,7 @@ static void serve_amid_bad_connections(struct side *side)
     create_network(1);
     open_with_defaults(side, "link_port=7077");
     struct side flooder = start_far_peer(side, 0, 0, 1), newcomer = start_far_peer(side, 1, 0, 1);
-    connect_expecting(&flooder, "ucx");
+    connect_sides(&flooder);
     exchange_messages(&flooder, SMALL);
     int64_t before = process_status("VmData");
     channel_barrier(&flooder);
@@ -222,7 +222,7 @@ static void make_bad_connections(struct side *side)
     struct rlimit limit;
     EXPECT(getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
            setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);
-    connect_expecting(side, "ucx");
+    connect_sides(side);
     exchange_messages(side, SMALL);
     channel_barrier(side);
     const struct buffer *junk = buffer_new(side, 100 * KIB, 1);
