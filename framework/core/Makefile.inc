@@ -50,9 +50,15 @@ libmcax_la_SOURCES += \
 	framework/core/peer/connect.h \
 	framework/core/peer/control.c \
 	framework/core/peer/control.h \
+	framework/core/peer/data_socket.c \
+	framework/core/peer/data_socket.h \
+	framework/core/peer/data_socket_dial.c \
+	framework/core/peer/data_socket_offer.c \
 	framework/core/peer/dial.c \
 	framework/core/peer/handshake.c \
 	framework/core/peer/handshake.h \
+	framework/core/peer/listen.c \
+	framework/core/peer/listen.h \
 	framework/core/peer/peer.c \
 	framework/core/peer/peer.h \
 	framework/core/peer/select_btl.c \

@@ -93,6 +93,9 @@ static const mcax_param_t params[] = {
              "excludes."},
     {MCAX_INT_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
      .help = "The TCP port on which the control link listens, if a selected btl uses the network; 0 takes a free one."},
+    {MCAX_BOOL_PARAM(struct config, link_multipath), .default_text = "false", .level = 3,
+     .help = "Use MPTCP for the control link and the data sockets, so that the kernel can spread them over several "
+             "interfaces and survive the loss of one. Both sides must set it."},
     {MCAX_SIZE_PARAM(struct config, eager_budget), .default_text = "4m", .level = 5,
      .help = "The memory that each peer may fill here with unexpected eager messages. Past it, the peer sends by "
              "rendezvous."},

@@ -5,7 +5,7 @@
 #include "core/msg/active_message.h"
 #include "core/msg/match.h"
 #include "core/peer/btl_glue.h"
-#include "core/peer/connect.h"
+#include "core/peer/listen.h"
 #include "core/peer/teardown.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
@@ -75,7 +75,7 @@ static mcax_status_t start_serving(mcax_t *mcax)
     mcax_status_t status = loop_open(progress_loop(mcax));
     if (status != MCAX_OK)
         return status;
-    status = connect_listen(mcax);
+    status = listen_begin(mcax);
     if (status != MCAX_OK)
         goto close_loop;
     mcax->address_text = address_format(&mcax->address);
@@ -85,7 +85,7 @@ static mcax_status_t start_serving(mcax_t *mcax)
     return MCAX_OK;
 
 stop_listening:
-    connect_stop_listening(mcax);
+    listen_end(mcax);
 close_loop:
     loop_close(progress_loop(mcax));
     return status;

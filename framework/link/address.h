@@ -18,6 +18,12 @@ struct host {
     uint8_t bytes[16];
 };
 
+/* An IP address and a TCP port. */
+struct host_port {
+    struct host host;
+    uint16_t port;
+};
+
 /* Where a context listens, and what a peer must present to connect to it. */
 struct address {
     uint64_t context;                    /* the context's id, which also names its Unix socket */

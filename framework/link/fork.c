@@ -52,6 +52,16 @@ bool private_fd_adopt(struct private_fd *file, int fd)
     return fd >= 0;
 }
 
+void private_fd_move(struct private_fd *to, struct private_fd *from)
+{
+    block_forks();
+    DL_DELETE(open_files, from);
+    to->fd = from->fd;
+    from->fd = -1;
+    DL_APPEND(open_files, to);
+    allow_forks();
+}
+
 void private_fd_close(struct private_fd *file)
 {
     if (file->fd < 0)

@@ -20,6 +20,8 @@ struct private_fd {
 void private_fd_prepare(void);
 /* `fd` is the result of the call that created the descriptor. Returns whether it is valid, and preserves errno. */
 bool private_fd_adopt(struct private_fd *file, int fd);
+/* Hands an open descriptor over to `to`, and leaves `from` closed. */
+void private_fd_move(struct private_fd *to, struct private_fd *from);
 /* Does nothing if the descriptor is already closed. Preserves errno. */
 void private_fd_close(struct private_fd *file);
 

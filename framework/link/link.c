@@ -113,6 +113,14 @@ void link_destroy(struct link *link)
     free(link);
 }
 
+void link_give_up_socket(struct link *link, struct private_fd *socket)
+{
+    loop_unwatch(link->loop, link->socket.fd);
+    link->on_event.ready = NULL;
+    private_fd_move(socket, &link->socket);
+    link_destroy(link);
+}
+
 mcax_status_t link_send(struct link *link, const struct frame *frame)
 {
     const struct frame_header header = {frame->type, frame->argument, frame->size};

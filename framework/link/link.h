@@ -7,6 +7,7 @@
 #ifndef LINK_LINK_H
 #define LINK_LINK_H
 
+#include "link/address.h"
 #include "link/fork.h"
 #include "link/loop.h"
 
@@ -29,7 +30,9 @@ struct link {
     struct private_fd socket;
     int pid; /* of the other end; 0 if it is in another PID namespace, or over TCP */
     bool is_tcp;
-    int error; /* the errno of the first failed send or receive, or 0 */
+    bool is_accepted;         /* the other side has dialled it */
+    struct host_port dialled; /* if this side has dialled it over TCP */
+    int error;                /* the errno of the first failed send or receive, or 0 */
     struct loop *loop;
     struct watch on_event;       /* called when a frame or a hang-up may have arrived, or queued frames were sent */
     struct queued_frame *output; /* the queue of frames that are not completely sent */
@@ -47,6 +50,8 @@ struct link *link_create(struct loop *loop);
 mcax_status_t link_start(struct link *link, struct watch on_event);
 /* Closes the socket and discards queued frames. Accepts NULL. */
 void link_destroy(struct link *link);
+/* Frees a started link, but hands its socket over, still open. Nothing past the last received frame has been read. */
+void link_give_up_socket(struct link *link, struct private_fd *socket);
 
 /*
  * Sends the frame, or queues a copy of it and of its descriptor. After a failure, nothing of it has been sent. If the

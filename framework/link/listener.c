@@ -2,15 +2,21 @@
 #include "link/listener.h"
 
 #include "link/socket.h"
-#include "link/tcp.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <utlist.h>
 
 enum { MAX_INCOMING = 256, ACCEPTS_AT_ONCE = 16 };
 #define PAUSE_WHEN_EXHAUSTED (10 * MILLISECOND)
+
+struct listening_port {
+    const void *purpose;
+    struct tcp_port tcp;
+    struct listening_port *next;
+};
 
 /* An accepted connection whose first frame has not arrived yet. */
 struct incoming {
@@ -67,6 +73,7 @@ static int accept_one(struct listener *listener, const struct private_fd *socket
     struct link *link = link_create(listener->loop);
     int error = ENOMEM;
     if (incoming && link) {
+        link->is_accepted = true;
         link->is_tcp = socket != &listener->socket;
         error = link->is_tcp ? tcp_accept(socket->fd, &link->socket)
                              : socket_accept(listener->address, socket->fd, &link->socket, &link->pid);
@@ -92,9 +99,12 @@ static int accept_one(struct listener *listener, const struct private_fd *socket
 /* Index 0 is the Unix socket, and the TCP sockets follow. Returns NULL past the last. */
 static struct private_fd *socket_at(struct listener *listener, size_t index)
 {
-    return index == 0                               ? &listener->socket
-           : index <= listener->address->host_count ? &listener->tcp_sockets[index - 1]
-                                                    : NULL;
+    if (index-- == 0)
+        return &listener->socket;
+    struct listening_port *port = listener->ports;
+    for (; port && index >= port->tcp.host_count; port = port->next)
+        index -= port->tcp.host_count;
+    return port ? &port->tcp.sockets[index] : NULL;
 }
 
 static void set_listen_events(struct listener *listener, uint32_t events)
@@ -106,6 +116,12 @@ static void set_listen_events(struct listener *listener, uint32_t events)
 static void resume_accepting(void *listener)
 {
     set_listen_events(listener, EPOLLIN);
+}
+
+/* Without a free descriptor, accept fails whether or not a connection waits. */
+static bool has_waiting_connection(const struct private_fd *socket)
+{
+    return poll(&(struct pollfd){socket->fd, POLLIN, 0}, 1, 0) > 0;
 }
 
 static void accept_connections(void *arg)
@@ -120,6 +136,8 @@ static void accept_connections(void *arg)
         if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
             if (listener->incoming_list)
                 drop_incoming(listener->incoming_list);
+            else if (has_waiting_connection(socket_at(listener, i)))
+                listener->on_exhausted(listener->arg);
             set_listen_events(listener, 0);
             timer_set(listener->loop, &listener->pause, PAUSE_WHEN_EXHAUSTED);
         }
@@ -130,14 +148,51 @@ mcax_status_t listener_open(struct listener *listener)
 {
     listener->pause = (struct timer){.fire = resume_accepting, .arg = listener};
     mcax_status_t status = socket_listen(listener->address, &listener->socket);
-    if (status == MCAX_OK && listener->interfaces)
-        status = tcp_listen(listener->interfaces, listener->port, listener->address, listener->tcp_sockets);
-    for (size_t i = 0; status == MCAX_OK && socket_at(listener, i); i++)
-        status = loop_watch(listener->loop, socket_at(listener, i)->fd, EPOLLIN,
-                            (struct watch){accept_connections, listener});
+    if (status == MCAX_OK)
+        status = loop_watch(listener->loop, listener->socket.fd, EPOLLIN, (struct watch){accept_connections, listener});
     if (status != MCAX_OK)
         listener_close(listener);
     return status;
+}
+
+static void close_port(struct listener *listener, struct listening_port *port)
+{
+    for (size_t i = 0; i < port->tcp.host_count; i++)
+        loop_unwatch(listener->loop, port->tcp.sockets[i].fd);
+    tcp_stop_listening(&port->tcp);
+    free(port);
+}
+
+const struct tcp_port *listener_find_port(const struct listener *listener, const void *purpose)
+{
+    const struct listening_port *port;
+    LL_SEARCH_SCALAR(listener->ports, port, purpose, purpose);
+    return port ? &port->tcp : NULL;
+}
+
+mcax_status_t listener_add_port(struct listener *listener, const void *purpose, const struct tcp_plan *plan,
+                                const struct tcp_port **port)
+{
+    *port = listener_find_port(listener, purpose);
+    if (*port)
+        return MCAX_OK;
+    if (listener->socket.fd < 0)
+        return mcax_fail(MCAX_CANCELLED, "the context is being closed");
+    struct listening_port *added = calloc(1, sizeof *added);
+    if (!added)
+        return mcax_fail_errno("cannot listen on a TCP port");
+    mcax_status_t status = tcp_listen(plan, &added->tcp);
+    for (size_t i = 0; status == MCAX_OK && i < added->tcp.host_count; i++)
+        status =
+            loop_watch(listener->loop, added->tcp.sockets[i].fd, EPOLLIN, (struct watch){accept_connections, listener});
+    if (status != MCAX_OK) {
+        close_port(listener, added);
+        return status;
+    }
+    added->purpose = purpose;
+    LL_APPEND(listener->ports, added);
+    *port = &added->tcp;
+    return MCAX_OK;
 }
 
 void listener_close(struct listener *listener)
@@ -148,9 +203,11 @@ void listener_close(struct listener *listener)
     DL_FOREACH_SAFE(listener->incoming_list, incoming, next)
         drop_incoming(incoming);
     timer_clear(listener->loop, &listener->pause);
-    for (size_t i = 0; socket_at(listener, i); i++)
-        loop_unwatch(listener->loop, socket_at(listener, i)->fd);
-    for (size_t i = 0; i < listener->address->host_count; i++)
-        private_fd_close(&listener->tcp_sockets[i]);
+    while (listener->ports) {
+        struct listening_port *port = listener->ports;
+        listener->ports = port->next;
+        close_port(listener, port);
+    }
+    loop_unwatch(listener->loop, listener->socket.fd);
     socket_stop_listening(listener->address, &listener->socket);
 }

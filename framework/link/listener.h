@@ -8,6 +8,7 @@
 
 #include "link/address.h"
 #include "link/link.h"
+#include "link/tcp.h"
 
 /*
  * Receives an incoming connection with its first frame. It takes ownership of the link, and must either destroy it or
@@ -17,21 +18,30 @@ typedef void hello_fn(void *arg, struct link *link, struct frame *first);
 
 struct listener {
     struct loop *loop;
-    struct address *address; /* listener_open adds the IP addresses and the port to it */
-    const char *interfaces;  /* the value of link_interfaces, or NULL not to listen on TCP */
-    int port;
-    int64_t hello_timeout; /* how long a connection may take to send its first frame, in nanoseconds */
+    const struct address *address; /* names the Unix socket */
+    int64_t hello_timeout;         /* how long a connection may take to send its first frame, in nanoseconds */
     hello_fn *on_hello;
+    loop_fn *on_exhausted; /* called while connections wait that cannot be accepted for lack of descriptors */
     void *arg;
 
     /* The caller of listener_open fills in the fields above, and leaves these zeroed. */
-    struct private_fd socket, tcp_sockets[MAX_HOSTS];
+    struct private_fd socket;
+    struct listening_port *ports;
     struct timer pause;             /* resumes accepting after a shortage of descriptors or memory */
     struct incoming *incoming_list; /* connections that await their first frame, oldest first */
     size_t incoming_count;
 };
 
+/* Listens on the Unix socket. */
 mcax_status_t listener_open(struct listener *listener);
+/*
+ * Listens on a TCP port as well, until listener_close. `purpose` is any pointer that tells this port from the others.
+ * If a port is open for that purpose already, it is returned and the plan is ignored.
+ */
+mcax_status_t listener_add_port(struct listener *listener, const void *purpose, const struct tcp_plan *plan,
+                                const struct tcp_port **port);
+/* NULL if there is none for this purpose. */
+const struct tcp_port *listener_find_port(const struct listener *listener, const void *purpose);
 /* Does nothing if the listener is already closed. */
 void listener_close(struct listener *listener);
 

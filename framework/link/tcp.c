@@ -45,16 +45,17 @@ static void enable_option(int fd, int level, int option)
     setsockopt(fd, level, option, &(int){1}, sizeof(int));
 }
 
-static bool create_tcp_socket(const struct host *host, struct private_fd *file)
+static bool create_tcp_socket(const struct host *host, bool is_multipath, struct private_fd *file)
 {
     private_fd_prepare();
-    return private_fd_adopt(file, socket(family_of(host), SOCK_STREAM | SOCKET_FLAGS, 0));
+    return private_fd_adopt(file,
+                            socket(family_of(host), SOCK_STREAM | SOCKET_FLAGS, is_multipath ? IPPROTO_MPTCP : 0));
 }
 
-int tcp_dial(const struct host *host, uint16_t port, struct private_fd *socket)
+int tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct private_fd *socket)
 {
     union ip_sockaddr name = sockaddr_of(host, port);
-    if (!create_tcp_socket(host, socket))
+    if (!create_tcp_socket(host, is_multipath, socket))
         return errno;
     enable_option(socket->fd, IPPROTO_TCP, TCP_NODELAY);
     if (connect(socket->fd, &name.any, sizeof name) == 0 || errno == EINPROGRESS || errno == EINTR)
@@ -79,6 +80,21 @@ void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote
         getnameinfo(&name.any, sizeof name, local->text, sizeof local->text, NULL, 0, NI_NUMERICHOST);
     if (getpeername(fd, &name.any, &(socklen_t){sizeof name}) == 0)
         getnameinfo(&name.any, sizeof name, remote->text, sizeof remote->text, NULL, 0, NI_NUMERICHOST);
+}
+
+static struct host_port host_port_of(const union ip_sockaddr *name)
+{
+    const bool is_ipv4 = name->any.sa_family == AF_INET;
+    struct host_port made = {{.size = is_ipv4 ? sizeof(struct in_addr) : sizeof(struct in6_addr)},
+                             ntohs(name->ipv4.sin_port)};
+    memcpy(made.host.bytes, is_ipv4 ? (const void *)&name->ipv4.sin_addr : &name->ipv6.sin6_addr, made.host.size);
+    return made;
+}
+
+struct host_port tcp_local_end(int fd)
+{
+    union ip_sockaddr name = {0};
+    return getsockname(fd, &name.any, &(socklen_t){sizeof name}) == 0 ? host_port_of(&name) : (struct host_port){0};
 }
 
 /* ---- Choosing the addresses ---- */
@@ -129,28 +145,27 @@ static bool is_chosen(struct selection list, const struct ifaddrs *interface, in
     if (!name || name->any.sa_family != family || !(interface->ifa_flags & IFF_UP) ||
         (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&name->ipv6.sin6_addr)))
         return false;
-    *host = (struct host){.size = family == AF_INET ? sizeof(struct in_addr) : sizeof(struct in6_addr)};
-    memcpy(host->bytes, family == AF_INET ? (const void *)&name->ipv4.sin_addr : &name->ipv6.sin6_addr, host->size);
+    *host = host_port_of(name).host;
     bool is_named = is_listed(list, interface->ifa_name, host);
     return selection_names_some(list) ? is_named : !is_named && !(interface->ifa_flags & IFF_LOOPBACK);
 }
 
-static mcax_status_t check_subnets(struct selection list)
+static mcax_status_t check_subnets(const struct tcp_plan *plan, struct selection list)
 {
     for (struct slice item; selection_take(&list, &item);)
         if (memchr(item.start, '/', slice_length(item)) && !parse_subnet(item, &(struct subnet){0}))
-            return mcax_fail(MCAX_INVALID, "link_interfaces has \"%.*s\", which is not a subnet such as 10.1.0.0/16",
-                             SLICE_ARGS(item));
+            return mcax_fail(MCAX_INVALID, "\"%.*s\" is not a subnet such as 10.1.0.0/16; see %s", SLICE_ARGS(item),
+                             plan->settings);
     return MCAX_OK;
 }
 
 /* ---- Listening ---- */
 
 /* Returns 0 or an errno. */
-static int listen_on(const struct host *host, uint16_t *port, struct private_fd *socket)
+static int listen_on(const struct host *host, uint16_t *port, bool is_multipath, struct private_fd *socket)
 {
     union ip_sockaddr name = sockaddr_of(host, *port);
-    if (!create_tcp_socket(host, socket))
+    if (!create_tcp_socket(host, is_multipath, socket))
         return errno;
     enable_option(socket->fd, SOL_SOCKET, SO_REUSEADDR); /* lets a restarted process bind the same port */
     if (bind(socket->fd, &name.any, sizeof name) < 0 || listen(socket->fd, SOMAXCONN) < 0 ||
@@ -162,64 +177,81 @@ static int listen_on(const struct host *host, uint16_t *port, struct private_fd 
     return 0;
 }
 
-static bool has_host(const struct address *address, const struct host *host)
+bool tcp_port_has_host(const struct tcp_port *port, const struct host *host)
 {
-    for (size_t i = 0; i < address->host_count; i++)
-        if (memcmp(&address->hosts[i], host, sizeof *host) == 0)
+    for (size_t i = 0; i < port->host_count; i++)
+        if (memcmp(&port->hosts[i], host, sizeof *host) == 0)
             return true;
     return false;
 }
 
+void tcp_stop_listening(struct tcp_port *port)
+{
+    while (port->host_count > 0)
+        private_fd_close(&port->sockets[--port->host_count]);
+}
+
 /* Takes IPv4 addresses first, since only MAX_HOSTS fit. Returns 0 or an errno. */
-static int listen_on_chosen(struct selection list, const struct ifaddrs *all, struct address *address,
-                            struct private_fd *sockets)
+static int listen_on_chosen(struct selection list, const struct ifaddrs *all, bool is_multipath, struct tcp_port *port)
 {
     int error = 0;
     for (int family = AF_INET; family != 0; family = family == AF_INET ? AF_INET6 : 0) {
-        for (const struct ifaddrs *next = all; next && error == 0 && address->host_count < MAX_HOSTS;
+        for (const struct ifaddrs *next = all; next && error == 0 && port->host_count < MAX_HOSTS;
              next = next->ifa_next) {
-            struct host *host = &address->hosts[address->host_count];
-            if (!is_chosen(list, next, family, host) || has_host(address, host))
+            struct host *host = &port->hosts[port->host_count];
+            if (!is_chosen(list, next, family, host) || tcp_port_has_host(port, host))
                 continue;
-            error = listen_on(host, &address->port, &sockets[address->host_count]);
-            address->host_count += error == 0;
+            error = listen_on(host, &port->number, is_multipath, &port->sockets[port->host_count]);
+            port->host_count += error == 0;
             /* Skip an address that cannot be used, such as an IPv6 address that is still tentative. */
             if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT)
                 error = 0;
         }
     }
-    while (error != 0 && address->host_count > 0)
-        private_fd_close(&sockets[--address->host_count]);
+    if (error != 0)
+        tcp_stop_listening(port);
     return error;
 }
 
-mcax_status_t tcp_listen(const char *interfaces, int port, struct address *address,
-                         struct private_fd sockets[MAX_HOSTS])
+static mcax_status_t fail_to_listen(const struct tcp_plan *plan, int error)
+{
+    errno = error;
+    if (plan->is_multipath && (error == EPROTONOSUPPORT || error == ENOPROTOOPT || error == EINVAL))
+        return mcax_fail(MCAX_UNSUPPORTED, "link_multipath is set, but this kernel has no MPTCP, or the sysctl "
+                                           "net.mptcp.enabled is 0");
+    if (plan->port_count > 1)
+        return mcax_fail_errno("cannot listen on any TCP port from %d to %d (see %s)", plan->first_port,
+                               plan->first_port + plan->port_count - 1, plan->settings);
+    return mcax_fail_errno("cannot listen on TCP port %d (see %s)", plan->first_port, plan->settings);
+}
+
+mcax_status_t tcp_listen(const struct tcp_plan *plan, struct tcp_port *port)
 {
     struct selection list;
     struct ifaddrs *all;
-    mcax_status_t status = selection_parse(interfaces, &list);
+    mcax_status_t status = selection_parse(plan->interfaces, &list);
     if (status == MCAX_OK)
-        status = check_subnets(list);
+        status = check_subnets(plan, list);
     if (status != MCAX_OK)
         return status;
     if (getifaddrs(&all) < 0)
         return mcax_fail_errno("cannot list the network interfaces (btl=smcuda does not need them)");
 
-    int error, attempts = 0;
-    do { /* a port that is free on the first address may be taken on another */
-        address->port = (uint16_t)port;
-        error = listen_on_chosen(list, all, address, sockets);
-    } while (error == EADDRINUSE && port == 0 && ++attempts < PORT_ATTEMPTS);
+    /* A port that the kernel picks for the first address may be taken on another, so that needs attempts too. */
+    const int attempts = plan->first_port == 0 ? PORT_ATTEMPTS : plan->port_count;
+    int error = EADDRINUSE;
+    for (int i = 0; i < attempts && (error == EADDRINUSE || error == EACCES) && plan->first_port + i <= UINT16_MAX;
+         i++) {
+        *port = (struct tcp_port){.number = (uint16_t)(plan->first_port == 0 ? 0 : plan->first_port + i)};
+        error = listen_on_chosen(list, all, plan->is_multipath, port);
+    }
     freeifaddrs(all);
 
-    errno = error;
     if (error != 0)
-        return mcax_fail_errno("cannot listen on TCP port %d; see link_port and link_interfaces", address->port);
-    if (address->host_count == 0 && selection_names_some(list))
-        return mcax_fail(
-            MCAX_INVALID,
-            "link_interfaces is \"%s\", but no interface that is up matches; `ip -brief address` lists them",
-            interfaces);
+        return fail_to_listen(plan, error);
+    if (port->host_count == 0 && selection_names_some(list))
+        return mcax_fail(MCAX_INVALID,
+                         "no interface that is up matches \"%s\" (see %s); `ip -brief address` lists them",
+                         plan->interfaces, plan->settings);
     return MCAX_OK;
 }

@@ -7,14 +7,31 @@
 
 #include <netinet/in.h>
 
-/*
- * Listens on each IP address that `interfaces` allows, with the same port on all, and records them in `address`. A
- * `port` of 0 picks a free one. After a failure, no socket is left open.
- */
-mcax_status_t tcp_listen(const char *interfaces, int port, struct address *address,
-                         struct private_fd sockets[MAX_HOSTS]);
+#define LOOPBACK_HOST ((const struct host){4, {127, 0, 0, 1}})
+
+/* Where to listen. */
+struct tcp_plan {
+    const char *interfaces;     /* a list of the kind that link_interfaces is */
+    int first_port, port_count; /* the first free one of these is taken; 0 and 0 for any */
+    bool is_multipath;          /* MPTCP instead of TCP */
+    const char *settings;       /* the parameters that give the interfaces and the ports, for error messages */
+};
+
+/* One port, on several of this machine's IP addresses. */
+struct tcp_port {
+    uint16_t number;
+    uint8_t host_count;
+    struct host hosts[MAX_HOSTS];
+    struct private_fd sockets[MAX_HOSTS];
+};
+
+/* Listens on each IP address that the plan allows, which may be none. After a failure, no socket is left open. */
+mcax_status_t tcp_listen(const struct tcp_plan *plan, struct tcp_port *port);
+void tcp_stop_listening(struct tcp_port *port);
+bool tcp_port_has_host(const struct tcp_port *port, const struct host *host);
+
 /* These two return 0 or an errno. tcp_dial only starts the connection, and does not wait for it. */
-int tcp_dial(const struct host *host, uint16_t port, struct private_fd *socket);
+int tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct private_fd *socket);
 int tcp_accept(int listener, struct private_fd *socket);
 
 /* An IP address as text. It is returned by value, so that host_text(...).text can be used as an argument. */
@@ -24,5 +41,7 @@ struct host_text {
 struct host_text host_text(const struct host *host);
 /* Gets a connected socket's local and remote IP addresses. One that cannot be read is left unchanged. */
 void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote);
+/* A socket's own IP address and port. After a failure, the host's size is 0. */
+struct host_port tcp_local_end(int fd);
 
 #endif

@@ -2,6 +2,7 @@
 #include "core/peer/btl_glue.h"
 
 #include "core/dispatch.h"
+#include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
 
@@ -77,8 +78,10 @@ mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
 {
     peer->transport.connection = (mcax_btl_connection_t){0};
     mcax_status_t status = btl->ops->connect(btl->module, &peer->handle, &peer->info, &peer->transport.connection);
-    if (status != MCAX_OK && status != MCAX_BUSY)
+    if (status != MCAX_OK && status != MCAX_BUSY) {
+        data_sockets_close(peer);
         return status;
+    }
     peer->transport.btl = btl;
     btl->endpoints++;
     btl->poller.is_active = true;
@@ -108,6 +111,7 @@ void btl_disconnect(struct peer *peer)
     if (!btl)
         return;
     btl->ops->disconnect(endpoint_of(peer));
+    data_sockets_close(peer);
     timer_clear(progress_loop(peer->mcax), &transport->trim_timer);
     free(transport->blob);
     transport->blob = NULL;
@@ -204,6 +208,13 @@ size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity)
     free(transport->blob);
     transport->blob = NULL;
     return size;
+}
+
+void btl_take_socket(struct peer *peer, unsigned index, int fd)
+{
+    if (ops_of(peer)->take_socket)
+        ops_of(peer)->take_socket(endpoint_of(peer), index, fd);
+    progress_need_polling(peer->mcax);
 }
 
 /* ---- Packets ---- */

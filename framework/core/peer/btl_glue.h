@@ -34,6 +34,8 @@ void btl_disconnect(struct peer *peer);
 bool btl_poll(struct peer *peer);
 /* May take over the frame's body, and then leaves NULL there. */
 void btl_deliver_blob(struct peer *peer, struct frame *frame);
+/* Passes on a data socket, or -1 after mcax_fail. */
+void btl_take_socket(struct peer *peer, unsigned index, int fd);
 /* Fails the peer, because its btl has reported this error on the connection. */
 void btl_fail_connection(struct peer *peer, const char *error) __attribute__((cold));
 

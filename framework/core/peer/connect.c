@@ -5,23 +5,6 @@
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
 
-mcax_status_t connect_listen(mcax_t *mcax)
-{
-    peers_of(mcax)->listener = (struct listener){progress_loop(mcax),
-                                                 &mcax->address,
-                                                 btls_use_network(mcax) ? mcax->config.link_interfaces : NULL,
-                                                 mcax->config.link_port,
-                                                 mcax->config.connect_timeout,
-                                                 dial_on_incoming,
-                                                 .arg = mcax};
-    return listener_open(&peers_of(mcax)->listener);
-}
-
-void connect_stop_listening(mcax_t *mcax)
-{
-    listener_close(&peers_of(mcax)->listener);
-}
-
 /* A context needs no handshake with itself. */
 static void connect_to_self(struct peer *peer)
 {

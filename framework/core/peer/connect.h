@@ -4,11 +4,6 @@
 
 #include "core/peer/peer.h"
 
-/* Opens the context's sockets, and adds them to its address. The progress thread's loop must be open. */
-mcax_status_t connect_listen(mcax_t *mcax);
-/* May be repeated. */
-void connect_stop_listening(mcax_t *mcax);
-
 /*
  * Finds the peer at `address`, or creates it and begins to dial. It need not be ready yet. After a failure *peer is
  * NULL, unless the dial has failed at once; that peer is lost before the lock is released.

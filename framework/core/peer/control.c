@@ -3,6 +3,7 @@
 
 #include "core/dispatch.h"
 #include "core/peer/btl_glue.h"
+#include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
 #include "core/peer/teardown.h"
@@ -21,6 +22,9 @@ static void handle_frame(struct peer *peer, struct frame *frame)
     if (frame->type == FRAME_BLOB) {
         if (peer->transport.btl && frame->argument == peer->btl_index) /* else that btl has been given up */
             btl_deliver_blob(peer, frame);
+    } else if (frame->type >= FRAME_SOCKET_REQUEST && frame->type <= FRAME_SOCKET_FAILURE) {
+        if (peer->transport.btl && frame->argument == peer->btl_index && !data_socket_on_frame(peer, frame))
+            peer_fail_protocol(peer);
     } else if (peer->state < PEER_READY) {
         handshake_on_frame(peer, frame);
     } else if (frame->type == FRAME_CLOSE && frame_read_word(frame, &packets_sent)) {
@@ -105,6 +109,11 @@ void control_start_heartbeat(struct peer *peer, int64_t their_timeout)
     peer->last_frame_at = clock_now();
     peer->heartbeat = (struct timer){.fire = on_heartbeat_timer, .arg = peer};
     set_heartbeat_timer(peer, peer->last_frame_at);
+}
+
+void mcax_btl_note_arrival(mcax_btl_peer_t *peer)
+{
+    peer_of_handle(peer)->transport.has_arrival = true;
 }
 
 /* ---- Sending ---- */

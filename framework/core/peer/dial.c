@@ -148,7 +148,8 @@ static mcax_status_t begin_attempt(struct tcp_attempt *attempt, const struct hos
     struct peer *peer = attempt->peer;
     const struct address *address = &peer->handshake->address;
     attempt->link = link_create(progress_loop(peer->mcax));
-    errno = attempt->link ? tcp_dial(host, address->port, &attempt->link->socket) : ENOMEM;
+    errno = attempt->link ? tcp_dial(host, address->port, peer->mcax->config.link_multipath, &attempt->link->socket)
+                          : ENOMEM;
     if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot connect to the peer");
     if (errno != 0) {
@@ -156,6 +157,7 @@ static mcax_status_t begin_attempt(struct tcp_attempt *attempt, const struct hos
         return MCAX_OK;
     }
     attempt->link->is_tcp = true;
+    attempt->link->dialled = (struct host_port){*host, address->port};
     mcax_status_t status = link_start(attempt->link, (struct watch){on_attempt_readable, attempt});
     return status == MCAX_OK ? send_hello(peer, attempt->link, FRAME_HELLO, address) : status;
 }

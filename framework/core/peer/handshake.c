@@ -1,6 +1,7 @@
 /* A handshake's life: its deadline, its report of failures, and which half a frame goes to. */
 #include "core/peer/handshake.h"
 
+#include "core/peer/data_socket.h"
 #include "core/peer/state.h"
 
 #include <stdio.h>
@@ -9,6 +10,7 @@
 static void on_connect_timeout(void *arg)
 {
     struct peer *peer = arg;
+    data_sockets_report(peer);
     peer_fail(peer, MCAX_UNREACHABLE,
               "the peer did not finish connecting within connect_timeout (%g s); it may be stopped or overloaded%s",
               (double)peer->mcax->config.connect_timeout / (double)SECOND, peer->handshake->report);
@@ -49,6 +51,13 @@ void handshake_report(struct peer *peer, const char *name, const char *where, co
     size_t used = strlen(text);
     (void)snprintf(text + used, MAX_REPORT - used, "; %.*s, %s: %.*s", MAX_BTL_NAME, name, where,
                    (int)smaller(length, MAX_WIRE_ERROR), reason);
+}
+
+void handshake_report_host(struct peer *peer, const struct host_port *target, const char *reason, size_t length)
+{
+    char port[16];
+    snprintf(port, sizeof port, "port %u", target->port);
+    handshake_report(peer, host_text(&target->host).text, port, reason, length);
 }
 
 void handshake_on_frame(struct peer *peer, struct frame *frame)

@@ -43,6 +43,8 @@ struct peer *handshake_begin(mcax_t *mcax, uint64_t context);
 void handshake_end(struct peer *peer);
 /* Appends "; name, where: reason" to the report. `reason` need not be terminated within `length`. */
 void handshake_report(struct peer *peer, const char *name, const char *where, const char *reason, size_t length);
+/* The same, for a host and a port that were dialled. */
+void handshake_report_host(struct peer *peer, const struct host_port *target, const char *reason, size_t length);
 void handshake_on_frame(struct peer *peer, struct frame *frame);
 void handshake_on_link_down(struct peer *peer);
 

@@ -47,6 +47,7 @@ struct peers {
 
     struct listener listener;
     struct resolver resolver;
+    struct offer *offers; /* of data sockets whose connections have not come yet, oldest first */
     size_t btl_count;
     struct btl btls[MAX_BTLS], self_btl;
 
@@ -77,6 +78,7 @@ struct peer {
         __typeof__(((mcax_btl_ops_t *)0)->take) recv_inline;
         size_t largest_copied; /* the most data that one packet takes, short of a zero-copy send */
         uint64_t packets_sent, packets_received;
+        bool has_arrival; /* set by mcax_btl_note_arrival, and cleared by the deadline on the data */
         bool has_failed;
         bool has_exported_gpu; /* the peer was given an rkey for our GPU memory */
         void *blob;            /* the latest, until a btl with no `blob` operation takes it */
@@ -105,6 +107,8 @@ struct peer {
     struct link *link; /* NULL after a hang-up */
     struct timer heartbeat;
     int64_t heartbeat_interval, last_frame_at;
+
+    struct data_sockets *data_sockets; /* data_socket.c writes this. NULL unless the btl uses them */
 
     struct timer retry; /* for dialling again, and for checking a life token again */
     int64_t retry_delay;

@@ -3,8 +3,8 @@
 
 #include "core/dispatch.h"
 #include "core/peer/btl_glue.h"
-#include "core/peer/connect.h"
 #include "core/peer/control.h"
+#include "core/peer/listen.h"
 #include "core/peer/state.h"
 #include "core/progress/wait.h"
 
@@ -107,7 +107,7 @@ void teardown_finish(struct peer *peer)
 
 void teardown_begin_all(mcax_t *mcax)
 {
-    connect_stop_listening(mcax);
+    listen_end(mcax);
     while (peers_of(mcax)->by_context)
         peer_disconnect(peers_of(mcax)->by_context, "the context is being closed");
 }

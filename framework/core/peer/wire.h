@@ -163,6 +163,13 @@ enum frame_type {
     FRAME_EVICT,      /* to a peer that imported GPU memory: struct eviction. FRAME_DETACH answers it */
     FRAME_HEARTBEAT,  /* empty; only over TCP */
     FRAME_DORMANCY,   /* initiator to target: empty. Its descriptor holds the words of rma/dormancy.h */
+
+    /* See data_socket.h. On the link, the frame's argument is the btl's index, and its body a struct socket_notice. */
+    FRAME_SOCKET_REQUEST, /* from the side that dialled the link: asks for an offer */
+    FRAME_SOCKET_OFFER,   /* from the other side. A struct socket_offer, which begins with the notice */
+    FRAME_SOCKET_FAILURE, /* from either side: the socket will not come. An error message follows the notice */
+    FRAME_SOCKET_HELLO,   /* the first frame on a data socket: struct socket_hello. FRAME_REFUSAL may answer it */
+    FRAME_SOCKET_WELCOME, /* the answer, and the core's last frame on that socket: the offer's `welcome_token` */
 };
 
 enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };
@@ -177,6 +184,26 @@ struct hello {
         char name[MAX_BTL_NAME]; /* cut to fit, and so not always terminated */
         int32_t priority;
     } btls[MAX_BTLS]; /* only the first `btl_count` are sent */
+};
+
+struct socket_notice {
+    uint64_t index; /* as in mcax_btl_request_socket */
+};
+
+struct socket_hello {
+    uint64_t peer, index; /* the listener's id for the peer that dials, and which of that peer's sockets this is */
+    uint64_t token[2];    /* random, and good for this socket only */
+};
+
+/* The link's own host and port, a loopback port, and the hosts of one more port. */
+enum { MAX_SOCKET_TARGETS = MAX_HOSTS + 1 };
+
+struct socket_offer {
+    struct socket_notice notice;
+    struct socket_hello hello; /* to be sent as it is */
+    uint64_t welcome_token[2];
+    /* Where to dial; only those in use are sent. A host of size 0, or a port of 0, is the one dialled for the link. */
+    struct host_port targets[MAX_SOCKET_TARGETS];
 };
 
 struct attach_request {
@@ -212,7 +239,8 @@ struct eviction {
 
 _Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 56 &&
                    sizeof(struct hello_btl) == 64 && sizeof(struct attach_request) == 40 &&
-                   sizeof(struct range_entry) == 16,
+                   sizeof(struct range_entry) == 16 && offsetof(struct socket_offer, targets) == 56 &&
+                   sizeof(struct host_port) == 20,
                "a change here needs a new WIRE_VERSION");
 
 #endif

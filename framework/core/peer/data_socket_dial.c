@@ -1,0 +1,195 @@
+/* Data sockets on the side that dials: tries all the targets of an offer at once, and keeps the one that is welcomed.
+ */
+#include "core/peer/data_socket.h"
+#include "core/peer/handshake.h"
+#include "core/peer/state.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FIRST_REDIAL_DELAY MILLISECOND
+#define LONGEST_REDIAL_DELAY (100 * MILLISECOND)
+
+struct socket_dial {
+    struct data_socket *socket;
+    struct socket_hello hello;
+    uint64_t welcome_token[2];
+    struct timer deadline, redial;
+    int64_t redial_delay;
+    bool was_hung_up_on; /* in this round of attempts */
+    size_t attempt_count;
+    struct socket_attempt {
+        struct socket_dial *dial;
+        struct host_port target;
+        struct link *link;  /* NULL once it has failed */
+        const char *result; /* a static text */
+    } attempts[];
+};
+
+static void end_attempt(struct socket_attempt *attempt, const char *result)
+{
+    link_destroy(attempt->link);
+    attempt->link = NULL;
+    attempt->result = result;
+}
+
+static void give_up(void *arg)
+{
+    const struct socket_dial *dial = arg;
+    char results[2 * MAX_WIRE_ERROR] = "";
+    for (const struct socket_attempt *attempt = dial->attempts; attempt < dial->attempts + dial->attempt_count;
+         attempt++)
+        snprintf(results + strlen(results), sizeof results - strlen(results), "%s%s port %u: %s", *results ? ", " : "",
+                 host_text(&attempt->target.host).text, attempt->target.port, attempt->result);
+    mcax_fail(MCAX_UNREACHABLE, "cannot open a data socket to the peer, which is alive (%s); %s", results,
+              dial->socket->peer->info.is_local
+                  ? "containers that share only link_socket_dir need the btl smcuda, or a network between them"
+                  : "a firewall must admit that port, and a load balancer must keep a client on one server");
+    data_socket_fail(dial->socket);
+}
+
+/* A listener hangs up without a word when it is overloaded. That is worth another round. */
+static void check_attempts_left(struct socket_dial *dial)
+{
+    for (size_t i = 0; i < dial->attempt_count; i++)
+        if (dial->attempts[i].link)
+            return;
+    if (!dial->was_hung_up_on) {
+        give_up(dial);
+        return;
+    }
+    timer_set(progress_loop(dial->socket->peer->mcax), &dial->redial, dial->redial_delay);
+    dial->redial_delay = (int64_t)smaller(2 * dial->redial_delay, LONGEST_REDIAL_DELAY);
+}
+
+static bool is_welcome(const struct socket_dial *dial, const struct frame *frame)
+{
+    return frame->type == FRAME_SOCKET_WELCOME && frame->size == sizeof dial->welcome_token &&
+           is_same_token(frame->body, dial->welcome_token);
+}
+
+static void on_attempt_readable(void *arg)
+{
+    struct socket_attempt *attempt = arg;
+    struct socket_dial *dial = attempt->dial;
+    mcax_t *mcax = dial->socket->peer->mcax;
+    struct link *link = attempt->link;
+    struct frame frame = {.fd = -1};
+    const mcax_status_t status = link_receive(link, &frame);
+    if (status == MCAX_BUSY)
+        return;
+    if (status == MCAX_OK && is_welcome(dial, &frame)) {
+        attempt->link = NULL;
+        data_socket_hand_over(dial->socket, link);
+    } else {
+        const int error = link->error;
+        dial->was_hung_up_on |= status != MCAX_OK && (error == 0 || error == ECONNRESET || error == EPIPE);
+        end_attempt(attempt, status != MCAX_OK             ? (error ? strerrordesc_np(error) : "it hung up")
+                             : frame.type == FRAME_REFUSAL ? "another context listens there"
+                                                           : "another program listens there");
+        check_attempts_left(dial);
+    }
+    frame_release(&frame);
+    progress_run_deferred(mcax);
+}
+
+/* Fails only if this process lacks memory or descriptors. An unreachable target just ends the attempt. */
+static mcax_status_t begin_attempt(struct socket_attempt *attempt)
+{
+    const struct socket_dial *dial = attempt->dial;
+    const struct peer *peer = dial->socket->peer;
+    const bool is_multipath = peer->mcax->config.link_multipath && !peer->info.is_local;
+    struct link *link = attempt->link = link_create(progress_loop(peer->mcax));
+    errno = link ? tcp_dial(&attempt->target.host, attempt->target.port, is_multipath, &link->socket) : ENOMEM;
+    if (!link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
+        return mcax_fail_errno("cannot open a data socket to the peer");
+    if (errno != 0) {
+        end_attempt(attempt, strerrordesc_np(errno));
+        return MCAX_OK;
+    }
+    link->is_tcp = true;
+    attempt->result = "no answer";
+    const struct frame hello = {FRAME_SOCKET_HELLO, 0, sizeof dial->hello, &dial->hello, -1};
+    const mcax_status_t status = link_start(link, (struct watch){on_attempt_readable, attempt});
+    return status == MCAX_OK ? link_send(link, &hello) : status;
+}
+
+static void dial_targets(void *arg)
+{
+    struct socket_dial *dial = arg;
+    dial->was_hung_up_on = false;
+    for (size_t i = 0; i < dial->attempt_count; i++) {
+        if (begin_attempt(&dial->attempts[i]) != MCAX_OK) {
+            data_socket_fail(dial->socket);
+            return;
+        }
+    }
+    check_attempts_left(dial);
+}
+
+/* Fills in what the offer leaves to the link. Returns whether the target is then complete. */
+static bool complete_target(struct host_port *target, const struct link *link)
+{
+    if (target->host.size != 0 && target->port != 0)
+        return target->host.size == sizeof(struct in_addr) || target->host.size == sizeof(struct in6_addr);
+    if (target->host.size != 0 || !link->is_tcp)
+        return false;
+    *target = (struct host_port){link->dialled.host, target->port != 0 ? target->port : link->dialled.port};
+    return true;
+}
+
+bool socket_dial_begin(struct data_socket *socket, const struct frame *offer)
+{
+    struct peer *peer = socket->peer;
+    struct socket_offer received;
+    const size_t fixed_size = offsetof(struct socket_offer, targets);
+    if (offer->size <= fixed_size || offer->size > sizeof received ||
+        (offer->size - fixed_size) % sizeof *received.targets != 0)
+        return false;
+    memcpy(&received, offer->body, offer->size);
+    const size_t count = (offer->size - fixed_size) / sizeof *received.targets;
+    for (size_t i = 0; i < count; i++)
+        if (!complete_target(&received.targets[i], peer->link))
+            return false;
+
+    struct socket_dial *dial = socket->dial = malloc(sizeof *dial + count * sizeof *dial->attempts);
+    if (!dial) {
+        peer_fail_no_memory(peer);
+        return true;
+    }
+    socket->is_requested = true;
+    *dial = (struct socket_dial){socket,
+                                 received.hello,
+                                 {received.welcome_token[0], received.welcome_token[1]},
+                                 .deadline = {.fire = give_up, .arg = dial},
+                                 .redial = {.fire = dial_targets, .arg = dial},
+                                 .redial_delay = FIRST_REDIAL_DELAY,
+                                 .attempt_count = count};
+    for (size_t i = 0; i < count; i++)
+        dial->attempts[i] = (struct socket_attempt){dial, .target = received.targets[i]};
+    timer_set(progress_loop(peer->mcax), &dial->deadline, peer->mcax->config.connect_timeout);
+    dial_targets(dial);
+    return true;
+}
+
+void socket_dial_end(struct data_socket *socket)
+{
+    struct socket_dial *dial = socket->dial;
+    if (!dial)
+        return;
+    for (size_t i = 0; i < dial->attempt_count; i++)
+        link_destroy(dial->attempts[i].link);
+    timer_clear(progress_loop(socket->peer->mcax), &dial->deadline);
+    timer_clear(progress_loop(socket->peer->mcax), &dial->redial);
+    free(dial);
+    socket->dial = NULL;
+}
+
+void socket_dial_report(const struct data_socket *socket)
+{
+    for (size_t i = 0; i < socket->dial->attempt_count; i++) {
+        const struct socket_attempt *attempt = &socket->dial->attempts[i];
+        handshake_report_host(socket->peer, &attempt->target, attempt->result, MAX_WIRE_ERROR);
+    }
+}
