@@ -55,6 +55,9 @@ endif
 if WITH_CUDA
 include components/cuda/Makefile.inc
 endif
+if WITH_TCP
+include components/tcp/Makefile.inc
+endif
 if WITH_UCX
 include components/ucx/Makefile.inc
 endif

@@ -52,7 +52,8 @@ MCAX_COMPONENT([smcuda], [shared memory between processes on one machine],
     [AC_CHECK_FUNC([memfd_create], [], [missing="it needs Linux's memfd_create"])
      AC_CHECK_FUNC([process_vm_readv], [], [missing="it needs Linux's process_vm_readv"])])
 
-MCAX_COMPONENT([ucx], [networks between machines], [MCAX_LOADED_LIBRARY([UCX], [ucx], [1.13], [libucx-dev])])
+MCAX_COMPONENT([tcp], [any network between machines], [:])
+MCAX_COMPONENT([ucx], [RDMA networks], [MCAX_LOADED_LIBRARY([UCX], [ucx], [1.13], [libucx-dev])])
 MCAX_COMPONENT([pmix], [peers by rank under mpirun and srun], [MCAX_LOADED_LIBRARY([PMIX], [pmix], [3.1], [libpmix-dev])])
 
 # The cuda plugins declare the driver's functions themselves. Only their tests need the toolkit's headers.

@@ -98,6 +98,28 @@ inline bool dispatch_packet(struct peer *peer, const struct packet *packet, cons
                                          : dispatch_other_packet(peer, *packet, data, size);
 }
 
+bool dispatch_place(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    if (packet.type == PACKET_PUTV)
+        return target_place_putv(peer, packet, placement);
+    if (placement->data->lead_size > 0)
+        return false;
+    switch (packet.type) {
+    case PACKET_DATA:
+        return rndv_place_data(peer, packet, placement);
+    case PACKET_PUT:
+        return target_place_put(peer, packet, placement);
+    case PACKET_RUN_PUT_DATA:
+        return target_place_run_put_data(peer, packet, placement);
+    case PACKET_GET_DATA:
+        return initiator_place_get_data(peer, packet, placement);
+    case PACKET_RUN_GET_DATA:
+        return run_place_get_data(peer, packet, placement);
+    default:
+        return false;
+    }
+}
+
 bool dispatch_frame(struct peer *peer, const struct frame *frame)
 {
     switch (frame->type) {
@@ -123,9 +145,13 @@ void dispatch_link_drained(struct peer *peer)
     grants_on_link_drained(peer);
 }
 
-/* Transfers are halted first. An operation that has one ends with that transfer, and the later steps pass it over. */
+/*
+ * First the btl gives back the memory that its packets lie in, and transfers are halted. An operation that has a
+ * transfer ends with that, and the later steps pass it over.
+ */
 void dispatch_peer_lost(struct peer *peer, bool has_gaps)
 {
+    btl_recall(peer, NULL);
     zcopy_halt(peer, MCAX_PEER_LOST, NULL, NULL);
     match_on_peer_lost(peer, has_gaps);
     peer_abandon_ops(peer);

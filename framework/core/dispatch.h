@@ -10,6 +10,7 @@
 struct frame;
 struct packet;
 struct peer;
+struct placement;
 
 /*
  * Both pass what a connected peer has sent to its handler. They return false if it breaks the protocol, and the caller
@@ -17,6 +18,12 @@ struct peer;
  */
 bool dispatch_packet(struct peer *peer, const struct packet *packet, const void *data, size_t size);
 bool dispatch_frame(struct peer *peer, const struct frame *frame);
+
+/*
+ * Says where a packet's bytes belong, before they have arrived. Returns false if they have to pass through a buffer, or
+ * if the packet is in any way wrong, which its handler then finds. It runs inside a btl's call too.
+ */
+bool dispatch_place(struct peer *peer, struct packet packet, struct placement *placement);
 
 /* Its link may have sent all the frames that were queued. */
 void dispatch_link_drained(struct peer *peer);

@@ -21,6 +21,7 @@ struct configuration configurations[] = {
      .transport = "smcuda",
      .path = "smcuda:copy"},
     {.name = "self", .memory = &malloc_memory, .transport = "self", .path = "self:mapped", .is_self = true},
+    {.name = "tcp", .settings = {"btl=tcp"}, .memory = &malloc_memory, .transport = "tcp", .path = "tcp:messages"},
 #ifdef WITH_UCX
     {.name = "ucx:messages",
      .settings = {"btl=ucx"},

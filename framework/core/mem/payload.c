@@ -58,6 +58,55 @@ static mcax_status_t pack_spans(struct op *op, const struct payload *payload, en
     return MCAX_OK;
 }
 
+/* Adds the next blocks to the fragment's pieces, up to `most` bytes in all, and stops before one that is too small. */
+static void add_pieces(const struct op *op, const struct payload *payload, size_t most, struct fragment *fragment)
+{
+    const size_t smallest = larger(op->peer->transport.connection.min_piece_size, sizeof(uint64_t) + 1);
+    mcax_btl_pieces_t *gathered = &fragment->gathered;
+    struct cursor *at = &fragment->after;
+    while (gathered->size < most && gathered->count < MCAX_BTL_MAX_PIECES && !cursor_is_at_end(at) &&
+           at->span->size >= smallest) {
+        const size_t size = smaller(cursor_left_in_span(at), most - gathered->size);
+        gathered->pieces[gathered->count++] = (struct iovec){cursor_address(at, side_of(op, payload)), size};
+        gathered->size += size;
+        cursor_step(at, size);
+    }
+}
+
+/*
+ * Lists the next large blocks, for a btl that sends them from where they lie. Returns MCAX_UNSUPPORTED if they are too
+ * few, or the btl cannot do that now. Both lists are made in the context's scratch space.
+ */
+static mcax_status_t gather_spans(struct op *op, const struct payload *payload, enum packing packing,
+                                  struct fragment *fragment)
+{
+    enum { PIECES_SIZE = MCAX_BTL_MAX_PIECES * sizeof(struct iovec) };
+    _Static_assert(MCAX_BTL_MAX_PIECES * sizeof(struct putv_entry) <= MCAX_BTL_MAX_LEAD &&
+                       PIECES_SIZE + MCAX_BTL_MAX_LEAD <= sizeof peers_of(op->mcax)->scratch,
+                   "the lists must fit");
+    char *scratch = peers_of(op->mcax)->scratch;
+    mcax_btl_pieces_t *gathered = &fragment->gathered;
+    *gathered = (mcax_btl_pieces_t){.pieces = (struct iovec *)scratch, .owner = op};
+    const size_t least = op->peer->transport.connection.min_gather_size;
+    add_pieces(op, payload, least, fragment);
+    size_t most;
+    const mcax_status_t status = gathered->size < least ? MCAX_UNSUPPORTED : btl_can_gather(op->peer, &most);
+    fragment->after = payload->next;
+    gathered->count = gathered->size = 0;
+    if (status != MCAX_OK)
+        return status;
+
+    add_pieces(op, payload, most, fragment);
+    if (packing == PACK_WITH_OFFSETS && gathered->count > 1) {
+        fragment->entries = gathered->count;
+        gathered->lead = scratch + PIECES_SIZE;
+        gathered->lead_size = gathered->count * sizeof(struct putv_entry);
+        list_putv_entries(payload->next, gathered->count, gathered->size, scratch + PIECES_SIZE);
+    }
+    fragment->size = gathered->lead_size + gathered->size;
+    return MCAX_OK;
+}
+
 mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
                            struct fragment *fragment)
 {
@@ -65,6 +114,11 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
     *fragment = (struct fragment){.after = *next};
     if (cursor_is_at_end(next))
         return MCAX_OK;
+    if (btl_has_gather(op->peer) && !op->gpu) {
+        const mcax_status_t status = gather_spans(op, payload, packing, fragment);
+        if (status != MCAX_UNSUPPORTED)
+            return status;
+    }
 
     size_t most = op->peer->transport.connection.max_send_size;
     const char *staged = NULL;
@@ -83,7 +137,7 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
     fragment->size = smaller(cursor_left_in_span(next), most);
     cursor_step(&fragment->after, fragment->size);
 
-    /* A region is never sent in place: it may be deregistered and freed as soon as the lock is released. */
+    /* A region is never lent: that cannot be recalled, and it may be deregistered as soon as the lock is released. */
     fragment->is_in_place = !staged && !payload->is_region;
     if (payload->is_region && fragment->size <= sizeof fragment->word) {
         region_load(&fragment->word, fragment->data, fragment->size);
@@ -92,10 +146,17 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
     return MCAX_OK;
 }
 
+static bool send_fragment(struct op *op, struct packet header, const struct fragment *fragment)
+{
+    if (fragment->gathered.count > 0)
+        return btl_gather(op, header, &fragment->gathered);
+    return fragment->is_in_place ? btl_send_zcopy(op, header, fragment->data, fragment->size)
+                                 : btl_send(op->peer, op->lane, header, fragment->data, fragment->size);
+}
+
 bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment)
 {
-    if (!(fragment->is_in_place ? btl_send_zcopy(op, header, fragment->data, fragment->size)
-                                : btl_send(op->peer, op->lane, header, fragment->data, fragment->size)))
+    if (!send_fragment(op, header, fragment))
         return false;
     payload->next = fragment->after;
     if (likely(!op->gpu))
@@ -116,6 +177,19 @@ bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char 
             return false;
         part = smaller(cursor_left_in_span(&at), size - stored);
         staging_write(mcax, sink.queue, sink.has_failed, cursor_address(&at, sink.side), data + stored, part);
+        cursor_step(&at, part);
+    }
+    return true;
+}
+
+bool payload_place(struct placement *placement, struct side side, struct cursor at)
+{
+    for (size_t left = placement->data->size, part; left > 0; left -= part) {
+        if (cursor_is_at_end(&at))
+            return false;
+        part = smaller(cursor_left_in_span(&at), left);
+        if (!placement_add(placement, cursor_address(&at, side), part))
+            return false;
         cursor_step(&at, part);
     }
     return true;

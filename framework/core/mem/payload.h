@@ -7,6 +7,7 @@
 #define CORE_MEM_PAYLOAD_H
 
 #include "core/mem/gpu.h"
+#include "core/peer/btl_glue.h"
 
 /* What an operation has yet to send, from `op->data`. It lives in the operation's state, and so never moves. */
 struct payload {
@@ -39,7 +40,12 @@ struct fragment {
     size_t entries;      /* how many struct putv_entry `data` starts with; 0 if it is only bytes */
     struct cursor after; /* the payload's position once this is sent */
     bool is_in_place;    /* `data` is in the application's own buffer, and so can be sent with no copy */
-    uint64_t word;       /* where `data` points for a single word of a region, which is loaded atomically */
+    /*
+     * If `gathered.count` is not 0, the btl is to read the bytes from these pieces, and `data` is unused. Their owner
+     * is the operation. A service makes it the grant, whose end recalls them.
+     */
+    mcax_btl_pieces_t gathered;
+    uint64_t word; /* where `data` points for a single word of a region, which is loaded atomically */
 };
 
 /*
@@ -66,5 +72,7 @@ static inline bool payload_exceeds_cache(uint64_t size)
 
 /* Writes received bytes into the spans from `at` on. Returns false if the spans end first. */
 bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size);
+/* Lists where payload_store would write the placement's bytes. Returns false if the spans or the room end first. */
+bool payload_place(struct placement *placement, struct side side, struct cursor at);
 
 #endif

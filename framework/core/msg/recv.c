@@ -88,8 +88,11 @@ static bool recv_follows(const struct op *op, const struct op *earlier)
 }
 
 /* It has no `abandon` hook, because match_on_peer_lost fails a lost peer's receives, in their order. */
-const struct op_type recv_type = {
-    .cancel = cancel_recv, .abort = abort_recv, .release = gpu_buffer_release, .follows = recv_follows};
+const struct op_type recv_type = {.cancel = cancel_recv,
+                                  .abort = abort_recv,
+                                  .recall = btl_recall_op,
+                                  .release = gpu_buffer_release,
+                                  .follows = recv_follows};
 
 static void post_deferred_recv(struct op *op)
 {

@@ -25,7 +25,8 @@ bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t siz
     struct recv_state *recv = recv_state(op);
     if (size > total - recv->received)
         return false;
-    size_t fitting = recv->received < op->size && !recv->is_aborted ? smaller(size, op->size - recv->received) : 0;
+    const bool is_wanted = data && recv->received < op->size && !recv->is_aborted;
+    size_t fitting = is_wanted ? smaller(size, op->size - recv->received) : 0;
     if (total >= mcax_caches().share && !op->gpu && fitting > 0) { /* it would only flush the caches */
         mcax_stream(op->data + recv->received, data, fitting, NULL);
         mcax_stream_end();

@@ -19,7 +19,7 @@ static inline void recv_store(struct op *op, uint64_t offset, const void *data, 
 
 /*
  * Stores the next of `total` bytes that come in packets, and drops what does not fit the buffer. After the last, the
- * receive is filled. Returns false if there are more than `total`.
+ * receive is filled. `data` is NULL if the btl has placed them. Returns false if there are more than `total`.
  */
 bool recv_store_next(struct op *op, uint64_t total, const void *data, size_t size);
 

@@ -140,6 +140,14 @@ static struct op *find_cts(struct peer *peer, uint32_t id)
     return op && recv_state(op)->stage == RECV_CTS_SENT ? op : NULL;
 }
 
+bool rndv_place_data(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    struct op *op = placement->op = find_cts(peer, packet.op);
+    const size_t size = placement->data->size;
+    return op && !op->gpu && !recv_state(op)->is_aborted && size <= wanted_size(op) - recv_state(op)->received &&
+           placement_add(placement, op->data + recv_state(op)->received, size);
+}
+
 bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct op *op = find_cts(peer, packet.op);

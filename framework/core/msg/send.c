@@ -143,7 +143,9 @@ static bool emit_bytes(struct op *op)
     struct send_state *send = send_state(op);
     struct fragment fragment;
     mcax_status_t status = payload_peek(op, &send->payload, PACK_BYTES, &fragment);
-    if (unlikely(status != MCAX_OK)) { /* never MCAX_BUSY, since a single span needs no packing */
+    if (status == MCAX_BUSY)
+        return false;
+    if (unlikely(status != MCAX_OK)) {
         break_off_send(op, status, mcax_last_error());
         return true;
     }
@@ -332,6 +334,7 @@ static bool send_follows(const struct op *op, const struct op *earlier)
 static const struct op_type send_type = {.cancel = cancel_send,
                                          .abort = abort_send,
                                          .abandon = abandon_send,
+                                         .recall = btl_recall_op,
                                          .release = gpu_buffer_release,
                                          .on_oldest = notify_on_oldest,
                                          .follows = send_follows};
@@ -473,7 +476,10 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
     use_credit(peer, size);
-    if (done)
+    if (done) {
+        if (unlikely(progress_has_deferred(mcax)))
+            progress_run_posted(mcax, done);
         progress_signal_eventfd(mcax);
+    }
     return progress_leave(mcax, thread, MCAX_OK);
 }

@@ -22,9 +22,23 @@ static bool arm_btl(struct poller *poller, mcax_btl_wake_t wake)
     return true;
 }
 
+static bool flush_btls(struct deferred *deferred)
+{
+    const struct peers *peers = container_of(deferred, struct peers, flush);
+    mcax_t *mcax = container_of(peers, mcax_t, peers);
+    if (progress_hold_back(mcax, deferred))
+        return false;
+    for (const struct btl *btl = peers->btls; btl < peers->btls + peers->btl_count; btl++)
+        if (btl->ops->flush)
+            btl->ops->flush(btl->module);
+    progress_note_sent(mcax);
+    return false;
+}
+
 mcax_status_t btls_open(mcax_t *mcax)
 {
     struct peers *peers = peers_of(mcax);
+    peers->flush.run = flush_btls;
     peers->self_btl = (struct btl){.ops = &self_btl_ops, .name = "self"}; /* it needs no polling */
     for (const mcax_instance_t *found; (found = mca_selected(mcax->mca, "btl", peers->btl_count)) != NULL;) {
         if (peers->btl_count == MAX_BTLS)
@@ -219,9 +233,18 @@ void btl_take_socket(struct peer *peer, unsigned index, int fd)
 
 /* ---- Packets ---- */
 
+static void unpin_placed(struct peer *peer)
+{
+    struct op *op = peer->transport.placed_op;
+    peer->transport.placed_op = NULL;
+    op_unpin(op);
+}
+
 bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const void *data, size_t size)
 {
     struct peer *from = peer_of_handle(peer);
+    if (unlikely(from->transport.placed_op))
+        unpin_placed(from);
     if (unlikely(!peer_can_receive(from)) && !select_btl_on_early_packet(from))
         return false;
     from->transport.packets_received++;
@@ -230,6 +253,12 @@ bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, co
     if (unlikely(!dispatch_packet(from, &packet, data, size)))
         peer_fail_protocol(from);
     return completion_awaited_is_finished(from->mcax);
+}
+
+void mcax_btl_need_flush(mcax_btl_peer_t *peer)
+{
+    mcax_t *mcax = peer_of_handle(peer)->mcax;
+    progress_schedule(mcax, &peers_of(mcax)->flush);
 }
 
 bool btl_send_zcopy(struct op *op, struct packet packet, const void *data, size_t size)
@@ -252,6 +281,54 @@ void mcax_btl_return(void *loan) /* the operation that btl_send_zcopy has pinned
 char *btl_reserve(struct peer *peer, unsigned lane, size_t size)
 {
     return ops_of(peer)->reserve ? ops_of(peer)->reserve(endpoint_of(peer), lane, size) : peers_of(peer->mcax)->scratch;
+}
+
+/* ---- Packets in pieces ---- */
+
+mcax_status_t btl_can_gather(struct peer *peer, size_t *most)
+{
+    return ops_of(peer)->can_gather(endpoint_of(peer), most);
+}
+
+bool btl_gather(struct op *op, struct packet packet, const mcax_btl_pieces_t *data)
+{
+    struct peer *peer = op->peer;
+    const mcax_btl_header_t header = packet_encode(packet);
+    const bool is_loan = data->owner == op;
+    op->pins += is_loan;
+    const bool is_sent =
+        btl_count_sent(peer, ops_of(peer)->gather(endpoint_of(peer), op->lane, &header, data, is_loan ? op : NULL));
+    op->pins -= is_loan && !is_sent;
+    return is_sent;
+}
+
+bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax_btl_pieces_t *data)
+{
+    struct peer *from = peer_of_handle(peer);
+    struct placement placement = {data, .capacity = data->count};
+    data->count = 0;
+    if (!peer_can_receive(from) || !dispatch_place(from, packet_decode(header), &placement))
+        return false;
+    from->transport.placed_op = placement.op;
+    if (placement.op) {
+        placement.op->pins++;
+        data->owner = placement.op;
+    }
+    return true;
+}
+
+void btl_recall(struct peer *peer, const void *owner)
+{
+    if (!peer->transport.btl || !ops_of(peer)->recall)
+        return;
+    ops_of(peer)->recall(endpoint_of(peer), owner);
+    if (peer->transport.placed_op && (!owner || owner == peer->transport.placed_op))
+        unpin_placed(peer);
+}
+
+void btl_recall_op(struct op *op)
+{
+    btl_recall(op->peer, op);
 }
 
 /* ---- Direct access to memory ---- */

@@ -88,6 +88,45 @@ static inline ptrdiff_t btl_recv_inline(struct peer *peer, uint64_t tag, void *d
     return size;
 }
 
+/* ---- Packets in pieces, for a btl that has `gather` ---- */
+
+static inline bool btl_has_gather(const struct peer *peer)
+{
+    return peer->transport.btl->ops->can_gather != NULL;
+}
+
+mcax_status_t btl_can_gather(struct peer *peer, size_t *most);
+/* Like btl_send. If the pieces' owner is the operation itself, they pin it. */
+bool btl_gather(struct op *op, struct packet packet, const mcax_btl_pieces_t *data);
+
+/*
+ * A question of mcax_btl_place. The protocol that answers it lists the pieces, and sets either `op`, if they lie in
+ * that operation's buffer, or else `data->owner`. It changes nothing else: the packet's handler still runs, once the
+ * bytes are there, and gets NULL for its data.
+ */
+struct placement {
+    mcax_btl_pieces_t *data;
+    size_t capacity;
+    struct op *op;
+};
+
+/* Adds a piece. Returns false if there is no room for it. */
+static inline bool placement_add(struct placement *placement, char *base, size_t size)
+{
+    mcax_btl_pieces_t *data = placement->data;
+    if (data->count == placement->capacity)
+        return false;
+    data->pieces[data->count++] = (struct iovec){base, size};
+    return true;
+}
+
+/*
+ * After this the btl touches none of the pieces that have this owner, or none at all if that is NULL. The operations
+ * that they had pinned may finish during the call.
+ */
+void btl_recall(struct peer *peer, const void *owner);
+op_fn btl_recall_op;
+
 /* ---- Direct access to memory ---- */
 
 /*

@@ -50,6 +50,7 @@ struct peers {
     struct offer *offers; /* of data sockets whose connections have not come yet, oldest first */
     size_t btl_count;
     struct btl btls[MAX_BTLS], self_btl;
+    struct deferred flush; /* calls the btls' `flush` */
 
     _Alignas(CACHE_LINE) char scratch[64 << 10]; /* where a packet is assembled for a btl that has no `reserve` */
 };
@@ -78,7 +79,8 @@ struct peer {
         __typeof__(((mcax_btl_ops_t *)0)->take) recv_inline;
         size_t largest_copied; /* the most data that one packet takes, short of a zero-copy send */
         uint64_t packets_sent, packets_received;
-        bool has_arrival; /* set by mcax_btl_note_arrival, and cleared by the deadline on the data */
+        struct op *placed_op; /* NULL, or the operation that a placed packet is being written into, and pins */
+        bool has_arrival;     /* set by mcax_btl_note_arrival, and cleared by the deadline on the data */
         bool has_failed;
         bool has_exported_gpu; /* the peer was given an rkey for our GPU memory */
         void *blob;            /* the latest, until a btl with no `blob` operation takes it */

@@ -72,6 +72,8 @@ static inline mcax_status_t call_end(struct call *call, mcax_status_t status)
     bool is_blocking = call->done == &call->own;
     if (is_blocking && likely(status == MCAX_OK))
         status = completion_wait(&call->own, call->thread, NEVER, call->is_for_link);
+    else if (!is_blocking && progress_has_deferred(call->mcax) && likely(status == MCAX_OK))
+        progress_run_posted(call->mcax, call->done);
     progress_leave(call->mcax, call->thread, status);
     return likely(status == MCAX_OK) || is_blocking ? status : call_refuse(call->done, status);
 }

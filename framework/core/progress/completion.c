@@ -89,10 +89,22 @@ mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, in
     return take_result(done);
 }
 
+/* A send that is reported as complete must be with the kernel, since the process may exit next. */
+static __attribute__((noinline)) void send_held_packets(mcax_completion_t *done)
+{
+    struct thread *thread = progress_enter(done->mcax);
+    atomic_store_explicit(&done->has_held_packets, false, memory_order_relaxed);
+    progress_of(done->mcax)->posted_at = 0;
+    progress_run_blocked(done->mcax);
+    progress_leave(done->mcax, thread, MCAX_OK);
+}
+
 mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms)
 {
     if (unlikely(!done))
         return fail_null("done");
+    if (unlikely(atomic_load_explicit(&done->has_held_packets, memory_order_relaxed)))
+        send_held_packets(done);
     if (!atomic_load_explicit(&done->is_busy, memory_order_acquire))
         return take_result(done);
 
@@ -115,8 +127,11 @@ static mcax_status_t take_back(mcax_completion_t *done, enum abort_scope scope)
         bool aborts = type->abort && (scope == ABORT_ALL || (scope == ABORT_ONE_SIDED && type->is_one_sided));
         op_fn *hook = aborts ? type->abort : type->cancel;
         op->is_aborted |= aborts;
+        const bool is_pinned = op->pins > 0; /* then it outlasts the hook */
         if (hook && !op->is_finished && !op->is_disown_pending)
             hook(op);
+        if (aborts && is_pinned && type->recall)
+            type->recall(op);
     }
     return progress_leave(done->mcax, thread, MCAX_OK);
 }

@@ -11,7 +11,8 @@ struct mcax_completion {
      * Cleared last, with release order. mcax_wait reads it with acquire order, and then the result, without the lock.
      */
     atomic_bool is_busy;
-    bool is_applications; /* from mcax_completion_create, and not a blocking call's own */
+    atomic_bool has_held_packets; /* see progress_hold_back */
+    bool is_applications;         /* from mcax_completion_create, and not a blocking call's own */
 
     mcax_status_t status;
     char *error;

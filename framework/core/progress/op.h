@@ -23,6 +23,7 @@ struct op_type {
     op_fn *abort;   /* for mcax_abort. What the peer has yet to answer is finished in the background; see op_disown */
     op_fn *abandon; /* its peer is lost. If it stays, this is called again when the peer is gone, and must finish it */
 
+    op_fn *recall; /* after `abort`, if it is pinned: asks the btl to let go of its buffer at once */
     /* Frees `gpu` and ends `has_hold`, once its buffer is no longer in use. It may be inside a btl's call. */
     op_fn *release;
     op_fn *on_oldest; /* every earlier operation on its completion has finished. It may be inside a btl's call */
@@ -49,7 +50,8 @@ struct op {
 
     char *data; /* its local buffer */
     uint64_t size;
-    size_t pins; /* zero-copy sends that still read `data`. It does not complete while there are any */
+    size_t pins; /* packets that the btl still reads from `data` or writes there. It does not complete while there are
+                    any */
     void *owned; /* NULL, or memory from malloc that is freed with it */
 
     /* peer/ owns these. */
@@ -152,7 +154,7 @@ void op_disown(struct op *op);
  */
 struct op *op_create_sibling(struct op *op, const struct op_type *type);
 
-/* One zero-copy send of its buffer has completed. */
+/* The btl has finished with one packet that lies in its buffer. */
 void op_unpin(struct op *op);
 
 #endif

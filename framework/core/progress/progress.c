@@ -9,6 +9,10 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* Calls that follow each other this closely would spend most of their time in the kernel if each sent its own packet.
+ */
+#define LONGEST_GAP_IN_BURST (5 * MICROSECOND)
+
 mcax_status_t progress_open(mcax_t *mcax)
 {
     struct progress *progress = progress_of(mcax);
@@ -82,6 +86,41 @@ bool progress_run_deferred(mcax_t *mcax)
         has_moved |= progress_run_ready(mcax);
     }
     return has_moved;
+}
+
+void progress_run_posted(mcax_t *mcax, mcax_completion_t *done)
+{
+    progress_of(mcax)->posting = done;
+    progress_run_deferred(mcax);
+    progress_of(mcax)->posting = NULL;
+}
+
+bool progress_hold_back(mcax_t *mcax, struct deferred *deferred)
+{
+    struct progress *progress = progress_of(mcax);
+    if (!progress->posting || progress->posted_at == 0)
+        return false;
+    const int64_t now = clock_now();
+    if (now - progress->posted_at > LONGEST_GAP_IN_BURST)
+        return false;
+    progress->posted_at = now;
+    atomic_store_explicit(&progress->posting->has_held_packets, true, memory_order_relaxed);
+    progress_block(mcax, deferred);
+    progress_need_polling(mcax);
+    return true;
+}
+
+void progress_note_sent(mcax_t *mcax)
+{
+    if (progress_of(mcax)->posting)
+        progress_of(mcax)->posted_at = clock_now();
+}
+
+void progress_run_blocked(mcax_t *mcax)
+{
+    while (progress_of(mcax)->blocked)
+        progress_schedule(mcax, progress_of(mcax)->blocked);
+    progress_run_deferred(mcax);
 }
 
 void progress_unlock_slowly(mcax_t *mcax, struct thread *thread)

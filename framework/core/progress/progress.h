@@ -74,7 +74,10 @@ struct progress {
 
     struct deferred *blocked; /* to run again after each poll, such as a peer whose btl had no room */
     struct poller *pollers;
-    size_t wake_for_all; /* operations that a packet which is not urgent can release */
+    /* See progress_hold_back. */
+    mcax_completion_t *posting; /* of the call that is ending, if that has left its work to a completion */
+    int64_t posted_at;          /* when the latest such call sent something; 0 if a wait has come since */
+    size_t wake_for_all;        /* operations that a packet which is not urgent can release */
 
     /* What is left for the progress thread when the application leaves; see lease_hand_over. */
     bool needs_poll;    /* there is work that no armed descriptor will announce */
@@ -162,6 +165,18 @@ static inline bool progress_has_deferred(const mcax_t *mcax)
 /* Not inside a btl's call. Both return whether any work got further. The first runs only the `ready` queue. */
 bool progress_run_ready(mcax_t *mcax);
 bool progress_run_deferred(mcax_t *mcax);
+
+/*
+ * Whether this deferred work, a system call that sends packets, should wait for more of them. It should while the
+ * application is posting a burst of operations. It then runs after the next poll, at the next mcax_wait on the
+ * completion, or in the progress thread some tens of µs later. After false, call progress_note_sent once it is done.
+ */
+bool progress_hold_back(mcax_t *mcax, struct deferred *deferred);
+void progress_note_sent(mcax_t *mcax);
+/* Runs the deferred work of a call that leaves its operation to `done`. */
+void progress_run_posted(mcax_t *mcax, mcax_completion_t *done);
+/* Runs what has been held back, and whatever else is blocked. */
+void progress_run_blocked(mcax_t *mcax);
 
 /* ---- The lock ---- */
 

@@ -292,6 +292,7 @@ static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 {
     struct progress *progress = progress_of(mcax);
+    progress->posted_at = 0;
     if (progress_has_deferred(mcax))
         progress_run_deferred(mcax);
     if (wait->is_over(wait->arg))

@@ -42,6 +42,7 @@ static void drop_grant(struct grant *grant)
 {
     mcax_region_t *region = grant->region;
     end_reply(grant);
+    btl_recall(grant->peer, grant);
     if (region->layout.has_gpu) /* staged writes point to `has_failed` */
         staging_drain(region->mcax);
     for (size_t i = 0; i < grant->exposure_count; i++)

@@ -68,21 +68,36 @@ static bool emit_get(struct op *op)
     return true;
 }
 
+/* Finds the position in the get's spans that a PACKET_GET_DATA names. Returns false if there is none. */
+static bool find_position(const struct op *op, struct packet packet, struct cursor *at)
+{
+    const mcax_span_t *spans = move_state(op)->spans, *end = move_state(op)->payload.next.end;
+    if (packet.a >= (uint64_t)(end - spans) || packet.b >= spans[packet.a].size)
+        return false;
+    *at = (struct cursor){spans + packet.a, end, packet.b};
+    return true;
+}
+
+bool initiator_place_get_data(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    struct op *op = placement->op = request_find(peer, packet.op, REQUEST_GET);
+    struct cursor at;
+    return op && !request_of(op)->is_withdrawn && !op->gpu && find_position(op, packet, &at) &&
+           payload_place(placement, (struct side){.base = op->data}, at);
+}
+
 bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct op *op = request_find(peer, packet.op, REQUEST_GET);
     if (unlikely(!op || request_of(op)->is_withdrawn))
         return op != NULL;
-    const mcax_span_t *spans = move_state(op)->spans, *end = move_state(op)->payload.next.end;
-    if (packet.a >= (uint64_t)(end - spans) || packet.b >= spans[packet.a].size)
-        return false;
-
     struct sink sink = {.side = {op->data, .bypasses_cache = payload_exceeds_cache(op->size)}};
     if (unlikely(op->gpu)) {
         sink.queue = op->gpu->memory.queue;
         sink.has_failed = &op->gpu->has_failed;
     }
-    if (!payload_store(op->mcax, sink, (struct cursor){spans + packet.a, end, packet.b}, data, size))
+    struct cursor at;
+    if (!find_position(op, packet, &at) || (data && !payload_store(op->mcax, sink, at, data, size)))
         return false;
     if (op->is_long)
         op_note_long(op);

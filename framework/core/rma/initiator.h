@@ -3,6 +3,7 @@
 #define CORE_RMA_INITIATOR_H
 
 #include "core/mem/gpu.h"
+#include "core/peer/btl_glue.h"
 #include "core/rma/remote.h"
 
 /* These two are the rest of a call whose arguments api.c has checked. Call them without the lock. */
@@ -22,5 +23,7 @@ bool initiator_resume_inline(mcax_remote_t *remote, mcax_completion_t *done, mca
 
 /* A packet handler; see dispatch_packet. */
 bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+/* See dispatch_place. */
+bool initiator_place_get_data(struct peer *peer, struct packet packet, struct placement *placement);
 
 #endif

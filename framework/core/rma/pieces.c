@@ -76,7 +76,7 @@ static mcax_status_t refill_payload(struct op *op, struct pieces *pieces)
     return op->gpu || !memory.queue ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "no memory is left to stage a GPU buffer");
 }
 
-mcax_status_t pieces_send(struct op *op, enum packet_type type, uint32_t id, bool *is_last)
+mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type type, uint32_t id, bool *is_last)
 {
     struct pieces *pieces = op->owned;
     struct payload *payload = &pieces->payload;
@@ -86,6 +86,7 @@ mcax_status_t pieces_send(struct op *op, enum packet_type type, uint32_t id, boo
         status = payload_peek(op, payload, PACK_BYTES, &fragment);
     if (status != MCAX_OK)
         return status;
+    fragment.gathered.owner = owner;
     *is_last = pieces->left == 0 && cursor_is_at_end(&fragment.after);
     if (!payload_send(op, payload, (struct packet){type, *is_last, .op = id}, &fragment))
         return MCAX_BUSY;
@@ -100,12 +101,30 @@ bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const c
         return false;
     const bool bypasses_cache = !pieces->is_remote && payload_exceeds_cache(pieces->length);
     struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, NULL, has_failed};
-    for (const char *end = data + size; data < end;) {
+    for (const uint64_t left_after = pieces->left - size; pieces->left > left_after;) {
         mcax_span_t spans[STORED_AT_ONCE];
         const uint64_t left_before = pieces->left;
-        const size_t count = expand(pieces, spans, STORED_AT_ONCE, (uint64_t)(end - data), &sink.queue);
+        const size_t count = expand(pieces, spans, STORED_AT_ONCE, left_before - left_after, &sink.queue);
+        if (!data)
+            continue;
         payload_store(mcax, sink, (struct cursor){spans, spans + count, 0}, data, left_before - pieces->left);
         data += left_before - pieces->left;
+    }
+    return true;
+}
+
+bool pieces_place(const struct pieces *pieces, struct placement *placement)
+{
+    if (placement->data->size > pieces->left)
+        return false;
+    struct pieces ahead = *pieces;
+    for (const uint64_t left_after = ahead.left - placement->data->size; ahead.left > left_after;) {
+        mcax_span_t spans[STORED_AT_ONCE];
+        mcax_gpu_queue_t *queue;
+        const size_t count = expand(&ahead, spans, STORED_AT_ONCE, ahead.left - left_after, &queue);
+        for (size_t i = 0; i < count; i++)
+            if (queue || !placement_add(placement, ahead.layout.lowest + spans[i].local, spans[i].size))
+                return false;
     }
     return true;
 }

@@ -37,11 +37,17 @@ static inline bool pieces_go_in_one_turn(const struct pieces *pieces)
 
 /*
  * Sends the next packet of the operation's own pieces, with `detail` saying whether it is the last. Returns MCAX_OK and
- * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure if GPU memory could not be read.
+ * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure if GPU memory could not be read. `owner` is as in
+ * struct fragment.
  */
-mcax_status_t pieces_send(struct op *op, enum packet_type type, uint32_t id, bool *is_last);
+mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type type, uint32_t id, bool *is_last);
 
-/* Stores the next bytes; see struct sink for `has_failed`. Returns false if the pieces end first. */
+/*
+ * Stores the next bytes, or passes over them if `data` is NULL; see struct sink for `has_failed`. Returns false if the
+ * pieces end first.
+ */
 bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const char *data, size_t size);
+/* Lists where pieces_store would write the placement's bytes. Returns false unless all of that is host memory. */
+bool pieces_place(const struct pieces *pieces, struct placement *placement);
 
 #endif

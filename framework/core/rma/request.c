@@ -138,6 +138,7 @@ static void abandon_request(struct op *op)
 const struct op_type request_type = {.cancel = cancel_request,
                                      .abort = abort_request,
                                      .abandon = abandon_request,
+                                     .recall = btl_recall_op,
                                      .release = release_buffer,
                                      .is_one_sided = true};
 

@@ -23,7 +23,7 @@ static bool emit_put_data(struct op *op)
         return true;
     }
     bool is_last;
-    const mcax_status_t status = pieces_send(op, PACKET_RUN_PUT_DATA, op->id, &is_last);
+    const mcax_status_t status = pieces_send(op, op, PACKET_RUN_PUT_DATA, op->id, &is_last);
     if (status == MCAX_BUSY)
         return false;
     if (status != MCAX_OK) {
@@ -95,6 +95,12 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
     rma_log_staging(part->remote, part->local->has_gpu && !part->remote->is_mapped);
     sendq_start_interleaved(op, emit_description);
     return true;
+}
+
+bool run_place_get_data(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    struct op *op = placement->op = request_find(peer, packet.op, REQUEST_GET_RUN);
+    return op && !request_of(op)->is_withdrawn && pieces_place(op->owned, placement);
 }
 
 bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size)

@@ -7,6 +7,7 @@
 #ifndef CORE_RMA_RUN_H
 #define CORE_RMA_RUN_H
 
+#include "core/peer/btl_glue.h"
 #include "core/rma/batch.h"
 
 /* How many spans one description takes, on the peer's btl. */
@@ -30,5 +31,7 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
 
 /* A packet handler; see dispatch_packet. */
 bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+/* See dispatch_place. */
+bool run_place_get_data(struct peer *peer, struct packet packet, struct placement *placement);
 
 #endif

@@ -65,10 +65,23 @@ void target_ack_put(struct peer *peer, uint32_t request, const struct grant *gra
         target_ack(peer, request, MCAX_OK, 0);
 }
 
+static bool place_in_region(const struct grant *grant, uint64_t offset, uint64_t size, struct placement *placement)
+{
+    const struct extent *extent = allowed_extent(grant->region, MCAX_WRITE, offset, size);
+    placement->data->owner = grant;
+    return extent && !extent->queue && placement_add(placement, extent_address(extent, offset), size);
+}
+
+bool target_place_put(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    const struct grant *grant = grant_for_request(peer, packet.a);
+    return grant && place_in_region(grant, packet.b, placement->data->size, placement);
+}
+
 bool target_on_put(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct grant *grant = grant_for_request(peer, packet.a);
-    if (grant) {
+    if (grant && data) {
         const struct extent *extent = allowed_extent(grant->region, MCAX_WRITE, packet.b, size);
         if (!extent)
             return false;
@@ -103,14 +116,32 @@ static bool store_putv_entries(struct grant *grant, const char *list, size_t cou
     return size == 0;
 }
 
+/* The lead is the list of entries. */
+bool target_place_putv(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    const mcax_btl_pieces_t *data = placement->data;
+    const struct grant *grant = grant_for_request(peer, packet.a);
+    struct putv_entry entry;
+    if (!grant || packet.b > data->lead_size || packet.b * sizeof entry != data->lead_size)
+        return false;
+    size_t left = data->size;
+    for (size_t i = 0; i < packet.b; i++, left -= entry.size) {
+        memcpy(&entry, (const char *)data->lead + i * sizeof entry, sizeof entry);
+        if (entry.size > left || !place_in_region(grant, entry.offset, entry.size, placement))
+            return false;
+    }
+    return left == 0;
+}
+
 bool target_on_putv(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     if (packet.b > size / sizeof(struct putv_entry))
         return false;
     size_t list_size = packet.b * sizeof(struct putv_entry);
     struct grant *grant = grant_for_request(peer, packet.a);
-    if (grant && (grant->region->layout.count != 1 || packet.b == 0 ||
-                  !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
+    if (grant && data &&
+        (grant->region->layout.count != 1 || packet.b == 0 ||
+         !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
         return false;
     if (packet.detail)
         target_ack_put(peer, packet.op, grant);
@@ -198,13 +229,14 @@ void service_finish(struct op *op)
     op_finish(op);
 }
 
-bool service_end_if_revoked(struct op *op)
+const struct grant *service_check_grant(struct op *op)
 {
-    if (grant_for_request(op->peer, service_of(op)->grant))
-        return false;
+    const struct grant *grant = grant_for_request(op->peer, service_of(op)->grant);
+    if (grant)
+        return grant;
     target_ack(op->peer, service_of(op)->request, MCAX_REVOKED, 0);
     service_finish(op);
-    return true;
+    return NULL;
 }
 
 void service_fail(struct op *op, const char *error)
@@ -242,7 +274,8 @@ DEFINE_OP_STATE(get_reply_of, struct get_reply);
 static bool emit_get_data(struct op *op)
 {
     struct get_reply *reply = get_reply_of(op);
-    if (service_end_if_revoked(op))
+    const struct grant *grant = service_check_grant(op);
+    if (!grant)
         return true;
 
     struct fragment fragment;
@@ -253,6 +286,7 @@ static bool emit_get_data(struct op *op)
         service_fail(op, mcax_last_error());
         return true;
     }
+    fragment.gathered.owner = grant;
     const struct cursor before = reply->payload.next;
     const bool is_last = cursor_is_at_end(&fragment.after);
     const struct packet header = {PACKET_GET_DATA, is_last, reply->service.request, reply->span_index, before.offset};

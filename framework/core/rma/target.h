@@ -1,10 +1,13 @@
 /*
  * The target performs what an initiator asks for in packets. It checks each packet against its grant, and touches the
- * region, with the lock held. So on this path a revocation takes effect at once, with no help from the initiator.
+ * region, with the lock held. A btl may go on reading or writing the pieces of a large packet, but those have the grant
+ * as their owner, and are recalled when it ends. So on this path a revocation takes effect at once, with no help from
+ * the initiator.
  */
 #ifndef CORE_RMA_TARGET_H
 #define CORE_RMA_TARGET_H
 
+#include "core/peer/btl_glue.h"
 #include "core/rma/grant.h"
 
 /* Packet handlers; see dispatch_packet. */
@@ -16,6 +19,10 @@ bool target_on_signal(struct peer *peer, struct packet packet, const void *data,
 bool target_on_withdraw(struct peer *peer, struct packet packet);
 bool target_on_run(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+/* See dispatch_place. */
+bool target_place_put(struct peer *peer, struct packet packet, struct placement *placement);
+bool target_place_putv(struct peer *peer, struct packet packet, struct placement *placement);
+bool target_place_run_put_data(struct peer *peer, struct packet packet, struct placement *placement);
 
 /* ---- What target.c shares with target_run.c ---- */
 
@@ -35,8 +42,8 @@ DEFINE_OP_STATE(service_of, struct service);
 /* NULL when out of memory. */
 struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run);
 void service_finish(struct op *op);
-/* For the `emit` of a get: if its grant has been revoked, answers so, finishes it and returns true. */
-bool service_end_if_revoked(struct op *op);
+/* For the `emit` of a get: returns its grant. If that has been revoked, it answers so, finishes and returns NULL. */
+const struct grant *service_check_grant(struct op *op);
 /* Ends a get whose bytes could not be read. */
 void service_fail(struct op *op, const char *error);
 

@@ -10,10 +10,11 @@
 
 static bool emit_get_data(struct op *op)
 {
-    if (service_end_if_revoked(op))
+    const struct grant *grant = service_check_grant(op);
+    if (!grant)
         return true;
     bool is_last;
-    const mcax_status_t status = pieces_send(op, PACKET_RUN_GET_DATA, service_of(op)->request, &is_last);
+    const mcax_status_t status = pieces_send(op, grant, PACKET_RUN_GET_DATA, service_of(op)->request, &is_last);
     if (status == MCAX_BUSY)
         return false;
     if (status != MCAX_OK)
@@ -98,6 +99,14 @@ static struct service *find_put(struct peer *peer, uint32_t request)
         DL_APPEND(peer_rma(peer)->served_puts, service);
     }
     return service;
+}
+
+bool target_place_run_put_data(struct peer *peer, struct packet packet, struct placement *placement)
+{
+    struct service *service;
+    DL_SEARCH_SCALAR(peer_rma(peer)->served_puts, service, request, packet.op);
+    placement->data->owner = service ? grant_for_request(peer, service->grant) : NULL;
+    return placement->data->owner && pieces_place(service->op->owned, placement);
 }
 
 bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size)

@@ -70,11 +70,8 @@ typedef struct {
     size_t eager_limit;    /* messages up to this size are sent eagerly, and larger ones by rendezvous */
     bool takes_gpu_memory; /* `expose` and `transfer` accept GPU memory; if not, the core stages it on the host */
     size_t lend_threshold; /* the smallest packet data that the core sends with `lend` instead of `send` */
-    /*
-     * For `gather`: the least and the most bytes that the pieces of one packet hold, and the smallest mean size of a
-     * piece that is worth more than a copy.
-     */
-    size_t min_gather_size, max_gather_size, min_piece_size;
+    /* For `gather`: the fewest bytes in the pieces of one packet, and the smallest block that is worth a piece. */
+    size_t min_gather_size, min_piece_size;
     /*
      * NULL, or text that lasts as long as the endpoint: what the wire-up needs of the network, and the settings that
      * govern it. The core adds it to the error message if the wire-up times out.
@@ -393,10 +390,11 @@ typedef struct {
      */
     void (*flush)(void *module);
     /*
-     * Whether `gather` would take a packet now. MCAX_OK: yes. MCAX_BUSY: not until there is room, as for `send`.
-     * MCAX_UNSUPPORTED: the core should send ordinary packets for now. A btl has all of the next three, or none.
+     * Whether `gather` would take a packet now. MCAX_OK: yes, with up to *most bytes in its pieces. MCAX_BUSY: not
+     * until there is room, as for `send`. MCAX_UNSUPPORTED: the core should send ordinary packets for now. A btl that
+     * has this operation has the next two as well.
      */
-    mcax_status_t (*can_gather)(void *endpoint);
+    mcax_status_t (*can_gather)(void *endpoint, size_t *most);
     /*
      * Like `lend`, for a packet whose data lies in many pieces, and may be larger than `max_send_size`. It follows a
      * `can_gather` that returned MCAX_OK. The btl copies the header, the lead and the list, and may go on reading the

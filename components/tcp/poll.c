@@ -1,0 +1,139 @@
+/* Finding the sockets that are ready, and sleeping until one is. */
+#include "tcp.h"
+
+#include <sys/epoll.h>
+
+enum { EVENTS_AT_ONCE = 64, ENDPOINTS_AT_ONCE = 16 };
+/* While the latest endpoint keeps delivering, the others are looked at once in so many polls. */
+enum { POLLS_PER_EPOLL = 8 };
+
+bool poll_add_socket(struct socket *socket, int fd)
+{
+    struct module *module = socket->endpoint->module;
+    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.ptr = socket}};
+    if (epoll_ctl(module->epoll_fd, EPOLL_CTL_ADD, fd, &event) < 0) {
+        mcax_fail_errno("cannot watch a data connection");
+        return false;
+    }
+    socket->fd = fd;
+    socket->can_read = socket->can_write = true;
+    count(module, COUNT_SOCKETS, 1);
+    return true;
+}
+
+void poll_remove_socket(struct socket *socket)
+{
+    if (socket->fd < 0)
+        return;
+    epoll_ctl(socket->endpoint->module->epoll_fd, EPOLL_CTL_DEL, socket->fd, NULL);
+    count(socket->endpoint->module, COUNT_SOCKETS, -1);
+}
+
+void poll_soon(struct endpoint *endpoint)
+{
+    if (!endpoint->ready_prev)
+        DL_APPEND2(endpoint->module->ready, endpoint, ready_prev, ready_next);
+}
+
+static void leave_ready_list(struct endpoint *endpoint)
+{
+    if (endpoint->ready_prev)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
+        DL_DELETE2(endpoint->module->ready, endpoint, ready_prev, ready_next);
+    endpoint->ready_prev = NULL;
+}
+
+void poll_forget_endpoint(struct endpoint *endpoint)
+{
+    leave_ready_list(endpoint);
+    if (endpoint->module->latest == endpoint)
+        endpoint->module->latest = NULL;
+}
+
+/* Does what the endpoint's sockets are ready for. Returns whether anything happened. */
+static bool poll_endpoint(struct endpoint *endpoint)
+{
+    if (!endpoint->is_connected || endpoint->has_failed)
+        return false;
+    bool has_moved = output_write(endpoint);
+    if (input_is_open(endpoint) && (endpoint->primary.can_read || endpoint->send_error))
+        has_moved |= input_read(endpoint);
+    if (endpoint->bulk && !endpoint->has_failed)
+        has_moved |= round_start(endpoint->bulk);
+
+    if (endpoint->send_error && !has_moved && !(endpoint->bulk && endpoint->bulk->round.is_queued))
+        endpoint_fail_call(endpoint, endpoint->send_error);
+    if (endpoint->send_error ? has_moved : input_is_open(endpoint) && endpoint->primary.can_read)
+        poll_soon(endpoint);
+    return has_moved || endpoint->has_failed;
+}
+
+/* Returns whether epoll may have more events. */
+static bool collect_events(struct module *module)
+{
+    struct epoll_event events[EVENTS_AT_ONCE];
+    const long found = syscall(SYS_epoll_pwait, module->epoll_fd, events, EVENTS_AT_ONCE, 0, NULL, 0);
+    for (long i = 0; i < found; i++) {
+        struct socket *socket = events[i].data.ptr;
+        socket->has_ended |= (events[i].events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+        socket->can_read |= socket->has_ended || (events[i].events & EPOLLIN);
+        socket->can_write |= socket->has_ended || (events[i].events & EPOLLOUT);
+        poll_soon(socket->endpoint);
+    }
+    return found == EVENTS_AT_ONCE;
+}
+
+/* Looks at each endpoint that is ready, up to a limit. Returns whether anything has happened or is left to do. */
+static bool poll_all(struct module *module)
+{
+    bool has_moved = collect_events(module);
+    const struct endpoint *last = module->ready ? module->ready->ready_prev : NULL;
+    for (int i = 0; i < ENDPOINTS_AT_ONCE && module->ready; i++) {
+        struct endpoint *endpoint = module->ready;
+        leave_ready_list(endpoint);
+        has_moved |= poll_endpoint(endpoint);
+        if (endpoint == last)
+            break;
+    }
+    return has_moved || module->ready;
+}
+
+/* Whether reading this endpoint's primary finds all the work that the module can have. */
+static bool is_only_source(const struct endpoint *endpoint)
+{
+    return endpoint->module->endpoint_count == 1 && !endpoint->output && !(endpoint->bulk && endpoint->bulk->outgoing);
+}
+
+/*
+ * The next packet usually comes from the peer that sent the last. So its primary is read before epoll is asked, which
+ * saves that packet a system call.
+ */
+bool tcp_progress(void *opaque)
+{
+    struct module *module = opaque;
+    if (module->held)
+        tcp_flush(module);
+
+    bool has_moved = false;
+    struct endpoint *latest = module->latest;
+    if (latest && input_is_open(latest)) {
+        has_moved = input_read(latest);
+        if (latest->primary.can_read || !input_is_open(latest))
+            poll_soon(latest);
+        if (!module->ready && (is_only_source(latest) || (has_moved && ++module->polls % POLLS_PER_EPOLL != 0)))
+            return has_moved;
+    }
+    return poll_all(module) || has_moved;
+}
+
+/*
+ * Every packet counts as urgent, since a socket cannot tell them apart. The events are collected first, because those
+ * of packets that were read without epoll would keep its descriptor readable.
+ */
+mcax_status_t tcp_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
+{
+    (void)wake;
+    struct module *module = opaque;
+    *fd = module->epoll_fd;
+    return module->held || poll_all(module) ? MCAX_BUSY : MCAX_OK;
+}

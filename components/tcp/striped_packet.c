@@ -1,0 +1,146 @@
+/* A large packet's life: cutting it into slices, taking the application's memory back from it, and its end. */
+#include "tcp.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A position in a list of pieces. */
+struct source {
+    const struct iovec *piece;
+    size_t offset;
+};
+
+/* Fills the slice's own list with the next `left` bytes of the source. */
+static void cut_slice(struct slice *slice, struct source *source)
+{
+    for (size_t wanted = slice->left; wanted > 0;) {
+        const size_t size = smaller(source->piece->iov_len - source->offset, wanted);
+        slice->pieces[slice->count++] = (struct iovec){(char *)source->piece->iov_base + source->offset, size};
+        wanted -= size;
+        source->offset += size;
+        if (source->offset == source->piece->iov_len)
+            *source = (struct source){source->piece + 1, 0};
+    }
+}
+
+struct striped_packet *packet_start(struct endpoint *endpoint, bool is_send, struct striping striping,
+                                    const mcax_btl_pieces_t *data)
+{
+    /* Each cut between two slices can split one piece. */
+    struct striped_packet *packet = malloc(sizeof *packet + (data->count + MAX_STRIPES) * sizeof *packet->pieces);
+    if (!packet) {
+        mcax_fail(MCAX_NO_RESOURCE, "no memory is left for a packet");
+        endpoint_fail(endpoint);
+        return NULL;
+    }
+    *packet = (struct striped_packet){.size = data->lead_size + data->size, .owner = data->owner};
+
+    struct bulk *bulk = endpoint->bulk;
+    struct source source = {data->pieces, 0};
+    struct iovec *next_piece = packet->pieces;
+    size_t left = data->size;
+    for (uint32_t stripes = striping.stripes; stripes != 0; stripes &= stripes - 1) {
+        struct stripe *stripe = &bulk->stripes[__builtin_ctz(stripes)];
+        struct slice *slice = &packet->slices[packet->slice_count++];
+        *slice = (struct slice){packet, next_piece, .left = smaller(left, slice_size(striping))};
+        cut_slice(slice, &source);
+        next_piece += slice->count;
+        left -= slice->left;
+        if (is_send)
+            DL_APPEND(stripe->outgoing, slice);
+        else
+            stripe->incoming = slice;
+    }
+    packet->unfinished = packet->slice_count;
+
+    if (is_send) {
+        DL_APPEND(bulk->outgoing, packet);
+        bulk->outgoing_bytes += packet->size;
+    } else {
+        bulk->incoming = packet;
+    }
+    return packet;
+}
+
+static void return_loan(struct striped_packet *packet)
+{
+    if (packet->loan)
+        mcax_btl_return(packet->loan);
+    packet->loan = NULL;
+    packet->owner = NULL;
+}
+
+void packet_finish(struct endpoint *endpoint, struct striped_packet *packet)
+{
+    struct bulk *bulk = endpoint->bulk;
+    if (packet == bulk->incoming) {
+        bulk->incoming = NULL;
+    } else {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
+        DL_DELETE(bulk->outgoing, packet);
+        bulk->outgoing_bytes -= packet->size;
+    }
+    return_loan(packet);
+    buffer_release(endpoint->module, packet->buffer);
+    free(packet);
+}
+
+/*
+ * Moves what is left of the packet's slices into a buffer. The frame has promised those bytes, so they must still be
+ * sent or read, or the stripes would fall out of step. That no longer matters once the endpoint has failed.
+ */
+static void recall_packet(struct endpoint *endpoint, struct striped_packet *packet, bool is_send)
+{
+    struct slice *const end = packet->slices + packet->slice_count;
+    size_t left = 0;
+    for (const struct slice *slice = packet->slices; slice < end; slice++)
+        left += slice->left;
+    if (left > 0 && !endpoint->has_failed && !(is_send && endpoint->send_error))
+        packet->buffer = buffer_take(endpoint, left);
+
+    char *to = packet->buffer ? packet->buffer->bytes : NULL;
+    for (struct slice *slice = packet->slices; slice < end && to; slice++) {
+        const struct iovec moved = {to, slice->left};
+        for (size_t i = 0; i < slice->count && is_send; i++)
+            to = mempcpy(to, slice->pieces[i].iov_base, slice->pieces[i].iov_len);
+        to = (char *)moved.iov_base + moved.iov_len;
+        if (slice->left > 0) {
+            *slice->pieces = moved;
+            slice->count = 1;
+        }
+    }
+    for (struct slice *slice = packet->slices; slice < end && !to; slice++)
+        slice->count = 0; /* a round that is queued then leaves it alone */
+    count(endpoint->module, COUNT_RECALLED_BYTES, (int64_t)left);
+    return_loan(packet);
+}
+
+static bool is_affected(const struct striped_packet *packet, const void *owner)
+{
+    return packet && packet->owner && (!owner || packet->owner == owner);
+}
+
+/*
+ * The mutex is taken only if the memory is in use. The wait for it is one round at most, none of whose calls blocks,
+ * and no further round can start, since the caller has the context's lock.
+ */
+void tcp_recall(void *opaque, const void *owner)
+{
+    struct endpoint *endpoint = opaque;
+    struct bulk *bulk = endpoint->bulk;
+    if (!bulk)
+        return;
+    struct striped_packet *packet = bulk->outgoing;
+    while (packet && !is_affected(packet, owner))
+        packet = packet->next;
+    if (!packet && !is_affected(bulk->incoming, owner))
+        return;
+
+    pthread_mutex_lock(&bulk->round.mutex);
+    for (; packet; packet = packet->next)
+        if (is_affected(packet, owner))
+            recall_packet(endpoint, packet, true);
+    if (is_affected(bulk->incoming, owner))
+        recall_packet(endpoint, bulk->incoming, false);
+    pthread_mutex_unlock(&bulk->round.mutex);
+}
