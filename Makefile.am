@@ -23,7 +23,7 @@ lib_LTLIBRARIES = libmcax.la
 libmcax_la_SOURCES =
 libmcax_la_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework -DMCAX_LIB_TO_ETC='"$(LIB_TO_ETC)"'
 libmcax_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS)
-libmcax_la_LIBADD = -lltdl -lxxhash
+libmcax_la_LIBADD = -lltdl -lsodium -lxxhash
 # nodelete: thread destructors and fork handlers outlive dlclose.
 libmcax_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/framework/libmcax.map \
 	-Wl,-z,nodelete -Wl,-z,now -Wl,-z,defs -Wl,-Bsymbolic-functions

@@ -37,6 +37,7 @@ PKG_PROG_PKG_CONFIG
 # ---- Dependencies ----
 
 MCAX_REQUIRE([libltdl-dev], [ltdl.h], [ltdl], [lt_dlinit])
+MCAX_REQUIRE([libsodium-dev], [sodium.h], [sodium], [crypto_auth_hmacsha256])
 MCAX_REQUIRE([libxxhash-dev], [xxhash.h], [xxhash], [XXH3_64bits])
 MCAX_REQUIRE([uthash-dev], [uthash.h])
 

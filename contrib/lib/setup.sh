@@ -2,8 +2,8 @@
 # Functions for contrib/check, quickstart and soak: installing packages, choosing a build folder, and running configure.
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-build_packages=(gcc g++ libc6-dev make autoconf automake libtool pkg-config libltdl-dev libxxhash-dev uthash-dev
-    libucx-dev libpmix-dev lowdown)
+build_packages=(gcc g++ libc6-dev make autoconf automake libtool pkg-config libltdl-dev libsodium-dev libxxhash-dev
+    uthash-dev libucx-dev libpmix-dev lowdown)
 
 die() {
     printf '%s: %s\n' "${0##*/}" "$*" >&2

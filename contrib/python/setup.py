@@ -36,7 +36,7 @@ def bundle(prefix: Path, native: Path) -> None:
             shutil.copytree(prefix / folder, native / folder, dirs_exist_ok=True)
     library = prefix / "lib/libmcax.so.0"
     needed = subprocess.check_output(["ldd", library], text=True)
-    for path in [library, *re.findall(r"lib(?:ltdl|xxhash)\S* => (\S+)", needed)]:
+    for path in [library, *re.findall(r"lib(?:ltdl|sodium|xxhash)\S* => (\S+)", needed)]:
         shutil.copy(path, native / "lib")
 
 

@@ -59,6 +59,10 @@ libmcax_la_SOURCES += \
 	framework/core/peer/handshake.h \
 	framework/core/peer/listen.c \
 	framework/core/peer/listen.h \
+	framework/core/peer/lookup.c \
+	framework/core/peer/lookup.h \
+	framework/core/peer/lookup_answer.c \
+	framework/core/peer/lookup_wire.h \
 	framework/core/peer/peer.c \
 	framework/core/peer/peer.h \
 	framework/core/peer/select_btl.c \
@@ -115,6 +119,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/pieces.h \
 	framework/core/rma/region.c \
 	framework/core/rma/region.h \
+	framework/core/rma/region_name.c \
+	framework/core/rma/region_name.h \
 	framework/core/rma/remote.c \
 	framework/core/rma/remote.h \
 	framework/core/rma/request.c \

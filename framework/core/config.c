@@ -79,6 +79,9 @@ static const mcax_param_t params[] = {
     {MCAX_DURATION_PARAM(struct config, peer_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
      .help = "How long a peer whose control link is TCP may stay silent before it is lost. A peer on a Unix socket is "
              "never timed out."},
+    {MCAX_PATH_PARAM(struct config, secret_file), .default_text = "", .level = 2,
+     .help = "A file with a secret of at least 16 bytes. Contexts that share the secret can reach each other as "
+             "HOST:PORT, and named regions as HOST:PORT/NAME."},
     {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
      .help = "Fail an operation on GPU memory instead of staging it through host buffers."},
     {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
@@ -126,6 +129,8 @@ static const mcax_param_t params[] = {
 static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_PEERS] = {"peers", "Peers that are connected now."},
     [COUNT_PEERS_LOST] = {"peers_lost", "Peers that have closed, disconnected or died."},
+    [COUNT_LOOKUPS_ANSWERED] = {"lookups_answered", "Callers of HOST:PORT or HOST:PORT/NAME that proved the secret."},
+    [COUNT_LOOKUPS_DENIED] = {"lookups_denied", "Such callers that had another secret, or found none set here."},
     [COUNT_REGIONS] = {"regions", "Regions that are registered now."},
     [COUNT_REMOTES] = {"remotes", "Remotes that are attached now."},
     [COUNT_DORMANT_REMOTES] = {"dormant_remotes", "Remotes that have been idle for so long that their owners can "

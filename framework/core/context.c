@@ -6,6 +6,7 @@
 #include "core/msg/match.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/listen.h"
+#include "core/peer/lookup.h"
 #include "core/peer/teardown.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
@@ -103,6 +104,8 @@ static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings)
     status = btls_open(mcax);
     gpu_open(mcax);
     if (status == MCAX_OK)
+        status = lookups_open(mcax);
+    if (status == MCAX_OK)
         status = make_address(mcax);
     return status == MCAX_OK ? start_serving(mcax) : status;
 }
@@ -134,6 +137,7 @@ static mcax_status_t shut_down(mcax_t *mcax, struct thread *thread, int timeout_
         return mcax_fail(MCAX_INVALID, "a callback cannot close its own context; close it after mcax_progress returns");
     mcax->is_closing = true;
     stream_waits_cancel_all(mcax);
+    lookups_cancel_all(mcax);
     teardown_begin_all(mcax);
     match_cancel_wildcards(mcax);
     progress_wake_waiters(mcax);
@@ -168,4 +172,9 @@ mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
 const char *mcax_address(mcax_t *mcax)
 {
     return mcax ? mcax->address_text : NULL;
+}
+
+int mcax_port(mcax_t *mcax)
+{
+    return mcax ? mcax->port : 0;
 }

@@ -13,6 +13,7 @@
 #include "core/rma/dormancy.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/initiator.h"
+#include "core/rma/region_name.h"
 #include "core/rma/request.h"
 #include "core/rma/run.h"
 #include "core/rma/target.h"
@@ -173,6 +174,12 @@ struct peer_usage dispatch_peer_usage(const struct peer *peer)
 {
     return (struct peer_usage){.has_transfers = peer_mem(peer)->transfers != NULL,
                                .has_grants = peer_rma(peer)->grants != NULL};
+}
+
+const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length)
+{
+    const mcax_region_t *region = region_find_by_name(mcax, name, length);
+    return region ? region->key : NULL;
 }
 
 bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory)

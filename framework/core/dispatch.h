@@ -40,6 +40,9 @@ struct peer_usage {
 };
 struct peer_usage dispatch_peer_usage(const struct peer *peer);
 
+/* The key of the region that has this name, or NULL. `name` need not be terminated. */
+const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length);
+
 /* The peer may import this GPU allocation, and keep it open for a while. Returns false when out of memory. */
 bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory);
 

@@ -199,7 +199,14 @@ typedef uint64_t mcax_peer_t;
  * it as a password.
  */
 const char *mcax_address(mcax_t *mcax);
-/* One side connects; the other needs no call. A context may connect to itself. */
+/* The TCP port on which the context listens, as link_port has chosen it, or 0 if it listens on none. */
+int mcax_port(mcax_t *mcax);
+/*
+ * One side connects; the other needs no call. A context may connect to itself.
+ *
+ * Where the parameter `secret_file` gives both sides one secret, `address` may also be "HOST:PORT" or "[IPv6]:PORT".
+ * The secret itself never crosses the network. If the peer has another secret or none, the result is MCAX_DENIED.
+ */
 mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer, mcax_completion_t *done);
 /*
  * Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. But
@@ -335,6 +342,12 @@ mcax_status_t mcax_register_ranges(mcax_t *mcax, const mcax_range_t *ranges, siz
  */
 const char *mcax_region_key(const mcax_region_t *region);
 /*
+ * Gives the region a name of up to 255 bytes, by which peers that share this context's `secret_file` attach it as
+ * "HOST:PORT/NAME". Naming a second region alike moves the name to it; remotes that are attached keep the first. A
+ * region may have several names. It loses them all when it is revoked, or when `name` is NULL.
+ */
+mcax_status_t mcax_region_name(mcax_region_t *region, const char *name);
+/*
  * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
  * means that some peer has not confirmed the revocation yet, or that a batch still uses the region as its local side:
  * keep the memory, and call again. A peer on this machine that has not used a region of host memory for two seconds
@@ -354,12 +367,16 @@ mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done);
 /* A remote is this process's handle to a peer's region, like an unpacked rkey. */
 typedef struct mcax_remote mcax_remote_t;
 
-/* Makes a remote from a region's key, first connecting to the owner if need be. All threads may share one remote. */
+/*
+ * Makes a remote from a region's key, first connecting to the owner if need be. All threads may share one remote.
+ * `key` may also be "HOST:PORT/NAME"; see mcax_connect and mcax_region_name. An unknown name gives MCAX_REVOKED.
+ */
 mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote, mcax_completion_t *done);
 /*
  * Checks the key and returns at once. Operations on the remote wait for the attach, and fail with it if it fails. The
  * key carries the size and the rights, so operations are checked at the call. The path is "" until the attach ends.
- * A remote whose attach has failed stays failed; to try again, make another.
+ * A remote whose attach has failed stays failed; to try again, make another. "HOST:PORT/NAME" tells neither the size
+ * nor the rights, so it gives MCAX_INVALID here.
  *
  * Nothing is sent before the first operation or mcax_remote_owner. That gives the peer's id at once, and messages may
  * be sent to and received from it while the connection is being made.

@@ -7,5 +7,6 @@ libmcax_la_SOURCES += \
 	framework/link/listener.c framework/link/listener.h \
 	framework/link/loop.c framework/link/loop.h \
 	framework/link/resolver.c framework/link/resolver.h \
+	framework/link/secret.c framework/link/secret.h \
 	framework/link/socket.c framework/link/socket.h \
 	framework/link/tcp.c framework/link/tcp.h

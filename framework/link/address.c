@@ -177,3 +177,11 @@ mcax_status_t key_parse(const char *text, struct key *key)
 {
     return parse_text(&key_form, &address_form, text, key);
 }
+
+void address_redirect(struct address *address, const struct host *host, uint16_t port)
+{
+    address->host_count = 1;
+    address->hosts[0] = *host;
+    address->port = port;
+    address->is_redirected = true;
+}

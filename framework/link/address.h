@@ -32,7 +32,14 @@ struct address {
     uint8_t host_count;                  /* 0 if the context does not listen on TCP */
     uint16_t port;
     struct host hosts[MAX_HOSTS];
+    bool is_redirected; /* see address_redirect. It is not encoded */
 };
+
+/*
+ * Makes this the only TCP endpoint to dial, since a look-up has just reached the context there. It may be a load
+ * balancer's, so a dial that reaches another context is worth repeating.
+ */
+void address_redirect(struct address *address, const struct host *host, uint16_t port);
 
 enum { MAX_RANGES = 1 << 20 };
 

@@ -37,6 +37,10 @@ struct link {
     struct watch on_event;       /* called when a frame or a hang-up may have arrived, or queued frames were sent */
     struct queued_frame *output; /* the queue of frames that are not completely sent */
 
+    /* For an incoming look-up: the random bytes that the caller was asked to hash. */
+    bool has_challenge;
+    uint8_t challenge[32];
+
     /* The frame that is being received. */
     struct frame_header header;
     size_t received; /* bytes so far, including the header */

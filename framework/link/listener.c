@@ -66,6 +66,26 @@ static size_t incoming_limit(void)
                                                                                       : MAX_INCOMING;
 }
 
+static void list_incoming(struct listener *listener, struct incoming *incoming, struct link *link)
+{
+    if (listener->incoming_count >= incoming_limit())
+        drop_incoming(listener->incoming_list);
+    *incoming = (struct incoming){listener, link, .deadline = {.fire = drop_incoming, .arg = incoming}};
+    DL_APPEND(listener->incoming_list, incoming);
+    listener->incoming_count++;
+    timer_set(listener->loop, &incoming->deadline, listener->hello_timeout);
+}
+
+bool listener_keep(struct listener *listener, struct link *link)
+{
+    struct incoming *incoming = malloc(sizeof *incoming);
+    if (!incoming)
+        return false;
+    link->on_event = (struct watch){receive_first_frame, incoming};
+    list_incoming(listener, incoming, link);
+    return true;
+}
+
 /* Accepts one connection, dropping the oldest if there are too many. Returns 0 or an errno. */
 static int accept_one(struct listener *listener, const struct private_fd *socket)
 {
@@ -86,12 +106,7 @@ static int accept_one(struct listener *listener, const struct private_fd *socket
         return error;
     }
 
-    if (listener->incoming_count >= incoming_limit())
-        drop_incoming(listener->incoming_list);
-    *incoming = (struct incoming){listener, link, .deadline = {.fire = drop_incoming, .arg = incoming}};
-    DL_APPEND(listener->incoming_list, incoming);
-    listener->incoming_count++;
-    timer_set(listener->loop, &incoming->deadline, listener->hello_timeout);
+    list_incoming(listener, incoming, link);
     receive_first_frame(incoming);
     return 0;
 }

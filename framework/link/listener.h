@@ -42,6 +42,11 @@ mcax_status_t listener_add_port(struct listener *listener, const void *purpose, 
                                 const struct tcp_port **port);
 /* NULL if there is none for this purpose. */
 const struct tcp_port *listener_find_port(const struct listener *listener, const void *purpose);
+/*
+ * Takes a link back from a hello_fn, to wait for one more frame under the same limits. Returns false when out of
+ * memory, and then the caller keeps the link.
+ */
+bool listener_keep(struct listener *listener, struct link *link);
 /* Does nothing if the listener is already closed. */
 void listener_close(struct listener *listener);
 

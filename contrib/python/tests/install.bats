@@ -35,7 +35,7 @@ five_lines_work() {
     cmp file copy
     bare/bin/mcax verify probe_leaves_message_queued
     for file in bare/lib/*/site-packages/mcax/{*.so,_native/bin/mcax{,-verify},_native/lib/mcax/*,_native/lib/mcax-nixl/*.so}; do
-        ldd "$file" | awk -v inside="$PWD" '/lib(mcax|ltdl|xxhash|ucp|pmix|cuda)/ && !index($3, inside) { exit 1 }'
+        ldd "$file" | awk -v inside="$PWD" '/lib(mcax|ltdl|sodium|xxhash|ucp|pmix|cuda)/ && !index($3, inside) { exit 1 }'
     done
     [[ $(bare/bin/mcax info) == *cuda*"no CUDA driver"* || -e /dev/nvidiactl ]]
 }

@@ -3,6 +3,7 @@
 
 #include "core/peer/btl_glue.h"
 #include "core/peer/handshake.h"
+#include "core/peer/lookup.h"
 #include "core/peer/state.h"
 
 /* A context needs no handshake with itself. */
@@ -70,13 +71,30 @@ static void finish_connect(struct op *op)
     op_finish(op);
 }
 
+static const struct op_type connect_type = {.cancel = connect_cancel, .abandon = op_fail_peer_lost};
+
+static mcax_status_t connect_after_lookup(struct op *lookup, const struct lookup_goal *goal, const struct key *key)
+{
+    struct peer *peer;
+    const mcax_status_t status = connect_find_or_dial(lookup->mcax, &key->owner, &peer);
+    if (!peer || status != MCAX_OK)
+        return status;
+    struct op *op = peer_adopt_op(peer, op_create_sibling(lookup, &connect_type));
+    if (!op)
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to connect");
+    connect_state(op)->result = goal->result;
+    connect_await_ready(op, finish_connect);
+    return MCAX_OK;
+}
+
 mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer, mcax_completion_t *done)
 {
-    static const struct op_type connect_type = {.cancel = connect_cancel, .abandon = op_fail_peer_lost};
     if (!mcax || !peer)
         return call_refuse(done, fail_null(mcax ? "peer" : "mcax"));
     if (!call_may_use(mcax, thread_self(), done))
         return call_refuse_completion(done);
+    if (endpoint_is_meant(address))
+        return lookup_call(mcax, address, false, connect_after_lookup, peer, done);
     struct address parsed;
     mcax_status_t status = address_parse(address, &parsed);
     if (status != MCAX_OK)

@@ -69,6 +69,14 @@ static bool is_welcome(const struct socket_dial *dial, const struct frame *frame
            is_same_token(frame->body, dial->welcome_token);
 }
 
+/* The link reached the peer at this endpoint. So if another context answers there, a load balancer chose that one. */
+static bool may_be_balanced(const struct socket_attempt *attempt)
+{
+    const struct link *link = attempt->dial->socket->peer->link;
+    return link && link->dialled.port == attempt->target.port &&
+           memcmp(&link->dialled.host, &attempt->target.host, sizeof attempt->target.host) == 0;
+}
+
 static void on_attempt_readable(void *arg)
 {
     struct socket_attempt *attempt = arg;
@@ -85,6 +93,7 @@ static void on_attempt_readable(void *arg)
     } else {
         const int error = link->error;
         dial->was_hung_up_on |= status != MCAX_OK && (error == 0 || error == ECONNRESET || error == EPIPE);
+        dial->was_hung_up_on |= status == MCAX_OK && frame.type == FRAME_REFUSAL && may_be_balanced(attempt);
         end_attempt(attempt, status != MCAX_OK             ? (error ? strerrordesc_np(error) : "it hung up")
                              : frame.type == FRAME_REFUSAL ? "another context listens there"
                                                            : "another program listens there");

@@ -135,6 +135,7 @@ static void on_attempt_readable(void *arg)
                                                : "it hung up";
         bool is_refusal = status == MCAX_OK && frame.type == FRAME_REFUSAL && frame.size > 0;
         peer->handshake->was_hung_up_on |= status != MCAX_OK && (error == 0 || error == ECONNRESET || error == EPIPE);
+        peer->handshake->was_hung_up_on |= is_refusal && peer->handshake->address.is_redirected;
         give_up_attempt(attempt, is_refusal ? frame.body : reason, is_refusal ? frame.size : strlen(reason));
         check_attempts_left(peer);
     }

@@ -4,10 +4,13 @@
 #include "core/peer/btl_glue.h"
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
+#include "core/peer/lookup.h"
 
 static void on_first_frame(void *mcax, struct link *link, struct frame *first)
 {
-    if (first->type == FRAME_SOCKET_HELLO)
+    if (first->type == FRAME_LOOKUP || link->has_challenge)
+        lookup_answer(mcax, link, first);
+    else if (first->type == FRAME_SOCKET_HELLO)
         offer_on_hello(mcax, link, first);
     else
         dial_on_incoming(mcax, link, first);
@@ -27,6 +30,7 @@ static mcax_status_t listen_for_links(mcax_t *mcax)
     mcax_status_t status = listener_add_port(&peers_of(mcax)->listener, mcax, &plan, &port);
     if (status != MCAX_OK)
         return status;
+    mcax->port = port->host_count > 0 ? port->number : 0;
     mcax->address.port = port->number;
     mcax->address.host_count = port->host_count;
     memcpy(mcax->address.hosts, port->hosts, port->host_count * sizeof *port->hosts);

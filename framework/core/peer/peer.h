@@ -10,6 +10,7 @@
 #include "link/life.h"
 #include "link/listener.h"
 #include "link/resolver.h"
+#include "link/secret.h"
 #include "link/tcp.h"
 
 /* Only state.c changes a peer's state. Apart from one way back to PEER_DIALING, it only moves down this list. */
@@ -48,6 +49,8 @@ struct peers {
     struct listener listener;
     struct resolver resolver;
     struct offer *offers; /* of data sockets whose connections have not come yet, oldest first */
+    struct secret secret; /* of secret_file, if that is set */
+    struct op *lookups;   /* see lookup.h */
     size_t btl_count;
     struct btl btls[MAX_BTLS], self_btl;
     struct deferred flush; /* calls the btls' `flush` */

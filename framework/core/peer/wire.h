@@ -170,6 +170,13 @@ enum frame_type {
     FRAME_SOCKET_FAILURE, /* from either side: the socket will not come. An error message follows the notice */
     FRAME_SOCKET_HELLO,   /* the first frame on a data socket: struct socket_hello. FRAME_REFUSAL may answer it */
     FRAME_SOCKET_WELCOME, /* the answer, and the core's last frame on that socket: the offer's `welcome_token` */
+
+    /* These have a connection of their own; see lookup_wire.h. The first, with its wire version, never changes. */
+    FRAME_LOOKUP = 128,
+    FRAME_CHALLENGE,
+    FRAME_QUERY,
+    FRAME_ANSWER,
+    FRAME_DENIAL,
 };
 
 enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };

@@ -4,6 +4,7 @@
 #include "core/mem/gpu.h"
 #include "core/peer/connect.h"
 #include "core/peer/control.h"
+#include "core/peer/lookup.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/path.h"
 
@@ -224,13 +225,15 @@ static void abandon_attach(struct op *op)
     op_fail_peer_lost(op);
 }
 
+/* An attach by name owns a copy of its goal. The name may have moved on since the look-up, so it is looked up again. */
 static void report_attach(struct op *op)
 {
     mcax_remote_t *remote = attach_state(op)->remote;
     if (remote->stage == ATTACH_DONE) {
         *attach_state(op)->result = remote;
     } else {
-        op_record_failure(op, remote->status, remote_error(remote, remote->status));
+        if (remote->status != MCAX_REVOKED || !op->owned || !lookup_repeat(op, op->owned))
+            op_record_failure(op, remote->status, remote_error(remote, remote->status));
         give_up_remote(op);
     }
     op_finish(op);
@@ -242,9 +245,37 @@ static void request_and_await(struct op *op)
     remote_await_attach(attach_state(op)->remote, op, report_attach);
 }
 
+static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
+
+static void begin_attach(struct op *op, mcax_remote_t *remote, mcax_remote_t **result)
+{
+    set_peer(remote, op->peer);
+    *attach_state(op) = (struct attach_state){remote, result};
+    connect_await_ready(op, request_and_await);
+}
+
+static mcax_status_t attach_after_lookup(struct op *lookup, const struct lookup_goal *goal, const struct key *key)
+{
+    mcax_remote_t *remote = remote_create(lookup->mcax, key);
+    if (!remote)
+        return MCAX_NO_RESOURCE;
+    struct peer *peer;
+    const mcax_status_t status = connect_find_or_dial(lookup->mcax, &key->owner, &peer);
+    struct lookup_goal *copy = peer && status == MCAX_OK ? malloc(sizeof *copy) : NULL;
+    struct op *op = copy ? peer_adopt_op(peer, op_create_sibling(lookup, &attach_type)) : NULL;
+    if (!op) {
+        free(copy);
+        remote_destroy(remote);
+        return status == MCAX_OK ? mcax_fail(MCAX_NO_RESOURCE, "no memory is left to start an attach") : status;
+    }
+    *copy = *goal;
+    op->owned = copy;
+    begin_attach(op, remote, goal->result);
+    return MCAX_OK;
+}
+
 static mcax_status_t start_attach(struct call *call, const struct key *key, mcax_remote_t **result)
 {
-    static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
     mcax_remote_t *remote = remote_create(call->mcax, key);
     if (!remote)
         return MCAX_NO_RESOURCE;
@@ -255,9 +286,7 @@ static mcax_status_t start_attach(struct call *call, const struct key *key, mcax
         remote_destroy(remote);
         return status == MCAX_OK ? MCAX_NO_RESOURCE : status;
     }
-    set_peer(remote, peer);
-    *attach_state(op) = (struct attach_state){remote, result};
-    connect_await_ready(op, request_and_await);
+    begin_attach(op, remote, result);
     return MCAX_OK;
 }
 
@@ -268,6 +297,8 @@ mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote,
     *remote = NULL;
     if (!call_may_use(mcax, thread_self(), done))
         return call_refuse_completion(done);
+    if (endpoint_is_meant(key))
+        return lookup_call(mcax, key, true, attach_after_lookup, remote, done);
     struct key parsed;
     mcax_status_t status = key_parse(key, &parsed);
     if (status != MCAX_OK)
@@ -286,6 +317,11 @@ mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **r
     if (!mcax || !remote)
         return fail_null(mcax ? "remote" : "mcax");
     *remote = NULL;
+    if (endpoint_is_meant(key))
+        return mcax_fail(MCAX_INVALID,
+                         "mcax_attach_later needs a key, since a name does not tell the region's size and "
+                         "rights; pass HOST:PORT/NAME to mcax_attach, with a completion if it must not "
+                         "wait");
     struct key parsed;
     mcax_status_t status = key_parse(key, &parsed);
     if (status != MCAX_OK)

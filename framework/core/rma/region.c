@@ -6,6 +6,7 @@
 #include "core/progress/wait.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/grant.h"
+#include "core/rma/region_name.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -89,6 +90,7 @@ void region_destroy(void *item)
     mcax_region_t *region = item;
     if (!region->is_revoked)
         forget_ranges(region);
+    region_forget_names(region);
     table_remove(&rma_of(region->mcax)->regions, region->id);
     free(region->key);
     free(region);
@@ -201,6 +203,7 @@ static void revoke(mcax_region_t *region)
 {
     if (!region->is_revoked) {
         region->is_revoked = true;
+        region_forget_names(region);
         forget_ranges(region); /* first, so that an initiator has closed its imports by the time it confirms */
         grants_revoke(region);
         if (region->holds > 0)

@@ -21,8 +21,9 @@ struct mcax_region {
     uint64_t id, secret;
     char *key;
 
-    atomic_bool is_revoked;  /* it is set under the lock */
-    uint64_t newest_segment; /* of the heap, at registration; see heap_count_region */
+    atomic_bool is_revoked;    /* it is set under the lock */
+    uint64_t newest_segment;   /* of the heap, at registration; see heap_count_region */
+    struct region_name *names; /* until it is revoked */
 
     /* It is freed only when it has neither grants nor holds. */
     struct grant *grants;

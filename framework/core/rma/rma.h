@@ -17,6 +17,10 @@ struct rma {
     struct table regions, grants, remotes;
     uint64_t secret_seed; /* each region's secret is a hash of its id with this */
 
+    /* region_name.c */
+    struct region_name *names; /* a hash table */
+    bool has_warned_of_names;
+
     /* gpu_importers.c */
     struct gpu_allocation *allocations;  /* a hash table */
     struct gpu_allocation *unregistered; /* those of them with no region, by the time of their latest export */

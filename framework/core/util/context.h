@@ -18,12 +18,15 @@ struct config {
     int max_operations, max_regions, link_port;
     bool require_direct, alloc_huge_pages, adaptive_spin, link_multipath;
     const char *link_socket_dir, *link_interfaces;
+    const char *secret_file;
 };
 
 /* The core's counters. They only report: no decision reads them. */
 enum counter {
     COUNT_PEERS,
     COUNT_PEERS_LOST,
+    COUNT_LOOKUPS_ANSWERED,
+    COUNT_LOOKUPS_DENIED,
     COUNT_REGIONS,
     COUNT_REMOTES,
     COUNT_DORMANT_REMOTES,
@@ -53,6 +56,7 @@ struct mcax {
     mcax_instance_t *instance; /* the core's own, for the log and for finding components */
     struct address address;
     char *address_text;
+    int port; /* the TCP port that links come to, or 0 */
     pid_t pid;
 
     /* The folders' parts, which start as zeroes. */
