@@ -94,8 +94,12 @@ static const mcax_param_t params[] = {
     {MCAX_LIST_PARAM(struct config, link_interfaces), .default_text = "", .level = 2,
      .help = "The interfaces or subnets on which the control link listens, if a selected btl uses the network; `^` "
              "excludes."},
-    {MCAX_INT_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
-     .help = "The TCP port on which the control link listens, if a selected btl uses the network; 0 takes a free one."},
+    {MCAX_RANGE_PARAM(struct config, link_port), .default_text = "0", .max = UINT16_MAX, .level = 3,
+     .help = "The TCP port for control links and data, if a selected btl uses the network. Of a range such as "
+             "7000-7007 the first free port is taken, and 0 takes any free one."},
+    {MCAX_STRING_PARAM(struct config, link_advertise), .default_text = "", .level = 3,
+     .help = "What addresses and keys tell peers to dial, instead of this machine's own IP addresses: HOST or "
+             "HOST:PORT, where HOST is a name or an IP address. Several IP addresses may be listed."},
     {MCAX_BOOL_PARAM(struct config, link_multipath), .default_text = "false", .level = 3,
      .help = "Use MPTCP for the control link and the data sockets, so that the kernel can spread them over several "
              "interfaces and survive the loss of one. Both sides must set it."},

@@ -1,7 +1,9 @@
 libmcax_la_SOURCES += \
 	framework/link/address.c framework/link/address.h \
+	framework/link/advertise.c framework/link/advertise.h \
 	framework/link/endpoint.c framework/link/endpoint.h \
 	framework/link/fork.c framework/link/fork.h \
+	framework/link/interfaces.c framework/link/interfaces.h \
 	framework/link/life.c framework/link/life.h \
 	framework/link/link.c framework/link/link.h \
 	framework/link/listener.c framework/link/listener.h \

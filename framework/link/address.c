@@ -3,7 +3,8 @@
  *
  * - the wire version, in one byte;
  * - 64-bit words: the context's id and secret and, in a key, the region's id, secret and shape;
- * - the number of IP addresses and, unless that is 0, the TCP port and each address's size and bytes;
+ * - the number of IP addresses and, unless that is 0, the TCP port and each address's size and bytes,
+ *   or else HAS_HOST_NAME, the TCP port, and the length and bytes of a host name;
  * - the bytes of the socket folder's path;
  * - a 64-bit checksum of all the text before it.
  *
@@ -18,6 +19,7 @@
 
 enum { PREFIX_LENGTH = 7, VERSION_DIGITS = 2, WORD_DIGITS = 16, BYTE_DIGITS = 2, PORT_DIGITS = 4, MAX_TEXT = 4096 };
 enum { ADDRESS_WORDS = 3, SHAPE_WORD = 5, KEY_WORDS = 7 };
+enum { HAS_HOST_NAME = 0xff };
 _Static_assert(sizeof(struct region_shape) == (KEY_WORDS - SHAPE_WORD) * sizeof(uint64_t), "a shape has no padding");
 
 /* What differs between the text of an address and that of a key. `noun` and `source` are for error messages. */
@@ -48,6 +50,13 @@ static uint64_t take_hex(const char **text, size_t count)
     return value;
 }
 
+static char *put_text(char *end, const char *text)
+{
+    for (; *text; text++)
+        end = put_hex(end, (unsigned char)*text, BYTE_DIGITS);
+    return end;
+}
+
 static size_t fixed_length(size_t words)
 {
     return PREFIX_LENGTH + VERSION_DIGITS + (words + 1) * WORD_DIGITS;
@@ -58,7 +67,8 @@ static char *format_text(const struct text_form *form, const struct key *key)
     const struct address *owner = &key->owner;
     uint64_t words[KEY_WORDS] = {owner->context, owner->secret[0], owner->secret[1], key->region, key->secret};
     memcpy(&words[SHAPE_WORD], &key->shape, sizeof key->shape);
-    size_t max_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + strlen(owner->socket_dir);
+    size_t max_bytes = 1 + sizeof owner->port + owner->host_count * sizeof *owner->hosts + 1 +
+                       strlen(owner->host_name) + strlen(owner->socket_dir);
     char *text = malloc(fixed_length(form->words) + BYTE_DIGITS * max_bytes + 1);
     if (!text)
         return NULL;
@@ -66,16 +76,18 @@ static char *format_text(const struct text_form *form, const struct key *key)
     char *end = put_hex(stpcpy(text, form->prefix), WIRE_VERSION, VERSION_DIGITS);
     for (size_t i = 0; i < KEY_WORDS && i < form->words; i++)
         end = put_hex(end, words[i], WORD_DIGITS);
-    end = put_hex(end, owner->host_count, BYTE_DIGITS);
-    if (owner->host_count > 0)
+    const bool has_name = owner->host_count == 0 && *owner->host_name;
+    end = put_hex(end, has_name ? HAS_HOST_NAME : owner->host_count, BYTE_DIGITS);
+    if (owner->host_count > 0 || has_name)
         end = put_hex(end, owner->port, PORT_DIGITS);
+    if (has_name)
+        end = put_text(put_hex(end, strlen(owner->host_name), BYTE_DIGITS), owner->host_name);
     for (const struct host *host = owner->hosts; host < owner->hosts + owner->host_count; host++) {
         end = put_hex(end, host->size, BYTE_DIGITS);
         for (size_t i = 0; i < host->size; i++)
             end = put_hex(end, host->bytes[i], BYTE_DIGITS);
     }
-    for (const char *byte = owner->socket_dir; *byte; byte++)
-        end = put_hex(end, (unsigned char)*byte, BYTE_DIGITS);
+    end = put_text(end, owner->socket_dir);
     *put_hex(end, XXH3_64bits(text, (size_t)(end - text)), WORD_DIGITS) = '\0';
     return text;
 }
@@ -98,17 +110,29 @@ static mcax_status_t fail_invalid_text(const struct text_form *form, const char 
                      problem, form->source);
 }
 
+static bool parse_host_name(const char **text, const char *end, struct address *address)
+{
+    const size_t length = *text < end ? take_hex(text, BYTE_DIGITS) : 0;
+    if (length == 0 || length > MAX_HOST_NAME || (size_t)(end - *text) < length * BYTE_DIGITS)
+        return false;
+    for (size_t i = 0; i < length; i++)
+        address->host_name[i] = (char)take_hex(text, BYTE_DIGITS);
+    return strlen(address->host_name) == length;
+}
+
 /* Parses the IP addresses and the socket folder, which reach up to `end`. Returns whether they are well formed. */
 static bool parse_listen_addresses(const char *text, const char *end, struct address *address)
 {
     if (end - text < BYTE_DIGITS || (end - text) % BYTE_DIGITS != 0)
         return false;
     size_t count = take_hex(&text, BYTE_DIGITS);
-    if (count > MAX_HOSTS || (count > 0 && end - text < PORT_DIGITS))
+    if ((count > MAX_HOSTS && count != HAS_HOST_NAME) || (count > 0 && end - text < PORT_DIGITS))
         return false;
     if (count > 0)
         address->port = (uint16_t)take_hex(&text, PORT_DIGITS);
-    while (address->host_count < count) {
+    if (count == HAS_HOST_NAME && !parse_host_name(&text, end, address))
+        return false;
+    while (count != HAS_HOST_NAME && address->host_count < count) {
         struct host *host = &address->hosts[address->host_count++];
         host->size = text < end ? (uint8_t)take_hex(&text, BYTE_DIGITS) : 0;
         if ((host->size != 4 && host->size != 16) || end - text < host->size * BYTE_DIGITS)
@@ -183,5 +207,6 @@ void address_redirect(struct address *address, const struct host *host, uint16_t
     address->host_count = 1;
     address->hosts[0] = *host;
     address->port = port;
+    *address->host_name = '\0';
     address->is_redirected = true;
 }

@@ -10,7 +10,7 @@ enum { WIRE_VERSION = 2 };
 /* The longest link_socket_dir: what fits in sockaddr_un beside the socket's own name, "/mcax-<id>". */
 enum { MAX_SOCKET_DIR = 85 };
 
-enum { MAX_HOSTS = 8 };
+enum { MAX_HOSTS = 8, MAX_HOST_NAME = 254 };
 
 /* An IPv4 or IPv6 address. */
 struct host {
@@ -29,10 +29,11 @@ struct address {
     uint64_t context;                    /* the context's id, which also names its Unix socket */
     uint64_t secret[2];                  /* a connecting peer sends it in its hello */
     char socket_dir[MAX_SOCKET_DIR + 1]; /* empty for an abstract socket */
-    uint8_t host_count;                  /* 0 if the context does not listen on TCP */
+    uint8_t host_count;                  /* 0 if the context does not listen on TCP, or has `host_name` */
     uint16_t port;
     struct host hosts[MAX_HOSTS];
-    bool is_redirected; /* see address_redirect. It is not encoded */
+    bool is_redirected;                /* see address_redirect. It is not encoded */
+    char host_name[MAX_HOST_NAME + 1]; /* from link_advertise, for the side that dials to resolve; or empty */
 };
 
 /*

@@ -5,7 +5,7 @@
 #include "link/address.h"
 #include "mca/text.h"
 
-enum { MAX_HOST_NAME = 254, MAX_REGION_NAME = 255 };
+enum { MAX_REGION_NAME = 255 };
 
 struct endpoint {
     char host_name[MAX_HOST_NAME + 1]; /* in lower case, and without the brackets of an IPv6 address */

@@ -1,4 +1,4 @@
-/* The TCP sockets for control links between machines. All are non-blocking, and no forked child inherits one. */
+/* The TCP sockets for control links and data. All are non-blocking, and no forked child inherits one. */
 #ifndef LINK_TCP_H
 #define LINK_TCP_H
 
@@ -15,14 +15,17 @@ struct tcp_plan {
     int first_port, port_count; /* the first free one of these is taken; 0 and 0 for any */
     bool is_multipath;          /* MPTCP instead of TCP */
     const char *settings;       /* the parameters that give the interfaces and the ports, for error messages */
+    bool adds_loopback;         /* listen on 127.0.0.1 too, whatever `interfaces` says */
 };
 
 /* One port, on several of this machine's IP addresses. */
 struct tcp_port {
     uint16_t number;
     uint8_t host_count;
-    struct host hosts[MAX_HOSTS];
-    struct private_fd sockets[MAX_HOSTS];
+    uint8_t chosen_count;  /* the first so many hosts come from the plan's `interfaces`. At most MAX_HOSTS */
+    size_t left_out_count; /* how many more the plan allows, which did not fit */
+    struct host hosts[MAX_HOSTS + 1];
+    struct private_fd sockets[MAX_HOSTS + 1];
 };
 
 /* Listens on each IP address that the plan allows, which may be none. After a failure, no socket is left open. */
@@ -41,7 +44,7 @@ struct host_text {
 struct host_text host_text(const struct host *host);
 /* Gets a connected socket's local and remote IP addresses. One that cannot be read is left unchanged. */
 void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote);
-/* A socket's own IP address and port. After a failure, the host's size is 0. */
-struct host_port tcp_local_end(int fd);
+/* A socket's own IP address. After a failure, its size is 0. */
+struct host tcp_local_host(int fd);
 
 #endif

@@ -53,6 +53,7 @@ static const struct type {
     [MCAX_PARAM_PATHS] = {"paths", sizeof(char **), .allowed = "paths with ':' or ',' between"},
     [MCAX_PARAM_LIST] = {"list", sizeof(char *),
                          .allowed = "names with ',' between, or '^' and the names to leave out"},
+    [MCAX_PARAM_RANGE] = {"range", sizeof(int[2]), "a whole number", counts, 1, INT_MAX, ", or two as first-last"},
 };
 
 size_t value_size(mcax_param_type_t type)
@@ -67,7 +68,7 @@ const char *value_type_name(mcax_param_type_t type)
 
 static const char *format_bound(struct arena *arena, const mcax_param_t *param, int64_t bound)
 {
-    if (param->type == MCAX_PARAM_INT || bound < 0)
+    if (types[param->type].units == counts || bound < 0)
         return arena_printf(arena, "%" PRId64, bound);
     return number_format(arena, (uint64_t)bound, types[param->type].units);
 }
@@ -81,7 +82,7 @@ const char *value_allowed(struct arena *arena, const mcax_param_t *param)
         return type->allowed;
 
     const char *min = format_bound(arena, param, param->min);
-    int64_t max = param->max == 0 && param->type == MCAX_PARAM_INT ? INT_MAX : param->max;
+    int64_t max = param->max == 0 && type->units == counts ? INT_MAX : param->max;
     if (max == 0)
         return arena_printf(arena, "%s of %s or more%s", type->allowed, min, type->examples);
     return arena_printf(arena, "%s from %s to %s%s", type->allowed, min, format_bound(arena, param, max),
@@ -114,7 +115,7 @@ static mcax_status_t parse_number(struct arena *arena, const mcax_param_t *param
     if (problem || !is_in_range(param, number))
         return mcax_fail(MCAX_INVALID, "%s", problem ? problem : "out of range");
 
-    if (param->type == MCAX_PARAM_INT) {
+    if (type->units == counts) {
         value->field.integer = (int)(number.is_negative ? -(int64_t)number.magnitude : (int64_t)number.magnitude);
         value->text = arena_printf(arena, "%d", value->field.integer);
     } else if (param->type == MCAX_PARAM_SIZE) {
@@ -125,6 +126,29 @@ static mcax_status_t parse_number(struct arena *arena, const mcax_param_t *param
         value->text = number_format(arena, number.magnitude, durations);
     }
     return MCAX_OK;
+}
+
+/* Firewalls and manuals write ranges in several ways. A dash at the very start is a sign. */
+static mcax_status_t parse_range(struct arena *arena, const mcax_param_t *param, struct slice text, struct value *value)
+{
+    struct slice first = text, last = text;
+    for (const char *at = text.start + !slice_is_empty(text); at < text.end && first.end == text.end; at++) {
+        struct slice rest = {at, text.end};
+        if (slice_take(&rest, "-") || slice_take(&rest, ":") || slice_take(&rest, "..") ||
+            slice_take(&rest, "\u2013")) {
+            first.end = at;
+            last = rest;
+        }
+    }
+    struct value ends[2];
+    mcax_status_t status = parse_number(arena, param, slice_trim(first), &ends[0]);
+    if (status == MCAX_OK)
+        status = parse_number(arena, param, slice_trim(last), &ends[1]);
+    if (status != MCAX_OK)
+        return status;
+    const int low = value->field.range[0] = ends[0].field.integer, high = value->field.range[1] = ends[1].field.integer;
+    value->text = low == high ? ends[0].text : arena_printf(arena, "%d-%d", low, high);
+    return low <= high ? MCAX_OK : mcax_fail(MCAX_INVALID, "the range ends before it begins");
 }
 
 static mcax_status_t parse_bool(struct slice text, struct value *value)
@@ -207,6 +231,9 @@ mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const 
     case MCAX_PARAM_SIZE:
     case MCAX_PARAM_DURATION:
         status = parse_number(arena, param, trimmed, value);
+        break;
+    case MCAX_PARAM_RANGE:
+        status = parse_range(arena, param, trimmed, value);
         break;
     case MCAX_PARAM_CHOICE:
         status = parse_choice(arena, param->choices, trimmed, value);

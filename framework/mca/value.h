@@ -8,7 +8,7 @@ struct value {
     /* The first value_size(type) bytes are copied into the parameter's field of the config struct. */
     union {
         bool boolean;
-        int integer;
+        int integer, range[2];
         size_t size;
         int64_t nanoseconds;
         const char *string;

@@ -5,7 +5,7 @@
 static mcax_status_t parse_as_every_type(void *arena, struct slice name, struct slice text, unsigned line)
 {
     (void)name, (void)line;
-    for (mcax_param_type_t type = MCAX_PARAM_BOOL; type <= MCAX_PARAM_LIST; type++)
+    for (mcax_param_type_t type = MCAX_PARAM_BOOL; type <= MCAX_PARAM_RANGE; type++)
         value_parse(arena, &(mcax_param_t){.name = "p", .type = type, .choices = "auto,native"},
                     slice_copy(arena, text), &(struct value){0});
     return MCAX_OK;

@@ -268,10 +268,11 @@ static void save_text(const char *name, char *text)
 
 int main(void)
 {
-    const struct key key = {{1, {2, 3}, "/run", 2, 8080, {{4, {127, 0, 0, 1}}, {16, {[15] = 1}}}},
+    const struct key key = {{1, {2, 3}, "/run", 2, 8080, .hosts = {{4, {127, 0, 0, 1}}, {16, {[15] = 1}}}},
                             .shape = {VICTIM_SIZE, 2, MCAX_READ, .flags = SHAPE_IS_LIST | SHAPE_IS_UNIFORM}};
     save_text("address", address_format(&key.owner));
     save_text("key", key_format(&key));
+    save_text("advertised", address_format(&(struct address){1, {2, 3}, "/run", .port = 80, .host_name = "node"}));
 
     victim_open(&ids);
     victim_close(&ids);

@@ -20,6 +20,10 @@ struct offer {
 
 static void add_target(struct offer *offer, struct host host, uint16_t port)
 {
+    for (const struct host_port *added = offer->sent.targets; added < offer->sent.targets + offer->target_count;
+         added++)
+        if (added->port == port && memcmp(&added->host, &host, sizeof host) == 0)
+            return;
     struct host_port *target = &offer->sent.targets[offer->target_count++];
     target->host = host; /* field by field, so that the padding stays zero */
     target->port = port;
@@ -27,9 +31,8 @@ static void add_target(struct offer *offer, struct host host, uint16_t port)
 
 static void add_hosts_of(struct offer *offer, const struct tcp_port *port)
 {
-    for (size_t i = 0; port && i < port->host_count; i++)
-        if (memcmp(&port->hosts[i], &LOOPBACK_HOST, sizeof LOOPBACK_HOST) != 0 || offer->target_count == 0)
-            add_target(offer, port->hosts[i], port->number);
+    for (size_t i = 0; port && i < port->chosen_count; i++)
+        add_target(offer, port->hosts[i], port->number);
 }
 
 /*
@@ -61,7 +64,7 @@ static mcax_status_t choose_targets(struct offer *offer)
         return mcax_fail(MCAX_UNREACHABLE, "no interface is left for data sockets (see %s)", where->settings);
 
     /* The host that the peer has dialled for the link is known to work, even through NAT. */
-    const struct host own_host = peer->link->is_tcp ? tcp_local_end(peer->link->socket.fd).host : (struct host){0};
+    const struct host own_host = peer->link->is_tcp ? tcp_local_host(peer->link->socket.fd) : (struct host){0};
     if (!apart || tcp_port_has_host(apart, &own_host))
         add_target(offer, (struct host){0}, apart ? apart->number : 0);
     else

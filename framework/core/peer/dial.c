@@ -19,17 +19,19 @@ static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame
 {
     const mcax_t *mcax = peer->mcax;
     struct hello hello = {WIRE_VERSION,
-                          (uint32_t)peers_of(mcax)->btl_count,
+                          0,
                           mcax->address.context,
                           peer->context,
                           {listener->secret[0], listener->secret[1]},
                           .eager_budget = mcax->config.eager_budget,
                           .peer_timeout = mcax->config.peer_timeout};
-    for (size_t i = 0; i < peers_of(mcax)->btl_count; i++) {
-        memcpy(hello.btls[i].name, peers_of(mcax)->btls[i].name, strnlen(peers_of(mcax)->btls[i].name, MAX_BTL_NAME));
-        hello.btls[i].priority = peers_of(mcax)->btls[i].priority;
+    for (const struct btl *btl = peers_of(mcax)->btls; btl < peers_of(mcax)->btls + peers_of(mcax)->btl_count; btl++) {
+        if (btl->is_left_out)
+            continue;
+        memcpy(hello.btls[hello.btl_count].name, btl->name, strnlen(btl->name, MAX_BTL_NAME));
+        hello.btls[hello.btl_count++].priority = btl->priority;
     }
-    size_t size = offsetof(struct hello, btls) + peers_of(mcax)->btl_count * sizeof *hello.btls;
+    size_t size = offsetof(struct hello, btls) + hello.btl_count * sizeof *hello.btls;
     struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello, .fd = -1};
     if (link->is_tcp)
         return link_send(link, &frame);
@@ -73,6 +75,7 @@ bool dial_on_answer(struct peer *peer, struct frame *frame)
 
 void dial_end_attempts(struct peer *peer)
 {
+    resolver_cancel(&peer->handshake->resolving);
     for (struct tcp_attempt *attempt = peer->handshake->attempts; attempt < peer->handshake->attempts + MAX_HOSTS;
          attempt++) {
         link_destroy(attempt->link);
@@ -82,11 +85,7 @@ void dial_end_attempts(struct peer *peer)
 
 static void give_up_attempt(struct tcp_attempt *attempt, const char *reason, size_t length)
 {
-    struct handshake *handshake = attempt->peer->handshake;
-    char port[16];
-    snprintf(port, sizeof port, "port %u", handshake->address.port);
-    handshake_report(attempt->peer, host_text(&handshake->address.hosts[attempt - handshake->attempts]).text, port,
-                     reason, length);
+    handshake_report_host(attempt->peer, &attempt->target, reason, length);
     link_destroy(attempt->link);
     attempt->link = NULL;
 }
@@ -144,12 +143,13 @@ static void on_attempt_readable(void *arg)
 }
 
 /* Fails only if this process lacks memory or descriptors. An unreachable host just ends the attempt. */
-static mcax_status_t begin_attempt(struct tcp_attempt *attempt, const struct host *host)
+static mcax_status_t begin_attempt(struct tcp_attempt *attempt)
 {
     struct peer *peer = attempt->peer;
     const struct address *address = &peer->handshake->address;
     attempt->link = link_create(progress_loop(peer->mcax));
-    errno = attempt->link ? tcp_dial(host, address->port, peer->mcax->config.link_multipath, &attempt->link->socket)
+    errno = attempt->link ? tcp_dial(&attempt->target.host, attempt->target.port, peer->mcax->config.link_multipath,
+                                     &attempt->link->socket)
                           : ENOMEM;
     if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot connect to the peer");
@@ -158,25 +158,49 @@ static mcax_status_t begin_attempt(struct tcp_attempt *attempt, const struct hos
         return MCAX_OK;
     }
     attempt->link->is_tcp = true;
-    attempt->link->dialled = (struct host_port){*host, address->port};
+    attempt->link->dialled = attempt->target;
     mcax_status_t status = link_start(attempt->link, (struct watch){on_attempt_readable, attempt});
     return status == MCAX_OK ? send_hello(peer, attempt->link, FRAME_HELLO, address) : status;
 }
 
-static void dial_hosts(struct peer *peer)
+static void dial_hosts(struct peer *peer, const struct host *hosts, size_t count)
 {
     struct handshake *handshake = peer->handshake;
     handshake->was_hung_up_on = false;
     *handshake->report = '\0';
-    for (size_t i = 0; i < handshake->address.host_count; i++) {
-        handshake->attempts[i].peer = peer;
-        mcax_status_t status = begin_attempt(&handshake->attempts[i], &handshake->address.hosts[i]);
+    for (size_t i = 0; i < count; i++) {
+        handshake->attempts[i] = (struct tcp_attempt){peer, .target = {hosts[i], handshake->address.port}};
+        mcax_status_t status = begin_attempt(&handshake->attempts[i]);
         if (status != MCAX_OK) {
             peer_fail(peer, status, "%s", mcax_last_error());
             return;
         }
     }
     check_attempts_left(peer);
+}
+
+static void on_resolved(void *arg, const struct resolution *resolution)
+{
+    struct peer *peer = arg;
+    if (resolution->status == MCAX_OK)
+        dial_hosts(peer, resolution->hosts, resolution->host_count);
+    else
+        peer_fail(peer, resolution->status, "cannot resolve %s, which the peer gives as its link_advertise: %s",
+                  peer->handshake->address.host_name, resolution->error);
+}
+
+static void dial_over_tcp(struct peer *peer)
+{
+    struct handshake *handshake = peer->handshake;
+    if (handshake->address.host_count > 0) {
+        dial_hosts(peer, handshake->address.hosts, handshake->address.host_count);
+        return;
+    }
+    handshake->resolving = (struct resolver_request){on_resolved, .arg = peer};
+    mcax_status_t status = resolver_start(&peers_of(peer->mcax)->resolver, progress_loop(peer->mcax),
+                                          handshake->address.host_name, &handshake->resolving);
+    if (status != MCAX_OK)
+        peer_fail(peer, status, "%s", mcax_last_error());
 }
 
 void dial_peer(void *arg)
@@ -191,9 +215,9 @@ void dial_peer(void *arg)
         control_drop_link(peer);
         peer_retry_later(peer, dial_peer);
     } else if ((error == ECONNREFUSED || error == ENOENT || error == EPERM || error == EACCES) &&
-               address->host_count > 0) {
+               (address->host_count > 0 || *address->host_name)) {
         control_drop_link(peer);
-        dial_hosts(peer);
+        dial_over_tcp(peer);
     } else if (error == ECONNREFUSED || error == ENOENT) {
         peer_fail(peer, MCAX_UNREACHABLE,
                   "nobody listens at that address: its context has closed or died, or is on another machine and has no "

@@ -19,10 +19,12 @@ struct handshake {
     /* dial.c */
     struct tcp_attempt { /* one for each host in the address, until the first is welcomed */
         struct peer *peer;
+        struct host_port target;
         struct link *link;
     } attempts[MAX_HOSTS];
-    bool was_hung_up_on; /* in this round of attempts */
-    bool is_incoming;    /* the link in use was dialled by the other side */
+    struct resolver_request resolving; /* for an address that has a host name instead */
+    bool was_hung_up_on;               /* in this round of attempts */
+    bool is_incoming;                  /* the link in use was dialled by the other side */
 
     /* select_btl.c */
     struct candidate {

@@ -36,6 +36,7 @@ struct btl {
     size_t endpoints;
     const char *name;
     int priority;
+    bool is_left_out; /* it needs a TCP port, and the context could not open one */
 };
 
 /* This folder's part of the context. */

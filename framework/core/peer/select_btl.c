@@ -23,6 +23,8 @@ static void sort_candidates(struct peer *peer, const struct hello *hello)
     struct handshake *handshake = peer->handshake;
     bool is_shared[MAX_BTLS] = {false};
     for (struct btl *btl = peers->btls; btl < peers->btls + peers->btl_count; btl++) {
+        if (btl->is_left_out)
+            continue;
         size_t i = 0;
         while (i < hello->btl_count && strncmp(hello->btls[i].name, btl->name, MAX_BTL_NAME) != 0)
             i++;

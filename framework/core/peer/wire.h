@@ -202,7 +202,7 @@ struct socket_hello {
     uint64_t token[2];    /* random, and good for this socket only */
 };
 
-/* The link's own host and port, a loopback port, and the hosts of one more port. */
+/* A loopback port, and the hosts of one more port. */
 enum { MAX_SOCKET_TARGETS = MAX_HOSTS + 1 };
 
 struct socket_offer {

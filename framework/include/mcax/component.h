@@ -42,7 +42,8 @@ typedef enum {
     MCAX_PARAM_STRING,   /* const char *, never NULL */
     MCAX_PARAM_PATH,     /* const char *, never NULL, with ~/ expanded */
     MCAX_PARAM_PATHS,    /* const char *const *, NULL-terminated, with ~/ expanded */
-    MCAX_PARAM_LIST      /* const char *, never NULL: "a,b" to use only those, or "^a,b" for all but those */
+    MCAX_PARAM_LIST,     /* const char *, never NULL: "a,b" to use only those, or "^a,b" for all but those */
+    MCAX_PARAM_RANGE     /* int[2]: the ends of "first-last", or a single number twice */
 } mcax_param_type_t;
 
 /* One parameter, as a row of a table that ends with {0}. Its full name is "<framework>_<component>_<name>". */
@@ -70,6 +71,7 @@ typedef struct {
 #define MCAX_PATH_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_PATH, config, field)
 #define MCAX_PATHS_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_PATHS, config, field)
 #define MCAX_LIST_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_LIST, config, field)
+#define MCAX_RANGE_PARAM(config, field) MCAX_PARAM(MCAX_PARAM_RANGE, config, field)
 
 /* One counter, as a row of a table that ends with {0}. Its full name is formed like a parameter's. */
 typedef struct {
