@@ -10,6 +10,7 @@ components_tcp_mcax_btl_tcp_la_SOURCES = \
 	components/tcp/striped_packet.c \
 	components/tcp/tcp.h \
 	components/tcp/thread_pool.c \
+	components/tcp/ucx_devices.c \
 	components/tcp/wire.h
 components_tcp_mcax_btl_tcp_la_CFLAGS = $(AM_CFLAGS) $(LTO_CFLAGS) -fvisibility=hidden
 components_tcp_mcax_btl_tcp_la_LDFLAGS = $(PLUGIN_LINK)

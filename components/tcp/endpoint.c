@@ -135,6 +135,7 @@ static void check_connected(struct endpoint *endpoint)
     if (endpoint->is_connected || endpoint->has_failed || !endpoint->is_greeted || endpoint->primary.fd < 0)
         return;
     endpoint->is_connected = true;
+    warn_of_ucx_devices(endpoint->module, endpoint->primary.fd);
     mcax_btl_connected(endpoint->peer);
     poll_soon(endpoint);
     mcax_btl_need_progress(endpoint->peer);

@@ -167,7 +167,7 @@ struct module {
     size_t spare_count;
     struct buffer *reserved; /* what `reserve` has last returned, unless a packet has taken it over */
     struct thread_pool threads;
-    bool has_warned_of_stripe;
+    bool has_warned_of_stripe, has_warned_of_ucx;
     struct iovec placed_pieces[MAX_PLACED_PIECES]; /* what mcax_btl_place fills */
 };
 
@@ -298,5 +298,10 @@ void thread_pool_init(struct thread_pool *pool, int threads, uint64_t *counter);
 void thread_pool_destroy(struct thread_pool *pool);
 /* Makes all of the calls, and returns when they have. Any thread may call it, and several at once. */
 void thread_pool_run(struct thread_pool *pool, struct socket_call *calls, size_t call_count);
+
+/* ---- ucx_devices.c ---- */
+
+/* Warns, once for a module, if UCX_NET_DEVICES names an interface and this data socket is on another. */
+void warn_of_ucx_devices(struct module *module, int fd);
 
 #endif
