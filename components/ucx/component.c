@@ -3,13 +3,16 @@
 
 #include <stdlib.h>
 
+enum { PRIORITY_WITH_RDMA = 50, PRIORITY_WITHOUT_RDMA = 30 };
+
 static const mcax_param_t params[] = {
     {MCAX_CHOICE_PARAM(struct config, rma), .default_text = "auto", .choices = "auto,native,messages", .level = 3,
      .help = "How puts and gets travel. `native` uses UCX's RMA operations. `messages` uses active messages, each of "
              "which the target checks. `auto` chooses `native` only on RDMA hardware, because over TCP an initiator's "
              "death can abort the target inside UCX."},
     {MCAX_INT_PARAM(struct config, max_workers), .default_text = "16", .min = 1, .level = 4,
-     .help = "The most UCX workers in a context. Each sending thread gets its own up to this limit; further threads "
+     .help = "The most UCX workers in a context, for each network that it uses. Each sending thread gets its own up to "
+             "this limit; further threads "
              "share them."},
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
      .help =
@@ -53,21 +56,30 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
     struct module *module = malloc(sizeof *module);
     if (!module)
         return mcax_fail_errno("cannot open the ucx btl");
-    *module = (struct module){
-        .instance = instance, .config = config, .counters = mcax_counters(instance), .log_sink.instance = instance};
+    *module = (struct module){.epoll_fd = -1,
+                              .instance = instance,
+                              .config = config,
+                              .counters = mcax_counters(instance),
+                              .log_sink.instance = instance};
     *opened = module;
     return MCAX_OK;
 }
 
-static void ucx_close(void *opaque)
+/*
+ * The core adds the two sides' priorities. With the btl tcp at 45, ucx comes first only if both sides have RDMA
+ * (100 against 90), and not if just one has (80).
+ */
+static mcax_status_t ucx_query(void *opaque, int *priority)
 {
     struct module *module = opaque;
-    if (module->context)
-        pool_stop(module);
-    send_descs_destroy(module);
-    id_table_destroy(&module->endpoints);
-    id_table_destroy(&module->remotes);
-    free((void *)module->lanes.items);
+    module->expects_rdma = has_rdma_port();
+    *priority = module->expects_rdma ? PRIORITY_WITH_RDMA : PRIORITY_WITHOUT_RDMA;
+    return MCAX_OK;
+}
+
+static void ucx_close(void *module)
+{
+    module_stop(module);
     free(module);
 }
 
@@ -94,7 +106,14 @@ static const mcax_btl_ops_t ops = {
 };
 
 MCAX_EXPORT const mcax_component_t mcax_btl_ucx_component = {
-    MCAX_BTL_COMPONENT("ucx"), .version = PACKAGE_VERSION,           .priority = 50,       .ops = &ops,
-    .params = params,          .config_size = sizeof(struct config), .counters = counters, .open = ucx_open,
+    MCAX_BTL_COMPONENT("ucx"),
+    .version = PACKAGE_VERSION,
+    .priority = PRIORITY_WITH_RDMA,
+    .ops = &ops,
+    .params = params,
+    .config_size = sizeof(struct config),
+    .counters = counters,
+    .open = ucx_open,
+    .query = ucx_query,
     .close = ucx_close,
 };

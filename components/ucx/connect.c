@@ -23,7 +23,7 @@ struct address_blob {
 
 static struct address_blob own_address_blob(const struct endpoint *endpoint)
 {
-    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->module->address_size,
+    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->pool->address_size,
                                 .id = endpoint->id};
     ucp.get_version(&ours.ucx_major, &ours.ucx_minor, &(unsigned){0});
     return ours;
@@ -35,7 +35,7 @@ static mcax_status_t send_address(const struct endpoint *endpoint)
     char *blob = malloc(sizeof ours + ours.address_size);
     if (!blob)
         return mcax_fail_errno("cannot send the UCX worker's address to the peer");
-    memcpy(mempcpy(blob, &ours, sizeof ours), endpoint->module->address, ours.address_size);
+    memcpy(mempcpy(blob, &ours, sizeof ours), endpoint->pool->address, ours.address_size);
     mcax_status_t status = mcax_btl_send_blob(endpoint->peer, blob, sizeof ours + ours.address_size, -1);
     free(blob);
     return status;
@@ -44,26 +44,25 @@ static mcax_status_t send_address(const struct endpoint *endpoint)
 mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                           mcax_btl_connection_t *connection)
 {
-    (void)info;
-    struct module *module = opaque;
-    mcax_status_t status = pool_prepare(module);
+    struct pool *pool = NULL;
+    mcax_status_t status = pool_for_peer(opaque, info, &pool);
     if (status != MCAX_OK)
         return status;
     size_t index;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
-    if (!endpoint || !id_table_add(&module->endpoints, endpoint, &index)) {
+    if (!endpoint || !id_table_add(&pool->endpoints, endpoint, &index)) {
         free(endpoint);
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while connecting to the peer through UCX");
     }
     *endpoint = (struct endpoint){
-        .module = module, .peer = peer, .connection = connection, .id = ++module->newest_serial << 32 | index};
+        .pool = pool, .peer = peer, .connection = connection, .id = ++pool->module->newest_serial << 32 | index};
     status = send_address(endpoint);
     if (status != MCAX_OK) {
         ucx_disconnect(endpoint);
         return status;
     }
-    *connection = (mcax_btl_connection_t){endpoint, module->config->piece_size, module->config->eager_limit,
-                                          .lend_threshold = ZCOPY_THRESHOLD};
+    *connection = (mcax_btl_connection_t){endpoint, pool->config->piece_size, pool->config->eager_limit,
+                                          .lend_threshold = ZCOPY_THRESHOLD, .timeout_advice = pool->advice};
     return MCAX_BUSY;
 }
 
@@ -74,14 +73,14 @@ mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
 void ucx_disconnect(void *opaque)
 {
     struct endpoint *endpoint = opaque;
-    id_table_remove(&endpoint->module->endpoints, (uint32_t)endpoint->id);
+    id_table_remove(&endpoint->pool->endpoints, (uint32_t)endpoint->id);
     ucx_close_endpoint(endpoint);
     packets_discard(endpoint);
     struct worker_ep *ep, *next;
     LL_FOREACH_SAFE(endpoint->eps, ep, next) {
         if (ep->close_request)
             ucp.request_free(ep->close_request);
-        update_counter(endpoint->module, COUNT_EPS, -1);
+        update_counter(endpoint->pool, COUNT_EPS, -1);
         ep->endpoint = NULL;
         ep_release(ep);
     }
@@ -107,13 +106,26 @@ static void restrict_to_short_messages(struct endpoint *endpoint, const char *de
         endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
 }
 
+/* The btl has its high priority for the sake of RDMA, so the user should know if UCX has fallen back to TCP. */
+static void warn_if_rdma_is_unused(const struct endpoint *endpoint, const char *description)
+{
+    struct module *module = endpoint->pool->module;
+    if (!module->expects_rdma || !strstr(description, ":tcp/") || strstr(description, ":ud_") ||
+        strstr(description, ":srd"))
+        return;
+    module->expects_rdma = false;
+    mcax_log(module->instance, MCAX_LOG_WARNING,
+             "this machine has an RDMA port, but UCX reaches a peer only by its own TCP transport; see UCX_NET_DEVICES "
+             "on both sides, or set btl=^ucx to use the btl tcp");
+}
+
 /*
  * Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. Before UCX 1.14 no
  * call returns those, so this parses the output of ucp_ep_print_info.
  */
 static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx_minor)
 {
-    const struct module *module = endpoint->module;
+    const struct pool *pool = endpoint->pool;
     char *description = NULL;
     size_t size = 0;
     FILE *memory_file = open_memstream(&description, &size);
@@ -124,18 +136,25 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX uses for the peer");
     }
     bool has_rdma_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
-    endpoint->uses_native_rma =
-        module->config->rma == RMA_NATIVE || (module->config->rma == RMA_AUTO && has_rdma_hardware);
-    endpoint->connection->takes_gpu_memory = endpoint->uses_native_rma && module->supports_gpu_memory;
+    endpoint->uses_native_rma = pool->config->rma == RMA_NATIVE || (pool->config->rma == RMA_AUTO && has_rdma_hardware);
+    endpoint->connection->takes_gpu_memory = endpoint->uses_native_rma && pool->supports_gpu_memory;
+    if (!has_rdma_hardware)
+        warn_if_rdma_is_unused(endpoint, description);
     if (ucx_minor == 13)
         restrict_to_short_messages(endpoint, description);
     free(description);
     return MCAX_OK;
 }
 
+/* Words the latest error as a failed wire-up. The peer has answered on the control link, so the network is at fault. */
+static mcax_status_t blame_network(const struct endpoint *endpoint)
+{
+    return mcax_fail(MCAX_UNREACHABLE, "the peer is alive, but %s; %s", mcax_last_error(), endpoint->pool->advice);
+}
+
 static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob, size_t size)
 {
-    struct module *module = endpoint->module;
+    struct pool *pool = endpoint->pool;
     struct address_blob theirs = {0}, ours = own_address_blob(endpoint);
     memcpy(&theirs, blob, size < sizeof theirs ? size : sizeof theirs);
     if (theirs.layout_version != LAYOUT_VERSION)
@@ -156,10 +175,10 @@ static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob
     if (!endpoint->their_address)
         return mcax_fail_errno("cannot store the peer's UCX address");
     memcpy(endpoint->their_address, blob + sizeof theirs, theirs.address_size);
-    endpoint->current_ep = ep_get_or_create(endpoint, module->workers);
-    if (!endpoint->current_ep)
-        return MCAX_UNREACHABLE;
-    mcax_status_t status = adapt_to_transports(endpoint, ours.ucx_minor);
+    mcax_status_t status = ep_create(endpoint, pool->workers, &endpoint->current_ep);
+    if (status != MCAX_OK)
+        return status == MCAX_NO_RESOURCE ? status : blame_network(endpoint);
+    status = adapt_to_transports(endpoint, ours.ucx_minor);
     if (status == MCAX_OK)
         packet_send_hello(endpoint);
     return status;
@@ -193,7 +212,7 @@ void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error)
     if (!endpoint || endpoint->error != UCS_OK)
         return;
     endpoint->error = error;
-    endpoint->module->has_unreported_error = true;
+    endpoint->pool->has_unreported_error = true;
     mcax_btl_need_progress(endpoint->peer);
 }
 
@@ -207,15 +226,25 @@ static const char *describe_failure(ucs_status_t error)
                          : "the UCX connection to the peer failed";
 }
 
-void endpoints_report_errors(struct module *module)
+static void set_error_message(const struct endpoint *endpoint)
 {
-    module->has_unreported_error = false;
-    for (size_t i = 0; i < module->endpoints.used; i++) {
-        struct endpoint *endpoint = module->endpoints.array.items[i];
+    if (endpoint->error == UCS_ERR_NO_MEMORY)
+        mcax_fail(MCAX_NO_RESOURCE, "UCX is out of memory for its buffers; free some memory, or raise `ulimit -v`");
+    else if (endpoint->is_connected)
+        ucx_check(endpoint->error, describe_failure(endpoint->error));
+    else if (ucx_check(endpoint->error, "UCX cannot connect to it") != MCAX_NO_RESOURCE)
+        blame_network(endpoint);
+}
+
+void endpoints_report_errors(struct pool *pool)
+{
+    pool->has_unreported_error = false;
+    for (size_t i = 0; i < pool->endpoints.used; i++) {
+        struct endpoint *endpoint = pool->endpoints.array.items[i];
         if (!endpoint || endpoint->error == UCS_OK || endpoint->is_reported)
             continue;
         endpoint->is_reported = true;
-        ucx_check(endpoint->error, describe_failure(endpoint->error));
+        set_error_message(endpoint);
         mcax_btl_failed(endpoint->peer);
     }
 }
@@ -236,7 +265,7 @@ bool ucx_trim_idle(void *opaque)
     bool is_aborting = endpoint->close_deadline != 0 && endpoint->active_rma_count > 0; /* see ucx_abort_transfers */
     if (is_aborting)
         mcax_btl_need_progress(endpoint->peer);
-    retire_exited_lanes(endpoint->module);
+    retire_exited_lanes(endpoint->pool);
     endpoint->trims_left -= endpoint->trims_left > 0;
     return is_aborting || endpoint->trims_left > 0;
 }

@@ -1,6 +1,8 @@
 /* Loads libucp without letting it take the application's signals or patch its allocator, and forwards UCX's log. */
 #include "library.h"
 
+#include "resources.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
@@ -163,6 +165,8 @@ static mcax_status_t load_and_resolve(void)
 {
     void *library = dlopen(SONAME, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     bool is_ours = !library;
+    if (is_ours && check_address_space(MIB_FOR_LIBRARY) != MCAX_OK)
+        return MCAX_NO_RESOURCE;
     if (is_ours && !(library = dlopen_without_memory_events())) {
         const char *error = dlerror();
         return mcax_fail(MCAX_UNSUPPORTED, "cannot load UCX: %s", error ? error : "out of memory");
@@ -172,8 +176,10 @@ static mcax_status_t load_and_resolve(void)
     UCP_CALLS(LOAD)
     mcax_status_t status =
         has_all ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "UCX is older than 1.13, or broken: %s", dlerror());
-    if (status == MCAX_OK && is_ours)
+    if (status == MCAX_OK && is_ours) {
         hook_log_and_options(library);
+        make_descriptors_cloexec(library);
+    }
     dlclose(library);
     return status;
 }
@@ -191,6 +197,6 @@ mcax_status_t ucx_check(ucs_status_t result, const char *what)
 {
     if (result == UCS_OK)
         return MCAX_OK;
-    return mcax_fail(result == UCS_ERR_NO_MEMORY ? MCAX_NO_RESOURCE : MCAX_SYSTEM,
+    return mcax_fail(result == UCS_ERR_NO_MEMORY || result == UCS_ERR_EXCEEDS_LIMIT ? MCAX_NO_RESOURCE : MCAX_SYSTEM,
                      "%s: UCX gave \"%s\" (verbose=1 shows its log)", what, ucp.status_string(result));
 }

@@ -11,9 +11,9 @@
 
 /* clang-format off */
 #define UCP_CALLS(X) \
-    X(am_send_nbx) X(cleanup) X(config_modify) X(config_read) X(config_release) X(context_query) X(ep_close_nbx) \
-    X(ep_create) X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) X(init_version) \
-    X(mem_map) X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) \
+    X(am_send_nbx) X(cleanup) X(config_modify) X(config_print) X(config_read) X(config_release) X(context_query) \
+    X(ep_close_nbx) X(ep_create) X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) \
+    X(init_version) X(mem_map) X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) \
     X(rkey_destroy) X(rkey_pack) X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_address) \
     X(worker_get_efd) X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
 /* clang-format on */
@@ -41,6 +41,9 @@ mcax_status_t library_load(void);
  */
 void library_enter(struct log_sink *sink, bool uses_gpu);
 void library_leave(struct log_sink *sink);
+
+/* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */
+void make_descriptors_cloexec(void *libucp);
 
 /* Converts a UCX status. On failure, sets mcax_last_error to `what` followed by UCX's description. */
 mcax_status_t ucx_check(ucs_status_t result, const char *what);

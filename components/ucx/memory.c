@@ -30,18 +30,18 @@ struct registration {
 
 /* ---- The target ---- */
 
-static void destroy_registration(const struct module *module, struct registration *registration)
+static void destroy_registration(const struct pool *pool, struct registration *registration)
 {
     if (registration->packed_rkey)
         ucp.rkey_buffer_release(registration->packed_rkey);
     if (registration->handle)
-        ucp.mem_unmap(module->context, registration->handle);
+        ucp.mem_unmap(pool->context, registration->handle);
     free(registration);
 }
 
 static struct registration *add_registration(struct endpoint *endpoint, struct range range, bool is_gpu)
 {
-    const struct module *module = endpoint->module;
+    const struct pool *pool = endpoint->pool;
     const ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       (is_gpu ? 0 : UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE),
@@ -50,11 +50,10 @@ static struct registration *add_registration(struct endpoint *endpoint, struct r
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
     struct registration *registration = calloc(1, sizeof *registration);
-    ucs_status_t result =
-        registration ? ucp.mem_map(module->context, &params, &registration->handle) : UCS_ERR_NO_MEMORY;
+    ucs_status_t result = registration ? ucp.mem_map(pool->context, &params, &registration->handle) : UCS_ERR_NO_MEMORY;
     if (result == UCS_OK)
-        result = ucp.rkey_pack(module->context, registration->handle, &registration->packed_rkey,
-                               &registration->packed_size);
+        result =
+            ucp.rkey_pack(pool->context, registration->handle, &registration->packed_rkey, &registration->packed_size);
     if (result == UCS_OK && registration->packed_size > MCAX_BTL_MAX_TICKET - sizeof(uint64_t))
         result = UCS_ERR_EXCEEDS_LIMIT;
     if (result == UCS_OK) {
@@ -64,9 +63,10 @@ static struct registration *add_registration(struct endpoint *endpoint, struct r
             return registration;
     }
     ucx_check(result == UCS_OK ? UCS_ERR_NO_MEMORY : result, "cannot register the memory with UCX; see `ulimit -l`");
-    mcax_log(module->instance, MCAX_LOG_INFO, "not using the path ucx:rma for this memory: %s", mcax_last_error());
+    mcax_log(pool->module->instance, MCAX_LOG_INFO, "not using the path ucx:rma for this memory: %s",
+             mcax_last_error());
     if (registration)
-        destroy_registration(module, registration);
+        destroy_registration(pool, registration);
     return NULL;
 }
 
@@ -100,7 +100,7 @@ void ucx_deregister(void *opaque, void *memory_handle)
         return;
     HASH_DEL(endpoint->registrations,
              registration); /* NOLINT(clang-analyzer-core.NullDereference): it is in the table */
-    destroy_registration(endpoint->module, registration);
+    destroy_registration(endpoint->pool, registration);
 }
 
 /* ---- The initiator ---- */
@@ -111,16 +111,16 @@ mcax_status_t ucx_unpack(void *opaque, const void *rkey, size_t rkey_size, size_
 {
     (void)size;
     const struct endpoint *endpoint = opaque;
-    struct module *module = endpoint->module;
+    struct pool *pool = endpoint->pool;
     if (!endpoint->uses_native_rma || rkey_size <= sizeof(uint64_t))
         return mcax_fail(MCAX_UNSUPPORTED,
                          "this process does not use the path ucx:rma with that peer; see btl_ucx_rma");
     struct remote *remote = calloc(1, sizeof *remote + rkey_size);
-    if (!remote || !id_table_add(&module->remotes, remote, &remote->index)) {
+    if (!remote || !id_table_add(&pool->remotes, remote, &remote->index)) {
         free(remote);
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory for the peer's packed rkey");
     }
-    remote->module = module;
+    remote->pool = pool;
     remote->references = 1;
     memcpy(&remote->address, rkey, sizeof remote->address);
     memcpy(remote->packed_rkey, (const char *)rkey + sizeof remote->address, rkey_size - sizeof remote->address);
@@ -132,28 +132,28 @@ static void remote_release(struct remote *remote)
 {
     if (--remote->references > 0)
         return;
-    id_table_remove(&remote->module->remotes, remote->index);
+    id_table_remove(&remote->pool->remotes, remote->index);
     free(remote);
 }
 
-static void destroy_rkey(const struct module *module, struct rkey_entry *entry)
+static void destroy_rkey(const struct pool *pool, struct rkey_entry *entry)
 {
     if (!entry->rkey)
         return;
     ucp.rkey_destroy(entry->rkey);
     entry->rkey = NULL;
-    update_counter(module, COUNT_RKEYS, -1);
+    update_counter(pool, COUNT_RKEYS, -1);
 }
 
 void rkey_entry_release(struct rkey_entry *entry)
 {
     if (--entry->references > 0)
         return;
-    const struct module *module = entry->remote->module;
-    destroy_rkey(module, entry);
+    const struct pool *pool = entry->remote->pool;
+    destroy_rkey(pool, entry);
     ep_release(entry->ep);
     remote_release(entry->remote);
-    update_counter(module, COUNT_RKEY_ENTRIES, -1);
+    update_counter(pool, COUNT_RKEY_ENTRIES, -1);
     free(entry);
 }
 
@@ -198,14 +198,14 @@ static struct rkey_entry *rkey_entry_create(struct endpoint *endpoint, struct la
     ep->references++;
     remote->references++;
     DL_APPEND(remote->rkey_entries, entry);
-    count_created(endpoint->module, COUNT_RKEY_ENTRIES);
+    count_created(endpoint->pool, COUNT_RKEY_ENTRIES);
     return entry;
 }
 
 struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned lane_number, struct remote *remote)
 {
     endpoint_watch_lanes(endpoint);
-    struct lane *lane = lane_get_or_create(endpoint->module, lane_number);
+    struct lane *lane = lane_get_or_create(endpoint->pool, lane_number);
     struct rkey_entry *entry = lane ? ptr_array_get(&lane->rkey_entries, remote->index) : NULL;
     if (!entry && (!lane || !(entry = rkey_entry_create(endpoint, lane, remote))))
         return NULL;
@@ -216,6 +216,6 @@ struct rkey_entry *rkey_entry_get_or_create(struct endpoint *endpoint, unsigned 
                   "cannot unpack the region's rkey") != MCAX_OK)
         return NULL;
     entry->rkey = rkey;
-    count_created(endpoint->module, COUNT_RKEYS);
+    count_created(endpoint->pool, COUNT_RKEYS);
     return entry;
 }

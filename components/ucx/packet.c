@@ -46,7 +46,7 @@ struct am_header {
 
 /* A send descriptor. It keeps the header and the data valid until UCX has completed the send. */
 struct send_desc {
-    struct module *module;
+    struct pool *pool;
     struct worker_ep *ep;
     void *zcopy_token; /* for mcax_btl_return; NULL unless this is a zero-copy send */
     const void *data;  /* the core's buffer in a zero-copy send, and otherwise `bytes` */
@@ -68,15 +68,15 @@ struct buffered_packet {
 
 /* ---- Send descriptors ---- */
 
-static struct send_desc *send_desc_get(struct module *module, size_t capacity)
+static struct send_desc *send_desc_get(struct pool *pool, size_t capacity)
 {
     bool is_large = capacity > SMALL_DESC_SIZE;
-    struct send_desc *desc = module->spare_descs[is_large];
+    struct send_desc *desc = pool->spare_descs[is_large];
     if (desc) {
-        module->spare_descs[is_large] = desc->next;
-        module->spare_counts[is_large]--;
-    } else if ((desc = malloc(sizeof *desc + (is_large ? module->config->piece_size : SMALL_DESC_SIZE))) != NULL) {
-        desc->module = module;
+        pool->spare_descs[is_large] = desc->next;
+        pool->spare_counts[is_large]--;
+    } else if ((desc = malloc(sizeof *desc + (is_large ? pool->config->piece_size : SMALL_DESC_SIZE))) != NULL) {
+        desc->pool = pool;
         desc->is_large = is_large;
     }
     return desc;
@@ -84,22 +84,22 @@ static struct send_desc *send_desc_get(struct module *module, size_t capacity)
 
 static void send_desc_put(struct send_desc *desc)
 {
-    struct module *module = desc->module;
-    if (module->spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
+    struct pool *pool = desc->pool;
+    if (pool->spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
         free(desc);
         return;
     }
-    LL_PREPEND(module->spare_descs[desc->is_large], desc);
-    module->spare_counts[desc->is_large]++;
+    LL_PREPEND(pool->spare_descs[desc->is_large], desc);
+    pool->spare_counts[desc->is_large]++;
 }
 
-void send_descs_destroy(struct module *module)
+void send_descs_destroy(struct pool *pool)
 {
     struct send_desc *desc, *next;
     for (size_t i = 0; i < 2; i++)
-        LL_FOREACH_SAFE(module->spare_descs[i], desc, next)
+        LL_FOREACH_SAFE(pool->spare_descs[i], desc, next)
             free(desc);
-    free(module->reserved_desc);
+    free(pool->reserved_desc);
 }
 
 /* ---- Sending ---- */
@@ -107,7 +107,7 @@ void send_descs_destroy(struct module *module)
 static void begin_send(struct endpoint *endpoint, struct send_desc *desc)
 {
     desc->ep = endpoint->current_ep;
-    desc->cost = DESC_OVERHEAD + (desc->is_large ? endpoint->module->config->piece_size : desc->size);
+    desc->cost = DESC_OVERHEAD + (desc->is_large ? endpoint->pool->config->piece_size : desc->size);
     desc->ep->references++;
     ep_count_request(desc->ep, 1);
     DL_APPEND(endpoint->pending, desc);
@@ -167,7 +167,7 @@ static ucs_status_ptr_t post_am(const struct worker_ep *ep, const struct am_head
 static void submit_send(struct endpoint *endpoint, struct send_desc *desc)
 {
     if (endpoint->is_short_only && !endpoint->pending)
-        DL_APPEND(endpoint->module->backlogged, endpoint);
+        DL_APPEND(endpoint->pool->backlogged, endpoint);
     begin_send(endpoint, desc);
     ucs_status_ptr_t request =
         endpoint->is_short_only ? NULL : post_am(desc->ep, &desc->am_header, desc->data, desc->size, desc);
@@ -194,16 +194,16 @@ static bool retry_backlog(struct endpoint *endpoint)
         finish_send(desc, result);
         made_progress = true;
     }
-    DL_DELETE(endpoint->module->backlogged,
+    DL_DELETE(endpoint->pool->backlogged,
               endpoint); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     return true;
 }
 
-bool packets_retry(struct module *module)
+bool packets_retry(struct pool *pool)
 {
     bool made_progress = false;
     struct endpoint *endpoint, *next;
-    DL_FOREACH_SAFE(module->backlogged, endpoint, next)
+    DL_FOREACH_SAFE(pool->backlogged, endpoint, next)
         made_progress |= retry_backlog(endpoint);
     return made_progress;
 }
@@ -225,10 +225,10 @@ static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
         return MCAX_BUSY;
     if (lane_number == 0)
         return MCAX_OK;
-    const struct lane *lane = ptr_array_get(&endpoint->module->lanes, lane_number);
+    const struct lane *lane = ptr_array_get(&endpoint->pool->lanes, lane_number);
     if (!lane) {
         endpoint_watch_lanes(endpoint);
-        lane = lane_get_or_create(endpoint->module, lane_number);
+        lane = lane_get_or_create(endpoint->pool, lane_number);
     }
     if (lane && (lane->worker == endpoint->current_ep->worker || endpoint->pending))
         return MCAX_OK;
@@ -256,11 +256,11 @@ static mcax_status_t send_sequenced(struct endpoint *endpoint, const mcax_btl_he
         return MCAX_OK;
     }
 
-    struct send_desc *desc = endpoint->module->reserved_desc;
+    struct send_desc *desc = endpoint->pool->reserved_desc;
     if (desc && data == desc->bytes)
-        endpoint->module->reserved_desc = NULL;
+        endpoint->pool->reserved_desc = NULL;
     else
-        desc = send_desc_get(endpoint->module, zcopy_token ? 0 : size);
+        desc = send_desc_get(endpoint->pool, zcopy_token ? 0 : size);
     if (!desc)
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory for a UCX send descriptor");
     if (!zcopy_token && data != desc->bytes && size > 0)
@@ -289,7 +289,7 @@ static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const
         status = send_sequenced(endpoint, header, data, size, zcopy_token);
     if (status != MCAX_OK)
         return status;
-    update_counter(endpoint->module, COUNT_PACKET_BYTES, (int64_t)size);
+    update_counter(endpoint->pool, COUNT_PACKET_BYTES, (int64_t)size);
     if (!endpoint->has_switched_ep && !endpoint->awaits_ack)
         return MCAX_OK;
     endpoint->unacked_bytes += size + SMALL_DESC_SIZE;
@@ -316,12 +316,12 @@ void *ucx_reserve(void *opaque, unsigned lane, size_t size)
 {
     (void)size;
     struct endpoint *endpoint = opaque;
-    struct module *module = endpoint->module;
+    struct pool *pool = endpoint->pool;
     if (select_ep(endpoint, lane) != MCAX_OK)
         return NULL;
-    if (!module->reserved_desc && !(module->reserved_desc = send_desc_get(module, module->config->piece_size)))
+    if (!pool->reserved_desc && !(pool->reserved_desc = send_desc_get(pool, pool->config->piece_size)))
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
-    return module->reserved_desc ? module->reserved_desc->bytes : NULL;
+    return pool->reserved_desc ? pool->reserved_desc->bytes : NULL;
 }
 
 void packet_send_hello(struct endpoint *endpoint)
@@ -357,7 +357,7 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
 static void buffer_out_of_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
                                 size_t size)
 {
-    update_counter(endpoint->module, COUNT_REORDERED, 1);
+    update_counter(endpoint->pool, COUNT_REORDERED, 1);
     struct buffered_packet *packet = malloc(sizeof *packet + size);
     if (!packet) {
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
@@ -376,7 +376,7 @@ static void buffer_out_of_order(struct endpoint *endpoint, const struct am_heade
 ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_size, void *data, size_t size,
                                const ucp_am_recv_param_t *param)
 {
-    const struct module *module = opaque;
+    const struct pool *pool = opaque;
     struct am_header am_header;
     /* post_am sends a small packet with its header at the front of the data. */
     if (header_size == 0 && size >= sizeof am_header) {
@@ -388,7 +388,7 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
     if (header_size != sizeof am_header || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     memcpy(&am_header, header, sizeof am_header);
-    struct endpoint *endpoint = ptr_array_get(&module->endpoints.array, (uint32_t)am_header.to);
+    struct endpoint *endpoint = ptr_array_get(&pool->endpoints.array, (uint32_t)am_header.to);
     if (!endpoint || endpoint->id != am_header.to) /* a late packet of a connection that has ended */
         return UCS_OK;
     if (am_header.seq != endpoint->recv_seq) {

@@ -1,16 +1,12 @@
-/* The worker pool: starting and stopping UCX, assigning workers to lanes, creating and closing eps, and progress. */
+/* The worker pool: creating workers, assigning them to lanes, creating and closing eps, and progress. */
 #include "ucx.h"
 
-#include <mcax/accelerator.h>
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <time.h>
-#include <unistd.h>
 
 /*
  * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
@@ -19,24 +15,8 @@
 enum { POLLS_PER_SWEEP = 256 };
 /* How often one call of ucx_close_endpoint may poll for each ep, and when it stops waiting for UCX. */
 enum { POLLS_PER_CLOSE = 8, CLOSE_MS = 3000 };
-enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_TO_CONNECT = 3, PEERS_BEFORE_RENEWAL = 128 };
-
-/*
- * Checks that the process can open `wanted` more file descriptors. When UCX runs out of them, it either gives an error
- * that does not say so, or aborts.
- */
-static mcax_status_t check_descriptors(int wanted)
-{
-    int fds[DESCRIPTORS_TO_START], count = 0;
-    while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
-        count++;
-    mcax_status_t status =
-        count == wanted ? MCAX_OK
-                        : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %d free file descriptors; raise `ulimit -n`", wanted);
-    while (count > 0)
-        close(fds[--count]);
-    return status;
-}
+/* How long UCX may go on failing to allocate memory before the pool's peers are dropped; see check_memory. */
+enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
 
 /* ---- Workers ---- */
 
@@ -44,108 +24,170 @@ static mcax_status_t check_descriptors(int wanted)
  * Creating the first worker starts UCX's async thread. Signals are blocked meanwhile, so that this thread inherits a
  * full mask and never receives the application's signals.
  */
-static ucs_status_t create_worker(const struct module *module, ucp_worker_h *handle)
+static ucs_status_t create_worker(const struct pool *pool, ucp_worker_h *handle)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    ucs_status_t result = ucp.worker_create(module->context, &params, handle);
+    ucs_status_t result = ucp.worker_create(pool->context, &params, handle);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return result;
 }
 
-static mcax_status_t watch_worker(const struct module *module, struct worker *worker)
+static mcax_status_t watch_worker(const struct pool *pool, struct worker *worker)
 {
     int fd;
     mcax_status_t status =
         ucx_check(ucp.worker_get_efd(worker->handle, &fd), "cannot get a UCX worker's event descriptor");
     if (status == MCAX_OK &&
-        epoll_ctl(module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) < 0)
+        epoll_ctl(pool->module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) < 0)
         return mcax_fail_errno("cannot watch a UCX worker's event descriptor");
     return status;
 }
 
-static struct worker *add_worker(struct module *module)
+static mcax_status_t add_worker(struct pool *pool, struct worker **added)
 {
     struct worker *worker = calloc(1, sizeof *worker);
-    if (!worker) {
-        mcax_fail_errno("cannot create a UCX worker");
-        return NULL;
-    }
-    if (ucx_check(create_worker(module, &worker->handle), "cannot create a UCX worker") != MCAX_OK)
+    if (!worker)
+        return mcax_fail_errno("cannot create a UCX worker");
+    mcax_status_t status = ucx_check(create_worker(pool, &worker->handle), "cannot create a UCX worker");
+    if (status != MCAX_OK)
         goto free_worker;
-    if (watch_worker(module, worker) != MCAX_OK)
+    status = watch_worker(pool, worker);
+    if (status != MCAX_OK)
         goto destroy_handle;
-    LL_APPEND(module->workers, worker);
-    module->worker_count++;
-    count_created(module, COUNT_WORKERS);
-    update_counter(module, COUNT_IDLE_WORKERS, 1);
-    return worker;
+    LL_APPEND(pool->workers, worker);
+    pool->worker_count++;
+    count_created(pool, COUNT_WORKERS);
+    update_counter(pool, COUNT_IDLE_WORKERS, 1);
+    *added = worker;
+    return MCAX_OK;
 
 destroy_handle:
     ucp.worker_destroy(worker->handle);
 free_worker:
     free(worker);
-    return NULL;
+    return status;
+}
+
+/* Makes this the published worker: installs the receive handler, and gets the address that peers are sent. */
+static mcax_status_t publish_worker(struct pool *pool, const struct worker *worker)
+{
+    const ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = PACKET_AM_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = packet_am_handler,
+        .arg = pool,
+    };
+    ucs_status_t result = ucp.worker_set_am_recv_handler(worker->handle, &handler);
+    if (result == UCS_OK)
+        result = ucp.worker_get_address(worker->handle, &pool->address, &pool->address_size);
+    return ucx_check(result, "cannot set up the UCX worker that receives");
+}
+
+mcax_status_t add_published_worker(struct pool *pool)
+{
+    struct worker *worker = NULL;
+    mcax_status_t status = add_worker(pool, &worker);
+    if (status == MCAX_OK)
+        status = publish_worker(pool, pool->workers);
+    if (status != MCAX_OK)
+        destroy_workers(pool);
+    return status;
+}
+
+/* A worker allocates its buffers only when it first needs them, so this also leaves room for those of the others. */
+static bool has_room_for_worker(const struct pool *pool)
+{
+    if (check_descriptors(descriptors_for_worker(pool)) == MCAX_OK &&
+        check_address_space(MIB_FOR_WORKER * (pool->worker_count + 1)) == MCAX_OK)
+        return true;
+    mcax_log(pool->module->instance, MCAX_LOG_INFO, "a thread shares a UCX worker: %s", mcax_last_error());
+    return false;
 }
 
 /*
  * Chooses the worker for a new lane: an idle one, else a new one, else the one with the fewest lanes. The first lane
  * thus gets the published worker, which has to be polled in any case.
  */
-static struct worker *assign_worker(struct module *module)
+static struct worker *assign_worker(struct pool *pool)
 {
-    struct worker *best = module->workers, *worker;
-    LL_FOREACH(module->workers, worker)
+    struct worker *best = pool->workers, *worker;
+    LL_FOREACH(pool->workers, worker)
         if (worker->lanes < best->lanes)
             best = worker;
-    if (best->lanes > 0 && module->worker_count < (size_t)module->config->max_workers &&
-        check_descriptors(DESCRIPTORS_TO_START) == MCAX_OK) {
-        worker = add_worker(module);
-        best = worker ? worker : best;
-    }
-    update_counter(module, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
+    if (best->lanes > 0 && pool->worker_count < (size_t)pool->config->max_workers && has_room_for_worker(pool))
+        add_worker(pool, &best);
+    update_counter(pool, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
     return best;
 }
 
 /* ---- Lanes ---- */
 
-static void retire_lane(struct module *module, size_t lane_number)
+static void retire_lane(struct pool *pool, size_t lane_number)
 {
-    struct lane *lane = module->lanes.items[lane_number];
+    struct lane *lane = pool->lanes.items[lane_number];
     lane_drop_rkey_entries(lane);
-    update_counter(module, COUNT_IDLE_WORKERS, --lane->worker->lanes == 0);
-    module->lanes.items[lane_number] = NULL;
+    update_counter(pool, COUNT_IDLE_WORKERS, --lane->worker->lanes == 0);
+    pool->lanes.items[lane_number] = NULL;
     free((void *)lane->rkey_entries.items);
     free(lane);
 }
 
-void retire_exited_lanes(struct module *module)
+void retire_exited_lanes(struct pool *pool)
 {
-    for (size_t lane_number = 0; lane_number < module->lanes.capacity; lane_number++)
-        if (module->lanes.items[lane_number] && !mcax_btl_lane_is_live((unsigned)lane_number))
-            retire_lane(module, lane_number);
+    for (size_t lane_number = 0; lane_number < pool->lanes.capacity; lane_number++)
+        if (pool->lanes.items[lane_number] && !mcax_btl_lane_is_live((unsigned)lane_number))
+            retire_lane(pool, lane_number);
 }
 
-struct lane *lane_get_or_create(struct module *module, unsigned lane_number)
+struct lane *lane_get_or_create(struct pool *pool, unsigned lane_number)
 {
-    struct lane *lane = ptr_array_get(&module->lanes, lane_number);
+    struct lane *lane = ptr_array_get(&pool->lanes, lane_number);
     if (lane)
         return lane;
-    retire_exited_lanes(module);
+    retire_exited_lanes(pool);
     lane = calloc(1, sizeof *lane);
-    if (!lane || !ptr_array_set(&module->lanes, lane_number, lane)) {
+    if (!lane || !ptr_array_set(&pool->lanes, lane_number, lane)) {
         free(lane);
         mcax_fail(MCAX_NO_RESOURCE, "out of memory while assigning a UCX worker to a thread");
         return NULL;
     }
-    lane->worker = assign_worker(module);
+    lane->worker = assign_worker(pool);
     return lane;
 }
 
+void destroy_workers(struct pool *pool)
+{
+    for (size_t lane_number = 0; lane_number < pool->lanes.capacity; lane_number++)
+        if (pool->lanes.items[lane_number])
+            retire_lane(pool, lane_number);
+    if (pool->address && pool->workers)
+        ucp.worker_release_address(pool->workers->handle, pool->address);
+    pool->address = NULL;
+    while (pool->workers) {
+        struct worker *worker = pool->workers;
+        pool->workers = worker->next;
+        ucp.worker_destroy(worker->handle);
+        pool->worker_count--;
+        update_counter(pool, COUNT_WORKERS, -1);
+        update_counter(pool, COUNT_IDLE_WORKERS, -1);
+        free(worker);
+    }
+    pool->peers_since_renewal = 0;
+}
+
 /* ---- Eps ---- */
+
+mcax_status_t check_room_for_ep(void)
+{
+    mcax_status_t status = check_descriptors(DESCRIPTORS_TO_CONNECT);
+    return status == MCAX_OK ? check_address_space(MIB_FOR_PEER) : status;
+}
 
 static void ep_error_handler(void *arg, ucp_ep_h handle, ucs_status_t error)
 {
@@ -153,19 +195,11 @@ static void ep_error_handler(void *arg, ucp_ep_h handle, ucs_status_t error)
     endpoint_set_error(((struct worker_ep *)arg)->endpoint, error);
 }
 
-struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker)
+mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created)
 {
-    struct worker_ep *ep;
-    LL_SEARCH_SCALAR(endpoint->eps, ep, worker, worker);
-    if (ep)
-        return ep;
-    if (endpoint->eps && check_descriptors(DESCRIPTORS_TO_CONNECT) != MCAX_OK)
-        return NULL;
-    ep = malloc(sizeof *ep);
-    if (!ep) {
-        mcax_fail_errno("cannot create a UCX endpoint");
-        return NULL;
-    }
+    struct worker_ep *ep = malloc(sizeof *ep);
+    if (!ep)
+        return mcax_fail_errno("cannot create a UCX endpoint");
     *ep = (struct worker_ep){.endpoint = endpoint, .worker = worker, .references = 1};
     const ucp_ep_params_t params = {
         .field_mask =
@@ -174,15 +208,26 @@ struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *wor
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {ep_error_handler, ep},
     };
-    if (ucx_check(ucp.ep_create(worker->handle, &params, &ep->handle),
-                  "cannot create a UCX endpoint to the peer; see UCX_NET_DEVICES and UCX_TLS") != MCAX_OK) {
+    mcax_status_t status =
+        ucx_check(ucp.ep_create(worker->handle, &params, &ep->handle), "UCX cannot create an endpoint");
+    if (status != MCAX_OK) {
         free(ep);
-        return NULL;
+        return status;
     }
     LL_PREPEND(endpoint->eps, ep);
     worker->extra_polls = EXTRA_POLLS;
-    count_created(endpoint->module, COUNT_EPS);
+    count_created(endpoint->pool, COUNT_EPS);
     mcax_btl_need_progress(endpoint->peer);
+    *created = ep;
+    return MCAX_OK;
+}
+
+struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker)
+{
+    struct worker_ep *ep;
+    LL_SEARCH_SCALAR(endpoint->eps, ep, worker, worker);
+    if (!ep && check_room_for_ep() == MCAX_OK)
+        ep_create(endpoint, worker, &ep);
     return ep;
 }
 
@@ -235,7 +280,7 @@ bool ucx_close_endpoint(void *opaque)
         if (endpoint->error == UCS_OK)
             endpoint->error = UCS_ERR_CANCELED;
         endpoint->is_reported = true;
-        packets_retry(endpoint->module); /* with the error set, this fails the sends that were never posted */
+        packets_retry(endpoint->pool); /* with the error set, this fails the sends that were never posted */
     }
     bool are_all_closed = true;
     for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next) {
@@ -248,214 +293,82 @@ bool ucx_close_endpoint(void *opaque)
 
 /* ---- Progress ---- */
 
-static bool progress_worker(struct worker *worker)
+/*
+ * When UCX's TCP transport cannot allocate a buffer, it leaves the data in the socket and tries again in every poll,
+ * and reports that only in its log. errno shows it too. A buffer may yet come free, but if the shortage lasts, the
+ * pool's connections are failed, since there is no telling which of them waits.
+ */
+static void check_memory(struct pool *pool, struct worker *worker)
 {
+    int64_t now = monotonic_ms();
+    if (worker->short_polls++ == 0)
+        worker->short_since = now;
+    if (worker->short_polls < SHORTAGE_POLLS || now - worker->short_since < SHORTAGE_MS)
+        return;
+    worker->short_polls = 0;
+    for (size_t i = 0; i < pool->endpoints.used; i++)
+        endpoint_set_error(pool->endpoints.array.items[i], UCS_ERR_NO_MEMORY);
+}
+
+static bool progress_worker(struct pool *pool, struct worker *worker)
+{
+    errno = 0;
     bool made_progress = ucp.worker_progress(worker->handle) != 0;
+    if (errno == ENOMEM)
+        check_memory(pool, worker);
+    else
+        worker->short_polls = 0;
     worker->extra_polls = made_progress ? EXTRA_POLLS : worker->extra_polls - (worker->extra_polls > 0);
+    return made_progress;
+}
+
+static bool progress_pool(struct pool *pool, bool is_sweep)
+{
+    bool made_progress = progress_worker(pool, pool->workers);
+    for (struct worker *worker = pool->workers->next; worker; worker = worker->next)
+        if (worker->pending > 0 || worker->extra_polls > 0 || is_sweep)
+            made_progress |= progress_worker(pool, worker);
+    if (pool->backlogged)
+        made_progress |= packets_retry(pool);
+    if (pool->active_rma)
+        made_progress |= rma_progress(pool);
+    if (pool->has_unreported_error && !made_progress) {
+        endpoints_report_errors(pool);
+        made_progress = true;
+    }
     return made_progress;
 }
 
 bool ucx_progress(void *opaque)
 {
     struct module *module = opaque;
-    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0;
-    bool made_progress = progress_worker(module->workers);
-    for (struct worker *worker = module->workers->next; worker; worker = worker->next)
-        if (worker->pending > 0 || worker->extra_polls > 0 || is_sweep)
-            made_progress |= progress_worker(worker);
-    if (module->backlogged)
-        made_progress |= packets_retry(module);
-    if (module->active_rma)
-        made_progress |= rma_progress(module);
-    if (module->has_unreported_error && !made_progress) {
-        endpoints_report_errors(module);
-        made_progress = true;
-    }
+    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0, made_progress = false;
+    for (struct pool *pool = module->pools; pool; pool = pool->next)
+        if (pool_has_peers(pool) || is_sweep)
+            made_progress |= progress_pool(pool, is_sweep);
     return made_progress;
 }
 
-/* Progresses each worker once more and arms it. Any work that turns up means that the core must not sleep yet. */
-mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
+/* Progresses each worker once more and arms it. Returns false if any work turns up. */
+static bool arm_pool(struct pool *pool)
 {
-    (void)wake;
-    struct module *module = opaque;
-    bool is_busy = module->has_unreported_error;
-    *fd = module->epoll_fd;
-    for (struct worker *worker = module->workers; worker; worker = worker->next) {
-        if (progress_worker(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
+    bool is_busy = pool->has_unreported_error;
+    for (struct worker *worker = pool->workers; worker; worker = worker->next) {
+        if (progress_worker(pool, worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
             worker->extra_polls = EXTRA_POLLS;
             is_busy = true;
         }
     }
-    return is_busy || packets_retry(module) || module->has_unreported_error ||
-                   (module->active_rma && rma_progress(module))
-               ? MCAX_BUSY
-               : MCAX_OK;
+    return !(is_busy || packets_retry(pool) || pool->has_unreported_error || (pool->active_rma && rma_progress(pool)));
 }
 
-/* ---- Starting and stopping ---- */
-
-/*
- * Sets the UCX option PREFIX + NAME, unless the user has set it in the environment. Some releases of UCX accept a
- * transport's option with its prefix and others without, and each ignores the other form, so both are set.
- */
-static void set_ucx_default(ucp_config_t *config, const char *prefix, const char *name, const char *value)
+mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
 {
-    char variable[64];
-    snprintf(variable, sizeof variable, "UCX_%s%s", prefix, name);
-    if (getenv(variable))
-        return;
-    ucp.config_modify(config, variable + strlen("UCX_"), value);
-    if (*prefix)
-        ucp.config_modify(config, name, value);
-}
-
-static void set_ucx_defaults(const struct module *module, ucp_config_t *config)
-{
-    /* Let the largest packet fit in one segment buffer of UCX's TCP transport. */
-    char segment[32];
-    snprintf(segment, sizeof segment, "%zu", (size_t)MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
-    set_ucx_default(config, "TCP_", "TX_SEG_SIZE", segment);
-    set_ucx_default(config, "TCP_", "RX_SEG_SIZE", segment);
-    /* A blocking connect to an unreachable machine would hold the context's lock for minutes. */
-    set_ucx_default(config, "TCP_", "CONN_NB", "y");
-    set_ucx_default(config, "", "MAX_EAGER_RAILS", "1");
-
-    /* With UCX's registration cache on, memory would stay registered, and accessible, after its revocation. */
-    if (module->config->rma != RMA_MESSAGES) {
-        set_ucx_default(config, "", "RCACHE_ENABLE", "n");
-        set_ucx_default(config, "IB_", "REG_METHODS", "direct");
-    }
-
-    /*
-     * Our eps ask for peer error handling, so by default UCX does not use its shared-memory transports for them. That
-     * suits us, since those cannot wake a peer in another container. Enable them only if UCX_TLS lists transports and
-     * TCP is not among them.
-     */
-    const char *transports = getenv("UCX_TLS");
-    if (transports && *transports != '^' && !strstr(transports, "tcp") && !strstr(transports, "all"))
-        set_ucx_default(config, "", "MM_ERROR_HANDLING", "y");
-}
-
-static mcax_status_t create_context(struct module *module)
-{
-    const ucp_params_t params = {
-        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-        .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (module->config->rma != RMA_MESSAGES ? UCP_FEATURE_RMA : 0),
-        .mt_workers_shared = 1,
-    };
-    ucp_config_t *config;
-    mcax_status_t status = ucx_check(ucp.config_read(NULL, NULL, &config), "cannot read the UCX_* variables");
-    if (status != MCAX_OK)
-        return status;
-    set_ucx_defaults(module, config);
-    ucp_context_h context;
-    status = ucx_check(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
-                       "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
-    ucp.config_release(config);
-    if (status != MCAX_OK)
-        return status;
-    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-    module->context = context;
-    module->supports_gpu_memory =
-        ucp.context_query(context, &attributes) == UCS_OK && (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
-    return MCAX_OK;
-}
-
-/* Makes this the published worker: installs the receive handler, and gets the address that peers are sent. */
-static mcax_status_t publish_worker(struct module *module, const struct worker *worker)
-{
-    const ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = PACKET_AM_ID,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = packet_am_handler,
-        .arg = module,
-    };
-    ucs_status_t result = ucp.worker_set_am_recv_handler(worker->handle, &handler);
-    if (result == UCS_OK)
-        result = ucp.worker_get_address(worker->handle, &module->address, &module->address_size);
-    return ucx_check(result, "cannot set up the UCX worker that receives");
-}
-
-/* Whether the application has already initialised the GPU's driver. */
-static bool is_gpu_running(const struct module *module)
-{
-    mcax_module_t found = mcax_find_module(module->instance, "accelerator", NULL);
-    const mcax_accelerator_ops_t *gpu = found.ops;
-    return gpu && gpu->queue_for(found.module, &(mcax_gpu_uuid_t){0}, &(mcax_gpu_queue_t *){0},
-                                 &(mcax_gpu_uuid_t){0}) == MCAX_OK;
-}
-
-static void destroy_workers(struct module *module)
-{
-    for (size_t lane_number = 0; lane_number < module->lanes.capacity; lane_number++)
-        if (module->lanes.items[lane_number])
-            retire_lane(module, lane_number);
-    if (module->address && module->workers)
-        ucp.worker_release_address(module->workers->handle, module->address);
-    module->address = NULL;
-    while (module->workers) {
-        struct worker *worker = module->workers;
-        module->workers = worker->next;
-        ucp.worker_destroy(worker->handle);
-        module->worker_count--;
-        update_counter(module, COUNT_WORKERS, -1);
-        update_counter(module, COUNT_IDLE_WORKERS, -1);
-        free(worker);
-    }
-    module->peers_since_renewal = 0;
-}
-
-static mcax_status_t add_published_worker(struct module *module)
-{
-    mcax_status_t status = add_worker(module) ? publish_worker(module, module->workers) : MCAX_SYSTEM;
-    if (status != MCAX_OK)
-        destroy_workers(module);
-    return status;
-}
-
-static mcax_status_t pool_start(struct module *module)
-{
-    mcax_status_t status = library_load();
-    if (status != MCAX_OK)
-        return status;
-    library_enter(&module->log_sink, is_gpu_running(module));
-    module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    status = module->epoll_fd < 0 ? mcax_fail_errno("cannot start UCX") : create_context(module);
-    if (status == MCAX_OK)
-        status = add_published_worker(module);
-    if (status != MCAX_OK)
-        pool_stop(module);
-    return status;
-}
-
-/*
- * A UCX worker keeps about 140 bytes for each peer that it has ever connected to, and frees them only when it is
- * destroyed. So after PEERS_BEFORE_RENEWAL peers the workers are replaced, at the first connect that finds no other
- * peer connected. A process that always has a peer keeps that memory.
- */
-mcax_status_t pool_prepare(struct module *module)
-{
-    bool has_peers = module->endpoints.used > module->endpoints.free_count;
-    if (module->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !has_peers)
-        destroy_workers(module);
-    mcax_status_t status = check_descriptors(module->workers ? DESCRIPTORS_TO_CONNECT : DESCRIPTORS_TO_START);
-    if (status == MCAX_OK && !module->workers)
-        status = module->context ? add_published_worker(module) : pool_start(module);
-    module->peers_since_renewal += status == MCAX_OK;
-    return status;
-}
-
-/* The core has disconnected every endpoint, so no ep or rkey entry is left. This also frees live threads' lanes. */
-void pool_stop(struct module *module)
-{
-    destroy_workers(module);
-    if (module->context)
-        ucp.cleanup(module->context);
-    if (module->epoll_fd >= 0)
-        close(module->epoll_fd);
-    module->context = NULL;
-    library_leave(&module->log_sink);
+    (void)wake;
+    struct module *module = opaque;
+    bool is_armed = true;
+    *fd = module->epoll_fd;
+    for (struct pool *pool = module->pools; pool; pool = pool->next)
+        is_armed &= arm_pool(pool);
+    return is_armed ? MCAX_OK : MCAX_BUSY;
 }

@@ -79,7 +79,7 @@ static size_t post_next_rma_op(struct rma_request *rma)
     uint64_t remote = entry->remote->address + span->remote + rma->offset;
     track_rma_op(rma, transfer->is_put ? ucp.put_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params)
                                        : ucp.get_nbx(entry->ep->handle, local, size, remote, entry->rkey, &params));
-    update_counter(rma->endpoint->module, COUNT_RMA_BYTES, (int64_t)size);
+    update_counter(rma->endpoint->pool, COUNT_RMA_BYTES, (int64_t)size);
     rma->needs_flush = transfer->is_put;
     rma->offset = (rma->offset + size) % span->size;
     rma->index += rma->offset == 0;
@@ -97,7 +97,7 @@ static void activate_waiting_rma(struct endpoint *endpoint)
     for (; endpoint->waiting_rma && endpoint->active_rma_count < MAX_ACTIVE_RMA; endpoint->active_rma_count++) {
         struct rma_request *rma = endpoint->waiting_rma;
         DL_DELETE(endpoint->waiting_rma, rma);
-        DL_APPEND(endpoint->module->active_rma, rma);
+        DL_APPEND(endpoint->pool->active_rma, rma);
     }
 }
 
@@ -123,7 +123,7 @@ static mcax_status_t rma_request_finish(struct rma_request *rma)
      * reported lost, so the caller gets the reason for the loss.
      */
     mcax_status_t status = rma->error != UCS_OK ? MCAX_UNSUPPORTED : rma->is_cancelled ? MCAX_CANCELLED : MCAX_OK;
-    DL_DELETE(endpoint->module->active_rma, rma); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    DL_DELETE(endpoint->pool->active_rma, rma); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     rma_request_free(rma);
     endpoint->active_rma_count--;
     activate_waiting_rma(endpoint);
@@ -149,12 +149,12 @@ static mcax_status_t rma_request_advance(struct rma_request *rma)
     return rma->ucx_requests > 0 || has_more_to_post(rma) ? MCAX_BUSY : rma_request_finish(rma);
 }
 
-bool rma_progress(struct module *module)
+bool rma_progress(struct pool *pool)
 {
     bool made_progress = false;
     struct rma_request *rma, *next;
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that a request leaves this very list */
-    DL_FOREACH_SAFE(module->active_rma, rma, next) {
+    DL_FOREACH_SAFE(pool->active_rma, rma, next) {
         if (rma->ucx_requests > 0)
             continue;
         mcax_transfer_t *transfer = rma->transfer;
@@ -229,7 +229,7 @@ void ucx_abort_transfers(void *opaque)
 {
     struct endpoint *endpoint = opaque;
     ucx_close_endpoint(endpoint);
-    rma_progress(endpoint->module);
+    rma_progress(endpoint->pool);
     if (endpoint->active_rma_count > 0) {
         mcax_btl_need_progress(endpoint->peer);
         mcax_btl_tidy_later(endpoint->peer);

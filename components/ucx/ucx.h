@@ -1,10 +1,13 @@
 /*
  * The ucx btl: the types and functions that its files share.
  *
- * UCX workers are kept in a pool (pool.c). The first is the published worker: peers are given its address, so it
- * receives every packet. Each sending thread, which the core identifies by a lane number, is assigned a worker. A
- * worker has its own ucp_ep to each peer that it sends to, and a lane has its own unpacked rkey for each remote that it
- * accesses. A lane is mcax's number for a thread, and has nothing to do with UCX's lanes.
+ * A pool is a UCX context with its workers (pool.c). UCX fixes its devices and address family when a context starts, so
+ * peers on different networks get different pools (startup.c). Most processes have only one.
+ *
+ * A pool's first worker is the published worker: peers are given its address, so it receives every packet. Each sending
+ * thread, which the core identifies by a lane number, is assigned a worker. A worker has its own ucp_ep to each peer
+ * that it sends to, and a lane has its own unpacked rkey for each remote that it accesses. A lane is mcax's number for
+ * a thread, and has nothing to do with UCX's lanes.
  *
  * In this folder, "endpoint" is the btl's state for one peer, as in mcax/btl.h, and "ep" is one ucp_ep. An endpoint has
  * one ep for each worker that has sent to its peer.
@@ -15,7 +18,9 @@
 #ifndef UCX_H
 #define UCX_H
 
+#include "devices.h"
 #include "library.h"
+#include "resources.h"
 
 #include <mcax/btl.h>
 #include <utlist.h>
@@ -67,6 +72,8 @@ struct worker {
      * that no request shows, such as the rest of a packet for which a socket had no room.
      */
     unsigned extra_polls;
+    unsigned short_polls; /* how many polls in a row have failed to allocate memory */
+    int64_t short_since;  /* the time of the first of those, in milliseconds of CLOCK_MONOTONIC */
     struct worker *next;
 };
 
@@ -78,7 +85,21 @@ struct lane {
 
 /* The btl's state in one mcax context. */
 struct module {
-    struct worker *workers; /* the first is the published worker. NULL until UCX has started */
+    struct pool *pools;     /* each has a published worker */
+    unsigned polls;         /* calls of ucx_progress */
+    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until UCX starts */
+    uint64_t newest_serial; /* for endpoint ids */
+    bool expects_rdma;      /* the machine has an RDMA port, and no warning has yet said that UCX does not use it */
+
+    mcax_instance_t *instance;
+    const struct config *config;
+    uint64_t *counters;
+    struct log_sink log_sink;
+};
+
+/* A UCX context, its workers, and the peers that they serve. */
+struct pool {
+    struct worker *workers; /* the first is the published worker */
     size_t worker_count;
     struct ptr_array lanes; /* struct lane, indexed by lane number */
     struct id_table endpoints, remotes;
@@ -87,21 +108,20 @@ struct module {
     struct send_desc *reserved_desc;  /* the descriptor whose buffer ucx_reserve hands out */
     struct send_desc *spare_descs[2]; /* free lists, indexed by `is_large` */
     size_t spare_counts[2];
-    unsigned polls;            /* calls of ucx_progress */
     bool has_unreported_error; /* some endpoint has failed, and the core has not been told */
 
     ucp_context_h context;
     ucp_address_t *address; /* of the published worker */
     size_t address_size;
     bool supports_gpu_memory;   /* the UCX context supports CUDA memory */
-    int epoll_fd;               /* holds every worker's event descriptor; the core sleeps on it */
-    uint64_t newest_serial;     /* for endpoint ids */
-    size_t peers_since_renewal; /* connects since the workers were created; see pool_prepare */
+    size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
+    struct network *network;    /* as it was when the UCX context started */
+    char advice[288];           /* for the error message of a failed wire-up */
 
-    mcax_instance_t *instance;
-    const struct config *config;
+    struct module *module;
+    const struct config *config; /* these two are the module's */
     uint64_t *counters;
-    struct log_sink log_sink;
+    struct pool *next;
 };
 
 /* An ep: a ucp_ep from one of our workers to one peer's published worker. */
@@ -117,12 +137,12 @@ struct worker_ep {
 
 /* The connection to one peer. */
 struct endpoint {
-    struct module *module;
+    struct pool *pool;
     mcax_btl_peer_t *peer;
     mcax_btl_connection_t *connection;
     /*
      * Our id for this endpoint, and the peer's id for its own, which every packet that we send carries. The low 32 bits
-     * are the index in module->endpoints. The high 32 are a serial number, so that a late packet of an ended connection
+     * are the index in pool->endpoints. The high 32 are a serial number, so that a late packet of an ended connection
      * cannot be taken for one of a new connection at the same index.
      */
     uint64_t id, their_id;
@@ -149,24 +169,24 @@ struct endpoint {
     size_t unacked_bytes;                 /* sent after a change of ep, and not yet acknowledged; see select_ep */
     bool has_switched_ep;                 /* `current_ep` has changed since the last CONTROL_ACK_REQUEST */
     bool awaits_ack;                      /* a CONTROL_ACK_REQUEST has not been answered yet */
-    struct endpoint *prev, *next;         /* in module->backlogged */
+    struct endpoint *prev, *next;         /* in pool->backlogged */
     struct buffered_packet *out_of_order; /* packets that await an earlier one, hashed by `seq` */
 
     struct registration *registrations; /* our memory that this peer may access, hashed by range */
     struct rma_request *waiting_rma;    /* RMA requests that wait for MAX_ACTIVE_RMA to allow them */
-    size_t active_rma_count;            /* how many in module->active_rma are this endpoint's */
+    size_t active_rma_count;            /* how many in pool->active_rma are this endpoint's */
 };
 
-static inline void update_counter(const struct module *module, enum counter counter, int64_t change)
+static inline void update_counter(const struct pool *pool, enum counter counter, int64_t change)
 {
-    mcax_count_locked(&module->counters[counter], change);
+    mcax_count_locked(&pool->counters[counter], change);
 }
 
 /* Counts a new object in `counter` and in its _MADE counter, which must come next in the enum. */
-static inline void count_created(const struct module *module, enum counter counter)
+static inline void count_created(const struct pool *pool, enum counter counter)
 {
-    update_counter(module, counter, 1);
-    update_counter(module, counter + 1, 1);
+    update_counter(pool, counter, 1);
+    update_counter(pool, counter + 1, 1);
 }
 
 static inline void ep_count_request(struct worker_ep *ep, int change)
@@ -187,16 +207,36 @@ bool id_table_add(struct id_table *table, void *item, size_t *index);
 void id_table_remove(struct id_table *table, size_t index);
 void id_table_destroy(struct id_table *table);
 
+/* ---- startup.c ---- */
+
+/* Finds or starts the pool for a new peer, and checks that the process has what UCX needs to connect to it. */
+mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool);
+void module_stop(struct module *module);
+
 /* ---- pool.c ---- */
 
 /* The value that a worker's `extra_polls` is reset to. */
 enum { EXTRA_POLLS = 64 };
+enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_PER_DEVICE = 3, DESCRIPTORS_TO_CONNECT = 3 };
 
-/* Readies the pool for one more peer: starts UCX and creates the published worker, if that is still to do. */
-mcax_status_t pool_prepare(struct module *module);
-void pool_stop(struct module *module);
+static inline size_t descriptors_for_worker(const struct pool *pool)
+{
+    size_t devices = pool->network->count;
+    return DESCRIPTORS_TO_START + (devices > 1 ? devices - 1 : 0) * DESCRIPTORS_PER_DEVICE;
+}
+
+static inline bool pool_has_peers(const struct pool *pool)
+{
+    return pool->endpoints.used > pool->endpoints.free_count;
+}
+
+mcax_status_t add_published_worker(struct pool *pool);
+/* For a pool that has no peer. This also frees live threads' lanes. */
+void destroy_workers(struct pool *pool);
+mcax_status_t check_room_for_ep(void);
+mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created);
 /* On failure, these two return NULL and set mcax_last_error. */
-struct lane *lane_get_or_create(struct module *module, unsigned lane_number);
+struct lane *lane_get_or_create(struct pool *pool, unsigned lane_number);
 struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker);
 void ep_release(struct worker_ep *ep);
 /*
@@ -206,7 +246,7 @@ void ep_release(struct worker_ep *ep);
  */
 bool ucx_close_endpoint(void *endpoint);
 /* Frees the lane of each thread that has exited, with its rkey entries. Its worker stays in the pool. */
-void retire_exited_lanes(struct module *module);
+void retire_exited_lanes(struct pool *pool);
 bool ucx_progress(void *module);
 mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 
@@ -225,7 +265,7 @@ void endpoint_check_connected(struct endpoint *endpoint);
  * in a call that has found no other work, so that packets which have already arrived are delivered first.
  */
 void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error);
-void endpoints_report_errors(struct module *module);
+void endpoints_report_errors(struct pool *pool);
 
 /* ---- packet.c ---- */
 
@@ -242,21 +282,21 @@ void *ucx_reserve(void *endpoint, unsigned lane, size_t size);
 /* Sends CONTROL_HELLO, the first packet in each direction. Its arrival shows that UCX can carry data. */
 void packet_send_hello(struct endpoint *endpoint);
 /* The published worker's active message handler. */
-ucs_status_t packet_am_handler(void *module, const void *header, size_t header_size, void *data, size_t size,
+ucs_status_t packet_am_handler(void *pool, const void *header, size_t header_size, void *data, size_t size,
                                const ucp_am_recv_param_t *param);
 /* Retries the sends of the backlogged endpoints. Returns whether any of them finished. */
-bool packets_retry(struct module *module);
+bool packets_retry(struct pool *pool);
 /* For ucx_disconnect: completes the endpoint's zero-copy sends, and frees its out-of-order packets. */
 void packets_discard(struct endpoint *endpoint);
-void send_descs_destroy(struct module *module);
+void send_descs_destroy(struct pool *pool);
 
 /* ---- memory.c ---- */
 
 /* The initiator's handle (mcax_btl_attachment_t.handle) for a range of the target's memory. */
 struct remote {
-    size_t index;      /* in module->remotes, and in each lane's `rkey_entries` */
+    size_t index;      /* in pool->remotes, and in each lane's `rkey_entries` */
     size_t references; /* held by the core, and by each rkey entry */
-    struct module *module;
+    struct pool *pool;
     struct rkey_entry *rkey_entries;
     uint64_t address; /* of the range, in the target */
     char packed_rkey[];
@@ -291,6 +331,6 @@ mcax_status_t ucx_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *c
                                   mcax_transfer_t *transfer);
 void ucx_abort_transfers(void *endpoint);
 /* Advances the active RMA requests. Returns whether any made progress. */
-bool rma_progress(struct module *module);
+bool rma_progress(struct pool *pool);
 
 #endif

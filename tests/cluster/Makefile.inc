@@ -1,4 +1,5 @@
 EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tools.sh tests/cluster/tsan.supp
+EXTRA_DIST += tests/cluster/ucx_or_tcp.sh
 
 # Network namespaces as machines, for any test program.
 check_LTLIBRARIES += tests/cluster/libnetwork.la
@@ -17,6 +18,16 @@ tests_cluster_cluster_SOURCES = \
 tests_cluster_cluster_CFLAGS = $(cases_cflags)
 tests_cluster_cluster_LDFLAGS = -no-install
 tests_cluster_cluster_LDADD = $(network_libs)
+
+check_PROGRAMS += tests/cluster/ucx
+TESTS += tests/cluster/ucx
+tests_cluster_ucx_SOURCES = tests/cluster/ucx_catalogue.c tests/cluster/ucx_devices.c tests/cluster/ucx_resources.c
+tests_cluster_ucx_CFLAGS = $(cases_cflags)
+tests_cluster_ucx_LDFLAGS = -no-install
+tests_cluster_ucx_LDADD = $(network_libs)
+if WITH_TCP
+TESTS += tests/cluster/ucx_or_tcp.sh
+endif
 
 if WITH_PMIX
 check_PROGRAMS += tests/cluster/ranks

@@ -1,0 +1,288 @@
+/* Reads the machine's RDMA ports and IP interfaces, and chooses among them for UCX. */
+#include "devices.h"
+
+#include <glob.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The resources that are not on a network device: self, shared memory and GPU copies. */
+enum { OTHER_RESOURCES = 8 };
+
+/* ---- UCX's lists: "a,b", "^a,b" for all but those, or "all" ---- */
+
+/* Whether an item is `name`, or is `name` up to one of the characters in `separators`. */
+static bool list_has(const char *list, const char *name, const char *separators)
+{
+    for (const char *item = list + (*list == '^'); *item; item += *item == ',') {
+        size_t length = strcspn(item, ",");
+        if (length > 0 && strncmp(item, name, length) == 0 && strchr(separators, name[length]))
+            return true;
+        item += length;
+    }
+    return false;
+}
+
+static bool list_allows(const char *list, const char *name, const char *separators)
+{
+    return !list || list_has(list, "all", "") || list_has(list, name, separators) != (*list == '^');
+}
+
+static bool list_names(const char *list, const char *device)
+{
+    return list && *list != '^' && list_has(list, device, ":");
+}
+
+/* ---- RDMA ports ---- */
+
+/* Reads the first line of the file `folder`/`name`. The line is empty if it cannot be read. */
+static void read_line(const char *folder, const char *name, char *line, int size)
+{
+    char path[256];
+    FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
+    if (!file || !fgets(line, size, file))
+        *line = '\0';
+    line[strcspn(line, "\n")] = '\0';
+    if (file)
+        fclose(file);
+}
+
+/* Returns true to end the search. */
+typedef bool port_visitor(const char *name, bool is_active, void *arg);
+
+/*
+ * `verbs` is a folder such as /sys/class/infiniband_verbs/uverbs0. A container sees its host's devices there, but can
+ * use only those whose device file it was given. UCX has no transport for iWARP, whose node type is RNIC.
+ */
+static bool visit_ports_of(const char *verbs, port_visitor *visit, void *arg)
+{
+    char device[64], text[64], path[160];
+    read_line(verbs, "ibdev", device, sizeof device);
+    snprintf(path, sizeof path, "/dev/infiniband/%s", basename(verbs));
+    if (!*device || access(path, R_OK | W_OK) < 0)
+        return false;
+    snprintf(path, sizeof path, "/sys/class/infiniband/%s", device);
+    read_line(path, "node_type", text, sizeof text);
+    if (strstr(text, "RNIC"))
+        return false;
+
+    glob_t ports = {0};
+    bool is_done = false;
+    snprintf(path, sizeof path, "/sys/class/infiniband/%s/ports/*", device);
+    glob(path, 0, NULL, &ports);
+    for (size_t i = 0; i < ports.gl_pathc && !is_done; i++) {
+        char name[MAX_DEVICE_NAME];
+        snprintf(name, sizeof name, "%s:%s", device, basename(ports.gl_pathv[i]));
+        read_line(ports.gl_pathv[i], "state", text, sizeof text);
+        is_done = visit(name, strstr(text, "ACTIVE") != NULL, arg);
+    }
+    globfree(&ports);
+    return is_done;
+}
+
+static bool visit_rdma_ports(port_visitor *visit, void *arg)
+{
+    glob_t found = {0};
+    bool is_done = false;
+    glob("/sys/class/infiniband_verbs/uverbs*", 0, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc && !is_done; i++)
+        is_done = visit_ports_of(found.gl_pathv[i], visit, arg);
+    globfree(&found);
+    return is_done;
+}
+
+/* UCX_TLS names the RDMA transports together, as "ib", by kind, as "rc", or singly, as "rc_x" or "rc_verbs". */
+static bool allows_rdma_transport(const char *transports)
+{
+    static const char *const names[] = {"rc_verbs", "rc_mlx5", "rc_v",    "rc_x", "dc_mlx5", "dc_x",
+                                        "ud_verbs", "ud_v",    "ud_mlx5", "ud_x", "srd"};
+    if (transports && list_has(transports, "ib", ""))
+        return *transports != '^';
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (list_allows(transports, names[i], "_"))
+            return true;
+    return false;
+}
+
+static bool is_usable_port(const char *name, bool is_active, void *net_devices)
+{
+    return is_active && list_allows(net_devices, name, ":");
+}
+
+bool has_rdma_port(void)
+{
+    return allows_rdma_transport(getenv("UCX_TLS")) && visit_rdma_ports(is_usable_port, getenv("UCX_NET_DEVICES"));
+}
+
+/* ---- Choosing a peer's network ---- */
+
+struct survey {
+    struct network *network;
+    const char *list;           /* the user's UCX_NET_DEVICES, or NULL */
+    char link[IF_NAMESIZE];     /* the control link's interface, or empty */
+    size_t resources;           /* how many UCX would have on these devices */
+    char down[MAX_DEVICE_NAME]; /* a needed device that is down, or empty */
+};
+
+static const struct device *find_device(const struct network *network, const char *name)
+{
+    for (size_t i = 0; i < network->count; i++)
+        if (strcmp(network->devices[i].name, name) == 0)
+            return &network->devices[i];
+    return NULL;
+}
+
+/* Returns the device's entry, or NULL if the device is down or the table is full. */
+static struct device *add_device(struct survey *survey, const char *name, bool is_up, size_t resources)
+{
+    struct network *network = survey->network;
+    bool is_needed = network->follows_link || strcmp(name, survey->link) == 0 || list_names(survey->list, name);
+    if (!is_up && is_needed)
+        snprintf(survey->down, sizeof survey->down, "%s", name);
+    struct device *device = (struct device *)find_device(network, name);
+    if (!is_up || device)
+        return device;
+    survey->resources += resources;
+    if (network->count == MAX_RESOURCES)
+        return NULL;
+    device = &network->devices[network->count++];
+    snprintf(device->name, sizeof device->name, "%s", name);
+    device->is_needed = is_needed;
+    return device;
+}
+
+/* UCX has five transports for an mlx5 port and two for another. UCX_TLS may leave as few as one. */
+static bool add_port(const char *name, bool is_active, void *opaque)
+{
+    struct survey *survey = opaque;
+    if (list_allows(survey->list, name, ":"))
+        add_device(survey, name, is_active, getenv("UCX_TLS") ? 1 : strncmp(name, "mlx5", 4) == 0 ? 5 : 2);
+    return false;
+}
+
+/* An address may have a label such as "eth0:1" in place of its interface's name. */
+static void get_interface_name(const struct ifaddrs *entry, char name[IF_NAMESIZE])
+{
+    snprintf(name, IF_NAMESIZE, "%.*s", (int)strcspn(entry->ifa_name, ":"), entry->ifa_name);
+}
+
+static int family_of(const struct ifaddrs *entry)
+{
+    return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+}
+
+static void add_address(struct survey *survey, const struct ifaddrs *entry)
+{
+    char name[IF_NAMESIZE];
+    get_interface_name(entry, name);
+    bool is_allowed =
+        survey->network->follows_link ? strcmp(name, survey->link) == 0 : list_allows(survey->list, name, "");
+    if (!is_allowed || (family_of(entry) != AF_INET && family_of(entry) != AF_INET6))
+        return;
+    struct device *device = add_device(survey, name, (entry->ifa_flags & IFF_RUNNING) != 0, 1);
+    const struct sockaddr_in *ipv4 = (const void *)entry->ifa_addr;
+    const struct sockaddr_in6 *ipv6 = (const void *)entry->ifa_addr;
+    if (device && family_of(entry) == AF_INET6)
+        device->has_ipv6 |= !IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr);
+    else if (device && device->ipv4.s_addr == 0)
+        device->ipv4 = ipv4->sin_addr;
+}
+
+/*
+ * Finds the interface that has the control link's own address. A routed address can be kept on the loopback interface,
+ * but UCX would offer the peer 127.0.0.1 for that one, so it does not count.
+ */
+static void find_link_interface(const struct ifaddrs *entries, const char *own_host, char name[IF_NAMESIZE])
+{
+    bool is_loopback = strncmp(own_host, "127.", 4) == 0 || strcmp(own_host, "::1") == 0;
+    for (const struct ifaddrs *entry = entries; entry && !*name; entry = entry->ifa_next) {
+        char host[INET6_ADDRSTRLEN + IF_NAMESIZE];
+        socklen_t size = family_of(entry) == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+        if (entry->ifa_addr && is_loopback == ((entry->ifa_flags & IFF_LOOPBACK) != 0) &&
+            getnameinfo(entry->ifa_addr, size, host, sizeof host, NULL, 0, NI_NUMERICHOST) == 0 &&
+            strcmp(host, own_host) == 0)
+            get_interface_name(entry, name);
+    }
+}
+
+static mcax_status_t set_net_devices(struct network *network, const char *list)
+{
+    if (!network->follows_link) {
+        network->net_devices = strdup(list ? list : "all");
+    } else if ((network->net_devices = calloc(network->count + 1, MAX_DEVICE_NAME)) != NULL) {
+        char *end = network->net_devices;
+        for (size_t i = 0; i < network->count; i++)
+            end = stpcpy(stpcpy(end, i > 0 ? "," : ""), network->devices[i].name);
+    }
+    return network->net_devices ? MCAX_OK : mcax_fail_errno("cannot choose the network devices for UCX");
+}
+
+/* UCX 1.13 aborts the process if it finds too many resources. */
+static mcax_status_t check_devices(const struct survey *survey, bool is_local)
+{
+    if (survey->resources + OTHER_RESOURCES >= MAX_RESOURCES)
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "UCX would find more network devices than it has room for (%d, with each counted once for each "
+            "transport); name fewer in UCX_NET_DEVICES",
+            MAX_RESOURCES);
+    if (survey->network->count == 0 && *survey->down && !is_local)
+        return mcax_fail(MCAX_NO_RESOURCE,
+                         "UCX has no network device, since %s is down or has no carrier; bring it up, or name another "
+                         "in UCX_NET_DEVICES",
+                         survey->down);
+    return MCAX_OK;
+}
+
+/* A local peer may be in another network namespace, and its link does not tell which interface reaches that. */
+mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const char *net_devices, struct network **chosen)
+{
+    struct ifaddrs *entries;
+    struct network *network = calloc(1, sizeof *network);
+    if (!network || getifaddrs(&entries) < 0) {
+        free(network);
+        return mcax_fail_errno("cannot list the network interfaces for UCX");
+    }
+    struct survey survey = {.network = network, .list = net_devices};
+    if (!info->is_local)
+        find_link_interface(entries, info->own_host, survey.link);
+    network->follows_link = !net_devices && *survey.link;
+    for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
+        add_address(&survey, entry);
+    freeifaddrs(entries);
+    if (allows_rdma_transport(getenv("UCX_TLS")))
+        visit_rdma_ports(add_port, &survey);
+    network->prefers_ipv6 = strchr(info->own_host, ':') && find_device(network, survey.link);
+
+    mcax_status_t status = check_devices(&survey, info->is_local);
+    if (status == MCAX_OK)
+        status = set_net_devices(network, net_devices);
+    if (status == MCAX_OK)
+        *chosen = network;
+    else
+        network_free(network);
+    return status;
+}
+
+void network_free(struct network *network)
+{
+    free(network->net_devices);
+    free(network);
+}
+
+bool network_covers(const struct network *old, const struct network *wanted, bool only_needed)
+{
+    if (strcmp(old->net_devices, wanted->net_devices) != 0 || old->prefers_ipv6 != wanted->prefers_ipv6)
+        return false;
+    for (const struct device *device = wanted->devices; device < wanted->devices + wanted->count; device++) {
+        const struct device *known = find_device(old, device->name);
+        if ((device->is_needed || !only_needed) &&
+            (!known || known->ipv4.s_addr != device->ipv4.s_addr || known->has_ipv6 < device->has_ipv6))
+            return false;
+    }
+    return true;
+}

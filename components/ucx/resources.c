@@ -1,0 +1,73 @@
+/* Probes for descriptors, address space and a thread. */
+#include "resources.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { WAITS_FOR_EXIT = 1000, WAIT_MICROSECONDS = 50 };
+
+mcax_status_t check_descriptors(size_t wanted)
+{
+    int *fds = calloc(wanted, sizeof *fds);
+    if (!fds)
+        return mcax_fail_errno("cannot check that UCX has enough file descriptors");
+    size_t count = 0;
+    while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+    bool is_enough = count == wanted;
+    while (count > 0)
+        close(fds[--count]);
+    free(fds);
+    return is_enough ? MCAX_OK
+                     : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %zu free file descriptors; raise `ulimit -n`", wanted);
+}
+
+/* A private, writable mapping counts against the limits on both address space and data. It is never touched. */
+mcax_status_t check_address_space(size_t mebibytes)
+{
+    void *area =
+        mmap(NULL, mebibytes << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (area == MAP_FAILED)
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "UCX needs %zu MiB of free address space; free some memory, or raise `ulimit -v` and `ulimit -d`",
+            mebibytes);
+    munmap(area, mebibytes << 20);
+    return MCAX_OK;
+}
+
+static void *report_thread_id(void *id)
+{
+    *(pid_t *)id = gettid();
+    return NULL;
+}
+
+/* The probe has the default stack size, as UCX's thread has. Its stack stays mapped until it is joined. */
+mcax_status_t check_thread(size_t mebibytes)
+{
+    pthread_t probe;
+    pid_t id = 0;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&probe, NULL, report_thread_id, &id);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error != 0)
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "UCX needs a thread, and none can be created (%s); raise `ulimit -u`, the cgroup's pids.max, or "
+            "`ulimit -v` for its stack",
+            strerror(error));
+    mcax_status_t status = check_address_space(mebibytes);
+    pthread_join(probe, NULL);
+
+    /* A thread counts against the limits for a moment after pthread_join has returned, until the kernel reaps it. */
+    for (int i = 0; i < WAITS_FOR_EXIT && tgkill(getpid(), id, 0) == 0; i++)
+        usleep(WAIT_MICROSECONDS);
+    return status;
+}

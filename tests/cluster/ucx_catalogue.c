@@ -1,0 +1,10 @@
+/* The cases that test how the ucx btl starts UCX: with which devices, and with what resources. */
+#include "cluster.h"
+
+struct configuration configurations[] = {
+    {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx", .path = "ucx:messages"},
+    {0},
+};
+
+extern const struct test_case device_cases[], resource_limit_cases[];
+const struct test_case *const case_tables[] = {device_cases, resource_limit_cases, NULL};

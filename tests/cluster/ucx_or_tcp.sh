@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# Tests the choice between the btls ucx and tcp, for two machines that are network namespaces with two links. A machine
+# "has RDMA" if its /sys and /dev list an active port as the kernel would. That is all that mcax looks at; UCX finds no
+# such device, and uses TCP.
+set -euxo pipefail
+PATH=$MCAX_TEST_BUILDDIR/framework/tools:$PATH:/usr/sbin
+
+if [[ ${1:-} != --near ]]; then
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    env -u UCX_NET_DEVICES -u MCAX_LINK_INTERFACES -C "$scratch" \
+        unshare --net --mount --map-root-user "$(realpath "$0")" --near
+    exit
+fi
+
+# own_devices NAME: gives this mount namespace a /sys/class and a /dev that can be written to.
+own_devices() {
+    mkdir -p "$1"/{class/net,dev/shm}
+    mount -t sysfs sysfs /sys
+    mount --bind /sys/class/net "$1/class/net"
+    for file in null zero urandom; do
+        touch "$1/dev/$file" && mount --bind "/dev/$file" "$1/dev/$file"
+    done
+    mount --rbind "$1/class" /sys/class
+    mount --rbind "$1/dev" /dev
+}
+export -f own_devices
+
+# plug_in MACHINE: adds a soft-RoCE device with one active port, in place of any earlier one.
+plug_in() {
+    mkdir -p "$1"/{class/infiniband_verbs/uverbs0,class/infiniband/rxe0/ports/1,dev/infiniband}
+    echo rxe0 >"$1/class/infiniband_verbs/uverbs0/ibdev"
+    echo '1: CA' >"$1/class/infiniband/rxe0/node_type"
+    echo '4: ACTIVE' >"$1/class/infiniband/rxe0/ports/1/state"
+    touch "$1/dev/infiniband/uverbs0"
+}
+
+unplug() {
+    rm -r "$1"/class/infiniband*
+}
+
+# has_priority NUMBER: `mcax info` gives ucx that priority here, and has not loaded UCX to find it.
+has_priority() {
+    LD_DEBUG=files mcax info --all --parsable >facts 2>loaded
+    grep -Fx "mca:btl:ucx:param:btl_ucx_priority:value:$1" facts
+    grep 'calling init: .*mcax_btl_ucx' loaded
+    [[ $(grep -c 'calling init: .*libuc[pst]' loaded) == 0 ]]
+}
+
+# moves_by BTL [VARIABLE=VALUE...]: copies a file from the far machine. Only the near side gets the variables.
+moves_by() {
+    MCAX_LINK_INTERFACES=far0 nsenter --target "$far" --net --mount --wd mcax serve file |
+        env "${@:2}" mcax fetch copy 2>said
+    cmp file copy
+    grep -F "by $1:messages" said
+}
+
+is_quiet() {
+    [[ $(grep -c warning said) == 0 ]]
+}
+
+mkfifo ready
+unshare --net --mount bash -ec 'own_devices far; echo >ready; exec sleep 600' &
+far=$!
+trap 'kill "$far"' EXIT
+read -r <ready
+own_devices near
+for link in 0 1; do
+    ip link add near$link up type veth peer name far$link netns "$far"
+    ip address add 10.77.$link.1/24 dev near$link
+    nsenter --target "$far" --net sh -c "ip address add 10.77.$link.2/24 dev far$link && ip link set far$link up
+        until ip link show far$link | grep -q 'state UP'; do sleep 0.01; done"
+    until ip link show near$link | grep -q "state UP"; do sleep 0.01; done
+done
+seq 10000 >file
+
+# Only a port that UCX could use raises the priority.
+has_priority 30
+MCAX_BTL_UCX_PRIORITY=70 has_priority 70
+plug_in near
+has_priority 50
+UCX_NET_DEVICES=rxe0:1 UCX_TLS=rc,cuda_copy has_priority 50
+UCX_NET_DEVICES=near0 has_priority 30
+UCX_TLS=tcp,cuda_copy has_priority 30
+UCX_TLS=^ib has_priority 30
+echo '1: DOWN' >near/class/infiniband/rxe0/ports/1/state
+has_priority 30
+plug_in near
+rm near/dev/infiniband/uverbs0
+has_priority 30
+
+# ucx wins only if both sides have RDMA, or if the user says so.
+unplug near
+moves_by tcp
+is_quiet
+moves_by ucx MCAX_BTL=^tcp
+is_quiet
+moves_by ucx MCAX_BTL=smcuda,ucx
+moves_by ucx MCAX_BTL_UCX_PRIORITY=70
+plug_in far
+moves_by tcp
+plug_in near
+moves_by ucx
+grep -F 'this machine has an RDMA port, but UCX reaches a peer only by its own TCP transport' said
+unplug far
+moves_by tcp
+unplug near
+
+# tcp warns if it passes over the interface that the user has chosen for UCX.
+moves_by tcp UCX_NET_DEVICES=near1
+grep -E 'warning: UCX_NET_DEVICES names near1, .* on near0; set btl_tcp_if_include=near1' said
+for devices in near1,near0 all mlx5_0:1; do
+    moves_by tcp UCX_NET_DEVICES=$devices
+    is_quiet
+done
