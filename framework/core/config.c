@@ -77,8 +77,8 @@ static const mcax_param_t params[] = {
     {MCAX_DURATION_PARAM(struct config, connect_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
      .help = "How long connecting to a peer may take."},
     {MCAX_DURATION_PARAM(struct config, peer_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
-     .help = "How long a peer whose control link is TCP may stay silent before it is lost. A peer on a Unix socket is "
-             "never timed out."},
+     .help = "How long a peer whose control link is TCP may stay silent, or its data may stall, before it is lost. A "
+             "peer on a Unix socket is never timed out."},
     {MCAX_PATH_PARAM(struct config, secret_file), .default_text = "", .level = 2,
      .help = "A file with a secret of at least 16 bytes. Contexts that share the secret can reach each other as "
              "HOST:PORT, and named regions as HOST:PORT/NAME."},

@@ -212,6 +212,9 @@ mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer,
  * Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. But
  * if the btl still holds the buffer of an aborted operation half a second later, the connection is cut, and the sends
  * that the peer has not taken by then are lost.
+ *
+ * The side that disconnects drops what is still on its way to it, even if those sends have completed at the peer. The
+ * same holds for mcax_close. So where both sides send, each should receive the other's last message first.
  */
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer);
 /* The name of the transport (btl) that carries messages to `peer`; "" while it connects, and NULL once it is lost. */

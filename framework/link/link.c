@@ -87,7 +87,7 @@ struct link *link_create(struct loop *loop)
 {
     struct link *link = malloc(sizeof *link);
     if (link)
-        *link = (struct link){.socket.fd = -1, .loop = loop, .fd = -1};
+        *link = (struct link){.socket.fd = -1, .loop = loop, .max_frame_size = MAX_FRAME_SIZE, .fd = -1};
     return link;
 }
 
@@ -194,6 +194,8 @@ mcax_status_t link_receive(struct link *link, struct frame *frame)
     mcax_status_t status = MCAX_OK;
     if (link->received < sizeof *header)
         status = read_bytes(link, (char *)&link->header + link->received, sizeof *header - link->received);
+    if (status == MCAX_OK && header->size > link->max_frame_size)
+        return MCAX_PEER_LOST;
     if (status == MCAX_OK && header->size > 0) {
         if (!link->body)
             link->body = malloc(header->size);

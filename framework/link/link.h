@@ -42,6 +42,7 @@ struct link {
     uint8_t challenge[32];
 
     /* The frame that is being received. */
+    size_t max_frame_size; /* a larger frame ends the link, before any memory is taken for it */
     struct frame_header header;
     size_t received; /* bytes so far, including the header */
     char *body;

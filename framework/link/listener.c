@@ -9,7 +9,7 @@
 #include <sys/resource.h>
 #include <utlist.h>
 
-enum { MAX_INCOMING = 256, ACCEPTS_AT_ONCE = 16 };
+enum { MAX_INCOMING = 256, MAX_FIRST_FRAME_SIZE = 4096, ACCEPTS_AT_ONCE = 16 };
 #define PAUSE_WHEN_EXHAUSTED (10 * MILLISECOND)
 
 struct listening_port {
@@ -35,6 +35,7 @@ static struct link *detach_incoming(struct incoming *incoming)
     DL_DELETE(listener->incoming_list, incoming);
     listener->incoming_count--;
     free(incoming);
+    link->max_frame_size = MAX_FRAME_SIZE;
     return link;
 }
 
@@ -71,6 +72,7 @@ static void list_incoming(struct listener *listener, struct incoming *incoming, 
     if (listener->incoming_count >= incoming_limit())
         drop_incoming(listener->incoming_list);
     *incoming = (struct incoming){listener, link, .deadline = {.fire = drop_incoming, .arg = incoming}};
+    link->max_frame_size = MAX_FIRST_FRAME_SIZE;
     DL_APPEND(listener->incoming_list, incoming);
     listener->incoming_count++;
     timer_set(listener->loop, &incoming->deadline, listener->hello_timeout);

@@ -1,7 +1,7 @@
 /*
  * Accepts incoming connections on a context's Unix and TCP sockets, and keeps each until its first frame, the hello,
- * has arrived. Until then the other end is unauthenticated, so both the number of such connections and the time that
- * each may take are limited. The caller holds the context's lock.
+ * has arrived. Until then the other end is unauthenticated, so the number of such connections, the time that each may
+ * take and the size of that frame are all limited. The caller holds the context's lock.
  */
 #ifndef LINK_LISTENER_H
 #define LINK_LISTENER_H

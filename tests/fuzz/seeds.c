@@ -223,7 +223,7 @@ static void make_frame_seeds(void)
     add_frame(FRAME_HELLO, 0, &(struct hello){.wire_version = WIRE_VERSION}, offsetof(struct hello, btls));
     save_frames("hello", DROPS_PEER);
 
-    add_frame(FRAME_HEARTBEAT, 0, NULL, 0);
+    add_frame(FRAME_HEARTBEAT, 0, &(struct heartbeat){.packets_sent = 1}, sizeof(struct heartbeat));
     add_frame(FRAME_ATTACH, 0, &(struct attach_request){ids.regions[FLAT], .remote = 1}, sizeof(struct attach_request));
     add_frame(FRAME_EVICT, 0, &(struct eviction){1, 0, 8}, sizeof(struct eviction));
     add_frame(FRAME_REVOKE, 0, &ids.remotes[RANGES], sizeof(uint64_t));
@@ -252,6 +252,7 @@ static void make_frame_seeds(void)
     add_frame(FRAME_DORMANCY, FILE_IS_SENT | FILE_IS_UNSEALED, NULL, 0);
     save_frames("unsealed-dormancy", DROPS_PEER);
 
+    add_frame(FRAME_REASON, 0, "%s%n", 4);
     add_frame(FRAME_CLOSE, 0, &(uint64_t){0}, sizeof(uint64_t));
     save_frames("close", DROPS_PEER);
 }

@@ -1,25 +1,29 @@
-/* Receiving and sending frames, and heartbeats. */
+/* Receiving and sending frames. */
 #include "core/peer/control.h"
 
 #include "core/dispatch.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
+#include "core/peer/heartbeat.h"
 #include "core/peer/state.h"
-#include "core/peer/teardown.h"
 
 #include <stdlib.h>
 
-enum { FRAMES_AT_ONCE = 64, HEARTBEATS_PER_TIMEOUT = 4 };
+enum { FRAMES_AT_ONCE = 64, MAX_REASON = 1000 };
 
 /* ---- Receiving ---- */
 
 static void handle_frame(struct peer *peer, struct frame *frame)
 {
     uint64_t packets_sent;
-    if (frame->type == FRAME_HEARTBEAT)
-        return;
-    if (frame->type == FRAME_BLOB) {
+    if (frame->type == FRAME_HEARTBEAT) {
+        if (!heartbeat_on_frame(peer, frame))
+            peer_fail_protocol(peer);
+    } else if (frame->type == FRAME_REASON) {
+        free(peer->teardown.their_reason);
+        peer->teardown.their_reason = frame->size > 0 ? strndup(frame->body, smaller(frame->size, MAX_REASON)) : NULL;
+    } else if (frame->type == FRAME_BLOB) {
         if (peer->transport.btl && frame->argument == peer->btl_index) /* else that btl has been given up */
             btl_deliver_blob(peer, frame);
     } else if (frame->type >= FRAME_SOCKET_REQUEST && frame->type <= FRAME_SOCKET_FAILURE) {
@@ -38,9 +42,32 @@ static void handle_frame(struct peer *peer, struct frame *frame)
 
 void control_drop_link(struct peer *peer)
 {
-    timer_clear(progress_loop(peer->mcax), &peer->heartbeat);
+    timer_clear(progress_loop(peer->mcax), &peer->liveness.timer);
     link_destroy(peer->link);
     peer->link = NULL;
+}
+
+/* Handles one frame or the hang-up. Returns false if neither has arrived. */
+static bool receive_frame(struct peer *peer)
+{
+    struct frame frame;
+    mcax_status_t status = peer->link ? link_receive(peer->link, &frame) : MCAX_BUSY;
+    if (status == MCAX_OK) {
+        peer->liveness.last_frame_at = peer->link->is_tcp ? clock_now() : 0;
+        handle_frame(peer, &frame);
+        frame_release(&frame);
+    } else if (status != MCAX_BUSY) {
+        peer->teardown.link_error = peer->link->error;
+        control_drop_link(peer);
+        peer_on_link_down(peer);
+    }
+    return status != MCAX_BUSY;
+}
+
+void control_receive_last_words(struct peer *peer)
+{
+    for (int i = 0; i < FRAMES_AT_ONCE && receive_frame(peer); i++)
+        continue;
 }
 
 /* Deferred work runs before each frame, since a frame's handler counts on the effects of the frames before it. */
@@ -49,71 +76,14 @@ void control_receive(void *arg)
     struct peer *peer = arg;
     peer_retain(peer);
     progress_run_deferred(peer->mcax);
-    for (int i = 0; i < FRAMES_AT_ONCE && peer->link; i++) {
-        struct frame frame;
-        mcax_status_t status = link_receive(peer->link, &frame);
-        if (status == MCAX_BUSY)
-            break;
-        if (status == MCAX_OK) {
-            peer->last_frame_at = peer->link->is_tcp ? clock_now() : 0;
-            handle_frame(peer, &frame);
-            frame_release(&frame);
-        } else {
-            control_drop_link(peer);
-            peer_on_link_down(peer);
-        }
+    for (int i = 0; i < FRAMES_AT_ONCE && receive_frame(peer); i++)
         progress_run_deferred(peer->mcax);
-    }
     /* The link also calls this when its output has drained, which a long reply and the teardown's CLOSE wait for. */
     if (!peer_is_lost(peer))
         dispatch_link_drained(peer);
     else if (peer->state != PEER_GONE)
         peer_schedule(peer);
     peer_release(peer);
-}
-
-/* ---- Heartbeats ---- */
-
-static void set_heartbeat_timer(struct peer *peer, int64_t now)
-{
-    int64_t until_timeout = peer->mcax->config.peer_timeout - (now - peer->last_frame_at);
-    timer_set(progress_loop(peer->mcax), &peer->heartbeat, (int64_t)smaller(peer->heartbeat_interval, until_timeout));
-}
-
-static void on_heartbeat_timer(void *arg)
-{
-    struct peer *peer = arg;
-    mcax_t *mcax = peer->mcax;
-    int64_t now = clock_now();
-    peer_retain(peer);
-    control_receive(peer); /* if this process was the one that stood still, the peer's heartbeats are in the socket */
-    if (peer->link && now - peer->last_frame_at >= mcax->config.peer_timeout) {
-        if (peer_can_receive(peer))
-            teardown_drain(peer);
-        peer_fail(peer, MCAX_UNREACHABLE,
-                  "the peer (%s) has been silent for peer_timeout (%g s): its machine or the network is down, or its "
-                  "process is stopped",
-                  peer_name(peer).text, (double)mcax->config.peer_timeout / (double)SECOND);
-        control_drop_link(peer);
-    } else if (peer->link) {
-        if (link_is_drained(peer->link))
-            control_send(peer, FRAME_HEARTBEAT, NULL, 0);
-        set_heartbeat_timer(peer, now);
-    }
-    peer_release(peer);
-}
-
-void control_start_heartbeat(struct peer *peer, int64_t their_timeout)
-{
-    peer->heartbeat_interval = (their_timeout > MILLISECOND ? their_timeout : MILLISECOND) / HEARTBEATS_PER_TIMEOUT;
-    peer->last_frame_at = clock_now();
-    peer->heartbeat = (struct timer){.fire = on_heartbeat_timer, .arg = peer};
-    set_heartbeat_timer(peer, peer->last_frame_at);
-}
-
-void mcax_btl_note_arrival(mcax_btl_peer_t *peer)
-{
-    peer_of_handle(peer)->transport.has_arrival = true;
 }
 
 /* ---- Sending ---- */
@@ -159,4 +129,19 @@ void control_send(struct peer *peer, enum frame_type type, const void *body, siz
 bool control_send_fd(struct peer *peer, enum frame_type type, int fd)
 {
     return peer->link && link_send(peer->link, &(struct frame){type, peer->btl_index, .fd = fd}) == MCAX_OK;
+}
+
+void control_send_reason(struct peer *peer)
+{
+    if (!peer->link || !peer->link->on_event.ready || peer->teardown.has_sent_reason || peer->teardown.their_reason)
+        return;
+    peer->teardown.has_sent_reason = true;
+    const char *reason = peer_reason(peer);
+    link_send(peer->link, &(struct frame){FRAME_REASON, 0, (uint16_t)strnlen(reason, MAX_REASON), reason, -1});
+}
+
+void control_cut_link(struct peer *peer)
+{
+    control_send_reason(peer);
+    control_drop_link(peer);
 }

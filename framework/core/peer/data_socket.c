@@ -101,6 +101,14 @@ bool data_socket_on_frame(struct peer *peer, const struct frame *frame)
         settle(socket);
         return true;
     }
+    if (!peer->transport.btl->ops->take_socket) {
+        mcax_fail(MCAX_UNREACHABLE,
+                  "only one side's btl %s uses data sockets, so these are two plugins with one name; see "
+                  "component_path on each side",
+                  peer->transport.btl->name);
+        data_socket_fail(socket);
+        return true;
+    }
     if (frame->type == FRAME_SOCKET_OFFER)
         return !peer->link->is_accepted && !socket->dial && socket_dial_begin(socket, frame);
     if (!peer->link->is_accepted)

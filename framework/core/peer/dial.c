@@ -90,6 +90,44 @@ static void give_up_attempt(struct tcp_attempt *attempt, const char *reason, siz
     attempt->link = NULL;
 }
 
+static const char *advice_on_hosts(const struct address *address)
+{
+    return address->host_count == MAX_HOSTS
+               ? ". The address is full, so it may lack the right one; see the peer's link_interfaces"
+           : address->is_redirected ? ""
+                                    : ". A peer behind NAT needs link_advertise";
+}
+
+void dial_on_timeout(struct peer *peer, double seconds)
+{
+    struct handshake *handshake = peer->handshake;
+    bool is_any_silent = false, is_any_connected = false;
+    for (const struct tcp_attempt *attempt = handshake->attempts; attempt < handshake->attempts + MAX_HOSTS;
+         attempt++) {
+        if (!attempt->link)
+            continue;
+        const bool is_connected = link_is_drained(attempt->link); /* the hello has been written */
+        is_any_silent |= !is_connected;
+        is_any_connected |= is_connected;
+        handshake_report_host(peer, &attempt->target, is_connected ? "connected, but not welcomed" : "no answer",
+                              MAX_WIRE_ERROR);
+    }
+    if (handshake->resolving.query)
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the name %s, which the peer gives as its link_advertise, was not resolved within connect_timeout "
+                  "(%g s)",
+                  handshake->address.host_name, seconds);
+    else if (is_any_silent && !is_any_connected)
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the peer did not answer within connect_timeout (%g s): a firewall may drop its port, or its machine "
+                  "or the network may be down%s%s",
+                  seconds, handshake->report, advice_on_hosts(&handshake->address));
+    else
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the peer did not finish connecting within connect_timeout (%g s); it may be stopped or overloaded%s",
+                  seconds, handshake->report);
+}
+
 /* A listener hangs up without a word when two dials cross, or when it is overloaded. That is worth another round. */
 static void check_attempts_left(struct peer *peer)
 {
@@ -100,10 +138,11 @@ static void check_attempts_left(struct peer *peer)
     if (handshake->was_hung_up_on)
         peer_retry_later(peer, dial_peer);
     else
-        peer_fail(peer, MCAX_UNREACHABLE,
-                  "cannot connect to any host in the peer's address: its context has closed or died, or a firewall "
-                  "blocks the port%s",
-                  handshake->report);
+        peer_fail(
+            peer, MCAX_UNREACHABLE,
+            "cannot connect to any host in the peer's address: its context may have closed or died, or a firewall "
+            "may block the port%s%s",
+            handshake->report, advice_on_hosts(&handshake->address));
 }
 
 static void adopt_attempt(struct tcp_attempt *attempt, struct frame *welcome)
@@ -217,6 +256,7 @@ void dial_peer(void *arg)
     } else if ((error == ECONNREFUSED || error == ENOENT || error == EPERM || error == EACCES) &&
                (address->host_count > 0 || *address->host_name)) {
         control_drop_link(peer);
+        peer->handshake->is_barred = error == EPERM || error == EACCES;
         dial_over_tcp(peer);
     } else if (error == ECONNREFUSED || error == ENOENT) {
         peer_fail(peer, MCAX_UNREACHABLE,

@@ -1,19 +1,27 @@
 /* A handshake's life: its deadline, its report of failures, and which half a frame goes to. */
 #include "core/peer/handshake.h"
 
-#include "core/peer/data_socket.h"
 #include "core/peer/state.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
+/* A deadline that fires this late shows that the process was suspended. The peer then gets that time once more. */
+#define LONGEST_LATENESS SECOND
+
 static void on_connect_timeout(void *arg)
 {
     struct peer *peer = arg;
-    data_sockets_report(peer);
-    peer_fail(peer, MCAX_UNREACHABLE,
-              "the peer did not finish connecting within connect_timeout (%g s); it may be stopped or overloaded%s",
-              (double)peer->mcax->config.connect_timeout / (double)SECOND, peer->handshake->report);
+    struct handshake *handshake = peer->handshake;
+    const int64_t timeout = peer->mcax->config.connect_timeout;
+    const int64_t lateness = handshake->due_at ? clock_now() - handshake->due_at : 0;
+    handshake->due_at = 0;
+    if (lateness > LONGEST_LATENESS)
+        timer_set(progress_loop(peer->mcax), &handshake->deadline, (int64_t)smaller(lateness, timeout));
+    else if (peer->state == PEER_SELECTING)
+        select_btl_on_timeout(peer, (double)timeout / (double)SECOND);
+    else
+        dial_on_timeout(peer, (double)timeout / (double)SECOND);
 }
 
 struct peer *handshake_begin(mcax_t *mcax, uint64_t context)
@@ -27,6 +35,7 @@ struct peer *handshake_begin(mcax_t *mcax, uint64_t context)
     peer->handshake = handshake;
     handshake->deadline = (struct timer){.fire = on_connect_timeout, .arg = peer};
     timer_set(progress_loop(mcax), &handshake->deadline, mcax->config.connect_timeout);
+    handshake->due_at = handshake->deadline.when;
     return peer;
 }
 
@@ -39,6 +48,7 @@ void handshake_end(struct peer *peer)
         op_defer(handshake->waiting, handshake->waiting->resume);
     dial_end_attempts(peer);
     timer_clear(progress_loop(peer->mcax), &handshake->deadline);
+    timer_clear(progress_loop(peer->mcax), &handshake->patience);
     timer_clear(progress_loop(peer->mcax), &peer->retry);
     peer->retry_delay = 0;
     peer->handshake = NULL;
@@ -79,9 +89,15 @@ void handshake_on_link_down(struct peer *peer)
         select_btl_reset(peer);
         peer_restart_dialing(peer);
     }
-    if (peer->state == PEER_DIALING)
+    if (peer->state == PEER_DIALING) {
+        free(peer->teardown.their_reason);
+        peer->teardown.their_reason = NULL;
         peer_retry_later(peer, dial_peer);
-    else
+    } else if (peer->teardown.their_reason) {
+        peer_fail(peer, MCAX_UNREACHABLE, "the peer (%s) was alive, but has given up connecting. It says: %s",
+                  peer_name(peer).text, peer->teardown.their_reason);
+    } else {
         peer_fail(peer, MCAX_UNREACHABLE, "the peer (%s) hung up while connecting: it may have closed or died%s",
                   peer_name(peer).text, handshake->report);
+    }
 }

@@ -13,6 +13,7 @@ enum btl_result { BTL_PENDING, BTL_CONNECTED, BTL_DECLINED };
 struct handshake {
     struct address address; /* where to dial. It is known only once a call in this process has asked for the peer */
     struct timer deadline;
+    int64_t due_at;          /* of the deadline; 0 once that has been extended */
     struct op *waiting;      /* connects and attaches */
     char report[MAX_REPORT]; /* why each host or btl has failed so far, for the final error message */
 
@@ -24,6 +25,7 @@ struct handshake {
     } attempts[MAX_HOSTS];
     struct resolver_request resolving; /* for an address that has a host name instead */
     bool was_hung_up_on;               /* in this round of attempts */
+    bool is_barred;                    /* the peer's Unix socket is on this machine, but not for this user */
     bool is_incoming;                  /* the link in use was dialled by the other side */
 
     /* select_btl.c */
@@ -35,6 +37,11 @@ struct handshake {
     bool is_trying;               /* `connect` was called for the candidate at the peer's `btl_index` */
     enum btl_result ours, theirs; /* for that candidate */
     bool lacks_resource;          /* some btl has declined here for lack of memory or descriptors */
+    struct timer patience;        /* for that candidate, if it may take only a part of connect_timeout */
+
+    /* fallback.c */
+    const struct btl *failed_btl; /* the first that should have reached this peer and did not, or NULL */
+    char failure[2 * MAX_WIRE_ERROR];
 };
 
 /* ---- handshake.c ---- */
@@ -59,6 +66,8 @@ hello_fn dial_on_incoming;
 /* Handles the answer to our hello. Returns false if the frame is no such answer. */
 bool dial_on_answer(struct peer *peer, struct frame *frame);
 void dial_end_attempts(struct peer *peer);
+/* Fails the peer, naming what has not answered. */
+void dial_on_timeout(struct peer *peer, double seconds);
 
 /* ---- select_btl.c ---- */
 
@@ -69,6 +78,8 @@ void select_btl_reset(struct peer *peer);
 /* Takes the next step that the results so far allow. Not inside a btl's call. */
 void select_btl_advance(struct peer *peer);
 void select_btl_on_their_result(struct peer *peer, const struct frame *frame);
+/* Fails the peer, naming the btl that it waits for. */
+void select_btl_on_timeout(struct peer *peer, double seconds);
 
 /* The next three are safe inside a btl's call. */
 
@@ -85,5 +96,12 @@ void select_btl_on_own_result(struct peer *peer, mcax_status_t status, const cha
  * a good one. Returns whether it has made the peer ready.
  */
 bool select_btl_on_early_packet(struct peer *peer);
+
+/* ---- fallback.c. These are safe inside a btl's call ---- */
+
+/* A btl has declined on this side ("here") or the other. `reason` need not be terminated within `length`. */
+void fallback_note(struct peer *peer, const struct btl *btl, const char *where, const char *reason, size_t length);
+/* The peer has become ready. Warns if a better btl has failed, once for each cause. */
+void fallback_warn(struct peer *peer);
 
 #endif

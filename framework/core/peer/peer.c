@@ -45,6 +45,7 @@ static void free_peer(void *item)
     progress_unschedule(&peer->handle.deferred);
     table_remove(&peers_of(peer->mcax)->by_id, peer->id);
     free(peer->teardown.reason);
+    free(peer->teardown.their_reason);
     free(peer);
 }
 

@@ -54,6 +54,10 @@ struct peers {
     struct op *lookups;   /* see lookup.h */
     size_t btl_count;
     struct btl btls[MAX_BTLS], self_btl;
+    struct {
+        uint64_t hashes[16];
+        size_t count;
+    } warned_causes;       /* of falls to a slower btl */
     struct deferred flush; /* calls the btls' `flush` */
 
     _Alignas(CACHE_LINE) char scratch[64 << 10]; /* where a packet is assembled for a btl that has no `reserve` */
@@ -109,10 +113,17 @@ struct peer {
     struct host_text host, own_host;
     struct life life;
 
-    /* control.c writes these, once the handshake has set the link. */
-    struct link *link; /* NULL after a hang-up */
-    struct timer heartbeat;
-    int64_t heartbeat_interval, last_frame_at;
+    struct link *link; /* control.c writes this, once the handshake has set it. NULL after a hang-up */
+
+    /* heartbeat.c writes this. It is used only while the link is TCP. */
+    struct liveness {
+        struct timer timer;
+        int64_t interval, due_at; /* of the timer */
+        int64_t last_frame_at;
+        int64_t headway_at;    /* when the data was last seen to move, or to have nothing overdue */
+        uint64_t packets_seen; /* `packets_received` at that time */
+        bool is_peer_closing;  /* by its latest heartbeat */
+    } liveness;
 
     struct data_sockets *data_sockets; /* data_socket.c writes this. NULL unless the btl uses them */
 
@@ -124,10 +135,13 @@ struct peer {
         mcax_status_t status; /* what its operations fail with, from PEER_FAILED on */
         char *reason;
         bool has_received_close;
-        uint64_t packets_announced; /* by its CLOSE */
-        int64_t token_ended_at;     /* when its life token was first seen to be gone, or 0 */
-        struct timer patience; /* after mcax_disconnect, for the buffers of aborted operations that the btl holds */
-        bool is_cut_off;       /* that patience has run out */
+        uint64_t packets_announced; /* by its CLOSE, or until then by its latest heartbeat */
+        char *their_reason;         /* from its FRAME_REASON, or NULL */
+        bool has_sent_reason;
+        int link_error;         /* the errno with which the link ended, or 0 */
+        int64_t token_ended_at; /* when its life token was first seen to be gone, or 0 */
+        struct timer patience;  /* after mcax_disconnect, for the buffers of aborted operations that the btl holds */
+        bool is_cut_off;        /* that patience has run out */
     } teardown;
 };
 

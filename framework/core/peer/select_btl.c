@@ -5,7 +5,9 @@
  */
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
+#include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
+#include "core/peer/heartbeat.h"
 #include "core/peer/state.h"
 
 #include <stdlib.h>
@@ -62,7 +64,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
     peer->eager_budget = hello->eager_budget;
     if (link->is_tcp) {
         tcp_get_addresses(link->socket.fd, &peer->own_host, &peer->host);
-        control_start_heartbeat(peer, hello->peer_timeout);
+        heartbeat_start(peer, hello->peer_timeout);
     }
     sort_candidates(peer, hello);
 }
@@ -70,6 +72,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
 static void drop_candidate(struct peer *peer)
 {
     btl_disconnect(peer);
+    timer_clear(progress_loop(peer->mcax), &peer->handshake->patience);
     peer->handshake->is_trying = false;
     peer->handshake->ours = peer->handshake->theirs = BTL_PENDING;
 }
@@ -81,12 +84,19 @@ void select_btl_reset(struct peer *peer)
     peer->btl_index = 0;
     peer->handshake->candidate_count = 0;
     peer->handshake->is_incoming = false;
+    peer->handshake->failed_btl = NULL;
     *peer->handshake->report = '\0';
 }
 
 static struct btl *current_candidate(const struct peer *peer)
 {
     return peer->handshake->candidates[peer->btl_index].btl;
+}
+
+static void report_decline(struct peer *peer, const char *where, const char *reason, size_t length)
+{
+    handshake_report(peer, current_candidate(peer)->name, where, reason, length);
+    fallback_note(peer, current_candidate(peer), where, reason, length);
 }
 
 /* Only the side that declines first is reported, since the other side's refusal is just a consequence. */
@@ -101,7 +111,7 @@ void select_btl_on_own_result(struct peer *peer, mcax_status_t status, const cha
 
     size_t length = error ? strnlen(error, MAX_WIRE_ERROR) : 0;
     if (error && handshake->theirs != BTL_DECLINED)
-        handshake_report(peer, current_candidate(peer)->name, "here", error, length);
+        report_decline(peer, "here", error, length);
     handshake->ours = error ? BTL_DECLINED : BTL_CONNECTED;
     control_send(peer, FRAME_BTL_RESULT, error, length);
     peer_schedule(peer);
@@ -111,7 +121,7 @@ void select_btl_on_their_result(struct peer *peer, const struct frame *frame)
 {
     struct handshake *handshake = peer->handshake;
     if (frame->size > 0 && handshake->ours != BTL_DECLINED)
-        handshake_report(peer, current_candidate(peer)->name, "there", frame->body, frame->size);
+        report_decline(peer, "there", frame->body, frame->size);
     handshake->theirs = frame->size > 0 ? BTL_DECLINED : BTL_CONNECTED;
     peer_schedule(peer);
 }
@@ -124,10 +134,65 @@ bool select_btl_on_early_packet(struct peer *peer)
     return true;
 }
 
+/* ---- Running out of time ---- */
+
+static const char *timeout_advice(const struct peer *peer)
+{
+    const char *advice = peer->transport.btl ? peer->transport.connection.timeout_advice : NULL;
+    return advice && !peer->info.is_local ? advice
+           : peer->data_sockets && !peer->info.is_local
+               ? "a firewall must admit the port of its data sockets, unless the peer is stopped or overloaded"
+               : "the peer may be stopped or overloaded";
+}
+
+void select_btl_on_timeout(struct peer *peer, double seconds)
+{
+    struct handshake *handshake = peer->handshake;
+    *handshake->report = '\0'; /* btls that were out of reach from the start would only distract */
+    data_sockets_report(peer);
+    peer_fail(peer, MCAX_UNREACHABLE,
+              "the peer (%s) answered on the control link, but the btl %s did not connect within connect_timeout "
+              "(%g s): %s%s%s%s",
+              peer_name(peer).text, peer->btl_index < handshake->candidate_count ? current_candidate(peer)->name : "",
+              seconds, timeout_advice(peer), handshake->report, handshake->failed_btl ? "; before that, " : "",
+              handshake->failed_btl ? handshake->failure : "");
+}
+
+static void on_patience_ended(void *arg)
+{
+    struct peer *peer = arg;
+    if (peer->state != PEER_SELECTING || !select_btl_awaits_result(peer))
+        return;
+    mcax_fail(MCAX_UNREACHABLE, "no answer came in half of connect_timeout: %s", timeout_advice(peer));
+    select_btl_on_own_result(peer, MCAX_UNREACHABLE, mcax_last_error());
+}
+
+/*
+ * A btl that dials for itself may wait for ever on a network that drops its packets. If another btl could then take
+ * over, the first gets half of the time that is left. One that uses data sockets goes where the link has gone already,
+ * so if it is slow, so is the peer.
+ */
+static void limit_wire_up(struct peer *peer)
+{
+    struct handshake *handshake = peer->handshake;
+    const mcax_btl_ops_t *ops = current_candidate(peer)->ops;
+    bool has_successor = false;
+    for (size_t i = peer->btl_index + 1U; i < handshake->candidate_count; i++)
+        has_successor |= handshake->candidates[i].btl->ops->uses_network;
+    if (!has_successor || !ops->uses_network || ops->take_socket)
+        return;
+    handshake->patience = (struct timer){.fire = on_patience_ended, .arg = peer};
+    timer_set(progress_loop(peer->mcax), &handshake->patience, (handshake->deadline.when - clock_now()) / 2);
+}
+
+/* ---- Trying the btls in turn ---- */
+
 static void try_candidate(struct peer *peer)
 {
     peer->handshake->is_trying = true;
     mcax_status_t status = btl_connect(peer, current_candidate(peer));
+    if (status == MCAX_BUSY && select_btl_awaits_result(peer))
+        limit_wire_up(peer);
     if (status == MCAX_BUSY) /* mcax_btl_connected or mcax_btl_failed will follow */
         return;
     if (select_btl_awaits_result(peer))

@@ -5,11 +5,13 @@
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
 #include "core/peer/handshake.h"
+#include "core/peer/heartbeat.h"
 #include "core/peer/send_queue.h"
 #include "core/peer/teardown.h"
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* ---- Connecting ---- */
 
@@ -36,6 +38,7 @@ void peer_become_ready(struct peer *peer)
     if (peer->sendq.ordered) /* messages to a peer that was announced early */
         peer_schedule(peer);
     btl_prepare_fast_path(peer);
+    fallback_warn(peer);
     handshake_end(peer);
     context_count(mcax, COUNT_PEERS, 1);
     progress_need_polling(mcax);
@@ -47,8 +50,8 @@ void peer_become_ready(struct peer *peer)
 
 void peer_on_close(struct peer *peer, uint64_t packets_sent)
 {
+    heartbeat_expect_packets(peer, packets_sent);
     peer->teardown.has_received_close = true;
-    peer->teardown.packets_announced = packets_sent;
     if (peer->state == PEER_READY)
         peer->state = PEER_DRAINING;
     peer_schedule(peer);
@@ -63,6 +66,21 @@ void peer_on_link_down(struct peer *peer)
     peer_schedule(peer);
 }
 
+static MCAX_PRINTF(2, 0) void set_reason(struct peer *peer, const char *format, va_list arguments)
+{
+    free(peer->teardown.reason);
+    if (vasprintf(&peer->teardown.reason, format, arguments) < 0)
+        peer->teardown.reason = NULL;
+}
+
+static MCAX_PRINTF(2, 3) void replace_reason(struct peer *peer, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    set_reason(peer, format, arguments);
+    va_end(arguments);
+}
+
 void peer_fail(struct peer *peer, mcax_status_t status, const char *format, ...)
 {
     peer_schedule(peer);
@@ -72,8 +90,7 @@ void peer_fail(struct peer *peer, mcax_status_t status, const char *format, ...)
     peer->teardown.status = peer->was_ready ? MCAX_PEER_LOST : status;
     va_list arguments;
     va_start(arguments, format);
-    if (vasprintf(&peer->teardown.reason, format, arguments) < 0)
-        peer->teardown.reason = NULL;
+    set_reason(peer, format, arguments);
     va_end(arguments);
 }
 
@@ -125,23 +142,58 @@ void peer_disconnect(struct peer *peer, const char *reason)
 }
 
 /* A CLOSE travels on the link, and so can overtake the last packets. It says how many to wait for. */
-static bool advance_draining(struct peer *peer)
+static bool has_all_packets(const struct peer *peer)
+{
+    return peer_has_closed(peer) && peer->transport.packets_received >= peer->teardown.packets_announced;
+}
+
+/* To CLOSING, because the peer has ended the connection. Only the end of a Unix socket proves a death. */
+static void lose_departed_peer(struct peer *peer)
 {
     const struct teardown *teardown = &peer->teardown;
+    peer->teardown.status = MCAX_PEER_LOST;
+    if (teardown->their_reason)
+        replace_reason(peer, "the peer (%s) was alive, but has dropped the connection. It says: %s",
+                       peer_name(peer).text, teardown->their_reason);
+    else if (peer_has_closed(peer))
+        replace_reason(peer, "the peer (%s) has closed or disconnected", peer_name(peer).text);
+    else if (peer->info.is_local)
+        replace_reason(peer, "the peer's process (%s) has died, or exited without mcax_close", peer_name(peer).text);
+    else
+        replace_reason(peer,
+                       "the connection to the peer (%s) has ended (%s): its process may have died or exited without "
+                       "mcax_close, or the network may have cut the connection",
+                       peer_name(peer).text,
+                       teardown->link_error ? strerrordesc_np(teardown->link_error) : "closed by the other end");
+    lose_peer(peer, !has_all_packets(peer));
+}
+
+static bool advance_draining(struct peer *peer)
+{
     bool may_have_more = teardown_drain(peer);
-    bool has_all = teardown->has_received_close && peer->transport.packets_received >= teardown->packets_announced;
-    if (!has_all && (peer->link || may_have_more) && peer->state == PEER_DRAINING) {
+    if (peer->state != PEER_DRAINING) /* it has failed meanwhile, and is scheduled again */
+        return true;
+    if (!has_all_packets(peer) && (peer->link || may_have_more)) {
         peer_block(peer);
         progress_need_polling(peer->mcax);
         return may_have_more;
     }
-    if (teardown->has_received_close)
-        peer_fail(peer, MCAX_PEER_LOST, "the peer (%s) has closed or disconnected", peer_name(peer).text);
-    else
-        peer_fail(peer, MCAX_PEER_LOST, "the peer's process (%s) has died, or exited without mcax_close%s",
-                  peer_name(peer).text, peer->info.is_local ? "" : ", or the network has cut its connection");
-    lose_peer(peer, !has_all);
+    lose_departed_peer(peer);
     return true;
+}
+
+/* A btl's connection also breaks when the peer ends it or dies, and the btl may see that first. The link knows more. */
+static void advance_failed(struct peer *peer)
+{
+    const bool is_btl_failure = peer->was_ready && peer->transport.has_failed && !peer->teardown.has_sent_reason;
+    if (is_btl_failure)
+        control_receive_last_words(peer);
+    if (is_btl_failure && (peer->teardown.their_reason || has_all_packets(peer) || !peer->link)) {
+        lose_departed_peer(peer);
+        return;
+    }
+    control_send_reason(peer);
+    lose_peer(peer, true);
 }
 
 /* From CLOSING to GONE, as far as is safe now. teardown.h explains the conditions. */
@@ -186,14 +238,14 @@ bool peer_advance(struct deferred *deferred)
     case PEER_DRAINING:
         return advance_draining(peer);
     case PEER_FAILED:
-        lose_peer(peer, true);
+        advance_failed(peer);
         return true;
     case PEER_CLOSING:
     case PEER_ABORTING:
     case PEER_CLOSE_SENT: {
         /* After a CLOSE, the peer would wait for packets that will never come. */
         if (peer->transport.has_failed || peer->teardown.is_cut_off)
-            control_drop_link(peer);
+            control_cut_link(peer);
         bool has_sent = peer_can_send(peer) && sendq_flush(peer);
         advance_teardown(peer);
         return has_sent;

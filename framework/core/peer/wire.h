@@ -161,8 +161,9 @@ enum frame_type {
     FRAME_REVOKE,     /* target to initiator: uint64_t, the remote. FRAME_DETACH answers it */
     FRAME_DETACH,     /* initiator to target: uint64_t, the grant. The initiator no longer touches the region */
     FRAME_EVICT,      /* to a peer that imported GPU memory: struct eviction. FRAME_DETACH answers it */
-    FRAME_HEARTBEAT,  /* empty; only over TCP */
+    FRAME_HEARTBEAT,  /* struct heartbeat; only over TCP */
     FRAME_DORMANCY,   /* initiator to target: empty. Its descriptor holds the words of rma/dormancy.h */
+    FRAME_REASON,     /* an error message: why the sender is about to drop the connection */
 
     /* See data_socket.h. On the link, the frame's argument is the btl's index, and its body a struct socket_notice. */
     FRAME_SOCKET_REQUEST, /* from the side that dialled the link: asks for an offer */
@@ -191,6 +192,11 @@ struct hello {
         char name[MAX_BTL_NAME]; /* cut to fit, and so not always terminated */
         int32_t priority;
     } btls[MAX_BTLS]; /* only the first `btl_count` are sent */
+};
+
+struct heartbeat {
+    uint64_t packets_sent; /* in all, so that the receiver can tell whether packets are overdue */
+    uint64_t is_closing;   /* the sender has lost the receiver, and takes no more packets from it */
 };
 
 struct socket_notice {
