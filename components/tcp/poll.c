@@ -7,27 +7,54 @@ enum { EVENTS_AT_ONCE = 64, ENDPOINTS_AT_ONCE = 16 };
 /* While the latest endpoint keeps delivering, the others are looked at once in so many polls. */
 enum { POLLS_PER_EPOLL = 8 };
 
+/* Leaving the epoll set and entering it again cost about what this many packets gain by it. */
+enum { STREAK_BEFORE_UNWATCHING = 16 };
+
+/* ---- The epoll set ---- */
+
+static bool watch_socket(struct socket *socket, int fd)
+{
+    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.ptr = socket}};
+    socket->is_watched = epoll_ctl(socket->endpoint->module->epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
+    if (!socket->is_watched)
+        mcax_fail_errno("cannot watch a data connection");
+    return socket->is_watched;
+}
+
+static void unwatch_socket(struct socket *socket)
+{
+    if (socket->is_watched)
+        epoll_ctl(socket->endpoint->module->epoll_fd, EPOLL_CTL_DEL, socket->fd, NULL);
+    socket->is_watched = false;
+}
+
 bool poll_add_socket(struct socket *socket, int fd)
 {
-    struct module *module = socket->endpoint->module;
-    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.ptr = socket}};
-    if (epoll_ctl(module->epoll_fd, EPOLL_CTL_ADD, fd, &event) < 0) {
-        mcax_fail_errno("cannot watch a data connection");
+    if (!watch_socket(socket, fd))
         return false;
-    }
     socket->fd = fd;
     socket->can_read = socket->can_write = true;
-    count(module, COUNT_SOCKETS, 1);
+    count(socket->endpoint->module, COUNT_SOCKETS, 1);
     return true;
 }
 
 void poll_remove_socket(struct socket *socket)
 {
-    if (socket->fd < 0)
-        return;
-    epoll_ctl(socket->endpoint->module->epoll_fd, EPOLL_CTL_DEL, socket->fd, NULL);
-    count(socket->endpoint->module, COUNT_SOCKETS, -1);
+    unwatch_socket(socket);
+    count(socket->endpoint->module, COUNT_SOCKETS, -(socket->fd >= 0));
 }
+
+/* epoll reports whatever the socket is ready for as it enters the set, so no edge is lost. */
+void poll_watch_primary(struct endpoint *endpoint)
+{
+    if (endpoint == endpoint->module->latest)
+        endpoint->module->streak = 0;
+    if (!endpoint->primary.is_watched && !endpoint->has_failed &&
+        !watch_socket(&endpoint->primary, endpoint->primary.fd))
+        endpoint_fail(endpoint);
+}
+
+/* ---- Endpoints that have work ---- */
 
 void poll_soon(struct endpoint *endpoint)
 {
@@ -50,6 +77,21 @@ void poll_forget_endpoint(struct endpoint *endpoint)
         endpoint->module->latest = NULL;
 }
 
+static bool read_primary(struct endpoint *endpoint)
+{
+    struct module *module = endpoint->module;
+    if (!input_read(endpoint))
+        return false;
+    if (module->latest && module->latest != endpoint)
+        poll_watch_primary(module->latest);
+    module->latest = endpoint;
+    if (++module->streak == STREAK_BEFORE_UNWATCHING && endpoint->primary.can_write) {
+        unwatch_socket(&endpoint->primary);
+        mcax_btl_need_progress(endpoint->peer); /* a thread that sleeps on the epoll set must arm it again */
+    }
+    return true;
+}
+
 /* Does what the endpoint's sockets are ready for. Returns whether anything happened. */
 static bool poll_endpoint(struct endpoint *endpoint)
 {
@@ -57,7 +99,7 @@ static bool poll_endpoint(struct endpoint *endpoint)
         return false;
     bool has_moved = output_write(endpoint);
     if (input_is_open(endpoint) && (endpoint->primary.can_read || endpoint->send_error))
-        has_moved |= input_read(endpoint);
+        has_moved |= read_primary(endpoint);
     if (endpoint->bulk && !endpoint->has_failed)
         has_moved |= round_start(endpoint->bulk);
 
@@ -67,6 +109,8 @@ static bool poll_endpoint(struct endpoint *endpoint)
         poll_soon(endpoint);
     return has_moved || endpoint->has_failed;
 }
+
+/* ---- Polling ---- */
 
 /* Returns whether epoll may have more events. */
 static bool collect_events(struct module *module)
@@ -106,7 +150,8 @@ static bool is_only_source(const struct endpoint *endpoint)
 
 /*
  * The next packet usually comes from the peer that sent the last. So its primary is read before epoll is asked, which
- * saves that packet a system call.
+ * saves that packet a system call. If it goes on so, the socket leaves the epoll set until the next `arm`, which saves
+ * the kernel's wake-up call for each packet too.
  */
 bool tcp_progress(void *opaque)
 {
@@ -117,7 +162,7 @@ bool tcp_progress(void *opaque)
     bool has_moved = false;
     struct endpoint *latest = module->latest;
     if (latest && input_is_open(latest)) {
-        has_moved = input_read(latest);
+        has_moved = read_primary(latest);
         if (latest->primary.can_read || !input_is_open(latest))
             poll_soon(latest);
         if (!module->ready && (is_only_source(latest) || (has_moved && ++module->polls % POLLS_PER_EPOLL != 0)))
@@ -135,5 +180,7 @@ mcax_status_t tcp_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     (void)wake;
     struct module *module = opaque;
     *fd = module->epoll_fd;
+    if (module->latest)
+        poll_watch_primary(module->latest);
     return module->held || poll_all(module) ? MCAX_BUSY : MCAX_OK;
 }

@@ -106,7 +106,6 @@ bool input_read(struct endpoint *endpoint)
     /* A short read has emptied the socket, so whatever comes later makes a new edge. */
     endpoint->primary.can_read = got == READ_SIZE || endpoint->primary.has_ended;
     input->end += (size_t)got;
-    endpoint->module->latest = endpoint;
     handle_frames(endpoint);
     return true;
 }

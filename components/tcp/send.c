@@ -51,6 +51,7 @@ static size_t settle_write(struct endpoint *endpoint, ssize_t result, size_t wan
         return wanted;
     if (result < 0 && errno == EAGAIN) {
         endpoint->primary.can_write = false;
+        poll_watch_primary(endpoint);
         return 0;
     }
     if (result < 0 && !is_transient(errno))

@@ -56,7 +56,8 @@ struct buffer {
 struct socket {
     int fd; /* -1 until the core has given it. The core closes it */
     bool can_read, can_write;
-    bool has_ended; /* epoll has reported its end or an error, which no further edge will repeat */
+    bool is_watched; /* it is in the epoll set */
+    bool has_ended;  /* epoll has reported its end or an error, which no further edge will repeat */
     struct endpoint *endpoint;
 };
 
@@ -161,6 +162,7 @@ struct module {
     struct endpoint *held;  /* those whose output waits for `flush` */
     size_t held_count;
     struct endpoint *latest; /* NULL, or the one that has last delivered a packet */
+    unsigned streak;         /* of its reads that have found something, since the module was last armed */
     unsigned polls;
 
     struct buffer *spares;
@@ -244,6 +246,8 @@ bool poll_add_socket(struct socket *socket, int fd);
 /* Both do nothing if there is nothing to undo. */
 void poll_remove_socket(struct socket *socket);
 void poll_forget_endpoint(struct endpoint *endpoint);
+/* Puts the endpoint's primary back into the epoll set, if it was left out; see tcp_progress. */
+void poll_watch_primary(struct endpoint *endpoint);
 /* Has the next `progress` look at the endpoint. */
 void poll_soon(struct endpoint *endpoint);
 
