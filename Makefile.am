@@ -73,6 +73,9 @@ include tests/behaviour/Makefile.inc
 if WITH_SMCUDA
 include tests/smcuda/Makefile.inc
 endif
+if WITH_TCP
+include tests/tcp/Makefile.inc
+endif
 include tests/tools/Makefile.inc
 include tests/cluster/Makefile.inc
 include tests/nixl/Makefile.inc

@@ -3,7 +3,7 @@
  * from wire.h, and each is tried on a victim, so a seed that the protocol has left behind makes this program fail.
  */
 #include "link/address.h"
-#include "victim.h"
+#include "tcp_victim.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@ static const char filler[255];
 /* ---- The seed that is being made ---- */
 
 static struct {
-    uint8_t bytes[4096];
+    uint8_t bytes[16384];
     size_t size;
 } seed;
 
@@ -63,25 +63,43 @@ static void save(const char *fuzzer, const char *name)
     seed.size = 0;
 }
 
-static void try_and_save(bool is_packets, const char *name, enum verdict verdict)
+typedef bool take_fn(const struct victim *victim, const uint8_t *data, size_t size);
+
+static void try_and_save(const char *fuzzer, take_fn *take, const char *name, enum verdict verdict)
 {
     struct victim victim;
     victim_open(&victim);
-    const bool is_connected = (is_packets ? victim_take_packets : victim_take_frames)(&victim, seed.bytes, seed.size);
+    const bool is_connected = take(&victim, seed.bytes, seed.size);
     victim_close(&victim);
     if (is_connected != (verdict == KEEPS_PEER))
         fail(name, is_connected ? "was accepted" : "made the victim drop its peer");
-    save(is_packets ? "packets" : "frames", name);
+    save(fuzzer, name);
+}
+
+/* The same packets must have the same effect in each kind of frame of the tcp btl. */
+static void save_streams(const char *name, enum verdict verdict)
+{
+    const __typeof__(seed) packets = seed;
+    if (4 * packets.size > sizeof seed.bytes)
+        fail(name, "is too long");
+    for (unsigned kind = 0; kind < FRAME_KINDS; kind++) {
+        char full_name[64];
+        snprintf(full_name, sizeof full_name, "%s-%u", name, kind);
+        seed.size = stream_of_packets(kind, packets.bytes, packets.size, seed.bytes);
+        try_and_save("stream", victim_take_stream, full_name, verdict);
+    }
+    seed = packets;
 }
 
 static void save_packets(const char *name, enum verdict verdict)
 {
-    try_and_save(true, name, verdict);
+    save_streams(name, verdict);
+    try_and_save("packets", victim_take_packets, name, verdict);
 }
 
 static void save_frames(const char *name, enum verdict verdict)
 {
-    try_and_save(false, name, verdict);
+    try_and_save("frames", victim_take_frames, name, verdict);
 }
 
 /* ---- Packets ---- */

@@ -58,10 +58,10 @@ static mcax_t *open_with_lossy_btl(void)
 {
     static const mcax_btl_ops_t ops = {
         .size = sizeof ops, lossy_connect, lossy_disconnect, lossy_send, lossy_progress, lossy_arm};
-    static const mcax_component_t lossy = {MCAX_BTL_COMPONENT("lossy"), .ops = &ops};
+    static const mcax_component_t lossy = {MCAX_BTL_COMPONENT("lossy"), .priority = 100, .ops = &ops};
     mcax_t *mcax;
     must(mcax_add_component(&lossy));
-    must(mcax_open((const char *[]){"btl=lossy", "verbose=-1", NULL}, &mcax));
+    must(mcax_open((const char *[]){"btl=lossy,tcp", "link_interfaces=lo", "verbose=-1", NULL}, &mcax));
     return mcax;
 }
 

@@ -1,0 +1,61 @@
+/* The btl's parameters take effect. */
+#include "stripes.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+/* Below the ephemeral ports, so that no other socket of these processes has one of them by chance. */
+enum { FIRST_PORT = 21300, PORTS = 200, MAX_FD = 256 };
+
+static bool is_in_range(const struct sockaddr_in *name)
+{
+    return name->sin_family == AF_INET && ntohs(name->sin_port) >= FIRST_PORT &&
+           ntohs(name->sin_port) < FIRST_PORT + PORTS;
+}
+
+static void count_sockets_in_range(struct side *side)
+{
+    open_stripes(side);
+    size_t count = 0;
+    for (int fd = 0; fd < MAX_FD; fd++) {
+        struct sockaddr_in own = {0}, other = {0};
+        count += getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
+                 getpeername(fd, (struct sockaddr *)&other, &(socklen_t){sizeof other}) == 0 &&
+                 (is_in_range(&own) || is_in_range(&other));
+    }
+    EXPECT_EQUAL(1 + DEFAULT_LINKS, count);
+    channel_barrier(side);
+}
+
+/* One side has the most stripes and the largest packets that there can be, and the other the least. */
+static void exchange_with_other_settings(struct side *side)
+{
+    setenv("MCAX_BTL_TCP_LINKS", is_lead(side) ? "16" : "1", 1);
+    open_and_connect(side, is_lead(side) ? "btl_tcp_max_send_size=1m" : "btl_tcp_max_send_size=1k");
+    for (size_t i = 0; i < size_count(); i++)
+        exchange_messages(side, size_at(i));
+    EXPECT_SOON(counter_of(side, "btl_tcp_sockets") == 1 + 16);
+    exchange_messages(side, LARGE);
+    channel_barrier(side);
+}
+
+static void include_and_exclude(struct side *side)
+{
+    (void)side;
+    mcax_t *mcax;
+    const char *settings[] = {"btl=tcp", "btl_tcp_if_include=lo", "btl_tcp_if_exclude=docker0", NULL};
+    EXPECT(mcax_open(settings, &mcax) != MCAX_OK);
+    EXPECT(strstr(mcax_last_error(), "btl_tcp_if_include and btl_tcp_if_exclude are both set"));
+}
+
+const struct test_case settings_cases[] = {
+    {"port_range_confines_the_data", "Every data connection has one end in Open MPI's range of ports.",
+     count_sockets_in_range, count_sockets_in_range, FIRST_ONLY,
+     .settings = {"btl_tcp_port_min_v4=21300", "btl_tcp_port_range_v4=200"}},
+    {"sides_may_differ_in_settings",
+     "Two sides with different numbers of links and packet sizes understand each other.", exchange_with_other_settings,
+     exchange_with_other_settings, BARE},
+    {"include_and_exclude_conflict", "Setting both lists of interfaces is refused by name.", include_and_exclude, NULL,
+     BARE | FIRST_ONLY},
+    {0},
+};
