@@ -13,6 +13,8 @@ mca_sources = \
 	framework/mca/mca.h \
 	framework/mca/number.c \
 	framework/mca/number.h \
+	framework/mca/open_mpi.c \
+	framework/mca/open_mpi.h \
 	framework/mca/param_file.c \
 	framework/mca/param_file.h \
 	framework/mca/plugin.c \

@@ -4,6 +4,7 @@
  */
 #include "mca/error.h"
 #include "mca/internal.h"
+#include "mca/open_mpi.h"
 #include "mca/selection.h"
 
 #include <string.h>
@@ -11,6 +12,9 @@
 
 /* Small enough that the sum of two peers' priorities cannot overflow. */
 enum { MAX_PRIORITY = 1000000 };
+
+/* Each name that translate_selection replaces costs a copy of the list. */
+enum { MAX_TRANSLATED = 4 };
 
 /* The state of one framework during framework_open. */
 struct opening {
@@ -20,6 +24,48 @@ struct opening {
     struct selection selection;
     struct component *components; /* sorted by name, until select_components sorts them by priority */
 };
+
+/* NULL if a component of that very name was found. */
+static const struct counterpart *counterpart_of(const struct opening *opening, const struct component *found,
+                                                struct slice name)
+{
+    for (; found; found = found->next)
+        if (found->framework == opening->framework && slice_is(name, found->instance.info.name))
+            return NULL;
+    return open_mpi_counterpart(opening->framework->name, name);
+}
+
+/*
+ * Replaces Open MPI's names in a list of the components to use, as in `self,vader,tcp`. In a list of those to leave out
+ * such a name only warns, since excluding what nobody named could take away the only way to a peer.
+ */
+static mcax_status_t translate_selection(struct opening *opening, const struct component *found)
+{
+    struct mca *mca = opening->mca;
+    mcax_param_info_t *param = &opening->param->info;
+    struct selection rest = opening->selection;
+    const char *kept = rest.list.start, *translated = "";
+    unsigned replaced = 0;
+    for (struct slice name; replaced < MAX_TRANSLATED && selection_take(&rest, &name);) {
+        const struct counterpart *counterpart = counterpart_of(opening, found, name);
+        if (!counterpart || !counterpart->is_equivalent ||
+            (rest.is_exclusive && !selection_allows(opening->selection, counterpart->ours)))
+            continue;
+        mcax_log(&mca->core, MCAX_LOG_WARNING, "%s, from %s, names Open MPI's %s, which %s; write %s", param->name,
+                 param->source, counterpart->theirs,
+                 rest.is_exclusive ? "leaves out nothing here" : "has another name here", counterpart->ours);
+        replaced++;
+        if (rest.is_exclusive)
+            continue;
+        translated =
+            arena_printf(&mca->arena, "%s%.*s%s", translated, (int)(name.start - kept), kept, counterpart->ours);
+        kept = name.end;
+    }
+    if (!*translated)
+        return MCAX_OK;
+    param->value = arena_printf(&mca->arena, "%s%s", translated, kept);
+    return selection_parse(param->value, &opening->selection);
+}
 
 static mcax_status_t register_selection(struct opening *opening)
 {
@@ -190,6 +236,10 @@ static mcax_status_t check_requests(const struct opening *opening)
             continue;
 
         const char *problem = "there is no such component";
+        const struct counterpart *counterpart = open_mpi_counterpart(opening->framework->name, name);
+        if (counterpart)
+            problem =
+                arena_printf(&opening->mca->arena, "that is Open MPI's, and %s does its job here", counterpart->ours);
         if (component)
             problem = arena_printf(&opening->mca->arena, "%s cannot %s: %s", component->instance.info.file,
                                    component->is_loaded ? "run" : "load", component->instance.info.unused_because);
@@ -232,6 +282,8 @@ mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framew
 {
     struct opening opening = {.mca = mca, .framework = framework};
     mcax_status_t status = register_selection(&opening);
+    if (status == MCAX_OK)
+        status = translate_selection(&opening, *found);
     if (status == MCAX_OK)
         status = start_components(&opening, found);
     if (status == MCAX_OK)

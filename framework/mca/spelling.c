@@ -1,7 +1,9 @@
 /*
  * Reports settings that match no parameter as misspellings, unless they are meant for a component that is not in use.
+ * Those of Open MPI's that have a counterpart are always reported, since their user may rely on them to confine mcax.
  */
 #include "mca/internal.h"
+#include "mca/open_mpi.h"
 #include "mca/text.h"
 
 #include <limits.h>
@@ -76,6 +78,9 @@ static bool is_for_unused_component(struct mca *mca, const struct mca_framework 
 static const char *unknown_setting_message(struct mca *mca, const struct setting *setting)
 {
     const char *source = sources_describe(&mca->sources, setting);
+    const char *advice = open_mpi_advice(setting->name);
+    if (advice)
+        return arena_printf(&mca->arena, "%.200s, from %s, has no effect: %s", setting->name, source, advice);
     unsigned distance;
     const struct param *nearest = nearest_param(mca, setting->name, &distance);
     /* An exact match can only be param_files, whose value is fixed before the files that it names are read. */
@@ -91,13 +96,19 @@ mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *framew
     size_t count = 0;
     const struct setting *setting;
     DL_FOREACH(mca->sources.settings, setting) {
-        if (setting->is_claimed || is_for_unused_component(mca, frameworks, setting->name))
+        if (setting->is_claimed)
             continue;
+        const bool has_advice = open_mpi_advice(setting->name) != NULL;
+        if (!has_advice && is_for_unused_component(mca, frameworks, setting->name)) {
+            mcax_log(&mca->core, MCAX_LOG_INFO, "%.200s, from %s, is for a component that is not in use", setting->name,
+                     sources_describe(&mca->sources, setting));
+            continue;
+        }
         /*
          * Files and the environment are shared by many programs and versions, so they get only a warning. A setting
          * that was passed to this very call is an error.
          */
-        if (setting->precedence == SOURCE_CALLER)
+        if (setting->precedence == SOURCE_CALLER && !(has_advice && open_mpi_has_btl_of(setting->name)))
             return mcax_fail(MCAX_INVALID, "%s", unknown_setting_message(mca, setting));
         if (++count <= MAX_WARNINGS)
             mcax_log(&mca->core, MCAX_LOG_WARNING, "%s", unknown_setting_message(mca, setting));
