@@ -78,6 +78,11 @@ include tests/tcp/Makefile.inc
 endif
 include tests/tools/Makefile.inc
 include tests/cluster/Makefile.inc
+if WITH_SMCUDA
+if WITH_TCP
+include tests/names/Makefile.inc
+endif
+endif
 include tests/nixl/Makefile.inc
 
 # ---- Tests ----

@@ -79,6 +79,8 @@ static mcax_status_t start_serving(mcax_t *mcax)
     status = listen_begin(mcax);
     if (status != MCAX_OK)
         goto close_loop;
+    if (mcax->port != 0)
+        mcax->host_port = locator_text_of_address(&mcax->address);
     mcax->address_text = address_format(&mcax->address);
     status = mcax->address_text ? progress_thread_start(mcax) : mcax_fail_errno("cannot make the context's address");
     if (status != MCAX_OK)
@@ -177,4 +179,9 @@ const char *mcax_address(mcax_t *mcax)
 int mcax_port(mcax_t *mcax)
 {
     return mcax ? mcax->port : 0;
+}
+
+const char *mcax_host_port(mcax_t *mcax)
+{
+    return mcax ? mcax->host_port.text : NULL;
 }

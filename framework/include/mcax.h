@@ -202,6 +202,11 @@ const char *mcax_address(mcax_t *mcax);
 /* The TCP port on which the context listens, as link_port has chosen it, or 0 if it listens on none. */
 int mcax_port(mcax_t *mcax);
 /*
+ * A "HOST:PORT" that leads to the context: that of link_advertise, or else its first IP address. It is "" if the
+ * context listens on no port. Unlike the address, it holds no secret.
+ */
+const char *mcax_host_port(mcax_t *mcax);
+/*
  * One side connects; the other needs no call. A context may connect to itself.
  *
  * Where the parameter `secret_file` gives both sides one secret, `address` may also be "HOST:PORT" or "[IPv6]:PORT".

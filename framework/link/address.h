@@ -37,7 +37,7 @@ struct address {
 };
 
 /*
- * Makes this the only TCP endpoint to dial, since a look-up has just reached the context there. It may be a load
+ * Makes this the only host and port to dial, since a look-up has just reached the context there. It may be a load
  * balancer's, so a dial that reaches another context is worth repeating.
  */
 void address_redirect(struct address *address, const struct host *host, uint16_t port);

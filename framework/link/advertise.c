@@ -1,7 +1,7 @@
 /* Parses link_advertise. */
 #include "link/advertise.h"
 
-#include "link/endpoint.h"
+#include "link/locator.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -11,17 +11,17 @@ static mcax_status_t fail_invalid(const char *text, const char *problem)
     return mcax_fail(MCAX_INVALID, "link_advertise is \"%s\", but %s", text, problem);
 }
 
-/* Parses HOST or HOST:PORT. Without a port, an IPv6 address needs no brackets, and the endpoint's port is 0. */
-static bool parse_item(struct slice item, struct endpoint *endpoint)
+/* Parses HOST or HOST:PORT. Without a port, an IPv6 address needs no brackets, and the locator's port is 0. */
+static bool parse_item(struct slice item, struct locator *locator)
 {
     static const char *const forms[] = {"%.*s", "%.*s:1", "[%.*s]:1"};
     for (size_t i = 0; i < sizeof forms / sizeof *forms && slice_length(item) < 2 * MAX_HOST_NAME; i++) {
         char text[2 * MAX_HOST_NAME + sizeof "[]:1"];
         (void)snprintf(text, sizeof text, forms[i], SLICE_ARGS(item));
-        if (endpoint_parse(text, endpoint) != MCAX_OK || *endpoint->region)
+        if (locator_parse(text, locator) != MCAX_OK || *locator->region)
             continue;
         if (i > 0)
-            endpoint->port = 0;
+            locator->port = 0;
         return true;
     }
     return false;
@@ -34,20 +34,20 @@ mcax_status_t advertise_apply(const char *text, int first_port, struct address *
     size_t count = 0;
     int port = 0;
     for (struct slice item; slice_take_item(&rest, ", \t\n", &item); count++) {
-        struct endpoint endpoint;
-        if (!parse_item(item, &endpoint))
+        struct locator locator;
+        if (!parse_item(item, &locator))
             return fail_invalid(text, "must be HOST or HOST:PORT, such as node1:7000 or [fd00::1]:7000");
-        if (count == MAX_HOSTS || *address->host_name || (count > 0 && endpoint.host.size == 0))
+        if (count == MAX_HOSTS || *address->host_name || (count > 0 && locator.host.size == 0))
             return fail_invalid(text, "may list either one host name, or up to 8 IP addresses");
-        if (endpoint.host.size != 0 && memcmp(endpoint.host.bytes, any_host, sizeof any_host) == 0)
+        if (locator.host.size != 0 && memcmp(locator.host.bytes, any_host, sizeof any_host) == 0)
             return fail_invalid(text, "nobody can dial that; give the address by which peers reach this machine");
-        if (endpoint.port != 0 && port != 0 && endpoint.port != port)
+        if (locator.port != 0 && port != 0 && locator.port != port)
             return fail_invalid(text, "all of its hosts must have the same port");
-        port = endpoint.port != 0 ? endpoint.port : port;
-        address->hosts[count] = endpoint.host;
-        address->host_count = endpoint.host.size != 0 ? (uint8_t)(count + 1) : 0;
-        if (endpoint.host.size == 0)
-            memcpy(address->host_name, endpoint.host_name, sizeof address->host_name);
+        port = locator.port != 0 ? locator.port : port;
+        address->hosts[count] = locator.host;
+        address->host_count = locator.host.size != 0 ? (uint8_t)(count + 1) : 0;
+        if (locator.host.size == 0)
+            memcpy(address->host_name, locator.host_name, sizeof address->host_name);
     }
     if (port == 0)
         return MCAX_OK;

@@ -23,6 +23,9 @@ built_cppflags =
 if WITH_CUDA_TESTS
 built_cppflags += -DWITH_GPU
 endif
+if WITH_TCP
+built_cppflags += -DWITH_TCP
+endif
 if WITH_UCX
 built_cppflags += -DWITH_UCX
 endif

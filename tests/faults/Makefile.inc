@@ -9,6 +9,7 @@ tests_faults_faults_SOURCES = \
 	tests/faults/inject.h \
 	tests/faults/injection.c \
 	tests/faults/limit.c \
+	tests/faults/names.c \
 	tests/faults/scale.c
 tests_faults_faults_CFLAGS = $(cases_cflags) $(built_cppflags) -U_FORTIFY_SOURCE
 tests_faults_faults_LDFLAGS = -no-install -Wl,--export-dynamic

@@ -9,5 +9,5 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct test_case injection_cases[], limit_cases[], scale_cases[];
-const struct test_case *const case_tables[] = {injection_cases, limit_cases, scale_cases, NULL};
+extern const struct test_case injection_cases[], limit_cases[], name_cases[], scale_cases[];
+const struct test_case *const case_tables[] = {injection_cases, limit_cases, name_cases, scale_cases, NULL};

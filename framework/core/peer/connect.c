@@ -93,7 +93,7 @@ mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer,
         return call_refuse(done, fail_null(mcax ? "peer" : "mcax"));
     if (!call_may_use(mcax, thread_self(), done))
         return call_refuse_completion(done);
-    if (endpoint_is_meant(address))
+    if (locator_is_meant(address))
         return lookup_call(mcax, address, false, connect_after_lookup, peer, done);
     struct address parsed;
     mcax_status_t status = address_parse(address, &parsed);

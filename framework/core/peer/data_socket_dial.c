@@ -69,7 +69,7 @@ static bool is_welcome(const struct socket_dial *dial, const struct frame *frame
            is_same_token(frame->body, dial->welcome_token);
 }
 
-/* The link reached the peer at this endpoint. So if another context answers there, a load balancer chose that one. */
+/* The link reached the peer at this target. So if another context answers there, a load balancer chose that one. */
 static bool may_be_balanced(const struct socket_attempt *attempt)
 {
     const struct link *link = attempt->dial->socket->peer->link;

@@ -82,10 +82,10 @@ static MCAX_PRINTF(3, 4) void fail_lookup(struct lookup *lookup, mcax_status_t s
     va_start(arguments, format);
     (void)vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    const struct endpoint *endpoint = &lookup->goal.endpoint;
+    const struct locator *locator = &lookup->goal.locator;
     stop_lookup(lookup);
-    op_fail(lookup->op, status, "%s%s%s: %s", endpoint_text(endpoint).text, *endpoint->region ? "/" : "",
-            endpoint->region, cause);
+    op_fail(lookup->op, status, "%s%s%s: %s", locator_text(locator).text, *locator->region ? "/" : "", locator->region,
+            cause);
 }
 
 static void cancel_lookup(struct op *op)
@@ -148,7 +148,7 @@ static void succeed(struct attempt *attempt, struct key *key)
 {
     struct lookup *lookup = attempt->lookup;
     struct op *op = lookup->op;
-    address_redirect(&key->owner, &attempt->host, lookup->goal.endpoint.port);
+    address_redirect(&key->owner, &attempt->host, lookup->goal.locator.port);
     stop_lookup(lookup);
     const mcax_status_t status = lookup->goal.on_found(op, &lookup->goal, key);
     if (status == MCAX_OK)
@@ -195,7 +195,7 @@ static void end_attempt(struct attempt *attempt, enum setback setback, const cha
 static void send_query(struct attempt *attempt, const struct proof *challenge)
 {
     struct lookup *lookup = attempt->lookup;
-    const char *name = lookup->goal.endpoint.region;
+    const char *name = lookup->goal.locator.region;
     const size_t length = strlen(name), size = offsetof(struct query_frame, name) + length;
     struct query_frame query;
     memcpy(query.name, name, length);
@@ -215,7 +215,7 @@ static void accept_answer(struct attempt *attempt, const struct answer_frame *an
 {
     struct lookup *lookup = attempt->lookup;
     const struct proof expected = answer_proof(&peers_of(lookup->op->mcax)->secret, &attempt->proof, answer, size);
-    const bool is_for_region = *lookup->goal.endpoint.region;
+    const bool is_for_region = *lookup->goal.locator.region;
     struct key key = {0};
     if (!proofs_are_equal(&answer->proof, &expected) || answer->text[size - sizeof *answer - 1] != '\0')
         end_attempt(attempt, SETBACK_NO_PROOF, "no proof", MAX_REASON);
@@ -276,8 +276,7 @@ static mcax_status_t begin_attempt(struct attempt *attempt)
     const struct lookup *lookup = attempt->lookup;
     attempt->has_sent_query = false;
     attempt->link = link_create(progress_loop(lookup->op->mcax));
-    errno =
-        attempt->link ? tcp_dial(&attempt->host, lookup->goal.endpoint.port, false, &attempt->link->socket) : ENOMEM;
+    errno = attempt->link ? tcp_dial(&attempt->host, lookup->goal.locator.port, false, &attempt->link->socket) : ENOMEM;
     if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot connect");
     if (errno != 0) {
@@ -316,10 +315,19 @@ static void dial_hosts(struct lookup *lookup, const struct host *hosts, size_t c
     begin_round(lookup);
 }
 
+/* Debian gives a machine's own name the address 127.0.1.1, whereas a context listens on 127.0.0.1. */
+static void dial_resolved(struct lookup *lookup, struct resolution resolution)
+{
+    static const struct host own_name = {4, {127, 0, 1, 1}};
+    if (memcmp(resolution.hosts, &own_name, sizeof own_name) == 0 && resolution.host_count < MAX_HOSTS)
+        resolution.hosts[resolution.host_count++] = LOOPBACK_HOST;
+    dial_hosts(lookup, resolution.hosts, resolution.host_count);
+}
+
 static void on_resolved(void *arg, const struct resolution *resolution)
 {
     if (resolution->status == MCAX_OK)
-        dial_hosts(arg, resolution->hosts, resolution->host_count);
+        dial_resolved(arg, *resolution);
     else
         fail_lookup(arg, resolution->status, "cannot resolve the host name: %s%s", resolution->error,
                     resolution->status == MCAX_UNREACHABLE ? "; check its spelling, or give an IP address" : "");
@@ -331,7 +339,7 @@ static void begin_lookup(struct op *op, const struct lookup_goal *goal)
     mcax_t *mcax = op->mcax;
     struct lookup *lookup = op->owned = malloc(sizeof *lookup);
     if (!lookup) {
-        op_fail(op, MCAX_NO_RESOURCE, "no memory is left to look up %s", endpoint_text(&goal->endpoint).text);
+        op_fail(op, MCAX_NO_RESOURCE, "no memory is left to look up %s", locator_text(&goal->locator).text);
         return;
     }
     *lookup = (struct lookup){.op = op,
@@ -341,12 +349,12 @@ static void begin_lookup(struct op *op, const struct lookup_goal *goal)
                               .retry = {.fire = begin_round, .arg = lookup}};
     op_enqueue(&peers_of(mcax)->lookups, op);
     timer_set(progress_loop(mcax), &lookup->deadline, goal->deadline - clock_now());
-    if (goal->endpoint.host.size != 0) {
-        dial_hosts(lookup, &goal->endpoint.host, 1);
+    if (goal->locator.host.size != 0) {
+        dial_hosts(lookup, &goal->locator.host, 1);
         return;
     }
     const mcax_status_t status =
-        resolver_start(&peers_of(mcax)->resolver, progress_loop(mcax), goal->endpoint.host_name, &lookup->request);
+        resolver_start(&peers_of(mcax)->resolver, progress_loop(mcax), goal->locator.host_name, &lookup->request);
     if (status != MCAX_OK)
         fail_lookup(lookup, status, "%s", mcax_last_error());
 }
@@ -360,14 +368,14 @@ bool lookup_repeat(struct op *op, const struct lookup_goal *goal)
     return sibling != NULL;
 }
 
-static mcax_status_t check_goal(const mcax_t *mcax, const struct endpoint *endpoint, bool is_for_region)
+static mcax_status_t check_goal(const mcax_t *mcax, const struct locator *locator, bool is_for_region)
 {
-    const struct endpoint_text text = endpoint_text(endpoint);
-    if (is_for_region && !*endpoint->region)
+    const struct locator_text text = locator_text(locator);
+    if (is_for_region && !*locator->region)
         return mcax_fail(MCAX_INVALID, "%s names a peer; to attach one of its regions, write %s/NAME", text.text,
                          text.text);
-    if (!is_for_region && *endpoint->region)
-        return mcax_fail(MCAX_INVALID, "%s/%s names a region; attach it, or connect to %s", text.text, endpoint->region,
+    if (!is_for_region && *locator->region)
+        return mcax_fail(MCAX_INVALID, "%s/%s names a region; attach it, or connect to %s", text.text, locator->region,
                          text.text);
     if (!*mcax->config.secret_file)
         return mcax_fail(MCAX_INVALID,
@@ -383,9 +391,9 @@ mcax_status_t lookup_call(mcax_t *mcax, const char *text, bool is_for_region, lo
     struct lookup_goal goal = {.on_found = on_found, .result = result};
     if (__builtin_add_overflow(clock_now(), mcax->config.connect_timeout, &goal.deadline))
         goal.deadline = INT64_MAX;
-    mcax_status_t status = endpoint_parse(text, &goal.endpoint);
+    mcax_status_t status = locator_parse(text, &goal.locator);
     if (status == MCAX_OK)
-        status = check_goal(mcax, &goal.endpoint, is_for_region);
+        status = check_goal(mcax, &goal.locator, is_for_region);
     if (status != MCAX_OK)
         return call_refuse(done, status);
 

@@ -7,7 +7,7 @@
 #define CORE_PEER_LOOKUP_H
 
 #include "core/peer/peer.h"
-#include "link/endpoint.h"
+#include "link/locator.h"
 
 struct lookup_goal;
 
@@ -18,7 +18,7 @@ struct lookup_goal;
 typedef mcax_status_t lookup_found_fn(struct op *op, const struct lookup_goal *goal, const struct key *key);
 
 struct lookup_goal {
-    struct endpoint endpoint;
+    struct locator locator;
     lookup_found_fn *on_found;
     void *result;     /* the application's output, for `on_found` */
     int64_t deadline; /* connect_timeout after the call */
@@ -29,7 +29,7 @@ mcax_status_t lookups_open(mcax_t *mcax);
 /* For closing the context. */
 void lookups_cancel_all(mcax_t *mcax);
 
-/* The rest of mcax_connect or mcax_attach, for text that endpoint_is_meant accepts. Call it without the lock. */
+/* The rest of mcax_connect or mcax_attach, for text that locator_is_meant accepts. Call it without the lock. */
 mcax_status_t lookup_call(mcax_t *mcax, const char *text, bool is_for_region, lookup_found_fn *on_found, void *result,
                           mcax_completion_t *done);
 /* Looks the goal up once more, in a sibling of `op`. Returns false if its time is up, or when out of memory. */

@@ -18,7 +18,7 @@
 #define CORE_PEER_LOOKUP_WIRE_H
 
 #include "core/peer/wire.h"
-#include "link/endpoint.h"
+#include "link/locator.h"
 #include "link/secret.h"
 
 struct query_frame {

@@ -297,7 +297,7 @@ mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote,
     *remote = NULL;
     if (!call_may_use(mcax, thread_self(), done))
         return call_refuse_completion(done);
-    if (endpoint_is_meant(key))
+    if (locator_is_meant(key))
         return lookup_call(mcax, key, true, attach_after_lookup, remote, done);
     struct key parsed;
     mcax_status_t status = key_parse(key, &parsed);
@@ -317,7 +317,7 @@ mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **r
     if (!mcax || !remote)
         return fail_null(mcax ? "remote" : "mcax");
     *remote = NULL;
-    if (endpoint_is_meant(key))
+    if (locator_is_meant(key))
         return mcax_fail(MCAX_INVALID,
                          "mcax_attach_later needs a key, since a name does not tell the region's size and "
                          "rights; pass HOST:PORT/NAME to mcax_attach, with a completion if it must not "

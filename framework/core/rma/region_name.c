@@ -1,7 +1,7 @@
 /* mcax_region_name, and the hash table of names. */
 #include "core/rma/region_name.h"
 
-#include "link/endpoint.h"
+#include "link/locator.h"
 
 #include <stdlib.h>
 

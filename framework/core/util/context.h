@@ -8,7 +8,7 @@
 #define CORE_UTIL_CONTEXT_H
 
 #include "core/util/biased_lock.h"
-#include "link/address.h"
+#include "link/locator.h"
 #include "mca/mca.h"
 
 /* The core's parameters. config.c has their defaults and meanings. */
@@ -58,6 +58,7 @@ struct mcax {
     char *address_text;
     int port; /* the TCP port that links come to, or 0 */
     pid_t pid;
+    struct locator_text host_port;
 
     /* The folders' parts, which start as zeroes. */
     _Alignas(CACHE_LINE) char progress[1024];

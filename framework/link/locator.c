@@ -1,5 +1,7 @@
 /* The syntax of HOST:PORT and HOST:PORT/NAME. */
-#include "link/endpoint.h"
+#include "link/locator.h"
+
+#include "link/tcp.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -21,7 +23,7 @@ static bool holds_secret(const char *text)
     return false;
 }
 
-bool endpoint_is_meant(const char *text)
+bool locator_is_meant(const char *text)
 {
     return text && strchr(text, ':') && !holds_secret(text);
 }
@@ -57,21 +59,21 @@ static const char *parse_port(struct slice text, uint16_t *port)
                                                                      : "has a port that is no number from 1 to 65535";
 }
 
-static const char *parse_host(struct slice text, bool has_brackets, struct endpoint *endpoint)
+static const char *parse_host(struct slice text, bool has_brackets, struct locator *locator)
 {
     text = slice_trim(text);
     if (slice_is_empty(text))
         return "has no host";
     if (slice_length(text) > MAX_HOST_NAME)
         return "has a host name that is too long";
-    char *name = endpoint->host_name;
+    char *name = locator->host_name;
     for (size_t i = 0; i < slice_length(text); i++)
         name[i] = text_lower(text.start[i]);
 
-    if (inet_pton(AF_INET, name, endpoint->host.bytes) == 1)
-        endpoint->host.size = sizeof(struct in_addr);
-    else if (has_brackets && inet_pton(AF_INET6, name, endpoint->host.bytes) == 1)
-        endpoint->host.size = sizeof(struct in6_addr);
+    if (inet_pton(AF_INET, name, locator->host.bytes) == 1)
+        locator->host.size = sizeof(struct in_addr);
+    else if (has_brackets && inet_pton(AF_INET6, name, locator->host.bytes) == 1)
+        locator->host.size = sizeof(struct in6_addr);
     else if (has_brackets)
         return strchr(name, '%') ? "has a link-local IPv6 address, on which mcax does not listen"
                                  : "has no IPv6 address between its brackets";
@@ -82,20 +84,20 @@ static const char *parse_host(struct slice text, bool has_brackets, struct endpo
     return NULL;
 }
 
-static const char *parse_host_and_port(struct slice text, struct endpoint *endpoint)
+static const char *parse_host_and_port(struct slice text, struct locator *locator)
 {
     const bool has_brackets = slice_take(&text, "[");
     const char *host_end = memrchr(text.start, has_brackets ? ']' : ':', slice_length(text));
     if (!host_end)
         return has_brackets ? "has no closing bracket" : "has no port";
     struct slice port = {host_end + has_brackets, text.end};
-    const char *problem = parse_host((struct slice){text.start, host_end}, has_brackets, endpoint);
-    return problem ? problem : slice_take(&port, ":") ? parse_port(port, &endpoint->port) : "has no port";
+    const char *problem = parse_host((struct slice){text.start, host_end}, has_brackets, locator);
+    return problem ? problem : slice_take(&port, ":") ? parse_port(port, &locator->port) : "has no port";
 }
 
-mcax_status_t endpoint_parse(const char *text, struct endpoint *endpoint)
+mcax_status_t locator_parse(const char *text, struct locator *locator)
 {
-    *endpoint = (struct endpoint){0};
+    *locator = (struct locator){0};
     struct slice rest = slice_of(text);
     slice_take(&rest, BYTE_ORDER_MARK);
     const struct slice whole = rest = slice_trim(rest);
@@ -105,19 +107,28 @@ mcax_status_t endpoint_parse(const char *text, struct endpoint *endpoint)
     const bool has_scheme = slash && slash > rest.start && slash[-1] == ':' && slash[1] == '/';
     const char *problem = has_scheme
                               ? "begins with a scheme other than tcp://"
-                              : parse_host_and_port((struct slice){rest.start, slash ? slash : rest.end}, endpoint);
+                              : parse_host_and_port((struct slice){rest.start, slash ? slash : rest.end}, locator);
     if (problem)
         return mcax_fail(MCAX_INVALID, "\"%.*s\" %s; write HOST:PORT for a peer, or HOST:PORT/NAME for a region",
                          slice_length(whole) < MAX_QUOTED ? (int)slice_length(whole) : MAX_QUOTED, whole.start,
                          problem);
-    return slash && slash + 1 < rest.end ? region_name_parse((struct slice){slash + 1, rest.end}, endpoint->region)
+    return slash && slash + 1 < rest.end ? region_name_parse((struct slice){slash + 1, rest.end}, locator->region)
                                          : MCAX_OK;
 }
 
-struct endpoint_text endpoint_text(const struct endpoint *endpoint)
+struct locator_text locator_text(const struct locator *locator)
 {
-    struct endpoint_text made;
-    (void)snprintf(made.text, sizeof made.text, strchr(endpoint->host_name, ':') ? "[%s]:%u" : "%s:%u",
-                   endpoint->host_name, endpoint->port);
+    struct locator_text made;
+    (void)snprintf(made.text, sizeof made.text, strchr(locator->host_name, ':') ? "[%s]:%u" : "%s:%u",
+                   locator->host_name, locator->port);
     return made;
+}
+
+struct locator_text locator_text_of_address(const struct address *address)
+{
+    const struct host_text first = host_text(address->host_count > 0 ? address->hosts : &LOOPBACK_HOST);
+    struct locator locator = {.port = address->port};
+    (void)snprintf(locator.host_name, sizeof locator.host_name, "%s",
+                   *address->host_name ? address->host_name : first.text);
+    return locator_text(&locator);
 }
