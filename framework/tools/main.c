@@ -14,8 +14,8 @@ static const struct command {
     const char *summary;
 } commands[] = {
     {"info", info_main, "List the components, parameters and counters"},
-    {"serve", serve_main, "Print a key to a file, and serve the file"},
-    {"fetch", fetch_main, "Read such a key from standard input, and copy the file"},
+    {"serve", serve_main, "Print a key to a file, or give it a name, and serve the file"},
+    {"fetch", fetch_main, "Copy that file, by its name or with its key from standard input"},
     {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
     {"verify", verify_main, "Check each promise of the library on the selected transport"},
     {"nixl", nixl_main, "Run a program that uses NIXL, such as vLLM, SGLang or Ray, on mcax"},

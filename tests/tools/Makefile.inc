@@ -7,11 +7,13 @@ tests_tools_test_tools_SOURCES = \
 	tests/tools/examples.c \
 	tests/tools/fetch_failures.c \
 	tests/tools/main.c \
+	tests/tools/names.c \
+	tests/tools/open_mpi_files.c \
 	tests/tools/serve.c \
 	tests/tools/shell.c \
 	tests/tools/shell.h \
 	tests/tools/transfer.c
-tests_tools_test_tools_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework $(CHECK_CFLAGS)
+tests_tools_test_tools_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework $(CHECK_CFLAGS) $(built_cppflags)
 tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
 
 # A second build of the command whose transfers lose bytes (see lossy.c), to show that the benchmark detects that.

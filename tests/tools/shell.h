@@ -66,6 +66,8 @@ void add_command_tests(Suite *suite);
 void add_transfer_tests(Suite *suite);
 void add_serve_tests(Suite *suite);
 void add_fetch_failure_tests(Suite *suite);
+void add_name_tests(Suite *suite);
+void add_open_mpi_file_tests(Suite *suite);
 void add_bench_tests(Suite *suite);
 void add_example_tests(Suite *suite);
 

@@ -1,4 +1,4 @@
-/* mcax fetch: reads a key from standard input, and copies the file that `mcax serve` has registered under that key. */
+/* mcax fetch: copies the file that `mcax serve` has registered under a key, from standard input, or under a name. */
 #include "../tool.h"
 #include "fetch.h"
 
@@ -9,18 +9,22 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10 };
+enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10, SECOND_CALL_MS = 4000 };
 
 static const char help[] =
-    "Usage: mcax fetch [--gpu] OUTPUT\n"
+    "Usage: mcax fetch [--gpu] [HOST:PORT/NAME] OUTPUT\n"
     "Read a key from standard input, and copy the file from 'mcax serve' to OUTPUT.\n"
+    "HOST:PORT/NAME takes the key's place for 'mcax serve --name NAME' with the same secret_file.\n"
     "OUTPUT appears only when the copy is complete; until then an existing OUTPUT is left as it is.\n"
     "A device, a pipe, or - for standard output, is written in place.\n\n"
     "  --gpu  Fetch into GPU memory, and write OUTPUT from there\n\n"
-    "Example:\n"
-    "  mcax serve FILE | mcax fetch COPY";
+    "Examples:\n"
+    "  mcax serve FILE | mcax fetch COPY\n"
+    "  mcax fetch --mca secret_file secret node1:7000/weights COPY";
 
 struct fetch {
+    const char *source; /* the name on the command line, or else `input` */
+    char input[KEY_INPUT_LIMIT];
     struct output output;
     mcax_t *mcax;
     mcax_remote_t *remote;
@@ -83,11 +87,14 @@ static int report_server_failure(const char *cause)
 
 static int attach_to_server(struct fetch *fetch, struct file_state *file)
 {
-    char key[KEY_INPUT_LIMIT];
-    if (read_key(key) != TOOL_OK)
+    if (!fetch->source && read_key(fetch->input) != TOOL_OK)
         return TOOL_FAILED;
+    const bool is_named = fetch->source || (strchr(fetch->input, ':') && strchr(fetch->input, '/'));
+    fetch->source = fetch->source ? fetch->source : fetch->input;
 
-    mcax_status_t status = mcax_attach(fetch->mcax, key, &fetch->remote, NULL);
+    mcax_status_t status = mcax_attach(fetch->mcax, fetch->source, &fetch->remote, NULL);
+    if (status != MCAX_OK && is_named)
+        return tool_fail("%s", mcax_last_error());
     if (status == MCAX_INVALID)
         return tool_fail("standard input does not hold a whole key from 'mcax serve': %s", mcax_last_error());
     if (status != MCAX_OK)
@@ -105,7 +112,23 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
     return file->changed ? report_file_changed() : TOOL_OK;
 }
 
-static int copy_file(const struct fetch *fetch, uint64_t size)
+/*
+ * A file that shrinks under a socket call costs the connection, but the server lives on. So this connects again to ask.
+ * Whatever it leaves unfinished ends with the context.
+ */
+static bool says_changed_on_second_call(struct fetch *fetch)
+{
+    mcax_completion_t *done;
+    struct file_state file;
+    if (mcax_completion_create(fetch->mcax, &done) != MCAX_OK ||
+        mcax_attach(fetch->mcax, fetch->source, &fetch->remote, done) != MCAX_OK ||
+        mcax_wait(done, SECOND_CALL_MS) != MCAX_OK)
+        return false;
+    fetch->server = mcax_remote_owner(fetch->remote);
+    return ask_state(fetch, SECOND_CALL_MS, &file) == MCAX_OK && file.changed;
+}
+
+static int copy_file(struct fetch *fetch, uint64_t size)
 {
     struct copy_failure failure;
     bool is_copied = copy_region(fetch->mcax, fetch->remote, size, fetch->gpu_buffer, &fetch->output, &failure);
@@ -115,11 +138,11 @@ static int copy_file(const struct fetch *fetch, uint64_t size)
     /* Ask for the file's state after a failed get too: the real cause may be that the file shrank. */
     struct file_state file;
     mcax_status_t status = ask_state(fetch, MCAX_FOREVER, &file);
-    if (status == MCAX_OK && file.changed)
+    if (status != MCAX_OK && is_copied)
+        snprintf(failure.transfer_error, sizeof failure.transfer_error, "%s", mcax_last_error());
+    if (status == MCAX_OK ? file.changed : status == MCAX_PEER_LOST && says_changed_on_second_call(fetch))
         return report_file_changed();
-    if (!is_copied)
-        return report_server_failure(failure.transfer_error);
-    return status == MCAX_OK ? TOOL_OK : report_server_failure(mcax_last_error());
+    return status == MCAX_OK && is_copied ? TOOL_OK : report_server_failure(failure.transfer_error);
 }
 
 static int fetch_file(struct fetch *fetch)
@@ -152,8 +175,12 @@ int fetch_main(int argc, char **argv, const char *const *settings)
             return tool_help_or_bad_option(option, help);
         fetch.is_gpu = true;
     }
+    /* A key is not taken here, since other users could read it from the command line. */
+    if (argc - optind == 2 && strchr(argv[optind], ':'))
+        fetch.source = argv[optind++];
     if (argc - optind != 1)
-        return tool_bad_usage("name one OUTPUT; the key comes from standard input");
+        return tool_bad_usage(
+            "name one OUTPUT; the key comes from standard input, or HOST:PORT/NAME comes before OUTPUT");
 
     /* Report a closed pipe or the limit on file size as a failed write, instead of dying by the signal. */
     signal(SIGPIPE, SIG_IGN);

@@ -10,17 +10,21 @@
 #include <sys/param.h>
 #include <utlist.h>
 
-enum { CHECK_INTERVAL_MS = 100, LAST_ANSWER_MS = 1000, LOAD_SIZE = 16 << 20 };
+enum { CHECK_INTERVAL_MS = 100, LAST_ANSWER_MS = 1000, RETURN_SECONDS = 5, LOAD_SIZE = 16 << 20 };
 
-static const char help[] = "Usage: mcax serve [--gpu] [--keep] FILE\n"
-                           "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
-                           "Whoever has the key can read the file.\n\n"
-                           "  --gpu   Load the file into GPU memory, and serve it from there\n"
-                           "  --keep  Serve any number of fetches, until interrupted\n\n"
-                           "Examples:\n"
-                           "  mcax serve FILE | mcax fetch COPY\n"
-                           "  mcax serve --keep FILE > key &\n"
-                           "  mcax fetch COPY < key";
+static const char help[] =
+    "Usage: mcax serve [--gpu] [--keep] [--name NAME] FILE\n"
+    "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
+    "Whoever has the key can read the file.\n\n"
+    "  --gpu        Load the file into GPU memory, and serve it from there\n"
+    "  --keep       Serve any number of fetches, until interrupted\n"
+    "  --name NAME  Print HOST:PORT/NAME instead of a key. Whoever has the same secret_file can\n"
+    "               fetch that; the parameter link_port chooses the port\n\n"
+    "Examples:\n"
+    "  mcax serve FILE | mcax fetch COPY\n"
+    "  mcax serve --keep FILE > key &\n"
+    "  mcax fetch COPY < key\n"
+    "  mcax serve --mca secret_file secret --mca link_port 7000 --name weights FILE";
 
 struct running_fetch {
     mcax_peer_t peer;
@@ -30,6 +34,7 @@ struct running_fetch {
 /* Callbacks run only inside mcax_progress, so only the main thread uses this struct. */
 struct server {
     bool keep, is_gpu;
+    const char *name; /* of the region, or NULL */
     struct source source;
     struct reader reader;
     mcax_t *mcax;
@@ -38,6 +43,7 @@ struct server {
     mcax_completion_t *answers;
     struct running_fetch *running;
     bool one_has_finished, saw_change, out_of_memory;
+    double awaits_return_until; /* see on_peer_lost */
 };
 
 static volatile sig_atomic_t interrupted;
@@ -107,10 +113,18 @@ static void on_message(void *arg, const mcax_message_t *message, const void *dat
     }
 }
 
+/*
+ * If the file has shrunk, a socket call that sends from it fails with EFAULT instead of raising SIGBUS, and the btl
+ * drops the connection. That fetch then connects again to ask for the file's state, so the server must still be there.
+ */
 static void on_peer_lost(void *arg, mcax_peer_t peer)
 {
-    if (end_fetch(arg, peer))
-        tool_say("a fetch ended before it had finished");
+    struct server *server = arg;
+    if (!end_fetch(server, peer))
+        return;
+    tool_say("a fetch ended before it had finished");
+    if (source_has_changed(&server->source))
+        server->awaits_return_until = tool_now() + RETURN_SECONDS;
 }
 
 /* Copies the file into new GPU memory, which the driver reclaims when the context releases the GPU. */
@@ -145,6 +159,8 @@ static mcax_status_t register_source(struct server *server, mcax_region_t **regi
         status = load_into_gpu(server, &memory);
     if (status == MCAX_OK)
         status = mcax_register(server->mcax, memory, source->memory_size, MCAX_READ, region);
+    if (status == MCAX_OK && server->name)
+        status = mcax_region_name(*region, server->name);
     return status;
 }
 
@@ -158,7 +174,8 @@ static int answer_fetches(struct server *server)
                              server->source.name);
         if (reader_left_key_unread(&server->reader))
             return tool_fail("the program that was to receive the key closed the pipe without reading it");
-        if (!server->keep && !server->running && reader_has_given_up(&server->reader))
+        if (!server->keep && !server->running && tool_now() > server->awaits_return_until &&
+            reader_has_given_up(&server->reader))
             return tool_fail("the program that received the key has closed the pipe, and no fetch has finished; "
                              "to fetch later, send the key to a file or use --keep");
 
@@ -169,12 +186,36 @@ static int answer_fetches(struct server *server)
     return TOOL_OK;
 }
 
+/* Prints HOST:PORT/NAME in the key's place, so that no secret gets into a log. */
+static int announce_name(struct server *server)
+{
+    char *text;
+    if (asprintf(&text, "%s/%s", mcax_host_port(server->mcax), server->name) < 0)
+        return tool_fail("out of memory");
+    const int result = reader_write_key(&server->reader, text);
+    free(text);
+    return result;
+}
+
+static int check_reachable_by_name(mcax_t *mcax)
+{
+    const char *secret_file = "";
+    mcax_get_param(mcax, "secret_file", &secret_file);
+    if (!*secret_file)
+        return tool_fail("--name needs a secret that the fetch shares; add '--mca secret_file FILE' on both sides");
+    if (mcax_port(mcax) == 0)
+        return tool_fail("--name needs a TCP port, and this process listens on none; set link_port");
+    return TOOL_OK;
+}
+
 static int serve_source(struct server *server)
 {
     mcax_region_t *region;
+    if (server->name && check_reachable_by_name(server->mcax) != TOOL_OK)
+        return TOOL_FAILED;
     if (register_source(server, &region) != MCAX_OK)
         return tool_fail("%s", mcax_last_error());
-    if (reader_write_key(&server->reader, mcax_region_key(region)) != TOOL_OK)
+    if ((server->name ? announce_name(server) : reader_write_key(&server->reader, mcax_region_key(region))) != TOOL_OK)
         return TOOL_FAILED;
 
     int result = answer_fetches(server);
@@ -187,14 +228,20 @@ static int serve_source(struct server *server)
 
 int serve_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {
-        {"gpu", no_argument, NULL, 'g'}, {"keep", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option options[] = {{"gpu", no_argument, NULL, 'g'},
+                                            {"keep", no_argument, NULL, 'k'},
+                                            {"name", required_argument, NULL, 'n'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     struct server server = {0};
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
-        if (option != 'k' && option != 'g')
+        if (option == 'n')
+            server.name = optarg;
+        else if (option == 'k' || option == 'g')
+            *(option == 'k' ? &server.keep : &server.is_gpu) = true;
+        else
             return tool_help_or_bad_option(option, help);
-        *(option == 'k' ? &server.keep : &server.is_gpu) = true;
     }
     if (argc - optind != 1)
         return tool_bad_usage("name one FILE to serve");
