@@ -79,7 +79,8 @@ FUNCTION(open)
                                 .region_buffers = PyDict_New(),
                                 .add_event = Py_NewRef(add_event)};
     PyObject *result = context->region_buffers && open_with(context, settings)
-                           ? Py_BuildValue("Os", capsule, mcax_address(context->mcax))
+                           ? Py_BuildValue("Osis", capsule, mcax_address(context->mcax), mcax_port(context->mcax),
+                                           mcax_host_port(context->mcax))
                            : NULL;
     if (context->mcax) {
         context->next_open = open_contexts;

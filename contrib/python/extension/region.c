@@ -75,6 +75,17 @@ FUNCTION(region_key)
                                                             : NULL;
 }
 
+/* The name may be None. */
+FUNCTION(region_name)
+{
+    struct region *region;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "O&z", as_region, &region, &name))
+        return NULL;
+    mcax_status_t status = mcax_region_name(region->region, name);
+    return status == MCAX_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
 /* mcax_deregister frees the region, so it raises BusyError while another thread is in a call with it. */
 FUNCTION(deregister)
 {
@@ -137,5 +148,11 @@ FUNCTION(wait_signal)
 }
 
 PyMethodDef region_functions[] = {
-    EXPORT(register), EXPORT(region_key), EXPORT(deregister), EXPORT(revoke), EXPORT(wait_signal), {0},
+    EXPORT(register),
+    EXPORT(region_key),
+    EXPORT(region_name),
+    EXPORT(deregister),
+    EXPORT(revoke),
+    EXPORT(wait_signal),
+    {0},
 };

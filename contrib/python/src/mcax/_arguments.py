@@ -1,4 +1,4 @@
-"""Checks integer arguments where they enter the package, and turns them into plain ints.
+"""Checks arguments where they enter the package, and turns them into plain ints and strs.
 
 NumPy's and PyTorch's integers must go no further: arithmetic on them wraps around, or gives floats.
 """
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from ._errors import InvalidError
 
 if TYPE_CHECKING:
-    from ._types import Peer
+    from ._types import Peer, Text
 
 _LIMIT = 1 << 64
 _PEER_REMEDY = "; pass a peer's id, which is the result of ctx.connect(address), a message's source or remote.owner"
@@ -48,6 +48,16 @@ def as_mask(value: SupportsIndex) -> int:
     if not -_LIMIT <= number < _LIMIT:
         raise InvalidError(f"`mask` is {number:#x}, but a tag has only 64 bits")
     return number % _LIMIT
+
+
+def as_str(value: "Text", argument: str) -> str:
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = str(value, "utf-8", "replace")
+    if not isinstance(value, str):
+        raise TypeError(f"`{argument}` must be str or bytes, not {type(value).__name__}")
+    if "\0" in value:
+        raise InvalidError(f"`{argument}` has a zero byte; pass only as much of a buffer as the message filled")
+    return value
 
 
 def counted(number: int, noun: str) -> str:

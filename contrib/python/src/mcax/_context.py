@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, cast
 
 from . import _core, _objects, _state_dict
-from ._arguments import as_mask, as_peer, as_unsigned
+from ._arguments import as_mask, as_peer, as_str, as_unsigned
 from ._buffers import buffer_ref
 from ._callbacks import Callbacks
 from ._errors import InvalidError, TimedOutError
@@ -21,7 +21,7 @@ from ._queue import TransferQueue
 from ._ranges import READ, WRITE, Ranges
 from ._region import Region
 from ._remote import Remote
-from ._transfer import ENVELOPE, Transfer, as_str, read_envelope
+from ._transfer import ENVELOPE, Transfer, read_envelope
 from ._types import ANY_PEER, EXACT_TAG, Buffer, Buffers, Component, Message, Parameter, Peer, ReceivedObject, Text
 from ._waiting import SLICE_MS, check_timeout, countdown, is_interrupt_or_exit, wait_for
 
@@ -52,13 +52,17 @@ class Context:
 
     address: str
     """What a peer passes to connect. It contains a secret, so treat it as a password."""
+    port: int
+    """The TCP port on which it listens, as the parameter link_port has chosen it, or 0 if there is none."""
+    host_port: str
+    """A "HOST:PORT" that leads to it, or "". It holds no secret, and serves only peers that share secret_file."""
 
     def __init__(self, settings: Mapping[str, object] | None = None, *, follow_streams: bool = True) -> None:
         self._follows_streams = follow_streams
         self._callbacks, self._inbox = Callbacks(), Inbox()
         self._unanswered_objects: deque[tuple[float, int]] = deque()  # when to discard a late reply, and its tag
         encoded = [_setting(*item) for item in (settings or {}).items()]
-        handle, self.address = _core.open(encoded, self._callbacks.events.append)
+        handle, self.address, self.port, self.host_port = _core.open(encoded, self._callbacks.events.append)
         self._open_handle: object | None = handle
         self._finalizer = weakref.finalize(self, _core.shutdown, handle, _core.EXIT_TIMEOUT_MS)
         self._finalizer.atexit = False  # the extension closes it later, once every atexit handler has run
@@ -135,8 +139,11 @@ class Context:
     def connect(self, address: Text, *, timeout: float | None = None) -> Peer:
         """Connects to the context that has this `address`, which may be this one, and returns its peer id.
 
+        Where the parameter secret_file gives both sides one secret, `address` may also be "HOST:PORT".
+
         Only one side connects. The other learns the id from the `source` of the first message. Raises InvalidError for
-        a malformed address, UnreachableError if no transport can connect, or TimedOutError.
+        a malformed address, UnreachableError if no transport can connect, DeniedError if the secrets differ, or
+        TimedOutError.
         """
         return Peer(self._new_transfer(timeout).connect(address)._wait_or_cancel(timeout)[0])
 
@@ -352,13 +359,19 @@ class Context:
         return _core.alloc(self._handle, as_unsigned(size, "size"))
 
     def register(
-        self, buffer: Buffers, *, writable: bool = False, readable: bool = True, follow_streams: bool | None = None
+        self,
+        buffer: Buffers,
+        *,
+        writable: bool = False,
+        readable: bool = True,
+        name: Text | None = None,
+        follow_streams: bool | None = None,
     ) -> Region:
         """Lets any peer that has the returned region's key read `buffer`, and with `writable` also write it.
 
         `buffer` is a contiguous buffer, or a list, tuple or dict of them, which the one key then covers in order. It
         may also be a Region, whose buffers get another key without being inspected again. A region that is neither
-        readable nor writable serves only as a local side.
+        readable nor writable serves only as a local side. A `name` is passed to Region.add_name.
 
         Peers access the buffers with no call by this process, until the region is closed. For GPU buffers, the call
         first waits for the work on their current streams. Raises InvalidError if `writable` is set for a read-only
@@ -367,30 +380,41 @@ class Context:
         ranges = self._ranges_of(buffer, writable)
         if ranges.streams:
             self._after_streams(ranges, follow_streams).wait()
-        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))
+        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))._named(name)
 
     async def register_async(
-        self, buffer: Buffers, *, writable: bool = False, readable: bool = True, follow_streams: bool | None = None
+        self,
+        buffer: Buffers,
+        *,
+        writable: bool = False,
+        readable: bool = True,
+        name: Text | None = None,
+        follow_streams: bool | None = None,
     ) -> Region:
         """Like register, as a coroutine. Only GPU buffers make either wait."""
         ranges = self._ranges_of(buffer, writable)
         await self._after_streams(ranges, follow_streams)
-        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))
+        return Region(self, ranges, READ * bool(readable) | WRITE * bool(writable))._named(name)
 
-    def publish(self, state_dict: Mapping[str, Buffer], *, follow_streams: bool | None = None) -> Region:
+    def publish(
+        self, state_dict: Mapping[str, Buffer], *, name: Text | None = None, follow_streams: bool | None = None
+    ) -> Region:
         """Registers named tensors of any layout for reading, with their shapes and types, for Remote.get_state_dict.
 
-        Nothing is copied, so leave the tensors unchanged until the region is closed. It waits as register does.
+        Nothing is copied, so leave the tensors unchanged until the region is closed. It waits, and takes `name`, as
+        register does.
         """
         ranges = _state_dict.ranges_to_publish(self, state_dict)
         self._after_streams(ranges, follow_streams).wait()
-        return Region(self, ranges, READ)
+        return Region(self, ranges, READ)._named(name)
 
-    async def publish_async(self, state_dict: Mapping[str, Buffer], *, follow_streams: bool | None = None) -> Region:
+    async def publish_async(
+        self, state_dict: Mapping[str, Buffer], *, name: Text | None = None, follow_streams: bool | None = None
+    ) -> Region:
         """Like publish, as a coroutine. Only GPU tensors make either wait."""
         ranges = _state_dict.ranges_to_publish(self, state_dict)
         await self._after_streams(ranges, follow_streams)
-        return Region(self, ranges, READ)
+        return Region(self, ranges, READ)._named(name)
 
     def _ranges_of(self, buffer: Buffers, writable: bool) -> Ranges:
         if isinstance(buffer, Region):
@@ -406,8 +430,11 @@ class Context:
     def attach(self, key: Text, *, timeout: float | None = None) -> Remote:
         """Returns a Remote for the region that has this `key`, connecting to its owner if needed.
 
+        `key` may also be "HOST:PORT/NAME"; see connect and Region.add_name.
+
         Raises InvalidError for a malformed key, UnreachableError or PeerLostError if the owner cannot be reached,
-        RevokedError if it has closed the region, or TimedOutError.
+        RevokedError if it has closed the region or has none of that name, DeniedError if the secrets differ, or
+        TimedOutError.
         """
         return cast(Remote, self._new_transfer(timeout).attach(key)._wait_or_cancel(timeout)[0])
 
@@ -416,7 +443,10 @@ class Context:
         return cast(Remote, (await Transfer(self).attach(key))[0])
 
     def attach_later(self, key: Text) -> Remote:
-        """Checks the key and returns a Remote at once. Its operations wait for the attach, and fail if that does."""
+        """Checks the key and returns a Remote at once. Its operations wait for the attach, and fail if that does.
+
+        It takes no name, since that does not tell the region's size.
+        """
         return Remote(self, _core.attach_later(self._handle, as_str(key, "key")), is_attached=False)
 
     # ---- Inspection ----

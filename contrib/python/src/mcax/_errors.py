@@ -50,11 +50,14 @@ class PeerLostError(Error, ConnectionError, status=-5):
 
 
 class RevokedError(Error, status=-6):
-    """The owner closed the region."""
+    """The owner closed the region, or has none of that name."""
 
 
 class DeniedError(Error, status=-7):
-    """The access lies outside the region or the local buffer, or writes to a region that is not writable."""
+    """The access lies outside the region or the local buffer, or writes to a region that is not writable.
+
+    From a connect or an attach by name, it means that the peer does not share the secret of secret_file.
+    """
 
 
 class TruncatedError(Error, status=-8):

@@ -8,10 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from . import _core
-from ._arguments import as_unsigned, as_word
+from ._arguments import as_str, as_unsigned, as_word
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._event_loop import despite_cancellation, may_await_at_exit
 from ._ranges import Ranges
+from ._types import Text
 from ._waiting import is_interrupt_or_exit, wait_for
 
 if TYPE_CHECKING:
@@ -55,6 +56,30 @@ class Region:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Region cannot be pickled; send region.key, which the peer passes to ctx.attach")
+
+    # ---- Names ----
+
+    def add_name(self, name: Text) -> None:
+        """Lets peers that share the parameter secret_file attach the region as "HOST:PORT/NAME".
+
+        If another region has that name, it moves to this one, and remotes that are attached keep the other. A region
+        may have several names, and loses them when it is closed.
+        """
+        _core.region_name(self._handle, as_str(name, "name"))
+
+    def drop_names(self) -> None:
+        """Takes the region's names away. Its key stays valid."""
+        _core.region_name(self._handle, None)
+
+    def _named(self, name: Text | None) -> "Region":
+        """For a new region, which must not stay registered if its name is refused."""
+        try:
+            if name is not None:
+                self.add_name(name)
+        except Exception:
+            self._deregister(0)
+            raise
+        return self
 
     # ---- Signals ----
 

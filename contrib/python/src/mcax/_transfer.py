@@ -19,7 +19,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 from . import _batches, _core, _torch
-from ._arguments import as_int, as_peer, as_unsigned, as_word
+from ._arguments import as_int, as_peer, as_str, as_unsigned, as_word
 from ._batches import Batch, Layout
 from ._buffers import BufferRef, buffer_ref, is_collection, stream_handle, view_of
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
@@ -56,16 +56,6 @@ def _op_number(op: AtomicOp) -> int:
     if op not in _ATOMIC_OPS:
         raise InvalidError(f"`op` must be one of {', '.join(_ATOMIC_OPS)}, not {op!r}")
     return _ATOMIC_OPS.index(op)
-
-
-def as_str(value: Text, argument: str) -> str:
-    if isinstance(value, bytes | bytearray | memoryview):
-        value = str(value, "ascii", "replace")
-    if not isinstance(value, str):
-        raise TypeError(f"`{argument}` must be str or bytes, not {type(value).__name__}")
-    if "\0" in value:
-        raise InvalidError(f"`{argument}` has a zero byte; pass only as much of a buffer as the message filled")
-    return value
 
 
 def _records_error(method: _Method) -> _Method:
