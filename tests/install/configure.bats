@@ -48,6 +48,13 @@ builds_smcuda() {
     run ! builds_smcuda
 }
 
+@test "--without-ucx keeps tcp, and needs nothing of UCX" {
+    run -0 configure --without-ucx
+    [[ $output == *"tcp: yes"* && $output == *"ucx: no"* ]]
+    run -0 make --dry-run all check-programs
+    [[ $output == *mcax_btl_tcp.la* && $output != *components/ucx* && $output != *-luc[pst]* ]]
+}
+
 @test "--with-NAME=FOLDER is refused, not ignored" {
     run ! configure --with-smcuda=/opt
     [[ $output == *"error: --with-smcuda takes no value"* ]]

@@ -109,9 +109,36 @@ verify_detects() {
     grep -E 'sockets, there: not selected.*smcuda, here: not selected' stderr.txt
 }
 
-@test "a plugin that was built against the headers of 0.1 still works" {
+# Builds the example of release 0.1, whose name is tcp, against that release's headers, in the folder `old`.
+build_old_example() {
     cp -r "$MCAX_TEST_SRCDIR/tests/abi/0.1/btl-tcp" old
     make -C old CPPFLAGS="-I$MCAX_TEST_SRCDIR/tests/abi/0.1"
+}
+
+@test "the example of 0.1 shadows the real tcp when it is on component_path" {
+    build_old_example
+    MCAX_COMPONENT_PATH=old run -0 mcax info --all --parsable
+    [[ $output == *btl_tcp_no_delay* && $output != *btl_tcp_links* ]]
+    run -0 mcax info --all --parsable
+    [[ $output != *btl_tcp_no_delay* && $output == *btl_tcp_links* ]]
+}
+
+# Chance decides which side leads the wire-up, and the example behaves differently in the two roles.
+@test "the example of 0.1 and the real tcp refuse each other at once, and say why" {
+    build_old_example
+    export MCAX_BTL=tcp MCAX_CONNECT_TIMEOUT=600s
+    for folders in {old:none,none:old}{,,,,,}; do
+        mkdir -p none && rm -f key && mkfifo key
+        MCAX_COMPONENT_PATH=${folders%:*} mcax serve file >key 3>&- &
+        server=$!
+        MCAX_COMPONENT_PATH=${folders#*:} run timeout 20 mcax fetch copy <key
+        kill "$server" || true
+        [[ $status == 1 && $output == *"no transport reaches the peer"*component_path* ]]
+    done
+}
+
+@test "a plugin that was built against the headers of 0.1 still works" {
+    build_old_example
     MCAX_COMPONENT_PATH=old moves_by tcp tcp tcp
     MCAX_COMPONENT_PATH=old MCAX_BTL=tcp run -0 mcax verify ranges_ attach_later_ batch_ abort signal_ revoke_ discard_
     [[ $output == *"ok      tcp:messages     batch_moves_what_a_loop_would: "* && ${lines[-1]} == *" 0 broken, 0 skipped" ]]

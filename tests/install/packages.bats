@@ -27,7 +27,7 @@ TEXT
     grep -F 'eager_limit' "$MCAX_TEST_PREFIX/share/man/man5/mcax-params.conf.5"
 }
 
-@test "the tarball builds into Debian packages without Autotools, and the core does not depend on UCX" {
+@test "the tarball builds into Debian packages without Autotools, and only mcax-ucx depends on UCX" {
     mkdir absent
     for tool in aclocal aclocal-1.16 autoconf autoreconf automake automake-1.16 libtoolize lowdown; do
         ln -s /bin/false "absent/$tool"
@@ -36,9 +36,14 @@ TEXT
     tar -xf "$MCAX_TEST_BUILDDIR"/mcax-*.tar.gz
     (cd mcax-*/ && cp -r contrib/debian . &&
         PATH=$PWD/../absent:$PATH DEB_BUILD_OPTIONS="noopt noautodbgsym" dpkg-buildpackage --build=binary --no-sign)
-    [[ $(dpkg-deb --field libmcax0_*.deb Depends) != *ucx* && $(dpkg-deb --field mcax-ucx_*.deb Depends) == *libucx0* ]]
+    for package in libmcax0 libmcax-dev mcax mcax-{smcuda,tcp,cuda,pmix,nixl}; do
+        run -0 dpkg-deb --field "$package"_*.deb Depends Recommends
+        [[ $output != *ucx* ]]
+    done
+    [[ $(dpkg-deb --field mcax-ucx_*.deb Depends) == *libucx0* ]]
+    [[ $(dpkg-deb --field libmcax0_*.deb Depends Recommends) == *libsodium*mcax-tcp* ]]
 
-    for package in libmcax0 libmcax-dev mcax mcax-smcuda; do
+    for package in libmcax0 libmcax-dev mcax mcax-smcuda mcax-tcp; do
         dpkg-deb --extract "$package"_*.deb root
     done
     PATH=$PWD/root/usr/bin:$PATH
@@ -46,6 +51,9 @@ TEXT
     mcax serve file | mcax fetch copy
     cmp file copy
     [[ $(mcax info) != *"btl ucx"* && -e root/usr/include/mcax/btl.h ]]
+    mcax serve file | MCAX_BTL=^smcuda mcax fetch copy 2>said
+    cmp file copy
+    grep -F 'by tcp:messages' said
     dpkg-deb --extract mcax-ucx_*.deb root
     MCAX_BTL=ucx mcax serve file | MCAX_BTL=ucx mcax fetch copy
 

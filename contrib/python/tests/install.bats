@@ -46,12 +46,34 @@ five_lines_work() {
     five_lines_work
 }
 
-@test "five lines work from a git URL" {
+# The overlay's whiteouts hide UCX's libraries, for the commands in this mount namespace only.
+@test "the wheel reaches a peer by tcp on a machine without UCX" {
+    /usr/bin/python3 -m venv --without-pip bare
+    /usr/bin/python3 -m pip --python bare/bin/python install --quiet --no-index "$MCAX_TEST_WHEEL"
+    seq 100000 >file
+    mkdir layers
+    libraries=$(pkg-config --variable=libdir ucx) unshare --mount --map-root-user bash -euo pipefail <<'TEXT'
+mount -t tmpfs none layers
+mkdir layers/{upper,work}
+for library in "$libraries"/libuc[mpst].so*; do mknod "layers/upper/${library##*/}" c 0 0; done
+mount -t overlay -o "lowerdir=$libraries,upperdir=layers/upper,workdir=layers/work" none "$libraries"
+bare/bin/mcax info >listed
+bare/bin/mcax serve file | MCAX_BTL=^smcuda bare/bin/mcax fetch copy 2>said
+TEXT
+    cmp file copy
+    grep -E 'btl ucx.*not used: cannot load UCX: .*No such file' listed
+    [[ $(<said) == *"by tcp:messages"* && $(<said) != *warning* ]]
+}
+
+# pkg-config is given a folder with no packages, so the build finds no UCX.
+@test "five lines work from a git URL, on one machine or by tcp, where there is no UCX to build with" {
     git init --quiet origin
     git -C origin --work-tree="$MCAX_TEST_SRCDIR" add .
     git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message sources
     /usr/bin/python3 -m venv --without-pip --system-site-packages venv
-    CFLAGS=-O0 CXXFLAGS=-O0 venv/bin/python -m pip install --quiet --no-index --no-build-isolation \
-        "git+file://$PWD/origin#subdirectory=contrib/python"
+    PKG_CONFIG_LIBDIR=$PWD/origin CFLAGS=-O0 CXXFLAGS=-O0 venv/bin/python -m pip install --quiet --no-index \
+        --no-build-isolation "git+file://$PWD/origin#subdirectory=contrib/python"
+    [[ $(venv/bin/mcax info) != *"btl ucx"* ]]
     five_lines_work
+    MCAX_BTL=tcp five_lines_work
 }
