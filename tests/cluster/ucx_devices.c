@@ -250,6 +250,8 @@ const struct test_case device_cases[] = {
     {"ucx_explains_rejected_connections",
      "If a firewall rejects UCX's connections, the error says that the peer is alive, and what UCX needs.",
      reach_through_firewall, wait_behind_firewall, BARE, REJECTS},
+    {"ucx_explains_dropped_connections", "If a firewall drops UCX's connections, the timeout says what UCX needs.",
+     reach_through_firewall, wait_behind_firewall, BARE, DROPS},
     {"ucx_explains_wrong_address_family", "UCX_TCP_AF_PRIO is obeyed, and the error names it if the sides differ.",
      reach_with_wrong_family, wait_with_ipv4, BARE},
     {0},

@@ -126,12 +126,12 @@ build_old_example() {
 # Chance decides which side leads the wire-up, and the example behaves differently in the two roles.
 @test "the example of 0.1 and the real tcp refuse each other at once, and say why" {
     build_old_example
-    export MCAX_BTL=tcp MCAX_CONNECT_TIMEOUT=600s
+    export MCAX_CONNECT_TIMEOUT=600s
     for folders in {old:none,none:old}{,,,,,}; do
         mkdir -p none && rm -f key && mkfifo key
-        MCAX_COMPONENT_PATH=${folders%:*} mcax serve file >key 3>&- &
+        MCAX_COMPONENT_PATH=${folders%:*} mcax --mca btl tcp serve file >key 3>&- &
         server=$!
-        MCAX_COMPONENT_PATH=${folders#*:} run timeout 20 mcax fetch copy <key
+        MCAX_COMPONENT_PATH=${folders#*:} run timeout 20 mcax --mca btl tcp fetch copy <key
         kill "$server" || true
         [[ $status == 1 && $output == *"no transport reaches the peer"*component_path* ]]
     done
