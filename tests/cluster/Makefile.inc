@@ -3,22 +3,40 @@ EXTRA_DIST += tests/cluster/ucx_or_tcp.sh
 
 # Network namespaces as machines, for any test program.
 check_LTLIBRARIES += tests/cluster/libnetwork.la
-tests_cluster_libnetwork_la_SOURCES = tests/cluster/cluster.h tests/cluster/network.c
+tests_cluster_libnetwork_la_SOURCES = \
+	tests/cluster/cluster.h \
+	tests/cluster/connections.c \
+	tests/cluster/connections.h \
+	tests/cluster/network.c \
+	tests/cluster/shaping.c \
+	tests/cluster/shaping.h
 tests_cluster_libnetwork_la_CFLAGS = $(cases_cflags)
 network_libs = tests/cluster/libnetwork.la $(runner_libs)
 
-if WITH_UCX
+if WITH_TCP
 check_PROGRAMS += tests/cluster/cluster
 TESTS += tests/cluster/cluster tests/cluster/tools.sh
 tests_cluster_cluster_SOURCES = \
+	tests/cluster/chaos.c \
 	tests/cluster/cluster.c \
 	tests/cluster/fault.c \
 	tests/cluster/link.c \
-	tests/cluster/pool.c
-tests_cluster_cluster_CFLAGS = $(cases_cflags)
+	tests/cluster/multipath.c \
+	tests/cluster/pool.c \
+	tests/cluster/traffic.c \
+	tests/cluster/traffic.h
+tests_cluster_cluster_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_cluster_cluster_LDFLAGS = -no-install
 tests_cluster_cluster_LDADD = $(network_libs)
 
+check_PROGRAMS += tests/cluster/benchmark
+TESTS += tests/cluster/benchmark
+tests_cluster_benchmark_CFLAGS = $(cases_cflags)
+tests_cluster_benchmark_LDFLAGS = -no-install
+tests_cluster_benchmark_LDADD = $(network_libs)
+endif
+
+if WITH_UCX
 check_PROGRAMS += tests/cluster/ucx
 TESTS += tests/cluster/ucx
 tests_cluster_ucx_SOURCES = tests/cluster/ucx_catalogue.c tests/cluster/ucx_devices.c tests/cluster/ucx_resources.c
@@ -28,10 +46,10 @@ tests_cluster_ucx_LDADD = $(network_libs)
 if WITH_TCP
 TESTS += tests/cluster/ucx_or_tcp.sh
 endif
+endif
 
 if WITH_PMIX
 check_PROGRAMS += tests/cluster/ranks
 TESTS += tests/cluster/launch.sh
 tests_cluster_ranks_LDADD = libmcax.la
-endif
 endif

@@ -5,6 +5,17 @@
 
 enum { TIMEOUT_MS = 1000, TRAFFIC_THREADS = 3 };
 
+static bool is_ucx(void)
+{
+    return strcmp(this_configuration->transport, "ucx") == 0;
+}
+
+/* What the btl still holds open for its peers: endpoints of UCX, or data sockets. */
+static uint64_t count_btl_connections(const struct side *side)
+{
+    return counter_of(side, is_ucx() ? "btl_ucx_endpoints" : "btl_tcp_sockets");
+}
+
 /* Drops every packet into and out of this network namespace. */
 static void partition(void)
 {
@@ -12,7 +23,7 @@ static void partition(void)
               "add chain inet t o { type filter hook output priority 0; policy drop; }'");
 }
 
-/* Runs in a new thread, whose worker has to create its UCX endpoint during the partition. */
+/* Runs in a new thread, whose UCX worker has to create its endpoint during the partition. */
 static void send_one_byte(struct side *side)
 {
     OK(mcax_send(side->mcax, side->peer, TAG, "", 1, side->done));
@@ -153,11 +164,11 @@ enum { BY_MESSAGES, BY_RMA };
 static void open_for_stopped_peer(struct side *side, const char *timeout)
 {
     const char *rma = this_case->variant == BY_RMA ? "btl_ucx_rma=native" : "btl_ucx_rma=messages";
-    OK(mcax_open((const char *[]){rma, timeout, NULL}, &side->mcax));
+    OK(mcax_open((const char *[]){rma, timeout, this_configuration->settings[0], NULL}, &side->mcax));
     side->done = new_completion(side);
 }
 
-/* There are more transfers than the btl keeps active at once, so some are in UCX and others have not begun. */
+/* There are more transfers than the btl keeps active at once, so some are in the btl and others have not begun. */
 static void lose_stopped_peer(struct side *side)
 {
     create_network(1);
@@ -170,7 +181,7 @@ static void lose_stopped_peer(struct side *side)
     mcax_remote_t *attached = NULL;
     channel_recv_text(&victim, key);
     OK(mcax_attach(side->mcax, key, &attached, NULL));
-    EXPECT_TEXT(this_case->variant == BY_RMA ? "ucx:rma" : "ucx:messages", mcax_remote_path(attached));
+    EXPECT_TEXT(this_case->variant == BY_RMA ? "ucx:rma" : this_configuration->path, mcax_remote_path(attached));
     struct buffer *source = buffer_new(side, LARGE, INITIATOR_SEED), *sink = buffer_new(side, LARGE, BLANK);
     mcax_completion_t *transfers = new_completion(side);
 
@@ -179,7 +190,7 @@ static void lose_stopped_peer(struct side *side)
         OK(mcax_put(attached, 0, source->data, LARGE, transfers));
         OK(mcax_get(attached, 0, sink->data, LARGE, transfers));
     }
-    for (int64_t give_up = now_ms() + patience_ms(); counter_of(side, "btl_ucx_endpoints") > 1; sleep_ms(10)) {
+    for (int64_t give_up = now_ms() + patience_ms(); count_btl_connections(side) > 1; sleep_ms(10)) {
         EXPECT(now_ms() < give_up);
         channel_send(&bystander, true);
         exchange_messages(&bystander, SMALL);
@@ -196,7 +207,7 @@ static void lose_stopped_peer(struct side *side)
 static void be_stopped_or_answer(struct side *side)
 {
     enter_far_namespace(side);
-    open_for_stopped_peer(side, NULL);
+    open_for_stopped_peer(side, "peer_timeout=30s");
     connect_sides(side);
     if (side->number == 0) {
         own_region(side);
@@ -271,7 +282,7 @@ static void kill_one_after_another(struct side *side)
             mcax_detach(remote);
         }
     }
-    EXPECT_SOON(counter_of(side, "btl_ucx_endpoints") == 0);
+    EXPECT_SOON(count_btl_connections(side) == 0);
 }
 
 static void run_until_killed(struct side *side)
@@ -289,24 +300,29 @@ const struct test_case fault_cases[] = {
      lose_by_partition, read_until_partition, BARE},
     {"connect_into_partition_times_out", "A connect across a partition fails after connect_timeout.",
      connect_into_partition, listen_on_fixed_port, BARE},
-    {"connect_through_firewall_times_out", "A connect fails if a firewall lets through only the control link's port.",
-     connect_through_firewall, listen_on_fixed_port, BARE},
-    {"broken_transport_ends_both_sides",
-     "A connection whose data cannot flow is lost, although its control link still works.", reset_data_connection,
-     expect_loss_in_recv, BARE},
     {"restarted_peer_connects_again",
      "A peer that restarts on the same port has a new address, and its old address is refused.",
      reconnect_to_restarted_peer, restart_on_same_port, BARE},
     {"stopped_peer_with_full_socket_is_closed",
      "The endpoint of a stopped peer is closed with packets unsent, and another peer is served throughout.",
      lose_stopped_peer, be_stopped_or_answer, BARE, BY_MESSAGES},
-    {"stopped_peer_has_its_rma_aborted",
-     "Puts and gets on ucx:rma fail when a stopped peer times out, and another peer is served throughout.",
-     lose_stopped_peer, be_stopped_or_answer, BARE, BY_RMA},
     {"sending_peer_dies", "A process survives a peer that is killed while that peer sends, puts and gets.",
      kill_one_after_another, run_until_killed, BARE, VICTIM_SENDS},
     {"receiving_peer_dies",
      "A process survives a peer that is killed while it sends to, puts to and gets from that peer.",
      kill_one_after_another, run_until_killed, BARE, SURVIVOR_SENDS},
+    {0},
+};
+
+/* UCX makes connections of its own, on other ports than the control link's. */
+const struct test_case ucx_fault_cases[] = {
+    {"connect_through_firewall_times_out", "A connect fails if a firewall lets through only the control link's port.",
+     connect_through_firewall, listen_on_fixed_port, BARE},
+    {"broken_transport_ends_both_sides",
+     "A connection whose data cannot flow is lost, although its control link still works.", reset_data_connection,
+     expect_loss_in_recv, BARE},
+    {"stopped_peer_has_its_rma_aborted",
+     "Puts and gets on ucx:rma fail when a stopped peer times out, and another peer is served throughout.",
+     lose_stopped_peer, be_stopped_or_answer, BARE, BY_RMA},
     {0},
 };

@@ -9,7 +9,8 @@ launch() {
 }
 
 [[ $(hash_table 2>&1) == *"no PMIx launcher started this process; start it with mpirun"* ]]
-for btl in smcuda ucx; do
+for btl in smcuda tcp ucx; do
+    [[ $MCAX_COMPONENT_PATH == */components/$btl/* ]] || continue
     [[ $(MCAX_BTL=$btl launch 4 hash_table | grep -c 'found all 4000 keys') == 4 ]]
 done
 [[ $(launch 1 hash_table) == *'found all 1000 keys'* ]]

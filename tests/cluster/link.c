@@ -48,6 +48,7 @@ static void share_word_with_both(struct side *side)
     read_libc_code(before);
     connect_sides(&far);
     read_libc_code(after);
+    EXPECT_EQUAL(strcmp(this_configuration->transport, "ucx") == 0, has_loaded_ucx());
     EXPECT(memcmp(before, after, sizeof before) == 0 && !getenv("UCX_MEM_EVENTS") && !getenv("UCX_MEMTYPE_CACHE"));
 
     _Atomic uint64_t *word = library_memory.allocate(side->mcax, sizeof *word);
@@ -69,10 +70,10 @@ static void add_to_word(struct side *side)
     if (side->number == FAR)
         enter_far_namespace(side);
     open_with_defaults(side, NULL);
-    connect_expecting(side, side->number == FAR ? "ucx" : "smcuda");
+    connect_expecting(side, side->number == FAR ? this_configuration->transport : "smcuda");
     channel_recv_text(side, key);
     OK(mcax_attach(side->mcax, key, &remote, NULL));
-    EXPECT_TEXT(side->number == FAR ? "ucx:messages" : "smcuda:mapped", mcax_remote_path(remote));
+    EXPECT_TEXT(side->number == FAR ? this_configuration->path : "smcuda:mapped", mcax_remote_path(remote));
     mcax_remote_t *large = side->number == FAR ? attach_published(side) : NULL;
     channel_barrier(side);
     for (int i = 0; i < ADDS; i++) {
@@ -242,12 +243,12 @@ static void make_bad_connections(struct side *side)
 
 const struct test_case link_cases[] = {
     {"neighbour_and_far_peer_add_up",
-     "By default a local peer uses smcuda and a far one ucx. Their atomic adds to one word all count, while its owner "
+     "A local peer uses smcuda and a far one the network. Their atomic adds to one word all count, while its owner "
      "makes no call.",
      share_word_with_both, add_to_word, BARE},
     {"dead_interface_does_not_delay_connect",
      "A peer's IP addresses are tried in parallel, so one that drops packets causes no delay.", reach_far_peer,
-     accept_far_peer, BARE, FIRST_DROPPED},
+     accept_far_peer, BARE | FIRST_ONLY, FIRST_DROPPED},
     {"link_works_over_ipv6", "A peer that listens only on IPv6 is reached.", reach_far_peer, accept_far_peer, BARE,
      ONLY_IPV6},
     {"simultaneous_connects_make_one_connection",
@@ -255,9 +256,9 @@ const struct test_case link_cases[] = {
      accept_far_peer, BARE, AT_ONCE},
     {"parameters_choose_where_to_listen",
      "link_interfaces and link_port are obeyed, and TCP listens only for a btl that can use it.", listen_where_told,
-     .flags = BARE},
+     .flags = BARE | FIRST_ONLY},
     {"unauthenticated_connections_are_harmless",
      "Junk, silence and wrong secrets on 1,000 connections take bounded memory and do not disturb real peers.",
-     serve_amid_bad_connections, make_bad_connections, BARE},
+     serve_amid_bad_connections, make_bad_connections, BARE | FIRST_ONLY},
     {0},
 };

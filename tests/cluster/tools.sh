@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Copies a file with `mcax serve` and `mcax fetch` between two network namespaces, and checks what the mcax command
-# reports about UCX.
+# Copies a file with `mcax serve` and `mcax fetch` between two network namespaces, by each btl for networks, and checks
+# what the mcax command reports about UCX.
 set -euxo pipefail
 PATH=$MCAX_TEST_BUILDDIR/framework/tools:$MCAX_TEST_BUILDDIR/contrib/examples:$PATH:/usr/sbin
 
@@ -32,6 +32,12 @@ size=$((${MCAX_TEST_FULL:-0} ? 600000000 : 30000000))
 { tar -c /usr 2>/dev/null || true; } | head -c "$size" >file
 [[ $(stat -c %s file) == "$size" ]]
 unshare --net --mount --map-root-user "$script" --near
+cmp file copy
+grep -F 'by tcp:messages' said
+
+[[ $MCAX_COMPONENT_PATH == */components/ucx/* ]] || exit 0
+rm copy ready
+MCAX_BTL=^tcp unshare --net --mount --map-root-user "$script" --near
 cmp file copy
 grep -F 'by ucx:messages' said
 

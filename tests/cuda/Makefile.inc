@@ -69,6 +69,6 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/queries.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
-tests_cuda_gpu_CFLAGS = $(cases_cflags)
+tests_cuda_gpu_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_cuda_gpu_LDFLAGS = -no-install
 tests_cuda_gpu_LDADD = $(runner_libs)

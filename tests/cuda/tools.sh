@@ -8,18 +8,19 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# expect_transfer PATH SERVE-OPTION FETCH-OPTION: the file must arrive intact, by a path that starts smcuda:PATH.
+# expect_transfer PATH SERVE-OPTION FETCH-OPTION: the file must arrive intact, by a path that starts with PATH.
 expect_transfer() {
     mcax serve "$2" file | mcax fetch "$3" copy 2>errors
     cmp file copy
-    grep -F "by smcuda:$1" errors
+    grep -F "by $1" errors
 }
 
 for size in 0 37000001; do
     head -c "$size" /dev/urandom >file
-    expect_transfer cuda_ipc --gpu --gpu
-    expect_transfer staged --gpu --
-    expect_transfer c -- --gpu
+    expect_transfer smcuda:cuda_ipc --gpu --gpu
+    expect_transfer smcuda:staged --gpu --
+    expect_transfer smcuda:c -- --gpu
+    [[ ${MCAX_COMPONENT_PATH:-/tcp/} != */tcp/* ]] || MCAX_BTL=tcp expect_transfer tcp:staged --gpu --gpu
 done
 [[ $(kv_handover --gpu | grep -cE 'by smcuda:cuda_ipc; every byte is right|no byte of the reused') == 3 ]]
 

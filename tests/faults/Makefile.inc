@@ -7,6 +7,7 @@ tests_faults_faults_SOURCES = \
 	tests/faults/catalogue.c \
 	tests/faults/inject.c \
 	tests/faults/inject.h \
+	tests/faults/inject_socket.c \
 	tests/faults/injection.c \
 	tests/faults/limit.c \
 	tests/faults/names.c \
@@ -26,6 +27,9 @@ tests_faults_soak_LDADD = $(runner_libs)
 
 # The configurations that soak.sh runs.
 soaks = smcuda
+if WITH_TCP
+soaks += tcp
+endif
 if WITH_UCX
 soaks += ucx
 endif

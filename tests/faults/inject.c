@@ -26,9 +26,6 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* A sanitizer's runtime calls some of these functions before it is initialised, so they must not be instrumented. */
-#define NO_SANITIZE __attribute__((no_sanitize("address", "thread", "undefined")))
-
 static int64_t countdown;
 static const char *failed_function;
 
@@ -44,8 +41,8 @@ const char *injected(void)
     return __atomic_load_n(&failed_function, __ATOMIC_SEQ_CST);
 }
 
-/* Counts the call if `caller` is in a file with "mcax" in its name. If it is the one to fail, also sets errno. */
-static NO_SANITIZE bool should_fail(const char *name, void *caller)
+/* libmcax and its plugins are the files with "mcax" in their names. */
+NO_SANITIZE bool should_fail(const char *name, void *caller)
 {
     struct dl_find_object object;
     if (__atomic_load_n(&countdown, __ATOMIC_SEQ_CST) <= 0 || _dl_find_object(caller, &object) != 0)
@@ -60,15 +57,15 @@ static NO_SANITIZE bool should_fail(const char *name, void *caller)
 
 /* Defines `name`, which returns `failure` when its turn comes and otherwise calls the C library's function. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists */
-#define WRAP_IF(applies, type, name, failure, parameters, ...)                                      \
-    NO_SANITIZE type name parameters                                                                \
-    {                                                                                               \
-        static __typeof__(name) *next;                                                              \
-        if (!__atomic_load_n(&next, __ATOMIC_RELAXED))                                              \
-            __atomic_store_n(&next, (__typeof__(name) *)dlsym(RTLD_NEXT, #name), __ATOMIC_RELAXED); \
-        return (applies) && should_fail(#name, __builtin_return_address(0))                         \
-                   ? failure                                                                        \
-                   : __atomic_load_n(&next, __ATOMIC_RELAXED)(__VA_ARGS__);                         \
+#define WRAP_IF(applies, type, name, failure, parameters, ...)                                               \
+    NO_SANITIZE type name parameters                                                                         \
+    {                                                                                                        \
+        static __typeof__(name) *next;                                                                       \
+        if (!__atomic_load_n(&next, __ATOMIC_RELAXED))                                                       \
+            __atomic_store_n(&next, (__typeof__(name) *)dlsym(RTLD_NEXT, #name), __ATOMIC_RELAXED);          \
+        return (applies) && socket_faults != SOCKETS_FAIL && should_fail(#name, __builtin_return_address(0)) \
+                   ? failure                                                                                 \
+                   : __atomic_load_n(&next, __ATOMIC_RELAXED)(__VA_ARGS__);                                  \
     }
 #define WRAP(...) WRAP_IF(true, __VA_ARGS__)
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -118,16 +115,16 @@ WRAP(ssize_t, process_vm_writev, -1,
 /* clang-format on */
 
 /* open and fcntl take at most one optional argument, which the ABI passes in a register, so a long can forward it. */
-#define WRAP_VARIADIC(name, first_type)                                                   \
-    NO_SANITIZE int name(first_type first, int second, ...)                               \
-    {                                                                                     \
-        va_list rest;                                                                     \
-        va_start(rest, second);                                                           \
-        long third = va_arg(rest, long);                                                  \
-        va_end(rest);                                                                     \
-        return should_fail(#name, __builtin_return_address(0))                            \
-                   ? -1                                                                   \
-                   : ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))(first, second, third); \
+#define WRAP_VARIADIC(name, first_type)                                                         \
+    NO_SANITIZE int name(first_type first, int second, ...)                                     \
+    {                                                                                           \
+        va_list rest;                                                                           \
+        va_start(rest, second);                                                                 \
+        long third = va_arg(rest, long);                                                        \
+        va_end(rest);                                                                           \
+        return socket_faults != SOCKETS_FAIL && should_fail(#name, __builtin_return_address(0)) \
+                   ? -1                                                                         \
+                   : ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))(first, second, third);       \
     }
 
 WRAP_VARIADIC(open, const char *)

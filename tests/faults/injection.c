@@ -8,7 +8,9 @@
 
 #include <mcax/component.h>
 
-enum { TAG = 1, SIZE = 2 << 20, SPANS = 100, IN_CLIENT = 0, IN_SERVER = 1 };
+enum { TAG = 1, SIZE = 2 << 20, SPANS = 100 };
+/* Bits of a case's variant: which side gets the faults, and whether those are in the calls that move data. */
+enum { IN_CLIENT = 0, IN_SERVER = 1, IN_DATA_CALLS = 2 };
 
 static struct buffer *pool, *scratch;
 
@@ -24,7 +26,11 @@ static bool check_status(mcax_status_t status)
 /* Unlike open_context, this tolerates a failure. */
 static bool try_open(struct side *side)
 {
-    const char *settings[] = {this_configuration->settings[0], "link_interfaces=lo", "verbose=-1", "connect_timeout=1s",
+    const char *settings[] = {this_configuration->settings[0],
+                              "link_interfaces=lo",
+                              "verbose=-1",
+                              "connect_timeout=1s",
+                              this_case->settings[0],
                               NULL};
     return SUCCEEDED(mcax_open(settings, &side->mcax));
 }
@@ -162,6 +168,15 @@ static bool run_client(struct side *side)
 }
 
 /*
+ * A session makes hundreds of data calls, most of them alike. Outside a full run, the later ones are sampled, at gaps
+ * that vary so as not to fall in step with a pattern of calls.
+ */
+static int64_t step_after(int64_t nth)
+{
+    return (this_case->variant & IN_DATA_CALLS) && !is_full_run() && nth > 24 ? 4 + nth * nth % 23 : 1;
+}
+
+/*
  * Both sides run this. Round n fails the nth call, and round 0 fails none, to set the baseline for leaks. The number of
  * calls in a session varies a little, so the loop ends only after four rounds in a row in which no call was failed.
  */
@@ -169,12 +184,13 @@ static void fail_each_in_turn(struct side *side)
 {
     if (is_lead(side))
         *side = start_peer(side, 0);
-    bool is_client = is_lead(side), is_faulty = is_client == (this_case->variant == IN_CLIENT);
+    bool is_client = is_lead(side), is_faulty = is_client == ((this_case->variant & IN_SERVER) == IN_CLIENT);
+    socket_faults = this_case->variant & IN_DATA_CALLS ? SOCKETS_FAIL : SOCKETS_WORK;
     pool = buffer_new(side, SIZE, TARGET_SEED);
     scratch = buffer_new(side, SIZE, BLANK);
     struct resource_usage first = {0};
     int64_t nth = 0;
-    for (unsigned misses = 0; misses < 4; nth++) {
+    for (unsigned misses = 0; misses < 4; nth += step_after(nth)) {
         set_failure_note("call %d", (int)nth);
         inject_at(is_faulty ? nth : 0);
         bool is_ok = is_client ? run_client(side) : (run_server(side), true);
@@ -191,12 +207,53 @@ static void fail_each_in_turn(struct side *side)
     EXPECT(nth > 40);
 }
 
+/* Both sides run this. */
+static void cut_calls_short(struct side *side)
+{
+    if (is_lead(side))
+        *side = start_peer(side, 0);
+    pool = buffer_new(side, SIZE, TARGET_SEED);
+    scratch = buffer_new(side, SIZE, BLANK);
+    socket_faults = SOCKETS_FALL_SHORT;
+    for (unsigned round = 0; round < rounds(3); round++) {
+        EXPECT(is_lead(side) ? run_client(side) : (run_server(side), true));
+        EXPECT(has_pattern(pool, TARGET_SEED));
+    }
+    EXPECT(short_calls > 1000);
+}
+
+#define WITH_THREADS "btl_tcp_threads=4"
+
 const struct test_case injection_cases[] = {
     {"every_call_fails_in_client",
      "When any call fails in the client, there is an error message, nothing leaks, and the context closes.",
-     fail_each_in_turn, fail_each_in_turn, BARE, IN_CLIENT},
+     fail_each_in_turn,
+     fail_each_in_turn,
+     BARE,
+     IN_CLIENT,
+     {WITH_THREADS}},
     {"every_call_fails_in_server",
      "When any call fails in the server, there is an error message, nothing leaks, and the context closes.",
      fail_each_in_turn, fail_each_in_turn, BARE, IN_SERVER},
+    {0},
+};
+
+#define DATA_FAULTS(name, variant, setting)                                                                         \
+    {                                                                                                               \
+        "every_data_call_fails_in_" name,                                                                           \
+            "When a call that moves data fails, there is an error message, nothing leaks, and the context closes.", \
+            fail_each_in_turn, fail_each_in_turn, BARE, IN_DATA_CALLS | (variant),                                  \
+        {                                                                                                           \
+            setting                                                                                                 \
+        }                                                                                                           \
+    }
+
+const struct test_case socket_cases[] = {
+    DATA_FAULTS("client", IN_CLIENT, NULL),
+    DATA_FAULTS("server", IN_SERVER, WITH_THREADS),
+    {"short_calls_lose_nothing", "Every byte arrives though each socket call moves only some of its bytes.",
+     cut_calls_short, cut_calls_short, BARE},
+    {"short_calls_in_threads_lose_nothing", "The same holds for the calls that the btl's threads make.",
+     cut_calls_short, cut_calls_short, BARE, .settings = {WITH_THREADS}},
     {0},
 };

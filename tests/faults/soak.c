@@ -19,6 +19,9 @@ enum { MAX_RANGES = 24 };
 
 struct configuration configurations[] = {
     {.name = "smcuda", .settings = {"btl=smcuda"}, .memory = &malloc_memory, .transport = "smcuda"},
+#ifdef WITH_TCP
+    {.name = "tcp", .settings = {"btl=tcp"}, .memory = &malloc_memory, .transport = "tcp"},
+#endif
 #ifdef WITH_UCX
     {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx"},
 #endif
@@ -63,9 +66,17 @@ static void register_regions(struct side *side)
     OK(mcax_register(side->mcax, words, sizeof *words, READ_WRITE, &words_region));
 }
 
-/*
- * Processes 1 and 2 use mcax_alloc memory, and the last has cma or CUDA IPC turned off, so that every path is in use.
- */
+/* The processes' settings differ, so that every path is in use, and also between peers that disagree. */
+static const char *setting_of(unsigned process, bool is_gpu)
+{
+    if (strcmp(this_configuration->transport, "tcp") == 0)
+        return process % 2 ? "btl_tcp_threads=4" : process == 2 ? "btl_tcp_links=1" : NULL;
+    if (process + 1 < PROCESSES)
+        return NULL;
+    return is_gpu ? "btl_smcuda_use_cuda_ipc=false" : "btl_smcuda_use_cma=false";
+}
+
+/* Processes 1 and 2 use mcax_alloc memory. */
 static void run_peer(struct side *side)
 {
     char path[MAX_TEXT];
@@ -73,9 +84,7 @@ static void run_peer(struct side *side)
     channel_recv_text(side, path);
     map_shared_state(open(path, O_RDWR | O_CLOEXEC));
     bool is_gpu = side->memory == &gpu_memory;
-    open_context(side, self + 1 < PROCESSES ? NULL
-                       : is_gpu             ? "btl_smcuda_use_cuda_ipc=false"
-                                            : "btl_smcuda_use_cma=false");
+    open_context(side, setting_of(self, is_gpu));
     side->memory = self % 2 != self / 2 && !is_gpu ? &library_memory : side->memory;
 
     register_regions(side);

@@ -7,6 +7,20 @@ struct configuration configurations[] = {
      .memory = &malloc_memory,
      .transport = "smcuda",
      .path = "smcuda:copy"},
+#ifdef WITH_TCP
+    {.name = "tcp",
+     .settings = {"btl=tcp"},
+     .memory = &malloc_memory,
+     .transport = "tcp",
+     .path = "tcp:messages",
+     .takes_turns = true},
+    {.name = "tcp:threads",
+     .settings = {"btl=tcp", "btl_tcp_threads=4"},
+     .memory = &malloc_memory,
+     .transport = "tcp",
+     .path = "tcp:messages",
+     .takes_turns = true},
+#endif
 #ifdef WITH_UCX
     {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx", .path = "ucx:messages"},
 #endif

@@ -12,6 +12,7 @@ from agents import Agent
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only under contrib/check --full")
+    config.addinivalue_line("markers", "on_ucx: runs with only some releases of NIXL, unless under --full")
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run me through contrib/check, with only loopback"
 
 
@@ -41,10 +42,11 @@ def settings():
     return {"MCAX_CONNECT_TIMEOUT": "600s"}
 
 
-@pytest.fixture(params=["smcuda", "ucx"])
+@pytest.fixture(params=["smcuda", "tcp", pytest.param("ucx", marks=pytest.mark.on_ucx)])
 def btl(request, settings):
-    if request.param == "ucx":
-        settings["MCAX_BTL"] = "^smcuda"
+    """Leaves out only the btls that would be preferred, so these tests also show the order of the defaults."""
+    if request.param != "smcuda":
+        settings["MCAX_BTL"] = "^smcuda" if request.param == "tcp" else "^smcuda,tcp"
     return request.param
 
 

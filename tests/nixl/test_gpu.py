@@ -55,7 +55,7 @@ def test_blocks_move_to_and_from_gpu_memory(btl, spawn, kinds):
 
     counters, is_direct = initiator.counters(), btl == "smcuda" and kinds[1] == "VRAM"
     if kinds[1] == "VRAM":
-        assert counters["bytes_by_path"] == {"smcuda:cuda_ipc" if is_direct else "ucx:staged": MIB}
+        assert counters["bytes_by_path"] == {"smcuda:cuda_ipc" if is_direct else f"{btl}:staged": MIB}
     assert counters["mcax"]["staged_bytes"] + target.counters()["mcax"]["staged_bytes"] == (
         0 if is_direct else MIB * kinds.count("VRAM")
     )

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from agents import MIB, NixlError, pattern, resident_bytes, until
 
-PATHS = {"smcuda": "smcuda:cma", "ucx": "ucx:messages"}
+PATHS = {"smcuda": "smcuda:cma", "tcp": "tcp:messages", "ucx": "ucx:messages"}
 
 
 @pytest.mark.parametrize("block", [128, 32 << 10])  # the small ones make a list that is started in the background
@@ -48,6 +48,7 @@ def test_scattered_blocks_of_many_regions_arrive_and_are_counted(btl, spawn, blo
     assert counters["bytes_by_path"] == {PATHS[btl]: 2 * size}
     by_cma = counters["mcax"].get("btl_smcuda_cma_bytes", 0)
     assert (by_cma > 0) == (btl == "smcuda" and block > 1024)
+    assert (counters["mcax"].get("btl_tcp_packets", 0) > 0) == (btl == "tcp")
     assert (counters["mcax"]["btl_ucx_endpoints_made"] > 0) == (btl == "ucx")
     assert re.findall(r"nixl: (.*)", initiator.log()) == [f"agent 'initiator' reaches 'target' by {PATHS[btl]}"]
 

@@ -11,7 +11,7 @@ ln -s "$MCAX_TEST_BUILDDIR/contrib/nixl/.libs/libplugin_MCAX.so" "$folder"
 grep -F 'has not been tried with it' "$folder/said"
 
 readelf --notes "$driver" | sed -n 's/.*Build ID: //p' >"$folder/mcax-builds"
-for btl in smcuda ucx; do
+for btl in smcuda tcp ucx; do
     [[ $MCAX_COMPONENT_PATH == */components/$btl/* ]] || continue
     MCAX_BTL=$btl timeout 1800 "$driver" "$folder/libplugin_MCAX.so" $((${MCAX_TEST_FULL:-0} ? 2000 : 200)) 2>&1 |
         sed '/cancelled a transfer/d' | tee "$folder/said"

@@ -18,18 +18,27 @@ struct configuration configurations[] = {
      .memory = &malloc_memory,
      .transport = "smcuda",
      .path = "smcuda:copy"},
+#ifdef WITH_TCP
+    {.name = "tcp:messages",
+     .settings = {"btl=tcp"},
+     .memory = &malloc_memory,
+     .transport = "tcp",
+     .path = "tcp:messages"},
+#endif
 #ifdef WITH_UCX
     {.name = "ucx:messages",
      .settings = {"btl=ucx"},
      .memory = &malloc_memory,
      .transport = "ucx",
-     .path = "ucx:messages"},
+     .path = "ucx:messages",
+     .takes_turns = true},
     {.name = "ucx:rma",
      .settings = {"btl=ucx", "btl_ucx_rma=native"},
      .variable = "UCX_TLS=tcp",
      .memory = &malloc_memory,
      .transport = "ucx",
-     .path = "ucx:rma"},
+     .path = "ucx:rma",
+     .takes_turns = true},
 #endif
     {0},
 };

@@ -26,6 +26,7 @@ static void count_bytes_on_path(struct side *side)
     } paths[] = {{"smcuda:mapped", "btl_smcuda_mapped_bytes", true},
                  {"smcuda:cma", "btl_smcuda_cma_bytes", true},
                  {"smcuda:copy", "packet_bytes", false},
+                 {"tcp:messages", "packet_bytes", false},
                  {"ucx:messages", "packet_bytes", false},
                  {"ucx:rma", "btl_ucx_rma_bytes", true}};
     size_t i = 0;

@@ -11,6 +11,8 @@
 START_TEST(every_group_is_measured_and_its_path_named)
 {
     setenv("MALLOC_PATH", use_path(_i), 1);
+    setenv("SHARED_PATH", _i == PATH_TCP ? "tcp:messages" : "smcuda:mapped", 1);
+    setenv("BTL", _i == PATH_TCP ? "tcp" : "smcuda", 1);
     ck_assert_str_eq(expect_success("mcax $MCA bench --quick --tsv > rows")->err, "");
     expect_output(
         "grep -vE '^(signals|crowded|posted)' rows | cut -f 1,2 | uniq | tr '\\t\\n' ' ,'",
@@ -24,8 +26,8 @@ START_TEST(every_group_is_measured_and_its_path_named)
     /* Prints the rows that are malformed, name the wrong path, or whose three figures disagree. */
     expect_output(
         "awk -F '\\t' 'function far(a, b) { return a < 0.9 * b || a > 1.1 * b }"
-        "  { path = $2 == \"send\" ? \"smcuda\" : $3 == \"malloc\" ? ENVIRON[\"MALLOC_PATH\"] : \"smcuda:mapped\" }"
-        "  $1 ~ /costs|scale|crowded/ { path = $2 ~ /socket|futex/ ? \"kernel\" : \"smcuda\" }"
+        "  { path = $2 == \"send\" ? ENVIRON[\"BTL\"] : ENVIRON[$3 == \"malloc\" ? \"MALLOC_PATH\" : \"SHARED_PATH\"] }"
+        "  $1 ~ /costs|scale|crowded/ { path = $2 ~ /socket|futex/ ? \"kernel\" : ENVIRON[\"BTL\"] }"
         "  $2 == \"loop\" { path = \"memcpy\" }"
         "  NF != 14 || NR > 1 && (index($6, path) != 1 || far($7 * $8, 1e6) || far($8 * $4, $9))' rows",
         "", "");

@@ -34,10 +34,12 @@ END_TEST
 START_TEST(the_kv_cache_is_handed_over_and_no_byte_is_read_after_an_abort)
 {
     setenv("MCAX_BTL_SMCUDA_USE_CMA", _i == PATH_COPY ? "false" : "true", 1);
-    expect_output("kv_handover",
-                  "request 1: pulled 16 pages from each of 16 layers by smcuda:mapped; every byte is right\n"
+    setenv("MCAX_BTL", _i == PATH_TCP ? "tcp" : "smcuda", 1);
+    setenv("EXPECTED", _i == PATH_TCP ? "tcp:messages" : "smcuda:mapped", 1);
+    expect_output("kv_handover | sed \"s/by $EXPECTED;/by that path;/\"",
+                  "request 1: pulled 16 pages from each of 16 layers by that path; every byte is right\n"
                   "request 2: aborted by the owner; no byte of the reused pages was read\n"
-                  "request 3: pulled 16 pages from each of 16 layers by smcuda:mapped; every byte is right\n",
+                  "request 3: pulled 16 pages from each of 16 layers by that path; every byte is right\n",
                   "");
 }
 END_TEST

@@ -144,6 +144,6 @@ void drop_permission_override(void)
 
 const char *use_path(int path)
 {
-    setenv("MCA", path == PATH_COPY ? "--mca btl_smcuda_use_cma false" : "", 1);
-    return path == PATH_COPY ? "smcuda:copy" : "smcuda:c";
+    setenv("MCA", path == PATH_TCP ? "--mca btl tcp" : path == PATH_COPY ? "--mca btl_smcuda_use_cma false" : "", 1);
+    return path == PATH_TCP ? "tcp:messages" : path == PATH_COPY ? "smcuda:copy" : "smcuda:c";
 }

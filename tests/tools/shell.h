@@ -54,7 +54,11 @@ void drop_permission_override(void);
 
 /* ---- For main.c and the lists of tests ---- */
 
-enum { PATH_DEFAULT, PATH_COPY, PATHS };
+#ifdef WITH_TCP
+enum { PATH_DEFAULT, PATH_COPY, PATH_TCP, PATHS };
+#else
+enum { PATH_DEFAULT, PATH_COPY, PATHS, PATH_TCP };
+#endif
 /*
  * Sets $MCA, and returns a prefix of the expected path string. For the default that is "smcuda:c", since the kernel
  * decides between cma (cross-memory attach) and copy.

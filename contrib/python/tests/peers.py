@@ -10,11 +10,11 @@ import mcax
 
 WORDS = 1 << 20
 on_every_btl = pytest.mark.parametrize(
-    "settings", [{"btl": "smcuda"}, {"btl": "ucx"}], ids=["smcuda", "ucx"], indirect=True
+    "settings", [{"btl": "smcuda"}, {"btl": "tcp"}, {"btl": "ucx"}], ids=["smcuda", "tcp", "ucx"], indirect=True
 )
 
 on_paths_that_need_the_owner = pytest.mark.parametrize(
-    "settings", [{"btl": "smcuda", "btl_smcuda_use_cma": False}, {"btl": "ucx"}], ids=["copy", "ucx"], indirect=True
+    "settings", [{"btl": "smcuda", "btl_smcuda_use_cma": False}, {"btl": "tcp"}, {"btl": "ucx"}], ids=["copy", "tcp", "ucx"], indirect=True
 )
 
 

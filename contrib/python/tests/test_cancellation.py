@@ -32,8 +32,8 @@ def serve_sevens(ctx, parent, is_from_alloc):
 
 @pytest.mark.parametrize(
     ("settings", "is_from_alloc"),
-    [({"btl": "smcuda"}, True), ({"btl": "smcuda"}, False), ({"btl": "ucx"}, False)],
-    ids=["mapped", "cma", "ucx"],
+    [({"btl": "smcuda"}, True), ({"btl": "smcuda"}, False), ({"btl": "tcp"}, False), ({"btl": "ucx"}, False)],
+    ids=["mapped", "cma", "tcp", "ucx"],
     indirect=["settings"],
 )
 def test_a_cancelled_get_writes_nothing_once_its_task_has_ended(ctx, start, is_from_alloc):

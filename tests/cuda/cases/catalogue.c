@@ -1,8 +1,15 @@
 /*
- * The configuration and the case tables of tests/cuda/gpu. These cases cover what is specific to GPU memory;
+ * The configurations and the case tables of tests/cuda/gpu. These cases cover what is specific to GPU memory;
  * tests/behaviour covers what GPU and host memory have in common.
  */
 #include "gpu.h"
+
+extern const struct test_case mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
+    layer_cases[], fault_cases[], staging_fault_cases[], query_cases[];
+
+const struct test_case *const case_tables[] = {mock_cases,          context_cases, path_cases,  cache_cases,
+                                               stream_cases,        batch_cases,   layer_cases, fault_cases,
+                                               staging_fault_cases, query_cases,   NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",
@@ -10,11 +17,15 @@ struct configuration configurations[] = {
      .memory = &gpu_memory,
      .transport = "smcuda",
      .path = "smcuda:cuda_ipc"},
+#ifdef WITH_TCP
+    /* It leaves out the cases about CUDA IPC, and those that no btl has a part in. */
+    {.name = "gpu:tcp",
+     .settings = {"btl=tcp", "verbose=-1"},
+     .memory = &gpu_memory,
+     .transport = "tcp",
+     .path = "tcp:staged",
+     .skipped_tables = (const struct test_case *const[]){mock_cases, context_cases, path_cases, cache_cases,
+                                                         batch_cases, layer_cases, fault_cases, query_cases, NULL}},
+#endif
     {0},
 };
-
-extern const struct test_case mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
-    layer_cases[], fault_cases[], query_cases[];
-
-const struct test_case *const case_tables[] = {mock_cases,  context_cases, path_cases,  cache_cases, stream_cases,
-                                               batch_cases, layer_cases,   fault_cases, query_cases, NULL};

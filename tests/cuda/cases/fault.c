@@ -160,10 +160,14 @@ static void fail_each_call(struct side *side)
 const struct test_case fault_cases[] = {
     FAULTS("initiator", IN_INITIATOR),
     FAULTS("target", IN_TARGET),
-    FAULTS("staging_initiator", STAGED | IN_INITIATOR),
-    FAULTS("staging_target", STAGED | IN_TARGET),
     FAULTS("batch_initiator", BATCHED | IN_INITIATOR),
     FAULTS("batch_target", BATCHED | IN_TARGET),
+    {0},
+};
+
+const struct test_case staging_fault_cases[] = {
+    FAULTS("staging_initiator", STAGED | IN_INITIATOR),
+    FAULTS("staging_target", STAGED | IN_TARGET),
     FAULTS("staging_batch_initiator", BATCHED | STAGED | IN_INITIATOR),
     FAULTS("staging_batch_target", BATCHED | STAGED | IN_TARGET),
     {0},

@@ -101,7 +101,8 @@ static void register_and_await_notification(struct side *side)
 static void put_after_stream(struct side *side)
 {
     use_primary_context();
-    mcax_remote_t *on_gpu = attach_published(side), *on_host = attach_expecting_path(side, "smcuda:mapped");
+    mcax_remote_t *on_gpu = attach_published(side),
+                  *on_host = attach_expecting_path(side, is_direct(side) ? "smcuda:mapped" : "tcp:messages");
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK), *small = buffer_of(side, &malloc_memory, SMALL, 2);
     struct stall stall = stall_before_filling(side, buffer, 1);
     OK(mcax_after_stream(side->done, stall.stream));

@@ -1,0 +1,21 @@
+/* This process's TCP connections as the kernel sees them, so that a case can count them, weigh them and reset one. */
+#ifndef CLUSTER_CONNECTIONS_H
+#define CLUSTER_CONNECTIONS_H
+
+#include "verify/harness.h"
+
+struct connection {
+    unsigned own_port, other_port;
+    uint64_t bytes;  /* received, or sent and acknowledged */
+    uint64_t memory; /* the bytes of kernel memory that its buffers hold or have reserved */
+};
+
+/* Fills `list` with up to `capacity` of the connections over IP, and returns how many there are in all. */
+size_t list_connections(struct connection *list, size_t capacity);
+/*
+ * Aborts one end of a connection, which sends a reset to the other. `far_peer` is 0 for this process's end, or the pid
+ * of the process that has the other end.
+ */
+void reset_connection(const struct connection *connection, pid_t far_peer);
+
+#endif
