@@ -14,8 +14,8 @@ void run_shell(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    set_failure_note("%s", text);
-    EXPECT_EQUAL(0, system(text)); /* NOLINT(cert-env33-c): the text is the cases' own */
+    if (system(text) != 0) /* NOLINT(cert-env33-c): the text is the cases' own */
+        fail_at(PLACE_AT(__LINE__), "this command failed: %s", text);
 }
 
 static void write_file(const char *path, const char *format, unsigned id)
