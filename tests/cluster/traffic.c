@@ -101,8 +101,8 @@ static void publish_targets(struct side *side)
     for (struct flow_state *flow = &flows[PUTS_AND_GETS]; flow < flows + FLOWS; flow++) {
         fill(flow->target, ODD);
         flow->target_region = publish_region(side, flow->target->data, SIZE, READ_WRITE);
-        OK(mcax_register(side->mcax, flow->source->data, SIZE, 0, &flow->source_region));
-        OK(mcax_register(side->mcax, flow->sink->data, SIZE, 0, &flow->sink_region));
+        OK(mcax_register_ranges(side->mcax, &(mcax_range_t){flow->source->data, SIZE}, 1, 0, &flow->source_region));
+        OK(mcax_register_ranges(side->mcax, &(mcax_range_t){flow->sink->data, SIZE}, 1, 0, &flow->sink_region));
     }
 }
 
