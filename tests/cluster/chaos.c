@@ -66,6 +66,8 @@ static void strike(struct side *side, enum fault fault, const struct first_conne
     const uint64_t due = sum_of(traffic_counts.completed) + random_below(random, 12);
     struct connection doomed = fault == RESET_LINK ? first->link : first->primary;
     uint64_t own_random = random_below(random, UINT64_MAX);
+    set_failure_note("%s%s at the %s", is_stopped_first ? "stop, and " : "", fault_names[fault],
+                     is_at_peer ? "peer" : "lead");
 
     EXPECT_SOON(sum_of(traffic_counts.completed) >= due);
     if (fault == RESET_STRIPE)

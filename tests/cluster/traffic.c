@@ -22,7 +22,9 @@ static struct threads threads;
 /* Waits for the operation whose call returned `started`, and returns whether it succeeded. */
 static bool succeeds(struct side *side, mcax_status_t started)
 {
-    bool is_ok = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, final_status(started, side->done)) == MCAX_OK;
+    /* The main thread gives up first, since it can say which fault has led to the hang. */
+    const bool is_ok = EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_wait(side->done, 2 * patience_ms())) == MCAX_OK;
+    EXPECT(started == MCAX_OK || !is_ok);
     traffic_counts.completed[side->thread] += is_ok;
     traffic_counts.interrupted[side->thread] += !is_ok && started == MCAX_OK;
     return is_ok;
@@ -137,8 +139,8 @@ void expect_every_flow_to_advance(void)
 
 void traffic_finish(struct side *side)
 {
+    await_loss(side);
     join_threads(&threads);
-    EXPECT(!mcax_peer_transport(side->mcax, side->peer));
     for (struct flow_state *flow = &flows[PUTS_AND_GETS]; flow < flows + FLOWS; flow++) {
         mcax_detach(flow->remote);
         OK(mcax_deregister(flow->source_region, patience_ms()));
