@@ -1,6 +1,7 @@
 /* Finding the sockets that are ready, and sleeping until one is. */
 #include "tcp.h"
 
+#include <errno.h>
 #include <sys/epoll.h>
 
 enum { EVENTS_AT_ONCE = 64, ENDPOINTS_AT_ONCE = 16 };
@@ -122,6 +123,9 @@ static bool collect_events(struct module *module)
         socket->has_ended |= (events[i].events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
         socket->can_read |= socket->has_ended || (events[i].events & EPOLLIN);
         socket->can_write |= socket->has_ended || (events[i].events & EPOLLOUT);
+        /* No call may be due on this socket, so a reset would otherwise go unnoticed while the peer waits for it. */
+        if ((events[i].events & EPOLLERR) && !socket->endpoint->send_error)
+            socket->endpoint->send_error = ECONNRESET;
         poll_soon(socket->endpoint);
     }
     return found == EVENTS_AT_ONCE;

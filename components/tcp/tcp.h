@@ -132,7 +132,7 @@ struct endpoint {
     struct bulk *bulk;
     bool is_greeted, is_connected;
     bool has_failed; /* the core has been told. Nothing is sent or received any more */
-    int send_error;  /* a send has failed so. That is reported once all that has arrived is delivered */
+    int send_error;  /* of a failed send or a reset. It is reported once all that has arrived is delivered */
 
     /* Each `prev` is NULL while the endpoint is not in that list of the module's. */
     struct endpoint *ready_prev, *ready_next, *held_prev, *held_next;

@@ -3,8 +3,7 @@
 
 #include <stdio.h>
 
-/* HTB's classes are 1:1 and up, and a packet whose priority is such a class id goes to that class. */
-enum { FLOW_CLASSES = 32, FIRST_CLASS = 0x10001 };
+enum { FLOW_CLASSES = 32 };
 
 static const char *interface_of(const struct side *side)
 {
@@ -16,17 +15,21 @@ void cap_link(const struct side *side, unsigned link, unsigned rate)
     run_shell("tc qdisc add dev %s%u root tbf rate %umbit burst 128k latency 20ms", interface_of(side), link, rate);
 }
 
-/* Connection tracking numbers the connections, so no two share a class, as they might with a hash of their ports. */
+/*
+ * Connection tracking numbers the connections, so no two share a class, as they might with a hash of their ports. HTB
+ * takes a packet's priority as the id of its class.
+ */
 void cap_each_flow(const struct side *side, unsigned link, unsigned rate)
 {
     run_shell(
-        "{ echo qdisc add dev %1$s%2$u root handle 1: htb; printf 'class add dev %1$s%2$u parent 1: classid 1:%%x "
+        "{ echo qdisc add dev %1$s%2$u root handle 1: htb; printf 'class add dev %1$s%2$u parent 1: classid 1:%%d "
         "htb rate %3$umbit burst 128k cburst 128k quantum 65536\n' $(seq %4$d); } | tc -batch -",
         interface_of(side), link, rate, FLOW_CLASSES);
-    run_shell("nft 'add table inet flows; add chain inet flows out { type filter hook output priority 0; }; "
-              "add rule inet flows out meta l4proto tcp ct mark 0 ct mark set numgen inc mod %d offset %d; "
-              "add rule inet flows out meta l4proto tcp meta priority set ct mark'",
-              FLOW_CLASSES, FIRST_CLASS);
+    run_shell("nft \"add table inet flows; add chain inet flows out { type filter hook output priority 0; }; "
+              "add rule inet flows out meta l4proto tcp ct mark 0 ct mark set numgen inc mod %1$d offset 1; "
+              "add rule inet flows out meta l4proto tcp meta priority set ct mark map { $(seq %1$d | sed 's/.*/& : "
+              "1:&,/') }\"",
+              FLOW_CLASSES);
 }
 
 uint64_t bytes_on_link(const struct side *side, unsigned link)

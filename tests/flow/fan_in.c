@@ -16,13 +16,19 @@ static unsigned sender_count(void)
 /*
  * A pause cannot recall what the btl already holds, and how much that is depends on the scheduler. So the senders first
  * send one burst each, which is enough for a pause, and go on only when the receiver has answered it.
+ *
+ * The sockets of tcp take a sender's whole share within one time slice. So there each burst ends with a get, whose
+ * answer comes after any pause that the burst has caused. That alone would still let all the messages queue up.
  */
 static void send_share(struct side *side)
 {
+    mcax_remote_t *remote = attach_published(side);
     channel_recv(side);
     for (size_t i = 0; i < EACH; i++) {
         if (i == BURST)
             recv_numbered(side, OTHER_TAG, 8, 0);
+        else if (i > 0 && i % BURST == 0 && strcmp(this_configuration->transport, "tcp") == 0)
+            OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
         send_numbered(side, TAG, SIZE, i, i < BURST ? side->done : NULL);
     }
     OK(await(side->done));
@@ -36,6 +42,8 @@ static void receive_from_all(struct side *side)
     senders[0] = *side;
     for (unsigned i = 1; i < count; i++)
         senders[i] = start_peer(side, i);
+    for (unsigned i = 0; i < count; i++)
+        publish_new_region(&senders[i], 1, MCAX_READ);
 
     /* Only a tag that is being consumed is ever paused. */
     channel_send(&senders[0], 0);
