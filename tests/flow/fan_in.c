@@ -4,6 +4,11 @@
 /* Each sender's messages fit its budget, so only a pause can hold them back. */
 enum { MAX_SENDERS = 64, EACH = 3000, SIZE = 64, BURST = 250 };
 
+static bool is_tcp(void)
+{
+    return strcmp(this_configuration->transport, "tcp") == 0;
+}
+
 static unsigned sender_count(void)
 {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -18,7 +23,8 @@ static unsigned sender_count(void)
  * send one burst each, which is enough for a pause, and go on only when the receiver has answered it.
  *
  * The sockets of tcp take a sender's whole share within one time slice. So there each burst ends with a get, whose
- * answer comes after any pause that the burst has caused. That alone would still let all the messages queue up.
+ * answer comes after any pause that the burst has caused. Since that slows the senders, the receiver gives them a
+ * start, in which only their pauses keep them from finishing.
  */
 static void send_share(struct side *side)
 {
@@ -27,7 +33,7 @@ static void send_share(struct side *side)
     for (size_t i = 0; i < EACH; i++) {
         if (i == BURST)
             recv_numbered(side, OTHER_TAG, 8, 0);
-        else if (i > 0 && i % BURST == 0 && strcmp(this_configuration->transport, "tcp") == 0)
+        else if (i > 0 && i % BURST == 0 && is_tcp())
             OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
         send_numbered(side, TAG, SIZE, i, i < BURST ? side->done : NULL);
     }
@@ -54,6 +60,10 @@ static void receive_from_all(struct side *side)
     EXPECT_SOON(polled_counter(side, "pauses") >= 1);
     for (unsigned i = 0; i < count; i++)
         send_numbered(&senders[i], OTHER_TAG, 8, 0, NULL);
+    if (is_tcp()) {
+        EXPECT_SOON(polled_counter(side, "pauses") >= count);
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, MCAX_ANY_PEER, OTHER_TAG, &(mcax_message_t){0}, 200));
+    }
 
     uint64_t peak = 0;
     for (size_t i = 1; i < (size_t)count * EACH; i++) {
