@@ -53,3 +53,23 @@ check_PROGRAMS += tests/cluster/ranks
 TESTS += tests/cluster/launch.sh
 tests_cluster_ranks_LDADD = libmcax.la
 endif
+
+if WITH_TCP
+check_PROGRAMS += tests/cluster/deadlines tests/cluster/reach
+TESTS += tests/cluster/deadlines tests/cluster/reach
+tests_cluster_deadlines_SOURCES = tests/cluster/deadlines.c tests/cluster/messages.c tests/cluster/messages.h
+tests_cluster_deadlines_CFLAGS = $(cases_cflags) $(built_cppflags)
+tests_cluster_deadlines_LDFLAGS = -no-install
+tests_cluster_deadlines_LDADD = $(network_libs)
+
+tests_cluster_reach_SOURCES = \
+	tests/cluster/listening.c \
+	tests/cluster/messages.c tests/cluster/messages.h \
+	tests/cluster/reach.c \
+	tests/cluster/recipes.c \
+	tests/cluster/scene.c tests/cluster/scene.h \
+	tests/cluster/topologies.c
+tests_cluster_reach_CFLAGS = $(cases_cflags) $(built_cppflags)
+tests_cluster_reach_LDFLAGS = -no-install
+tests_cluster_reach_LDADD = $(network_libs)
+endif

@@ -57,6 +57,9 @@ static void bring_up(const char *name, unsigned link, unsigned host)
 void create_network(unsigned links)
 {
     enter_new_namespaces();
+    /* The bridges stand for switches, so they must neither answer for the lead's addresses nor run its firewall. */
+    run_shell("cd /proc/sys/net && echo 1 >ipv4/conf/all/arp_ignore && for f in bridge/bridge-nf-call-*; do "
+              "[ ! -e $f ] || echo 0 >$f; done");
     for (unsigned link = 0; link < links; link++) {
         run_shell("ip link add hub%u up type bridge && ip link add port%u master hub%u up type veth peer name near%u",
                   link, link, link, link);

@@ -1,0 +1,236 @@
+/*
+ * Tests of peer_timeout: data that stalls while the control link lives, and processes that are suspended. Each case
+ * has several peers, so that their timeouts pass together.
+ */
+#include "cluster.h"
+#include "messages.h"
+
+#include <stdio.h>
+
+enum { TIMEOUT_MS = 1000 };
+
+struct configuration configurations[] = {
+    {.name = "tcp", .memory = &malloc_memory, .transport = "tcp", .path = "tcp:messages"},
+#ifdef WITH_UCX
+    {.name = "ucx", .memory = &malloc_memory, .transport = "ucx", .path = "ucx:messages"},
+#endif
+    {0},
+};
+
+/* The control link is on subnet 0, and the data on subnet 1. */
+static void open_on_two_networks(struct side *side)
+{
+    char data[64] = "btl=ucx";
+    const char *interface = is_lead(side) ? "near1" : "far1";
+    if (strcmp(this_configuration->transport, "tcp") == 0)
+        snprintf(data, sizeof data, "btl_tcp_if_include=%s", interface);
+    else
+        EXPECT(setenv("UCX_NET_DEVICES", interface, 1) == 0);
+    OK(mcax_open((const char *[]){"link_interfaces=10.77.0.0/24", "peer_timeout=1s", data, NULL}, &side->mcax));
+    side->done = new_completion(side);
+}
+
+static void start_peers(struct side *side, struct side *peers, unsigned count)
+{
+    create_network(2);
+    open_on_two_networks(side);
+    for (unsigned role = 0; role < count; role++) {
+        peers[role] = start_far_peer(side, role, 0, 2);
+        peers[role].done = new_completion(side);
+        connect_sides(&peers[role]);
+    }
+}
+
+static void join_lead(struct side *side)
+{
+    enter_far_namespace(side);
+    open_on_two_networks(side);
+    connect_sides(side);
+}
+
+static void slow_down(const struct side *side)
+{
+    run_shell("tc qdisc add dev %s1 root tbf rate 2mbit burst 16k latency 50ms", is_lead(side) ? "near" : "far");
+}
+
+/* ---- The data network fails ---- */
+
+enum { OWNER, CLOSER, CLOSING_GETTER, VICTIMS };
+
+/*
+ * Both sides call this. Each is left with more answers to send than its sockets can hold. Requests would queue behind
+ * such answers, so the peer's are held up in the network until the lead has made its own.
+ */
+static void get_from_each_other(struct side *side)
+{
+    own_region(side);
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    slow_down(side);
+    channel_barrier(side);
+    if (is_lead(side))
+        run_shell("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i "
+                  "iifname near1 drop'");
+    channel_barrier(side);
+    if (is_lead(side))
+        channel_barrier(side);
+    for (int i = 0; i < 20; i++)
+        OK(mcax_get(remote, 0, buffer->data, LARGE, side->done));
+    if (is_lead(side))
+        run_shell("nft delete table inet t");
+    else
+        channel_barrier(side);
+    EXPECT_SOON(counter_of(side, "queued_gets") > 0);
+    channel_barrier(side);
+}
+
+static void expect_data_failure(mcax_completion_t *done)
+{
+    EXPECT_STATUS(MCAX_PEER_LOST, await(done));
+    expect_in_error("the data network has failed");
+    expect_in_error("!died");
+}
+
+static void cut_data_network(struct side *side)
+{
+    struct side peers[VICTIMS];
+    start_peers(side, peers, VICTIMS);
+    mcax_remote_t *remote = attach_published(&peers[OWNER]);
+    read_and_write(side, remote);
+    get_from_each_other(&peers[CLOSING_GETTER]);
+
+    run_shell("ip link set port1 nomaster");
+    OK(mcax_disconnect(side->mcax, peers[CLOSING_GETTER].peer));
+    OK(mcax_get(remote, 0, buffer_new(side, LARGE, BLANK)->data, LARGE, peers[OWNER].done));
+    start_recv(&peers[CLOSER], TAG, SMALL);
+    for (unsigned role = 0; role < VICTIMS; role++)
+        channel_barrier(&peers[role]);
+    expect_data_failure(peers[OWNER].done);
+    expect_data_failure(peers[CLOSER].done);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(peers[CLOSING_GETTER].done));
+    for (unsigned role = 0; role < VICTIMS; role++)
+        dismiss_peer(&peers[role]);
+}
+
+static void suffer_cut(struct side *side)
+{
+    join_lead(side);
+    if (side->number == OWNER)
+        own_region(side);
+    if (side->number == CLOSING_GETTER)
+        get_from_each_other(side);
+    channel_barrier(side);
+    if (side->number == OWNER)
+        await_loss(side);
+    if (side->number == CLOSER)
+        send_pattern(side, TAG, SMALL, 1);
+    OK(mcax_shutdown(side->mcax, patience_ms()));
+}
+
+/* ---- The data is slow, or is not received ---- */
+
+enum { FLOODER, TRICKLER, SURVIVORS };
+enum { FLOOD_COUNT = 400, FLOOD_SIZE = 32 << 10 };
+
+/* A single packet, which takes nearly twice peer_timeout to arrive. */
+#define TRICKLE_SIZE (480 * KIB)
+
+/* Apart from the one receive, this process makes no call while the time passes. */
+static void keep_slow_peers(struct side *side)
+{
+    struct side peers[SURVIVORS];
+    start_peers(side, peers, SURVIVORS);
+    const struct buffer *buffer = start_recv(&peers[TRICKLER], TAG, TRICKLE_SIZE);
+    channel_barrier(&peers[TRICKLER]);
+    sleep_ms(2 * TIMEOUT_MS);
+    OK(await(peers[TRICKLER].done));
+    EXPECT(has_pattern(buffer, 1));
+    EXPECT_EQUAL(0, counter_of(side, "peers_lost"));
+    for (unsigned i = 0; i < FLOOD_COUNT; i++)
+        recv_pattern(&peers[FLOODER], TAG, FLOOD_SIZE, i);
+    for (unsigned role = 0; role < SURVIVORS; role++)
+        dismiss_peer(&peers[role]);
+}
+
+static void send_slowly_or_in_vain(struct side *side)
+{
+    join_lead(side);
+    if (side->number == TRICKLER) {
+        slow_down(side);
+        channel_barrier(side);
+        send_pattern(side, TAG, TRICKLE_SIZE, 1);
+    }
+    for (unsigned i = 0; side->number == FLOODER && i < FLOOD_COUNT; i++)
+        send_pattern(side, TAG, FLOOD_SIZE, i);
+}
+
+/* ---- Suspension ---- */
+
+/* The two peers are a job, and connect to each other. The lead is its scheduler. */
+static void suspend_job(struct side *side)
+{
+    create_network(2);
+    struct side first = start_far_peer(side, 0, 0, 2), second = start_far_peer(side, 1, 0, 2);
+    channel_recv_text(&first, side->address);
+    channel_send_text(&second, side->address);
+    channel_barrier(&first);
+    channel_barrier(&second);
+
+    stop_peer(&first);
+    stop_peer(&second);
+    sleep_ms(TIMEOUT_MS + MOMENT_MS);
+    resume_peer(&first);
+    sleep_ms(MOMENT_MS);
+    resume_peer(&second);
+    for (int step = 0; step < 2; step++) {
+        channel_barrier(&first);
+        channel_barrier(&second);
+    }
+
+    stop_peer(&second);
+    channel_barrier(&first);
+    resume_peer(&second);
+    dismiss_peer(&first);
+    dismiss_peer(&second);
+}
+
+static void be_suspended(struct side *side)
+{
+    enter_far_namespace(side);
+    open_on_two_networks(side);
+    if (side->number == 0) {
+        mcax_message_t hello;
+        channel_send_text(side, mcax_address(side->mcax));
+        OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, &hello, NULL));
+        side->peer = hello.from;
+    } else {
+        channel_recv_text(side, side->address);
+        OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+        OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+    }
+    channel_barrier(side);
+    channel_barrier(side);
+    exchange_messages(side, SMALL);
+    start_recv(side, TAG, SMALL);
+    channel_barrier(side);
+
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    expect_in_error("silent for peer_timeout");
+    expect_in_error(side->number == 0 ? "!was alive" : "was alive");
+    expect_in_error("!died");
+    if (side->number == 0)
+        channel_barrier(side);
+}
+
+static const struct test_case cases[] = {
+    {"data_network_cut",
+     "If only the data's network fails, a get, a receive and a close each end, and the error says what has failed.",
+     cut_data_network, suffer_cut, BARE},
+    {"slow_data_is_not_lost", "Neither a packet that trickles in nor a flood that nobody receives loses a peer.",
+     keep_slow_peers, send_slowly_or_in_vain, BARE | FIRST_ONLY},
+    {"suspended_job_goes_on",
+     "Peers that are suspended together stay connected. One that is suspended alone learns why it was dropped.",
+     suspend_job, be_suspended, BARE | FIRST_ONLY},
+    {0},
+};
+const struct test_case *const case_tables[] = {cases, NULL};
