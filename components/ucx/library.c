@@ -197,6 +197,7 @@ mcax_status_t ucx_check(ucs_status_t result, const char *what)
 {
     if (result == UCS_OK)
         return MCAX_OK;
-    return mcax_fail(result == UCS_ERR_NO_MEMORY || result == UCS_ERR_EXCEEDS_LIMIT ? MCAX_NO_RESOURCE : MCAX_SYSTEM,
-                     "%s: UCX gave \"%s\" (verbose=1 shows its log)", what, ucp.status_string(result));
+    bool is_shortage = result == UCS_ERR_NO_MEMORY || result == UCS_ERR_NO_RESOURCE || result == UCS_ERR_EXCEEDS_LIMIT;
+    return mcax_fail(is_shortage ? MCAX_NO_RESOURCE : MCAX_SYSTEM, "%s: UCX gave \"%s\" (verbose=1 shows its log)",
+                     what, ucp.status_string(result));
 }

@@ -10,6 +10,11 @@
 #include <unistd.h>
 
 enum { WAITS_FOR_EXIT = 1000, WAIT_MICROSECONDS = 50 };
+/*
+ * At a new thread's first malloc, glibc reserves this much address space for a moment, and keeps half of it as that
+ * thread's arena. UCX's thread does that just while UCX is allocating the first worker.
+ */
+enum { MIB_FOR_ARENA = 128 };
 
 mcax_status_t check_descriptors(size_t wanted)
 {
@@ -63,7 +68,7 @@ mcax_status_t check_thread(size_t mebibytes)
             "UCX needs a thread, and none can be created (%s); raise `ulimit -u`, the cgroup's pids.max, or "
             "`ulimit -v` for its stack",
             strerror(error));
-    mcax_status_t status = check_address_space(mebibytes);
+    mcax_status_t status = check_address_space(MIB_FOR_ARENA + mebibytes);
     pthread_join(probe, NULL);
 
     /* A thread counts against the limits for a moment after pthread_join has returned, until the kernel reaps it. */

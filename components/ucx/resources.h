@@ -16,7 +16,7 @@ enum { MIB_FOR_LIBRARY = 16, MIB_FOR_WORKER = 32, MIB_FOR_PEER = 4 };
 
 mcax_status_t check_descriptors(size_t wanted);
 mcax_status_t check_address_space(size_t mebibytes);
-/* Checks that UCX's async thread can start, and that this much address space is left beside its stack. */
+/* Checks that UCX's async thread can start, and that this much address space is left beside its stack and arena. */
 mcax_status_t check_thread(size_t mebibytes);
 
 #endif
