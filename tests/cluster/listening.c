@@ -124,6 +124,14 @@ static void leave_tcp_out(struct side *side)
     OK(mcax_close(holder, patience_ms()));
 }
 
+static void ask_for_missing_mptcp(struct side *side)
+{
+    (void)side;
+    create_network(1);
+    run_shell("echo 0 >/proc/sys/net/mptcp/enabled");
+    expect_open_to_fail(MCAX_UNSUPPORTED, "link_multipath=true", NULL, "net.mptcp.enabled");
+}
+
 /* ---- Strangers ---- */
 
 /* Sends this much of a first frame to the lead's own port. Returns the type of the answer, or 0 after a hang-up. */
@@ -261,6 +269,8 @@ const struct test_case listening_cases[] = {
     {"link_advertise_is_dialled", "Peers dial what link_advertise says, and its port follows link_port's range.",
      advertise, dial_advertised, BARE},
     {"unasked_tcp_is_left_out", "Under btl=^ucx, a failure to listen warns and leaves tcp out.", leave_tcp_out,
+     .flags = BARE},
+    {"missing_mptcp_is_named", "link_multipath fails, and says why, where MPTCP is turned off.", ask_for_missing_mptcp,
      .flags = BARE},
     {"forged_data_socket_is_refused",
      "A stranger cannot take a peer's data socket, and transfers do not wait for stripes that cannot be opened.",

@@ -31,6 +31,7 @@ enum {
     NO_COMMON_LOOPBACK,
     NO_COMMON_NETWORK,
     OTHER_USER,
+    ONE_SIDED_INTERFACE,
     UCX_BLOCKED,
     ONLY_UCX_BLOCKED,
 };
@@ -74,6 +75,10 @@ static const struct scene scenes[] = {
                     .reader = {.warning = "belongs to another user; set link_socket_dir"},
                     .is_other_user = true,
                     .transport = "tcp"},
+    [ONE_SIDED_INTERFACE] = {.owner = {0, 2, .settings = {"link_interfaces=far0"}},
+                             .reader = {0, 2, .settings = {"btl_tcp_if_include=far1"},
+                                        .warning = "give it the same btl_tcp_if_include"},
+                             .transport = "tcp"},
     [UCX_BLOCKED] = {.owner = {.setup = ONLY_PORT_7000,
                                .settings = {"link_port=7000", "btl_ucx_priority=90"},
                                .warning = "falling back to the btl tcp"},
@@ -123,6 +128,8 @@ const struct test_case topology_cases[] = {
      BARE, NO_COMMON_NETWORK},
     {"fall_to_tcp_for_other_user_warns", "A peer whose Unix socket is barred is reached by tcp, with one warning.",
      direct, play, BARE, OTHER_USER},
+    {"interface_of_dialler_alone_warns", "btl_tcp_if_include warns once if only the side that dials has it.", direct,
+     play, BARE, ONE_SIDED_INTERFACE},
 #ifdef WITH_UCX
     {"blocked_ucx_falls_back_to_tcp", "If ucx comes first and gets no answer, tcp takes over with one warning.", direct,
      play, BARE, UCX_BLOCKED},

@@ -18,6 +18,7 @@ static void parse(const char *text)
     char *formatted = key_format(&key);
     if (key_parse(formatted, &again) != MCAX_OK || again.secret != key.secret ||
         memcmp(&again.shape, &key.shape, sizeof key.shape) != 0 || again.owner.host_count != key.owner.host_count ||
+        strcmp(again.owner.host_name, key.owner.host_name) != 0 ||
         strcmp(again.owner.socket_dir, key.owner.socket_dir) != 0)
         abort();
     free(formatted);

@@ -270,6 +270,21 @@ static void make_frame_seeds(void)
     add_frame(FRAME_DORMANCY, FILE_IS_SENT | FILE_IS_UNSEALED, NULL, 0);
     save_frames("unsealed-dormancy", DROPS_PEER);
 
+    const struct socket_offer offer = {{1}, .targets = {{{4, {127, 0, 0, 1}}, 1}, {{16, {[15] = 1}}, 1}}};
+    const size_t offer_size = offsetof(struct socket_offer, targets) + 2 * sizeof *offer.targets;
+    add_frame(FRAME_SOCKET_OFFER, 0, &offer, offer_size);
+    save_frames("socket-offer", KEEPS_PEER);
+    add_frame(FRAME_SOCKET_OFFER, 0, &offer, offer_size + sizeof *offer.targets);
+    save_frames("socket-offer-without-target", DROPS_PEER);
+    add_frame(FRAME_SOCKET_REQUEST, 0, &(struct socket_notice){0}, sizeof(struct socket_notice));
+    add_frame(FRAME_SOCKET_REQUEST, 0, &offer.notice, sizeof offer.notice);
+    add_frame(FRAME_SOCKET_FAILURE, 0, &offer, sizeof offer.notice + 4);
+    save_frames("socket-requests", KEEPS_PEER);
+    add_frame(FRAME_SOCKET_REQUEST, 0, &(struct socket_notice){MCAX_BTL_MAX_SOCKETS}, sizeof(struct socket_notice));
+    save_frames("socket-past-the-last", DROPS_PEER);
+    add_frame(FRAME_SOCKET_HELLO, 0, &(struct socket_hello){.peer = ids.peer}, sizeof(struct socket_hello));
+    save_frames("socket-hello", DROPS_PEER);
+
     add_frame(FRAME_REASON, 0, "%s%n", 4);
     add_frame(FRAME_CLOSE, 0, &(uint64_t){0}, sizeof(uint64_t));
     save_frames("close", DROPS_PEER);
@@ -291,7 +306,7 @@ int main(void)
                             .shape = {VICTIM_SIZE, 2, MCAX_READ, .flags = SHAPE_IS_LIST | SHAPE_IS_UNIFORM}};
     save_text("address", address_format(&key.owner));
     save_text("key", key_format(&key));
-    save_text("advertised", address_format(&(struct address){1, {2, 3}, "/run", .port = 80, .host_name = "node"}));
+    save_text("advertised", key_format(&(struct key){.owner = {1, {2, 3}, "/run", .port = 80, .host_name = "node"}}));
 
     victim_open(&ids);
     victim_close(&ids);

@@ -6,6 +6,7 @@
 #include "core/rma/grant.h"
 #include "core/rma/remote.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -54,10 +55,30 @@ static mcax_status_t lossy_arm(void *module, mcax_btl_wake_t wake, int *fd)
     return MCAX_OK;
 }
 
+static void lossy_take_socket(void *endpoint, unsigned index, int fd)
+{
+    (void)endpoint, (void)index, (void)fd;
+}
+
+/* The fuzzers are linked with --wrap=tcp_dial, so that a victim never dials the addresses that an input makes up. */
+static bool is_offline;
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+__typeof__(tcp_dial) __real_tcp_dial, __wrap_tcp_dial;
+int __wrap_tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct private_fd *socket)
+{
+    return is_offline ? ENETUNREACH : __real_tcp_dial(host, port, is_multipath, socket);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
 static mcax_t *open_with_lossy_btl(void)
 {
-    static const mcax_btl_ops_t ops = {
-        .size = sizeof ops, lossy_connect, lossy_disconnect, lossy_send, lossy_progress, lossy_arm};
+    static const mcax_btl_ops_t ops = {.size = sizeof ops,
+                                       lossy_connect,
+                                       lossy_disconnect,
+                                       lossy_send,
+                                       lossy_progress,
+                                       lossy_arm,
+                                       .take_socket = lossy_take_socket};
     static const mcax_component_t lossy = {MCAX_BTL_COMPONENT("lossy"), .priority = 100, .ops = &ops};
     mcax_t *mcax;
     must(mcax_add_component(&lossy));
@@ -144,6 +165,7 @@ static void start_work(struct victim *victim, mcax_remote_t *const *remotes, mca
 
 void victim_open(struct victim *victim)
 {
+    is_offline = true;
     *victim = (struct victim){.mcax = open_with_lossy_btl()};
     mcax_t *other = open_with_lossy_btl();
     mcax_remote_t *remotes[REGION_KINDS], *late_remotes[REGION_KINDS], *attached_by_other;
@@ -212,6 +234,7 @@ bool victim_take_frames(const struct victim *victim, const uint8_t *data, size_t
 {
     struct thread *thread = progress_enter(victim->mcax);
     struct peer *peer = peer_find_any(victim->mcax, victim->peer);
+    peer->link->is_accepted = size == 0 || data[0] != FRAME_SOCKET_OFFER;
     if (size >= 2 && data[0] == FRAME_DORMANCY && (data[1] & FILE_IS_SENT))
         send_with_file(victim->link, data, size, data[1]);
     else

@@ -40,7 +40,8 @@ void victim_close(struct victim *victim);
 
 /*
  * These deliver a fuzzer's input, and return whether the victim has kept the connection. Each packet is a byte that
- * gives the length of its data, its header, and that data. Frames are as on the link.
+ * gives the length of its data, its header, and that data. Frames are as on the link. If the first is an offer of a
+ * data socket, the victim plays the side that has dialled the link.
  */
 bool victim_take_packets(const struct victim *victim, const uint8_t *data, size_t size);
 bool victim_take_frames(const struct victim *victim, const uint8_t *data, size_t size);

@@ -3,6 +3,7 @@
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
+#include "link/interfaces.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -77,6 +78,32 @@ static bool may_be_balanced(const struct socket_attempt *attempt)
            memcmp(&link->dialled.host, &attempt->target.host, sizeof attempt->target.host) == 0;
 }
 
+/* Only the side that listens can move the data to other interfaces. So a setting that this side alone has is in vain.
+ */
+static void check_interface(const struct peer *peer, const struct link *link)
+{
+    struct peers *peers = peers_of(peer->mcax);
+    const mcax_btl_listen_t *where = peer->data_sockets->apart;
+    if (!where || !where->interfaces || peer->info.is_local || peers->has_warned_of_interface)
+        return;
+    const struct host own_host = tcp_local_host(link->socket.fd);
+    struct host_list allowed;
+    if (memcmp(&own_host, &peers->allowed_host, sizeof own_host) == 0)
+        return;
+    if (interfaces_choose(where->interfaces, where->settings, &allowed) == MCAX_OK) {
+        for (size_t i = 0; i < allowed.count; i++)
+            if (memcmp(&own_host, &allowed.hosts[i], sizeof own_host) == 0)
+                peers->allowed_host = own_host;
+        free(allowed.hosts);
+    }
+    peers->has_warned_of_interface = memcmp(&own_host, &peers->allowed_host, sizeof own_host) != 0;
+    if (peers->has_warned_of_interface)
+        mcax_log(peer->mcax->instance, MCAX_LOG_WARNING,
+                 "the data for a peer (%s) leaves from %s, which \"%s\" does not allow; the peer chooses where it "
+                 "listens, so give it the same %s",
+                 peer_name(peer).text, host_text(&own_host).text, where->interfaces, where->settings);
+}
+
 static void on_attempt_readable(void *arg)
 {
     struct socket_attempt *attempt = arg;
@@ -89,6 +116,7 @@ static void on_attempt_readable(void *arg)
         return;
     if (status == MCAX_OK && is_welcome(dial, &frame)) {
         attempt->link = NULL;
+        check_interface(dial->socket->peer, link);
         data_socket_hand_over(dial->socket, link);
     } else {
         const int error = link->error;

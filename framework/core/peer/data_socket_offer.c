@@ -147,8 +147,8 @@ void offer_on_hello(void *arg, struct link *link, struct frame *first)
 {
     static const char refusal[] = "the context that listens there has not asked for this connection";
     mcax_t *mcax = arg;
-    struct data_socket *socket = link->is_tcp ? find_offered(mcax, first) : NULL;
-    if (!socket) {
+    struct data_socket *socket = find_offered(mcax, first);
+    if (!socket || !link->is_tcp) {
         link_send(link, &(struct frame){FRAME_REFUSAL, 0, sizeof refusal - 1, refusal, -1});
         link_destroy(link);
         return;

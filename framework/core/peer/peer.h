@@ -49,7 +49,9 @@ struct peers {
 
     struct listener listener;
     struct resolver resolver;
-    struct offer *offers; /* of data sockets whose connections have not come yet, oldest first */
+    struct offer *offers;     /* of data sockets whose connections have not come yet, oldest first */
+    struct host allowed_host; /* the latest address from which a data socket was rightly dialled */
+    bool has_warned_of_interface;
     struct secret secret; /* of secret_file, if that is set */
     struct op *lookups;   /* see lookup.h */
     size_t btl_count;
