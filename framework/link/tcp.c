@@ -70,6 +70,16 @@ int tcp_accept(int listener, struct private_fd *socket)
     return 0;
 }
 
+void tcp_keep_alive(int fd, int64_t seconds)
+{
+    enum { MAX_SECONDS = 32767, MAX_PROBES = 127 }; /* the kernel's limits */
+    const int interval = seconds < 1 ? 1 : seconds > MAX_SECONDS ? MAX_SECONDS : (int)seconds;
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){MAX_PROBES}, sizeof(int));
+    enable_option(fd, SOL_SOCKET, SO_KEEPALIVE);
+}
+
 void tcp_get_addresses(int fd, struct host_text *local, struct host_text *remote)
 {
     union ip_sockaddr name;

@@ -85,6 +85,7 @@ static void play_owner(struct side *side, const struct scene *scene)
         run_shell("chmod 0 $SHARED/mcax-*");
     channel_send_text(side, mcax_region_key(region));
     channel_recv_text(side, key);
+    sleep_ms(scene->idle_ms);
     if (scene->transport) {
         OK(mcax_attach(side->mcax, key, &remote, NULL));
         use_region(side, remote, scene);

@@ -22,6 +22,7 @@ struct scene {
     struct machine owner, reader;
     const char *name;      /* the reader attaches this HOST:PORT/region instead of the key, unless it is NULL */
     bool is_other_user;    /* the reader may not use the owner's Unix socket */
+    int idle_ms;           /* the time for which both sides send nothing, between the two sets of transfers */
     const char *transport; /* the btl that must carry the data; NULL if the attach must fail */
     const char *errors[3]; /* parts of the error message for that failure. One that begins with '!' must be absent */
 };

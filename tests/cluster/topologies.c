@@ -18,6 +18,7 @@
 
 enum {
     CLIENT_BEHIND_NAT,
+    FORGETFUL_NAT,
     OWNER_BEHIND_NAT,
     BOTH_IPV6_ONLY,
     OWNER_IPV6_ONLY,
@@ -38,8 +39,17 @@ enum {
 
 static const struct scene scenes[] = {
     [CLIENT_BEHIND_NAT] = {.router = NFT RULE("after", "oifname near0 masquerade") "'",
-                           .reader = {1, .setup = VIA("10.77.1.1")},
+                           .reader = {1, .setup = VIA("10.77.1.1"),
+                                      .check = "ss -Htno | grep -q 'keepalive,[0-9.]*m*s'"},
                            .transport = "tcp"},
+    [FORGETFUL_NAT] =
+        {.router = NFT RULE(
+             "after",
+             "oifname near0 masquerade") "' && echo 2 >/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established",
+         .owner = {.settings = {"peer_timeout=4s"}},
+         .reader = {1, .setup = VIA("10.77.1.1")},
+         .idle_ms = 4000,
+         .transport = "tcp"},
     [OWNER_BEHIND_NAT] = {.router = NFT RULE("through", "drop") "'",
                           .owner = {.settings = {"link_port=7000"}},
                           .reader = {1, .setup = VIA("10.77.1.1"), .settings = {"connect_timeout=200ms"}},
@@ -103,6 +113,8 @@ static void play(struct side *side)
 const struct test_case topology_cases[] = {
     {"client_behind_nat", "A client behind NAT needs no setting, and no route back to it.", direct, play, BARE,
      CLIENT_BEHIND_NAT},
+    {"idle_peer_outlasts_nat", "Idle data sockets are kept alive, through NAT that forgets a flow in two seconds.",
+     direct, play, BARE | FULL_ONLY, FORGETFUL_NAT},
     {"silent_address_is_named", "A timeout names the address that never answered, and link_advertise.", direct, play,
      BARE, OWNER_BEHIND_NAT},
     {"both_have_only_ipv6", "Two machines that have only IPv6 need no setting.", direct, play, BARE, BOTH_IPV6_ONLY},

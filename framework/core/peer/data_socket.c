@@ -68,6 +68,8 @@ static void settle(struct data_socket *socket)
 void data_socket_hand_over(struct data_socket *socket, struct link *link)
 {
     link_give_up_socket(link, &socket->file);
+    if (!socket->peer->info.is_local) /* heartbeats keep only the link's own flow alive */
+        tcp_keep_alive(socket->file.fd, socket->peer->liveness.interval / SECOND);
     settle(socket);
 }
 
