@@ -12,8 +12,8 @@ static const mcax_param_t params[] = {
      .help = "The connections to each peer over which large transfers are striped. They are opened when the first such "
              "transfer begins. Use more where the network caps each flow far below the link's speed."},
     {MCAX_INT_PARAM(struct config, threads), .default_text = "0", .max = 2 * MAX_STRIPES, .level = 3,
-     .help = "The most threads that make the socket calls for one peer's large transfers. 0 means half of the cores "
-             "that this process may use, but at most 4."},
+     .help = "The most threads that share a large transfer's socket calls, counting the one that waits for it. All "
+             "peers use the same threads. 0 means half of the cores that this process may use, but at most 4."},
     {MCAX_STRING_PARAM(struct config, if_include), .default_text = "", .level = 2,
      .help = "The interfaces or subnets that carry the data, such as `eth1` or `10.1.0.0/16`. If this, "
              "btl_tcp_if_exclude or a port range is set, the data has a listener and a port of its own. Otherwise it "

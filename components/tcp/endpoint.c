@@ -55,7 +55,7 @@ static struct bulk *ensure_bulk(struct endpoint *endpoint)
         return endpoint->bulk;
     bulk->endpoint = endpoint;
     for (size_t i = 0; i < MAX_STRIPES; i++)
-        bulk->stripes[i].socket = (struct socket){.fd = -1, .endpoint = endpoint};
+        bulk->stripes[i].socket = (struct socket){.fd = -1, .stripe = 1U << i, .endpoint = endpoint};
     round_init(&bulk->round);
     return endpoint->bulk = bulk;
 }

@@ -99,19 +99,38 @@ static bool poll_endpoint(struct endpoint *endpoint)
     if (!endpoint->is_connected || endpoint->has_failed)
         return false;
     bool has_moved = output_write(endpoint);
-    if (input_is_open(endpoint) && (endpoint->primary.can_read || endpoint->send_error))
+    if (input_is_open(endpoint) && (endpoint->primary.can_read || endpoint->pending_error))
         has_moved |= read_primary(endpoint);
     if (endpoint->bulk && !endpoint->has_failed)
         has_moved |= round_start(endpoint->bulk);
 
-    if (endpoint->send_error && !has_moved && !(endpoint->bulk && endpoint->bulk->round.is_queued))
-        endpoint_fail_call(endpoint, endpoint->send_error);
-    if (endpoint->send_error ? has_moved : input_is_open(endpoint) && endpoint->primary.can_read)
+    /* A broken connection is read until nothing more comes, and only then reported. */
+    const bool is_broken = endpoint->pending_error != 0,
+               is_in_round = endpoint->bulk && endpoint->bulk->round.is_queued;
+    const bool has_input_left = input_is_open(endpoint) && endpoint->primary.can_read;
+    if (is_broken && !has_moved && !is_in_round)
+        endpoint_fail_call(endpoint, endpoint->pending_error);
+    else if (has_input_left || (is_broken && has_moved))
         poll_soon(endpoint);
     return has_moved || endpoint->has_failed;
 }
 
 /* ---- Polling ---- */
+
+/*
+ * No call may be due on the socket, so its error would otherwise go unnoticed while the peer waits. A stripe that the
+ * peer has never announced does not matter: the peer may have given up on it.
+ */
+static void note_socket_error(const struct socket *socket)
+{
+    struct endpoint *endpoint = socket->endpoint;
+    if (socket != &endpoint->primary && !(endpoint->bulk->their_stripes & socket->stripe))
+        return;
+    int error = 0;
+    getsockopt(socket->fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    if (!endpoint->pending_error)
+        endpoint->pending_error = error ? error : ECONNRESET;
+}
 
 /* Returns whether epoll may have more events. */
 static bool collect_events(struct module *module)
@@ -123,9 +142,8 @@ static bool collect_events(struct module *module)
         socket->has_ended |= (events[i].events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
         socket->can_read |= socket->has_ended || (events[i].events & EPOLLIN);
         socket->can_write |= socket->has_ended || (events[i].events & EPOLLOUT);
-        /* No call may be due on this socket, so a reset would otherwise go unnoticed while the peer waits for it. */
-        if ((events[i].events & EPOLLERR) && !socket->endpoint->send_error)
-            socket->endpoint->send_error = ECONNRESET;
+        if (events[i].events & EPOLLERR)
+            note_socket_error(socket);
         poll_soon(socket->endpoint);
     }
     return found == EVENTS_AT_ONCE;
@@ -143,6 +161,8 @@ static bool poll_all(struct module *module)
         if (endpoint == last)
             break;
     }
+    if (module->ready) /* their edges are used up, so a thread that sleeps on the epoll set would not wake for them */
+        mcax_btl_need_progress(module->ready->peer);
     return has_moved || module->ready;
 }
 

@@ -23,7 +23,7 @@ static void begin_striped(struct endpoint *endpoint, const struct frame *frame, 
     struct striping striping = {0};
     if (frame->size >= sizeof striping && frame->size - sizeof striping <= MCAX_BTL_MAX_LEAD)
         memcpy(&striping, body, sizeof striping);
-    if (!is_valid_striping(endpoint->bulk, striping)) {
+    if (!is_valid_striping(endpoint->bulk, striping) || !mcax_btl_note_arrival(endpoint->peer)) {
         endpoint_fail_protocol(endpoint);
         return;
     }
@@ -99,7 +99,7 @@ bool input_read(struct endpoint *endpoint)
             endpoint->input = NULL;
         }
         if (error != EAGAIN && !is_transient(error))
-            endpoint_fail_call(endpoint, endpoint->send_error ? endpoint->send_error : error);
+            endpoint_fail_call(endpoint, endpoint->pending_error ? endpoint->pending_error : error);
         return error != EAGAIN;
     }
 

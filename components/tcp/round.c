@@ -55,7 +55,7 @@ static void settle_send(struct endpoint *endpoint, const struct socket_call *cal
     stripe->socket.can_write |= call->error != EAGAIN;
     count(endpoint->module, COUNT_SEND_CALLS, 1);
     if (call->error != 0 && call->error != EAGAIN && !is_transient(call->error))
-        endpoint->send_error = call->error;
+        endpoint->pending_error = call->error;
     if (slice->left > 0)
         return;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
@@ -115,7 +115,7 @@ bool round_start(struct bulk *bulk)
         return false;
     round->count = 0;
     for (struct stripe *stripe = bulk->stripes; stripe < bulk->stripes + MAX_STRIPES; stripe++) {
-        if (stripe->outgoing && stripe->socket.can_write && !bulk->endpoint->send_error) {
+        if (stripe->outgoing && stripe->socket.can_write && !bulk->endpoint->pending_error) {
             round->calls[round->count++] = (struct socket_call){stripe, stripe->outgoing, .is_send = true};
             stripe->socket.can_write = false;
         }

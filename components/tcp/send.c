@@ -17,6 +17,11 @@ enum {
     /* How much may wait for the stripes. Copies get less, so that they are still in the cache when they are sent. */
     MAX_WAITING_COPIES = 512 << 10,
     SLICES_PER_STRIPE = 2,
+    /*
+     * A revocation copies what is waiting, under the lock. So once all peers together have this much, each gets only
+     * one small packet at a time.
+     */
+    MAX_WAITING_IN_ALL = 32 << 20,
 };
 
 /* ---- The primary ---- */
@@ -55,7 +60,7 @@ static size_t settle_write(struct endpoint *endpoint, ssize_t result, size_t wan
         return 0;
     }
     if (result < 0 && !is_transient(errno))
-        endpoint->send_error = errno;
+        endpoint->pending_error = errno;
     poll_soon(endpoint); /* only EAGAIN promises an edge */
     mcax_btl_need_progress(endpoint->peer);
     return result > 0 ? (size_t)result : 0;
@@ -63,7 +68,7 @@ static size_t settle_write(struct endpoint *endpoint, ssize_t result, size_t wan
 
 static bool can_write(const struct endpoint *endpoint)
 {
-    return endpoint->primary.can_write && !endpoint->send_error && !endpoint->has_failed;
+    return endpoint->primary.can_write && !endpoint->pending_error && !endpoint->has_failed;
 }
 
 static void consume_output(struct endpoint *endpoint, size_t size)
@@ -139,7 +144,7 @@ static void send_inline(struct endpoint *endpoint, const mcax_btl_header_t *head
     const size_t written =
         settle_write(endpoint, send_pieces(endpoint->primary.fd, parts, 3), ahead + sizeof frame + size);
     consume_output(endpoint, written);
-    if (!endpoint->send_error)
+    if (!endpoint->pending_error)
         append_output(endpoint, parts + 1, 2, written - smaller(written, ahead));
 }
 
@@ -203,7 +208,7 @@ static void send_striped_copy(struct endpoint *endpoint, const mcax_btl_header_t
 /* After an error there is never room again, and the core soon hears of the failure. */
 static bool is_primary_full(const struct endpoint *endpoint)
 {
-    return output_size(endpoint) >= MAX_OUTPUT || endpoint->send_error || endpoint->has_failed;
+    return output_size(endpoint) >= MAX_OUTPUT || endpoint->pending_error || endpoint->has_failed;
 }
 
 /*
@@ -235,7 +240,7 @@ mcax_status_t tcp_send(void *opaque, unsigned lane, const mcax_btl_header_t *hea
     else
         send_inline(endpoint, header, data, size);
     count(endpoint->module, COUNT_PACKETS, 1);
-    return endpoint->has_failed ? MCAX_BUSY : MCAX_OK;
+    return endpoint->has_failed || endpoint->pending_error ? MCAX_BUSY : MCAX_OK;
 }
 
 void *tcp_reserve(void *opaque, unsigned lane, size_t size)
@@ -253,11 +258,13 @@ void *tcp_reserve(void *opaque, unsigned lane, size_t size)
 mcax_status_t tcp_can_gather(void *opaque, size_t *most)
 {
     struct endpoint *endpoint = opaque;
-    *most = (size_t)__builtin_popcount(endpoint_use_stripes(endpoint)) * USUAL_SLICE_SIZE;
-    if (*most == 0)
+    const size_t stripes = (size_t)__builtin_popcount(endpoint_use_stripes(endpoint));
+    if (stripes == 0)
         return MCAX_UNSUPPORTED;
-    return is_primary_full(endpoint) || endpoint->bulk->outgoing_bytes >= SLICES_PER_STRIPE * *most ? MCAX_BUSY
-                                                                                                    : MCAX_OK;
+    const bool is_crowded = endpoint->module->outgoing_bytes >= MAX_WAITING_IN_ALL;
+    *most = is_crowded ? 2 * MIN_SLICE_SIZE : stripes * USUAL_SLICE_SIZE;
+    const size_t window = is_crowded ? 1 : SLICES_PER_STRIPE * *most;
+    return is_primary_full(endpoint) || endpoint->bulk->outgoing_bytes >= window ? MCAX_BUSY : MCAX_OK;
 }
 
 mcax_status_t tcp_gather(void *opaque, unsigned lane, const mcax_btl_header_t *header, const mcax_btl_pieces_t *data,

@@ -56,16 +56,17 @@ struct striped_packet *packet_start(struct endpoint *endpoint, bool is_send, str
     if (is_send) {
         DL_APPEND(bulk->outgoing, packet);
         bulk->outgoing_bytes += packet->size;
+        endpoint->module->outgoing_bytes += packet->size;
     } else {
         bulk->incoming = packet;
     }
     return packet;
 }
 
-static void return_loan(struct striped_packet *packet)
+static void end_loan(struct striped_packet *packet, bool will_be_sent)
 {
     if (packet->loan)
-        mcax_btl_return(packet->loan);
+        (will_be_sent ? mcax_btl_return : mcax_btl_return_unsent)(packet->loan);
     packet->loan = NULL;
     packet->owner = NULL;
 }
@@ -79,40 +80,55 @@ void packet_finish(struct endpoint *endpoint, struct striped_packet *packet)
         /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
         DL_DELETE(bulk->outgoing, packet);
         bulk->outgoing_bytes -= packet->size;
+        endpoint->module->outgoing_bytes -= packet->size;
     }
-    return_loan(packet);
+    end_loan(packet, packet->unfinished == 0);
     buffer_release(endpoint->module, packet->buffer);
     free(packet);
 }
 
+/* ---- Recalling. The caller holds the round's mutex ---- */
+
+static size_t bytes_left(const struct striped_packet *packet)
+{
+    size_t left = 0;
+    for (size_t i = 0; i < packet->slice_count; i++)
+        left += packet->slices[i].left;
+    return left;
+}
+
+static void move_slices_to_buffer(struct striped_packet *packet, bool is_send)
+{
+    char *to = packet->buffer->bytes;
+    for (struct slice *slice = packet->slices; slice < packet->slices + packet->slice_count; slice++) {
+        if (slice->left == 0)
+            continue;
+        for (size_t i = 0, at = 0; i < slice->count && is_send; at += slice->pieces[i++].iov_len)
+            memcpy(to + at, slice->pieces[i].iov_base, slice->pieces[i].iov_len);
+        *slice->pieces = (struct iovec){to, slice->left};
+        slice->count = 1;
+        to += slice->left;
+    }
+}
+
 /*
- * Moves what is left of the packet's slices into a buffer. The frame has promised those bytes, so they must still be
- * sent or read, or the stripes would fall out of step. That no longer matters once the endpoint has failed.
+ * The frame has promised the rest of the packet, so that must still be sent or read, or the stripes would fall out of
+ * step. On a broken connection it no longer matters.
  */
 static void recall_packet(struct endpoint *endpoint, struct striped_packet *packet, bool is_send)
 {
-    struct slice *const end = packet->slices + packet->slice_count;
-    size_t left = 0;
-    for (const struct slice *slice = packet->slices; slice < end; slice++)
-        left += slice->left;
-    if (left > 0 && !endpoint->has_failed && !(is_send && endpoint->send_error))
+    const size_t left = bytes_left(packet);
+    const bool is_broken = endpoint->has_failed || (is_send && endpoint->pending_error);
+    if (left > 0 && !is_broken)
         packet->buffer = buffer_take(endpoint, left);
-
-    char *to = packet->buffer ? packet->buffer->bytes : NULL;
-    for (struct slice *slice = packet->slices; slice < end && to; slice++) {
-        const struct iovec moved = {to, slice->left};
-        for (size_t i = 0; i < slice->count && is_send; i++)
-            to = mempcpy(to, slice->pieces[i].iov_base, slice->pieces[i].iov_len);
-        to = (char *)moved.iov_base + moved.iov_len;
-        if (slice->left > 0) {
-            *slice->pieces = moved;
-            slice->count = 1;
-        }
+    if (packet->buffer) {
+        move_slices_to_buffer(packet, is_send);
+        count(endpoint->module, COUNT_RECALLED_BYTES, (int64_t)left);
+    } else {
+        for (size_t i = 0; i < packet->slice_count; i++)
+            packet->slices[i].count = 0; /* a round that is queued then leaves it alone */
     }
-    for (struct slice *slice = packet->slices; slice < end && !to; slice++)
-        slice->count = 0; /* a round that is queued then leaves it alone */
-    count(endpoint->module, COUNT_RECALLED_BYTES, (int64_t)left);
-    return_loan(packet);
+    end_loan(packet, left == 0 || packet->buffer);
 }
 
 static bool is_affected(const struct striped_packet *packet, const void *owner)
@@ -124,10 +140,11 @@ static bool is_affected(const struct striped_packet *packet, const void *owner)
  * The mutex is taken only if the memory is in use. The wait for it is one round at most, none of whose calls blocks,
  * and no further round can start, since the caller has the context's lock.
  */
-void tcp_recall(void *opaque, const void *owner)
+void tcp_recall(void *opaque, const void *owner, bool is_over)
 {
     struct endpoint *endpoint = opaque;
     struct bulk *bulk = endpoint->bulk;
+    endpoint->has_failed |= is_over;
     if (!bulk)
         return;
     struct striped_packet *packet = bulk->outgoing;

@@ -5,7 +5,7 @@
  * needs no answer from anyone. Large packets still need no copy: they are gathered from the application's memory by
  * sendmsg, and scattered into it by recvmsg.
  *
- * Everything runs under the context's lock, but for the socket calls on stripes; see struct round.
+ * Everything runs under the context's lock, but for a connected peer's socket calls on stripes; see struct round.
  */
 #ifndef TCP_TCP_H
 #define TCP_TCP_H
@@ -14,6 +14,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -58,6 +59,7 @@ struct socket {
     bool can_read, can_write;
     bool is_watched; /* it is in the epoll set */
     bool has_ended;  /* epoll has reported its end or an error, which no further edge will repeat */
+    uint32_t stripe; /* its bit in a set of stripes; 0 for the primary */
     struct endpoint *endpoint;
 };
 
@@ -131,8 +133,8 @@ struct endpoint {
     struct buffer *output, *input; /* of the primary. Each is NULL while it would be empty */
     struct bulk *bulk;
     bool is_greeted, is_connected;
-    bool has_failed; /* the core has been told. Nothing is sent or received any more */
-    int send_error;  /* of a failed send or a reset. It is reported once all that has arrived is delivered */
+    bool has_failed;   /* the core knows it. Nothing is sent or received any more */
+    int pending_error; /* of a failed send or a reset. It is reported once all that has arrived is delivered */
 
     /* Each `prev` is NULL while the endpoint is not in that list of the module's. */
     struct endpoint *ready_prev, *ready_next, *held_prev, *held_next;
@@ -145,6 +147,7 @@ struct thread_pool {
     struct call_list *lists; /* those with calls that no thread has begun */
     bool must_stop, is_exhausted;
     size_t count, limit;
+    cpu_set_t cores; /* those that the context was opened on. The thread that starts the pool may be pinned to one */
     pthread_t threads[2 * MAX_STRIPES];
     uint64_t *counter;
 };
@@ -167,6 +170,7 @@ struct module {
 
     struct buffer *spares;
     size_t spare_count;
+    size_t outgoing_bytes;   /* in all the endpoints' striped packets */
     struct buffer *reserved; /* what `reserve` has last returned, unless a packet has taken it over */
     struct thread_pool threads;
     bool has_warned_of_stripe, has_warned_of_ucx;
@@ -283,9 +287,9 @@ void input_finish_striped(struct endpoint *endpoint);
  */
 struct striped_packet *packet_start(struct endpoint *endpoint, bool is_send, struct striping striping,
                                     const mcax_btl_pieces_t *data);
-/* Returns the loan, and frees the packet. Its slices must be finished, or never be looked at again. */
+/* Ends the loan, and frees the packet. Its slices must be finished, or never be looked at again. */
 void packet_finish(struct endpoint *endpoint, struct striped_packet *packet);
-void tcp_recall(void *opaque, const void *owner);
+void tcp_recall(void *opaque, const void *owner, bool is_over);
 
 /* ---- round.c ---- */
 

@@ -5,8 +5,8 @@
  */
 #include "tcp.h"
 
-#include <sched.h>
 #include <signal.h>
+#include <string.h>
 
 enum { MOST_THREADS_BY_DEFAULT = 4 };
 
@@ -35,6 +35,7 @@ static void *thread_main(void *arg)
 {
     struct thread_pool *pool = arg;
     pthread_setname_np(pthread_self(), "mcax-tcp");
+    sched_setaffinity(0, sizeof pool->cores, &pool->cores);
     pthread_mutex_lock(&pool->mutex);
     while (!pool->must_stop) {
         if (!pool->lists) {
@@ -89,16 +90,18 @@ void thread_pool_run(struct thread_pool *pool, struct socket_call *calls, size_t
 }
 
 /* The kernel needs cores for the packets too, and the application for its own work. */
-static size_t default_threads(void)
+static size_t default_threads(const cpu_set_t *cores)
 {
-    cpu_set_t cores;
-    const int half = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) / 2 : MOST_THREADS_BY_DEFAULT;
+    const int half = CPU_COUNT(cores) / 2;
     return half < 1 ? 1 : smaller((size_t)half, MOST_THREADS_BY_DEFAULT);
 }
 
 void thread_pool_init(struct thread_pool *pool, int threads, uint64_t *counter)
 {
-    *pool = (struct thread_pool){.limit = (threads > 0 ? (size_t)threads : default_threads()) - 1, .counter = counter};
+    *pool = (struct thread_pool){.counter = counter};
+    if (sched_getaffinity(0, sizeof pool->cores, &pool->cores) < 0) /* the machine has more than a cpu_set_t holds */
+        memset(&pool->cores, 0xff, sizeof pool->cores);
+    pool->limit = (threads > 0 ? (size_t)threads : default_threads(&pool->cores)) - 1;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->has_calls, NULL);
     pthread_cond_init(&pool->has_finished, NULL);

@@ -5,6 +5,7 @@ TESTS += tests/tcp/tcp
 tests_tcp_tcp_SOURCES = \
 	tests/tcp/catalogue.c \
 	tests/tcp/gathering.c \
+	tests/tcp/looks.c \
 	tests/tcp/recall.c \
 	tests/tcp/settings.c \
 	tests/tcp/stripes.c \

@@ -15,7 +15,8 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct test_case gathering_cases[], stripe_cases[], zero_copy_cases[], recall_cases[], settings_cases[];
+extern const struct test_case gathering_cases[], stripe_cases[], zero_copy_cases[], recall_cases[], look_cases[],
+    settings_cases[];
 
-const struct test_case *const case_tables[] = {gathering_cases, stripe_cases,   zero_copy_cases,
-                                               recall_cases,    settings_cases, NULL};
+const struct test_case *const case_tables[] = {gathering_cases, stripe_cases, zero_copy_cases, recall_cases, look_cases,
+                                               settings_cases,  NULL};

@@ -5,6 +5,9 @@
  */
 #include "stripes.h"
 
+#include <signal.h>
+#include <sys/wait.h>
+
 #define SIZE (48 * MIB) /* far more than the sockets hold */
 enum { SENT_SEED = 7, REUSED_SEED };
 
@@ -92,6 +95,52 @@ static void be_stopped(struct side *side)
     } while (channel_recv(side));
 }
 
+/* ---- Many readers ---- */
+
+enum { READERS = 20 };
+
+static void deregister_under_stopped_readers(struct side *side)
+{
+    open_context(side, NULL);
+    struct buffer *buffer = buffer_new(side, SIZE, SENT_SEED);
+    mcax_region_t *region;
+    OK(mcax_register(side->mcax, buffer->data, SIZE, MCAX_READ, &region));
+    static struct side readers[READERS];
+    for (unsigned i = 0; i < READERS; i++) {
+        readers[i] = start_peer(side, i);
+        channel_send_text(&readers[i], mcax_region_key(region));
+        EXPECT(waitid(P_PID, (id_t)readers[i].pid, &(siginfo_t){0}, WSTOPPED) == 0);
+    }
+    EXPECT_SOON(counter_of(side, "queued_gets") == READERS);
+    sleep_ms(MOMENT_MS);
+    OK(mcax_deregister(region, 0));
+    const uint64_t recalled = counter_of(side, "btl_tcp_recalled_bytes");
+    EXPECT(recalled > 0);
+    EXPECT_BELOW(34 * MIB + READERS * (256 * KIB), recalled);
+    for (unsigned i = 0; i < READERS; i++) {
+        resume_peer(&readers[i]);
+        dismiss_peer(&readers[i]);
+    }
+}
+
+/* Every block goes to the same place, since only the owner's side matters. */
+static void post_get_and_stop(struct side *side)
+{
+    enum { BLOCKS = 256 };
+    open_context(side, NULL);
+    mcax_remote_t *remote = attach_on_any_path(side);
+    struct buffer *buffer = buffer_new(side, 2 * MIB, BLANK);
+    while (counter_of(side, "btl_tcp_placed_bytes") == 0)
+        OK(mcax_get(remote, 0, buffer->data, buffer->size, NULL));
+    mcax_span_t spans[BLOCKS];
+    for (size_t i = 0; i < BLOCKS; i++)
+        spans[i] = (mcax_span_t){.size = buffer->size};
+    OK(mcax_getv(remote, buffer->data, spans, BLOCKS, side->done));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
+    raise(SIGSTOP);
+    EXPECT_STATUS(MCAX_REVOKED, await(side->done));
+}
+
 const struct test_case recall_cases[] = {
     {"aborted_send_is_recalled", "An aborted send gives its buffer back at once, and none of its later bytes leave.",
      take_back, be_stopped, .variant = SEND},
@@ -105,5 +154,7 @@ const struct test_case recall_cases[] = {
      take_back, be_stopped, THREADED, .variant = PEERS_GET},
     {"region_being_written_is_recalled", "Deregistration waits for no stopped writer, and no byte lands after it.",
      take_back, be_stopped, THREADED, .variant = PEERS_PUT},
+    {"recall_is_bounded_for_many_readers", "What a deregistration has to copy grows little with the stopped readers.",
+     deregister_under_stopped_readers, post_get_and_stop, BARE | FIRST_ONLY},
     {0},
 };

@@ -94,8 +94,9 @@ static void send_from_shrunk_file(struct side *side)
     const int file = memfd_create("shrunk", MFD_CLOEXEC);
     EXPECT(ftruncate(file, SIZE) == 0);
     void *memory = mmap(NULL, SIZE, PROT_READ, MAP_SHARED, file, 0);
-    EXPECT(memory != MAP_FAILED && ftruncate(file, MIB) == 0);
-    EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, memory, SIZE, NULL));
+    EXPECT(memory != MAP_FAILED && ftruncate(file, 0) == 0);
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, memory, this_case->variant, NULL));
     EXPECT(strstr(mcax_last_error(), "a file that has shrunk"));
     munmap(memory, SIZE);
     close(file);
@@ -105,6 +106,7 @@ static void receive_in_vain(struct side *side)
 {
     open_stripes(side);
     start_recv(side, TAG, SIZE);
+    channel_barrier(side);
     EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
 }
 
@@ -114,6 +116,10 @@ const struct test_case zero_copy_cases[] = {
     {"small_blocks_are_packed", "Lists of small blocks are packed, and not gathered.", initiate_each_call,
      serve_each_call, FIRST_ONLY, .variant = 512},
     {"unreadable_memory_is_an_error", "Sending from a file that has shrunk fails with the cause, and kills nobody.",
-     send_from_shrunk_file, receive_in_vain, .settings = {"verbose=-1"}},
+     send_from_shrunk_file, receive_in_vain, .variant = SIZE, .settings = {"verbose=-1"}},
+    {"unsent_last_packet_fails_its_send", "A send fails if its only packet was gathered and could not be sent.",
+     send_from_shrunk_file, receive_in_vain, FIRST_ONLY, .variant = MIB, .settings = {"verbose=-1"}},
+    {"unsent_inline_packet_fails_its_send", "An eager send fails if the kernel has refused its packet.",
+     send_from_shrunk_file, receive_in_vain, FIRST_ONLY, .variant = 64 * KIB, .settings = {"verbose=-1"}},
     {0},
 };

@@ -255,6 +255,13 @@ bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, co
     return completion_awaited_is_finished(from->mcax);
 }
 
+bool mcax_btl_note_arrival(mcax_btl_peer_t *peer)
+{
+    struct peer *from = peer_of_handle(peer);
+    from->transport.has_arrival = true;
+    return from->was_ready || select_btl_on_early_packet(from);
+}
+
 void mcax_btl_need_flush(mcax_btl_peer_t *peer)
 {
     mcax_t *mcax = peer_of_handle(peer)->mcax;
@@ -276,6 +283,14 @@ bool btl_send_zcopy(struct op *op, struct packet packet, const void *data, size_
 void mcax_btl_return(void *loan) /* the operation that btl_send_zcopy has pinned */
 {
     op_unpin(loan);
+}
+
+void mcax_btl_return_unsent(void *loan)
+{
+    struct op *op = loan;
+    op_record_failure(op, MCAX_PEER_LOST,
+                      op->peer->state >= PEER_FAILED ? peer_reason(op->peer) : "the connection to the peer has failed");
+    op_unpin(op);
 }
 
 char *btl_reserve(struct peer *peer, unsigned lane, size_t size)
@@ -321,7 +336,8 @@ void btl_recall(struct peer *peer, const void *owner)
 {
     if (!peer->transport.btl || !ops_of(peer)->recall)
         return;
-    ops_of(peer)->recall(endpoint_of(peer), owner);
+    const bool is_over = peer_is_lost(peer) && (!peer->link || peer->transport.has_failed || peer_has_closed(peer));
+    ops_of(peer)->recall(endpoint_of(peer), owner, is_over);
     if (peer->transport.placed_op && (!owner || owner == peer->transport.placed_op))
         unpin_placed(peer);
 }

@@ -15,11 +15,6 @@ static double timeout_in_seconds(const struct peer *peer)
 
 /* ---- The data ---- */
 
-void mcax_btl_note_arrival(mcax_btl_peer_t *peer)
-{
-    peer_of_handle(peer)->transport.has_arrival = true;
-}
-
 /*
  * Once the peer is lost here, packets are no longer counted. A peer that still takes ours has the deadline on them, and
  * cuts the link itself. Nobody has one if both sides are closing, or if a transfer of ours does not end.

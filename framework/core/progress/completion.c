@@ -89,7 +89,7 @@ mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, in
     return take_result(done);
 }
 
-/* A send that is reported as complete must be with the kernel, since the process may exit next. */
+/* The process may exit or stop as soon as it hears that its sends are complete, so none may stay held back. */
 static __attribute__((noinline)) void send_held_packets(mcax_completion_t *done)
 {
     struct thread *thread = progress_enter(done->mcax);

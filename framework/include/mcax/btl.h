@@ -405,9 +405,10 @@ typedef struct {
     /*
      * Takes back the memory that `owner` names, or all memory if that is NULL, without waiting for the peer. After the
      * call the btl never touches those pieces again. It copies what it has yet to send from them and returns the
-     * loans, and it drops the bytes that it has yet to receive into them.
+     * loans, and it drops the bytes that it has yet to receive into them. If `is_over`, the peer will take nothing
+     * more, so nothing needs copying, and the btl may stop sending and receiving for good.
      */
-    void (*recall)(void *endpoint, const void *owner);
+    void (*recall)(void *endpoint, const void *owner, bool is_over);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -441,14 +442,17 @@ bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, co
 bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax_btl_pieces_t *data);
 /*
  * Reports that part of a packet has arrived. A peer whose packets make no headway for peer_timeout is lost, and one
- * large packet can take longer than that on a slow network.
+ * large packet can take longer than that on a slow network. Like a whole packet, it shows that the peer has finished
+ * its wire-up. Returns false if the wire-up has failed on this side all the same, and the btl must then queue no task.
  */
-void mcax_btl_note_arrival(mcax_btl_peer_t *peer);
+bool mcax_btl_note_arrival(mcax_btl_peer_t *peer);
 /* Has `flush` called. For `send`, when it holds a packet back. */
 void mcax_btl_need_flush(mcax_btl_peer_t *peer);
 
 /* The send completion of `lend` or `gather`: the btl will not read that packet's data again. */
 void mcax_btl_return(void *loan);
+/* The same for a packet that will never be sent, because the connection has failed. Its request then fails too. */
+void mcax_btl_return_unsent(void *loan);
 /*
  * Reports the result of a transfer for which `transfer` returned MCAX_BUSY. Call it only when nothing, in any process
  * or device, will access the local buffer again, even after an error. For an error, call mcax_fail first: the error
@@ -511,7 +515,7 @@ bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
  */
 typedef struct mcax_task {
     /*
-     * Does one slice of the work, of some tens of microseconds, and returns whether more is left. It is called without
+     * Does one slice of the work, of well under a millisecond, and returns whether more is left. It is called without
      * the lock, by one thread at a time, but not always by the same thread.
      */
     bool (*run)(struct mcax_task *task);
