@@ -2,7 +2,7 @@
 #include "shaping.h"
 #include "traffic.h"
 
-enum { LINKS = 2, RATE = 1000 };
+enum { LINKS = 2, RATE = 1000, PAST_PEER_TIMEOUT_MS = 35000 };
 
 /* The variant is the link that is cut. Its port leaves the bridge, so neither side sees an interface go down. */
 static void transfer_across_cut(struct side *side)
@@ -13,6 +13,8 @@ static void transfer_across_cut(struct side *side)
     EXPECT_SOON(bytes_on_link(side, 0) > 8 * MIB && bytes_on_link(side, 1) > 8 * MIB);
     run_shell("ip link set port%u nomaster", this_case->variant);
     expect_every_flow_to_advance();
+    if (is_full_run())
+        sleep_ms(PAST_PEER_TIMEOUT_MS); /* shows that the heartbeats have found the other link too */
 
     channel_barrier(side);
     read_and_write(side, attach_published(side));

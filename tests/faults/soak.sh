@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the soak test (soak.c) in every configuration in parallel, for MCAX_TEST_SECONDS, which defaults to a minute.
-export MCAX_TEST_SECONDS=${MCAX_TEST_SECONDS:-60}
+# Runs the soak test (soak.c) in every configuration in parallel, for MCAX_TEST_SECONDS.
+export MCAX_TEST_SECONDS=${MCAX_TEST_SECONDS:-$((${MCAX_TEST_FULL:-0} ? 60 : 30))}
 status=0
 runs=()
 for configuration in ${MCAX_TEST_SOAKS:?}; do

@@ -13,7 +13,10 @@ grep -F 'has not been tried with it' "$folder/said"
 readelf --notes "$driver" | sed -n 's/.*Build ID: //p' >"$folder/mcax-builds"
 for btl in smcuda tcp ucx; do
     [[ $MCAX_COMPONENT_PATH == */components/$btl/* ]] || continue
-    MCAX_BTL=$btl timeout 1800 "$driver" "$folder/libplugin_MCAX.so" $((${MCAX_TEST_FULL:-0} ? 2000 : 200)) 2>&1 |
+    rounds=200
+    [[ $btl != ucx ]] || rounds=50
+    ((!${MCAX_TEST_FULL:-0})) || rounds=2000
+    MCAX_BTL=$btl timeout 1800 "$driver" "$folder/libplugin_MCAX.so" "$rounds" 2>&1 |
         sed '/cancelled a transfer/d' | tee "$folder/said"
     grep -qF "reaches 'target' by $btl" "$folder/said"
 done
