@@ -230,13 +230,11 @@ static mcax_status_t module_start(struct module *module)
     return MCAX_OK;
 }
 
-mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool)
+static mcax_status_t choose_pool(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool)
 {
     char *net_devices = NULL;
     struct network *network = NULL;
-    mcax_status_t status = module->epoll_fd < 0 ? module_start(module) : MCAX_OK;
-    if (status == MCAX_OK)
-        status = read_net_devices(&net_devices);
+    mcax_status_t status = read_net_devices(&net_devices);
     if (status == MCAX_OK)
         status = network_choose(info, net_devices, &network);
     free(net_devices);
@@ -244,6 +242,18 @@ mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *i
         return status;
     *pool = find_or_add_pool(module, network);
     return *pool ? pool_admit_peer(*pool) : mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
+}
+
+/* A failed first start is undone. After a successful one the core may hold `epoll_fd`, so that stays open. */
+mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool)
+{
+    bool is_first = module->epoll_fd < 0;
+    mcax_status_t status = is_first ? module_start(module) : MCAX_OK;
+    if (status == MCAX_OK)
+        status = choose_pool(module, info, pool);
+    if (status != MCAX_OK && is_first)
+        module_stop(module);
+    return status;
 }
 
 /* The core has disconnected every endpoint, so no ep or rkey entry is left. */
@@ -254,6 +264,7 @@ void module_stop(struct module *module)
         pool_destroy(pool);
     if (module->epoll_fd >= 0) {
         close(module->epoll_fd);
+        module->epoll_fd = -1;
         library_leave(&module->log_sink);
     }
 }
