@@ -12,15 +12,17 @@
 /* Errors quote no more than this of the text. */
 enum { MAX_QUOTED = 300 };
 
-/* An address or a key that is damaged must get the error for that, which does not quote it. */
+/*
+ * An address or a key may gain a colon by damage, or from a label before it. It must then be neither quoted in an error
+ * nor sent to a name server. It has more hexadecimal digits in a row than any label of a host name can.
+ */
 static bool holds_secret(const char *text)
 {
-    static const char *const prefixes[] = {"mcax-a-", "mcax-k-"};
-    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
-        for (const char *found = text; (found = strcasestr(found, prefixes[i])) != NULL; found++)
-            if (strspn(found + strlen(prefixes[i]), "0123456789abcdefABCDEF") >= 24)
-                return true;
-    return false;
+    enum { LONGEST_LABEL = 63 };
+    size_t digits = 0;
+    for (; *text && *text != '/' && digits <= LONGEST_LABEL; text++)
+        digits = strchr("0123456789abcdefABCDEF", *text) ? digits + 1 : *text == ':' ? digits : 0;
+    return digits > LONGEST_LABEL;
 }
 
 bool locator_is_meant(const char *text)

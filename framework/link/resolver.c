@@ -167,6 +167,7 @@ close_eventfd:
 static struct query *first_waiting(const struct resolver *resolver)
 {
     struct query *query = resolver->queries;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot see that a finished query has left the list */
     while (query && has_thread(query))
         query = query->next;
     return query;

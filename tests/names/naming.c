@@ -115,7 +115,7 @@ static void type_as_people_do(struct side *side)
     OK(try_connect(side, loopback_name(side, "/").text));
 
     char longest[256] = "";
-    memset(longest, 'n', sizeof longest - 1);
+    memset(longest, 'a', sizeof longest - 1);
     name_new_region(side, longest, SMALL, 2);
     expect_region(side, loopback_name(side, text_of("/%s", longest).text).text, 2);
 }
@@ -160,6 +160,8 @@ static void refuse_malformed_names(struct side *side)
     const char *key = mcax_region_key(region);
     EXPECT_FAILURE(MCAX_INVALID, "damaged", try_attach(side, text_of("key: %s", key).text));
     EXPECT(!strstr(mcax_last_error(), text_of("%.30s", key).text));
+    for (int i = 0; key[i]; i++)
+        EXPECT_FAILURE(MCAX_INVALID, "damaged", try_attach(side, text_of("%.*s:%s", i, key, key + i + 1).text));
 }
 
 const struct test_case naming_cases[] = {
