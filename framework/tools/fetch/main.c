@@ -12,7 +12,8 @@
 enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10, SECOND_CALL_MS = 4000 };
 
 static const char help[] =
-    "Usage: mcax fetch [--gpu] [HOST:PORT/NAME] OUTPUT\n"
+    "Usage: mcax fetch [--gpu] OUTPUT\n"
+    "       mcax fetch [--gpu] HOST:PORT/NAME OUTPUT\n"
     "Read a key from standard input, and copy the file from 'mcax serve' to OUTPUT.\n"
     "HOST:PORT/NAME takes the key's place for 'mcax serve --name NAME' with the same secret_file.\n"
     "OUTPUT appears only when the copy is complete; until then an existing OUTPUT is left as it is.\n"
