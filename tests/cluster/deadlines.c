@@ -55,32 +55,30 @@ static void slow_down(const struct side *side)
 
 /* ---- The data network fails ---- */
 
-enum { OWNER, CLOSER, CLOSING_GETTER, VICTIMS };
+enum { OWNER, CLOSER, DEBTOR, VICTIMS };
 
 /*
- * Both sides call this. Each is left with more answers to send than its sockets can hold. Requests would queue behind
- * such answers, so the peer's are held up in the network until the lead has made its own.
+ * Both sides call this. Each is left with an answer that the btl has no room for, and a connection does not close in
+ * order before such answers have left. So the requests are held up in the network while messages fill the btl.
  */
-static void get_from_each_other(struct side *side)
+static void owe_each_other_answers(struct side *side)
 {
-    own_region(side);
+    static _Atomic uint64_t word;
+    publish_region(side, (void *)&word, sizeof word, READ_WRITE);
     mcax_remote_t *remote = attach_published(side);
-    struct buffer *buffer = buffer_new(side, LARGE, BLANK);
+    const struct buffer *buffer = buffer_new(side, 4 * KIB, 1);
     slow_down(side);
     channel_barrier(side);
     if (is_lead(side))
-        run_shell("nft 'add table inet t; add chain inet t i { type filter hook input priority 0; }; add rule inet t i "
-                  "iifname near1 drop'");
+        run_shell("ip link set port1 nomaster");
+    channel_barrier(side);
+    OK(mcax_atomic(remote, 0, sizeof word, MCAX_ADD, 1, NULL, side->done));
+    for (int i = 0; i < 2000; i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, side->done));
     channel_barrier(side);
     if (is_lead(side))
-        channel_barrier(side);
-    for (int i = 0; i < 20; i++)
-        OK(mcax_get(remote, 0, buffer->data, LARGE, side->done));
-    if (is_lead(side))
-        run_shell("nft delete table inet t");
-    else
-        channel_barrier(side);
-    EXPECT_SOON(counter_of(side, "queued_gets") > 0);
+        run_shell("ip link set port1 master hub1");
+    EXPECT_SOON(word == 1);
     channel_barrier(side);
 }
 
@@ -97,17 +95,17 @@ static void cut_data_network(struct side *side)
     start_peers(side, peers, VICTIMS);
     mcax_remote_t *remote = attach_published(&peers[OWNER]);
     read_and_write(side, remote);
-    get_from_each_other(&peers[CLOSING_GETTER]);
+    owe_each_other_answers(&peers[DEBTOR]);
 
     run_shell("ip link set port1 nomaster");
-    OK(mcax_disconnect(side->mcax, peers[CLOSING_GETTER].peer));
+    OK(mcax_disconnect(side->mcax, peers[DEBTOR].peer));
     OK(mcax_get(remote, 0, buffer_new(side, LARGE, BLANK)->data, LARGE, peers[OWNER].done));
     start_recv(&peers[CLOSER], TAG, SMALL);
     for (unsigned role = 0; role < VICTIMS; role++)
         channel_barrier(&peers[role]);
     expect_data_failure(peers[OWNER].done);
     expect_data_failure(peers[CLOSER].done);
-    EXPECT_STATUS(MCAX_PEER_LOST, await(peers[CLOSING_GETTER].done));
+    EXPECT_STATUS(MCAX_PEER_LOST, await(peers[DEBTOR].done));
     for (unsigned role = 0; role < VICTIMS; role++)
         dismiss_peer(&peers[role]);
 }
@@ -117,8 +115,8 @@ static void suffer_cut(struct side *side)
     join_lead(side);
     if (side->number == OWNER)
         own_region(side);
-    if (side->number == CLOSING_GETTER)
-        get_from_each_other(side);
+    if (side->number == DEBTOR)
+        owe_each_other_answers(side);
     channel_barrier(side);
     if (side->number == OWNER)
         await_loss(side);
@@ -140,6 +138,7 @@ static void keep_slow_peers(struct side *side)
 {
     struct side peers[SURVIVORS];
     start_peers(side, peers, SURVIVORS);
+    exchange_messages(&peers[TRICKLER], LARGE);
     const struct buffer *buffer = start_recv(&peers[TRICKLER], TAG, TRICKLE_SIZE);
     channel_barrier(&peers[TRICKLER]);
     sleep_ms(2 * TIMEOUT_MS);
@@ -156,6 +155,8 @@ static void send_slowly_or_in_vain(struct side *side)
 {
     join_lead(side);
     if (side->number == TRICKLER) {
+        exchange_messages(side, LARGE); /* opens the stripes, which take the largest packets */
+        EXPECT_SOON(counter_of(side, "btl_tcp_sockets") == 5);
         slow_down(side);
         channel_barrier(side);
         send_pattern(side, TAG, TRICKLE_SIZE, 1);
