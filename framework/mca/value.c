@@ -140,7 +140,7 @@ static mcax_status_t parse_range(struct arena *arena, const mcax_param_t *param,
             last = rest;
         }
     }
-    struct value ends[2];
+    struct value ends[2] = {0};
     mcax_status_t status = parse_number(arena, param, slice_trim(first), &ends[0]);
     if (status == MCAX_OK)
         status = parse_number(arena, param, slice_trim(last), &ends[1]);

@@ -219,6 +219,9 @@ static void be_suspended(struct side *side)
     expect_in_error("silent for peer_timeout");
     expect_in_error(side->number == 0 ? "!was alive" : "was alive");
     expect_in_error("!died");
+    EXPECT_SOON(counter_of(side, "btl_tcp_sockets") == 0);
+    EXPECT_ERROR(side, MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+    expect_in_error("silent for peer_timeout");
     if (side->number == 0)
         channel_barrier(side);
 }

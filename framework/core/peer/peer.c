@@ -39,11 +39,25 @@ free_block:
     return NULL;
 }
 
+enum { RECENT_LOSSES = sizeof((struct peers *)0)->recent_losses / sizeof(struct loss) };
+
+/* Takes over the peer's reason. */
+static void remember_loss(struct peer *peer)
+{
+    struct peers *peers = peers_of(peer->mcax);
+    struct loss *loss = &peers->recent_losses[peers->loss_count++ % RECENT_LOSSES];
+    free(loss->reason);
+    *loss = (struct loss){peer->id, peer->teardown.reason};
+    peer->teardown.reason = NULL;
+}
+
 static void free_peer(void *item)
 {
     struct peer *peer = item;
     progress_unschedule(&peer->handle.deferred);
     table_remove(&peers_of(peer->mcax)->by_id, peer->id);
+    if (peer->is_announced)
+        remember_loss(peer);
     free(peer->teardown.reason);
     free(peer->teardown.their_reason);
     free(peer);
@@ -58,6 +72,8 @@ void peer_release(struct peer *peer)
 void peers_destroy(mcax_t *mcax)
 {
     table_destroy(&peers_of(mcax)->by_id, free_peer);
+    for (size_t i = 0; i < RECENT_LOSSES; i++)
+        free(peers_of(mcax)->recent_losses[i].reason);
 }
 
 struct peer *peer_find_by_context(const mcax_t *mcax, uint64_t context)
@@ -80,9 +96,13 @@ mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
     const struct peer *peer = peer_find_any(mcax, id);
     if (peer && peer->is_announced)
         return mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer));
+    for (const struct loss *loss = peers_of(mcax)->recent_losses; loss < peers_of(mcax)->recent_losses + RECENT_LOSSES;
+         loss++)
+        if (loss->id == id && loss->reason)
+            return mcax_fail(MCAX_PEER_LOST, "%s; connect again for a new id", loss->reason);
     if (!peer && table_has_given(&peers_of(mcax)->by_id, id))
-        return mcax_fail(MCAX_PEER_LOST,
-                         "the peer %" PRIu64 " has closed, disconnected or died; connect again for a new id", id);
+        return mcax_fail(MCAX_PEER_LOST, "the connection to the peer %" PRIu64 " has ended; connect again for a new id",
+                         id);
     return mcax_fail(MCAX_INVALID,
                      "%" PRIu64 " is not a peer of this context; use an id from mcax_connect or a message", id);
 }

@@ -46,6 +46,11 @@ struct peers {
     struct table by_id;      /* every peer that is not yet freed */
     struct peer *by_context; /* a hash table of those that are not lost */
     size_t not_gone;
+    struct loss { /* why the latest peers that have been freed were lost, for calls that still use their ids */
+        mcax_peer_t id;
+        char *reason;
+    } recent_losses[16];
+    size_t loss_count; /* in all; the array is a ring */
 
     struct listener listener;
     struct resolver resolver;
