@@ -9,7 +9,7 @@ enum { MAX_SPARES = 16 };
 /* The size of the spares: a full packet, and room for what may be ahead of it in the same buffer. */
 static size_t usual_capacity(const struct module *module)
 {
-    return module->config->max_send_size + MAX_INLINE_SIZE;
+    return module->config.max_send_size + MAX_INLINE_SIZE;
 }
 
 struct buffer *buffer_take(struct endpoint *endpoint, size_t size)

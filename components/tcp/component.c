@@ -8,8 +8,9 @@
 enum { FIRST_UNPRIVILEGED_PORT = 1024, PORTS = 65536 };
 
 static const mcax_param_t params[] = {
-    {MCAX_INT_PARAM(struct config, links), .default_text = "4", .min = 1, .max = MAX_STRIPES, .level = 3,
-     .help = "The connections to each peer over which large transfers are striped. They are opened when the first such "
+    {MCAX_INT_PARAM(struct config, links), .default_text = "4", .min = 1, .level = 3,
+     .help = "The connections to each peer over which large transfers are striped, up to 16. They are opened when the "
+             "first such "
              "transfer begins. Use more where the network caps each flow far below the link's speed."},
     {MCAX_INT_PARAM(struct config, threads), .default_text = "0", .max = 2 * MAX_STRIPES, .level = 3,
      .help = "The most threads that share a large transfer's socket calls, counting the one that waits for it. All "
@@ -19,7 +20,7 @@ static const mcax_param_t params[] = {
              "btl_tcp_if_exclude or a port range is set, the data has a listener and a port of its own. Otherwise it "
              "uses those of the control link."},
     {MCAX_STRING_PARAM(struct config, if_exclude), .default_text = "", .level = 2,
-     .help = "The interfaces or subnets that must not carry the data. It cannot be used with btl_tcp_if_include."},
+     .help = "The interfaces or subnets that must not carry the data. btl_tcp_if_include overrides it."},
     {MCAX_INT_PARAM(struct config, port_min_v4), .default_text = "0", .max = PORTS - 1, .level = 2,
      .help = "The first port that the data's own listener may take, for IPv6 too. 0 means any."},
     {MCAX_INT_PARAM(struct config, port_range_v4), .default_text = "0", .max = PORTS, .level = 2,
@@ -27,9 +28,8 @@ static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "128k", .max = 1 << 24, .level = 4,
      .help =
          "Messages up to this size are sent eagerly, without waiting for the receiver. Larger ones use a rendezvous."},
-    {MCAX_SIZE_PARAM(struct config, max_send_size), .default_text = "256k", .min = MCAX_BTL_MIN_SEND_SIZE,
-     .max = MAX_SEND_SIZE, .level = 6,
-     .help = "The most data in a packet that is copied, such as one that is packed from small blocks."},
+    {MCAX_SIZE_PARAM(struct config, max_send_size), .default_text = "256k", .min = MCAX_BTL_MIN_SEND_SIZE, .level = 6,
+     .help = "The most data in a packet that is copied, such as one that is packed from small blocks; up to 1m."},
     {MCAX_SIZE_PARAM(struct config, min_piece_size), .default_text = "2k", .min = 64, .level = 6,
      .help = "Blocks of at least this size go between the application's memory and the socket with no copy. Smaller "
              "ones are packed, which is faster for them."},
@@ -50,13 +50,32 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_BUFFERS] = {"buffers", "Buffers that exist now, for all peers together."},
 };
 
+/* Open MPI has parameters of these names too. A file that was written for it must not keep a context from opening. */
+static void fit_config(struct module *module)
+{
+    struct config *config = &module->config;
+    if (config->links > MAX_STRIPES) {
+        mcax_log(module->instance, MCAX_LOG_WARNING, "btl_tcp_links is %d; using the most, %d", config->links,
+                 MAX_STRIPES);
+        config->links = MAX_STRIPES;
+    }
+    if (config->max_send_size > MAX_SEND_SIZE) {
+        mcax_log(module->instance, MCAX_LOG_WARNING, "btl_tcp_max_send_size is %zu; using the most, %d",
+                 config->max_send_size, MAX_SEND_SIZE);
+        config->max_send_size = MAX_SEND_SIZE;
+    }
+    if (*config->if_include && *config->if_exclude) {
+        mcax_log(module->instance, MCAX_LOG_WARNING,
+                 "btl_tcp_if_exclude is ignored, since btl_tcp_if_include is set too; keep one of them");
+        config->if_exclude = "";
+    }
+}
+
 /* Turns Open MPI's four parameters into a listener's settings. */
 static mcax_status_t choose_listener(struct module *module)
 {
-    const struct config *config = module->config;
+    const struct config *config = &module->config;
     mcax_btl_listen_t *listen = &module->listen;
-    if (*config->if_include && *config->if_exclude)
-        return mcax_fail(MCAX_INVALID, "btl_tcp_if_include and btl_tcp_if_exclude are both set; keep one of them");
     if (*config->if_exclude && asprintf(&module->excluded, "^%s", config->if_exclude) < 0)
         return mcax_fail_errno("cannot open the tcp btl");
     listen->interfaces = *config->if_include ? config->if_include : module->excluded;
@@ -78,8 +97,9 @@ static mcax_status_t tcp_open(mcax_instance_t *instance, const void *config, voi
     if (!module)
         return mcax_fail_errno("cannot open the tcp btl");
     module->instance = instance;
-    module->config = config;
+    module->config = *(const struct config *)config;
     module->counters = mcax_counters(instance);
+    fit_config(module);
     mcax_status_t status = choose_listener(module);
     if (status != MCAX_OK)
         goto free_module;
@@ -88,7 +108,7 @@ static mcax_status_t tcp_open(mcax_instance_t *instance, const void *config, voi
         status = mcax_fail_errno("cannot create the tcp btl's epoll descriptor");
         goto free_excluded;
     }
-    thread_pool_init(&module->threads, module->config->threads, &module->counters[COUNT_THREAD_CALLS]);
+    thread_pool_init(&module->threads, module->config.threads, &module->counters[COUNT_THREAD_CALLS]);
     *opened = module;
     return MCAX_OK;
 

@@ -65,7 +65,7 @@ uint32_t endpoint_use_stripes(struct endpoint *endpoint)
     struct bulk *bulk = ensure_bulk(endpoint);
     if (!bulk)
         return 0;
-    for (int i = 0; i < endpoint->module->config->links && !bulk->has_requested; i++)
+    for (int i = 0; i < endpoint->module->config.links && !bulk->has_requested; i++)
         mcax_btl_request_socket(endpoint->peer, (unsigned)i + 1);
     bulk->has_requested = true;
     return bulk->own_stripes & bulk->their_stripes;
@@ -107,7 +107,7 @@ mcax_status_t tcp_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
 {
     (void)info;
     struct module *module = opaque;
-    const struct config *config = module->config;
+    const struct config *config = &module->config;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return mcax_fail_errno("cannot create an endpoint");

@@ -251,7 +251,7 @@ void *tcp_reserve(void *opaque, unsigned lane, size_t size)
     if (!has_room(endpoint, goes_on_stripes(endpoint, size)))
         return NULL;
     if (!module->reserved)
-        module->reserved = buffer_take(endpoint, module->config->max_send_size);
+        module->reserved = buffer_take(endpoint, module->config.max_send_size);
     return module->reserved ? module->reserved->bytes : NULL;
 }
 

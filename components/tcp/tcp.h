@@ -154,7 +154,7 @@ struct thread_pool {
 
 struct module {
     mcax_instance_t *instance;
-    const struct config *config;
+    struct config config; /* the parameters, cut down to what the protocol allows */
     uint64_t *counters;
     mcax_btl_listen_t listen; /* its `settings` is NULL if the data sockets share the control link's port */
     char *excluded;           /* if_exclude, as a list for link_interfaces */

@@ -39,13 +39,15 @@ static void exchange_with_other_settings(struct side *side)
     channel_barrier(side);
 }
 
-static void include_and_exclude(struct side *side)
+static void exchange_with_excess(struct side *side)
 {
-    (void)side;
-    mcax_t *mcax;
-    const char *settings[] = {"btl=tcp", "btl_tcp_if_include=lo", "btl_tcp_if_exclude=docker0", NULL};
-    EXPECT(mcax_open(settings, &mcax) != MCAX_OK);
-    EXPECT(strstr(mcax_last_error(), "btl_tcp_if_include and btl_tcp_if_exclude are both set"));
+    setenv("MCAX_BTL_TCP_LINKS", "100", 1);
+    setenv("MCAX_BTL_TCP_IF_INCLUDE", "lo", 1);
+    setenv("MCAX_BTL_TCP_IF_EXCLUDE", "lo", 1);
+    open_and_connect(side, "btl_tcp_max_send_size=8m");
+    exchange_messages(side, LARGE);
+    EXPECT_SOON(counter_of(side, "btl_tcp_sockets") == 1 + 16);
+    channel_barrier(side);
 }
 
 const struct test_case settings_cases[] = {
@@ -55,7 +57,7 @@ const struct test_case settings_cases[] = {
     {"sides_may_differ_in_settings",
      "Two sides with different numbers of links and packet sizes understand each other.", exchange_with_other_settings,
      exchange_with_other_settings, BARE},
-    {"include_and_exclude_conflict", "Setting both lists of interfaces is refused by name.", include_and_exclude, NULL,
-     BARE | FIRST_ONLY},
+    {"excessive_settings_are_cut_down", "Values that only Open MPI accepts do not keep a context from working.",
+     exchange_with_excess, exchange_with_excess, BARE | FIRST_ONLY, .settings = {"verbose=-1"}},
     {0},
 };
