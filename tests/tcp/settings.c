@@ -7,10 +7,11 @@
 /* Below the ephemeral ports, so that no other socket of these processes has one of them by chance. */
 enum { FIRST_PORT = 21300, PORTS = 200, MAX_FD = 256 };
 
-static bool is_in_range(const struct sockaddr_in *name)
+/* The port has the same place in an IPv4 address. */
+static bool is_in_range(const struct sockaddr_in6 *name)
 {
-    return name->sin_family == AF_INET && ntohs(name->sin_port) >= FIRST_PORT &&
-           ntohs(name->sin_port) < FIRST_PORT + PORTS;
+    return name->sin6_family != AF_UNIX && ntohs(name->sin6_port) >= FIRST_PORT &&
+           ntohs(name->sin6_port) < FIRST_PORT + PORTS;
 }
 
 static void count_sockets_in_range(struct side *side)
@@ -18,7 +19,7 @@ static void count_sockets_in_range(struct side *side)
     open_stripes(side);
     size_t count = 0;
     for (int fd = 0; fd < MAX_FD; fd++) {
-        struct sockaddr_in own = {0}, other = {0};
+        struct sockaddr_in6 own = {0}, other = {0};
         count += getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
                  getpeername(fd, (struct sockaddr *)&other, &(socklen_t){sizeof other}) == 0 &&
                  (is_in_range(&own) || is_in_range(&other));
