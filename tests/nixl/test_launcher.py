@@ -32,7 +32,10 @@ def environment(*options, **env):
     return json.loads(mcax("nixl", *options, "--env", "ray", **env).stdout)["env_vars"]
 
 
-@pytest.mark.parametrize(("options", "path"), [((), "smcuda:cma"), (("--mca", "btl", "tcp"), "tcp:messages"), (("--mca", "btl", "ucx"), "ucx:messages")])
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [((), "smcuda:cma"), (("--mca", "btl", "tcp"), "tcp:messages"), (("--mca", "btl", "ucx"), "ucx:messages")],
+)
 def test_check_names_the_release_the_layout_and_the_path(options, path):
     lines = dict(line.split(":", 1) for line in mcax("nixl", *options, "--check").stdout.splitlines())
     assert lines["NIXL"].split()[0] == importlib.metadata.version("nixl") + ","

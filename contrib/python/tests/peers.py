@@ -14,7 +14,10 @@ on_every_btl = pytest.mark.parametrize(
 )
 
 on_paths_that_need_the_owner = pytest.mark.parametrize(
-    "settings", [{"btl": "smcuda", "btl_smcuda_use_cma": False}, {"btl": "tcp"}, {"btl": "ucx"}], ids=["copy", "tcp", "ucx"], indirect=True
+    "settings",
+    [{"btl": "smcuda", "btl_smcuda_use_cma": False}, {"btl": "tcp"}, {"btl": "ucx"}],
+    ids=["copy", "tcp", "ucx"],
+    indirect=True,
 )
 
 
