@@ -25,6 +25,7 @@
 #include <sys/timerfd.h>
 #include <sys/uio.h>
 #include <unistd.h>
+#include <unwind.h>
 
 static int64_t countdown;
 static const char *failed_function;
@@ -55,6 +56,36 @@ NO_SANITIZE bool should_fail(const char *name, void *caller)
     return true;
 }
 
+/* `address` starts as a return address on the stack, and ends as the next one up. backtrace(3) would call dlopen. */
+struct frame_search {
+    uintptr_t address;
+    bool is_next;
+};
+
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *opaque)
+{
+    struct frame_search *search = opaque;
+    if (search->is_next) {
+        search->address = _Unwind_GetIP(frame);
+        return _URC_END_OF_STACK;
+    }
+    search->is_next = _Unwind_GetIP(frame) == search->address;
+    return _URC_NO_REASON;
+}
+
+/*
+ * The ucx plugin passes on UCX's own calls that make descriptors (cloexec.c). Failing those would test UCX, which
+ * aborts. They are the ones whose caller was in turn called from one of UCX's libraries.
+ */
+static bool is_made_for_ucx(const void *caller)
+{
+    struct frame_search search = {(uintptr_t)caller, false};
+    struct dl_find_object object;
+    _Unwind_Backtrace(visit_frame, &search);
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): the unwinder gives numbers */
+    return _dl_find_object((void *)search.address, &object) == 0 && strstr(object.dlfo_link_map->l_name, "/libuc");
+}
+
 /* Defines `name`, which returns `failure` when its turn comes and otherwise calls the C library's function. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists */
 #define WRAP_IF(applies, type, name, failure, parameters, ...)                                               \
@@ -68,6 +99,7 @@ NO_SANITIZE bool should_fail(const char *name, void *caller)
                    : __atomic_load_n(&next, __ATOMIC_RELAXED)(__VA_ARGS__);                                  \
     }
 #define WRAP(...) WRAP_IF(true, __VA_ARGS__)
+#define WRAP_OWN(...) WRAP_IF(!is_made_for_ucx(__builtin_return_address(0)), __VA_ARGS__)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* clang-format off */
@@ -86,19 +118,19 @@ WRAP(int, ftruncate, -1, (int a, off_t b), a, b)
 WRAP(int, fstat, -1, (int a, struct stat *b), a, b)
 WRAP(void *, mmap, MAP_FAILED, (void *a, size_t b, int c, int d, int e, off_t f), a, b, c, d, e, f)
 WRAP(int, madvise, -1, (void *a, size_t b, int c), a, b, c)
-WRAP(int, socket, -1, (int a, int b, int c), a, b, c)
+WRAP_OWN(int, socket, -1, (int a, int b, int c), a, b, c)
 WRAP(int, bind, -1, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), a, b, c)
 WRAP(int, listen, -1, (int a, int b), a, b)
 WRAP(int, connect, -1, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), a, b, c)
-WRAP(int, accept4, -1, (int a, __SOCKADDR_ARG b, socklen_t *c, int d), a, b, c, d)
+WRAP_OWN(int, accept4, -1, (int a, __SOCKADDR_ARG b, socklen_t *c, int d), a, b, c, d)
 WRAP(int, getsockopt, -1, (int a, int b, int c, void *d, socklen_t *e), a, b, c, d, e)
 WRAP(ssize_t, sendmsg, -1, (int a, const struct msghdr *b, int c), a, b, c)
 WRAP(ssize_t, recvmsg, -1, (int a, struct msghdr *b, int c), a, b, c)
 WRAP(int, getifaddrs, -1, (struct ifaddrs **a), a)
 WRAP(int, getentropy, -1, (void *a, size_t b), a, b)
-WRAP(int, eventfd, -1, (unsigned a, int b), a, b)
-WRAP(int, timerfd_create, -1, (int a, int b), a, b)
-WRAP(int, epoll_create1, -1, (int a), a)
+WRAP_OWN(int, eventfd, -1, (unsigned a, int b), a, b)
+WRAP_OWN(int, timerfd_create, -1, (int a, int b), a, b)
+WRAP_OWN(int, epoll_create1, -1, (int a), a)
 WRAP(char *, realpath, NULL, (const char *a, char *b), a, b)
 WRAP(ssize_t, pread, -1, (int a, void *b, size_t c, off_t d), a, b, c, d)
 WRAP(int, getsockname, -1, (int a, __SOCKADDR_ARG b, socklen_t *c), a, b, c)
