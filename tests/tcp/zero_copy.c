@@ -75,9 +75,8 @@ static void serve_each_call(struct side *side)
     struct buffer *buffer = publish_new_region(side, SIZE + sizeof(uint64_t), READ_WRITE).buffer;
     for (enum call call = PUT; call < CALLS; call++) {
         set_failure_note("call %d", call);
-        fill(buffer, is_outward(call) ? BLANK : call);
-        /* This takes the context's lock, which orders the fill before the peer's signal for ThreadSanitizer too. */
         const uint64_t before = uncopied_bytes(side, !is_outward(call));
+        fill_part(buffer, 0, SIZE, is_outward(call) ? BLANK : call); /* the signal is the progress thread's to write */
         channel_barrier(side);
         if (call == MESSAGE)
             OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, SIZE, NULL, NULL));
