@@ -75,7 +75,7 @@ END_TEST
 static bool is_selected(const struct configuration *configuration)
 {
     const char *transport = getenv("MCAX_TEST_TRANSPORT");
-    return !transport || strcmp(transport, configuration->transport) == 0;
+    return !transport || (configuration->transport && strcmp(transport, configuration->transport) == 0);
 }
 
 static bool is_in_shard(size_t index)
