@@ -12,8 +12,7 @@ static const mcax_param_t params[] = {
              "death can abort the target inside UCX."},
     {MCAX_INT_PARAM(struct config, max_workers), .default_text = "16", .min = 1, .level = 4,
      .help = "The most UCX workers in a context, for each network that it uses. Each sending thread gets its own up to "
-             "this limit; further threads "
-             "share them."},
+             "this limit; further threads share them."},
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
      .help =
          "Messages up to this size are sent eagerly, without waiting for the receiver. Larger ones use a rendezvous."},

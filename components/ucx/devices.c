@@ -175,19 +175,25 @@ static int family_of(const struct ifaddrs *entry)
     return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
 }
 
+/* UCX passes over link-local IPv6 addresses, and so over the interfaces that a host has for each of its containers. */
+static bool is_usable_address(const struct ifaddrs *entry)
+{
+    const struct sockaddr_in6 *ipv6 = (const void *)entry->ifa_addr;
+    return family_of(entry) == AF_INET || (family_of(entry) == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr));
+}
+
 static void add_address(struct survey *survey, const struct ifaddrs *entry)
 {
     char name[IF_NAMESIZE];
     get_interface_name(entry, name);
     bool is_allowed =
         survey->network->follows_link ? strcmp(name, survey->link) == 0 : list_allows(survey->list, name, "");
-    if (!is_allowed || (family_of(entry) != AF_INET && family_of(entry) != AF_INET6))
+    if (!is_allowed || !is_usable_address(entry))
         return;
     struct device *device = add_device(survey, name, (entry->ifa_flags & IFF_RUNNING) != 0, 1);
     const struct sockaddr_in *ipv4 = (const void *)entry->ifa_addr;
-    const struct sockaddr_in6 *ipv6 = (const void *)entry->ifa_addr;
     if (device && family_of(entry) == AF_INET6)
-        device->has_ipv6 |= !IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr);
+        device->has_ipv6 = true;
     else if (device && device->ipv4.s_addr == 0)
         device->ipv4 = ipv4->sin_addr;
 }

@@ -170,6 +170,19 @@ static void reach_with_many_interfaces(struct side *side)
     connect_and_exchange(side);
 }
 
+/* Such are the host's ends of its containers' interfaces. */
+static void reach_among_unaddressed_interfaces(struct side *side)
+{
+    create_network(1);
+    setenv("UCX_NET_DEVICES", "all", 1);
+    open_with_defaults(side, NULL);
+    *side = start_far_peer(side, 0, 0, 1);
+    run_shell("for i in $(seq 65); do echo link add a$i up type veth peer name b$i; echo link set b$i up; done | "
+              "ip -batch -");
+    run_shell("until [ $(ip -6 -o address show scope link | grep -c ': [ab][0-9]') = 130 ]; do sleep 0.01; done");
+    connect_and_exchange(side);
+}
+
 static void reach_before_carrier(struct side *side)
 {
     create_network(1);
@@ -245,6 +258,9 @@ const struct test_case device_cases[] = {
     {"ucx_declines_too_many_devices",
      "A machine with 130 interfaces connects by default, and gets MCAX_NO_RESOURCE if UCX is told to use them all.",
      reach_with_many_interfaces, accept_after_refusal, BARE},
+    {"ucx_ignores_link_local_interfaces",
+     "Interfaces that have only a link-local address do not count against UCX's limit, since UCX does not use them.",
+     reach_among_unaddressed_interfaces, accept_far_peer, BARE},
     {"ucx_declines_device_without_carrier", "If UCX's only device has no carrier, the error says so.",
      reach_before_carrier, accept_after_refusal, BARE},
     {"ucx_explains_rejected_connections",
