@@ -1,5 +1,4 @@
-/* The secret of secret_file, and the keyed hash (HMAC-SHA-256, from libsodium) by which two sides prove that they share
- * it. */
+/* The secret of secret_file, and the keyed hash (libsodium's HMAC-SHA-256) by which a side proves that it has it. */
 #ifndef LINK_SECRET_H
 #define LINK_SECRET_H
 

@@ -21,8 +21,7 @@ enum { MAX_REASON = 300 };
 enum setback {
     SETBACK_NONE,
     SETBACK_NO_CONNECTION,
-    SETBACK_HANG_UP, /* as by a listener that is overloaded, or a proxy whose backend is starting; worth another round
-                      */
+    SETBACK_HANG_UP, /* worth another round: the listener may be overloaded, or a proxy's backend may be starting */
     SETBACK_NO_SECRET,
     SETBACK_WRONG_SECRET,
     SETBACK_NO_PROOF,

@@ -12,8 +12,7 @@
 
 _Static_assert(sizeof(((struct link *)0)->challenge) == sizeof(struct proof), "a challenge has the size of a proof");
 
-/* The socket's buffer is empty and takes the frame at once. If it does not, the caller sees a hang-up and dials again.
- */
+/* The socket's empty buffer takes the frame at once. If it does not, the caller sees a hang-up and dials again. */
 static void send_last_frame(struct link *link, enum frame_type type, uint8_t argument, const void *body, size_t size)
 {
     link_send(link, &(struct frame){type, argument, (uint16_t)size, body, -1});

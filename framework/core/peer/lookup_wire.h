@@ -10,7 +10,9 @@
  *
  * The caller's proof hashes the challenge and the rest of the query. The listener's hashes the caller's proof, and so
  * both sides' random bytes and the name, and the answer. Each is therefore good for one connection only. The caller
- * proves first, so that a stranger who calls gets no hash against which to try guesses.
+ * proves first, so that a stranger who calls gets no hash against which to try guesses. Neither proof covers the IP
+ * address or the port, which NAT and tunnels change. So a program that the caller dials can relay the exchange to a
+ * real listener, and read the answer.
  *
  * A listener that will not answer sends FRAME_DENIAL or FRAME_REFUSAL in place of its next frame.
  */
