@@ -1,14 +1,16 @@
 /*
- * Warns if UCX_NET_DEVICES asks for other interfaces than this btl uses. That variable keeps the data of the btl ucx on
- * a chosen network, and a user who has set it would not expect the data on another.
+ * Warns if UCX_NET_DEVICES asks for other devices than this btl uses. That variable keeps the data of the btl ucx on a
+ * chosen network, and a user who has set it would not expect the data on another.
  */
 #include "tcp.h"
 
 #include <ifaddrs.h>
 #include <netdb.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum { MAX_HOST = 64 };
 
@@ -28,6 +30,20 @@ static bool list_names(const char *list, const char *label)
         if (length == name_length && strncmp(item, label, length) == 0)
             return true;
         item += length;
+    }
+    return false;
+}
+
+/* Whether an item such as "mlx5_0:1" names an RDMA device of this machine's, be it usable or not. */
+static bool list_names_rdma_device(const char *list)
+{
+    for (const char *item = list; *item; item += *item == ',') {
+        char path[128];
+        int name_length = (int)strcspn(item, ":,");
+        snprintf(path, sizeof path, "/sys/class/infiniband/%.*s", name_length, item);
+        if (name_length > 0 && access(path, F_OK) == 0)
+            return true;
+        item += strcspn(item, ",");
     }
     return false;
 }
@@ -54,7 +70,15 @@ void warn_of_ucx_devices(struct module *module, int fd)
         if (!used && strcmp(host, own_host) == 0)
             used = entry->ifa_name;
     }
-    if (named && used && !list_names(list, used)) {
+    const bool is_elsewhere = used && !list_names(list, used);
+    if (is_elsewhere && list_names_rdma_device(list)) {
+        mcax_log(
+            module->instance, MCAX_LOG_WARNING,
+            "UCX_NET_DEVICES is %s, but a peer's data goes by TCP on %s; for RDMA, both sides need the btl ucx, an "
+            "active port, and access to /dev/infiniband",
+            list, used);
+        module->has_warned_of_ucx = true;
+    } else if (is_elsewhere && named) {
         mcax_log(module->instance, MCAX_LOG_WARNING,
                  "UCX_NET_DEVICES names %s, but this btl does not use UCX, and carries a peer's data on %s; set "
                  "btl_tcp_if_include=%s on both sides to move the data there",

@@ -113,3 +113,11 @@ for devices in near1,near0 all mlx5_0:1; do
     moves_by tcp UCX_NET_DEVICES=$devices
     is_quiet
 done
+
+# It also warns if the user has chosen an RDMA device that cannot serve, as when its port is down.
+plug_in near
+echo '1: DOWN' >near/class/infiniband/rxe0/ports/1/state
+moves_by tcp UCX_NET_DEVICES=rxe0:1
+grep -F "warning: UCX_NET_DEVICES is rxe0:1, but a peer's data goes by TCP on near0" said
+moves_by tcp UCX_NET_DEVICES=rxe0:1,near0
+is_quiet
