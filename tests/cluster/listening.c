@@ -186,6 +186,75 @@ static void dial_and_exchange(struct side *side)
     exchange_messages(side, LARGE);
 }
 
+/* ---- Stripes that cannot be opened ---- */
+
+/* The peer is stopped until the port has closed, and the slow network then keeps it connected while it dials. */
+static void close_after_offering_stripes(struct side *side)
+{
+    create_network(1);
+    open_with_defaults(side, NULL);
+    *side = start_far_peer(side, 0, 0, 1);
+    channel_send_text(side, mcax_address(side->mcax));
+    channel_barrier(side);
+    mcax_remote_t *remote = attach_published(side);
+    run_shell("tc qdisc add dev near0 root tbf rate 20mbit burst 16k latency 10ms");
+    begin_log_capture();
+    stop_peer(side);
+    OK(mcax_put(remote, 0, buffer_new(side, 256 * KIB, 1)->data, 256 * KIB, side->done));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_shutdown(side->mcax, 0));
+    resume_peer(side);
+    OK(mcax_shutdown(side->mcax, patience_ms()));
+    expect_log(NULL);
+}
+
+static void dial_closed_port(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    begin_log_capture();
+    channel_recv_text(side, side->address);
+    OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    channel_barrier(side);
+    own_region(side);
+    await_loss(side);
+    EXPECT_SOON(counter_of(side, "btl_tcp_sockets") == 0);
+    expect_log(NULL);
+}
+
+/* Both sides call this. */
+static void expect_warning_of_stripes(struct side *side)
+{
+    begin_log_capture();
+    channel_barrier(side);
+    exchange_messages(side, LARGE);
+    EXPECT_SOON(lseek(STDERR_FILENO, 0, SEEK_CUR) > 0);
+    expect_log("a firewall must admit");
+    channel_barrier(side);
+}
+
+static void refuse_stripes(struct side *side)
+{
+    create_network(1);
+    open_with_defaults(side, NULL);
+    *side = start_far_peer(side, 0, 0, 1);
+    channel_send_text(side, mcax_address(side->mcax));
+    mcax_message_t hello;
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, NULL, 0, &hello, NULL));
+    side->peer = hello.from;
+    run_shell(NFT RULE("in", "iifname near0 tcp flags syn reject with tcp reset") "'");
+    expect_warning_of_stripes(side);
+}
+
+static void dial_refused_stripes(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    channel_recv_text(side, side->address);
+    OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+    expect_warning_of_stripes(side);
+}
+
 /* ---- Crowds ---- */
 
 static void limit_descriptors(rlim_t count)
@@ -275,6 +344,10 @@ const struct test_case listening_cases[] = {
     {"forged_data_socket_is_refused",
      "A stranger cannot take a peer's data socket, and transfers do not wait for stripes that cannot be opened.",
      forge_data_sockets, dial_and_exchange, BARE},
+    {"closing_listener_is_no_firewall", "Nobody warns of stripes that fail because their listener is closing.",
+     close_after_offering_stripes, dial_closed_port, BARE},
+    {"refused_stripes_warn", "Both sides warn of stripes that a firewall refuses, and go on without them.",
+     refuse_stripes, dial_refused_stripes, BARE},
     {"crowd_connects_at_once", "Peers that all dial at one moment all connect.", connect_as_crowd, serve_crowd, BARE},
     {"no_descriptor_for_data_socket", "A listener with no descriptor left for a data socket says so at once.",
      connect_to_full_process, keep_one_descriptor_free, BARE},

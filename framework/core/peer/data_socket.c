@@ -73,8 +73,17 @@ void data_socket_hand_over(struct data_socket *socket, struct link *link)
     settle(socket);
 }
 
+static bool is_ending(const struct peer *peer)
+{
+    return peer->state > PEER_READY;
+}
+
 void data_socket_fail(struct data_socket *socket)
 {
+    if (is_ending(socket->peer)) {
+        end_wire_up(socket);
+        return;
+    }
     struct {
         struct socket_notice notice;
         char error[2 * MAX_WIRE_ERROR];
@@ -83,7 +92,29 @@ void data_socket_fail(struct data_socket *socket)
     const size_t length = strnlen(mcax_last_error(), sizeof failure.error - 1);
     memcpy(failure.error, mcax_last_error(), length);
     control_send(socket->peer, FRAME_SOCKET_FAILURE, &failure, sizeof failure.notice + length);
+    if (socket->dial && socket->peer->was_ready) {
+        socket_dial_end(socket);
+        socket->awaits_echo = true;
+        return;
+    }
     mcax_fail(status, "%s", failure.error); /* again, in case the send has failed too */
+    settle(socket);
+}
+
+static void on_failure_frame(struct data_socket *socket, const struct frame *frame)
+{
+    struct peer *peer = socket->peer;
+    if (is_ending(peer)) {
+        end_wire_up(socket);
+        return;
+    }
+    if (peer->link->is_accepted)
+        control_send(peer, FRAME_SOCKET_FAILURE, frame->body, frame->size);
+    if (socket->is_settled)
+        return;
+    mcax_fail(MCAX_UNREACHABLE, "%s%.*s",
+              socket->awaits_echo ? "" : "the other side reports: ", (int)(frame->size - sizeof(struct socket_notice)),
+              (const char *)frame->body + sizeof(struct socket_notice));
     settle(socket);
 }
 
@@ -94,15 +125,13 @@ bool data_socket_on_frame(struct peer *peer, const struct frame *frame)
         return false;
     struct data_sockets *sockets = sockets_of(peer);
     struct data_socket *socket = sockets ? &sockets->by_index[notice->index] : NULL;
+    if (socket && frame->type == FRAME_SOCKET_FAILURE) {
+        on_failure_frame(socket, frame);
+        return true;
+    }
     if (!socket || socket->is_settled)
         return true;
 
-    if (frame->type == FRAME_SOCKET_FAILURE) {
-        mcax_fail(MCAX_UNREACHABLE, "the other side reports: %.*s", (int)(frame->size - sizeof *notice),
-                  (const char *)(notice + 1));
-        settle(socket);
-        return true;
-    }
     if (!peer->transport.btl->ops->take_socket) {
         mcax_fail(MCAX_UNREACHABLE,
                   "only one side's btl %s uses data sockets, so these are two plugins with one name; see "

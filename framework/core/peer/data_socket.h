@@ -7,6 +7,10 @@
  * So a connection cannot be taken for another peer's, or for that of an earlier connection or of a btl that was given
  * up. Nor can it arrive early, because a side makes offers only once it has called the btl's `connect`.
  *
+ * A context that closes or dies stops listening, and to a dial that looks like a firewall. So no btl hears of a failure
+ * once its connection is ending. And since the dial may fail before the link tells of that end, the listener echoes
+ * each report of a failure, and a ready peer's btl on the side that dials is told only when the echo has come.
+ *
  * data_socket.c keeps each socket's state, data_socket_offer.c is the listener's half, and data_socket_dial.c is the
  * other half.
  */
@@ -19,9 +23,10 @@ struct data_socket {
     struct peer *peer;
     struct private_fd file;
     bool is_requested;        /* this side has sent its request or begun its offer, or has received the offer */
-    bool is_settled;          /* the btl has been given the socket or the failure */
+    bool awaits_echo;         /* of this side's report that its dial has failed */
+    bool is_settled;          /* the btl has been given the socket or the failure, or will be given neither */
     struct offer *offer;      /* on the side that listens, until it is settled */
-    struct socket_dial *dial; /* on the side that dials, from the offer until it is settled */
+    struct socket_dial *dial; /* on the side that dials, from the offer until the dial has ended */
 };
 
 /* A peer's, from the first request until its btl is disconnected. */
@@ -50,11 +55,11 @@ void data_sockets_close(struct peer *peer);
 /* Adds to the handshake's report what each unsettled socket is waiting for. */
 void data_sockets_report(struct peer *peer);
 
-/* These two settle a socket, which frees its offer or dial. They call the btl, so not from inside a btl's call. */
+/* These two free the socket's offer or dial. They call the btl, so not from inside a btl's call. */
 
 /* Frees the link, and gives its socket to the btl. */
 void data_socket_hand_over(struct data_socket *socket, struct link *link);
-/* Tells the peer and the btl of the failure that the latest mcax_fail describes. */
+/* Reports the failure that the latest mcax_fail describes to the peer and the btl, as explained above. */
 void data_socket_fail(struct data_socket *socket);
 
 /* ---- data_socket_offer.c ---- */

@@ -168,7 +168,7 @@ enum frame_type {
     /* See data_socket.h. On the link, the frame's argument is the btl's index, and its body a struct socket_notice. */
     FRAME_SOCKET_REQUEST, /* from the side that dialled the link: asks for an offer */
     FRAME_SOCKET_OFFER,   /* from the other side. A struct socket_offer, which begins with the notice */
-    FRAME_SOCKET_FAILURE, /* from either side: the socket will not come. An error message follows the notice */
+    FRAME_SOCKET_FAILURE, /* the socket will not come. An error message follows the notice. The listener echoes it */
     FRAME_SOCKET_HELLO,   /* the first frame on a data socket: struct socket_hello. FRAME_REFUSAL may answer it */
     FRAME_SOCKET_WELCOME, /* the answer, and the core's last frame on that socket: the offer's `welcome_token` */
 
