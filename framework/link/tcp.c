@@ -127,8 +127,7 @@ void tcp_stop_listening(struct tcp_port *port)
         private_fd_close(&port->sockets[--port->host_count]);
 }
 
-/* Returns 0 or an errno. An address that cannot be used, such as an IPv6 address that is still tentative, is skipped.
- */
+/* Returns 0 or an errno. Skips an address that cannot be used, such as an IPv6 address that is still tentative. */
 static int add_socket(struct tcp_port *port, const struct host *host, bool is_multipath)
 {
     if (tcp_port_has_host(port, host))

@@ -226,6 +226,37 @@ static void be_suspended(struct side *side)
         channel_barrier(side);
 }
 
+/* The data's network is cut until the peer has been stopped, so that its data socket is being dialled at that time. */
+static void suspend_wire_up(struct side *side)
+{
+    create_network(2);
+    OK(mcax_open((const char *[]){"link_interfaces=10.77.0.0/24", "btl_tcp_if_include=10.77.1.0/24", NULL},
+                 &side->mcax));
+    side->done = new_completion(side);
+    *side = start_far_peer(side, 0, 0, 2);
+    channel_barrier(side);
+    run_shell("ip link set port1 nomaster");
+    channel_send_text(side, mcax_address(side->mcax));
+    channel_barrier(side);
+    stop_peer(side);
+    run_shell("ip link set port1 master hub1");
+    sleep_ms(3 * TIMEOUT_MS);
+    resume_peer(side);
+}
+
+static void dial_across_suspension(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, "connect_timeout=1s");
+    channel_barrier(side);
+    channel_recv_text(side, side->address);
+    OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
+    run_shell("until ss -Htn state syn-sent dst 10.77.1.1 | grep -q .; do sleep 0.01; done");
+    channel_barrier(side);
+    OK(await(side->done));
+    EXPECT_TEXT("tcp", mcax_peer_transport(side->mcax, side->peer));
+}
+
 static const struct test_case cases[] = {
     {"data_network_cut",
      "If only the data's network fails, a get, a receive and a close each end, and the error says what has failed.",
@@ -235,6 +266,8 @@ static const struct test_case cases[] = {
     {"suspended_job_goes_on",
      "Peers that are suspended together stay connected. One that is suspended alone learns why it was dropped.",
      suspend_job, be_suspended, BARE | FIRST_ONLY},
+    {"suspended_connect_goes_on", "A connect outlasts a suspension that comes while its data socket is being dialled.",
+     suspend_wire_up, dial_across_suspension, BARE | FIRST_ONLY | FULL_ONLY},
     {0},
 };
 const struct test_case *const case_tables[] = {cases, NULL};

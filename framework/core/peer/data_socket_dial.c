@@ -35,9 +35,8 @@ static void end_attempt(struct socket_attempt *attempt, const char *result)
     attempt->result = result;
 }
 
-static void give_up(void *arg)
+static void give_up(const struct socket_dial *dial)
 {
-    const struct socket_dial *dial = arg;
     char results[2 * MAX_WIRE_ERROR] = "";
     for (const struct socket_attempt *attempt = dial->attempts; attempt < dial->attempts + dial->attempt_count;
          attempt++)
@@ -48,6 +47,17 @@ static void give_up(void *arg)
                   ? "containers that share only link_socket_dir need the btl smcuda, or a network between them"
                   : "a firewall must admit that port, and a load balancer must keep a client on one server");
     data_socket_fail(dial->socket);
+}
+
+/* While the peer has a handshake, that one's deadline rules, since it allows for a suspension of this process. */
+static void on_deadline(void *arg)
+{
+    struct socket_dial *dial = arg;
+    const struct peer *peer = dial->socket->peer;
+    if (peer->handshake)
+        timer_set(progress_loop(peer->mcax), &dial->deadline, peer->mcax->config.connect_timeout);
+    else
+        give_up(dial);
 }
 
 /* A listener hangs up without a word when it is overloaded. That is worth another round. */
@@ -78,8 +88,7 @@ static bool may_be_balanced(const struct socket_attempt *attempt)
            memcmp(&link->dialled.host, &attempt->target.host, sizeof attempt->target.host) == 0;
 }
 
-/* Only the side that listens can move the data to other interfaces. So a setting that this side alone has is in vain.
- */
+/* Warns if only this side has restricted the data's interfaces. That has no effect, since the listener chooses. */
 static void check_interface(const struct peer *peer, const struct link *link)
 {
     struct peers *peers = peers_of(peer->mcax);
@@ -199,7 +208,7 @@ bool socket_dial_begin(struct data_socket *socket, const struct frame *offer)
     *dial = (struct socket_dial){socket,
                                  received.hello,
                                  {received.welcome_token[0], received.welcome_token[1]},
-                                 .deadline = {.fire = give_up, .arg = dial},
+                                 .deadline = {.fire = on_deadline, .arg = dial},
                                  .redial = {.fire = dial_targets, .arg = dial},
                                  .redial_delay = FIRST_REDIAL_DELAY,
                                  .attempt_count = count};

@@ -68,8 +68,8 @@ static mcax_status_t advertise(mcax_t *mcax)
 }
 
 /*
- * Whether the context can do without a port. Whoever excludes btls, as with btl=^ucx, may not expect one to be opened,
- * and has not asked for the btls that are left. That holds while all of those would send their data through that port.
+ * Whether a failure to listen should only warn. It should if the parameter btl excludes some btls, and the only network
+ * btls that are left use data sockets. So btl=^ucx works where no port can be opened: it does not ask for tcp.
  */
 static bool is_port_optional(mcax_t *mcax)
 {

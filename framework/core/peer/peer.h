@@ -122,7 +122,7 @@ struct peer {
 
     struct link *link; /* control.c writes this, once the handshake has set it. NULL after a hang-up */
 
-    /* heartbeat.c writes this. It is used only while the link is TCP. */
+    /* heartbeat.c writes this, and control.c sets `last_frame_at`. It is used only while the link is TCP. */
     struct liveness {
         struct timer timer;
         int64_t interval, due_at; /* of the timer */
