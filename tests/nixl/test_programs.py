@@ -56,8 +56,11 @@ def moved(output):
     return int(re.search(r"^moved (\d+)$", output, re.M)[1])
 
 
-def test_the_prefill_and_decode_example(tmp_path):
-    output = launch(tmp_path, EXAMPLES / "kv_cache.py", "--model", "distilbert/distilgpt2")
+@pytest.mark.parametrize(("env", "btl"), [({}, "smcuda"), ({"MCAX_BTL": "^smcuda"}, "tcp")], ids=["smcuda", "tcp"])
+def test_the_prefill_and_decode_example(tmp_path, env, btl):
+    output = launch(tmp_path, EXAMPLES / "kv_cache.py", "--model", "distilbert/distilgpt2", **env)
+    paths = [path for file in tmp_path.glob("*.json") for path in json.loads(file.read_text())["bytes_by_path"]]
+    assert {path.partition(":")[0] for path in paths} == {btl}
     assert "is called Marlowe" in output.partition("The cat ")[2] and "writes the same tokens" in output
     assert total(tmp_path, "bytes_read") == int(re.search(r"Read (\d+) bytes", output)[1]) > 0
 
