@@ -381,7 +381,8 @@ typedef struct {
      * keeps it from forked children, and closes it after `disconnect`.
      *
      * If the connection could not be made, `fd` is -1 and mcax_fail has been called, so mcax_btl_failed may follow at
-     * once. One side may learn of that failure while the other has been given its end.
+     * once. One side may learn of that failure while the other has been given its end. A failure is not reported
+     * once the connection is ending.
      */
     void (*take_socket)(void *endpoint, unsigned index, int fd);
     /*
