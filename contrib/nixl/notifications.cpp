@@ -182,14 +182,14 @@ void ReceiveQueue::collect(Notifications &notifications)
         context.wakeup.wake(Reason::work);
 }
 
-/* mcax calls a peer "(pid 12)" where it can see the process, and "(peer 3 at HOST)" where it cannot. */
+/* mcax calls a peer "(pid 12)" where it can see the process, and "(id 3 at HOST)" where it cannot. */
 std::string ReceiveQueue::agents_in(const std::string &error)
 {
     std::string agents;
     std::lock_guard lock(mutex);
     for (const auto &[peer, channel] : channels)
         if (error.find("(pid " + channel.pid + ")") != std::string::npos ||
-            error.find("(peer " + std::to_string(peer) + " at ") != std::string::npos)
+            error.find("(id " + std::to_string(peer) + " at ") != std::string::npos)
             agents.append(agents.empty() ? "" : " or ").append(quoted(channel.agent));
     return agents;
 }

@@ -71,6 +71,9 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
  * Cancels unfinished operations, delivers completed sends, revokes every region, and frees the context with every
  * object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still access memory: keep
  * every buffer, and call it again or exit. `mcax` may be NULL.
+ *
+ * Completed sends are lost if the peer or the network fails first. That does not fail the call; if a peer times out
+ * meanwhile, a warning is logged. The same holds for mcax_disconnect. Only a reply proves that a message has arrived.
  */
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
 /*

@@ -156,11 +156,14 @@ static mcax_status_t parse_text(const struct text_form *form, const struct text_
     size_t length = verified_length(form, text);
     if (length == 0 && verified_length(other, text) > 0)
         return fail_invalid_text(form, form == &key_form ? "is a context's address" : "is a region's key");
+    enum { LONGEST_LABEL = 63 };
+    const bool may_be_host = strcspn(text, "./") <= LONGEST_LABEL;
     if (length == 0 && strncmp(text, "mcax-", strlen("mcax-")) != 0)
         return mcax_fail(MCAX_INVALID,
-                         "the %s is damaged, truncated or not from mcax; pass the text that %s returned, whole and "
+                         "%sthe %s is damaged, truncated or not from mcax; pass the text that %s returned, whole and "
                          "unchanged, or %s",
-                         form->noun, form->source, form == &key_form ? "HOST:PORT/NAME" : "HOST:PORT");
+                         may_be_host ? "the port is missing after the host, or else " : "", form->noun, form->source,
+                         form == &key_form ? "HOST:PORT/NAME" : "HOST:PORT");
     if (length == 0)
         return fail_invalid_text(form, "is damaged, truncated or not from mcax");
 

@@ -81,6 +81,18 @@ static mcax_status_t check_subnets(struct selection list, const char *settings)
     return MCAX_OK;
 }
 
+static struct slice find_absent_interface(struct selection list, const struct ifaddrs *all)
+{
+    for (struct slice item; !list.is_exclusive && selection_take(&list, &item);) {
+        const struct ifaddrs *next = all;
+        while (next && !slice_is(item, next->ifa_name))
+            next = next->ifa_next;
+        if (!next && !parse_subnet(item, &(struct subnet){0}))
+            return item;
+    }
+    return slice_of("");
+}
+
 /* ---- Ranking ---- */
 
 /* Finds the interface of the first default route: the one whose mask or prefix length is all zeroes. */
@@ -149,7 +161,7 @@ mcax_status_t interfaces_choose(const char *interfaces, const char *settings, st
     size_t capacity = 1;
     for (const struct ifaddrs *next = all; next; next = next->ifa_next)
         capacity++;
-    *chosen = (struct host_list){calloc(capacity, sizeof *chosen->hosts), 0};
+    *chosen = (struct host_list){calloc(capacity, sizeof *chosen->hosts), 0, find_absent_interface(list, all)};
     if (chosen->hosts)
         rank_hosts(chosen, list, all);
     else

@@ -3,12 +3,15 @@
 #define LINK_INTERFACES_H
 
 #include "link/address.h"
+#include "mca/text.h"
 
 #include <sys/socket.h>
 
 struct host_list {
     struct host *hosts; /* the caller frees it */
     size_t count;
+    struct slice
+        absent_interface; /* the first included name that this machine lacks, or empty. It is in the list's text */
 };
 
 /*

@@ -61,6 +61,12 @@ static const char *parse_port(struct slice text, uint16_t *port)
                                                                      : "has a port that is no number from 1 to 65535";
 }
 
+/* The resolver would take inet_aton's old forms, such as 10.0.1 or 17000, for addresses that nobody meant. */
+static bool is_malformed_ipv4(const char *name)
+{
+    return inet_aton(name, &(struct in_addr){0}) || (strchr(name, '.') && name[strspn(name, "0123456789.")] == '\0');
+}
+
 static const char *parse_host(struct slice text, bool has_brackets, struct locator *locator)
 {
     text = slice_trim(text);
@@ -83,6 +89,8 @@ static const char *parse_host(struct slice text, bool has_brackets, struct locat
         return "has several colons, so it needs brackets around an IPv6 address, as in [fd00::1]:7000";
     else if (name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-._")] != '\0')
         return "has a host name with a character other than letters, digits, '-', '_' and '.'";
+    else if (is_malformed_ipv4(name))
+        return "has an IPv4 address that is not four numbers from 0 to 255";
     return NULL;
 }
 
@@ -126,9 +134,19 @@ struct locator_text locator_text(const struct locator *locator)
     return made;
 }
 
+static bool is_loopback(const struct host *host)
+{
+    return host->size == sizeof(struct in_addr) ? host->bytes[0] == IN_LOOPBACKNET
+                                                : memcmp(host, &LOOPBACK_HOST_V6, sizeof *host) == 0;
+}
+
 struct locator_text locator_text_of_address(const struct address *address)
 {
-    const struct host_text first = host_text(address->host_count > 0 ? address->hosts : &LOOPBACK_HOST);
+    size_t best = 0;
+    while (best < address->host_count && is_loopback(&address->hosts[best]))
+        best++;
+    best = best < address->host_count ? best : 0;
+    const struct host_text first = host_text(address->host_count > 0 ? &address->hosts[best] : &LOOPBACK_HOST);
     struct locator locator = {.port = address->port};
     (void)snprintf(locator.host_name, sizeof locator.host_name, "%s",
                    *address->host_name ? address->host_name : first.text);

@@ -26,7 +26,7 @@ struct locator_text {
     char text[MAX_HOST_NAME + sizeof "[]:65535"];
 };
 struct locator_text locator_text(const struct locator *locator);
-/* The same for an address's host name or first IP address. One that has neither listens on loopback at most. */
+/* The same for an address's host name, or its first IP address other than loopback. Loopback is the last resort. */
 struct locator_text locator_text_of_address(const struct address *address);
 
 #endif

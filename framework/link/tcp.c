@@ -149,6 +149,8 @@ static int listen_on_chosen(const struct tcp_plan *plan, const struct host_list 
     port->left_out_count = chosen->count - tried;
     if (error == 0 && plan->adds_loopback)
         error = add_socket(port, &LOOPBACK_HOST, plan->is_multipath);
+    if (error == 0 && plan->adds_loopback)
+        error = add_socket(port, &LOOPBACK_HOST_V6, plan->is_multipath);
     if (error != 0)
         tcp_stop_listening(port);
     return error;
@@ -160,10 +162,16 @@ static mcax_status_t fail_to_listen(const struct tcp_plan *plan, int error)
     if (plan->is_multipath && (error == EPROTONOSUPPORT || error == ENOPROTOOPT || error == EINVAL))
         return mcax_fail(MCAX_UNSUPPORTED, "link_multipath is set, but this kernel has no MPTCP, or the sysctl "
                                            "net.mptcp.enabled is 0");
+    const char *advice =
+        error == EADDRINUSE
+            ? "each listener needs a port of its own, so give a range with enough of them, or 0 for any port; "
+        : error == EACCES && plan->first_port > 0 && plan->first_port < IPPORT_RESERVED
+            ? "a port below 1024 needs root or CAP_NET_BIND_SERVICE; "
+            : "";
     if (plan->port_count > 1)
-        return mcax_fail_errno("cannot listen on any TCP port from %d to %d (see %s)", plan->first_port,
-                               plan->first_port + plan->port_count - 1, plan->settings);
-    return mcax_fail_errno("cannot listen on TCP port %d (see %s)", plan->first_port, plan->settings);
+        return mcax_fail_errno("cannot listen on any TCP port from %d to %d (%ssee %s)", plan->first_port,
+                               plan->first_port + plan->port_count - 1, advice, plan->settings);
+    return mcax_fail_errno("cannot listen on TCP port %d (%ssee %s)", plan->first_port, advice, plan->settings);
 }
 
 mcax_status_t tcp_listen(const struct tcp_plan *plan, struct tcp_port *port)
@@ -181,6 +189,7 @@ mcax_status_t tcp_listen(const struct tcp_plan *plan, struct tcp_port *port)
         *port = (struct tcp_port){.number = (uint16_t)(plan->first_port == 0 ? 0 : plan->first_port + i)};
         error = listen_on_chosen(plan, &chosen, port);
     }
+    port->absent_interface = chosen.absent_interface;
     free(chosen.hosts);
     return error == 0 ? MCAX_OK : fail_to_listen(plan, error);
 }

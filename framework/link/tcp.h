@@ -4,10 +4,12 @@
 
 #include "link/address.h"
 #include "link/fork.h"
+#include "mca/text.h"
 
 #include <netinet/in.h>
 
 #define LOOPBACK_HOST ((const struct host){4, {127, 0, 0, 1}})
+#define LOOPBACK_HOST_V6 ((const struct host){16, {[15] = 1}})
 
 /* Where to listen. */
 struct tcp_plan {
@@ -15,17 +17,18 @@ struct tcp_plan {
     int first_port, port_count; /* the first free one of these is taken; 0 and 0 for any */
     bool is_multipath;          /* MPTCP instead of TCP */
     const char *settings;       /* the parameters that give the interfaces and the ports, for error messages */
-    bool adds_loopback;         /* listen on 127.0.0.1 too, whatever `interfaces` says */
+    bool adds_loopback;         /* listen on 127.0.0.1 and ::1 too, whatever `interfaces` says */
 };
 
 /* One port, on several of this machine's IP addresses. */
 struct tcp_port {
     uint16_t number;
     uint8_t host_count;
-    uint8_t chosen_count;  /* the first so many hosts come from the plan's `interfaces`. At most MAX_HOSTS */
-    size_t left_out_count; /* how many more the plan allows, which did not fit */
-    struct host hosts[MAX_HOSTS + 1];
-    struct private_fd sockets[MAX_HOSTS + 1];
+    uint8_t chosen_count;          /* the first so many hosts come from the plan's `interfaces`. At most MAX_HOSTS */
+    size_t left_out_count;         /* how many more the plan allows, which did not fit */
+    struct slice absent_interface; /* as in struct host_list */
+    struct host hosts[MAX_HOSTS + 2];
+    struct private_fd sockets[MAX_HOSTS + 2];
 };
 
 /* Listens on each IP address that the plan allows, which may be none. After a failure, no socket is left open. */

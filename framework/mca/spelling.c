@@ -15,6 +15,19 @@ enum { MAX_WARNINGS = 20 };
 /* Shorter component names, such as ucx and uct, can differ by one letter without either being a misspelling. */
 enum { MIN_COMPARED_NAME = 5 };
 
+/* Natural guesses, whose spelling is nearer to some other parameter's. */
+static const char *usual_meaning(const char *name)
+{
+    static const char *const guesses[][2] = {{"port", "link_port"},
+                                             {"mptcp", "link_multipath"},
+                                             {"link_mptcp", "link_multipath"},
+                                             {"secret", "secret_file"}};
+    for (size_t i = 0; i < sizeof guesses / sizeof *guesses; i++)
+        if (strcmp(name, guesses[i][0]) == 0)
+            return guesses[i][1];
+    return NULL;
+}
+
 static const struct param *nearest_param(struct mca *mca, const char *name, unsigned *least)
 {
     const struct param *nearest = mca->params, *param;
@@ -87,8 +100,9 @@ static const char *unknown_setting_message(struct mca *mca, const struct setting
     if (distance == 0)
         return arena_printf(&mca->arena, "%s, from %s, has no effect in a file that param_files itself names",
                             setting->name, source);
+    const char *meant = usual_meaning(setting->name);
     return arena_printf(&mca->arena, "%.200s, from %s, is not a parameter; the nearest is %s", setting->name, source,
-                        nearest->info.name);
+                        meant ? meant : nearest->info.name);
 }
 
 mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *frameworks)

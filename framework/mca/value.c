@@ -140,6 +140,9 @@ static mcax_status_t parse_range(struct arena *arena, const mcax_param_t *param,
             last = rest;
         }
     }
+    if (number_parse(slice_trim(first), counts, 1, &(struct number){0}) ||
+        number_parse(slice_trim(last), counts, 1, &(struct number){0}))
+        return mcax_fail(MCAX_INVALID, "not a number or a range");
     struct value ends[2] = {0};
     mcax_status_t status = parse_number(arena, param, slice_trim(first), &ends[0]);
     if (status == MCAX_OK)
@@ -148,7 +151,7 @@ static mcax_status_t parse_range(struct arena *arena, const mcax_param_t *param,
         return status;
     const int low = value->field.range[0] = ends[0].field.integer, high = value->field.range[1] = ends[1].field.integer;
     value->text = low == high ? ends[0].text : arena_printf(arena, "%d-%d", low, high);
-    return low <= high ? MCAX_OK : mcax_fail(MCAX_INVALID, "the range ends before it begins");
+    return low <= high ? MCAX_OK : mcax_fail(MCAX_INVALID, "a range that ends before it begins");
 }
 
 static mcax_status_t parse_bool(struct slice text, struct value *value)

@@ -12,7 +12,8 @@ enum transfer_tag {
     TAG_ASK_STATE = 0x6d636178, /* to the server, empty */
     TAG_STATE,                  /* to the fetch: struct file_state */
     TAG_RANGE_READ,             /* to the server: a struct file_range that it may drop from its resident set */
-    TAG_FINISHED                /* to the server, empty: the copy is in place */
+    TAG_FINISHED,               /* to the server, empty: the copy is in place */
+    TAG_ASK_AGAIN /* like TAG_ASK_STATE, from a fetch that has lost its connection and will copy no more */
 };
 
 struct file_state {

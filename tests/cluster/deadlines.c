@@ -120,9 +120,37 @@ static void suffer_cut(struct side *side)
     channel_barrier(side);
     if (side->number == OWNER)
         await_loss(side);
-    if (side->number == CLOSER)
+    if (side->number == CLOSER) {
         send_pattern(side, TAG, SMALL, 1);
+        begin_log_capture();
+    }
     OK(mcax_shutdown(side->mcax, patience_ms()));
+    if (side->number == CLOSER)
+        expect_log("may not have arrived");
+}
+
+/* ---- The whole network fails before a close ---- */
+
+static void close_into_partition(struct side *side)
+{
+    struct side peer;
+    start_peers(side, &peer, 1);
+    run_shell("ip link set port0 nomaster && ip link set port1 nomaster");
+    send_pattern(&peer, TAG, SMALL, 1);
+    begin_log_capture();
+    OK(mcax_shutdown(side->mcax, patience_ms()));
+    expect_log("at 10.77.0.2) may not have arrived: it did not confirm the close");
+    channel_barrier(&peer);
+    dismiss_peer(&peer);
+}
+
+static void close_after_loss(struct side *side)
+{
+    join_lead(side);
+    begin_log_capture();
+    channel_barrier(side);
+    OK(mcax_shutdown(side->mcax, patience_ms()));
+    expect_log(NULL);
 }
 
 /* ---- The data is slow, or is not received ---- */
@@ -261,6 +289,8 @@ static const struct test_case cases[] = {
     {"data_network_cut",
      "If only the data's network fails, a get, a receive and a close each end, and the error says what has failed.",
      cut_data_network, suffer_cut, BARE},
+    {"close_into_partition_warns", "A close that times out warns that its completed sends may be lost.",
+     close_into_partition, close_after_loss, BARE | FIRST_ONLY},
     {"slow_data_is_not_lost", "Neither a packet that trickles in nor a flood that nobody receives loses a peer.",
      keep_slow_peers, send_slowly_or_in_vain, BARE | FIRST_ONLY},
     {"suspended_job_goes_on",

@@ -54,6 +54,11 @@ static void take_ports_from_range(struct side *side)
     expect_open_to_fail(MCAX_SYSTEM, "link_port=7000-7003", NULL, "from 7000 to 7003");
     expect_open_to_fail(MCAX_SYSTEM, "link_port=7004", NULL, "7004");
     expect_open_to_fail(MCAX_INVALID, "link_port=7003-7000", NULL, "ends before it begins");
+    expect_open_to_fail(MCAX_SYSTEM, "link_port=7004", NULL, "or 0 for any port");
+    expect_open_to_fail(MCAX_INVALID, "link_port=7000,7001", NULL, "not a number or a range");
+    expect_open_to_fail(MCAX_INVALID, "link_port=node1:7000", NULL, "not a number or a range");
+    expect_open_to_fail(MCAX_INVALID, "link_port=7005", "link_advertise=17000", "must be HOST or HOST:PORT");
+    expect_open_to_fail(MCAX_INVALID, "link_port=7005", "link_advertise=10.0.0.300:17000", "must be HOST or HOST:PORT");
     expect_open_to_fail(MCAX_INVALID, "link_port=7000-70000", NULL, "65535");
     expect_open_to_fail(MCAX_INVALID, "link_port=7000-", NULL, "link_port");
     expect_open_to_fail(MCAX_INVALID, "link_port=-1", NULL, "link_port");
@@ -332,7 +337,74 @@ static void keep_one_descriptor_free(struct side *side)
     exchange_messages(side, SMALL);
 }
 
+/* ---- Mistakes that only a message can reveal ---- */
+
+static void check_interface_lists(struct side *side)
+{
+    static const char *const values[][2] = {
+        {"link_interfaces=lo,near0", NULL},
+        {"link_interfaces=^naer1", NULL},
+        {"link_interfaces=near0,10.99.0.0/16", NULL},
+        {"link_interfaces=near0,naer1", "no interface \"naer1\""},
+    };
+    (void)side;
+    create_network(1);
+    for (size_t i = 0; i < COUNT_OF(values); i++) {
+        begin_log_capture();
+        mcax_t *mcax = open_with(values[i][0], "link_port=7000");
+        expect_log(values[i][1]);
+        EXPECT_TEXT("10.77.0.1:7000", mcax_host_port(mcax));
+        OK(mcax_close(mcax, patience_ms()));
+    }
+}
+
+/* The peer connects twice to each of two contexts, and then finds a third on the port of the second. */
+static void listen_amiss(struct side *side)
+{
+    static const char *const mistakes[][2] = {
+        {"btl_tcp_if_include=naer0", "no interface that is up matches \"naer0\""},
+        {"btl_tcp_port_min_v4=7000", "cannot listen on TCP port 7000"},
+    };
+    create_network(1);
+    *side = start_far_peer(side, 0, 0, 1);
+    mcax_t *mcax = NULL;
+    for (size_t i = 0; i < COUNT_OF(mistakes); i++) {
+        OK(mcax_open((const char *[]){"btl=tcp", "link_port=7000", "btl_tcp_port_range_v4=1", mistakes[i][0], NULL},
+                     &mcax));
+        begin_log_capture();
+        channel_send_text(side, mcax_address(mcax));
+        channel_barrier(side);
+        expect_log(mistakes[i][1]);
+        OK(mcax_close(mcax, patience_ms()));
+    }
+    open_with_defaults(side, "link_port=7000");
+    channel_barrier(side);
+    channel_barrier(side);
+}
+
+static void dial_amiss(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    for (int mistake = 0; mistake < 2; mistake++) {
+        channel_recv_text(side, side->address);
+        for (int i = 0; i < 2; i++)
+            EXPECT_STATUS(MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+        channel_barrier(side);
+    }
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    const char *cause = strstr(mcax_last_error(), "another context now listens there");
+    EXPECT(cause && !strstr(cause + 1, "another context"));
+    expect_in_error("!firewall");
+    channel_barrier(side);
+}
+
 const struct test_case listening_cases[] = {
+    {"absent_interface_warns", "An included name that is no interface warns, and mcax_host_port avoids loopback.",
+     check_interface_lists, .flags = BARE},
+    {"failure_to_listen_warns", "An owner that cannot listen for data warns once. A stale address gets one cause.",
+     listen_amiss, dial_amiss, BARE},
     {"link_port_takes_range", "Each context takes the first free port of link_port's range, however that is written.",
      take_ports_from_range, .flags = BARE},
     {"link_advertise_is_dialled", "Peers dial what link_advertise says, and its port follows link_port's range.",

@@ -215,6 +215,8 @@ static const struct {
 } misspelt[] = {
     {"verbos", "verbose"},
     {"blt", "btl"},
+    {"port", "link_port"},
+    {"link_mptcp", "link_multipath"},
     {"btl_alpha_szie", "btl_alpha_size"},
     {"btl-alpha-size", "btl_alpha_size"},
     {"btl_alhpa_size", "btl_alpha_size"},

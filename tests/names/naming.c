@@ -12,7 +12,7 @@ static void reach_by_name(struct side *side)
     mcax_remote_t *remote = NULL;
     mcax_peer_t by_address = 0;
     OK(mcax_connect(side->mcax, text_of("127.0.0.1:%d", port).text, &side->peer, side->done));
-    OK(mcax_attach(side->mcax, text_of("localhost:%d/weights", port).text, &remote, side->done));
+    OK(mcax_attach(side->mcax, text_of("127.0.0.1:%d/weights", port).text, &remote, side->done));
     OK(await(side->done));
     OK(mcax_connect(side->mcax, address, &by_address, NULL));
     EXPECT(side->peer == by_address && side->peer == mcax_remote_owner(remote));
@@ -139,6 +139,10 @@ static void refuse_malformed_names(struct side *side)
         {"%s%n:7000", "\"%s%n:7000\""},
         {"node1:7000/a", "names a region"},
         {"node1", "HOST:PORT"},
+        {"node1", "the port is missing"},
+        {"10.0.1:7000", "not four numbers"},
+        {"10.0.0.300:7000", "not four numbers"},
+        {"0x7f.1:7000", "not four numbers"},
     };
     open_with_secret(side, SECRET, NULL);
     for (size_t i = 0; i < COUNT_OF(mistakes); i++) {
@@ -147,6 +151,7 @@ static void refuse_malformed_names(struct side *side)
     }
     EXPECT_FAILURE(MCAX_INVALID, "node1:7000/NAME", try_attach(side, "node1:7000"));
     EXPECT_FAILURE(MCAX_INVALID, "HOST:PORT/NAME", try_attach(side, "node1/a"));
+    EXPECT_FAILURE(MCAX_INVALID, "the port is missing", try_attach(side, "node1/a"));
     mcax_remote_t *remote = NULL;
     EXPECT_FAILURE(MCAX_INVALID, "to mcax_attach,", mcax_attach_later(side->mcax, "node1:7000/a", &remote));
 

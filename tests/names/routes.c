@@ -84,7 +84,7 @@ static void reach_own_machine(struct side *side)
     open_with_secret(side, SECRET, text_of("link_port=%d", PORT).text);
     name_new_region(side, "a", SMALL, 1);
     struct side caller = new_side(SECRET, NULL);
-    static const char *const hosts[] = {"10.77.0.1", "[fd77::1]", "localhost", "127.0.0.1"};
+    static const char *const hosts[] = {"10.77.0.1", "[fd77::1]", "localhost", "127.0.0.1", "[::1]"};
     for (size_t i = 0; i < COUNT_OF(hosts); i++)
         expect_region(&caller, text_of("%s:%d/a", hosts[i], PORT).text, 1);
     EXPECT_TEXT("10.77.0.1:7077", mcax_host_port(side->mcax));

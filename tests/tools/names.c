@@ -20,6 +20,26 @@ START_TEST(a_file_is_fetched_by_its_name)
 }
 END_TEST
 
+START_TEST(a_fetch_leaves_the_port_to_the_server)
+{
+    struct job server;
+    start_server(&server, MAKE_SECRET "exec mcax serve" SECRET "--name a in > key");
+    expect_success("port=$(cut -d/ -f1 key | cut -d: -f2); MCAX_LINK_PORT=$port MCAX_LINK_ADVERTISE=node1:17000 "
+                   "mcax fetch" SECRET "--mca link_port $port $(< key) out && cmp in out");
+    expect_end(&server, 0, "");
+}
+END_TEST
+
+START_TEST(a_denied_fetch_is_logged_by_the_server)
+{
+    struct job server;
+    start_server(&server, MAKE_SECRET "exec mcax serve" SECRET "--mca verbose 1 --name a in > key");
+    expect("seq 20 > other; mcax fetch --mca secret_file other $(< key) out", 1, "has another secret");
+    expect_success("mcax fetch" SECRET "out < key");
+    expect_end(&server, 0, "denied a look-up from 127.0.0.1: it has another secret");
+}
+END_TEST
+
 START_TEST(serve_prints_what_link_advertise_says)
 {
     expect_success(MAKE_SECRET);
@@ -41,6 +61,8 @@ START_TEST(a_fetch_by_name_that_fails_says_why)
     expect("mcax fetch" SECRET "$(cut -d/ -f1 key) out", 1, "/NAME");
     expect("mcax fetch --mca secret_file absent $(< key) out", 1, "cannot read secret_file, absent");
     expect("mcax fetch" SECRET "out $(< key)", 2, "HOST:PORT/NAME comes before OUTPUT");
+    expect("mcax fetch" SECRET "$(< key)", 2, "name an OUTPUT after HOST:PORT/NAME");
+    expect("mcax fetch" SECRET "node1/a out", 2, "the port is missing");
     expect("mcax serve --name a in", 1, "--mca secret_file FILE");
     expect("mcax serve" SECRET "--mca btl smcuda --name a in", 1, "set link_port");
     expect("mcax serve" SECRET "--name '' in", 1, "name is empty");
@@ -82,6 +104,8 @@ void add_name_tests(Suite *suite)
     TCase *tests = add_case(suite, "names");
 #ifdef WITH_TCP
     tcase_add_test(tests, a_file_is_fetched_by_its_name);
+    tcase_add_test(tests, a_fetch_leaves_the_port_to_the_server);
+    tcase_add_test(tests, a_denied_fetch_is_logged_by_the_server);
     tcase_add_test(tests, serve_prints_what_link_advertise_says);
     tcase_add_test(tests, a_fetch_by_name_that_fails_says_why);
 #endif

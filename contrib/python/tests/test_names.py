@@ -18,7 +18,7 @@ def settings(tmp_path):
 
 def read_weights(settings, port):
     weights = {"bias": np.zeros(5, np.int64)}
-    with mcax.Context(settings) as ctx, ctx.attach(f"localhost:{port}/latest") as remote:
+    with mcax.Context(settings) as ctx, ctx.attach(f"127.0.0.1:{port}/latest") as remote:
         remote.get_state_dict(weights)
         assert ctx.connect(f"127.0.0.1:{port}\n") == remote.owner
         ctx.send(remote.owner, weights["bias"])
@@ -84,5 +84,8 @@ def test_coroutines_take_names_and_do_not_block_the_loop(ctx):
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         asyncio.run(main(silent.getsockname()[1]))
-        with pytest.raises(mcax.TimedOutError):
-            ctx.connect(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.05)
+        place = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(mcax.TimedOutError, match=f"^the peer at {place} did not answer.*firewall"):
+            ctx.connect(place, timeout=0.05)
+        with pytest.raises(mcax.TimedOutError, match=f"^the peer at {place} did not answer"):
+            ctx.attach(f"tcp://{place}/a".encode(), timeout=0.05)

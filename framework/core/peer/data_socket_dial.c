@@ -38,6 +38,9 @@ static void end_attempt(struct socket_attempt *attempt, const char *result)
 static void give_up(const struct socket_dial *dial)
 {
     char results[2 * MAX_WIRE_ERROR] = "";
+    bool lacks_route = true;
+    for (size_t i = 0; i < dial->attempt_count; i++)
+        lacks_route &= strcmp(dial->attempts[i].result, strerrordesc_np(ENETUNREACH)) == 0;
     for (const struct socket_attempt *attempt = dial->attempts; attempt < dial->attempts + dial->attempt_count;
          attempt++)
         snprintf(results + strlen(results), sizeof results - strlen(results), "%s%s port %u: %s", *results ? ", " : "",
@@ -45,7 +48,8 @@ static void give_up(const struct socket_dial *dial)
     mcax_fail(MCAX_UNREACHABLE, "cannot open a data socket to the peer, which is alive (%s); %s", results,
               dial->socket->peer->info.is_local
                   ? "containers that share only link_socket_dir need the btl smcuda, or a network between them"
-                  : "a firewall must admit that port, and a load balancer must keep a client on one server");
+              : lacks_route ? "add a route to that network, or change the btl_tcp_if_include of the side that listens"
+                            : "a firewall must admit that port, and a load balancer must keep a client on one server");
     data_socket_fail(dial->socket);
 }
 

@@ -50,6 +50,18 @@ static mcax_status_t choose_local_targets(struct offer *offer, mcax_t *mcax)
     return offer->target_count > 0 ? MCAX_OK : status;
 }
 
+/* No call of this process waits for an incoming peer, so only the log can tell of the latest mcax_fail. */
+static mcax_status_t warn_of_data_port(mcax_t *mcax, mcax_status_t status)
+{
+    struct peers *peers = peers_of(mcax);
+    if (status != MCAX_CANCELLED && !peers->has_warned_of_data_port) {
+        peers->has_warned_of_data_port = true;
+        mcax_log(mcax->instance, MCAX_LOG_WARNING, "peers cannot open data sockets to this process: %s",
+                 mcax_last_error());
+    }
+    return status;
+}
+
 static mcax_status_t choose_targets(struct offer *offer)
 {
     const struct peer *peer = offer->socket->peer;
@@ -57,11 +69,12 @@ static mcax_status_t choose_targets(struct offer *offer)
     const struct tcp_port *apart = NULL;
     mcax_status_t status = where ? listen_apart(peer->mcax, where, &apart) : MCAX_OK;
     if (status != MCAX_OK)
-        return status;
+        return warn_of_data_port(peer->mcax, status);
     if (!peer->link->is_tcp && (!apart || apart->host_count == 0))
         return choose_local_targets(offer, peer->mcax);
     if (apart && apart->host_count == 0)
-        return mcax_fail(MCAX_UNREACHABLE, "no interface is left for data sockets (see %s)", where->settings);
+        return warn_of_data_port(
+            peer->mcax, mcax_fail(MCAX_UNREACHABLE, "no interface is left for data sockets (see %s)", where->settings));
 
     /* The host that the peer has dialled for the link is known to work, even through NAT. */
     const struct host own_host = peer->link->is_tcp ? tcp_local_host(peer->link->socket.fd) : (struct host){0};

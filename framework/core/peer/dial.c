@@ -86,6 +86,9 @@ void dial_end_attempts(struct peer *peer)
 static void give_up_attempt(struct tcp_attempt *attempt, const char *reason, size_t length)
 {
     handshake_report_host(attempt->peer, &attempt->target, reason, length);
+    struct handshake *handshake = attempt->peer->handshake;
+    if (handshake->first_report_length == 0)
+        handshake->first_report_length = strlen(handshake->report);
     link_destroy(attempt->link);
     attempt->link = NULL;
 }
@@ -95,7 +98,7 @@ static const char *advice_on_hosts(const struct address *address)
     return address->host_count == MAX_HOSTS
                ? ". The address is full, so it may lack the right one; see the peer's link_interfaces"
            : address->is_redirected ? ""
-                                    : ". A peer behind NAT needs link_advertise";
+                                    : ". Behind NAT, the peer's link_advertise must give the forwarded host and port";
 }
 
 void dial_on_timeout(struct peer *peer, double seconds)
@@ -132,11 +135,17 @@ void dial_on_timeout(struct peer *peer, double seconds)
 static void check_attempts_left(struct peer *peer)
 {
     const struct handshake *handshake = peer->handshake;
-    for (size_t i = 0; i < MAX_HOSTS; i++)
+    bool are_all_refused = true;
+    for (size_t i = 0; i < handshake->attempt_count; i++) {
         if (handshake->attempts[i].link)
             return;
+        are_all_refused &= handshake->attempts[i].was_refused;
+    }
     if (handshake->was_hung_up_on)
         peer_retry_later(peer, dial_peer);
+    else if (are_all_refused)
+        peer_fail(peer, MCAX_UNREACHABLE, "the connection was refused%.*s", (int)handshake->first_report_length,
+                  handshake->report);
     else
         peer_fail(
             peer, MCAX_UNREACHABLE,
@@ -174,6 +183,7 @@ static void on_attempt_readable(void *arg)
         bool is_refusal = status == MCAX_OK && frame.type == FRAME_REFUSAL && frame.size > 0;
         peer->handshake->was_hung_up_on |= status != MCAX_OK && (error == 0 || error == ECONNRESET || error == EPIPE);
         peer->handshake->was_hung_up_on |= is_refusal && peer->handshake->address.is_redirected;
+        attempt->was_refused = is_refusal;
         give_up_attempt(attempt, is_refusal ? frame.body : reason, is_refusal ? frame.size : strlen(reason));
         check_attempts_left(peer);
     }
@@ -206,6 +216,8 @@ static void dial_hosts(struct peer *peer, const struct host *hosts, size_t count
 {
     struct handshake *handshake = peer->handshake;
     handshake->was_hung_up_on = false;
+    handshake->attempt_count = count;
+    handshake->first_report_length = 0;
     *handshake->report = '\0';
     for (size_t i = 0; i < count; i++) {
         handshake->attempts[i] = (struct tcp_attempt){peer, .target = {hosts[i], handshake->address.port}};

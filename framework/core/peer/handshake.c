@@ -94,7 +94,9 @@ void handshake_on_link_down(struct peer *peer)
         peer->teardown.their_reason = NULL;
         peer_retry_later(peer, dial_peer);
     } else if (peer->teardown.their_reason) {
-        peer_fail(peer, MCAX_UNREACHABLE, "the peer (%s) was alive, but has given up connecting. It says: %s",
+        peer_fail(peer, MCAX_UNREACHABLE,
+                  "the peer (%s) was alive, but has given up connecting. Its own error, in which \"the peer\" is this "
+                  "process: %s",
                   peer_name(peer).text, peer->teardown.their_reason);
     } else {
         peer_fail(peer, MCAX_UNREACHABLE, "the peer (%s) hung up while connecting: it may have closed or died%s",

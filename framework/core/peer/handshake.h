@@ -22,11 +22,14 @@ struct handshake {
         struct peer *peer;
         struct host_port target;
         struct link *link;
+        bool was_refused; /* by a context, which has said why */
     } attempts[MAX_HOSTS];
     struct resolver_request resolving; /* for an address that has a host name instead */
-    bool was_hung_up_on;               /* in this round of attempts */
-    bool is_barred;                    /* the peer's Unix socket is on this machine, but not for this user */
-    bool is_incoming;                  /* the link in use was dialled by the other side */
+    size_t attempt_count;
+    size_t first_report_length; /* of the part of `report` that tells of the first attempt to end */
+    bool was_hung_up_on;        /* in this round of attempts */
+    bool is_barred;             /* the peer's Unix socket is on this machine, but not for this user */
+    bool is_incoming;           /* the link in use was dialled by the other side */
 
     /* select_btl.c */
     struct candidate {

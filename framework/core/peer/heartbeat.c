@@ -69,8 +69,9 @@ static void check_data(struct peer *peer, int64_t now)
         return;
     peer_fail(peer, MCAX_UNREACHABLE,
               "the data network has failed, although the control link works: nothing that the peer (%s) has sent "
-              "through the btl %s has arrived for peer_timeout (%g s)",
+              "through the btl %s has arrived for peer_timeout (%g s); if only large transfers fail, compare the MTUs",
               peer_name(peer).text, peer->transport.btl ? peer->transport.btl->name : "", timeout_in_seconds(peer));
+    peer->teardown.has_timed_out = true;
     control_cut_link(peer);
 }
 
@@ -86,6 +87,7 @@ static void check_link(struct peer *peer, int64_t now)
               "the peer (%s) has been silent for peer_timeout (%g s): its machine or the network is down, or its "
               "process is stopped",
               peer_name(peer).text, timeout_in_seconds(peer));
+    peer->teardown.has_timed_out = true;
     control_cut_link(peer);
 }
 

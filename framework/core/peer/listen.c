@@ -23,6 +23,20 @@ const struct tcp_port *listen_link_port(const mcax_t *mcax)
     return listener_find_port(&peers_of(mcax)->listener, mcax);
 }
 
+/* A name that matches nothing only warns, since a file may be shared by machines with different interfaces. */
+static mcax_status_t add_port(mcax_t *mcax, const void *purpose, const struct tcp_plan *plan,
+                              const struct tcp_port **port)
+{
+    struct listener *listener = &peers_of(mcax)->listener;
+    const bool is_new = !listener_find_port(listener, purpose);
+    const mcax_status_t status = listener_add_port(listener, purpose, plan, port);
+    if (status == MCAX_OK && is_new && !slice_is_empty((*port)->absent_interface))
+        mcax_log(mcax->instance, MCAX_LOG_WARNING,
+                 "this machine has no interface \"%.*s\" (see %s); `ip -brief address` lists them",
+                 SLICE_ARGS((*port)->absent_interface), plan->settings);
+    return status;
+}
+
 static mcax_status_t listen_for_links(mcax_t *mcax)
 {
     const struct config *config = &mcax->config;
@@ -43,7 +57,7 @@ static mcax_status_t listen_for_links(mcax_t *mcax)
                                   .adds_loopback = *config->secret_file && !selection_names_some(interfaces) &&
                                                    selection_allows(interfaces, "lo")};
     const struct tcp_port *port;
-    status = listener_add_port(&peers_of(mcax)->listener, mcax, &plan, &port);
+    status = add_port(mcax, mcax, &plan, &port);
     if (status != MCAX_OK)
         return status;
     mcax->port = port->host_count > 0 ? port->number : 0;
@@ -139,5 +153,5 @@ mcax_status_t listen_apart(mcax_t *mcax, const mcax_btl_listen_t *where, const s
     const struct tcp_plan plan = {where->interfaces ? where->interfaces : mcax->config.link_interfaces,
                                   where->first_port, where->port_count, mcax->config.link_multipath,
                                   .settings = where->settings};
-    return listener_add_port(&peers_of(mcax)->listener, where, &plan, port);
+    return add_port(mcax, where, &plan, port);
 }

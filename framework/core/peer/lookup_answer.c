@@ -22,6 +22,11 @@ static void send_last_frame(struct link *link, enum frame_type type, uint8_t arg
 static void deny(mcax_t *mcax, struct link *link, uint8_t denial)
 {
     context_count(mcax, COUNT_LOOKUPS_DENIED, 1);
+    struct host_text own = {""}, caller = {"this machine"};
+    if (link->is_tcp)
+        tcp_get_addresses(link->socket.fd, &own, &caller);
+    mcax_log(mcax->instance, MCAX_LOG_INFO, "denied a look-up from %s: %s", caller.text,
+             denial == DENIAL_NO_SECRET ? "secret_file is not set here" : "it has another secret than secret_file's");
     send_last_frame(link, FRAME_DENIAL, denial, NULL, 0);
 }
 

@@ -113,7 +113,7 @@ struct peer_name peer_name(const struct peer *peer)
     if (peer->info.pid != 0)
         snprintf(name.text, sizeof name.text, "pid %d", peer->info.pid);
     else
-        snprintf(name.text, sizeof name.text, "peer %" PRIu64 " at %s", peer->id,
+        snprintf(name.text, sizeof name.text, "id %" PRIu64 " at %s", peer->id,
                  peer->info.is_local     ? "this machine"
                  : *peer->host.text != 0 ? peer->host.text
                                          : "an address that has not answered");

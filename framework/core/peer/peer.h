@@ -56,7 +56,7 @@ struct peers {
     struct resolver resolver;
     struct offer *offers;     /* of data sockets whose connections have not come yet, oldest first */
     struct host allowed_host; /* the latest address from which a data socket was rightly dialled */
-    bool has_warned_of_interface;
+    bool has_warned_of_interface, has_warned_of_data_port;
     struct secret secret; /* of secret_file, if that is set */
     struct op *lookups;   /* see lookup.h */
     size_t btl_count;
@@ -145,6 +145,8 @@ struct peer {
         uint64_t packets_announced; /* by its CLOSE, or until then by its latest heartbeat */
         char *their_reason;         /* from its FRAME_REASON, or NULL */
         bool has_sent_reason;
+        bool is_orderly;        /* this side has closed or disconnected, and nothing had failed before that */
+        bool has_timed_out;     /* a deadline of heartbeat.c has cut the link */
         int link_error;         /* the errno with which the link ended, or 0 */
         int64_t token_ended_at; /* when its life token was first seen to be gone, or 0 */
         struct timer patience;  /* after mcax_disconnect, for the buffers of aborted operations that the btl holds */

@@ -137,6 +137,7 @@ void peer_disconnect(struct peer *peer, const char *reason)
     if (peer->was_ready)
         teardown_drain(peer);
     bool had_failed = peer->state == PEER_FAILED;
+    peer->teardown.is_orderly = peer->was_ready && !had_failed;
     peer_fail(peer, peer->mcax->is_closing ? MCAX_CANCELLED : MCAX_PEER_LOST, "%s", reason);
     lose_peer(peer, had_failed);
 }
@@ -153,7 +154,9 @@ static void lose_departed_peer(struct peer *peer)
     const struct teardown *teardown = &peer->teardown;
     peer->teardown.status = MCAX_PEER_LOST;
     if (teardown->their_reason)
-        replace_reason(peer, "the peer (%s) was alive, but has dropped the connection. It says: %s",
+        replace_reason(peer,
+                       "the peer (%s) was alive, but has dropped the connection. Its own error, in which \"the peer\" "
+                       "is this process: %s",
                        peer_name(peer).text, teardown->their_reason);
     else if (peer_has_closed(peer))
         replace_reason(peer, "the peer (%s) has closed or disconnected", peer_name(peer).text);

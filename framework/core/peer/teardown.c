@@ -8,6 +8,8 @@
 #include "core/peer/state.h"
 #include "core/progress/wait.h"
 
+#include <errno.h>
+
 /*
  * One poll may deliver only part of what has arrived, and other peers can keep a btl busy for ever. So draining is over
  * once this many polls in a row have brought nothing from the peer. One call gives up sooner on a peer that keeps
@@ -91,9 +93,32 @@ bool teardown_close_endpoint(struct peer *peer)
     return false;
 }
 
+/*
+ * Only the peer's CLOSE confirms that it has taken our packets. No call can fail for their loss, since the sends have
+ * completed. A plain hang-up or reset is not reported, since that is how a peer's exit looks.
+ */
+static void warn_of_unconfirmed_sends(const struct peer *peer)
+{
+    const struct teardown *teardown = &peer->teardown;
+    if (!teardown->is_orderly || peer->transport.packets_sent == 0 || peer_has_closed(peer) ||
+        peer->liveness.is_peer_closing)
+        return;
+    const int error = teardown->link_error;
+    const char *cause = teardown->has_timed_out ? "it did not confirm the close within peer_timeout"
+                        : teardown->their_reason
+                            ? "it has dropped the connection. Its own error, in which \"the peer\" is this process: "
+                        : error != 0 && error != ECONNRESET && error != EPIPE ? strerrordesc_np(error)
+                                                                              : NULL;
+    if (cause)
+        mcax_log(peer->mcax->instance, MCAX_LOG_WARNING, "the last messages to a peer (%s) may not have arrived: %s%s",
+                 peer_name(peer).text, cause,
+                 !teardown->has_timed_out && teardown->their_reason ? teardown->their_reason : "");
+}
+
 void teardown_finish(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
+    warn_of_unconfirmed_sends(peer);
     dispatch_peer_gone(peer);
     btl_disconnect(peer);
     control_drop_link(peer);

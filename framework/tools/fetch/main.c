@@ -6,6 +6,7 @@
 #include <mcax/accelerator.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -30,7 +31,7 @@ struct fetch {
     mcax_t *mcax;
     mcax_remote_t *remote;
     mcax_peer_t server;
-    bool is_gpu;
+    bool is_gpu, is_second_call;
     void *gpu_buffer; /* COPY_WINDOW bytes with --gpu; the driver reclaims them when the context releases the GPU */
 };
 
@@ -68,7 +69,8 @@ static mcax_status_t ask_state(const struct fetch *fetch, int timeout_ms, struct
     mcax_message_t answer;
     *state = (struct file_state){0};
 
-    mcax_status_t status = mcax_send(fetch->mcax, fetch->server, TAG_ASK_STATE, "", 0, NULL);
+    mcax_status_t status =
+        mcax_send(fetch->mcax, fetch->server, fetch->is_second_call ? TAG_ASK_AGAIN : TAG_ASK_STATE, "", 0, NULL);
     if (status == MCAX_OK)
         status = mcax_probe(fetch->mcax, fetch->server, TAG_STATE, &answer, timeout_ms);
     if (status == MCAX_OK)
@@ -105,6 +107,10 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
     fetch->server = mcax_remote_owner(fetch->remote);
 
     status = ask_state(fetch, FIRST_ANSWER_SECONDS * 1000, file);
+    if (status == MCAX_TIMEOUT && is_named)
+        return tool_fail("no answer in %d seconds: the owner of %s is stopped, or is not 'mcax serve'; fetch cannot "
+                         "copy other programs' regions",
+                         FIRST_ANSWER_SECONDS, fetch->source);
     if (status == MCAX_TIMEOUT)
         return tool_fail("no answer in %d seconds: the key's owner is stopped, or is not 'mcax serve'",
                          FIRST_ANSWER_SECONDS);
@@ -126,6 +132,7 @@ static bool says_changed_on_second_call(struct fetch *fetch)
         mcax_wait(done, SECOND_CALL_MS) != MCAX_OK)
         return false;
     fetch->server = mcax_remote_owner(fetch->remote);
+    fetch->is_second_call = true;
     return ask_state(fetch, SECOND_CALL_MS, &file) == MCAX_OK && file.changed;
 }
 
@@ -167,6 +174,32 @@ static int fetch_file(struct fetch *fetch)
     return TOOL_OK;
 }
 
+/* A fetch only dials, so it must not take the port that the environment or a file gives to a server. */
+static int open_context(const char *const *settings, mcax_t **mcax)
+{
+    static const char *const overrides[] = {"link_port=0", "link_advertise=", NULL};
+    size_t count = 0;
+    while (settings[count])
+        count++;
+    const char **all = malloc(count * sizeof *all + sizeof overrides);
+    if (!all)
+        return tool_fail("out of memory");
+    memcpy(all, settings, count * sizeof *all);
+    memcpy(all + count, overrides, sizeof overrides);
+    const int result = mcax_open(all, mcax) == MCAX_OK ? TOOL_OK : tool_fail("%s", mcax_last_error());
+    free(all);
+    return result;
+}
+
+/* Whether `path` has the form HOST:PORT/NAME, and no folder HOST:PORT exists. */
+static bool is_name_not_path(const char *path)
+{
+    char folder[300], port[6];
+    if (sscanf(path, "%299[^/]", folder) != 1 || path[strlen(folder)] != '/' || !strchr(folder, ':'))
+        return false;
+    return sscanf(strrchr(folder, ':'), ":%5[0-9]", port) == 1 && access(folder, F_OK) != 0;
+}
+
 int fetch_main(int argc, char **argv, const char *const *settings)
 {
     static const struct option options[] = {{"gpu", no_argument, NULL, 'g'}, {"help", no_argument, NULL, 'h'}, {0}};
@@ -179,6 +212,11 @@ int fetch_main(int argc, char **argv, const char *const *settings)
     /* A key is not taken here, since other users could read it from the command line. */
     if (argc - optind == 2 && strchr(argv[optind], ':'))
         fetch.source = argv[optind++];
+    else if (argc - optind == 2 && strchr(argv[optind], '/') && !strchr(argv[optind + 1], ':') &&
+             access(argv[optind], F_OK) != 0)
+        return tool_bad_usage("the port is missing from HOST:PORT/NAME, or else there is more than one OUTPUT");
+    else if (argc - optind == 1 && is_name_not_path(argv[optind]))
+        return tool_bad_usage("name an OUTPUT after HOST:PORT/NAME");
     if (argc - optind != 1)
         return tool_bad_usage(
             "name one OUTPUT; the key comes from standard input, or HOST:PORT/NAME comes before OUTPUT");
@@ -193,7 +231,7 @@ int fetch_main(int argc, char **argv, const char *const *settings)
      */
     if (output_open(argv[optind], &fetch.output) != TOOL_OK)
         return TOOL_FAILED;
-    int result = mcax_open(settings, &fetch.mcax) == MCAX_OK ? fetch_file(&fetch) : tool_fail("%s", mcax_last_error());
+    int result = open_context(settings, &fetch.mcax) == TOOL_OK ? fetch_file(&fetch) : TOOL_FAILED;
     output_close(&fetch.output);
     tool_close(fetch.mcax, result);
     return result;

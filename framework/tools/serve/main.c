@@ -87,8 +87,6 @@ static bool end_fetch(struct server *server, mcax_peer_t peer)
 
 static void send_file_state(struct server *server, mcax_peer_t peer)
 {
-    if (!find_fetch(server, peer))
-        begin_fetch(server, peer);
     server->saw_change = server->saw_change || source_has_changed(&server->source);
 
     /* If the answer cannot be sent, disconnect, or the fetch would wait for it for ever. */
@@ -102,7 +100,9 @@ static void on_message(void *arg, const mcax_message_t *message, const void *dat
     struct server *server = arg;
     struct file_range range;
 
-    if (message->tag == TAG_ASK_STATE) {
+    if (message->tag == TAG_ASK_STATE || message->tag == TAG_ASK_AGAIN) {
+        if (message->tag == TAG_ASK_STATE && !find_fetch(server, message->from))
+            begin_fetch(server, message->from);
         send_file_state(server, message->from);
     } else if (message->tag == TAG_FINISHED) {
         end_fetch(server, message->from);
@@ -142,7 +142,7 @@ static mcax_status_t load_into_gpu(const struct server *server, void **memory)
 
 static mcax_status_t register_source(struct server *server, mcax_region_t **region)
 {
-    static const uint64_t tags[] = {TAG_ASK_STATE, TAG_RANGE_READ, TAG_FINISHED};
+    static const uint64_t tags[] = {TAG_ASK_STATE, TAG_ASK_AGAIN, TAG_RANGE_READ, TAG_FINISHED};
     const struct source *source = &server->source;
 
     server->unchanged = (struct file_state){.size = (uint64_t)source->opened.st_size,
@@ -208,6 +208,23 @@ static int check_reachable_by_name(mcax_t *mcax)
     return TOOL_OK;
 }
 
+static bool has_value(mcax_t *mcax, const char *name, const char *value)
+{
+    const char *actual;
+    return mcax_get_param(mcax, name, &actual) == MCAX_OK && strcmp(actual, value) == 0;
+}
+
+/* A fixed port shows that other machines are meant to fetch, unless another setting confines the server. */
+static void warn_if_only_local(mcax_t *mcax)
+{
+    const char *host_port = mcax_host_port(mcax);
+    if (mcax_port(mcax) != 0 && strncmp(host_port, "127.", strlen("127.")) != 0)
+        return;
+    if (!has_value(mcax, "link_port", "0") && has_value(mcax, "link_interfaces", "") &&
+        has_value(mcax, "link_advertise", "") && has_value(mcax, "btl", ""))
+        tool_say("only this machine can fetch the file, since this process listens on no network interface");
+}
+
 static int serve_source(struct server *server)
 {
     mcax_region_t *region;
@@ -215,6 +232,7 @@ static int serve_source(struct server *server)
         return TOOL_FAILED;
     if (register_source(server, &region) != MCAX_OK)
         return tool_fail("%s", mcax_last_error());
+    warn_if_only_local(server->mcax);
     if ((server->name ? announce_name(server) : reader_write_key(&server->reader, mcax_region_key(region))) != TOOL_OK)
         return TOOL_FAILED;
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,14 @@ def _setting(name: str, value: object) -> bytes:
 def _wanted(tag: int, source: Peer) -> tuple[int, Peer]:
     """Checks the arguments by which a receive or probe chooses its message."""
     return as_unsigned(tag, "tag"), as_peer(source, "source")
+
+
+def _peer_at(text: Text) -> str:
+    """Names a peer for an error. Only a HOST:PORT is quoted, since an address or a key holds a secret."""
+    plain = as_str(text, "address")
+    found = re.match(r"\s*(?:tcp://)?([\w.:\[\]-]+:\d+)", plain)
+    is_safe = found and not re.search("[0-9a-fA-F]{32}", found[1])
+    return f"the peer at {found[1]}" if found and is_safe else "the peer"
 
 
 def _limit(limit: int | None) -> int | None:
@@ -145,7 +154,8 @@ class Context:
         a malformed address, UnreachableError if no transport can connect, DeniedError if the secrets differ, or
         TimedOutError.
         """
-        return Peer(self._new_transfer(timeout).connect(address)._wait_or_cancel(timeout)[0])
+        transfer = self._new_transfer(timeout).connect(address)
+        return Peer(transfer._wait_or_cancel(timeout, awaited=_peer_at(address))[0])
 
     async def connect_async(self, address: Text) -> Peer:
         """Like connect, as a coroutine."""
@@ -169,7 +179,7 @@ class Context:
 
     def connect_rank(self, rank: int, *, timeout: float | None = None) -> Peer:
         """After join, connects to the process with this `rank` and returns its peer id. It raises as connect does."""
-        return Peer(self._new_transfer(timeout).connect_rank(rank)._wait_or_cancel(timeout)[0])
+        return Peer(self._new_transfer(timeout).connect_rank(rank)._wait_or_cancel(timeout, awaited=f"rank {rank}")[0])
 
     async def connect_rank_async(self, rank: int) -> Peer:
         """Like connect_rank, as a coroutine. It asks the launcher in the loop's default executor."""
@@ -436,7 +446,7 @@ class Context:
         RevokedError if it has closed the region or has none of that name, DeniedError if the secrets differ, or
         TimedOutError.
         """
-        return cast(Remote, self._new_transfer(timeout).attach(key)._wait_or_cancel(timeout)[0])
+        return cast(Remote, self._new_transfer(timeout).attach(key)._wait_or_cancel(timeout, awaited=_peer_at(key))[0])
 
     async def attach_async(self, key: Text) -> Remote:
         """Like attach, as a coroutine."""

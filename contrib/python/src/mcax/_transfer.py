@@ -244,10 +244,13 @@ class Transfer:
         error.transfer = self
         return error
 
-    def _wait_or_cancel(self, timeout: float | None, *, grace: float | None = CANCEL_GRACE_SECONDS) -> list[Any]:
+    def _wait_or_cancel(
+        self, timeout: float | None, *, grace: float | None = CANCEL_GRACE_SECONDS, awaited: str | None = None
+    ) -> list[Any]:
         """The wait of a blocking method, whose caller has no transfer to wait for again.
 
-        At the timeout it cancels the operations, and waits up to `grace` more seconds for them to end.
+        At the timeout it cancels the operations, and waits up to `grace` more seconds for them to end. `awaited` names
+        the peer that a connect or an attach waits for.
         """
         try:
             if wait_for(self._attempt, timeout):
@@ -262,6 +265,12 @@ class Transfer:
         except BaseException as error:
             self._cancel_if_interrupted(error)
             raise
+        if awaited:
+            raise TimedOutError(
+                f"{awaited} did not answer within {timeout} s, so the operation was cancelled; it may be stopped, its "
+                "machine may be down, or a firewall may drop its port (with no timeout, the error at connect_timeout "
+                "says more)"
+            )
         raise TimedOutError(f"no bytes had moved after {timeout} s, so the operation was cancelled")
 
     def _wait_or_abort(self, timeout: float | None) -> None:
