@@ -2,6 +2,8 @@
 #include "tcp.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -71,6 +73,19 @@ uint32_t endpoint_use_stripes(struct endpoint *endpoint)
     return bulk->own_stripes & bulk->their_stripes;
 }
 
+/*
+ * Small packets wait behind all that the stripes hold, so the kernel may keep little that it has not sent yet. And a
+ * new connection's receive buffer is smaller than a slice, which would slow the first transfers. Setting SO_RCVLOWAT
+ * for a moment enlarges it, and unlike SO_RCVBUF leaves the kernel free to enlarge it further.
+ */
+static void size_stripe_buffers(int fd)
+{
+    enum { MOST_UNSENT = 256 << 10 };
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){MOST_UNSENT}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){USUAL_SLICE_SIZE}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int));
+}
+
 static void take_stripe(struct endpoint *endpoint, unsigned number, int fd)
 {
     struct module *module = endpoint->module;
@@ -78,6 +93,7 @@ static void take_stripe(struct endpoint *endpoint, unsigned number, int fd)
     if (!bulk)
         mcax_fail(MCAX_NO_RESOURCE, "no memory is left");
     if (bulk && fd >= 0 && poll_add_socket(&bulk->stripes[number].socket, fd)) {
+        size_stripe_buffers(fd);
         bulk->own_stripes |= 1U << number;
         if (send_greeting(endpoint) == MCAX_OK)
             return;

@@ -115,6 +115,16 @@ static bool poll_endpoint(struct endpoint *endpoint)
     return has_moved || endpoint->has_failed;
 }
 
+/* Asking for a poll wakes the progress thread if the caller now leaves mcax, so that is done only where it is needed.
+ */
+void poll_after_round(struct endpoint *endpoint)
+{
+    poll_endpoint(endpoint);
+    if (endpoint->ready_prev || endpoint->bulk->has_refused) /* the core tries again only after a poll */
+        mcax_btl_need_progress(endpoint->peer);
+    endpoint->bulk->has_refused = false;
+}
+
 /* ---- Polling ---- */
 
 /*

@@ -96,9 +96,7 @@ static void finish_round(mcax_task_t *task)
     if (bulk->incoming && bulk->incoming->unfinished == 0 && !endpoint->has_failed)
         input_finish_striped(endpoint);
 
-    /* The core sends more only after a poll, and the primary may have frames for which no edge is left to come. */
-    poll_soon(endpoint);
-    mcax_btl_need_progress(endpoint->peer);
+    poll_after_round(endpoint);
 }
 
 void round_init(struct round *round)

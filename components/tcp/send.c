@@ -13,7 +13,7 @@ enum {
     MAX_OUTPUT = 64 << 10,     /* the output is written once it has this much, and is full if that cannot be done */
     MAX_HELD_ENDPOINTS = 8,    /* since each of them keeps a buffer */
     MIN_STRIPED_SIZE = 16 << 10,
-    MIN_SLICE_SIZE = 128 << 10,
+    MIN_SLICE_SIZE = 256 << 10,
     /* How much may wait for the stripes. Copies get less, so that they are still in the cache when they are sent. */
     MAX_WAITING_COPIES = 512 << 10,
     SLICES_PER_STRIPE = 2,
@@ -223,9 +223,15 @@ static bool goes_on_stripes(struct endpoint *endpoint, size_t size)
     return (size > MAX_INLINE_SIZE || is_behind) && endpoint_use_stripes(endpoint) != 0;
 }
 
+static bool stripes_have_room(struct bulk *bulk, size_t window)
+{
+    bulk->has_refused |= bulk->outgoing_bytes >= window;
+    return bulk->outgoing_bytes < window;
+}
+
 static bool has_room(const struct endpoint *endpoint, bool is_striped)
 {
-    return !is_primary_full(endpoint) && (!is_striped || endpoint->bulk->outgoing_bytes < MAX_WAITING_COPIES);
+    return !is_primary_full(endpoint) && (!is_striped || stripes_have_room(endpoint->bulk, MAX_WAITING_COPIES));
 }
 
 mcax_status_t tcp_send(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
@@ -262,9 +268,9 @@ mcax_status_t tcp_can_gather(void *opaque, size_t *most)
     if (stripes == 0)
         return MCAX_UNSUPPORTED;
     const bool is_crowded = endpoint->module->outgoing_bytes >= MAX_WAITING_IN_ALL;
-    *most = is_crowded ? 2 * MIN_SLICE_SIZE : stripes * USUAL_SLICE_SIZE;
+    *most = is_crowded ? MIN_SLICE_SIZE : stripes * USUAL_SLICE_SIZE;
     const size_t window = is_crowded ? 1 : SLICES_PER_STRIPE * *most;
-    return is_primary_full(endpoint) || endpoint->bulk->outgoing_bytes >= window ? MCAX_BUSY : MCAX_OK;
+    return !is_primary_full(endpoint) && stripes_have_room(endpoint->bulk, window) ? MCAX_OK : MCAX_BUSY;
 }
 
 mcax_status_t tcp_gather(void *opaque, unsigned lane, const mcax_btl_header_t *header, const mcax_btl_pieces_t *data,

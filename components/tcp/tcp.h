@@ -42,8 +42,8 @@ enum {
 
 /* The most data that goes on the primary while the peer has stripes. Such a socket call takes some tens of µs. */
 enum { MAX_INLINE_SIZE = 128 << 10 };
-/* A gathered packet has at most this much for each stripe, which bounds the time of a round. */
-enum { USUAL_SLICE_SIZE = 512 << 10 };
+/* A gathered packet has at most this much for each stripe. */
+enum { USUAL_SLICE_SIZE = 1 << 20 };
 enum { MAX_PLACED_PIECES = 2 * MCAX_BTL_MAX_PIECES };
 
 /* The bytes from `start` to `end` are in use. */
@@ -119,6 +119,7 @@ struct bulk {
     struct stripe stripes[MAX_STRIPES];
     uint32_t own_stripes, their_stripes; /* sets, as in struct greeting */
     bool has_requested;
+    bool has_refused;     /* a packet has found no room since the latest round */
     unsigned next_stripe; /* they are used in turn */
     struct striped_packet *outgoing;
     size_t outgoing_bytes;
@@ -252,6 +253,8 @@ void poll_remove_socket(struct socket *socket);
 void poll_forget_endpoint(struct endpoint *endpoint);
 /* Puts the endpoint's primary back into the epoll set, if it was left out; see tcp_progress. */
 void poll_watch_primary(struct endpoint *endpoint);
+/* Goes on with the endpoint's work, for which no edge may be left to come. */
+void poll_after_round(struct endpoint *endpoint);
 /* Has the next `progress` look at the endpoint. */
 void poll_soon(struct endpoint *endpoint);
 

@@ -83,6 +83,8 @@ libmcax_la_SOURCES += \
 	framework/core/progress/completion.c \
 	framework/core/progress/completion.h \
 	framework/core/progress/lease.c \
+	framework/core/progress/linger.c \
+	framework/core/progress/linger.h \
 	framework/core/progress/op.c \
 	framework/core/progress/op.h \
 	framework/core/progress/progress.c \

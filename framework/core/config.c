@@ -123,7 +123,8 @@ static const mcax_param_t params[] = {
      .help = "How long a waiting thread polls with no result before it sleeps."},
     {MCAX_BOOL_PARAM(struct config, adaptive_spin), .default_text = "true", .level = 6,
      .help = "Let a waiting thread yield or sleep sooner where its core is shared, and spin longer for a peer that it "
-             "has woken. If false, it always spins for spin_time."},
+             "has woken; and let the progress thread poll between requests that come within spin_time of each other. "
+             "If false, a waiting thread always spins for spin_time."},
     {MCAX_DURATION_PARAM(struct config, progress_lease), .default_text = "1ms", .min = MILLISECOND, .max = SECOND,
      .level = 8,
      .help = "The longest that the progress thread leaves the transports alone after a thread has waited in mcax."},

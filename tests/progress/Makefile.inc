@@ -1,9 +1,10 @@
-# Waiting, the lease and the choice of path. It uses framework/verify's harness, and librunner.la. libmcax hides the two
+# Waiting, the lease and the choice of path. It uses framework/verify's harness, and librunner.la. libmcax hides the
 # files of the core that have unit tests, so they are compiled in.
 check_PROGRAMS += tests/progress/progress
 TESTS += tests/progress/progress
 
 tests_progress_progress_SOURCES = \
+	framework/core/progress/linger.c \
 	framework/core/util/backoff.c \
 	framework/core/util/range_tree.c \
 	tests/progress/backoff_rules.c \
@@ -11,6 +12,7 @@ tests_progress_progress_SOURCES = \
 	tests/progress/contention.c \
 	tests/progress/idle.c \
 	tests/progress/lease.c \
+	tests/progress/linger_rules.c \
 	tests/progress/observe.c \
 	tests/progress/observe.h \
 	tests/progress/path.c \

@@ -43,8 +43,8 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct test_case backoff_cases[], range_search_cases[], idle_cases[], lease_cases[], contention_cases[],
-    path_cases[], send_buffer_cases[], tiny_span_cases[];
-const struct test_case *const case_tables[] = {backoff_cases,     range_search_cases, idle_cases,
-                                               lease_cases,       contention_cases,   path_cases,
-                                               send_buffer_cases, tiny_span_cases,    NULL};
+extern const struct test_case backoff_cases[], linger_cases[], range_search_cases[], idle_cases[], lease_cases[],
+    contention_cases[], path_cases[], send_buffer_cases[], tiny_span_cases[];
+const struct test_case *const case_tables[] = {
+    backoff_cases,    linger_cases, range_search_cases, idle_cases,      lease_cases,
+    contention_cases, path_cases,   send_buffer_cases,  tiny_span_cases, NULL};

@@ -116,7 +116,7 @@ static void deregister_under_stopped_readers(struct side *side)
     OK(mcax_deregister(region, 0));
     const uint64_t recalled = counter_of(side, "btl_tcp_recalled_bytes");
     EXPECT(recalled > 0);
-    EXPECT_BELOW(34 * MIB + READERS * (256 * KIB), recalled);
+    EXPECT_BELOW(36 * MIB + READERS * (256 * KIB), recalled);
     for (unsigned i = 0; i < READERS; i++) {
         resume_peer(&readers[i]);
         dismiss_peer(&readers[i]);

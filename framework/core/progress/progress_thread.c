@@ -2,13 +2,11 @@
 #include "core/progress/progress_thread.h"
 
 #include "core/progress/arm.h"
+#include "core/progress/linger.h"
 #include "core/progress/task.h"
 
 #include <errno.h>
 #include <signal.h>
-
-/* About what a sleep and a wake-up cost. */
-#define LINGER_TIME (25 * MICROSECOND)
 
 /* Checking the loop is a system call. Doing that in every round would double the time that a request waits. */
 enum { POLLS_PER_LOOP_CHECK = 16 };
@@ -34,7 +32,7 @@ static bool is_lease_running(const mcax_t *mcax)
     return clock_now() < atomic_load_explicit(&progress_of(mcax)->thread.lease_end, memory_order_relaxed);
 }
 
-static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_until)
+static enum mode run_round(mcax_t *mcax, struct thread *thread, struct linger *linger)
 {
     struct progress_thread *state = &progress_of(mcax)->thread;
     const bool was_leased = state->duty == DUTY_LEASED;
@@ -61,8 +59,10 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, int64_t *linger_
         return MODE_SLEEPING;
     }
     if (state->has_served || state->has_moved_bulk)
-        *linger_until = clock_now() + LINGER_TIME;
-    if (has_moved || clock_now() < *linger_until)
+        linger_on_served(linger, clock_now());
+    else if (has_moved)
+        linger_on_other_work(linger, clock_now());
+    if (has_moved || linger_goes_on(linger, clock_now()))
         return MODE_POLLING;
     return progress_thread_park(mcax) ? MODE_SLEEPING : MODE_WORKING;
 }
@@ -86,7 +86,7 @@ static void sleep_until_needed(mcax_t *mcax)
 static void *progress_thread_main(void *arg)
 {
     mcax_t *mcax = arg;
-    int64_t linger_until = 0;
+    struct linger linger = {.longest = mcax->config.adaptive_spin ? mcax->config.spin_time : 0};
     unsigned polls = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
 
@@ -103,7 +103,7 @@ static void *progress_thread_main(void *arg)
             return NULL;
         }
         context_count(mcax, COUNT_PROGRESS_WAKEUPS, mode == MODE_SLEEPING);
-        mode = run_round(mcax, thread, &linger_until);
+        mode = run_round(mcax, thread, &linger);
         mcax->lock.streak = 0; /* never bias the lock to this thread: the application would pay to revoke that */
         progress_unlock(mcax, thread);
         if (mode != MODE_SLEEPING && lock_is_contended(&mcax->lock))

@@ -268,7 +268,8 @@ static bool poll_for_wait(mcax_t *mcax, const struct wait *wait)
 
 /*
  * A look takes no lease, since its caller may not come back for long, and the progress thread has to go on meanwhile.
- * A thread that looks again and again is spinning, though, and is better off without that competitor.
+ * A thread that looks again and again is spinning, though, and is better off without that competitor. So is one
+ * whose looks have just brought what it waited for, however soon that was.
  */
 static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
 {
@@ -284,9 +285,10 @@ static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
         has_moved |= task_run_slice(mcax, thread, false);
     }
     thread->looked_at = has_moved ? clock_now() : now;
-    if (is_spinning)
+    const bool is_over = wait->is_over(wait->arg);
+    if (is_spinning || (is_over && has_moved && thread->looking_since != now))
         lease_renew_for_look(mcax, thread->looked_at);
-    return wait->is_over(wait->arg);
+    return is_over;
 }
 
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
