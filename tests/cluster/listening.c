@@ -400,7 +400,60 @@ static void dial_amiss(struct side *side)
     channel_barrier(side);
 }
 
+/* ---- A hang-up beside a silent address ---- */
+
+#define RESET_FIRST_HELLO(interface) \
+    RULE("in", "iifname " interface " tcp flags & psh == psh numgen inc mod 1000000 0 reject with tcp reset")
+
+/* The link and the data each have an IPv6 address that is silent, and an IPv4 address that hangs up once. */
+static void hang_up_once(struct side *side)
+{
+    create_network(2);
+    OK(mcax_open((const char *[]){"btl=tcp", "link_interfaces=near0", "btl_tcp_if_include=near1", NULL}, &side->mcax));
+    *side = start_far_peer(side, 0, 0, 2);
+    run_shell(NFT RULE("in", "meta nfproto ipv6 meta l4proto tcp drop") RESET_FIRST_HELLO("near0")
+                  RESET_FIRST_HELLO("near1") "'");
+    channel_send_text(side, mcax_address(side->mcax));
+    channel_barrier(side);
+}
+
+static void dial_again(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, "connect_timeout=10s");
+    channel_recv_text(side, side->address);
+    OK(mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    channel_barrier(side);
+}
+
+/* ---- No route to the data's listener ---- */
+
+static void listen_out_of_reach(struct side *side)
+{
+    create_network(2);
+    OK(mcax_open((const char *[]){"btl=tcp", "link_interfaces=near0", "btl_tcp_if_include=near1", NULL}, &side->mcax));
+    *side = start_far_peer(side, 0, 0, 1);
+    channel_send_text(side, mcax_address(side->mcax));
+    channel_barrier(side);
+}
+
+static void dial_without_route(struct side *side)
+{
+    enter_far_namespace(side);
+    open_with_defaults(side, NULL);
+    channel_recv_text(side, side->address);
+    EXPECT_STATUS(MCAX_UNREACHABLE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
+    expect_in_error("add a route");
+    expect_in_error("!firewall");
+    channel_barrier(side);
+}
+
 const struct test_case listening_cases[] = {
+    {"hang_up_is_redialled",
+     "A link or a data socket that is hung up on is dialled again, though another address is silent.", hang_up_once,
+     dial_again, BARE},
+    {"missing_route_is_named", "A data socket with no route blames no firewall.", listen_out_of_reach,
+     dial_without_route, BARE},
     {"absent_interface_warns", "An included name that is no interface warns, and mcax_host_port avoids loopback.",
      check_interface_lists, .flags = BARE},
     {"failure_to_listen_warns", "An owner that cannot listen for data warns once. A stale address gets one cause.",

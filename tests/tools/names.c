@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAKE_SECRET "head -c 32 /dev/urandom | base64 > secret; seq 100000 > in; "
 #define SECRET " --mca secret_file secret "
@@ -37,6 +38,17 @@ START_TEST(a_denied_fetch_is_logged_by_the_server)
     expect("seq 20 > other; mcax fetch --mca secret_file other $(< key) out", 1, "has another secret");
     expect_success("mcax fetch" SECRET "out < key");
     expect_end(&server, 0, "denied a look-up from 127.0.0.1: it has another secret");
+}
+END_TEST
+
+START_TEST(serve_explains_a_port_that_is_of_no_use)
+{
+    expect("echo > in; unset MCAX_LINK_INTERFACES; unshare -rn bash -c 'ip link set lo up; "
+           "mcax serve --mca link_port 7000 in | mcax fetch out'",
+           0, "only this machine can fetch");
+    expect("unshare -rn bash -c 'ip link set lo up; setpriv --bounding-set -net_bind_service "
+           "mcax serve --mca link_port 80 in'",
+           1, "a port below 1024 needs root");
 }
 END_TEST
 
@@ -96,6 +108,8 @@ START_TEST(a_file_that_shrinks_is_reported_on_every_btl)
     drain_fetch(&fetch, SIZE_MAX);
     expect_end(&fetch.job, 1, "the file changed");
     expect_end(&server, 1, "'in' changed");
+    const char *notice = strstr(server.err, "a fetch ended");
+    ck_assert(!notice || !strstr(notice + 1, "a fetch ended"));
 }
 END_TEST
 
@@ -106,6 +120,7 @@ void add_name_tests(Suite *suite)
     tcase_add_test(tests, a_file_is_fetched_by_its_name);
     tcase_add_test(tests, a_fetch_leaves_the_port_to_the_server);
     tcase_add_test(tests, a_denied_fetch_is_logged_by_the_server);
+    tcase_add_test(tests, serve_explains_a_port_that_is_of_no_use);
     tcase_add_test(tests, serve_prints_what_link_advertise_says);
     tcase_add_test(tests, a_fetch_by_name_that_fails_says_why);
 #endif

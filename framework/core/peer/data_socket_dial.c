@@ -64,13 +64,14 @@ static void on_deadline(void *arg)
         give_up(dial);
 }
 
-/* A listener hangs up without a word when it is overloaded. That is worth another round. */
+/* A listener hangs up without a word when it is overloaded. That is worth another round, which must not wait for
+ * targets that may stay silent. */
 static void check_attempts_left(struct socket_dial *dial)
 {
-    for (size_t i = 0; i < dial->attempt_count; i++)
-        if (dial->attempts[i].link)
-            return;
     if (!dial->was_hung_up_on) {
+        for (size_t i = 0; i < dial->attempt_count; i++)
+            if (dial->attempts[i].link)
+                return;
         give_up(dial);
         return;
     }
@@ -170,7 +171,7 @@ static void dial_targets(void *arg)
     struct socket_dial *dial = arg;
     dial->was_hung_up_on = false;
     for (size_t i = 0; i < dial->attempt_count; i++) {
-        if (begin_attempt(&dial->attempts[i]) != MCAX_OK) {
+        if (!dial->attempts[i].link && begin_attempt(&dial->attempts[i]) != MCAX_OK) {
             data_socket_fail(dial->socket);
             return;
         }

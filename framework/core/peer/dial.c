@@ -131,18 +131,24 @@ void dial_on_timeout(struct peer *peer, double seconds)
                   seconds, handshake->report);
 }
 
-/* A listener hangs up without a word when two dials cross, or when it is overloaded. That is worth another round. */
+static void begin_round(void *arg);
+
+/*
+ * A listener hangs up without a word when two dials cross, or when it is overloaded. That is worth another round, which
+ * must not wait for hosts that may stay silent.
+ */
 static void check_attempts_left(struct peer *peer)
 {
     const struct handshake *handshake = peer->handshake;
-    bool are_all_refused = true;
+    bool is_any_left = false, are_all_refused = true;
     for (size_t i = 0; i < handshake->attempt_count; i++) {
-        if (handshake->attempts[i].link)
-            return;
+        is_any_left |= handshake->attempts[i].link != NULL;
         are_all_refused &= handshake->attempts[i].was_refused;
     }
     if (handshake->was_hung_up_on)
-        peer_retry_later(peer, dial_peer);
+        peer_retry_later(peer, is_any_left ? begin_round : dial_peer);
+    else if (is_any_left)
+        return;
     else if (are_all_refused)
         peer_fail(peer, MCAX_UNREACHABLE, "the connection was refused%.*s", (int)handshake->first_report_length,
                   handshake->report);
@@ -161,6 +167,7 @@ static void adopt_attempt(struct tcp_attempt *attempt, struct frame *welcome)
     peer->link->on_event = (struct watch){control_receive, peer};
     attempt->link = NULL;
     dial_end_attempts(peer);
+    timer_clear(progress_loop(peer->mcax), &peer->retry);
     *peer->handshake->report = '\0';
     select_btl_begin(peer, welcome);
 }
@@ -212,22 +219,33 @@ static mcax_status_t begin_attempt(struct tcp_attempt *attempt)
     return status == MCAX_OK ? send_hello(peer, attempt->link, FRAME_HELLO, address) : status;
 }
 
-static void dial_hosts(struct peer *peer, const struct host *hosts, size_t count)
+/* Dials each host that has no attempt under way. */
+static void begin_round(void *arg)
 {
+    struct peer *peer = arg;
     struct handshake *handshake = peer->handshake;
     handshake->was_hung_up_on = false;
-    handshake->attempt_count = count;
     handshake->first_report_length = 0;
     *handshake->report = '\0';
-    for (size_t i = 0; i < count; i++) {
-        handshake->attempts[i] = (struct tcp_attempt){peer, .target = {hosts[i], handshake->address.port}};
-        mcax_status_t status = begin_attempt(&handshake->attempts[i]);
+    for (size_t i = 0; i < handshake->attempt_count; i++) {
+        struct tcp_attempt *attempt = &handshake->attempts[i];
+        attempt->was_refused = false;
+        mcax_status_t status = attempt->link ? MCAX_OK : begin_attempt(attempt);
         if (status != MCAX_OK) {
             peer_fail(peer, status, "%s", mcax_last_error());
             return;
         }
     }
     check_attempts_left(peer);
+}
+
+static void dial_hosts(struct peer *peer, const struct host *hosts, size_t count)
+{
+    struct handshake *handshake = peer->handshake;
+    handshake->attempt_count = count;
+    for (size_t i = 0; i < count; i++)
+        handshake->attempts[i] = (struct tcp_attempt){peer, .target = {hosts[i], handshake->address.port}};
+    begin_round(peer);
 }
 
 static void on_resolved(void *arg, const struct resolution *resolution)

@@ -171,7 +171,7 @@ static void give_up(struct attempt *attempt, enum setback setback, const char *r
 /* May free the look-up. */
 static void check_attempts_left(struct lookup *lookup)
 {
-    for (size_t i = 0; i < lookup->attempt_count; i++)
+    for (size_t i = 0; i < lookup->attempt_count && lookup->setback != SETBACK_HANG_UP; i++)
         if (lookup->attempts[i].link)
             return;
     if (lookup->setback == SETBACK_HANG_UP) {
@@ -288,14 +288,16 @@ static mcax_status_t begin_attempt(struct attempt *attempt)
                              : status;
 }
 
-/* May free the look-up. */
+/* Dials each IP address that has no attempt under way. May free the look-up. */
 static void begin_round(void *arg)
 {
     struct lookup *lookup = arg;
+    if (lookup->setback > SETBACK_HANG_UP) /* an answer has come since this round was planned */
+        return;
     lookup->setback = SETBACK_NONE;
     *lookup->report = '\0';
     for (size_t i = 0; i < lookup->attempt_count; i++) {
-        const mcax_status_t status = begin_attempt(&lookup->attempts[i]);
+        const mcax_status_t status = lookup->attempts[i].link ? MCAX_OK : begin_attempt(&lookup->attempts[i]);
         if (status != MCAX_OK) {
             fail_lookup(lookup, status, "%s", mcax_last_error());
             return;
