@@ -28,8 +28,10 @@ static const mcax_param_t params[] = {
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "128k", .max = 1 << 24, .level = 4,
      .help =
          "Messages up to this size are sent eagerly, without waiting for the receiver. Larger ones use a rendezvous."},
-    {MCAX_SIZE_PARAM(struct config, max_send_size), .default_text = "256k", .min = MCAX_BTL_MIN_SEND_SIZE, .level = 6,
-     .help = "The most data in a packet that is copied, such as one that is packed from small blocks; up to 1m."},
+    {MCAX_SIZE_PARAM(struct config, max_send_size), .default_text = "255k", .min = MCAX_BTL_MIN_SEND_SIZE, .level = 6,
+     .help = "The most data in a packet that is copied, such as one that is packed from small blocks; up to 1m. The "
+             "kernel sends "
+             "just under 64 KiB at a time, so choose a little less than a multiple of that."},
     {MCAX_SIZE_PARAM(struct config, min_piece_size), .default_text = "2k", .min = 64, .level = 6,
      .help = "Blocks of at least this size go between the application's memory and the socket with no copy. Smaller "
              "ones are packed, which is faster for them."},

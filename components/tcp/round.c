@@ -20,6 +20,15 @@ static void advance_slice(struct slice *slice, size_t size)
         *slice->pieces = (struct iovec){(char *)slice->pieces->iov_base + size, slice->pieces->iov_len - size};
 }
 
+/* The kernel copies one piece after another, and would wait for each one's page walk. Started here, those overlap. */
+static void prefetch_pieces(const struct iovec *pieces, size_t piece_count)
+{
+    for (size_t i = 1; i < piece_count; i++) {
+        __builtin_prefetch(pieces[i].iov_base, 0, 2);
+        __builtin_prefetch((char *)pieces[i].iov_base + 64, 0, 2);
+    }
+}
+
 void socket_call_make(struct socket_call *call)
 {
     struct slice *slice = call->slice;
@@ -27,6 +36,8 @@ void socket_call_make(struct socket_call *call)
         return;
     const int fd = call->stripe->socket.fd;
     const size_t piece_count = smaller(slice->count, IOV_MAX);
+    if (call->is_send)
+        prefetch_pieces(slice->pieces, piece_count);
     const ssize_t moved =
         call->is_send ? send_pieces(fd, slice->pieces, piece_count) : receive_pieces(fd, slice->pieces, piece_count);
     if (moved > 0)
