@@ -76,14 +76,18 @@ uint32_t endpoint_use_stripes(struct endpoint *endpoint)
 /*
  * Small packets wait behind all that the stripes hold, so the kernel may keep little that it has not sent yet. And a
  * new connection's receive buffer is smaller than a slice, which would slow the first transfers. Setting SO_RCVLOWAT
- * for a moment enlarges it, and unlike SO_RCVBUF leaves the kernel free to enlarge it further.
+ * for a moment enlarges it, and unlike SO_RCVBUF leaves the kernel free to enlarge it further. Only the last step must
+ * succeed, since epoll would otherwise not report a short slice.
  */
-static void size_stripe_buffers(int fd)
+static bool size_stripe_buffers(int fd)
 {
     enum { MOST_UNSENT = 256 << 10 };
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){MOST_UNSENT}, sizeof(int));
-    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){USUAL_SLICE_SIZE}, sizeof(int));
-    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int));
+    if (setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){USUAL_SLICE_SIZE}, sizeof(int)) < 0 ||
+        setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int)) == 0)
+        return true;
+    mcax_fail_errno("cannot set up a data connection");
+    return false;
 }
 
 static void take_stripe(struct endpoint *endpoint, unsigned number, int fd)
@@ -92,8 +96,7 @@ static void take_stripe(struct endpoint *endpoint, unsigned number, int fd)
     struct bulk *bulk = ensure_bulk(endpoint);
     if (!bulk)
         mcax_fail(MCAX_NO_RESOURCE, "no memory is left");
-    if (bulk && fd >= 0 && poll_add_socket(&bulk->stripes[number].socket, fd)) {
-        size_stripe_buffers(fd);
+    if (bulk && fd >= 0 && size_stripe_buffers(fd) && poll_add_socket(&bulk->stripes[number].socket, fd)) {
         bulk->own_stripes |= 1U << number;
         if (send_greeting(endpoint) == MCAX_OK)
             return;

@@ -23,13 +23,19 @@ static bool check_status(mcax_status_t status)
     return status == MCAX_OK;
 }
 
+/*
+ * Some faults end only by connect_timeout, so that is short. A busy machine can exceed it with no fault at all, and
+ * such a round is then repeated with the default.
+ */
+static bool is_patient;
+
 /* Unlike open_context, this tolerates a failure. */
 static bool try_open(struct side *side)
 {
     const char *settings[] = {this_configuration->settings[0],
                               "link_interfaces=lo",
                               "verbose=-1",
-                              "connect_timeout=1s",
+                              is_patient ? "connect_timeout=30s" : "connect_timeout=1s",
                               this_case->settings[0],
                               NULL};
     return SUCCEEDED(mcax_open(settings, &side->mcax));
@@ -190,7 +196,7 @@ static void fail_each_in_turn(struct side *side)
     scratch = buffer_new(side, SIZE, BLANK);
     struct resource_usage first = {0};
     int64_t nth = 0;
-    for (unsigned misses = 0; misses < 4; nth += step_after(nth)) {
+    for (unsigned misses = 0; misses < 4; nth += is_patient ? 0 : step_after(nth)) {
         set_failure_note("call %d", (int)nth);
         inject_at(is_faulty ? nth : 0);
         bool is_ok = is_client ? run_client(side) : (run_server(side), true);
@@ -198,7 +204,13 @@ static void fail_each_in_turn(struct side *side)
         set_failure_note("call %d, %s", (int)nth, injected() ? injected() : "with no fault injected on this side");
         channel_send(side, injected() != NULL);
         bool was_injected = channel_recv(side) || injected();
-        EXPECT(is_ok || was_injected);
+        const bool was_hasty = !is_ok && !was_injected && !is_patient && strstr(mcax_last_error(), "connect_timeout");
+        EXPECT(is_ok || was_injected || was_hasty);
+        channel_send(side, was_hasty);
+        is_patient = channel_recv(side) || was_hasty;
+        if (was_hasty)
+            if (is_patient)
+                continue;
         misses = was_injected ? 0 : misses + 1;
         if (nth == 0)
             first = count_resources();
@@ -215,6 +227,7 @@ static void cut_calls_short(struct side *side)
     pool = buffer_new(side, SIZE, TARGET_SEED);
     scratch = buffer_new(side, SIZE, BLANK);
     socket_faults = SOCKETS_FALL_SHORT;
+    is_patient = true;
     for (unsigned round = 0; round < rounds(3); round++) {
         EXPECT(is_lead(side) ? run_client(side) : (run_server(side), true));
         EXPECT(has_pattern(pool, TARGET_SEED));

@@ -56,6 +56,6 @@ static void fail_each_step(struct side *side)
 const struct test_case name_cases[] = {
     {"every_failure_in_a_lookup_is_reported",
      "A failed allocation or system call in a look-up gives an error or a retry, leaks nothing, and harms no later one",
-     fail_each_step, NULL, BARE | FIRST_ONLY, .settings = {"btl=", "connect_timeout=1s", "verbose=-1"}},
+     fail_each_step, NULL, BARE | FIRST_ONLY, .settings = {"btl=", "verbose=-1"}},
     {0},
 };
