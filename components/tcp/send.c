@@ -122,6 +122,7 @@ static void hold_output(struct endpoint *endpoint)
     if (!endpoint->held_prev && can_write(endpoint)) {
         if (module->held_count == MAX_HELD_ENDPOINTS)
             output_write(module->held);
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it takes the list's first item for one in no list */
         DL_APPEND2(module->held, endpoint, held_prev, held_next);
         module->held_count++;
     }
