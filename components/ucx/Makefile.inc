@@ -12,6 +12,7 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/packet.c \
 	components/ucx/pool.c \
 	components/ucx/ptr_array.c \
+	components/ucx/registration.h \
 	components/ucx/resources.c \
 	components/ucx/resources.h \
 	components/ucx/rma.c \

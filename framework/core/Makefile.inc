@@ -82,6 +82,8 @@ libmcax_la_SOURCES += \
 	framework/core/progress/call.h \
 	framework/core/progress/completion.c \
 	framework/core/progress/completion.h \
+	framework/core/progress/job.c \
+	framework/core/progress/job.h \
 	framework/core/progress/lease.c \
 	framework/core/progress/linger.c \
 	framework/core/progress/linger.h \

@@ -8,6 +8,7 @@
 #include "core/peer/listen.h"
 #include "core/peer/lookup.h"
 #include "core/peer/teardown.h"
+#include "core/progress/job.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
 #include "core/rma/rma.h"
@@ -144,7 +145,9 @@ static mcax_status_t shut_down(mcax_t *mcax, struct thread *thread, int timeout_
     match_cancel_wildcards(mcax);
     progress_wake_waiters(mcax);
     progress_signal_eventfd(mcax);
-    return teardown_await_all(mcax, thread, deadline_after(thread, timeout_ms));
+    const int64_t deadline = deadline_after(thread, timeout_ms);
+    const mcax_status_t status = teardown_await_all(mcax, thread, deadline);
+    return status == MCAX_OK ? jobs_await_all(mcax, thread, deadline) : status;
 }
 
 mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms)
@@ -163,6 +166,7 @@ mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
     mcax_status_t status = mcax ? mcax_shutdown(mcax, timeout_ms) : MCAX_OK;
     if (!mcax || status != MCAX_OK)
         return status;
+    jobs_stop_threads(mcax);
     progress_thread_stop(mcax);
     resolver_close(&peers_of(mcax)->resolver);
     loop_close(progress_loop(mcax));

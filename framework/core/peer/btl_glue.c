@@ -5,6 +5,7 @@
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
+#include "core/progress/job.h"
 
 #include <stdlib.h>
 
@@ -49,6 +50,7 @@ mcax_status_t btls_open(mcax_t *mcax)
         *btl = (struct btl){
             .poller = {.poll = ops->progress,
                        .arg = found->module,
+                       .drive = ops->drive,
                        .arm = arm_btl,
                        .set_presence = {[PRESENCE_POLLING] = ops->attend, [PRESENCE_WAITING] = ops->set_waiting},
                        .is_waking_peer = ops->is_waking_peer},
@@ -99,6 +101,7 @@ mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
     peer->transport.btl = btl;
     btl->endpoints++;
     btl->poller.is_active = true;
+    progress_of(peer->mcax)->needs_driving |= btl->ops->drive != NULL;
     progress_need_polling(peer->mcax);
     return status;
 }
@@ -173,6 +176,11 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer)
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task)
 {
     task_submit(peer_of_handle(peer)->mcax, peer, task);
+}
+
+mcax_status_t mcax_btl_offload(mcax_btl_peer_t *peer, mcax_job_t *job)
+{
+    return job_submit(peer_of_handle(peer)->mcax, job);
 }
 
 static void trim_idle(void *arg)

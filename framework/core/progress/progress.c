@@ -16,6 +16,7 @@
 mcax_status_t progress_open(mcax_t *mcax)
 {
     struct progress *progress = progress_of(mcax);
+    sem_init(&progress->jobs.wakeups, 0, 0);
     progress->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     progress->watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return progress->event_fd < 0 || progress->watcher_fd < 0
@@ -28,6 +29,7 @@ void progress_destroy(mcax_t *mcax)
     queues_destroy(mcax);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
+    sem_destroy(&progress_of(mcax)->jobs.wakeups);
     if (progress_of(mcax)->event_fd >= 0)
         close(progress_of(mcax)->event_fd);
     if (progress_of(mcax)->watcher_fd >= 0)
@@ -153,5 +155,20 @@ bool progress_poll(mcax_t *mcax)
         progress_schedule(mcax, progress->blocked);
     if (progress_has_deferred(mcax))
         has_moved |= progress_run_deferred(mcax);
+    return has_moved;
+}
+
+/* The list of pollers and their modules are constant, so they can be read without the lock. */
+bool progress_drive(mcax_t *mcax, struct thread *thread)
+{
+    bool has_moved = false;
+    progress_of(mcax)->has_undriven_transfer = false;
+    progress_unlock(mcax, thread);
+    for (const struct poller *poller = progress_of(mcax)->pollers; poller; poller = poller->next)
+        if (poller->drive)
+            has_moved |= poller->drive(poller->arg);
+    if (unlikely(lock_is_contended(&mcax->lock)))
+        lock_yield_to_contenders(&mcax->lock);
+    lock_take(&mcax->lock, thread);
     return has_moved;
 }

@@ -18,6 +18,7 @@
 #include "mca/error.h"
 
 #include <mcax/btl.h>
+#include <semaphore.h>
 
 #define NEVER INT64_MAX
 
@@ -36,8 +37,9 @@ enum presence {
 
 /* A source of events that has to be polled: a btl, the accelerator, or the words that threads wait for. */
 struct poller {
-    bool is_active;          /* its owner sets this while there can be anything to poll for */
-    bool (*poll)(void *arg); /* returns whether anything happened */
+    bool is_active;           /* its owner sets this while there can be anything to poll for */
+    bool (*poll)(void *arg);  /* returns whether anything happened */
+    bool (*drive)(void *arg); /* NULL, or a btl's `drive`: the part of its polling that runs without the lock */
     void *arg;
     /*
      * Arranges for the next event to make `fd` readable, or else to fire a timer. Returns false if there already is an
@@ -56,7 +58,7 @@ struct poller {
     struct poller *next;
 };
 
-enum { MAX_POLLERS = 34 };
+enum { MAX_POLLERS = 34, MAX_JOB_THREADS = 4 };
 
 /* What an event loop that uses mcax_arm has been told. */
 enum event_state {
@@ -74,6 +76,8 @@ struct progress {
 
     struct deferred *blocked; /* to run again after each poll, such as a peer whose btl had no room */
     struct poller *pollers;
+    bool needs_driving;         /* a poller that has `drive` has become active */
+    bool has_undriven_transfer; /* one has just been given a transfer, which its `drive` is to post */
     /* See progress_hold_back. */
     mcax_completion_t *posting; /* of the call that is ending, if that has left its work to a completion */
     int64_t posted_at;          /* when the latest such call sent something; 0 if a wait has come since */
@@ -87,6 +91,18 @@ struct progress {
     /* task.c */
     mcax_task_t *tasks, *idle_tasks;
     unsigned running_tasks; /* those that a thread has taken out of either queue, to run a slice */
+
+    /* job.c */
+    struct jobs {
+        mcax_job_t *queued;
+        size_t unfinished; /* queued or running */
+        struct job_thread {
+            pthread_t id;
+            enum { JOB_THREAD_NONE, JOB_THREAD_LIVE, JOB_THREAD_ENDED } state; /* the last has yet to be joined */
+        } threads[MAX_JOB_THREADS];
+        unsigned live_threads;
+        sem_t wakeups; /* posted once for each job, and at the close for each thread */
+    } jobs;
 
     /* wait.c */
     const mcax_completion_t *awaited; /* what the polling thread waits for, or NULL */
@@ -278,6 +294,12 @@ void progress_add_poller(mcax_t *mcax, struct poller *poller);
 
 /* Polls each active poller once, and runs the deferred work. Returns whether anything happened. */
 bool progress_poll(mcax_t *mcax);
+
+/*
+ * Releases the lock, calls each `drive`, and takes the lock again. Returns whether anything happened. The caller must
+ * poll afterwards, or see to it that another thread does.
+ */
+bool progress_drive(mcax_t *mcax, struct thread *thread);
 
 /* Counts an operation in (1) or out (-1) for which the progress thread must wake even when no thread waits. */
 static inline void progress_count_wake_for_all(mcax_t *mcax, int change)

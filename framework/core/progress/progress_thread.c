@@ -5,9 +5,6 @@
 #include "core/progress/linger.h"
 #include "core/progress/task.h"
 
-#include <errno.h>
-#include <signal.h>
-
 /* Checking the loop is a system call. Doing that in every round would double the time that a request waits. */
 enum { POLLS_PER_LOOP_CHECK = 16 };
 
@@ -113,22 +110,10 @@ static void *progress_thread_main(void *arg)
 
 mcax_status_t progress_thread_start(mcax_t *mcax)
 {
-    /*
-     * The thread blocks every signal but the two that its own faults raise, as on a mapped file that has shrunk. If
-     * those were blocked, the kernel would kill the process without running the application's handler.
-     */
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGBUS);
-    sigdelset(&blocked, SIGSEGV);
     progress_of(mcax)->thread.duty = DUTY_PARKED;
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(&progress_of(mcax)->thread.id, NULL, progress_thread_main, mcax);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error == 0)
-        return MCAX_OK;
-    errno = error == EAGAIN ? ENOMEM : error;
-    return mcax_fail_errno("cannot start the progress thread");
+    return thread_spawn(&progress_of(mcax)->thread.id, progress_thread_main, mcax)
+               ? MCAX_OK
+               : mcax_fail_errno("cannot start the progress thread");
 }
 
 void progress_thread_stop(mcax_t *mcax)

@@ -7,8 +7,8 @@
 #include <linux/futex.h>
 #include <linux/membarrier.h>
 #include <mcax/btl.h>
-#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -140,4 +140,22 @@ void thread_sleep(struct thread *thread, int64_t deadline)
 void thread_wake(struct thread *thread)
 {
     syscall(SYS_futex, &thread->is_asleep, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+/*
+ * The thread blocks every signal but the two that its own faults raise, as on a mapped file that has shrunk. If those
+ * were blocked, the kernel would kill the process without running the application's handler.
+ */
+bool thread_spawn(pthread_t *id, void *(*run)(void *), void *arg)
+{
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGBUS);
+    sigdelset(&blocked, SIGSEGV);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    const int error = pthread_create(id, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error != 0)
+        errno = error == EAGAIN ? ENOMEM : error;
+    return error == 0;
 }

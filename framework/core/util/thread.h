@@ -7,6 +7,8 @@
 
 #include "core/util/backoff.h"
 
+#include <pthread.h>
+
 enum { CACHED_HOST_RANGES = 4 };
 
 /* Addresses that a thread knows to be host memory; see mem/known_memory.h. */
@@ -59,6 +61,9 @@ void hazard_await_release(_Atomic(const void *) *hazard, const void *object);
 void threads_await_mapping_release(const void *object);
 /* Whether that would have to wait. */
 bool threads_use_mapping(const void *object);
+
+/* Starts one of the library's own threads, which takes none of the application's signals. Sets errno if it fails. */
+bool thread_spawn(pthread_t *id, void *(*run)(void *), void *arg);
 
 /* Sleeps until `is_asleep` is cleared or `deadline` has passed. */
 void thread_sleep(struct thread *thread, int64_t deadline);

@@ -7,9 +7,9 @@
  * complete transport.
  *
  *   Threads       The core calls every operation with the context's lock held, from any thread, so a btl needs no lock
- *                 or thread of its own. An operation must not block; long work goes into a task (mcax_task_t), which
- *                 runs without the lock. A btl may call the mcax_btl_* functions only from inside an operation or a
- *                 task's `finish`, except where a function's comment allows more.
+ *                 or thread of its own. The exceptions are optional, and say so. An operation must not block; long work
+ *                 goes into a task (mcax_task_t) or a job (mcax_job_t), which run without the lock. A btl may call the
+ *                 mcax_btl_* functions only from inside an operation or a `finish`, except where a comment allows more.
  *   Re-entry      No mcax_btl_* function calls back into the btl.
  *   Errors        An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  *
@@ -151,6 +151,13 @@ typedef struct {
     size_t packet_limit;
 } mcax_btl_attachment_t;
 
+/* Local memory that is registered with a btl, and the btl's own state for it. */
+typedef struct {
+    void *base;
+    size_t size;
+    void *handle;
+} mcax_btl_registration_t;
+
 /*
  * One put or get. The core owns this struct and the spans, and keeps both valid until the transfer is complete. It has
  * already checked the bounds and the access rights.
@@ -164,6 +171,9 @@ typedef struct {
     uint64_t bytes;        /* the sum of the spans' sizes */
     unsigned lane;         /* of the thread that started the request */
     mcax_gpu_queue_t *gpu; /* the queue of the local buffer if that is GPU memory, else NULL */
+    /* Those that the local buffer lies in, if any. They are sorted by address, and do not overlap. */
+    const mcax_btl_registration_t *registrations;
+    size_t registration_count;
 } mcax_transfer_t;
 
 /* The most pieces in a packet, the most bytes in its lead, and the most data sockets for one peer. */
@@ -410,6 +420,18 @@ typedef struct {
      * more, so nothing needs copying, and the btl may stop sending and receiving for good.
      */
     void (*recall)(void *endpoint, const void *owner, bool is_over);
+
+    /*
+     * Posts and polls transfers WITHOUT the context's lock, for a btl that lets threads do that side by side. Any
+     * number of threads call it at once, while others are in the btl's other operations, so it needs locks of its own.
+     * Of the mcax_btl_* functions it may call only mcax_btl_proceed; `progress` reports what has ended. Returns whether
+     * it did any work.
+     *
+     * Every thread that polls calls it between its calls of `progress`. So does a call that has left its transfer to a
+     * completion, once, before it returns. `arm` must return MCAX_BUSY while there is work for it, unless a thread is
+     * doing that work: every `drive` is followed by a `progress`, and by an `arm` before all threads sleep.
+     */
+    bool (*drive)(void *module);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -537,6 +559,26 @@ typedef struct mcax_task {
 
 /* Queues a task. Call it only for a peer that is connected, not during wire-up. */
 void mcax_btl_defer(mcax_btl_peer_t *peer, mcax_task_t *task);
+
+/*
+ * A job: one call that may block for seconds, such as starting a library or pinning memory. Unlike a task it gets a
+ * helper thread, so the progress thread goes on serving peers. The btl owns this struct, and keeps it valid from
+ * mcax_btl_offload until `finish` is called.
+ */
+typedef struct mcax_job {
+    /* Called once, without the lock. Several jobs may run at the same time, and in any order. */
+    void (*run)(struct mcax_job *job);
+    /* Called next, in the same thread but with the lock. It may call what an operation may. */
+    void (*finish)(struct mcax_job *job);
+
+    struct mcax_job *prev, *next; /* private to the core */
+} mcax_job_t;
+
+/*
+ * Queues a job. The peer only names the context: it may be in its wire-up, and may be gone when the job ends. The
+ * module is closed after its last job. Fails with MCAX_NO_RESOURCE if there is no helper thread, and none can start.
+ */
+mcax_status_t mcax_btl_offload(mcax_btl_peer_t *peer, mcax_job_t *job);
 
 /* ---- Helpers for large copies; any thread may call them ---- */
 
