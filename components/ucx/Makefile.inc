@@ -10,7 +10,11 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/library.h \
 	components/ucx/memory.c \
 	components/ucx/packet.c \
+	components/ucx/packet.h \
+	components/ucx/packet_ep.c \
+	components/ucx/packet_worker.c \
 	components/ucx/pool.c \
+	components/ucx/progress.c \
 	components/ucx/ptr_array.c \
 	components/ucx/registration.h \
 	components/ucx/resources.c \

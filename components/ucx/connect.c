@@ -23,7 +23,7 @@ struct address_blob {
 
 static struct address_blob own_address_blob(const struct endpoint *endpoint)
 {
-    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->pool->address_size,
+    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->pool->packets.address_size,
                                 .id = endpoint->id};
     ucp.get_version(&ours.ucx_major, &ours.ucx_minor, &(unsigned){0});
     return ours;
@@ -35,7 +35,7 @@ static mcax_status_t send_address(const struct endpoint *endpoint)
     char *blob = malloc(sizeof ours + ours.address_size);
     if (!blob)
         return mcax_fail_errno("cannot send the UCX worker's address to the peer");
-    memcpy(mempcpy(blob, &ours, sizeof ours), endpoint->pool->address, ours.address_size);
+    memcpy(mempcpy(blob, &ours, sizeof ours), endpoint->pool->packets.address, ours.address_size);
     mcax_status_t status = mcax_btl_send_blob(endpoint->peer, blob, sizeof ours + ours.address_size, -1);
     free(blob);
     return status;
@@ -76,14 +76,8 @@ void ucx_disconnect(void *opaque)
     id_table_remove(&endpoint->pool->endpoints, (uint32_t)endpoint->id);
     ucx_close_endpoint(endpoint);
     packets_discard(endpoint);
-    struct worker_ep *ep, *next;
-    LL_FOREACH_SAFE(endpoint->eps, ep, next) {
-        if (ep->close_request)
-            ucp.request_free(ep->close_request);
-        update_counter(endpoint->pool, COUNT_EPS, -1);
-        ep->endpoint = NULL;
-        ep_release(ep);
-    }
+    packet_ep_release(endpoint);
+    workers_release_eps(endpoint);
     free(endpoint->their_address);
     free(endpoint);
 }
@@ -101,7 +95,7 @@ static void restrict_to_short_messages(struct endpoint *endpoint, const char *de
     size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
     if (!strstr(description, ":tcp/") || limit < MCAX_BTL_MIN_SEND_SIZE + MAX_HEADERS_SIZE)
         return;
-    endpoint->is_short_only = true;
+    endpoint->packets.is_short_only = true;
     if (endpoint->connection->max_send_size > limit - MAX_HEADERS_SIZE / 2)
         endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
 }
@@ -130,7 +124,7 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx
     size_t size = 0;
     FILE *memory_file = open_memstream(&description, &size);
     if (memory_file)
-        ucp.ep_print_info(endpoint->current_ep->handle, memory_file);
+        ucp.ep_print_info(endpoint->packets.ep->handle, memory_file);
     if (!memory_file || fclose(memory_file) != 0 || !description) {
         free(description);
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX uses for the peer");
@@ -154,7 +148,6 @@ static mcax_status_t blame_network(const struct endpoint *endpoint)
 
 static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob, size_t size)
 {
-    struct pool *pool = endpoint->pool;
     struct address_blob theirs = {0}, ours = own_address_blob(endpoint);
     memcpy(&theirs, blob, size < sizeof theirs ? size : sizeof theirs);
     if (theirs.layout_version != LAYOUT_VERSION)
@@ -175,7 +168,7 @@ static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob
     if (!endpoint->their_address)
         return mcax_fail_errno("cannot store the peer's UCX address");
     memcpy(endpoint->their_address, blob + sizeof theirs, theirs.address_size);
-    mcax_status_t status = ep_create(endpoint, pool->workers, &endpoint->current_ep);
+    mcax_status_t status = packet_ep_create(endpoint);
     if (status != MCAX_OK)
         return status == MCAX_NO_RESOURCE ? status : blame_network(endpoint);
     status = adapt_to_transports(endpoint, ours.ucx_minor);
@@ -201,7 +194,7 @@ void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
 
 void endpoint_check_connected(struct endpoint *endpoint)
 {
-    if (endpoint->is_connected || endpoint->is_reported || !endpoint->has_received_hello || !endpoint->current_ep)
+    if (endpoint->is_connected || endpoint->is_reported || !endpoint->has_received_hello || !endpoint->packets.ep)
         return;
     endpoint->is_connected = true;
     mcax_btl_connected(endpoint->peer);

@@ -1,8 +1,8 @@
 /*
  * Sends and receives the core's packets as eager UCX active messages.
  *
- * UCX does not keep active messages in order, and different threads send on different eps. So each packet carries a
- * sequence number, and the receiver delivers a peer's packets in that order, buffering any that come too soon.
+ * UCX does not promise to keep active messages in order. So each packet carries a sequence number, and the receiver
+ * delivers a peer's packets in that order, buffering any that come too soon.
  *
  * No message sets UCP_AM_SEND_FLAG_REPLY, because the receiver can abort inside UCX if the sender of such a message
  * dies. The header names the receiver's endpoint instead.
@@ -16,11 +16,10 @@
 #include <uthash.h>
 
 enum {
-    SMALL_DESC_SIZE = 256,        /* the buffer of a small send descriptor. A large one has piece_size bytes */
-    MAX_SPARE_DESCS = 16,         /* on each free list */
-    DESC_OVERHEAD = 1 << 10,      /* added to the cost of each send, so that empty packets count too */
-    MAX_PENDING_COST = 1 << 20,   /* an endpoint refuses sends while its unfinished ones cost this much */
-    MAX_UNACKED_BYTES = 16 << 20, /* see select_ep */
+    SMALL_DESC_SIZE = 256,      /* the buffer of a small send descriptor. A large one has piece_size bytes */
+    MAX_SPARE_DESCS = 16,       /* on each free list */
+    DESC_OVERHEAD = 1 << 10,    /* added to the cost of each send, so that empty packets count too */
+    MAX_PENDING_COST = 1 << 20, /* an endpoint refuses sends while its unfinished ones cost this much */
 };
 
 /*
@@ -32,10 +31,9 @@ enum { PACKET_WINDOW = 512, PACKETS_PER_RECEIPT = PACKET_WINDOW / 4 };
 
 /*
  * Control messages are this btl's own packets, and the core never sees them. The first word of their header is 0, which
- * the core's never is, and the second is one of these. They are sequenced like other packets, so a CONTROL_ACK means
- * that everything sent before its CONTROL_ACK_REQUEST has been delivered.
+ * the core's never is, and the second is one of these. They are sequenced like other packets.
  */
-enum control_type { CONTROL_HELLO, CONTROL_ACK_REQUEST, CONTROL_ACK, CONTROL_RECEIPT };
+enum control_type { CONTROL_HELLO, CONTROL_RECEIPT };
 
 /* In front of every packet on the wire. */
 struct am_header {
@@ -47,7 +45,7 @@ struct am_header {
 /* A send descriptor. It keeps the header and the data valid until UCX has completed the send. */
 struct send_desc {
     struct pool *pool;
-    struct worker_ep *ep;
+    struct packet_ep *ep;
     void *zcopy_token; /* for mcax_btl_return; NULL unless this is a zero-copy send */
     const void *data;  /* the core's buffer in a zero-copy send, and otherwise `bytes` */
     size_t size;
@@ -71,10 +69,10 @@ struct buffered_packet {
 static struct send_desc *send_desc_get(struct pool *pool, size_t capacity)
 {
     bool is_large = capacity > SMALL_DESC_SIZE;
-    struct send_desc *desc = pool->spare_descs[is_large];
+    struct send_desc *desc = pool->packets.spare_descs[is_large];
     if (desc) {
-        pool->spare_descs[is_large] = desc->next;
-        pool->spare_counts[is_large]--;
+        pool->packets.spare_descs[is_large] = desc->next;
+        pool->packets.spare_counts[is_large]--;
     } else if ((desc = malloc(sizeof *desc + (is_large ? pool->config->piece_size : SMALL_DESC_SIZE))) != NULL) {
         desc->pool = pool;
         desc->is_large = is_large;
@@ -85,49 +83,51 @@ static struct send_desc *send_desc_get(struct pool *pool, size_t capacity)
 static void send_desc_put(struct send_desc *desc)
 {
     struct pool *pool = desc->pool;
-    if (pool->spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
+    if (pool->packets.spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
         free(desc);
         return;
     }
-    LL_PREPEND(pool->spare_descs[desc->is_large], desc);
-    pool->spare_counts[desc->is_large]++;
+    LL_PREPEND(pool->packets.spare_descs[desc->is_large], desc);
+    pool->packets.spare_counts[desc->is_large]++;
 }
 
 void send_descs_destroy(struct pool *pool)
 {
     struct send_desc *desc, *next;
-    for (size_t i = 0; i < 2; i++)
-        LL_FOREACH_SAFE(pool->spare_descs[i], desc, next)
+    for (size_t i = 0; i < 2; i++) {
+        LL_FOREACH_SAFE(pool->packets.spare_descs[i], desc, next)
             free(desc);
-    free(pool->reserved_desc);
+        pool->packets.spare_descs[i] = NULL;
+        pool->packets.spare_counts[i] = 0;
+    }
+    free(pool->packets.reserved_desc);
+    pool->packets.reserved_desc = NULL;
 }
 
 /* ---- Sending ---- */
 
 static void begin_send(struct endpoint *endpoint, struct send_desc *desc)
 {
-    desc->ep = endpoint->current_ep;
+    desc->ep = endpoint->packets.ep;
     desc->cost = DESC_OVERHEAD + (desc->is_large ? endpoint->pool->config->piece_size : desc->size);
-    desc->ep->references++;
-    ep_count_request(desc->ep, 1);
-    DL_APPEND(endpoint->pending, desc);
-    endpoint->pending_cost += desc->cost;
+    desc->ep->sends++;
+    DL_APPEND(endpoint->packets.pending, desc);
+    endpoint->packets.pending_cost += desc->cost;
 }
 
 static void finish_send(struct send_desc *desc, ucs_status_t result)
 {
-    struct worker_ep *ep = desc->ep;
+    struct packet_ep *ep = desc->ep;
     struct endpoint *endpoint = ep->endpoint;
-    ep_count_request(ep, -1);
     if (endpoint) {
-        DL_DELETE(endpoint->pending, desc); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-        endpoint->pending_cost -= desc->cost;
+        DL_DELETE(endpoint->packets.pending, desc); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+        endpoint->packets.pending_cost -= desc->cost;
     }
     if (result != UCS_OK)
         endpoint_set_error(endpoint, result);
     if (desc->zcopy_token)
         mcax_btl_return(desc->zcopy_token);
-    ep_release(ep);
+    packet_ep_end_send(ep);
     send_desc_put(desc);
 }
 
@@ -141,7 +141,7 @@ static void send_completed(void *request, ucs_status_t result, void *desc)
  * Posts one active message. With a descriptor, UCX may complete it later through send_completed. Without one, it either
  * completes at once or fails, with UCS_ERR_NO_RESOURCE if the transport has no room.
  */
-static ucs_status_ptr_t post_am(const struct worker_ep *ep, const struct am_header *am_header, const void *data,
+static ucs_status_ptr_t post_am(const struct packet_ep *ep, const struct am_header *am_header, const void *data,
                                 size_t size, struct send_desc *desc)
 {
     const ucp_request_param_t params = {
@@ -153,7 +153,6 @@ static ucs_status_ptr_t post_am(const struct worker_ep *ep, const struct am_head
         .user_data = desc,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    ep->worker->extra_polls = size > SMALL_DESC_SIZE ? EXTRA_POLLS : ep->worker->extra_polls;
     /* For a small packet, copying the header and the data into one buffer is cheaper than a gathered write. */
     if (!desc && size <= SMALL_DESC_SIZE) {
         char contiguous[sizeof *am_header + SMALL_DESC_SIZE];
@@ -166,12 +165,12 @@ static ucs_status_ptr_t post_am(const struct worker_ep *ep, const struct am_head
 /* Posts the send to UCX or, on an `is_short_only` endpoint, queues it for packets_retry. */
 static void submit_send(struct endpoint *endpoint, struct send_desc *desc)
 {
-    if (endpoint->is_short_only && !endpoint->pending)
-        DL_APPEND(endpoint->pool->backlogged, endpoint);
+    if (endpoint->packets.is_short_only && !endpoint->packets.pending)
+        DL_APPEND2(endpoint->pool->packets.backlogged, endpoint, packets.prev, packets.next);
     begin_send(endpoint, desc);
     ucs_status_ptr_t request =
-        endpoint->is_short_only ? NULL : post_am(desc->ep, &desc->am_header, desc->data, desc->size, desc);
-    if (endpoint->is_short_only || UCS_PTR_IS_PTR(request))
+        endpoint->packets.is_short_only ? NULL : post_am(desc->ep, &desc->am_header, desc->data, desc->size, desc);
+    if (endpoint->packets.is_short_only || UCS_PTR_IS_PTR(request))
         mcax_btl_need_progress(endpoint->peer);
     else
         finish_send(desc, UCS_PTR_STATUS(request));
@@ -182,7 +181,7 @@ static bool retry_backlog(struct endpoint *endpoint)
 {
     bool made_progress = false;
     struct send_desc *desc, *next;
-    DL_FOREACH_SAFE(endpoint->pending, desc, next) {
+    DL_FOREACH_SAFE(endpoint->packets.pending, desc, next) {
         ucs_status_t result = endpoint->error;
         if (result == UCS_OK) {
             /* UCS_PTR_STATUS evaluates its argument twice, so the call must stay outside it. */
@@ -194,8 +193,8 @@ static bool retry_backlog(struct endpoint *endpoint)
         finish_send(desc, result);
         made_progress = true;
     }
-    DL_DELETE(endpoint->pool->backlogged,
-              endpoint); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it is in the list */
+    DL_DELETE2(endpoint->pool->packets.backlogged, endpoint, packets.prev, packets.next);
     return true;
 }
 
@@ -203,41 +202,16 @@ bool packets_retry(struct pool *pool)
 {
     bool made_progress = false;
     struct endpoint *endpoint, *next;
-    DL_FOREACH_SAFE(pool->backlogged, endpoint, next)
+    DL_FOREACH_SAFE2(pool->packets.backlogged, endpoint, next, packets.next)
         made_progress |= retry_backlog(endpoint);
     return made_progress;
 }
 
-/*
- * Sets endpoint->current_ep for a packet of this lane, or returns MCAX_BUSY if the endpoint cannot take a packet now.
- *
- * Lane 0, the core's own replies, stays on the current ep. Any other lane switches to its own worker's ep, but only
- * when no send is unfinished. After a switch, new packets can overtake those still in transit on the old ep, and the
- * receiver has to buffer them. So at most MAX_UNACKED_BYTES are sent until the receiver acknowledges; send_packet asks
- * for that when a quarter of them are used.
- *
- * A failed endpoint returns MCAX_BUSY until ucx_progress has reported the failure to the core.
- */
-static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
+/* A failed endpoint has no room until ucx_progress has reported the failure to the core. */
+static bool has_room(const struct endpoint *endpoint)
 {
-    if (endpoint->error != UCS_OK || endpoint->pending_cost >= MAX_PENDING_COST ||
-        endpoint->unacked_bytes >= MAX_UNACKED_BYTES || endpoint->send_seq - endpoint->receipted_seq >= PACKET_WINDOW)
-        return MCAX_BUSY;
-    if (lane_number == 0)
-        return MCAX_OK;
-    const struct lane *lane = ptr_array_get(&endpoint->pool->lanes, lane_number);
-    if (!lane) {
-        endpoint_watch_lanes(endpoint);
-        lane = lane_get_or_create(endpoint->pool, lane_number);
-    }
-    if (lane && (lane->worker == endpoint->current_ep->worker || endpoint->pending))
-        return MCAX_OK;
-    struct worker_ep *ep = lane ? ep_get_or_create(endpoint, lane->worker) : NULL;
-    if (ep) { /* if no ep could be created, stay on the current one */
-        endpoint->current_ep = ep;
-        endpoint->has_switched_ep = true;
-    }
-    return MCAX_OK;
+    return endpoint->error == UCS_OK && endpoint->packets.pending_cost < MAX_PENDING_COST &&
+           endpoint->packets.send_seq - endpoint->packets.receipted_seq < PACKET_WINDOW;
 }
 
 /*
@@ -247,18 +221,18 @@ static mcax_status_t select_ep(struct endpoint *endpoint, unsigned lane_number)
 static mcax_status_t send_sequenced(struct endpoint *endpoint, const mcax_btl_header_t *header, const void *data,
                                     size_t size, void *zcopy_token)
 {
-    const struct am_header am_header = {*header, endpoint->their_id, endpoint->send_seq};
-    if (endpoint->is_short_only && !endpoint->pending &&
-        post_am(endpoint->current_ep, &am_header, data, size, NULL) == NULL) {
-        endpoint->send_seq++;
+    const struct am_header am_header = {*header, endpoint->their_id, endpoint->packets.send_seq};
+    if (endpoint->packets.is_short_only && !endpoint->packets.pending &&
+        post_am(endpoint->packets.ep, &am_header, data, size, NULL) == NULL) {
+        endpoint->packets.send_seq++;
         if (zcopy_token)
             mcax_btl_return(zcopy_token);
         return MCAX_OK;
     }
 
-    struct send_desc *desc = endpoint->pool->reserved_desc;
+    struct send_desc *desc = endpoint->pool->packets.reserved_desc;
     if (desc && data == desc->bytes)
-        endpoint->pool->reserved_desc = NULL;
+        endpoint->pool->packets.reserved_desc = NULL;
     else
         desc = send_desc_get(endpoint->pool, zcopy_token ? 0 : size);
     if (!desc)
@@ -269,7 +243,7 @@ static mcax_status_t send_sequenced(struct endpoint *endpoint, const mcax_btl_he
     desc->zcopy_token = zcopy_token;
     desc->data = zcopy_token ? data : desc->bytes;
     desc->size = size;
-    endpoint->send_seq++;
+    endpoint->packets.send_seq++;
     submit_send(endpoint, desc);
     return MCAX_OK;
 }
@@ -281,47 +255,33 @@ static void send_control(struct endpoint *endpoint, enum control_type type)
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
 }
 
-static mcax_status_t send_packet(struct endpoint *endpoint, unsigned lane, const mcax_btl_header_t *header,
-                                 const void *data, size_t size, void *zcopy_token)
+mcax_status_t ucx_send_zcopy(void *opaque, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                             size_t size, void *zcopy_token)
 {
-    mcax_status_t status = select_ep(endpoint, lane);
+    (void)lane;
+    struct endpoint *endpoint = opaque;
+    mcax_status_t status = has_room(endpoint) ? send_sequenced(endpoint, header, data, size, zcopy_token) : MCAX_BUSY;
     if (status == MCAX_OK)
-        status = send_sequenced(endpoint, header, data, size, zcopy_token);
-    if (status != MCAX_OK)
-        return status;
-    update_counter(endpoint->pool, COUNT_PACKET_BYTES, (int64_t)size);
-    if (!endpoint->has_switched_ep && !endpoint->awaits_ack)
-        return MCAX_OK;
-    endpoint->unacked_bytes += size + SMALL_DESC_SIZE;
-    if (endpoint->unacked_bytes >= MAX_UNACKED_BYTES / 4 && !endpoint->awaits_ack) {
-        endpoint->awaits_ack = true;
-        endpoint->has_switched_ep = false;
-        send_control(endpoint, CONTROL_ACK_REQUEST);
-    }
-    return MCAX_OK;
+        update_counter(endpoint->pool, COUNT_PACKET_BYTES, (int64_t)size);
+    return status;
 }
 
 mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size)
 {
-    return send_packet(endpoint, lane, header, data, size, NULL);
-}
-
-mcax_status_t ucx_send_zcopy(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
-                             size_t size, void *zcopy_token)
-{
-    return send_packet(endpoint, lane, header, data, size, zcopy_token);
+    return ucx_send_zcopy(endpoint, lane, header, data, size, NULL);
 }
 
 void *ucx_reserve(void *opaque, unsigned lane, size_t size)
 {
+    (void)lane;
     (void)size;
     struct endpoint *endpoint = opaque;
     struct pool *pool = endpoint->pool;
-    if (select_ep(endpoint, lane) != MCAX_OK)
+    if (!has_room(endpoint))
         return NULL;
-    if (!pool->reserved_desc && !(pool->reserved_desc = send_desc_get(pool, pool->config->piece_size)))
+    if (!pool->packets.reserved_desc && !(pool->packets.reserved_desc = send_desc_get(pool, pool->config->piece_size)))
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
-    return pool->reserved_desc ? pool->reserved_desc->bytes : NULL;
+    return pool->packets.reserved_desc ? pool->packets.reserved_desc->bytes : NULL;
 }
 
 void packet_send_hello(struct endpoint *endpoint)
@@ -335,21 +295,16 @@ void packet_send_hello(struct endpoint *endpoint)
 static void deliver_in_order(struct endpoint *endpoint, const struct am_header *am_header, const void *data,
                              size_t size)
 {
-    endpoint->recv_seq++;
+    endpoint->packets.recv_seq++;
     if (am_header->header.words[0] != 0) {
         mcax_btl_deliver(endpoint->peer, &am_header->header, data, size);
     } else if (am_header->header.words[1] == CONTROL_HELLO) {
         endpoint->has_received_hello = true;
         endpoint_check_connected(endpoint);
-    } else if (am_header->header.words[1] == CONTROL_ACK) {
-        endpoint->awaits_ack = false;
-        endpoint->unacked_bytes = 0;
     } else if (am_header->header.words[1] == CONTROL_RECEIPT) {
-        endpoint->receipted_seq += PACKETS_PER_RECEIPT;
-    } else if (endpoint->current_ep) {
-        send_control(endpoint, CONTROL_ACK);
+        endpoint->packets.receipted_seq += PACKETS_PER_RECEIPT;
     }
-    if (endpoint->recv_seq % PACKETS_PER_RECEIPT == 0 && endpoint->current_ep)
+    if (endpoint->packets.recv_seq % PACKETS_PER_RECEIPT == 0 && endpoint->packets.ep)
         send_control(endpoint, CONTROL_RECEIPT);
 }
 
@@ -366,7 +321,7 @@ static void buffer_out_of_order(struct endpoint *endpoint, const struct am_heade
     *packet = (struct buffered_packet){.am_header = *am_header, .size = size};
     if (size > 0)
         memcpy(packet->bytes, data, size);
-    HASH_ADD(hh, endpoint->out_of_order, am_header.seq, sizeof am_header->seq, packet);
+    HASH_ADD(hh, endpoint->packets.out_of_order, am_header.seq, sizeof am_header->seq, packet);
     if (!packet->hh.tbl) {
         free(packet);
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
@@ -391,18 +346,19 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
     struct endpoint *endpoint = ptr_array_get(&pool->endpoints.array, (uint32_t)am_header.to);
     if (!endpoint || endpoint->id != am_header.to) /* a late packet of a connection that has ended */
         return UCS_OK;
-    if (am_header.seq != endpoint->recv_seq) {
+    if (am_header.seq != endpoint->packets.recv_seq) {
         buffer_out_of_order(endpoint, &am_header, data, size);
         return UCS_OK;
     }
 
     deliver_in_order(endpoint, &am_header, data, size);
-    while (endpoint->out_of_order) {
+    while (endpoint->packets.out_of_order) {
         struct buffered_packet *packet;
-        HASH_FIND(hh, endpoint->out_of_order, &endpoint->recv_seq, sizeof endpoint->recv_seq, packet);
+        HASH_FIND(hh, endpoint->packets.out_of_order, &endpoint->packets.recv_seq, sizeof endpoint->packets.recv_seq,
+                  packet);
         if (!packet)
             break;
-        HASH_DEL(endpoint->out_of_order, packet);
+        HASH_DEL(endpoint->packets.out_of_order, packet);
         deliver_in_order(endpoint, &packet->am_header, packet->bytes, packet->size);
         free(packet);
     }
@@ -413,13 +369,13 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
 void packets_discard(struct endpoint *endpoint)
 {
     struct send_desc *desc;
-    DL_FOREACH(endpoint->pending, desc) {
+    DL_FOREACH(endpoint->packets.pending, desc) {
         if (desc->zcopy_token)
             mcax_btl_return(desc->zcopy_token);
         desc->zcopy_token = NULL;
     }
-    struct buffered_packet *packet = endpoint->out_of_order;
-    HASH_CLEAR(hh, endpoint->out_of_order);
+    struct buffered_packet *packet = endpoint->packets.out_of_order;
+    HASH_CLEAR(hh, endpoint->packets.out_of_order);
     for (struct buffered_packet *next; packet; packet = next) {
         next = packet->hh.next;
         free(packet);

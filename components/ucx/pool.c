@@ -1,22 +1,13 @@
-/* The worker pool: creating workers, assigning them to lanes, creating and closing eps, and progress. */
+/* The workers for puts and gets: creating them, assigning them to lanes, creating and closing eps, and progress. */
 #include "ucx.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <time.h>
 
-/*
- * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
- * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress.
- */
-enum { POLLS_PER_SWEEP = 256 };
-/* How often one call of ucx_close_endpoint may poll for each ep, and when it stops waiting for UCX. */
-enum { POLLS_PER_CLOSE = 8, CLOSE_MS = 3000 };
-/* How long UCX may go on failing to allocate memory before the pool's peers are dropped; see check_memory. */
-enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
+/* How often one call of workers_close_eps may poll for each ep. */
+enum { POLLS_PER_CLOSE = 8 };
 
 /* ---- Workers ---- */
 
@@ -72,57 +63,28 @@ free_worker:
     return status;
 }
 
-/* Makes this the published worker: installs the receive handler, and gets the address that peers are sent. */
-static mcax_status_t publish_worker(struct pool *pool, const struct worker *worker)
-{
-    const ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = PACKET_AM_ID,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = packet_am_handler,
-        .arg = pool,
-    };
-    ucs_status_t result = ucp.worker_set_am_recv_handler(worker->handle, &handler);
-    if (result == UCS_OK)
-        result = ucp.worker_get_address(worker->handle, &pool->address, &pool->address_size);
-    return ucx_check(result, "cannot set up the UCX worker that receives");
-}
-
-mcax_status_t add_published_worker(struct pool *pool)
-{
-    struct worker *worker = NULL;
-    mcax_status_t status = add_worker(pool, &worker);
-    if (status == MCAX_OK)
-        status = publish_worker(pool, pool->workers);
-    if (status != MCAX_OK)
-        destroy_workers(pool);
-    return status;
-}
-
 /* A worker allocates its buffers only when it first needs them, so this also leaves room for those of the others. */
 static bool has_room_for_worker(const struct pool *pool)
 {
     if (check_descriptors(descriptors_for_worker(pool)) == MCAX_OK &&
-        check_address_space(MIB_FOR_WORKER * (pool->worker_count + 1)) == MCAX_OK)
+        check_address_space(MIB_FOR_WORKER * (pool->worker_count + 2)) == MCAX_OK)
         return true;
     mcax_log(pool->module->instance, MCAX_LOG_INFO, "a thread shares a UCX worker: %s", mcax_last_error());
     return false;
 }
 
-/*
- * Chooses the worker for a new lane: an idle one, else a new one, else the one with the fewest lanes. The first lane
- * thus gets the published worker, which has to be polled in any case.
- */
+/* Chooses the worker for a new lane: an idle one, else a new one, else the one with the fewest lanes, or NULL. */
 static struct worker *assign_worker(struct pool *pool)
 {
     struct worker *best = pool->workers, *worker;
     LL_FOREACH(pool->workers, worker)
         if (worker->lanes < best->lanes)
             best = worker;
-    if (best->lanes > 0 && pool->worker_count < (size_t)pool->config->max_workers && has_room_for_worker(pool))
+    if ((!best || best->lanes > 0) && pool->worker_count < (size_t)pool->config->max_workers &&
+        has_room_for_worker(pool))
         add_worker(pool, &best);
-    update_counter(pool, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
+    if (best)
+        update_counter(pool, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
     return best;
 }
 
@@ -158,7 +120,11 @@ struct lane *lane_get_or_create(struct pool *pool, unsigned lane_number)
         return NULL;
     }
     lane->worker = assign_worker(pool);
-    return lane;
+    if (lane->worker)
+        return lane;
+    pool->lanes.items[lane_number] = NULL;
+    free(lane);
+    return NULL;
 }
 
 void destroy_workers(struct pool *pool)
@@ -166,9 +132,6 @@ void destroy_workers(struct pool *pool)
     for (size_t lane_number = 0; lane_number < pool->lanes.capacity; lane_number++)
         if (pool->lanes.items[lane_number])
             retire_lane(pool, lane_number);
-    if (pool->address && pool->workers)
-        ucp.worker_release_address(pool->workers->handle, pool->address);
-    pool->address = NULL;
     while (pool->workers) {
         struct worker *worker = pool->workers;
         pool->workers = worker->next;
@@ -178,7 +141,6 @@ void destroy_workers(struct pool *pool)
         update_counter(pool, COUNT_IDLE_WORKERS, -1);
         free(worker);
     }
-    pool->peers_since_renewal = 0;
 }
 
 /* ---- Eps ---- */
@@ -195,7 +157,7 @@ static void ep_error_handler(void *arg, ucp_ep_h handle, ucs_status_t error)
     endpoint_set_error(((struct worker_ep *)arg)->endpoint, error);
 }
 
-mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created)
+static mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created)
 {
     struct worker_ep *ep = malloc(sizeof *ep);
     if (!ep)
@@ -239,13 +201,6 @@ void ep_release(struct worker_ep *ep)
 
 /* ---- Closing eps ---- */
 
-static int64_t monotonic_ms(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
 static bool is_ep_closed(const struct worker_ep *ep)
 {
     return !ep->handle && ep->requests == 0 &&
@@ -272,103 +227,57 @@ static void advance_ep_close(struct worker_ep *ep)
     mcax_btl_need_progress(ep->endpoint->peer);
 }
 
-bool ucx_close_endpoint(void *opaque)
+bool workers_close_eps(struct endpoint *endpoint)
 {
-    struct endpoint *endpoint = opaque;
-    if (endpoint->close_deadline == 0) {
-        endpoint->close_deadline = monotonic_ms() + CLOSE_MS;
-        if (endpoint->error == UCS_OK)
-            endpoint->error = UCS_ERR_CANCELED;
-        endpoint->is_reported = true;
-        packets_retry(endpoint->pool); /* with the error set, this fails the sends that were never posted */
-    }
     bool are_all_closed = true;
     for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next) {
         if (!is_ep_closed(ep))
             advance_ep_close(ep);
         are_all_closed &= is_ep_closed(ep);
     }
-    return are_all_closed || monotonic_ms() >= endpoint->close_deadline;
+    return are_all_closed;
+}
+
+void workers_release_eps(struct endpoint *endpoint)
+{
+    struct worker_ep *ep, *next;
+    LL_FOREACH_SAFE(endpoint->eps, ep, next) {
+        if (ep->close_request)
+            ucp.request_free(ep->close_request);
+        update_counter(endpoint->pool, COUNT_EPS, -1);
+        ep->endpoint = NULL;
+        ep_release(ep);
+    }
 }
 
 /* ---- Progress ---- */
 
-/*
- * When UCX's TCP transport cannot allocate a buffer, it leaves the data in the socket and tries again in every poll,
- * and reports that only in its log. errno shows it too. A buffer may yet come free, but if the shortage lasts, the
- * pool's connections are failed, since there is no telling which of them waits.
- */
-static void check_memory(struct pool *pool, struct worker *worker)
+static bool progress_worker(struct worker *worker)
 {
-    int64_t now = monotonic_ms();
-    if (worker->short_polls++ == 0)
-        worker->short_since = now;
-    if (worker->short_polls < SHORTAGE_POLLS || now - worker->short_since < SHORTAGE_MS)
-        return;
-    worker->short_polls = 0;
-    for (size_t i = 0; i < pool->endpoints.used; i++)
-        endpoint_set_error(pool->endpoints.array.items[i], UCS_ERR_NO_MEMORY);
-}
-
-static bool progress_worker(struct pool *pool, struct worker *worker)
-{
-    errno = 0;
     bool made_progress = ucp.worker_progress(worker->handle) != 0;
-    if (errno == ENOMEM)
-        check_memory(pool, worker);
-    else
-        worker->short_polls = 0;
     worker->extra_polls = made_progress ? EXTRA_POLLS : worker->extra_polls - (worker->extra_polls > 0);
     return made_progress;
 }
 
-static bool progress_pool(struct pool *pool, bool is_sweep)
+bool workers_progress(struct pool *pool, bool is_sweep)
 {
-    bool made_progress = progress_worker(pool, pool->workers);
-    for (struct worker *worker = pool->workers->next; worker; worker = worker->next)
+    bool made_progress = false;
+    for (struct worker *worker = pool->workers; worker; worker = worker->next)
         if (worker->pending > 0 || worker->extra_polls > 0 || is_sweep)
-            made_progress |= progress_worker(pool, worker);
-    if (pool->backlogged)
-        made_progress |= packets_retry(pool);
+            made_progress |= progress_worker(worker);
     if (pool->active_rma)
         made_progress |= rma_progress(pool);
-    if (pool->has_unreported_error && !made_progress) {
-        endpoints_report_errors(pool);
-        made_progress = true;
-    }
     return made_progress;
 }
 
-bool ucx_progress(void *opaque)
+bool workers_arm(struct pool *pool)
 {
-    struct module *module = opaque;
-    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0, made_progress = false;
-    for (struct pool *pool = module->pools; pool; pool = pool->next)
-        if (pool_has_peers(pool) || is_sweep)
-            made_progress |= progress_pool(pool, is_sweep);
-    return made_progress;
-}
-
-/* Progresses each worker once more and arms it. Returns false if any work turns up. */
-static bool arm_pool(struct pool *pool)
-{
-    bool is_busy = pool->has_unreported_error;
+    bool is_busy = false;
     for (struct worker *worker = pool->workers; worker; worker = worker->next) {
-        if (progress_worker(pool, worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
+        if (progress_worker(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
             worker->extra_polls = EXTRA_POLLS;
             is_busy = true;
         }
     }
-    return !(is_busy || packets_retry(pool) || pool->has_unreported_error || (pool->active_rma && rma_progress(pool)));
-}
-
-mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
-{
-    (void)wake;
-    struct module *module = opaque;
-    bool is_armed = true;
-    *fd = module->epoll_fd;
-    for (struct pool *pool = module->pools; pool; pool = pool->next)
-        is_armed &= arm_pool(pool);
-    return is_armed ? MCAX_OK : MCAX_BUSY;
+    return !(is_busy || (pool->active_rma && rma_progress(pool)));
 }

@@ -126,9 +126,9 @@ static mcax_status_t create_context(struct pool *pool)
 static void pool_destroy(struct pool *pool)
 {
     destroy_workers(pool);
+    packet_workers_destroy(pool);
     if (pool->context)
         ucp.cleanup(pool->context);
-    send_descs_destroy(pool);
     id_table_destroy(&pool->endpoints);
     id_table_destroy(&pool->remotes);
     free((void *)pool->lanes.items);
@@ -181,7 +181,7 @@ static mcax_status_t pool_start(struct pool *pool)
     if (status == MCAX_OK)
         status = check_address_space(MIB_FOR_WORKER);
     if (status == MCAX_OK)
-        status = add_published_worker(pool);
+        status = packet_workers_create(pool);
     return status;
 }
 
@@ -192,12 +192,15 @@ static mcax_status_t pool_start(struct pool *pool)
  */
 static mcax_status_t pool_admit_peer(struct pool *pool)
 {
-    if (pool->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !pool_has_peers(pool))
+    if (pool->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !pool_has_peers(pool)) {
         destroy_workers(pool);
-    mcax_status_t status = pool->workers ? check_room_for_ep() : pool_start(pool);
+        packet_workers_destroy(pool);
+        pool->peers_since_renewal = 0;
+    }
+    mcax_status_t status = pool->packets.address ? check_room_for_ep() : pool_start(pool);
     if (status == MCAX_OK)
         pool->peers_since_renewal++;
-    else if (!pool->workers)
+    else if (!pool->packets.address)
         pool_destroy(pool);
     return status;
 }

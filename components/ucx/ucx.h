@@ -4,13 +4,13 @@
  * A pool is a UCX context with its workers (pool.c). UCX fixes its devices and address family when a context starts, so
  * peers on different networks get different pools (startup.c). Most processes have only one.
  *
- * A pool's first worker is the published worker: peers are given its address, so it receives every packet. Each sending
- * thread, which the core identifies by a lane number, is assigned a worker. A worker has its own ucp_ep to each peer
- * that it sends to, and a lane has its own unpacked rkey for each remote that it accesses. A lane is mcax's number for
- * a thread, and has nothing to do with UCX's lanes.
+ * Each pool has a published worker, whose address peers are given. It carries the packets (packet.h). Puts and gets go
+ * on other workers: each thread, which the core identifies by a lane number, is assigned one. Such a worker has its own
+ * ucp_ep to each peer that it accesses, and a lane has its own unpacked rkey for each remote. A lane is mcax's number
+ * for a thread, and has nothing to do with UCX's lanes.
  *
  * In this folder, "endpoint" is the btl's state for one peer, as in mcax/btl.h, and "ep" is one ucp_ep. An endpoint has
- * one ep for each worker that has sent to its peer.
+ * one ep for its packets, and one for each worker that has accessed its peer's memory.
  *
  * The core holds the context's lock in every call, so any thread may progress any worker. UCX runs our callbacks only
  * inside our own calls to it, and so under that lock too.
@@ -20,6 +20,7 @@
 
 #include "devices.h"
 #include "library.h"
+#include "packet.h"
 #include "resources.h"
 
 #include <mcax/btl.h>
@@ -72,8 +73,6 @@ struct worker {
      * that no request shows, such as the rest of a packet for which a socket had no room.
      */
     unsigned extra_polls;
-    unsigned short_polls; /* how many polls in a row have failed to allocate memory */
-    int64_t short_since;  /* the time of the first of those, in milliseconds of CLOCK_MONOTONIC */
     struct worker *next;
 };
 
@@ -99,20 +98,15 @@ struct module {
 
 /* A UCX context, its workers, and the peers that they serve. */
 struct pool {
-    struct worker *workers; /* the first is the published worker */
+    struct pool_packets packets;
+    struct worker *workers; /* for puts and gets */
     size_t worker_count;
     struct ptr_array lanes; /* struct lane, indexed by lane number */
     struct id_table endpoints, remotes;
-    struct endpoint *backlogged;      /* `is_short_only` endpoints with sends to retry */
-    struct rma_request *active_rma;   /* the active RMA requests of all endpoints */
-    struct send_desc *reserved_desc;  /* the descriptor whose buffer ucx_reserve hands out */
-    struct send_desc *spare_descs[2]; /* free lists, indexed by `is_large` */
-    size_t spare_counts[2];
-    bool has_unreported_error; /* some endpoint has failed, and the core has not been told */
+    struct rma_request *active_rma; /* the active RMA requests of all endpoints */
+    bool has_unreported_error;      /* some endpoint has failed, and the core has not been told */
 
     ucp_context_h context;
-    ucp_address_t *address; /* of the published worker */
-    size_t address_size;
     bool supports_gpu_memory;   /* the UCX context supports CUDA memory */
     size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
     struct network *network;    /* as it was when the UCX context started */
@@ -130,8 +124,8 @@ struct worker_ep {
     void *close_request;       /* UCX's request for that close, if it gave one; ucx_disconnect frees it */
     struct endpoint *endpoint; /* NULL after ucx_disconnect */
     struct worker *worker;
-    size_t references; /* held by the endpoint, by rkey entries and by unfinished sends */
-    size_t requests;   /* unfinished sends, puts, gets and flushes */
+    size_t references; /* held by the endpoint and by rkey entries */
+    size_t requests;   /* unfinished puts, gets and flushes */
     struct worker_ep *next;
 };
 
@@ -147,30 +141,15 @@ struct endpoint {
      */
     uint64_t id, their_id;
     void *their_address; /* of the peer's published worker; NULL until it arrives over the link */
-    struct worker_ep *eps;
-    struct worker_ep *current_ep; /* the ep on which packets are sent now; see select_ep */
-    ucs_status_t error;           /* the first error on any ep */
-    bool is_reported;             /* the core knows of the failure, or is closing the endpoint itself */
-    bool has_received_hello;      /* the peer's CONTROL_HELLO has arrived */
-    bool is_connected;            /* mcax_btl_connected has been called */
-    bool uses_native_rma;         /* puts and gets use UCX's RMA: the path ucx:rma */
-    bool is_short_only;           /* only short active messages may be sent; see restrict_to_short_messages */
-    int64_t close_deadline;       /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
-    unsigned trims_left;          /* how many more calls of ucx_trim_idle to ask for; see endpoint_watch_lanes */
-
-    uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
-    uint64_t receipted_seq;      /* how many of our packets the peer has reported as delivered; see PACKET_WINDOW */
-    /*
-     * Unfinished sends, all on `current_ep`. They have been posted to UCX, except with `is_short_only`, where they wait
-     * here to be retried.
-     */
-    struct send_desc *pending;
-    size_t pending_cost;                  /* the sum of their `cost` */
-    size_t unacked_bytes;                 /* sent after a change of ep, and not yet acknowledged; see select_ep */
-    bool has_switched_ep;                 /* `current_ep` has changed since the last CONTROL_ACK_REQUEST */
-    bool awaits_ack;                      /* a CONTROL_ACK_REQUEST has not been answered yet */
-    struct endpoint *prev, *next;         /* in pool->backlogged */
-    struct buffered_packet *out_of_order; /* packets that await an earlier one, hashed by `seq` */
+    struct endpoint_packets packets;
+    struct worker_ep *eps;   /* for puts and gets */
+    ucs_status_t error;      /* the first error on any ep */
+    bool is_reported;        /* the core knows of the failure, or is closing the endpoint itself */
+    bool has_received_hello; /* the peer's CONTROL_HELLO has arrived */
+    bool is_connected;       /* mcax_btl_connected has been called */
+    bool uses_native_rma;    /* puts and gets use UCX's RMA: the path ucx:rma */
+    int64_t close_deadline;  /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
+    unsigned trims_left;     /* how many more calls of ucx_trim_idle to ask for; see endpoint_watch_lanes */
 
     struct registration *registrations; /* our memory that this peer may access, hashed by range */
     struct rma_request *waiting_rma;    /* RMA requests that wait for MAX_ACTIVE_RMA to allow them */
@@ -230,25 +209,38 @@ static inline bool pool_has_peers(const struct pool *pool)
     return pool->endpoints.used > pool->endpoints.free_count;
 }
 
-mcax_status_t add_published_worker(struct pool *pool);
 /* For a pool that has no peer. This also frees live threads' lanes. */
 void destroy_workers(struct pool *pool);
 mcax_status_t check_room_for_ep(void);
-mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created);
 /* On failure, these two return NULL and set mcax_last_error. */
 struct lane *lane_get_or_create(struct pool *pool, unsigned lane_number);
 struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker);
 void ep_release(struct worker_ep *ep);
+/*
+ * Starts or continues a forced close of the endpoint's eps for puts and gets, which fails their unfinished requests.
+ * Returns true once UCX has completed those requests.
+ */
+bool workers_close_eps(struct endpoint *endpoint);
+/* For ucx_disconnect, after workers_close_eps. */
+void workers_release_eps(struct endpoint *endpoint);
+/* Frees the lane of each thread that has exited, with its rkey entries. Its worker stays in the pool. */
+void retire_exited_lanes(struct pool *pool);
+/* Polls the workers for puts and gets, and all of them if `is_sweep`. Returns whether any made progress. */
+bool workers_progress(struct pool *pool, bool is_sweep);
+/* Arms those workers. Returns false if any work turns up. */
+bool workers_arm(struct pool *pool);
+
+/* ---- progress.c ---- */
+
+int64_t monotonic_ms(void);
+bool ucx_progress(void *module);
+mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 /*
  * Starts or continues a forced close of all of the endpoint's eps, which fails their unfinished requests. One call
  * polls each ep's worker only a few times. Returns true once UCX has completed those requests, or CLOSE_MS after the
  * first call.
  */
 bool ucx_close_endpoint(void *endpoint);
-/* Frees the lane of each thread that has exited, with its rkey entries. Its worker stays in the pool. */
-void retire_exited_lanes(struct pool *pool);
-bool ucx_progress(void *module);
-mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 
 /* ---- connect.c ---- */
 
@@ -266,29 +258,6 @@ void endpoint_check_connected(struct endpoint *endpoint);
  */
 void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error);
 void endpoints_report_errors(struct pool *pool);
-
-/* ---- packet.c ---- */
-
-enum {
-    PACKET_AM_ID = 1,           /* the one active message id that this btl uses */
-    MAX_PIECE_SIZE = 512 << 10, /* the upper limit of btl_ucx_piece_size */
-    MAX_HEADERS_SIZE = 256,     /* an upper bound on our header and UCX's together */
-};
-
-mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data, size_t size);
-mcax_status_t ucx_send_zcopy(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
-                             size_t size, void *zcopy_token);
-void *ucx_reserve(void *endpoint, unsigned lane, size_t size);
-/* Sends CONTROL_HELLO, the first packet in each direction. Its arrival shows that UCX can carry data. */
-void packet_send_hello(struct endpoint *endpoint);
-/* The published worker's active message handler. */
-ucs_status_t packet_am_handler(void *pool, const void *header, size_t header_size, void *data, size_t size,
-                               const ucp_am_recv_param_t *param);
-/* Retries the sends of the backlogged endpoints. Returns whether any of them finished. */
-bool packets_retry(struct pool *pool);
-/* For ucx_disconnect: completes the endpoint's zero-copy sends, and frees its out-of-order packets. */
-void packets_discard(struct endpoint *endpoint);
-void send_descs_destroy(struct pool *pool);
 
 /* ---- memory.c ---- */
 

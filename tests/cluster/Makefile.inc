@@ -39,7 +39,11 @@ endif
 if WITH_UCX
 check_PROGRAMS += tests/cluster/ucx
 TESTS += tests/cluster/ucx
-tests_cluster_ucx_SOURCES = tests/cluster/ucx_catalogue.c tests/cluster/ucx_devices.c tests/cluster/ucx_resources.c
+tests_cluster_ucx_SOURCES = \
+	tests/cluster/ucx_catalogue.c \
+	tests/cluster/ucx_devices.c \
+	tests/cluster/ucx_packets.c \
+	tests/cluster/ucx_resources.c
 tests_cluster_ucx_CFLAGS = $(cases_cflags)
 tests_cluster_ucx_LDFLAGS = -no-install
 tests_cluster_ucx_LDADD = $(network_libs)

@@ -64,7 +64,7 @@ static void use_short_lived_threads(struct side *side)
         before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
-    EXPECT_BELOW(this_case->variant + 1, UCX(side, "workers_made"));
+    EXPECT_BELOW(this_case->variant + 2, UCX(side, "workers_made")); /* one is the published worker */
     EXPECT(UCX(side, "workers_made") > 1);
     EXPECT_SOON(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
     EXPECT(UCX(side, "idle_workers") + 1 >= UCX(side, "workers"));
@@ -222,72 +222,6 @@ static void count_bytes_before_waiting(struct side *side)
     }
 }
 
-/* ---- Packets ---- */
-
-/* The target is stopped while the put starts, so the socket fills and the later packets have to be retried. */
-static void put_into_full_socket(struct side *side)
-{
-    remote = attach_published(side);
-    struct buffer *buffer = buffer_new(side, mcax_remote_size(remote), INITIATOR_SEED);
-    stop_peer(side);
-    OK(mcax_put(remote, 0, buffer->data, buffer->size, side->done));
-    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 200));
-    resume_peer(side);
-    OK(await(side->done));
-    channel_barrier(side);
-}
-
-/* All packets come over one TCP connection, which keeps their order. So only a duplicate can arrive out of turn. */
-static void expect_each_packet_once(struct side *side)
-{
-    struct published_region published = publish_new_region(side, 64 * MIB, READ_WRITE);
-    channel_barrier(side);
-    EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
-    EXPECT_EQUAL(0, UCX(side, "reordered"));
-}
-
-enum { WARM_UP_TURNS = 8, TURNS = 200 };
-
-/*
- * Two threads, each with its own worker and so its own TCP connection, send numbers in turn. The first few are
- * confirmed one by one, which sets up both connections. The rest pile up in the two sockets of a stopped receiver.
- * Whichever it reads first then gives it only every second packet.
- */
-static void send_in_turn(struct side *side)
-{
-    for (uint64_t turn = 0; turn < TURNS; turn++) {
-        if (turn % 2 == side->thread) {
-            if (turn == WARM_UP_TURNS)
-                stop_peer(side);
-            OK(mcax_send(side->mcax, side->peer, TAG, &turn, sizeof turn, NULL));
-            if (turn < WARM_UP_TURNS)
-                channel_recv(side);
-        }
-        pthread_barrier_wait(&barrier);
-    }
-}
-
-static void send_on_two_connections(struct side *side)
-{
-    pthread_barrier_init(&barrier, NULL, 2);
-    in_threads(side, 2, send_in_turn);
-    EXPECT(UCX(side, "endpoints") >= 2);
-    resume_peer(side);
-    channel_barrier(side);
-}
-
-static void receive_in_order(struct side *side)
-{
-    for (uint64_t turn = 0, number; turn < TURNS; turn++) {
-        OK(mcax_recv(side->mcax, side->peer, TAG, &number, sizeof number, NULL, NULL));
-        EXPECT_EQUAL(turn, number);
-        if (turn < WARM_UP_TURNS)
-            channel_send(side, turn);
-    }
-    EXPECT(UCX(side, "reordered") > 0);
-    channel_barrier(side);
-}
-
 /* ---- Remotes ---- */
 
 static void attach_repeatedly(struct side *side)
@@ -303,7 +237,7 @@ static void attach_repeatedly(struct side *side)
         before = round == total / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
-    EXPECT(UCX(side, "endpoints_made") == 1 && UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
+    EXPECT(UCX(side, "endpoints_made") == 2 && UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
 }
 
 static void register_repeatedly(struct side *side)
@@ -325,7 +259,7 @@ static void reconnect_repeatedly(struct side *side)
         remote = attach_by_rma(side);
         OK(mcax_get(remote, 0, &word, sizeof word, NULL));
         EXPECT_EQUAL(round, word);
-        EXPECT(UCX(side, "workers") == 1 && UCX(side, "workers_made") == 1 + round / PEERS_BEFORE_RENEWAL);
+        EXPECT(UCX(side, "workers") == 2 && UCX(side, "workers_made") == 2 * (1 + round / PEERS_BEFORE_RENEWAL));
         OK(mcax_disconnect(side->mcax, mcax_remote_owner(remote)));
         mcax_detach(remote);
         EXPECT_SOON(UCX(side, "endpoints") == 0);
@@ -445,12 +379,9 @@ const struct test_case pool_cases[] = {
      {"btl=ucx", "btl_ucx_rma=messages"}},
     {"rma_is_posted_by_the_call", "A put or get on ucx:rma has reached UCX when its call returns.",
      count_bytes_before_waiting, own_region, .settings = {NATIVE}},
-    {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
-     put_into_full_socket, expect_each_packet_once, .settings = {"btl=ucx"}},
-    {"early_packets_wait_their_turn", "Packets that overtake others on a second connection are delivered in order.",
-     send_on_two_connections, receive_in_order, THREADED, .settings = {"btl=ucx"}},
-    {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint, and leave no rkey entry or rkey.",
-     attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
+    {"detached_remotes_leak_nothing",
+     "Any number of attaches make one endpoint for gets, and leave no rkey entry or rkey.", attach_repeatedly,
+     register_repeatedly, .settings = {NATIVE}},
     {"workers_are_renewed_between_peers",
      "After many peers the workers are replaced, to free what UCX keeps for each, and the new ones work.",
      reconnect_repeatedly, register_repeatedly, UNCONNECTED, .settings = {NATIVE}},

@@ -44,12 +44,7 @@ static void connect_and_exchange(struct side *side)
 
 /* ---- Descriptors ---- */
 
-static void send_from_thread(struct side *side)
-{
-    send_pattern(side, TAG + 1 + side->thread, SMALL, side->thread);
-}
-
-/* The threads' workers dial further connections, which UCX accepts in its own thread. */
+/* Each side's UCX dials the other's, which accepts the connection in its own thread. */
 static void check_new_descriptors(struct side *side)
 {
     bool was_open[DESCRIPTORS];
@@ -58,10 +53,6 @@ static void check_new_descriptors(struct side *side)
     channel_barrier(side);
     connect_sides(side);
     exchange_messages(side, SMALL);
-    in_threads(side, 2, send_from_thread);
-    for (unsigned thread = 0; thread < 2; thread++)
-        recv_pattern(side, TAG + 1 + thread, SMALL, thread);
-    EXPECT(counter_of(side, "btl_ucx_workers") > 1);
 
     int count = 0;
     for (int fd = 0; fd < DESCRIPTORS; fd++) {
@@ -161,11 +152,13 @@ static void put_and_get(struct side *side)
 
 static void transfer_from_threads_with_little_space(struct side *side)
 {
-    shared_remote = attach_published(side);
+    char key[MAX_TEXT];
+    channel_recv_text(side, key);
+    OK(mcax_attach(side->mcax, key, &shared_remote, NULL));
     put_and_get(side);
     leave_address_space(40);
     in_threads(side, 2, put_and_get);
-    EXPECT_EQUAL(1, counter_of(side, "btl_ucx_workers_made"));
+    EXPECT_EQUAL(2, counter_of(side, "btl_ucx_workers_made")); /* one is the published worker */
 }
 
 /* UCX's first receive buffers are made so large that they do not fit, although the btl's own checks pass. */
@@ -196,7 +189,7 @@ const struct test_case resource_limit_cases[] = {
      serve_until_full, connect_until_refused, BARE},
     {"threads_share_a_worker_without_address_space",
      "With too little address space for another worker's buffers, threads share a worker and their transfers finish.",
-     transfer_from_threads_with_little_space, own_region},
+     transfer_from_threads_with_little_space, own_region, .settings = {"btl_ucx_rma=native"}},
     {"lasting_shortage_of_buffers_is_reported",
      "If UCX cannot allocate its buffers, the connection fails with that cause instead of waiting.",
      connect_without_room_for_buffers, connect_and_exchange, UNCONNECTED},

@@ -1,0 +1,68 @@
+/* The operations that concern both the packets' workers and those for puts and gets: progress, arm and close. */
+#include "ucx.h"
+
+#include <time.h>
+
+/*
+ * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
+ * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress.
+ */
+enum { POLLS_PER_SWEEP = 256 };
+/* When ucx_close_endpoint stops waiting for UCX. */
+enum { CLOSE_MS = 3000 };
+
+int64_t monotonic_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static bool progress_pool(struct pool *pool, bool is_sweep)
+{
+    bool made_progress = packet_workers_progress(pool);
+    made_progress |= workers_progress(pool, is_sweep);
+    if (pool->has_unreported_error && !made_progress) {
+        endpoints_report_errors(pool);
+        made_progress = true;
+    }
+    return made_progress;
+}
+
+bool ucx_progress(void *opaque)
+{
+    struct module *module = opaque;
+    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0, made_progress = false;
+    for (struct pool *pool = module->pools; pool; pool = pool->next)
+        if (pool_has_peers(pool) || is_sweep)
+            made_progress |= progress_pool(pool, is_sweep);
+    return made_progress;
+}
+
+mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
+{
+    (void)wake;
+    struct module *module = opaque;
+    bool is_armed = true;
+    *fd = module->epoll_fd;
+    for (struct pool *pool = module->pools; pool; pool = pool->next) {
+        is_armed &= packet_workers_arm(pool);
+        is_armed &= workers_arm(pool);
+        is_armed &= !pool->has_unreported_error;
+    }
+    return is_armed ? MCAX_OK : MCAX_BUSY;
+}
+
+bool ucx_close_endpoint(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    if (endpoint->close_deadline == 0) {
+        endpoint->close_deadline = monotonic_ms() + CLOSE_MS;
+        if (endpoint->error == UCS_OK)
+            endpoint->error = UCS_ERR_CANCELED;
+        endpoint->is_reported = true;
+    }
+    bool is_closed = packet_ep_close(endpoint);
+    is_closed &= workers_close_eps(endpoint);
+    return is_closed || monotonic_ms() >= endpoint->close_deadline;
+}
