@@ -6,6 +6,12 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/connect.c \
 	components/ucx/devices.c \
 	components/ucx/devices.h \
+	components/ucx/gpu.c \
+	components/ucx/gpu.h \
+	components/ucx/gpu_modules.c \
+	components/ucx/gpu_modules.h \
+	components/ucx/imports.c \
+	components/ucx/imports.h \
 	components/ucx/library.c \
 	components/ucx/library.h \
 	components/ucx/memory.c \

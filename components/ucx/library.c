@@ -9,7 +9,6 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <ucs/config/global_opts.h>
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 #include <utlist.h>
@@ -20,7 +19,6 @@
 struct ucp ucp;
 static pthread_mutex_t load_mutex = PTHREAD_MUTEX_INITIALIZER, log_mutex = PTHREAD_MUTEX_INITIALIZER;
 static bool is_loaded;
-static __typeof__(ucs_global_opts_set_value) *set_option;
 static atomic_bool has_started, is_unusable_child;
 static struct log_sink *log_sinks;
 
@@ -55,13 +53,9 @@ static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-void library_enter(struct log_sink *sink, bool uses_gpu)
+void library_enter(struct log_sink *sink)
 {
-    pthread_mutex_lock(&load_mutex);
-    if (!has_started && set_option && !uses_gpu && !getenv("UCX_MODULES"))
-        set_option("MODULES", "^cuda");
     has_started = true;
-    pthread_mutex_unlock(&load_mutex);
     pthread_mutex_lock(&log_mutex);
     DL_APPEND(log_sinks, sink);
     pthread_mutex_unlock(&log_mutex);
@@ -149,14 +143,10 @@ static void *dlopen_without_memory_events(void)
     return library;
 }
 
-/*
- * Redirects UCX's log, and lets library_enter choose UCX's modules. Not called if the application had loaded UCX
- * itself, since it then keeps control of both.
- */
-static void hook_log_and_options(void *library)
+/* Not called if the application had loaded UCX itself, since it then keeps control of the log. */
+static void hook_log(void *library)
 {
     __typeof__(ucs_log_push_handler) *push_handler = (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
-    set_option = (__typeof__(set_option))dlsym(library, "ucs_global_opts_set_value");
     if (push_handler && !getenv("UCX_LOG_FILE"))
         push_handler(forward_log);
 }
@@ -177,7 +167,7 @@ static mcax_status_t load_and_resolve(void)
     mcax_status_t status =
         has_all ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "UCX is older than 1.13, or broken: %s", dlerror());
     if (status == MCAX_OK && is_ours) {
-        hook_log_and_options(library);
+        hook_log(library);
         make_descriptors_cloexec(library);
     }
     dlclose(library);

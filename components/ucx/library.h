@@ -15,6 +15,7 @@
     X(ep_close_nbx) X(ep_create) X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) \
     X(init_version) X(mem_map) X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) \
     X(rkey_destroy) X(rkey_pack) X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_address) \
+    X(context_print_info) \
     X(worker_get_efd) X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
 /* clang-format on */
 
@@ -35,11 +36,8 @@ struct log_sink {
 /* Checks that libucp is installed and that this process can use it, without loading it. */
 mcax_status_t library_probe(void);
 mcax_status_t library_load(void);
-/*
- * A context calls these before it starts UCX and after it has stopped it. The first call in the process decides whether
- * UCX loads its CUDA modules: only if `uses_gpu`, because they would initialise CUDA.
- */
-void library_enter(struct log_sink *sink, bool uses_gpu);
+/* A context calls these before it starts UCX and after it has stopped it. */
+void library_enter(struct log_sink *sink);
 void library_leave(struct log_sink *sink);
 
 /* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */

@@ -1,7 +1,6 @@
 /* Starts and stops UCX: finds the pool for a new peer's network, and creates pools with their UCX contexts. */
 #include "ucx.h"
 
-#include <mcax/accelerator.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -109,15 +108,13 @@ static mcax_status_t create_context(struct pool *pool)
         return status;
     set_ucx_defaults(pool, config);
     ucp_context_h context;
-    status = ucx_check(ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
+    status = ucx_check(gpu_init_context(&pool->gpu, pool->module->instance, pool->config->rma == RMA_NATIVE, &params,
+                                        config, &context),
                        "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
     ucp.config_release(config);
     if (status != MCAX_OK)
         return status;
-    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     pool->context = context;
-    pool->supports_gpu_memory =
-        ucp.context_query(context, &attributes) == UCS_OK && (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
     return MCAX_OK;
 }
 
@@ -207,15 +204,6 @@ static mcax_status_t pool_admit_peer(struct pool *pool)
 
 /* ---- The module ---- */
 
-/* Whether the application has already initialised the GPU's driver. */
-static bool is_gpu_running(const struct module *module)
-{
-    mcax_module_t found = mcax_find_module(module->instance, "accelerator", NULL);
-    const mcax_accelerator_ops_t *gpu = found.ops;
-    return gpu && gpu->queue_for(found.module, &(mcax_gpu_uuid_t){0}, &(mcax_gpu_queue_t *){0},
-                                 &(mcax_gpu_uuid_t){0}) == MCAX_OK;
-}
-
 /* The part of the start that all pools share. */
 static mcax_status_t module_start(struct module *module)
 {
@@ -229,7 +217,7 @@ static mcax_status_t module_start(struct module *module)
     module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (module->epoll_fd < 0)
         return mcax_fail_errno("cannot start UCX");
-    library_enter(&module->log_sink, is_gpu_running(module));
+    library_enter(&module->log_sink);
     return MCAX_OK;
 }
 

@@ -19,6 +19,7 @@
 #define UCX_H
 
 #include "devices.h"
+#include "gpu.h"
 #include "library.h"
 #include "packet.h"
 #include "resources.h"
@@ -107,7 +108,7 @@ struct pool {
     bool has_unreported_error;      /* some endpoint has failed, and the core has not been told */
 
     ucp_context_h context;
-    bool supports_gpu_memory;   /* the UCX context supports CUDA memory */
+    struct gpu_support gpu;
     size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
     struct network *network;    /* as it was when the UCX context started */
     char advice[288];           /* for the error message of a failed wire-up */

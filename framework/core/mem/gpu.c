@@ -178,6 +178,15 @@ void gpu_buffer_finish_writes(struct op *op)
         op_record_failure(op, MCAX_SYSTEM, staging_write_error(op->mcax));
 }
 
+const char *gpu_why_btl_declines(const struct peer *peer)
+{
+    const mcax_btl_connection_t *connection = &peer->transport.connection;
+    if (connection->takes_gpu_memory && peer->transport.btl->ops->uses_network)
+        return "the local buffer or the peer's memory could not be registered with the adapter; that side's log says "
+               "why";
+    return connection->why_no_gpu_memory;
+}
+
 void gpu_log_staging(const struct peer *peer, const char *reason)
 {
     struct gpu *gpu = &mem_of(peer->mcax)->gpu;

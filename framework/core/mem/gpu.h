@@ -48,6 +48,8 @@ void gpu_buffer_release(struct op *op);
 /* Waits for the bytes that were staged into the operation's buffer, and records a failure if they did not arrive. */
 void gpu_buffer_finish_writes(struct op *op);
 
+/* Why the peer's btl has not moved a local GPU buffer, if it is between machines or says why; otherwise NULL. */
+const char *gpu_why_btl_declines(const struct peer *peer);
 /* Logs that GPU memory is staged, and why: as a warning the first time in a context, and then as information. */
 void gpu_log_staging(const struct peer *peer, const char *reason);
 

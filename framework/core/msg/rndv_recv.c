@@ -117,6 +117,8 @@ static void attach_sender(struct op *op)
 
 static void log_staged_message(const struct op *op, const char *why_not_direct)
 {
+    if (!why_not_direct && op->gpu)
+        why_not_direct = gpu_why_btl_declines(op->peer);
     if (!why_not_direct)
         why_not_direct = recv_state(op)->rts_flags & RTS_IS_GPU
                              ? "the sender cannot share its buffer; its log says why"

@@ -363,7 +363,9 @@ bool btl_pack_rkey(struct peer *peer, const mcax_btl_memory_t *memory, void *rke
     *rkey_size = 0;
     *exposure = NULL;
     if (!ops_of(peer)->expose || memory->size == 0 || (memory->gpu && !peer->transport.connection.takes_gpu_memory)) {
-        reason_set(why_not, "the btl %s carries only host memory here", peer->transport.btl->name);
+        const char *cause = peer->transport.connection.why_no_gpu_memory;
+        reason_set(why_not, "the btl %s carries only host memory here%s%s", peer->transport.btl->name,
+                   cause ? ", because " : "", cause ? cause : "");
         return false;
     }
     if (ops_of(peer)->expose(endpoint_of(peer), memory, rkey, rkey_size, exposure) != MCAX_OK) {

@@ -174,7 +174,7 @@ static void move_window(struct batch_op *batch)
     if (batch->has_runs && !batch->has_begun && (window->route.path & PATHS_ZCOPY)) /* they cannot see it begin */
         batch_mark_begun(batch->op);
     if (window->route.path == PATH_REFUSED)
-        end_batch(batch, MCAX_UNSUPPORTED, STAGING_REFUSED_ERROR);
+        end_batch(batch, MCAX_UNSUPPORTED, rma_word_refusal(batch->parts->remote, &(struct reason){0}));
     else if (window->route.path == PATH_PACKETS)
         send_window(batch);
     else if (window->attachment)

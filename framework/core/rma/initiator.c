@@ -139,7 +139,7 @@ static void run_move(struct op *op)
                                           .bytes = op->size};
         request_start_transfer(op, path, remote->ranges, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
-        request_finish(op, MCAX_UNSUPPORTED, STAGING_REFUSED_ERROR);
+        request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {
         rma_log_staging(remote, op->gpu != NULL);
         sendq_start_interleaved(op, is_put ? emit_put : emit_get);

@@ -71,15 +71,23 @@ static inline enum path rma_reported_path(const mcax_remote_t *remote, const str
     return rma_choose_path(remote, range, (struct rma_facts){.bytes = UINT64_MAX});
 }
 
-#define STAGING_REFUSED_ERROR                                                                                        \
-    "require_direct refuses to stage the GPU buffer through the host; the region has to be GPU memory too, or from " \
-    "mcax_alloc"
+/* Writes the error message for PATH_REFUSED, and returns its text. */
+static inline const char *rma_word_refusal(const mcax_remote_t *remote, struct reason *error)
+{
+    const char *cause = gpu_why_btl_declines(remote->peer);
+    reason_set(error, "require_direct refuses to stage the GPU buffer through the host; %s",
+               cause ? cause : "the region has to be GPU memory too, or from mcax_alloc");
+    return error->text;
+}
 
 /* For bytes that go in packets. A region that is staged itself was logged at its attach. */
 static inline void rma_log_staging(const mcax_remote_t *remote, bool is_local_gpu)
 {
-    if (unlikely(is_local_gpu) && remote->shape.gpu == REGION_ON_HOST)
-        gpu_log_staging(remote->peer, "the region is host memory that this process cannot map");
+    if (likely(!is_local_gpu))
+        return;
+    const char *cause = gpu_why_btl_declines(remote->peer);
+    if (remote->shape.gpu == REGION_ON_HOST || (cause && remote->ranges->has_attachment))
+        gpu_log_staging(remote->peer, cause ? cause : "the region is host memory that this process cannot map");
 }
 
 /*

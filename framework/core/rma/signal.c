@@ -120,7 +120,7 @@ static void move_stretch(struct op *op)
         const mcax_transfer_t transfer = {true, op->data, &state->payload.only_span, 1, .bytes = stretch.size};
         request_start_transfer(op, path, range, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
-        request_finish(op, MCAX_UNSUPPORTED, STAGING_REFUSED_ERROR);
+        request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {
         rma_log_staging(remote, op->gpu != NULL);
         sendq_start_interleaved(op, emit_bytes);

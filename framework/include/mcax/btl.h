@@ -77,6 +77,8 @@ typedef struct {
      * govern it. The core adds it to the error message if the wire-up times out.
      */
     const char *timeout_advice;
+    /* NULL, or text that lasts as long as the endpoint: why `takes_gpu_memory` is false, for the staging warning. */
+    const char *why_no_gpu_memory;
 } mcax_btl_connection_t;
 
 /* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */

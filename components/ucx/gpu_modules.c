@@ -1,0 +1,123 @@
+/* Stands between libuct and its module loader, and between UCX's CUDA module and cuCtxSetFlags. */
+#include "gpu_modules.h"
+
+#include "imports.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucs/config/global_opts.h>
+#include <ucs/type/init_once.h>
+
+/* Serialises mcax's calls of ucp_init, and protects the functions below until they have been looked up. */
+static pthread_mutex_t init_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+/* ---- Putting off the CUDA modules ---- */
+
+/* Loads the modules in a colon-separated list, unless `once` says that it has been done. */
+static void (*load_modules)(const char *framework, const char *modules, ucs_init_once_t *once, unsigned flags);
+static __typeof__(ucs_global_opts_get_value) *get_option;
+static __typeof__(ucs_global_opts_set_value) *set_option;
+static _Thread_local bool is_leaving_cuda_out;
+
+/*
+ * libuct calls this in every ucp_init. A load without CUDA uses a `once` of our own, so that UCX's is still unused when
+ * another caller comes. The module gda is loaded by mlx5's own start, which does not happen twice.
+ */
+static void load_modules_in_two_steps(const char *framework, const char *modules, ucs_init_once_t *once, unsigned flags)
+{
+    static ucs_init_once_t without_cuda = UCS_INIT_ONCE_INITIALIZER, gda = UCS_INIT_ONCE_INITIALIZER;
+    const bool is_uct = strcmp(framework, "uct") == 0;
+    if (is_uct && is_leaving_cuda_out && !once->initialized) {
+        load_modules(framework, modules, &without_cuda, flags);
+    } else if (is_uct && without_cuda.initialized) {
+        load_modules(framework, "cuda", once, flags);
+        load_modules("uct_ib_mlx5", "gda", &gda, flags);
+    } else {
+        load_modules(framework, modules, once, flags);
+    }
+}
+
+static void watch_module_loader(void)
+{
+    static const struct import replacements[] = {{"ucs_load_modules", load_modules_in_two_steps}, {0}};
+    Dl_info found;
+    void *libucp = dladdr((void *)ucp.init_version, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    if (!libucp)
+        return;
+    get_option = (__typeof__(get_option))dlsym(libucp, "ucs_global_opts_get_value");
+    set_option = (__typeof__(set_option))dlsym(libucp, "ucs_global_opts_set_value");
+    load_modules = (__typeof__(load_modules))dlsym(libucp, "ucs_load_modules");
+    if (load_modules)
+        redirect_imports(dlsym(libucp, "uct_query_components"), replacements);
+    dlclose(libucp);
+}
+
+/* False if the user has chosen the modules, in the environment or in ucx.conf. */
+static bool may_choose_modules(void)
+{
+    char modules[16];
+    return load_modules && get_option && set_option && !getenv("UCX_MODULES") &&
+           get_option("MODULES", modules, sizeof modules) == UCS_OK && strcmp(modules, "all") == 0;
+}
+
+/* ---- The flags of the application's CUDA context. The driver's result 0 is success ---- */
+
+static int (*get_proc_address)(const char *name, void **function, int version, uint64_t flags, void *result);
+static int (*_Atomic set_context_flags)(unsigned flags);
+static _Thread_local bool is_keeping_flags;
+
+static int set_context_flags_for_others(unsigned flags)
+{
+    return is_keeping_flags ? 0 : set_context_flags(flags);
+}
+
+/* The CUDA module looks cuCtxSetFlags up when it first needs it. */
+static int get_guarded_proc_address(const char *name, void **function, int version, uint64_t flags, void *result)
+{
+    int error = get_proc_address(name, function, version, flags, result);
+    if (error == 0 && *function && strcmp(name, "cuCtxSetFlags") == 0) {
+        set_context_flags = (int (*)(unsigned))(*function);
+        *function = (void *)set_context_flags_for_others;
+    }
+    return error;
+}
+
+static void guard_context_flags(void)
+{
+    static const struct import replacements[] = {{"cuGetProcAddress_v2", get_guarded_proc_address}, {0}};
+    void *module = dlopen("libuct_cuda.so.0", RTLD_LAZY | RTLD_NOLOAD);
+    if (!module)
+        return;
+    get_proc_address = (__typeof__(get_proc_address))dlsym(module, "cuGetProcAddress_v2");
+    if (get_proc_address)
+        redirect_imports(dlsym(module, "ucs_module_global_init"), replacements);
+    dlclose(module);
+}
+
+ucs_status_t mem_map_keeping_context_flags(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *handle)
+{
+    is_keeping_flags = true;
+    ucs_status_t result = ucp.mem_map(context, params, handle);
+    is_keeping_flags = false;
+    return result;
+}
+
+/* The module gda, for network operations that kernels start, is linked to the module cuda and would load it. */
+ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
+                                       ucp_context_h *context)
+{
+    pthread_mutex_lock(&init_mutex);
+    if (!load_modules)
+        watch_module_loader();
+    is_leaving_cuda_out = !wants_cuda && may_choose_modules() && set_option("MODULES", "^cuda,gda") == UCS_OK;
+    ucs_status_t result = ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, params, config, context);
+    if (is_leaving_cuda_out)
+        set_option("MODULES", "all");
+    is_leaving_cuda_out = false;
+    if (!get_proc_address)
+        guard_context_flags();
+    pthread_mutex_unlock(&init_mutex);
+    return result;
+}

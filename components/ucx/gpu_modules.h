@@ -1,0 +1,25 @@
+/*
+ * Keeps UCX's CUDA modules from changing the application's use of CUDA. Any thread may call these functions.
+ *
+ * Loading the modules initialises CUDA, after which a forked child cannot use it. UCX loads all its modules once for
+ * the process, in the first ucp_init, so leaving them out there would also take them from later users of the same
+ * libucp, such as MPI. Instead their loading is put off until a ucp_init that is not mcax's, or that wants them.
+ */
+#ifndef UCX_GPU_MODULES_H
+#define UCX_GPU_MODULES_H
+
+#include "library.h"
+
+/* ucp_init. Unless `wants_cuda`, or the user has set UCX_MODULES, it loads no CUDA module. */
+ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
+                                       ucp_context_h *context);
+
+/*
+ * ucp_mem_map, but UCX does not set CU_CTX_SYNC_MEMOPS on the CUDA context that owns the memory. That flag would change
+ * all the application's copies, and setting it from another thread has been reported to deadlock. mcax does not need
+ * it, since no GPU work may be pending on a buffer that it is given.
+ */
+ucs_status_t mem_map_keeping_context_flags(ucp_context_h context, const ucp_mem_map_params_t *params,
+                                           ucp_mem_h *handle);
+
+#endif
