@@ -83,6 +83,9 @@ if WITH_TCP
 include tests/names/Makefile.inc
 endif
 endif
+if WITH_UCX
+include tests/rdma/Makefile.inc
+endif
 include tests/nixl/Makefile.inc
 
 # ---- Tests ----

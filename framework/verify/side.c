@@ -4,6 +4,7 @@
  */
 #include "role.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
@@ -85,16 +86,34 @@ static int open_channel(struct side *side)
 
 /* ---- Contexts ---- */
 
+/* Removes the folder that holds a context's Unix socket. Peers can then reach the context only by TCP. */
+static void remove_socket_folder(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    EXPECT(listing);
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        EXPECT(*entry->d_name == '.' || unlinkat(dirfd(listing), entry->d_name, 0) == 0);
+    closedir(listing);
+    EXPECT(rmdir(folder) == 0);
+}
+
 void open_context(struct side *side, const char *extra_setting)
 {
-    const char *settings[2 * MAX_SETTINGS + 3] = {"link_interfaces=lo"};
+    const char *settings[2 * MAX_SETTINGS + 4] = {"link_interfaces=lo"};
     size_t count = 1;
+    char socket_setting[] = "link_socket_dir=/tmp/mcax-far-XXXXXX", *socket_folder = strchr(socket_setting, '=') + 1;
+    if (this_case->flags & FAR_PEERS) {
+        EXPECT(mkdtemp(socket_folder));
+        settings[count++] = socket_setting;
+    }
     for (size_t i = 0; i < MAX_SETTINGS && this_configuration->settings[i]; i++)
         settings[count++] = this_configuration->settings[i];
     for (size_t i = 0; i < MAX_SETTINGS && this_case->settings[i]; i++)
         settings[count++] = this_case->settings[i];
     settings[count] = extra_setting;
     OK(mcax_open(settings, &side->mcax));
+    if (this_case->flags & FAR_PEERS)
+        remove_socket_folder(socket_folder);
     side->done = new_completion(side);
 }
 

@@ -51,6 +51,7 @@ enum case_flag {
     KILLS_MID_TRANSFER = 1 << 7, /* a peer is killed or disconnected in the middle of a transfer */
     FULL_ONLY = 1 << 8,          /* is slow or measures time, and so runs only under MCAX_TEST_FULL=1 */
     FIRST_ONLY = 1 << 9,         /* runs only in the program's first configuration */
+    FAR_PEERS = 1 << 10,         /* the control link is TCP, so mcax takes the peers for other machines */
 };
 
 /*

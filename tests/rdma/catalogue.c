@@ -1,0 +1,16 @@
+/* The cases that need RDMA verbs. They run in the guest that `boot` starts, which sets UCX's transports and device. */
+#include "verbs.h"
+
+struct configuration configurations[] = {
+    {.name = "verbs", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx", .path = "ucx:rma"},
+    {0},
+};
+
+extern const struct test_case adapter_cases[];
+
+/* clang-format off */
+const struct test_case *const case_tables[] = {
+    adapter_cases,
+    NULL,
+};
+/* clang-format on */
