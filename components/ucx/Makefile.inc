@@ -26,6 +26,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/resources.c \
 	components/ucx/resources.h \
 	components/ucx/rma.c \
+	components/ucx/send_desc.c \
+	components/ucx/send_desc.h \
 	components/ucx/startup.c \
 	components/ucx/ucx.h
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)

@@ -82,24 +82,6 @@ void ucx_disconnect(void *opaque)
     free(endpoint);
 }
 
-/*
- * Works around a fault of UCX 1.13. After any active message that does not use the short protocol, it starts a wire-up
- * handshake of its own, and the receiver aborts if the sender has gone before it can reply. Over TCP a short message
- * can be as large as a TCP segment buffer, so there we send only short ones. `description` is the output of
- * ucp_ep_print_info, which gives the short protocol's limit.
- */
-static void restrict_to_short_messages(struct endpoint *endpoint, const char *description)
-{
-    static const char marker[] = "am_send: 0..<egr/short>..";
-    const char *found = strstr(description, marker);
-    size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
-    if (!strstr(description, ":tcp/") || limit < MCAX_BTL_MIN_SEND_SIZE + MAX_HEADERS_SIZE)
-        return;
-    endpoint->packets.is_short_only = true;
-    if (endpoint->connection->max_send_size > limit - MAX_HEADERS_SIZE / 2)
-        endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
-}
-
 /* The btl has its high priority for the sake of RDMA, so the user should know if UCX has fallen back to TCP. */
 static void warn_if_rdma_is_unused(const struct endpoint *endpoint, const char *description)
 {
@@ -117,7 +99,7 @@ static void warn_if_rdma_is_unused(const struct endpoint *endpoint, const char *
  * Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. Before UCX 1.14 no
  * call returns those, so this parses the output of ucp_ep_print_info.
  */
-static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx_minor)
+static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
 {
     const struct pool *pool = endpoint->pool;
     char *description = NULL;
@@ -134,8 +116,7 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint, unsigned ucx
     gpu_adapt_connection(&pool->gpu, endpoint->uses_native_rma, description, endpoint->connection);
     if (!has_rdma_hardware)
         warn_if_rdma_is_unused(endpoint, description);
-    if (ucx_minor == 13)
-        restrict_to_short_messages(endpoint, description);
+    packet_adapt_to_transports(endpoint, description);
     free(description);
     return MCAX_OK;
 }
@@ -171,7 +152,7 @@ static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob
     mcax_status_t status = packet_ep_create(endpoint);
     if (status != MCAX_OK)
         return status == MCAX_NO_RESOURCE ? status : blame_network(endpoint);
-    status = adapt_to_transports(endpoint, ours.ucx_minor);
+    status = adapt_to_transports(endpoint);
     if (status == MCAX_OK)
         packet_send_hello(endpoint);
     return status;

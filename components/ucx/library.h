@@ -11,6 +11,7 @@
 
 /* clang-format off */
 #define UCP_CALLS(X) \
+    X(dt_create_generic) X(dt_destroy) \
     X(am_send_nbx) X(cleanup) X(config_modify) X(config_print) X(config_read) X(config_release) X(context_query) \
     X(ep_close_nbx) X(ep_create) X(ep_flush_nbx) X(ep_print_info) X(ep_rkey_unpack) X(get_nbx) X(get_version) \
     X(init_version) X(mem_map) X(mem_unmap) X(put_nbx) X(request_check_status) X(request_free) X(rkey_buffer_release) \

@@ -16,9 +16,7 @@
 #include <uthash.h>
 
 enum {
-    SMALL_DESC_SIZE = 256,      /* the buffer of a small send descriptor. A large one has piece_size bytes */
-    MAX_SPARE_DESCS = 16,       /* on each free list */
-    DESC_OVERHEAD = 1 << 10,    /* added to the cost of each send, so that empty packets count too */
+    MAX_JOINED_SIZE = 256,      /* up to this size, a short message's data is copied behind its header */
     MAX_PENDING_COST = 1 << 20, /* an endpoint refuses sends while its unfinished ones cost this much */
 };
 
@@ -29,33 +27,6 @@ enum {
  */
 enum { PACKET_WINDOW = 512, PACKETS_PER_RECEIPT = PACKET_WINDOW / 4 };
 
-/*
- * Control messages are this btl's own packets, and the core never sees them. The first word of their header is 0, which
- * the core's never is, and the second is one of these. They are sequenced like other packets.
- */
-enum control_type { CONTROL_HELLO, CONTROL_RECEIPT };
-
-/* In front of every packet on the wire. */
-struct am_header {
-    mcax_btl_header_t header;
-    uint64_t to;  /* the id of the receiver's endpoint */
-    uint64_t seq; /* the sequence number */
-};
-
-/* A send descriptor. It keeps the header and the data valid until UCX has completed the send. */
-struct send_desc {
-    struct pool *pool;
-    struct packet_ep *ep;
-    void *zcopy_token; /* for mcax_btl_return; NULL unless this is a zero-copy send */
-    const void *data;  /* the core's buffer in a zero-copy send, and otherwise `bytes` */
-    size_t size;
-    size_t cost; /* roughly, the memory that this send ties up */
-    bool is_large;
-    struct send_desc *prev, *next;
-    struct am_header am_header;
-    char bytes[];
-};
-
 /* A copy of a packet that arrived before one with a lower sequence number. */
 struct buffered_packet {
     struct am_header am_header;
@@ -64,55 +35,15 @@ struct buffered_packet {
     char bytes[];
 };
 
-/* ---- Send descriptors ---- */
-
-static struct send_desc *send_desc_get(struct pool *pool, size_t capacity)
-{
-    bool is_large = capacity > SMALL_DESC_SIZE;
-    struct send_desc *desc = pool->packets.spare_descs[is_large];
-    if (desc) {
-        pool->packets.spare_descs[is_large] = desc->next;
-        pool->packets.spare_counts[is_large]--;
-    } else if ((desc = malloc(sizeof *desc + (is_large ? pool->config->piece_size : SMALL_DESC_SIZE))) != NULL) {
-        desc->pool = pool;
-        desc->is_large = is_large;
-    }
-    return desc;
-}
-
-static void send_desc_put(struct send_desc *desc)
-{
-    struct pool *pool = desc->pool;
-    if (pool->packets.spare_counts[desc->is_large] == MAX_SPARE_DESCS) {
-        free(desc);
-        return;
-    }
-    LL_PREPEND(pool->packets.spare_descs[desc->is_large], desc);
-    pool->packets.spare_counts[desc->is_large]++;
-}
-
-void send_descs_destroy(struct pool *pool)
-{
-    struct send_desc *desc, *next;
-    for (size_t i = 0; i < 2; i++) {
-        LL_FOREACH_SAFE(pool->packets.spare_descs[i], desc, next)
-            free(desc);
-        pool->packets.spare_descs[i] = NULL;
-        pool->packets.spare_counts[i] = 0;
-    }
-    free(pool->packets.reserved_desc);
-    pool->packets.reserved_desc = NULL;
-}
-
 /* ---- Sending ---- */
 
 static void begin_send(struct endpoint *endpoint, struct send_desc *desc)
 {
     desc->ep = endpoint->packets.ep;
-    desc->cost = DESC_OVERHEAD + (desc->is_large ? endpoint->pool->config->piece_size : desc->size);
     desc->ep->sends++;
+    desc->ep->worker->sends++;
     DL_APPEND(endpoint->packets.pending, desc);
-    endpoint->packets.pending_cost += desc->cost;
+    endpoint->packets.pending_cost += send_desc_cost(desc);
 }
 
 static void finish_send(struct send_desc *desc, ucs_status_t result)
@@ -121,14 +52,16 @@ static void finish_send(struct send_desc *desc, ucs_status_t result)
     struct endpoint *endpoint = ep->endpoint;
     if (endpoint) {
         DL_DELETE(endpoint->packets.pending, desc); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-        endpoint->packets.pending_cost -= desc->cost;
+        endpoint->packets.pending_cost -= send_desc_cost(desc);
     }
     if (result != UCS_OK)
         endpoint_set_error(endpoint, result);
     if (desc->zcopy_token)
-        mcax_btl_return(desc->zcopy_token);
+        (result == UCS_OK ? mcax_btl_return : mcax_btl_return_unsent)(desc->zcopy_token);
+    if (desc->size > MAX_JOINED_SIZE)
+        ep->worker->extra_polls = SENDER_EXTRA_POLLS;
     packet_ep_end_send(ep);
-    send_desc_put(desc);
+    send_desc_release(desc);
 }
 
 static void send_completed(void *request, ucs_status_t result, void *desc)
@@ -138,39 +71,61 @@ static void send_completed(void *request, ucs_status_t result, void *desc)
 }
 
 /*
- * Posts one active message. With a descriptor, UCX may complete it later through send_completed. Without one, it either
- * completes at once or fails, with UCS_ERR_NO_RESOURCE if the transport has no room.
+ * Sends a short active message, whose data UCX writes or copies before it returns. Returns UCS_ERR_NO_RESOURCE if the
+ * packet is too large for that, or if the transport has no room.
  */
-static ucs_status_ptr_t post_am(const struct packet_ep *ep, const struct am_header *am_header, const void *data,
-                                size_t size, struct send_desc *desc)
+static ucs_status_t send_short(const struct packet_ep *ep, const struct am_header *am_header, const void *data,
+                               size_t size)
 {
+    static const ucp_request_param_t params = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
+        .flags = UCP_AM_SEND_FLAG_EAGER,
+        .memory_type = UCS_MEMORY_TYPE_HOST,
+    };
+    ucs_status_ptr_t result;       /* UCS_PTR_STATUS evaluates its argument twice, so the calls must stay outside it */
+    if (size <= MAX_JOINED_SIZE) { /* cheaper than a gathered write */
+        char joined[sizeof *am_header + MAX_JOINED_SIZE];
+        memcpy(mempcpy(joined, am_header, sizeof *am_header), size > 0 ? data : "", size);
+        result = ucp.am_send_nbx(ep->handle, PACKET_AM_ID, NULL, 0, joined, sizeof *am_header + size, &params);
+    } else {
+        ep->worker->extra_polls = SENDER_EXTRA_POLLS;
+        result = ucp.am_send_nbx(ep->handle, PACKET_AM_ID, am_header, sizeof *am_header, data, size, &params);
+    }
+    return UCS_PTR_STATUS(result);
+}
+
+/*
+ * Posts a send that UCX may complete later, through send_completed.
+ *
+ * Over TCP, FAST_CMPL makes UCX write what the socket takes and copy the rest. Its zero-copy protocol would keep the
+ * rest in place, but completes the send twice if the connection breaks while it writes that.
+ */
+static ucs_status_ptr_t post_send(const struct endpoint *endpoint, struct send_desc *desc)
+{
+    const bool is_packed = endpoint->packets.mode == SEND_PACKED;
     const ucp_request_param_t params = {
-        .op_attr_mask =
-            UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE |
-            (desc ? UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA : UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
+        .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_CALLBACK |
+                        UCP_OP_ATTR_FIELD_USER_DATA |
+                        (is_packed ? UCP_OP_ATTR_FIELD_DATATYPE : UCP_OP_ATTR_FLAG_FAST_CMPL),
         .flags = UCP_AM_SEND_FLAG_EAGER,
         .cb.send = send_completed,
+        .datatype = endpoint->pool->packets.desc_datatype,
         .user_data = desc,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    /* For a small packet, copying the header and the data into one buffer is cheaper than a gathered write. */
-    if (!desc && size <= SMALL_DESC_SIZE) {
-        char contiguous[sizeof *am_header + SMALL_DESC_SIZE];
-        memcpy(mempcpy(contiguous, am_header, sizeof *am_header), size > 0 ? data : "", size);
-        return ucp.am_send_nbx(ep->handle, PACKET_AM_ID, NULL, 0, contiguous, sizeof *am_header + size, &params);
-    }
-    return ucp.am_send_nbx(ep->handle, PACKET_AM_ID, am_header, sizeof *am_header, data, size, &params);
+    return ucp.am_send_nbx(desc->ep->handle, PACKET_AM_ID, &desc->am_header, sizeof desc->am_header,
+                           is_packed ? desc : desc->data, is_packed ? 1 : desc->size, &params);
 }
 
-/* Posts the send to UCX or, on an `is_short_only` endpoint, queues it for packets_retry. */
+/* Posts the send to UCX or, with SEND_SHORT, queues it for packets_retry. */
 static void submit_send(struct endpoint *endpoint, struct send_desc *desc)
 {
-    if (endpoint->packets.is_short_only && !endpoint->packets.pending)
+    const bool is_queued = endpoint->packets.mode == SEND_SHORT;
+    if (is_queued && !endpoint->packets.pending)
         DL_APPEND2(endpoint->pool->packets.backlogged, endpoint, packets.prev, packets.next);
     begin_send(endpoint, desc);
-    ucs_status_ptr_t request =
-        endpoint->packets.is_short_only ? NULL : post_am(desc->ep, &desc->am_header, desc->data, desc->size, desc);
-    if (endpoint->packets.is_short_only || UCS_PTR_IS_PTR(request))
+    ucs_status_ptr_t request = is_queued ? NULL : post_send(endpoint, desc);
+    if (is_queued || UCS_PTR_IS_PTR(request))
         mcax_btl_need_progress(endpoint->peer);
     else
         finish_send(desc, UCS_PTR_STATUS(request));
@@ -183,11 +138,8 @@ static bool retry_backlog(struct endpoint *endpoint)
     struct send_desc *desc, *next;
     DL_FOREACH_SAFE(endpoint->packets.pending, desc, next) {
         ucs_status_t result = endpoint->error;
-        if (result == UCS_OK) {
-            /* UCS_PTR_STATUS evaluates its argument twice, so the call must stay outside it. */
-            ucs_status_ptr_t request = post_am(desc->ep, &desc->am_header, desc->data, desc->size, NULL);
-            result = UCS_PTR_STATUS(request);
-        }
+        if (result == UCS_OK)
+            result = send_short(desc->ep, &desc->am_header, desc->data, desc->size);
         if (result == UCS_ERR_NO_RESOURCE)
             return made_progress;
         finish_send(desc, result);
@@ -210,45 +162,34 @@ bool packets_retry(struct pool *pool)
 /* A failed endpoint has no room until ucx_progress has reported the failure to the core. */
 static bool has_room(const struct endpoint *endpoint)
 {
-    return endpoint->error == UCS_OK && endpoint->packets.pending_cost < MAX_PENDING_COST &&
+    return endpoint->error == UCS_OK && endpoint->packets.ep->handle &&
+           endpoint->packets.pending_cost < MAX_PENDING_COST &&
            endpoint->packets.send_seq - endpoint->packets.receipted_seq < PACKET_WINDOW;
 }
 
-/*
- * Gives the packet the next sequence number and sends it. The data is copied into a descriptor, unless this is a
- * zero-copy send, the core has built it in the buffer from ucx_reserve, or a short send completes at once.
- */
+/* Gives the packet the next sequence number, and sends it. It needs a descriptor unless it can go at once. */
 static mcax_status_t send_sequenced(struct endpoint *endpoint, const mcax_btl_header_t *header, const void *data,
                                     size_t size, void *zcopy_token)
 {
-    const struct am_header am_header = {*header, endpoint->their_id, endpoint->packets.send_seq};
-    if (endpoint->packets.is_short_only && !endpoint->packets.pending &&
-        post_am(endpoint->packets.ep, &am_header, data, size, NULL) == NULL) {
-        endpoint->packets.send_seq++;
+    struct endpoint_packets *packets = &endpoint->packets;
+    const struct am_header am_header = {*header, endpoint->their_id, packets->send_seq};
+    if (!packets->pending && send_short(packets->ep, &am_header, data, size) == UCS_OK) {
+        packets->send_seq++;
         if (zcopy_token)
             mcax_btl_return(zcopy_token);
         return MCAX_OK;
     }
 
-    struct send_desc *desc = endpoint->pool->packets.reserved_desc;
-    if (desc && data == desc->bytes)
-        endpoint->pool->packets.reserved_desc = NULL;
-    else
-        desc = send_desc_get(endpoint->pool, zcopy_token ? 0 : size);
+    struct send_desc *desc = send_desc_create(&endpoint->pool->packets.descs, data, size, zcopy_token);
     if (!desc)
-        return mcax_fail(MCAX_NO_RESOURCE, "out of memory for a UCX send descriptor");
-    if (!zcopy_token && data != desc->bytes && size > 0)
-        memcpy(desc->bytes, data, size);
+        return mcax_fail(MCAX_NO_RESOURCE, "this process is out of memory for a UCX send descriptor");
     desc->am_header = am_header;
-    desc->zcopy_token = zcopy_token;
-    desc->data = zcopy_token ? data : desc->bytes;
-    desc->size = size;
-    endpoint->packets.send_seq++;
+    packets->send_seq++;
     submit_send(endpoint, desc);
     return MCAX_OK;
 }
 
-static void send_control(struct endpoint *endpoint, enum control_type type)
+void packet_send_control(struct endpoint *endpoint, enum control_type type)
 {
     if (endpoint->error == UCS_OK &&
         send_sequenced(endpoint, &(mcax_btl_header_t){{0, type}}, NULL, 0, NULL) != MCAX_OK)
@@ -274,19 +215,13 @@ mcax_status_t ucx_send(void *endpoint, unsigned lane, const mcax_btl_header_t *h
 void *ucx_reserve(void *opaque, unsigned lane, size_t size)
 {
     (void)lane;
-    (void)size;
     struct endpoint *endpoint = opaque;
-    struct pool *pool = endpoint->pool;
     if (!has_room(endpoint))
         return NULL;
-    if (!pool->packets.reserved_desc && !(pool->packets.reserved_desc = send_desc_get(pool, pool->config->piece_size)))
+    void *buffer = desc_cache_reserve(&endpoint->pool->packets.descs, size);
+    if (!buffer)
         endpoint_set_error(endpoint, UCS_ERR_NO_MEMORY);
-    return pool->packets.reserved_desc ? pool->packets.reserved_desc->bytes : NULL;
-}
-
-void packet_send_hello(struct endpoint *endpoint)
-{
-    send_control(endpoint, CONTROL_HELLO);
+    return buffer;
 }
 
 /* ---- Receiving ---- */
@@ -304,8 +239,8 @@ static void deliver_in_order(struct endpoint *endpoint, const struct am_header *
     } else if (am_header->header.words[1] == CONTROL_RECEIPT) {
         endpoint->packets.receipted_seq += PACKETS_PER_RECEIPT;
     }
-    if (endpoint->packets.recv_seq % PACKETS_PER_RECEIPT == 0 && endpoint->packets.ep)
-        send_control(endpoint, CONTROL_RECEIPT);
+    if (endpoint->packets.recv_seq % PACKETS_PER_RECEIPT == 0 && endpoint->packets.ep && endpoint->packets.ep->handle)
+        packet_send_control(endpoint, CONTROL_RECEIPT);
 }
 
 /* Keeps a copy of a packet until its turn. */
@@ -333,7 +268,7 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
 {
     const struct pool *pool = opaque;
     struct am_header am_header;
-    /* post_am sends a small packet with its header at the front of the data. */
+    /* send_short sends a small packet with its header at the front of the data. */
     if (header_size == 0 && size >= sizeof am_header) {
         header = data;
         header_size = sizeof am_header;
@@ -365,13 +300,16 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
     return UCS_OK;
 }
 
-/* The eps are closed, so UCX reads no more of the buffers, even for sends whose callback has not run yet. */
+/*
+ * A send may be unfinished here, if UCX was slow to complete the close. Its data can go back all the same. No adapter
+ * ever reads it, and UCX does so only from the ep's queue, which a forced close empties before it returns.
+ */
 void packets_discard(struct endpoint *endpoint)
 {
     struct send_desc *desc;
     DL_FOREACH(endpoint->packets.pending, desc) {
         if (desc->zcopy_token)
-            mcax_btl_return(desc->zcopy_token);
+            mcax_btl_return_unsent(desc->zcopy_token);
         desc->zcopy_token = NULL;
     }
     struct buffered_packet *packet = endpoint->packets.out_of_order;

@@ -1,10 +1,13 @@
-/* The ep on which an endpoint sends its packets: creating it and closing it. */
+/* The ep on which an endpoint sends its packets: creating it, choosing its worker, and closing it. */
 #include "ucx.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* How often one call of packet_ep_close may poll the ep's worker. */
 enum { POLLS_PER_CLOSE = 8 };
+
+/* ---- Creating ---- */
 
 static void handle_ep_error(void *arg, ucp_ep_h handle, ucs_status_t error)
 {
@@ -12,57 +15,144 @@ static void handle_ep_error(void *arg, ucp_ep_h handle, ucs_status_t error)
     endpoint_set_error(((struct packet_ep *)arg)->endpoint, error);
 }
 
-mcax_status_t packet_ep_create(struct endpoint *endpoint)
+static ucs_status_t open_ep(struct packet_ep *ep)
 {
-    struct packet_ep *ep = malloc(sizeof *ep);
-    if (!ep)
-        return mcax_fail_errno("cannot create a UCX endpoint");
-    *ep = (struct packet_ep){.endpoint = endpoint, .worker = &endpoint->pool->packets.published};
     const ucp_ep_params_t params = {
         .field_mask =
             UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = endpoint->their_address,
+        .address = ep->endpoint->their_address,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {handle_ep_error, ep},
     };
-    mcax_status_t status =
-        ucx_check(ucp.ep_create(ep->worker->handle, &params, &ep->handle), "UCX cannot create an endpoint");
+    ucp_ep_h handle;
+    ucs_status_t result = ucp.ep_create(ep->worker->handle, &params, &handle);
+    if (result != UCS_OK)
+        return result;
+    ep->handle = handle;
+    ep->worker->extra_polls = SENDER_EXTRA_POLLS;
+    mcax_btl_need_progress(ep->endpoint->peer);
+    return UCS_OK;
+}
+
+/* UCX fails the ep's queued sends before this returns, and frees the ep in a later poll. It calls no error handler. */
+static void begin_close(struct packet_ep *ep)
+{
+    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucp_ep_h handle = ep->handle;
+    ep->handle = NULL;
+    ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
+    if (UCS_PTR_IS_PTR(request))
+        ucp.request_free(request); /* UCX completes it all the same */
+    ep->worker->extra_polls = SENDER_EXTRA_POLLS;
+}
+
+mcax_status_t packet_ep_create(struct endpoint *endpoint)
+{
+    struct pool_packets *packets = &endpoint->pool->packets;
+    struct packet_ep *ep = malloc(sizeof *ep);
+    if (!ep)
+        return mcax_fail_errno("cannot create a UCX endpoint");
+    *ep = (struct packet_ep){.endpoint = endpoint,
+                             .worker = packets->has_only_tcp ? &packets->tcp_sender : &packets->published};
+    mcax_status_t status = ucx_check(open_ep(ep), "UCX cannot create an endpoint");
     if (status != MCAX_OK) {
         free(ep);
         return status;
     }
     endpoint->packets.ep = ep;
     count_created(endpoint->pool, COUNT_EPS);
-    mcax_btl_need_progress(endpoint->peer);
     return MCAX_OK;
 }
 
-static bool is_closed(const struct packet_ep *ep)
+/* ---- TCP ---- */
+
+/* The description has a line for each of the ep's lanes, which names its transport and ends with its uses. */
+static bool sends_by_tcp(const char *description)
 {
-    return !ep->handle && ep->sends == 0 &&
-           (!ep->close_request || ucp.request_check_status(ep->close_request) != UCS_INPROGRESS);
+    for (const char *line = description; (line = strstr(line, "lane[")); line++) {
+        size_t length = strcspn(line, "\n") + 1;
+        if (memmem(line, length, " am ", 4) || memmem(line, length, " am\n", 4))
+            return memmem(line, length, ":tcp/", 5) != NULL;
+    }
+    return false;
 }
 
-/* A forced close does not wait for the peer, but the worker must be progressed a few times to complete it. */
+/*
+ * With UCX's older protocols, as in 1.13, any active message that is not short starts a wire-up handshake. The receiver
+ * then makes an ep back to the sender, and aborts if that has gone before it can reply. Over TCP a short message can be
+ * as large as a segment, so there we send only short ones. Only those protocols give their limit in the description.
+ */
+void packet_adapt_to_transports(struct endpoint *endpoint, const char *description)
+{
+    static const char marker[] = "am_send: 0..<egr/short>..";
+    if (!sends_by_tcp(description))
+        return;
+    const char *found = strstr(description, marker);
+    size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
+    endpoint->packets.mode = limit < MCAX_BTL_MIN_SEND_SIZE + MAX_HEADERS_SIZE ? SEND_CONTIGUOUS : SEND_SHORT;
+    if (endpoint->packets.mode == SEND_SHORT && endpoint->connection->max_send_size > limit - MAX_HEADERS_SIZE / 2)
+        endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
+}
+
+/* If `status` is an error, there is no TCP sender, and mcax_last_error says why. */
+static void use_tcp_sender(struct endpoint *endpoint, mcax_status_t status)
+{
+    if (status != MCAX_OK) {
+        endpoint->is_reported = true;
+        mcax_btl_failed(endpoint->peer);
+        return;
+    }
+    ucs_status_t result = open_ep(endpoint->packets.ep);
+    if (result == UCS_OK)
+        packet_send_control(endpoint, CONTROL_HELLO);
+    else
+        endpoint_set_error(endpoint, result);
+}
+
+/* The first ep has sent nothing, so it is safe to close although its socket may serve both directions. */
+void packet_send_hello(struct endpoint *endpoint)
+{
+    struct packet_worker *tcp_sender = &endpoint->pool->packets.tcp_sender;
+    struct packet_ep *ep = endpoint->packets.ep;
+    if (endpoint->packets.mode == SEND_PACKED || ep->worker == tcp_sender) {
+        packet_send_control(endpoint, CONTROL_HELLO);
+        return;
+    }
+    begin_close(ep);
+    ep->worker = tcp_sender;
+    mcax_status_t status = tcp_sender->handle ? MCAX_OK : packet_workers_request_tcp_sender(endpoint);
+    if (status != MCAX_OK || tcp_sender->handle)
+        use_tcp_sender(endpoint, status);
+}
+
+void packet_eps_use_tcp_sender(struct pool *pool, mcax_status_t status)
+{
+    for (size_t i = 0; i < pool->endpoints.used; i++) {
+        struct endpoint *endpoint = pool->endpoints.array.items[i];
+        const struct packet_ep *ep = endpoint ? endpoint->packets.ep : NULL;
+        if (ep && ep->worker == &pool->packets.tcp_sender && endpoint->error == UCS_OK && !endpoint->is_reported)
+            use_tcp_sender(endpoint, status);
+    }
+}
+
+/* ---- Closing ---- */
+
+/* A forced close does not wait for the peer, but the worker must be polled to complete it. */
 bool packet_ep_close(struct endpoint *endpoint)
 {
     struct packet_ep *ep = endpoint->packets.ep;
-    if (!ep || is_closed(ep))
+    if (!ep || (!ep->handle && ep->sends == 0))
         return true;
     if (ep->handle) {
         packets_retry(endpoint->pool); /* with the endpoint's error set, this fails the sends that were never posted */
-        const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-        ucp_ep_h handle = ep->handle;
-        ep->handle = NULL;
-        ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
-        ep->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
+        begin_close(ep);
     }
     int polls = 0;
     do
         ucp.worker_progress(ep->worker->handle);
-    while (++polls < POLLS_PER_CLOSE && !is_closed(ep));
+    while (++polls < POLLS_PER_CLOSE && ep->sends > 0);
     mcax_btl_need_progress(endpoint->peer); /* those polls may have consumed the worker's event */
-    return is_closed(ep);
+    return ep->sends == 0;
 }
 
 void packet_ep_release(struct endpoint *endpoint)
@@ -70,8 +160,6 @@ void packet_ep_release(struct endpoint *endpoint)
     struct packet_ep *ep = endpoint->packets.ep;
     if (!ep)
         return;
-    if (ep->close_request)
-        ucp.request_free(ep->close_request);
     update_counter(endpoint->pool, COUNT_EPS, -1);
     ep->endpoint = NULL;
     if (ep->sends == 0)
@@ -80,6 +168,7 @@ void packet_ep_release(struct endpoint *endpoint)
 
 void packet_ep_end_send(struct packet_ep *ep)
 {
+    ep->worker->sends--;
     if (--ep->sends == 0 && !ep->endpoint)
         free(ep);
 }

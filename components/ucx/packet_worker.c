@@ -1,13 +1,57 @@
-/* The published worker, which carries packets: creating it, polling it and arming it. */
+/* The workers that carry packets, which are the published worker and the TCP sender: creating, polling and arming. */
 #include "ucx.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 
 /* How long UCX may go on failing to allocate memory before the pool's peers are dropped; see check_memory. */
 enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
+
+/* ---- UCX's settings ---- */
+
+void packet_configure(ucp_config_t *config)
+{
+    /*
+     * A wire-up handshake would give the receiver an ep to the TCP sender. UCX makes one on request, and for a message
+     * that does not fit in one segment. Releases differ in whether they take a transport's option with its prefix.
+     */
+    static const char *const segment_options[] = {"TCP_TX_SEG_SIZE", "TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "RX_SEG_SIZE"};
+    char segment[32];
+    snprintf(segment, sizeof segment, "%d", MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
+    for (size_t i = 0; i < sizeof segment_options / sizeof *segment_options; i++)
+        ucp.config_modify(config, segment_options[i], segment);
+    ucp.config_modify(config, "RESOLVE_REMOTE_EP_ID", "n");
+
+    /*
+     * For its keepalives, UCX 1.13 gives each ep on verbs a UD lane, and then queues the wire-up request on that lane
+     * until the peer answers. If the ep is closed or times out before that, an assertion aborts the process. Without
+     * keepalives the request waits where UCX can drop it. The control link notices a dead peer in any case.
+     */
+    unsigned ucx_minor;
+    ucp.get_version(&(unsigned){0}, &ucx_minor, &(unsigned){0});
+    if (ucx_minor == 13)
+        ucp.config_modify(config, "KEEPALIVE_INTERVAL", "inf");
+}
+
+/* UCX shows a context's transports only by printing them. */
+static mcax_status_t find_transports(struct pool *pool)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *memory_file = open_memstream(&text, &size);
+    if (memory_file)
+        ucp.context_print_info(pool->context, memory_file);
+    bool is_read = memory_file && fclose(memory_file) == 0 && text;
+    pool->packets.has_only_tcp = is_read && strstr(text, " tcp/") && !strstr(text, " rc_") && !strstr(text, " dc_") &&
+                                 !strstr(text, " ud_") && !strstr(text, " srd/");
+    free(text);
+    return is_read ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX has");
+}
 
 /* ---- Creating ---- */
 
@@ -15,27 +59,46 @@ enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
  * Creating the first worker starts UCX's async thread. Signals are blocked meanwhile, so that this thread inherits a
  * full mask and never receives the application's signals.
  */
-static mcax_status_t create_worker(const struct pool *pool, struct packet_worker *worker)
+static mcax_status_t create_handle(const struct pool *pool, ucp_worker_h *handle)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    ucp_worker_h handle;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    ucs_status_t result = ucp.worker_create(pool->context, &params, &handle);
+    ucs_status_t result = ucp.worker_create(pool->context, &params, handle);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (result != UCS_OK)
-        return ucx_check(result, "cannot create a UCX worker");
-    *worker = (struct packet_worker){.handle = handle};
-    count_created(pool, COUNT_WORKERS);
+    return ucx_check(result, "cannot create a UCX worker");
+}
 
+static mcax_status_t watch_handle(const struct pool *pool, ucp_worker_h handle)
+{
     int fd;
     mcax_status_t status = ucx_check(ucp.worker_get_efd(handle, &fd), "cannot get a UCX worker's event descriptor");
     if (status == MCAX_OK &&
         epoll_ctl(pool->module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) < 0)
         return mcax_fail_errno("cannot watch a UCX worker's event descriptor");
     return status;
+}
+
+/* Takes over `handle`, even if it fails. */
+static mcax_status_t init_worker(const struct pool *pool, struct packet_worker *worker, ucp_worker_h handle)
+{
+    mcax_status_t status = watch_handle(pool, handle);
+    if (status != MCAX_OK) {
+        ucp.worker_destroy(handle);
+        return status;
+    }
+    *worker = (struct packet_worker){.handle = handle};
+    count_created(pool, COUNT_WORKERS);
+    return MCAX_OK;
+}
+
+static mcax_status_t create_worker(const struct pool *pool, struct packet_worker *worker)
+{
+    ucp_worker_h handle;
+    mcax_status_t status = create_handle(pool, &handle);
+    return status == MCAX_OK ? init_worker(pool, worker, handle) : status;
 }
 
 static void destroy_worker(const struct pool *pool, struct packet_worker *worker)
@@ -67,7 +130,16 @@ static mcax_status_t publish_worker(struct pool *pool)
 
 mcax_status_t packet_workers_create(struct pool *pool)
 {
-    mcax_status_t status = create_worker(pool, &pool->packets.published);
+    struct pool_packets *packets = &pool->packets;
+    mcax_status_t status = find_transports(pool);
+    if (status == MCAX_OK)
+        status = send_desc_create_datatype(&packets->desc_datatype);
+    if (status == MCAX_OK)
+        status = create_worker(pool, &packets->published);
+    if (status == MCAX_OK && packets->has_only_tcp)
+        status = check_descriptors(descriptors_for_worker(pool));
+    if (status == MCAX_OK && packets->has_only_tcp)
+        status = create_worker(pool, &packets->tcp_sender);
     if (status == MCAX_OK)
         status = publish_worker(pool);
     if (status != MCAX_OK)
@@ -80,9 +152,60 @@ void packet_workers_destroy(struct pool *pool)
     struct pool_packets *packets = &pool->packets;
     if (packets->address)
         ucp.worker_release_address(packets->published.handle, packets->address);
-    packets->address = NULL;
+    destroy_worker(pool, &packets->tcp_sender);
     destroy_worker(pool, &packets->published);
-    send_descs_destroy(pool);
+    if (packets->desc_datatype)
+        ucp.dt_destroy(packets->desc_datatype);
+    desc_cache_empty(&packets->descs);
+    *packets = (struct pool_packets){0};
+}
+
+/* ---- A late TCP sender. In a context with RDMA a worker pins much memory, so it waits for a peer that needs it ----
+ */
+
+struct sender_job {
+    mcax_job_t job;
+    struct pool *pool;
+    ucp_worker_h handle;
+    mcax_status_t status;
+};
+
+static void run_sender_job(mcax_job_t *opaque)
+{
+    struct sender_job *job = (struct sender_job *)opaque;
+    job->status = check_descriptors(descriptors_for_worker(job->pool));
+    if (job->status == MCAX_OK)
+        job->status = check_address_space(MIB_FOR_WORKER);
+    if (job->status == MCAX_OK)
+        job->status = create_handle(job->pool, &job->handle);
+}
+
+static void finish_sender_job(mcax_job_t *opaque)
+{
+    struct sender_job *job = (struct sender_job *)opaque;
+    struct pool *pool = job->pool;
+    mcax_status_t status =
+        job->status == MCAX_OK ? init_worker(pool, &pool->packets.tcp_sender, job->handle) : job->status;
+    pool->packets.sender_job = NULL;
+    free(job);
+    packet_eps_use_tcp_sender(pool, status);
+}
+
+mcax_status_t packet_workers_request_tcp_sender(struct endpoint *endpoint)
+{
+    struct pool *pool = endpoint->pool;
+    if (pool->packets.sender_job)
+        return MCAX_OK;
+    struct sender_job *job = malloc(sizeof *job);
+    if (!job)
+        return mcax_fail_errno("cannot create a UCX worker");
+    *job = (struct sender_job){.job = {.run = run_sender_job, .finish = finish_sender_job}, .pool = pool};
+    mcax_status_t status = mcax_btl_offload(endpoint->peer, &job->job);
+    if (status == MCAX_OK)
+        pool->packets.sender_job = job;
+    else
+        free(job);
+    return status;
 }
 
 /* ---- Progress ---- */
@@ -112,19 +235,32 @@ static bool progress_worker(struct pool *pool, struct packet_worker *worker)
         check_memory(pool, worker);
     else
         worker->short_polls = 0;
+    worker->extra_polls = made_progress ? SENDER_EXTRA_POLLS : worker->extra_polls - (worker->extra_polls > 0);
     return made_progress;
 }
 
-bool packet_workers_progress(struct pool *pool)
+bool packet_workers_progress(struct pool *pool, bool is_sweep)
 {
+    struct packet_worker *tcp_sender = &pool->packets.tcp_sender;
     bool made_progress = progress_worker(pool, &pool->packets.published);
+    if (tcp_sender->handle && (tcp_sender->sends > 0 || tcp_sender->extra_polls > 0 || is_sweep))
+        made_progress |= progress_worker(pool, tcp_sender);
     if (pool->packets.backlogged)
         made_progress |= packets_retry(pool);
     return made_progress;
 }
 
+static bool arm_worker(struct pool *pool, struct packet_worker *worker)
+{
+    if (!worker->handle || (!progress_worker(pool, worker) && ucp.worker_arm(worker->handle) == UCS_OK))
+        return true;
+    worker->extra_polls = SENDER_EXTRA_POLLS;
+    return false;
+}
+
+/* The published worker's handler may send, so the TCP sender comes after it. */
 bool packet_workers_arm(struct pool *pool)
 {
-    struct packet_worker *published = &pool->packets.published;
-    return !progress_worker(pool, published) && ucp.worker_arm(published->handle) == UCS_OK && !packets_retry(pool);
+    return arm_worker(pool, &pool->packets.published) && arm_worker(pool, &pool->packets.tcp_sender) &&
+           !packets_retry(pool);
 }

@@ -20,7 +20,7 @@ int64_t monotonic_ms(void)
 
 static bool progress_pool(struct pool *pool, bool is_sweep)
 {
-    bool made_progress = packet_workers_progress(pool);
+    bool made_progress = packet_workers_progress(pool, is_sweep);
     made_progress |= workers_progress(pool, is_sweep);
     if (pool->has_unreported_error && !made_progress) {
         endpoints_report_errors(pool);

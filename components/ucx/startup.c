@@ -60,11 +60,7 @@ static void set_ucx_default(ucp_config_t *config, const char *prefix, const char
 
 static void set_ucx_defaults(const struct pool *pool, ucp_config_t *config)
 {
-    /* Let the largest packet fit in one segment buffer of UCX's TCP transport. */
-    char segment[32];
-    snprintf(segment, sizeof segment, "%zu", (size_t)MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
-    set_ucx_default(config, "TCP_", "TX_SEG_SIZE", segment);
-    set_ucx_default(config, "TCP_", "RX_SEG_SIZE", segment);
+    packet_configure(config);
     /* A blocking connect to an unreachable machine would hold the context's lock for minutes. */
     set_ucx_default(config, "TCP_", "CONN_NB", "y");
     set_ucx_default(config, "", "MAX_EAGER_RAILS", "1");

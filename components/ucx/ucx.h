@@ -207,7 +207,7 @@ static inline size_t descriptors_for_worker(const struct pool *pool)
 
 static inline bool pool_has_peers(const struct pool *pool)
 {
-    return pool->endpoints.used > pool->endpoints.free_count;
+    return pool->packets.sender_job || pool->endpoints.used > pool->endpoints.free_count;
 }
 
 /* For a pool that has no peer. This also frees live threads' lanes. */

@@ -64,10 +64,10 @@ static void use_short_lived_threads(struct side *side)
         before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
-    EXPECT_BELOW(this_case->variant + 2, UCX(side, "workers_made")); /* one is the published worker */
+    EXPECT_BELOW(this_case->variant + 3, UCX(side, "workers_made")); /* two are for packets */
     EXPECT(UCX(side, "workers_made") > 1);
     EXPECT_SOON(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
-    EXPECT(UCX(side, "idle_workers") + 1 >= UCX(side, "workers"));
+    EXPECT(UCX(side, "idle_workers") + 2 >= UCX(side, "workers"));
     channel_send(side, rounds(125) * MAX_THREADS);
     channel_barrier(side);
     OK(mcax_disconnect(side->mcax, side->peer));
@@ -259,7 +259,7 @@ static void reconnect_repeatedly(struct side *side)
         remote = attach_by_rma(side);
         OK(mcax_get(remote, 0, &word, sizeof word, NULL));
         EXPECT_EQUAL(round, word);
-        EXPECT(UCX(side, "workers") == 2 && UCX(side, "workers_made") == 2 * (1 + round / PEERS_BEFORE_RENEWAL));
+        EXPECT(UCX(side, "workers") == 3 && UCX(side, "workers_made") == 3 * (1 + round / PEERS_BEFORE_RENEWAL));
         OK(mcax_disconnect(side->mcax, mcax_remote_owner(remote)));
         mcax_detach(remote);
         EXPECT_SOON(UCX(side, "endpoints") == 0);

@@ -78,7 +78,7 @@ static void reach_peers_on_two_subnets(struct side *side)
         peers[i] = start_far_peer(side, i, i % 2, 1);
         connect_sides(&peers[i]);
     }
-    EXPECT_EQUAL(2, counter_of(side, "btl_ucx_workers_made"));
+    EXPECT_EQUAL(4, counter_of(side, "btl_ucx_workers_made")); /* each pool's published worker and TCP sender */
     for (unsigned i = 0; i < COUNT_OF(peers); i++) {
         exchange_messages(&peers[i], LARGE);
         dismiss_peer(&peers[i]);

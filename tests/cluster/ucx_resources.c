@@ -158,7 +158,7 @@ static void transfer_from_threads_with_little_space(struct side *side)
     put_and_get(side);
     leave_address_space(40);
     in_threads(side, 2, put_and_get);
-    EXPECT_EQUAL(2, counter_of(side, "btl_ucx_workers_made")); /* one is the published worker */
+    EXPECT_EQUAL(3, counter_of(side, "btl_ucx_workers_made")); /* two are for packets */
 }
 
 /* UCX's first receive buffers are made so large that they do not fit, although the btl's own checks pass. */
