@@ -101,7 +101,6 @@ mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
     peer->transport.btl = btl;
     btl->endpoints++;
     btl->poller.is_active = true;
-    progress_of(peer->mcax)->needs_driving |= btl->ops->drive != NULL;
     progress_need_polling(peer->mcax);
     return status;
 }
@@ -411,15 +410,22 @@ void btl_evict(struct peer *peer, uint64_t address, uint64_t size)
         ops_of(peer)->evict(endpoint_of(peer), address, size);
 }
 
+static mcax_status_t note_queued(const struct peer *peer, mcax_status_t status)
+{
+    if (status == MCAX_BUSY && ops_of(peer)->drive)
+        progress_need_drive(peer->mcax);
+    return status;
+}
+
 mcax_status_t btl_transfer(struct peer *peer, const mcax_btl_attachment_t *attachment, mcax_transfer_t *transfer)
 {
-    return ops_of(peer)->transfer(endpoint_of(peer), attachment->handle, transfer);
+    return note_queued(peer, ops_of(peer)->transfer(endpoint_of(peer), attachment->handle, transfer));
 }
 
 mcax_status_t btl_transfer_ranges(struct peer *peer, const mcax_btl_attachment_t *const *attachments,
                                   mcax_transfer_t *transfer)
 {
-    return ops_of(peer)->transfer_ranges(endpoint_of(peer), attachments, transfer);
+    return note_queued(peer, ops_of(peer)->transfer_ranges(endpoint_of(peer), attachments, transfer));
 }
 
 void btl_wake_peer(struct peer *peer, unsigned lane)

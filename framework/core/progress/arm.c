@@ -8,6 +8,7 @@
 bool pollers_arm(mcax_t *mcax, mcax_btl_wake_t wake)
 {
     struct progress *progress = progress_of(mcax);
+    progress->arms++;
     if (progress->sleepers || progress->blocked || progress->wake_for_all > 0 || progress->long_ops > 0 ||
         atomic_load(&progress->event) == EVENT_ARMED)
         wake = MCAX_WAKE_FOR_ALL;

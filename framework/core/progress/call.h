@@ -74,6 +74,8 @@ static inline mcax_status_t call_end(struct call *call, mcax_status_t status)
         status = completion_wait(&call->own, call->thread, NEVER, call->is_for_link);
     else if (!is_blocking && progress_has_deferred(call->mcax) && likely(status == MCAX_OK))
         progress_run_posted(call->mcax, call->done);
+    if (unlikely(progress_of(call->mcax)->has_undriven_transfer) && status == MCAX_OK)
+        progress_drive(call->mcax, call->thread);
     progress_leave(call->mcax, call->thread, status);
     return likely(status == MCAX_OK) || is_blocking ? status : call_refuse(call->done, status);
 }

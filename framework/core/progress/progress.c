@@ -158,17 +158,28 @@ bool progress_poll(mcax_t *mcax)
     return has_moved;
 }
 
-/* The list of pollers and their modules are constant, so they can be read without the lock. */
+/*
+ * The list of pollers and their modules are constant, so they can be read without the lock. A thread that sleeps on
+ * their descriptors can miss later events in two cases: this drive has consumed the event that it was armed for, or it
+ * has armed meanwhile, and passed over what was being driven.
+ */
 bool progress_drive(mcax_t *mcax, struct thread *thread)
 {
-    bool has_moved = false;
-    progress_of(mcax)->has_undriven_transfer = false;
+    struct progress *progress = progress_of(mcax);
+    const unsigned arms_before = progress->arms;
+    progress->has_undriven_transfer = false;
     progress_unlock(mcax, thread);
-    for (const struct poller *poller = progress_of(mcax)->pollers; poller; poller = poller->next)
+    bool has_moved = false;
+    for (const struct poller *poller = progress->pollers; poller; poller = poller->next)
         if (poller->drive)
             has_moved |= poller->drive(poller->arg);
     if (unlikely(lock_is_contended(&mcax->lock)))
         lock_yield_to_contenders(&mcax->lock);
     lock_take(&mcax->lock, thread);
+
+    if (has_moved || progress->arms != arms_before)
+        progress_need_polling(mcax);
+    if (has_moved && progress->long_ops > 0)
+        progress_note_bulk(mcax);
     return has_moved;
 }

@@ -76,8 +76,9 @@ struct progress {
 
     struct deferred *blocked; /* to run again after each poll, such as a peer whose btl had no room */
     struct poller *pollers;
-    bool needs_driving;         /* a poller that has `drive` has become active */
-    bool has_undriven_transfer; /* one has just been given a transfer, which its `drive` is to post */
+    bool needs_driving;         /* a poller that has `drive` has been given a transfer, at some time */
+    bool has_undriven_transfer; /* and no `drive` has begun since */
+    unsigned arms; /* calls of pollers_arm */
     /* See progress_hold_back. */
     mcax_completion_t *posting; /* of the call that is ending, if that has left its work to a completion */
     int64_t posted_at;          /* when the latest such call sent something; 0 if a wait has come since */
@@ -295,10 +296,13 @@ void progress_add_poller(mcax_t *mcax, struct poller *poller);
 /* Polls each active poller once, and runs the deferred work. Returns whether anything happened. */
 bool progress_poll(mcax_t *mcax);
 
-/*
- * Releases the lock, calls each `drive`, and takes the lock again. Returns whether anything happened. The caller must
- * poll afterwards, or see to it that another thread does.
- */
+/* A btl has queued a transfer for its `drive`, which this thread should be the one to call. */
+static inline void progress_need_drive(mcax_t *mcax)
+{
+    progress_of(mcax)->needs_driving = progress_of(mcax)->has_undriven_transfer = true;
+}
+
+/* Releases the lock, calls each `drive`, and takes the lock again. Returns whether anything happened. */
 bool progress_drive(mcax_t *mcax, struct thread *thread);
 
 /* Counts an operation in (1) or out (-1) for which the progress thread must wake even when no thread waits. */

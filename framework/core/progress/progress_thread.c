@@ -41,7 +41,9 @@ static enum mode run_round(mcax_t *mcax, struct thread *thread, struct linger *l
     }
     state->has_served = state->has_moved_bulk = false;
     loop_dispatch(progress_loop(mcax));
-    bool has_moved = progress_poll(mcax);
+    bool has_moved = progress_of(mcax)->needs_driving && state->duty == DUTY_POLLING &&
+                     progress_awake_waiters(mcax) == 0 && progress_drive(mcax, thread);
+    has_moved |= progress_poll(mcax);
     if (state->has_served && was_leased && !state->is_flooded) /* the lease has kept a peer waiting */
         lease_keep_short(mcax);
 

@@ -278,7 +278,8 @@ static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
         thread->looking_since = now;
     const bool is_spinning = now - thread->looking_since >= SHORTEST_RUN_OF_LOOKS;
 
-    bool has_moved = poll_for_wait(mcax, wait);
+    bool has_moved = unlikely(progress_of(mcax)->needs_driving) && progress_drive(mcax, thread);
+    has_moved |= poll_for_wait(mcax, wait);
     if (!wait->is_over(wait->arg) && progress_of(mcax)->tasks) {
         if (is_spinning)
             lease_renew_for_look(mcax, clock_now());
@@ -289,6 +290,14 @@ static bool look(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     if (is_spinning || (is_over && has_moved && thread->looking_since != now))
         lease_renew_for_look(mcax, thread->looked_at);
     return is_over;
+}
+
+static inline void let_others_in(mcax_t *mcax, struct thread *thread)
+{
+    progress_unlock(mcax, thread);
+    if (unlikely(lock_is_contended(&mcax->lock)))
+        lock_yield_to_contenders(&mcax->lock);
+    lock_take(&mcax->lock, thread);
 }
 
 bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
@@ -307,8 +316,9 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     count_awake(mcax, 1);
     for (;;) {
         lease_count_poll(mcax);
+        bool has_moved = unlikely(progress->needs_driving) && progress_drive(mcax, thread);
         progress->needs_poll = false;
-        bool has_moved = poll_for_wait(mcax, wait);
+        has_moved |= poll_for_wait(mcax, wait);
         if (has_moved && waiter.idle_polls > 0)
             end_spin(&waiter);
         is_over = wait->is_over(wait->arg);
@@ -325,11 +335,8 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
         is_over = wait->is_over(wait->arg);
         if (is_over || !has_time)
             break;
-
-        progress_unlock(mcax, thread);
-        if (unlikely(lock_is_contended(&mcax->lock)))
-            lock_yield_to_contenders(&mcax->lock);
-        lock_take(&mcax->lock, thread);
+        if (likely(!progress->needs_driving)) /* or else progress_drive does this */
+            let_others_in(mcax, thread);
     }
     count_awake(mcax, -1);
     set_presence(&waiter, PRESENCE_POLLING, false);

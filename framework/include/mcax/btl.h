@@ -429,9 +429,9 @@ typedef struct {
      * Of the mcax_btl_* functions it may call only mcax_btl_proceed; `progress` reports what has ended. Returns whether
      * it did any work.
      *
-     * Every thread that polls calls it between its calls of `progress`. So does a call that has left its transfer to a
-     * completion, once, before it returns. `arm` must return MCAX_BUSY while there is work for it, unless a thread is
-     * doing that work: every `drive` is followed by a `progress`, and by an `arm` before all threads sleep.
+     * From the first transfer that returns MCAX_BUSY, every thread that polls calls it between its calls of `progress`.
+     * So does a call that leaves its transfer to a completion, once, before it returns. `arm` must return MCAX_BUSY
+     * while there is work for it, but may pass over what a thread is driving: another `progress` and `arm` will follow.
      */
     bool (*drive)(void *module);
 } mcax_btl_ops_t;
