@@ -1,11 +1,14 @@
 plugin_LTLIBRARIES += components/ucx/mcax_btl_ucx.la
 
 components_ucx_mcax_btl_ucx_la_SOURCES = \
+	components/ucx/bounce.c \
+	components/ucx/bounce.h \
 	components/ucx/cloexec.c \
 	components/ucx/component.c \
 	components/ucx/connect.c \
 	components/ucx/devices.c \
 	components/ucx/devices.h \
+	components/ucx/drive.c \
 	components/ucx/gpu.c \
 	components/ucx/gpu.h \
 	components/ucx/gpu_modules.c \
@@ -20,16 +23,23 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/packet_ep.c \
 	components/ucx/packet_worker.c \
 	components/ucx/pool.c \
+	components/ucx/pool.h \
 	components/ucx/progress.c \
 	components/ucx/ptr_array.c \
+	components/ucx/ptr_array.h \
 	components/ucx/registration.h \
+	components/ucx/remote.c \
 	components/ucx/resources.c \
 	components/ucx/resources.h \
 	components/ucx/rma.c \
+	components/ucx/rma.h \
+	components/ucx/rma_op.c \
 	components/ucx/send_desc.c \
 	components/ucx/send_desc.h \
 	components/ucx/startup.c \
-	components/ucx/ucx.h
+	components/ucx/transfer.c \
+	components/ucx/ucx.h \
+	components/ucx/worker_ep.c
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 # UCX's own headers use GNU C keywords.
 components_ucx_mcax_btl_ucx_la_CFLAGS = $(AM_CFLAGS) -std=gnu11 $(LTO_CFLAGS) -fvisibility=hidden

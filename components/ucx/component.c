@@ -1,4 +1,5 @@
 /* The ucx btl's component descriptor: its parameters, counters and table of operations. */
+#include "rma.h"
 #include "ucx.h"
 
 #include <stdlib.h>
@@ -11,8 +12,11 @@ static const mcax_param_t params[] = {
              "which the target checks. `auto` chooses `native` only on RDMA hardware, because over TCP an initiator's "
              "death can abort the target inside UCX."},
     {MCAX_INT_PARAM(struct config, max_workers), .default_text = "16", .min = 1, .level = 4,
-     .help = "The most UCX workers in a context, for each network that it uses. Each sending thread gets its own up to "
-             "this limit; further threads share them."},
+     .help = "The most UCX workers for puts and gets in a context, for each network that it uses. Each thread gets its "
+             "own up to this limit; further threads share them."},
+    {MCAX_SIZE_PARAM(struct config, pack_limit), .default_text = "512", .max = BOUNCE_BUFFER_SIZE, .level = 6,
+     .help = "On `ucx:rma`, pages up to this size are packed: into one RDMA operation where they are adjacent in the "
+             "target, and into messages where 256 or more are not. 0 turns that off."},
     {MCAX_SIZE_PARAM(struct config, eager_limit), .default_text = "256k", .max = 1 << 24, .level = 4,
      .help =
          "Messages up to this size are sent eagerly, without waiting for the receiver. Larger ones use a rendezvous."},
@@ -29,15 +33,17 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_EPS] = {"endpoints",
                    "UCX endpoints (ucp_ep) that are open now. A worker has one for each peer that it has sent to."},
     [COUNT_EPS_MADE] = {"endpoints_made", "UCX endpoints created so far."},
-    [COUNT_RKEY_ENTRIES] =
-        {"records", "Rkey entries that exist now. A thread has one for each remote that it has accessed by ucx:rma."},
-    [COUNT_RKEY_ENTRIES_MADE] = {"records_made", "Rkey entries created so far."},
+    [COUNT_RECORDS] = {"records", "Memory records that exist now. A thread's worker has one, with an rkey, for each "
+                                  "remote that it has accessed by ucx:rma."},
+    [COUNT_RECORDS_MADE] = {"records_made", "Memory records created so far."},
     [COUNT_RKEYS] = {"rkeys", "Unpacked UCX remote keys (rkeys) that exist now."},
     [COUNT_RKEYS_MADE] = {"rkeys_made", "UCX remote keys unpacked so far."},
     [COUNT_IDLE_WORKERS] = {"idle_workers", "UCX workers that are assigned to no thread now."},
     [COUNT_REORDERED] = {"reordered",
                          "Packets that arrived out of order, and were buffered until the earlier ones came."},
     [COUNT_RMA_BYTES] = {"rma_bytes", "Bytes of the puts and gets that this process has posted to UCX."},
+    [COUNT_RMA_OPS] = {"rma_operations", "Puts and gets that this process has posted to UCX."},
+    [COUNT_BOUNCED_BYTES] = {"bounced_bytes", "Bytes of those puts and gets that were copied through a bounce buffer."},
     [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of data that this process has sent in UCX active messages."},
 };
 
@@ -60,6 +66,7 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
                               .config = config,
                               .counters = mcax_counters(instance),
                               .log_sink.instance = instance};
+    workers_open(module);
     *opened = module;
     return MCAX_OK;
 }
@@ -79,6 +86,7 @@ static mcax_status_t ucx_query(void *opaque, int *priority)
 static void ucx_close(void *module)
 {
     module_stop(module);
+    workers_close(module);
     free(module);
 }
 
@@ -102,6 +110,7 @@ static const mcax_btl_ops_t ops = {
     .abandon = ucx_abort_transfers,
     .uses_network = true,
     .close_endpoint = ucx_close_endpoint,
+    .drive = ucx_drive,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_btl_ucx_component = {

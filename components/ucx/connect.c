@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYOUT_VERSION = 2, ZCOPY_THRESHOLD = 32 << 10, TRIMS_AFTER_USE = 3 };
+enum { LAYOUT_VERSION = 2, ZCOPY_THRESHOLD = 32 << 10 };
 
 /*
  * Sent over the control link, followed by `address_size` bytes of worker address. The UCX versions must match: UCX
@@ -77,7 +77,6 @@ void ucx_disconnect(void *opaque)
     ucx_close_endpoint(endpoint);
     packets_discard(endpoint);
     packet_ep_release(endpoint);
-    workers_release_eps(endpoint);
     free(endpoint->their_address);
     free(endpoint);
 }
@@ -221,25 +220,4 @@ void endpoints_report_errors(struct pool *pool)
         set_error_message(endpoint);
         mcax_btl_failed(endpoint->peer);
     }
-}
-
-/*
- * The btl is not told when a thread exits, so it has to look. It does that only for a while after a new lane or a
- * transfer, so that an idle context sleeps. The lane of a thread that exits later is retired after the next of those.
- */
-void endpoint_watch_lanes(struct endpoint *endpoint)
-{
-    endpoint->trims_left = TRIMS_AFTER_USE;
-    mcax_btl_tidy_later(endpoint->peer);
-}
-
-bool ucx_trim_idle(void *opaque)
-{
-    struct endpoint *endpoint = opaque;
-    bool is_aborting = endpoint->close_deadline != 0 && endpoint->active_rma_count > 0; /* see ucx_abort_transfers */
-    if (is_aborting)
-        mcax_btl_need_progress(endpoint->peer);
-    retire_exited_lanes(endpoint->pool);
-    endpoint->trims_left -= endpoint->trims_left > 0;
-    return is_aborting || endpoint->trims_left > 0;
 }

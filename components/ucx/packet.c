@@ -203,7 +203,7 @@ mcax_status_t ucx_send_zcopy(void *opaque, unsigned lane, const mcax_btl_header_
     struct endpoint *endpoint = opaque;
     mcax_status_t status = has_room(endpoint) ? send_sequenced(endpoint, header, data, size, zcopy_token) : MCAX_BUSY;
     if (status == MCAX_OK)
-        update_counter(endpoint->pool, COUNT_PACKET_BYTES, (int64_t)size);
+        mcax_count_locked(&endpoint->pool->counters[COUNT_PACKET_BYTES], (int64_t)size);
     return status;
 }
 

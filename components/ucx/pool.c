@@ -1,283 +1,288 @@
-/* The workers for puts and gets: creating them, assigning them to lanes, creating and closing eps, and progress. */
+/* Assigning workers to threads, and creating and destroying them. pool.h explains the whole. */
+#include "rma.h"
 #include "ucx.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-/* How often one call of workers_close_eps may poll for each ep. */
-enum { POLLS_PER_CLOSE = 8 };
+enum { TRIMS_AFTER_USE = 3, PAUSE_AFTER_FAILED_START_MS = 1000 };
 
-/* ---- Workers ---- */
-
-/*
- * Creating the first worker starts UCX's async thread. Signals are blocked meanwhile, so that this thread inherits a
- * full mask and never receives the application's signals.
- */
-static ucs_status_t create_worker(const struct pool *pool, ucp_worker_h *handle)
+void workers_log_decline(struct module *module)
 {
-    const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    ucs_status_t result = ucp.worker_create(pool->context, &params, handle);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return result;
+    const bool has_warned = atomic_exchange(&module->workers.has_warned, true);
+    mcax_log(module->instance, has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+             "a put or get goes in messages instead of by RDMA: %s", mcax_last_error());
 }
 
-static mcax_status_t watch_worker(const struct pool *pool, struct worker *worker)
+/* ---- The structs ---- */
+
+void workers_open(struct module *module)
 {
-    int fd;
-    mcax_status_t status =
-        ucx_check(ucp.worker_get_efd(worker->handle, &fd), "cannot get a UCX worker's event descriptor");
-    if (status == MCAX_OK &&
-        epoll_ctl(pool->module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) < 0)
-        return mcax_fail_errno("cannot watch a UCX worker's event descriptor");
-    return status;
+    static _Atomic uint64_t newest_serial;
+    module->workers.serial = ++newest_serial;
 }
 
-static mcax_status_t add_worker(struct pool *pool, struct worker **added)
+void workers_close(struct module *module)
 {
-    struct worker *worker = calloc(1, sizeof *worker);
-    if (!worker)
-        return mcax_fail_errno("cannot create a UCX worker");
-    mcax_status_t status = ucx_check(create_worker(pool, &worker->handle), "cannot create a UCX worker");
-    if (status != MCAX_OK)
-        goto free_worker;
-    status = watch_worker(pool, worker);
-    if (status != MCAX_OK)
-        goto destroy_handle;
-    LL_APPEND(pool->workers, worker);
-    pool->worker_count++;
-    count_created(pool, COUNT_WORKERS);
-    update_counter(pool, COUNT_IDLE_WORKERS, 1);
-    *added = worker;
-    return MCAX_OK;
-
-destroy_handle:
-    ucp.worker_destroy(worker->handle);
-free_worker:
-    free(worker);
-    return status;
-}
-
-/* A worker allocates its buffers only when it first needs them, so this also leaves room for those of the others. */
-static bool has_room_for_worker(const struct pool *pool)
-{
-    if (check_descriptors(descriptors_for_worker(pool)) == MCAX_OK &&
-        check_address_space(MIB_FOR_WORKER * (pool->worker_count + 2)) == MCAX_OK)
-        return true;
-    mcax_log(pool->module->instance, MCAX_LOG_INFO, "a thread shares a UCX worker: %s", mcax_last_error());
-    return false;
-}
-
-/* Chooses the worker for a new lane: an idle one, else a new one, else the one with the fewest lanes, or NULL. */
-static struct worker *assign_worker(struct pool *pool)
-{
-    struct worker *best = pool->workers, *worker;
-    LL_FOREACH(pool->workers, worker)
-        if (worker->lanes < best->lanes)
-            best = worker;
-    if ((!best || best->lanes > 0) && pool->worker_count < (size_t)pool->config->max_workers &&
-        has_room_for_worker(pool))
-        add_worker(pool, &best);
-    if (best)
-        update_counter(pool, COUNT_IDLE_WORKERS, -(best->lanes++ == 0));
-    return best;
-}
-
-/* ---- Lanes ---- */
-
-static void retire_lane(struct pool *pool, size_t lane_number)
-{
-    struct lane *lane = pool->lanes.items[lane_number];
-    lane_drop_rkey_entries(lane);
-    update_counter(pool, COUNT_IDLE_WORKERS, --lane->worker->lanes == 0);
-    pool->lanes.items[lane_number] = NULL;
-    free((void *)lane->rkey_entries.items);
-    free(lane);
-}
-
-void retire_exited_lanes(struct pool *pool)
-{
-    for (size_t lane_number = 0; lane_number < pool->lanes.capacity; lane_number++)
-        if (pool->lanes.items[lane_number] && !mcax_btl_lane_is_live((unsigned)lane_number))
-            retire_lane(pool, lane_number);
-}
-
-struct lane *lane_get_or_create(struct pool *pool, unsigned lane_number)
-{
-    struct lane *lane = ptr_array_get(&pool->lanes, lane_number);
-    if (lane)
-        return lane;
-    retire_exited_lanes(pool);
-    lane = calloc(1, sizeof *lane);
-    if (!lane || !ptr_array_set(&pool->lanes, lane_number, lane)) {
-        free(lane);
-        mcax_fail(MCAX_NO_RESOURCE, "out of memory while assigning a UCX worker to a thread");
-        return NULL;
-    }
-    lane->worker = assign_worker(pool);
-    if (lane->worker)
-        return lane;
-    pool->lanes.items[lane_number] = NULL;
-    free(lane);
-    return NULL;
-}
-
-void destroy_workers(struct pool *pool)
-{
-    for (size_t lane_number = 0; lane_number < pool->lanes.capacity; lane_number++)
-        if (pool->lanes.items[lane_number])
-            retire_lane(pool, lane_number);
-    while (pool->workers) {
-        struct worker *worker = pool->workers;
-        pool->workers = worker->next;
-        ucp.worker_destroy(worker->handle);
-        pool->worker_count--;
-        update_counter(pool, COUNT_WORKERS, -1);
-        update_counter(pool, COUNT_IDLE_WORKERS, -1);
+    for (struct worker *worker = module->workers.first, *next; worker; worker = next) {
+        next = worker->next;
+        pthread_mutex_destroy(&worker->mutex);
         free(worker);
     }
 }
 
-/* ---- Eps ---- */
-
-mcax_status_t check_room_for_ep(void)
+/* NULL when out of memory. Each has its own cache lines, since a different thread writes each. */
+static struct worker *find_or_add_vacant(struct module *module)
 {
-    mcax_status_t status = check_descriptors(DESCRIPTORS_TO_CONNECT);
-    return status == MCAX_OK ? check_address_space(MIB_FOR_PEER) : status;
+    enum { CACHE_LINE = 128 };
+    _Atomic(struct worker *) *link = &module->workers.first;
+    unsigned number = 0;
+    for (; *link; link = &(*link)->next, number++)
+        if (!(*link)->pool)
+            return *link;
+    struct worker *worker = aligned_alloc(CACHE_LINE, (sizeof *worker / CACHE_LINE + 1) * CACHE_LINE);
+    if (!worker)
+        return NULL;
+    *worker = (struct worker){.bit = (worker_set_t)1 << number % 64, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    return *link = worker;
 }
 
-static void ep_error_handler(void *arg, ucp_ep_h handle, ucs_status_t error)
+/* ---- Lanes ---- */
+
+/* Lane 0 is the core's own, and counts as no thread. */
+static void count_lane(struct worker *worker, size_t lane, int change)
 {
-    (void)handle;
-    endpoint_set_error(((struct worker_ep *)arg)->endpoint, error);
+    if (lane == 0)
+        return;
+    const bool was_idle = worker->lanes == 0;
+    worker->lanes += change;
+    update_counter(worker->pool, COUNT_IDLE_WORKERS, (worker->lanes == 0) - was_idle);
 }
 
-static mcax_status_t ep_create(struct endpoint *endpoint, struct worker *worker, struct worker_ep **created)
+/* Takes away the worker of each thread that has exited. With `leaving`, it takes away that worker from all instead. */
+static void retire_lanes(struct pool *pool, const struct worker *leaving)
 {
-    struct worker_ep *ep = malloc(sizeof *ep);
-    if (!ep)
-        return mcax_fail_errno("cannot create a UCX endpoint");
-    *ep = (struct worker_ep){.endpoint = endpoint, .worker = worker, .references = 1};
-    const ucp_ep_params_t params = {
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = endpoint->their_address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {ep_error_handler, ep},
-    };
-    mcax_status_t status =
-        ucx_check(ucp.ep_create(worker->handle, &params, &ep->handle), "UCX cannot create an endpoint");
-    if (status != MCAX_OK) {
-        free(ep);
-        return status;
-    }
-    LL_PREPEND(endpoint->eps, ep);
-    worker->extra_polls = EXTRA_POLLS;
-    count_created(endpoint->pool, COUNT_EPS);
-    mcax_btl_need_progress(endpoint->peer);
-    *created = ep;
-    return MCAX_OK;
-}
-
-struct worker_ep *ep_get_or_create(struct endpoint *endpoint, struct worker *worker)
-{
-    struct worker_ep *ep;
-    LL_SEARCH_SCALAR(endpoint->eps, ep, worker, worker);
-    if (!ep && check_room_for_ep() == MCAX_OK)
-        ep_create(endpoint, worker, &ep);
-    return ep;
-}
-
-void ep_release(struct worker_ep *ep)
-{
-    if (--ep->references == 0)
-        free(ep);
-}
-
-/* ---- Closing eps ---- */
-
-static bool is_ep_closed(const struct worker_ep *ep)
-{
-    return !ep->handle && ep->requests == 0 &&
-           (!ep->close_request || ucp.request_check_status(ep->close_request) != UCS_INPROGRESS);
-}
-
-/* A forced close does not wait for the peer, but the worker must be progressed a few times to complete it. */
-static void advance_ep_close(struct worker_ep *ep)
-{
-    if (ep->handle) {
-        const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-        ucp_ep_h handle = ep->handle;
-        ep->handle = NULL;
-        ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
-        ep->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
-    }
-    int polls = 0;
-    do
-        ucp.worker_progress(ep->worker->handle);
-    while (++polls < POLLS_PER_CLOSE && !is_ep_closed(ep));
-
-    /* Those polls may have consumed the worker's event, and completed operations that rma_progress must follow up. */
-    ep->worker->extra_polls = EXTRA_POLLS;
-    mcax_btl_need_progress(ep->endpoint->peer);
-}
-
-bool workers_close_eps(struct endpoint *endpoint)
-{
-    bool are_all_closed = true;
-    for (struct worker_ep *ep = endpoint->eps; ep; ep = ep->next) {
-        if (!is_ep_closed(ep))
-            advance_ep_close(ep);
-        are_all_closed &= is_ep_closed(ep);
-    }
-    return are_all_closed;
-}
-
-void workers_release_eps(struct endpoint *endpoint)
-{
-    struct worker_ep *ep, *next;
-    LL_FOREACH_SAFE(endpoint->eps, ep, next) {
-        if (ep->close_request)
-            ucp.request_free(ep->close_request);
-        update_counter(endpoint->pool, COUNT_EPS, -1);
-        ep->endpoint = NULL;
-        ep_release(ep);
-    }
-}
-
-/* ---- Progress ---- */
-
-static bool progress_worker(struct worker *worker)
-{
-    bool made_progress = ucp.worker_progress(worker->handle) != 0;
-    worker->extra_polls = made_progress ? EXTRA_POLLS : worker->extra_polls - (worker->extra_polls > 0);
-    return made_progress;
-}
-
-bool workers_progress(struct pool *pool, bool is_sweep)
-{
-    bool made_progress = false;
-    for (struct worker *worker = pool->workers; worker; worker = worker->next)
-        if (worker->pending > 0 || worker->extra_polls > 0 || is_sweep)
-            made_progress |= progress_worker(worker);
-    if (pool->active_rma)
-        made_progress |= rma_progress(pool);
-    return made_progress;
-}
-
-bool workers_arm(struct pool *pool)
-{
-    bool is_busy = false;
-    for (struct worker *worker = pool->workers; worker; worker = worker->next) {
-        if (progress_worker(worker) || ucp.worker_arm(worker->handle) != UCS_OK) {
-            worker->extra_polls = EXTRA_POLLS;
-            is_busy = true;
+    struct ptr_array *by_lane = &pool->workers.by_lane;
+    for (size_t lane = 0; lane < by_lane->capacity; lane++) {
+        struct worker *worker = by_lane->items[lane];
+        if (worker && (leaving ? worker == leaving : !mcax_btl_lane_is_live((unsigned)lane))) {
+            count_lane(worker, lane, -1);
+            by_lane->items[lane] = NULL;
         }
     }
-    return !(is_busy || (pool->active_rma && rma_progress(pool)));
+}
+
+/* A worker that has started, or else NULL, with as few threads as any. `may_be_starting` admits the others too. */
+static struct worker *find_least_used(const struct pool *pool, bool may_be_starting)
+{
+    struct worker *best = NULL;
+    for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next)
+        if (worker->pool == pool && (may_be_starting || !worker->started_for) && (!best || worker->lanes < best->lanes))
+            best = worker;
+    return best;
+}
+
+static void vacate(struct worker *worker)
+{
+    retire_lanes(worker->pool, worker);
+    update_counter(worker->pool, COUNT_IDLE_WORKERS, -1);
+    worker->pool->workers.count--;
+    worker->pool = NULL;
+}
+
+/* ---- Creating a worker, in a job ---- */
+
+/* The descriptor is added with no events, so it wakes nobody until the worker is armed. */
+static mcax_status_t watch_worker(struct worker *worker, ucp_worker_h handle)
+{
+    mcax_status_t status =
+        ucx_check(ucp.worker_get_efd(handle, &worker->fd), "cannot get a UCX worker's event descriptor");
+    if (status == MCAX_OK && epoll_ctl(worker->pool->module->epoll_fd, EPOLL_CTL_ADD, worker->fd,
+                                       &(struct epoll_event){.data.ptr = worker}) < 0)
+        return mcax_fail_errno("cannot watch a UCX worker's event descriptor");
+    return status;
+}
+
+/* No other thread uses the worker's own fields until `handle` is set. A failure leaves that NULL. */
+static void create_ucx_worker(mcax_job_t *job)
+{
+    struct worker *worker = ucs_container_of(job, struct worker, job);
+    const struct pool *pool = worker->pool;
+    const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucp_worker_h handle;
+    if (bounce_pool_create(&worker->bounce, pool->context) != MCAX_OK)
+        return;
+    if (ucx_check(ucp.worker_create(pool->context, &params, &handle), "cannot create a UCX worker") != MCAX_OK)
+        goto destroy_bounce_pool;
+    if (watch_worker(worker, handle) != MCAX_OK)
+        goto destroy_handle;
+    pthread_mutex_lock(&worker->mutex);
+    worker->handle = handle;
+    worker->is_armed = false;
+    pthread_mutex_unlock(&worker->mutex);
+    return;
+
+destroy_handle:
+    ucp.worker_destroy(handle);
+destroy_bounce_pool:
+    bounce_pool_destroy(&worker->bounce, pool->context);
+}
+
+static void pause_new_workers(struct pool *pool)
+{
+    pool->workers.no_new_worker_until = monotonic_ms() + PAUSE_AFTER_FAILED_START_MS;
+    if (find_least_used(pool, true))
+        mcax_log(pool->module->instance, MCAX_LOG_INFO, "threads share a UCX worker: %s", mcax_last_error());
+    else
+        workers_log_decline(pool->module);
+}
+
+/* If the worker could not be created, its requests go to another, or else back to the core. */
+static void finish_start(mcax_job_t *job)
+{
+    struct worker *worker = ucs_container_of(job, struct worker, job);
+    struct pool *pool = worker->pool;
+    struct rma_request *early = worker->early, *request, *next;
+    mcax_btl_need_progress(worker->started_for->peer);
+    worker->started_for = NULL;
+    worker->early = NULL;
+    worker->transfers = 0;
+    if (worker->handle) {
+        count_created(pool, COUNT_WORKERS);
+    } else {
+        vacate(worker);
+        pause_new_workers(pool);
+        worker = find_least_used(pool, true);
+    }
+    DL_FOREACH_SAFE(early, request, next) {
+        request->worker = NULL;
+        if (worker)
+            worker_submit(worker, request);
+        else
+            rma_request_complete(request, MCAX_UNSUPPORTED);
+    }
+}
+
+/* A worker allocates its buffers only when it first needs them, so this also leaves room for those of the others. */
+static mcax_status_t check_room_for_worker(const struct pool *pool)
+{
+    mcax_status_t status = check_descriptors(descriptors_for_worker(pool));
+    return status == MCAX_OK ? check_address_space(MIB_FOR_WORKER * (pool->workers.count + 1)) : status;
+}
+
+/* The endpoint cannot finish closing while the job runs, which keeps the pool alive. Returns NULL on failure. */
+static struct worker *start_worker(struct endpoint *endpoint)
+{
+    struct pool *pool = endpoint->pool;
+    struct worker *worker = find_or_add_vacant(pool->module);
+    mcax_status_t status = worker ? check_room_for_worker(pool) : mcax_fail_errno("cannot create a UCX worker");
+    if (worker && status == MCAX_OK) {
+        worker->pool = pool;
+        worker->job = (mcax_job_t){.run = create_ucx_worker, .finish = finish_start};
+        status = mcax_btl_offload(endpoint->peer, &worker->job);
+        worker->pool = status == MCAX_OK ? pool : NULL;
+    }
+    if (!worker || status != MCAX_OK) {
+        pause_new_workers(pool);
+        return NULL;
+    }
+    worker->started_for = endpoint;
+    pool->workers.count++;
+    update_counter(pool, COUNT_IDLE_WORKERS, 1);
+    return worker;
+}
+
+/* ---- Assigning ---- */
+
+/* A thread gets an idle worker, else a new one, else the one with the fewest threads. */
+static struct worker *assign_worker(struct endpoint *endpoint, unsigned lane)
+{
+    struct pool *pool = endpoint->pool;
+    retire_lanes(pool, NULL);
+    struct worker *worker = find_least_used(pool, true);
+    if ((!worker || (worker->lanes > 0 && lane != 0)) && pool->workers.count < (size_t)pool->config->max_workers &&
+        monotonic_ms() >= pool->workers.no_new_worker_until)
+        worker = start_worker(endpoint) ?: worker;
+    if (worker && ptr_array_set(&pool->workers.by_lane, lane, worker))
+        count_lane(worker, lane, 1);
+    return worker;
+}
+
+/*
+ * The btl is not told when a thread exits, so ucx_trim_idle has to look. It does that only for a while after a
+ * transfer, so that an idle context sleeps.
+ */
+struct worker *worker_for_lane(struct endpoint *endpoint, unsigned lane)
+{
+    endpoint->workers.trims_left = TRIMS_AFTER_USE;
+    mcax_btl_tidy_later(endpoint->peer);
+    return ptr_array_get(&endpoint->pool->workers.by_lane, lane) ?: assign_worker(endpoint, lane);
+}
+
+void worker_submit(struct worker *worker, struct rma_request *request)
+{
+    request->worker = worker;
+    request->endpoint->workers.users |= worker->bit;
+    worker->transfers++;
+    if (worker->started_for) {
+        DL_APPEND(worker->early, request);
+        return;
+    }
+    worker_attend(worker);
+    rma_requests_push(&worker->inbox, request, request);
+}
+
+/* ---- Giving things back ---- */
+
+static void drop_all_records(struct worker *worker)
+{
+    pthread_mutex_lock(&worker->mutex);
+    for (size_t i = 0; i < worker->eps.capacity; i++)
+        if (worker->eps.items[i])
+            records_destroy(worker->eps.items[i]);
+    pthread_mutex_unlock(&worker->mutex);
+}
+
+/* UCX promises no event when it gives up the requests of a closed ep, so this also asks for polls until it has. */
+bool ucx_trim_idle(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    struct pool *pool = endpoint->pool;
+    const bool is_aborting = endpoint->workers.is_closing && endpoint->workers.transfers > 0;
+    if (is_aborting)
+        mcax_btl_need_progress(endpoint->peer);
+    retire_lanes(pool, NULL);
+    for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next)
+        if (worker->pool == pool && worker->lanes == 0 && worker->transfers == 0)
+            drop_all_records(worker);
+    endpoint->workers.trims_left -= endpoint->workers.trims_left > 0;
+    return is_aborting || endpoint->workers.trims_left > 0;
+}
+
+/* With no peer it has no ep, record or request. A thread may still be driving it, though, until the mutex is taken. */
+static void destroy_ucx_worker(struct worker *worker)
+{
+    pthread_mutex_lock(&worker->mutex);
+    epoll_ctl(worker->pool->module->epoll_fd, EPOLL_CTL_DEL, worker->fd, NULL);
+    ucp.worker_destroy(worker->handle);
+    worker->handle = NULL;
+    bounce_pool_destroy(&worker->bounce, worker->pool->context);
+    rma_ops_destroy(worker);
+    ptr_array_destroy(&worker->eps);
+    ptr_array_destroy(&worker->records);
+    worker_unlock(worker, WORKER_IDLE);
+    update_counter(worker->pool, COUNT_WORKERS, -1);
+}
+
+void workers_destroy(struct pool *pool)
+{
+    for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next) {
+        if (worker->pool == pool) {
+            destroy_ucx_worker(worker);
+            vacate(worker);
+        }
+    }
+    ptr_array_destroy(&pool->workers.by_lane);
+    id_table_destroy(&pool->workers.remotes);
 }

@@ -3,10 +3,7 @@
 
 #include <time.h>
 
-/*
- * Over TCP, each ucp_worker_progress is a system call. So a worker other than the published one, if it has nothing to
- * do, is polled only once in POLLS_PER_SWEEP calls of ucx_progress.
- */
+/* Over TCP, each poll is a system call. So an idle TCP sender, or a pool with no peer, is polled only this often. */
 enum { POLLS_PER_SWEEP = 256 };
 /* When ucx_close_endpoint stops waiting for UCX. */
 enum { CLOSE_MS = 3000 };
@@ -21,7 +18,6 @@ int64_t monotonic_ms(void)
 static bool progress_pool(struct pool *pool, bool is_sweep)
 {
     bool made_progress = packet_workers_progress(pool, is_sweep);
-    made_progress |= workers_progress(pool, is_sweep);
     if (pool->has_unreported_error && !made_progress) {
         endpoints_report_errors(pool);
         made_progress = true;
@@ -32,7 +28,7 @@ static bool progress_pool(struct pool *pool, bool is_sweep)
 bool ucx_progress(void *opaque)
 {
     struct module *module = opaque;
-    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0, made_progress = false;
+    bool is_sweep = ++module->polls % POLLS_PER_SWEEP == 0, made_progress = workers_collect(module);
     for (struct pool *pool = module->pools; pool; pool = pool->next)
         if (pool_has_peers(pool) || is_sweep)
             made_progress |= progress_pool(pool, is_sweep);
@@ -47,10 +43,9 @@ mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     *fd = module->epoll_fd;
     for (struct pool *pool = module->pools; pool; pool = pool->next) {
         is_armed &= packet_workers_arm(pool);
-        is_armed &= workers_arm(pool);
         is_armed &= !pool->has_unreported_error;
     }
-    return is_armed ? MCAX_OK : MCAX_BUSY;
+    return is_armed && workers_arm(module) ? MCAX_OK : MCAX_BUSY;
 }
 
 bool ucx_close_endpoint(void *opaque)
@@ -62,7 +57,6 @@ bool ucx_close_endpoint(void *opaque)
             endpoint->error = UCS_ERR_CANCELED;
         endpoint->is_reported = true;
     }
-    bool is_closed = packet_ep_close(endpoint);
-    is_closed &= workers_close_eps(endpoint);
-    return is_closed || monotonic_ms() >= endpoint->close_deadline;
+    const bool is_packet_ep_closed = packet_ep_close(endpoint) || monotonic_ms() >= endpoint->close_deadline;
+    return workers_close_eps(endpoint) && is_packet_ep_closed;
 }

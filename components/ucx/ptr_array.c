@@ -1,5 +1,5 @@
 /* Growable arrays of pointers, which map lane numbers, endpoint ids and remotes' indices to their objects. */
-#include "ucx.h"
+#include "ptr_array.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,8 +43,15 @@ void id_table_remove(struct id_table *table, size_t index)
     table->free[table->free_count++] = index;
 }
 
+void ptr_array_destroy(struct ptr_array *array)
+{
+    free((void *)array->items);
+    *array = (struct ptr_array){0};
+}
+
 void id_table_destroy(struct id_table *table)
 {
-    free((void *)table->array.items);
+    ptr_array_destroy(&table->array);
     free(table->free);
+    *table = (struct id_table){0};
 }

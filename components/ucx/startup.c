@@ -118,13 +118,11 @@ static mcax_status_t create_context(struct pool *pool)
 
 static void pool_destroy(struct pool *pool)
 {
-    destroy_workers(pool);
+    workers_destroy(pool);
     packet_workers_destroy(pool);
     if (pool->context)
         ucp.cleanup(pool->context);
     id_table_destroy(&pool->endpoints);
-    id_table_destroy(&pool->remotes);
-    free((void *)pool->lanes.items);
     network_free(pool->network);
     LL_DELETE(pool->module->pools, pool);
     free(pool);
@@ -186,7 +184,7 @@ static mcax_status_t pool_start(struct pool *pool)
 static mcax_status_t pool_admit_peer(struct pool *pool)
 {
     if (pool->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !pool_has_peers(pool)) {
-        destroy_workers(pool);
+        workers_destroy(pool);
         packet_workers_destroy(pool);
         pool->peers_since_renewal = 0;
     }

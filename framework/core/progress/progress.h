@@ -78,7 +78,7 @@ struct progress {
     struct poller *pollers;
     bool needs_driving;         /* a poller that has `drive` has been given a transfer, at some time */
     bool has_undriven_transfer; /* and no `drive` has begun since */
-    unsigned arms; /* calls of pollers_arm */
+    unsigned arms;              /* calls of pollers_arm */
     /* See progress_hold_back. */
     mcax_completion_t *posting; /* of the call that is ending, if that has left its work to a completion */
     int64_t posted_at;          /* when the latest such call sent something; 0 if a wait has come since */
