@@ -162,6 +162,8 @@ void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
 {
     (void)fd;
     struct endpoint *endpoint = opaque;
+    if (endpoint->is_connected && size > 0)
+        reverse_ep_create(endpoint, data);
     if (endpoint->their_address || size == 0)
         return;
     if (receive_address(endpoint, data, size) == MCAX_OK) {

@@ -86,6 +86,7 @@ static void vacate(struct worker *worker)
 {
     retire_lanes(worker->pool, worker);
     update_counter(worker->pool, COUNT_IDLE_WORKERS, -1);
+    ptr_array_destroy(&worker->served);
     worker->pool->workers.count--;
     worker->pool = NULL;
 }
@@ -115,7 +116,9 @@ static void create_ucx_worker(mcax_job_t *job)
         return;
     if (ucx_check(ucp.worker_create(pool->context, &params, &handle), "cannot create a UCX worker") != MCAX_OK)
         goto destroy_bounce_pool;
-    if (watch_worker(worker, handle) != MCAX_OK)
+    if (watch_worker(worker, handle) != MCAX_OK ||
+        ucx_check(ucp.worker_get_address(handle, &worker->address, &worker->address_size),
+                  "cannot get a UCX worker's address") != MCAX_OK)
         goto destroy_handle;
     pthread_mutex_lock(&worker->mutex);
     worker->handle = handle;
@@ -222,12 +225,19 @@ struct worker *worker_for_lane(struct endpoint *endpoint, unsigned lane)
 
 void worker_submit(struct worker *worker, struct rma_request *request)
 {
+    struct endpoint *endpoint = request->endpoint;
     request->worker = worker;
-    request->endpoint->workers.users |= worker->bit;
     worker->transfers++;
     if (worker->started_for) {
         DL_APPEND(worker->early, request);
         return;
+    }
+    if (!ptr_array_get(&worker->served, endpoint_index(endpoint))) {
+        if (!ptr_array_set(&worker->served, endpoint_index(endpoint), endpoint)) {
+            rma_request_complete(request, MCAX_UNSUPPORTED);
+            return;
+        }
+        reverse_ep_request(endpoint, worker);
     }
     worker_attend(worker);
     rma_requests_push(&worker->inbox, request, request);
@@ -265,6 +275,7 @@ static void destroy_ucx_worker(struct worker *worker)
 {
     pthread_mutex_lock(&worker->mutex);
     epoll_ctl(worker->pool->module->epoll_fd, EPOLL_CTL_DEL, worker->fd, NULL);
+    ucp.worker_release_address(worker->handle, worker->address);
     ucp.worker_destroy(worker->handle);
     worker->handle = NULL;
     bounce_pool_destroy(&worker->bounce, worker->pool->context);

@@ -56,6 +56,9 @@ struct worker {
     struct endpoint *started_for; /* while the job that creates its UCX worker runs; otherwise NULL */
     struct rma_request *early;    /* the requests that wait for that job */
     mcax_job_t job;
+    struct ptr_array served; /* the endpoints for which it has had a request, by their index */
+    ucp_address_t *address;
+    size_t address_size;
 
     /* Its mutex guards the rest. */
     pthread_mutex_t mutex;
@@ -117,8 +120,8 @@ struct pool_workers {
 };
 
 struct endpoint_workers {
-    worker_set_t users;         /* those that have had a request for this peer */
-    _Atomic ucs_status_t error; /* of one of their eps */
+    struct reverse_ep *reverse_eps;
+    _Atomic ucs_status_t error; /* of one of the workers' eps */
     size_t transfers;           /* that have not been collected */
     atomic_bool is_closing;
     unsigned trims_left; /* how many more calls of ucx_trim_idle to ask for */
@@ -168,6 +171,13 @@ void worker_ep_fail(struct worker_ep *ep, ucs_status_t error);
  * Returns true once no worker has anything of the endpoint's left.
  */
 bool workers_close_eps(struct endpoint *endpoint);
+
+/* ---- reverse_ep.c. These need the context's lock ---- */
+
+/* At the initiator, once for each worker and endpoint. The peer's btl passes the blob to reverse_ep_create. */
+void reverse_ep_request(struct endpoint *endpoint, const struct worker *worker);
+void reverse_ep_create(struct endpoint *endpoint, const void *address);
+void reverse_eps_close(struct endpoint *endpoint);
 
 /* ---- remote.c ---- */
 

@@ -57,6 +57,6 @@ bool ucx_close_endpoint(void *opaque)
             endpoint->error = UCS_ERR_CANCELED;
         endpoint->is_reported = true;
     }
-    const bool is_packet_ep_closed = packet_ep_close(endpoint) || monotonic_ms() >= endpoint->close_deadline;
-    return workers_close_eps(endpoint) && is_packet_ep_closed;
+    const bool are_workers_done = workers_close_eps(endpoint);
+    return (packet_ep_close(endpoint) || monotonic_ms() >= endpoint->close_deadline) && are_workers_done;
 }

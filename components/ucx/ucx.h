@@ -112,6 +112,11 @@ struct endpoint {
     struct registration *registrations; /* our memory that this peer may access, hashed by range */
 };
 
+static inline size_t endpoint_index(const struct endpoint *endpoint)
+{
+    return (uint32_t)endpoint->id;
+}
+
 /* Needs no lock. */
 static inline void update_counter(const struct pool *pool, enum counter counter, int64_t change)
 {

@@ -7,11 +7,6 @@
 /* A forced close does not wait for the peer, but the worker must be polled a few times to complete it. */
 enum { POLLS_PER_CLOSE = 8, LONGEST_CLOSE_MS = 3000 };
 
-static size_t index_of(const struct endpoint *endpoint)
-{
-    return (uint32_t)endpoint->id;
-}
-
 void worker_ep_fail(struct worker_ep *ep, ucs_status_t error)
 {
     if (ep->error != UCS_OK)
@@ -29,10 +24,10 @@ static void handle_ep_error(void *ep, ucp_ep_h handle, ucs_status_t error)
 
 struct worker_ep *worker_ep_get_or_create(struct worker *worker, struct endpoint *endpoint)
 {
-    struct worker_ep *ep = ptr_array_get(&worker->eps, index_of(endpoint));
+    struct worker_ep *ep = ptr_array_get(&worker->eps, endpoint_index(endpoint));
     if (ep || check_room_for_ep() != MCAX_OK)
         return ep;
-    if (!ptr_array_set(&worker->eps, index_of(endpoint), NULL) || !(ep = malloc(sizeof *ep))) {
+    if (!ptr_array_set(&worker->eps, endpoint_index(endpoint), NULL) || !(ep = malloc(sizeof *ep))) {
         mcax_fail(MCAX_NO_RESOURCE, "out of memory for a UCX endpoint");
         return NULL;
     }
@@ -49,7 +44,7 @@ struct worker_ep *worker_ep_get_or_create(struct worker *worker, struct endpoint
         return NULL;
     }
     count_created(worker->pool, COUNT_EPS);
-    return worker->eps.items[index_of(endpoint)] = ep;
+    return worker->eps.items[endpoint_index(endpoint)] = ep;
 }
 
 /* ---- Closing ---- */
@@ -83,7 +78,7 @@ static void free_ep(struct worker_ep *ep)
     records_destroy(ep);
     if (ep->close_request)
         ucp.request_free(ep->close_request);
-    ep->worker->eps.items[index_of(ep->endpoint)] = NULL;
+    ep->worker->eps.items[endpoint_index(ep->endpoint)] = NULL;
     update_counter(ep->worker->pool, COUNT_EPS, -1);
     free(ep);
 }
@@ -93,7 +88,7 @@ static bool close_ep(struct worker *worker, struct endpoint *endpoint)
 {
     pthread_mutex_lock(&worker->mutex);
     worker_take_inbox(worker);
-    struct worker_ep *ep = ptr_array_get(&worker->eps, index_of(endpoint));
+    struct worker_ep *ep = ptr_array_get(&worker->eps, endpoint_index(endpoint));
     if (ep && ep->handle)
         begin_close(ep);
     for (int polls = 0; ep && polls < POLLS_PER_CLOSE; polls++) {
@@ -105,6 +100,8 @@ static bool close_ep(struct worker *worker, struct endpoint *endpoint)
         }
     }
     worker_unlock(worker, WORKER_MOVING);
+    if (!ep)
+        worker->served.items[endpoint_index(endpoint)] = NULL;
     return !ep;
 }
 
@@ -123,6 +120,7 @@ bool workers_close_eps(struct endpoint *endpoint)
 {
     struct module *module = endpoint->pool->module;
     endpoint->workers.is_closing = true;
+    reverse_eps_close(endpoint);
     bool is_done = true;
     for (struct worker *worker = module->workers.first; worker; worker = worker->next) {
         if (worker->pool != endpoint->pool)
@@ -130,13 +128,11 @@ bool workers_close_eps(struct endpoint *endpoint)
         if (worker->started_for) {
             decline_early_requests(worker, endpoint);
             is_done &= worker->started_for != endpoint;
-        } else if (endpoint->workers.users & worker->bit) {
+        } else if (ptr_array_get(&worker->served, endpoint_index(endpoint))) {
             is_done &= close_ep(worker, endpoint);
             mcax_btl_need_progress(endpoint->peer);
         }
     }
     workers_collect(module);
-    if (is_done)
-        endpoint->workers.users = 0;
     return is_done;
 }
