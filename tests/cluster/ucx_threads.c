@@ -1,0 +1,181 @@
+/*
+ * Tests that threads use UCX side by side, and outside the context's lock; and the benchmark of that:
+ *
+ *   MCAX_TEST_FULL=1 CK_RUN_CASE=gets_scale_with_threads make check TESTS=tests/cluster/ucx && cat tests/cluster/ucx.log
+ */
+#include "ucx_shim.h"
+#include "verify/harness.h"
+
+#include <stdio.h>
+#include <time.h>
+#include <ucp/api/ucp.h>
+
+#define NATIVE "btl_ucx_rma=native"
+enum { TAG = 1 };
+
+static mcax_remote_t *remote;
+static __typeof__(ucp_get_nbx) *real_get;
+static __typeof__(ucp_worker_create) *real_worker_create;
+static void (*_Atomic before_get)(void);
+static atomic_uint inside, arrivals;
+static atomic_bool may_go_on;
+
+static ucs_status_ptr_t shimmed_get(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
+                                    const ucp_request_param_t *params)
+{
+    void (*hook)(void) = before_get;
+    if (hook)
+        hook();
+    return real_get(ep, buffer, count, address, rkey, params);
+}
+
+static void attach_with_shim(struct side *side)
+{
+    remote = attach_on_any_path(side);
+    EXPECT_TEXT("ucx:rma", mcax_remote_path(remote));
+    real_get = shim_ucx_call("ucp_get_nbx", shimmed_get);
+}
+
+static void get_word(struct side *side)
+{
+    (void)side;
+    char word[8];
+    OK(mcax_get(remote, 0, word, sizeof word, NULL));
+    EXPECT(host_has_pattern(word, sizeof word, TARGET_SEED));
+}
+
+/* ---- At once ---- */
+
+static void await_all_threads(void)
+{
+    inside++;
+    EXPECT_SOON(inside >= this_case->variant);
+}
+
+/* The first get only gives the thread its worker. */
+static void get_while_others_do(struct side *side)
+{
+    get_word(side);
+    if (++arrivals == this_case->variant)
+        before_get = await_all_threads;
+    EXPECT_SOON(before_get != NULL);
+    get_word(side);
+}
+
+/* No call returns before all have begun, so the case can only pass if every thread is in ucp_get_nbx at one moment. */
+static void meet_inside_ucx(struct side *side)
+{
+    attach_with_shim(side);
+    in_threads(side, this_case->variant, get_while_others_do);
+    EXPECT_EQUAL(this_case->variant, inside);
+    EXPECT_EQUAL(this_case->variant, counter_of(side, "btl_ucx_records_made"));
+}
+
+/* ---- Outside the lock ---- */
+
+static void await_permission(void)
+{
+    inside++;
+    EXPECT_SOON(may_go_on);
+}
+
+static ucs_status_t create_worker_slowly(ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker)
+{
+    await_permission();
+    return real_worker_create(context, params, worker);
+}
+
+enum { HELD_IN_GET, HELD_IN_WORKER_CREATE };
+
+/* The peer's put needs this side's progress thread as well as its lock. */
+static void work_while_one_is_held(struct side *side)
+{
+    attach_with_shim(side);
+    get_word(side);
+    if (this_case->variant == HELD_IN_WORKER_CREATE) {
+        real_worker_create = shim_ucx_call("ucp_worker_create", create_worker_slowly);
+    } else {
+        before_get = await_permission;
+    }
+    struct threads held;
+    start_threads(&held, side, 1, get_word);
+    EXPECT_SOON(inside == 1);
+    before_get = NULL;
+
+    get_word(side);
+    exchange_messages(side, SMALL);
+    struct published_region published = publish_new_region(side, SMALL, MCAX_WRITE);
+    channel_barrier(side);
+    EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
+    may_go_on = true;
+    join_threads(&held);
+}
+
+static void exchange_and_put(struct side *side)
+{
+    own_region(side);
+    exchange_messages(side, SMALL);
+    OK(mcax_put(attach_on_any_path(side), 0, buffer_new(side, SMALL, INITIATOR_SEED)->data, SMALL, NULL));
+    channel_barrier(side);
+}
+
+/* ---- The benchmark ---- */
+
+static _Atomic uint64_t gets;
+
+static void sleep_100_us(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+}
+
+static void get_until_told(struct side *side)
+{
+    get_word(side);
+    for (arrivals++; !may_go_on; gets++)
+        get_word(side);
+}
+
+static double measure_gets(struct side *side, unsigned count)
+{
+    struct threads threads;
+    arrivals = 0;
+    may_go_on = false;
+    start_threads(&threads, side, count, get_until_told);
+    EXPECT_SOON(arrivals == count);
+    const int64_t began = now_ms();
+    const uint64_t before = gets;
+    sleep_ms(is_full_run() ? 3000 : 50);
+    const double rate = 1e3 * (double)(gets - before) / (double)(now_ms() - began);
+    may_go_on = true;
+    join_threads(&threads);
+    return rate;
+}
+
+/* A rate never fails it, since that depends on the machine's load. Wrong bytes do, and so does a get in packets. */
+static void measure_scaling(struct side *side)
+{
+    attach_with_shim(side);
+    before_get = sleep_100_us;
+    const double alone = measure_gets(side, 1);
+    fprintf(stderr, "gets through one remote, 100 µs of sleep in each ucp_get_nbx: 1 thread %.0f/s\n", alone);
+    for (unsigned count = 2; count <= MAX_THREADS; count *= 2) {
+        const double rate = measure_gets(side, count);
+        fprintf(stderr, "%u threads %.0f/s, %.2f times that%s\n", count, rate, rate / alone,
+                count == 2 ? " (aim: 1.9)" : count == 8 ? " (aim: 7)" : "");
+    }
+    EXPECT_EQUAL(0, counter_of(side, "packet_bytes"));
+}
+
+const struct test_case ucx_thread_cases[] = {
+    {"two_threads_are_in_ucx_at_once", "Two threads that get through one remote are inside UCX at the same moment.",
+     meet_inside_ucx, own_region, THREADED, 2, {NATIVE}},
+    {"eight_threads_are_in_ucx_at_once", "So are eight, each with a record of its own.", meet_inside_ucx, own_region,
+     THREADED, 8, {NATIVE}},
+    {"thread_in_ucx_holds_up_nobody", "While one thread is stuck in a get, the context serves its other threads and peers.",
+     work_while_one_is_held, exchange_and_put, THREADED, HELD_IN_GET, {NATIVE}},
+    {"starting_worker_holds_up_nobody", "The same while a new thread's worker is being created.", work_while_one_is_held,
+     exchange_and_put, THREADED, HELD_IN_WORKER_CREATE, {NATIVE}},
+    {"gets_scale_with_threads", "Measures the rate of gets from 1 to 8 threads, where each call of UCX sleeps.",
+     measure_scaling, own_region, THREADED, .settings = {NATIVE}},
+    {0},
+};
