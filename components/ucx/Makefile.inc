@@ -31,6 +31,7 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/remote.c \
 	components/ucx/resources.c \
 	components/ucx/resources.h \
+	components/ucx/reverse_ep.c \
 	components/ucx/rma.c \
 	components/ucx/rma.h \
 	components/ucx/rma_op.c \

@@ -17,10 +17,10 @@ struct reverse_ep {
     struct reverse_ep *next;
 };
 
-/* A socket ends with its peer by itself. And it must not serve both directions; see packet_worker.c. */
+/* A socket ends with its peer by itself. And it must not serve both directions; see packet.h. */
 static bool needs_reverse_eps(const struct endpoint *endpoint)
 {
-    return !endpoint->uses_tcp;
+    return endpoint->packets.mode == SEND_PACKED;
 }
 
 void reverse_ep_request(struct endpoint *endpoint, const struct worker *worker)

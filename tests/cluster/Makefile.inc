@@ -43,8 +43,12 @@ tests_cluster_ucx_SOURCES = \
 	tests/cluster/ucx_catalogue.c \
 	tests/cluster/ucx_devices.c \
 	tests/cluster/ucx_packets.c \
-	tests/cluster/ucx_resources.c
-tests_cluster_ucx_CFLAGS = $(cases_cflags)
+	tests/cluster/ucx_resources.c \
+	tests/cluster/ucx_shim.c \
+	tests/cluster/ucx_shim.h \
+	tests/cluster/ucx_threads.c \
+	tests/cluster/ucx_window.c
+tests_cluster_ucx_CFLAGS = $(cases_cflags) $(UCX_CPPFLAGS) -std=gnu11
 tests_cluster_ucx_LDFLAGS = -no-install
 tests_cluster_ucx_LDADD = $(network_libs)
 if WITH_TCP

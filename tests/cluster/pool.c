@@ -8,7 +8,7 @@
 #define NATIVE "btl=ucx", "btl_ucx_rma=native"
 
 static mcax_remote_t *remote;
-static uint64_t one = 1;
+static uint64_t round_words[MAX_THREADS];
 static pthread_barrier_t barrier;
 
 static mcax_remote_t *attach_by_rma(struct side *side)
@@ -36,7 +36,8 @@ static void add_then_put(struct side *side)
 {
     OK(mcax_atomic(remote, 0, 8, MCAX_ADD, 1, NULL, NULL));
     pthread_barrier_wait(&barrier);
-    OK(mcax_put(remote, 8 + 8 * side->thread, &one, sizeof one, side->done));
+    round_words[side->thread] += 1 + side->thread;
+    OK(mcax_put(remote, 8 + 8 * side->thread, &round_words[side->thread], 8, side->done));
 }
 
 static void run_thread_batch(struct side *side)
@@ -61,6 +62,8 @@ static void use_short_lived_threads(struct side *side)
     int64_t before = 0;
     for (unsigned round = 0; round < rounds(125); round++) {
         run_thread_batch(side);
+        channel_send(side, round + 1);
+        channel_recv(side);
         before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
     }
     expect_flat_memory(before);
@@ -68,7 +71,6 @@ static void use_short_lived_threads(struct side *side)
     EXPECT(UCX(side, "workers_made") > 1);
     EXPECT_SOON(UCX(side, "records") == 0 && UCX(side, "rkeys") == 0);
     EXPECT(UCX(side, "idle_workers") + 2 >= UCX(side, "workers"));
-    channel_send(side, rounds(125) * MAX_THREADS);
     channel_barrier(side);
     OK(mcax_disconnect(side->mcax, side->peer));
     EXPECT_SOON(UCX(side, "endpoints") == 0);
@@ -79,8 +81,13 @@ static void share_words_and_check_sum(struct side *side)
 {
     static _Atomic uint64_t words[1 + MAX_THREADS];
     publish_region(side, (void *)words, sizeof words, READ_WRITE);
-    uint64_t adds = channel_recv(side);
-    EXPECT_EQUAL(adds, words[0]);
+    for (uint64_t round = 1; round <= rounds(125); round++) {
+        EXPECT_EQUAL(round, channel_recv(side));
+        EXPECT_EQUAL(round * MAX_THREADS, words[0]);
+        for (unsigned thread = 0; thread < MAX_THREADS; thread++)
+            EXPECT_EQUAL(round * (1 + thread), words[1 + thread]);
+        channel_send(side, round);
+    }
     channel_barrier(side);
 }
 
@@ -96,7 +103,7 @@ static void get_then_idle(struct side *side)
 enum { REVOKE, CLOSE };
 
 /*
- * Each thread must create exactly one rkey entry, however many gets it makes. The main thread has no entry, and
+ * Each thread must create exactly one record, however many gets it makes. The main thread has no entry, and
  * revocation and mcax_close must cope with that.
  */
 static void revoke_or_close_with_idle_threads(struct side *side)
@@ -126,7 +133,7 @@ static void share_then_revoke(struct side *side)
 }
 
 /*
- * Each put has its own flush. A thousand at once must all complete, without overflowing the eight-bit reference count
+ * Each put needs a flush. A thousand at once must all complete, without overflowing the eight-bit reference count
  * of UCX's endpoint.
  */
 static void put_many_at_once(struct side *side)
@@ -214,7 +221,8 @@ static void share_and_count_bytes(struct side *side)
 static void count_bytes_before_waiting(struct side *side)
 {
     remote = attach_by_rma(side);
-    for (uint64_t round = 1, word = 0; round <= 100; round++) {
+    OK(mcax_get(remote, 0, &(uint64_t){0}, sizeof(uint64_t), NULL)); /* the first has to wait for its worker */
+    for (uint64_t round = 2, word = 0; round <= 100; round++) {
         OK(round % 2 ? mcax_get(remote, 0, &word, sizeof word, side->done)
                      : mcax_put(remote, 0, &word, sizeof word, side->done));
         EXPECT_EQUAL(round * sizeof word, UCX(side, "rma_bytes"));
@@ -332,7 +340,7 @@ static void connect_and_exchange(struct side *side)
 
 const struct test_case pool_cases[] = {
     {"threads_reuse_workers",
-     "Short-lived threads, eight at a time, make at most ten workers, and leave no rkey entry.",
+     "Short-lived threads, eight at a time, make at most ten workers, and leave no record.",
      use_short_lived_threads,
      share_words_and_check_sum,
      THREADED,
@@ -379,9 +387,8 @@ const struct test_case pool_cases[] = {
      {"btl=ucx", "btl_ucx_rma=messages"}},
     {"rma_is_posted_by_the_call", "A put or get on ucx:rma has reached UCX when its call returns.",
      count_bytes_before_waiting, own_region, .settings = {NATIVE}},
-    {"detached_remotes_leak_nothing",
-     "Any number of attaches make one endpoint for gets, and leave no rkey entry or rkey.", attach_repeatedly,
-     register_repeatedly, .settings = {NATIVE}},
+    {"detached_remotes_leak_nothing", "Any number of attaches make one endpoint for gets, and leave no record or rkey.",
+     attach_repeatedly, register_repeatedly, .settings = {NATIVE}},
     {"workers_are_renewed_between_peers",
      "After many peers the workers are replaced, to free what UCX keeps for each, and the new ones work.",
      reconnect_repeatedly, register_repeatedly, UNCONNECTED, .settings = {NATIVE}},

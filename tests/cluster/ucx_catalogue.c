@@ -6,5 +6,7 @@ struct configuration configurations[] = {
     {0},
 };
 
-extern const struct test_case device_cases[], resource_limit_cases[], packet_cases[];
-const struct test_case *const case_tables[] = {device_cases, resource_limit_cases, packet_cases, NULL};
+extern const struct test_case device_cases[], resource_limit_cases[], packet_cases[], ucx_thread_cases[],
+    ucx_window_cases[];
+const struct test_case *const case_tables[] = {device_cases,     resource_limit_cases, packet_cases,
+                                               ucx_thread_cases, ucx_window_cases,     NULL};

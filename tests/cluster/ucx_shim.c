@@ -1,4 +1,5 @@
-/* The btl calls UCX through a table that it fills with dlsym, where no preloaded library can step in. This edits that. */
+/* The btl calls UCX through a table that it fills with dlsym, where no preloaded library can step in. This edits that.
+ */
 #include "ucx_shim.h"
 
 #include "verify/harness.h"

@@ -1,7 +1,8 @@
 /*
  * Tests that threads use UCX side by side, and outside the context's lock; and the benchmark of that:
  *
- *   MCAX_TEST_FULL=1 CK_RUN_CASE=gets_scale_with_threads make check TESTS=tests/cluster/ucx && cat tests/cluster/ucx.log
+ *   MCAX_TEST_FULL=1 CK_RUN_CASE=gets_scale_with_threads make check TESTS=tests/cluster/ucx && cat
+ * tests/cluster/ucx.log
  */
 #include "ucx_shim.h"
 #include "verify/harness.h"
@@ -73,6 +74,8 @@ static void meet_inside_ucx(struct side *side)
 
 /* ---- Outside the lock ---- */
 
+enum { HELD_IN_GET, HELD_IN_WORKER_CREATE };
+
 static void await_permission(void)
 {
     inside++;
@@ -81,24 +84,27 @@ static void await_permission(void)
 
 static ucs_status_t create_worker_slowly(ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker)
 {
-    await_permission();
+    if (this_case->variant == HELD_IN_WORKER_CREATE)
+        await_permission();
     return real_worker_create(context, params, worker);
 }
 
-enum { HELD_IN_GET, HELD_IN_WORKER_CREATE };
+/* Any thread may post the get that has waited for the worker. The next is posted by this one. */
+static void get_and_be_held(struct side *side)
+{
+    get_word(side);
+    before_get = await_permission;
+    get_word(side);
+}
 
 /* The peer's put needs this side's progress thread as well as its lock. */
 static void work_while_one_is_held(struct side *side)
 {
     attach_with_shim(side);
     get_word(side);
-    if (this_case->variant == HELD_IN_WORKER_CREATE) {
-        real_worker_create = shim_ucx_call("ucp_worker_create", create_worker_slowly);
-    } else {
-        before_get = await_permission;
-    }
+    real_worker_create = shim_ucx_call("ucp_worker_create", create_worker_slowly);
     struct threads held;
-    start_threads(&held, side, 1, get_word);
+    start_threads(&held, side, 1, get_and_be_held);
     EXPECT_SOON(inside == 1);
     before_get = NULL;
 
@@ -161,20 +167,42 @@ static void measure_scaling(struct side *side)
     for (unsigned count = 2; count <= MAX_THREADS; count *= 2) {
         const double rate = measure_gets(side, count);
         fprintf(stderr, "%u threads %.0f/s, %.2f times that%s\n", count, rate, rate / alone,
-                count == 2 ? " (aim: 1.9)" : count == 8 ? " (aim: 7)" : "");
+                count == 2   ? " (aim: 1.9)"
+                : count == 8 ? " (aim: 7)"
+                             : "");
     }
     EXPECT_EQUAL(0, counter_of(side, "packet_bytes"));
 }
 
 const struct test_case ucx_thread_cases[] = {
-    {"two_threads_are_in_ucx_at_once", "Two threads that get through one remote are inside UCX at the same moment.",
-     meet_inside_ucx, own_region, THREADED, 2, {NATIVE}},
-    {"eight_threads_are_in_ucx_at_once", "So are eight, each with a record of its own.", meet_inside_ucx, own_region,
-     THREADED, 8, {NATIVE}},
-    {"thread_in_ucx_holds_up_nobody", "While one thread is stuck in a get, the context serves its other threads and peers.",
-     work_while_one_is_held, exchange_and_put, THREADED, HELD_IN_GET, {NATIVE}},
-    {"starting_worker_holds_up_nobody", "The same while a new thread's worker is being created.", work_while_one_is_held,
-     exchange_and_put, THREADED, HELD_IN_WORKER_CREATE, {NATIVE}},
+    {"two_threads_are_in_ucx_at_once",
+     "Two threads that get through one remote are inside UCX at the same moment.",
+     meet_inside_ucx,
+     own_region,
+     THREADED,
+     2,
+     {NATIVE}},
+    {"eight_threads_are_in_ucx_at_once",
+     "So are eight, each with a record of its own.",
+     meet_inside_ucx,
+     own_region,
+     THREADED,
+     8,
+     {NATIVE}},
+    {"thread_in_ucx_holds_up_nobody",
+     "While one thread is stuck in a get, the context serves its other threads and peers.",
+     work_while_one_is_held,
+     exchange_and_put,
+     THREADED,
+     HELD_IN_GET,
+     {NATIVE}},
+    {"starting_worker_holds_up_nobody",
+     "The same while a new thread's worker is being created.",
+     work_while_one_is_held,
+     exchange_and_put,
+     THREADED,
+     HELD_IN_WORKER_CREATE,
+     {NATIVE}},
     {"gets_scale_with_threads", "Measures the rate of gets from 1 to 8 threads, where each call of UCX sleeps.",
      measure_scaling, own_region, THREADED, .settings = {NATIVE}},
     {0},

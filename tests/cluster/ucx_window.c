@@ -41,7 +41,8 @@ static void expect_pages(const struct pages *pages)
     for (const mcax_span_t *span = pages->spans; span < pages->spans + PAGES; span++) {
         EXPECT(part_has_pattern(pages->buffer, span->local, span->size, TARGET_SEED, span->remote));
         if (pages->local_step > 1)
-            EXPECT(part_has_pattern(pages->buffer, span->local + span->size, span->size, BLANK, span->local + span->size));
+            EXPECT(
+                part_has_pattern(pages->buffer, span->local + span->size, span->size, BLANK, span->local + span->size));
     }
 }
 
@@ -93,7 +94,8 @@ static void withhold_completion(void *request, ucs_status_t result, void *user_d
     withheld.is_due = true;
 }
 
-/* The btl does not hear that its first get has completed until it posts its last. All this is under a worker's mutex. */
+/* The btl does not hear that its first get has completed until it posts its last. All this is under a worker's mutex.
+ */
 static ucs_status_ptr_t get_but_withhold_first(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                                                ucp_rkey_h rkey, const ucp_request_param_t *params)
 {
@@ -124,7 +126,6 @@ static void get_past_a_slow_operation(struct side *side)
 static void get_beside_a_stopped_peer(struct side *side)
 {
     struct side other = start_peer(side, 1);
-    connect_sides(&other);
     mcax_remote_t *stalled = attach_by_rma(side), *healthy = attach_by_rma(&other);
     struct pages stalled_pages = {.size = 600, .local_step = 1, .remote_step = 2}, healthy_pages = stalled_pages;
     stop_peer(side);
@@ -170,13 +171,19 @@ static void get_despite_local_failure(struct side *side)
     EXPECT_EQUAL(0, counter_of(side, "peers_lost"));
 }
 
-#define LOCAL_FAILURE(name, call, variant)                                                                     \
-    {name, "If " call " fails for lack of memory, the get goes in packets and the peer is not lost.", \
-     get_despite_local_failure, own_region, 0, variant, {NATIVE, "verbose=-1"}}
+#define LOCAL_FAILURE(name, call, variant)                                                               \
+    {                                                                                                    \
+        name, "If " call " fails for lack of memory, the get goes in packets and the peer is not lost.", \
+            get_despite_local_failure, own_region, 0, variant,                                           \
+        {                                                                                                \
+            NATIVE, "verbose=-1"                                                                         \
+        }                                                                                                \
+    }
 
 const struct test_case ucx_window_cases[] = {
     {"small_pages_are_packed",
-     "Small pages take one operation for each run in the target, or packets if they form none. Larger ones take one each.",
+     "Small pages take one operation for each run in the target, or packets if they form none. Larger ones take one "
+     "each.",
      move_pages_of_each_kind, share_and_expect_no_change, .settings = {NATIVE}},
     {"window_slides", "One slow operation does not keep the rest of its transfer from being posted.",
      get_past_a_slow_operation, own_region, .settings = {NATIVE}},
