@@ -89,12 +89,20 @@ static ucs_status_t create_worker_slowly(ucp_context_h context, const ucp_worker
     return real_worker_create(context, params, worker);
 }
 
-/* Any thread may post the get that has waited for the worker. The next is posted by this one. */
-static void get_and_be_held(struct side *side)
+static _Thread_local bool is_to_be_held;
+
+static void hold_if_chosen(void)
 {
-    get_word(side);
-    before_get = await_permission;
-    get_word(side);
+    if (is_to_be_held)
+        await_permission();
+}
+
+/* Another thread posts the get if this one is slow to, so it may take several tries. */
+static void get_until_held(struct side *side)
+{
+    is_to_be_held = true;
+    while (inside == 0)
+        get_word(side);
 }
 
 /* The peer's put needs this side's progress thread as well as its lock. */
@@ -103,10 +111,10 @@ static void work_while_one_is_held(struct side *side)
     attach_with_shim(side);
     get_word(side);
     real_worker_create = shim_ucx_call("ucp_worker_create", create_worker_slowly);
+    before_get = hold_if_chosen;
     struct threads held;
-    start_threads(&held, side, 1, get_and_be_held);
+    start_threads(&held, side, 1, get_until_held);
     EXPECT_SOON(inside == 1);
-    before_get = NULL;
 
     get_word(side);
     exchange_messages(side, SMALL);
