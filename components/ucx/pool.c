@@ -239,6 +239,7 @@ void worker_submit(struct worker *worker, struct rma_request *request)
         }
         reverse_ep_request(endpoint, worker);
     }
+    worker->may_have_records = true;
     worker_attend(worker);
     rma_requests_push(&worker->inbox, request, request);
 }
@@ -247,6 +248,7 @@ void worker_submit(struct worker *worker, struct rma_request *request)
 
 static void drop_all_records(struct worker *worker)
 {
+    worker->may_have_records = false;
     pthread_mutex_lock(&worker->mutex);
     for (size_t i = 0; i < worker->eps.capacity; i++)
         if (worker->eps.items[i])
@@ -264,7 +266,7 @@ bool ucx_trim_idle(void *opaque)
         mcax_btl_need_progress(endpoint->peer);
     retire_lanes(pool, NULL);
     for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next)
-        if (worker->pool == pool && worker->lanes == 0 && worker->transfers == 0)
+        if (worker->pool == pool && worker->lanes == 0 && worker->transfers == 0 && worker->may_have_records)
             drop_all_records(worker);
     endpoint->workers.trims_left -= endpoint->workers.trims_left > 0;
     return is_aborting || endpoint->workers.trims_left > 0;

@@ -53,6 +53,7 @@ struct worker {
     struct pool *pool;            /* NULL while the struct is vacant */
     unsigned lanes;               /* the threads that it is assigned to; it is idle when there are none */
     size_t transfers;             /* that have been given to it, and not yet collected */
+    bool may_have_records;        /* it has had a transfer since they were last dropped */
     struct endpoint *started_for; /* while the job that creates its UCX worker runs; otherwise NULL */
     struct rma_request *early;    /* the requests that wait for that job */
     mcax_job_t job;
