@@ -17,16 +17,18 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/imports.h \
 	components/ucx/library.c \
 	components/ucx/library.h \
-	components/ucx/memory.c \
 	components/ucx/packet.c \
 	components/ucx/packet.h \
 	components/ucx/packet_ep.c \
 	components/ucx/packet_worker.c \
+	components/ucx/pinning.c \
+	components/ucx/pinning.h \
 	components/ucx/pool.c \
 	components/ucx/pool.h \
 	components/ucx/progress.c \
 	components/ucx/ptr_array.c \
 	components/ucx/ptr_array.h \
+	components/ucx/registration.c \
 	components/ucx/registration.h \
 	components/ucx/remote.c \
 	components/ucx/resources.c \

@@ -112,6 +112,7 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
     }
     bool has_rdma_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
     endpoint->uses_native_rma = pool->config->rma == RMA_NATIVE || (pool->config->rma == RMA_AUTO && has_rdma_hardware);
+    registration_adapt_connection(endpoint);
     gpu_adapt_connection(&pool->gpu, endpoint->uses_native_rma, description, endpoint->connection);
     if (!has_rdma_hardware)
         warn_if_rdma_is_unused(endpoint, description);

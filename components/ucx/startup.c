@@ -116,8 +116,11 @@ static mcax_status_t create_context(struct pool *pool)
 
 /* ---- Pools ---- */
 
+/* A pool stays while memory is registered in it. The core has destroyed every registration before the module closes. */
 static void pool_destroy(struct pool *pool)
 {
+    if (pool->domain.registrations > 0)
+        return;
     workers_destroy(pool);
     packet_workers_destroy(pool);
     if (pool->context)

@@ -22,6 +22,7 @@
 #include "library.h"
 #include "packet.h"
 #include "pool.h"
+#include "registration.h"
 #include "resources.h"
 
 #include <mcax/btl.h>
@@ -77,6 +78,7 @@ struct pool {
     bool has_unreported_error; /* some endpoint has failed, and the core has not been told */
 
     ucp_context_h context;
+    mcax_btl_domain_t domain; /* the context must last while this has registrations */
     struct gpu_support gpu;
     size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
     struct network *network;    /* as it was when the UCX context started */
@@ -108,8 +110,6 @@ struct endpoint {
     bool is_connected;       /* mcax_btl_connected has been called */
     bool uses_native_rma;    /* puts and gets use UCX's RMA: the path ucx:rma */
     int64_t close_deadline;  /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
-
-    struct registration *registrations; /* our memory that this peer may access, hashed by range */
 };
 
 static inline size_t endpoint_index(const struct endpoint *endpoint)
@@ -180,11 +180,5 @@ void endpoint_check_connected(struct endpoint *endpoint);
  */
 void endpoint_set_error(struct endpoint *endpoint, ucs_status_t error);
 void endpoints_report_errors(struct pool *pool);
-
-/* ---- memory.c ---- */
-
-mcax_status_t ucx_register_and_pack(void *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
-                                    void **memory_handle);
-void ucx_deregister(void *endpoint, void *memory_handle);
 
 #endif

@@ -5,6 +5,8 @@ libmcax_la_SOURCES += \
 	framework/core/dispatch.c \
 	framework/core/dispatch.h \
 	framework/core/mem/core_copy.c \
+	framework/core/mem/cover.c \
+	framework/core/mem/cover.h \
 	framework/core/mem/gpu.c \
 	framework/core/mem/gpu.h \
 	framework/core/mem/gpu_staging.c \
@@ -19,6 +21,10 @@ libmcax_la_SOURCES += \
 	framework/core/mem/mem.h \
 	framework/core/mem/payload.c \
 	framework/core/mem/payload.h \
+	framework/core/mem/registration.c \
+	framework/core/mem/registration.h \
+	framework/core/mem/registration_cache.c \
+	framework/core/mem/registration_cache.h \
 	framework/core/mem/transfer.h \
 	framework/core/mem/zcopy.c \
 	framework/core/mem/zcopy.h \

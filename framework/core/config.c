@@ -162,6 +162,10 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_DESCRIBED_BYTES] = {"described_bytes",
                                "Bytes of spans and strides that this context has sent to describe its batches."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
+    [COUNT_REGISTRATIONS] = {"registrations", "Ranges of the application's memory that are registered for RDMA now."},
+    [COUNT_REGISTRATIONS_MADE] = {"registrations_made", "Such registrations made so far."},
+    [COUNT_REGISTERED_BYTES] = {"registered_bytes", "Bytes that the present registrations pin. Where two overlap, both "
+                                                    "count, as they do for `ulimit -l`."},
 };
 
 mcax_status_t config_open(mcax_t *mcax, const char *const *settings)

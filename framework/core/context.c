@@ -2,6 +2,7 @@
 #include "core/config.h"
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
+#include "core/mem/registration_cache.h"
 #include "core/msg/active_message.h"
 #include "core/msg/match.h"
 #include "core/peer/btl_glue.h"
@@ -147,7 +148,10 @@ static mcax_status_t shut_down(mcax_t *mcax, struct thread *thread, int timeout_
     progress_signal_eventfd(mcax);
     const int64_t deadline = deadline_after(thread, timeout_ms);
     const mcax_status_t status = teardown_await_all(mcax, thread, deadline);
-    return status == MCAX_OK ? jobs_await_all(mcax, thread, deadline) : status;
+    if (status != MCAX_OK)
+        return status;
+    const int64_t grace_end = registrations_evict_all(mcax) ? clock_now() + DEREGISTRATION_GRACE : 0;
+    return jobs_await_all(mcax, thread, deadline > grace_end ? deadline : grace_end);
 }
 
 mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms)

@@ -41,6 +41,10 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
         return match_on_rts_cancel(peer, packet);
     case PACKET_CTS:
         return send_on_cts(peer, packet);
+    case PACKET_RKEY_REQUEST:
+        return send_on_rkey_request(peer, packet);
+    case PACKET_RKEY:
+        return rndv_on_rkey(peer, packet, data, size);
     case PACKET_DATA:
         return rndv_on_data(peer, packet, data, size);
     case PACKET_DATA_ABORT:

@@ -406,6 +406,11 @@ size_t mcax_remote_range_size(const mcax_remote_t *remote);
  * ranges of a region differ in that, it is the path that most of the region's bytes take.
  */
 const char *mcax_remote_path(const mcax_remote_t *remote);
+/*
+ * Why some of the region is not reached by RDMA, or is GPU memory that has to be staged, in the words of the side that
+ * found the obstacle. It is "" if there is none, or if the transport has no such path. It lasts as long as the remote.
+ */
+const char *mcax_remote_path_reason(const mcax_remote_t *remote);
 
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done);
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done);

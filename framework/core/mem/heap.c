@@ -6,7 +6,9 @@
 #include "core/mem/heap.h"
 
 #include "core/mem/known_memory.h"
+#include "core/mem/registration_cache.h"
 #include "core/peer/btl_glue.h"
+#include "core/progress/wait.h"
 
 #include <fcntl.h>
 #include <search.h>
@@ -25,6 +27,8 @@ struct block {
     ptrdiff_t regions; /* that overlap it, and so forbid mcax_free */
     mcax_t *mcax;
     struct known_range known;
+    struct registrable registrable;
+    struct registration_owner owner;
 };
 
 /* Overlapping ranges compare equal, so tfind finds a block that overlaps a range. */
@@ -47,6 +51,12 @@ const mcax_segment_t *heap_segment_of(mcax_t *mcax, const void *base, size_t siz
     const struct block *block = find_overlap(mcax, base, size);
     return block && fits((uintptr_t)base - (uintptr_t)block->segment.base, size, block->segment.size) ? &block->segment
                                                                                                       : NULL;
+}
+
+struct registrable *heap_registrable_of(mcax_t *mcax, const void *base, size_t size)
+{
+    const mcax_segment_t *segment = heap_segment_of(mcax, base, size);
+    return segment ? &container_of(segment, struct block, segment)->registrable : NULL;
 }
 
 /* The lowest block that the range overlaps. */
@@ -90,6 +100,12 @@ static mcax_status_t open_heap(mcax_t *mcax)
     return mcax_fail_errno("cannot create shared memory");
 }
 
+static void on_unpinned(mcax_t *mcax, struct registration_owner *owner)
+{
+    (void)owner;
+    progress_wake_waiters(mcax);
+}
+
 static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
 {
     mcax_status_t status = mem_of(mcax)->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
@@ -114,6 +130,8 @@ static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
             .segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}, .mcax = mcax};
     if (block && tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges)) {
         known_memory_add(mcax, &block->known, base, size, NULL);
+        block->owner.on_released = on_unpinned;
+        registrable_init(&block->registrable, base, size, NULL, &block->owner);
         *memory = base;
         return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
     }
@@ -176,6 +194,19 @@ static mcax_status_t remove_block(mcax_t *mcax, const void *memory, struct block
     return MCAX_OK;
 }
 
+static bool is_unpinned(void *block)
+{
+    return ((const struct block *)block)->owner.registrations == 0;
+}
+
+/* Pinned pages would outlive the block. This waits only for jobs, and never for a peer. */
+static void unpin_block(mcax_t *mcax, struct thread *thread, struct block *block)
+{
+    registrable_evict(&block->registrable);
+    if (!is_unpinned(block))
+        progress_wait(mcax, thread, &(struct wait){is_unpinned, block, NEVER, .is_for_link = true});
+}
+
 mcax_status_t mcax_free(mcax_t *mcax, void *memory)
 {
     if (!memory)
@@ -185,6 +216,8 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory)
     struct block *block = NULL;
     struct thread *thread = progress_enter(mcax);
     mcax_status_t status = remove_block(mcax, memory, &block);
+    if (block)
+        unpin_block(mcax, thread, block);
     progress_leave(mcax, thread, status);
     if (block)
         release_block(block);

@@ -6,6 +6,8 @@
 
 /* The segment that holds all of these bytes, or NULL. */
 const mcax_segment_t *heap_segment_of(mcax_t *mcax, const void *base, size_t size);
+/* The same block, for the cache of registrations. */
+struct registrable *heap_registrable_of(mcax_t *mcax, const void *base, size_t size);
 
 static inline uint64_t heap_newest_segment(const mcax_t *mcax)
 {

@@ -1,6 +1,7 @@
 /*
  * Moving bytes, for messages and one-sided operations alike: the shared heap, zero-copy transfers, payloads in packets,
- * and GPU memory. This header has the folder's part of the context and of a peer, and the paths that bytes can take.
+ * registrations and GPU memory. This header has the folder's part of the context and of a peer, and the paths that
+ * bytes can take.
  */
 #ifndef CORE_MEM_MEM_H
 #define CORE_MEM_MEM_H
@@ -56,6 +57,20 @@ struct mem {
         pthread_mutex_t mutex;
         struct range_node *ranges;
     } known;
+
+    struct registrations {
+        /* registration.c */
+        struct domain *domains;
+        struct registration *fresh, *unused; /* for the next job that makes some, and the next that destroys some */
+        struct deferred deregistration;
+        bool has_warned_of_gpu, has_warned_of_shortage, has_warned_of_kind;
+
+        /* registration_cache.c */
+        struct range_node *ranges;     /* of regions */
+        struct registrable *unindexed; /* those that have yet to enter that tree */
+        struct gpu_registrable *gpu_allocations;
+        struct timer gpu_timer;
+    } registrations;
 
     /* heap.c */
     struct heap {

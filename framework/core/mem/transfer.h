@@ -2,6 +2,7 @@
 #ifndef CORE_MEM_TRANSFER_H
 #define CORE_MEM_TRANSFER_H
 
+#include "core/mem/cover.h"
 #include "core/mem/gpu.h"
 #include "core/mem/zcopy.h"
 
@@ -18,6 +19,11 @@ struct transfer {
     mcax_status_t status;
     char *error;
     struct transfer *prev, *next;
+
+    /* For a btl that needs registrations. */
+    struct cover cover;
+    const mcax_btl_attachment_t *const *attachments; /* NULL if all the spans are in `attachment` */
+    bool awaits_cover;                               /* the btl has not seen it yet */
 
     /* For the core's own copies. */
     mcax_task_t task;

@@ -1,6 +1,8 @@
 /* The life of a zero-copy transfer: starting it on a path, halting it, and reporting its end. */
 #include "core/mem/transfer.h"
 
+#include "core/mem/registration.h"
+
 #include <stdlib.h>
 
 bool mcax_btl_proceed(mcax_transfer_t *transfer)
@@ -11,15 +13,26 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer)
            seen == TRANSFER_MOVING;
 }
 
+/* A halted transfer does not wait for its registrations, which can take seconds. */
+static void stop_awaiting_cover(struct transfer *transfer)
+{
+    if (!transfer->awaits_cover)
+        return;
+    transfer_set_result(transfer, MCAX_CANCELLED, NULL);
+    transfer_end_soon(transfer);
+}
+
 void zcopy_cancel(struct op *op)
 {
     atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED);
+    stop_awaiting_cover(op->transfer);
 }
 
 static void halt_transfer(struct transfer *transfer, mcax_status_t status)
 {
     if (atomic_load(&transfer->phase) >= TRANSFER_WAITING)
         atomic_store(&transfer->phase, status);
+    stop_awaiting_cover(transfer);
 }
 
 void zcopy_stop(struct op *op, mcax_status_t status)
@@ -66,6 +79,8 @@ static void end_transfer(struct op *op)
         mcax_count(&op->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)transfer->request.bytes);
     DL_DELETE(peer_mem(peer)->transfers, transfer);
     op->transfer = NULL;
+    if (transfer->cover.held)
+        cover_close(&transfer->cover);
     recycle_transfer(mem_of(op->mcax), transfer);
     if (peer_is_lost(peer)) /* its teardown waits for the last transfer */
         peer_schedule(peer);
@@ -108,6 +123,36 @@ void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
     transfer_end_soon(whole);
 }
 
+static inline void pass_to_btl(struct op *op)
+{
+    struct transfer *transfer = op->transfer;
+    mcax_status_t status = transfer->attachments
+                               ? btl_transfer_ranges(op->peer, transfer->attachments, &transfer->request)
+                               : btl_transfer(op->peer, transfer->attachment, &transfer->request);
+    if (status == MCAX_BUSY) {
+        progress_need_polling(op->mcax);
+        if (transfer->request.bytes > LONG_OP_BYTES)
+            op_note_long(op);
+        return;
+    }
+    set_btl_result(transfer, status);
+    end_transfer(op);
+}
+
+static void pass_to_btl_once_covered(struct op *op)
+{
+    struct transfer *transfer = op->transfer;
+    transfer->awaits_cover = cover_await(&transfer->cover, op, pass_to_btl_once_covered);
+    if (transfer->awaits_cover)
+        return;
+    if (cover_apply(&transfer->cover, &transfer->request)) {
+        pass_to_btl(op);
+        return;
+    }
+    transfer_set_result(transfer, MCAX_UNSUPPORTED, NULL);
+    end_transfer(op);
+}
+
 /* `attachments` is NULL if all the spans are in `attachment`. */
 static inline void start_transfer(struct op *op, enum path path, const mcax_btl_attachment_t *attachment,
                                   const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
@@ -122,6 +167,7 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
     }
     *transfer = (struct transfer){
         .request = *request, .path = path, .op = op, .attachment = attachment, .callbacks = callbacks};
+    transfer->attachments = attachments;
     transfer->request.lane = op->lane;
     if (op->gpu)
         transfer->request.gpu = op->gpu->memory.queue;
@@ -130,18 +176,12 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
 
     if (path != PATH_BTL_TRANSFER) {
         core_copy_start(transfer);
-        return;
+    } else if (peer_needs_registrations(op->peer)) {
+        cover_open(&transfer->cover, op->peer, &transfer->request);
+        pass_to_btl_once_covered(op);
+    } else {
+        pass_to_btl(op);
     }
-    mcax_status_t status = attachments ? btl_transfer_ranges(op->peer, attachments, &transfer->request)
-                                       : btl_transfer(op->peer, attachment, &transfer->request);
-    if (status == MCAX_BUSY) {
-        progress_need_polling(op->mcax);
-        if (request->bytes > LONG_OP_BYTES)
-            op_note_long(op);
-        return;
-    }
-    set_btl_result(transfer, status);
-    end_transfer(op);
 }
 
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,

@@ -79,6 +79,7 @@ enum recv_stage {
     RECV_DEFERRED, /* behind a stream dependency, and in no match queue yet */
     RECV_POSTED,
     RECV_MATCHED, /* from here on it cannot be cancelled */
+    RECV_RKEY_REQUESTED,
     RECV_CTS_SENT,
     RECV_FILLED, /* it has its bytes, and only waits for earlier receives in `matched` */
 };

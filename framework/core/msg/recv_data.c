@@ -82,7 +82,7 @@ void recv_refuse_rest(struct op *op)
         zcopy_stop(op, MCAX_CANCELLED);
     else if (recv->stage == RECV_CTS_SENT)
         sendq_reply(op->peer, (struct packet){.type = PACKET_DATA_REFUSAL, .op = recv->send_id, .a = op->id});
-    else
+    else if (recv->stage != RECV_RKEY_REQUESTED) /* rndv_on_rkey answers for that one */
         sendq_reply(op->peer, (struct packet){PACKET_EAGER_REFUSAL, recv->fragmented, .op = recv->send_id});
 }
 

@@ -1,6 +1,7 @@
 /*
  * Fetches the bytes of a matched RTS. If the RTS has an rkey, the receiver reads the sender's buffer itself and then
- * sends FIN. If it has none, or the read fails, the receiver sends CTS, and the bytes come as DATA packets.
+ * sends FIN. If it has none, or the read fails, the receiver sends CTS, and the bytes come as DATA packets. A
+ * sender that has yet to register its buffer is asked for the rkey first.
  */
 #include "core/msg/rndv_recv.h"
 
@@ -71,13 +72,29 @@ static void detach_sender(struct op *op)
     read->is_attached = false;
 }
 
-/* A sender that is not lost keeps its buffer until our FIN, so what was read is what it sent. */
+/* It asks for no bytes, so the empty DATA that answers it fills the receive. */
+static void ask_for_confirmation(struct op *op)
+{
+    struct recv_state *recv = recv_state(op);
+    recv->stage = RECV_CTS_SENT;
+    recv->received = wanted_size(op);
+    sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id});
+}
+
+/*
+ * A sender keeps its buffer until our FIN, so what was read is what it sent. But a sender on another machine may have
+ * given up on us before we know it, and have reused the buffer, while the rkey still works because its registration is
+ * cached. So the bytes count only once such a sender has confirmed that it was still waiting after the read.
+ */
 static void on_read_ended(struct op *op, mcax_status_t status, const char *error)
 {
+    const bool needs_confirmation = recv_state(op)->rts_flags & RTS_WANTS_CONFIRMATION;
     detach_sender(op);
     if (peer_is_lost(op->peer)) {
         recv_abandon(op);
-    } else if (status == MCAX_OK) {
+    } else if (status == MCAX_OK && needs_confirmation && !recv_state(op)->is_aborted) {
+        ask_for_confirmation(op);
+    } else if (status == MCAX_OK && !needs_confirmation) {
         send_fin(op, MCAX_OK);
         match_on_filled(op);
     } else if (recv_state(op)->is_aborted) {
@@ -135,11 +152,16 @@ static void send_cts(struct op *op)
     sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id, .b = wanted_size(op)});
 }
 
-/* The receive that has asked for this DATA or DATA_ABORT, or NULL. */
-static struct op *find_cts(struct peer *peer, uint32_t id)
+/* The receive that has asked for a packet, or NULL. */
+static struct op *find_in_stage(struct peer *peer, uint32_t id, enum recv_stage stage)
 {
     struct op *op = peer_find_op(peer, id, &recv_type);
-    return op && recv_state(op)->stage == RECV_CTS_SENT ? op : NULL;
+    return op && recv_state(op)->stage == stage ? op : NULL;
+}
+
+static struct op *find_cts(struct peer *peer, uint32_t id)
+{
+    return find_in_stage(peer, id, RECV_CTS_SENT);
 }
 
 bool rndv_place_data(struct peer *peer, struct packet packet, struct placement *placement)
@@ -160,7 +182,7 @@ bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, siz
 bool rndv_on_data_abort(struct peer *peer, struct packet packet)
 {
     struct op *op = find_cts(peer, packet.op);
-    if (!op)
+    if (!op && !(op = find_in_stage(peer, packet.op, RECV_RKEY_REQUESTED)))
         return false;
     recv_state(op)->stage = RECV_MATCHED;
     if (-packet.detail == MCAX_CANCELLED)
@@ -201,6 +223,11 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
         match_on_filled(op);
         return;
     }
+    if (rts_flags & RTS_RKEY_ON_REQUEST) {
+        recv_state(op)->stage = RECV_RKEY_REQUESTED;
+        sendq_reply(op->peer, (struct packet){.type = PACKET_RKEY_REQUEST, .op = recv_state(op)->send_id, .a = op->id});
+        return;
+    }
     struct rndv_read *read = rts_flags & RTS_HAS_RKEY ? malloc(sizeof *read + rkey_size) : NULL;
     if (!read) {
         fetch_bytes(op, NULL);
@@ -211,4 +238,19 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
     copy_bytes(read->rkey, rkey, rkey_size);
     op->owned = read;
     op_defer(op, attach_sender); /* unpacking the rkey calls the btl, which may be the caller here */
+}
+
+bool rndv_on_rkey(struct peer *peer, struct packet packet, const void *rkey, size_t rkey_size)
+{
+    struct op *op = find_in_stage(peer, packet.op, RECV_RKEY_REQUESTED);
+    if (!op || rkey_size > MCAX_BTL_MAX_TICKET || (packet.detail & RTS_RKEY_ON_REQUEST))
+        return false;
+    recv_state(op)->stage = RECV_MATCHED;
+    if (recv_state(op)->is_aborted) {
+        send_fin(op, MCAX_CANCELLED);
+        match_on_broken_off(op, MCAX_CANCELLED, ABORTED_ERROR);
+    } else {
+        rndv_start(op, (uint8_t)packet.detail, rkey, rkey_size);
+    }
+    return true;
 }

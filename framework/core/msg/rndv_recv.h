@@ -9,6 +9,7 @@
 void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_size);
 
 /* Packet handlers; see dispatch_packet. */
+bool rndv_on_rkey(struct peer *peer, struct packet packet, const void *rkey, size_t rkey_size);
 bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool rndv_on_data_abort(struct peer *peer, struct packet packet);
 /* See dispatch_place. */

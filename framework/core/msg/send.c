@@ -2,6 +2,9 @@
  * mcax_send. A small message is sent eagerly, if the receiver's budget has room for it. Any other goes by rendezvous:
  * an RTS announces it, and its bytes stay here until a receive matches. The receiver then either reads them with the
  * RTS's rkey and answers FIN, or answers CTS and gets them as DATA packets.
+ *
+ * A buffer that has yet to be registered is announced without its rkey, and the receiver asks for that once a receive
+ * has matched. So later messages do not wait for the registration, and a message that is never received pins nothing.
  */
 #include "core/msg/send.h"
 
@@ -9,6 +12,7 @@
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/heap.h"
 #include "core/mem/known_memory.h"
+#include "core/mem/registration_cache.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/send_queue.h"
 
@@ -107,8 +111,10 @@ bool send_on_pause(struct peer *peer, struct packet packet)
 static void unexpose_buffer(struct op *op)
 {
     struct send_state *send = send_state(op);
-    btl_unexpose(op->peer, send->exposure);
-    send->exposure = NULL;
+    btl_unexpose(op->peer, send->rkey.exposure);
+    registration_release(send->rkey.registration);
+    free(send->rkey.unsent);
+    send->rkey = (struct send_rkey){.is_on_request = send->rkey.is_on_request};
     send->is_exposed = false;
 }
 
@@ -176,54 +182,149 @@ static bool emit_bytes(struct op *op)
 /* ---- Rendezvous ---- */
 
 #define REFUSED_ERROR "the receiver aborted its receive in mid-message"
+#define STAGING_REFUSED_FORMAT "require_direct refuses to stage the message through the host: %s"
 
-/* Sets `is_exposed`, and returns the rkey's size. `why_not` is filled only for a GPU buffer. */
-static size_t expose_buffer(struct op *op, void *rkey, struct reason *why_not)
+static struct need need_of(const struct op *op)
+{
+    return (struct need){op->data, op->size, op->size, op->gpu != NULL, .is_only_read = true, .is_message = true};
+}
+
+/*
+ * Sets `is_exposed`, and fills `rkey`. A buffer is exposed only once, however often its packet has to be retried.
+ * `why_not` is filled only for a GPU buffer.
+ */
+static void expose_buffer(struct op *op, void *rkey, struct reason *why_not)
 {
     struct send_state *send = send_state(op);
+    if (send->is_exposed) {
+        memcpy(rkey, send->rkey.unsent, send->rkey.size);
+        return;
+    }
     const mcax_btl_memory_t memory = {.base = op->data,
                                       .size = op->size,
                                       .segment = heap_segment_of(op->mcax, op->data, op->size),
                                       .is_message = true,
                                       .gpu = op->gpu ? &op->gpu->memory : NULL};
-    size_t rkey_size;
-    send->is_exposed = btl_pack_rkey(op->peer, &memory, rkey, &rkey_size, &send->exposure, op->gpu ? why_not : NULL);
+    size_t size;
+    send->is_exposed = registration_pack_rkey(op->peer, send->rkey.registration, memory, rkey, &size,
+                                              &send->rkey.exposure, op->gpu ? why_not : NULL);
+    send->rkey.size = (uint16_t)size;
     if (!send->is_exposed || !op->gpu || dispatch_gpu_exported(op->peer, memory.gpu))
-        return rkey_size;
+        return;
     unexpose_buffer(op);
     reason_set(why_not, "no memory is left to record which peers import the buffer");
-    return 0;
+}
+
+/* Sends an RTS or an RKEY, with the flags that describe the buffer added, and then awaits the receiver's answer. */
+static bool send_with_rkey(struct op *op, struct packet packet, const void *rkey)
+{
+    struct send_state *send = send_state(op);
+    packet.detail |= (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0) |
+                     (send->is_exposed && send->rkey.registration ? RTS_WANTS_CONFIRMATION : 0);
+    if (btl_send(op->peer, op->lane, packet, rkey, send->rkey.size)) {
+        send->stage = SEND_RTS_SENT;
+        op_dequeue(op);
+        return true;
+    }
+    if (send->is_exposed && !send->rkey.unsent) {
+        send->rkey.unsent = malloc(send->rkey.size + 1);
+        if (send->rkey.unsent)
+            memcpy(send->rkey.unsent, rkey, send->rkey.size);
+        else
+            unexpose_buffer(op);
+    }
+    return false;
+}
+
+/* For a message that has no rkey. Returns false if it may not go in packets either. */
+static bool may_go_in_packets(const struct op *op, const struct reason *why_not)
+{
+    const enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL, true);
+    if (path == SEND_PATH_RNDV_STAGED)
+        gpu_log_staging(op->peer, why_not->text);
+    return path != SEND_PATH_REFUSED;
+}
+
+/* Takes a registration that is ready. If there is none, it says whether to make one when a receive has matched. */
+static bool must_register_later(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    if (!peer_needs_registrations(op->peer) || send->rkey.registration ||
+        !btl_may_expose(op->peer, op->size, op->gpu != NULL))
+        return false;
+    const struct need need = need_of(op);
+    send->rkey.registration = registration_find_ready(op->peer, &need);
+    return !send->rkey.registration && registration_is_possible(op->peer, &need);
 }
 
 static bool emit_rts(struct op *op, enum send_path path)
 {
     struct send_state *send = send_state(op);
-    const bool lacks_credit = path == SEND_PATH_NO_CREDIT;
     char rkey[MCAX_BTL_MAX_TICKET];
     struct reason why_not;
-    size_t rkey_size = path == SEND_PATH_RNDV_RKEY ? expose_buffer(op, rkey, &why_not) : 0;
-    if (!send->is_exposed)
-        path = send_choose_path(op->peer, op->size, op->gpu != NULL, true);
-    if (path == SEND_PATH_REFUSED) {
-        op_fail(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host: %s", why_not.text);
-        return true;
+    send->rkey.is_on_request = path == SEND_PATH_RNDV_RKEY && must_register_later(op);
+    if (path == SEND_PATH_RNDV_RKEY && !send->rkey.is_on_request) {
+        expose_buffer(op, rkey, &why_not);
+        if (!send->is_exposed)
+            unexpose_buffer(op);
+        if (!send->is_exposed && !may_go_in_packets(op, &why_not)) {
+            op_fail(op, MCAX_UNSUPPORTED, STAGING_REFUSED_FORMAT, why_not.text);
+            return true;
+        }
     }
-    if (path == SEND_PATH_RNDV_STAGED)
-        gpu_log_staging(op->peer, why_not.text);
 
     const uint16_t flags =
-        (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0) | (lacks_credit ? RTS_LACKS_CREDIT : 0);
-    if (!btl_send(op->peer, op->lane, (struct packet){PACKET_RTS, flags, op->id, send->tag, op->size}, rkey,
-                  rkey_size)) {
-        unexpose_buffer(op);
+        (send->rkey.is_on_request ? RTS_RKEY_ON_REQUEST : 0) | (path == SEND_PATH_NO_CREDIT ? RTS_LACKS_CREDIT : 0);
+    if (!send_with_rkey(op, (struct packet){PACKET_RTS, flags, op->id, send->tag, op->size}, rkey))
         return false;
-    }
-    send->stage = SEND_RTS_SENT;
-    op_dequeue(op);
     context_count(op->mcax, COUNT_OFFERED_MESSAGES, 1);
     if (op->size > LONG_OP_BYTES) /* its CTS should not have to wait for a lease to end */
         op_note_long(op);
     return true;
+}
+
+static bool emit_rkey(struct op *op)
+{
+    char rkey[MCAX_BTL_MAX_TICKET];
+    struct reason why_not;
+    expose_buffer(op, rkey, &why_not);
+    if (send_state(op)->is_exposed || may_go_in_packets(op, &why_not))
+        return send_with_rkey(op, (struct packet){.type = PACKET_RKEY, .op = send_state(op)->recv_id}, rkey);
+    mcax_fail(MCAX_UNSUPPORTED, STAGING_REFUSED_FORMAT, why_not.text);
+    break_off_send(op, MCAX_UNSUPPORTED, mcax_last_error());
+    return true;
+}
+
+static void queue_rkey(struct op *op)
+{
+    sendq_push_interleaved(op, emit_rkey);
+}
+
+static struct registration *choose_registration(const struct op *op)
+{
+    const struct need need = need_of(op);
+    struct registration *registration = registration_find_or_cache(op->peer, &need);
+    if (!registration)
+        return registration_for_once(op->peer, &need);
+    if (registration->state != REGISTRATION_PENDING || registration_is_worth_awaiting(&need, registration->view.size))
+        return registration;
+    registration_release(registration); /* it goes on in the background, for later messages */
+    return NULL;
+}
+
+/* The receiver has asked for the rkey. */
+static void register_buffer(struct op *op)
+{
+    struct send_state *send = send_state(op);
+    if (op->is_aborted) {
+        queue_rkey(op);
+        break_off_send(op, MCAX_CANCELLED, ABORTED_ERROR);
+        return;
+    }
+    send->rkey.registration = choose_registration(op);
+    registrations_start(op->mcax);
+    if (!registration_await(send->rkey.registration, op, queue_rkey))
+        queue_rkey(op);
 }
 
 static bool emit_rts_cancel(struct op *op)
@@ -273,7 +374,8 @@ static bool emit_first_packet(struct op *op)
         op_enqueue(&peer_msg(op->peer)->held, op);
         return true;
     }
-    enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL, false);
+    enum send_path path =
+        send_state(op)->is_exposed ? SEND_PATH_RNDV_RKEY : send_choose_path(op->peer, op->size, op->gpu != NULL, false);
     return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? emit_bytes(op) : emit_rts(op, path);
 }
 
@@ -284,6 +386,7 @@ static void cancel_send(struct op *op)
     if (send->stage == SEND_AWAITING_EARLIER)
         notify_stop_waiting(op);
     if (send->stage == SEND_QUEUED) {
+        unexpose_buffer(op);
         op_fail_cancelled(op);
     } else if (send->stage == SEND_RTS_SENT && !send->is_cancelled && !peer_is_lost(op->peer)) {
         send->is_cancelled = true;
@@ -305,6 +408,8 @@ static void abort_send(struct op *op)
             return;
         op_record_failure(op, MCAX_CANCELLED, ABORTED_ERROR);
     } else {
+        if (send->stage == SEND_RKEY_REQUESTED && op->emit != emit_abort) /* it may be waiting for its registration */
+            queue_rkey(op);
         unexpose_buffer(op);
         break_off_send(op, MCAX_CANCELLED, ABORTED_ERROR);
     }
@@ -339,7 +444,7 @@ static const struct op_type send_type = {.cancel = cancel_send,
                                          .on_oldest = notify_on_oldest,
                                          .follows = send_follows};
 
-/* The send that a CTS or a FIN answers, or NULL if there is no such send. */
+/* The send that the receiver answers, or NULL if there is no such send. */
 static struct op *find_rts(struct peer *peer, uint32_t id)
 {
     struct op *op = peer_find_op(peer, id, &send_type);
@@ -353,11 +458,38 @@ static void abort_after_cts(struct op *op)
     abort_send(op);
 }
 
+/* The receiver has read the buffer, and will report the message only once it knows that this send was still waiting. */
+static bool confirm_read(struct op *op, uint32_t recv_id)
+{
+    struct send_state *send = send_state(op);
+    if (!send->is_exposed || !send->rkey.registration)
+        return false;
+    sendq_reply(op->peer, (struct packet){.type = PACKET_DATA, .op = recv_id});
+    send->stage = SEND_FIN_RECEIVED;
+    op_defer(op, finish_after_fin);
+    return true;
+}
+
+bool send_on_rkey_request(struct peer *peer, struct packet packet)
+{
+    struct op *op = find_rts(peer, packet.op);
+    if (!op || !send_state(op)->rkey.is_on_request)
+        return false;
+    struct send_state *send = send_state(op);
+    send->rkey.is_on_request = false;
+    send->stage = SEND_RKEY_REQUESTED;
+    send->recv_id = (uint32_t)packet.a;
+    op_defer(op, register_buffer);
+    return true;
+}
+
 bool send_on_cts(struct peer *peer, struct packet packet)
 {
     struct op *op = find_rts(peer, packet.op);
-    if (!op || packet.b == 0 || packet.b > op->size)
+    if (!op || packet.b > op->size)
         return false;
+    if (packet.b == 0)
+        return confirm_read(op, (uint32_t)packet.a);
     struct send_state *send = send_state(op);
     send->stage = SEND_CTS_RECEIVED;
     send->recv_id = (uint32_t)packet.a;

@@ -7,6 +7,7 @@
 
 /* Packet handlers; see dispatch_packet. */
 bool send_on_cts(struct peer *peer, struct packet packet);
+bool send_on_rkey_request(struct peer *peer, struct packet packet);
 bool send_on_fin(struct peer *peer, struct packet packet);
 bool send_on_data_refusal(struct peer *peer, struct packet packet);
 bool send_on_eager_refusal(struct peer *peer, struct packet packet);
@@ -19,7 +20,8 @@ enum send_stage {
     SEND_AWAITING_EARLIER, /* a notification that is not yet the oldest operation on its completion */
     SEND_QUEUED,           /* no packet has left, so it can be cancelled here */
     SEND_EAGER_MORE,       /* the first fragment has left */
-    SEND_RTS_SENT,         /* it awaits a CTS or a FIN, even if it is cancelled */
+    SEND_RTS_SENT,         /* it awaits the receiver's answer, even if it is cancelled */
+    SEND_RKEY_REQUESTED,   /* it registers its buffer and sends the rkey, and then returns to the stage before */
     SEND_CTS_RECEIVED,
     SEND_FIN_RECEIVED,
 };
@@ -27,8 +29,14 @@ enum send_stage {
 struct send_state {
     uint64_t tag;
     struct payload payload;
-    void *exposure;
-    uint32_t recv_id;  /* from the CTS */
+    struct send_rkey {
+        struct registration *registration; /* a reference, or NULL */
+        void *exposure;
+        char *unsent; /* NULL, or a copy of the rkey for which the btl had no room */
+        uint16_t size;
+        bool is_on_request; /* the RTS has said so, and the request has not come yet */
+    } rkey;
+    uint32_t recv_id;  /* from the CTS, or the request for the rkey */
     uint8_t stage;     /* enum send_stage */
     int8_t status;     /* from the FIN, or for the DATA_ABORT */
     bool is_exposed;   /* the receiver has, or is about to get, an rkey for the buffer */

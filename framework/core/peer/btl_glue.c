@@ -361,7 +361,7 @@ bool btl_pack_rkey(struct peer *peer, const mcax_btl_memory_t *memory, void *rke
 {
     *rkey_size = 0;
     *exposure = NULL;
-    if (!ops_of(peer)->expose || memory->size == 0 || (memory->gpu && !peer->transport.connection.takes_gpu_memory)) {
+    if (!btl_may_expose(peer, memory->size, memory->gpu != NULL)) {
         const char *cause = peer->transport.connection.why_no_gpu_memory;
         reason_set(why_not, "the btl %s carries only host memory here%s%s", peer->transport.btl->name,
                    cause ? ", because " : "", cause ? cause : "");

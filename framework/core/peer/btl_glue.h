@@ -129,6 +129,18 @@ op_fn btl_recall_op;
 
 /* ---- Direct access to memory ---- */
 
+/* Whether the btl takes memory of this size and kind at all. */
+static inline bool btl_may_expose(const struct peer *peer, size_t size, bool is_gpu)
+{
+    return peer->transport.btl->ops->expose && size > 0 && (!is_gpu || peer->transport.connection.takes_gpu_memory);
+}
+
+/* Whether a failed `expose` says why for host memory too. */
+static inline bool btl_explains_host_memory(const struct peer *peer)
+{
+    return peer->transport.btl->ops->register_memory != NULL;
+}
+
 /*
  * Exposes our memory to the peer, and packs the rkey for it into `rkey`, which has MCAX_BTL_MAX_TICKET bytes. After
  * true the peer can touch the memory until btl_unexpose. After false *rkey_size is 0, and *exposure is NULL.

@@ -61,7 +61,10 @@ enum packet_type {
      * Sender to receiver: request to send. op: the send, a: tag, b: size, detail: RTS_* flags, data: an rkey or none.
      */
     PACKET_RTS = URGENT,
-    /* Receiver to sender: clear to send, as DATA. op: the send, a: the receive, b: how many bytes it wants. */
+    /*
+     * Receiver to sender: clear to send, as DATA. op: the send, a: the receive, b: how many bytes it wants. After
+     * RTS_WANTS_CONFIRMATION that may be 0, in place of a FIN, and an empty DATA answers it.
+     */
     PACKET_CTS,
     /* Sender to receiver: withdraws an RTS. A FIN answers it, unless the RTS was matched. op: the send, a: tag. */
     PACKET_RTS_CANCEL,
@@ -95,10 +98,20 @@ enum packet_type {
     PACKET_PAUSE,
     /* Several urgent packets that have no data, in one, so that they cost one wake-up. data: their encoded headers. */
     PACKET_BUNDLE,
+    /* Receiver to sender, after RTS_RKEY_ON_REQUEST. An RKEY or a DATA_ABORT answers it. op: the send, a: the receive.
+     */
+    PACKET_RKEY_REQUEST,
+    /* Sender to receiver: what the RTS had left open. op: the receive, detail: RTS_* flags, data: an rkey or none. */
+    PACKET_RKEY,
 };
 
-/* LACKS_CREDIT: the message is small enough to be eager, so the receiver may fetch it before a receive matches. */
-enum { RTS_HAS_RKEY = 1, RTS_IS_GPU = 2, RTS_LACKS_CREDIT = 4 };
+enum {
+    RTS_HAS_RKEY = 1,
+    RTS_IS_GPU = 2,
+    RTS_LACKS_CREDIT = 4,    /* it is small enough to be eager, so the receiver may fetch it before a receive matches */
+    RTS_RKEY_ON_REQUEST = 8, /* the sender has yet to register the buffer, and does so once a receive has matched */
+    RTS_WANTS_CONFIRMATION = 16 /* the rkey outlives the send; see on_read_ended in msg/rndv_recv.c */
+};
 
 /* The tag that the application may not use. */
 #define NO_TAG UINT64_MAX
@@ -232,7 +245,7 @@ struct attach_reply {
     uint32_t range_count; /* in all the frames. Empty ranges are left out, unless the whole region is empty */
 };
 
-/* The rkey follows. For GPU memory that has none, the reason does, as text. */
+/* The rkey follows. For memory that has none, the reason may, as text. */
 struct range_entry {
     uint64_t size;
     uint32_t rkey_size;

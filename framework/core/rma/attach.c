@@ -49,7 +49,7 @@ static bool accept_grant(mcax_remote_t *remote, const struct attach_reply *reply
     return remote->ranges && remote->layout.list;
 }
 
-/* For GPU memory that gets no attachment, `why_not` receives the reason: this side's, or the target's. */
+/* For memory that gets no attachment, `why_not` receives the reason: this side's, or the target's. It may be empty. */
 static const struct remote_range *append_range(mcax_remote_t *remote, const struct range_entry *entry,
                                                struct reason *why_not)
 {
@@ -88,11 +88,28 @@ static struct range_kind *find_kind(mcax_remote_t *remote, const struct remote_r
     return &kinds[remote->kind_count++];
 }
 
+/* The text may come from the target, and may end up on a terminal. */
+static void keep_reason(mcax_remote_t *remote, const char *text)
+{
+    char *copy = !remote->reason && *text ? strdup(text) : NULL;
+    if (!copy)
+        return;
+    for (char *at = copy; *at; at++)
+        if (*at < ' ' || *at > '~')
+            *at = '?';
+    remote->reason = copy;
+    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "%s: a region's bytes go in packets: %s",
+             peer_name(remote->peer).text, copy);
+}
+
 /* Returns false if the attach has failed, and then the remote may be gone. */
 static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
 {
     struct reason why_not;
-    const struct remote_range *range = append_range(remote, entry, entry->gpu == REGION_ON_HOST ? NULL : &why_not);
+    const bool wants_reason = entry->gpu != REGION_ON_HOST || btl_explains_host_memory(remote->peer);
+    const struct remote_range *range = append_range(remote, entry, wants_reason ? &why_not : NULL);
+    if (wants_reason && !range->has_attachment)
+        keep_reason(remote, why_not.text);
     struct range_kind *kind = find_kind(remote, range);
     if (!kind) {
         fail_attach(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");

@@ -16,6 +16,9 @@
  */
 enum { EXTENTS_AT_ONCE = 128, REPLY_FRAME_SIZE = 16 << 10 };
 
+/* A region of more extents than this is registered by several jobs in turn, so that each holds the lock briefly. */
+enum { EXTENTS_PER_JOB = 4096 };
+
 struct grant *grant_create(struct peer *peer, mcax_region_t *region, uint64_t remote)
 {
     struct grant *grant = malloc(sizeof *grant + (remote != 0 ? region->layout.count : 0) * sizeof(void *));
@@ -36,6 +39,9 @@ static void end_reply(struct grant *grant)
         /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
         DL_DELETE2(peer_rma(grant->peer)->unanswered, grant, unanswered_prev, unanswered_next);
     grant->unanswered_prev = NULL;
+    if (grant->waiter)
+        op_finish(grant->waiter);
+    grant->waiter = NULL;
 }
 
 static void drop_grant(struct grant *grant)
@@ -47,6 +53,9 @@ static void drop_grant(struct grant *grant)
         staging_drain(region->mcax);
     for (size_t i = 0; i < grant->exposure_count; i++)
         btl_unexpose(grant->peer, grant->exposures[i]);
+    for (size_t i = 0; i < grant->registration_count; i++)
+        registration_release(grant->registrations[i]);
+    free((void *)grant->registrations);
     DL_DELETE(region->grants, grant);
     DL_DELETE2(peer_rma(grant->peer)->grants, grant, peer_prev, peer_next);
     table_remove(&rma_of(region->mcax)->grants, grant->id);
@@ -57,8 +66,7 @@ static void drop_grant(struct grant *grant)
 
 /* ---- Attaching ---- */
 
-/* Writes the extent's entry, and behind it the rkey or, for GPU memory that has none, the reason. Returns their size.
- */
+/* Writes the extent's entry, and behind it the rkey or, if it is known, why there is none. Returns their size. */
 static size_t expose_extent(struct grant *grant, size_t index, char *to)
 {
     struct peer *peer = grant->peer;
@@ -72,7 +80,9 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
     size_t rkey_size;
     void *exposure;
     struct reason why_not;
-    bool has_rkey = btl_pack_rkey(peer, &memory, rkey, &rkey_size, &exposure, memory.gpu ? &why_not : NULL);
+    const bool wants_reason = memory.gpu || (btl_explains_host_memory(peer) && size > 0 && !grant->has_sent_reason);
+    bool has_rkey = registration_pack_rkey(peer, grant->registrations ? grant->registrations[index] : NULL, memory,
+                                           rkey, &rkey_size, &exposure, wants_reason ? &why_not : NULL);
     if (has_rkey && memory.gpu && !importers_add(peer, memory.gpu)) {
         btl_unexpose(peer, exposure);
         has_rkey = false;
@@ -80,7 +90,8 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
     }
     if (has_rkey && exposure)
         grant->exposures[grant->exposure_count++] = exposure;
-    if (!has_rkey && memory.gpu) {
+    if (!has_rkey && wants_reason) {
+        grant->has_sent_reason |= !memory.gpu;
         rkey_size = strnlen(why_not.text, MCAX_BTL_MAX_TICKET);
         memcpy(rkey, why_not.text, rkey_size);
     }
@@ -132,6 +143,61 @@ void grants_on_link_drained(struct peer *peer)
     timer_set(progress_loop(peer->mcax), timer, MICROSECOND);
 }
 
+static void start_reply(struct grant *grant)
+{
+    struct peer *peer = grant->peer;
+    DL_APPEND2(peer_rma(peer)->unanswered, grant, unanswered_prev, unanswered_next);
+    if (peer_rma(peer)->unanswered == grant)
+        send_replies(peer);
+}
+
+/* ---- Registering the region first. An internal operation waits for that, so other attaches are answered meanwhile */
+
+DEFINE_OP_STATE(waiting_grant, struct grant *);
+
+static void take_next_registrations(struct grant *grant)
+{
+    mcax_region_t *region = grant->region;
+    const size_t end = smaller(grant->registration_count + EXTENTS_PER_JOB, region->layout.count);
+    for (size_t i = grant->registration_count; i < end; i++) {
+        const struct extent *extent = &layout_extents(&region->layout)[i];
+        const bool is_wanted = btl_may_expose(grant->peer, extent->end - extent->start, extent->queue != NULL);
+        grant->registrations[i] =
+            is_wanted ? registration_for_holder(grant->peer, &region->ranges[i].registrable) : NULL;
+    }
+    grant->registration_count = end;
+    registrations_start(region->mcax);
+}
+
+static void reply_once_registered(struct op *op)
+{
+    struct grant *grant = *waiting_grant(op);
+    for (; grant->settled_count < grant->region->layout.count; grant->settled_count++) {
+        if (grant->settled_count == grant->registration_count)
+            take_next_registrations(grant);
+        if (registration_await(grant->registrations[grant->settled_count], op, reply_once_registered))
+            return;
+    }
+    op_finish(op);
+    grant->waiter = NULL;
+    start_reply(grant);
+}
+
+/* Returns false when out of memory. */
+static bool register_and_reply(struct grant *grant)
+{
+    static const struct op_type waiter_type = {0};
+    grant->registrations = (struct registration **)reallocarray(NULL, grant->region->layout.count, sizeof(void *));
+    grant->waiter = grant->registrations ? op_create(grant->peer->mcax, &waiter_type) : NULL;
+    if (!grant->waiter)
+        return false;
+    *waiting_grant(grant->waiter) = grant;
+    reply_once_registered(grant->waiter);
+    return true;
+}
+
+/* ---- The request ---- */
+
 static void send_refusal(struct peer *peer, uint64_t remote, uint64_t grant, mcax_status_t status)
 {
     const struct attach_reply refusal = {remote, grant, .status = status};
@@ -157,11 +223,12 @@ bool grant_on_attach(struct peer *peer, const struct frame *frame)
     struct grant *grant = status == MCAX_OK ? grant_create(peer, region, request->remote) : NULL;
     if (!grant) {
         send_refusal(peer, request->remote, 0, status == MCAX_OK ? MCAX_NO_RESOURCE : status);
-        return true;
+    } else if (!peer_needs_registrations(peer)) {
+        start_reply(grant);
+    } else if (!register_and_reply(grant)) {
+        drop_grant(grant);
+        send_refusal(peer, request->remote, 0, MCAX_NO_RESOURCE);
     }
-    DL_APPEND2(peer_rma(peer)->unanswered, grant, unanswered_prev, unanswered_next);
-    if (peer_rma(peer)->unanswered == grant)
-        send_replies(peer);
     return true;
 }
 
@@ -182,7 +249,7 @@ bool grant_on_detach(struct peer *peer, const struct frame *frame)
 /* A reply that is under way ends with a refusal. The initiator answers that as it does a FRAME_REVOKE. */
 static void announce_revocation(struct grant *grant)
 {
-    if (grant->unanswered_prev)
+    if (grant->unanswered_prev || grant->waiter)
         send_refusal(grant->peer, grant->remote, grant->id, MCAX_REVOKED);
     else
         control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);

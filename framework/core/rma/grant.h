@@ -20,6 +20,13 @@ struct grant {
     struct grant *prev, *next, *peer_prev, *peer_next;
     size_t extents_sent;                             /* in the attach reply */
     struct grant *unanswered_prev, *unanswered_next; /* `unanswered_prev` is NULL once that reply has ended */
+    bool has_sent_reason;                            /* for host memory that has no rkey; one is enough */
+
+    /* If the peer needs registrations: for each extent so far, a reference or NULL. The reply starts after the last. */
+    struct registration **registrations;
+    size_t registration_count, settled_count; /* the second is how many of them are known not to be pending */
+    struct op *waiter;                        /* NULL unless the reply waits for those */
+
     size_t exposure_count;
     void *exposures[]; /* the btl's, for those extents that have one */
 };

@@ -84,12 +84,26 @@ static void forget_ranges(mcax_region_t *region)
     importers_on_revoke(region);
 }
 
+static void close_ranges(mcax_region_t *region)
+{
+    for (size_t i = 0; i < region->layout.count; i++)
+        registrable_close(region->mcax, &region->ranges[i].registrable);
+}
+
+static void on_unpinned(mcax_t *mcax, struct registration_owner *owner)
+{
+    (void)mcax;
+    region_check_released(container_of(owner, mcax_region_t, owner));
+}
+
 /* One that was never revoked has failed to register, or is left at the close. Either way no peer has to evict it. */
 void region_destroy(void *item)
 {
     mcax_region_t *region = item;
-    if (!region->is_revoked)
+    if (!region->is_revoked) {
         forget_ranges(region);
+        close_ranges(region);
+    }
     region_forget_names(region);
     table_remove(&rma_of(region->mcax)->regions, region->id);
     free(region->key);
@@ -124,11 +138,19 @@ static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
     }
     region->newest_segment = heap_newest_segment(mcax);
     count_region(region, 1);
+    region->owner = (struct registration_owner){.on_released = on_unpinned,
+                                                .audience = region->shape.access != 0 ? FOR_HOLDERS : FOR_RECEIVERS,
+                                                .is_only_read = !(region->shape.access & MCAX_WRITE)};
     for (size_t i = 0; i < region->layout.count; i++) {
         const struct extent *extent = &layout_extents(&region->layout)[i];
         struct region_range *range = &region->ranges[i];
-        known_memory_add(mcax, &range->known, extent->base, extent->end - extent->start,
-                         extent->queue ? &range->gpu : NULL);
+        const size_t size = extent->end - extent->start;
+        const mcax_gpu_memory_t *gpu = extent->queue ? &range->gpu : NULL;
+        known_memory_add(mcax, &range->known, extent->base, size, gpu);
+        if (size > 0) {
+            registrable_init(&range->registrable, extent->base, size, gpu, &region->owner);
+            registrable_list(mcax, &range->registrable);
+        }
     }
     return MCAX_OK;
 }
@@ -185,7 +207,7 @@ const char *mcax_region_key(const mcax_region_t *region)
 static bool is_released(void *arg)
 {
     const mcax_region_t *region = arg;
-    return !region->grants && region->holds == 0;
+    return !region->grants && region->holds == 0 && region->owner.registrations == 0;
 }
 
 void region_check_released(mcax_region_t *region)
@@ -206,6 +228,7 @@ static void revoke(mcax_region_t *region)
         region_forget_names(region);
         forget_ranges(region); /* first, so that an initiator has closed its imports by the time it confirms */
         grants_revoke(region);
+        close_ranges(region);
         if (region->holds > 0)
             progress_wake_waiters(region->mcax); /* for mcax_wait_signal */
     }
@@ -232,8 +255,23 @@ mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)
     return call_end(&call, MCAX_OK);
 }
 
+/* For a region whose wait has timed out; see DEREGISTRATION_GRACE. Repeated calls share one such time. */
+static bool await_registrations(mcax_region_t *region, struct thread *thread)
+{
+    if (region->grants || region->holds > 0)
+        return false;
+    const int64_t now = clock_now();
+    if (region->grace_end == 0)
+        region->grace_end = now + DEREGISTRATION_GRACE;
+    const struct wait wait = {is_released, region, region->grace_end, .is_for_link = true};
+    return now < region->grace_end && progress_wait(region->mcax, thread, &wait);
+}
+
 static mcax_status_t fail_in_use(const mcax_region_t *region)
 {
+    if (!region->grants && region->holds == 0)
+        return mcax_fail(MCAX_TIMEOUT, "the region is still registered with the network adapter, which is slow or has "
+                                       "a transfer with a buffer in the region; keep the memory, and call again");
     if (!region->grants)
         return mcax_fail(MCAX_TIMEOUT,
                          "a batch still uses the region as its local side; wait for that or abort it, and "
@@ -252,7 +290,7 @@ mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
     revoke(region);
 
     const struct wait wait = {is_released, region, deadline_after(thread, timeout_ms), .is_for_link = !region->holds};
-    if (!progress_wait(mcax, thread, &wait))
+    if (!progress_wait(mcax, thread, &wait) && !await_registrations(region, thread))
         return progress_leave(mcax, thread, fail_in_use(region));
     while (region->revocations)
         op_finish(region->revocations);

@@ -3,6 +3,7 @@
 #define CORE_RMA_REGION_H
 
 #include "core/mem/known_memory.h"
+#include "core/mem/registration_cache.h"
 #include "core/rma/layout.h"
 #include "core/rma/rma.h"
 
@@ -11,6 +12,7 @@ struct region_range {
     mcax_gpu_memory_t gpu;             /* `queue` is NULL for host memory */
     struct gpu_allocation *allocation; /* NULL for host memory, for a region with no rights, and once it is revoked */
     struct known_range known;          /* until it is revoked */
+    struct registrable registrable;    /* likewise */
 };
 
 struct mcax_region {
@@ -25,10 +27,12 @@ struct mcax_region {
     uint64_t newest_segment;   /* of the heap, at registration; see heap_count_region */
     struct region_name *names; /* until it is revoked */
 
-    /* It is freed only when it has neither grants nor holds. */
+    /* It is freed only when it has no grants, holds or registrations. */
     struct grant *grants;
-    size_t holds;           /* by operations that use it as their local side, and by mcax_wait_signal */
+    size_t holds; /* by operations that use it as their local side, and by mcax_wait_signal */
+    struct registration_owner owner;
     struct op *revocations; /* each mcax_revoke that waits for that */
+    int64_t grace_end;      /* 0 until an mcax_deregister has found only registrations left */
 
     struct region_range ranges[]; /* in the order of the layout's extents */
 };

@@ -58,6 +58,7 @@ void remote_destroy(void *item)
     free(remote->layout.list);
     free(remote->address);
     free(remote->error);
+    free(remote->reason);
     free(remote);
 }
 
@@ -149,6 +150,14 @@ void remote_exclude_path(mcax_remote_t *remote, enum path path)
 const char *mcax_remote_path(const mcax_remote_t *remote)
 {
     return remote ? remote->path_name : NULL;
+}
+
+const char *mcax_remote_path_reason(const mcax_remote_t *remote)
+{
+    if (!remote)
+        return NULL;
+    const char *reason = remote->reason;
+    return reason ? reason : "";
 }
 
 size_t mcax_remote_size(const mcax_remote_t *remote)

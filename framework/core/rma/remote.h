@@ -55,6 +55,8 @@ struct mcax_remote {
     struct range_kind *kinds;
     size_t kind_count;
     bool is_mapped; /* the CPU can reach every range */
+    /* NULL, or why the first range that has no attachment has none. It is set once, and read without the lock. */
+    _Atomic(char *) reason;
 
     mcax_status_t status; /* MCAX_OK, until its attach fails, or it is revoked or lost */
     char *error;          /* why its attach has failed, or NULL */

@@ -42,6 +42,9 @@ enum counter {
     COUNT_DESCRIBED_BYTES,
     COUNT_ZERO_COPY_BYTES,
     COUNT_STAGED_BYTES,
+    COUNT_REGISTRATIONS,
+    COUNT_REGISTRATIONS_MADE,
+    COUNT_REGISTERED_BYTES,
     COUNTERS
 };
 
@@ -62,7 +65,7 @@ struct mcax {
 
     /* The folders' parts, which start as zeroes. */
     _Alignas(CACHE_LINE) char progress[1024];
-    _Alignas(CACHE_LINE) char mem[448];
+    _Alignas(CACHE_LINE) char mem[640];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[384];
     _Alignas(CACHE_LINE) char peers[69 << 10];

@@ -24,7 +24,7 @@
  *                 path, as UCX's lane is.
  *   lend, loan    A zero-copy send, and its completion cookie. mcax_btl_return reports the send completion.
  *   ticket        A packed rkey: the bytes that a peer needs in order to reach some memory directly.
- *   expose        Register memory and pack its rkey. `unexpose` deregisters it.
+ *   expose        Pack an rkey for one peer. A btl with no `register_memory` also registers the memory there.
  *   attach        Unpack an rkey. `detach` releases the unpacked rkey. mcax_attach is more than this: a round trip
  *                 to the target, after which the core calls `attach`.
  *   transfer      A one-sided put or get (RMA). The initiator starts it, and the target owns the memory. The receiver
@@ -63,6 +63,21 @@ typedef struct {
     const char *host, *own_host;
 } mcax_btl_peer_info_t;
 
+/*
+ * A protection domain: a set of connections that can all use the same memory registrations; see `register_memory`. The
+ * btl owns this struct, and usually embeds it in a larger one.
+ */
+typedef struct {
+    /*
+     * The fewest bytes that a transfer or a message must move for its local host memory to get registered. The first
+     * applies to a region or a segment, whose registration is kept. The second applies to any other buffer, whose
+     * registration serves only once, and so has to cost less than a copy.
+     */
+    size_t min_size_to_cache, min_size_to_register;
+    /* The core counts them here, with the lock held. Until this is 0 the domain must last, even with no endpoint. */
+    size_t registrations;
+} mcax_btl_domain_t;
+
 /* The result of `connect`. The core owns this struct, and zeroes it before the call. */
 typedef struct {
     void *endpoint;        /* the btl's state for this peer, which the operations below receive */
@@ -77,6 +92,8 @@ typedef struct {
      * govern it. The core adds it to the error message if the wire-up times out.
      */
     const char *timeout_advice;
+    /* NULL, or the domain in which memory must be registered for `expose` and `transfer`. Final once connected. */
+    mcax_btl_domain_t *domain;
     /* NULL, or text that lasts as long as the endpoint: why `takes_gpu_memory` is false, for the staging warning. */
     const char *why_no_gpu_memory;
 } mcax_btl_connection_t;
@@ -120,7 +137,14 @@ typedef struct {
  */
 void *mcax_map_shared(int fd, uint64_t offset, size_t size);
 
-/* The memory that `expose` is to make accessible to a peer. This struct is valid only during that call. */
+/* Local memory that is registered with a btl, and the btl's own state for it. */
+typedef struct {
+    void *base;
+    size_t size;
+    void *handle;
+} mcax_btl_registration_t;
+
+/* The memory for `expose` or `register_memory`. This struct is valid only during that call. */
 typedef struct {
     void *base;
     size_t size;
@@ -133,6 +157,10 @@ typedef struct {
     const mcax_gpu_memory_t *gpu; /* the GPU allocation that contains the range; NULL for host memory */
     /* Always false. The path of a message does not depend on whether its call has a completion; see `set_waiting`. */
     bool is_attended;
+    /* For `register_memory`: nothing is known to write the memory, so it may well be a mapping of a file. */
+    bool is_only_read;
+    /* For `expose` on a connection that has a domain: a registration that contains the memory, until `unexpose`. */
+    const mcax_btl_registration_t *registration;
 } mcax_btl_memory_t;
 
 /* The result of `attach`: an unpacked rkey. The core zeroes this struct before the call. */
@@ -152,13 +180,6 @@ typedef struct {
     const bool *prefers_packets;
     size_t packet_limit;
 } mcax_btl_attachment_t;
-
-/* Local memory that is registered with a btl, and the btl's own state for it. */
-typedef struct {
-    void *base;
-    size_t size;
-    void *handle;
-} mcax_btl_registration_t;
 
 /*
  * One put or get. The core owns this struct and the spans, and keeps both valid until the transfer is complete. It has
@@ -434,6 +455,24 @@ typedef struct {
      * while there is work for it, but may pass over what a thread is driving: another `progress` and `arm` will follow.
      */
     bool (*drive)(void *module);
+
+    /*
+     * Registers (pins) memory in a domain that some connection has named, and sets *handle. The core calls it from a
+     * helper thread WITHOUT the context's lock, so it may block, must call no mcax_btl_* function, and may run beside
+     * any other operation, itself included. Only `base`, `size`, `gpu` and `is_only_read` are set. If a request was
+     * aborted meanwhile, the memory may have been unmapped.
+     *
+     * The core keeps the registration for all the domain's peers, and passes it to `expose` and `transfer`. `transfer`
+     * must itself copy the host memory that no registration covers. A failure affects no connection: the bytes are
+     * copied or go in packets, and the user is shown the error message. After MCAX_NO_RESOURCE the core tries again
+     * later. A btl that has this operation has the next too, and its `expose` always fails through mcax_fail.
+     */
+    mcax_status_t (*register_memory)(mcax_btl_domain_t *domain, const mcax_btl_memory_t *memory, void **handle);
+    /*
+     * Undoes `register_memory`, likewise without the lock. After it returns, the registration's rkey must reach
+     * nothing, since this is what keeps a lost peer out of a deregistered region.
+     */
+    void (*deregister_memory)(mcax_btl_domain_t *domain, void *handle);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */

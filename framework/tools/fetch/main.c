@@ -169,6 +169,8 @@ static int fetch_file(struct fetch *fetch)
 
     tool_say("'%s': %s by %s in %.3f s, %s/s", fetch->output.name, tool_size_text((double)file.size).text,
              mcax_remote_path(fetch->remote), seconds, tool_size_text((double)file.size / seconds).text);
+    if (*mcax_remote_path_reason(fetch->remote))
+        tool_say("why not a direct path: %s", mcax_remote_path_reason(fetch->remote));
     /* The copy is complete, so a failure to tell the server is ignored. */
     mcax_send(fetch->mcax, fetch->server, TAG_FINISHED, "", 0, NULL);
     return TOOL_OK;
