@@ -1,6 +1,7 @@
 /*
  * The launch component pmix: finds peers by rank, through the PMIx launcher that started the job. A join publishes this
- * context's address and runs a fence across all ranks. A look-up then fetches one rank's address on demand.
+ * context's address and runs a fence across all ranks, which brings every address to each machine's PMIx server. A
+ * look-up then asks only that server.
  *
  * libpmix is loaded at the first join, since it is large and few processes need it.
  */
@@ -12,6 +13,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 
 #define PMIX_CALLS(X) X(Init) X(Finalize) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string)
 
@@ -67,6 +69,30 @@ static mcax_status_t load_pmix(struct module *module)
     return status;
 }
 
+/*
+ * The launcher takes a rank whose client has finalised for one that has left, and ends a fence that is under way
+ * without it. But the rank may only be between two contexts. So the process holds a reference of its own until it
+ * exits.
+ */
+static _Atomic pid_t connected_process;
+static __typeof__(PMIx_Finalize) *finalize;
+
+static void disconnect_at_exit(void)
+{
+    if (connected_process == getpid())
+        finalize(NULL, 0);
+}
+
+static void stay_connected(const struct module *module)
+{
+    if (!atomic_compare_exchange_strong(&connected_process, &(pid_t){0}, getpid()) ||
+        module->pmix.Init(&(pmix_proc_t){0}, NULL, 0) != PMIX_SUCCESS)
+        return;
+    finalize = module->pmix.Finalize;
+    if (atexit(disconnect_at_exit) != 0)
+        finalize(NULL, 0);
+}
+
 /* Signals are blocked during PMIx_Init, so that the threads that it starts never receive the application's signals. */
 static mcax_status_t start_pmix(struct module *module)
 {
@@ -79,6 +105,8 @@ static mcax_status_t start_pmix(struct module *module)
     status = check_pmix(module, module->pmix.Init(&module->self, NULL, 0), "cannot connect to the PMIx launcher");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     module->is_started = status == MCAX_OK;
+    if (module->is_started)
+        stay_connected(module);
     module->job = module->self;
     module->job.rank = PMIX_RANK_WILDCARD;
     return status;
@@ -102,8 +130,9 @@ static void fence_completed(pmix_status_t result, void *arg)
 }
 
 /*
- * Publishes the address and starts the fence. The fence collects no data, so a rank pays only for the addresses that it
- * looks up.
+ * Publishes the address and starts the fence. The fence collects the data. Otherwise each look-up would wait for the
+ * launcher's daemon on the other rank's machine, and a server that had already fetched that rank's data for an earlier
+ * join might not fetch it again.
  */
 static mcax_status_t publish_address(struct module *module, const char *address)
 {
@@ -129,7 +158,8 @@ static mcax_status_t publish_address(struct module *module, const char *address)
         return mcax_fail_errno("cannot start the fence of mcax_join");
     *fence = (struct fence){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .references = 2};
     module->fence = fence;
-    result = module->pmix.Fence_nb(&module->job, 1, NULL, 0, fence_completed, fence);
+    static const pmix_info_t collect = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, .data.flag = true}};
+    result = module->pmix.Fence_nb(&module->job, 1, &collect, 1, fence_completed, fence);
     if (result != PMIX_SUCCESS)
         fence_completed(result == PMIX_OPERATION_SUCCEEDED ? PMIX_SUCCESS : result, fence);
     return MCAX_OK;

@@ -1,5 +1,5 @@
 EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tools.sh tests/cluster/tsan.supp
-EXTRA_DIST += tests/cluster/ucx_or_tcp.sh
+EXTRA_DIST += tests/cluster/launch_far.sh tests/cluster/ucx_or_tcp.sh
 
 # Network namespaces as machines, for any test program.
 check_LTLIBRARIES += tests/cluster/libnetwork.la
@@ -60,6 +60,11 @@ if WITH_PMIX
 check_PROGRAMS += tests/cluster/ranks
 TESTS += tests/cluster/launch.sh
 tests_cluster_ranks_LDADD = libmcax.la
+if WITH_TCP
+check_PROGRAMS += tests/cluster/rings
+TESTS += tests/cluster/launch_far.sh
+tests_cluster_rings_LDADD = libmcax.la
+endif
 endif
 
 if WITH_TCP
