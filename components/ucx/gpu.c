@@ -46,6 +46,13 @@ static bool takes_dma_buf(const struct verbs *ibv, void *device)
     return is_taken;
 }
 
+/* As for UCX's own calls, a definition that the process has already comes first. */
+static void *find_verb(void *library, const char *name)
+{
+    void *function = dlsym(RTLD_DEFAULT, name);
+    return function ? function : dlsym(library, name);
+}
+
 static bool has_dma_buf_adapter(void)
 {
     void *library =
@@ -53,7 +60,7 @@ static bool has_dma_buf_adapter(void)
     if (!library)
         return false;
     struct verbs ibv;
-#define FIND(name) (ibv.name = (__typeof__(ibv.name))dlsym(library, "ibv_" #name))
+#define FIND(name) (ibv.name = (__typeof__(ibv.name))find_verb(library, "ibv_" #name))
     const bool has_calls = FIND(get_device_list) && FIND(free_device_list) && FIND(open_device) && FIND(close_device) &&
                            FIND(alloc_pd) && FIND(dealloc_pd) && FIND(reg_dmabuf_mr);
 #undef FIND
@@ -101,7 +108,6 @@ static void allow_only_zero_copy(ucp_config_t *config)
 {
     ucp.config_modify(config, "PROTO_ENABLE", "y");
     ucp.config_modify(config, "PROTO_EMULATION_ENABLE", "n");
-    ucp.config_modify(config, "MEMTYPE_COPY_ENABLE", "n");
     ucp.config_modify(config, "RC_VERBS_TX_INLINE_RESP", "0");
     ucp.config_modify(config, "RC_MLX5_TX_INLINE_RESP", "0");
     ucp.config_modify(config, "DC_MLX5_TX_INLINE_RESP", "0");
