@@ -38,7 +38,8 @@ TESTS =
 python_dist = contrib/python/benchmark contrib/python/examples contrib/python/extension contrib/python/pyproject.toml \
 	contrib/python/setup.py contrib/python/src/mcax contrib/python/tests
 EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore CHANGELOG.md README.md contrib/btl-sockets contrib/check \
-	contrib/debian contrib/gpu-check contrib/lib contrib/plot-bandwidth contrib/quickstart docs ruff.toml \
+	contrib/cluster-check contrib/debian contrib/gpu-check contrib/lib contrib/plot-bandwidth contrib/quickstart \
+	docs ruff.toml \
 	$(python_dist) \
 	framework/libmcax.map tests/abi tests/install
 CLEANFILES =

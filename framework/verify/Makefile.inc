@@ -9,6 +9,7 @@ framework_verify_libharness_la_SOURCES = \
 	framework/verify/harness.h \
 	framework/verify/plan.c \
 	framework/verify/range_set.c \
+	framework/verify/remote.c \
 	framework/verify/resource_usage.c \
 	framework/verify/role.h \
 	framework/verify/side.c \

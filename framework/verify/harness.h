@@ -71,6 +71,8 @@ extern const struct test_case *this_case;
 
 /* Whether MCAX_TEST_FULL=1 is set, as `mcax verify --full` does. */
 bool is_full_run(void);
+/* Whether the peers are on another machine than the lead, as under `mcax verify --remote`. */
+bool is_remote_run(void);
 /* A loop count: `reduced` in a normal run, and ten times that in a full run. */
 unsigned rounds(unsigned reduced);
 /* The next number below `below` of the pseudo-random sequence whose state is *state. Any value is a valid seed. */

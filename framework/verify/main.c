@@ -4,7 +4,7 @@
  * The suite must know which transport and path to expect. So a first case, "survey", connects two processes and reports
  * what they chose for each kind of memory. The other cases then run with that btl alone.
  */
-#include "harness.h"
+#include "role.h"
 
 #include <getopt.h>
 #include <stdio.h>
@@ -15,15 +15,17 @@
 
 enum { MAX_NAME = 100, MEMORY_KINDS = 3 };
 
-static const char help[] = "Usage: mcax verify [--fail-fast] [--full] [--gpu] [--timeout SECONDS] [NAME]...\n"
-                           "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
-                           "With NAMEs, run only the cases whose names contain one of them.\n\n"
-                           "  --fail-fast  Stop at the first case that fails\n"
-                           "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
-                           "  --gpu        Check GPU memory too\n"
-                           "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
-                           "Example:\n"
-                           "  MCAX_COMPONENT_PATH=. MCAX_BTL=sockets mcax verify";
+static const char help[] =
+    "Usage: mcax verify [--fail-fast] [--full] [--gpu] [--remote COMMAND] [--timeout SECONDS] [NAME]...\n"
+    "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
+    "With NAMEs, run only the cases whose names contain one of them.\n\n"
+    "  --fail-fast  Stop at the first case that fails\n"
+    "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
+    "  --gpu        Check GPU memory too\n"
+    "  --remote     Run the peers on another machine; COMMAND runs mcax there, as 'ssh HOST mcax' does\n"
+    "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
+    "Example:\n"
+    "  MCAX_COMPONENT_PATH=. MCAX_BTL=sockets mcax verify";
 
 struct configuration configurations[MEMORY_KINDS + 1] = {
     {.name = "malloc", .memory = &malloc_memory},
@@ -141,8 +143,10 @@ static bool set_timeout(const char *seconds)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"fail-fast", no_argument, NULL, 'x'},     {"full", no_argument, NULL, 'f'}, {"gpu", no_argument, NULL, 'g'},
-        {"timeout", required_argument, NULL, 't'}, {"help", no_argument, NULL, 'h'}, {0}};
+        {"fail-fast", no_argument, NULL, 'x'}, {"full", no_argument, NULL, 'f'},
+        {"gpu", no_argument, NULL, 'g'},       {"timeout", required_argument, NULL, 't'},
+        {"help", no_argument, NULL, 'h'},      {"remote", required_argument, NULL, 'r'},
+        {"agent", no_argument, NULL, 'a'},     {0}};
     apply_survey(getenv(SURVEY_VARIABLE));
     play_role_if_asked(argc, argv, &survey);
 
@@ -151,7 +155,10 @@ int main(int argc, char **argv)
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
             return puts(help) < 0;
-        if (option == '?' || (option == 't' && !set_timeout(optarg))) {
+        if (option == 'a')
+            return run_agent();
+        if (option == '?' || (option == 'r' && (!*optarg || setenv(REMOTE_VARIABLE, optarg, 1) < 0)) ||
+            (option == 't' && !set_timeout(optarg))) {
             fputs("mcax verify: bad option or value; see 'mcax verify --help'\n", stderr);
             return 2;
         }

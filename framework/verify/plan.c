@@ -37,6 +37,8 @@ bool case_applies(const struct test_case *test_case, const struct configuration 
     if ((test_case->flags & (GIGABYTES | FULL_ONLY)) && !is_full_run())
         return false;
 
+    if (is_remote_run() && ((test_case->flags & ONE_MACHINE) || !test_case->peer))
+        return false;
     if (is_in_skipped_table(test_case, configuration))
         return false;
     if (configuration->fails_mid_transfer_kill && (test_case->flags & KILLS_MID_TRANSFER))

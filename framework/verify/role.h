@@ -21,6 +21,19 @@ enum { CHANNEL_FD = 3, EXIT_SKIPPED = 77, REPORT_PLACE_SIGNAL = SIGQUIT };
 
 /* Starts this program as `PROGRAM --role CONFIGURATION CASE ROLE`, for the current configuration and case. */
 pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes);
+/* The same for a configuration and a case that are given by name. */
+pid_t spawn_role_of(const char *configuration, const char *case_name, const char *role,
+                    const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes);
+
+/*
+ * In a remote run, this variable holds the command that runs `mcax` on the other machine; on that machine it is empty.
+ * RELAY_SIGNAL asks a stand-in to send its peer the signal that is its value; real-time signals keep their order.
+ */
+#define REMOTE_VARIABLE "MCAX_TEST_REMOTE"
+#define RELAY_SIGNAL SIGRTMIN
+_Noreturn void stand_in_for_peer(const char *command, const char *role);
+/* What `mcax verify --agent` runs. Returns an exit status. */
+int run_agent(void);
 
 /* Each sets up a side, calls the case's function for that role, and closes the context. */
 void play_lead(void);

@@ -100,7 +100,7 @@ static void remove_socket_folder(const char *folder)
 void open_context(struct side *side, const char *extra_setting)
 {
     const char *settings[2 * MAX_SETTINGS + 4] = {"link_interfaces=lo"};
-    size_t count = 1;
+    size_t count = is_remote_run() ? 0 : 1;
     char socket_setting[] = "link_socket_dir=/tmp/mcax-far-XXXXXX", *socket_folder = strchr(socket_setting, '=') + 1;
     if (this_case->flags & FAR_PEERS) {
         EXPECT(mkdtemp(socket_folder));
@@ -198,7 +198,13 @@ void dismiss_peer(struct side *side)
 
 static void signal_peer(const struct side *side, int number)
 {
-    EXPECT(side->pid > 0 && kill(side->pid, number) == 0);
+    EXPECT(side->pid > 0);
+    if (is_remote_run()) {
+        EXPECT(sigqueue(side->pid, RELAY_SIGNAL, (union sigval){.sival_int = number}) == 0);
+        EXPECT(number == SIGSTOP || kill(side->pid, SIGCONT) == 0); /* the stand-in may be stopped */
+    } else {
+        EXPECT(kill(side->pid, number) == 0);
+    }
 }
 
 void kill_peer(struct side *side)

@@ -52,6 +52,7 @@ enum case_flag {
     FULL_ONLY = 1 << 8,          /* is slow or measures time, and so runs only under MCAX_TEST_FULL=1 */
     FIRST_ONLY = 1 << 9,         /* runs only in the program's first configuration */
     FAR_PEERS = 1 << 10,         /* the control link is TCP, so mcax takes the peers for other machines */
+    ONE_MACHINE = 1 << 11,       /* the sides share pids, files or a clock, so `mcax verify --remote` leaves it out */
 };
 
 /*

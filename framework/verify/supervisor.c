@@ -22,9 +22,15 @@ const struct test_case *this_case;
 
 pid_t spawn_role(const char *role, const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes)
 {
+    return spawn_role_of(this_configuration->name, this_case->name, role, files, attributes);
+}
+
+pid_t spawn_role_of(const char *configuration, const char *case_name, const char *role,
+                    const posix_spawn_file_actions_t *files, const posix_spawnattr_t *attributes)
+{
     char program[PATH_MAX];
     EXPECT(realpath("/proc/self/exe", program));
-    const char *arguments[] = {program, "--role", this_configuration->name, this_case->name, role, NULL};
+    const char *arguments[] = {program, "--role", configuration, case_name, role, NULL};
     pid_t pid = 0;
     EXPECT_EQUAL(0, posix_spawn(&pid, program, files, attributes, (char **)arguments, environ));
     return pid;
@@ -52,8 +58,11 @@ void play_role_if_asked(int argc, char **argv, const struct test_case *extra)
 
     if (this_configuration->variable)
         putenv((char *)this_configuration->variable);
+    const char *remote_command = getenv(REMOTE_VARIABLE);
     if (strcmp(role, "lead") == 0)
         play_lead();
+    else if (remote_command && *remote_command)
+        stand_in_for_peer(remote_command, role);
     else
         play_peer((unsigned)strtoul(role, NULL, 10));
     exit(EXIT_SUCCESS);

@@ -20,7 +20,9 @@ enum { TAG_CONTROL, TAG_DATA };
 
 struct bench {
     bool is_quick, is_tsv, is_gpu, is_leader;
-    bool is_launched; /* the two processes are the ranks of a PMIx launcher */
+    bool is_launched; /* the two processes are the ranks of a PMIx launcher, or `remote_command` has started one */
+    const char *remote_command; /* in the leader: NULL, or the shell command that runs `mcax` on another machine */
+    char **group_names;         /* from the command line; ends with NULL */
     mcax_t *mcax;
     mcax_peer_t peer;
     mcax_completion_t *done;
@@ -36,7 +38,7 @@ struct bench {
 
 /*
  * Connects the two processes and pins each to a core. Without a launcher, the leader first starts this program again,
- * with the same arguments and settings plus `--follower`.
+ * with the same arguments and settings plus `--follower`. With a remote command, it passes no settings.
  */
 void pair_start(struct bench *bench, int argc, char **argv, const char *const *settings);
 /* Closes the context, waits for the follower if this process started it, and returns an exit status. */

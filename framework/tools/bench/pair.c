@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,6 +15,9 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+/* Precedes the follower's address, since a remote shell's start-up files may print too. */
+#define ADDRESS_MARK "mcax bench address "
 
 static bool is_follower;
 
@@ -180,17 +184,44 @@ void pair_free_command_line(char **arguments)
 }
 
 /*
+ * In the forked child. The follower gets a pipe as its input, whose other end the leader holds for as long as it lives.
+ * The names of the groups have been checked, so they need no quoting.
+ */
+static void exec_remote_command(const struct bench *bench, int input)
+{
+    char *line;
+    FILE *text = open_memstream(&line, &(size_t){0});
+    if (!text || dup2(input, STDIN_FILENO) < 0)
+        return;
+    fprintf(text, "%s bench --remote-follower%s%s", bench->remote_command, bench->is_quick ? " --quick" : "",
+            bench->is_gpu ? " --gpu" : "");
+    for (char **name = bench->group_names; *name; name++)
+        fprintf(text, " %s", *name);
+    if (fclose(text) == 0)
+        execl("/bin/sh", "sh", "-c", line, (char *)NULL);
+}
+
+/* A follower on another machine gets no signal when the leader dies, perhaps before the two have connected. */
+static void *exit_with_leader(void *unused)
+{
+    while (TEMP_FAILURE_RETRY(read(STDIN_FILENO, &(char){0}, 1)) > 0)
+        continue;
+    _exit(TOOL_FAILED);
+    return unused;
+}
+
+/*
  * Returns the follower's standard output. The leader still has only one thread, so the forked child is not limited to
  * async-signal-safe calls.
  */
 static FILE *start_follower(struct bench *bench, int argc, char **argv, const char *const *settings)
 {
-    int output[2];
+    int output[2], input[2] = {-1, -1};
     pid_t leader = getpid();
 
     /* An ignored SIGCHLD is inherited, and would make the kernel discard the follower's exit status. */
     signal(SIGCHLD, SIG_DFL);
-    if (pipe2(output, O_CLOEXEC) < 0)
+    if (pipe2(output, O_CLOEXEC) < 0 || (bench->remote_command && pipe2(input, O_CLOEXEC) < 0))
         bench_abort("cannot make a pipe: %m");
     bench->follower = fork();
     if (bench->follower < 0)
@@ -198,10 +229,15 @@ static FILE *start_follower(struct bench *bench, int argc, char **argv, const ch
     if (bench->follower == 0) {
         if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != leader || dup2(output[1], STDOUT_FILENO) < 0)
             _exit(TOOL_FAILED);
-        execv("/proc/self/exe", pair_command_line(settings, "--follower", argc, argv));
+        if (bench->remote_command)
+            exec_remote_command(bench, input[0]);
+        else
+            execv("/proc/self/exe", pair_command_line(settings, "--follower", argc, argv));
         bench_abort("cannot start the second process: %m");
     }
     close(output[1]);
+    if (bench->remote_command)
+        close(input[0]);
     FILE *pipe_file = fdopen(output[0], "r");
     if (!pipe_file)
         bench_abort("out of memory");
@@ -224,13 +260,17 @@ static void connect_as_leader(struct bench *bench, int argc, char **argv, const 
     char *address = NULL;
 
     /* The follower opens its context first, so that only one process reports a bad setting. */
-    if (getline(&address, &(size_t){0}, from_follower) < 0) {
+    for (size_t size = 0; !address || !strstr(address, ADDRESS_MARK);) {
+        if (getline(&address, &size, from_follower) >= 0)
+            continue;
         await_follower(bench);
+        if (bench->remote_command)
+            bench_abort("`%s bench` has not started the second process", bench->remote_command);
         _exit(TOOL_FAILED);
     }
     fclose(from_follower);
     bench_check(mcax_open(settings, &bench->mcax));
-    bench_check(mcax_connect(bench->mcax, address, &bench->peer, NULL));
+    bench_check(mcax_connect(bench->mcax, strstr(address, ADDRESS_MARK) + strlen(ADDRESS_MARK), &bench->peer, NULL));
     bench_check(mcax_send(bench->mcax, bench->peer, TAG_CONTROL, "", 0, NULL));
     free(address);
 }
@@ -242,8 +282,10 @@ static void connect_as_follower(struct bench *bench, const char *const *settings
     if (mcax_open(settings, &bench->mcax) != MCAX_OK)
         bench_abort("%s", mcax_last_error());
     is_follower = true;
+    if (bench->is_launched && pthread_create(&(pthread_t){0}, NULL, exit_with_leader, NULL) != 0)
+        bench_abort("cannot start a thread");
     /* The address holds a secret, so it goes through a pipe. Other users could read it on a command line. */
-    dprintf(STDOUT_FILENO, "%s\n", mcax_address(bench->mcax));
+    dprintf(STDOUT_FILENO, ADDRESS_MARK "%s\n", mcax_address(bench->mcax));
     bench_check(mcax_recv(bench->mcax, MCAX_ANY_PEER, TAG_CONTROL, &(char){0}, 0, &hello, NULL));
     bench->peer = hello.from;
 }
@@ -252,7 +294,7 @@ static void connect_as_follower(struct bench *bench, const char *const *settings
 static bool pair_as_ranks(struct bench *bench, const char *const *settings)
 {
     uint32_t rank = 0, size = 1;
-    if (!getenv("PMIX_RANK") || !bench->is_leader)
+    if (!getenv("PMIX_RANK") || !bench->is_leader || bench->remote_command)
         return false;
     bench_check(mcax_open(settings, &bench->mcax));
     bench_check(mcax_join(bench->mcax, &rank, &size, MCAX_FOREVER));
@@ -301,5 +343,5 @@ int pair_stop(struct bench *bench)
 {
     pair_barrier(bench);
     tool_close(bench->mcax, TOOL_OK);
-    return bench->is_leader && !bench->is_launched ? await_follower(bench) : TOOL_OK;
+    return bench->follower ? await_follower(bench) : TOOL_OK;
 }

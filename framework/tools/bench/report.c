@@ -18,7 +18,9 @@ void report_heading(const struct bench *bench)
              "\tcount\theap_bytes_each\tvariant\tratio\tresident_growth_bytes");
     } else {
         printf("mcax %s, two processes on ", mcax_version());
-        if (bench->is_launched)
+        if (bench->remote_command)
+            printf("this machine and that of `%s`\n\n", bench->remote_command);
+        else if (bench->is_launched)
             printf("the launcher's two ranks\n\n");
         else if (bench->core_count > 1)
             printf("cores %d and %d\n\n", bench->cores[0], bench->cores[bench->core_count - 1]);

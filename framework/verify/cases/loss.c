@@ -375,6 +375,6 @@ const struct test_case loss_cases[] = {
      match_wildcard_with_dying_peer, start_large_send},
     {"stopped_peer_is_slow_not_lost",
      "A stopped peer on this machine is not lost after peer_timeout, and its operations finish when it resumes.",
-     wait_for_stopped_peer, reply_to_backlog, .settings = {"peer_timeout=50ms"}},
+     wait_for_stopped_peer, reply_to_backlog, ONE_MACHINE, .settings = {"peer_timeout=50ms"}},
     {0},
 };
