@@ -13,6 +13,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/gpu.h \
 	components/ucx/gpu_modules.c \
 	components/ucx/gpu_modules.h \
+	components/ucx/handle_reuse.c \
+	components/ucx/handle_reuse.h \
 	components/ucx/imports.c \
 	components/ucx/imports.h \
 	components/ucx/library.c \

@@ -1,6 +1,7 @@
 /* Loads libucp without letting it take the application's signals or patch its allocator, and forwards UCX's log. */
 #include "library.h"
 
+#include "handle_reuse.h"
 #include "resources.h"
 
 #include <dlfcn.h>
@@ -170,6 +171,8 @@ static mcax_status_t load_and_resolve(void)
         hook_log(library);
         make_descriptors_cloexec(library);
     }
+    if (status == MCAX_OK)
+        handle_reuse_install(library);
     dlclose(library);
     return status;
 }
