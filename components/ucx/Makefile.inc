@@ -19,6 +19,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/imports.h \
 	components/ucx/library.c \
 	components/ucx/library.h \
+	components/ucx/log.c \
+	components/ucx/log.h \
 	components/ucx/packet.c \
 	components/ucx/packet.h \
 	components/ucx/packet_ep.c \
@@ -41,9 +43,15 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/rma_op.c \
 	components/ucx/send_desc.c \
 	components/ucx/send_desc.h \
+	components/ucx/settings.c \
+	components/ucx/settings.h \
 	components/ucx/startup.c \
 	components/ucx/transfer.c \
+	components/ucx/transports.c \
+	components/ucx/transports.h \
 	components/ucx/ucx.h \
+	components/ucx/wakeup.c \
+	components/ucx/wakeup.h \
 	components/ucx/worker_ep.c
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 # UCX's own headers use GNU C keywords.

@@ -24,6 +24,9 @@ static const mcax_param_t params[] = {
      .max = MAX_PIECE_SIZE, .level = 6,
      .help = "The most data in one UCX active message. Over TCP, choose a little less than a multiple of 64 KiB, to "
              "leave room for the headers."},
+    {MCAX_BOOL_PARAM(struct config, check_memlock), .default_text = "true", .level = 6,
+     .help = "Use RDMA only if `ulimit -l` has room for the buffers that a UCX worker is expected to pin. Turn it off "
+             "if you have made UCX's queues shorter."},
     {0},
 };
 
@@ -45,30 +48,69 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_RMA_OPS] = {"rma_operations", "Puts and gets that this process has posted to UCX."},
     [COUNT_BOUNCED_BYTES] = {"bounced_bytes", "Bytes of those puts and gets that were copied through a bounce buffer."},
     [COUNT_PACKET_BYTES] = {"packet_bytes", "Bytes of data that this process has sent in UCX active messages."},
+    [COUNT_TIMED_POLLS] = {"timed_polls", "Sleeps that a timer limited, because the RDMA adapter raises no events."},
 };
 
 /*
+ * A machine that has RDMA and cannot use it deserves a warning even if this btl was not named. Its peers then never try
+ * the btl, so there is no later chance.
+ */
+static mcax_status_t check_can_run(const struct module *module)
+{
+    const mcax_instance_t *instance = module->instance;
+    const struct user_lists *lists = &module->file_lists;
+    mcax_status_t status = check_user_lists(lists);
+    if (status != MCAX_OK || check_room_to_pin(module->config, count_verbs_resources(lists)) == MCAX_OK)
+        return status;
+    if (!mcax_is_named(instance))
+        mcax_log(
+            instance, MCAX_LOG_WARNING,
+            "other machines will be reached by the btl tcp and not by RDMA, because %s. To do without ucx and this "
+            "warning, set btl=^ucx",
+            mcax_last_error());
+    return mcax_fail(MCAX_UNSUPPORTED, "%s", mcax_last_error());
+}
+
+static void ucx_close(void *opaque)
+{
+    struct module *module = opaque;
+    module_stop(module);
+    workers_close(module);
+    log_sink_remove(&module->log_sink);
+    free(module);
+}
+
+/*
  * UCX is normally loaded when the first peer needs it. If the user has asked for this btl by name, it is loaded here,
- * so that a broken installation fails mcax_open.
+ * so that a broken installation or setting fails mcax_open.
  */
 static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, void **opened)
 {
     mcax_status_t status = library_probe();
-    if (status == MCAX_OK && mcax_is_named(instance))
-        status = library_load();
     if (status != MCAX_OK)
         return status;
     struct module *module = malloc(sizeof *module);
     if (!module)
         return mcax_fail_errno("cannot open the ucx btl");
     *module = (struct module){.epoll_fd = -1,
+                              .wakeup.timer_fd = -1,
+                              .is_loaded = mcax_is_named(instance),
                               .instance = instance,
                               .config = config,
                               .counters = mcax_counters(instance),
                               .log_sink.instance = instance};
     workers_open(module);
-    *opened = module;
-    return MCAX_OK;
+    if (module->is_loaded) {
+        log_sink_add(&module->log_sink);
+        status = load_ucx(instance, &module->file_lists);
+    }
+    if (status == MCAX_OK)
+        status = check_can_run(module);
+    if (status == MCAX_OK)
+        *opened = module;
+    else
+        ucx_close(module);
+    return status;
 }
 
 /*
@@ -78,16 +120,9 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
 static mcax_status_t ucx_query(void *opaque, int *priority)
 {
     struct module *module = opaque;
-    module->expects_rdma = has_rdma_port();
+    module->expects_rdma = count_verbs_resources(&module->file_lists) > 0;
     *priority = module->expects_rdma ? PRIORITY_WITH_RDMA : PRIORITY_WITHOUT_RDMA;
     return MCAX_OK;
-}
-
-static void ucx_close(void *module)
-{
-    module_stop(module);
-    workers_close(module);
-    free(module);
 }
 
 static const mcax_btl_ops_t ops = {

@@ -1,8 +1,9 @@
 /*
  * Connecting to a peer, and reporting a failed connection.
  *
- * Each side sends its published worker's address over the control link. When the peer's address arrives, it creates an
- * ep and sends CONTROL_HELLO through UCX. A side is connected once it has both that ep and the peer's hello.
+ * Once UCX has started (startup.c), each side sends its published worker's address over the control link. When the
+ * peer's address arrives, it creates an ep and sends CONTROL_HELLO through UCX. A side is connected once it has both
+ * that ep and the peer's hello.
  */
 #include "ucx.h"
 
@@ -23,10 +24,8 @@ struct address_blob {
 
 static struct address_blob own_address_blob(const struct endpoint *endpoint)
 {
-    struct address_blob ours = {LAYOUT_VERSION, .address_size = (uint32_t)endpoint->pool->packets.address_size,
-                                .id = endpoint->id};
-    ucp.get_version(&ours.ucx_major, &ours.ucx_minor, &(unsigned){0});
-    return ours;
+    return (struct address_blob){LAYOUT_VERSION, ucp.major, ucp.minor, (uint32_t)endpoint->pool->packets.address_size,
+                                 endpoint->id};
 }
 
 static mcax_status_t send_address(const struct endpoint *endpoint)
@@ -41,52 +40,76 @@ static mcax_status_t send_address(const struct endpoint *endpoint)
     return status;
 }
 
+mcax_status_t endpoint_join_pool(struct endpoint *endpoint, struct pool *pool)
+{
+    size_t index;
+    if (!id_table_add(&pool->endpoints, endpoint, &index))
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory while connecting to the peer through UCX");
+    endpoint->pool = pool;
+    endpoint->id = ++pool->module->newest_serial << 32 | index;
+    endpoint->connection->timeout_advice = NULL;
+    mcax_btl_need_progress(endpoint->peer); /* a new pool's workers have not been armed */
+    mcax_status_t status = send_address(endpoint);
+    if (status == MCAX_OK && endpoint->early_blob)
+        ucx_receive_blob(endpoint, endpoint->early_blob, endpoint->early_blob_size, -1);
+    return status;
+}
+
+void endpoint_fail_wire_up(struct endpoint *endpoint)
+{
+    endpoint->is_reported = true;
+    mcax_btl_failed(endpoint->peer);
+}
+
 mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                           mcax_btl_connection_t *connection)
 {
-    struct pool *pool = NULL;
-    mcax_status_t status = pool_for_peer(opaque, info, &pool);
-    if (status != MCAX_OK)
-        return status;
-    size_t index;
+    struct module *module = opaque;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
-    if (!endpoint || !id_table_add(&pool->endpoints, endpoint, &index)) {
-        free(endpoint);
+    if (!endpoint)
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while connecting to the peer through UCX");
-    }
-    *endpoint = (struct endpoint){
-        .pool = pool, .peer = peer, .connection = connection, .id = ++pool->module->newest_serial << 32 | index};
-    status = send_address(endpoint);
-    if (status != MCAX_OK) {
-        ucx_disconnect(endpoint);
-        return status;
-    }
-    *connection = (mcax_btl_connection_t){endpoint, pool->config->piece_size, pool->config->eager_limit,
-                                          .lend_threshold = ZCOPY_THRESHOLD, .timeout_advice = pool->advice};
-    return MCAX_BUSY;
+    *endpoint = (struct endpoint){.module = module, .info = info, .peer = peer, .connection = connection};
+    *connection = (mcax_btl_connection_t){
+        endpoint, module->config->piece_size, module->config->eager_limit, .lend_threshold = ZCOPY_THRESHOLD,
+        .timeout_advice = "UCX is still starting in this process; raise connect_timeout, or name fewer devices in "
+                          "UCX_NET_DEVICES"};
+    mcax_status_t status = startup_find_pool(endpoint);
+    if (status == MCAX_OK || status == MCAX_BUSY)
+        return MCAX_BUSY;
+    ucx_disconnect(endpoint);
+    return status;
 }
 
 /*
  * The eps are closed already, except after a failed wire-up. Then the only send that can be unfinished is the hello,
  * whose descriptor holds its ep until UCX completes it, so this need not wait.
  */
-void ucx_disconnect(void *opaque)
+static void leave_pool(struct endpoint *endpoint)
 {
-    struct endpoint *endpoint = opaque;
+    wakeup_remove_peer(endpoint);
     id_table_remove(&endpoint->pool->endpoints, (uint32_t)endpoint->id);
     ucx_close_endpoint(endpoint);
     packets_discard(endpoint);
     packet_ep_release(endpoint);
+}
+
+void ucx_disconnect(void *opaque)
+{
+    struct endpoint *endpoint = opaque;
+    startup_forget(endpoint);
+    if (endpoint->pool)
+        leave_pool(endpoint);
+    free(endpoint->early_blob);
+    free(endpoint->advice);
     free(endpoint->their_address);
     free(endpoint);
 }
 
 /* The btl has its high priority for the sake of RDMA, so the user should know if UCX has fallen back to TCP. */
-static void warn_if_rdma_is_unused(const struct endpoint *endpoint, const char *description)
+static void warn_if_rdma_is_unused(const struct endpoint *endpoint)
 {
-    struct module *module = endpoint->pool->module;
-    if (!module->expects_rdma || !strstr(description, ":tcp/") || strstr(description, ":ud_") ||
-        strstr(description, ":srd"))
+    struct module *module = endpoint->module;
+    if (!module->expects_rdma || !endpoint->transports.has_tcp || endpoint->transports.has_rdma)
         return;
     module->expects_rdma = false;
     mcax_log(module->instance, MCAX_LOG_WARNING,
@@ -94,10 +117,29 @@ static void warn_if_rdma_is_unused(const struct endpoint *endpoint, const char *
              "on both sides, or set btl=^ucx to use the btl tcp");
 }
 
-/*
- * Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. Before UCX 1.14 no
- * call returns those, so this parses the output of ucp_ep_print_info.
- */
+/* Says what to check if the wire-up now fails or times out. Between local peers, only an adapter can be at fault. */
+static void prepare_advice(struct endpoint *endpoint)
+{
+    free(endpoint->advice);
+    const int length =
+        endpoint->transports.has_rdma
+            ? asprintf(&endpoint->advice,
+                       "UCX has opened %.80s, but RDMA carries nothing to or from the peer. On RoCE, both sides need a "
+                       "GID (UCX_IB_GID_INDEX), a VLAN and an MTU that reach the other; UCX_NET_DEVICES chooses the "
+                       "ports, and ucx_perftest tries them",
+                       endpoint->transports.names)
+            : asprintf(&endpoint->advice,
+                       "UCX must dial both ways, with no NAT, and with UCX_TCP_PORT_RANGE open in any firewall; "
+                       "UCX_TLS, UCX_NET_DEVICES (here %.40s) and UCX_TCP_AF_PRIO must give the sides a transport, a "
+                       "network and an address family in common",
+                       endpoint->pool->network->net_devices);
+    if (length < 0)
+        endpoint->advice = NULL;
+    endpoint->connection->timeout_advice =
+        endpoint->transports.has_rdma || !endpoint->info->is_local ? endpoint->advice : NULL;
+}
+
+/* Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. */
 static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
 {
     const struct pool *pool = endpoint->pool;
@@ -110,21 +152,29 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
         free(description);
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX uses for the peer");
     }
-    bool has_rdma_hardware = strstr(description, ":rc_") || strstr(description, ":dc_");
-    endpoint->uses_native_rma = pool->config->rma == RMA_NATIVE || (pool->config->rma == RMA_AUTO && has_rdma_hardware);
+    endpoint->transports = transports_parse(description, ucp.minor);
+    /* settings.c has protected revocation only if it knew of an RDMA port. */
+    const bool has_keys = endpoint->transports.has_keys && pool->network->rdma_ports > 0;
+    endpoint->uses_native_rma = pool->config->rma == RMA_NATIVE || (pool->config->rma == RMA_AUTO && has_keys);
+    mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "UCX reaches the peer through %s%s", endpoint->transports.names,
+             endpoint->uses_native_rma || pool->config->rma == RMA_MESSAGES
+                 ? ""
+                 : "; puts and gets go in messages, since no adapter would check all of their keys");
     registration_adapt_connection(endpoint);
     gpu_adapt_connection(&pool->gpu, endpoint->uses_native_rma, description, endpoint->connection);
-    if (!has_rdma_hardware)
-        warn_if_rdma_is_unused(endpoint, description);
+    warn_if_rdma_is_unused(endpoint);
     packet_adapt_to_transports(endpoint, description);
     free(description);
-    return MCAX_OK;
+    prepare_advice(endpoint);
+    return wakeup_add_peer(endpoint);
 }
 
 /* Words the latest error as a failed wire-up. The peer has answered on the control link, so the network is at fault. */
-static mcax_status_t blame_network(const struct endpoint *endpoint)
+static mcax_status_t blame_network(struct endpoint *endpoint)
 {
-    return mcax_fail(MCAX_UNREACHABLE, "the peer is alive, but %s; %s", mcax_last_error(), endpoint->pool->advice);
+    prepare_advice(endpoint);
+    return mcax_fail(MCAX_UNREACHABLE, "the peer is alive, but %s; %s", mcax_last_error(),
+                     endpoint->advice ? endpoint->advice : "check the network");
 }
 
 static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob, size_t size)
@@ -158,6 +208,17 @@ static mcax_status_t receive_address(struct endpoint *endpoint, const char *blob
     return status;
 }
 
+static mcax_status_t keep_early_blob(struct endpoint *endpoint, const void *data, size_t size)
+{
+    if (endpoint->early_blob)
+        return MCAX_OK;
+    if (!(endpoint->early_blob = malloc(size)))
+        return mcax_fail_errno("cannot store the peer's UCX address");
+    memcpy(endpoint->early_blob, data, size);
+    endpoint->early_blob_size = size;
+    return MCAX_OK;
+}
+
 /* Receives the peer's address_blob from the control link. */
 void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
 {
@@ -165,13 +226,13 @@ void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
     struct endpoint *endpoint = opaque;
     if (endpoint->is_connected && size > 0)
         reverse_ep_create(endpoint, data);
-    if (endpoint->their_address || size == 0)
+    if (endpoint->their_address || endpoint->is_reported || size == 0)
         return;
-    if (receive_address(endpoint, data, size) == MCAX_OK) {
+    if ((endpoint->pool ? receive_address(endpoint, data, size) : keep_early_blob(endpoint, data, size)) == MCAX_OK) {
         endpoint_check_connected(endpoint);
     } else {
-        endpoint->is_reported = true;
-        mcax_btl_failed(endpoint->peer);
+        startup_forget(endpoint);
+        endpoint_fail_wire_up(endpoint);
     }
 }
 
@@ -202,10 +263,11 @@ static const char *describe_failure(ucs_status_t error)
                          : "the UCX connection to the peer failed";
 }
 
-static void set_error_message(const struct endpoint *endpoint)
+static void set_error_message(struct endpoint *endpoint)
 {
     if (endpoint->error == UCS_ERR_NO_MEMORY)
-        mcax_fail(MCAX_NO_RESOURCE, "UCX is out of memory for its buffers; free some memory, or raise `ulimit -v`");
+        mcax_fail(MCAX_NO_RESOURCE, "UCX is out of memory for its buffers; free some memory, or raise %s`ulimit -v`",
+                  endpoint->pool->network->rdma_ports > 0 ? "`ulimit -l` and " : "");
     else if (endpoint->is_connected)
         ucx_check(endpoint->error, describe_failure(endpoint->error));
     else if (ucx_check(endpoint->error, "UCX cannot connect to it") != MCAX_NO_RESOURCE)

@@ -19,6 +19,7 @@ enum { OTHER_RESOURCES = 8 };
 static bool list_has(const char *list, const char *name, const char *separators)
 {
     for (const char *item = list + (*list == '^'); *item; item += *item == ',') {
+        item += *item == '\\'; /* which tells UCX that a transport's name is not an alias */
         size_t length = strcspn(item, ",");
         if (length > 0 && strncmp(item, name, length) == 0 && strchr(separators, name[length]))
             return true;
@@ -35,6 +36,32 @@ static bool list_allows(const char *list, const char *name, const char *separato
 static bool list_names(const char *list, const char *device)
 {
     return list && *list != '^' && list_has(list, device, ":");
+}
+
+static const char *user_net_devices(const struct user_lists *lists)
+{
+    return getenv("UCX_NET_DEVICES") ? getenv("UCX_NET_DEVICES") : lists->net_devices;
+}
+
+static const char *user_transports(const struct user_lists *lists)
+{
+    return getenv("UCX_TLS") ? getenv("UCX_TLS") : lists->transports;
+}
+
+void user_lists_free(struct user_lists *lists)
+{
+    free(lists->net_devices);
+    free(lists->transports);
+    *lists = (struct user_lists){0};
+}
+
+static bool names_shared_memory(const char *transports)
+{
+    static const char *const names[] = {"sm", "shm", "mm", "posix", "sysv", "xpmem"};
+    bool is_named = false;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        is_named |= transports && *transports != '^' && list_has(transports, names[i], "");
+    return is_named;
 }
 
 /* ---- RDMA ports ---- */
@@ -108,14 +135,59 @@ static bool allows_rdma_transport(const char *transports)
     return false;
 }
 
-static bool is_usable_port(const char *name, bool is_active, void *net_devices)
+/* UCX has five transports for an mlx5 port and two for another. UCX_TLS usually names one, which brings ud with it. */
+static size_t transports_on_port(const char *name, const char *transports)
 {
-    return is_active && list_allows(net_devices, name, ":");
+    return !transports && strncmp(name, "mlx5", 4) == 0 ? 5 : 2;
 }
 
-bool has_rdma_port(void)
+struct port_count {
+    const struct user_lists *lists;
+    size_t resources;
+};
+
+static bool count_usable_port(const char *name, bool is_active, void *opaque)
 {
-    return allows_rdma_transport(getenv("UCX_TLS")) && visit_rdma_ports(is_usable_port, getenv("UCX_NET_DEVICES"));
+    struct port_count *count = opaque;
+    if (is_active && list_allows(user_net_devices(count->lists), name, ":"))
+        count->resources += transports_on_port(name, user_transports(count->lists));
+    return false;
+}
+
+size_t count_verbs_resources(const struct user_lists *lists)
+{
+    struct port_count count = {lists, 0};
+    if (allows_rdma_transport(user_transports(lists)))
+        visit_rdma_ports(count_usable_port, &count);
+    return count.resources;
+}
+
+/* ---- Whether UCX can run at all ---- */
+
+/* If the interfaces cannot be listed, the first connect reports that. */
+static bool allows_an_interface(const char *net_devices)
+{
+    struct if_nameindex *interfaces = net_devices ? if_nameindex() : NULL;
+    bool is_allowed = !interfaces;
+    for (const struct if_nameindex *interface = interfaces; !is_allowed && interface->if_name; interface++)
+        is_allowed = list_allows(net_devices, interface->if_name, "");
+    if (interfaces)
+        if_freenameindex(interfaces);
+    return is_allowed;
+}
+
+mcax_status_t check_user_lists(const struct user_lists *lists)
+{
+    const char *net_devices = user_net_devices(lists), *transports = user_transports(lists);
+    const bool allows_tcp = list_allows(transports, "tcp", "");
+    if ((allows_tcp ? allows_an_interface(net_devices) : names_shared_memory(transports)) ||
+        count_verbs_resources(lists) > 0)
+        return MCAX_OK;
+    return mcax_fail(MCAX_UNSUPPORTED,
+                     "UCX_TLS (%.100s) and UCX_NET_DEVICES (%.100s) leave UCX no transport: they allow %s, and no "
+                     "active RDMA port that this process can open",
+                     transports ? transports : "not set", net_devices ? net_devices : "not set",
+                     allows_tcp ? "no interface of this machine" : "no TCP");
 }
 
 /* ---- Choosing a peer's network ---- */
@@ -123,6 +195,7 @@ bool has_rdma_port(void)
 struct survey {
     struct network *network;
     const char *list;           /* the user's UCX_NET_DEVICES, or NULL */
+    const char *transports;     /* the user's UCX_TLS, or NULL */
     char link[IF_NAMESIZE];     /* the control link's interface, or empty */
     size_t resources;           /* how many UCX would have on these devices */
     char down[MAX_DEVICE_NAME]; /* a needed device that is down, or empty */
@@ -155,12 +228,16 @@ static struct device *add_device(struct survey *survey, const char *name, bool i
     return device;
 }
 
-/* UCX has five transports for an mlx5 port and two for another. UCX_TLS may leave as few as one. */
+/* The limit on resources must not refuse what would fit, and UCX_TLS may leave a port as few as one. */
 static bool add_port(const char *name, bool is_active, void *opaque)
 {
     struct survey *survey = opaque;
-    if (list_allows(survey->list, name, ":"))
-        add_device(survey, name, is_active, getenv("UCX_TLS") ? 1 : strncmp(name, "mlx5", 4) == 0 ? 5 : 2);
+    const size_t resources = transports_on_port(name, survey->transports);
+    if (list_allows(survey->list, name, ":") &&
+        add_device(survey, name, is_active, survey->transports ? 1 : resources)) {
+        survey->network->rdma_ports++;
+        survey->network->verbs_resources += resources;
+    }
     return false;
 }
 
@@ -245,23 +322,27 @@ static mcax_status_t check_devices(const struct survey *survey, bool is_local)
 }
 
 /* A local peer may be in another network namespace, and its link does not tell which interface reaches that. */
-mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const char *net_devices, struct network **chosen)
+mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const struct user_lists *lists, struct network **chosen)
 {
+    const char *net_devices = user_net_devices(lists), *transports = user_transports(lists);
     struct ifaddrs *entries;
     struct network *network = calloc(1, sizeof *network);
     if (!network || getifaddrs(&entries) < 0) {
         free(network);
         return mcax_fail_errno("cannot list the network interfaces for UCX");
     }
-    struct survey survey = {.network = network, .list = net_devices};
+    struct survey survey = {.network = network, .list = net_devices, .transports = transports};
     if (!info->is_local)
         find_link_interface(entries, info->own_host, survey.link);
     network->follows_link = !net_devices && *survey.link;
     for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
         add_address(&survey, entry);
     freeifaddrs(entries);
-    if (allows_rdma_transport(getenv("UCX_TLS")))
+    network->has_tcp = network->count > 0 && list_allows(transports, "tcp", "");
+    if (allows_rdma_transport(transports))
         visit_rdma_ports(add_port, &survey);
+    network->needs_shared_memory =
+        names_shared_memory(transports) && !list_allows(transports, "tcp", "") && network->rdma_ports == 0;
     network->prefers_ipv6 = strchr(info->own_host, ':') && find_device(network, survey.link);
 
     mcax_status_t status = check_devices(&survey, info->is_local);

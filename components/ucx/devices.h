@@ -18,23 +18,33 @@ struct device {
     bool is_needed; /* it carries the control link, or the list of devices names it */
 };
 
+/* The user's values of UCX_NET_DEVICES and UCX_TLS in ucx.conf, or NULL. The environment's take precedence. */
+struct user_lists {
+    char *net_devices, *transports;
+};
+
 /* The settings with which UCX should reach one peer, and the devices that it would have if it started now. */
 struct network {
-    char *net_devices; /* the value of UCX_NET_DEVICES */
-    bool follows_link; /* mcax chose that value: the control link's interface, and every RDMA port */
-    bool prefers_ipv6; /* UCX uses the control link's interface, and the link is IPv6 */
+    char *net_devices;        /* the value of UCX_NET_DEVICES */
+    bool follows_link;        /* mcax chose that value: the control link's interface, and every RDMA port */
+    bool prefers_ipv6;        /* UCX uses the control link's interface, and the link is IPv6 */
+    bool has_tcp;             /* UCX may use its TCP transport, and has an interface for it */
+    bool needs_shared_memory; /* UCX_TLS leaves UCX nothing else */
+    size_t rdma_ports;        /* the active ones that UCX may use */
+    size_t verbs_resources;   /* about how many transports UCX opens on those ports in all, for each worker */
     size_t count;
     struct device devices[MAX_RESOURCES];
 };
 
-/* Whether this process can use an active RDMA port, and UCX_NET_DEVICES and UCX_TLS let UCX use it. */
-bool has_rdma_port(void);
+void user_lists_free(struct user_lists *lists);
 
-/*
- * Chooses the network for a peer. `net_devices` is the user's value of UCX_NET_DEVICES, or NULL. Fails with
- * MCAX_NO_RESOURCE if those devices are all down, or are more than UCX has room for.
- */
-mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const char *net_devices, struct network **chosen);
+/* Returns the network's `verbs_resources`, for the RDMA ports that this process can use and the user's lists allow. */
+size_t count_verbs_resources(const struct user_lists *lists);
+/* Fails with MCAX_UNSUPPORTED if the user's lists leave UCX no transport. An interface that is down still counts. */
+mcax_status_t check_user_lists(const struct user_lists *lists);
+
+/* Chooses the network for a peer. Fails with MCAX_NO_RESOURCE if its devices are all down, or too many for UCX. */
+mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const struct user_lists *lists, struct network **chosen);
 void network_free(struct network *network);
 /*
  * Whether a UCX context that was started for the network `old` can serve `wanted`. UCX reads the devices only when it

@@ -105,19 +105,29 @@ ucs_status_t mem_map_keeping_context_flags(ucp_context_h context, const ucp_mem_
 }
 
 /* The module gda, for network operations that kernels start, is linked to the module cuda and would load it. */
-ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
-                                       ucp_context_h *context)
+void modules_enter(bool wants_cuda)
 {
     pthread_mutex_lock(&init_mutex);
     if (!load_modules)
         watch_module_loader();
     is_leaving_cuda_out = !wants_cuda && may_choose_modules() && set_option("MODULES", "^cuda,gda") == UCS_OK;
-    ucs_status_t result = ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, params, config, context);
+}
+
+void modules_leave(void)
+{
     if (is_leaving_cuda_out)
         set_option("MODULES", "all");
     is_leaving_cuda_out = false;
     if (!get_proc_address)
         guard_context_flags();
     pthread_mutex_unlock(&init_mutex);
+}
+
+ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
+                                       ucp_context_h *context)
+{
+    modules_enter(wants_cuda);
+    ucs_status_t result = ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, params, config, context);
+    modules_leave();
     return result;
 }

@@ -10,7 +10,14 @@
 
 #include "library.h"
 
-/* ucp_init. Unless `wants_cuda`, or the user has set UCX_MODULES, it loads no CUDA module. */
+/*
+ * Any call that can make UCX load its modules goes between these two, as ucp_config_read does in later releases. Unless
+ * `wants_cuda`, or the user has set UCX_MODULES, it then loads no CUDA module. One thread at a time is between them.
+ */
+void modules_enter(bool wants_cuda);
+void modules_leave(void);
+
+/* ucp_init, between those two. */
 ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
                                        ucp_context_h *context);
 

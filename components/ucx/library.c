@@ -1,4 +1,4 @@
-/* Loads libucp without letting it take the application's signals or patch its allocator, and forwards UCX's log. */
+/* Loads libucp without letting it take the application's signals or patch its allocator. */
 #include "library.h"
 
 #include "handle_reuse.h"
@@ -8,27 +8,24 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <ucs/debug/log_def.h>
 #include <unistd.h>
-#include <utlist.h>
 
 #define SONAME "libucp.so.0"
 
-/* These are global because UCX is: a process has one copy of the library and one UCX log. */
+/* These are global because UCX is: a process has one copy of the library. */
 struct ucp ucp;
-static pthread_mutex_t load_mutex = PTHREAD_MUTEX_INITIALIZER, log_mutex = PTHREAD_MUTEX_INITIALIZER;
+struct uct uct;
+struct ucs ucs;
+static pthread_mutex_t load_mutex = PTHREAD_MUTEX_INITIALIZER;
 static bool is_loaded;
 static atomic_bool has_started, is_unusable_child;
-static struct log_sink *log_sinks;
 
 /* UCX does not survive a fork, so a child of a process that has started it must not use it. */
 static void reset_after_fork(void)
 {
     is_unusable_child = has_started;
-    load_mutex = log_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    log_sinks = NULL;
+    load_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
 
 __attribute__((constructor)) static void register_fork_handler(void)
@@ -36,37 +33,9 @@ __attribute__((constructor)) static void register_fork_handler(void)
     pthread_atfork(NULL, NULL, reset_after_fork);
 }
 
-/*
- * UCX logs a peer's death as an error, although mcax handles and reports it. So UCX's lines are logged only at
- * verbose=1, unless they are fatal or the user has set UCX_LOG_LEVEL.
- */
-static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                                     const ucs_log_component_config_t *component, const char *format, va_list arguments)
-{
-    (void)file, (void)line, (void)function, (void)component;
-    mcax_log_level_t ours = level == UCS_LOG_LEVEL_FATAL || getenv("UCX_LOG_LEVEL") ? MCAX_LOG_WARNING : MCAX_LOG_INFO;
-    char text[1024];
-    vsnprintf(text, sizeof text, format, arguments);
-    pthread_mutex_lock(&log_mutex);
-    if (log_sinks)
-        mcax_log(log_sinks->instance, ours, "UCX: %s", text);
-    pthread_mutex_unlock(&log_mutex);
-    return UCS_LOG_FUNC_RC_STOP;
-}
-
-void library_enter(struct log_sink *sink)
+void library_note_start(void)
 {
     has_started = true;
-    pthread_mutex_lock(&log_mutex);
-    DL_APPEND(log_sinks, sink);
-    pthread_mutex_unlock(&log_mutex);
-}
-
-void library_leave(struct log_sink *sink)
-{
-    pthread_mutex_lock(&log_mutex);
-    DL_DELETE(log_sinks, sink); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-    pthread_mutex_unlock(&log_mutex);
 }
 
 /* With RTLD_NOLOAD, dlopen does its usual search but loads nothing. It sets dlerror only if it finds no usable file. */
@@ -144,12 +113,20 @@ static void *dlopen_without_memory_events(void)
     return library;
 }
 
-/* Not called if the application had loaded UCX itself, since it then keeps control of the log. */
-static void hook_log(void *library)
+static bool resolve(void *library)
 {
-    __typeof__(ucs_log_push_handler) *push_handler = (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
-    if (push_handler && !getenv("UCX_LOG_FILE"))
-        push_handler(forward_log);
+    bool has_all = true;
+#define FIND(field, symbol) has_all = has_all && ((field) = (__typeof__(field))dlsym(library, symbol));
+#define FIND_UCP(name) FIND(ucp.name, "ucp_" #name)
+#define FIND_UCT(name) FIND(uct.name, "uct_" #name)
+    UCP_CALLS(FIND_UCP)
+    UCT_CALLS(FIND_UCT)
+    FIND(ucp.status_string, "ucs_status_string")
+    FIND(ucs.print_all_opts, "ucs_config_parser_print_all_opts")
+    FIND(ucs.config_global_list, "ucs_config_global_list")
+    if (has_all)
+        ucp.get_version(&ucp.major, &ucp.minor, &(unsigned){0});
+    return has_all;
 }
 
 static mcax_status_t load_and_resolve(void)
@@ -162,15 +139,12 @@ static mcax_status_t load_and_resolve(void)
         const char *error = dlerror();
         return mcax_fail(MCAX_UNSUPPORTED, "cannot load UCX: %s", error ? error : "out of memory");
     }
-    bool has_all = (ucp.status_string = (__typeof__(ucp.status_string))dlsym(library, "ucs_status_string")) != NULL;
-#define LOAD(name) has_all = has_all && (ucp.name = (__typeof__(ucp.name))dlsym(library, "ucp_" #name));
-    UCP_CALLS(LOAD)
     mcax_status_t status =
-        has_all ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "UCX is older than 1.13, or broken: %s", dlerror());
-    if (status == MCAX_OK && is_ours) {
-        hook_log(library);
+        resolve(library) ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "UCX is older than 1.13, or broken: %s", dlerror());
+    if (status == MCAX_OK)
+        log_hook(library, is_ours);
+    if (status == MCAX_OK && is_ours)
         make_descriptors_cloexec(library);
-    }
     if (status == MCAX_OK)
         handle_reuse_install(library);
     dlclose(library);

@@ -6,8 +6,11 @@
 #ifndef UCX_LIBRARY_H
 #define UCX_LIBRARY_H
 
+#include "log.h"
+
 #include <mcax/component.h>
 #include <ucp/api/ucp.h>
+#include <uct/api/uct.h>
 
 /* clang-format off */
 #define UCP_CALLS(X) \
@@ -18,6 +21,9 @@
     X(rkey_destroy) X(rkey_pack) X(worker_arm) X(worker_create) X(worker_destroy) X(worker_get_address) \
     X(context_print_info) \
     X(worker_get_efd) X(worker_progress) X(worker_release_address) X(worker_set_am_recv_handler)
+#define UCT_CALLS(X) \
+    X(component_query) X(config_modify) X(config_release) X(md_config_read) X(query_components) \
+    X(release_component_list)
 /* clang-format on */
 
 /* ucp.NAME points to ucp_NAME. Constant once library_load has succeeded. */
@@ -26,20 +32,27 @@ extern struct ucp {
     UCP_CALLS(FIELD)
 #undef FIELD
     __typeof__(ucs_status_string) *status_string;
+    unsigned major, minor; /* of the release that is loaded */
 } ucp;
 
-/* A context that uses UCX. UCX has one log for the whole process, which goes to the oldest such context's log. */
-struct log_sink {
-    const mcax_instance_t *instance;
-    struct log_sink *prev, *next;
-};
+/* The same for UCX's lower layers, which settings.c needs. */
+extern struct uct {
+#define FIELD(name) __typeof__(uct_##name) *(name);
+    UCT_CALLS(FIELD)
+#undef FIELD
+} uct;
+
+extern struct ucs {
+    /* ucs_config_parser_print_all_opts. Older releases have no `filter`, and ignore it. */
+    void (*print_all_opts)(FILE *stream, const char *prefix, unsigned flags, void *tables, const char *filter);
+    void *config_global_list;
+} ucs;
 
 /* Checks that libucp is installed and that this process can use it, without loading it. */
 mcax_status_t library_probe(void);
 mcax_status_t library_load(void);
-/* A context calls these before it starts UCX and after it has stopped it. */
-void library_enter(struct log_sink *sink);
-void library_leave(struct log_sink *sink);
+/* A context calls this before it starts UCX. A child that is forked afterwards cannot use this btl. */
+void library_note_start(void);
 
 /* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */
 void make_descriptors_cloexec(void *libucp);

@@ -281,6 +281,7 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
     struct endpoint *endpoint = ptr_array_get(&pool->endpoints.array, (uint32_t)am_header.to);
     if (!endpoint || endpoint->id != am_header.to) /* a late packet of a connection that has ended */
         return UCS_OK;
+    endpoint->module->wakeup.has_arrival |= endpoint->transports.has_rdma;
     if (am_header.seq != endpoint->packets.recv_seq) {
         buffer_out_of_order(endpoint, &am_header, data, size);
         return UCS_OK;

@@ -13,6 +13,7 @@
 #define UCX_PACKET_H
 
 #include "send_desc.h"
+#include "settings.h"
 
 #include <mcax/btl.h>
 
@@ -84,7 +85,7 @@ struct endpoint_packets {
 /* ---- packet_worker.c ---- */
 
 /* Sets the options of UCX that packets depend on, whatever the user has set. It needs no lock. */
-void packet_configure(ucp_config_t *config);
+mcax_status_t packet_configure(struct settings *settings, const struct network *network);
 /*
  * Creates the published worker, and the TCP sender too if the pool's UCX context has TCP and no RDMA. It needs no lock
  * while nothing else uses the pool.

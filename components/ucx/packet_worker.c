@@ -14,28 +14,29 @@ enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
 
 /* ---- UCX's settings ---- */
 
-void packet_configure(ucp_config_t *config)
+mcax_status_t packet_configure(struct settings *settings, const struct network *network)
 {
     /*
      * A wire-up handshake would give the receiver an ep to the TCP sender. UCX makes one on request, and for a message
-     * that does not fit in one segment. Releases differ in whether they take a transport's option with its prefix.
+     * that does not fit in one segment.
      */
-    static const char *const segment_options[] = {"TCP_TX_SEG_SIZE", "TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "RX_SEG_SIZE"};
+    static const char reason[] = "a peer's death could abort this process inside UCX";
     char segment[32];
     snprintf(segment, sizeof segment, "%d", MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
-    for (size_t i = 0; i < sizeof segment_options / sizeof *segment_options; i++)
-        ucp.config_modify(config, segment_options[i], segment);
-    ucp.config_modify(config, "RESOLVE_REMOTE_EP_ID", "n");
+    mcax_status_t status = settings_force(settings, "RESOLVE_REMOTE_EP_ID", "off", reason);
+    if (status == MCAX_OK && network->has_tcp)
+        status = settings_force(settings, "TCP_TX_SEG_SIZE", segment, reason);
+    if (status == MCAX_OK && network->has_tcp)
+        status = settings_force(settings, "TCP_RX_SEG_SIZE", segment, reason);
 
     /*
      * For its keepalives, UCX 1.13 gives each ep on verbs a UD lane, and then queues the wire-up request on that lane
      * until the peer answers. If the ep is closed or times out before that, an assertion aborts the process. Without
      * keepalives the request waits where UCX can drop it. The control link notices a dead peer in any case.
      */
-    unsigned ucx_minor;
-    ucp.get_version(&(unsigned){0}, &ucx_minor, &(unsigned){0});
-    if (ucx_minor == 13)
-        ucp.config_modify(config, "KEEPALIVE_INTERVAL", "inf");
+    if (status == MCAX_OK && ucp.minor == 13)
+        status = settings_force(settings, "KEEPALIVE_INTERVAL", "inf", reason);
+    return status;
 }
 
 /* UCX shows a context's transports only by printing them. */

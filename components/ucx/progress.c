@@ -41,16 +41,23 @@ mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     struct module *module = opaque;
     bool is_armed = true;
     *fd = module->epoll_fd;
+    wakeup_before_arm(module);
     for (struct pool *pool = module->pools; pool; pool = pool->next) {
         is_armed &= packet_workers_arm(pool);
         is_armed &= !pool->has_unreported_error;
     }
-    return is_armed && workers_arm(module) ? MCAX_OK : MCAX_BUSY;
+    is_armed = is_armed && workers_arm(module);
+    wakeup_after_arm(module, is_armed);
+    return is_armed ? MCAX_OK : MCAX_BUSY;
 }
 
 bool ucx_close_endpoint(void *opaque)
 {
     struct endpoint *endpoint = opaque;
+    if (!endpoint->pool) {
+        startup_forget(endpoint);
+        return true;
+    }
     if (endpoint->close_deadline == 0) {
         endpoint->close_deadline = monotonic_ms() + CLOSE_MS;
         if (endpoint->error == UCS_OK)

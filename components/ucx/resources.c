@@ -1,12 +1,15 @@
-/* Probes for descriptors, address space and a thread. */
+/* Probes for descriptors, address space, locked memory and a thread. */
 #include "resources.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { WAITS_FOR_EXIT = 1000, WAIT_MICROSECONDS = 50 };
@@ -15,6 +18,11 @@ enum { WAITS_FOR_EXIT = 1000, WAIT_MICROSECONDS = 50 };
  * thread's arena. UCX's thread does that just while UCX is allocating the first worker.
  */
 enum { MIB_FOR_ARENA = 128 };
+/*
+ * With the queue lengths of settings.c, a worker pins this much for each transport on each RDMA port, and more for the
+ * transport that carries its traffic.
+ */
+enum { MIB_PINNED_PER_RESOURCE = 6, MIB_PINNED_FOR_TRAFFIC = 12 };
 
 mcax_status_t check_descriptors(size_t wanted)
 {
@@ -44,6 +52,51 @@ mcax_status_t check_address_space(size_t mebibytes)
             mebibytes);
     munmap(area, mebibytes << 20);
     return MCAX_OK;
+}
+
+/* What RDMA adapters have pinned for this process, in bytes. The kernel holds that sum against `ulimit -l`. */
+static size_t pinned_bytes(void)
+{
+    static const char field[] = "VmPin:";
+    FILE *status = fopen("/proc/self/status", "re");
+    char line[256];
+    size_t kibibytes = 0;
+    while (status && fgets(line, sizeof line, status))
+        if (strncmp(line, field, strlen(field)) == 0)
+            kibibytes = strtoul(line + strlen(field), NULL, 10);
+    if (status)
+        fclose(status);
+    return kibibytes << 10;
+}
+
+/*
+ * CAP_IPC_LOCK lifts the limit, but not inside a user namespace, so the capability sets do not tell. The kernel applies
+ * the same rule to a locked mapping, and one without access takes no memory.
+ */
+static bool may_exceed(size_t limit)
+{
+    const size_t size = limit + (size_t)getpagesize();
+    void *area = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
+    if (area == MAP_FAILED)
+        return errno != EAGAIN && errno != EPERM;
+    munmap(area, size);
+    return true;
+}
+
+mcax_status_t check_locked_memory(size_t verbs_resources)
+{
+    struct rlimit limit;
+    if (verbs_resources == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
+        return MCAX_OK;
+    const size_t mebibytes = MIB_PINNED_FOR_TRAFFIC + MIB_PINNED_PER_RESOURCE * verbs_resources;
+    const size_t pinned = pinned_bytes();
+    if (pinned + (mebibytes << 20) <= limit.rlim_cur || may_exceed(limit.rlim_cur))
+        return MCAX_OK;
+    return mcax_fail(
+        MCAX_NO_RESOURCE,
+        "a UCX worker needs %zu MiB of locked memory for RDMA, but `ulimit -l` is %zu KiB, of which %zu are "
+        "in use; set it to unlimited, or in a container add CAP_IPC_LOCK",
+        mebibytes, (size_t)limit.rlim_cur >> 10, pinned >> 10);
 }
 
 static void *report_thread_id(void *id)

@@ -18,5 +18,10 @@ mcax_status_t check_descriptors(size_t wanted);
 mcax_status_t check_address_space(size_t mebibytes);
 /* Checks that UCX's async thread can start, and that this much address space is left beside its stack and arena. */
 mcax_status_t check_thread(size_t mebibytes);
+/*
+ * Checks that `ulimit -l` leaves room for the buffers that one more worker pins. `verbs_resources` is that field of the
+ * pool's network, and 0 needs nothing.
+ */
+mcax_status_t check_locked_memory(size_t verbs_resources);
 
 #endif

@@ -1,164 +1,67 @@
-/* Starts and stops UCX: finds the pool for a new peer's network, and creates pools with their UCX contexts. */
+/*
+ * Starts and stops UCX: finds the pool for a new peer's network, and creates pools with their UCX contexts.
+ *
+ * Loading UCX and starting a pool can take seconds, so they run in a job, without the context's lock. A module has one
+ * such job at a time. The endpoints that need it wait in `module->waiting`, and are looked at again when it ends.
+ */
 #include "ucx.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
 enum { PEERS_BEFORE_RENEWAL = 128 };
 
-/* ---- UCX's settings ---- */
+/* The job. Until its `finish`, its thread alone touches these fields, but for `endpoint`. */
+struct start {
+    mcax_job_t job;
+    struct module *module;
+    struct endpoint *endpoint;   /* whose connect asked for the job; NULL if that has gone. Under the lock */
+    struct pool *pool;           /* the pool to start, which is in no list meanwhile; NULL if the job loads UCX */
+    struct user_lists lists;     /* the result of loading */
+    uint64_t counters[COUNTERS]; /* the pool's meanwhile, since the module's need the lock */
+    mcax_status_t status;
+};
 
-/*
- * Sets *value to the user's UCX_NET_DEVICES, which the caller frees, or to NULL if there is none. UCX also reads it
- * from its files (ucx.conf), and shows what it found there only by printing it.
- */
-static mcax_status_t read_net_devices(char **value)
+/* ---- The slow steps, which need no lock ---- */
+
+mcax_status_t load_ucx(const mcax_instance_t *instance, struct user_lists *lists)
 {
-    static const char marker[] = "UCX_NET_DEVICES=";
-    const char *variable = getenv("UCX_NET_DEVICES");
-    if (variable)
-        return (*value = strdup(variable)) ? MCAX_OK : mcax_fail_errno("cannot read UCX_NET_DEVICES");
-    ucp_config_t *config;
-    mcax_status_t status = ucx_check(ucp.config_read(NULL, NULL, &config), "cannot read the UCX_* variables");
+    struct settings settings;
+    mcax_status_t status = library_load();
+    if (status == MCAX_OK)
+        status = settings_read(&settings, instance);
     if (status != MCAX_OK)
         return status;
-    char *text = NULL;
-    size_t size;
-    FILE *memory_file = open_memstream(&text, &size);
-    if (memory_file)
-        ucp.config_print(config, memory_file, "", UCS_CONFIG_PRINT_CONFIG);
-    ucp.config_release(config);
-    const char *found = memory_file && fclose(memory_file) == 0 && text ? strstr(text, marker) : NULL;
-    *value = found ? strndup(found + strlen(marker), strcspn(found + strlen(marker), "\n")) : NULL;
-    free(text);
-    if (!*value)
-        return mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading UCX's settings");
-    if (strcmp(*value, "all") == 0) {
-        free(*value);
-        *value = NULL;
-    }
-    return MCAX_OK;
-}
-
-/*
- * Sets the UCX option PREFIX + NAME, unless the user has set it in the environment. Some releases of UCX accept a
- * transport's option with its prefix and others without, and each ignores the other form, so both are set.
- */
-static void set_ucx_default(ucp_config_t *config, const char *prefix, const char *name, const char *value)
-{
-    char variable[64];
-    snprintf(variable, sizeof variable, "UCX_%s%s", prefix, name);
-    if (getenv(variable))
-        return;
-    ucp.config_modify(config, variable + strlen("UCX_"), value);
-    if (*prefix)
-        ucp.config_modify(config, name, value);
-}
-
-static void set_ucx_defaults(const struct pool *pool, ucp_config_t *config)
-{
-    packet_configure(config);
-    /* A blocking connect to an unreachable machine would hold the context's lock for minutes. */
-    set_ucx_default(config, "TCP_", "CONN_NB", "y");
-    set_ucx_default(config, "", "MAX_EAGER_RAILS", "1");
-
-    /* Use the way to the peer that the control link has found. Later releases skip a bridge unless they are told. */
-    unsigned ucx_minor;
-    ucp.get_version(&(unsigned){0}, &ucx_minor, &(unsigned){0});
-    if (pool->network->follows_link)
-        set_ucx_default(config, "", "NET_DEVICES", pool->network->net_devices);
-    if (pool->network->follows_link && ucx_minor > 13)
-        set_ucx_default(config, "TCP_", "BRIDGE_ENABLE", "y");
-    if (pool->network->prefers_ipv6)
-        set_ucx_default(config, "TCP_", "AF_PRIO", "inet6,inet");
-
-    /* With UCX's registration cache on, memory would stay registered, and accessible, after its revocation. */
-    if (pool->config->rma != RMA_MESSAGES) {
-        set_ucx_default(config, "", "RCACHE_ENABLE", "n");
-        set_ucx_default(config, "IB_", "REG_METHODS", "direct");
-    }
-
-    /*
-     * Our eps ask for peer error handling, so by default UCX does not use its shared-memory transports for them. That
-     * suits us, since those cannot wake a peer in another container. Enable them only if UCX_TLS lists transports and
-     * TCP is not among them.
-     */
-    const char *transports = getenv("UCX_TLS");
-    if (transports && *transports != '^' && !strstr(transports, "tcp") && !strstr(transports, "all"))
-        set_ucx_default(config, "", "MM_ERROR_HANDLING", "y");
+    status = settings_copy_file_lists(&settings, lists);
+    settings_release(&settings);
+    return status;
 }
 
 static mcax_status_t create_context(struct pool *pool)
 {
+    const bool uses_rma = pool->config->rma != RMA_MESSAGES;
     const ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-        .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (pool->config->rma != RMA_MESSAGES ? UCP_FEATURE_RMA : 0),
+        .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (uses_rma ? UCP_FEATURE_RMA : 0),
         .mt_workers_shared = 1,
     };
-    ucp_config_t *config;
-    mcax_status_t status = ucx_check(ucp.config_read(NULL, NULL, &config), "cannot read the UCX_* variables");
+    struct settings settings;
+    mcax_status_t status = settings_read(&settings, pool->module->instance);
     if (status != MCAX_OK)
         return status;
-    set_ucx_defaults(pool, config);
-    ucp_context_h context;
-    status = ucx_check(gpu_init_context(&pool->gpu, pool->module->instance, pool->config->rma == RMA_NATIVE, &params,
-                                        config, &context),
-                       "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
-    ucp.config_release(config);
-    if (status != MCAX_OK)
-        return status;
-    pool->context = context;
-    return MCAX_OK;
-}
-
-/* ---- Pools ---- */
-
-/* A pool stays while memory is registered in it. The core has destroyed every registration before the module closes. */
-static void pool_destroy(struct pool *pool)
-{
-    if (pool->domain.registrations > 0)
-        return;
-    workers_destroy(pool);
-    packet_workers_destroy(pool);
-    if (pool->context)
-        ucp.cleanup(pool->context);
-    id_table_destroy(&pool->endpoints);
-    network_free(pool->network);
-    LL_DELETE(pool->module->pools, pool);
-    free(pool);
-}
-
-/*
- * Returns the pool that serves this network, which is new and not yet started if there was none. It takes over
- * `network`. Before it adds a pool, it destroys those that have no peer.
- */
-static struct pool *find_or_add_pool(struct module *module, struct network *network)
-{
-    struct pool *pool, *next;
-    LL_FOREACH(module->pools, pool) {
-        if (network_covers(pool->network, network, pool_has_peers(pool))) {
-            network_free(network);
-            return pool;
-        }
-    }
-    LL_FOREACH_SAFE(module->pools, pool, next)
-        if (!pool_has_peers(pool))
-            pool_destroy(pool);
-    if (!(pool = malloc(sizeof *pool))) {
-        network_free(network);
-        return NULL;
-    }
-    *pool = (struct pool){.module = module, .config = module->config, .counters = module->counters, .network = network};
-    snprintf(pool->advice, sizeof pool->advice,
-             "UCX must dial both ways, with no NAT, and with UCX_TCP_PORT_RANGE open in any firewall; UCX_TLS, "
-             "UCX_NET_DEVICES (here %.40s) and UCX_TCP_AF_PRIO must give the sides a transport, a network and an "
-             "address family in common",
-             network->net_devices);
-    LL_APPEND(module->pools, pool);
-    return pool;
+    status = settings_adapt(&settings, pool->network, uses_rma);
+    if (status == MCAX_OK)
+        status = packet_configure(&settings, pool->network);
+    ucp_context_h context = NULL;
+    if (status == MCAX_OK)
+        status = ucx_check(gpu_init_context(&pool->gpu, pool->module->instance, pool->config->rma == RMA_NATIVE,
+                                            &params, settings.config, &context),
+                           "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
+    settings_release(&settings);
+    if (status == MCAX_OK)
+        pool->context = context;
+    return status;
 }
 
 /*
@@ -168,6 +71,8 @@ static struct pool *find_or_add_pool(struct module *module, struct network *netw
 static mcax_status_t pool_start(struct pool *pool)
 {
     mcax_status_t status = check_descriptors(descriptors_for_worker(pool));
+    if (status == MCAX_OK)
+        status = check_room_to_pin(pool->config, pool->network->verbs_resources);
     if (status == MCAX_OK)
         status = check_thread(MIB_FOR_WORKER + (pool->context ? 0 : MIB_FOR_LIBRARY));
     if (status == MCAX_OK && !pool->context)
@@ -179,80 +84,230 @@ static mcax_status_t pool_start(struct pool *pool)
     return status;
 }
 
+static mcax_status_t check_and_load(struct start *start)
+{
+    mcax_status_t status = check_descriptors(DESCRIPTORS_TO_START);
+    if (status == MCAX_OK)
+        status = check_thread(MIB_FOR_LIBRARY + MIB_FOR_WORKER);
+    return status == MCAX_OK ? load_ucx(start->module->instance, &start->lists) : status;
+}
+
+static void run_start(mcax_job_t *job)
+{
+    struct start *start = (struct start *)job;
+    start->status = start->pool ? pool_start(start->pool) : check_and_load(start);
+}
+
+/* ---- Pools ---- */
+
+/*
+ * The pool is in no list. While memory is registered in it, only its workers go, and the rest waits in
+ * `module->retired`. The core has destroyed every registration before the module closes.
+ */
+static void pool_destroy(struct pool *pool)
+{
+    workers_destroy(pool);
+    packet_workers_destroy(pool);
+    if (pool->domain.registrations > 0) {
+        LL_PREPEND(pool->module->retired, pool);
+        return;
+    }
+    if (pool->context)
+        ucp.cleanup(pool->context);
+    id_table_destroy(&pool->endpoints);
+    network_free(pool->network);
+    free(pool);
+}
+
+/* A pool with registrations is kept whole, since a later peer on its network can use them. */
+static void destroy_unused_pools(struct module *module)
+{
+    struct pool *retired = module->retired, *pool, *next;
+    module->retired = NULL;
+    LL_FOREACH_SAFE(retired, pool, next)
+        pool_destroy(pool);
+    LL_FOREACH_SAFE(module->pools, pool, next) {
+        if (!pool_has_peers(pool) && pool->domain.registrations == 0) {
+            LL_DELETE(module->pools, pool);
+            pool_destroy(pool);
+        }
+    }
+}
+
+static struct pool *find_pool(const struct module *module, const struct network *network)
+{
+    struct pool *pool = module->pools;
+    while (pool && !network_covers(pool->network, network, pool_has_peers(pool)))
+        pool = pool->next;
+    return pool;
+}
+
 /*
  * A UCX worker keeps about 140 bytes for each peer that it has ever connected to, and frees them only when it is
  * destroyed. So after PEERS_BEFORE_RENEWAL peers the workers are replaced, at the first connect that finds no other
  * peer connected. A process that always has a peer keeps that memory.
  */
-static mcax_status_t pool_admit_peer(struct pool *pool)
+static bool needs_renewal(const struct pool *pool)
 {
-    if (pool->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !pool_has_peers(pool)) {
-        workers_destroy(pool);
-        packet_workers_destroy(pool);
-        pool->peers_since_renewal = 0;
+    return pool->peers_since_renewal >= PEERS_BEFORE_RENEWAL && !pool_has_peers(pool);
+}
+
+static mcax_status_t admit(struct endpoint *endpoint, struct pool *pool)
+{
+    mcax_status_t status = check_room_for_ep();
+    if (status != MCAX_OK)
+        return status;
+    pool->peers_since_renewal++;
+    return endpoint_join_pool(endpoint, pool);
+}
+
+/* ---- The job ---- */
+
+static void finish_start(mcax_job_t *job);
+
+/* Takes over `pool`. Returns MCAX_BUSY if the job is queued. */
+static mcax_status_t begin_start(struct endpoint *endpoint, struct pool *pool)
+{
+    struct module *module = endpoint->module;
+    struct start *start = malloc(sizeof *start);
+    mcax_status_t status = start ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
+    if (start) {
+        *start = (struct start){
+            {.run = run_start, .finish = finish_start}, .module = module, .endpoint = endpoint, .pool = pool};
+        if (pool)
+            pool->counters = start->counters;
+        if (mcax_btl_offload(endpoint->peer, &start->job) != MCAX_OK)
+            status = mcax_fail(MCAX_NO_RESOURCE, "UCX needs a thread to start in: %s", mcax_last_error());
     }
-    mcax_status_t status = pool->packets.address ? check_room_for_ep() : pool_start(pool);
-    if (status == MCAX_OK)
-        pool->peers_since_renewal++;
-    else if (!pool->packets.address)
+    if (status == MCAX_OK) {
+        module->start = start;
+        return MCAX_BUSY;
+    }
+    if (pool) {
+        pool->counters = module->counters;
         pool_destroy(pool);
+    }
+    free(start);
     return status;
+}
+
+/* Takes over `network`. */
+static mcax_status_t begin_new_pool(struct endpoint *endpoint, struct network *network)
+{
+    struct module *module = endpoint->module;
+    destroy_unused_pools(module);
+    struct pool *pool = malloc(sizeof *pool);
+    if (!pool) {
+        network_free(network);
+        return mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
+    }
+    *pool = (struct pool){.module = module, .config = module->config, .counters = module->counters, .network = network};
+    return begin_start(endpoint, pool);
+}
+
+static mcax_status_t begin_renewal(struct endpoint *endpoint, struct pool *pool)
+{
+    LL_DELETE(endpoint->module->pools, pool);
+    workers_destroy(pool);
+    packet_workers_destroy(pool);
+    pool->peers_since_renewal = 0;
+    return begin_start(endpoint, pool);
+}
+
+/* Returns MCAX_OK if the endpoint has joined a pool, and MCAX_BUSY if it has to wait for a job. */
+static mcax_status_t find_or_start_pool(struct endpoint *endpoint)
+{
+    struct module *module = endpoint->module;
+    if (module->start && !module->pools)
+        return MCAX_BUSY;
+    if (!module->is_loaded)
+        return begin_start(endpoint, NULL);
+    struct network *network = NULL;
+    mcax_status_t status = network_choose(endpoint->info, &module->file_lists, &network);
+    if (status != MCAX_OK)
+        return status;
+    struct pool *pool = find_pool(module, network);
+    if (!pool && !module->start)
+        return begin_new_pool(endpoint, network);
+    network_free(network);
+    if (pool && !needs_renewal(pool))
+        return admit(endpoint, pool);
+    return module->start ? MCAX_BUSY : begin_renewal(endpoint, pool);
+}
+
+static void end_wait(struct endpoint *endpoint, mcax_status_t status)
+{
+    if (status == MCAX_BUSY)
+        return;
+    startup_forget(endpoint);
+    if (status != MCAX_OK)
+        endpoint_fail_wire_up(endpoint);
+}
+
+/* A failure ends only the connect that asked for the job. Each other waiting one gets a try of its own. */
+static void finish_start(mcax_job_t *job)
+{
+    struct start *start = (struct start *)job;
+    struct module *module = start->module;
+    struct pool *pool = start->pool;
+    module->start = NULL;
+    for (size_t i = 0; i < COUNTERS; i++)
+        mcax_count_locked(&module->counters[i], (int64_t)start->counters[i]);
+    if (pool)
+        pool->counters = module->counters;
+
+    if (start->status != MCAX_OK) {
+        if (start->endpoint)
+            end_wait(start->endpoint, start->status);
+        if (pool)
+            pool_destroy(pool);
+    } else if (pool) {
+        LL_APPEND(module->pools, pool);
+        if (start->endpoint)
+            end_wait(start->endpoint, admit(start->endpoint, pool));
+    } else {
+        module->file_lists = start->lists;
+        module->is_loaded = true;
+    }
+    free(start);
+
+    struct endpoint *endpoint, *next;
+    DL_FOREACH_SAFE2(module->waiting, endpoint, next, next_waiting)
+        end_wait(endpoint, find_or_start_pool(endpoint));
 }
 
 /* ---- The module ---- */
 
-/* The part of the start that all pools share. */
-static mcax_status_t module_start(struct module *module)
+/* The core may hold `epoll_fd` from the first endpoint on, so it stays open even if UCX then fails to start. */
+mcax_status_t startup_find_pool(struct endpoint *endpoint)
 {
-    mcax_status_t status = check_descriptors(DESCRIPTORS_TO_START);
-    if (status == MCAX_OK)
-        status = check_thread(MIB_FOR_LIBRARY + MIB_FOR_WORKER);
-    if (status == MCAX_OK)
-        status = library_load();
-    if (status != MCAX_OK)
-        return status;
-    module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    if (module->epoll_fd < 0)
+    struct module *module = endpoint->module;
+    if (module->epoll_fd < 0 && (module->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)
         return mcax_fail_errno("cannot start UCX");
-    library_enter(&module->log_sink);
-    return MCAX_OK;
-}
-
-static mcax_status_t choose_pool(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool)
-{
-    char *net_devices = NULL;
-    struct network *network = NULL;
-    mcax_status_t status = read_net_devices(&net_devices);
-    if (status == MCAX_OK)
-        status = network_choose(info, net_devices, &network);
-    free(net_devices);
-    if (status != MCAX_OK)
-        return status;
-    *pool = find_or_add_pool(module, network);
-    return *pool ? pool_admit_peer(*pool) : mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
-}
-
-/* A failed first start is undone. After a successful one the core may hold `epoll_fd`, so that stays open. */
-mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool)
-{
-    bool is_first = module->epoll_fd < 0;
-    mcax_status_t status = is_first ? module_start(module) : MCAX_OK;
-    if (status == MCAX_OK)
-        status = choose_pool(module, info, pool);
-    if (status != MCAX_OK && is_first)
-        module_stop(module);
+    library_note_start();
+    log_sink_add(&module->log_sink);
+    mcax_status_t status = find_or_start_pool(endpoint);
+    if (status == MCAX_BUSY)
+        DL_APPEND2(module->waiting, endpoint, prev_waiting, next_waiting);
     return status;
 }
 
-/* The core has disconnected every endpoint, so no ep or rkey entry is left. */
+void startup_forget(struct endpoint *endpoint)
+{
+    struct module *module = endpoint->module;
+    if (module->start && module->start->endpoint == endpoint)
+        module->start->endpoint = NULL;
+    if (endpoint->prev_waiting)
+        DL_DELETE2(module->waiting, endpoint, prev_waiting, next_waiting);
+    endpoint->prev_waiting = NULL;
+}
+
+/* The core has disconnected every endpoint and finished every job, so no ep or rkey entry is left. */
 void module_stop(struct module *module)
 {
-    struct pool *pool, *next;
-    LL_FOREACH_SAFE(module->pools, pool, next)
-        pool_destroy(pool);
-    if (module->epoll_fd >= 0) {
+    destroy_unused_pools(module);
+    wakeup_close(&module->wakeup);
+    if (module->epoll_fd >= 0)
         close(module->epoll_fd);
-        module->epoll_fd = -1;
-        library_leave(&module->log_sink);
-    }
+    user_lists_free(&module->file_lists);
 }

@@ -24,6 +24,8 @@
 #include "pool.h"
 #include "registration.h"
 #include "resources.h"
+#include "transports.h"
+#include "wakeup.h"
 
 #include <mcax/btl.h>
 #include <utlist.h>
@@ -33,6 +35,7 @@ enum rma_choice { RMA_AUTO, RMA_NATIVE, RMA_MESSAGES };
 
 struct config {
     int rma, max_workers;
+    bool check_memlock;
     size_t eager_limit, piece_size, pack_limit;
 };
 
@@ -52,6 +55,7 @@ enum counter {
     COUNT_RMA_OPS,
     COUNT_BOUNCED_BYTES,
     COUNT_PACKET_BYTES,
+    COUNT_TIMED_POLLS,
     COUNTERS
 };
 
@@ -60,9 +64,17 @@ struct module {
     struct module_workers workers;
     struct pool *pools;     /* each has a published worker */
     unsigned polls;         /* calls of ucx_progress */
-    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until UCX starts */
+    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until a peer comes */
     uint64_t newest_serial; /* for endpoint ids */
     bool expects_rdma;      /* the machine has an RDMA port, and no warning has yet said that UCX does not use it */
+    struct wakeup wakeup;
+
+    /* startup.c's */
+    bool is_loaded; /* UCX is, and `file_lists` has been read */
+    struct user_lists file_lists;
+    struct start *start;      /* the job that is loading UCX or starting a pool, or NULL */
+    struct endpoint *waiting; /* those that have no pool yet */
+    struct pool *retired;     /* those that have lost their workers, but still have registrations */
 
     mcax_instance_t *instance;
     const struct config *config;
@@ -82,7 +94,6 @@ struct pool {
     struct gpu_support gpu;
     size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
     struct network *network;    /* as it was when the UCX context started */
-    char advice[288];           /* for the error message of a failed wire-up */
 
     struct module *module;
     const struct config *config; /* these two are the module's */
@@ -92,7 +103,9 @@ struct pool {
 
 /* The connection to one peer. */
 struct endpoint {
-    struct pool *pool;
+    struct module *module;
+    struct pool *pool; /* NULL while UCX starts. Until then the core calls only `blob` and the two that close */
+    const mcax_btl_peer_info_t *info;
     mcax_btl_peer_t *peer;
     mcax_btl_connection_t *connection;
     /*
@@ -101,7 +114,12 @@ struct endpoint {
      * cannot be taken for one of a new connection at the same index.
      */
     uint64_t id, their_id;
-    void *their_address; /* of the peer's published worker; NULL until it arrives over the link */
+    void *their_address;          /* of the peer's published worker; NULL until it arrives over the link */
+    struct transports transports; /* those of the first ep; all false until the address has arrived */
+    void *early_blob;             /* the peer's address_blob, if that came while UCX was starting here */
+    size_t early_blob_size;
+    char *advice;                                 /* for the error message of a failed wire-up, or NULL */
+    struct endpoint *prev_waiting, *next_waiting; /* in module->waiting, or NULL */
     struct endpoint_packets packets;
     struct endpoint_workers workers;
     ucs_status_t error;      /* the first error on any ep */
@@ -132,8 +150,14 @@ static inline void count_created(const struct pool *pool, enum counter counter)
 
 /* ---- startup.c ---- */
 
-/* Finds or starts the pool for a new peer, and checks that the process has what UCX needs to connect to it. */
-mcax_status_t pool_for_peer(struct module *module, const mcax_btl_peer_info_t *info, struct pool **pool);
+/* Loads UCX, and reads the user's lists from its files. It is slow, and needs no lock. */
+mcax_status_t load_ucx(const mcax_instance_t *instance, struct user_lists *lists);
+/*
+ * Finds the pool for a new endpoint, and calls endpoint_join_pool. MCAX_BUSY means that UCX has to start first. That
+ * call, or endpoint_fail_wire_up, then comes later, unless startup_forget is called before it.
+ */
+mcax_status_t startup_find_pool(struct endpoint *endpoint);
+void startup_forget(struct endpoint *endpoint);
 void module_stop(struct module *module);
 
 enum { DESCRIPTORS_TO_START = 20, DESCRIPTORS_PER_DEVICE = 3, DESCRIPTORS_TO_CONNECT = 3 };
@@ -142,6 +166,11 @@ static inline size_t descriptors_for_worker(const struct pool *pool)
 {
     size_t devices = pool->network->count;
     return DESCRIPTORS_TO_START + (devices > 1 ? devices - 1 : 0) * DESCRIPTORS_PER_DEVICE;
+}
+
+static inline mcax_status_t check_room_to_pin(const struct config *config, size_t verbs_resources)
+{
+    return config->check_memlock ? check_locked_memory(verbs_resources) : MCAX_OK;
 }
 
 static inline bool pool_has_peers(const struct pool *pool)
@@ -172,6 +201,10 @@ bool ucx_close_endpoint(void *endpoint);
 mcax_status_t ucx_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                           mcax_btl_connection_t *connection);
 void ucx_disconnect(void *endpoint);
+/* Sends this side's address, and goes on with the peer's if that has come. */
+mcax_status_t endpoint_join_pool(struct endpoint *endpoint, struct pool *pool);
+/* Reports mcax_last_error to the core. */
+void endpoint_fail_wire_up(struct endpoint *endpoint);
 void ucx_receive_blob(void *endpoint, const void *data, size_t size, int fd);
 void endpoint_check_connected(struct endpoint *endpoint);
 /*

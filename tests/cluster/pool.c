@@ -321,8 +321,9 @@ static void connect_after_failures(struct side *side)
     EXPECT(strstr(mcax_last_error(), "UCX_TLS") && UCX(side, "workers") == 0);
 
     struct side isolated = *side;
-    setenv("UCX_TLS", "self", 1);
+    unsetenv("UCX_TLS"); /* or the context would not open */
     open_context(&isolated, NULL);
+    setenv("UCX_TLS", "self", 1);
     EXPECT_ERROR(side, MCAX_UNREACHABLE, mcax_connect(isolated.mcax, side->address, &peer, NULL));
     EXPECT_EQUAL(0, UCX(&isolated, "endpoints"));
     close_context(&isolated);

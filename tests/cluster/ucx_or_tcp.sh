@@ -73,6 +73,7 @@ for link in 0 1; do
     until ip link show near$link | grep -q "state UP"; do sleep 0.01; done
 done
 seq 10000 >file
+export MCAX_BTL_UCX_CHECK_MEMLOCK=false # these ports pin nothing
 
 # Only a port that UCX could use raises the priority.
 has_priority 30
@@ -104,6 +105,29 @@ moves_by ucx
 grep -F 'this machine has an RDMA port, but UCX reaches a peer only by its own TCP transport' said
 unplug far
 moves_by tcp
+unplug near
+
+# mcax info says why ucx cannot run. If it is named, that fails mcax_open.
+cannot_run() {
+    env "${@:2}" mcax info >facts
+    grep -E "btl ucx .* not used: .*$1" facts
+    env "${@:2}" MCAX_BTL=ucx mcax info 2>said && return 1
+    grep -E "asks for \"ucx\", but .* cannot run: .*$1" said
+}
+cannot_run 'UCX_TLS \(rc\) .* no TCP, and no active RDMA port' UCX_TLS=rc
+cannot_run 'UCX_NET_DEVICES \(mlx5_9:1\) .* no interface' UCX_NET_DEVICES=mlx5_9:1
+UCX_TLS=sm MCAX_BTL=ucx mcax info | grep -E 'btl ucx .*: can run'
+echo UCX_TLS=rc >ucx.conf
+MCAX_BTL=ucx mcax info 2>said && exit 1
+grep -F 'UCX_TLS (rc)' said
+rm ucx.conf
+UCX_MAX_EAGER_RAILS=many MCAX_BTL=ucx mcax info 2>said && exit 1
+grep -F 'cannot read the UCX_* variables' said
+plug_in near
+(
+    ulimit -l 64
+    cannot_run 'ulimit -l. is 64 KiB' MCAX_BTL_UCX_CHECK_MEMLOCK=true
+)
 unplug near
 
 # tcp warns if it passes over the interface that the user has chosen for UCX.

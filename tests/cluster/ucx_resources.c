@@ -68,6 +68,9 @@ static void check_new_descriptors(struct side *side)
 /* ---- Address space. A sanitizer's allocator aborts when a mapping is refused, so its builds leave these out ---- */
 
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+/* Enough for UCX, and for the stack and the malloc arena of the helper thread that starts it. */
+enum { AMPLE_MIB = 360 };
+
 static void leave_address_space(size_t mebibytes)
 {
     set_soft_limit(RLIMIT_AS, (rlim_t)process_status("VmSize") * KIB + mebibytes * MIB);
@@ -76,10 +79,10 @@ static void leave_address_space(size_t mebibytes)
 /* Each peer has a different amount to spare, from too little for a thread's stack to plenty. */
 static void serve_limited_peers(struct side *side)
 {
-    static const unsigned spares[] = {2, 10, 26, 48, 144, 190, 288};
+    static const unsigned spares[] = {2, 10, 26, 48, 144, 190, 260, AMPLE_MIB};
     open_context(side, NULL);
     struct buffer *buffer = buffer_new(side, MIB, TARGET_SEED);
-    size_t count = is_full_run() ? 144 : COUNT_OF(spares);
+    size_t count = is_full_run() ? AMPLE_MIB / 2 : COUNT_OF(spares);
     for (unsigned i = 0; i < count; i++) {
         struct side peer = start_peer(side, is_full_run() ? 2 + 2 * i : spares[i]);
         publish_region(&peer, buffer->data, MIB, READ_WRITE);
@@ -97,7 +100,7 @@ static void attach_with_little_space(struct side *side)
     set_failure_note("%u MiB to spare", side->number);
     leave_address_space(side->number);
     mcax_status_t status = EXPECT_EITHER(MCAX_OK, MCAX_NO_RESOURCE, mcax_attach(side->mcax, key, &remote, NULL));
-    EXPECT(status == MCAX_OK ? side->number > 32 : side->number < 288);
+    EXPECT(status == MCAX_OK ? side->number > 32 : side->number < AMPLE_MIB);
     if (status != MCAX_OK) {
         expect_error_with("ulimit -v");
         set_soft_limit(RLIMIT_AS, RLIM_INFINITY);
@@ -166,7 +169,7 @@ static void connect_without_room_for_buffers(struct side *side)
 {
     setenv("UCX_TCP_RX_BUFS_GROW", "320", 1);
     setenv("UCX_TCP_RX_MAX_CHUNK_SIZE", "1G", 1);
-    leave_address_space(288);
+    leave_address_space(AMPLE_MIB);
     EXPECT_ERROR(side, MCAX_NO_RESOURCE, mcax_connect(side->mcax, side->address, &side->peer, NULL));
     expect_error_with("out of memory for its buffers");
     set_soft_limit(RLIMIT_AS, RLIM_INFINITY);

@@ -6,9 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A deadline that fires this late shows that the process was suspended. The peer then gets that time once more. */
-#define LONGEST_LATENESS SECOND
-
 static void on_connect_timeout(void *arg)
 {
     struct peer *peer = arg;

@@ -10,6 +10,9 @@
 enum { MAX_WIRE_ERROR = 400, MAX_REPORT = 2000 }; /* one error message in a frame, and all of them together */
 enum btl_result { BTL_PENDING, BTL_CONNECTED, BTL_DECLINED };
 
+/* A deadline that fires this late shows that the process was suspended. The peer then gets that time once more. */
+#define LONGEST_LATENESS SECOND
+
 struct handshake {
     struct address address; /* where to dial. It is known only once a call in this process has asked for the peer */
     struct timer deadline;
@@ -41,6 +44,7 @@ struct handshake {
     enum btl_result ours, theirs; /* for that candidate */
     bool lacks_resource;          /* some btl has declined here for lack of memory or descriptors */
     struct timer patience;        /* for that candidate, if it may take only a part of connect_timeout */
+    int64_t patience_due_at;
 
     /* fallback.c */
     const struct btl *failed_btl; /* the first that should have reached this peer and did not, or NULL */

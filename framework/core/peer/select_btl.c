@@ -139,7 +139,7 @@ bool select_btl_on_early_packet(struct peer *peer)
 static const char *timeout_advice(const struct peer *peer)
 {
     const char *advice = peer->transport.btl ? peer->transport.connection.timeout_advice : NULL;
-    return advice && !peer->info.is_local ? advice
+    return advice ? advice
            : peer->data_sockets && !peer->info.is_local
                ? "a firewall must admit the port of its data sockets, unless the peer is stopped or overloaded"
                : "the peer may be stopped or overloaded";
@@ -158,11 +158,27 @@ void select_btl_on_timeout(struct peer *peer, double seconds)
               handshake->failed_btl ? handshake->failure : "");
 }
 
+static void set_patience(struct peer *peer, int64_t time_left)
+{
+    struct handshake *handshake = peer->handshake;
+    timer_set(progress_loop(peer->mcax), &handshake->patience, time_left / 2);
+    handshake->patience_due_at = handshake->patience.when;
+}
+
+/*
+ * After a suspension of this process, the btl again gets half of the time that is left. If the handshake's deadline has
+ * passed too, it is about to be extended by the time for which it is overdue.
+ */
 static void on_patience_ended(void *arg)
 {
     struct peer *peer = arg;
     if (peer->state != PEER_SELECTING || !select_btl_awaits_result(peer))
         return;
+    const int64_t now = clock_now(), time_left = peer->handshake->deadline.when - now;
+    if (now - peer->handshake->patience_due_at > LONGEST_LATENESS) {
+        set_patience(peer, (int64_t)smaller(llabs(time_left), peer->mcax->config.connect_timeout));
+        return;
+    }
     mcax_fail(MCAX_UNREACHABLE, "no answer came in half of connect_timeout: %s", timeout_advice(peer));
     select_btl_on_own_result(peer, MCAX_UNREACHABLE, mcax_last_error());
 }
@@ -182,7 +198,7 @@ static void limit_wire_up(struct peer *peer)
     if (!has_successor || !ops->uses_network || ops->take_socket)
         return;
     handshake->patience = (struct timer){.fire = on_patience_ended, .arg = peer};
-    timer_set(progress_loop(peer->mcax), &handshake->patience, (handshake->deadline.when - clock_now()) / 2);
+    set_patience(peer, handshake->deadline.when - clock_now());
 }
 
 /* ---- Trying the btls in turn ---- */

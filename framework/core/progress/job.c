@@ -19,9 +19,10 @@ static void run_next_job(mcax_t *mcax, struct thread *thread)
     progress_unlock(mcax, thread);
     job->run(job);
     lock_take(&mcax->lock, thread);
+    jobs->unfinished--; /* first, so that a job which `finish` submits needs no further thread */
     job->finish(job);
     progress_run_deferred(mcax);
-    if (--jobs->unfinished == 0)
+    if (jobs->unfinished == 0)
         progress_wake_waiters(mcax);
 }
 
