@@ -20,10 +20,32 @@ enum { PEER_WAITS, PEER_DISCONNECTS };
 
 enum { PROBE_TAG = 2, PROBES = 8, PROBE_SIZE = 1000, MAX_CONNECTIONS = 32 };
 
-/* The two connections that every peer has. Any other is a stripe. */
+/*
+ * The two connections that every peer has. Any other is a stripe. With ucx, the connection on which the lead sends
+ * stands for the primary one, and the one on which it receives for a stripe.
+ */
 struct first_connections {
     struct connection link, primary;
 };
+
+static bool is_ucx(void)
+{
+    return strcmp(this_configuration->transport, "ucx") == 0;
+}
+
+static struct first_connections identify_ucx_connections(void)
+{
+    struct connection found[3];
+    struct first_connections first = {0};
+    EXPECT_SOON(list_connections(found, 3) == 3);
+    for (size_t i = 0; i < 3; i++)
+        if (!is_one_way(&found[i]))
+            first.link = found[i];
+        else if (found[i].received < PROBE_SIZE)
+            first.primary = found[i];
+    EXPECT(first.link.own_port != 0 && first.primary.own_port != 0);
+    return first;
+}
 
 /* Both sides call this. A few small messages tell the primary data connection from the control link. */
 static struct first_connections identify_connections(struct side *side)
@@ -33,6 +55,8 @@ static struct first_connections identify_connections(struct side *side)
         (is_lead(side) ? recv_pattern : send_pattern)(side, PROBE_TAG, PROBE_SIZE, 1);
     if (!is_lead(side))
         return (struct first_connections){0};
+    if (is_ucx())
+        return identify_ucx_connections();
     EXPECT_EQUAL(2, list_connections(found, 2));
     const bool is_link_first = found[0].bytes < found[1].bytes;
     return (struct first_connections){found[!is_link_first], found[is_link_first]};
@@ -97,11 +121,17 @@ static void strike(struct side *side, enum fault fault, const struct first_conne
         resume_peer(side);
 }
 
+/* UCX is not polled while there is no peer, so the socket on which the last one sent may stay until the next comes. */
+static size_t lingering_sockets(void)
+{
+    return is_ucx() && list_connections(NULL, 0) == 1;
+}
+
 /* Both sides call this after each round. `idle` is what the context used before its first peer. */
 static void expect_nothing_left(struct side *side, struct resource_usage idle)
 {
     EXPECT_SOON(counter_of(side, "peers") == 0);
-    EXPECT_SOON(count_resources().descriptors <= idle.descriptors);
+    EXPECT_SOON(count_resources().descriptors <= idle.descriptors + lingering_sockets());
     EXPECT(traffic_buffers_are_untouched());
 }
 
@@ -112,8 +142,9 @@ static struct resource_usage warm_up(struct side *side)
     exchange_messages(side, LARGE);
     channel_barrier(side);
     OK(mcax_disconnect(side->mcax, side->peer));
-    EXPECT_SOON(counter_of(side, "peers") == 0 && list_connections(NULL, 0) == 0);
+    EXPECT_SOON(counter_of(side, "peers") == 0 && list_connections(NULL, 0) == lingering_sockets());
     struct resource_usage usage = count_resources();
+    usage.descriptors -= lingering_sockets();
     channel_barrier(side);
     return usage;
 }
@@ -122,7 +153,7 @@ static void cause_faults(struct side *side)
 {
     const char *seed = getenv("MCAX_TEST_SEED");
     const uint64_t first_random = seed ? strtoull(seed, NULL, 10) : (uint64_t)now_ms() % 1000000;
-    const unsigned total = is_full_run() ? 1000 : 3 * FAULTS;
+    const unsigned total = is_full_run() ? 1000 : (is_ucx() ? 2 : 3) * FAULTS;
     uint64_t random = first_random;
     fprintf(stderr, "seed %llu\n", (unsigned long long)first_random);
 
@@ -183,6 +214,10 @@ static void suffer_faults(struct side *side)
 
 const struct test_case chaos_cases[] = {
     CHAOS("do_no_harm", NULL),
+    {0},
+};
+
+const struct test_case tcp_chaos_cases[] = {
     CHAOS("do_no_harm_to_threads", "btl_tcp_threads=4"),
     {0},
 };

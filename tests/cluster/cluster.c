@@ -1,10 +1,10 @@
 /* The configurations and cases of the `cluster` program. */
 #include "cluster.h"
 
-extern const struct test_case link_cases[], fault_cases[], chaos_cases[], multipath_cases[], pool_cases[],
-    ucx_fault_cases[];
-const struct test_case *const case_tables[] = {link_cases, fault_cases,     chaos_cases, multipath_cases,
-                                               pool_cases, ucx_fault_cases, NULL};
+extern const struct test_case link_cases[], fault_cases[], chaos_cases[], tcp_chaos_cases[], multipath_cases[],
+    pool_cases[], ucx_fault_cases[];
+const struct test_case *const case_tables[] = {link_cases,      fault_cases, chaos_cases,     tcp_chaos_cases,
+                                               multipath_cases, pool_cases,  ucx_fault_cases, NULL};
 
 /* The first has the default parameters. */
 struct configuration configurations[] = {
@@ -19,7 +19,7 @@ struct configuration configurations[] = {
      .memory = &malloc_memory,
      .transport = "ucx",
      .path = "ucx:messages",
-     .skipped_tables = (const struct test_case *const[]){chaos_cases, multipath_cases, NULL}},
+     .skipped_tables = (const struct test_case *const[]){tcp_chaos_cases, multipath_cases, NULL}},
 #endif
     {0},
 };

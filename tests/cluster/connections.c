@@ -22,7 +22,8 @@ static bool describe(int fd, struct connection *connection)
         return false;
     *connection = (struct connection){
         ntohs(own.sin6_port), ntohs(other.sin6_port), info.tcpi_bytes_received + info.tcpi_bytes_acked,
-        (uint64_t)memory[SK_MEMINFO_RMEM_ALLOC] + memory[SK_MEMINFO_WMEM_QUEUED] + memory[SK_MEMINFO_FWD_ALLOC]};
+        (uint64_t)memory[SK_MEMINFO_RMEM_ALLOC] + memory[SK_MEMINFO_WMEM_QUEUED] + memory[SK_MEMINFO_FWD_ALLOC],
+        info.tcpi_bytes_received};
     return true;
 }
 

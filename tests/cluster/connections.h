@@ -8,7 +8,14 @@ struct connection {
     unsigned own_port, other_port;
     uint64_t bytes;  /* received, or sent and acknowledged */
     uint64_t memory; /* the bytes of kernel memory that its buffers hold or have reserved */
+    uint64_t received;
 };
+
+/* Whether one direction has carried nothing, or only the few bytes with which UCX accepts a connection. */
+static inline bool is_one_way(const struct connection *connection)
+{
+    return connection->received < 32 || connection->bytes - connection->received < 32;
+}
 
 /* Fills `list` with up to `capacity` of the connections over IP, and returns how many there are in all. */
 size_t list_connections(struct connection *list, size_t capacity);

@@ -1,7 +1,13 @@
 /* Tests of how the ucx btl sends packets. They run on loopback. */
 #include "cluster.h"
+#include "connections.h"
+
+#include <malloc.h>
+#include <signal.h>
 
 #define UCX(side, name) counter_of(side, "btl_ucx_" name)
+
+/* ---- A full socket ---- */
 
 /* The target is stopped while the put starts, so the socket fills and the later packets have to be retried. */
 static void put_into_full_socket(struct side *side)
@@ -25,7 +31,133 @@ static void expect_each_packet_once(struct side *side)
     EXPECT_EQUAL(0, UCX(side, "reordered"));
 }
 
+/* Both sides call this. UCX's sockets then hold only a few KiB. */
+static void connect_with_small_sockets(struct side *side)
+{
+    setenv("UCX_TCP_SNDBUF", "4k", 1);
+    setenv("UCX_TCP_RCVBUF", "4k", 1);
+    connect_sides(side);
+}
+
+enum { MEDIUM_SIZE = 300, MEDIUM_COUNT = 400 };
+
+/* A send finishes when the btl has copied it, so these fit only if each is charged about its own size. */
+static void send_medium_to_stopped_peer(struct side *side)
+{
+    connect_with_small_sockets(side);
+    channel_barrier(side);
+    stop_peer(side);
+    for (uint64_t seed = 0; seed < MEDIUM_COUNT; seed++)
+        start_send(side, TAG, MEDIUM_SIZE, seed);
+    OK(await(side->done));
+    EXPECT(UCX(side, "packet_bytes") >= (uint64_t)MEDIUM_COUNT * MEDIUM_SIZE);
+    resume_peer(side);
+    channel_barrier(side);
+}
+
+static void receive_medium(struct side *side)
+{
+    connect_with_small_sockets(side);
+    channel_barrier(side);
+    for (uint64_t seed = 0; seed < MEDIUM_COUNT; seed++)
+        recv_pattern(side, TAG, MEDIUM_SIZE, seed);
+    channel_barrier(side);
+}
+
+/* UCX takes the first message and copies what the socket has no room for. The second waits in the btl, uncopied. */
+static void kill_peer_under_zero_copy_send(struct side *side)
+{
+    connect_with_small_sockets(side);
+    channel_barrier(side);
+    stop_peer(side);
+    send_pattern(side, TAG, 200 * KIB, 1);
+    start_send(side, TAG, 200 * KIB, 2);
+    EXPECT(UCX(side, "packet_bytes") >= 400 * KIB);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+}
+
+static void connect_and_stand_by(struct side *side)
+{
+    connect_with_small_sockets(side);
+    channel_barrier(side);
+}
+
+/* ---- Losing a peer. The top of components/ucx/packet.h explains the fault of UCX that these guard against ---- */
+
+enum { DEFAULT_SETTINGS, HANDSHAKE_SETTINGS };
+
+/* The control link is a Unix socket, so all TCP connections are UCX's. */
+static void expect_one_way_sockets(struct side *side)
+{
+    if (this_case->variant == HANDSHAKE_SETTINGS) {
+        setenv("UCX_TCP_TX_SEG_SIZE", "8k", 1);
+        setenv("UCX_TCP_RX_SEG_SIZE", "8k", 1);
+        setenv("UCX_ZCOPY_THRESH", "1k", 1);
+        setenv("UCX_RNDV_THRESH", "1k", 1);
+        setenv("UCX_RESOLVE_REMOTE_EP_ID", "y", 1);
+    }
+    connect_sides(side);
+    for (size_t size = 1; size <= LARGE; size *= 4)
+        exchange_messages(side, size);
+    struct connection found[2];
+    EXPECT_EQUAL(2, list_connections(found, 2));
+    EXPECT(is_one_way(&found[0]) && is_one_way(&found[1]));
+    EXPECT(found[0].bytes > 4 * MIB && found[1].bytes > 4 * MIB);
+    channel_barrier(side);
+}
+
+/* The holder's socket is full when the owner loses it, so the owner closes its ep with a packet half written. */
+static void own_for_holders_that_stop(struct side *side)
+{
+    mallopt(M_PERTURB, 0x55); /* so that a use of freed memory crashes */
+    open_context(side, "peer_timeout=500ms");
+    struct buffer *memory = buffer_new(side, 32 * MIB, TARGET_SEED);
+    for (unsigned round = 0; round < (is_full_run() ? 20 : 1); round++) {
+        struct side holder = start_peer(side, round);
+        publish_region(&holder, memory->data, memory->size, MCAX_READ);
+        channel_recv(&holder);
+        EXPECT_SOON(counter_of(side, "peers_lost") == round + 1 && UCX(side, "endpoints") == 0);
+        resume_peer(&holder);
+        dismiss_peer(&holder);
+    }
+    mcax_peer_t peer;
+    struct side next = *side;
+    open_context(&next, NULL);
+    OK(mcax_connect(next.mcax, mcax_address(side->mcax), &peer, NULL));
+    EXPECT_SOON(list_connections(NULL, 0) == 6); /* both ends of the new control link, and of UCX's two connections */
+    close_context(&next);
+}
+
+static void stop_during_get(struct side *side)
+{
+    open_context(side, NULL);
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *buffer = buffer_new(side, mcax_remote_size(remote), BLANK);
+    channel_send(side, 0);
+    OK(mcax_get(remote, 0, buffer->data, buffer->size, side->done));
+    raise(SIGSTOP);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+}
+
 const struct test_case packet_cases[] = {
+    {"medium_packets_do_not_fill_the_window", "Hundreds of 300-byte messages can wait for room in the transport.",
+     send_medium_to_stopped_peer, receive_medium, UNCONNECTED},
+    {"unsent_message_fails", "A zero-copy send that still waits for room when its peer dies ends with MCAX_PEER_LOST.",
+     kill_peer_under_zero_copy_send, connect_and_stand_by, UNCONNECTED},
+    {"each_socket_carries_one_direction", "Over TCP, packets of any size leave and arrive on different sockets.",
+     expect_one_way_sockets, expect_one_way_sockets, UNCONNECTED, DEFAULT_SETTINGS},
+    {"settings_cannot_join_the_directions",
+     "That also holds with UCX variables that ask for a handshake.",
+     expect_one_way_sockets,
+     expect_one_way_sockets,
+     UNCONNECTED,
+     HANDSHAKE_SETTINGS,
+     {"verbose=-1"}},
+    {"owner_outlives_holder_lost_in_get",
+     "A holder stops during a get, is lost, resumes and closes. The owner frees its sockets, and takes another peer.",
+     own_for_holders_that_stop, stop_during_get, BARE | FAR_PEERS, .settings = {"verbose=-1"}},
     {"retried_packets_are_sent_once", "A packet that finds the socket full is sent later, and only once.",
      put_into_full_socket, expect_each_packet_once},
     {0},
