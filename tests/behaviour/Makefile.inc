@@ -18,6 +18,13 @@ tests_behaviour_older_btl_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_behaviour_older_btl_LDFLAGS = -no-install
 tests_behaviour_older_btl_LDADD = framework/verify/libcases.la $(runner_libs)
 
+check_PROGRAMS += tests/behaviour/reordering_btl
+TESTS += tests/behaviour/reordering_btl
+tests_behaviour_reordering_btl_SOURCES = tests/behaviour/reordering_btl.c
+tests_behaviour_reordering_btl_CFLAGS = $(cases_cflags)
+tests_behaviour_reordering_btl_LDFLAGS = -no-install
+tests_behaviour_reordering_btl_LDADD = framework/verify/libcases.la $(runner_libs)
+
 # Tells a catalogue which optional configurations this build can run.
 built_cppflags =
 if WITH_CUDA_TESTS

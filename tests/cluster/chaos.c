@@ -116,8 +116,12 @@ static void strike(struct side *side, enum fault fault, const struct first_conne
         OK(mcax_disconnect(side->mcax, side->peer));
     if (fault != KILL)
         channel_send(side, is_left_to_peer ? PEER_DISCONNECTS : PEER_WAITS);
+    /* UCX does not report the end of a socket on which it only receives. The lead learns of that from the peer. */
+    const bool needs_peer = is_ucx() && fault == RESET_STRIPE;
+    if (is_stopped_first && needs_peer)
+        resume_peer(side);
     traffic_finish(side);
-    if (is_stopped_first && fault != KILL)
+    if (is_stopped_first && fault != KILL && !needs_peer)
         resume_peer(side);
 }
 
