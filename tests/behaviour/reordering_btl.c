@@ -229,19 +229,21 @@ struct configuration configurations[] = {
      .settings = {"btl=smcuda", "btl_smcuda_use_cma=false"},
      .memory = &malloc_memory,
      .transport = "smcuda",
-     .path = "smcuda:copy"},
+     .path = "smcuda:copy",
+     .takes_turns = true},
     {.name = "cma",
      .settings = {"btl=smcuda"},
      .memory = &malloc_memory,
      .transport = "smcuda",
      .path = "smcuda:cma",
-     .path_without_cma = "smcuda:copy"},
+     .path_without_cma = "smcuda:copy",
+     .takes_turns = true},
     {0},
 };
 
-extern const struct test_case cancel_cases[], abort_cases[], abort_message_cases[], abort_eager_cases[],
-    message_cases[], matching_cases[], notify_cases[], revocation_cases[], transfer_cases[], batch_cases[],
-    atomic_cases[], signal_cases[], thread_cases[], connect_cases[], callback_cases[], revoke_cases[];
-const struct test_case *const case_tables[] = {lane_cases, cancel_cases, abort_cases, abort_message_cases, abort_eager_cases,
-    message_cases, matching_cases, notify_cases, revocation_cases, transfer_cases, batch_cases,
-    atomic_cases, signal_cases, thread_cases, connect_cases, callback_cases, revoke_cases, NULL};
+/* Those in which packets of a thread's lane meet the core's replies, or those of another thread. */
+extern const struct test_case cancel_cases[], abort_cases[], abort_message_cases[], abort_eager_cases[], notify_cases[],
+    revocation_cases[], signal_cases[], thread_cases[];
+const struct test_case *const case_tables[] = {lane_cases,        cancel_cases, abort_cases,      abort_message_cases,
+                                               abort_eager_cases, notify_cases, revocation_cases, signal_cases,
+                                               thread_cases,      NULL};

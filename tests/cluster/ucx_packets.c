@@ -1,9 +1,11 @@
 /* Tests of how the ucx btl sends packets. They run on loopback. */
 #include "cluster.h"
 #include "connections.h"
+#include "ucx_shim.h"
 
 #include <malloc.h>
 #include <signal.h>
+#include <ucp/api/ucp.h>
 
 #define UCX(side, name) counter_of(side, "btl_ucx_" name)
 
@@ -84,6 +86,61 @@ static void connect_and_stand_by(struct side *side)
     channel_barrier(side);
 }
 
+/* ---- Faults that a shim causes ---- */
+
+static __typeof__(ucp_am_send_nbx) *real_send;
+
+enum { SWAPPED_MESSAGES = 100 };
+
+/* Sends every second message ahead of the one before it, as two rails could. They are small, so have no header. */
+static ucs_status_ptr_t send_in_swapped_pairs(ucp_ep_h ep, unsigned id, const void *header, size_t header_size,
+                                              const void *data, size_t size, const ucp_request_param_t *params)
+{
+    static char held[KIB];
+    static size_t held_size, count;
+    if (count++ >= SWAPPED_MESSAGES)
+        return real_send(ep, id, header, header_size, data, size, params);
+    EXPECT(header_size == 0 && size <= sizeof held);
+    if (count % 2 == 1) {
+        memcpy(held, data, held_size = size);
+        return NULL;
+    }
+    EXPECT(real_send(ep, id, NULL, 0, data, size, params) == NULL);
+    return real_send(ep, id, NULL, 0, held, held_size, params);
+}
+
+static void send_swapped(struct side *side)
+{
+    real_send = shim_ucx_call("ucp_am_send_nbx", send_in_swapped_pairs);
+    for (uint64_t seed = 0; seed < SWAPPED_MESSAGES; seed++)
+        send_pattern(side, TAG, SMALL, seed);
+    channel_barrier(side);
+}
+
+static void receive_in_order(struct side *side)
+{
+    for (uint64_t seed = 0; seed < SWAPPED_MESSAGES; seed++)
+        recv_pattern(side, TAG, SMALL, seed);
+    EXPECT_EQUAL(SWAPPED_MESSAGES / 2, UCX(side, "reordered"));
+    channel_barrier(side);
+}
+
+static ucs_status_ptr_t fail_for_lack_of_memory(ucp_ep_h ep, unsigned id, const void *header, size_t header_size,
+                                                const void *data, size_t size, const ucp_request_param_t *params)
+{
+    (void)ep, (void)id, (void)header, (void)header_size, (void)data, (void)size, (void)params;
+    return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+}
+
+static void send_without_memory(struct side *side)
+{
+    struct buffer *buffer = buffer_new(side, 100 * KIB, 1);
+    shim_ucx_call("ucp_am_send_nbx", fail_for_lack_of_memory);
+    EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL));
+    set_failure_note("the error is: %s", mcax_last_error());
+    EXPECT(strstr(mcax_last_error(), "UCX is out of memory") && !strstr(mcax_last_error(), "died"));
+}
+
 /* ---- Losing a peer. The top of components/ucx/packet.h explains the fault of UCX that these guard against ---- */
 
 enum { DEFAULT_SETTINGS, HANDSHAKE_SETTINGS };
@@ -146,6 +203,10 @@ const struct test_case packet_cases[] = {
      send_medium_to_stopped_peer, receive_medium, UNCONNECTED},
     {"unsent_message_fails", "A zero-copy send that still waits for room when its peer dies ends with MCAX_PEER_LOST.",
      kill_peer_under_zero_copy_send, connect_and_stand_by, UNCONNECTED},
+    {"early_packets_wait_their_turn", "Packets that overtake others inside UCX are delivered in order.", send_swapped,
+     receive_in_order},
+    {"local_failure_is_named", "A zero-copy send that UCX has no memory for fails, and does not blame the peer.",
+     send_without_memory, await_loss, .settings = {"verbose=-1"}},
     {"each_socket_carries_one_direction", "Over TCP, packets of any size leave and arrive on different sockets.",
      expect_one_way_sockets, expect_one_way_sockets, UNCONNECTED, DEFAULT_SETTINGS},
     {"settings_cannot_join_the_directions",
