@@ -56,12 +56,27 @@ static void finish_send(struct send_desc *desc, ucs_status_t result)
     }
     if (result != UCS_OK)
         endpoint_set_error(endpoint, result);
-    if (desc->zcopy_token)
-        (result == UCS_OK ? mcax_btl_return : mcax_btl_return_unsent)(desc->zcopy_token);
     if (desc->size > MAX_JOINED_SIZE)
         ep->worker->extra_polls = SENDER_EXTRA_POLLS;
     packet_ep_end_send(ep);
+    if (result != UCS_OK && desc->zcopy_token) {
+        LL_PREPEND(endpoint->packets.unsent,
+                   desc); /* NOLINT(clang-analyzer-core.NullDereference): see packets_discard */
+        return;
+    }
+    if (desc->zcopy_token)
+        mcax_btl_return(desc->zcopy_token);
     send_desc_release(desc);
+}
+
+void packets_return_unsent(struct endpoint *endpoint)
+{
+    struct send_desc *desc, *next;
+    LL_FOREACH_SAFE(endpoint->packets.unsent, desc, next) {
+        mcax_btl_return_unsent(desc->zcopy_token);
+        send_desc_release(desc);
+    }
+    endpoint->packets.unsent = NULL;
 }
 
 static void send_completed(void *request, ucs_status_t result, void *desc)
@@ -307,6 +322,7 @@ ucs_status_t packet_am_handler(void *opaque, const void *header, size_t header_s
  */
 void packets_discard(struct endpoint *endpoint)
 {
+    packets_return_unsent(endpoint);
     struct send_desc *desc;
     DL_FOREACH(endpoint->packets.pending, desc) {
         if (desc->zcopy_token)

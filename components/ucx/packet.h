@@ -78,6 +78,7 @@ struct endpoint_packets {
     /* Unfinished sends. They have been posted to UCX, except with SEND_SHORT, where they wait to be retried. */
     struct send_desc *pending;
     size_t pending_cost;                  /* the sum of their send_desc_cost */
+    struct send_desc *unsent;             /* zero-copy sends that have failed; see packets_return_unsent */
     struct endpoint *prev, *next;         /* in `backlogged` */
     struct buffered_packet *out_of_order; /* packets that await an earlier one, hashed by `seq` */
 };
@@ -137,6 +138,8 @@ ucs_status_t packet_am_handler(void *pool, const void *header, size_t header_siz
                                const ucp_am_recv_param_t *param);
 /* Retries the sends of the backlogged endpoints. Returns whether any of them finished. */
 bool packets_retry(struct pool *pool);
+/* Tells the core of the failed zero-copy sends. That waits for the close, when the core knows the cause. */
+void packets_return_unsent(struct endpoint *endpoint);
 /* For ucx_disconnect: fails the endpoint's zero-copy sends, and frees its out-of-order packets. */
 void packets_discard(struct endpoint *endpoint);
 

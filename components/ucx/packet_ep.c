@@ -141,17 +141,19 @@ void packet_eps_use_tcp_sender(struct pool *pool, mcax_status_t status)
 bool packet_ep_close(struct endpoint *endpoint)
 {
     struct packet_ep *ep = endpoint->packets.ep;
-    if (!ep || (!ep->handle && ep->sends == 0))
+    if (!ep)
         return true;
-    if (ep->handle) {
+    if (ep->handle || ep->sends > 0) {
         packets_retry(endpoint->pool); /* with the endpoint's error set, this fails the sends that were never posted */
-        begin_close(ep);
+        if (ep->handle)
+            begin_close(ep);
+        int polls = 0;
+        do
+            ucp.worker_progress(ep->worker->handle);
+        while (++polls < POLLS_PER_CLOSE && ep->sends > 0);
+        mcax_btl_need_progress(endpoint->peer); /* those polls may have consumed the worker's event */
     }
-    int polls = 0;
-    do
-        ucp.worker_progress(ep->worker->handle);
-    while (++polls < POLLS_PER_CLOSE && ep->sends > 0);
-    mcax_btl_need_progress(endpoint->peer); /* those polls may have consumed the worker's event */
+    packets_return_unsent(endpoint);
     return ep->sends == 0;
 }
 
