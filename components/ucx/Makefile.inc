@@ -46,6 +46,7 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/settings.c \
 	components/ucx/settings.h \
 	components/ucx/startup.c \
+	components/ucx/tcp_sender.c \
 	components/ucx/transfer.c \
 	components/ucx/transports.c \
 	components/ucx/transports.h \

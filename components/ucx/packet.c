@@ -109,33 +109,25 @@ static ucs_status_t send_short(const struct packet_ep *ep, const struct am_heade
     return UCS_PTR_STATUS(result);
 }
 
-/*
- * Posts a send that UCX may complete later, through send_completed.
- *
- * Over TCP, FAST_CMPL makes UCX write what the socket takes and copy the rest. Its zero-copy protocol would keep the
- * rest in place, but completes the send twice if the connection breaks while it writes that.
- */
+/* Posts a send that UCX may complete later, through send_completed. */
 static ucs_status_ptr_t post_send(const struct endpoint *endpoint, struct send_desc *desc)
 {
-    const bool is_packed = endpoint->packets.mode == SEND_PACKED;
     const ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_CALLBACK |
-                        UCP_OP_ATTR_FIELD_USER_DATA |
-                        (is_packed ? UCP_OP_ATTR_FIELD_DATATYPE : UCP_OP_ATTR_FLAG_FAST_CMPL),
+                        UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_DATATYPE,
         .flags = UCP_AM_SEND_FLAG_EAGER,
         .cb.send = send_completed,
         .datatype = endpoint->pool->packets.desc_datatype,
         .user_data = desc,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    return ucp.am_send_nbx(desc->ep->handle, PACKET_AM_ID, &desc->am_header, sizeof desc->am_header,
-                           is_packed ? desc : desc->data, is_packed ? 1 : desc->size, &params);
+    return ucp.am_send_nbx(desc->ep->handle, PACKET_AM_ID, &desc->am_header, sizeof desc->am_header, desc, 1, &params);
 }
 
-/* Posts the send to UCX or, with SEND_SHORT, queues it for packets_retry. */
+/* Posts the send to UCX or, over TCP, queues it for packets_retry. */
 static void submit_send(struct endpoint *endpoint, struct send_desc *desc)
 {
-    const bool is_queued = endpoint->packets.mode == SEND_SHORT;
+    const bool is_queued = endpoint->packets.uses_tcp;
     if (is_queued && !endpoint->packets.pending)
         DL_APPEND2(endpoint->pool->packets.backlogged, endpoint, packets.prev, packets.next);
     begin_send(endpoint, desc);

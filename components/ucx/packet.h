@@ -2,12 +2,8 @@
  * The packet side of the ucx btl: the published worker, each endpoint's ep for packets, and the packets themselves.
  * Everything here is called with the context's lock held, unless its comment says otherwise.
  *
- * The published worker receives every packet. On RDMA it sends them too, but over UCX's TCP a second worker does, the
- * TCP sender. That avoids a use after free in UCX, which 1.13 and 1.22 both have. When two workers each have an ep to
- * the other, UCX puts both directions on one socket, and keeps that socket for receiving after the ep is closed. If a
- * send was unfinished, UCX also goes on watching it for writes. The peer's own close then frees the socket's state
- * while UCX handles the read half of an event, and the write half uses the freed state. Nobody has an ep to the TCP
- * sender, so each of its sockets carries one direction, and is closed with its ep.
+ * The published worker receives every packet. On RDMA it sends them too. Over UCX's TCP a second worker does, the TCP
+ * sender; tcp_sender.c says why.
  */
 #ifndef UCX_PACKET_H
 #define UCX_PACKET_H
@@ -31,8 +27,9 @@ enum { SENDER_EXTRA_POLLS = 64 };
 
 /* A UCX worker that carries packets. */
 struct packet_worker {
-    ucp_worker_h handle; /* NULL until it has been created */
-    size_t sends;        /* unfinished, on all of its eps */
+    ucp_worker_h handle;       /* NULL until it has been created */
+    ucp_context_h own_context; /* the TCP sender's; NULL for the published worker */
+    size_t sends;              /* unfinished, on all of its eps */
     /*
      * How many more calls of ucx_progress will poll the TCP sender although it has no unfinished send. UCX can have
      * work that no request shows, such as the rest of a packet for which a socket had no room.
@@ -53,29 +50,22 @@ struct packet_ep {
 /* A pool's state for packets. */
 struct pool_packets {
     struct packet_worker published, tcp_sender;
-    bool has_only_tcp;             /* the UCX context has TCP and no RDMA, so every ep is on the TCP sender */
+    bool has_only_tcp;             /* the pool has TCP and no RDMA, so every ep is on the TCP sender */
     struct sender_job *sender_job; /* set while a job creates the TCP sender. The pool must last as long */
     ucp_datatype_t desc_datatype;  /* see send_desc_create_datatype. 0 until the pool has started */
     ucp_address_t *address;        /* of the published worker */
     size_t address_size;
-    struct endpoint *backlogged; /* SEND_SHORT endpoints with sends to retry */
+    struct endpoint *backlogged; /* `uses_tcp` endpoints with sends to retry */
     struct desc_cache descs;
-};
-
-/* How an endpoint passes UCX a packet that cannot go at once as a short active message. */
-enum send_mode {
-    SEND_PACKED,     /* as an element of `desc_datatype`, which UCX need not register */
-    SEND_CONTIGUOUS, /* as it lies in memory. This is for TCP, which registers nothing */
-    SEND_SHORT,      /* not at all: it is tried again later as a short message; see packet_adapt_to_transports */
 };
 
 /* An endpoint's state for packets. */
 struct endpoint_packets {
-    struct packet_ep *ep; /* NULL until the peer's address has arrived */
-    enum send_mode mode;
+    struct packet_ep *ep;        /* NULL until the peer's address has arrived */
+    bool uses_tcp;               /* the ep belongs on the TCP sender, and takes only short active messages */
     uint64_t send_seq, recv_seq; /* the next sequence numbers to send and to deliver */
     uint64_t receipted_seq;      /* how many of our packets the peer has reported as delivered; see PACKET_WINDOW */
-    /* Unfinished sends. They have been posted to UCX, except with SEND_SHORT, where they wait to be retried. */
+    /* Unfinished sends. They have been posted to UCX, except with `uses_tcp`, where they wait to be retried. */
     struct send_desc *pending;
     size_t pending_cost;                  /* the sum of their send_desc_cost */
     struct send_desc *unsent;             /* zero-copy sends that have failed; see packets_return_unsent */
@@ -88,24 +78,31 @@ struct endpoint_packets {
 /* Sets the options of UCX that packets depend on, whatever the user has set. It needs no lock. */
 mcax_status_t packet_configure(struct settings *settings, const struct network *network);
 /*
- * Creates the published worker, and the TCP sender too if the pool's UCX context has TCP and no RDMA. It needs no lock
+ * Creates the published worker, and the TCP sender too if the pool has TCP and no RDMA. It needs no lock
  * while nothing else uses the pool.
  */
 mcax_status_t packet_workers_create(struct pool *pool);
 /* For a pool that has no peer. Does nothing if there is no worker. */
 void packet_workers_destroy(struct pool *pool);
-/* Has a job create the TCP sender, unless one is at it already, and then call packet_eps_use_tcp_sender. */
-mcax_status_t packet_workers_request_tcp_sender(struct endpoint *endpoint);
+/* Creates a worker, and has the core's sleep watch it. It needs no lock, and leaves the counting to its caller. */
+mcax_status_t packet_worker_create(const struct pool *pool, ucp_context_h context, struct packet_worker *worker);
 /* Returns whether it did any work. An idle TCP sender is polled only if `is_sweep`. */
 bool packet_workers_progress(struct pool *pool, bool is_sweep);
 /* Returns false if any work turns up. */
 bool packet_workers_arm(struct pool *pool);
 
+/* ---- tcp_sender.c ---- */
+
+/* Like packet_worker_create, with a new UCX context that the worker owns. */
+mcax_status_t tcp_sender_create(const struct pool *pool, struct packet_worker *worker);
+/* Has a job create the TCP sender, unless one is at it already, and then call packet_eps_use_tcp_sender. */
+mcax_status_t tcp_sender_request(struct endpoint *endpoint);
+
 /* ---- packet_ep.c ---- */
 
 /* Sets endpoint->packets.ep to a new ep to endpoint->their_address. */
 mcax_status_t packet_ep_create(struct endpoint *endpoint);
-/* Chooses the endpoint's send_mode. `description` is what ucp_ep_print_info gives for its ep. */
+/* Sets `uses_tcp`. `description` is what ucp_ep_print_info gives for its ep. */
 void packet_adapt_to_transports(struct endpoint *endpoint, const char *description);
 /*
  * The last step of the wire-up: sends CONTROL_HELLO, whose arrival shows the peer that UCX can carry data. An ep that

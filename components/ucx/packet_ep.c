@@ -77,21 +77,9 @@ static bool sends_by_tcp(const char *description)
     return false;
 }
 
-/*
- * With UCX's older protocols, as in 1.13, any active message that is not short starts a wire-up handshake. The receiver
- * then makes an ep back to the sender, and aborts if that has gone before it can reply. Over TCP a short message can be
- * as large as a segment, so there we send only short ones. Only those protocols give their limit in the description.
- */
 void packet_adapt_to_transports(struct endpoint *endpoint, const char *description)
 {
-    static const char marker[] = "am_send: 0..<egr/short>..";
-    if (!sends_by_tcp(description))
-        return;
-    const char *found = strstr(description, marker);
-    size_t limit = found ? strtoul(found + strlen(marker), NULL, 10) : 0;
-    endpoint->packets.mode = limit < MCAX_BTL_MIN_SEND_SIZE + MAX_HEADERS_SIZE ? SEND_CONTIGUOUS : SEND_SHORT;
-    if (endpoint->packets.mode == SEND_SHORT && endpoint->connection->max_send_size > limit - MAX_HEADERS_SIZE / 2)
-        endpoint->connection->max_send_size = limit - MAX_HEADERS_SIZE / 2;
+    endpoint->packets.uses_tcp = endpoint->pool->packets.has_only_tcp || sends_by_tcp(description);
 }
 
 /* If `status` is an error, there is no TCP sender, and mcax_last_error says why. */
@@ -114,13 +102,13 @@ void packet_send_hello(struct endpoint *endpoint)
 {
     struct packet_worker *tcp_sender = &endpoint->pool->packets.tcp_sender;
     struct packet_ep *ep = endpoint->packets.ep;
-    if (endpoint->packets.mode == SEND_PACKED || ep->worker == tcp_sender) {
+    if (!endpoint->packets.uses_tcp || ep->worker == tcp_sender) {
         packet_send_control(endpoint, CONTROL_HELLO);
         return;
     }
     begin_close(ep);
     ep->worker = tcp_sender;
-    mcax_status_t status = tcp_sender->handle ? MCAX_OK : packet_workers_request_tcp_sender(endpoint);
+    mcax_status_t status = tcp_sender->handle ? MCAX_OK : tcp_sender_request(endpoint);
     if (status != MCAX_OK || tcp_sender->handle)
         use_tcp_sender(endpoint, status);
 }

@@ -5,8 +5,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 
 /* How long UCX may go on failing to allocate memory before the pool's peers are dropped; see check_memory. */
@@ -16,15 +14,12 @@ enum { SHORTAGE_MS = 1000, SHORTAGE_POLLS = 100 };
 
 mcax_status_t packet_configure(struct settings *settings, const struct network *network)
 {
-    /*
-     * A wire-up handshake would give the receiver an ep to the TCP sender. UCX makes one on request, and for a message
-     * that does not fit in one segment.
-     */
+    /* Over TCP a packet must be a short message, and so fit in one segment; see tcp_sender.c. */
     static const char reason[] = "a peer's death could abort this process inside UCX";
     char segment[32];
     snprintf(segment, sizeof segment, "%d", MAX_PIECE_SIZE + MAX_HEADERS_SIZE);
-    mcax_status_t status = settings_force(settings, "RESOLVE_REMOTE_EP_ID", "off", reason);
-    if (status == MCAX_OK && network->has_tcp)
+    mcax_status_t status = MCAX_OK;
+    if (network->has_tcp)
         status = settings_force(settings, "TCP_TX_SEG_SIZE", segment, reason);
     if (status == MCAX_OK && network->has_tcp)
         status = settings_force(settings, "TCP_RX_SEG_SIZE", segment, reason);
@@ -39,35 +34,20 @@ mcax_status_t packet_configure(struct settings *settings, const struct network *
     return status;
 }
 
-/* UCX shows a context's transports only by printing them. */
-static mcax_status_t find_transports(struct pool *pool)
-{
-    char *text = NULL;
-    size_t size;
-    FILE *memory_file = open_memstream(&text, &size);
-    if (memory_file)
-        ucp.context_print_info(pool->context, memory_file);
-    bool is_read = memory_file && fclose(memory_file) == 0 && text;
-    pool->packets.has_only_tcp = is_read && strstr(text, " tcp/") && !strstr(text, " rc_") && !strstr(text, " dc_") &&
-                                 !strstr(text, " ud_") && !strstr(text, " srd/");
-    free(text);
-    return is_read ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "out of memory while reading which transports UCX has");
-}
-
 /* ---- Creating ---- */
 
 /*
  * Creating the first worker starts UCX's async thread. Signals are blocked meanwhile, so that this thread inherits a
  * full mask and never receives the application's signals.
  */
-static mcax_status_t create_handle(const struct pool *pool, ucp_worker_h *handle)
+static mcax_status_t create_handle(ucp_context_h context, ucp_worker_h *handle)
 {
     const ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    ucs_status_t result = ucp.worker_create(pool->context, &params, handle);
+    ucs_status_t result = ucp.worker_create(context, &params, handle);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return ucx_check(result, "cannot create a UCX worker");
 }
@@ -82,24 +62,18 @@ static mcax_status_t watch_handle(const struct pool *pool, ucp_worker_h handle)
     return status;
 }
 
-/* Takes over `handle`, even if it fails. */
-static mcax_status_t init_worker(const struct pool *pool, struct packet_worker *worker, ucp_worker_h handle)
-{
-    mcax_status_t status = watch_handle(pool, handle);
-    if (status != MCAX_OK) {
-        ucp.worker_destroy(handle);
-        return status;
-    }
-    *worker = (struct packet_worker){.handle = handle};
-    count_created(pool, COUNT_WORKERS);
-    return MCAX_OK;
-}
-
-static mcax_status_t create_worker(const struct pool *pool, struct packet_worker *worker)
+mcax_status_t packet_worker_create(const struct pool *pool, ucp_context_h context, struct packet_worker *worker)
 {
     ucp_worker_h handle;
-    mcax_status_t status = create_handle(pool, &handle);
-    return status == MCAX_OK ? init_worker(pool, worker, handle) : status;
+    mcax_status_t status = create_handle(context, &handle);
+    if (status != MCAX_OK)
+        return status;
+    status = watch_handle(pool, handle);
+    if (status == MCAX_OK)
+        *worker = (struct packet_worker){.handle = handle};
+    else
+        ucp.worker_destroy(handle);
+    return status;
 }
 
 static void destroy_worker(const struct pool *pool, struct packet_worker *worker)
@@ -107,7 +81,8 @@ static void destroy_worker(const struct pool *pool, struct packet_worker *worker
     if (!worker->handle)
         return;
     ucp.worker_destroy(worker->handle);
-    worker->handle = NULL;
+    if (worker->own_context)
+        ucp.cleanup(worker->own_context);
     update_counter(pool, COUNT_WORKERS, -1);
 }
 
@@ -132,15 +107,15 @@ static mcax_status_t publish_worker(struct pool *pool)
 mcax_status_t packet_workers_create(struct pool *pool)
 {
     struct pool_packets *packets = &pool->packets;
-    mcax_status_t status = find_transports(pool);
+    packets->has_only_tcp = pool->network->has_tcp && pool->network->rdma_ports == 0;
+    mcax_status_t status = packet_worker_create(pool, pool->context, &packets->published);
+    if (status != MCAX_OK)
+        return status;
+    count_created(pool, COUNT_WORKERS);
+    if (packets->has_only_tcp && (status = tcp_sender_create(pool, &packets->tcp_sender)) == MCAX_OK)
+        count_created(pool, COUNT_WORKERS);
     if (status == MCAX_OK)
         status = send_desc_create_datatype(&packets->desc_datatype);
-    if (status == MCAX_OK)
-        status = create_worker(pool, &packets->published);
-    if (status == MCAX_OK && packets->has_only_tcp)
-        status = check_descriptors(descriptors_for_worker(pool));
-    if (status == MCAX_OK && packets->has_only_tcp)
-        status = create_worker(pool, &packets->tcp_sender);
     if (status == MCAX_OK)
         status = publish_worker(pool);
     if (status != MCAX_OK)
@@ -159,54 +134,6 @@ void packet_workers_destroy(struct pool *pool)
         ucp.dt_destroy(packets->desc_datatype);
     desc_cache_empty(&packets->descs);
     *packets = (struct pool_packets){0};
-}
-
-/* ---- A late TCP sender. In a context with RDMA a worker pins much memory, so it waits for a peer that needs it ----
- */
-
-struct sender_job {
-    mcax_job_t job;
-    struct pool *pool;
-    ucp_worker_h handle;
-    mcax_status_t status;
-};
-
-static void run_sender_job(mcax_job_t *opaque)
-{
-    struct sender_job *job = (struct sender_job *)opaque;
-    job->status = check_descriptors(descriptors_for_worker(job->pool));
-    if (job->status == MCAX_OK)
-        job->status = check_address_space(MIB_FOR_WORKER);
-    if (job->status == MCAX_OK)
-        job->status = create_handle(job->pool, &job->handle);
-}
-
-static void finish_sender_job(mcax_job_t *opaque)
-{
-    struct sender_job *job = (struct sender_job *)opaque;
-    struct pool *pool = job->pool;
-    mcax_status_t status =
-        job->status == MCAX_OK ? init_worker(pool, &pool->packets.tcp_sender, job->handle) : job->status;
-    pool->packets.sender_job = NULL;
-    free(job);
-    packet_eps_use_tcp_sender(pool, status);
-}
-
-mcax_status_t packet_workers_request_tcp_sender(struct endpoint *endpoint)
-{
-    struct pool *pool = endpoint->pool;
-    if (pool->packets.sender_job)
-        return MCAX_OK;
-    struct sender_job *job = malloc(sizeof *job);
-    if (!job)
-        return mcax_fail_errno("cannot create a UCX worker");
-    *job = (struct sender_job){.job = {.run = run_sender_job, .finish = finish_sender_job}, .pool = pool};
-    mcax_status_t status = mcax_btl_offload(endpoint->peer, &job->job);
-    if (status == MCAX_OK)
-        pool->packets.sender_job = job;
-    else
-        free(job);
-    return status;
 }
 
 /* ---- Progress ---- */

@@ -17,10 +17,10 @@ struct reverse_ep {
     struct reverse_ep *next;
 };
 
-/* A socket ends with its peer by itself. And it must not serve both directions; see packet.h. */
+/* A socket ends with its peer by itself. And it must not serve both directions; see tcp_sender.c. */
 static bool needs_reverse_eps(const struct endpoint *endpoint)
 {
-    return endpoint->packets.mode == SEND_PACKED;
+    return !endpoint->packets.uses_tcp;
 }
 
 void reverse_ep_request(struct endpoint *endpoint, const struct worker *worker)

@@ -141,7 +141,7 @@ static void send_without_memory(struct side *side)
     EXPECT(strstr(mcax_last_error(), "UCX is out of memory") && !strstr(mcax_last_error(), "died"));
 }
 
-/* ---- Losing a peer. The top of components/ucx/packet.h explains the fault of UCX that these guard against ---- */
+/* ---- Losing a peer. The top of components/ucx/tcp_sender.c explains the fault of UCX that these guard against ---- */
 
 enum { DEFAULT_SETTINGS, HANDSHAKE_SETTINGS };
 
