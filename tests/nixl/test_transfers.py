@@ -229,7 +229,7 @@ def fetch(side, near, far, metadata):
 def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
     owner, reader = spawn("owner"), spawn("reader")
     near = reader.register(bytes(4096))
-    # A thread gets a UCX worker of 4 MiB when it first sends. This long list has the progress thread get its own now.
+    # This long list has UCX allocate the buffers that it keeps.
     far, _ = owner.run(publish)
     reader.add(owner)
     handle = reader.start("READ", "owner", [(near, far, 8)] * 8192, b"unchecked")
@@ -251,7 +251,7 @@ def test_a_registration_for_each_object_leaves_nothing_behind(btl, spawn):
         0,
         0,
     )
-    assert counters["mcax"]["btl_ucx_workers_made"] <= 4  # the published one, and one for each thread
+    assert counters["mcax"]["btl_ucx_workers_made"] == (2 if btl == "ucx" else 0)  # one receives, and one sends
 
 
 def exit_in_a_forked_child(side):

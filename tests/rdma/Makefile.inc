@@ -8,3 +8,4 @@ tests_rdma_rdma_LDFLAGS = -no-install
 tests_rdma_rdma_LDADD = $(network_libs)
 
 tests_rdma_rdma_SOURCES += tests/rdma/adapter.c
+tests_rdma_rdma_SOURCES += tests/rdma/packets.c

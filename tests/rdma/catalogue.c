@@ -7,10 +7,12 @@ struct configuration configurations[] = {
 };
 
 extern const struct test_case adapter_cases[];
+extern const struct test_case packet_cases[];
 
 /* clang-format off */
 const struct test_case *const case_tables[] = {
     adapter_cases,
+    packet_cases,
     NULL,
 };
 /* clang-format on */
