@@ -22,7 +22,7 @@ def assert_others_go_on(spawn, initiator):
 
 
 @pytest.mark.parametrize("moment", ["before_first_contact", "while_idle", "while_attaching", "in_mid_transfer"])
-def test_a_killed_peer_gives_an_error_that_stays(spawn, moment):
+def test_a_killed_peer_gives_an_error_that_stays(btl, spawn, moment):
     owner, initiator, far, near = pair(spawn, **(WITHOUT_CMA if moment == "in_mid_transfer" else {}))
     metadata, blocks = owner.metadata(), [(near, far, MIB)]
     if moment == "before_first_contact":
@@ -48,7 +48,7 @@ def test_a_killed_peer_gives_an_error_that_stays(spawn, moment):
     assert initiator.counters()["transfers_failed"] == 1
 
 
-def test_a_restarted_peer_works_once_it_is_added_again(spawn):
+def test_a_restarted_peer_works_once_it_is_added_again(btl, spawn):
     owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
     initiator.add(owner)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"to the first")
