@@ -158,6 +158,7 @@ static void expect_one_way_sockets(struct side *side)
     connect_sides(side);
     for (size_t size = 1; size <= LARGE; size *= 4)
         exchange_messages(side, size);
+    channel_barrier(side);
     struct connection found[2];
     EXPECT_EQUAL(2, list_connections(found, 2));
     EXPECT(is_one_way(&found[0]) && is_one_way(&found[1]));
