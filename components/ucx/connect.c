@@ -161,7 +161,7 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
                  ? ""
                  : "; puts and gets go in messages, since no adapter would check all of their keys");
     registration_adapt_connection(endpoint);
-    gpu_adapt_connection(&pool->gpu, endpoint->uses_native_rma, description, endpoint->connection);
+    gpu_adapt_connection(&pool->gpu, endpoint->uses_native_rma, endpoint->connection);
     warn_if_rdma_is_unused(endpoint);
     packet_adapt_to_transports(endpoint, description);
     free(description);

@@ -104,13 +104,16 @@ static const char *why_machine_cannot(bool has_accelerator, bool may_emulate)
  * Leaves UCX only zero-copy protocols for GPU memory, whatever the user's variables say. A short get is then no
  * exception: normally the adapter puts its bytes in the completion entry, from where the CPU would have to copy them.
  */
-static void allow_only_zero_copy(ucp_config_t *config)
+static bool allow_only_zero_copy(struct settings *settings)
 {
-    ucp.config_modify(config, "PROTO_ENABLE", "y");
-    ucp.config_modify(config, "PROTO_EMULATION_ENABLE", "n");
-    ucp.config_modify(config, "RC_VERBS_TX_INLINE_RESP", "0");
-    ucp.config_modify(config, "RC_MLX5_TX_INLINE_RESP", "0");
-    ucp.config_modify(config, "DC_MLX5_TX_INLINE_RESP", "0");
+    static const char *const forced[][2] = {
+        {"PROTO_ENABLE", "y"},           {"PROTO_EMULATION_ENABLE", "n"}, {"RC_VERBS_TX_INLINE_RESP", "0"},
+        {"RC_MLX5_TX_INLINE_RESP", "0"}, {"DC_MLX5_TX_INLINE_RESP", "0"},
+    };
+    for (size_t i = 0; i < sizeof forced / sizeof *forced; i++)
+        if (settings_force(settings, forced[i][0], forced[i][1], "the CPU could be made to copy GPU memory") != MCAX_OK)
+            return false;
+    return true;
 }
 
 /* No call lists a context's devices, so this parses lines such as "resource 1 : md 1 dev 1 flags -- rc_mlx5/mlx5_0:1".
@@ -158,15 +161,15 @@ static const char *why_context_cannot(struct gpu_support *gpu, ucp_context_h con
 }
 
 /* The CUDA modules pay even with nvidia-peermem, since they tell UCX which adapter is nearest to a GPU. */
-ucs_status_t gpu_init_context(struct gpu_support *gpu, mcax_instance_t *instance, bool may_emulate,
-                              const ucp_params_t *params, ucp_config_t *config, ucp_context_h *context)
+ucs_status_t gpu_init_context(struct gpu_support *gpu, struct settings *settings, bool may_emulate,
+                              const ucp_params_t *params, ucp_context_h *context)
 {
-    const mcax_module_t accelerator = mcax_find_module(instance, "accelerator", NULL);
+    const mcax_module_t accelerator = mcax_find_module(settings->instance, "accelerator", NULL);
     *gpu = (struct gpu_support){.why_not = why_machine_cannot(accelerator.ops != NULL, may_emulate)};
+    if (!gpu->why_not && !allow_only_zero_copy(settings))
+        gpu->why_not = "this UCX does not let mcax turn off its emulation of puts and gets";
     const bool wants_cuda = !gpu->why_not && is_gpu_running(accelerator);
-    if (!gpu->why_not)
-        allow_only_zero_copy(config);
-    ucs_status_t result = init_context_with_modules(wants_cuda, params, config, context);
+    ucs_status_t result = init_context_with_modules(wants_cuda, params, settings->config, context);
     if (result == UCS_OK && !gpu->why_not)
         gpu->why_not = why_context_cannot(gpu, *context, wants_cuda);
     return result;
@@ -174,14 +177,11 @@ ucs_status_t gpu_init_context(struct gpu_support *gpu, mcax_instance_t *instance
 
 /* ---- A peer ---- */
 
-void gpu_adapt_connection(const struct gpu_support *gpu, bool uses_native_rma, const char *description,
-                          mcax_btl_connection_t *connection)
+void gpu_adapt_connection(const struct gpu_support *gpu, bool uses_native_rma, mcax_btl_connection_t *connection)
 {
     const char *why_not = gpu->why_not;
     if (!uses_native_rma)
         why_not = "puts and gets do not go by RDMA to this peer; see btl_ucx_rma and UCX_NET_DEVICES";
-    else if (!why_not && strstr(description, ":cuda_ipc/"))
-        why_not = "UCX would use CUDA IPC with this peer, which no deregistration stops; set UCX_TLS=^cuda_ipc";
     connection->takes_gpu_memory = !why_not;
     connection->why_no_gpu_memory = why_not;
 }
@@ -226,7 +226,7 @@ mcax_status_t gpu_register(const struct gpu_support *gpu, ucp_context_h context,
         .memory_type = UCS_MEMORY_TYPE_CUDA,
     };
     ucp_mem_h mapped;
-    if (ucx_check(mem_map_keeping_context_flags(context, &params, &mapped),
+    if (ucx_check(ucp.mem_map(context, &params, &mapped),
                   "an RDMA adapter has refused this GPU memory, as it does for managed memory, for a GPU without "
                   "GPUDirect RDMA, and when the GPU's BAR1 is full") != MCAX_OK)
         return MCAX_UNSUPPORTED;

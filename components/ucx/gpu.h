@@ -10,7 +10,7 @@
 #ifndef UCX_GPU_H
 #define UCX_GPU_H
 
-#include "library.h"
+#include "settings.h"
 
 #include <mcax/btl.h>
 
@@ -24,18 +24,14 @@ struct gpu_support {
 };
 
 /*
- * Use it in place of ucp_init, after every other change to `config`. It fills `gpu`, and needs no lock.
+ * Use it in place of ucp_init, after every other change to `settings`. It fills `gpu`, and needs no lock.
  * `may_emulate` says that UCX has to keep its emulation of puts and gets, as btl_ucx_rma=native needs over TCP.
  */
-ucs_status_t gpu_init_context(struct gpu_support *gpu, mcax_instance_t *instance, bool may_emulate,
-                              const ucp_params_t *params, ucp_config_t *config, ucp_context_h *context);
+ucs_status_t gpu_init_context(struct gpu_support *gpu, struct settings *settings, bool may_emulate,
+                              const ucp_params_t *params, ucp_context_h *context);
 
-/*
- * Sets `takes_gpu_memory` and `why_no_gpu_memory` for a peer. `description` is what ucp_ep_print_info gives for its
- * first ep.
- */
-void gpu_adapt_connection(const struct gpu_support *gpu, bool uses_native_rma, const char *description,
-                          mcax_btl_connection_t *connection);
+/* Sets `takes_gpu_memory` and `why_no_gpu_memory` for a peer. */
+void gpu_adapt_connection(const struct gpu_support *gpu, bool uses_native_rma, mcax_btl_connection_t *connection);
 
 /*
  * Use it in place of ucp_mem_map for GPU memory, whether peers will access it or it is only a local buffer. It

@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucs/config/global_opts.h>
@@ -12,6 +13,43 @@
 
 /* Serialises mcax's calls of ucp_init, and protects the functions below until they have been looked up. */
 static pthread_mutex_t init_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+/* Set between modules_enter and modules_leave. Any other thread that loads modules works for another user of UCX. */
+static _Thread_local bool is_ours;
+static atomic_bool has_other_user;
+
+/* ---- The flags of the application's CUDA context. The driver's result 0 is success ---- */
+
+static int (*get_proc_address)(const char *name, void **function, int version, uint64_t flags, void *result);
+static int (*_Atomic set_context_flags)(unsigned flags);
+
+static int set_context_flags_for_others(unsigned flags)
+{
+    return has_other_user ? set_context_flags(flags) : 0;
+}
+
+/* The CUDA module looks cuCtxSetFlags up once, when a UCX context first opens it. */
+static int get_guarded_proc_address(const char *name, void **function, int version, uint64_t flags, void *result)
+{
+    int error = get_proc_address(name, function, version, flags, result);
+    if (error == 0 && *function && strcmp(name, "cuCtxSetFlags") == 0) {
+        set_context_flags = (int (*)(unsigned))(*function);
+        *function = (void *)set_context_flags_for_others;
+    }
+    return error;
+}
+
+static void guard_context_flags(void)
+{
+    static const struct import replacements[] = {{"cuGetProcAddress_v2", get_guarded_proc_address}, {0}};
+    void *module = dlopen("libuct_cuda.so.0", RTLD_LAZY | RTLD_NOLOAD);
+    if (!module)
+        return;
+    get_proc_address = (__typeof__(get_proc_address))dlsym(module, "cuGetProcAddress_v2");
+    if (get_proc_address)
+        redirect_imports(dlsym(module, "ucs_module_global_init"), replacements);
+    dlclose(module);
+}
 
 /* ---- Putting off the CUDA modules ---- */
 
@@ -29,7 +67,10 @@ static void load_modules_in_two_steps(const char *framework, const char *modules
 {
     static ucs_init_once_t without_cuda = UCS_INIT_ONCE_INITIALIZER, gda = UCS_INIT_ONCE_INITIALIZER;
     const bool is_uct = strcmp(framework, "uct") == 0;
-    if (is_uct && is_leaving_cuda_out && !once->initialized) {
+    const bool was_loaded = once->initialized;
+    if (!is_ours)
+        has_other_user = true;
+    if (is_uct && is_leaving_cuda_out && !was_loaded) {
         load_modules(framework, modules, &without_cuda, flags);
     } else if (is_uct && without_cuda.initialized) {
         load_modules(framework, "cuda", once, flags);
@@ -37,6 +78,8 @@ static void load_modules_in_two_steps(const char *framework, const char *modules
     } else {
         load_modules(framework, modules, once, flags);
     }
+    if (is_uct && is_ours && !was_loaded && !get_proc_address)
+        guard_context_flags();
 }
 
 static void watch_module_loader(void)
@@ -62,52 +105,11 @@ static bool may_choose_modules(void)
            get_option("MODULES", modules, sizeof modules) == UCS_OK && strcmp(modules, "all") == 0;
 }
 
-/* ---- The flags of the application's CUDA context. The driver's result 0 is success ---- */
-
-static int (*get_proc_address)(const char *name, void **function, int version, uint64_t flags, void *result);
-static int (*_Atomic set_context_flags)(unsigned flags);
-static _Thread_local bool is_keeping_flags;
-
-static int set_context_flags_for_others(unsigned flags)
-{
-    return is_keeping_flags ? 0 : set_context_flags(flags);
-}
-
-/* The CUDA module looks cuCtxSetFlags up when it first needs it. */
-static int get_guarded_proc_address(const char *name, void **function, int version, uint64_t flags, void *result)
-{
-    int error = get_proc_address(name, function, version, flags, result);
-    if (error == 0 && *function && strcmp(name, "cuCtxSetFlags") == 0) {
-        set_context_flags = (int (*)(unsigned))(*function);
-        *function = (void *)set_context_flags_for_others;
-    }
-    return error;
-}
-
-static void guard_context_flags(void)
-{
-    static const struct import replacements[] = {{"cuGetProcAddress_v2", get_guarded_proc_address}, {0}};
-    void *module = dlopen("libuct_cuda.so.0", RTLD_LAZY | RTLD_NOLOAD);
-    if (!module)
-        return;
-    get_proc_address = (__typeof__(get_proc_address))dlsym(module, "cuGetProcAddress_v2");
-    if (get_proc_address)
-        redirect_imports(dlsym(module, "ucs_module_global_init"), replacements);
-    dlclose(module);
-}
-
-ucs_status_t mem_map_keeping_context_flags(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *handle)
-{
-    is_keeping_flags = true;
-    ucs_status_t result = ucp.mem_map(context, params, handle);
-    is_keeping_flags = false;
-    return result;
-}
-
 /* The module gda, for network operations that kernels start, is linked to the module cuda and would load it. */
 void modules_enter(bool wants_cuda)
 {
     pthread_mutex_lock(&init_mutex);
+    is_ours = true;
     if (!load_modules)
         watch_module_loader();
     is_leaving_cuda_out = !wants_cuda && may_choose_modules() && set_option("MODULES", "^cuda,gda") == UCS_OK;
@@ -118,8 +120,7 @@ void modules_leave(void)
     if (is_leaving_cuda_out)
         set_option("MODULES", "all");
     is_leaving_cuda_out = false;
-    if (!get_proc_address)
-        guard_context_flags();
+    is_ours = false;
     pthread_mutex_unlock(&init_mutex);
 }
 

@@ -4,6 +4,10 @@
  * Loading the modules initialises CUDA, after which a forked child cannot use it. UCX loads all its modules once for
  * the process, in the first ucp_init, so leaving them out there would also take them from later users of the same
  * libucp, such as MPI. Instead their loading is put off until a ucp_init that is not mcax's, or that wants them.
+ *
+ * The modules also set CU_CTX_SYNC_MEMOPS on the CUDA context of any memory that they look at. That flag changes all
+ * the application's copies, and setting it from another thread has been reported to deadlock. mcax does not need it,
+ * since no GPU work may be pending on a buffer that it is given. So the call is dropped while mcax is UCX's only user.
  */
 #ifndef UCX_GPU_MODULES_H
 #define UCX_GPU_MODULES_H
@@ -20,13 +24,5 @@ void modules_leave(void);
 /* ucp_init, between those two. */
 ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,
                                        ucp_context_h *context);
-
-/*
- * ucp_mem_map, but UCX does not set CU_CTX_SYNC_MEMOPS on the CUDA context that owns the memory. That flag would change
- * all the application's copies, and setting it from another thread has been reported to deadlock. mcax does not need
- * it, since no GPU work may be pending on a buffer that it is given.
- */
-ucs_status_t mem_map_keeping_context_flags(ucp_context_h context, const ucp_mem_map_params_t *params,
-                                           ucp_mem_h *handle);
 
 #endif

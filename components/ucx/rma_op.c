@@ -154,7 +154,9 @@ static void post_op(struct rma_op *op, bool is_put, struct local_memory local, u
     const struct rma_request *request = op->request;
     const ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMH |
-                        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                        UCP_OP_ATTR_FIELD_MEMORY_TYPE | (local.is_gpu ? UCP_OP_ATTR_FIELD_DATATYPE : 0),
+        /* A short put that names no datatype takes a shortcut, on which UCX may read any memory with the CPU. */
+        .datatype = ucp_dt_make_contig(1),
         .cb.send = on_op_completed,
         .user_data = op,
         .memh = local.memh,

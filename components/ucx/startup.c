@@ -55,8 +55,7 @@ static mcax_status_t create_context(struct pool *pool)
         status = packet_configure(&settings, pool->network);
     ucp_context_h context = NULL;
     if (status == MCAX_OK)
-        status = ucx_check(gpu_init_context(&pool->gpu, pool->module->instance, pool->config->rma == RMA_NATIVE,
-                                            &params, settings.config, &context),
+        status = ucx_check(gpu_init_context(&pool->gpu, &settings, pool->config->rma == RMA_NATIVE, &params, &context),
                            "cannot start UCX; see UCX_NET_DEVICES and UCX_TLS");
     settings_release(&settings);
     if (status == MCAX_OK)
