@@ -1,5 +1,5 @@
 EXTRA_DIST += tests/cluster/launch.sh tests/cluster/lsan.supp tests/cluster/tools.sh tests/cluster/tsan.supp
-EXTRA_DIST += tests/cluster/launch_far.sh tests/cluster/ucx_or_tcp.sh
+EXTRA_DIST += tests/cluster/cluster_check.sh tests/cluster/launch_far.sh tests/cluster/ucx_or_tcp.sh
 
 # Network namespaces as machines, for any test program.
 check_LTLIBRARIES += tests/cluster/libnetwork.la
@@ -15,7 +15,7 @@ network_libs = tests/cluster/libnetwork.la $(runner_libs)
 
 if WITH_TCP
 check_PROGRAMS += tests/cluster/cluster
-TESTS += tests/cluster/cluster tests/cluster/tools.sh
+TESTS += tests/cluster/cluster tests/cluster/cluster_check.sh tests/cluster/tools.sh
 tests_cluster_cluster_SOURCES = \
 	tests/cluster/chaos.c \
 	tests/cluster/cluster.c \
