@@ -16,6 +16,7 @@ tests_cuda_mock_libcuda_la_SOURCES = \
 	tests/cuda/mock/copy.c \
 	tests/cuda/mock/driver.c \
 	tests/cuda/mock/event.c \
+	tests/cuda/mock/for_ucx.c \
 	tests/cuda/mock/ipc.c \
 	tests/cuda/mock/memory.c \
 	tests/cuda/mock/mock.h \
@@ -26,6 +27,23 @@ tests_cuda_mock_libcuda_la_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_mock_libcuda_la_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fvisibility=hidden
 tests_cuda_mock_libcuda_la_LDFLAGS = -shared -version-info 1:0:0 -rpath /uninstalled -Wl,-z,nodelete -Wl,-Bsymbolic
 AM_TESTS_ENVIRONMENT += export MCAX_TEST_DRIVER='$(abs_builddir)/tests/cuda/mock/.libs' PTXAS='$(PTXAS)';
+
+check_LTLIBRARIES += tests/cuda/mock/libnvidia-ml.la
+tests_cuda_mock_libnvidia_ml_la_SOURCES = tests/cuda/mock/nvml.c
+tests_cuda_mock_libnvidia_ml_la_LDFLAGS = -shared -version-info 1:0:0 -rpath /uninstalled
+
+# GPU memory between machines. It runs only in the guest of tests/rdma.
+if WITH_UCX
+check_PROGRAMS += tests/rdma/gpu
+tests_rdma_gpu_SOURCES = tests/cuda/cases/gpu.c tests/rdma/gpu.c tests/rdma/gpudirect.c tests/rdma/gpudirect.h \
+	tests/rdma/verbs.c
+tests_rdma_gpu_CPPFLAGS = $(cuda_cppflags) $(UCX_CPPFLAGS)
+tests_rdma_gpu_CFLAGS = $(cases_cflags) $(built_cppflags) -std=gnu11
+tests_rdma_gpu_LDFLAGS = -no-install -export-dynamic
+tests_rdma_gpu_LDADD = $(runner_libs)
+EXTRA_tests_rdma_gpu_DEPENDENCIES = tests/cuda/mock/libcuda.la tests/cuda/mock/libnvidia-ml.la
+endif
+EXTRA_DIST += tests/rdma/gpu.sh
 
 check_PROGRAMS += tests/cuda/probe/probe
 tests_cuda_probe_probe_SOURCES = \

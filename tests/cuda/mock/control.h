@@ -1,5 +1,5 @@
 /*
- * The mock driver's interface for tests: counters and fault injection. Tests look both functions up with dlsym.
+ * The mock driver's interface for tests: counters and fault injection. Tests look these functions up with dlsym.
  *
  * The mock driver is a libcuda.so.1 that needs no GPU, shares memory between processes, and is stricter than a real
  * driver. These environment variables configure it. In their names, DOUBLE means "test double", that is, this mock.
@@ -33,5 +33,9 @@ mock_count_fn cuMockCount;
  */
 typedef void mock_fail_fn(const char *name, uint64_t nth, int error);
 mock_fail_fn cuMockFail;
+
+/* Returns the CPU's mapping of a device address, or NULL, for a mock of what the kernel does for an RDMA adapter. */
+typedef void *mock_pages_fn(uint64_t address);
+mock_pages_fn cuMockPages;
 
 #endif
