@@ -188,7 +188,8 @@ static bool arm_worker(const struct module *module, struct worker *worker)
         return true;
     if (!worker->is_armed && !has_inbox(worker) && worker->activity != WORKER_MOVING) {
         struct epoll_event once = {EPOLLIN | EPOLLONESHOT, {.ptr = worker}};
-        worker->is_armed = ucp.worker_arm(worker->handle) == UCS_OK &&
+        /* A verbs completion queue raises no event for what came between the last poll and the arming. */
+        worker->is_armed = ucp.worker_arm(worker->handle) == UCS_OK && ucp.worker_progress(worker->handle) == 0 &&
                            epoll_ctl(module->epoll_fd, EPOLL_CTL_MOD, worker->fd, &once) == 0;
     }
     const bool may_sleep = worker->is_armed && !has_inbox(worker) && worker->activity != WORKER_MOVING;

@@ -178,9 +178,14 @@ bool packet_workers_progress(struct pool *pool, bool is_sweep)
     return made_progress;
 }
 
+/*
+ * A verbs completion queue raises an event only for what arrives after it has been armed. UCX does not look for what
+ * came just before, so a second poll must.
+ */
 static bool arm_worker(struct pool *pool, struct packet_worker *worker)
 {
-    if (!worker->handle || (!progress_worker(pool, worker) && ucp.worker_arm(worker->handle) == UCS_OK))
+    if (!worker->handle || (!progress_worker(pool, worker) && ucp.worker_arm(worker->handle) == UCS_OK &&
+                            (pool->packets.has_only_tcp || !progress_worker(pool, worker))))
         return true;
     worker->extra_polls = SENDER_EXTRA_POLLS;
     return false;
