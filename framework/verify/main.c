@@ -16,12 +16,13 @@
 enum { MAX_NAME = 100, MEMORY_KINDS = 3 };
 
 static const char help[] =
-    "Usage: mcax verify [--fail-fast] [--full] [--gpu] [--remote COMMAND] [--timeout SECONDS] [NAME]...\n"
+    "Usage: mcax verify [OPTION]... [NAME]...\n"
     "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
     "With NAMEs, run only the cases whose names contain one of them.\n\n"
     "  --fail-fast  Stop at the first case that fails\n"
     "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
     "  --gpu        Check GPU memory too\n"
+    "  --group      Run only the cases of a GROUP, such as transfer, loss or thread\n"
     "  --remote     Run the peers on another machine; COMMAND runs mcax there, as 'ssh HOST mcax' does\n"
     "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
     "Example:\n"
@@ -99,16 +100,40 @@ static bool run_survey(size_t kinds)
     return setenv(SURVEY_VARIABLE, results, 1) == 0 && apply_survey(results) == kinds;
 }
 
-static bool matches_any_name(const struct test_case *test_case, char **names)
+/* The cases that the command line asks for. */
+struct selection {
+    const struct test_case *group; /* one of case_tables, or NULL for all */
+    char **names;                  /* parts of the names to run, ending with NULL; none means all */
+};
+
+static bool is_selected(const struct test_case *test_case, const struct selection *selection)
 {
-    for (char **name = names; *name; name++)
+    const struct test_case *row = selection->group;
+    while (row && row->name && row != test_case)
+        row++;
+    if (row && !row->name)
+        return false;
+    for (char **name = selection->names; *name; name++)
         if (strstr(test_case->name, *name))
             return true;
-    return !*names;
+    return !*selection->names;
+}
+
+/* Returns the group's table, or NULL after listing the groups. */
+static const struct test_case *find_group(const char *name)
+{
+    for (size_t i = 0; group_names[i]; i++)
+        if (strcmp(group_names[i], name) == 0)
+            return case_tables[i];
+    fprintf(stderr, "mcax verify: there is no group '%s'; the groups are:", name);
+    for (size_t i = 0; group_names[i]; i++)
+        fprintf(stderr, " %s", group_names[i]);
+    fputc('\n', stderr);
+    return NULL;
 }
 
 /* Runs and prints the selected cases, and returns the exit status. */
-static int run_cases(size_t kinds, char **names, bool fails_fast)
+static int run_cases(size_t kinds, const struct selection *selection, bool fails_fast)
 {
     unsigned counts[SKIPPED + 1] = {0};
     for (const struct configuration *configuration = configurations; configuration < configurations + kinds;
@@ -117,7 +142,7 @@ static int run_cases(size_t kinds, char **names, bool fails_fast)
             continue; /* this path treats mcax_alloc memory like malloc's, which is tested already */
         const struct test_case *test_case;
         for (size_t i = 0; (test_case = case_at(i)) && !(fails_fast && counts[FAILED]); i++) {
-            if (!case_applies(test_case, configuration) || !matches_any_name(test_case, names))
+            if (!case_applies(test_case, configuration) || !is_selected(test_case, selection))
                 continue;
             char *transcript;
             enum case_result result = case_run(test_case, configuration, &transcript);
@@ -142,16 +167,21 @@ static bool set_timeout(const char *seconds)
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"fail-fast", no_argument, NULL, 'x'}, {"full", no_argument, NULL, 'f'},
-        {"gpu", no_argument, NULL, 'g'},       {"timeout", required_argument, NULL, 't'},
-        {"help", no_argument, NULL, 'h'},      {"remote", required_argument, NULL, 'r'},
-        {"agent", no_argument, NULL, 'a'},     {0}};
+    static const struct option options[] = {{"fail-fast", no_argument, NULL, 'x'},
+                                            {"full", no_argument, NULL, 'f'},
+                                            {"gpu", no_argument, NULL, 'g'},
+                                            {"timeout", required_argument, NULL, 't'},
+                                            {"group", required_argument, NULL, 'G'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"remote", required_argument, NULL, 'r'},
+                                            {"agent", no_argument, NULL, 'a'},
+                                            {0}};
     apply_survey(getenv(SURVEY_VARIABLE));
     play_role_if_asked(argc, argv, &survey);
 
     size_t kinds = MEMORY_KINDS - 1;
     bool fails_fast = false;
+    struct selection selection = {0};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
             return puts(help) < 0;
@@ -162,11 +192,14 @@ int main(int argc, char **argv)
             fputs("mcax verify: bad option or value; see 'mcax verify --help'\n", stderr);
             return 2;
         }
+        if (option == 'G' && !(selection.group = find_group(optarg)))
+            return 2;
         fails_fast |= option == 'x';
         kinds = option == 'g' ? MEMORY_KINDS : kinds;
         if (option == 'f')
             setenv("MCAX_TEST_FULL", "1", 1);
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
-    return run_survey(kinds) ? run_cases(kinds, argv + optind, fails_fast) : EXIT_FAILURE;
+    selection.names = argv + optind;
+    return run_survey(kinds) ? run_cases(kinds, &selection, fails_fast) : EXIT_FAILURE;
 }

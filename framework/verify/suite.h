@@ -76,6 +76,8 @@ struct test_case {
  */
 extern struct configuration configurations[];
 extern const struct test_case *const case_tables[];
+/* Only in programs that link cases/all.c: the name of each of those tables, for `mcax verify --group`. */
+extern const char *const group_names[];
 
 /* These two count through all configurations and all cases, and return NULL past the last one. */
 const struct configuration *configuration_at(size_t index);

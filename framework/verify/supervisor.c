@@ -15,7 +15,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { GRACE_MS = 3000 }; /* how long the other processes get to report, once one has failed */
+enum {
+    GRACE_MS = 3000,        /* how long the other processes get to report, once one has failed */
+    LOOK_INTERVAL_MS = 250, /* how often the supervisor looks for such a failure */
+};
 
 const struct configuration *this_configuration;
 const struct test_case *this_case;
@@ -122,18 +125,19 @@ static bool capture_has_failure(int errors)
  * Waits for the lead to exit, and returns false at the deadline. Does not reap it, so its pid still names the process
  * group. A lead may wait for ever for a peer that has failed, so a reported failure brings the deadline forward.
  */
-static bool ends_in_time(pid_t lead, int errors)
+static bool ends_in_time(pid_t lead, int errors, const sigset_t *child_signal)
 {
     const char *seconds = getenv("MCAX_TEST_SECONDS"); /* the soak test's duration, which extends the deadline */
     int64_t asked_ms = seconds ? 1000 * strtoll(seconds, NULL, 10) : 0;
     int64_t allowed_ms = (is_full_run() ? 9 : 3) * (int64_t)patience_ms() + asked_ms;
-    for (int64_t deadline = now_ms() + allowed_ms; now_ms() < deadline; sleep_ms(1)) {
+    for (int64_t deadline = now_ms() + allowed_ms; now_ms() < deadline;) {
         if (deadline > now_ms() + GRACE_MS && capture_has_failure(errors))
             deadline = now_ms() + GRACE_MS;
         siginfo_t ended = {0};
         EXPECT(waitid(P_PID, (id_t)lead, &ended, WEXITED | WNOHANG | WNOWAIT) == 0);
         if (ended.si_pid == lead)
             return true;
+        sigtimedwait(child_signal, NULL, &(struct timespec){.tv_nsec = LOOK_INTERVAL_MS * 1000000L});
     }
     return false;
 }
@@ -141,7 +145,13 @@ static bool ends_in_time(pid_t lead, int errors)
 /* Waits for the case to end, kills whatever is left of its process group, and returns the lead's wait status. */
 static int supervise(pid_t lead, int errors)
 {
-    bool is_late = !ends_in_time(lead, errors);
+    /* SIGCHLD is blocked only now, so that the lead does not inherit that. */
+    sigset_t child_signal, previous;
+    sigemptyset(&child_signal);
+    sigaddset(&child_signal, SIGCHLD);
+    pthread_sigmask(SIG_BLOCK, &child_signal, &previous);
+    bool is_late = !ends_in_time(lead, errors, &child_signal);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (is_late) {
         dprintf(errors, "the case ran past its deadline\n");
         kill(-lead, REPORT_PLACE_SIGNAL);

@@ -1,24 +1,20 @@
 /* Lists every table of cases in this folder. Together they test the guarantees of mcax.h. */
 #include "../suite.h"
 
-/* Each table is defined at the end of the file of the same name. */
-extern const struct test_case context_cases[], argument_cases[], completion_cases[], queue_cases[], cancel_cases[],
-    abort_cases[], abort_message_cases[], abort_eager_cases[], message_cases[], matching_cases[], mask_cases[],
-    probe_later_cases[], callback_cases[], progress_some_cases[], notify_cases[], event_loop_cases[], connect_cases[],
-    loss_cases[], region_cases[], ranges_cases[], attach_later_cases[], revocation_cases[], revoke_cases[],
-    dormancy_cases[], transfer_cases[], batch_cases[], batch_property_cases[], atomic_cases[], signal_cases[],
-    thread_cases[], process_cases[], resource_cases[];
+/* The table NAME_cases is defined at the end of NAME.c. */
+/* clang-format off */
+#define FOR_EACH_GROUP(X) \
+    X(context) X(argument) X(completion) X(queue) X(cancel) X(abort) X(abort_message) \
+    X(abort_eager) X(message) X(matching) X(mask) X(probe_later) X(callback) X(progress_some) \
+    X(notify) X(event_loop) X(connect) X(loss) X(region) X(ranges) X(attach_later) \
+    X(revocation) X(revoke) X(dormancy) X(transfer) X(batch) X(batch_property) X(atomic) \
+    X(signal) X(thread) X(process) X(resource)
+/* clang-format on */
 
-const struct test_case *const case_tables[] = {
-    context_cases,       argument_cases,      completion_cases,
-    queue_cases,         cancel_cases,        abort_cases,
-    abort_message_cases, abort_eager_cases,   message_cases,
-    matching_cases,      mask_cases,          probe_later_cases,
-    callback_cases,      progress_some_cases, notify_cases,
-    event_loop_cases,    connect_cases,       loss_cases,
-    region_cases,        ranges_cases,        attach_later_cases,
-    revocation_cases,    revoke_cases,        dormancy_cases,
-    transfer_cases,      batch_cases,         batch_property_cases,
-    atomic_cases,        signal_cases,        thread_cases,
-    process_cases,       resource_cases,      NULL,
-};
+#define DECLARE(name) extern const struct test_case name##_cases[];
+#define TABLE(name) name##_cases,
+#define NAME(name) #name,
+
+FOR_EACH_GROUP(DECLARE)
+const struct test_case *const case_tables[] = {FOR_EACH_GROUP(TABLE) NULL};
+const char *const group_names[] = {FOR_EACH_GROUP(NAME) NULL};
