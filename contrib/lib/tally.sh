@@ -40,6 +40,17 @@ tally_junit() {
         awk '{ print $4 - $1 - $2 - $3, $1 + $2, $3 } END { if (!NR) print 0, 1, 0 }'
 }
 
+# tally_guest: counts the output of tests/rdma/parts on standard input. Nothing may skip there, so a skip is a failure.
+tally_guest() {
+    awk -F '[ ,]+' '
+        /^[0-9]+%: Checks: [0-9]+, Failures: [0-9]+, Errors: [0-9]+$/ { passed += $3 - $5 - $7; failed += $5 + $7 }
+        /^--- .* is skipped$/                          { passed--; failed++ }
+        /^[0-9]+ kept, [0-9]+ broken, [0-9]+ skipped$/ { passed += $1; failed += $3 + $5 }
+        /^ok +[a-z_]+\.sh$/                            { passed++ }
+        /^BROKEN +[a-z_]+\.sh$/                        { failed++ }
+        END                                            { print passed + 0, failed + !(passed + failed), 0 }'
+}
+
 # tally_sum: adds up the "PASSED FAILED SKIPPED" lines on standard input.
 tally_sum() {
     awk '{ passed += $1; failed += $2; skipped += $3 } END { print passed + 0, failed + 0, skipped + 0 }'

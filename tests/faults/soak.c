@@ -24,6 +24,8 @@ struct configuration configurations[] = {
 #endif
 #ifdef WITH_UCX
     {.name = "ucx", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx"},
+    /* For the guest of tests/rdma. */
+    {.name = "verbs", .settings = {"btl=ucx"}, .memory = &malloc_memory, .transport = "ucx", .path = "ucx:rma"},
 #endif
 #ifdef WITH_GPU
     {.name = "gpu", .settings = {"btl=smcuda"}, .memory = &gpu_memory, .transport = "smcuda"},

@@ -1,8 +1,9 @@
 # The cases that need RDMA verbs. They are not in TESTS, since they run only in the guest that `boot` starts.
-EXTRA_DIST += tests/rdma/add_interface.c tests/rdma/boot tests/rdma/fetch-kernel tests/rdma/init tests/rdma/start
+EXTRA_DIST += tests/rdma/add_interface.c tests/rdma/boot tests/rdma/drain_once.c tests/rdma/fetch-kernel \
+	tests/rdma/init tests/rdma/parts tests/rdma/start
 
 check_PROGRAMS += tests/rdma/rdma
-tests_rdma_rdma_SOURCES = tests/rdma/catalogue.c tests/rdma/verbs.c tests/rdma/verbs.h
+tests_rdma_rdma_SOURCES = tests/rdma/catalogue.c tests/rdma/verbs.c tests/rdma/verbs.h tests/cluster/ucx_shim.c
 tests_rdma_rdma_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_rdma_rdma_LDFLAGS = -no-install
 tests_rdma_rdma_LDADD = $(network_libs)

@@ -8,7 +8,7 @@
 void use_both_devices(void);
 /* A file of the device's hw_counters, such as "sent_pkts". It counts for all processes, since the guest started. */
 uint64_t device_counter(unsigned device, const char *name);
-/* How many objects this process has in the kernel, of a kind that `rdma resource` knows: "qp", "mr" or "cq". */
+/* How many queue pairs ("qp") or memory regions ("mr") this process has in the kernel. */
 size_t count_verbs_objects(const char *kind);
 
 #endif
