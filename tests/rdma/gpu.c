@@ -221,7 +221,7 @@ static void answer_message(struct side *side)
 
 static const struct test_case cases[] = {
     {"soft_roce_stages", "Where no adapter reaches the GPU, the path is ucx:staged, and the warning says why.",
-     use_staged_region, own_gpu_region, FAR},
+     use_staged_region, own_gpu_region, FAR | FULL_ONLY},
     {"soft_roce_is_not_direct", "There require_direct refuses regions, local buffers and messages, and says why.",
      expect_refusals, own_both_kinds, FAR},
     {"refused_pages_stage", "GPU memory that the adapter refuses is staged.", use_staged_region, own_gpu_region,
@@ -242,7 +242,7 @@ static const struct test_case cases[] = {
     {"direct_from_host_only_process", "An initiator that has no accelerator reaches a GPU region directly too.",
      use_direct_region_from_host, own_gpu_region, FAR | FULL_ONLY, PEER_MEMORY},
     {"later_user_of_ucx_has_cuda", "mcax does not initialise CUDA, and a later user of its libucp still gets CUDA.",
-     start_ucx_after_mcax, answer_message, LATE},
+     start_ucx_after_mcax, answer_message, LATE | FULL_ONLY},
     {0},
 };
 
