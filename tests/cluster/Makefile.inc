@@ -40,12 +40,16 @@ if WITH_UCX
 check_PROGRAMS += tests/cluster/ucx
 TESTS += tests/cluster/ucx
 tests_cluster_ucx_SOURCES = \
+	tests/cluster/messages.c \
+	tests/cluster/messages.h \
 	tests/cluster/ucx_catalogue.c \
 	tests/cluster/ucx_devices.c \
 	tests/cluster/ucx_packets.c \
+	tests/cluster/ucx_registration.c \
 	tests/cluster/ucx_resources.c \
 	tests/cluster/ucx_shim.c \
 	tests/cluster/ucx_shim.h \
+	tests/cluster/ucx_slow_registration.c \
 	tests/cluster/ucx_threads.c \
 	tests/cluster/ucx_window.c
 tests_cluster_ucx_CFLAGS = $(cases_cflags) $(UCX_CPPFLAGS) -std=gnu11

@@ -123,6 +123,15 @@ static void make_message_seeds(void)
     add_header((struct packet){PACKET_FIN, .detail = -MCAX_CANCELLED, .op = ids.ops[SEND]});
     save_packets("aborted-messages", KEEPS_PEER);
 
+    add_header((struct packet){PACKET_RTS, RTS_RKEY_ON_REQUEST, .op = 7, .a = 0, .b = 5000});
+    add_packet((struct packet){PACKET_RKEY, RTS_HAS_RKEY | RTS_WANTS_CONFIRMATION, ids.ops[RECV]}, filler, 8);
+    add_packet((struct packet){PACKET_DATA, .op = ids.ops[RECV]}, filler, 100);
+    save_packets("rkey-on-request", KEEPS_PEER);
+    add_header((struct packet){PACKET_RKEY_REQUEST, .op = ids.ops[SEND], .a = 9});
+    save_packets("rkey-that-was-not-offered", DROPS_PEER);
+    add_header((struct packet){PACKET_CTS, .op = ids.ops[SEND], .a = 9, .b = 0});
+    save_packets("confirmation-that-was-not-offered", DROPS_PEER);
+
     add_header((struct packet){PACKET_PAUSE, .a = 5});
     add_header((struct packet){PACKET_PAUSE, .a = NO_TAG});
     add_header((struct packet){PACKET_PAUSE, .a = 0});

@@ -140,7 +140,8 @@ static void start_work(struct victim *victim, mcax_remote_t *const *remotes, mca
     must(mcax_completion_create(mcax, &aborted));
 
     uint32_t *ops = victim->ops;
-    must(mcax_recv(mcax, victim->peer, 0, new_block(victim, VICTIM_SIZE), VICTIM_SIZE, NULL, done));
+    ops[RECV] =
+        newest_op(done, mcax_recv(mcax, victim->peer, 0, new_block(victim, VICTIM_SIZE), VICTIM_SIZE, NULL, done));
     must(mcax_probe_later(mcax, victim->peer, 1, NULL, done));
     ops[SEND] = newest_op(done, mcax_send(mcax, victim->peer, 0, source, VICTIM_SIZE, done));
     ops[GET] = newest_op(done, mcax_getv(remotes[FLAT], new_block(victim, VICTIM_SIZE), spans, 2, done));

@@ -10,7 +10,8 @@ enum victim_region { FLAT, RANGES, REGION_KINDS };
 
 /* The unfinished operations that the peer's packets can name. */
 enum victim_op {
-    SEND,        /* a rendezvous of VICTIM_SIZE bytes, with the tag 0. A receive with that tag is posted too */
+    SEND,        /* a rendezvous of VICTIM_SIZE bytes, with the tag 0 */
+    RECV,        /* posted, with that tag too */
     GET,         /* two spans of 100 bytes */
     ATOMIC,      /* with an output */
     READ_RUN,    /* 120 bytes of a batch */

@@ -17,6 +17,13 @@ tests_smcuda_recv_inline_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
 tests_smcuda_recv_inline_LDFLAGS = -no-install
 tests_smcuda_recv_inline_LDADD = libmcax.la $(CHECK_LIBS)
 
+check_PROGRAMS += tests/smcuda/retried_rts
+TESTS += tests/smcuda/retried_rts
+tests_smcuda_retried_rts_SOURCES = tests/smcuda/retried_rts.c tests/smcuda/wrap.c tests/smcuda/wrap.h
+tests_smcuda_retried_rts_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
+tests_smcuda_retried_rts_LDFLAGS = -no-install
+tests_smcuda_retried_rts_LDADD = libmcax.la $(CHECK_LIBS)
+
 # This one uses framework/verify's harness, and wraps the CMA system calls instead.
 check_PROGRAMS += tests/smcuda/stalled_helper
 TESTS += tests/smcuda/stalled_helper
