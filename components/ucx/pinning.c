@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/capability.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,17 +71,31 @@ bool pinning_would_copy_file(const void *base, size_t size)
     return kinds.private_file && !kinds.read_only;
 }
 
-static uint64_t pinned_kib(void)
+/* A number in /proc/self/status, or 0. `field` includes its colon. */
+static uint64_t read_status(const char *field, int base)
 {
-    static const char marker[] = "VmPin:";
-    uint64_t kib = 0;
+    uint64_t value = 0;
     FILE *status = fopen("/proc/self/status", "re");
     for (char line[256]; status && fgets(line, sizeof line, status);)
-        if (strncmp(line, marker, strlen(marker)) == 0)
-            kib = strtoull(line + strlen(marker), NULL, 10);
+        if (strncmp(line, field, strlen(field)) == 0)
+            value = strtoull(line + strlen(field), NULL, base);
     if (status)
         fclose(status);
-    return kib;
+    return value;
+}
+
+/* The limit does not bind a process that has CAP_IPC_LOCK. */
+static mcax_status_t check_limit(size_t size)
+{
+    struct rlimit limit;
+    const uint64_t pinned = read_status("VmPin:", 10), wanted = size / 1024 + 2 * (size_t)getpagesize() / 1024;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || pinned + wanted <= limit.rlim_cur / 1024 ||
+        (read_status("CapEff:", 16) & CAP_TO_MASK(CAP_IPC_LOCK)))
+        return MCAX_OK;
+    return mcax_fail(MCAX_NO_RESOURCE,
+                     "registering %zu KiB more would exceed `ulimit -l`, which is %" PRIu64 " KiB, since %" PRIu64
+                     " KiB are pinned already; raise that limit",
+                     size / 1024, (uint64_t)limit.rlim_cur / 1024, pinned);
 }
 
 mcax_status_t pinning_explain_failure(const void *base, size_t size, const char *ucx_error)
@@ -89,17 +104,11 @@ mcax_status_t pinning_explain_failure(const void *base, size_t size, const char 
     if (kinds.read_only)
         return mcax_fail(MCAX_UNSUPPORTED, "the memory is read-only, and UCX registers memory only for writing; for "
                                            "RDMA, the bytes must be in writable memory");
+    if (check_limit(size) != MCAX_OK)
+        return MCAX_NO_RESOURCE;
     if (kinds.shared_file)
         return mcax_fail(MCAX_UNSUPPORTED, "the memory is a shared mapping of a file, which the kernel does not let an "
                                            "adapter pin for writing; for RDMA, read the file into ordinary memory");
-
-    struct rlimit limit;
-    const uint64_t pinned = pinned_kib(), wanted = size / 1024 + 2 * (size_t)getpagesize() / 1024;
-    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && pinned + wanted > limit.rlim_cur / 1024)
-        return mcax_fail(MCAX_NO_RESOURCE,
-                         "registering %zu KiB more would exceed `ulimit -l`, which is %" PRIu64 " KiB, since %" PRIu64
-                         " KiB are pinned already; raise that limit",
-                         size / 1024, (uint64_t)limit.rlim_cur / 1024, pinned);
     return mcax_fail(MCAX_NO_RESOURCE, "UCX cannot register the memory (%s); verbose=1 shows the adapter's own error",
                      ucx_error);
 }
