@@ -364,6 +364,9 @@ mcax_status_t mcax_region_name(mcax_region_t *region, const char *name);
  * keep the memory, and call again. A peer on this machine that has not used a region of host memory for two seconds
  * need not confirm, so it may be stopped.
  *
+ * Over RDMA it also unpins the memory, and first waits for the puts and gets whose buffers lie in it. Once no peer is
+ * left to confirm, it allows a second for that, whatever the timeout.
+ *
  * One setting for tests breaks this promise: with btl_ucx_rma=native over TCP, a lost peer's put can still arrive.
  */
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms);
