@@ -13,6 +13,6 @@ tests_rdma_rdma_SOURCES += tests/rdma/packets.c
 
 # registration.c watches two functions of libibverbs, by defining them.
 EXTRA_DIST += tests/rdma/serve.sh
-tests_rdma_rdma_SOURCES += tests/cluster/messages.c tests/cluster/ucx_shim.c tests/rdma/registration.c
+tests_rdma_rdma_SOURCES += tests/cluster/messages.c tests/rdma/registration.c
 tests_rdma_rdma_CFLAGS += $(UCX_CPPFLAGS) -std=gnu11
 tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_reg_mr,--export-dynamic-symbol=ibv_reg_mr_iova2
