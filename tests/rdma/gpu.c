@@ -194,6 +194,45 @@ static void use_direct_region_from_host(struct side *side)
     resume_peer(side);
 }
 
+/* ---- Allocations that are in no region ---- */
+
+static void get_each_part(mcax_remote_t *remote, const struct buffer *local)
+{
+    for (size_t offset = 0; offset < POOL; offset += PART)
+        OK(mcax_get(remote, offset, local->data + offset, PART, NULL));
+}
+
+/* The mock gives the second allocation the address of the first, whose registration is still cached then. */
+static void reuse_address(struct side *side)
+{
+    set_up(side, NULL);
+    if (!is_ucx_new())
+        return;
+    mcax_remote_t *remote = attach_expecting_path(side, "ucx:rma");
+    struct buffer *local = buffer_new(side, POOL, BLANK);
+    const uintptr_t address = (uintptr_t)local->data;
+    get_each_part(remote, local);
+    OK(mcax_send(side->mcax, side->peer, TAG, local->data, POOL, NULL));
+    EXPECT_EQUAL(1, counter_of(side, "registrations_made"));
+
+    buffer_free(local);
+    local = buffer_new(side, POOL, BLANK);
+    EXPECT_EQUAL(address, (uintptr_t)local->data);
+    get_each_part(remote, local);
+    EXPECT(has_pattern(local, TARGET_SEED));
+    EXPECT_EQUAL(2, counter_of(side, "registrations_made"));
+    EXPECT_SOON(counter_of(side, "registered_bytes") == 0);
+    EXPECT_EQUAL(0, registered_gpu_bytes);
+    expect_no_side_effects(side);
+}
+
+static void own_region_and_receive(struct side *side)
+{
+    own_gpu_region(side);
+    if (is_ucx_new())
+        recv_pattern(side, TAG, POOL, TARGET_SEED);
+}
+
 /* ---- Another user of the same libucp ---- */
 
 static void start_ucx_after_mcax(struct side *side)
@@ -241,6 +280,9 @@ static const struct test_case cases[] = {
      use_direct_region, own_part_of_pool, LATE, PEER_MEMORY},
     {"direct_from_host_only_process", "An initiator that has no accelerator reaches a GPU region directly too.",
      use_direct_region_from_host, own_gpu_region, FAR | FULL_ONLY, PEER_MEMORY},
+    {"allocation_is_registered_once",
+     "A GPU allocation is registered once, is never taken for the next, and is let go.", reuse_address,
+     own_region_and_receive, FAR | FULL_ONLY, PEER_MEMORY},
     {"later_user_of_ucx_has_cuda", "mcax does not initialise CUDA, and a later user of its libucp still gets CUDA.",
      start_ucx_after_mcax, answer_message, LATE | FULL_ONLY},
     {0},
