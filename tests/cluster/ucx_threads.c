@@ -12,7 +12,7 @@
 #include <ucp/api/ucp.h>
 
 #define NATIVE "btl_ucx_rma=native"
-enum { TAG = 1 };
+enum { TAG = 1, ROUND_TRIPS = 100 };
 
 static mcax_remote_t *remote;
 static __typeof__(ucp_get_nbx) *real_get;
@@ -105,7 +105,10 @@ static void get_until_held(struct side *side)
         get_word(side);
 }
 
-/* The peer's put needs this side's progress thread as well as its lock. */
+/*
+ * The peer's puts need this side's progress thread as well as its lock. There are so many round trips that the case
+ * times out if each has to wait for some timer.
+ */
 static void work_while_one_is_held(struct side *side)
 {
     attach_with_shim(side);
@@ -116,8 +119,10 @@ static void work_while_one_is_held(struct side *side)
     start_threads(&held, side, 1, get_until_held);
     EXPECT_SOON(inside == 1);
 
-    get_word(side);
-    exchange_messages(side, SMALL);
+    for (int i = 0; i < ROUND_TRIPS; i++) {
+        get_word(side);
+        exchange_messages(side, SMALL);
+    }
     struct published_region published = publish_new_region(side, SMALL, MCAX_WRITE);
     channel_barrier(side);
     EXPECT(has_pattern(published.buffer, INITIATOR_SEED));
@@ -128,9 +133,46 @@ static void work_while_one_is_held(struct side *side)
 static void exchange_and_put(struct side *side)
 {
     own_region(side);
-    exchange_messages(side, SMALL);
-    OK(mcax_put(attach_on_any_path(side), 0, buffer_new(side, SMALL, INITIATOR_SEED)->data, SMALL, NULL));
+    for (int i = 0; i < ROUND_TRIPS; i++)
+        exchange_messages(side, SMALL);
+    remote = attach_on_any_path(side);
+    const struct buffer *buffer = buffer_new(side, SMALL, INITIATOR_SEED);
+    for (int i = 0; i < ROUND_TRIPS; i++)
+        OK(mcax_put(remote, 0, buffer->data, SMALL, NULL));
     channel_barrier(side);
+}
+
+/* ---- A thread that polls without waiting ---- */
+
+static void send_and_receive(struct side *side, mcax_peer_t self)
+{
+    OK(mcax_send(side->mcax, self, TAG, "", 0, NULL));
+    OK(mcax_recv(side->mcax, self, TAG, NULL, 0, NULL, NULL));
+}
+
+/*
+ * Each receive finds its message queued, so it never waits, and yet it keeps the lease from the progress thread. The
+ * get is counted when it ends, which takes a drive of its worker.
+ */
+static void receive_while_get_is_posted(struct side *side)
+{
+    mcax_peer_t self;
+    OK(mcax_connect(side->mcax, mcax_address(side->mcax), &self, NULL));
+    attach_with_shim(side);
+    get_word(side);
+    const uint64_t before = counter_of(side, "zero_copy_bytes");
+    char word[8];
+    stop_peer(side);
+    OK(mcax_get(remote, 0, word, sizeof word, side->done));
+    for (const int64_t until = now_ms() + MOMENT_MS; now_ms() < until;)
+        send_and_receive(side, self);
+    resume_peer(side);
+    for (const int64_t give_up = now_ms() + patience_ms(); counter_of(side, "zero_copy_bytes") == before;) {
+        EXPECT(now_ms() < give_up);
+        send_and_receive(side, self);
+    }
+    OK(await(side->done));
+    EXPECT(host_has_pattern(word, sizeof word, TARGET_SEED));
 }
 
 /* ---- The benchmark ---- */
@@ -203,7 +245,7 @@ const struct test_case ucx_thread_cases[] = {
      exchange_and_put,
      THREADED,
      HELD_IN_GET,
-     {NATIVE}},
+     {NATIVE, "spin_time=0"}},
     {"starting_worker_holds_up_nobody",
      "The same while a new thread's worker is being created.",
      work_while_one_is_held,
@@ -211,6 +253,8 @@ const struct test_case ucx_thread_cases[] = {
      THREADED,
      HELD_IN_WORKER_CREATE,
      {NATIVE}},
+    {"receiving_thread_drives_its_gets", "A posted get ends while its thread does nothing but take queued messages.",
+     receive_while_get_is_posted, own_region, .settings = {NATIVE, "progress_lease=1s"}},
     {"gets_scale_with_threads", "Measures the rate of gets from 1 to 8 threads, where each call of UCX sleeps.",
      measure_scaling, own_region, THREADED, .settings = {NATIVE}},
     {0},

@@ -142,6 +142,87 @@ static void get_beside_a_stopped_peer(struct side *side)
     dismiss_peer(&other);
 }
 
+/* Each peer takes half of the bounce buffers that are left, so there are none for the last. */
+enum { CROWD = 8, CROWD_RUNS = 0, CROWD_STAYS_STOPPED };
+
+static void get_from_a_crowd(struct side *side)
+{
+    static struct pages pages[CROWD];
+    struct side sides[CROWD];
+    mcax_remote_t *remotes[CROWD];
+    for (unsigned i = 0; i < CROWD; i++) {
+        sides[i] = i > 0 ? start_peer(side, i) : *side;
+        sides[i].done = new_completion(side);
+        remotes[i] = attach_by_rma(&sides[i]);
+        OK(mcax_get(remotes[i], 0, &(char){0}, 1, NULL));
+        pages[i] = (struct pages){.size = 600, .local_step = 1, .remote_step = 2};
+    }
+    for (unsigned i = 0; i < CROWD - 1; i++)
+        stop_peer(&sides[i]);
+    const int64_t began = now_ms();
+    for (unsigned i = 0; i < CROWD; i++)
+        start_get_of_pages(&sides[i], remotes[i], &pages[i]);
+    if (this_case->variant == CROWD_STAYS_STOPPED)
+        OK(await(sides[CROWD - 1].done));
+    for (unsigned i = 0; i < CROWD - 1; i++)
+        resume_peer(&sides[i]);
+    for (unsigned i = 0; i < CROWD; i++) {
+        OK(await(sides[i].done));
+        expect_pages(&pages[i]);
+    }
+    if (this_case->variant == CROWD_STAYS_STOPPED)
+        EXPECT_EQUAL(PAGES * 600, counter_of(side, "packet_bytes"));
+    else if (now_ms() - began < 1000) /* or else the machine is so slow that the peers may have seemed stopped */
+        EXPECT_EQUAL(0, counter_of(side, "packet_bytes"));
+    for (unsigned i = 1; i < CROWD; i++)
+        dismiss_peer(&sides[i]);
+}
+
+/* The first get takes all the room that its ep has. So UCX never sees the second, which needs nothing of the peer. */
+static void take_back_behind_a_stopped_peer(struct side *side)
+{
+    mcax_remote_t *remote = attach_by_rma(side);
+    OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
+    struct pages pages = {.size = 600, .local_step = 1, .remote_step = 2};
+    stop_peer(side);
+    start_get_of_pages(side, remote, &pages);
+    mcax_completion_t *done = new_completion(side);
+    const struct buffer *untouched = buffer_new(side, SMALL, BLANK);
+    for (int aborts = 0; aborts < 2; aborts++) {
+        OK(mcax_get(remote, 0, untouched->data, SMALL, done));
+        OK(mcax_put(remote, 0, untouched->data, SMALL, done));
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(done, MOMENT_MS));
+        OK(aborts ? mcax_abort(done) : mcax_cancel(done));
+        EXPECT_STATUS(MCAX_CANCELLED, await(done));
+    }
+    resume_peer(side);
+    OK(await(side->done));
+    expect_pages(&pages);
+    EXPECT(has_pattern(untouched, BLANK));
+    channel_barrier(side);
+}
+
+static __typeof__(ucp_worker_create) *real_worker_create;
+static atomic_bool may_create_worker;
+
+static ucs_status_t create_worker_later(ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker)
+{
+    EXPECT_SOON(may_create_worker);
+    return real_worker_create(context, params, worker);
+}
+
+static void cancel_before_worker_exists(struct side *side)
+{
+    mcax_remote_t *remote = attach_by_rma(side);
+    real_worker_create = shim_ucx_call("ucp_worker_create", create_worker_later);
+    OK(mcax_put(remote, 0, "", 1, side->done));
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    may_create_worker = true;
+    OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
+    EXPECT_EQUAL(1, UCX(side, "rma_operations"));
+}
+
 /* ---- Failures in this process ---- */
 
 static ucs_status_ptr_t fail_hundredth_get(ucp_ep_h ep, void *buffer, size_t count, uint64_t address, ucp_rkey_h rkey,
@@ -189,6 +270,24 @@ const struct test_case ucx_window_cases[] = {
      get_past_a_slow_operation, own_region, .settings = {NATIVE}},
     {"stopped_peer_leaves_bounce_buffers", "A get from a stopped peer leaves bounce buffers for the gets from another.",
      get_beside_a_stopped_peer, own_region, .settings = {NATIVE}},
+    {"many_peers_share_bounce_buffers",
+     "Gets from many peers wait for bounce buffers, and do not go in packets.",
+     get_from_a_crowd,
+     own_region,
+     0,
+     CROWD_RUNS,
+     {NATIVE}},
+    {"stopped_peers_hold_all_bounce_buffers",
+     "Then a get from a peer that runs goes in packets after a while.",
+     get_from_a_crowd,
+     own_region,
+     FULL_ONLY,
+     CROWD_STAYS_STOPPED,
+     {NATIVE, "verbose=-1"}},
+    {"queued_transfers_are_taken_back", "Cancel and abort end a put or get that is queued behind a stopped peer's.",
+     take_back_behind_a_stopped_peer, share_and_expect_no_change, .settings = {NATIVE}},
+    {"early_transfers_are_taken_back", "Cancel ends a put whose worker is still being created.",
+     cancel_before_worker_exists, own_region, .settings = {NATIVE}},
     LOCAL_FAILURE("failed_post_spares_the_peer", "ucp_get_nbx", 0),
     LOCAL_FAILURE("failed_worker_spares_the_peer", "ucp_worker_create", 1),
     LOCAL_FAILURE("failed_ep_spares_the_peer", "ucp_ep_create", 2),

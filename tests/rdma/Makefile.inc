@@ -10,6 +10,7 @@ tests_rdma_rdma_LDADD = $(network_libs)
 
 tests_rdma_rdma_SOURCES += tests/rdma/adapter.c
 tests_rdma_rdma_SOURCES += tests/rdma/packets.c
+tests_rdma_rdma_SOURCES += tests/rdma/worker_eps.c
 
 # registration.c watches two functions of libibverbs, by defining them.
 EXTRA_DIST += tests/rdma/serve.sh

@@ -7,12 +7,14 @@ struct configuration configurations[] = {
 };
 
 extern const struct test_case adapter_cases[];
+extern const struct test_case worker_ep_cases[];
 extern const struct test_case packet_cases[];
 extern const struct test_case verbs_registration_cases[];
 
 /* clang-format off */
 const struct test_case *const case_tables[] = {
     adapter_cases,
+    worker_ep_cases,
     packet_cases,
     verbs_registration_cases,
     NULL,
