@@ -113,6 +113,12 @@ struct progress {
     struct sleeper *sleepers;
     struct sleeper *watcher; /* the one that sleeps on the pollers' descriptors, until it has the lock again */
     int watcher_fd;          /* an eventfd that wakes it */
+    struct drivers {         /* the awake waiters that are in progress_drive; see drive_as_waiter */
+        unsigned count;
+        unsigned write_offs; /* how often they have been taken out of `count` and `awake_waiters` */
+        bool has_returned;   /* one has, since the timer was set */
+        struct timer timer;
+    } drivers;
 
     /* op.c and completion.c */
     struct op *free_ops, **op_slabs;

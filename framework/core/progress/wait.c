@@ -22,6 +22,9 @@ enum { POLLS_PER_CLOCK_READ = 32 };
 #define LONGEST_GAP_BETWEEN_LOOKS (10 * MICROSECOND)
 #define SHORTEST_RUN_OF_LOOKS (30 * MICROSECOND)
 
+/* Waiters count as stuck in a btl's `drive` when none has come back from it for this long. */
+#define LONGEST_DRIVE (5 * MILLISECOND)
+
 /* One call of progress_wait. */
 struct waiter {
     mcax_t *mcax;
@@ -180,6 +183,45 @@ static void sleep_until_woken(struct waiter *waiter, int64_t now)
     lease_renew(mcax, later);
 }
 
+/* ---- Driving ---- */
+
+/* A timer, so the progress thread polls next. To the rest of the protocol, the stuck threads have left their waits. */
+static void check_drivers(void *arg)
+{
+    mcax_t *mcax = arg;
+    struct drivers *drivers = &progress_of(mcax)->drivers;
+    if (drivers->count > 0 && drivers->has_returned) {
+        timer_set(progress_loop(mcax), &drivers->timer, LONGEST_DRIVE);
+    } else if (drivers->count > 0) {
+        count_awake(mcax, -(int)drivers->count);
+        drivers->count = 0;
+        drivers->write_offs++;
+    }
+    drivers->has_returned = false;
+}
+
+/*
+ * Sleepers and the progress thread leave the polling to a waiter that is awake. But a `drive` can take long, as when it
+ * makes a connection or its buffer has to be paged in, and meanwhile nobody would poll. So a timer watches over it.
+ */
+static bool drive_as_waiter(mcax_t *mcax, struct thread *thread)
+{
+    struct drivers *drivers = &progress_of(mcax)->drivers;
+    if (drivers->timer.when == 0) {
+        drivers->timer = (struct timer){.fire = check_drivers, .arg = mcax};
+        timer_set(progress_loop(mcax), &drivers->timer, LONGEST_DRIVE);
+    }
+    const unsigned write_offs = drivers->write_offs;
+    drivers->count++;
+    const bool has_moved = progress_drive(mcax, thread);
+    drivers->has_returned = true;
+    if (drivers->write_offs == write_offs)
+        drivers->count--;
+    else
+        count_awake(mcax, 1);
+    return has_moved;
+}
+
 /* ---- Waiting ---- */
 
 static void yield_core(struct waiter *waiter, int64_t now)
@@ -316,7 +358,7 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     count_awake(mcax, 1);
     for (;;) {
         lease_count_poll(mcax);
-        bool has_moved = unlikely(progress->needs_driving) && progress_drive(mcax, thread);
+        bool has_moved = unlikely(progress->needs_driving) && drive_as_waiter(mcax, thread);
         progress->needs_poll = false;
         has_moved |= poll_for_wait(mcax, wait);
         if (has_moved && waiter.idle_polls > 0)
