@@ -180,6 +180,8 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
     /* An inline receive does not poll. But a thread that holds the lease must serve the other peers too. */
     if (++msg_of(mcax)->blocking_recvs % BLOCKING_RECVS_PER_POLL == 0) {
         lease_renew_in_passing(mcax);
+        if (unlikely(progress_of(mcax)->needs_driving))
+            progress_drive(mcax, thread);
         progress_poll(mcax);
     }
     struct peer *peer = peer_find(mcax, from);
