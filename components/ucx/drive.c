@@ -13,8 +13,8 @@ enum { DRIVES_PER_LOOK_AROUND = 8 };
 enum { COLLECTIONS_PER_SWEEP = 1 << 14 };
 
 /*
- * The worker to which this thread last gave a request. It is only ever used after its module's serial has matched, so
- * it may outlive that module.
+ * The worker to which this thread last gave a request of its own. It is only ever used after its module's serial has
+ * matched, so it may outlive that module.
  */
 static _Thread_local struct {
     uint64_t serial;

@@ -242,7 +242,8 @@ void worker_submit(struct worker *worker, struct rma_request *request)
         reverse_ep_request(endpoint, worker);
     }
     worker->may_have_records = true;
-    worker_attend(worker);
+    if (request->transfer->lane == mcax_btl_own_lane())
+        worker_attend(worker);
     rma_requests_push(&worker->inbox, request, request);
 }
 

@@ -138,7 +138,7 @@ void workers_destroy(struct pool *pool);
 
 /* The worker for this thread's transfers, which may still be starting. NULL if there can be none now. */
 struct worker *worker_for_lane(struct endpoint *endpoint, unsigned lane);
-/* Gives a request to its worker, which the calling thread will drive next. */
+/* Gives a request to its worker. A thread that has started the request itself will drive that worker next. */
 void worker_submit(struct worker *worker, struct rma_request *request);
 /* Says that transfers go in packets because of mcax_last_error: as a warning the first time. Needs no lock. */
 void workers_log_decline(struct module *module);

@@ -77,6 +77,11 @@ struct thread *thread_register(void)
     }
 }
 
+unsigned mcax_btl_own_lane(void)
+{
+    return thread_self()->lane;
+}
+
 bool mcax_btl_lane_is_live(unsigned lane)
 {
     const struct block *block = &first_block;

@@ -562,6 +562,8 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 /* Schedules a call of `tidy` for this peer's endpoint in about a second, unless one is scheduled already. */
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
+/* The calling thread's lane. An operation may start a transfer for another thread, as when a packet has released it. */
+unsigned mcax_btl_own_lane(void);
 /*
  * Whether a live thread has this lane, so that a btl can free per-lane resources. Requests that a thread started may
  * still be sent on its lane after it has exited, and a new thread may get the same number.
