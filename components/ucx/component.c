@@ -147,6 +147,7 @@ static const mcax_btl_ops_t ops = {
     .uses_network = true,
     .close_endpoint = ucx_close_endpoint,
     .drive = ucx_drive,
+    .withdraw = ucx_withdraw,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_btl_ucx_component = {

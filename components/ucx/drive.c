@@ -36,9 +36,11 @@ void worker_attend(struct worker *worker)
     atomic_store_explicit(&worker->attended_at, monotonic_ns(), memory_order_relaxed);
 }
 
+/* A withdrawal counts as something in the inbox. */
 static bool has_inbox(const struct worker *worker)
 {
-    return atomic_load_explicit(&worker->inbox, memory_order_relaxed) != NULL;
+    return atomic_load_explicit(&worker->inbox, memory_order_relaxed) != NULL ||
+           atomic_load_explicit(&worker->has_withdrawn, memory_order_relaxed);
 }
 
 static bool has_work(const struct worker *worker)
@@ -55,12 +57,16 @@ static void request_drive(struct worker *worker)
 
 /* ---- Driving, without the context's lock ---- */
 
+/* The flag is read first, so that the request which it stands for is no longer in the inbox when it is looked for. */
 void worker_take_inbox(struct worker *worker)
 {
+    const bool has_withdrawn = worker->has_withdrawn && atomic_exchange(&worker->has_withdrawn, false);
     for (struct rma_request *request = rma_requests_take(&worker->inbox), *next; request; request = next) {
         next = request->next;
         rma_request_start(request);
     }
+    if (has_withdrawn)
+        rma_stop_withdrawn(worker);
 }
 
 static void count_posted(struct worker *worker)

@@ -283,6 +283,7 @@ static void destroy_ucx_worker(struct worker *worker)
     ucp.worker_release_address(worker->handle, worker->address);
     ucp.worker_destroy(worker->handle);
     worker->handle = NULL;
+    worker->has_withdrawn = false;
     bounce_pool_destroy(&worker->bounce, worker->pool->context);
     rma_ops_destroy(worker);
     ptr_array_destroy(&worker->eps);

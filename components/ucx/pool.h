@@ -45,6 +45,7 @@ struct worker {
     /* Any thread may use these. */
     _Atomic(struct worker *) next;       /* in the module's list, which only grows */
     _Atomic(struct rma_request *) inbox; /* requests that no drive has seen yet, newest first */
+    atomic_bool has_withdrawn;           /* a request has been withdrawn, and no drive has seen that yet */
     _Atomic enum activity activity;
     _Atomic int64_t attended_at; /* when its own thread last used it, in nanoseconds of CLOCK_MONOTONIC */
     worker_set_t bit;            /* constant */
@@ -150,7 +151,7 @@ bool ucx_trim_idle(void *endpoint);
 bool ucx_drive(void *module);
 /* Makes this the calling thread's own worker, which other threads leave alone for a moment. */
 void worker_attend(struct worker *worker);
-/* Starts the requests in the inbox. The caller holds the worker's mutex. */
+/* Starts the requests in the inbox, and stops those that have been withdrawn. The caller holds the worker's mutex. */
 void worker_take_inbox(struct worker *worker);
 /* Releases the mutex after work that may have ended requests. */
 void worker_unlock(struct worker *worker, enum activity activity);

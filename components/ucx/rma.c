@@ -98,12 +98,13 @@ static bool has_more_to_post(const struct rma_request *request)
            request->ep->error == UCS_OK;
 }
 
-/* Takes the first request out of `posting`, and puts it at the end if it has more. */
-static void end_turn(struct worker_ep *ep)
+/* Takes the request out of `posting`, and puts it at the end if it has more. */
+static void end_turn(struct rma_request *request)
 {
-    struct rma_request *request = ep->posting;
-    DL_DELETE(ep->posting, request);
-    ep->bytes_in_turn = 0;
+    struct worker_ep *ep = request->ep;
+    if (request == ep->posting)
+        ep->bytes_in_turn = 0;
+    DL_DELETE(ep->posting, request); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     request->is_posting = has_more_to_post(request);
     if (request->is_posting)
         DL_APPEND(ep->posting, request);
@@ -127,9 +128,23 @@ static bool post_slice(struct worker_ep *ep)
         bytes += size;
         ep->bytes_in_turn += size;
         if (!has_more_to_post(request) || ep->bytes_in_turn >= WINDOW_BYTES)
-            end_turn(ep);
+            end_turn(request);
     }
     return steps > 0;
+}
+
+void rma_stop_withdrawn(struct worker *worker)
+{
+    struct worker_ep *ep, *next_ep;
+    struct rma_request *request, *next;
+    DL_FOREACH_SAFE(worker->busy_eps, ep, next_ep) {
+        DL_FOREACH_SAFE(ep->posting, request, next) {
+            if (request->is_withdrawn) {
+                stop_request(request, MCAX_CANCELLED);
+                end_turn(request);
+            }
+        }
+    }
 }
 
 /* ---- Flushing ---- */

@@ -27,6 +27,7 @@ struct rma_request {
     bool needs_flush, needs_read_back;
     mcax_status_t status; /* MCAX_OK, MCAX_CANCELLED, or MCAX_UNSUPPORTED to leave the transfer to packets */
     struct rma_request *prev, *next;
+    atomic_bool is_withdrawn; /* set with the context's lock, at any stage */
 };
 
 static inline struct remote *rma_request_remote(const struct rma_request *request, size_t span)
@@ -60,6 +61,7 @@ static inline struct rma_request *rma_requests_take(_Atomic(struct rma_request *
 mcax_status_t ucx_transfer(void *endpoint, void *handle, mcax_transfer_t *transfer);
 mcax_status_t ucx_transfer_ranges(void *endpoint, const mcax_btl_attachment_t *const *attachments,
                                   mcax_transfer_t *transfer);
+void ucx_withdraw(void *endpoint, mcax_transfer_t *transfer);
 void ucx_abort_transfers(void *endpoint);
 /* Completes the request's transfer, and frees it. */
 void rma_request_complete(struct rma_request *request, mcax_status_t status);
@@ -72,6 +74,8 @@ void rma_request_start(struct rma_request *request);
  */
 bool rma_advance(struct worker_ep *ep);
 bool rma_advance_all(struct worker *worker);
+/* Stops the requests that have been withdrawn, wherever they stand in their queues. */
+void rma_stop_withdrawn(struct worker *worker);
 /* One of the request's operations has ended. Safe in a callback. */
 void rma_on_op_ended(struct rma_request *request, ucs_status_t result);
 /* Stops the request for a reason that lies in this process, and that mcax_last_error gives. */

@@ -38,6 +38,7 @@ static mcax_status_t submit(struct rma_request model)
     if (!request)
         return MCAX_UNSUPPORTED;
     *request = model;
+    request->transfer->btl_state = request;
     endpoint->workers.transfers++;
     worker_submit(worker, request);
     return MCAX_BUSY;
@@ -59,8 +60,25 @@ void rma_request_complete(struct rma_request *request, mcax_status_t status)
     if (request->worker)
         request->worker->transfers--;
     request->endpoint->workers.transfers--;
+    request->transfer->btl_state = NULL;
     mcax_btl_complete(request->transfer, status);
     free(request);
+}
+
+/* It leaves the worker's mutex alone, since that may be held for long. */
+void ucx_withdraw(void *opaque, mcax_transfer_t *transfer)
+{
+    const struct endpoint *endpoint = opaque;
+    struct rma_request *request = transfer->btl_state;
+    struct worker *worker = request->worker;
+    if (worker->started_for) {
+        DL_DELETE(worker->early, request); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
+        rma_request_complete(request, MCAX_CANCELLED);
+        return;
+    }
+    request->is_withdrawn = true;
+    worker->has_withdrawn = true;
+    mcax_btl_need_progress(endpoint->peer);
 }
 
 /*

@@ -24,7 +24,8 @@ static void stop_awaiting_cover(struct transfer *transfer)
 
 void zcopy_cancel(struct op *op)
 {
-    atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED);
+    if (atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED))
+        btl_withdraw(op->peer, &op->transfer->request);
     stop_awaiting_cover(op->transfer);
 }
 
@@ -38,6 +39,8 @@ static void halt_transfer(struct transfer *transfer, mcax_status_t status)
 void zcopy_stop(struct op *op, mcax_status_t status)
 {
     halt_transfer(op->transfer, status);
+    if (status == MCAX_CANCELLED) /* by the application. Any other halt may come from inside the btl's own call */
+        btl_withdraw(op->peer, &op->transfer->request);
     progress_need_polling(op->mcax); /* a btl that waits for its peer learns of the halt when it is next polled */
 }
 

@@ -440,6 +440,12 @@ void btl_wake_peer(struct peer *peer, unsigned lane)
         btl_send(peer, lane, (struct packet){.type = PACKET_WAKE}, NULL, 0);
 }
 
+void btl_withdraw(struct peer *peer, mcax_transfer_t *transfer)
+{
+    if (transfer->btl_state && ops_of(peer)->withdraw)
+        ops_of(peer)->withdraw(endpoint_of(peer), transfer);
+}
+
 void btl_abort_transfers(struct peer *peer)
 {
     if (ops_of(peer)->abandon)

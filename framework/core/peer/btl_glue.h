@@ -172,6 +172,7 @@ static inline bool btl_can_transfer_ranges(const struct peer *peer)
 
 mcax_status_t btl_transfer_ranges(struct peer *peer, const mcax_btl_attachment_t *const *attachments,
                                   mcax_transfer_t *transfer);
+void btl_withdraw(struct peer *peer, mcax_transfer_t *transfer);
 void btl_abort_transfers(struct peer *peer);
 /* Wakes the peer's threads that sleep in a wait, after this side has changed a word of its through a mapping. */
 void btl_wake_peer(struct peer *peer, unsigned lane);

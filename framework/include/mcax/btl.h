@@ -197,6 +197,7 @@ typedef struct {
     /* Those that the local buffer lies in, if any. They are sorted by address, and do not overlap. */
     const mcax_btl_registration_t *registrations;
     size_t registration_count;
+    void *btl_state; /* NULL at first. The btl may set it, for `withdraw` */
 } mcax_transfer_t;
 
 /* The most pieces in a packet, the most bytes in its lead, and the most data sockets for one peer. */
@@ -473,6 +474,13 @@ typedef struct {
      * nothing, since this is what keeps a lost peer out of a deregistered region.
      */
     void (*deregister_memory)(mcax_btl_domain_t *domain, void *handle);
+
+    /*
+     * The application has cancelled or aborted a transfer whose `btl_state` is set, so mcax_btl_proceed now returns
+     * false for it. This is for a btl whose transfers can queue behind one that waits for the peer: it must then end
+     * this one as soon as its own slices have ended. It clears `btl_state` when it completes a transfer.
+     */
+    void (*withdraw)(void *endpoint, mcax_transfer_t *transfer);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
