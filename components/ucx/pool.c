@@ -259,20 +259,26 @@ static void drop_all_records(struct worker *worker)
     pthread_mutex_unlock(&worker->mutex);
 }
 
-/* UCX promises no event when it gives up the requests of a closed ep, so this also asks for polls until it has. */
+/*
+ * It also asks for polls where no event may come: UCX promises none when it gives up the requests of a closed ep, and a
+ * request may wait for bounce buffers that never come back.
+ */
 bool ucx_trim_idle(void *opaque)
 {
     struct endpoint *endpoint = opaque;
     struct pool *pool = endpoint->pool;
-    const bool is_aborting = endpoint->workers.is_closing && endpoint->workers.transfers > 0;
-    if (is_aborting)
-        mcax_btl_need_progress(endpoint->peer);
+    const bool has_transfers = endpoint->workers.transfers > 0;
     retire_lanes(pool, NULL);
-    for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next)
-        if (worker->pool == pool && worker->lanes == 0 && worker->transfers == 0 && worker->may_have_records)
+    for (struct worker *worker = pool->module->workers.first; worker; worker = worker->next) {
+        if (worker->pool != pool)
+            continue;
+        if (has_transfers && (endpoint->workers.is_closing || worker->starved_at != 0))
+            mcax_btl_need_progress(endpoint->peer);
+        if (worker->lanes == 0 && worker->transfers == 0 && worker->may_have_records)
             drop_all_records(worker);
+    }
     endpoint->workers.trims_left -= endpoint->workers.trims_left > 0;
-    return is_aborting || endpoint->workers.trims_left > 0;
+    return has_transfers || endpoint->workers.trims_left > 0;
 }
 
 /* With no peer it has no ep, record or request. A thread may still be driving it, though, until the mutex is taken. */

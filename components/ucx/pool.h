@@ -48,6 +48,7 @@ struct worker {
     atomic_bool has_withdrawn;           /* a request has been withdrawn, and no drive has seen that yet */
     _Atomic enum activity activity;
     _Atomic int64_t attended_at; /* when its own thread last used it, in nanoseconds of CLOCK_MONOTONIC */
+    _Atomic int64_t starved_at;  /* when a request found no bounce buffer, in ms; 0 again once any has come back */
     worker_set_t bit;            /* constant */
 
     /* The context's lock guards these. `pool` is also constant while the worker has a request. */

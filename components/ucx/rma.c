@@ -203,12 +203,31 @@ bool rma_advance(struct worker_ep *ep)
     return true;
 }
 
-/* UCX runs callbacks only while it is polled, so no ep but the current one can leave the list meanwhile. */
+/* Rotates `busy_eps`. */
+static void serve_first(struct worker_ep *ep)
+{
+    struct worker *worker = ep->worker;
+    while (worker->busy_eps != ep) {
+        struct worker_ep *first = worker->busy_eps;
+        DL_DELETE(worker->busy_eps, first); /* NOLINT(clang-analyzer-core.NullDereference): `ep` is in the list */
+        DL_APPEND(worker->busy_eps, first);
+    }
+}
+
+/*
+ * UCX runs callbacks only while it is polled, so no ep but the current one can leave the list meanwhile. The next call
+ * begins with the first ep that got no bounce buffer, so that the eps take turns at those.
+ */
 bool rma_advance_all(struct worker *worker)
 {
     bool has_moved = false;
-    struct worker_ep *ep, *next;
-    DL_FOREACH_SAFE(worker->busy_eps, ep, next)
+    struct worker_ep *ep, *next, *starved = NULL;
+    DL_FOREACH_SAFE(worker->busy_eps, ep, next) {
         has_moved |= rma_advance(ep);
+        if (!starved && ep->posting && ep->bounce_buffers == 0 && worker->bounce.free_count == 0)
+            starved = ep;
+    }
+    if (starved)
+        serve_first(starved);
     return has_moved;
 }

@@ -85,7 +85,7 @@ void rma_request_decline(struct rma_request *request);
 
 /*
  * Posts the operation that begins at `next_byte`, advances that, and returns the operation's size. Returns 0 if the
- * request has been declined, or has to wait for one of its ep's bounce buffers.
+ * request has been declined, or has to wait for a bounce buffer.
  */
 size_t rma_op_post_next(struct rma_request *request);
 /* Reads back the last byte of a put. */

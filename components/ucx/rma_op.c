@@ -12,6 +12,8 @@
 
 /* Large enough to amortise its cost at any speed, and small enough that a window holds several. */
 enum { MAX_OP_SIZE = 1 << 20 };
+/* If no bounce buffer comes back for this long, the peers that hold them have stopped answering. */
+enum { LONGEST_STARVATION_MS = 1000 };
 
 struct rma_op {
     struct rma_request *request;
@@ -120,6 +122,7 @@ static void end_op(struct rma_op *op, ucs_status_t result)
             walk_bounced(op, true);
         bounce_give_back(&ep->worker->bounce, op->bounce_buffer);
         ep->bounce_buffers--;
+        atomic_store_explicit(&ep->worker->starved_at, 0, memory_order_relaxed);
     }
     ep->ops--;
     ep->bytes -= op->size;
@@ -213,6 +216,19 @@ static size_t post_bounced(struct rma_request *request, ucp_rkey_h rkey)
     return size;
 }
 
+/* Other peers hold every bounce buffer. In case none comes back, ucx_trim_idle has the request looked at again. */
+static size_t await_other_peers(struct rma_request *request)
+{
+    struct worker *worker = request->worker;
+    const int64_t now = monotonic_ms();
+    if (worker->starved_at == 0)
+        worker->starved_at = now;
+    if (now - worker->starved_at < LONGEST_STARVATION_MS)
+        return 0;
+    return decline(request, "peers that do not answer hold all the bounce buffers of this thread's UCX worker; "
+                            "disconnect them, or use local memory from mcax_alloc");
+}
+
 size_t rma_op_post_next(struct rma_request *request)
 {
     const mcax_transfer_t *transfer = request->transfer;
@@ -229,10 +245,8 @@ size_t rma_op_post_next(struct rma_request *request)
     const bool may_bounce = !transfer->gpu && bounce_has_room(&ep->worker->bounce, ep->bounce_buffers);
     if (!registration && transfer->gpu)
         return decline(request, "the local GPU buffer is not registered with UCX");
-    if (!registration && !may_bounce) { /* it must not wait for other peers, which may have stopped */
-        request->status = ep->bounce_buffers > 0 ? MCAX_OK : MCAX_UNSUPPORTED;
-        return 0;
-    }
+    if (!registration && !may_bounce)
+        return ep->bounce_buffers > 0 ? 0 : await_other_peers(request);
     request->needs_flush = transfer->is_put;
     request->needs_read_back = transfer->is_put && remote->is_gpu;
     return !registration || (is_worth_packing && may_bounce) ? post_bounced(request, rkey)
