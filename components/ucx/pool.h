@@ -177,6 +177,7 @@ bool workers_close_eps(struct endpoint *endpoint);
 
 /* ---- reverse_ep.c. These need the context's lock ---- */
 
+bool has_reverse_eps(const struct endpoint *endpoint);
 /* At the initiator, once for each worker and endpoint. The peer's btl passes the blob to reverse_ep_create. */
 void reverse_ep_request(struct endpoint *endpoint, const struct worker *worker);
 void reverse_ep_create(struct endpoint *endpoint, const void *address);

@@ -18,14 +18,14 @@ struct reverse_ep {
 };
 
 /* A socket ends with its peer by itself. And it must not serve both directions; see tcp_sender.c. */
-static bool needs_reverse_eps(const struct endpoint *endpoint)
+bool has_reverse_eps(const struct endpoint *endpoint)
 {
     return !endpoint->packets.uses_tcp;
 }
 
 void reverse_ep_request(struct endpoint *endpoint, const struct worker *worker)
 {
-    if (needs_reverse_eps(endpoint))
+    if (has_reverse_eps(endpoint))
         mcax_btl_send_blob(endpoint->peer, worker->address, worker->address_size, -1);
 }
 

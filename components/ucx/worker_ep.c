@@ -83,12 +83,16 @@ static void free_ep(struct worker_ep *ep)
     free(ep);
 }
 
-/* Returns whether the worker has no ep to this peer any more. */
+/*
+ * Returns whether the worker has no ep to this peer any more. If it never had one, it gets one now. Otherwise UCX would
+ * pair the peer's reverse ep, which is about to be closed, with the worker's ep of a later connection.
+ */
 static bool close_ep(struct worker *worker, struct endpoint *endpoint)
 {
     pthread_mutex_lock(&worker->mutex);
     worker_take_inbox(worker);
-    struct worker_ep *ep = ptr_array_get(&worker->eps, endpoint_index(endpoint));
+    struct worker_ep *ep = has_reverse_eps(endpoint) ? worker_ep_get_or_create(worker, endpoint)
+                                                     : ptr_array_get(&worker->eps, endpoint_index(endpoint));
     if (ep && ep->handle)
         begin_close(ep);
     for (int polls = 0; ep && polls < POLLS_PER_CLOSE; polls++) {
