@@ -25,6 +25,7 @@ struct rma_request {
     size_t ops;                     /* in flight */
     bool is_posting;                /* it is in its ep's `posting` list */
     bool needs_flush, needs_read_back;
+    size_t last_gpu_span; /* that a put has written, and whose last byte it reads back */
     mcax_status_t status; /* MCAX_OK, MCAX_CANCELLED, or MCAX_UNSUPPORTED to leave the transfer to packets */
     struct rma_request *prev, *next;
     atomic_bool is_withdrawn; /* set with the context's lock, at any stage */
@@ -88,7 +89,7 @@ void rma_request_decline(struct rma_request *request);
  * request has been declined, or has to wait for a bounce buffer.
  */
 size_t rma_op_post_next(struct rma_request *request);
-/* Reads back the last byte of a put. */
+/* Reads back a byte of the last GPU memory that a put has written. */
 void rma_op_post_read_back(struct rma_request *request);
 void rma_ops_destroy(struct worker *worker);
 

@@ -248,14 +248,17 @@ size_t rma_op_post_next(struct rma_request *request)
     if (!registration && !may_bounce)
         return ep->bounce_buffers > 0 ? 0 : await_other_peers(request);
     request->needs_flush = transfer->is_put;
-    request->needs_read_back = transfer->is_put && remote->is_gpu;
+    if (transfer->is_put && remote->is_gpu) {
+        request->needs_read_back = true;
+        request->last_gpu_span = at.index;
+    }
     return !registration || (is_worth_packing && may_bounce) ? post_bounced(request, rkey)
                                                              : post_direct(request, registration, rkey);
 }
 
 void rma_op_post_read_back(struct rma_request *request)
 {
-    const size_t last = request->transfer->count - 1;
+    const size_t last = request->last_gpu_span;
     const struct bounce_pool *bounce = &request->worker->bounce;
     ucp_rkey_h rkey = record_rkey(request->ep, rma_request_remote(request, last));
     request->next_byte = (struct span_position){last, request->transfer->spans[last].size - 1};

@@ -194,6 +194,32 @@ static void use_direct_region_from_host(struct side *side)
     resume_peer(side);
 }
 
+/* The put has one operation for each range, and one that reads back from the GPU's although that is not the last. */
+static void put_to_both_kinds(struct side *side)
+{
+    set_up(side, NULL);
+    if (!is_ucx_new())
+        return;
+    mcax_remote_t *remote = attach_expecting_path(side, "ucx:rma");
+    const struct buffer *source = buffer_of(side, &malloc_memory, 2 * KIB, INITIATOR_SEED);
+    OK(mcax_put(remote, 0, source->data, source->size, NULL));
+    EXPECT_EQUAL(3, counter_of(side, "btl_ucx_rma_operations"));
+    channel_barrier(side);
+}
+
+static void own_region_of_both_kinds(struct side *side)
+{
+    set_up(side, NULL);
+    if (!is_ucx_new())
+        return;
+    const struct buffer *gpu = buffer_new(side, POOL, BLANK), *host = buffer_of(side, &malloc_memory, KIB, BLANK);
+    mcax_region_t *region;
+    OK(mcax_register_ranges(side->mcax, (mcax_range_t[]){{gpu->data, KIB}, {host->data, KIB}}, 2, READ_WRITE, &region));
+    channel_send_text(side, mcax_region_key(region));
+    channel_barrier(side);
+    EXPECT(part_has_pattern(gpu, 0, KIB, INITIATOR_SEED, 0) && part_has_pattern(host, 0, KIB, INITIATOR_SEED, KIB));
+}
+
 /* ---- Allocations that are in no region ---- */
 
 static void get_each_part(mcax_remote_t *remote, const struct buffer *local)
@@ -283,6 +309,8 @@ static const struct test_case cases[] = {
     {"allocation_is_registered_once",
      "A GPU allocation is registered once, is never taken for the next, and is let go.", reuse_address,
      own_region_and_receive, FAR | FULL_ONLY, PEER_MEMORY},
+    {"put_reads_back_from_the_gpu", "A put that covers GPU memory and then host memory reads back from the GPU's.",
+     put_to_both_kinds, own_region_of_both_kinds, FAR | FULL_ONLY, PEER_MEMORY},
     {"later_user_of_ucx_has_cuda", "mcax does not initialise CUDA, and a later user of its libucp still gets CUDA.",
      start_ucx_after_mcax, answer_message, LATE | FULL_ONLY},
     {0},
