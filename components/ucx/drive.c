@@ -19,6 +19,7 @@ enum { COLLECTIONS_PER_SWEEP = 1 << 14 };
 static _Thread_local struct {
     uint64_t serial;
     struct worker *worker;
+    bool has_submitted; /* since it last drove that worker */
     unsigned drives;
 } own;
 
@@ -33,6 +34,7 @@ void worker_attend(struct worker *worker)
 {
     own.serial = worker->pool->module->workers.serial;
     own.worker = worker;
+    own.has_submitted = true;
     atomic_store_explicit(&worker->attended_at, monotonic_ns(), memory_order_relaxed);
 }
 
@@ -116,11 +118,15 @@ static bool drive_locked(struct worker *worker)
     return has_moved;
 }
 
-/* A thread waits for the mutex only to post its own requests. For a poll, the thread that holds it will do. */
+/*
+ * A thread waits for the mutex only to see its own requests posted, whether by itself or by a thread that has taken
+ * them from the inbox. For a poll, the thread that holds it will do.
+ */
 static bool drive_own(struct worker *worker)
 {
-    if ((has_inbox(worker) ? pthread_mutex_lock(&worker->mutex) : pthread_mutex_trylock(&worker->mutex)) != 0)
+    if ((own.has_submitted ? pthread_mutex_lock(&worker->mutex) : pthread_mutex_trylock(&worker->mutex)) != 0)
         return false;
+    own.has_submitted = false;
     const bool has_moved = drive_locked(worker);
     atomic_store_explicit(&worker->attended_at, monotonic_ns(), memory_order_relaxed);
     return has_moved;
@@ -141,7 +147,7 @@ bool ucx_drive(void *opaque)
 {
     const struct module *module = opaque;
     struct worker *worker = own.serial == module->workers.serial ? own.worker : NULL;
-    if (!worker || !has_work(worker))
+    if (!worker || !(own.has_submitted || has_work(worker)))
         return drive_unattended(module, NULL);
     const bool has_moved = drive_own(worker);
     return (++own.drives % DRIVES_PER_LOOK_AROUND == 0 && drive_unattended(module, worker)) || has_moved;
