@@ -175,6 +175,59 @@ static void receive_while_get_is_posted(struct side *side)
     EXPECT(host_has_pattern(word, sizeof word, TARGET_SEED));
 }
 
+/* ---- Everything at once ---- */
+
+enum { GET, PUT, CANCELLED_GET, ABORTED_GET, LOOKED_FOR_GET, DISCONNECTED_GET, MOVES };
+
+static char key[MAX_TEXT];
+
+/* Puts write what the region holds already. So each byte that a get brings is the region's, whatever has happened. */
+static mcax_status_t move_at_random(struct side *side, mcax_remote_t *own, struct buffer *buffer, uint64_t *random)
+{
+    const unsigned move = (unsigned)random_below(random, MOVES);
+    const size_t size = 1 + random_below(random, buffer->size >> random_below(random, 16));
+    fill_part(buffer, 0, size, move == PUT ? TARGET_SEED : BLANK);
+    mcax_status_t status = move == PUT ? mcax_put(own, 0, buffer->data, size, side->done)
+                                       : mcax_get(own, 0, buffer->data, size, side->done);
+    if (move == CANCELLED_GET || move == ABORTED_GET)
+        OK(move == CANCELLED_GET ? mcax_cancel(side->done) : mcax_abort(side->done));
+    if (move == DISCONNECTED_GET && random_below(random, 16) == 0)
+        OK(mcax_disconnect(side->mcax, mcax_remote_owner(own)));
+    if (move == LOOKED_FOR_GET && status == MCAX_OK)
+        EXPECT_SOON((status = mcax_wait(side->done, 0)) != MCAX_TIMEOUT);
+    else
+        status = final_status(status, side->done);
+    set_failure_note("move %u of %zu bytes: %s", move, size, mcax_status_name(status));
+    EXPECT(status == MCAX_OK || status == MCAX_PEER_LOST ||
+           (status == MCAX_CANCELLED && (move == CANCELLED_GET || move == ABORTED_GET)));
+    EXPECT(status != MCAX_OK || part_has_pattern(buffer, 0, size, TARGET_SEED, 0));
+    return status;
+}
+
+static void attach_and_move(struct side *side)
+{
+    uint64_t random = arrivals++;
+    struct buffer *buffer = buffer_new(side, 2 * MIB, BLANK);
+    for (unsigned round = 0; round < 5; round++) {
+        mcax_remote_t *own;
+        if (EXPECT_EITHER(MCAX_OK, MCAX_PEER_LOST, mcax_attach(side->mcax, key, &own, NULL)) != MCAX_OK)
+            continue;
+        for (int i = 0; i < 5 && move_at_random(side, own, buffer, &random) != MCAX_PEER_LOST; i++)
+            continue;
+        mcax_detach(own);
+    }
+    buffer_free(buffer);
+}
+
+static void move_in_many_threads(struct side *side)
+{
+    channel_recv_text(side, key);
+    for (unsigned round = 0; round < rounds(2); round++)
+        in_threads(side, MAX_THREADS, attach_and_move);
+    EXPECT(counter_of(side, "btl_ucx_rma_bytes") > 0);
+    EXPECT_SOON(counter_of(side, "btl_ucx_rkeys") == 0);
+}
+
 /* ---- The benchmark ---- */
 
 static _Atomic uint64_t gets;
@@ -255,6 +308,8 @@ const struct test_case ucx_thread_cases[] = {
      {NATIVE}},
     {"receiving_thread_drives_its_gets", "A posted get ends while its thread does nothing but take queued messages.",
      receive_while_get_is_posted, own_region, .settings = {NATIVE, "progress_lease=1s"}},
+    {"threads_cancel_and_disconnect", "Threads that share workers put, get, cancel, abort and disconnect at random.",
+     move_in_many_threads, own_region, THREADED, .settings = {NATIVE, "btl_ucx_max_workers=5", "spin_time=0"}},
     {"gets_scale_with_threads", "Measures the rate of gets from 1 to 8 threads, where each call of UCX sleeps.",
      measure_scaling, own_region, THREADED, .settings = {NATIVE}},
     {0},
