@@ -59,9 +59,8 @@ static void finish_send(struct send_desc *desc, ucs_status_t result)
     if (desc->size > MAX_JOINED_SIZE)
         ep->worker->extra_polls = SENDER_EXTRA_POLLS;
     packet_ep_end_send(ep);
-    if (result != UCS_OK && desc->zcopy_token) {
-        LL_PREPEND(endpoint->packets.unsent,
-                   desc); /* NOLINT(clang-analyzer-core.NullDereference): see packets_discard */
+    if (result != UCS_OK && desc->zcopy_token && endpoint) {
+        LL_PREPEND(endpoint->packets.unsent, desc);
         return;
     }
     if (desc->zcopy_token)

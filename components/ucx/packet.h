@@ -78,8 +78,8 @@ struct endpoint_packets {
 /* Sets the options of UCX that packets depend on, whatever the user has set. It needs no lock. */
 mcax_status_t packet_configure(struct settings *settings, const struct network *network);
 /*
- * Creates the published worker, and the TCP sender too if the pool has TCP and no RDMA. It needs no lock
- * while nothing else uses the pool.
+ * Creates the published worker, and the TCP sender too if the pool has TCP and no RDMA. It needs no lock while nothing
+ * else uses the pool.
  */
 mcax_status_t packet_workers_create(struct pool *pool);
 /* For a pool that has no peer. Does nothing if there is no worker. */
