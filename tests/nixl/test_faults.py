@@ -21,7 +21,15 @@ def assert_others_go_on(spawn, initiator):
     assert other.collect(1) == [("initiator", b"read")]
 
 
-@pytest.mark.parametrize("moment", ["before_first_contact", "while_idle", "while_attaching", "in_mid_transfer"])
+@pytest.mark.parametrize(
+    ("btl", "moment"),
+    [
+        *(("smcuda", moment) for moment in ("before_first_contact", "while_idle", "while_attaching")),
+        *((btl, "in_mid_transfer") for btl in ("smcuda", "tcp")),
+        pytest.param("ucx", "in_mid_transfer", marks=pytest.mark.on_ucx),
+    ],
+    indirect=["btl"],
+)
 def test_a_killed_peer_gives_an_error_that_stays(btl, spawn, moment):
     owner, initiator, far, near = pair(spawn, **(WITHOUT_CMA if moment == "in_mid_transfer" else {}))
     metadata, blocks = owner.metadata(), [(near, far, MIB)]
@@ -48,7 +56,7 @@ def test_a_killed_peer_gives_an_error_that_stays(btl, spawn, moment):
     assert initiator.counters()["transfers_failed"] == 1
 
 
-def test_a_restarted_peer_works_once_it_is_added_again(btl, spawn):
+def test_a_restarted_peer_works_once_it_is_added_again(spawn):
     owner, initiator, far, near = pair(spawn, **WITHOUT_CMA)
     initiator.add(owner)
     initiator.transfer("READ", "owner", [(near, far, MIB)], b"to the first")
