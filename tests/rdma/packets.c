@@ -44,6 +44,22 @@ static void receive_each_size(struct side *side)
     channel_barrier(side);
 }
 
+/* UCX registers its own buffers in chunks as it needs more, which the first rounds take care of. */
+static void exchange_and_count_registrations(struct side *side)
+{
+    enum { WARM_UP = 2, ROUNDS = 6 };
+    connect_with_low_threshold(side);
+    unsigned before = 0;
+    for (unsigned round = 0; round < WARM_UP + ROUNDS; round++) {
+        before = round == WARM_UP ? count_verbs_registrations() : before;
+        for (size_t i = 0; i < COUNT_OF(sizes); i++)
+            exchange_messages(side, sizes[i]);
+    }
+    EXPECT(before > 0);
+    EXPECT_BELOW(before + ROUNDS / 2, count_verbs_registrations());
+    channel_barrier(side);
+}
+
 /* ---- A peer without RDMA ---- */
 
 /* The control links are Unix sockets, so all TCP connections are UCX's. */
@@ -81,6 +97,8 @@ static void connect_with_one_transport(struct side *side)
 const struct test_case packet_cases[] = {
     {"read_only_messages_arrive", "Eager messages from read-only memory arrive, whatever UCX_ZCOPY_THRESH is.",
      send_from_read_only_memory, receive_each_size, UNCONNECTED},
+    {"packets_register_nothing", "UCX makes no registration for a packet, whatever UCX_ZCOPY_THRESH is.",
+     exchange_and_count_registrations, exchange_and_count_registrations, UNCONNECTED},
     {"tcp_sender_waits_for_a_tcp_peer",
      "A context with RDMA makes the TCP sender only for a peer that needs it, and its sockets carry one direction.",
      serve_rdma_and_tcp_peers, connect_with_one_transport, BARE, .settings = {"verbose=-1"}},

@@ -19,7 +19,7 @@ enum { TAG = 1 };
 /* ---- Watching libibverbs. The program exports these two, so UCX's calls come here first ---- */
 
 static _Atomic(const struct buffer *) watched;
-static atomic_uint watched_registrations;
+static atomic_uint watched_registrations, all_registrations;
 
 struct ibv_pd;
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *base, size_t size, int access);
@@ -30,6 +30,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *base, size_t size, 
     const struct buffer *buffer = watched;
     if (buffer && (char *)base < buffer->data + buffer->size && (char *)base + size > buffer->data)
         watched_registrations++;
+    all_registrations++;
     __typeof__(ibv_reg_mr_iova2) *real = dlsym(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD), "ibv_reg_mr_iova2");
     return real(domain, base, size, iova, access);
 }
@@ -37,6 +38,11 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *base, size_t size, 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *base, size_t size, int access)
 {
     return ibv_reg_mr_iova2(domain, base, size, (uintptr_t)base, (unsigned)access);
+}
+
+unsigned count_verbs_registrations(void)
+{
+    return all_registrations;
 }
 
 static size_t pinned_bytes(void)

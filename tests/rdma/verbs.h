@@ -10,5 +10,7 @@ void use_both_devices(void);
 uint64_t device_counter(unsigned device, const char *name);
 /* How many queue pairs ("qp") or memory regions ("mr") this process has in the kernel. */
 size_t count_verbs_objects(const char *kind);
+/* How often this process has asked libibverbs to register memory. It is in registration.c. */
+unsigned count_verbs_registrations(void);
 
 #endif
