@@ -78,8 +78,8 @@ static bool has_dma_buf_adapter(void)
 static bool is_gpu_running(mcax_module_t accelerator)
 {
     const mcax_accelerator_ops_t *ops = accelerator.ops;
-    return ops->queue_for(accelerator.module, &(mcax_gpu_uuid_t){0}, &(mcax_gpu_queue_t *){0}, &(mcax_gpu_uuid_t){0}) ==
-           MCAX_OK;
+    return ops && ops->queue_for(accelerator.module, &(mcax_gpu_uuid_t){0}, &(mcax_gpu_queue_t *){0},
+                                 &(mcax_gpu_uuid_t){0}) == MCAX_OK;
 }
 
 /* ---- A UCX context ---- */

@@ -24,6 +24,10 @@ ip link set lo up
 ip link add near0 type veth peer name far0 netns "$far"
 ip address add 10.77.0.1/24 dev near0 && ip link set near0 up
 nsenter --target "$far" --net sh -c 'ip link set lo up && ip address add 10.77.0.2/24 dev far0 && ip link set far0 up'
+until grep -qx up /sys/class/net/near0/operstate && grep -qx up "/proc/$far/root/sys/class/net/far0/operstate"; do
+    ((SECONDS < 60))
+    sleep 0.05
+done
 
 mkdir bin
 cat >bin/ssh <<END

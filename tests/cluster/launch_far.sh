@@ -29,6 +29,6 @@ END
 chmod +x agent
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 TMPDIR=$PWD/near MCAX_BTL=smcuda,tcp
-timeout --signal KILL 120 mpirun --mca plm_rsh_agent "$PWD/agent" --oversubscribe --bind-to none --host 10.77.0.1:2,10.77.0.2:2 \
-    --map-by node -n 4 "$(command -v rings)" >said
+timeout --signal KILL 120 mpirun --mca plm_rsh_agent "$PWD/agent" --oversubscribe --bind-to none \
+    --host 10.77.0.1:2,10.77.0.2:2 --map-by node -n 4 "$(command -v rings)" >said
 [[ $(grep -c '^rank [0-3] by tcp$' said) == 16 ]]
