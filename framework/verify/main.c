@@ -23,7 +23,9 @@ static const char help[] =
     "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
     "  --gpu        Check GPU memory too\n"
     "  --group      Run only the cases of a GROUP, such as transfer, loss or thread\n"
+    "  --memory     Check only one KIND of memory: malloc, mcax_alloc or, with --gpu, gpu\n"
     "  --remote     Run the peers on another machine; COMMAND runs mcax there, as 'ssh HOST mcax' does\n"
+    "  --skip       Leave out the cases whose names contain a TEXT\n"
     "  --timeout    Treat a wait of SECONDS as a hang; by default 20, or 200 with --full\n\n"
     "Example:\n"
     "  MCAX_COMPONENT_PATH=. MCAX_BTL=sockets mcax verify";
@@ -103,6 +105,8 @@ static bool run_survey(size_t kinds)
 /* The cases that the command line asks for. */
 struct selection {
     const struct test_case *group; /* one of case_tables, or NULL for all */
+    const char *skipped;           /* a part of the names to leave out, or NULL */
+    const char *memory;            /* a configuration's name, or NULL for all */
     char **names;                  /* parts of the names to run, ending with NULL; none means all */
 };
 
@@ -111,7 +115,7 @@ static bool is_selected(const struct test_case *test_case, const struct selectio
     const struct test_case *row = selection->group;
     while (row && row->name && row != test_case)
         row++;
-    if (row && !row->name)
+    if ((row && !row->name) || (selection->skipped && strstr(test_case->name, selection->skipped)))
         return false;
     for (char **name = selection->names; *name; name++)
         if (strstr(test_case->name, *name))
@@ -138,7 +142,9 @@ static int run_cases(size_t kinds, const struct selection *selection, bool fails
     unsigned counts[SKIPPED + 1] = {0};
     for (const struct configuration *configuration = configurations; configuration < configurations + kinds;
          configuration++) {
-        if (configuration->memory == &library_memory && strstr(configuration->path, ":messages"))
+        if (selection->memory && strcmp(selection->memory, configuration->name) != 0)
+            continue;
+        if (!selection->memory && configuration->memory == &library_memory && strstr(configuration->path, ":messages"))
             continue; /* this path treats mcax_alloc memory like malloc's, which is tested already */
         const struct test_case *test_case;
         for (size_t i = 0; (test_case = case_at(i)) && !(fails_fast && counts[FAILED]); i++) {
@@ -153,7 +159,8 @@ static int run_cases(size_t kinds, const struct selection *selection, bool fails
     }
     printf("%u kept, %u broken, %u skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
     if (counts[PASSED] + counts[FAILED] + counts[SKIPPED] == 0)
-        fputs("mcax verify: no case has such a name; run it without a NAME to see them all\n", stderr);
+        fputs("mcax verify: no case has such a name, group and kind of memory; run it without them to see all\n",
+              stderr);
     return counts[FAILED] == 0 && counts[PASSED] > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
@@ -172,6 +179,8 @@ int main(int argc, char **argv)
                                             {"gpu", no_argument, NULL, 'g'},
                                             {"timeout", required_argument, NULL, 't'},
                                             {"group", required_argument, NULL, 'G'},
+                                            {"skip", required_argument, NULL, 's'},
+                                            {"memory", required_argument, NULL, 'm'},
                                             {"help", no_argument, NULL, 'h'},
                                             {"remote", required_argument, NULL, 'r'},
                                             {"agent", no_argument, NULL, 'a'},
@@ -194,6 +203,10 @@ int main(int argc, char **argv)
         }
         if (option == 'G' && !(selection.group = find_group(optarg)))
             return 2;
+        if (option == 's')
+            selection.skipped = optarg;
+        if (option == 'm')
+            selection.memory = optarg;
         fails_fast |= option == 'x';
         kinds = option == 'g' ? MEMORY_KINDS : kinds;
         if (option == 'f')

@@ -50,8 +50,11 @@ verify_detects() {
     [[ $output == *"ok      sockets:staged "* ]]
 }
 
-@test "smcuda keeps every promise" {
-    run -0 verify_all
+# tests/behaviour runs every case on these paths of the same build, so only a full run repeats them all here.
+@test "smcuda keeps its promises" {
+    local options=(--group transfer)
+    [[ ${MCAX_TEST_FULL:-} != 1 ]] || options=()
+    run -0 verify_all "${options[@]}"
     [[ $output == *"ok      smcuda:c"*"ok      smcuda:mapped"* ]]
 }
 
@@ -85,6 +88,16 @@ verify_detects() {
     [[ $output == "BROKEN "*"no transport reaches the peer"* ]]
     run -1 mcax verify no_such_promise
     run -2 mcax verify --timeout soon
+}
+
+@test "verify runs one group or kind of memory, leaves out what it is told to, and lists the groups" {
+    run -0 mcax verify --group transfer --skip waiting_owner every_
+    [[ $output == *" every_size_moves: "*" every_alignment_moves: "* && $output != *waiting_owner* ]]
+    [[ $output != *every_sleeper_is_woken* ]]
+    run -0 mcax verify --memory mcax_alloc every_alignment_moves
+    [[ $output == "ok      smcuda:mapped "*"1 kept, 0 broken, 0 skipped" ]]
+    run -2 mcax verify --group transfers
+    [[ $output == *"no group 'transfers'"*" revocation "* ]]
 }
 
 @test "verify works with the log on" {
