@@ -60,11 +60,15 @@ static void use_short_lived_threads(struct side *side)
     remote = attach_by_rma(side);
     pthread_barrier_init(&barrier, NULL, MAX_THREADS);
     int64_t before = 0;
+    uint64_t workers_made = 0;
     for (unsigned round = 0; round < rounds(125); round++) {
         run_thread_batch(side);
         channel_send(side, round + 1);
         channel_recv(side);
-        before = round == rounds(125) / 2 ? process_status("VmRSS") : before;
+        /* Where threads seldom overlap, as on one core, the last workers are made late. */
+        if (round == rounds(125) / 2 || UCX(side, "workers_made") != workers_made)
+            before = process_status("VmRSS");
+        workers_made = UCX(side, "workers_made");
     }
     expect_flat_memory(before);
     EXPECT_BELOW(this_case->variant + 3, UCX(side, "workers_made")); /* two are for packets */

@@ -192,7 +192,8 @@ static void use_pool(struct actor *actor, unsigned other, mcax_status_t (*use)(s
     if (!view->pool && !(view->pool = attach_posted_key(actor, other, slot, &view->pool_version)))
         return;
     mcax_status_t status = use(actor, view->pool);
-    if (status == MCAX_OK && this_configuration->path && other != actor->self)
+    /* A remote from mcax_attach_later has no path if its first operation was aborted. */
+    if (status == MCAX_OK && this_configuration->path && other != actor->self && *mcax_remote_path(view->pool))
         EXPECT_TEXT(this_configuration->path, mcax_remote_path(view->pool));
     bool may_be_revoked = slot->version != view->pool_version || view->pool_version % 2 == 0 || other >= STEADY;
     if (!check_status(actor, other, status, may_be_revoked) || random_below(&actor->random, 50) == 0)

@@ -187,10 +187,15 @@ static void serve_one_client(struct side *side, unsigned number)
     mcax_detach(remote);
 }
 
-/* Peer 0 stays connected, so the baseline includes the resources that all peers share. */
+/*
+ * Peer 0 stays connected, so the baseline includes the resources that all peers share. Its remote does not stay, since
+ * that would go dormant after some seconds, which takes a mapping.
+ */
 static void serve_clients_in_turn(struct side *side)
 {
-    read_and_write(side, attach_published(side));
+    mcax_remote_t *remote = attach_published(side);
+    read_and_write(side, remote);
+    mcax_detach(remote);
     exchange_messages(side, MIB);
     struct resource_usage before = count_resources();
     for (unsigned number = 1; number <= rounds(4); number++) {
