@@ -70,6 +70,12 @@ tally_of() {
     [[ $(tally_tap </dev/null) == "0 1 0" ]]
 }
 
+@test "a guest's output counts as its cases and scripts, and a skip or silence as a failure" {
+    [[ $(printf '%s\n' '4 kept, 1 broken, 2 skipped' 'ok      gpu.sh' 'BROKEN  serve.sh' | tally_guest) == "5 4 0" ]]
+    [[ $(printf '%s\n' '--- verbs case is skipped' '66%: Checks: 3, Failures: 1, Errors: 0' | tally_guest) == "1 2 0" ]]
+    [[ $(tally_guest </dev/null) == "0 1 0" ]]
+}
+
 @test "contrib/check goes on after a failed stage, shows why it failed, and fails" {
     mkdir -p sources/contrib
     cp -r "$MCAX_TEST_SRCDIR"/contrib/{check,lib} sources/contrib
