@@ -198,8 +198,8 @@ static void fall_dormant_and_wake(struct side *side)
 const struct test_case dormancy_cases[] = {
     {"idle_holder_delays_no_revocation",
      "An initiator that has been idle for two seconds need not confirm. Its remotes then wake, or give MCAX_REVOKED.",
-     revoke_from_dormant, fall_dormant_and_wake, ONCE_PER_BTL | THREADED},
+     revoke_from_dormant, fall_dormant_and_wake, ONCE_PER_BTL | THREADED | ONE_MACHINE},
     {"idle_holder_delays_no_revocation_on_any_path", "The same holds with the settings of every other path.",
-     revoke_from_dormant, fall_dormant_and_wake, FULL_ONLY | THREADED},
+     revoke_from_dormant, fall_dormant_and_wake, FULL_ONLY | THREADED | ONE_MACHINE},
     {0},
 };
