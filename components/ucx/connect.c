@@ -71,7 +71,7 @@ mcax_status_t ucx_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_pe
     *endpoint = (struct endpoint){.module = module, .info = info, .peer = peer, .connection = connection};
     *connection = (mcax_btl_connection_t){
         endpoint, module->config->piece_size, module->config->eager_limit, .lend_threshold = ZCOPY_THRESHOLD,
-        .timeout_advice = "UCX is still starting in this process; raise connect_timeout, or name fewer devices in "
+        .timeout_advice = "UCX is still starting; raise connect_timeout, or name fewer devices in "
                           "UCX_NET_DEVICES"};
     mcax_status_t status = startup_find_pool(endpoint);
     if (status == MCAX_OK || status == MCAX_BUSY)
@@ -117,26 +117,33 @@ static void warn_if_rdma_is_unused(const struct endpoint *endpoint)
              "on both sides, or set btl=^ucx to use the btl tcp");
 }
 
-/* Says what to check if the wire-up now fails or times out. Between local peers, only an adapter can be at fault. */
+/*
+ * Says what to check if the wire-up now fails or times out. If UCX could not even create an ep, it has tried an adapter
+ * first. Between local peers, only an adapter can be at fault for a timeout.
+ */
 static void prepare_advice(struct endpoint *endpoint)
 {
+    const struct network *network = endpoint->pool->network;
+    const bool has_ep = *endpoint->transports.names != '\0';
+    const bool blames_rdma = has_ep ? endpoint->transports.has_rdma : network->rdma_ports > 0;
     free(endpoint->advice);
     const int length =
-        endpoint->transports.has_rdma
+        blames_rdma
             ? asprintf(&endpoint->advice,
-                       "UCX has opened %.80s, but RDMA carries nothing to or from the peer. On RoCE, both sides need a "
-                       "GID (UCX_IB_GID_INDEX), a VLAN and an MTU that reach the other; UCX_NET_DEVICES chooses the "
-                       "ports, and ucx_perftest tries them",
-                       endpoint->transports.names)
+                       "RDMA carries nothing to or from the peer through %.60s. On RoCE, both sides need a GID "
+                       "(UCX_IB_GID_INDEX), a VLAN and an MTU that reach the other; UCX_NET_DEVICES and UCX_TLS choose "
+                       "the ports, and ucx_perftest tries them",
+                       has_ep                                     ? endpoint->transports.names
+                       : strcmp(network->net_devices, "all") == 0 ? "any port"
+                                                                  : network->net_devices)
             : asprintf(&endpoint->advice,
                        "UCX must dial both ways, with no NAT, and with UCX_TCP_PORT_RANGE open in any firewall; "
                        "UCX_TLS, UCX_NET_DEVICES (here %.40s) and UCX_TCP_AF_PRIO must give the sides a transport, a "
                        "network and an address family in common",
-                       endpoint->pool->network->net_devices);
+                       network->net_devices);
     if (length < 0)
         endpoint->advice = NULL;
-    endpoint->connection->timeout_advice =
-        endpoint->transports.has_rdma || !endpoint->info->is_local ? endpoint->advice : NULL;
+    endpoint->connection->timeout_advice = blames_rdma || !endpoint->info->is_local ? endpoint->advice : NULL;
 }
 
 /* Chooses between ucx:rma and ucx:messages, from the transports that UCX picked for the first ep. */

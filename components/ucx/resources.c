@@ -22,7 +22,7 @@ enum { MIB_FOR_ARENA = 128 };
  * With the queue lengths of settings.c, a worker pins this much for each transport on each RDMA port, and more for the
  * transport that carries its traffic.
  */
-enum { MIB_PINNED_PER_RESOURCE = 6, MIB_PINNED_FOR_TRAFFIC = 12 };
+enum { MIB_PINNED_PER_RESOURCE = 10, MIB_PINNED_FOR_TRAFFIC = 12 };
 
 mcax_status_t check_descriptors(size_t wanted)
 {

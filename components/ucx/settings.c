@@ -162,7 +162,7 @@ mcax_status_t settings_force(struct settings *settings, const char *name, const 
     const struct value old = find_value(settings, name);
     if (!old.text || is_value(old, value))
         return MCAX_OK;
-    if (old.is_users)
+    if (old.is_users && !settings->is_quiet)
         mcax_log(settings->instance, MCAX_LOG_WARNING, "ignoring UCX_%s=%.*s in mcax's own UCX context, because %s",
                  name, old.length, old.text, reason);
     const ucs_status_t result = modify(settings, name, value);
@@ -173,13 +173,14 @@ mcax_status_t settings_force(struct settings *settings, const char *name, const 
 
 /* ---- Revocation ---- */
 
+static const char outlives[] = "a key could outlive the deregistration of its memory";
+
 /*
  * A peer that does not answer is cut off by ucp_mem_unmap. That holds only if the call destroys the adapter's key, if
  * that key covers nothing but the region, and if every put and get is checked against it.
  */
 static mcax_status_t keep_revocation(struct settings *settings, const struct network *network)
 {
-    static const char outlives[] = "a key could outlive the deregistration of its memory";
     static const char widens[] = "a key could cover more than the memory that was registered";
     static const char bypasses[] = "puts and gets could bypass the adapter's check of their key";
     const bool has_rdma = network->rdma_ports > 0;
@@ -187,7 +188,6 @@ static mcax_status_t keep_revocation(struct settings *settings, const struct net
         bool applies;
         const char *name, *value, *reason;
     } rules[] = {
-        {true, "RCACHE_ENABLE", "n", outlives},
         /* The other methods are a cache, and on-demand paging with one key for the whole address space. */
         {has_rdma, "IB_REG_METHODS", "direct", outlives},
         {true, "GVA_ENABLE", "off", widens},
@@ -239,6 +239,14 @@ static void suggest_for_rdma(struct settings *settings, const struct network *ne
     settings_suggest(settings, "MAX_COMPONENT_MDS", "32"); /* the largest machines have that many adapters */
 
     /*
+     * UCX chooses a protocol as if it had to register the local buffer each time, even when it is given a handle, and
+     * so would copy gets of up to megabytes, on one rail. Each of our puts and gets has a handle, and packets need
+     * none.
+     */
+    settings_suggest(settings, "IB_MEM_REG_OVERHEAD", "0ns");
+    settings_suggest(settings, "IB_MEM_REG_GROWTH", "0ns");
+
+    /*
      * With relaxed ordering, a put's writes may pass each other on the PCI bus. An adapter's completion entries stay
      * strictly ordered, so the packet that announces a put still arrives behind its data, but only if the same adapter
      * receives both.
@@ -277,5 +285,8 @@ mcax_status_t settings_adapt(struct settings *settings, const struct network *ne
         suggest_for_rdma(settings, network);
     if (network->needs_shared_memory)
         allow_shared_memory(settings);
-    return uses_rma ? keep_revocation(settings, network) : MCAX_OK;
+    /* Even a context without rkeys gets this, since UCX does not start if it must have a cache and has no memory
+     * events. */
+    mcax_status_t status = settings_force(settings, "RCACHE_ENABLE", "n", outlives);
+    return status == MCAX_OK && uses_rma ? keep_revocation(settings, network) : status;
 }

@@ -13,6 +13,7 @@ struct settings {
     /* Every setting that this release of UCX has, as lines of NAME=value: as they are in force, and as built in. */
     char *listing, *defaults;
     bool takes_own_prefix; /* see modify */
+    bool is_quiet;         /* the caller may set it, if another UCX context has given the same warnings */
     const mcax_instance_t *instance;
 };
 

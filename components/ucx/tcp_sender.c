@@ -32,6 +32,7 @@ static mcax_status_t create_context(const struct pool *pool, ucp_context_h *cont
     mcax_status_t status = settings_read(&settings, pool->module->instance);
     if (status != MCAX_OK)
         return status;
+    settings.is_quiet = true;
     status = settings_adapt(&settings, pool->network, false);
     if (status == MCAX_OK)
         status = packet_configure(&settings, pool->network);

@@ -47,9 +47,12 @@ tests_cluster_ucx_SOURCES = \
 	tests/cluster/ucx_packets.c \
 	tests/cluster/ucx_registration.c \
 	tests/cluster/ucx_resources.c \
+	tests/cluster/ucx_settings.c \
+	tests/cluster/ucx_settings.h \
 	tests/cluster/ucx_shim.c \
 	tests/cluster/ucx_shim.h \
 	tests/cluster/ucx_slow_registration.c \
+	tests/cluster/ucx_startup.c \
 	tests/cluster/ucx_threads.c \
 	tests/cluster/ucx_window.c
 tests_cluster_ucx_CFLAGS = $(cases_cflags) $(UCX_CPPFLAGS) -std=gnu11

@@ -17,14 +17,21 @@ void begin_log_capture(void)
     EXPECT(dup2(file, STDERR_FILENO) == STDERR_FILENO && close(file) == 0);
 }
 
-void expect_log(const char *warning)
+const char *end_log_capture(void)
 {
-    char text[4 * MAX_TEXT] = "";
+    static char text[4 * MAX_TEXT];
+    memset(text, 0, sizeof text);
     FILE *copy = stderr;
     EXPECT(pread(STDERR_FILENO, text, sizeof text - 1, 0) >= 0 && dup2(fileno(copy), STDERR_FILENO) == STDERR_FILENO);
     stderr = original_stream;
     fclose(copy);
     fputs(text, stderr);
+    return text;
+}
+
+void expect_log(const char *warning)
+{
+    const char *text = end_log_capture();
     set_failure_note("the log must have: %s", warning ? warning : "nothing");
     EXPECT(warning ? strstr(text, warning) && strchr(text, '\n') == text + strlen(text) - 1 : !*text);
 }

@@ -7,7 +7,13 @@ struct configuration configurations[] = {
 };
 
 extern const struct test_case device_cases[], resource_limit_cases[], packet_cases[], ucx_thread_cases[],
-    ucx_window_cases[], registration_cases[], slow_registration_cases[];
-const struct test_case *const case_tables[] = {
-    device_cases,       resource_limit_cases,    packet_cases, ucx_thread_cases, ucx_window_cases,
-    registration_cases, slow_registration_cases, NULL};
+    ucx_window_cases[], registration_cases[], slow_registration_cases[], ucx_startup_cases[];
+const struct test_case *const case_tables[] = {device_cases,
+                                               resource_limit_cases,
+                                               packet_cases,
+                                               ucx_thread_cases,
+                                               ucx_window_cases,
+                                               registration_cases,
+                                               slow_registration_cases,
+                                               ucx_startup_cases,
+                                               NULL};

@@ -17,3 +17,7 @@ EXTRA_DIST += tests/rdma/serve.sh
 tests_rdma_rdma_SOURCES += tests/cluster/messages.c tests/rdma/registration.c
 tests_rdma_rdma_CFLAGS += $(UCX_CPPFLAGS) -std=gnu11
 tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_reg_mr,--export-dynamic-symbol=ibv_reg_mr_iova2
+
+# broken_verbs.c does the same.
+tests_rdma_rdma_SOURCES += tests/cluster/ucx_settings.c tests/rdma/broken_verbs.c tests/rdma/broken_verbs.h tests/rdma/fabric.c
+tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_open_device,--export-dynamic-symbol=ibv_modify_qp

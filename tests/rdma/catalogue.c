@@ -8,6 +8,7 @@ struct configuration configurations[] = {
 
 extern const struct test_case adapter_cases[];
 extern const struct test_case worker_ep_cases[];
+extern const struct test_case fabric_cases[];
 extern const struct test_case packet_cases[];
 extern const struct test_case verbs_registration_cases[];
 
@@ -15,6 +16,7 @@ extern const struct test_case verbs_registration_cases[];
 const struct test_case *const case_tables[] = {
     adapter_cases,
     worker_ep_cases,
+    fabric_cases,
     packet_cases,
     verbs_registration_cases,
     NULL,
