@@ -69,7 +69,14 @@ static void block_until_loss(struct side *side)
     }
 }
 
-/* In a full run, this also checks that a kill is detected within DETECTION_MS. */
+/* An emulated machine sets MCAX_TEST_SLOWDOWN to how many times slower it is than a real one. */
+static int64_t detection_ms(void)
+{
+    const char *slowdown = getenv("MCAX_TEST_SLOWDOWN");
+    return DETECTION_MS * (slowdown ? strtoll(slowdown, NULL, 10) : 1);
+}
+
+/* In a full run, this also checks that a kill is detected in that time. */
 static void fail_unfinished_operations(struct side *side)
 {
     struct side sender = *side;
@@ -86,7 +93,7 @@ static void fail_unfinished_operations(struct side *side)
     EXPECT_ERROR(side, MCAX_PEER_LOST, await(side->done));
     EXPECT_ERROR(side, MCAX_PEER_LOST, await(sender.done));
     join_threads(&sleepers);
-    EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? DETECTION_MS : patience_ms(), now_ms() - start);
+    EXPECT_BELOW(is_full_run() && this_case->variant == KILLED ? detection_ms() : patience_ms(), now_ms() - start);
     EXPECT(has_pattern(unfilled, BLANK));
 }
 
