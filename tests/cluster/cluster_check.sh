@@ -34,8 +34,7 @@ cat >bin/ssh <<END
 #!/bin/bash
 [[ \$4 == other ]] || { echo "ssh: no route to \$4" >&2; exit 255; }
 echo Welcome
-exec nsenter --target $far --net --pid --mount --time env -i PATH="$PATH" HOME="$HOME" ASAN_OPTIONS="${ASAN_OPTIONS:-}" \\
-    LSAN_OPTIONS="${LSAN_OPTIONS:-}" TSAN_OPTIONS="${TSAN_OPTIONS:-}" sh -c "\${*:5}"
+exec nsenter --target $far --net --pid --mount --time env -i PATH="$PATH" HOME="$HOME" sh -c "\${*:5}"
 END
 chmod +x bin/ssh
 PATH=$PWD/bin:$PATH
