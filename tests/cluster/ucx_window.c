@@ -142,8 +142,12 @@ static void get_beside_a_stopped_peer(struct side *side)
     dismiss_peer(&other);
 }
 
-/* Each peer takes half of the bounce buffers that are left, so there are none for the last. */
-enum { CROWD = 8, CROWD_RUNS = 0, CROWD_STAYS_STOPPED };
+/*
+ * Each peer takes half of the bounce buffers that are left, so there are none for the last. Here and in the next case
+ * the peers stop before the worker has an ep to them, since after its wire-up an adapter would answer for them.
+ */
+enum { BOUNCE_BUFFERS = 64, CROWD = 8 };
+enum { CROWD_RUNS, CROWD_STAYS_STOPPED };
 
 static void get_from_a_crowd(struct side *side)
 {
@@ -154,7 +158,6 @@ static void get_from_a_crowd(struct side *side)
         sides[i] = i > 0 ? start_peer(side, i) : *side;
         sides[i].done = new_completion(side);
         remotes[i] = attach_by_rma(&sides[i]);
-        OK(mcax_get(remotes[i], 0, &(char){0}, 1, NULL));
         pages[i] = (struct pages){.size = 600, .local_step = 1, .remote_step = 2};
     }
     for (unsigned i = 0; i < CROWD - 1; i++)
@@ -164,6 +167,7 @@ static void get_from_a_crowd(struct side *side)
         start_get_of_pages(&sides[i], remotes[i], &pages[i]);
     if (this_case->variant == CROWD_STAYS_STOPPED)
         OK(await(sides[CROWD - 1].done));
+    EXPECT_SOON(UCX(side, "rma_operations") >= BOUNCE_BUFFERS);
     for (unsigned i = 0; i < CROWD - 1; i++)
         resume_peer(&sides[i]);
     for (unsigned i = 0; i < CROWD; i++) {
@@ -182,10 +186,10 @@ static void get_from_a_crowd(struct side *side)
 static void take_back_behind_a_stopped_peer(struct side *side)
 {
     mcax_remote_t *remote = attach_by_rma(side);
-    OK(mcax_get(remote, 0, &(char){0}, 1, NULL));
     struct pages pages = {.size = 600, .local_step = 1, .remote_step = 2};
     stop_peer(side);
     start_get_of_pages(side, remote, &pages);
+    EXPECT_SOON(UCX(side, "rma_operations") > 0);
     mcax_completion_t *done = new_completion(side);
     const struct buffer *untouched = buffer_new(side, SMALL, BLANK);
     for (int aborts = 0; aborts < 2; aborts++) {
