@@ -44,7 +44,8 @@ static struct worker *find_or_add_vacant(struct module *module)
     if (!worker)
         return NULL;
     *worker = (struct worker){.bit = (worker_set_t)1 << number % 64, .mutex = PTHREAD_MUTEX_INITIALIZER};
-    return *link = worker;
+    *link = worker;
+    return worker;
 }
 
 /* ---- Lanes ---- */

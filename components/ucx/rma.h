@@ -33,6 +33,7 @@ struct rma_request {
 
 static inline struct remote *rma_request_remote(const struct rma_request *request, size_t span)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): one of the two is set */
     return request->remote ? request->remote : request->attachments[span]->handle;
 }
 
