@@ -40,7 +40,7 @@ mcax_status_t ucx_arm(void *opaque, mcax_btl_wake_t wake, int *fd)
     (void)wake;
     struct module *module = opaque;
     bool is_armed = true;
-    *fd = module->epoll_fd;
+    *fd = module->has_started ? module->epoll_fd : -1;
     wakeup_before_arm(module);
     for (struct pool *pool = module->pools; pool; pool = pool->next) {
         is_armed &= packet_workers_arm(pool);

@@ -121,15 +121,15 @@ static void pool_destroy(struct pool *pool)
 /* A pool with registrations is kept whole, since a later peer on its network can use them. */
 static void destroy_unused_pools(struct module *module)
 {
-    struct pool *retired = module->retired, *pool, *next;
-    module->retired = NULL;
+    struct pool *retired = module->retired, *pools = module->pools, *pool, *next;
+    module->retired = module->pools = NULL;
     LL_FOREACH_SAFE(retired, pool, next)
         pool_destroy(pool);
-    LL_FOREACH_SAFE(module->pools, pool, next) {
-        if (!pool_has_peers(pool) && pool->domain.registrations == 0) {
-            LL_DELETE(module->pools, pool);
+    LL_FOREACH_SAFE(pools, pool, next) {
+        if (pool_has_peers(pool) || pool->domain.registrations > 0)
+            LL_APPEND(module->pools, pool);
+        else
             pool_destroy(pool);
-        }
     }
 }
 
@@ -164,13 +164,29 @@ static mcax_status_t admit(struct endpoint *endpoint, struct pool *pool)
 
 static void finish_start(mcax_job_t *job);
 
+/* A failed first start leaves nothing behind. After a successful one the core may hold `epoll_fd`, so that stays open.
+ */
+static void undo_start(struct module *module, struct pool *pool)
+{
+    if (pool) {
+        pool->counters = module->counters;
+        pool_destroy(pool);
+    }
+    if (!module->has_started && module->epoll_fd >= 0) {
+        close(module->epoll_fd);
+        module->epoll_fd = -1;
+    }
+}
+
 /* Takes over `pool`. Returns MCAX_BUSY if the job is queued. */
 static mcax_status_t begin_start(struct endpoint *endpoint, struct pool *pool)
 {
     struct module *module = endpoint->module;
     struct start *start = malloc(sizeof *start);
-    mcax_status_t status = start ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
-    if (start) {
+    mcax_status_t status = MCAX_BUSY;
+    if (!start || (pool && module->epoll_fd < 0 && (module->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)) {
+        status = mcax_fail_errno("cannot start UCX");
+    } else {
         *start = (struct start){
             {.run = run_start, .finish = finish_start}, .module = module, .endpoint = endpoint, .pool = pool};
         if (pool)
@@ -178,15 +194,12 @@ static mcax_status_t begin_start(struct endpoint *endpoint, struct pool *pool)
         if (mcax_btl_offload(endpoint->peer, &start->job) != MCAX_OK)
             status = mcax_fail(MCAX_NO_RESOURCE, "UCX needs a thread to start in: %s", mcax_last_error());
     }
-    if (status == MCAX_OK) {
+    if (status == MCAX_BUSY) {
         module->start = start;
-        return MCAX_BUSY;
+    } else {
+        undo_start(module, pool);
+        free(start);
     }
-    if (pool) {
-        pool->counters = module->counters;
-        pool_destroy(pool);
-    }
-    free(start);
     return status;
 }
 
@@ -252,15 +265,14 @@ static void finish_start(mcax_job_t *job)
     module->start = NULL;
     for (size_t i = 0; i < COUNTERS; i++)
         mcax_count_locked(&module->counters[i], (int64_t)start->counters[i]);
-    if (pool)
-        pool->counters = module->counters;
 
     if (start->status != MCAX_OK) {
         if (start->endpoint)
             end_wait(start->endpoint, start->status);
-        if (pool)
-            pool_destroy(pool);
+        undo_start(module, pool);
     } else if (pool) {
+        module->has_started = true;
+        pool->counters = module->counters;
         LL_APPEND(module->pools, pool);
         if (start->endpoint)
             end_wait(start->endpoint, admit(start->endpoint, pool));
@@ -277,12 +289,9 @@ static void finish_start(mcax_job_t *job)
 
 /* ---- The module ---- */
 
-/* The core may hold `epoll_fd` from the first endpoint on, so it stays open even if UCX then fails to start. */
 mcax_status_t startup_find_pool(struct endpoint *endpoint)
 {
     struct module *module = endpoint->module;
-    if (module->epoll_fd < 0 && (module->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)
-        return mcax_fail_errno("cannot start UCX");
     library_note_start();
     log_sink_add(&module->log_sink);
     mcax_status_t status = find_or_start_pool(endpoint);

@@ -64,13 +64,14 @@ struct module {
     struct module_workers workers;
     struct pool *pools;     /* each has a published worker */
     unsigned polls;         /* calls of ucx_progress */
-    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until a peer comes */
+    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until UCX starts */
     uint64_t newest_serial; /* for endpoint ids */
     bool expects_rdma;      /* the machine has an RDMA port, and no warning has yet said that UCX does not use it */
     struct wakeup wakeup;
 
     /* startup.c's */
-    bool is_loaded; /* UCX is, and `file_lists` has been read */
+    bool is_loaded;   /* UCX is, and `file_lists` has been read */
+    bool has_started; /* some pool has, so the core is given `epoll_fd` */
     struct user_lists file_lists;
     struct start *start;      /* the job that is loading UCX or starting a pool, or NULL */
     struct endpoint *waiting; /* those that have no pool yet */

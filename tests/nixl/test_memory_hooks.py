@@ -32,7 +32,9 @@ ctypes.CDLL(None)._exit(0)  # the real UCX backend can crash at exit
 @pytest.mark.on_ucx
 def test_the_wheels_hooks_still_fire_after_mcax_has_connected_through_ucx():
     def result(**env):
-        printed = subprocess.check_output([sys.executable, "-c", LOAD_BOTH], env=os.environ | env, text=True, timeout=600)
+        printed = subprocess.check_output(
+            [sys.executable, "-c", LOAD_BOTH], env=os.environ | env, text=True, timeout=600
+        )
         return printed.rpartition("result ")[2].split()
 
     assert result() == ["True", "ucx", "2", "True"]

@@ -265,7 +265,7 @@ typedef struct {
      * Prepares for a time in which no thread calls `progress`, as ucp_worker_arm does. It returns one of:
      *   MCAX_OK    *fd will turn readable when a packet of the kind that `wake` names arrives, when there is room again
      *              after a `send` returned MCAX_BUSY, or when `progress` has any other work. The btl owns the
-     *              descriptor, and must give the same one every time.
+     *              descriptor, and must give the same one every time, or -1 until it has any.
      *   MCAX_BUSY  There is such work already, so the core calls `progress` instead of sleeping.
      */
     mcax_status_t (*arm)(void *module, mcax_btl_wake_t wake, int *fd);
