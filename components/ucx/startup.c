@@ -214,7 +214,7 @@ static mcax_status_t begin_new_pool(struct endpoint *endpoint, struct network *n
         return mcax_fail(MCAX_NO_RESOURCE, "out of memory while starting UCX");
     }
     *pool = (struct pool){.module = module, .config = module->config, .counters = module->counters, .network = network};
-    return begin_start(endpoint, pool);
+    return begin_start(endpoint, pool); /* NOLINT(clang-analyzer-unix.Malloc): the job has the pool */
 }
 
 static mcax_status_t begin_renewal(struct endpoint *endpoint, struct pool *pool)
