@@ -70,6 +70,14 @@ FUNCTION(remote_path)
                                                             : NULL;
 }
 
+FUNCTION(remote_path_reason)
+{
+    struct remote *remote;
+    return PyArg_ParseTuple(args, "O&", as_object, &remote)
+               ? PyUnicode_FromString(mcax_remote_path_reason(remote->remote))
+               : NULL;
+}
+
 FUNCTION(put_or_get)
 {
     struct completion *completion;
@@ -126,7 +134,9 @@ FUNCTION(put_signal)
 }
 
 PyMethodDef remote_functions[] = {
-    EXPORT(attach),       EXPORT(attach_later), EXPORT(remote_layout),
-    EXPORT(remote_owner), EXPORT(remote_path),  EXPORT(put_or_get),
-    EXPORT(atomic),       EXPORT(put_signal),   {0},
+    EXPORT(attach),        EXPORT(attach_later),
+    EXPORT(remote_layout), EXPORT(remote_owner),
+    EXPORT(remote_path),   EXPORT(remote_path_reason),
+    EXPORT(put_or_get),    EXPORT(atomic),
+    EXPORT(put_signal),    {0},
 };

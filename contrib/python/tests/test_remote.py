@@ -176,6 +176,23 @@ def test_an_aborted_get_gives_its_buffer_back_while_the_owner_is_stopped(ctx, st
     assert remote.atomic(24, "or", 0) == 3 and not out.any()
 
 
+@pytest.mark.parametrize(
+    ("settings", "path", "cause"),
+    [
+        ({"btl": "ucx", "btl_ucx_rma": "messages"}, "ucx:messages", "btl_ucx_rma=messages"),
+        ({"btl": "ucx", "btl_ucx_rma": "native"}, "ucx:rma", ""),
+    ],
+    ids=["messages", "native"],
+    indirect=["settings"],
+)
+def test_a_remote_gives_the_reason_for_its_path(ctx, start, path, cause):
+    with attach_to_child(ctx, start(serve_words)) as remote:
+        assert remote.path == path
+        assert cause in remote.path_reason if cause else remote.path_reason == ""
+    with pytest.raises(mcax.InvalidError, match="closed"):
+        _ = remote.path_reason
+
+
 @on_every_btl
 def test_operations_wait_for_a_later_attach(ctx, start):
     child, out = start(serve_words), np.zeros(4, np.int64)

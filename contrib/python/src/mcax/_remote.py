@@ -55,6 +55,11 @@ class Remote:
         """How the bytes travel, as "transport:method", such as "smcuda:mapped" or "ucx:messages"."""
         return _core.remote_path(self._attached())
 
+    @property
+    def path_reason(self) -> str:
+        """Why some of the region is not reached by RDMA, or is GPU memory that has to be staged. It may be empty."""
+        return _core.remote_path_reason(self._attached())
+
     # ---- Bytes ----
 
     def get(self, out: Buffers, offset: int = 0, *, timeout: float | None = None) -> None:
