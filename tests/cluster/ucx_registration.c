@@ -1,4 +1,5 @@
 /* Tests of what is registered for the path ucx:rma, how often, and what happens when that fails. */
+#include "core/peer/wire.h"
 #include "messages.h"
 #include "ucx_shim.h"
 
@@ -239,6 +240,73 @@ static void receive_into_block(struct side *side)
     EXPECT_EQUAL(0, BOUNCED(side));
 }
 
+/* ---- The confirmation of a read ---- */
+
+/* What happens while the confirmation is on its way; a case's `variant`. */
+enum { SENDER_EXITS, RECEIVER_ABORTS, RECEIVER_DISCONNECTS, RECEIVER_IS_IDLE };
+
+static __typeof__(ucp_am_send_nbx) *real_send;
+static struct side *confirming_side;
+
+/* A packet with no data is one piece, which begins with the core's header. */
+static ucs_status_ptr_t hold_confirmation(ucp_ep_h ep, unsigned id, const void *header, size_t header_size,
+                                          const void *data, size_t size, const ucp_request_param_t *params)
+{
+    if (header_size == 0 && confirming_side && packet_decode(data).type == PACKET_DATA) {
+        if (this_case->variant == SENDER_EXITS)
+            return NULL; /* as if it were still in the adapter's queue at the exit */
+        channel_barrier(confirming_side);
+        channel_barrier(confirming_side);
+        confirming_side = NULL;
+    }
+    return real_send(ep, id, header, header_size, data, size, params);
+}
+
+static void send_and_confirm(struct side *side)
+{
+    const struct buffer *buffer = buffer_new(side, MIB, INITIATOR_SEED);
+    confirming_side = side;
+    real_send = shim_ucx_call("ucp_am_send_nbx", hold_confirmation);
+    OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, MIB, side->done));
+    if (this_case->variant == SENDER_EXITS) {
+        channel_barrier(side);
+        channel_send(side, (uint64_t)-mcax_wait(side->done, MOMENT_MS));
+        stand_by(side);
+    } else {
+        EXPECT_STATUS(this_case->variant == RECEIVER_ABORTS        ? MCAX_CANCELLED
+                      : this_case->variant == RECEIVER_DISCONNECTS ? MCAX_PEER_LOST
+                                                                   : MCAX_OK,
+                      await(side->done));
+        channel_barrier(side);
+    }
+}
+
+static void lose_confirmation(struct side *side)
+{
+    start_recv(side, TAG, MIB);
+    EXPECT_SOON(counter_of(side, "zero_copy_bytes") == MIB);
+    channel_barrier(side);
+    EXPECT_EQUAL(-MCAX_TIMEOUT, channel_recv(side));
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+}
+
+static void act_before_confirmation(struct side *side)
+{
+    start_recv(side, TAG, MIB);
+    channel_barrier(side);
+    if (this_case->variant == RECEIVER_ABORTS) {
+        EXPECT_STATUS(MCAX_CANCELLED, abort_and_wait(side->done));
+    } else if (this_case->variant == RECEIVER_DISCONNECTS) {
+        OK(mcax_disconnect(side->mcax, side->peer));
+        EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    }
+    channel_barrier(side);
+    channel_barrier(side);
+    if (this_case->variant == RECEIVER_IS_IDLE)
+        OK(mcax_wait(side->done, 0));
+}
+
 /* ---- Failures ---- */
 
 static atomic_bool refuses;
@@ -346,6 +414,34 @@ const struct test_case registration_cases[] = {
     {"messages_keep_their_registration",
      "Messages from a region share a registration that no deregistration waits for.", send_from_region,
      receive_into_block, .settings = {NATIVE}},
+    {"send_outlasts_its_confirmation",
+     "A send is pending until its receiver has the message, so its process may exit after it.",
+     lose_confirmation,
+     send_and_confirm,
+     0,
+     SENDER_EXITS,
+     {NATIVE}},
+    {"send_fails_with_aborted_receive",
+     "A send does not succeed if its receive is aborted after the read.",
+     act_before_confirmation,
+     send_and_confirm,
+     0,
+     RECEIVER_ABORTS,
+     {NATIVE}},
+    {"send_fails_with_disconnected_receive",
+     "A send does not succeed if its receiver disconnects after the read.",
+     act_before_confirmation,
+     send_and_confirm,
+     0,
+     RECEIVER_DISCONNECTS,
+     {NATIVE}},
+    {"send_succeeds_with_idle_receiver",
+     "A send succeeds after its receive has, though the receiver makes no call.",
+     act_before_confirmation,
+     send_and_confirm,
+     0,
+     RECEIVER_IS_IDLE,
+     {NATIVE}},
     {"failed_registration_loses_no_peer", "Memory that UCX refuses is copied, with one warning, and is tried again.",
      work_without_registrations, meet_peer_without_registrations, .settings = {NATIVE}},
     {"private_mapping_is_not_pinned", "A private mapping of a file is registered only if it is going to be written.",

@@ -72,12 +72,13 @@ static void detach_sender(struct op *op)
     read->is_attached = false;
 }
 
-/* It asks for no bytes, so the empty DATA that answers it fills the receive. */
+/* It asks for no bytes, so the empty DATA that answers it fills the receive. The FIN comes after that. */
 static void ask_for_confirmation(struct op *op)
 {
     struct recv_state *recv = recv_state(op);
     recv->stage = RECV_CTS_SENT;
     recv->received = wanted_size(op);
+    op_note_long(op); /* so that the DATA wakes the progress thread */
     sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id});
 }
 
@@ -176,6 +177,8 @@ bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, siz
 {
     struct op *op = find_cts(peer, packet.op);
     context_count(peer->mcax, COUNT_PACKET_BYTES, (int64_t)size);
+    if (op && size == 0 && recv_state(op)->received == wanted_size(op)) /* see ask_for_confirmation */
+        send_fin(op, recv_state(op)->is_aborted ? MCAX_CANCELLED : MCAX_OK);
     return op && recv_store_next(op, wanted_size(op), data, size);
 }
 

@@ -458,15 +458,17 @@ static void abort_after_cts(struct op *op)
     abort_send(op);
 }
 
-/* The receiver has read the buffer, and will report the message only once it knows that this send was still waiting. */
+/*
+ * The receiver has read the buffer, and will report the message only once it knows that this send was still waiting.
+ * The send goes on waiting for the FIN, or else it could succeed although this answer never arrives.
+ */
 static bool confirm_read(struct op *op, uint32_t recv_id)
 {
     struct send_state *send = send_state(op);
-    if (!send->is_exposed || !send->rkey.registration)
+    if (!send->is_exposed || !send->rkey.registration || send->rkey.is_confirmed)
         return false;
+    send->rkey.is_confirmed = true;
     sendq_reply(op->peer, (struct packet){.type = PACKET_DATA, .op = recv_id});
-    send->stage = SEND_FIN_RECEIVED;
-    op_defer(op, finish_after_fin);
     return true;
 }
 

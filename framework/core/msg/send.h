@@ -35,6 +35,7 @@ struct send_state {
         char *unsent; /* NULL, or a copy of the rkey for which the btl had no room */
         uint16_t size;
         bool is_on_request; /* the RTS has said so, and the request has not come yet */
+        bool is_confirmed;  /* see confirm_read */
     } rkey;
     uint32_t recv_id;  /* from the CTS, or the request for the rkey */
     uint8_t stage;     /* enum send_stage */

@@ -36,7 +36,7 @@ enum packet_type {
     PACKET_EAGER_ABORT,
     /* Sender to receiver: the next bytes of a rendezvous, after its CTS. op: the receive. */
     PACKET_DATA,
-    /* Receiver to sender: ends a rendezvous that had no CTS. op: the send, detail: -status. */
+    /* Receiver to sender: ends a rendezvous in which no CTS asked for bytes. op: the send, detail: -status. */
     PACKET_FIN,
     /* Sender to receiver: no more DATA will come. op: the receive, detail: -status. */
     PACKET_DATA_ABORT,
@@ -63,7 +63,7 @@ enum packet_type {
     PACKET_RTS = URGENT,
     /*
      * Receiver to sender: clear to send, as DATA. op: the send, a: the receive, b: how many bytes it wants. After
-     * RTS_WANTS_CONFIRMATION that may be 0, in place of a FIN, and an empty DATA answers it.
+     * RTS_WANTS_CONFIRMATION that may be 0. An empty DATA answers that, and the FIN follows.
      */
     PACKET_CTS,
     /* Sender to receiver: withdraws an RTS. A FIN answers it, unless the RTS was matched. op: the send, a: tag. */
