@@ -3,6 +3,7 @@
 #include "verify/harness.h"
 
 #include <ucp/api/ucp.h>
+#include <unistd.h>
 
 #define NATIVE "btl_ucx_rma=native"
 #define PINNED(side) counter_of(side, "registered_bytes")
@@ -267,6 +268,70 @@ static void own_region_and_exchange(struct side *side)
     exchange_messages(side, SMALL);
 }
 
+/* ---- Messages that end at any step ---- */
+
+enum { PLAIN, IN_BLOCK, IN_OPEN_REGION, IN_LOCAL_REGION, PLACES };
+enum { LONGEST_PAUSE_US = 3000 };
+
+static ucs_status_t delay_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *memh)
+{
+    usleep(LONGEST_PAUSE_US / 3);
+    return real_mem_map(context, params, memh);
+}
+
+/* The first side ends its operation, or awaits it. The other gives up only if that one has failed. */
+static mcax_status_t settle(struct side *side, bool is_first, bool aborts)
+{
+    if (!is_first)
+        aborts = channel_recv(side) != MCAX_OK;
+    const mcax_status_t status = aborts ? abort_and_wait(side->done) : await(side->done);
+    EXPECT_EITHER(MCAX_OK, aborts ? MCAX_CANCELLED : MCAX_OK, status);
+    if (is_first)
+        channel_send(side, (uint64_t)status);
+    return status;
+}
+
+/* Both sides draw the same numbers from `common`. */
+static void race_one_message(struct side *side, uint64_t tag, uint64_t *common, uint64_t *own)
+{
+    const size_t size = random_below(common, 2) ? MIB : 300 * KIB;
+    const bool is_first = random_below(common, 2) == is_lead(side), aborts = random_below(common, 4) > 0;
+    const uint64_t place = random_below(own, PLACES);
+    struct buffer *buffer =
+        buffer_of(side, place == IN_BLOCK ? &library_memory : &malloc_memory, size, is_lead(side) ? tag : BLANK);
+    mcax_region_t *region = NULL;
+    if (place >= IN_OPEN_REGION)
+        OK(mcax_register_ranges(side->mcax, &(mcax_range_t){buffer->data, size}, 1,
+                                place == IN_OPEN_REGION ? READ_WRITE : 0, &region));
+    channel_barrier(side);
+    OK(is_lead(side) ? mcax_send(side->mcax, side->peer, tag, buffer->data, size, side->done)
+                     : mcax_recv(side->mcax, side->peer, tag, buffer->data, size, NULL, side->done));
+    usleep((unsigned)random_below(own, LONGEST_PAUSE_US));
+    if (region && random_below(own, 2)) {
+        OK(mcax_deregister(region, patience_ms()));
+        region = NULL;
+    }
+
+    const mcax_status_t status = settle(side, is_first, aborts);
+    if (!is_lead(side) && status == MCAX_OK)
+        EXPECT(has_pattern(buffer, tag));
+    if (region)
+        OK(mcax_deregister(region, patience_ms()));
+    buffer_free(buffer);
+}
+
+static void race_messages(struct side *side)
+{
+    uint64_t common = 1, own = 2 + is_lead(side);
+    real_mem_map = shim_ucx_call("ucp_mem_map", delay_mem_map);
+    for (unsigned i = 0; i < rounds(60); i++)
+        race_one_message(side, OTHER_TAG + i, &common, &own);
+    EXPECT(counter_of(side, "registrations_made") > 0);
+    EXPECT_SOON(PINNED(side) == 0);
+    EXPECT_EQUAL(0, counter_of(side, "peers_lost"));
+    channel_barrier(side);
+}
+
 const struct test_case slow_registration_cases[] = {
     {"slow_attach_delays_nothing_else", "Messages and other attaches go on while a region is being registered.",
      serve_others_meanwhile, work_while_attaching, .settings = {NATIVE}},
@@ -370,5 +435,8 @@ const struct test_case slow_registration_cases[] = {
      THREADED,
      BY_CLOSE,
      {NATIVE}},
+    {"messages_end_at_any_step",
+     "Aborts and deregistrations at random moments leave no wrong byte and no registration.", race_messages,
+     race_messages, THREADED, .settings = {NATIVE}},
     {0},
 };

@@ -315,6 +315,40 @@ static void write_from_second_thread(struct side *side)
     channel_barrier(side);
 }
 
+/* ---- New pages at an old address. A registration that had been kept would move the old pages' bytes ---- */
+
+enum { REMAPPINGS = 4 };
+
+/* The even rounds have a region, and the odd ones have none. */
+static void remap_between_transfers(struct side *side)
+{
+    mcax_remote_t *remote = attach_published(side);
+    char *memory = NULL;
+    for (unsigned i = 0; i < REMAPPINGS; i++) {
+        memory =
+            mmap(memory, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (memory ? MAP_FIXED : 0), -1, 0);
+        EXPECT(memory != MAP_FAILED);
+        mcax_region_t *region = NULL;
+        if (i % 2 == 0)
+            OK(mcax_register(side->mcax, memory, MIB, READ_WRITE, &region));
+        OK(mcax_get(remote, 0, memory, MIB, NULL));
+        EXPECT(host_has_pattern(memory, MIB, TARGET_SEED));
+        memcpy(memory, buffer_new(side, MIB, i)->data, MIB);
+        OK(mcax_send(side->mcax, side->peer, TAG, memory, MIB, NULL));
+        if (region)
+            OK(mcax_deregister(region, patience_ms()));
+    }
+    EXPECT_EQUAL(0, counter_of(side, "btl_ucx_bounced_bytes"));
+}
+
+static void receive_from_new_pages(struct side *side)
+{
+    publish_new_region(side, MIB, MCAX_READ);
+    for (unsigned i = 0; i < REMAPPINGS; i++)
+        recv_pattern(side, TAG, MIB, i);
+    EXPECT_EQUAL(REMAPPINGS * MIB, counter_of(side, "zero_copy_bytes"));
+}
+
 /* ---- A receiver that may have been cut off ---- */
 
 enum { MESSAGE_SIZE = 300 << 10 };
@@ -362,6 +396,8 @@ const struct test_case verbs_registration_cases[] = {
      exceed_locked_memory, meet_limited_peer, BARE | FULL_ONLY},
     {"cut_off_holder_writes_nothing", "No byte lands after a deregistration, even with UCX_RCACHE_ENABLE=y.",
      cut_holder_off, write_from_second_thread, BARE | FAR_PEERS},
+    {"new_pages_are_registered_anew", "No registration outlives its region or its transfer, to serve new pages.",
+     remap_between_transfers, receive_from_new_pages, FULL_ONLY},
     {"read_message_awaits_its_sender", "Bytes that were read count as a message only if its send was still waiting.",
      await_senders_confirmation, send_from_block, FULL_ONLY},
     {0},
