@@ -243,9 +243,11 @@ void ucx_receive_blob(void *opaque, const void *data, size_t size, int fd)
     }
 }
 
+/* An ep that still waits for the TCP sender does not count: if that cannot be made, the next btl must get its turn. */
 void endpoint_check_connected(struct endpoint *endpoint)
 {
-    if (endpoint->is_connected || endpoint->is_reported || !endpoint->has_received_hello || !endpoint->packets.ep)
+    const bool has_ep = endpoint->packets.ep && endpoint->packets.ep->handle;
+    if (endpoint->is_connected || endpoint->is_reported || !endpoint->has_received_hello || !has_ep)
         return;
     endpoint->is_connected = true;
     mcax_btl_connected(endpoint->peer);

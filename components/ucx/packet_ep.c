@@ -86,8 +86,7 @@ void packet_adapt_to_transports(struct endpoint *endpoint, const char *descripti
 static void use_tcp_sender(struct endpoint *endpoint, mcax_status_t status)
 {
     if (status != MCAX_OK) {
-        endpoint->is_reported = true;
-        mcax_btl_failed(endpoint->peer);
+        endpoint_fail_wire_up(endpoint);
         return;
     }
     ucs_status_t result = open_ep(endpoint->packets.ep);
@@ -95,6 +94,7 @@ static void use_tcp_sender(struct endpoint *endpoint, mcax_status_t status)
         packet_send_control(endpoint, CONTROL_HELLO);
     else
         endpoint_set_error(endpoint, result);
+    endpoint_check_connected(endpoint);
 }
 
 /* The first ep has sent nothing, so it is safe to close although its socket may serve both directions. */
