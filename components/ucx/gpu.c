@@ -86,14 +86,12 @@ static bool is_gpu_running(mcax_module_t accelerator)
 
 static const char *why_machine_cannot(bool has_accelerator, bool may_emulate)
 {
-    unsigned major, minor;
-    ucp.get_version(&major, &minor, &(unsigned){0});
     if (!has_accelerator)
         return "this context has no accelerator";
     if (!has_peer_memory_module() && !has_dma_buf_adapter())
         return "no RDMA adapter of this machine can reach GPU memory: the kernel module nvidia-peermem is not loaded, "
                "and no adapter's driver takes a dma-buf";
-    if (major == 1 && minor < MIN_UCX_MINOR)
+    if (ucp.major == 1 && ucp.minor < MIN_UCX_MINOR)
         return "mcax gives GPU memory only to UCX 1.22 or later, since older releases may emulate puts and gets";
     if (may_emulate)
         return "with btl_ucx_rma=native, UCX may emulate puts and gets; set btl_ucx_rma=auto";
@@ -107,8 +105,10 @@ static const char *why_machine_cannot(bool has_accelerator, bool may_emulate)
 static bool allow_only_zero_copy(struct settings *settings)
 {
     static const char *const forced[][2] = {
-        {"PROTO_ENABLE", "y"},           {"PROTO_EMULATION_ENABLE", "n"}, {"RC_VERBS_TX_INLINE_RESP", "0"},
-        {"RC_MLX5_TX_INLINE_RESP", "0"}, {"DC_MLX5_TX_INLINE_RESP", "0"},
+        {"PROTO_EMULATION_ENABLE", "n"},
+        {"RC_VERBS_TX_INLINE_RESP", "0"},
+        {"RC_MLX5_TX_INLINE_RESP", "0"},
+        {"DC_MLX5_TX_INLINE_RESP", "0"},
     };
     for (size_t i = 0; i < sizeof forced / sizeof *forced; i++)
         if (settings_force(settings, forced[i][0], forced[i][1], "the CPU could be made to copy GPU memory") != MCAX_OK)

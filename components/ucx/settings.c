@@ -273,6 +273,16 @@ static void allow_shared_memory(struct settings *settings)
         ucp.config_modify(settings->config, "MM_ERROR_HANDLING", "y");
 }
 
+/*
+ * UCX has two implementations of its protocols, and only the one that a release uses by default is complete. With the
+ * old one, later releases have no puts and gets.
+ */
+static mcax_status_t keep_default_protocols(struct settings *settings)
+{
+    const bool is_usual = is_value(find_in(settings->defaults, UNUSED_PREFIX, "PROTO_ENABLE"), "y");
+    return settings_force(settings, "PROTO_ENABLE", is_usual ? "y" : "n", "transfers could fail or never end");
+}
+
 mcax_status_t settings_adapt(struct settings *settings, const struct network *network, bool uses_rma)
 {
     /* With UCX's spinlock, a thread that needs the UCX context would spin for as long as another pins memory. */
@@ -288,5 +298,7 @@ mcax_status_t settings_adapt(struct settings *settings, const struct network *ne
     /* Even a context without rkeys gets this, since UCX does not start if it must have a cache and has no memory
      * events. */
     mcax_status_t status = settings_force(settings, "RCACHE_ENABLE", "n", outlives);
+    if (status == MCAX_OK)
+        status = keep_default_protocols(settings);
     return status == MCAX_OK && uses_rma ? keep_revocation(settings, network) : status;
 }

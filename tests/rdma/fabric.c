@@ -299,10 +299,11 @@ static void connect_with_harmful_settings(struct side *side)
     };
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         setenv(settings[i][0], settings[i][1], 1);
+    const bool is_old = ucx_minor_version() == 13;
+    setenv("UCX_PROTO_ENABLE", is_old ? "y" : "n", 1);
     record_ucx_settings();
     begin_log_capture();
     connect_sides(side);
-    const bool is_old = ucx_minor_version() == 13;
     const bool has_warned = has_logged(is_old ? "ignoring UCX_IB_REG_METHODS=odp" : "ignoring UCX_GVA_ENABLE=on");
     end_log_capture();
     EXPECT(has_warned);
@@ -312,6 +313,7 @@ static void connect_with_harmful_settings(struct side *side)
     for (size_t i = 0; i < COUNT_OF(expected); i++)
         expect_ucx_setting(expected[i]);
     expect_ucx_setting(is_old ? "\nREG_METHODS=direct" : "UCX_GVA_ENABLE=off");
+    expect_ucx_setting(is_old ? "UCX_PROTO_ENABLE=n" : "UCX_PROTO_ENABLE=y");
     EXPECT(is_old || has_ucx_setting("UCX_PREFER_OFFLOAD=y"));
     EXPECT(!has_ucx_setting("IB_RX_QUEUE_LEN=1024")); /* the guest has set its own */
     read_and_write(side, attach_published(side));
