@@ -11,7 +11,7 @@
 #include <ucs/config/global_opts.h>
 #include <ucs/type/init_once.h>
 
-/* Serialises mcax's calls of ucp_init, and protects the functions below until they have been looked up. */
+/* Held from modules_enter to modules_leave. It guards UCX's option MODULES, and the look-up of the functions below. */
 static pthread_mutex_t init_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 /* Set between modules_enter and modules_leave. Any other thread that loads modules works for another user of UCX. */
@@ -62,6 +62,9 @@ static _Thread_local bool is_leaving_cuda_out;
 /*
  * libuct calls this in every ucp_init. A load without CUDA uses a `once` of our own, so that UCX's is still unused when
  * another caller comes. The module gda is loaded by mlx5's own start, which does not happen twice.
+ *
+ * The option that leaves CUDA out is global, and mcax starts UCX whenever a peer comes. So another user's first load
+ * waits until mcax has put the option back.
  */
 static void load_modules_in_two_steps(const char *framework, const char *modules, ucs_init_once_t *once, unsigned flags)
 {
@@ -70,6 +73,9 @@ static void load_modules_in_two_steps(const char *framework, const char *modules
     const bool was_loaded = once->initialized;
     if (!is_ours)
         has_other_user = true;
+    const bool takes_turn = is_uct && !is_ours && !was_loaded;
+    if (takes_turn)
+        pthread_mutex_lock(&init_mutex);
     if (is_uct && is_leaving_cuda_out && !was_loaded) {
         load_modules(framework, modules, &without_cuda, flags);
     } else if (is_uct && without_cuda.initialized) {
@@ -78,6 +84,8 @@ static void load_modules_in_two_steps(const char *framework, const char *modules
     } else {
         load_modules(framework, modules, once, flags);
     }
+    if (takes_turn)
+        pthread_mutex_unlock(&init_mutex);
     if (is_uct && is_ours && !was_loaded && !get_proc_address)
         guard_context_flags();
 }

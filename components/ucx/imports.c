@@ -2,7 +2,7 @@
 #include "imports.h"
 
 #include <link.h>
-#include <stdbool.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,6 +12,31 @@ struct redirection {
     uintptr_t member;
     const struct import *replacements;
 };
+
+/* The code segment of each library that has been changed. A free entry starts at 0. */
+enum { MAX_LIBRARIES = 8 };
+static struct {
+    atomic_uintptr_t start, size;
+} redirected[MAX_LIBRARIES];
+
+static void note_redirected(uintptr_t start, size_t size)
+{
+    for (size_t i = 0; i < MAX_LIBRARIES; i++) {
+        uintptr_t found = 0;
+        if (atomic_compare_exchange_strong(&redirected[i].start, &found, start) || found == start) {
+            redirected[i].size = size;
+            return;
+        }
+    }
+}
+
+bool is_in_redirected_library(const void *code)
+{
+    for (size_t i = 0; i < MAX_LIBRARIES; i++)
+        if ((uintptr_t)code - redirected[i].start < redirected[i].size)
+            return true;
+    return false;
+}
 
 static const ElfW(Phdr) * find_segment(const struct dl_phdr_info *library, ElfW(Word) type)
 {
@@ -79,6 +104,7 @@ static int redirect_if_member(struct dl_phdr_info *library, size_t size, void *o
     for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum;
          segment++) {
         if (segment->p_type == PT_LOAD && wanted->member - library->dlpi_addr - segment->p_vaddr < segment->p_memsz) {
+            note_redirected(library->dlpi_addr + segment->p_vaddr, segment->p_memsz);
             redirect_relocations(library, DT_JMPREL, DT_PLTRELSZ, wanted->replacements);
             redirect_relocations(library, DT_RELA, DT_RELASZ, wanted->replacements); /* if built with -fno-plt */
             return 1;

@@ -20,12 +20,15 @@ struct ucs ucs;
 static pthread_mutex_t load_mutex = PTHREAD_MUTEX_INITIALIZER;
 static bool is_loaded;
 static atomic_bool has_started, is_unusable_child;
+static atomic_int loading_threads;
 
-/* UCX does not survive a fork, so a child of a process that has started it must not use it. */
+/*
+ * UCX does not survive a fork, so a child of a process that has started it must not use it. Nor may one that was forked
+ * while another thread was loading it, since the child inherits that thread's locks, both UCX's and ours.
+ */
 static void reset_after_fork(void)
 {
-    is_unusable_child = has_started;
-    load_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    is_unusable_child = has_started || loading_threads > 0;
 }
 
 __attribute__((constructor)) static void register_fork_handler(void)
@@ -38,13 +41,17 @@ void library_note_start(void)
     has_started = true;
 }
 
+void library_count_loading(int change)
+{
+    loading_threads += change;
+}
+
 /* With RTLD_NOLOAD, dlopen does its usual search but loads nothing. It sets dlerror only if it finds no usable file. */
 mcax_status_t library_probe(void)
 {
     if (is_unusable_child)
-        return mcax_fail(
-            MCAX_UNSUPPORTED,
-            "this process was forked after UCX had started in its parent, and UCX does not work in such a child");
+        return mcax_fail(MCAX_UNSUPPORTED, "this process was forked after UCX had begun to start in its parent, and "
+                                           "UCX does not work in such a child");
     dlerror();
     void *library = dlopen(SONAME, RTLD_LAZY | RTLD_NOLOAD);
     const char *error = library ? NULL : dlerror();

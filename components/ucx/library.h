@@ -53,6 +53,9 @@ mcax_status_t library_probe(void);
 mcax_status_t library_load(void);
 /* A context calls this before it starts UCX. A child that is forked afterwards cannot use this btl. */
 void library_note_start(void);
+/* A thread calls it with 1 before it loads UCX and its modules, and with -1 after. The same holds for a fork between.
+ */
+void library_count_loading(int change);
 
 /* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */
 void make_descriptors_cloexec(void *libucp);

@@ -55,15 +55,20 @@ static bool is_in_plugin(const void *code)
     return (uintptr_t)code >= plugin_start && (uintptr_t)code < (uintptr_t)etext;
 }
 
-/* For a function that UCX has called: whether this plugin called UCX. A sanitizer may add frames above our own. */
+/*
+ * For a function that UCX has called: whether this plugin called UCX. A sanitizer may add frames above our own. Another
+ * user's calls pass through the plugin too, where an import has been redirected, so those frames do not count.
+ */
 static bool has_plugin_called_ucx(void)
 {
     void *frames[MAX_FRAMES];
     const int count = backtrace(frames, MAX_FRAMES);
-    int entries = 0;
-    for (int i = 0; i < count; i++)
+    int entries = 0, outermost = 0;
+    for (int i = 0; i < count; i++) {
         entries += is_in_plugin(frames[i]) && (i == 0 || !is_in_plugin(frames[i - 1]));
-    return entries > 1;
+        outermost = is_in_plugin(frames[i]) ? i : outermost;
+    }
+    return entries > 1 && (outermost + 1 == count || !is_in_redirected_library(frames[outermost + 1]));
 }
 
 /*

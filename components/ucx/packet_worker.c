@@ -76,10 +76,14 @@ mcax_status_t packet_worker_create(const struct pool *pool, ucp_context_h contex
     return status;
 }
 
+/* Closing the worker's descriptor would leave it in the epoll set, and readable, if a forked child has a copy. */
 static void destroy_worker(const struct pool *pool, struct packet_worker *worker)
 {
+    int fd;
     if (!worker->handle)
         return;
+    if (ucp.worker_get_efd(worker->handle, &fd) == UCS_OK)
+        epoll_ctl(pool->module->epoll_fd, EPOLL_CTL_DEL, fd, NULL);
     ucp.worker_destroy(worker->handle);
     if (worker->own_context)
         ucp.cleanup(worker->own_context);

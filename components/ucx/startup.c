@@ -28,9 +28,11 @@ struct start {
 mcax_status_t load_ucx(const mcax_instance_t *instance, struct user_lists *lists)
 {
     struct settings settings;
+    library_count_loading(1);
     mcax_status_t status = library_load();
     if (status == MCAX_OK)
         status = settings_read(&settings, instance);
+    library_count_loading(-1);
     if (status != MCAX_OK)
         return status;
     status = settings_copy_file_lists(&settings, lists);

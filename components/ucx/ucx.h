@@ -93,7 +93,7 @@ struct pool {
     ucp_context_h context;
     mcax_btl_domain_t domain; /* the context must last while this has registrations */
     struct gpu_support gpu;
-    size_t peers_since_renewal; /* connects since the workers were created; see pool_admit_peer */
+    size_t peers_since_renewal; /* connects since the workers were created; see needs_renewal */
     struct network *network;    /* as it was when the UCX context started */
 
     struct module *module;
@@ -192,8 +192,8 @@ bool ucx_progress(void *module);
 mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 /*
  * Starts or continues a forced close of all of the endpoint's eps, which fails their unfinished requests. One call
- * polls each ep's worker only a few times. Returns true once UCX has completed those requests, or CLOSE_MS after the
- * first call.
+ * polls each ep's worker only a few times. Returns true once UCX has completed those requests. Sends, but not puts and
+ * gets, are waited for only until CLOSE_MS after the first call.
  */
 bool ucx_close_endpoint(void *endpoint);
 

@@ -5,8 +5,10 @@
 #include "ucx_shim.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
@@ -146,6 +148,79 @@ static void dial_with_little_time(struct side *side)
     dial_lead(side);
 }
 
+/* ---- Forks ---- */
+
+#define FIND(library, name) ((__typeof__(name) *)dlsym(library, #name))
+
+static __typeof__(ucp_config_read) *real_config_read;
+
+static ucs_status_t read_config_when_allowed(const char *prefix, const char *file, ucp_config_t **config)
+{
+    starts++;
+    while (!may_start)
+        sleep_ms(1);
+    return real_config_read(prefix, file, config);
+}
+
+static void *open_second_context(void *side)
+{
+    open_context(side, NULL);
+    close_context(side);
+    return NULL;
+}
+
+static void fork_during_load(struct side *side)
+{
+    struct side second = *side;
+    open_context(side, NULL);
+    real_config_read = (__typeof__(real_config_read))shim_ucx_call("ucp_config_read", (void *)read_config_when_allowed);
+    pthread_t opener;
+    EXPECT(pthread_create(&opener, NULL, open_second_context, &second) == 0);
+    EXPECT_SOON(starts > 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        mcax_t *mcax;
+        may_start = true;
+        alarm((unsigned)patience_ms() / 1000);
+        setenv("MCAX_BTL", "ucx", 1);
+        _exit(mcax_open(NULL, &mcax) == MCAX_OK || !strstr(mcax_last_error(), "forked"));
+    }
+    may_start = true;
+    int status;
+    EXPECT(pthread_join(opener, NULL) == 0 && waitpid(child, &status, 0) == child);
+    EXPECT_EQUAL(0, status);
+}
+
+static __typeof__(ucp_worker_destroy) *real_destroy;
+static atomic_uint destroyed_workers;
+
+/*
+ * Closing a descriptor takes it out of an epoll set only if no forked child has a copy. Otherwise the dead worker's
+ * last event would end every later sleep at once.
+ */
+static void destroy_unwatched_worker(ucp_worker_h worker)
+{
+    int fd;
+    EXPECT(FIND(dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD), ucp_worker_get_efd)(worker, &fd) == UCS_OK);
+    run_shell("! grep -s '^tfd: *%d ' /proc/%d/fdinfo/* | grep .", fd, getpid());
+    destroyed_workers++;
+    real_destroy(worker);
+}
+
+static void watch_workers_end(struct side *side)
+{
+    const uint64_t workers = counter_of(side, "btl_ucx_workers");
+    real_destroy = (__typeof__(real_destroy))shim_ucx_call("ucp_worker_destroy", (void *)destroy_unwatched_worker);
+    dismiss_peer(side);
+    close_context(side);
+    EXPECT(workers > 0 && destroyed_workers == workers);
+}
+
+static void stay_idle(struct side *side)
+{
+    (void)side;
+}
+
 /* ---- Settings ---- */
 
 enum { IN_VARIABLES, IN_FILE };
@@ -183,8 +258,6 @@ static void connect_with_plain_settings(struct side *side)
 /* ---- Another user of the same UCX ---- */
 
 enum { OTHER_FIRST, OTHER_SECOND };
-
-#define FIND(library, name) ((__typeof__(name) *)dlsym(library, #name))
 
 /* UCX warns of a device that does not exist, which gives each user a line of its own in the log. */
 static void start_other_user(const char *devices)
@@ -241,6 +314,31 @@ static void live_beside_application(struct side *side)
     EXPECT_EQUAL(2, count_lines_with(output, ""));
 }
 
+static void *run_other_user(void *unused)
+{
+    start_other_user("lo");
+    return unused;
+}
+
+/* UCX logs that it tries a module even if it was built without it. The btl's own loader is on the stack meanwhile. */
+static void start_together_with_application(struct side *side)
+{
+    const int output = capture_stdout();
+    setenv("UCX_MODULE_LOG_LEVEL", "warn", 1);
+    open_context(side, NULL);
+    unsetenv("UCX_MODULE_LOG_LEVEL");
+    hold_up_start();
+    struct side peer = start_dialler(side, 0);
+    EXPECT_SOON(starts > 0);
+    pthread_t other;
+    EXPECT(pthread_create(&other, NULL, run_other_user, NULL) == 0);
+    sleep_ms(4 * MOMENT_MS);
+    may_start = true;
+    EXPECT(pthread_join(other, NULL) == 0);
+    greet_dialler(&peer);
+    EXPECT(count_lines_with(output, "libuct_cuda.so") > 0);
+}
+
 /* Open MPI patches the allocator, which a sanitizer does not survive. */
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 static void live_beside_open_mpi(struct side *side)
@@ -273,6 +371,10 @@ const struct test_case ucx_startup_cases[] = {
     {"suspension_does_not_cost_ucx_its_turn",
      "Time for which a process is suspended does not count towards ucx's half of connect_timeout.", suspend_dialler,
      dial_with_little_time, BARE | FULL_ONLY, .settings = {"btl_ucx_priority=70", "connect_timeout=600s"}},
+    {"child_forked_during_load_declines", "A child that is forked while another thread loads UCX refuses it at once.",
+     fork_during_load, NULL, BARE | THREADED},
+    {"destroyed_workers_wake_nobody", "A worker leaves the context's epoll set before its descriptor is closed.",
+     watch_workers_end, stay_idle},
     {"variables_cannot_turn_on_ucx_cache",
      "UCX_RCACHE_ENABLE is overridden with a warning, and a harmless variable wins.", connect_with_own_settings,
      connect_with_plain_settings, BARE, IN_VARIABLES},
@@ -283,6 +385,8 @@ const struct test_case ucx_startup_cases[] = {
     {"later_user_of_ucx_keeps_its_log",
      "An application that starts UCX after mcax keeps its log, even after mcax_close.", live_beside_application,
      live_beside_application, BARE, OTHER_SECOND},
+    {"simultaneous_user_of_ucx_gets_cuda", "An application that starts UCX while mcax does gets the CUDA modules.",
+     start_together_with_application, open_and_dial, BARE | THREADED},
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
     {"ucx_outlives_open_mpi", "mcax works beside Open MPI on the same UCX, and after MPI_Finalize, and prints nothing.",
      live_beside_open_mpi, live_beside_open_mpi, BARE},
