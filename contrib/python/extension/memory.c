@@ -28,7 +28,7 @@ static void memory_destroy(PyObject *self)
 {
     const struct memory *memory = (struct memory *)self;
     if (!is_inherited(memory->context))
-        mcax_free(memory->context->mcax, memory->address);
+        (void)WITHOUT_GIL(mcax_free(memory->context->mcax, memory->address));
     Py_DECREF(memory->context->capsule);
     PyObject_Free(self);
     Py_DECREF(memory_type);

@@ -5,6 +5,9 @@ import ctypes
 import gc
 import mmap
 import os
+import sys
+import threading
+import time
 import weakref
 
 import numpy as np
@@ -122,6 +125,31 @@ def test_a_transfer_in_a_garbage_cycle_keeps_its_buffer(ctx, me):
     ctx.send(me, b"")
     ctx.recv()
     assert alive() is None
+
+
+def test_other_threads_run_while_memory_is_freed(ctx):
+    """With so long a switch interval, the other thread can count only while a call has released the GIL."""
+    turns, stop = [], threading.Event()
+
+    def count():
+        while not stop.wait(0.0001):
+            turns.append(None)
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=count)
+    deadline, has_run = time.monotonic() + 30, False
+    sys.setswitchinterval(1000)
+    thread.start()
+    try:
+        while not has_run and time.monotonic() < deadline:
+            memory = ctx.alloc(4 << 20)
+            before = len(turns)
+            del memory
+            has_run = len(turns) > before
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+        thread.join()
+    assert has_run
 
 
 def test_allocated_memory_outlives_its_context():
