@@ -23,6 +23,7 @@ static const char help[] =
     "  --full       Run ten times as many rounds, and add transfers past 4 GiB\n"
     "  --gpu        Check GPU memory too\n"
     "  --group      Run only the cases of a GROUP, such as transfer, loss or thread\n"
+    "  --list       Print the names of the cases, and run none\n"
     "  --memory     Check only one KIND of memory: malloc, mcax_alloc or, with --gpu, gpu\n"
     "  --remote     Run the peers on another machine; COMMAND runs mcax there, as 'ssh HOST mcax' does\n"
     "  --skip       Leave out the cases whose names contain a TEXT\n"
@@ -164,6 +165,17 @@ static int run_cases(size_t kinds, const struct selection *selection, bool fails
     return counts[FAILED] == 0 && counts[PASSED] > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
+/* Prints the selected cases' names, and returns the exit status. Not all of them apply to every transport. */
+static int list_cases(const struct selection *selection)
+{
+    size_t count = 0;
+    const struct test_case *test_case;
+    for (size_t i = 0; (test_case = case_at(i)); i++)
+        if (is_selected(test_case, selection))
+            count += puts(test_case->name) >= 0;
+    return count > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 static bool set_timeout(const char *seconds)
 {
     char *rest, milliseconds[32];
@@ -174,22 +186,18 @@ static bool set_timeout(const char *seconds)
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {{"fail-fast", no_argument, NULL, 'x'},
-                                            {"full", no_argument, NULL, 'f'},
-                                            {"gpu", no_argument, NULL, 'g'},
-                                            {"timeout", required_argument, NULL, 't'},
-                                            {"group", required_argument, NULL, 'G'},
-                                            {"skip", required_argument, NULL, 's'},
-                                            {"memory", required_argument, NULL, 'm'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {"remote", required_argument, NULL, 'r'},
-                                            {"agent", no_argument, NULL, 'a'},
-                                            {0}};
+    static const struct option options[] = {
+        {"fail-fast", no_argument, NULL, 'x'},   {"full", no_argument, NULL, 'f'},
+        {"gpu", no_argument, NULL, 'g'},         {"timeout", required_argument, NULL, 't'},
+        {"group", required_argument, NULL, 'G'}, {"skip", required_argument, NULL, 's'},
+        {"list", no_argument, NULL, 'l'},        {"memory", required_argument, NULL, 'm'},
+        {"help", no_argument, NULL, 'h'},        {"remote", required_argument, NULL, 'r'},
+        {"agent", no_argument, NULL, 'a'},       {0}};
     apply_survey(getenv(SURVEY_VARIABLE));
     play_role_if_asked(argc, argv, &survey);
 
     size_t kinds = MEMORY_KINDS - 1;
-    bool fails_fast = false;
+    bool fails_fast = false, only_lists = false;
     struct selection selection = {0};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
@@ -208,11 +216,14 @@ int main(int argc, char **argv)
         if (option == 'm')
             selection.memory = optarg;
         fails_fast |= option == 'x';
+        only_lists |= option == 'l';
         kinds = option == 'g' ? MEMORY_KINDS : kinds;
         if (option == 'f')
             setenv("MCAX_TEST_FULL", "1", 1);
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     selection.names = argv + optind;
+    if (only_lists)
+        return list_cases(&selection);
     return run_survey(kinds) ? run_cases(kinds, &selection, fails_fast) : EXIT_FAILURE;
 }

@@ -53,25 +53,46 @@ if [[ ${MCAX_TEST_FULL:-} == 1 ]]; then
 else
     check 0 --allow-tcp --cases 'aborted_put_gives fail_after_kill no_byte_moves stopped_holder threads_share_a_remote' --groups latency other
 fi
-grep -E '^[1-9][0-9]* kept, 0 broken' said
+grep -E '^[1-9][0-9]* passed, 0 broken' said
 grep -E '^latency +send' said
 grep -x 'PASSED, but without RDMA' said
 
 check 3 other
 grep -F 'FAILED: RDMA was not used: puts went by tcp:messages' said
 if [[ $MCAX_COMPONENT_PATH == */components/ucx/* ]]; then
+    grep -E '^This machine: +btl ucx .*can run only over TCP' said
+    grep -E '^Other machine: btl ucx .*can run only over TCP' said
+    check 3 --env=UCX_NET_DEVICES=lo --env MCAX_BTL=^ucx other
+    grep -E '^Other machine: .*warning: UCX_NET_DEVICES names lo' said
+    grep -E '^Other machine: btl ucx.*not used: excluded' said
     # The path alone is no proof: UCX emulates puts over TCP.
     MCAX_BTL=ucx MCAX_BTL_UCX_RMA=native check 3 --launcher 'ssh -T -o BatchMode=yes other'
     grep -E '^Devices there +tcp/far0$' said
     grep -F 'FAILED: RDMA was not used: puts went by ucx:rma through tcp/near0' said
 fi
 
-check 1 --allow-tcp --cases no_such_case --groups rate other
+check 3 --launcher=env
+grep -F 'the launcher stayed on this machine' said
+
+# This launcher starts everything but the suite.
+printf '#!/bin/sh\ncase "$*" in *" verify "*) exit 1 ;; esac\nexec ssh -T -o BatchMode=yes other "$@"\n' >bin/no-suite
+chmod +x bin/no-suite
+check 1 --allow-tcp --cases=threads_share_a_remote --groups=rate --launcher no-suite
 grep -x 'FAILED: the suite has failed' said
 check 1 --env MCAX_BTL=smcuda other
 grep -x 'FAILED: the two machines cannot move data' said
 check 1 elsewhere
 grep -F 'FAILED: cannot run' said
+check 1 --launcher true
+grep -F 'printed nothing' said
+check 1 --launcher no_such_command
+grep -F 'was not found' said
+check 2 --cases 'no_byte_moves no_such_case' other
+grep -F "no case has 'no_such_case'" said
+check 2 --groups=no_such_group other
+grep -F "unknown group 'no_such_group'" said
+check 2 --timeout=soon other
+grep -F 'a number of seconds' said
 check 2 --env 'A=b c' other
 check 2
 [[ $(mcax verify --remote false 2>&1) == *'has not started mcax on the other machine'* ]]
