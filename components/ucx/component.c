@@ -31,7 +31,7 @@ static const mcax_param_t params[] = {
 };
 
 static const mcax_counter_t counters[COUNTERS + 1] = {
-    [COUNT_WORKERS] = {"workers", "UCX workers that exist now."},
+    [COUNT_WORKERS] = {"workers", "UCX workers that exist now, including the one or two for packets."},
     [COUNT_WORKERS_MADE] = {"workers_made", "UCX workers created so far."},
     [COUNT_EPS] = {"endpoints",
                    "UCX endpoints (ucp_ep) that are open now. A worker has one for each peer that it has sent to."},
@@ -55,11 +55,13 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
  * A machine that has RDMA and cannot use it deserves a warning even if this btl was not named. Its peers then never try
  * the btl, so there is no later chance.
  */
-static mcax_status_t check_can_run(const struct module *module)
+static mcax_status_t check_can_run(struct module *module)
 {
     const mcax_instance_t *instance = module->instance;
     const struct user_lists *lists = &module->file_lists;
     mcax_status_t status = check_user_lists(lists);
+    if (status == MCAX_OK || !mcax_is_named(instance)) /* otherwise mcax_open fails with the same words */
+        module->has_warned_of_word = warn_of_unknown_word(instance, lists);
     if (status != MCAX_OK || check_room_to_pin(module->config, count_verbs_resources(lists)) == MCAX_OK)
         return status;
     if (!mcax_is_named(instance))
@@ -106,11 +108,13 @@ static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, voi
     }
     if (status == MCAX_OK)
         status = check_can_run(module);
-    if (status == MCAX_OK)
-        *opened = module;
-    else
+    if (status != MCAX_OK) {
         ucx_close(module);
-    return status;
+        return status;
+    }
+    remark_on_rdma(instance, &module->file_lists);
+    *opened = module;
+    return MCAX_OK;
 }
 
 /*

@@ -179,6 +179,12 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
 /* Words the latest error as a failed wire-up. The peer has answered on the control link, so the network is at fault. */
 static mcax_status_t blame_network(struct endpoint *endpoint)
 {
+    const struct network *network = endpoint->pool->network;
+    if (network->lacks_auxiliary && network->rdma_ports > 0)
+        return mcax_fail(MCAX_UNREACHABLE,
+                         "the peer is alive, but %s; UCX_TLS has no auxiliary transport, through which "
+                         "UCX connects rc_verbs and rc_mlx5; write rc instead, which brings ud with it",
+                         mcax_last_error());
     prepare_advice(endpoint);
     return mcax_fail(MCAX_UNREACHABLE, "the peer is alive, but %s; %s", mcax_last_error(),
                      endpoint->advice ? endpoint->advice : "check the network");

@@ -30,6 +30,7 @@ struct network {
     bool prefers_ipv6;        /* UCX uses the control link's interface, and the link is IPv6 */
     bool has_tcp;             /* UCX may use its TCP transport, and has an interface for it */
     bool needs_shared_memory; /* UCX_TLS leaves UCX nothing else */
+    bool lacks_auxiliary;     /* UCX_TLS has an rc transport, but none through which UCX could connect it */
     size_t rdma_ports;        /* the active ones that UCX may use */
     size_t verbs_resources;   /* about how many transports UCX opens on those ports in all, for each worker */
     size_t count;
@@ -42,6 +43,10 @@ void user_lists_free(struct user_lists *lists);
 size_t count_verbs_resources(const struct user_lists *lists);
 /* Fails with MCAX_UNSUPPORTED if the user's lists leave UCX no transport. An interface that is down still counts. */
 mcax_status_t check_user_lists(const struct user_lists *lists);
+/* Warns, and returns true, if this machine has an active RDMA port and the lists have a word that looks misspelt. */
+bool warn_of_unknown_word(const mcax_instance_t *instance, const struct user_lists *lists);
+/* Tells `mcax info` whether UCX would use RDMA, and if not, why. */
+void remark_on_rdma(mcax_instance_t *instance, const struct user_lists *lists);
 
 /* Chooses the network for a peer. Fails with MCAX_NO_RESOURCE if its devices are all down, or too many for UCX. */
 mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const struct user_lists *lists, struct network **chosen);

@@ -2,6 +2,7 @@
 #include "library.h"
 
 #include "handle_reuse.h"
+#include "log.h"
 #include "resources.h"
 
 #include <dlfcn.h>
@@ -172,6 +173,6 @@ mcax_status_t ucx_check(ucs_status_t result, const char *what)
     if (result == UCS_OK)
         return MCAX_OK;
     bool is_shortage = result == UCS_ERR_NO_MEMORY || result == UCS_ERR_NO_RESOURCE || result == UCS_ERR_EXCEEDS_LIMIT;
-    return mcax_fail(is_shortage ? MCAX_NO_RESOURCE : MCAX_SYSTEM, "%s: UCX gave \"%s\" (verbose=1 shows its log)",
-                     what, ucp.status_string(result));
+    return mcax_fail(is_shortage ? MCAX_NO_RESOURCE : MCAX_SYSTEM, "%s: UCX gave \"%s\"%s", what,
+                     ucp.status_string(result), log_hint());
 }

@@ -50,6 +50,14 @@ void log_sink_remove(struct log_sink *sink)
     pthread_mutex_unlock(&sinks_mutex);
 }
 
+const char *log_hint(void)
+{
+    pthread_mutex_lock(&sinks_mutex);
+    const bool is_shown = sinks && mcax_log_enabled(sinks->instance, MCAX_LOG_INFO);
+    pthread_mutex_unlock(&sinks_mutex);
+    return is_shown ? "" : " (verbose=1 shows its log)";
+}
+
 static bool is_in_plugin(const void *code)
 {
     return (uintptr_t)code >= plugin_start && (uintptr_t)code < (uintptr_t)etext;

@@ -16,6 +16,8 @@ struct log_sink {
 /* Any thread may call these. Adding a sink twice, or removing one that was never added, does nothing. */
 void log_sink_add(struct log_sink *sink);
 void log_sink_remove(struct log_sink *sink);
+/* The end of an error message about UCX: how to see its log, or nothing if that is shown already. */
+const char *log_hint(void);
 /* For library_load. `libucp` is the handle from dlopen, and `is_ours` says that mcax was the first to load it. */
 void log_hook(void *libucp, bool is_ours);
 

@@ -1,6 +1,8 @@
 /* Reads this process's mappings, and its count of pinned memory. */
 #include "pinning.h"
 
+#include "log.h"
+
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/capability.h>
@@ -109,6 +111,5 @@ mcax_status_t pinning_explain_failure(const void *base, size_t size, const char 
     if (kinds.shared_file)
         return mcax_fail(MCAX_UNSUPPORTED, "the memory is a shared mapping of a file, which the kernel does not let an "
                                            "adapter pin for writing; for RDMA, read the file into ordinary memory");
-    return mcax_fail(MCAX_NO_RESOURCE, "UCX cannot register the memory (%s); verbose=1 shows the adapter's own error",
-                     ucx_error);
+    return mcax_fail(MCAX_NO_RESOURCE, "UCX cannot register the memory: %s%s", ucx_error, log_hint());
 }

@@ -94,9 +94,9 @@ mcax_status_t check_locked_memory(size_t verbs_resources)
         return MCAX_OK;
     return mcax_fail(
         MCAX_NO_RESOURCE,
-        "a UCX worker needs %zu MiB of locked memory for RDMA, but `ulimit -l` is %zu KiB, of which %zu are "
+        "a UCX worker needs %zu KiB of locked memory for RDMA, but `ulimit -l` is %zu KiB, of which %zu KiB are "
         "in use; set it to unlimited, or in a container add CAP_IPC_LOCK",
-        mebibytes, (size_t)limit.rlim_cur >> 10, pinned >> 10);
+        mebibytes << 10, (size_t)limit.rlim_cur >> 10, pinned >> 10);
 }
 
 static void *report_thread_id(void *id)

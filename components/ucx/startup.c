@@ -281,6 +281,8 @@ static void finish_start(mcax_job_t *job)
     } else {
         module->file_lists = start->lists;
         module->is_loaded = true;
+        if (!module->has_warned_of_word) /* ucx.conf has been read only now */
+            module->has_warned_of_word = warn_of_unknown_word(module->instance, &module->file_lists);
     }
     free(start);
 

@@ -62,11 +62,12 @@ enum counter {
 /* The btl's state in one mcax context. */
 struct module {
     struct module_workers workers;
-    struct pool *pools;     /* each has a published worker */
-    unsigned polls;         /* calls of ucx_progress */
-    int epoll_fd;           /* holds every worker's event descriptor, for the core to sleep on. -1 until UCX starts */
-    uint64_t newest_serial; /* for endpoint ids */
-    bool expects_rdma;      /* the machine has an RDMA port, and no warning has yet said that UCX does not use it */
+    struct pool *pools;      /* each has a published worker */
+    unsigned polls;          /* calls of ucx_progress */
+    int epoll_fd;            /* holds every worker's event descriptor, for the core to sleep on. -1 until UCX starts */
+    uint64_t newest_serial;  /* for endpoint ids */
+    bool expects_rdma;       /* the machine has an RDMA port, and no warning has yet said that UCX does not use it */
+    bool has_warned_of_word; /* of a misspelt one in UCX_TLS or UCX_NET_DEVICES */
     struct wakeup wakeup;
 
     /* startup.c's */

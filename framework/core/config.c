@@ -84,6 +84,8 @@ static const mcax_param_t params[] = {
              "HOST:PORT, and named regions as HOST:PORT/NAME."},
     {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
      .help = "Fail an operation on GPU memory instead of staging it through host buffers."},
+    {MCAX_BOOL_PARAM(struct config, warn_unpinnable), .default_text = "true", .level = 6,
+     .help = "Warn if host memory is of a kind that cannot be pinned for RDMA, as a read-only mapping is."},
     {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
      .help = "Back large mcax_alloc blocks with huge pages, which makes them resident at once."},
     {MCAX_SIZE_PARAM(struct config, max_callback_size), .default_text = "1m", .max = 1 << 30, .level = 4,

@@ -74,6 +74,9 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
  *
  * Completed sends are lost if the peer or the network fails first. That does not fail the call; if a peer times out
  * meanwhile, a warning is logged. The same holds for mcax_disconnect. Only a reply proves that a message has arrived.
+ *
+ * Over RDMA this call and mcax_shutdown, like mcax_deregister, may take up to a second past the timeout to unpin
+ * memory.
  */
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
 /*
@@ -91,6 +94,7 @@ typedef struct {
     const char *framework, *name, *version, *file;
     int priority;
     const char *unused_because; /* why the component is not used; NULL if it is selected */
+    const char *remark;         /* how a selected component can run here, such as "by RDMA on mlx5_0:1"; or NULL */
 } mcax_component_info_t;
 
 /* Lists the components that were found, each framework's by falling priority. Returns NULL past the last index. */
@@ -326,7 +330,10 @@ enum { MCAX_READ = 1, MCAX_WRITE = 2 };
 
 /* Allocates zeroed host memory that peers on this machine can map. It is the fastest kind to register or send. */
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory);
-/* Returns MCAX_BUSY while a region covers any part of the block. `memory` may be NULL. */
+/*
+ * Returns MCAX_BUSY while a region covers any part of the block. Over RDMA it waits until the block has been unpinned.
+ * `memory` may be NULL.
+ */
 mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 
 /* Makes a region with the rights in `access`. It is cheap enough to do for each request. Regions may overlap. */

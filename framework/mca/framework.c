@@ -107,6 +107,7 @@ static void skip_component(struct component *component, mcax_log_level_t level, 
     struct mca *mca = component->instance.mca;
     mcax_component_info_t *info = &component->instance.info;
     info->unused_because = slice_copy(&mca->arena, slice_of(reason));
+    info->remark = NULL;
     mcax_log(&mca->core, level, "skipping %s %s, %s: %s", info->framework, info->name, info->file, reason);
     close_component(component);
 }
@@ -235,15 +236,20 @@ static mcax_status_t check_requests(const struct opening *opening)
         if ((built_in && slice_is(name, built_in)) || (component && component->is_open))
             continue;
 
+        const mcax_param_info_t *param = &opening->param->info;
+        if (component && component->is_loaded)
+            return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s cannot run: %s", param->name,
+                             param->source, SLICE_ARGS(name), component->instance.info.file,
+                             component->instance.info.unused_because);
+
         const char *problem = "there is no such component";
         const struct counterpart *counterpart = open_mpi_counterpart(opening->framework->name, name);
         if (counterpart)
             problem =
                 arena_printf(&opening->mca->arena, "that is Open MPI's, and %s does its job here", counterpart->ours);
         if (component)
-            problem = arena_printf(&opening->mca->arena, "%s cannot %s: %s", component->instance.info.file,
-                                   component->is_loaded ? "run" : "load", component->instance.info.unused_because);
-        const mcax_param_info_t *param = &opening->param->info;
+            problem = arena_printf(&opening->mca->arena, "%s cannot load: %s", component->instance.info.file,
+                                   component->instance.info.unused_because);
         return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s; choices: %s; folders searched: %s",
                          param->name, param->source, SLICE_ARGS(name), problem, list_choices(opening),
                          repository_folders(opening->mca));
@@ -320,6 +326,11 @@ mcax_instance_t *mca_selected(struct mca *mca, const char *framework, size_t ind
 bool mcax_is_named(const mcax_instance_t *instance)
 {
     return instance->is_named;
+}
+
+void mcax_set_remark(mcax_instance_t *instance, const char *remark)
+{
+    instance->info.remark = slice_copy(&instance->mca->arena, slice_of(remark));
 }
 
 mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name)

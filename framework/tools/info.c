@@ -172,6 +172,8 @@ static void show_component(const mcax_component_info_t *component)
     printf(", priority %d: ", component->priority);
     if (component->unused_because)
         put_text("not used: ", component->unused_because, "\n");
+    else if (component->remark)
+        put_text("can run ", component->remark, "\n");
     else
         puts("can run");
     printf("%*s", INDENT, "");
@@ -226,6 +228,7 @@ static void list_component(const mcax_component_info_t *component)
         {"priority", priority},
         {"selected", component->unused_because ? "false" : "true"},
         {"unused_because", component->unused_because},
+        {"remark", component->remark},
     };
     for (size_t i = 0; i < sizeof(facts) / sizeof(facts[0]); i++)
         if (facts[i][1])

@@ -114,6 +114,23 @@ int tool_help_or_bad_option(int option, const char *help)
     return TOOL_OK;
 }
 
+int tool_open(const char *const *settings, const char *const *overrides, mcax_t **mcax)
+{
+    size_t count = 0, override_count = 0;
+    while (settings[count])
+        count++;
+    while (overrides[override_count])
+        override_count++;
+    const char **all = calloc(count + override_count + 1, sizeof *all);
+    if (!all)
+        return tool_fail("out of memory");
+    memcpy(all, settings, count * sizeof *all);
+    memcpy(all + count, overrides, override_count * sizeof *all);
+    const int result = mcax_open(all, mcax) == MCAX_OK ? TOOL_OK : tool_fail("%s", mcax_last_error());
+    free(all);
+    return result;
+}
+
 void tool_close(mcax_t *mcax, int result)
 {
     /* After a timeout the library may still use our buffers, so the caller must not go on to free them. */

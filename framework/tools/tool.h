@@ -37,6 +37,8 @@ int tool_next_option(int argc, char **argv, const struct option *options);
  */
 int tool_help_or_bad_option(int option, const char *help);
 
+/* Opens a context with `settings` and then `overrides`, which both end with NULL. Reports a failure. */
+int tool_open(const char *const *settings, const char *const *overrides, mcax_t **mcax);
 /*
  * Closes a context. If that fails or times out, as with a stopped peer, the process exits with `result` instead of
  * returning.

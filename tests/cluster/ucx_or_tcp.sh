@@ -90,6 +90,52 @@ plug_in near
 rm near/dev/infiniband/uverbs0
 has_priority 30
 
+# info_says TEXT [VARIABLE=VALUE...]: that is how ucx can run. Any warning is then in the file `said`.
+info_says() {
+    env "${@:2}" mcax info >facts 2>said
+    grep -E "btl ucx .*: $1" facts
+}
+
+# warns_once TEXT
+warns_once() {
+    [[ $(grep -c warning said) == 1 ]]
+    grep -E "warning: $1.*; active RDMA ports: rxe0:1$" said
+}
+
+# mcax info says whether RDMA would be used. A misspelt word gets a warning, but only if there is RDMA to lose.
+info_says 'can run only over TCP, since there is no active RDMA port' UCX_TLS=rcc,tcp UCX_NET_DEVICES=rxeO:1,near0
+is_quiet
+plug_in near
+for setting in UCX_TLS=all UCX_TLS=rc,cuda_copy UCX_NET_DEVICES=rxe0:1,near0 UCX_NET_DEVICES=^rxe7:1; do
+    info_says 'can run by RDMA on rxe0:1$' $setting
+    is_quiet
+done
+mcax info --parsable >facts
+grep -Fx 'mca:btl:ucx:remark:by RDMA on rxe0:1' facts
+grep -Fx mca:btl:ucx:selected:true facts
+info_says 'can run only over TCP, since UCX_TLS allows no RDMA' UCX_TLS=tcp,sm,cuda_copy
+is_quiet
+info_says 'can run only over TCP, since UCX_NET_DEVICES allows no' UCX_NET_DEVICES=lo
+is_quiet
+info_says 'can run only over TCP' UCX_TLS=rcc,tcp
+warns_once 'UCX_TLS names "rcc", .* so RDMA is not used'
+info_says 'not used: .* no TCP, .*names "rcc".*ports: rxe0:1$' UCX_TLS=rcc
+warns_once 'UCX_TLS names "rcc"'
+info_says 'not used: .*names "rxeO:1".*ports: rxe0:1$' UCX_NET_DEVICES=rxeO:1
+warns_once 'UCX_NET_DEVICES names "rxeO:1", .* so RDMA is not used'
+info_says 'can run by RDMA on rxe0:1$' UCX_NET_DEVICES=rxe0:1,rxe0:2
+warns_once 'UCX_NET_DEVICES names "rxe0:2"'
+
+# UCX starts with `self` alone, and then cannot make an endpoint. Its log is advised only if it is not shown.
+plug_in far
+MCAX_BTL=ucx UCX_TLS=rc_verbs,self moves_by ucx && exit 1
+grep -E 'verbose=1 shows its log.* no auxiliary transport.* write rc' said
+[[ $(grep -c UCX_IB_GID_INDEX said) == 0 ]]
+MCAX_VERBOSE=1 MCAX_BTL=ucx UCX_TLS=rc_verbs,self moves_by ucx && exit 1
+grep -F 'write rc' said
+[[ $(grep -c 'shows its log' said) == 0 ]]
+unplug far
+
 # ucx wins only if both sides have RDMA, or if the user says so.
 unplug near
 moves_by tcp
@@ -113,6 +159,7 @@ cannot_run() {
     grep -E "btl ucx .* not used: .*$1" facts
     env "${@:2}" MCAX_BTL=ucx mcax info 2>said && return 1
     grep -E "asks for \"ucx\", but .* cannot run: .*$1" said
+    [[ $(grep -c 'folders searched' said) == 0 ]]
 }
 cannot_run 'UCX_TLS \(rc\) .* no TCP, and no active RDMA port' UCX_TLS=rc
 cannot_run 'UCX_NET_DEVICES \(mlx5_9:1\) .* no interface' UCX_NET_DEVICES=mlx5_9:1
@@ -126,7 +173,7 @@ grep -F 'cannot read the UCX_* variables' said
 plug_in near
 (
     ulimit -l 64
-    cannot_run 'ulimit -l. is 64 KiB' MCAX_BTL_UCX_CHECK_MEMLOCK=true
+    cannot_run 'needs 32768 KiB .*ulimit -l. is 64 KiB, of which 0 KiB' MCAX_BTL_UCX_CHECK_MEMLOCK=true
 )
 unplug near
 

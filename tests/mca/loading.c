@@ -64,9 +64,15 @@ static void assert_skipped(const char *name, const char *reason, bool warns)
     else
         ck_assert_str_eq(take_log(), "");
 
-    if (strcmp(name, "self") != 0)
-        assert_has(must_fail_to_open(MCAX_INVALID, LIST(format("btl=%s", name))), path, reason, "choices", "alpha",
-                   in_sandbox("plugins"));
+    if (strcmp(name, "self") != 0) {
+        const char *error = must_fail_to_open(MCAX_INVALID, LIST(format("btl=%s", name)));
+        if (strstr(error, "cannot run")) { /* the user has named the right plugin, so the others are beside the point */
+            assert_has(error, path, reason);
+            assert_lacks(error, "choices");
+        } else {
+            assert_has(error, path, "cannot load", reason, "choices", "alpha", in_sandbox("plugins"));
+        }
+    }
     assert_lacks(read_file("events"), "open plain");
 }
 

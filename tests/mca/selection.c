@@ -93,6 +93,7 @@ START_TEST(component_that_cannot_run_is_quiet_unless_asked_for)
     assert_has(take_log(), "skipping btl beta", "the driver is away");
     assert_has(must_fail_to_open(MCAX_INVALID, LIST(failure, "btl=alpha,beta")), "\"beta\"",
                "cannot run: the driver is away");
+    assert_lacks(mcax_last_error(), "choices");
 }
 END_TEST
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `mcax serve` maps its file read-only, which UCX cannot register. Both tools must say so, and the copy must be right.
+# `mcax serve` maps its file read-only, which UCX cannot register. That is normal, so only `mcax fetch` mentions it.
 set -euxo pipefail
 cd "$(mktemp -d)"
 head -c 1500000 /dev/urandom >file
@@ -7,5 +7,5 @@ mcax serve file 2>served | mcax fetch copy 2>fetched
 cat served fetched
 cmp file copy
 grep -F 'by ucx:messages' fetched
-grep -F 'why not a direct path: the memory is read-only' fetched
-[[ $(grep -c 'warning: .* the memory is read-only' served) == 1 ]]
+grep -E 'through the RDMA adapter in messages.* normal for a served file' fetched
+[[ $(cat served fetched | grep -cE 'warning|writable') == 0 ]]

@@ -154,7 +154,8 @@ static void log_failure(const struct registration *registration)
     bool *has_warned = registration->gpu.queue                    ? &all->has_warned_of_gpu
                        : registration->status == MCAX_NO_RESOURCE ? &all->has_warned_of_shortage
                                                                   : &all->has_warned_of_kind;
-    mcax_log(mcax->instance, *has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+    const bool is_expected = has_warned == &all->has_warned_of_kind && !mcax->config.warn_unpinnable;
+    mcax_log(mcax->instance, *has_warned || is_expected ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
              "%zu bytes at %p are copied, and not moved by RDMA: %s", registration->view.size, registration->view.base,
              registration_error(registration));
     *has_warned = true;

@@ -175,7 +175,9 @@ mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned ac
         return fail_null(mcax ? "region" : "mcax");
     *region = NULL;
     if (access == 0 || (access & ~(unsigned)(MCAX_READ | MCAX_WRITE)) != 0)
-        return mcax_fail(MCAX_INVALID, "the access is %#x; it must be MCAX_READ, MCAX_WRITE or both", access);
+        return mcax_fail(MCAX_INVALID, "the access is %#x; it must be MCAX_READ, MCAX_WRITE or both%s", access,
+                         access == 0 ? ". For a local buffer that no peer may reach, mcax_register_ranges takes 0"
+                                     : "");
     return register_region(mcax, &(mcax_range_t){memory, size}, 1, (struct region_shape){.access = (uint8_t)access},
                            region);
 }

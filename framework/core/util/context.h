@@ -16,7 +16,7 @@ struct config {
     int64_t peer_timeout, connect_timeout, spin_time, progress_lease, backlog_patience;
     size_t max_callback_size, eager_budget, leftover_budget;
     int max_operations, max_regions, link_port[2];
-    bool require_direct, alloc_huge_pages, adaptive_spin, link_multipath;
+    bool require_direct, warn_unpinnable, alloc_huge_pages, adaptive_spin, link_multipath;
     const char *secret_file;
     const char *link_socket_dir, *link_interfaces, *link_advertise;
 };

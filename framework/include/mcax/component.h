@@ -150,6 +150,8 @@ bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);
  * then make it in `open` or `query`, so that a failure is reported by mcax_open.
  */
 bool mcax_is_named(const mcax_instance_t *instance);
+/* Only for `open` and `query`. Sets the words that follow "can run" in `mcax info`. The text is copied. */
+void mcax_set_remark(mcax_instance_t *instance, const char *remark);
 
 /* The operations and the module of another component in the same context. `ops` is NULL if none was found. */
 typedef struct {

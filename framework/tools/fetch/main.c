@@ -169,28 +169,15 @@ static int fetch_file(struct fetch *fetch)
 
     tool_say("'%s': %s by %s in %.3f s, %s/s", fetch->output.name, tool_size_text((double)file.size).text,
              mcax_remote_path(fetch->remote), seconds, tool_size_text((double)file.size / seconds).text);
-    if (*mcax_remote_path_reason(fetch->remote))
-        tool_say("why not a direct path: %s", mcax_remote_path_reason(fetch->remote));
+    const char *reason = mcax_remote_path_reason(fetch->remote);
+    if (strstr(reason, "the memory is read-only")) /* the library's remedy is for programmers */
+        tool_say("the bytes went through the RDMA adapter in messages, with a copy on each side; that is normal for a "
+                 "served file, which is mapped read-only");
+    else if (*reason)
+        tool_say("why not a direct path: %s", reason);
     /* The copy is complete, so a failure to tell the server is ignored. */
     mcax_send(fetch->mcax, fetch->server, TAG_FINISHED, "", 0, NULL);
     return TOOL_OK;
-}
-
-/* A fetch only dials, so it must not take the port that the environment or a file gives to a server. */
-static int open_context(const char *const *settings, mcax_t **mcax)
-{
-    static const char *const overrides[] = {"link_port=0", "link_advertise=", NULL};
-    size_t count = 0;
-    while (settings[count])
-        count++;
-    const char **all = malloc(count * sizeof *all + sizeof overrides);
-    if (!all)
-        return tool_fail("out of memory");
-    memcpy(all, settings, count * sizeof *all);
-    memcpy(all + count, overrides, sizeof overrides);
-    const int result = mcax_open(all, mcax) == MCAX_OK ? TOOL_OK : tool_fail("%s", mcax_last_error());
-    free(all);
-    return result;
 }
 
 /* Whether `path` has the form HOST:PORT/NAME, and no folder HOST:PORT exists. */
@@ -233,7 +220,9 @@ int fetch_main(int argc, char **argv, const char *const *settings)
      */
     if (output_open(argv[optind], &fetch.output) != TOOL_OK)
         return TOOL_FAILED;
-    int result = open_context(settings, &fetch.mcax) == TOOL_OK ? fetch_file(&fetch) : TOOL_FAILED;
+    /* A fetch only dials, so it must not take the port that the environment or a file gives to a server. */
+    static const char *const overrides[] = {"link_port=0", "link_advertise=", NULL};
+    int result = tool_open(settings, overrides, &fetch.mcax) == TOOL_OK ? fetch_file(&fetch) : TOOL_FAILED;
     output_close(&fetch.output);
     tool_close(fetch.mcax, result);
     return result;

@@ -272,8 +272,9 @@ int serve_main(int argc, char **argv, const char *const *settings)
     if (source_open(argv[optind], &server.source) != TOOL_OK)
         return TOOL_FAILED;
 
-    int result =
-        mcax_open(settings, &server.mcax) == MCAX_OK ? serve_source(&server) : tool_fail("%s", mcax_last_error());
+    /* The file is always mapped read-only, so the user could do nothing about that warning. */
+    static const char *const overrides[] = {"warn_unpinnable=false", NULL};
+    int result = tool_open(settings, overrides, &server.mcax) == TOOL_OK ? serve_source(&server) : TOOL_FAILED;
     tool_close(server.mcax, result);
     source_close(&server.source);
     return result;

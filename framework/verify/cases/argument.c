@@ -137,6 +137,8 @@ static void pass_bad_values(struct side *side)
     EXPECT(!mcax_peer_transport(mcax, unknown_peer) && !mcax_peer_transport(mcax, MCAX_ANY_PEER));
 
     INVALID(mcax_register(mcax, &word, 8, MCAX_READ | 4, &region));
+    INVALID(mcax_register(mcax, &word, 8, 0, &region));
+    EXPECT(strstr(mcax_last_error(), "mcax_register_ranges takes 0"));
     INVALID(mcax_register(mcax, &word, SIZE_MAX, MCAX_READ, &region));
     INVALID(mcax_free(mcax, &word));
     char *memory = library_memory.allocate(mcax, 2 * MIB);
