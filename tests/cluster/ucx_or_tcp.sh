@@ -126,8 +126,14 @@ warns_once 'UCX_NET_DEVICES names "rxeO:1", .* so RDMA is not used'
 info_says 'can run by RDMA on rxe0:1$' UCX_NET_DEVICES=rxe0:1,rxe0:2
 warns_once 'UCX_NET_DEVICES names "rxe0:2"'
 
-# UCX starts with `self` alone, and then cannot make an endpoint. Its log is advised only if it is not shown.
+# ucx.conf is read only for the first peer.
 plug_in far
+echo UCX_TLS=rcc,tcp >ucx.conf
+moves_by ucx
+[[ $(grep -c 'warning: UCX_TLS names "rcc"' said) == 1 ]]
+rm ucx.conf
+
+# UCX starts with `self` alone, and then cannot make an endpoint. Its log is advised only if it is not shown.
 MCAX_BTL=ucx UCX_TLS=rc_verbs,self moves_by ucx && exit 1
 grep -E 'verbose=1 shows its log.* no auxiliary transport.* write rc' said
 [[ $(grep -c UCX_IB_GID_INDEX said) == 0 ]]
