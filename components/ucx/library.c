@@ -176,3 +176,22 @@ mcax_status_t ucx_check(ucs_status_t result, const char *what)
     return mcax_fail(is_shortage ? MCAX_NO_RESOURCE : MCAX_SYSTEM, "%s: UCX gave \"%s\"%s", what,
                      ucp.status_string(result), log_hint());
 }
+
+ucs_status_t ucx_create_ep(ucp_worker_h worker, const void *address, ucp_err_handler_t on_error, ucp_ep_h *ep)
+{
+    const ucp_ep_params_t params = {
+        .field_mask =
+            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = address,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = on_error,
+    };
+    return ucp.ep_create(worker, &params, ep);
+}
+
+void *ucx_close_ep(ucp_ep_h ep)
+{
+    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucs_status_ptr_t request = ucp.ep_close_nbx(ep, &force);
+    return UCS_PTR_IS_PTR(request) ? request : NULL;
+}

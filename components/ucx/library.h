@@ -53,8 +53,7 @@ mcax_status_t library_probe(void);
 mcax_status_t library_load(void);
 /* A context calls this before it starts UCX. A child that is forked afterwards cannot use this btl. */
 void library_note_start(void);
-/* A thread calls it with 1 before it loads UCX and its modules, and with -1 after. The same holds for a fork between.
- */
+/* Call it with 1 before loading UCX or its modules, and with -1 after. Nor can a child that is forked in between. */
 void library_count_loading(int change);
 
 /* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */
@@ -62,5 +61,10 @@ void make_descriptors_cloexec(void *libucp);
 
 /* Converts a UCX status. On failure, sets mcax_last_error to `what` followed by UCX's description. */
 mcax_status_t ucx_check(ucs_status_t result, const char *what);
+
+/* Creates an ep to the worker at `address`. Every ep handles its peer's failure, which a forced close needs too. */
+ucs_status_t ucx_create_ep(ucp_worker_h worker, const void *address, ucp_err_handler_t on_error, ucp_ep_h *ep);
+/* Closes it by force, which does not wait for the peer. Returns NULL, or a request that the caller must free. */
+void *ucx_close_ep(ucp_ep_h ep);
 
 #endif

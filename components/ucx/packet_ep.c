@@ -17,15 +17,9 @@ static void handle_ep_error(void *arg, ucp_ep_h handle, ucs_status_t error)
 
 static ucs_status_t open_ep(struct packet_ep *ep)
 {
-    const ucp_ep_params_t params = {
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = ep->endpoint->their_address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {handle_ep_error, ep},
-    };
     ucp_ep_h handle;
-    ucs_status_t result = ucp.ep_create(ep->worker->handle, &params, &handle);
+    ucs_status_t result = ucx_create_ep(ep->worker->handle, ep->endpoint->their_address,
+                                        (ucp_err_handler_t){handle_ep_error, ep}, &handle);
     if (result != UCS_OK)
         return result;
     ep->handle = handle;
@@ -37,11 +31,10 @@ static ucs_status_t open_ep(struct packet_ep *ep)
 /* UCX fails the ep's queued sends before this returns, and frees the ep in a later poll. It calls no error handler. */
 static void begin_close(struct packet_ep *ep)
 {
-    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     ucp_ep_h handle = ep->handle;
     ep->handle = NULL;
-    ucs_status_ptr_t request = ucp.ep_close_nbx(handle, &force);
-    if (UCS_PTR_IS_PTR(request))
+    void *request = ucx_close_ep(handle);
+    if (request)
         ucp.request_free(request); /* UCX completes it all the same */
     ep->worker->extra_polls = SENDER_EXTRA_POLLS;
 }

@@ -40,15 +40,9 @@ void reverse_ep_create(struct endpoint *endpoint, const void *address)
 {
     if (endpoint->workers.is_closing || check_room_for_ep() != MCAX_OK)
         return;
-    const ucp_ep_params_t params = {
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {.cb = ignore_error},
-    };
     struct reverse_ep *ep = malloc(sizeof *ep);
-    if (!ep || ucp.ep_create(endpoint->pool->packets.published.handle, &params, &ep->handle) != UCS_OK) {
+    if (!ep || ucx_create_ep(endpoint->pool->packets.published.handle, address, (ucp_err_handler_t){.cb = ignore_error},
+                             &ep->handle) != UCS_OK) {
         free(ep);
         return;
     }
@@ -60,11 +54,10 @@ void reverse_ep_create(struct endpoint *endpoint, const void *address)
 /* They carry no request of ours, so nothing has to wait for the close. Later polls of the worker complete it. */
 void reverse_eps_close(struct endpoint *endpoint)
 {
-    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     struct reverse_ep *ep, *next;
     LL_FOREACH_SAFE(endpoint->workers.reverse_eps, ep, next) {
-        ucs_status_ptr_t request = ucp.ep_close_nbx(ep->handle, &force);
-        if (UCS_PTR_IS_PTR(request))
+        void *request = ucx_close_ep(ep->handle);
+        if (request)
             ucp.request_free(request);
         update_counter(endpoint->pool, COUNT_EPS, -1);
         free(ep);

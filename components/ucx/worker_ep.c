@@ -32,14 +32,9 @@ struct worker_ep *worker_ep_get_or_create(struct worker *worker, struct endpoint
         return NULL;
     }
     *ep = (struct worker_ep){.worker = worker, .endpoint = endpoint};
-    const ucp_ep_params_t params = {
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = endpoint->their_address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {handle_ep_error, ep},
-    };
-    if (ucx_check(ucp.ep_create(worker->handle, &params, &ep->handle), "UCX cannot create an endpoint") != MCAX_OK) {
+    const ucs_status_t result =
+        ucx_create_ep(worker->handle, endpoint->their_address, (ucp_err_handler_t){handle_ep_error, ep}, &ep->handle);
+    if (ucx_check(result, "UCX cannot create an endpoint") != MCAX_OK) {
         free(ep);
         return NULL;
     }
@@ -59,10 +54,8 @@ static void begin_close(struct worker_ep *ep)
         ep->error = UCS_ERR_CANCELED;
     if (ep->ops == 0)
         records_destroy(ep);
-    const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucs_status_ptr_t request = ucp.ep_close_nbx(ep->handle, &force);
+    ep->close_request = ucx_close_ep(ep->handle);
     ep->handle = NULL;
-    ep->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
     ep->close_deadline = monotonic_ms() + LONGEST_CLOSE_MS;
 }
 

@@ -47,6 +47,8 @@ libmcax_la_SOURCES += \
 	framework/core/msg/recv_data.h \
 	framework/core/msg/rndv_recv.c \
 	framework/core/msg/rndv_recv.h \
+	framework/core/msg/rndv_send.c \
+	framework/core/msg/rndv_send.h \
 	framework/core/msg/send.c \
 	framework/core/msg/send.h \
 	framework/core/peer/btl_glue.c \

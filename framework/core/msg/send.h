@@ -14,7 +14,46 @@ bool send_on_eager_refusal(struct peer *peer, struct packet packet);
 bool send_on_credit(struct peer *peer, struct packet packet);
 bool send_on_pause(struct peer *peer, struct packet packet);
 
-/* ---- What notify.c shares with send.c ---- */
+/* ---- Choosing the protocol ---- */
+
+/* Above this, importing the sender's GPU memory and copying once is faster than two copies through the host. */
+enum { GPU_EAGER_LIMIT = 8 << 10 };
+
+enum send_path {
+    SEND_PATH_SHORT,     /* eager, as one packet that the btl copies. That can leave with no operation */
+    SEND_PATH_EAGER,     /* eager, but fragmented, staged or zero-copy */
+    SEND_PATH_RNDV_RKEY, /* rendezvous, with an rkey if the btl can make one */
+    SEND_PATH_RNDV,      /* rendezvous in DATA packets */
+    SEND_PATH_NO_CREDIT, /* the same, for a message that only lacks credit. The receiver fetches it when it has room */
+    SEND_PATH_RNDV_STAGED, /* in DATA packets, from GPU memory through host buffers */
+    SEND_PATH_REFUSED,     /* it would have to be staged, which require_direct forbids */
+};
+
+static inline bool send_has_credit(const struct peer *peer, size_t size)
+{
+    return size + ENVELOPE_COST <= peer->eager_budget - peer_msg(peer)->credit_used;
+}
+
+/*
+ * Every send's path is chosen here, when its first packet is about to leave. It is chosen again with `has_no_rkey` set
+ * if the btl makes no rkey, or the receiver answers CTS instead of using it.
+ */
+static inline enum send_path send_choose_path(const struct peer *peer, size_t size, bool is_gpu, bool has_no_rkey)
+{
+    if (has_no_rkey && is_gpu)
+        return peer->mcax->config.require_direct ? SEND_PATH_REFUSED : SEND_PATH_RNDV_STAGED;
+    if (has_no_rkey)
+        return SEND_PATH_RNDV;
+    if (size > peer->transport.connection.eager_limit)
+        return SEND_PATH_RNDV_RKEY;
+    if (is_gpu && (size > GPU_EAGER_LIMIT || peer->mcax->config.require_direct))
+        return SEND_PATH_RNDV_RKEY;
+    if (!send_has_credit(peer, size))
+        return is_gpu || peer->is_self ? SEND_PATH_RNDV_RKEY : SEND_PATH_NO_CREDIT;
+    return !is_gpu && size <= peer->transport.largest_copied ? SEND_PATH_SHORT : SEND_PATH_EAGER;
+}
+
+/* ---- What send.c, rndv_send.c and notify.c share ---- */
 
 enum send_stage {
     SEND_AWAITING_EARLIER, /* a notification that is not yet the oldest operation on its completion */
@@ -44,6 +83,18 @@ struct send_state {
     bool is_cancelled; /* by the application, after its RTS had left */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
+
+extern const struct op_type send_type;
+
+#define REFUSED_ERROR "the receiver aborted its receive in mid-message"
+
+/* Sends the message's next bytes in the packet that its stage calls for, and finishes the send after the last. */
+bool send_emit_bytes(struct op *op);
+/* Fails a send that is in the send queue. If its receiver waits for more bytes, its `emit` becomes send_emit_abort. */
+void send_break_off(struct op *op, mcax_status_t status, const char *error);
+bool send_emit_abort(struct op *op);
+/* Its type's `abort`. */
+void send_abort(struct op *op);
 
 /* Starts the call's send, in SEND_QUEUED but in no queue yet. Returns NULL, with *status set, if the call must fail. */
 struct op *send_create(struct call *call, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
