@@ -32,6 +32,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/progress.c \
 	components/ucx/ptr_array.c \
 	components/ucx/ptr_array.h \
+	components/ucx/rdma_ports.c \
+	components/ucx/rdma_ports.h \
 	components/ucx/registration.c \
 	components/ucx/registration.h \
 	components/ucx/remote.c \
@@ -51,6 +53,8 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/transports.c \
 	components/ucx/transports.h \
 	components/ucx/ucx.h \
+	components/ucx/user_lists.c \
+	components/ucx/user_lists.h \
 	components/ucx/wakeup.c \
 	components/ucx/wakeup.h \
 	components/ucx/worker_ep.c

@@ -5,22 +5,19 @@
 #ifndef UCX_DEVICES_H
 #define UCX_DEVICES_H
 
+#include "user_lists.h"
+
 #include <mcax/btl.h>
 #include <netinet/in.h>
 
 /* UCX has room for this many resources. A resource is one transport on one device. */
-enum { MAX_RESOURCES = 128, MAX_DEVICE_NAME = 80 };
+enum { MAX_RESOURCES = 128 };
 
 struct device {
     char name[MAX_DEVICE_NAME];
     struct in_addr ipv4; /* the interface's first IPv4 address, or 0 */
     bool has_ipv6;
     bool is_needed; /* it carries the control link, or the list of devices names it */
-};
-
-/* The user's values of UCX_NET_DEVICES and UCX_TLS in ucx.conf, or NULL. The environment's take precedence. */
-struct user_lists {
-    char *net_devices, *transports;
 };
 
 /* The settings with which UCX should reach one peer, and the devices that it would have if it started now. */
@@ -36,17 +33,6 @@ struct network {
     size_t count;
     struct device devices[MAX_RESOURCES];
 };
-
-void user_lists_free(struct user_lists *lists);
-
-/* Returns the network's `verbs_resources`, for the RDMA ports that this process can use and the user's lists allow. */
-size_t count_verbs_resources(const struct user_lists *lists);
-/* Fails with MCAX_UNSUPPORTED if the user's lists leave UCX no transport. An interface that is down still counts. */
-mcax_status_t check_user_lists(const struct user_lists *lists);
-/* Warns, and returns true, if this machine has an active RDMA port and the lists have a word that looks misspelt. */
-bool warn_of_unknown_word(const mcax_instance_t *instance, const struct user_lists *lists);
-/* Tells `mcax info` whether UCX would use RDMA, and if not, why. */
-void remark_on_rdma(mcax_instance_t *instance, const struct user_lists *lists);
 
 /* Chooses the network for a peer. Fails with MCAX_NO_RESOURCE if its devices are all down, or too many for UCX. */
 mcax_status_t network_choose(const mcax_btl_peer_info_t *info, const struct user_lists *lists, struct network **chosen);
