@@ -25,6 +25,7 @@ void registration_adapt_connection(struct endpoint *endpoint)
     domain->min_size_to_cache = MIN_SIZE_TO_CACHE;
     domain->min_size_to_register = MIN_SIZE_TO_REGISTER;
     endpoint->connection->domain = endpoint->uses_native_rma ? domain : NULL;
+    endpoint->connection->is_packets_only = !endpoint->uses_native_rma;
 }
 
 /* UCX ignores `prot`, and always asks the kernel for write access. */

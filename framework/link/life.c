@@ -52,10 +52,15 @@ bool process_has_exited(int pid)
     return has_exited;
 }
 
-void life_close(struct life *life)
+void life_ignore_theirs(struct life *life)
 {
-    life_release(life);
     if (life->theirs >= 0)
         close(life->theirs);
     life->theirs = -1;
+}
+
+void life_close(struct life *life)
+{
+    life_release(life);
+    life_ignore_theirs(life);
 }

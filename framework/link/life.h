@@ -25,6 +25,8 @@ void life_release(struct life *life);
 bool life_token_is_held(const struct life *life);
 /* Whether every thread of the process has exited and closed its files. False if that cannot be determined. */
 bool process_has_exited(int pid);
+/* Closes the peer's token, which from now on counts as ended. */
+void life_ignore_theirs(struct life *life);
 /* Releases our token and closes the peer's. */
 void life_close(struct life *life);
 

@@ -7,10 +7,12 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <execinfo.h>
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <link.h>
 #include <pthread.h>
+#include <sanitizer/lsan_interface.h>
 #include <search.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -161,3 +163,16 @@ WRAP(ssize_t, process_vm_writev, -1,
 
 WRAP_VARIADIC(open, const char *)
 WRAP_VARIADIC(fcntl, int)
+
+#ifdef __SANITIZE_ADDRESS__
+/*
+ * The first backtrace makes the dynamic loader allocate a list that it keeps where LeakSanitizer does not look. The
+ * sanitizer excuses the loader's allocations, but does not recognise one that has come through the malloc above.
+ */
+__attribute__((constructor)) static void load_unwinder(void)
+{
+    __lsan_disable();
+    backtrace(&(void *){0}, 1);
+    __lsan_enable();
+}
+#endif

@@ -38,6 +38,8 @@ void peer_become_ready(struct peer *peer)
     if (peer->sendq.ordered) /* messages to a peer that was announced early */
         peer_schedule(peer);
     btl_prepare_fast_path(peer);
+    if (peer->transport.connection.is_packets_only)
+        life_ignore_theirs(&peer->life);
     fallback_warn(peer);
     handshake_end(peer);
     context_count(mcax, COUNT_PEERS, 1);

@@ -96,6 +96,11 @@ typedef struct {
     mcax_btl_domain_t *domain;
     /* NULL, or text that lasts as long as the endpoint: why `takes_gpu_memory` is false, for the staging warning. */
     const char *why_no_gpu_memory;
+    /*
+     * Set if the peer will never access this process's memory itself. The core then saves the descriptor by which it
+     * would watch a local peer's end, and mcax_btl_peer_lives is always false. Final once connected.
+     */
+    bool is_packets_only;
 } mcax_btl_connection_t;
 
 /* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */
