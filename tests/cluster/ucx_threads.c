@@ -1,8 +1,8 @@
 /*
  * Tests that threads use UCX side by side, and outside the context's lock; and the benchmark of that:
  *
- *   MCAX_TEST_FULL=1 CK_RUN_CASE=gets_scale_with_threads make check TESTS=tests/cluster/ucx && cat
- * tests/cluster/ucx.log
+ *   UCX_TLS=sm MCAX_TEST_FULL=1 CK_RUN_CASE=gets_scale_with_threads make check TESTS=tests/cluster/ucx
+ *   cat tests/cluster/ucx.log
  */
 #include "ucx_shim.h"
 #include "verify/harness.h"
@@ -230,6 +230,8 @@ static void move_in_many_threads(struct side *side)
 
 /* ---- The benchmark ---- */
 
+enum { WAITING_OWNER, IDLE_OWNER };
+
 static _Atomic uint64_t gets;
 
 static void sleep_100_us(void)
@@ -275,6 +277,21 @@ static void measure_scaling(struct side *side)
                              : "");
     }
     EXPECT_EQUAL(0, counter_of(side, "packet_bytes"));
+    if (this_case->variant == IDLE_OWNER)
+        channel_barrier(side);
+    OK(mcax_send(side->mcax, side->peer, TAG, NULL, 0, NULL));
+}
+
+/*
+ * Without an adapter, UCX has the owner's CPU answer each get. An owner that waits in mcax does that as it polls, where
+ * an idle one has to be woken for each, which an adapter never has.
+ */
+static void own_region_and_wait(struct side *side)
+{
+    own_region(side);
+    if (this_case->variant == IDLE_OWNER)
+        channel_barrier(side);
+    OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, NULL));
 }
 
 const struct test_case ucx_thread_cases[] = {
@@ -311,6 +328,13 @@ const struct test_case ucx_thread_cases[] = {
     {"threads_cancel_and_disconnect", "Threads that share workers put, get, cancel, abort and disconnect at random.",
      move_in_many_threads, own_region, THREADED, .settings = {NATIVE, "btl_ucx_max_workers=5", "spin_time=0"}},
     {"gets_scale_with_threads", "Measures the rate of gets from 1 to 8 threads, where each call of UCX sleeps.",
-     measure_scaling, own_region, THREADED, .settings = {NATIVE}},
+     measure_scaling, own_region_and_wait, THREADED, .settings = {NATIVE}},
+    {"gets_scale_with_idle_owner",
+     "The same where the owner makes no call, so that its progress thread answers.",
+     measure_scaling,
+     own_region_and_wait,
+     THREADED | FULL_ONLY,
+     IDLE_OWNER,
+     {NATIVE}},
     {0},
 };
