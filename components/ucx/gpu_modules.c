@@ -136,7 +136,9 @@ ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *para
                                        ucp_context_h *context)
 {
     modules_enter(wants_cuda);
-    ucs_status_t result = ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, params, config, context);
+    /* mcax runs on an older UCX than it was built with, but UCX would warn of that, perhaps on stdout. */
+    const unsigned minor = ucp.minor < UCP_API_MINOR ? ucp.minor : UCP_API_MINOR;
+    ucs_status_t result = ucp.init_version(UCP_API_MAJOR, minor, params, config, context);
     modules_leave();
     return result;
 }

@@ -125,7 +125,8 @@ static void strike(struct side *side, enum fault fault, const struct first_conne
         resume_peer(side);
 }
 
-/* UCX is not polled while there is no peer, so the socket on which the last one sent may stay until the next comes. */
+/* UCX is not polled for long without a peer, so a socket that the last one closes late may stay until the next comes.
+ */
 static size_t lingering_sockets(void)
 {
     return is_ucx() ? 1 : 0;

@@ -270,7 +270,7 @@ static void start_other_user(const char *devices)
     const size_t i = contexts[0] != NULL;
     EXPECT(libucp && FIND(libucp, ucp_config_read)(NULL, NULL, &config) == UCS_OK);
     EXPECT(FIND(libucp, ucp_config_modify)(config, "NET_DEVICES", devices) == UCS_OK);
-    EXPECT(FIND(libucp, ucp_init_version)(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &contexts[i]) == UCS_OK);
+    EXPECT(FIND(libucp, ucp_init_version)(1, 13, &params, config, &contexts[i]) == UCS_OK);
     FIND(libucp, ucp_config_release)(config);
     EXPECT(FIND(libucp, ucp_worker_create)(contexts[i], &(ucp_worker_params_t){0}, &workers[i]) == UCS_OK);
 }

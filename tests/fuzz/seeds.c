@@ -124,7 +124,7 @@ static void make_message_seeds(void)
     save_packets("aborted-messages", KEEPS_PEER);
 
     add_header((struct packet){PACKET_RTS, RTS_RKEY_ON_REQUEST, .op = 7, .a = 0, .b = 5000});
-    add_packet((struct packet){PACKET_RKEY, RTS_HAS_RKEY | RTS_WANTS_CONFIRMATION, ids.ops[RECV]}, filler, 8);
+    add_packet((struct packet){PACKET_RKEY, RTS_HAS_RKEY | RTS_WANTS_CONFIRMATION, .op = ids.ops[RECV]}, filler, 8);
     add_packet((struct packet){PACKET_DATA, .op = ids.ops[RECV]}, filler, 100);
     save_packets("rkey-on-request", KEEPS_PEER);
     add_header((struct packet){PACKET_RKEY_REQUEST, .op = ids.ops[SEND], .a = 9});

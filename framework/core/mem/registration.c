@@ -116,8 +116,10 @@ struct registration *registration_create(struct peer *peer, const mcax_btl_memor
         free(registration);
         return NULL;
     }
-    *registration = (struct registration){
-        .view = {memory->base, memory->size}, .is_only_read = memory->is_only_read, .references = 1, .domain = domain};
+    *registration = (struct registration){.view = {.base = memory->base, .size = memory->size},
+                                          .is_only_read = memory->is_only_read,
+                                          .references = 1,
+                                          .domain = domain};
     if (memory->gpu)
         registration->gpu = *memory->gpu;
     domain->btl->registrations++;

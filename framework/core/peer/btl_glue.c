@@ -120,6 +120,29 @@ bool btl_close(struct peer *peer)
     return !peer->transport.btl || !ops_of(peer)->close_endpoint || ops_of(peer)->close_endpoint(endpoint_of(peer));
 }
 
+static void end_afterpoll(void *arg)
+{
+    struct btl *btl = arg;
+    btl->poller.is_active = btl->endpoints > 0;
+}
+
+/*
+ * A btl whose close takes polls may need some more when the peer's end follows, as UCX does to close a socket on which
+ * that peer has sent. So it stays active for a while after its last endpoint.
+ */
+static void drop_endpoint(mcax_t *mcax, struct btl *btl)
+{
+    if (--btl->endpoints > 0)
+        return;
+    btl->poller.is_active = btl->ops->close_endpoint != NULL;
+    if (!btl->poller.is_active)
+        return;
+    btl->afterpoll.fire = end_afterpoll;
+    btl->afterpoll.arg = btl;
+    timer_set(progress_loop(mcax), &btl->afterpoll, 2 * SECOND);
+    progress_need_polling(mcax);
+}
+
 void btl_disconnect(struct peer *peer)
 {
     struct transport *transport = &peer->transport;
@@ -131,7 +154,7 @@ void btl_disconnect(struct peer *peer)
     timer_clear(progress_loop(peer->mcax), &transport->trim_timer);
     free(transport->blob);
     transport->blob = NULL;
-    btl->poller.is_active = --btl->endpoints > 0;
+    drop_endpoint(peer->mcax, btl);
     transport->btl = NULL;
 }
 

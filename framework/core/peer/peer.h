@@ -30,7 +30,8 @@ enum peer_state {
 
 /* A selected btl, as one context drives it. */
 struct btl {
-    struct poller poller; /* active while it has endpoints */
+    struct poller poller;   /* active while it has endpoints, and until `afterpoll` fires */
+    struct timer afterpoll; /* see drop_endpoint, in btl_glue.c */
     const mcax_btl_ops_t *ops;
     void *module;
     size_t endpoints;
