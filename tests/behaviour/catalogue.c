@@ -68,7 +68,8 @@ struct configuration configurations[] = {
      .memory = &malloc_memory,
      .transport = "ucx",
      .path = "ucx:rma",
-     .fails_mid_transfer_kill = true},
+     .fails_mid_transfer_kill = true,
+     .takes_turns = true},
 #endif
 #if defined(WITH_UCX) && defined(WITH_GPU)
     {.name = "ucx:staged",
