@@ -3,7 +3,6 @@
 #include "ucx.h"
 
 #include <sys/epoll.h>
-#include <time.h>
 
 /* A worker's own thread comes back within this time unless it has left mcax, gone to sleep or lost its core. */
 enum { ATTENDANCE_NS = 20000 };
@@ -22,13 +21,6 @@ static _Thread_local struct {
     bool has_submitted; /* since it last drove that worker */
     unsigned drives;
 } own;
-
-static int64_t monotonic_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 void worker_attend(struct worker *worker)
 {
@@ -172,14 +164,19 @@ static bool has_news(const struct module_workers *workers)
            atomic_load_explicit(&workers->has_failed_ep, memory_order_relaxed);
 }
 
+void workers_sweep(const struct module *module)
+{
+    for (struct worker *worker = module->workers.first; worker; worker = worker->next)
+        if (worker->pool && !has_work(worker))
+            request_drive(worker);
+}
+
 /* An ep's failure is flagged before its requests are handed back, so it is read after they have been taken. */
 bool workers_collect(struct module *module)
 {
     struct module_workers *workers = &module->workers;
     if (++workers->collections % COLLECTIONS_PER_SWEEP == 0)
-        for (struct worker *worker = workers->first; worker; worker = worker->next)
-            if (worker->pool && !has_work(worker))
-                request_drive(worker);
+        workers_sweep(module);
     if (!has_news(workers))
         return false;
 

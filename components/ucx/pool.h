@@ -157,6 +157,8 @@ void worker_take_inbox(struct worker *worker);
 /* Releases the mutex after work that may have ended requests. */
 void worker_unlock(struct worker *worker, enum activity activity);
 
+/* Has each idle worker polled once, by the next thread that drives. */
+void workers_sweep(const struct module *module);
 /* Completes the transfers whose requests have ended, and records failed eps. Returns whether there were any. */
 bool workers_collect(struct module *module);
 /* Returns false if a worker has to be driven, or requests collected, first. */

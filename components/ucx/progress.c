@@ -1,19 +1,10 @@
 /* The operations that concern both the packets' workers and those for puts and gets: progress, arm and close. */
 #include "ucx.h"
 
-#include <time.h>
-
 /* Over TCP, each poll is a system call. So an idle TCP sender, or a pool with no peer, is polled only this often. */
 enum { POLLS_PER_SWEEP = 256 };
 /* When ucx_close_endpoint stops waiting for UCX. */
 enum { CLOSE_MS = 3000 };
-
-int64_t monotonic_ms(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
 
 static bool progress_pool(struct pool *pool, bool is_sweep)
 {

@@ -28,6 +28,7 @@
 #include "wakeup.h"
 
 #include <mcax/btl.h>
+#include <time.h>
 #include <utlist.h>
 
 /* The values of btl_ucx_rma, in the order of its `choices`. */
@@ -132,6 +133,18 @@ struct endpoint {
     int64_t close_deadline;  /* in milliseconds of CLOCK_MONOTONIC; 0 until the close of the eps has begun */
 };
 
+static inline int64_t monotonic_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static inline int64_t monotonic_ms(void)
+{
+    return monotonic_ns() / 1000000;
+}
+
 static inline size_t endpoint_index(const struct endpoint *endpoint)
 {
     return (uint32_t)endpoint->id;
@@ -188,7 +201,6 @@ static inline mcax_status_t check_room_for_ep(void)
 
 /* ---- progress.c ---- */
 
-int64_t monotonic_ms(void);
 bool ucx_progress(void *module);
 mcax_status_t ucx_arm(void *module, mcax_btl_wake_t wake, int *fd);
 /*

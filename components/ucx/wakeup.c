@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
-#include <time.h>
 #include <unistd.h>
 
 /* An interrupt can come after its packet has been polled, and an event can have another cause, so one case is not
@@ -15,13 +14,8 @@ enum { EVIDENCE_FOR_EVENTS = 16, EVIDENCE_FOR_SILENCE = -3 };
  * that part. In nanoseconds: the shortest wait, and the longest on a fabric that is known to be silent.
  */
 enum { PARTS_OF_IDLE_TIME = 4, SHORTEST_WAIT = 50000, LONGEST_SILENT_WAIT = 1000000, NANOSECONDS = 1000000000 };
-
-static int64_t monotonic_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * NANOSECONDS + now.tv_nsec;
-}
+/* The sweeps after a peer has gone. An adapter reports within the first wait, but UCX's thread may lack a core. */
+enum { FIRST_SWEEP_WAIT = 1000000, SWEEP_WAIT_FACTOR = 4, LONGEST_SWEEP_WAIT_SECONDS = 20 };
 
 static bool is_silent(const struct wakeup *wakeup)
 {
@@ -70,7 +64,13 @@ mcax_status_t wakeup_add_peer(const struct endpoint *endpoint)
 
 void wakeup_remove_peer(const struct endpoint *endpoint)
 {
-    endpoint->module->wakeup.rdma_peers -= endpoint->transports.has_rdma;
+    struct wakeup *wakeup = &endpoint->module->wakeup;
+    if (!endpoint->transports.has_rdma)
+        return;
+    wakeup->rdma_peers--;
+    wakeup->sweep_wait = FIRST_SWEEP_WAIT;
+    wakeup->sweep_at = monotonic_ns() + wakeup->sweep_wait;
+    mcax_btl_need_progress(endpoint->peer); /* so that the core arms again, which sets the timer */
 }
 
 void wakeup_close(struct wakeup *wakeup)
@@ -90,7 +90,7 @@ static bool has_event(const struct module *module)
     return false;
 }
 
-void wakeup_before_arm(struct module *module)
+static void weigh_arrival(struct module *module)
 {
     struct wakeup *wakeup = &module->wakeup;
     if (!wakeup->was_armed || !wakeup->has_arrival || wakeup->is_known_silent || !needs_timer(wakeup))
@@ -99,10 +99,27 @@ void wakeup_before_arm(struct module *module)
         wakeup->evidence++;
     else if (wakeup->evidence > 0)
         wakeup->evidence = -1;
-    else if (wakeup->evidence >
-             2 * EVIDENCE_FOR_SILENCE) /* beyond the threshold, so that one stray event is no matter */
+    else if (wakeup->evidence > 2 * EVIDENCE_FOR_SILENCE) /* past the threshold, to outweigh one stray event */
         wakeup->evidence--;
     warn_if_silent(module);
+}
+
+/* The workers for packets need no request, since arming polls them. */
+static void sweep_if_due(struct module *module)
+{
+    struct wakeup *wakeup = &module->wakeup;
+    if (wakeup->sweep_at == 0 || monotonic_ns() < wakeup->sweep_at)
+        return;
+    workers_sweep(module);
+    wakeup->sweep_wait *= SWEEP_WAIT_FACTOR;
+    const bool is_last = wakeup->sweep_wait / NANOSECONDS > LONGEST_SWEEP_WAIT_SECONDS;
+    wakeup->sweep_at = is_last ? 0 : monotonic_ns() + wakeup->sweep_wait;
+}
+
+void wakeup_before_arm(struct module *module)
+{
+    weigh_arrival(module);
+    sweep_if_due(module);
 }
 
 /* Setting a timerfd also clears its earlier expiry. A time of 0 stops it. */
@@ -122,7 +139,7 @@ void wakeup_after_arm(struct module *module, bool is_armed)
     wakeup->has_arrival = false;
     wakeup->was_armed = is_armed;
     if (!needs_timer(wakeup)) {
-        set_timer(wakeup, 0);
+        set_timer(wakeup, wakeup->sweep_at);
         return;
     }
     const int64_t now = monotonic_ns();
@@ -134,5 +151,5 @@ void wakeup_after_arm(struct module *module, bool is_armed)
         mcax_count_locked(&module->counters[COUNT_TIMED_POLLS], is_armed);
     }
     if (is_armed)
-        set_timer(wakeup, now + wait);
+        set_timer(wakeup, wakeup->sweep_at != 0 && wakeup->sweep_at < now + wait ? wakeup->sweep_at : now + wait);
 }

@@ -5,6 +5,10 @@
  *
  * No call of UCX's tells whether a transport has events. The timer therefore runs, ever more slowly, from the first
  * RDMA peer on, until several packets in a row have come with an event. If several come without, it stays fast.
+ *
+ * One thing raises no event on any fabric. UCX destroys a closed queue pair only in a poll of its worker that follows
+ * the adapter's report that it has drained. So after an RDMA peer has gone, the timer also fires for a few sweeps of
+ * all workers, at growing intervals.
  */
 #ifndef UCX_WAKEUP_H
 #define UCX_WAKEUP_H
@@ -25,6 +29,8 @@ struct wakeup {
     int evidence;         /* how many arrivals in a row came with an event, or if negative, without */
     int64_t active_at;    /* when the context last had something to do, in nanoseconds of CLOCK_MONOTONIC */
     int64_t due_at;       /* when the timer fires, or 0 if it is not set */
+    int64_t sweep_at;     /* when the next sweep is due, or 0 if none is */
+    int64_t sweep_wait;   /* how long after the sweep before it */
 };
 
 /* For an endpoint whose `transports` are known. wakeup_remove_peer follows at its disconnect, even after a failure. */

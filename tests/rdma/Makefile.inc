@@ -20,4 +20,5 @@ tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_reg_mr,--export-dynam
 
 # broken_verbs.c does the same.
 tests_rdma_rdma_SOURCES += tests/cluster/ucx_settings.c tests/rdma/broken_verbs.c tests/rdma/broken_verbs.h tests/rdma/fabric.c
-tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_open_device,--export-dynamic-symbol=ibv_modify_qp
+tests_rdma_rdma_LDFLAGS += -Wl,--export-dynamic-symbol=ibv_open_device,--export-dynamic-symbol=ibv_modify_qp \
+	-Wl,--export-dynamic-symbol=ibv_get_async_event

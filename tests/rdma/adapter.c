@@ -1,5 +1,6 @@
 /* Tests, by the kernel's own counts, that the adapter moves the bytes, and of what a peer leaves in it. */
 #include "../cluster/ucx_shim.h"
+#include "broken_verbs.h"
 #include "verbs.h"
 
 enum { TAG = 1, THREADS = 3, MTU = 4096, SLICE_SIZE = 64 << 10 };
@@ -101,13 +102,17 @@ static void get_from_threads(struct side *side)
     channel_barrier(side);
 }
 
-/* In turn, the peers are killed, close their context, or are disconnected and live on. */
+/*
+ * In turn, the peers are killed, close their context, or are disconnected and live on. The adapter reports each drained
+ * queue pair only when the owner has gone back to sleep.
+ */
 static void outlive_threaded_peers(struct side *side)
 {
     struct published_region published = publish_new_region(side, SLICE_SIZE, READ_WRITE);
     read_and_write(side, attach_published(side));
     channel_barrier(side);
     size_t before = count_verbs_objects("qp");
+    delay_async_events();
     for (unsigned number = 1; number <= (is_full_run() ? 9 : 1); number++) {
         struct side peer = start_peer(side, number);
         channel_send_text(&peer, mcax_region_key(published.region));

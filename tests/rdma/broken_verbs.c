@@ -1,5 +1,5 @@
 /*
- * The program exports two functions of libibverbs, so that UCX calls these. The structs are the starts of ibv_context
+ * The program exports three functions of libibverbs, so that UCX calls these. The structs are the starts of ibv_context
  * and ibv_qp_attr, whose layouts are part of that library's ABI.
  */
 #include "broken_verbs.h"
@@ -23,8 +23,10 @@ enum { HAS_QKEY = 1 << 6 }; /* IBV_QP_QKEY */
 __attribute__((visibility("default"))) struct verbs_context *ibv_open_device(void *device);
 __attribute__((visibility("default"))) int ibv_modify_qp(void *pair, struct queue_pair_attributes *attributes,
                                                          int mask);
+__attribute__((visibility("default"))) int ibv_get_async_event(struct verbs_context *context, void *event);
 
 static bool is_silent, drops_datagrams;
+static _Atomic bool delays_async_events;
 
 void silence_completion_events(void)
 {
@@ -34,6 +36,11 @@ void silence_completion_events(void)
 void drop_datagrams(void)
 {
     drops_datagrams = true;
+}
+
+void delay_async_events(void)
+{
+    delays_async_events = true;
 }
 
 static void *find_real(const char *name)
@@ -63,4 +70,12 @@ int ibv_modify_qp(void *pair, struct queue_pair_attributes *attributes, int mask
     if (drops_datagrams && (mask & HAS_QKEY))
         attributes->qkey ^= 1;
     return ((__typeof__(ibv_modify_qp) *)find_real("ibv_modify_qp"))(pair, attributes, mask);
+}
+
+/* UCX's own thread calls this. The next definition is that of drain_once.c. */
+int ibv_get_async_event(struct verbs_context *context, void *event)
+{
+    if (delays_async_events)
+        sleep_ms(MOMENT_MS);
+    return ((__typeof__(ibv_get_async_event) *)dlsym(RTLD_NEXT, "ibv_get_async_event"))(context, event);
 }

@@ -1,4 +1,4 @@
-/* A shim on libibverbs that makes the adapter misbehave. Call these before UCX starts in this process. */
+/* A shim on libibverbs that makes the adapter misbehave. Call the first two before UCX starts in this process. */
 #ifndef RDMA_BROKEN_VERBS_H
 #define RDMA_BROKEN_VERBS_H
 
@@ -6,5 +6,7 @@
 void silence_completion_events(void);
 /* Every datagram to this process is dropped without a trace, as with a wrong GID or VLAN. UCX's wire-up needs them. */
 void drop_datagrams(void);
+/* The adapter is slow to report that a closed queue pair has drained. */
+void delay_async_events(void);
 
 #endif
