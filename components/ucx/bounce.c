@@ -11,15 +11,9 @@ mcax_status_t bounce_pool_create(struct bounce_pool *bounce, ucp_context_h conte
     bounce->memory = mmap(NULL, MAPPING_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (bounce->memory == MAP_FAILED)
         return mcax_fail_errno("cannot allocate a UCX worker's bounce buffers");
-    const ucp_mem_map_params_t params = {
-        .field_mask =
-            UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-        .address = bounce->memory,
-        .length = MAPPING_SIZE,
-        .memory_type = UCS_MEMORY_TYPE_HOST,
-    };
-    mcax_status_t status = ucx_check(ucp.mem_map(context, &params, &bounce->memh),
-                                     "cannot register a UCX worker's bounce buffers; see `ulimit -l`");
+    mcax_status_t status =
+        ucx_check(ucx_map_memory(context, bounce->memory, MAPPING_SIZE, UCS_MEMORY_TYPE_HOST, &bounce->memh),
+                  "cannot register a UCX worker's bounce buffers; see `ulimit -l`");
     if (status != MCAX_OK) {
         munmap(bounce->memory, MAPPING_SIZE);
         return status;

@@ -218,15 +218,8 @@ mcax_status_t gpu_register(const struct gpu_support *gpu, ucp_context_h context,
 {
     if (gpu->why_not)
         return mcax_fail(MCAX_UNSUPPORTED, "%s", gpu->why_not);
-    const ucp_mem_map_params_t params = {
-        .field_mask =
-            UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-        .address = base,
-        .length = size,
-        .memory_type = UCS_MEMORY_TYPE_CUDA,
-    };
     ucp_mem_h mapped;
-    if (ucx_check(ucp.mem_map(context, &params, &mapped),
+    if (ucx_check(ucx_map_memory(context, base, size, UCS_MEMORY_TYPE_CUDA, &mapped),
                   "an RDMA adapter has refused this GPU memory, as it does for managed memory, for a GPU without "
                   "GPUDirect RDMA, and when the GPU's BAR1 is full") != MCAX_OK)
         return MCAX_UNSUPPORTED;

@@ -177,6 +177,18 @@ mcax_status_t ucx_check(ucs_status_t result, const char *what)
                      ucp.status_string(result), log_hint());
 }
 
+ucs_status_t ucx_map_memory(ucp_context_h context, void *base, size_t size, ucs_memory_type_t type, ucp_mem_h *memh)
+{
+    const ucp_mem_map_params_t params = {
+        .field_mask =
+            UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+        .address = base,
+        .length = size,
+        .memory_type = type,
+    };
+    return ucp.mem_map(context, &params, memh);
+}
+
 ucs_status_t ucx_create_ep(ucp_worker_h worker, const void *address, ucp_err_handler_t on_error, ucp_ep_h *ep)
 {
     const ucp_ep_params_t params = {

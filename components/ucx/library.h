@@ -62,6 +62,9 @@ void make_descriptors_cloexec(void *libucp);
 /* Converts a UCX status. On failure, sets mcax_last_error to `what` followed by UCX's description. */
 mcax_status_t ucx_check(ucs_status_t result, const char *what);
 
+/* Registers existing memory with every device of the context. */
+ucs_status_t ucx_map_memory(ucp_context_h context, void *base, size_t size, ucs_memory_type_t type, ucp_mem_h *memh);
+
 /* Creates an ep to the worker at `address`. Every ep handles its peer's failure, which a forced close needs too. */
 ucs_status_t ucx_create_ep(ucp_worker_h worker, const void *address, ucp_err_handler_t on_error, ucp_ep_h *ep);
 /* Closes it by force, which does not wait for the peer. Returns NULL, or a request that the caller must free. */

@@ -35,14 +35,7 @@ static mcax_status_t register_host_memory(ucp_context_h context, const mcax_btl_
         return mcax_fail(MCAX_UNSUPPORTED, "the memory is a private mapping of a file, and UCX registers memory only "
                                            "for writing, which would copy every page; for RDMA, read the file into "
                                            "ordinary memory");
-    const ucp_mem_map_params_t params = {
-        .field_mask =
-            UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-        .address = memory->base,
-        .length = memory->size,
-        .memory_type = UCS_MEMORY_TYPE_HOST,
-    };
-    const ucs_status_t result = ucp.mem_map(context, &params, memh);
+    const ucs_status_t result = ucx_map_memory(context, memory->base, memory->size, UCS_MEMORY_TYPE_HOST, memh);
     return result == UCS_OK ? MCAX_OK : pinning_explain_failure(memory->base, memory->size, ucp.status_string(result));
 }
 

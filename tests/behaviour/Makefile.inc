@@ -13,14 +13,14 @@ tests_behaviour_behaviour_LDADD = framework/verify/libcases.la $(runner_libs)
 
 check_PROGRAMS += tests/behaviour/older_btl
 TESTS += tests/behaviour/older_btl
-tests_behaviour_older_btl_SOURCES = tests/behaviour/older_btl.c
+tests_behaviour_older_btl_SOURCES = tests/behaviour/older_btl.c tests/behaviour/real_smcuda.h
 tests_behaviour_older_btl_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_behaviour_older_btl_LDFLAGS = -no-install
 tests_behaviour_older_btl_LDADD = framework/verify/libcases.la $(runner_libs)
 
 check_PROGRAMS += tests/behaviour/reordering_btl
 TESTS += tests/behaviour/reordering_btl
-tests_behaviour_reordering_btl_SOURCES = tests/behaviour/reordering_btl.c
+tests_behaviour_reordering_btl_SOURCES = tests/behaviour/reordering_btl.c tests/behaviour/real_smcuda.h
 tests_behaviour_reordering_btl_CFLAGS = $(cases_cflags)
 tests_behaviour_reordering_btl_LDFLAGS = -no-install
 tests_behaviour_reordering_btl_LDADD = framework/verify/libcases.la $(runner_libs)

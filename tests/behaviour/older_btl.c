@@ -2,12 +2,10 @@
  * Ranges, batches and signals on a btl that has `mapped` and `transfer`, but not the optional `transfer_ranges` and
  * `wake_peer`, as a direct btl of release 0.1 would. It is the built smcuda plugin, with its table cut short.
  */
+#include "real_smcuda.h"
 #include "verify/harness.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <mcax/btl.h>
-#include <stdio.h>
 
 struct configuration configurations[] = {
     {.name = "mapped",
@@ -53,13 +51,7 @@ __attribute__((constructor)) static void add_older_smcuda(void)
 {
     static mcax_btl_ops_t ops;
     static mcax_component_t component;
-    char path[PATH_MAX];
-    const char *build_dir = getenv("MCAX_TEST_BUILDDIR");
-    snprintf(path, sizeof path, "%s/components/smcuda/.libs/mcax_btl_smcuda.so", build_dir ? build_dir : ".");
-    void *plugin = dlopen(path, RTLD_NOW);
-    const mcax_component_t *real = plugin ? dlsym(plugin, "mcax_btl_smcuda_component") : NULL;
-    if (!real)
-        fail_at(PLACE_AT(__LINE__), "%s", dlerror());
+    const mcax_component_t *real = load_smcuda();
 
     ops = *(const mcax_btl_ops_t *)real->ops;
     ops.size = offsetof(mcax_btl_ops_t, transfer_ranges);

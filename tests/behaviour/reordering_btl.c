@@ -2,12 +2,10 @@
  * The API's guarantees on a btl that keeps order only within a lane, which is all that btl.h asks. It is the built
  * smcuda plugin behind a wrapper, which now and then holds back one lane's packets while those of other lanes pass.
  */
+#include "real_smcuda.h"
 #include "verify/harness.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <mcax/btl.h>
-#include <stdio.h>
 #include <time.h>
 #include <utlist.h>
 
@@ -163,13 +161,7 @@ __attribute__((constructor)) static void add_reordering_smcuda(void)
 {
     static mcax_btl_ops_t ops;
     static mcax_component_t component;
-    char path[PATH_MAX];
-    const char *build_dir = getenv("MCAX_TEST_BUILDDIR");
-    snprintf(path, sizeof path, "%s/components/smcuda/.libs/mcax_btl_smcuda.so", build_dir ? build_dir : ".");
-    void *plugin = dlopen(path, RTLD_NOW);
-    const mcax_component_t *real = plugin ? dlsym(plugin, "mcax_btl_smcuda_component") : NULL;
-    if (!real)
-        fail_at(PLACE_AT(__LINE__), "%s", dlerror());
+    const mcax_component_t *real = load_smcuda();
 
     real_ops = real->ops;
     ops = *real_ops;
