@@ -20,12 +20,14 @@ def install_library(scratch: Path) -> Path:
     """
     sources, prefix = scratch / "sources", scratch / "prefix"
     shutil.copytree(TREE, sources, ignore=shutil.ignore_patterns(".git", "build", "autom4te.cache", "python"))
+    # The default flags would add debug information, which is slow to make and is stripped anyway.
+    environment = {"CFLAGS": "-O2", "CXXFLAGS": "-O2", **os.environ}
     for command in (
         ["autoreconf", "--install"],
         ["./configure", f"--prefix={prefix}", f"--libdir={prefix}/lib", "--disable-dependency-tracking"],
         ["make", f"--jobs={os.cpu_count()}", "install-strip", r"LDFLAGS=-Wl,-rpath,\$$ORIGIN"],
     ):
-        subprocess.run(command, cwd=sources, check=True)
+        subprocess.run(command, cwd=sources, env=environment, check=True)
     return prefix
 
 
