@@ -194,24 +194,23 @@ static void use_direct_region_from_host(struct side *side)
     resume_peer(side);
 }
 
-/* The put has one operation for each range, and one that reads back from the GPU's although that is not the last. */
+/*
+ * The put has one operation for each range, and one that reads back from the GPU's although that is not the last. Where
+ * the GPU's range is staged, only the other has an operation.
+ */
 static void put_to_both_kinds(struct side *side)
 {
     set_up(side, NULL);
-    if (!is_ucx_new())
-        return;
-    mcax_remote_t *remote = attach_expecting_path(side, "ucx:rma");
+    mcax_remote_t *remote = attach_expecting_path(side, is_ucx_new() ? "ucx:rma" : "ucx:staged");
     const struct buffer *source = buffer_of(side, &malloc_memory, 2 * KIB, INITIATOR_SEED);
     OK(mcax_put(remote, 0, source->data, source->size, NULL));
-    EXPECT_EQUAL(3, counter_of(side, "btl_ucx_rma_operations"));
+    EXPECT_EQUAL(is_ucx_new() ? 3 : 1, counter_of(side, "btl_ucx_rma_operations"));
     channel_barrier(side);
 }
 
 static void own_region_of_both_kinds(struct side *side)
 {
     set_up(side, NULL);
-    if (!is_ucx_new())
-        return;
     const struct buffer *gpu = buffer_new(side, POOL, BLANK), *host = buffer_of(side, &malloc_memory, KIB, BLANK);
     mcax_region_t *region;
     OK(mcax_register_ranges(side->mcax, (mcax_range_t[]){{gpu->data, KIB}, {host->data, KIB}}, 2, READ_WRITE, &region));
@@ -231,9 +230,11 @@ static void get_each_part(mcax_remote_t *remote, const struct buffer *local)
 /* The mock gives the second allocation the address of the first, whose registration is still cached then. */
 static void reuse_address(struct side *side)
 {
-    set_up(side, NULL);
-    if (!is_ucx_new())
+    set_up(side, "verbose=0");
+    if (!is_ucx_new()) {
+        attach_staged(side);
         return;
+    }
     mcax_remote_t *remote = attach_expecting_path(side, "ucx:rma");
     struct buffer *local = buffer_new(side, POOL, BLANK);
     const uintptr_t address = (uintptr_t)local->data;
@@ -267,9 +268,11 @@ static void start_ucx_after_mcax(struct side *side)
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     ucp_context_h context;
+    /* Debian's release has no CUDA modules, and would tell this user so on stdout. */
+    if (!is_ucx_new())
+        setenv("UCX_TLS", "rc_verbs,ud_verbs", 1);
     EXPECT_EQUAL(UCS_OK, UCP(init_version)(UCP_API_MAJOR, UCP_API_MINOR, &params, NULL, &context));
     EXPECT_EQUAL(UCS_OK, UCP(context_query)(context, &attributes));
-    /* Debian's release has no CUDA modules. */
     EXPECT_EQUAL(is_ucx_new(), (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0);
     UCP(cleanup)(context);
     exchange_messages(side, SMALL);
