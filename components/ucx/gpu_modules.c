@@ -57,7 +57,7 @@ static void guard_context_flags(void)
 static void (*load_modules)(const char *framework, const char *modules, ucs_init_once_t *once, unsigned flags);
 static __typeof__(ucs_global_opts_get_value) *get_option;
 static __typeof__(ucs_global_opts_set_value) *set_option;
-static _Thread_local bool is_leaving_cuda_out;
+static bool is_leaving_cuda_out; /* under init_mutex */
 
 /*
  * libuct calls this in every ucp_init. A load without CUDA uses a `once` of our own, so that UCX's is still unused when
@@ -76,7 +76,7 @@ static void load_modules_in_two_steps(const char *framework, const char *modules
     const bool takes_turn = is_uct && !is_ours && !was_loaded;
     if (takes_turn)
         pthread_mutex_lock(&init_mutex);
-    if (is_uct && is_leaving_cuda_out && !was_loaded) {
+    if (is_uct && is_ours && is_leaving_cuda_out && !was_loaded) {
         load_modules(framework, modules, &without_cuda, flags);
     } else if (is_uct && without_cuda.initialized) {
         load_modules(framework, "cuda", once, flags);
@@ -123,13 +123,30 @@ void modules_enter(bool wants_cuda)
     is_leaving_cuda_out = !wants_cuda && may_choose_modules() && set_option("MODULES", "^cuda,gda") == UCS_OK;
 }
 
-void modules_leave(void)
+static void restore_option(void)
 {
     if (is_leaving_cuda_out)
         set_option("MODULES", "all");
     is_leaving_cuda_out = false;
+}
+
+void modules_leave(void)
+{
+    restore_option();
     is_ours = false;
     pthread_mutex_unlock(&init_mutex);
+}
+
+/* The thread that would leave does not exist in the child, which may go on to use UCX for itself. */
+static void reset_after_fork(void)
+{
+    restore_option();
+    init_mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+__attribute__((constructor)) static void register_fork_handler(void)
+{
+    pthread_atfork(NULL, NULL, reset_after_fork);
 }
 
 ucs_status_t init_context_with_modules(bool wants_cuda, const ucp_params_t *params, const ucp_config_t *config,

@@ -169,6 +169,14 @@ static void *open_second_context(void *side)
     return NULL;
 }
 
+static bool can_start_own_ucx(void)
+{
+    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
+    void *libucp = dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD);
+    ucp_context_h context;
+    return FIND(libucp, ucp_init_version)(UCP_API_MAJOR, UCP_API_MINOR, &params, NULL, &context) == UCS_OK;
+}
+
 static void fork_during_load(struct side *side)
 {
     struct side second = *side;
@@ -183,7 +191,7 @@ static void fork_during_load(struct side *side)
         may_start = true;
         alarm((unsigned)patience_ms() / 1000);
         setenv("MCAX_BTL", "ucx", 1);
-        _exit(mcax_open(NULL, &mcax) == MCAX_OK || !strstr(mcax_last_error(), "forked"));
+        _exit(mcax_open(NULL, &mcax) == MCAX_OK || !strstr(mcax_last_error(), "forked") || !can_start_own_ucx());
     }
     may_start = true;
     int status;
@@ -371,7 +379,8 @@ const struct test_case ucx_startup_cases[] = {
     {"suspension_does_not_cost_ucx_its_turn",
      "Time for which a process is suspended does not count towards ucx's half of connect_timeout.", suspend_dialler,
      dial_with_little_time, BARE | FULL_ONLY, .settings = {"btl_ucx_priority=70", "connect_timeout=600s"}},
-    {"child_forked_during_load_declines", "A child that is forked while another thread loads UCX refuses it at once.",
+    {"child_forked_during_load_declines",
+     "A child that is forked while another thread loads UCX refuses the btl at once, and can still use UCX itself.",
      fork_during_load, NULL, BARE | THREADED},
     {"destroyed_workers_wake_nobody", "A worker leaves the context's epoll set before its descriptor is closed.",
      watch_workers_end, stay_idle},
