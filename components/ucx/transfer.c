@@ -33,10 +33,13 @@ static mcax_status_t submit(struct rma_request model)
     struct endpoint *endpoint = model.endpoint;
     if (endpoint->error != UCS_OK || is_faster_in_packets(&model))
         return MCAX_UNSUPPORTED;
-    struct worker *worker = worker_for_lane(endpoint, model.transfer->lane);
-    struct rma_request *request = worker ? malloc(sizeof *request) : NULL;
-    if (!request)
+    /* Nothing may fail once there is a worker: the core calls `drive` only after a transfer has been accepted. */
+    struct rma_request *request = malloc(sizeof *request);
+    struct worker *worker = request ? worker_for_lane(endpoint, model.transfer->lane) : NULL;
+    if (!worker) {
+        free(request);
         return MCAX_UNSUPPORTED;
+    }
     *request = model;
     request->transfer->btl_state = request;
     endpoint->workers.transfers++;
