@@ -1,6 +1,7 @@
 /* Tests of the ucx btl's pool of workers, its endpoints and its rkeys. They run on loopback. */
 #include "cluster.h"
 
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -59,6 +60,8 @@ static void use_short_lived_threads(struct side *side)
 {
     remote = attach_by_rma(side);
     pthread_barrier_init(&barrier, NULL, MAX_THREADS);
+    /* Where huge pages are the default, the kernel would make 2 MiB of each thread's stack resident, at any time. */
+    EXPECT(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0);
     int64_t before = 0;
     uint64_t workers_made = 0;
     for (unsigned round = 0; round < rounds(125); round++) {
