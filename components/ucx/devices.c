@@ -113,7 +113,10 @@ static void find_link_interface(const struct ifaddrs *entries, const char *own_h
 
 static mcax_status_t set_net_devices(struct network *network, const char *list)
 {
-    if (!network->follows_link) {
+    network->is_list_ours = network->follows_link;
+    for (size_t i = 0; i < network->count; i++)
+        network->is_list_ours |= !list_spells_out(list, network->devices[i].name);
+    if (!network->is_list_ours) {
         network->net_devices = strdup(list ? list : "all");
     } else if ((network->net_devices = calloc(network->count + 1, MAX_DEVICE_NAME)) != NULL) {
         char *end = network->net_devices;

@@ -23,7 +23,8 @@ struct device {
 /* The settings with which UCX should reach one peer, and the devices that it would have if it started now. */
 struct network {
     char *net_devices;        /* the value of UCX_NET_DEVICES */
-    bool follows_link;        /* mcax chose that value: the control link's interface, and every RDMA port */
+    bool is_list_ours;        /* that value is not the user's text, but the names of `devices` */
+    bool follows_link;        /* the user has set none, so those are the control link's interface and every RDMA port */
     bool prefers_ipv6;        /* UCX uses the control link's interface, and the link is IPv6 */
     bool has_tcp;             /* UCX may use its TCP transport, and has an interface for it */
     bool needs_shared_memory; /* UCX_TLS leaves UCX nothing else */

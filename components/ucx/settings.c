@@ -287,7 +287,7 @@ mcax_status_t settings_adapt(struct settings *settings, const struct network *ne
 {
     /* With UCX's spinlock, a thread that needs the UCX context would spin for as long as another pins memory. */
     settings_suggest(settings, "USE_MT_MUTEX", "y");
-    if (network->follows_link)
+    if (network->is_list_ours)
         modify(settings, "NET_DEVICES", network->net_devices);
     if (network->has_tcp)
         suggest_for_tcp(settings, network);

@@ -33,6 +33,11 @@ bool list_names(const char *list, const char *device)
     return list && *list != '^' && list_has(list, device, ":");
 }
 
+bool list_spells_out(const char *list, const char *device)
+{
+    return !list || list_has(list, "all", "") || (*list != '^' && list_has(list, device, ""));
+}
+
 const char *user_net_devices(const struct user_lists *lists)
 {
     return getenv("UCX_NET_DEVICES") ? getenv("UCX_NET_DEVICES") : lists->net_devices;
@@ -216,10 +221,13 @@ void remark_on_rdma(mcax_instance_t *instance, const struct user_lists *lists)
     else if (!*allowed.text)
         obstacle = "UCX_NET_DEVICES allows no active RDMA port";
 
-    char remark[MAX_PORT_LIST + 20];
+    const bool allows_tcp = list_allows(transports, "tcp", "");
+    char remark[MAX_PORT_LIST + 100];
     if (obstacle)
-        snprintf(remark, sizeof remark, "only over %s, since %s",
-                 list_allows(transports, "tcp", "") ? "TCP" : "shared memory", obstacle);
+        snprintf(remark, sizeof remark, "only over %s, since %s", allows_tcp ? "TCP" : "shared memory", obstacle);
+    else if (!allows_tcp && names_rc_without_ud(transports))
+        snprintf(remark, sizeof remark, "by RDMA on %s only if UCX_TLS also has ud, to connect with; write rc",
+                 allowed.text);
     else
         snprintf(remark, sizeof remark, "by RDMA on %s", allowed.text);
     mcax_set_remark(instance, remark);

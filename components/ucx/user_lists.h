@@ -30,6 +30,8 @@ const char *user_transports(const struct user_lists *lists);
 /* An item also stands for a name that goes on after one of the `separators`, as "mlx5_0" does for "mlx5_0:1". */
 bool list_allows(const char *list, const char *name, const char *separators);
 bool list_names(const char *list, const char *device);
+/* Whether every release of UCX would find the device in it. UCX 1.13 knows neither "^" nor a name without its port. */
+bool list_spells_out(const char *list, const char *device);
 
 bool names_shared_memory(const char *transports);
 bool names_rc_without_ud(const char *transports);

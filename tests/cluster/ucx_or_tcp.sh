@@ -110,6 +110,7 @@ for setting in UCX_TLS=all UCX_TLS=rc,cuda_copy UCX_NET_DEVICES=rxe0:1,near0 UCX
     info_says 'can run by RDMA on rxe0:1$' $setting
     is_quiet
 done
+info_says 'can run by RDMA on rxe0:1 only if UCX_TLS also has ud' UCX_TLS=rc_verbs
 mcax info --parsable >facts
 grep -Fx 'mca:btl:ucx:remark:by RDMA on rxe0:1' facts
 grep -Fx mca:btl:ucx:selected:true facts

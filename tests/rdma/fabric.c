@@ -289,6 +289,29 @@ static void own_region_on_rails(struct side *side)
     publish_new_region(side, 2 * MIB, READ_WRITE);
 }
 
+enum { WITHOUT_PORT, BY_EXCLUSION };
+
+static void connect_on_second_device(struct side *side)
+{
+    setenv("UCX_NET_DEVICES", this_case->variant == WITHOUT_PORT ? "rxe1" : "^rxe0:1", 1);
+    connect_sides(side);
+}
+
+static void get_through_second_device(struct side *side)
+{
+    const uint64_t before[] = {device_counter(0, "sent_pkts"), device_counter(1, "sent_pkts")};
+    connect_on_second_device(side);
+    read_and_write(side, attach_published(side));
+    EXPECT_EQUAL(before[0], device_counter(0, "sent_pkts"));
+    EXPECT(device_counter(1, "sent_pkts") - before[1] >= 256 * KIB / MTU);
+}
+
+static void own_region_on_second_device(struct side *side)
+{
+    connect_on_second_device(side);
+    publish_new_region(side, 256 * KIB, READ_WRITE);
+}
+
 static void connect_with_harmful_settings(struct side *side)
 {
     static const char *const settings[][2] = {
@@ -342,6 +365,10 @@ const struct test_case fabric_cases[] = {
      own_region_on_rails, UNCONNECTED, BY_DEFAULT},
     {"user_may_choose_one_rail", "UCX_MAX_RMA_RAILS wins over mcax's default.", get_through_rails, own_region_on_rails,
      UNCONNECTED | FULL_ONLY, USER_WANTS_ONE},
+    {"device_may_lack_its_port", "With every release of UCX, a device's name in UCX_NET_DEVICES stands for its ports.",
+     get_through_second_device, own_region_on_second_device, UNCONNECTED, WITHOUT_PORT},
+    {"devices_may_be_excluded", "With every release of UCX, a list that begins with ^ leaves the other devices.",
+     get_through_second_device, own_region_on_second_device, UNCONNECTED | FULL_ONLY, BY_EXCLUSION},
     {"harmful_ucx_settings_are_overridden", "No setting reaches UCX that would extend, widen or bypass a key.",
      connect_with_harmful_settings, connect_and_own_region, UNCONNECTED | FULL_ONLY},
     {0},
