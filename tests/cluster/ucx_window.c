@@ -2,6 +2,7 @@
 #include "ucx_shim.h"
 #include "verify/harness.h"
 
+#include <dlfcn.h>
 #include <ucp/api/ucp.h>
 
 #define UCX(side, name) counter_of(side, "btl_ucx_" name)
@@ -82,7 +83,8 @@ static void share_and_expect_no_change(struct side *side)
 static struct {
     ucp_send_nbx_callback_t callback;
     void *request, *user_data;
-    bool is_chosen, is_due;
+    bool is_chosen;
+    atomic_bool is_due;
     atomic_uint later_gets;
 } withheld;
 
@@ -120,6 +122,45 @@ static void get_past_a_slow_operation(struct side *side)
     OK(await(side->done));
     expect_pages(&pages);
     EXPECT_EQUAL(PAGES - 1, withheld.later_gets);
+}
+
+static __typeof__(ucp_worker_progress) *_Atomic real_progress;
+static __typeof__(ucp_worker_create) *real_worker_create;
+static ucp_worker_h _Atomic newest_worker;
+static atomic_bool may_give_up;
+
+static ucs_status_t create_and_note_worker(ucp_context_h context, const ucp_worker_params_t *params,
+                                           ucp_worker_h *worker)
+{
+    const ucs_status_t result = real_worker_create(context, params, worker);
+    newest_worker = *worker;
+    return result;
+}
+
+static unsigned poll_and_give_up_late(ucp_worker_h worker)
+{
+    if (worker != newest_worker || !atomic_exchange(&may_give_up, false))
+        return real_progress(worker);
+    withheld.callback(withheld.request, UCS_ERR_CANCELED, withheld.user_data);
+    return 1;
+}
+
+/* UCX seems to hold the get's buffer for longer than the three seconds for which the btl waits for a close. */
+static void disconnect_while_ucx_holds_a_get(struct side *side)
+{
+    mcax_remote_t *remote = attach_by_rma(side);
+    real_get = shim_ucx_call("ucp_get_nbx", get_but_withhold_first);
+    real_worker_create = shim_ucx_call("ucp_worker_create", create_and_note_worker);
+    /* The progress thread may call this shim before shim_ucx_call has returned. */
+    real_progress = dlsym(dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD), "ucp_worker_progress");
+    shim_ucx_call("ucp_worker_progress", poll_and_give_up_late);
+    OK(mcax_get(remote, 0, buffer_new(side, SMALL, BLANK)->data, SMALL, side->done));
+    EXPECT_SOON(withheld.is_due);
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 4500));
+    may_give_up = true;
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    EXPECT_SOON(UCX(side, "endpoints") == 0);
 }
 
 /* The pages come from a plain buffer, so each takes a bounce buffer. There are fewer of those than pages. */
@@ -206,7 +247,6 @@ static void take_back_behind_a_stopped_peer(struct side *side)
     channel_barrier(side);
 }
 
-static __typeof__(ucp_worker_create) *real_worker_create;
 static atomic_bool may_create_worker;
 
 static ucs_status_t create_worker_later(ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker)
@@ -272,6 +312,9 @@ const struct test_case ucx_window_cases[] = {
      move_pages_of_each_kind, share_and_expect_no_change, .settings = {NATIVE}},
     {"window_slides", "One slow operation does not keep the rest of its transfer from being posted.",
      get_past_a_slow_operation, own_region, .settings = {NATIVE}},
+    {"get_outlasts_a_slow_close",
+     "After a disconnect, a get fails only once UCX has given up its buffer, however late.",
+     disconnect_while_ucx_holds_a_get, own_region, .settings = {NATIVE}},
     {"stopped_peer_leaves_bounce_buffers", "A get from a stopped peer leaves bounce buffers for the gets from another.",
      get_beside_a_stopped_peer, own_region, .settings = {NATIVE}},
     {"many_peers_share_bounce_buffers",
