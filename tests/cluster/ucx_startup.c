@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <ucp/api/ucp.h>
+#include <uct/api/uct.h>
 #include <unistd.h>
 
 /* ---- A slow start ---- */
@@ -169,12 +170,12 @@ static void *open_second_context(void *side)
     return NULL;
 }
 
-static bool can_start_own_ucx(void)
+/* ThreadSanitizer ends a forked child that starts a thread, as ucp_init does. Listing the components starts none. */
+static bool can_load_ucx_modules(void)
 {
-    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
     void *libucp = dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD);
-    ucp_context_h context;
-    return FIND(libucp, ucp_init_version)(UCP_API_MAJOR, UCP_API_MINOR, &params, NULL, &context) == UCS_OK;
+    uct_component_h *components;
+    return FIND(libucp, uct_query_components)(&components, &(unsigned){0}) == UCS_OK;
 }
 
 static void fork_during_load(struct side *side)
@@ -191,7 +192,7 @@ static void fork_during_load(struct side *side)
         may_start = true;
         alarm((unsigned)patience_ms() / 1000);
         setenv("MCAX_BTL", "ucx", 1);
-        _exit(mcax_open(NULL, &mcax) == MCAX_OK || !strstr(mcax_last_error(), "forked") || !can_start_own_ucx());
+        _exit(mcax_open(NULL, &mcax) == MCAX_OK || !strstr(mcax_last_error(), "forked") || !can_load_ucx_modules());
     }
     may_start = true;
     int status;
