@@ -10,6 +10,19 @@
 #include <string.h>
 #include <sys/uio.h>
 
+/*
+ * A sanitizer judges a CMA call's buffers after the call has returned. For a helper that is too late: the initiator may
+ * have seen COPY_ENDED by then and finished the transfer, and another thread here may rightly have reused the memory.
+ * So ThreadSanitizer is told to ignore that one call, as tests/smcuda/asan.supp tells AddressSanitizer.
+ */
+#ifdef __SANITIZE_THREAD__
+void AnnotateIgnoreWritesBegin(const char *file, int line);
+void AnnotateIgnoreWritesEnd(const char *file, int line);
+#define IGNORE_ACCESSES(edge) AnnotateIgnoreWrites##edge(__FILE__, __LINE__) /* reads too, despite the name */
+#else
+#define IGNORE_ACCESSES(edge) ((void)0)
+#endif
+
 static struct iovec iovec_at(uint64_t address, size_t size)
 {
     return (struct iovec){(void *)(uintptr_t)address, size}; /* NOLINT(performance-no-int-to-ptr): often the peer's */
@@ -84,7 +97,9 @@ int cma_copy_job_chunk(struct endpoint *endpoint, const struct chunk *chunk)
         bytes += span.size;
     }
     add_mailbox_byte(&blocks, mailbox, offsetof(struct mailbox, job.ended), offsetof(struct mailbox, job.copy_state));
+    IGNORE_ACCESSES(Begin);
     int error = cma_copy(endpoint, !work->is_put, blocks.in_target, blocks.in_initiator, blocks.count, blocks.bytes);
+    IGNORE_ACCESSES(End);
     if (error == 0)
         mcax_count(&endpoint->module->counters[COUNT_HELPED_BYTES], (int64_t)bytes);
     return error;

@@ -52,9 +52,7 @@ static bool helper_run(mcax_task_t *task)
     if (endpoint->found_no_chunk)
         return false;
 
-    ORDER_AFTER_PEER(endpoint);
     int error = copy_claimed_chunk(endpoint, job, index);
-    ORDER_BEFORE_PEER(endpoint);
     if (error != 0)
         atomic_store(&job->has_failed, true);
     atomic_fetch_add(&job->helped, 1);

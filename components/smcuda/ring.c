@@ -131,7 +131,6 @@ static inline mcax_status_t publish_slot(struct endpoint *endpoint, struct slot 
      */
     for (size_t i = 0; i < sizeof header->words / sizeof *header->words; i++)
         slot->header.words[i] = ((const volatile uint64_t *)header->words)[i];
-    ORDER_BEFORE_PEER(endpoint);
     atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
     prefetch_for_writing(&out->slots[(sequence + SLOTS_AHEAD) % SLOTS]);
 
@@ -225,7 +224,6 @@ ptrdiff_t smcuda_recv_inline(void *opaque, uint64_t first, uint64_t second, void
         return MCAX_BTL_OTHER_PACKET;
     if (!ring_has_packet(endpoint))
         return MCAX_BTL_NO_PACKET;
-    ORDER_AFTER_PEER(endpoint);
     const uint32_t size = slot->size;
     const uint64_t *words = slot->header.words;
     /* The third word is the size of the whole message, so it exceeds `size` in the first packet of a fragmented one. */
@@ -243,7 +241,6 @@ void ring_drain(struct endpoint *endpoint)
     bool is_enough = false;
     for (size_t spent = 0; !is_enough && spent < DRAIN_BYTES && ring_has_packet(endpoint);) {
         const struct slot *slot = &in->slots[endpoint->received % SLOTS];
-        ORDER_AFTER_PEER(endpoint);
         if (spent > 0) /* this is not the first packet, so more are likely to follow */
             __builtin_prefetch(&in->slots[(endpoint->received + 2) % SLOTS]);
         uint32_t size = slot->size, offset = size > INLINE_SIZE ? slot->bulk_offset : 0;

@@ -20,19 +20,6 @@
 
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
-/*
- * Two threads of this process may be ordered only by way of the peer: one sends a packet, and the other receives the
- * reply. ThreadSanitizer cannot see the other process, so these macros declare that order to it.
- */
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#define ORDER_BEFORE_PEER(endpoint) __tsan_release(endpoint)
-#define ORDER_AFTER_PEER(endpoint) __tsan_acquire(endpoint)
-#else
-#define ORDER_BEFORE_PEER(endpoint) ((void)0)
-#define ORDER_AFTER_PEER(endpoint) ((void)0)
-#endif
-
 struct config {
     size_t eager_limit, piece_size, direct_threshold, buffer_budget;
     bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu, prefer_ring, use_helper, tune_stores;

@@ -48,6 +48,17 @@ static int timerfd_create_cloexec(int clock, int flags)
     return timerfd_create(clock, flags | TFD_CLOEXEC);
 }
 
+#ifdef __SANITIZE_THREAD__
+/*
+ * ThreadSanitizer ignores the calls that UCX makes, but sees those above. Unless it sees each close too, it takes the
+ * next descriptor with the same number for the old one, and reports a race with its creation.
+ */
+static int close_visibly(int fd)
+{
+    return close(fd);
+}
+#endif
+
 void make_descriptors_cloexec(void *libucp)
 {
     static const struct import replacements[] = {
@@ -57,6 +68,9 @@ void make_descriptors_cloexec(void *libucp)
         {"pipe", pipe_cloexec},
         {"eventfd", eventfd_cloexec},
         {"timerfd_create", timerfd_create_cloexec},
+#ifdef __SANITIZE_THREAD__
+        {"close", close_visibly},
+#endif
         {0},
     };
     redirect_imports(dlsym(libucp, "ucs_status_string"), replacements);

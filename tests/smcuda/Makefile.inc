@@ -1,3 +1,5 @@
+EXTRA_DIST += tests/smcuda/asan.supp
+
 # Tests that load the built smcuda plugin and wrap its operations.
 check_PROGRAMS += tests/smcuda/last_error tests/smcuda/late_decline tests/smcuda/recv_inline
 TESTS += tests/smcuda/last_error tests/smcuda/late_decline tests/smcuda/recv_inline

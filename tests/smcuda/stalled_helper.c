@@ -6,9 +6,9 @@
  */
 #include "verify/harness.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -24,26 +24,37 @@ enum {
     AFTER_FAILED_COPY,
     STOP_POINT = 7,
     PUTS = 1 << 3,
-    STOPS_AGAIN = 1 << 4
+    STOPS_AGAIN = 1 << 4,
+    ONLY_THE_THREAD = 1 << 5
 };
 
 /* ---- The owner ---- */
 
 static atomic_uint stop_point;
 
+/* Its accesses are relaxed, so that they do not order the helper's copy for ThreadSanitizer. */
+static atomic_bool is_thread_paused;
+
 static void stop_if_at(unsigned point)
 {
-    if (atomic_compare_exchange_strong(&stop_point, &point, 0))
+    if (!atomic_compare_exchange_strong_explicit(&stop_point, &point, 0, memory_order_relaxed, memory_order_relaxed))
+        return;
+    if (!(this_case->variant & ONLY_THE_THREAD)) {
         (void)raise(SIGSTOP);
+        return;
+    }
+    atomic_store_explicit(&is_thread_paused, true, memory_order_relaxed);
+    EXPECT_SOON(!atomic_load_explicit(&is_thread_paused, memory_order_relaxed));
 }
 
 /* The helper reads a chunk's description in calls of one block, and copies the chunk in a call of several. */
-static ssize_t call_cma(long number, pid_t pid, const struct iovec *ours, const struct iovec *theirs, size_t count)
+static ssize_t call_cma(const char *name, pid_t pid, const struct iovec *ours, const struct iovec *theirs, size_t count)
 {
+    __typeof__(process_vm_readv) *call = (__typeof__(process_vm_readv) *)dlsym(RTLD_NEXT, name);
     stop_if_at(count == 1 ? BEFORE_READING_SPANS : BEFORE_COPY);
     /* A call that fails at its second block has the same effect as one that ends after the first. */
     bool fails = count > 1 && stop_point == AFTER_FAILED_COPY;
-    ssize_t moved = syscall(number, pid, ours, fails ? 1 : count, theirs, count, 0);
+    ssize_t moved = call(pid, ours, fails ? 1 : count, theirs, count, 0);
     if (count > 1 && moved > 0)
         stop_if_at(fails ? AFTER_FAILED_COPY : AFTER_COPY);
     return moved;
@@ -55,7 +66,7 @@ static ssize_t call_cma(long number, pid_t pid, const struct iovec *ours, const 
                                                         unsigned long flags)                                      \
     {                                                                                                             \
         EXPECT(their_count == count && flags == 0);                                                               \
-        return call_cma(SYS_##name, pid, ours, theirs, count);                                                    \
+        return call_cma(#name, pid, ours, theirs, count);                                                         \
     }
 INTERPOSE(process_vm_readv)  /* NOLINT(readability-inconsistent-declaration-parameter-name) */
 INTERPOSE(process_vm_writev) /* NOLINT(readability-inconsistent-declaration-parameter-name) */
@@ -72,6 +83,28 @@ static void help_and_stop(struct side *side)
             stop_point = this_case->variant & STOP_POINT;
         channel_barrier(side);
     }
+}
+
+static void help_until_told(struct side *side)
+{
+    OK(mcax_recv(side->mcax, side->peer, TAG, &(uint64_t){0}, sizeof(uint64_t), NULL, NULL));
+}
+
+/* Says after each get whether the helper has paused in it. Once it has, this thread reuses the memory. */
+static void reuse_beside_paused_helper(struct side *side)
+{
+    struct buffer *memory = publish_new_region(side, SIZE, READ_WRITE).buffer;
+    struct threads helper;
+    stop_point = this_case->variant & STOP_POINT;
+    start_threads(&helper, side, 1, help_until_told);
+    channel_barrier(side);
+    for (bool is_paused = false; !is_paused; channel_send(side, is_paused)) {
+        channel_recv(side);
+        is_paused = atomic_load_explicit(&is_thread_paused, memory_order_relaxed);
+    }
+    fill(memory, BLANK);
+    atomic_store_explicit(&is_thread_paused, false, memory_order_relaxed);
+    join_threads(&helper);
 }
 
 /* ---- The initiator ---- */
@@ -152,6 +185,17 @@ static void outlast_stopped_helper(struct side *side)
     tell_owner(side, 0);
 }
 
+static void outlast_paused_helper(struct side *side)
+{
+    struct buffer *local = buffer_new(side, SIZE, BLANK);
+    mcax_remote_t *remote = attach_to_helper(side);
+    uint64_t seed = TARGET_SEED;
+    EXPECT_SOON((transfer_once(side, remote, local, &seed), channel_send(side, 0), channel_recv(side)));
+    EXPECT(counter_of(side, "btl_smcuda_stalled_helpers") > 0);
+    tell_owner(side, 0);
+    EXPECT(has_pattern(local, seed));
+}
+
 /* Gets the region, and aborts that if the owner stops meanwhile. Returns whether the abort cut the get short. */
 static bool get_until_owner_stops(struct side *side, mcax_remote_t *remote, struct buffer *local)
 {
@@ -218,6 +262,9 @@ static const struct test_case cases[] = {
     STOPPED("get_with_helper_stopped_after_failed_copy", AFTER_FAILED_COPY),
     STOPPED("put_with_helper_stopped_before_copy", BEFORE_COPY | PUTS),
     STOPPED("put_with_helper_stopped_after_copy", AFTER_COPY | PUTS),
+    {"owner_reuses_memory_beside_paused_helper",
+     "Once a get has ended, the owner may write its memory, though the helper has yet to return from its copy.",
+     outlast_paused_helper, reuse_beside_paused_helper, THREADED, .variant = AFTER_COPY | ONLY_THE_THREAD},
     ABORTED("abort_with_helper_stopped_before_copy", abort_with_stopped_helper, BEFORE_COPY),
     ABORTED("abort_with_helper_stopped_after_copy", abort_with_stopped_helper, AFTER_COPY),
     ABORTED("abort_with_owner_stopped_at_any_moment", abort_after_stop_from_outside, 0),
