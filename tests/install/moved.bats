@@ -1,6 +1,8 @@
 #!/usr/bin/env bats
 # The tree in MCAX_TEST_PREFIX works from outside the checkout with an empty environment, in place and after a move.
 
+bats_require_minimum_version 1.5.0
+
 setup() {
     cd "$BATS_TEST_TMPDIR" || return
     set -o pipefail
