@@ -7,11 +7,10 @@
 #include "../../contrib/btl-sockets/sockets.c"
 #undef mcax_btl_sockets_component
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
-enum { FAULT_INTERVAL = 50, LATE_WRITES = 300, LATE_BYTES = 8 };
+enum { FAULT_INTERVAL = 50, LATE_BYTES = 8 };
 
 static bool is_fault(const char *name)
 {
@@ -76,7 +75,7 @@ static mcax_status_t faulty_arm(void *module, mcax_btl_wake_t wake, int *fd)
     return ((struct module *)module)->counters[COUNT_PACKETS] < 3 ? MCAX_BUSY : MCAX_OK;
 }
 
-/* ---- "late": the initiator keeps writing to the target's region after the disconnect ---- */
+/* ---- "late": the initiator writes to the target's region after the disconnect ---- */
 
 /* The packed rkey, which tells the initiator where to write. */
 static struct target {
@@ -102,26 +101,18 @@ static mcax_status_t faulty_unpack(void *endpoint, const void *rkey, size_t rkey
     return MCAX_OK;
 }
 
-static void *write_late(void *unused)
+/* The initiator closes only once the target has reused the region, so no timing decides whether this is seen. */
+static void faulty_close(void *module)
 {
-    const struct target target = last_attached;
-    for (int i = 0; i < LATE_WRITES && usleep(1000) == 0; i++)
-        process_vm_writev(target.pid, &(struct iovec){"too late", LATE_BYTES}, 1,
-                          &(struct iovec){target.address, LATE_BYTES}, 1, 0);
-    return unused;
-}
-
-static void faulty_disconnect(void *endpoint)
-{
-    pthread_t thread;
-    if (last_attached.pid != 0 && pthread_create(&thread, NULL, write_late, NULL) == 0)
-        pthread_detach(thread);
-    sockets_disconnect(endpoint);
+    if (last_attached.pid != 0)
+        process_vm_writev(last_attached.pid, &(struct iovec){"too late", LATE_BYTES}, 1,
+                          &(struct iovec){last_attached.address, LATE_BYTES}, 1, 0);
+    sockets_close(module);
 }
 
 static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
                                           .connect = sockets_connect,
-                                          .disconnect = faulty_disconnect,
+                                          .disconnect = sockets_disconnect,
                                           .send = faulty_send,
                                           .progress = faulty_progress,
                                           .arm = faulty_arm,
@@ -129,6 +120,6 @@ static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
                                           .attach = faulty_unpack};
 
 MCAX_EXPORT const mcax_component_t mcax_btl_faulty_component = {
-    MCAX_BTL_COMPONENT("faulty"), .ops = &faulty_ops,   .params = params,       .config_size = sizeof(struct config),
-    .counters = counters,         .open = sockets_open, .close = sockets_close,
+    MCAX_BTL_COMPONENT("faulty"), .ops = &faulty_ops,   .params = params,      .config_size = sizeof(struct config),
+    .counters = counters,         .open = sockets_open, .close = faulty_close,
 };

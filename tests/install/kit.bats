@@ -10,7 +10,7 @@ setup_file() {
     cp -r "$MCAX_TEST_SRCDIR/contrib/btl-sockets" "$BATS_FILE_TMPDIR"
     make -C "$MCAX_COMPONENT_PATH" CFLAGS="-O2 -Wall -Wextra -Werror"
     # shellcheck disable=SC2046 # pkg-config prints several arguments
-    cc -shared -fPIC -Wl,-z,nodelete -o "$MCAX_COMPONENT_PATH/mcax_btl_faulty.so" \
+    cc -shared -fPIC -o "$MCAX_COMPONENT_PATH/mcax_btl_faulty.so" \
         "$MCAX_TEST_SRCDIR/tests/install/faulty.c" $(pkg-config --cflags --libs mcax)
 }
 
