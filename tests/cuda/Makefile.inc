@@ -17,11 +17,14 @@ tests_cuda_mock_libcuda_la_SOURCES = \
 	tests/cuda/mock/driver.c \
 	tests/cuda/mock/event.c \
 	tests/cuda/mock/for_ucx.c \
+	tests/cuda/mock/hold.c \
 	tests/cuda/mock/ipc.c \
 	tests/cuda/mock/memory.c \
 	tests/cuda/mock/mock.h \
 	tests/cuda/mock/obsolete.c \
+	tests/cuda/mock/peer.c \
 	tests/cuda/mock/stream.c \
+	tests/cuda/mock/traffic.c \
 	tests/cuda/mock/vmm.c
 tests_cuda_mock_libcuda_la_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_mock_libcuda_la_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fvisibility=hidden

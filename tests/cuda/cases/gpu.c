@@ -42,13 +42,33 @@ void mock_fail(const char *name, uint64_t nth, CUresult error)
     ((mock_fail_fn *)driver_symbol("cuMockFail"))(name, nth, (int)error);
 }
 
-CUcontext use_primary_context(void)
+void mock_hold_stream(CUstream stream)
+{
+    ((mock_hold_stream_fn *)driver_symbol("cuMockHoldStream"))(stream);
+}
+
+void mock_hold_copies(uint64_t least_bytes)
+{
+    ((mock_hold_copies_fn *)driver_symbol("cuMockHoldCopies"))(least_bytes);
+}
+
+void mock_release(void)
+{
+    ((mock_release_fn *)driver_symbol("cuMockRelease"))();
+}
+
+CUcontext use_device(CUdevice device)
 {
     CUcontext context = NULL;
     CU(cuInit, 0);
-    CU(cuDevicePrimaryCtxRetain, &context, 0);
+    CU(cuDevicePrimaryCtxRetain, &context, device);
     CU(cuCtxSetCurrent, context);
     return context;
+}
+
+CUcontext use_primary_context(void)
+{
+    return use_device(0);
 }
 
 /* ---- Kinds of memory ---- */

@@ -24,12 +24,17 @@ void *driver_symbol(const char *name);
 bool is_mock(void);
 /* Skips the case on a real driver. The lead process must call it before anything else. */
 void require_mock(void);
-/* cuMockCount and cuMockFail; see mock/control.h. */
+/* The functions of mock/control.h. */
 uint64_t mock_count(const char *name);
 void mock_fail(const char *name, uint64_t nth, CUresult error);
+void mock_hold_stream(CUstream stream);
+void mock_hold_copies(uint64_t least_bytes);
+void mock_release(void);
 
 /* Initialises CUDA, and makes the first device's primary context current in this thread. */
 CUcontext use_primary_context(void);
+/* The same for any device. */
+CUcontext use_device(CUdevice device);
 
 /*
  * Memory from cuMemAlloc, cuMemAllocManaged, cuMemAllocAsync, cuMemMap and cuMemHostAlloc. Allocating or copying it

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* An allocation that has been freed, but whose storage an importer may still have open. */
@@ -23,7 +24,18 @@ static struct freed_range *freed_ranges;
 
 uint64_t device_capacity(void)
 {
-    return env_number("CUDA_DOUBLE_MEMORY", (uint64_t)16 << 30);
+    return env_number("CUDA_DOUBLE_MEMORY", (uint64_t)80 << 30);
+}
+
+static uint32_t pid_namespace(void)
+{
+    struct stat status;
+    return stat("/proc/self/ns/pid", &status) == 0 ? (uint32_t)status.st_ino : 0;
+}
+
+bool backing_is_ours(const struct handle *handle)
+{
+    return handle->pid == getpid() && handle->pid_namespace == pid_namespace();
 }
 
 static char *map_range(int fd, const struct handle *handle)
@@ -86,6 +98,7 @@ char *backing_create(size_t size, struct handle *handle)
     if (file < 0)
         file = memfd_create("cuda-mock", MFD_CLOEXEC);
     *handle = (struct handle){.offset = file_size, .size = size, .pid = getpid(), .fd = file};
+    handle->pid_namespace = pid_namespace();
     uint64_t end = round_up(file_size + HEADER_SIZE + size, HEADER_SIZE);
     if (size > backing_free_bytes() || getentropy(&handle->key, sizeof handle->key) < 0 ||
         ftruncate(file, (off_t)end) < 0)
@@ -102,6 +115,8 @@ char *backing_create(size_t size, struct handle *handle)
 /* The lock belongs to the open file, which the mapping keeps alive. So it lasts until munmap or process exit. */
 char *backing_open(const struct handle *handle)
 {
+    if (handle->pid_namespace != pid_namespace())
+        return NULL;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle->pid, handle->fd);
     int fd = open(path, O_RDWR | O_CLOEXEC);

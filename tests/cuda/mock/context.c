@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-enum { MAX_DEPTH = 16, PEER_GROUP_SIZE = 2 };
+enum { MAX_DEPTH = 16 };
 
 CUcontext contexts;
 static int physical[MAX_DEVICES], device_count;
@@ -36,11 +36,6 @@ int physical_device(CUdevice device)
     return physical[device];
 }
 
-bool has_peer_access(int one, int other)
-{
-    return one / PEER_GROUP_SIZE == other / PEER_GROUP_SIZE;
-}
-
 CUcontext current_context(void)
 {
     return depth > 0 ? stack[depth - 1] : NULL;
@@ -63,6 +58,7 @@ static void context_teardown(CUcontext context)
         return;
     streams_await(context);
     free_context_memory(context);
+    peers_forget(context);
     context->id = context->objects = 0;
     context->has_faulted = false;
 }
@@ -114,6 +110,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     REQUIRE(is_device(device), INVALID_DEVICE);
     *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING || attribute == CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY ||
              attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED ||
+             attribute == CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY ||
+             attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM ||
              attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED ||
              attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     return CUDA_SUCCESS;

@@ -1,13 +1,17 @@
 /*
- * The mock driver's interface for tests: counters and fault injection. Tests look these functions up with dlsym.
+ * The mock driver's interface for tests: counters, fault injection and holds. Tests look them up with dlsym.
  *
  * The mock driver is a libcuda.so.1 that needs no GPU, shares memory between processes, and is stricter than a real
  * driver. These environment variables configure it. In their names, DOUBLE means "test double", that is, this mock.
  *   CUDA_DOUBLE_VERSION    the driver version that it reports and imitates; by default 13000
- *   CUDA_DOUBLE_MEMORY     the bytes of device memory that one process may allocate; by default 16 GiB
+ *   CUDA_DOUBLE_MEMORY     the bytes of device memory that one process may allocate; by default 80 GiB
+ *   CUDA_DOUBLE_PEERS      the pairs of GPUs in which the first can access the second; by default "01,10,23,32"
  *   CUDA_DOUBLE_STRICT=1   cuMemFree fails while another process imports the memory or a queued copy uses it
  *   CUDA_DOUBLE_STUB=1     every call fails, as in the toolkit's stub library
- * It also obeys CUDA_VISIBLE_DEVICES and CUDA_DISABLE_PTX_JIT.
+ * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
+ *
+ * Device memory takes no RAM until it is touched. In an allocation of 1 GiB or more, a copy skips what is untouched at
+ * both ends, so a test can afford to copy tens of gigabytes.
  */
 #ifndef MOCK_CONTROL_H
 #define MOCK_CONTROL_H
@@ -23,6 +27,15 @@
  *   objects                live streams, events, modules, pinned ranges, imports and references to primary contexts
  *   imports                allocations of other processes that this process has open
  *   freed_imported_bytes   bytes that this process has freed, but that another process still has open
+ *   held                   streams and copies that have been held since the latest cuMockRelease
+ *   blocked                threads that are now waiting inside a call
+ * These count the bytes of the copies that have run in this process:
+ *   bytes_within_gpu       both ends were on one GPU
+ *   bytes_between_gpus     they were on two GPUs, and the stream's context could address both
+ *   bytes_through_host     they were on two GPUs and it could not, so a real driver would stage through the host
+ *   bytes_pinned           one end was pinned host memory
+ *   bytes_pageable         one end was other host memory
+ *   bytes_by_device_N      the stream's context was on the device with ordinal N, whatever the ends
  */
 typedef uint64_t mock_count_fn(const char *name);
 mock_count_fn cuMockCount;
@@ -33,6 +46,24 @@ mock_count_fn cuMockCount;
  */
 typedef void mock_fail_fn(const char *name, uint64_t nth, int error);
 mock_fail_fn cuMockFail;
+
+/*
+ * cuMockHoldStream queues work that does not end, like an application's long kernel. cuMockHoldCopies does so ahead of
+ * each asynchronous copy or batch of at least `least_bytes` that is queued from now on; 0 stops that. cuMockRelease
+ * ends every hold, and holds no more copies.
+ *
+ * Work that is queued behind a hold, or that waits for such work, does not run. While anything in the process is held,
+ * the calls that may wait for the whole device on real hardware block: opening and closing IPC handles; allocating,
+ * freeing, registering and unregistering memory, except in pools; loading and unloading modules; changing peer access;
+ * unmapping and cuMemSetAccess; and asynchronous copies with pageable memory. The synchronous copies wait only for the
+ * legacy stream, so that a test can still fill and check its buffers.
+ */
+typedef void mock_hold_stream_fn(void *stream);
+typedef void mock_hold_copies_fn(uint64_t least_bytes);
+typedef void mock_release_fn(void);
+mock_hold_stream_fn cuMockHoldStream;
+mock_hold_copies_fn cuMockHoldCopies;
+mock_release_fn cuMockRelease;
 
 /* Returns the CPU's mapping of a device address, or NULL, for a mock of what the kernel does for an RDMA adapter. */
 typedef void *mock_pages_fn(uint64_t address);

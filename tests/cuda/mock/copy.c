@@ -5,6 +5,9 @@
 #include "mock.h"
 
 #include <stdio.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <unistd.h>
 
 enum memory { UNKNOWN, PAGEABLE, HOST, GPU };
 
@@ -27,16 +30,34 @@ static bool is_backed(CUdeviceptr address, size_t size)
     return true;
 }
 
-static bool copy_span(struct span span)
+static bool is_in_huge_allocation(CUdeviceptr address)
 {
+    const struct allocation *memory = allocation_at(address);
+    return memory && is_device_address(address) && memory->size >= (size_t)1 << 30;
+}
+
+/* Returns whether no page of the range is in RAM, and so it holds only zeros. `size` is at most BLOCK. */
+static bool is_untouched(const char *bytes, size_t size)
+{
+    unsigned char is_resident[BLOCK / 4096 + 1] = {0};
+    size_t skew = (uintptr_t)bytes % (size_t)getpagesize();
+    return mincore((void *)(bytes - skew), skew + size, is_resident) == 0 &&
+           !memchr(is_resident, 1, sizeof is_resident);
+}
+
+static bool copy_span(CUcontext context, struct span span)
+{
+    bool is_sparse = span.size >= BLOCK && is_in_huge_allocation(span.from) && is_in_huge_allocation(span.to);
     for (size_t at = 0, part; at < span.size; at += part) {
-        part = span.size - at;
+        part = is_sparse ? MIN(BLOCK, span.size - at) : span.size - at;
         char *to = resolve_address(span.to + at, &part);
         const char *from = resolve_address(span.from + at, &part);
         if (!to || !from)
             return false;
-        memmove(to, from, part);
+        if (!is_sparse || !is_untouched(from, part) || !is_untouched(to, part))
+            memmove(to, from, part);
     }
+    count_copy(context, span.from, span.to, span.size);
     return true;
 }
 
@@ -58,12 +79,12 @@ static bool fill_span(struct span span, size_t width)
  * CUDA promises no order within a batch. To expose callers that rely on one, this copies the odd spans in reverse, and
  * then the even ones.
  */
-bool copy_run(const struct command *command)
+bool copy_run(CUcontext context, const struct command *command)
 {
     if (command->type == FILL)
         return fill_span(*command->spans, command->count);
     for (size_t i = 0, odd = command->count / 2; i < command->count; i++)
-        if (!copy_span(command->spans[i < odd ? 2 * (odd - i) - 1 : 2 * (i - odd)]))
+        if (!copy_span(context, command->spans[i < odd ? 2 * (odd - i) - 1 : 2 * (i - odd)]))
             return false;
     return true;
 }
@@ -82,11 +103,13 @@ static bool is_valid_operand(CUdeviceptr address, size_t size, int side)
 /*
  * Follows the weakest ordering that CUDA documents. A pageable source is read before the call returns, but its bytes
  * reach the device only when the stream runs. The call waits if the destination is pageable, or if it is a synchronous
- * call with pinned memory at either end.
+ * call with pinned memory at either end. An asynchronous call with pageable memory also waits for all held work.
  */
 static CUresult queue_copy(CUstream stream, CUdeviceptr to, int to_side, CUdeviceptr from, int from_side, size_t size,
                            bool is_async)
 {
+    if (is_async && (memory_at(from) == PAGEABLE || memory_at(to) == PAGEABLE))
+        holds_await();
     CUresult result = stream_resolve(&stream);
     if (result != CUDA_SUCCESS || size == 0)
         return result;
@@ -97,6 +120,8 @@ static CUresult queue_copy(CUstream stream, CUdeviceptr to, int to_side, CUdevic
         command.owned = memcpy(new_object(size), (void *)(uintptr_t)from, size);
         command.single_span.from = (uintptr_t)command.owned;
     }
+    if (is_async)
+        hold_before_copy(stream, size);
     stream_add(stream, command);
     bool waits = target == PAGEABLE || (!is_async && (target == HOST || source == HOST));
     return waits ? stream_await(stream, stream->queued) : CUDA_SUCCESS;
@@ -151,6 +176,9 @@ static CUresult copy_batch(const CUdeviceptr *to, const CUdeviceptr *from, const
 {
     REQUIRE(stream && stream != CU_STREAM_LEGACY && count > 0, INVALID_VALUE);
     REQUIRE(attributes && attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_INVALID, INVALID_VALUE);
+    for (size_t i = 0; i < count && hold_count() > 0; i++)
+        if (memory_at(from[i]) == PAGEABLE || memory_at(to[i]) == PAGEABLE)
+            holds_await();
     CUresult result = stream_resolve(&stream);
     if (result != CUDA_SUCCESS)
         return result;
@@ -158,8 +186,12 @@ static CUresult copy_batch(const CUdeviceptr *to, const CUdeviceptr *from, const
         REQUIRE(is_backed(to[*failed], sizes[*failed]) && is_backed(from[*failed], sizes[*failed]), INVALID_VALUE);
     *failed = SIZE_MAX;
     struct span *spans = new_object(count * sizeof *spans);
-    for (size_t i = 0; i < count; i++)
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
         spans[i] = (struct span){from[i], to[i], sizes[i]};
+        bytes += sizes[i];
+    }
+    hold_before_copy(stream, bytes);
     stream_add(stream, (struct command){COPY, spans, .count = count, .owned = spans});
     return CUDA_SUCCESS;
 }
@@ -201,7 +233,7 @@ static CUmodule modules;
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     REQUIRE(!env_number("CUDA_DISABLE_PTX_JIT", 0), JIT_COMPILATION_DISABLED);
     REQUIRE(strstr(image, ".version "), INVALID_PTX);
     CUcontext context = current_context();
@@ -214,7 +246,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 
 CUresult cuModuleUnload(CUmodule module)
 {
-    CALL(NEEDS_CONTEXT | RELEASES);
+    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
     module->context->objects--;
     DL_DELETE(modules, module); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     free(module->text);

@@ -13,7 +13,7 @@ enum { MAX_SYMBOLS = 256 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static enum { UNINITIALIZED, RUNNING, FORKED, EXITING } state;
-static uint64_t calls, faults, violations;
+static uint64_t calls, faults, violations, blocked;
 static struct symbol {
     const char *name;
     uint64_t calls;
@@ -24,6 +24,7 @@ static struct {
     CUresult error;
 } fault;
 static _Thread_local CUresult injected_error;
+_Thread_local bool is_driver_thread;
 
 uint64_t env_number(const char *variable, uint64_t fallback)
 {
@@ -56,9 +57,11 @@ static void driver_unlock(void)
 
 void sleep_unlocked(void)
 {
+    blocked += !is_driver_thread;
     driver_unlock();
     usleep(50);
     driver_lock();
+    blocked -= !is_driver_thread;
 }
 
 /* As with a real driver, the child of a process that has called cuInit cannot use CUDA. */
@@ -109,11 +112,19 @@ CUresult call_enter(const char *name, unsigned call_flags)
         if (!(call_flags & RELEASES))
             return fault.error;
     }
+    if (call_flags & WAITS)
+        holds_await();
     if ((call_flags & NEEDS_CONTEXT) != NEEDS_CONTEXT)
         return CUDA_SUCCESS;
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(current_context()->id != 0, CONTEXT_IS_DESTROYED);
     REQUIRE(!current_context()->has_faulted, ILLEGAL_ADDRESS);
+    return CUDA_SUCCESS;
+}
+
+CUresult control_enter(void)
+{
+    driver_lock();
     return CUDA_SUCCESS;
 }
 
@@ -158,6 +169,12 @@ static uint64_t count_named(const char *name)
         return count_objects(*name == 'i');
     if (strcmp(name, "freed_imported_bytes") == 0)
         return backing_reclaim();
+    if (strcmp(name, "held") == 0)
+        return hold_count();
+    if (strcmp(name, "blocked") == 0)
+        return blocked;
+    if (traffic_counter(name))
+        return *traffic_counter(name);
     for (size_t slot = 0; slot < MAX_SYMBOLS; slot++)
         if (symbols[slot].name && strcmp(symbols[slot].name, name) == 0)
             return symbols[slot].calls;
@@ -168,19 +185,16 @@ static uint64_t count_named(const char *name)
 
 uint64_t cuMockCount(const char *name)
 {
-    driver_lock();
-    uint64_t count = count_named(name);
-    driver_unlock();
-    return count;
+    CONTROL_CALL;
+    return count_named(name);
 }
 
 void cuMockFail(const char *name, uint64_t nth, int error)
 {
-    driver_lock();
+    CONTROL_CALL;
     snprintf(fault.name, sizeof fault.name, "%s", name ? name : "");
     fault.countdown = nth;
     fault.error = (CUresult)error;
-    driver_unlock();
 }
 
 CUresult cuInit(unsigned flags)
@@ -224,6 +238,9 @@ CUresult cuGetErrorName(CUresult error, const char **name)
         NAME(INVALID_CONTEXT),
         NAME(ALREADY_MAPPED),
         NAME(PEER_ACCESS_UNSUPPORTED),
+        NAME(PEER_ACCESS_ALREADY_ENABLED),
+        NAME(PEER_ACCESS_NOT_ENABLED),
+        NAME(TOO_MANY_PEERS),
         NAME(INVALID_PTX),
         NAME(JIT_COMPILATION_DISABLED),
         NAME(INVALID_HANDLE),

@@ -147,7 +147,7 @@ CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle given)
     CALL(NEEDS_CONTEXT);
     struct handle handle;
     memcpy(&handle, &given, sizeof handle);
-    REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
+    REQUIRE(!backing_is_ours(&handle), INVALID_CONTEXT);
     char *shared = backing_open(&handle);
     REQUIRE(shared, INVALID_HANDLE);
     *event = add_event(CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING);

@@ -18,7 +18,6 @@
 
 UNSUPPORTED(cuDeviceGetPCIBusId, char *text, int length, CUdevice device)
 UNSUPPORTED(cuMemGetAllocationPropertiesFromHandle, CUmemAllocationProp *properties, CUmemGenericAllocationHandle chunk)
-UNSUPPORTED(cuMemHostGetDevicePointer, CUdeviceptr *pointer, void *host, unsigned flags)
 UNSUPPORTED(cuMemPoolDestroy, CUmemoryPool pool)
 UNSUPPORTED(cuMemPoolExportPointer, CUmemPoolPtrExportData *data, CUdeviceptr pointer)
 UNSUPPORTED(cuMemPoolImportFromShareableHandle, CUmemoryPool *pool, void *handle, CUmemAllocationHandleType type,

@@ -1,8 +1,6 @@
 /* The mock driver's legacy CUDA IPC: exporting, opening and closing memory handles. */
 #include "mock.h"
 
-#include <unistd.h>
-
 _Static_assert(sizeof(struct handle) <= sizeof(CUipcMemHandle), "a handle must fit in CUipcMemHandle");
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
@@ -23,17 +21,17 @@ static bool shares_block(const struct handle *a, const struct handle *b)
 }
 
 /*
- * Opening an allocation again in the same context counts a reference. Two refusals are guesses at undocumented
- * behaviour: an open from a second context, and ALREADY_MAPPED while a freed allocation in the same block of the
- * exporter is still open here.
+ * Opening an allocation again in the same context counts a reference. As cuda.h says, only one context on each device
+ * may have handles open that come from one device of one process; the error for a second is a guess. So is
+ * ALREADY_MAPPED while a freed allocation in the same block of the exporter is still open here.
  */
 CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned flags)
 {
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     CUcontext context = current_context();
     struct handle handle;
     memcpy(&handle, &given, sizeof handle);
-    REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
+    REQUIRE(!backing_is_ours(&handle), INVALID_CONTEXT);
     int ours = physical_device(context->device);
     REQUIRE(ours == handle.physical ||
                 ((flags & CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) && has_peer_access(ours, handle.physical)),
@@ -43,7 +41,9 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned
     DL_FOREACH(allocations, other) {
         if (other->kind != IMPORTED || other->device != context->device)
             continue;
-        REQUIRE(other->handle.key != handle.key || other->context == context, INVALID_CONTEXT);
+        REQUIRE(other->context == context || other->handle.pid != handle.pid ||
+                    other->handle.physical != handle.physical,
+                INVALID_CONTEXT);
         if (other->handle.key == handle.key)
             same = other;
         else
@@ -66,7 +66,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
 {
-    CALL(NEEDS_CONTEXT | RELEASES);
+    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
     struct allocation *memory = allocation_at(pointer);
     if (!memory || memory->kind != IMPORTED || memory->address != pointer || memory->context != current_context())
         return report_violation(CUDA_ERROR_INVALID_VALUE, "a handle was closed that is not open in this context");

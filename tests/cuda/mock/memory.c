@@ -10,8 +10,8 @@
 /* The arena has three zones: small allocations, which share blocks; large ones and reservations; and imports. */
 #define GIB ((uint64_t)1 << 30)
 #define LARGE_ZONE GIB
-#define IMPORT_ZONE (40 * GIB)
-#define ARENA_SIZE (64 * GIB)
+#define IMPORT_ZONE (160 * GIB)
+#define ARENA_SIZE (256 * GIB)
 enum { SMALL = 1 << 20, SMALL_UNIT = 512 };
 
 struct allocation *allocations;
@@ -133,10 +133,11 @@ static CUresult allocate_on_device(CUdeviceptr *pointer, size_t size, enum kind 
     return CUDA_SUCCESS;
 }
 
-static CUresult add_host_memory(void *bytes, size_t size, enum kind kind)
+static CUresult add_host_memory(void *bytes, size_t size, enum kind kind, unsigned flags)
 {
     CUcontext context = current_context();
-    const struct allocation wanted = {(uintptr_t)bytes, size, kind, context, context->device, .bytes = bytes};
+    const struct allocation wanted = {(uintptr_t)bytes,   size, kind, context, context->device, .bytes = bytes,
+                                      .host_flags = flags};
     return allocation_add(wanted) ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 }
 
@@ -145,12 +146,12 @@ static CUresult allocate_on_host(void **pointer, size_t size, enum kind kind)
     REQUIRE(size > 0, INVALID_VALUE);
     *pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     REQUIRE(*pointer != MAP_FAILED, OUT_OF_MEMORY);
-    return add_host_memory(*pointer, size, kind);
+    return add_host_memory(*pointer, size, kind, 0);
 }
 
 CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size)
 {
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     return allocate_on_device(pointer, size, DEVICE);
 }
 
@@ -164,7 +165,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream)
 CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags)
 {
     (void)flags;
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     void *bytes = NULL;
     CUresult result = allocate_on_host(&bytes, size, MANAGED);
     *pointer = (uintptr_t)bytes;
@@ -174,7 +175,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags)
 CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags)
 {
     (void)flags;
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     return allocate_on_host(pointer, size, PINNED);
 }
 
@@ -185,10 +186,19 @@ CUresult cuMemAllocHost(void **pointer, size_t size)
 
 CUresult cuMemHostRegister(void *pointer, size_t size, unsigned flags)
 {
-    (void)flags;
-    CALL(NEEDS_CONTEXT);
+    CALL(NEEDS_CONTEXT | WAITS);
     REQUIRE(pointer && size > 0 && !is_device_address((uintptr_t)pointer), INVALID_VALUE);
-    return add_host_memory(pointer, size, REGISTERED);
+    return add_host_memory(pointer, size, REGISTERED, flags);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *host, unsigned flags)
+{
+    CALL(NEEDS_CONTEXT);
+    CUdeviceptr address = (uintptr_t)host;
+    REQUIRE(flags == 0 && physical_device_at(address) == ON_HOST && context_may_access(current_context(), address),
+            INVALID_VALUE);
+    *pointer = address;
+    return CUDA_SUCCESS;
 }
 
 /* ---- Freeing ---- */
@@ -199,9 +209,8 @@ static struct allocation *allocation_starting_at(CUdeviceptr address)
     return memory && memory->address == address ? memory : NULL;
 }
 
-CUresult cuMemFree(CUdeviceptr pointer)
+static CUresult free_on_device(CUdeviceptr pointer)
 {
-    CALL(NEEDS_CONTEXT | RELEASES);
     struct allocation *memory = allocation_starting_at(pointer);
     REQUIRE(memory && memory->kind <= MANAGED, INVALID_VALUE);
     bool is_strict = env_number("CUDA_DOUBLE_STRICT", 0);
@@ -215,10 +224,17 @@ CUresult cuMemFree(CUdeviceptr pointer)
     return release_result();
 }
 
+CUresult cuMemFree(CUdeviceptr pointer)
+{
+    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
+    return free_on_device(pointer);
+}
+
 CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream)
 {
-    CUresult result = cuStreamSynchronize(stream);
-    return result == CUDA_SUCCESS ? cuMemFree(pointer) : result;
+    CALL_ON(stream);
+    CUresult result = stream_await(stream, stream->queued);
+    return result == CUDA_SUCCESS ? free_on_device(pointer) : result;
 }
 
 static CUresult release_host_memory(void *pointer, enum kind kind)
@@ -235,13 +251,13 @@ static CUresult release_host_memory(void *pointer, enum kind kind)
 
 CUresult cuMemFreeHost(void *pointer)
 {
-    CALL(NEEDS_CONTEXT | RELEASES);
+    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
     return release_host_memory(pointer, PINNED);
 }
 
 CUresult cuMemHostUnregister(void *pointer)
 {
-    CALL(NEEDS_CONTEXT | RELEASES);
+    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
     return release_host_memory(pointer, REGISTERED);
 }
 

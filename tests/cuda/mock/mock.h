@@ -20,7 +20,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 /* BLOCK is the granularity of device memory. HEADER_SIZE is the room for a struct header before each allocation. */
-enum { BLOCK = 2 << 20, HEADER_SIZE = 64 << 10, MAX_DEVICES = 4 };
+enum { BLOCK = 2 << 20, HEADER_SIZE = 64 << 10, MAX_DEVICES = 4, MAX_PEERS = 8 };
 
 static inline uint64_t round_up(uint64_t value, uint64_t unit)
 {
@@ -35,6 +35,7 @@ enum call_flags {
     NEEDS_INIT = 1,                 /* cuInit has succeeded in this process */
     NEEDS_CONTEXT = 2 | NEEDS_INIT, /* the thread also has a live current context that has not faulted */
     RELEASES = 4,                   /* the call does its work despite an injected fault; see release_result */
+    WAITS = 8,                      /* it may wait for the whole device, so it blocks while anything is held */
 };
 
 /*
@@ -47,6 +48,9 @@ void call_leave(const CUresult *unused);
     __attribute__((cleanup(call_leave))) CUresult entered = call_enter(__func__, call_flags); \
     if (entered != CUDA_SUCCESS)                                                              \
     return entered
+/* The functions of control.h begin with this, which only takes the mutex until the function returns. */
+CUresult control_enter(void);
+#define CONTROL_CALL __attribute__((cleanup(call_leave))) CUresult entered = control_enter()
 /* Returns CUDA_ERROR_<error> from the enclosing function unless the condition holds. */
 #define REQUIRE(condition, error)      \
     do {                               \
@@ -57,6 +61,8 @@ void call_leave(const CUresult *unused);
 CUresult release_result(void);
 /* Drops the mutex for a short sleep, so that other threads can finish what the caller waits for. */
 void sleep_unlocked(void);
+/* Set in the mock's own threads, which do not count as blocked when they sleep. */
+extern _Thread_local bool is_driver_thread;
 /* Reports a misuse of the API on stderr, counts it, and returns `error`. The message fails the running test case. */
 CUresult report_violation(CUresult error, const char *what);
 /* Allocates zeroed memory, and aborts if there is none. */
@@ -74,6 +80,7 @@ struct CUctx_st {
     uint64_t objects; /* live streams, events and modules */
     bool has_faulted; /* queued work met an invalid address; later calls return CUDA_ERROR_ILLEGAL_ADDRESS */
     CUstream legacy;
+    unsigned long long peer_ids[MAX_PEERS]; /* of the contexts whose memory this one has enabled access to */
     struct CUctx_st *next;
 };
 
@@ -82,9 +89,27 @@ extern CUcontext contexts;
 bool devices_init(void);
 /* Translates this process's device ordinal into a physical number, which is the same in every process. */
 int physical_device(CUdevice device);
-/* Takes physical numbers. Devices 0 and 1 can access each other, as can 2 and 3. */
-bool has_peer_access(int physical, int other);
 CUcontext current_context(void);
+
+/* ---- peer.c ---- */
+
+enum { ON_HOST = -1 };
+
+/* Takes physical numbers. */
+bool has_peer_access(int one, int other);
+/* Ends all peer access from and to a context that is being destroyed. */
+void peers_forget(CUcontext context);
+/* Returns the physical number of the GPU that stores the byte at `address`, or ON_HOST. */
+int physical_device_at(CUdeviceptr address);
+/* Returns whether a kernel of `context` may touch the byte at `address`. */
+bool context_may_access(CUcontext context, CUdeviceptr address);
+
+/* ---- traffic.c ---- */
+
+/* Counts a copy that has run in a stream of `context`. */
+void count_copy(CUcontext context, CUdeviceptr from, CUdeviceptr to, uint64_t size);
+/* Returns one of control.h's counters of bytes, or NULL if there is none of that name. */
+const uint64_t *traffic_counter(const char *name);
 
 /* ---- memory.c ---- */
 
@@ -101,6 +126,7 @@ enum kind { DEVICE, POOLED, MANAGED, PINNED, REGISTERED, IMPORTED, RESERVED };
 struct handle {
     uint64_t key, offset, size, address;
     int32_t pid, fd, physical;
+    uint32_t pid_namespace; /* the inode number of the exporter's */
 };
 
 /* Precedes an allocation's bytes in the exporter's file, so the exporter and all importers share it. */
@@ -120,6 +146,7 @@ struct allocation {
     char *bytes; /* the CPU's mapping of the contents */
     struct handle handle;
     unsigned opens;           /* reference count of an import */
+    unsigned host_flags;      /* as given to cuMemHostRegister */
     struct mapping *mappings; /* of a reservation */
     struct allocation *prev, *next;
 };
@@ -144,7 +171,11 @@ void free_context_memory(CUcontext context);
 
 /* Allocates `size` bytes, fills in *handle, and returns the CPU's mapping. Returns NULL when the device is full. */
 char *backing_create(size_t size, struct handle *handle);
-/* Maps another process's allocation. Returns NULL if it has been freed, or if the exporter has exited. */
+bool backing_is_ours(const struct handle *handle);
+/*
+ * Maps another process's allocation. Returns NULL if it has been freed, or if the exporter has exited or is in another
+ * PID namespace.
+ */
 char *backing_open(const struct handle *handle);
 void backing_close(char *bytes, size_t size);
 bool backing_is_imported(const struct handle *handle);
@@ -176,7 +207,7 @@ struct span {
 
 /* One item of work in a stream. */
 struct command {
-    enum { COPY, FILL, AWAIT_STREAM, AWAIT_WORD, AWAIT_TIME, HOST_FUNCTION } type;
+    enum { COPY, FILL, AWAIT_STREAM, AWAIT_WORD, AWAIT_TIME, HOLD, HOST_FUNCTION } type;
     struct span *spans, single_span; /* for a FILL, `from` holds the pattern */
     size_t count;                    /* the number of spans; for a FILL, the bytes in the pattern */
     void *owned;                     /* freed with the command */
@@ -192,6 +223,8 @@ struct CUstream_st {
     CUcontext context;
     unsigned long long context_id;
     bool is_blocking, is_destroyed;
+    int priority;
+    unsigned long long id;
     CUstreamCaptureStatus capture;
     struct command *commands;
     uint64_t queued, finished; /* commands since the stream was created */
@@ -230,9 +263,18 @@ CUresult stream_break_capture(CUstream stream, CUresult error, const char *what)
 bool streams_access(CUdeviceptr address, size_t size);
 uint64_t now_ns(void);
 
+/* ---- hold.c ---- */
+
+/* Holds the stream, if the test has asked for that ahead of a copy of this many bytes. */
+void hold_before_copy(CUstream stream, uint64_t bytes);
+bool hold_has_ended(const struct command *command);
+uint64_t hold_count(void);
+/* Drops the mutex until nothing is held. */
+void holds_await(void);
+
 /* ---- copy.c ---- */
 
 /* Executes a COPY or FILL command. Returns false if it meets an unmapped address. */
-bool copy_run(const struct command *command);
+bool copy_run(CUcontext context, const struct command *command);
 
 #endif

@@ -5,9 +5,14 @@
 #include "mock.h"
 
 #include <pthread.h>
+#include <sys/param.h>
 #include <time.h>
 
+/* A lower number is a higher priority. The mock only remembers it. */
+enum { LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5 };
+
 static CUstream streams;
+static unsigned long long newest_id;
 
 uint64_t now_ns(void)
 {
@@ -20,6 +25,7 @@ CUstream stream_create(CUcontext context, bool is_blocking)
 {
     CUstream stream = new_object(sizeof *stream);
     *stream = (struct CUstream_st){.context = context, .context_id = context->id, .is_blocking = is_blocking};
+    stream->id = ++newest_id;
     LL_PREPEND(streams, stream);
     return stream;
 }
@@ -72,10 +78,12 @@ static bool run_command(CUstream stream, struct command *command)
         return (int32_t)(*command->word - (uint32_t)command->value) >= 0;
     case AWAIT_TIME:
         return now_ns() >= command->value;
+    case HOLD:
+        return hold_has_ended(command);
     case HOST_FUNCTION:
         return command->is_done;
     default:
-        if (!stream->context->has_faulted && !copy_run(command))
+        if (!stream->context->has_faulted && !copy_run(stream->context, command))
             stream->context->has_faulted = true;
         return true;
     }
@@ -209,6 +217,7 @@ static CUresult await_earlier_commands(const struct host_call *call)
 static void *host_function_thread(void *argument)
 {
     const struct host_call *call = argument;
+    is_driver_thread = true;
     await_earlier_commands(call);
     call->function(call->argument);
     call->command->is_done = true;
@@ -229,11 +238,41 @@ CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argu
 
 /* ---- Driver API ---- */
 
+static CUresult add_stream(CUstream *stream, unsigned flags, int priority)
+{
+    REQUIRE(flags == CU_STREAM_DEFAULT || flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE);
+    *stream = stream_create(current_context(), flags == CU_STREAM_DEFAULT);
+    (*stream)->priority = MAX(GREATEST_PRIORITY, MIN(priority, LEAST_PRIORITY));
+    current_context()->objects++;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
     CALL(NEEDS_CONTEXT);
-    *stream = stream_create(current_context(), !(flags & CU_STREAM_NON_BLOCKING));
-    current_context()->objects++;
+    return add_stream(stream, flags, LEAST_PRIORITY);
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority)
+{
+    CALL(NEEDS_CONTEXT);
+    return add_stream(stream, flags, priority);
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
+{
+    CALL(NEEDS_CONTEXT);
+    if (least)
+        *least = LEAST_PRIORITY;
+    if (greatest)
+        *greatest = GREATEST_PRIORITY;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int *priority)
+{
+    CALL_ON(stream);
+    *priority = stream->priority;
     return CUDA_SUCCESS;
 }
 
@@ -252,6 +291,13 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 {
     CALL_ON(stream);
     *context = stream->context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id)
+{
+    CALL_ON(stream);
+    *id = stream->id;
     return CUDA_SUCCESS;
 }
 
