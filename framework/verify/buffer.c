@@ -119,8 +119,8 @@ static bool bytes_match_pattern(const struct memory_kind *kind, const char *data
 }
 
 /*
- * Lists every live buffer. Those that a case never frees stay reachable, so any leak that LeakSanitizer reports is the
- * library's.
+ * Lists every live buffer. Host buffers that a case never frees stay reachable, so any leak that LeakSanitizer reports
+ * is the library's.
  */
 static struct buffer *buffers;
 static pthread_mutex_t buffers_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -158,6 +158,24 @@ void buffer_free(struct buffer *buffer)
     pthread_mutex_unlock(&buffers_lock);
     buffer->kind->release(buffer->mcax, buffer->data - GUARD_SIZE);
     free(buffer);
+}
+
+void free_gpu_buffers(void)
+{
+    struct buffer *buffer, *next;
+    DL_FOREACH_SAFE(buffers, buffer, next)
+        if (buffer->kind == &gpu_memory)
+            buffer_free(buffer);
+}
+
+/* A free may fail here, after a case that has reset the device or made it fault. */
+void stop_gpu(void)
+{
+    struct buffer *buffer;
+    DL_FOREACH(buffers, buffer)
+        if (buffer->kind == &gpu_memory)
+            (void)mcax_gpu_free(gpu_context, buffer->data - GUARD_SIZE);
+    OK(mcax_close(gpu_context, patience_ms()));
 }
 
 void fill_part(struct buffer *buffer, size_t offset, size_t size, uint64_t seed)

@@ -175,6 +175,10 @@ struct memory_kind {
 extern const struct memory_kind malloc_memory, library_memory, gpu_memory;
 /* Initialises the GPU driver, as an application that uses GPU memory would have done before it opens a context. */
 void start_gpu(void);
+/* Frees every buffer of gpu_memory. No other thread may be running, and no context may still use one of them. */
+void free_gpu_buffers(void);
+/* The harness calls this last: it frees those buffers, and closes the context that allocated them. */
+void stop_gpu(void);
 
 /* `size` bytes, aligned as malloc's are, with guard bytes on both sides. */
 struct buffer {
@@ -194,7 +198,7 @@ enum { BLANK = 1000000000, GUARD, TARGET_SEED, INITIATOR_SEED };
 
 /*
  * Allocates a buffer of the kind side->memory, filled with the pattern `seed`. A case need not free it: it lasts until
- * the process ends or, for mcax_alloc memory, until the context closes.
+ * the case ends or, for mcax_alloc memory, until the context closes.
  */
 struct buffer *buffer_new(const struct side *side, size_t size, uint64_t seed);
 /* Like buffer_new, but allocates `kind` instead of the side's own kind of memory. */

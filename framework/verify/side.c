@@ -307,6 +307,7 @@ void play_lead(void)
     if (side.pid)
         dismiss_peer(&side);
     close_context(&side);
+    stop_gpu();
 }
 
 void play_peer(unsigned number)
@@ -318,4 +319,5 @@ void play_peer(unsigned number)
     this_case->peer(&side);
     exchange_word(&side, FINISHED_WORD);
     close_context(&side);
+    stop_gpu();
 }

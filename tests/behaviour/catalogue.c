@@ -82,6 +82,7 @@ struct configuration configurations[] = {
 #ifdef WITH_GPU
     {.name = "smcuda:cuda_ipc",
      .settings = {"btl=smcuda"},
+     .variable = "CUDA_DOUBLE_LEAKS=1",
      .memory = &gpu_memory,
      .transport = "smcuda",
      .path = "smcuda:cuda_ipc"},

@@ -19,6 +19,7 @@ tests_cuda_mock_libcuda_la_SOURCES = \
 	tests/cuda/mock/for_ucx.c \
 	tests/cuda/mock/hold.c \
 	tests/cuda/mock/ipc.c \
+	tests/cuda/mock/leaks.c \
 	tests/cuda/mock/memory.c \
 	tests/cuda/mock/mock.h \
 	tests/cuda/mock/obsolete.c \

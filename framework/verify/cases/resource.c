@@ -167,6 +167,7 @@ static void open_use_and_close(struct side *side)
         connect_sides(side);
         make_traffic(side);
         close_context(side);
+        free_gpu_buffers(); /* an accelerator may hold a descriptor or a mapping for each */
         if (round == 0)
             first = count_resources();
         expect_no_more_than(first);

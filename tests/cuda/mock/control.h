@@ -7,6 +7,7 @@
  *   CUDA_DOUBLE_MEMORY     the bytes of device memory that one process may allocate; by default 80 GiB
  *   CUDA_DOUBLE_PEERS      the pairs of GPUs in which the first can access the second; by default "01,10,23,32"
  *   CUDA_DOUBLE_STRICT=1   cuMemFree fails while another process imports the memory or a queued copy uses it
+ *   CUDA_DOUBLE_LEAKS=1    each cuMemAlloc holds a descriptor, and a process that exits without freeing it fails
  *   CUDA_DOUBLE_STUB=1     every call fails, as in the toolkit's stub library
  * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
  *

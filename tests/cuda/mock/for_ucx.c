@@ -34,6 +34,13 @@ CUresult cuCtxSetFlags(unsigned flags)
     CALL(NEEDS_CONTEXT);
     return CUDA_SUCCESS;
 }
+
+CUresult cuCtxGetFlags(unsigned *flags)
+{
+    CALL(NEEDS_CONTEXT);
+    *flags = 0;
+    return CUDA_SUCCESS;
+}
 /* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */
 
 /* A dma-buf of the mock is a file that holds the device address at which it starts. */

@@ -79,6 +79,8 @@ struct allocation *allocation_add(struct allocation description)
     memory->id = ++newest_id;
     tsearch(memory, &tree, compare_ranges);
     DL_APPEND(allocations, memory);
+    if (memory->kind == DEVICE)
+        leaks_note_allocation();
     return memory;
 }
 
@@ -90,6 +92,8 @@ void allocation_remove(struct allocation *memory)
         backing_close(memory->bytes, memory->size);
     else if (memory->kind == MANAGED || memory->kind == PINNED)
         munmap(memory->bytes, memory->size);
+    if (memory->kind == DEVICE)
+        leaks_note_free();
     tdelete(memory, &tree, compare_ranges);
     DL_DELETE(allocations, memory); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
     free(memory);

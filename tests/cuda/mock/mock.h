@@ -111,6 +111,11 @@ void count_copy(CUcontext context, CUdeviceptr from, CUdeviceptr to, uint64_t si
 /* Returns one of control.h's counters of bytes, or NULL if there is none of that name. */
 const uint64_t *traffic_counter(const char *name);
 
+/* ---- leaks.c ---- */
+
+void leaks_note_allocation(void);
+void leaks_note_free(void);
+
 /* ---- memory.c ---- */
 
 /*
