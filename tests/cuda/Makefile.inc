@@ -11,6 +11,7 @@ tests_cuda_api_CPPFLAGS = $(cuda_cppflags) -I$(srcdir)/components
 check_LTLIBRARIES += tests/cuda/mock/libcuda.la
 tests_cuda_mock_libcuda_la_SOURCES = \
 	tests/cuda/mock/backing.c \
+	tests/cuda/mock/capture.c \
 	tests/cuda/mock/context.c \
 	tests/cuda/mock/control.h \
 	tests/cuda/mock/copy.c \
@@ -87,6 +88,10 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/gpu.h \
 	tests/cuda/cases/layers.c \
 	tests/cuda/cases/mock.c \
+	tests/cuda/cases/mock_capture.c \
+	tests/cuda/cases/mock_holds.c \
+	tests/cuda/cases/mock_peers.c \
+	tests/cuda/cases/mock_rules.h \
 	tests/cuda/cases/path.c \
 	tests/cuda/cases/queries.c \
 	tests/cuda/cases/stream.c

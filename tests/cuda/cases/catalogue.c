@@ -4,12 +4,13 @@
  */
 #include "gpu.h"
 
-extern const struct test_case mock_cases[], context_cases[], path_cases[], cache_cases[], stream_cases[], batch_cases[],
-    layer_cases[], fault_cases[], staging_fault_cases[], query_cases[];
+extern const struct test_case mock_cases[], mock_capture_cases[], mock_hold_cases[], mock_peer_cases[], context_cases[],
+    path_cases[], cache_cases[], stream_cases[], batch_cases[], layer_cases[], fault_cases[], staging_fault_cases[],
+    query_cases[];
 
-const struct test_case *const case_tables[] = {mock_cases,          context_cases, path_cases,  cache_cases,
-                                               stream_cases,        batch_cases,   layer_cases, fault_cases,
-                                               staging_fault_cases, query_cases,   NULL};
+const struct test_case *const case_tables[] = {
+    mock_cases,   mock_capture_cases, mock_hold_cases, mock_peer_cases, context_cases,       path_cases,  cache_cases,
+    stream_cases, batch_cases,        layer_cases,     fault_cases,     staging_fault_cases, query_cases, NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",
@@ -24,7 +25,8 @@ struct configuration configurations[] = {
      .memory = &gpu_memory,
      .transport = "tcp",
      .path = "tcp:staged",
-     .skipped_tables = (const struct test_case *const[]){mock_cases, context_cases, path_cases, cache_cases,
+     .skipped_tables = (const struct test_case *const[]){mock_cases, mock_capture_cases, mock_hold_cases,
+                                                         mock_peer_cases, context_cases, path_cases, cache_cases,
                                                          batch_cases, layer_cases, fault_cases, query_cases, NULL}},
 #endif
     {0},

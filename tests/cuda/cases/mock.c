@@ -1,23 +1,8 @@
 /* Tests of the mock driver itself: it must be as strict as the other cases assume. */
-#include "gpu.h"
+#include "mock_rules.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
-
-static CUdeviceptr allocate_filled(size_t size, unsigned char byte)
-{
-    CUdeviceptr pointer = 0;
-    CU(cuMemAlloc, &pointer, size);
-    CU(cuMemsetD8, pointer, byte, size);
-    CU(cuStreamSynchronize, NULL);
-    return pointer;
-}
-
-static unsigned char byte_at(CUdeviceptr pointer)
-{
-    unsigned char byte = 0;
-    CU(cuMemcpyDtoH, &byte, pointer, 1);
-    return byte;
-}
 
 static void check_strictness(struct side *side)
 {
@@ -48,6 +33,24 @@ static void check_strictness(struct side *side)
     EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuMemAlloc)(&source, 1));
 }
 
+static void unpin_after_punching(struct side *side)
+{
+    (void)side;
+    require_mock();
+    use_primary_context();
+    char *shared = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    EXPECT(shared != MAP_FAILED);
+    for (unsigned is_punched = 0; is_punched < 2; is_punched++) {
+        CU(cuMemHostRegister, shared, MIB, 0);
+        EXPECT(!is_punched || madvise(shared, MIB, MADV_REMOVE) == 0);
+        CU(cuMemHostUnregister, shared);
+        EXPECT_EQUAL(is_punched, mock_count("late_unpins"));
+    }
+    EXPECT(munmap(shared + MIB / 2, MIB / 2) == 0);
+    FAILS(INVALID_VALUE, cuMemHostRegister, shared, MIB, 0);
+    EXPECT(munmap(shared, MIB / 2) == 0);
+}
+
 static void free_while_imported(struct side *side)
 {
     require_mock();
@@ -55,7 +58,7 @@ static void free_while_imported(struct side *side)
     CUdeviceptr pointer = allocate_filled(4 * MIB, 1);
     CUipcMemHandle handle;
     CU(cuIpcGetMemHandle, &handle, pointer + 5);
-    EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuIpcOpenMemHandle)(&(CUdeviceptr){0}, handle, 0));
+    EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuIpcOpenMemHandle)(&(CUdeviceptr){0}, handle, LAZY));
     EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
     EXPECT(channel_recv(side) != pointer);
 
@@ -78,11 +81,11 @@ static void import_until_killed(struct side *side)
     CUipcMemHandle handle;
     CUdeviceptr opened = 0;
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
-    CU(cuIpcOpenMemHandle, &opened, handle, 0);
+    CU(cuIpcOpenMemHandle, &opened, handle, LAZY);
     channel_send(side, opened);
     EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
-    EXPECT_EQUAL(1, byte_at(opened));
-    EXPECT_EQUAL(CUDA_ERROR_ALREADY_MAPPED, DRIVER(cuIpcOpenMemHandle)(&opened, handle, 0));
+    EXPECT_VIOLATION("after its owner had freed it", EXPECT_EQUAL(1, byte_at(opened)));
+    EXPECT_EQUAL(CUDA_ERROR_ALREADY_MAPPED, DRIVER(cuIpcOpenMemHandle)(&opened, handle, LAZY));
     channel_barrier(side);
     pause();
 }
@@ -92,7 +95,9 @@ const struct test_case mock_cases[] = {
      "Device memory faults on the CPU, copies run as late as allowed, and addresses are reused at once.",
      check_strictness},
     {"mock_keeps_freed_memory_while_imported",
-     "Memory that is freed while imported keeps its old bytes until the importer exits.", free_while_imported,
-     import_until_killed},
+     "Memory that is freed while imported stays allocated until the importer exits, and using it is a violation.",
+     free_while_imported, import_until_killed},
+    {"mock_counts_late_unpins", "Discarding pages before they are unregistered is counted.", unpin_after_punching, NULL,
+     BARE | NO_GPU_INIT},
     {0},
 };

@@ -41,6 +41,14 @@ CUcontext current_context(void)
     return depth > 0 ? stack[depth - 1] : NULL;
 }
 
+CUresult context_check(CUcontext context)
+{
+    REQUIRE(context, INVALID_CONTEXT);
+    return context->is_destroyed
+               ? report_violation(CUDA_ERROR_INVALID_CONTEXT, "a context was passed to the driver after cuCtxDestroy")
+               : CUDA_SUCCESS;
+}
+
 static bool is_device(CUdevice device)
 {
     return device >= 0 && device < device_count;
@@ -56,6 +64,9 @@ static void context_teardown(CUcontext context)
 {
     if (context->id == 0)
         return;
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->context == context)
+            capture_end(stream);
     streams_await(context);
     free_context_memory(context);
     peers_forget(context);
@@ -170,7 +181,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
 
 static CUresult push_context(CUcontext context)
 {
-    REQUIRE(context, INVALID_CONTEXT);
+    REQUIRE(context_check(context) == CUDA_SUCCESS, INVALID_CONTEXT);
     if (depth == MAX_DEPTH)
         return report_violation(CUDA_ERROR_INVALID_VALUE,
                                 "the context stack overflowed: contexts are pushed and never popped");
@@ -197,7 +208,7 @@ CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *parameters, unsigned
 CUresult cuCtxDestroy(CUcontext context)
 {
     CALL(NEEDS_INIT | RELEASES);
-    REQUIRE(context && context->id != 0 && context != primaries[context->device], INVALID_CONTEXT);
+    REQUIRE(context_check(context) == CUDA_SUCCESS && context != primaries[context->device], INVALID_CONTEXT);
     context_teardown(context);
     depth -= current_context() == context;
     return release_result();
@@ -243,6 +254,7 @@ CUresult cuCtxGetDevice(CUdevice *device)
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
 {
     CALL(NEEDS_INIT);
+    REQUIRE(!context || context_check(context) == CUDA_SUCCESS, INVALID_CONTEXT);
     context = context ? context : current_context();
     REQUIRE(context, INVALID_CONTEXT);
     REQUIRE(context->id != 0, CONTEXT_IS_DESTROYED);
@@ -252,6 +264,7 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
 
 CUresult cuCtxSynchronize(void)
 {
-    CALL(NEEDS_CONTEXT);
-    return streams_await(current_context());
+    CALL(NEEDS_CONTEXT | UNSAFE_IN_CAPTURE);
+    CUresult result = capture_check_context(current_context());
+    return result == CUDA_SUCCESS ? streams_await(current_context()) : result;
 }

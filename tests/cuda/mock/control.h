@@ -28,6 +28,7 @@
  *   objects                live streams, events, modules, pinned ranges, imports and references to primary contexts
  *   imports                allocations of other processes that this process has open
  *   freed_imported_bytes   bytes that this process has freed, but that another process still has open
+ *   late_unpins            ranges that were unregistered only after they had been unmapped or punched out
  *   held                   streams and copies that have been held since the latest cuMockRelease
  *   blocked                threads that are now waiting inside a call
  * These count the bytes of the copies that have run in this process:

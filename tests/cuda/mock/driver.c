@@ -37,6 +37,15 @@ int driver_version(void)
     return (int)env_number("CUDA_DOUBLE_VERSION", 13000);
 }
 
+uint64_t thread_number(void)
+{
+    static uint64_t newest;
+    static _Thread_local uint64_t number;
+    if (number == 0)
+        number = ++newest;
+    return number;
+}
+
 void *new_object(size_t size)
 {
     void *object = calloc(1, size);
@@ -112,6 +121,8 @@ CUresult call_enter(const char *name, unsigned call_flags)
         if (!(call_flags & RELEASES))
             return fault.error;
     }
+    if (call_flags & (WAITS | UNSAFE_IN_CAPTURE))
+        REQUIRE(capture_check_unsafe_call(name) == CUDA_SUCCESS, STREAM_CAPTURE_UNSUPPORTED);
     if (call_flags & WAITS)
         holds_await();
     if ((call_flags & NEEDS_CONTEXT) != NEEDS_CONTEXT)
@@ -173,6 +184,8 @@ static uint64_t count_named(const char *name)
         return hold_count();
     if (strcmp(name, "blocked") == 0)
         return blocked;
+    if (strcmp(name, "late_unpins") == 0)
+        return late_unpins;
     if (traffic_counter(name))
         return *traffic_counter(name);
     for (size_t slot = 0; slot < MAX_SYMBOLS; slot++)
@@ -252,6 +265,13 @@ CUresult cuGetErrorName(CUresult error, const char **name)
         NAME(HOST_MEMORY_NOT_REGISTERED),
         NAME(NOT_PERMITTED),
         NAME(NOT_SUPPORTED),
+        NAME(ILLEGAL_STATE),
+        NAME(STREAM_CAPTURE_UNSUPPORTED),
+        NAME(STREAM_CAPTURE_INVALIDATED),
+        NAME(STREAM_CAPTURE_ISOLATION),
+        NAME(STREAM_CAPTURE_IMPLICIT),
+        NAME(CAPTURED_EVENT),
+        NAME(STREAM_CAPTURE_WRONG_THREAD),
         NAME(UNKNOWN),
     };
     CALL(ANY_TIME);

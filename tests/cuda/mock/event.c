@@ -40,11 +40,16 @@ static bool is_pending_in_exporter(CUevent event)
     return header_of(event->shared)->completed != header_of(event->shared)->recorded;
 }
 
+static CUresult report_dead_event(void)
+{
+    return report_violation(CUDA_ERROR_INVALID_HANDLE, "an event was used after its context was destroyed");
+}
+
 /* CALL for a function that takes an event. The event's context must still be alive. */
 #define CALL_WITH(event, call_flags)                 \
     CALL(call_flags);                                \
     if ((event)->context_id != (event)->context->id) \
-    return report_violation(CUDA_ERROR_INVALID_HANDLE, "an event was used after its context was destroyed")
+    return report_dead_event()
 
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
@@ -74,13 +79,11 @@ static void complete_ipc_event(void *header)
 CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     CALL_ON(stream);
+    if (event->context_id != event->context->id)
+        return report_dead_event();
     REQUIRE(event->context_id == stream->context_id, INVALID_HANDLE);
-    CUstream capturing = stream_capturing(stream);
-    if (capturing && capturing != stream)
-        return stream_break_capture(capturing, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
-                                    "the legacy stream was used while a blocking stream was being captured");
-    event->is_captured = capturing != NULL;
-    if (event->shared) {
+    event->is_captured = stream_is_captured(stream);
+    if (event->shared && !event->is_captured) {
         header_of(event->shared)->recorded++;
         stream_add_host_function(stream, complete_ipc_event, header_of(event->shared));
     } else if (stream == stream->context->legacy || stream->is_blocking) {
@@ -95,9 +98,9 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 
 CUresult cuEventQuery(CUevent event)
 {
-    CALL_WITH(event, NEEDS_INIT);
+    CALL_WITH(event, NEEDS_INIT | UNSAFE_IN_CAPTURE);
     if (event->is_captured)
-        return stream_break_capture(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was queried");
+        return capture_break(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was queried");
     if (is_imported(event))
         return is_pending_in_exporter(event) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
     return event->stream ? stream_poll(event->stream, event->count) : CUDA_SUCCESS;
@@ -105,9 +108,9 @@ CUresult cuEventQuery(CUevent event)
 
 CUresult cuEventSynchronize(CUevent event)
 {
-    CALL_WITH(event, NEEDS_INIT);
+    CALL_WITH(event, NEEDS_INIT | UNSAFE_IN_CAPTURE);
     if (event->is_captured)
-        return stream_break_capture(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was awaited");
+        return capture_break(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was awaited");
     while (is_imported(event) && is_pending_in_exporter(event))
         sleep_unlocked();
     return event->stream ? stream_await(event->stream, event->count) : CUDA_SUCCESS;
@@ -121,10 +124,19 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
     return CUDA_SUCCESS;
 }
 
+/* A real driver lets another stream join a capture by waiting for a captured event. The mock does not model that. */
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
 {
     CALL_ON(stream);
     REQUIRE(flags == 0, INVALID_VALUE);
+    if (event->context_id != event->context->id)
+        return report_dead_event();
+    if (event->is_captured && (event->stream != stream || !stream_is_captured(stream)))
+        return capture_break(event->stream, CUDA_ERROR_CAPTURED_EVENT,
+                             "a stream outside a capture waited for an event that was recorded in it");
+    if (!event->is_captured && event->stream && stream_is_captured(stream))
+        return capture_break(stream, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+                             "a captured stream waited for an event that was recorded outside the capture");
     if (is_imported(event))
         stream_add(stream, (struct command){AWAIT_WORD, .word = &header_of(event->shared)->completed,
                                             .value = header_of(event->shared)->recorded});

@@ -32,7 +32,7 @@ uint64_t hold_count(void)
 
 void holds_await(void)
 {
-    while (holds > 0)
+    while (holds > 0 || streams_are_spinning())
         sleep_unlocked();
 }
 

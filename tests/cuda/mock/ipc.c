@@ -33,9 +33,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle given, unsigned
     memcpy(&handle, &given, sizeof handle);
     REQUIRE(!backing_is_ours(&handle), INVALID_CONTEXT);
     int ours = physical_device(context->device);
-    REQUIRE(ours == handle.physical ||
-                ((flags & CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) && has_peer_access(ours, handle.physical)),
-            PEER_ACCESS_UNSUPPORTED);
+    REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
+    REQUIRE(ours == handle.physical || has_peer_access(ours, handle.physical), PEER_ACCESS_UNSUPPORTED);
 
     struct allocation *other, *same = NULL;
     DL_FOREACH(allocations, other) {

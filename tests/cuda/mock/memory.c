@@ -6,6 +6,7 @@
 
 #include <search.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* The arena has three zones: small allocations, which share blocks; large ones and reservations; and imports. */
 #define GIB ((uint64_t)1 << 30)
@@ -15,6 +16,7 @@
 enum { SMALL = 1 << 20, SMALL_UNIT = 512 };
 
 struct allocation *allocations;
+uint64_t late_unpins;
 static void *tree;
 static CUdeviceptr arena;
 static unsigned long long newest_id;
@@ -188,10 +190,27 @@ CUresult cuMemAllocHost(void **pointer, size_t size)
     return cuMemHostAlloc(pointer, size, 0);
 }
 
+static void *page_of(const char *byte)
+{
+    return (void *)(byte - (uintptr_t)byte % (uintptr_t)getpagesize());
+}
+
+static bool is_resident(const char *byte)
+{
+    unsigned char state = 0;
+    return mincore(page_of(byte), 1, &state) == 0 && (state & 1);
+}
+
+/* A real driver locks every page. The mock faults in the first and last, to see later whether they have been dropped.
+ */
 CUresult cuMemHostRegister(void *pointer, size_t size, unsigned flags)
 {
     CALL(NEEDS_CONTEXT | WAITS);
     REQUIRE(pointer && size > 0 && !is_device_address((uintptr_t)pointer), INVALID_VALUE);
+    char *first = page_of(pointer), *last = page_of((char *)pointer + size - 1);
+    REQUIRE(msync(first, (size_t)(last - first) + 1, MS_ASYNC) == 0, INVALID_VALUE);
+    madvise(first, 1, MADV_POPULATE_READ);
+    madvise(last, 1, MADV_POPULATE_READ);
     return add_host_memory(pointer, size, REGISTERED, flags);
 }
 
@@ -249,6 +268,7 @@ static CUresult release_host_memory(void *pointer, enum kind kind)
     if (streams_access(memory->address, memory->size))
         return report_violation(CUDA_ERROR_NOT_PERMITTED,
                                 "pinned memory was freed or unregistered while a copy of it was queued");
+    late_unpins += kind == REGISTERED && !(is_resident(memory->bytes) && is_resident(memory->bytes + memory->size - 1));
     allocation_remove(memory);
     return release_result();
 }

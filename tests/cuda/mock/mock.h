@@ -36,6 +36,7 @@ enum call_flags {
     NEEDS_CONTEXT = 2 | NEEDS_INIT, /* the thread also has a live current context that has not faulted */
     RELEASES = 4,                   /* the call does its work despite an injected fault; see release_result */
     WAITS = 8,                      /* it may wait for the whole device, so it blocks while anything is held */
+    UNSAFE_IN_CAPTURE = 16,         /* a graph capture can forbid it, as it can any call that WAITS */
 };
 
 /*
@@ -69,6 +70,8 @@ CUresult report_violation(CUresult error, const char *what);
 void *new_object(size_t size);
 uint64_t env_number(const char *variable, uint64_t fallback);
 int driver_version(void);
+/* Is above 0, and is never reused for another thread. */
+uint64_t thread_number(void);
 
 /* ---- context.c ---- */
 
@@ -76,9 +79,10 @@ int driver_version(void);
 struct CUctx_st {
     unsigned long long id; /* 0 while the context is inactive or destroyed; new at each activation */
     CUdevice device;
-    unsigned retains; /* references to a primary context */
-    uint64_t objects; /* live streams, events and modules */
-    bool has_faulted; /* queued work met an invalid address; later calls return CUDA_ERROR_ILLEGAL_ADDRESS */
+    unsigned retains;  /* references to a primary context */
+    uint64_t objects;  /* live streams, events and modules */
+    bool has_faulted;  /* queued work met an invalid address; later calls return CUDA_ERROR_ILLEGAL_ADDRESS */
+    bool is_destroyed; /* by cuCtxDestroy; a real driver has then freed it */
     CUstream legacy;
     unsigned long long peer_ids[MAX_PEERS]; /* of the contexts whose memory this one has enabled access to */
     struct CUctx_st *next;
@@ -90,6 +94,8 @@ bool devices_init(void);
 /* Translates this process's device ordinal into a physical number, which is the same in every process. */
 int physical_device(CUdevice device);
 CUcontext current_context(void);
+/* Checks a context that the caller has passed. It is a violation to pass one that cuCtxDestroy has destroyed. */
+CUresult context_check(CUcontext context);
 
 /* ---- peer.c ---- */
 
@@ -106,7 +112,7 @@ bool context_may_access(CUcontext context, CUdeviceptr address);
 
 /* ---- traffic.c ---- */
 
-/* Counts a copy that has run in a stream of `context`. */
+/* Counts a copy that has run in a stream of `context`. It is a violation if an end is an import that has been freed. */
 void count_copy(CUcontext context, CUdeviceptr from, CUdeviceptr to, uint64_t size);
 /* Returns one of control.h's counters of bytes, or NULL if there is none of that name. */
 const uint64_t *traffic_counter(const char *name);
@@ -170,6 +176,8 @@ bool is_device_address(CUdeviceptr address);
  * one mapping covers. Returns NULL if the address is unmapped, or if the range overruns its allocation.
  */
 char *resolve_address(CUdeviceptr address, size_t *size);
+/* How many ranges were unregistered only after their pages had been unmapped or discarded. */
+extern uint64_t late_unpins;
 void free_context_memory(CUcontext context);
 
 /* ---- backing.c ---- */
@@ -230,22 +238,33 @@ struct CUstream_st {
     bool is_blocking, is_destroyed;
     int priority;
     unsigned long long id;
+    uint64_t default_of; /* for a per-thread default stream, its thread's number; otherwise 0 */
     CUstreamCaptureStatus capture;
+    CUstreamCaptureMode capture_mode;
+    uint64_t capturing_thread;
     struct command *commands;
+    struct command *captured;  /* those that were added during the capture, and never run */
     uint64_t queued, finished; /* commands since the stream was created */
     uint64_t polled;           /* the highest count that stream_poll has been asked about */
     struct CUstream_st *next;
 };
 
+extern CUstream streams;
 CUstream stream_create(CUcontext context, bool is_blocking);
-/* Checks that *stream is usable, after replacing a default stream's handle by the current context's legacy stream. */
+/* Checks that *stream exists, after replacing a default stream's handle by that stream of the current context. */
+CUresult stream_find(CUstream *stream);
+/* The same, and also checks that no capture forbids using the stream. */
 CUresult stream_resolve(CUstream *stream);
-/* CALL for a function that takes a stream, which it passes through stream_resolve. */
-#define CALL_ON(stream)                         \
-    CALL(NEEDS_INIT);                           \
-    CUresult found = stream_resolve(&(stream)); \
-    if (found != CUDA_SUCCESS)                  \
+/* CALL for functions that take a stream. CALL_ON is for those that use it, and CALL_ABOUT for those that describe it.
+ */
+#define CALL_WITH_STREAM(stream, lookup, call_flags) \
+    CALL(NEEDS_INIT | (call_flags));                 \
+    CUresult found = lookup(&(stream));              \
+    if (found != CUDA_SUCCESS)                       \
     return found
+#define CALL_ON(stream) CALL_WITH_STREAM(stream, stream_resolve, 0)
+#define CALL_ABOUT(stream) CALL_WITH_STREAM(stream, stream_find, 0)
+void command_free(struct command *command);
 struct command *stream_add(CUstream stream, struct command command);
 /* Runs the stream until its first `count` commands have finished. Drops the mutex while a command has to wait. */
 CUresult stream_await(CUstream stream, uint64_t count);
@@ -257,16 +276,23 @@ CUresult stream_poll(CUstream stream, uint64_t count);
 CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument);
 /* Runs all queued work of one context's streams, or of every stream if `context` is NULL. */
 CUresult streams_await(CUcontext context);
-/*
- * Returns the stream whose capture a use of `stream` concerns: itself or, for the legacy stream, a blocking stream of
- * its context. Returns NULL if there is no such capture.
- */
-CUstream stream_capturing(CUstream stream);
-/* Invalidates the stream's capture, as a forbidden call does, and reports that call as a violation. */
-CUresult stream_break_capture(CUstream stream, CUresult error, const char *what);
+/* Returns whether a kernel that spins for a set time is still running. */
+bool streams_are_spinning(void);
 /* Returns whether any queued command will read or write this range. */
 bool streams_access(CUdeviceptr address, size_t size);
 uint64_t now_ns(void);
+
+/* ---- capture.c ---- */
+
+bool stream_is_captured(CUstream stream);
+/* Invalidates the stream's capture, if it still has one, and reports the forbidden call as a violation. */
+CUresult capture_break(CUstream stream, CUresult error, const char *what);
+/* These fail if a capture forbids using a stream, synchronising a context, or an unsafe call in this thread. */
+CUresult capture_check_stream(CUstream stream);
+CUresult capture_check_context(CUcontext context);
+CUresult capture_check_unsafe_call(const char *name);
+/* Ends the stream's capture, if it has one. */
+void capture_end(CUstream stream);
 
 /* ---- hold.c ---- */
 
@@ -274,7 +300,7 @@ uint64_t now_ns(void);
 void hold_before_copy(CUstream stream, uint64_t bytes);
 bool hold_has_ended(const struct command *command);
 uint64_t hold_count(void);
-/* Drops the mutex until nothing is held. */
+/* Drops the mutex until nothing is held, and no kernel spins. */
 void holds_await(void);
 
 /* ---- copy.c ---- */

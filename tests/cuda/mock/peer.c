@@ -60,7 +60,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
 {
     CALL(NEEDS_CONTEXT | WAITS);
     CUcontext context = current_context();
-    REQUIRE(peer && peer->id != 0 && peer != context, INVALID_CONTEXT);
+    REQUIRE(context_check(peer) == CUDA_SUCCESS && peer->id != 0 && peer != context, INVALID_CONTEXT);
     REQUIRE(flags == 0, INVALID_VALUE);
     REQUIRE(peer->device != context->device &&
                 has_peer_access(physical_device(context->device), physical_device(peer->device)),
@@ -75,7 +75,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
 CUresult cuCtxDisablePeerAccess(CUcontext peer)
 {
     CALL(NEEDS_CONTEXT | WAITS | RELEASES);
-    REQUIRE(peer && peer->id != 0, INVALID_CONTEXT);
+    REQUIRE(context_check(peer) == CUDA_SUCCESS && peer->id != 0, INVALID_CONTEXT);
     unsigned long long *slot = peer_slot(current_context(), peer->id);
     REQUIRE(slot, PEER_ACCESS_NOT_ENABLED);
     *slot = 0;

@@ -11,8 +11,9 @@
 /* A lower number is a higher priority. The mock only remembers it. */
 enum { LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5 };
 
-static CUstream streams;
+CUstream streams;
 static unsigned long long newest_id;
+static uint64_t spinning_until; /* the latest end of any AWAIT_TIME command */
 
 uint64_t now_ns(void)
 {
@@ -30,11 +31,24 @@ CUstream stream_create(CUcontext context, bool is_blocking)
     return stream;
 }
 
-CUresult stream_resolve(CUstream *stream)
+static CUstream per_thread_stream(CUcontext context)
+{
+    CUstream stream = streams;
+    while (stream && (stream->context_id != context->id || stream->default_of != thread_number()))
+        stream = stream->next;
+    if (!stream) {
+        stream = stream_create(context, true);
+        stream->default_of = thread_number();
+    }
+    return stream;
+}
+
+CUresult stream_find(CUstream *stream)
 {
     if (!*stream || *stream == CU_STREAM_LEGACY || *stream == CU_STREAM_PER_THREAD) {
-        REQUIRE(current_context() && current_context()->id != 0, INVALID_CONTEXT);
-        *stream = current_context()->legacy;
+        CUcontext context = current_context();
+        REQUIRE(context && context->id != 0, INVALID_CONTEXT);
+        *stream = *stream == CU_STREAM_PER_THREAD ? per_thread_stream(context) : context->legacy;
     }
     if ((*stream)->is_destroyed || (*stream)->context_id != (*stream)->context->id)
         return report_violation(CUDA_ERROR_INVALID_HANDLE, "a stream was used after it or its context was destroyed");
@@ -42,14 +56,29 @@ CUresult stream_resolve(CUstream *stream)
     return CUDA_SUCCESS;
 }
 
+CUresult stream_resolve(CUstream *stream)
+{
+    CUresult result = stream_find(stream);
+    return result == CUDA_SUCCESS ? capture_check_stream(*stream) : result;
+}
+
 static struct command *append_command(CUstream stream, struct command description)
 {
     struct command *command = memcpy(new_object(sizeof description), &description, sizeof description);
     if (!command->spans)
         command->spans = &command->single_span;
-    DL_APPEND(stream->commands, command);
-    stream->queued++;
+    struct command **list = stream_is_captured(stream) ? &stream->captured : &stream->commands;
+    DL_APPEND(*list, command);
+    stream->queued += !stream_is_captured(stream);
+    if (command->type == AWAIT_TIME && !stream_is_captured(stream))
+        spinning_until = MAX(spinning_until, command->value);
     return command;
+}
+
+void command_free(struct command *command)
+{
+    free(command->owned);
+    free(command);
 }
 
 /*
@@ -95,8 +124,7 @@ static bool run_until(CUstream stream, uint64_t count)
         struct command *command = stream->commands;
         DL_DELETE(stream->commands, command);
         stream->finished++;
-        free(command->owned);
-        free(command);
+        command_free(command);
     }
     return stream->finished >= count;
 }
@@ -125,6 +153,11 @@ CUresult streams_await(CUcontext context)
     return result;
 }
 
+bool streams_are_spinning(void)
+{
+    return now_ns() < spinning_until;
+}
+
 static bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size)
 {
     return a < b + b_size && b < a + a_size;
@@ -150,51 +183,6 @@ bool streams_access(CUdeviceptr address, size_t size)
             if (command_accesses(command, address, size))
                 return true;
     return false;
-}
-
-/* ---- Capture. The mock knows only which streams are being captured: it builds no graph ---- */
-
-CUstream stream_capturing(CUstream stream)
-{
-    for (CUstream other = streams; other; other = other->next)
-        if (other->capture != CU_STREAM_CAPTURE_STATUS_NONE &&
-            (other == stream || (other->is_blocking && stream == other->context->legacy)))
-            return other;
-    return NULL;
-}
-
-CUresult stream_break_capture(CUstream stream, CUresult error, const char *what)
-{
-    stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
-    return report_violation(error, what);
-}
-
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
-{
-    (void)mode;
-    CALL_ON(stream);
-    REQUIRE(stream != stream->context->legacy, STREAM_CAPTURE_UNSUPPORTED);
-    REQUIRE(stream->capture == CU_STREAM_CAPTURE_STATUS_NONE, ILLEGAL_STATE);
-    stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
-{
-    CALL_ON(stream);
-    REQUIRE(stream->capture != CU_STREAM_CAPTURE_STATUS_NONE, ILLEGAL_STATE);
-    bool is_valid = stream->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    *graph = NULL;
-    return is_valid ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
-{
-    CALL_ON(stream);
-    REQUIRE(!stream_capturing(stream) || stream_capturing(stream) == stream, STREAM_CAPTURE_IMPLICIT);
-    *status = stream->capture;
-    return CUDA_SUCCESS;
 }
 
 /* ---- Host functions ---- */
@@ -226,6 +214,8 @@ static void *host_function_thread(void *argument)
 
 CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument)
 {
+    if (stream_is_captured(stream))
+        return CUDA_SUCCESS;
     struct host_call *call = new_object(sizeof *call);
     struct command *command = stream_add(stream, (struct command){HOST_FUNCTION, .owned = call});
     *call = (struct host_call){stream, stream->queued - 1, command, function, argument};
@@ -271,7 +261,7 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
 
 CUresult cuStreamGetPriority(CUstream stream, int *priority)
 {
-    CALL_ON(stream);
+    CALL_ABOUT(stream);
     *priority = stream->priority;
     return CUDA_SUCCESS;
 }
@@ -282,6 +272,7 @@ CUresult cuStreamDestroy(CUstream stream)
     REQUIRE(stream > CU_STREAM_PER_THREAD, INVALID_HANDLE);
     if (stream->is_destroyed || stream->context_id != stream->context->id)
         return report_violation(CUDA_ERROR_INVALID_HANDLE, "a stream was destroyed twice, or after its context");
+    capture_end(stream);
     stream->is_destroyed = true;
     stream->context->objects--;
     return release_result();
@@ -289,30 +280,32 @@ CUresult cuStreamDestroy(CUstream stream)
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 {
-    CALL_ON(stream);
+    CALL_ABOUT(stream);
     *context = stream->context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id)
 {
-    CALL_ON(stream);
+    CALL_ABOUT(stream);
     *id = stream->id;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream stream)
 {
-    CALL_ON(stream);
+    CALL_WITH_STREAM(stream, stream_resolve, UNSAFE_IN_CAPTURE);
+    if (stream_is_captured(stream))
+        return capture_break(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a stream was queried during its capture");
     return stream_poll(stream, stream->queued);
 }
 
 CUresult cuStreamSynchronize(CUstream stream)
 {
-    CALL_ON(stream);
-    if (stream_capturing(stream))
-        return stream_break_capture(stream_capturing(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-                                    "a stream was synchronised during a capture");
+    CALL_WITH_STREAM(stream, stream_resolve, UNSAFE_IN_CAPTURE);
+    if (stream_is_captured(stream))
+        return capture_break(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                             "a stream was synchronised during its capture");
     return stream_await(stream, stream->queued);
 }
 
@@ -329,14 +322,4 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
     stream_add(stream,
                (struct command){AWAIT_WORD, .word = (void *)resolve_address(address, &(size_t){4}), .value = value});
     return CUDA_SUCCESS;
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
-{
-    static _Thread_local CUstreamCaptureMode current;
-    CALL(NEEDS_INIT | RELEASES);
-    CUstreamCaptureMode previous = current;
-    current = *mode;
-    *mode = previous;
-    return release_result();
 }

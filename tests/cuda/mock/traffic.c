@@ -24,8 +24,16 @@ static enum route route_of(CUcontext context, CUdeviceptr from, CUdeviceptr to)
     return context_may_access(context, from) && context_may_access(context, to) ? BETWEEN_GPUS : THROUGH_HOST;
 }
 
+static bool is_freed_import(CUdeviceptr address)
+{
+    const struct allocation *memory = allocation_at(address);
+    return memory && memory->kind == IMPORTED && header_of(memory->bytes)->is_freed;
+}
+
 void count_copy(CUcontext context, CUdeviceptr from, CUdeviceptr to, uint64_t size)
 {
+    if (is_freed_import(from) || is_freed_import(to))
+        report_violation(CUDA_SUCCESS, "imported memory was read or written after its owner had freed it");
     counters[route_of(context, from, to)].bytes += size;
     counters[BY_DEVICE + context->device].bytes += size;
 }
