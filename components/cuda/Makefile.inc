@@ -16,7 +16,9 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/event.c \
 	components/cuda/gather.ptx \
 	components/cuda/memory.c \
-	components/cuda/queue.c
+	components/cuda/queue.c \
+	components/cuda/vmm.c \
+	components/cuda/vmm.h
 components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(ptx_cppflags)
 components_cuda_mcax_accelerator_cuda_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 # nodelete: the plugin's fork handler, and its record of whether CUDA was initialised, must outlive each context.

@@ -1,6 +1,8 @@
 /* The cuda accelerator's descriptor: its parameters, counters and table of operations. */
 #include "accelerator.h"
 
+#include "vmm.h"
+
 #include <stdlib.h>
 
 static const mcax_param_t params[] = {
@@ -60,6 +62,12 @@ static const mcax_accelerator_ops_t ops = {
     .allocate = cuda_allocate,
     .deallocate = cuda_deallocate,
     .mark_on = cuda_record_event_on,
+    .find_mapping = cuda_find_mapping,
+    .identify_mapping = cuda_identify_mapping,
+    .export_mapping = cuda_export_mapping,
+    .map_export = cuda_map_export,
+    .allow_access = cuda_allow_access,
+    .unmap = cuda_unmap,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {

@@ -33,15 +33,19 @@ static CUresult get_attributes(const struct driver *cu, const void *pointer, str
     return cu->PointerGetAttributes(sizeof wanted / sizeof *wanted, wanted, outputs, device_pointer(pointer));
 }
 
+static bool is_vmm(const struct attributes *memory)
+{
+    return !memory->context && !memory->pool && !memory->is_managed;
+}
+
 static const char *why_unshareable(const struct attributes *memory)
 {
     if (memory->is_managed)
         return "the buffer is managed memory, which CUDA IPC cannot share; use cudaMalloc";
     if (memory->pool)
         return "the buffer is from a memory pool, which CUDA IPC cannot share; use cudaMalloc, not cudaMallocAsync";
-    if (!memory->context)
-        return "the buffer is from cuMemMap, which CUDA IPC cannot share; use cudaMalloc, or in PyTorch turn off "
-               "expandable_segments";
+    if (is_vmm(memory))
+        return "the buffer is from cuMemMap, which CUDA IPC cannot share";
     return NULL;
 }
 
@@ -73,8 +77,9 @@ mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t
     mcax_gpu_queue_t *queue = NULL;
     mcax_status_t status = found.context ? queue_of_context(module, found.context, &queue)
                                          : queue_of_primary(module, found.ordinal, &queue);
+    const uint64_t id = (found.id + 1) | (is_vmm(&found) ? MCAX_GPU_ID_VMM : 0);
     if (status == MCAX_OK && queue)
-        *memory = (mcax_gpu_memory_t){queue,       (char *)(uintptr_t)found.base, found.size, found.id + 1,
+        *memory = (mcax_gpu_memory_t){queue,       (char *)(uintptr_t)found.base, found.size, id,
                                       queue->uuid, why_unshareable(&found)};
     return status;
 }
@@ -108,6 +113,8 @@ mcax_status_t cuda_export(void *opaque, const mcax_gpu_memory_t *memory, mcax_gp
     const struct module *module = opaque;
     if (memory->unshareable)
         return mcax_fail(MCAX_UNSUPPORTED, "%s", memory->unshareable);
+    if (memory->id & MCAX_GPU_ID_VMM)
+        return mcax_fail(MCAX_UNSUPPORTED, "the buffer is from cuMemMap, which CUDA IPC cannot share");
     mcax_status_t status = queue_enter(module, memory->queue);
     if (status != MCAX_OK)
         return status;

@@ -57,6 +57,21 @@ typedef struct {
 } mcax_gpu_memory_t;
 
 /*
+ * VMM memory (virtual memory management; in CUDA, cuMemMap) is a reserved range of addresses, at parts of which the
+ * application maps, and may later replace, physical memory. An accelerator that has `find_mapping` marks it with this
+ * bit in `id`. Its `classify` describes the whole reservation, as unshareable. What the core gives a btl is a run: the
+ * adjacent mappings that the bytes touch. A run's `id` is the sum of its mappings' ids, with this bit set.
+ */
+#define MCAX_GPU_ID_VMM ((uint64_t)1 << 63)
+
+/* The physical memory of one mapping, in a form in which another process on this machine can map it. */
+typedef struct {
+    uint64_t size, id;        /* of the mapping, as `find_mapping` gives them */
+    int fd;                   /* a descriptor, which whoever has this struct must close; or -1 */
+    mcax_gpu_handle_t handle; /* stands for the memory if `fd` is -1 */
+} mcax_gpu_export_t;
+
+/*
  * A batch of copies. Each span is copied between `local` + span.local and `remote` + span.remote. Add those as unsigned
  * integers, since the sums may wrap around. No span is empty. Each end of a span lies within one allocation, but
  * different spans may lie in different allocations of that side's queue.
@@ -133,7 +148,37 @@ typedef struct {
      * refuses a NULL stream.
      */
     mcax_status_t (*mark_on)(void *module, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event);
+
+    /*
+     * The next six are for VMM memory, and an accelerator has all or none. The last four may block.
+     *
+     * `find_mapping` describes the one mapping that contains `pointer`, with an `id` that is as good as random and
+     * changes when other memory is mapped there. It fails with MCAX_INVALID if there is none, or if the GPU of `queue`
+     * cannot access it. `identify_mapping` is a quicker way to the `id` of the mapping that starts at `base`, and gives
+     * 0 if nothing is mapped there.
+     */
+    mcax_status_t (*find_mapping)(void *module, mcax_gpu_queue_t *queue, const void *pointer,
+                                  mcax_gpu_memory_t *mapping);
+    mcax_status_t (*identify_mapping)(void *module, const void *base, uint64_t *id);
+    /* Exports the mapping that starts at `base`. */
+    mcax_status_t (*export_mapping)(void *module, mcax_gpu_queue_t *queue, const void *base,
+                                    mcax_gpu_export_t *exported);
+    /*
+     * An import of a peer's run is a reservation of `size` bytes, which is filled from its start. `map_export` maps the
+     * next export at `offset`, and if *base is NULL first makes the reservation, which lasts even if it then fails.
+     * `allow_access` lets the GPU of `queue` read and write a full one, besides the GPUs that already may. `unmap`
+     * unmaps its first `mapped` bytes and frees it; no copy to or from it is running.
+     */
+    mcax_status_t (*map_export)(void *module, mcax_gpu_queue_t *queue, char **base, size_t size, size_t offset,
+                                const mcax_gpu_export_t *exported);
+    mcax_status_t (*allow_access)(void *module, mcax_gpu_queue_t *queue, char *base, size_t size);
+    void (*unmap)(void *module, mcax_gpu_queue_t *queue, char *base, size_t size, size_t mapped);
 } mcax_accelerator_ops_t;
+
+static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)
+{
+    return memory->queue && ops->find_mapping && (memory->id & MCAX_GPU_ID_VMM);
+}
 
 /* ---- GPU memory for tools and tests, so that they need no vendor's headers. Applications allocate their own ---- */
 
