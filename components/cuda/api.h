@@ -9,7 +9,7 @@
 
 #define DRIVER_CONSTANTS(X)                           \
     X(CUDA_SUCCESS, 0)                                \
-    X(CUDA_ERROR_INVALID_VALUE, 1) \
+    X(CUDA_ERROR_INVALID_VALUE, 1)                    \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                    \
     X(CUDA_ERROR_NOT_INITIALIZED, 3)                  \
     X(CUDA_ERROR_DEINITIALIZED, 4)                    \
@@ -20,7 +20,7 @@
     X(CUDA_ERROR_NOT_FOUND, 500)                      \
     X(CUDA_ERROR_NOT_READY, 600)                      \
     X(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)           \
-    X(CUDA_ERROR_NOT_SUPPORTED, 801) \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801)                  \
     X(CUDA_ERROR_SYSTEM_NOT_READY, 802)               \
     X(CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, 804) \
     X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)        \
@@ -31,15 +31,15 @@
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)         \
     X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)      \
     X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)            \
-    X(CU_POINTER_ATTRIBUTE_MAPPED, 13) \
-    X(CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 14) \
+    X(CU_POINTER_ATTRIBUTE_MAPPED, 13)                \
+    X(CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 14)  \
     X(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, 17)        \
-    X(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20) \
-    X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1) \
-    X(CU_MEM_HANDLE_TYPE_FABRIC, 8) \
-    X(CU_MEM_LOCATION_TYPE_DEVICE, 1) \
-    X(CU_MEM_ACCESS_FLAGS_PROT_NONE, 0) \
-    X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3) \
+    X(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20)       \
+    X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)    \
+    X(CU_MEM_HANDLE_TYPE_FABRIC, 8)                   \
+    X(CU_MEM_LOCATION_TYPE_DEVICE, 1)                 \
+    X(CU_MEM_ACCESS_FLAGS_PROT_NONE, 0)               \
+    X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)          \
     X(CU_MEMORYTYPE_DEVICE, 2)                        \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                   \
     X(CU_MEMHOSTREGISTER_PORTABLE, 1)                 \
@@ -68,18 +68,19 @@
     X(CtxPushCurrent, _v2, CUcontext)                                                                             \
     X(CtxPopCurrent, _v2, CUcontext *)                                                                            \
     X(PointerGetAttributes, , unsigned, CUpointer_attribute *, void **, CUdeviceptr)                              \
-    X(PointerGetAttribute, , void *, CUpointer_attribute, CUdeviceptr) \
-    X(MemGetAddressRange, _v2, CUdeviceptr *, size_t *, CUdeviceptr) \
-    X(MemGetAccess, , unsigned long long *, const CUmemLocation *, CUdeviceptr) \
-    X(MemSetAccess, , CUdeviceptr, size_t, const CUmemAccessDesc *, size_t) \
-    X(MemRetainAllocationHandle, , CUmemGenericAllocationHandle *, void *) \
-    X(MemRelease, , CUmemGenericAllocationHandle) \
-    X(MemExportToShareableHandle, , void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long) \
-    X(MemImportFromShareableHandle, , CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType) \
-    X(MemAddressReserve, , CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long) \
-    X(MemAddressFree, , CUdeviceptr, size_t) \
-    X(MemMap, , CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) \
-    X(MemUnmap, , CUdeviceptr, size_t) \
+    X(PointerGetAttribute, , void *, CUpointer_attribute, CUdeviceptr)                                            \
+    X(MemGetAddressRange, _v2, CUdeviceptr *, size_t *, CUdeviceptr)                                              \
+    X(MemGetAccess, , unsigned long long *, const CUmemLocation *, CUdeviceptr)                                   \
+    X(MemSetAccess, , CUdeviceptr, size_t, const CUmemAccessDesc *, size_t)                                       \
+    X(MemRetainAllocationHandle, , CUmemGenericAllocationHandle *, void *)                                        \
+    X(MemRelease, , CUmemGenericAllocationHandle)                                                                 \
+    X(MemExportToShareableHandle, , void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType,              \
+      unsigned long long)                                                                                         \
+    X(MemImportFromShareableHandle, , CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType)          \
+    X(MemAddressReserve, , CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long)                        \
+    X(MemAddressFree, , CUdeviceptr, size_t)                                                                      \
+    X(MemMap, , CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)                    \
+    X(MemUnmap, , CUdeviceptr, size_t)                                                                            \
     X(MemAlloc, _v2, CUdeviceptr *, size_t)                                                                       \
     X(MemFree, _v2, CUdeviceptr)                                                                                  \
     X(MemHostAlloc, , void **, size_t, unsigned)                                                                  \

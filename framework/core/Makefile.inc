@@ -9,6 +9,8 @@ libmcax_la_SOURCES += \
 	framework/core/mem/cover.h \
 	framework/core/mem/gpu.c \
 	framework/core/mem/gpu.h \
+	framework/core/mem/gpu_mappings.c \
+	framework/core/mem/gpu_mappings.h \
 	framework/core/mem/gpu_staging.c \
 	framework/core/mem/gpu_staging.h \
 	framework/core/mem/gpu_stream_wait.c \
@@ -136,6 +138,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/region.h \
 	framework/core/rma/region_name.c \
 	framework/core/rma/region_name.h \
+	framework/core/rma/remap.c \
+	framework/core/rma/remap.h \
 	framework/core/rma/remote.c \
 	framework/core/rma/remote.h \
 	framework/core/rma/request.c \

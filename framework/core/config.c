@@ -139,6 +139,8 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_LOOKUPS_ANSWERED] = {"lookups_answered", "Callers of HOST:PORT or HOST:PORT/NAME that proved the secret."},
     [COUNT_LOOKUPS_DENIED] = {"lookups_denied", "Such callers that had another secret, or found none set here."},
     [COUNT_REGIONS] = {"regions", "Regions that are registered now."},
+    [COUNT_REMAPPED_REGIONS] = {"remapped_regions",
+                                "Regions that were revoked because their GPU memory had been unmapped or replaced."},
     [COUNT_REMOTES] = {"remotes", "Remotes that are attached now."},
     [COUNT_DORMANT_REMOTES] = {"dormant_remotes", "Remotes that have been idle for so long that their owners can "
                                                   "deregister them without waiting for this process."},

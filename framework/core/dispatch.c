@@ -14,6 +14,7 @@
 #include "core/rma/gpu_importers.h"
 #include "core/rma/initiator.h"
 #include "core/rma/region_name.h"
+#include "core/rma/remap.h"
 #include "core/rma/request.h"
 #include "core/rma/run.h"
 #include "core/rma/target.h"
@@ -134,6 +135,8 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
         return attach_on_reply(peer, frame);
     case FRAME_REVOKE:
         return remote_on_revoke(peer, frame);
+    case FRAME_REMAPPED:
+        return remap_on_notice(peer, frame);
     case FRAME_EVICT:
         return importer_on_evict(peer, frame);
     case FRAME_DETACH:
@@ -189,4 +192,9 @@ const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length)
 bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory)
 {
     return importers_add(peer, memory);
+}
+
+void dispatch_mapping_changed(struct gpu_mappings *set, uintptr_t address)
+{
+    remap_revoke(set, address);
 }

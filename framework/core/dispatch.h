@@ -8,6 +8,7 @@
 #include <mcax/btl.h>
 
 struct frame;
+struct gpu_mappings;
 struct packet;
 struct peer;
 struct placement;
@@ -45,5 +46,7 @@ const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length);
 
 /* The peer may import this GPU allocation, and keep it open for a while. Returns false when out of memory. */
 bool dispatch_gpu_exported(struct peer *peer, const mcax_gpu_memory_t *memory);
+/* The VMM memory at `address` is no longer what the region with these mappings was registered with. Revokes that. */
+void dispatch_mapping_changed(struct gpu_mappings *set, uintptr_t address);
 
 #endif

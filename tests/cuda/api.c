@@ -18,8 +18,11 @@ _Static_assert(HAS_TYPE(CUresult, unsigned) && HAS_TYPE(CUpointer_attribute, uns
                "enumerations");
 _Static_assert(HAS_TYPE(CUdevice, int) && HAS_TYPE(CUdeviceptr, unsigned long long), "numbers");
 _Static_assert(sizeof(CUuuid) == UUID_BYTES && sizeof(CUipcMemHandle) == IPC_HANDLE_BYTES, "structs");
-_Static_assert(HAS_TYPE(CUmemAllocationHandleType, unsigned) && HAS_TYPE(CUmemGenericAllocationHandle, unsigned long long) &&
- sizeof(CUmemLocation) == 8 && offsetof(CUmemLocation, id) == 4 && sizeof(CUmemAccessDesc) == 12 && offsetof(CUmemAccessDesc, flags) == 8 && sizeof(CUmemFabricHandle) == IPC_HANDLE_BYTES, "virtual memory management");
+_Static_assert(HAS_TYPE(CUmemAllocationHandleType, unsigned) &&
+                   HAS_TYPE(CUmemGenericAllocationHandle, unsigned long long) && sizeof(CUmemLocation) == 8 &&
+                   offsetof(CUmemLocation, id) == 4 && sizeof(CUmemAccessDesc) == 12 &&
+                   offsetof(CUmemAccessDesc, flags) == 8 && sizeof(CUmemFabricHandle) == IPC_HANDLE_BYTES,
+               "virtual memory management");
 
 int main(void)
 {

@@ -259,6 +259,10 @@ static void make_frame_seeds(void)
     add_frame(FRAME_BLOB, 0, "blob", 4);
     save_frames("regions", KEEPS_PEER);
 
+    add_frame(FRAME_REMAPPED, 0, &ids.remotes[RANGES], sizeof(uint64_t));
+    add_frame(FRAME_REMAPPED, 0, &ids.late_remotes[FLAT], sizeof(uint64_t));
+    save_frames("remapped-regions", KEEPS_PEER);
+
     add_attached(RANGES, (struct range_entry){HALF, .has_rkey = true});
     add_attached(FLAT, (struct range_entry){VICTIM_SIZE, .misalignment = 4});
     add_attached(RANGES, (struct range_entry){HALF, .gpu = REGION_ON_GPU});

@@ -1,6 +1,7 @@
 /* The core's use of the accelerator: classifying buffers, polling events, and the mcax_gpu_* functions for tools. */
 #include "core/mem/gpu.h"
 
+#include "core/mem/gpu_mappings.h"
 #include "core/mem/known_memory.h"
 
 #include <stdlib.h>
@@ -92,14 +93,30 @@ static mcax_status_t check_extent(const mcax_gpu_memory_t *memory, const char *d
                      (size_t)size, (const void *)data, memory->size, (void *)memory->base);
 }
 
-mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
+static mcax_status_t ask_accelerator(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
+{
+    mca_error_divert();
+    mcax_status_t status = mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), data, memory));
+    return status == MCAX_OK && memory->queue ? check_extent(memory, data, size) : status;
+}
+
+mcax_status_t gpu_find_allocation(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
 {
     memory->queue = NULL;
     if (!gpu_ops(mcax) || size == 0 || known_memory_find(mcax, data, size, memory))
         return MCAX_OK;
-    mca_error_divert();
-    mcax_status_t status = mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), data, memory));
-    return status == MCAX_OK && memory->queue ? check_extent(memory, data, size) : status;
+    return ask_accelerator(mcax, data, size, memory);
+}
+
+mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
+{
+    mcax_status_t status = gpu_find_allocation(mcax, data, size, memory);
+    if (status != MCAX_OK || !mcax_gpu_is_vmm(gpu_ops(mcax), memory))
+        return status;
+    struct gpu_mappings mappings = {0};
+    status = gpu_mappings_cover(mcax, &mappings, data, size, memory);
+    gpu_mappings_clear(&mappings);
+    return status;
 }
 
 mcax_status_t gpu_queue_of(mcax_t *mcax, const void *pointer, mcax_gpu_queue_t **queue)
@@ -107,7 +124,7 @@ mcax_status_t gpu_queue_of(mcax_t *mcax, const void *pointer, mcax_gpu_queue_t *
     mcax_gpu_memory_t memory = {0};
     mcax_status_t status = gpu_require(mcax);
     if (status == MCAX_OK)
-        status = gpu_classify(mcax, pointer, 1, &memory);
+        status = gpu_find_allocation(mcax, pointer, 1, &memory);
     *queue = memory.queue;
     if (status != MCAX_OK || memory.queue)
         return status;
@@ -135,6 +152,28 @@ mcax_status_t gpu_buffer_for(const mcax_t *mcax, const void *data, size_t size, 
     return gpu_buffer_for_spans(mcax, data, &(mcax_span_t){.size = size}, 1, buffer);
 }
 
+/* `memory` is that of the first span. In VMM memory the others may lie anywhere in its reservation that is mapped. */
+static mcax_status_t check_later_spans(const mcax_t *mcax, const char *base, const mcax_span_t *spans, size_t first,
+                                       size_t count, mcax_gpu_memory_t memory)
+{
+    const bool is_vmm = mcax_gpu_is_vmm(gpu_ops(mcax), &memory);
+    mcax_gpu_memory_t allocation = memory;
+    mcax_status_t status =
+        is_vmm && first + 1 < count ? ask_accelerator(mcax, base + spans[first].local, 1, &allocation) : MCAX_OK;
+    struct gpu_mappings mappings = {0};
+    for (size_t i = first + 1; status == MCAX_OK && i < count; i++) {
+        if (spans[i].size == 0)
+            continue;
+        status = check_extent(&allocation, base + spans[i].local, spans[i].size);
+        if (status == MCAX_OK && is_vmm)
+            status = gpu_mappings_cover(mcax, &mappings, base + spans[i].local, spans[i].size, &memory);
+        if (status != MCAX_OK)
+            mcax_fail(status, "span %zu: %s", i, mcax_last_error());
+    }
+    gpu_mappings_clear(&mappings);
+    return status;
+}
+
 /* The first span that is not empty decides what kind of memory it is. On a GPU, all must lie in its allocation. */
 mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const mcax_span_t *spans, size_t count,
                                    struct gpu_buffer **buffer)
@@ -148,11 +187,10 @@ mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const m
 
     mcax_gpu_memory_t memory;
     mcax_status_t status = gpu_classify(mcax, base + spans[first].local, spans[first].size, &memory);
+    if (status == MCAX_OK && memory.queue)
+        status = check_later_spans(mcax, base, spans, first, count, memory);
     if (status != MCAX_OK || !memory.queue)
         return status;
-    for (size_t i = first + 1; i < count; i++)
-        if (spans[i].size > 0 && check_extent(&memory, base + spans[i].local, spans[i].size) != MCAX_OK)
-            return mcax_fail(MCAX_INVALID, "span %zu: %s", i, mcax_last_error());
     *buffer = gpu_buffer_create(&memory);
     return *buffer ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "no memory is left to describe a GPU buffer");
 }

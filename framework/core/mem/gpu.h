@@ -22,6 +22,8 @@ static inline void *gpu_module(const mcax_t *mcax)
 /* Fails, with the reason, if there is no accelerator. */
 mcax_status_t gpu_require(mcax_t *mcax);
 /* Describes the allocation of these bytes, which must not cross its end. For host memory `memory->queue` is NULL. */
+mcax_status_t gpu_find_allocation(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory);
+/* The same, but VMM memory must be mapped throughout, and is narrowed to its run. Never call it with the lock. */
 mcax_status_t gpu_classify(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory);
 /* For a pointer that the caller knows to be a GPU's: gives its queue, or fails with why no accelerator claims it. */
 mcax_status_t gpu_queue_of(mcax_t *mcax, const void *pointer, mcax_gpu_queue_t **queue);

@@ -1,6 +1,8 @@
 /* The tree of known ranges, and the filling of each thread's cache. */
 #include "core/mem/known_memory.h"
 
+#include "core/mem/gpu_mappings.h"
+
 /*
  * The main thread's stack has no fixed end, and with no limit on it, other mappings can appear in its reported range.
  * The kernel leaves at least 128 MiB below its top free.
@@ -15,7 +17,7 @@ void known_memory_add(mcax_t *mcax, struct known_range *range, const void *base,
     struct known_memory *known = &mem_of(mcax)->known;
     if (!mem_of(mcax)->gpu.ops || size == 0)
         return;
-    *range = (struct known_range){{.start = (uintptr_t)base, .end = (uintptr_t)base + size}, gpu};
+    *range = (struct known_range){{.start = (uintptr_t)base, .end = (uintptr_t)base + size}, gpu, range->mappings};
     pthread_mutex_lock(&known->mutex);
     range_tree_insert(&known->ranges, &range->node);
     pthread_mutex_unlock(&known->mutex);
@@ -79,4 +81,27 @@ bool known_memory_find(const mcax_t *mcax, const void *data, size_t size, mcax_g
         cache_host_range(&thread->host_cache, node);
     pthread_mutex_unlock(&known->mutex);
     return node != NULL;
+}
+
+struct sighting {
+    uintptr_t start;
+    uint64_t id;
+};
+
+static bool is_stale(const struct range_node *node, const void *arg)
+{
+    const struct sighting *sighting = arg;
+    const struct gpu_mappings *set = container_of(node, struct known_range, node)->mappings;
+    const struct gpu_mapping *mapping = set ? gpu_mappings_find(set, larger(sighting->start, node->start)) : NULL;
+    return mapping && mapping->memory.id != sighting->id;
+}
+
+struct gpu_mappings *known_memory_find_stale(const mcax_t *mcax, uintptr_t start, uintptr_t end, uint64_t id)
+{
+    struct known_memory *known = &mem_of(mcax)->known;
+    pthread_mutex_lock(&known->mutex);
+    struct range_node *node = range_tree_search(known->ranges, start, end, is_stale, &(struct sighting){start, id});
+    struct gpu_mappings *set = node ? container_of(node, struct known_range, node)->mappings : NULL;
+    pthread_mutex_unlock(&known->mutex);
+    return set;
 }

@@ -14,8 +14,9 @@
 
 /* Part of a block or a region. */
 struct known_range {
-    struct range_node node;       /* `end` is 0 while it is not in the tree */
-    const mcax_gpu_memory_t *gpu; /* NULL for host memory */
+    struct range_node node;        /* `end` is 0 while it is not in the tree */
+    const mcax_gpu_memory_t *gpu;  /* NULL for host memory */
+    struct gpu_mappings *mappings; /* of its region, or NULL. The region sets it before the range is recorded */
 };
 
 /* It is global, as the threads' caches are: they serve every context. */
@@ -28,6 +29,12 @@ void known_memory_remove(mcax_t *mcax, struct known_range *range);
 
 /* Returns whether the bytes are known, and then describes them as the accelerator's `classify` would. */
 bool known_memory_find(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory);
+
+/*
+ * The bytes from `start` to `end` lie in the mapping `id` of VMM memory, or in none if that is 0. Returns the mappings
+ * of some region that has other memory there, or NULL. Only a caller that has the lock may use that pointer.
+ */
+struct gpu_mappings *known_memory_find_stale(const mcax_t *mcax, uintptr_t start, uintptr_t end, uint64_t id);
 
 /* Whether the thread's own record shows this to be host memory. It takes no lock, and calls no function. */
 static inline bool known_memory_is_cached(const struct thread *thread, const void *data)

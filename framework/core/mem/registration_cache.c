@@ -137,11 +137,12 @@ static struct gpu_registrable *add_gpu_allocation(mcax_t *mcax, const mcax_gpu_m
     return allocation;
 }
 
-/* An allocation that cannot be shared may be partly unmapped, or part of a pool, so it is never registered whole. */
+/* VMM memory may be partly unmapped, and unshareable memory part of a pool, so neither is ever registered whole. */
 static struct registrable *gpu_allocation_around(mcax_t *mcax, const struct need *need, bool may_add)
 {
     mcax_gpu_memory_t memory;
-    if (gpu_classify(mcax, need->base, need->size, &memory) != MCAX_OK || !memory.queue || memory.unshareable)
+    if (gpu_find_allocation(mcax, need->base, need->size, &memory) != MCAX_OK || !memory.queue || memory.unshareable ||
+        mcax_gpu_is_vmm(gpu_ops(mcax), &memory))
         return NULL;
     struct gpu_registrable *allocation;
     HASH_FIND(hh, registrations_of(mcax)->gpu_allocations, &memory.id, sizeof memory.id, allocation);
@@ -278,8 +279,9 @@ struct registration *registration_for_once(struct peer *peer, const struct need 
     mcax_gpu_memory_t gpu;
     const mcax_btl_memory_t memory = {
         .base = need->base, .size = need->size, .gpu = need->is_gpu ? &gpu : NULL, .is_only_read = need->is_only_read};
-    const bool is_wanted = need->is_gpu ? gpu_classify(peer->mcax, need->base, need->size, &gpu) == MCAX_OK && gpu.queue
-                                        : is_cheaper_than_copying(peer, need);
+    const bool is_wanted = need->is_gpu
+                               ? gpu_find_allocation(peer->mcax, need->base, need->size, &gpu) == MCAX_OK && gpu.queue
+                               : is_cheaper_than_copying(peer, need);
     return is_wanted ? registration_create(peer, &memory) : NULL;
 }
 

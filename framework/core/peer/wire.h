@@ -185,6 +185,9 @@ enum frame_type {
     FRAME_SOCKET_HELLO,   /* the first frame on a data socket: struct socket_hello. FRAME_REFUSAL may answer it */
     FRAME_SOCKET_WELCOME, /* the answer, and the core's last frame on that socket: the offer's `welcome_token` */
 
+    /* Target to initiator: uint64_t, the remote. The cause of the revocation that follows; see rma/remap.h. */
+    FRAME_REMAPPED,
+
     /* These have a connection of their own; see lookup_wire.h. The first, with its wire version, never changes. */
     FRAME_LOOKUP = 128,
     FRAME_CHALLENGE,

@@ -4,7 +4,7 @@
 #include "core/mem/gpu_stream_wait.h"
 #include "core/rma/access.h"
 #include "core/rma/attach.h"
-#include "core/rma/region.h"
+#include "core/rma/remap.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -42,6 +42,8 @@ static mcax_status_t check_fields(const mcax_t *mcax, const mcax_batch_t *batch)
         return fail_null(batch->spans || batch->span_count == 0 ? "strides" : "spans");
     if (batch->local->mcax != mcax || batch->remote->mcax != mcax)
         return mcax_fail(MCAX_INVALID, "the regions and remotes of one call must all belong to one context");
+    if (batch->local->is_remapped)
+        return remap_fail_local();
     if (batch->local->is_revoked)
         return mcax_fail(MCAX_INVALID, "the local region is being deregistered; register its memory again");
     if (batch->stride_count > MCAX_MAX_STRIDES)
@@ -73,7 +75,7 @@ static mcax_status_t check_bounds(struct batch_call *call, const mcax_batch_t *b
     if (reach.local_end > batch->local->layout.size)
         return fail_outside(MCAX_INVALID, "local", reach.local_end, batch->local->layout.size);
     call->total.pieces += smaller(reach.pieces, UINT64_MAX - call->total.pieces);
-    return MCAX_OK;
+    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, reach.pieces) : MCAX_OK;
 }
 
 static mcax_status_t check_batches(struct batch_call *call)

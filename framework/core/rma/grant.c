@@ -7,6 +7,7 @@
 #include "core/peer/control.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/gpu_importers.h"
+#include "core/rma/remap.h"
 
 #include <stdlib.h>
 
@@ -213,6 +214,19 @@ static mcax_status_t check_attach(const mcax_region_t *region, const struct atta
     return region->shape.access != 0 ? MCAX_OK : MCAX_DENIED;
 }
 
+void grant_answer(struct grant *grant)
+{
+    struct peer *peer = grant->peer;
+    const uint64_t remote = grant->remote;
+    grant->is_being_checked = false;
+    if (!peer_needs_registrations(peer)) {
+        start_reply(grant);
+    } else if (!register_and_reply(grant)) {
+        drop_grant(grant);
+        send_refusal(peer, remote, 0, MCAX_NO_RESOURCE);
+    }
+}
+
 bool grant_on_attach(struct peer *peer, const struct frame *frame)
 {
     const struct attach_request *request = frame->body;
@@ -221,14 +235,14 @@ bool grant_on_attach(struct peer *peer, const struct frame *frame)
     mcax_region_t *region = table_find(&rma_of(peer->mcax)->regions, request->region);
     const mcax_status_t status = check_attach(region, request);
     struct grant *grant = status == MCAX_OK ? grant_create(peer, region, request->remote) : NULL;
-    if (!grant) {
+    if (region && region->is_remapped && region->secret == request->secret)
+        control_send(peer, FRAME_REMAPPED, &request->remote, sizeof request->remote);
+    if (!grant)
         send_refusal(peer, request->remote, 0, status == MCAX_OK ? MCAX_NO_RESOURCE : status);
-    } else if (!peer_needs_registrations(peer)) {
-        start_reply(grant);
-    } else if (!register_and_reply(grant)) {
-        drop_grant(grant);
-        send_refusal(peer, request->remote, 0, MCAX_NO_RESOURCE);
-    }
+    else if (remap_check_for_attach(grant))
+        grant->is_being_checked = true;
+    else
+        grant_answer(grant);
     return true;
 }
 
@@ -249,7 +263,7 @@ bool grant_on_detach(struct peer *peer, const struct frame *frame)
 /* A reply that is under way ends with a refusal. The initiator answers that as it does a FRAME_REVOKE. */
 static void announce_revocation(struct grant *grant)
 {
-    if (grant->unanswered_prev || grant->waiter)
+    if (grant->unanswered_prev || grant->waiter || grant->is_being_checked)
         send_refusal(grant->peer, grant->remote, grant->id, MCAX_REVOKED);
     else
         control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);

@@ -20,6 +20,7 @@ struct grant {
     struct grant *prev, *next, *peer_prev, *peer_next;
     size_t extents_sent;                             /* in the attach reply */
     struct grant *unanswered_prev, *unanswered_next; /* `unanswered_prev` is NULL once that reply has ended */
+    bool is_being_checked;                           /* the reply waits for remap.c */
     bool has_sent_reason;                            /* for host memory that has no rkey; one is enough */
 
     /* If the peer needs registrations: for each extent so far, a reference or NULL. The reply starts after the last. */
@@ -42,6 +43,9 @@ static inline struct grant *grant_for_request(const struct peer *peer, uint64_t 
                ? grant
                : NULL;
 }
+
+/* Starts the reply to an attach, or the registrations that it needs. It may drop the grant. */
+void grant_answer(struct grant *grant);
 
 /* Tells every initiator. From now on packets for the region are refused, so only the exposed grants stay. */
 void grants_revoke(mcax_region_t *region);

@@ -7,6 +7,7 @@
 #include "core/rma/gpu_importers.h"
 #include "core/rma/grant.h"
 #include "core/rma/region_name.h"
+#include "core/rma/remap.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -29,7 +30,9 @@ static mcax_status_t append_range(mcax_region_t *region, mcax_range_t range)
     *fresh = (struct region_range){0};
     mcax_status_t status = check_range(range, region->layout.size);
     if (status == MCAX_OK)
-        status = gpu_classify(region->mcax, range.memory, range.size, &fresh->gpu);
+        status = gpu_find_allocation(region->mcax, range.memory, range.size, &fresh->gpu);
+    if (status == MCAX_OK && mcax_gpu_is_vmm(gpu_ops(region->mcax), &fresh->gpu))
+        status = remap_add_range(region, range, &fresh->gpu);
     if (status == MCAX_OK)
         layout_append(&region->layout, range.size, range.memory, fresh->gpu.queue);
     return status;
@@ -56,6 +59,13 @@ static mcax_status_t append_ranges(mcax_region_t *region, const mcax_range_t *ra
     return MCAX_OK;
 }
 
+static void free_region(mcax_region_t *region)
+{
+    remap_forget(region);
+    free(region->key);
+    free(region);
+}
+
 /* One block holds the region, its ranges and its extents. */
 static mcax_status_t create_region(mcax_t *mcax, const mcax_range_t *ranges, size_t count, struct region_shape shape,
                                    mcax_region_t **result)
@@ -71,7 +81,7 @@ static mcax_status_t create_region(mcax_t *mcax, const mcax_range_t *ranges, siz
     if (status == MCAX_OK)
         *result = region;
     else
-        free(region);
+        free_region(region);
     return status;
 }
 
@@ -106,8 +116,7 @@ void region_destroy(void *item)
     }
     region_forget_names(region);
     table_remove(&rma_of(region->mcax)->regions, region->id);
-    free(region->key);
-    free(region);
+    free_region(region);
 }
 
 /* Counts the region in (1) or out (-1), on the context and on the blocks of mcax_alloc that it covers. */
@@ -126,7 +135,7 @@ static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
     bool is_past_limit = rma->regions.count >= (size_t)mcax->config.max_regions;
     region->id = is_past_limit ? 0 : table_add(&rma->regions, region);
     if (region->id == 0) {
-        free(region);
+        free_region(region);
         return mcax_fail(MCAX_NO_RESOURCE, "no room is left for another region; deregister some%s",
                          is_past_limit ? ", or raise max_regions" : "");
     }
@@ -146,6 +155,7 @@ static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
         struct region_range *range = &region->ranges[i];
         const size_t size = extent->end - extent->start;
         const mcax_gpu_memory_t *gpu = extent->queue ? &range->gpu : NULL;
+        range->known.mappings = region->mappings ? &region->mappings->set : NULL;
         known_memory_add(mcax, &range->known, extent->base, size, gpu);
         if (size > 0) {
             registrable_init(&range->registrable, extent->base, size, gpu, &region->owner);
@@ -222,8 +232,7 @@ void region_check_released(mcax_region_t *region)
     progress_signal_eventfd(region->mcax);
 }
 
-/* May be repeated, and then looks again for initiators that have gone dormant. */
-static void revoke(mcax_region_t *region)
+void region_revoke(mcax_region_t *region)
 {
     if (!region->is_revoked) {
         region->is_revoked = true;
@@ -252,7 +261,7 @@ mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)
     if (!op)
         return call_end(&call, MCAX_NO_RESOURCE);
     op_enqueue(&region->revocations, op);
-    revoke(region);
+    region_revoke(region);
     region_check_released(region);
     return call_end(&call, MCAX_OK);
 }
@@ -289,7 +298,7 @@ mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
         return fail_null("region");
     mcax_t *mcax = region->mcax;
     struct thread *thread = progress_enter(mcax);
-    revoke(region);
+    region_revoke(region);
 
     const struct wait wait = {is_released, region, deadline_after(thread, timeout_ms), .is_for_link = !region->holds};
     if (!progress_wait(mcax, thread, &wait) && !await_registrations(region, thread))

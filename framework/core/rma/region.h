@@ -22,8 +22,10 @@ struct mcax_region {
     struct region_shape shape;
     uint64_t id, secret;
     char *key;
+    struct region_mappings *mappings; /* NULL unless it has VMM memory */
 
     atomic_bool is_revoked;    /* it is set under the lock */
+    atomic_bool is_remapped;   /* likewise, before that, if remap.c revokes it */
     uint64_t newest_segment;   /* of the heap, at registration; see heap_count_region */
     struct region_name *names; /* until it is revoked */
 
@@ -40,6 +42,8 @@ struct mcax_region {
 /* For table_destroy too. */
 void region_destroy(void *item);
 
+/* Ends the peers' access. May be repeated, and then looks again for initiators that have gone dormant. */
+void region_revoke(mcax_region_t *region);
 /* Ends the waits of mcax_deregister and mcax_revoke if nothing is left to wait for. Safe inside a btl's call. */
 void region_check_released(mcax_region_t *region);
 

@@ -25,6 +25,13 @@ struct rma {
     struct gpu_allocation *allocations;  /* a hash table */
     struct gpu_allocation *unregistered; /* those of them with no region, by the time of their latest export */
 
+    /* remap.c */
+    struct remap {
+        struct region_mappings *attached; /* of the regions that a peer may have attached, in the order of their turn */
+        bool is_checking;                 /* the periodic job has yet to finish */
+        struct timer timer;
+    } remap;
+
     /* dormancy.c */
     struct dormancy {
         mcax_remote_t *watched; /* those that may go dormant, in the order of their `stamp` */

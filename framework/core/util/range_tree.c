@@ -78,3 +78,15 @@ struct range_node *range_tree_find(struct range_node *root, uintptr_t start, uin
         node = node->start > start || (node->left && node->left->highest_end >= end) ? node->left : node->right;
     return node;
 }
+
+struct range_node *range_tree_search(struct range_node *root, uintptr_t start, uintptr_t end,
+                                     bool (*is_wanted)(const struct range_node *node, const void *arg), const void *arg)
+{
+    if (!root || root->highest_end <= start)
+        return NULL;
+    struct range_node *found = range_tree_search(root->left, start, end, is_wanted, arg);
+    if (found || root->start >= end)
+        return found;
+    return root->end > start && is_wanted(root, arg) ? root
+                                                     : range_tree_search(root->right, start, end, is_wanted, arg);
+}

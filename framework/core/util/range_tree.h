@@ -17,5 +17,9 @@ void range_tree_insert(struct range_node **root, struct range_node *node);
 void range_tree_remove(struct range_node **root, struct range_node *node);
 /* Some range that contains all from `start` to `end`, or NULL. */
 struct range_node *range_tree_find(struct range_node *root, uintptr_t start, uintptr_t end);
+/* The first range that overlaps `start` to `end` and for which `is_wanted` returns true, or NULL. */
+struct range_node *range_tree_search(struct range_node *root, uintptr_t start, uintptr_t end,
+                                     bool (*is_wanted)(const struct range_node *node, const void *arg),
+                                     const void *arg);
 
 #endif

@@ -78,7 +78,8 @@ static void read_into_hole_of_later_range(struct side *side)
     CU(cuMemUnmap, address_of(ranges[1].memory) + 2 * MIB, 2 * MIB);
 
     const mcax_batch_t batch = {region, remote, &(mcax_span_t){.size = 8}, 1, &(mcax_stride_t){16, 512 * KIB, KIB}, 1};
-    EXPECT_ERROR(side, MCAX_SYSTEM, mcax_read(&batch, 1, NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_read(&batch, 1, NULL));
+    EXPECT(strstr(mcax_last_error(), "unmapped or replaced"));
     EXPECT_EQUAL(0, counter_of(side, "accelerator_cuda_launches"));
     read_and_write(side, remote);
 }

@@ -185,7 +185,8 @@ static void get_into_unmapped_range(struct side *side)
     mcax_span_t spans[8];
     for (uint64_t i = 0; i < COUNT_OF(spans); i++)
         spans[i] = (mcax_span_t){i * 400 * KIB, i * KIB, 8};
-    EXPECT_ERROR(side, MCAX_SYSTEM, mcax_getv(remote, base, spans, COUNT_OF(spans), NULL));
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_getv(remote, base, spans, COUNT_OF(spans), NULL));
+    EXPECT(strstr(mcax_last_error(), "span 6: no GPU memory is mapped"));
     read_and_write(side, remote);
 }
 

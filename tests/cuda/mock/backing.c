@@ -133,6 +133,32 @@ char *backing_open(const struct handle *handle)
     return NULL;
 }
 
+/* It is an open file of its own, whose position is the allocation's offset, and which holds an importer's lock. */
+int backing_descriptor(const struct handle *handle)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle->pid, handle->fd);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    struct flock lock = lock_of(handle, F_RDLCK);
+    uint64_t key = 0;
+    if (fd < 0 || (fcntl(fd, F_OFD_SETLK, &lock) == 0 && lseek(fd, (off_t)handle->offset, SEEK_SET) >= 0 &&
+                   pread(fd, &key, sizeof key, (off_t)handle->offset) == sizeof key && key == handle->key))
+        return fd;
+    close(fd);
+    return -1;
+}
+
+char *backing_open_descriptor(int fd, struct handle *handle)
+{
+    struct header header;
+    const off_t offset = lseek(fd, 0, SEEK_CUR);
+    if (offset < 0 || pread(fd, &header, sizeof header, offset) != sizeof header || header.key == 0 ||
+        header.handle.key != header.key)
+        return NULL;
+    *handle = header.handle;
+    return map_range(fd, handle);
+}
+
 /* The storage is released only after the last importer has closed it. Until then, importers see the old bytes. */
 void backing_free(char *bytes, const struct handle *handle)
 {

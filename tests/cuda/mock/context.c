@@ -31,6 +31,11 @@ bool devices_init(void)
     return device_count > 0;
 }
 
+int visible_devices(void)
+{
+    return device_count;
+}
+
 int physical_device(CUdevice device)
 {
     return physical[device];

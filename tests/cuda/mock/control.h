@@ -9,6 +9,9 @@
  *   CUDA_DOUBLE_STRICT=1   cuMemFree fails while another process imports the memory or a queued copy uses it
  *   CUDA_DOUBLE_LEAKS=1    each cuMemAlloc holds a descriptor, and a process that exits without freeing it fails
  *   CUDA_DOUBLE_STUB=1     every call fails, as in the toolkit's stub library
+ *   CUDA_DOUBLE_IMEX=0     the process has no IMEX channel, and so can neither make nor import fabric handles
+ *   CUDA_DOUBLE_RESERVATION_IDS=1   all the mappings of a reservation have its buffer id, and not each its own
+ *   CUDA_DOUBLE_BLOCK_IDS=0         the attribute MEMORY_BLOCK_ID is refused
  * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
  *
  * Device memory takes no RAM until it is touched. In an allocation of 1 GiB or more, a copy skips what is untouched at
@@ -25,8 +28,9 @@
  *   calls                  calls of all symbols
  *   faults                 errors that cuMockFail has injected
  *   violations             misuses of the API, such as closing memory that a queued copy needs
- *   objects                live streams, events, modules, pinned ranges, imports and references to primary contexts
- *   imports                allocations of other processes that this process has open
+ *   objects                live streams, events, modules, pinned ranges, imports, reservations, handles of
+ *                          cuMemCreate and references to primary contexts
+ *   imports                allocations and handles of other processes that this process has open or mapped
  *   freed_imported_bytes   bytes that this process has freed, but that another process still has open
  *   late_unpins            ranges that were unregistered only after they had been unmapped or punched out
  *   held                   streams and copies that have been held since the latest cuMockRelease

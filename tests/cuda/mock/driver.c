@@ -160,9 +160,10 @@ CUresult report_violation(CUresult error, const char *what)
 
 static uint64_t count_objects(bool imports_only)
 {
-    uint64_t count = 0;
+    uint64_t count = vmm_count(imports_only);
     for (const struct allocation *memory = allocations; memory; memory = memory->next)
-        count += memory->kind == IMPORTED || (!imports_only && (memory->kind == PINNED || memory->kind == REGISTERED));
+        count += memory->kind == IMPORTED ||
+                 (!imports_only && (memory->kind == PINNED || memory->kind == REGISTERED || memory->kind == RESERVED));
     for (CUcontext context = contexts; context && !imports_only; context = context->next)
         count += context->objects + context->retains;
     return count;
@@ -256,6 +257,7 @@ CUresult cuGetErrorName(CUresult error, const char **name)
         NAME(TOO_MANY_PEERS),
         NAME(INVALID_PTX),
         NAME(JIT_COMPILATION_DISABLED),
+        NAME(OPERATING_SYSTEM),
         NAME(INVALID_HANDLE),
         NAME(NOT_FOUND),
         NAME(NOT_READY),

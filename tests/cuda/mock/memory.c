@@ -37,6 +37,11 @@ static struct allocation *find_overlap(CUdeviceptr address, size_t size)
     return found ? *found : NULL;
 }
 
+unsigned long long new_memory_id(void)
+{
+    return ++newest_id;
+}
+
 struct allocation *allocation_at(CUdeviceptr address)
 {
     return find_overlap(address, 1);
@@ -78,7 +83,7 @@ struct allocation *allocation_add(struct allocation description)
         return NULL;
     struct allocation *memory = new_object(sizeof *memory);
     *memory = description;
-    memory->id = ++newest_id;
+    memory->id = new_memory_id();
     tsearch(memory, &tree, compare_ranges);
     DL_APPEND(allocations, memory);
     if (memory->kind == DEVICE)
@@ -115,7 +120,7 @@ char *resolve_address(CUdeviceptr address, size_t *size)
     if (!memory)
         return is_device_address(address) || address < HEADER_SIZE ? NULL : (char *)(uintptr_t)address;
     if (memory->kind == RESERVED)
-        return vmm_resolve(memory, address, size);
+        return vmm_resolve(address, size);
     return *size <= memory->address + memory->size - address ? memory->bytes + (address - memory->address) : NULL;
 }
 
@@ -316,20 +321,19 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr point
     CALL(NEEDS_CONTEXT);
     const struct allocation *memory = allocation_at(pointer);
     REQUIRE(memory, NOT_FOUND);
-    CUdeviceptr start = memory->address;
-    size_t length = memory->size;
-    REQUIRE(memory->kind != RESERVED || vmm_range(memory, pointer, &start, &length), NOT_FOUND);
+    struct mapping_facts range = {.base = memory->address, .size = memory->size};
+    REQUIRE(memory->kind != RESERVED || vmm_describe(pointer, &range), NOT_FOUND);
     if (base)
-        *base = start;
+        *base = range.base;
     if (size)
-        *size = length;
+        *size = range.size;
     return CUDA_SUCCESS;
 }
 
 static const struct allocation *backed_allocation_at(CUdeviceptr pointer)
 {
     const struct allocation *memory = allocation_at(pointer);
-    return memory && resolve_address(pointer, &(size_t){1}) ? memory : NULL;
+    return memory && (memory->kind != RESERVED || vmm_describe(pointer, &(struct mapping_facts){0})) ? memory : NULL;
 }
 
 /*
@@ -341,6 +345,8 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
     static const struct allocation nothing = {.device = CU_DEVICE_INVALID};
     const struct allocation *found = backed_allocation_at(pointer), *memory = found ? found : &nothing;
     bool is_host = memory->kind == PINNED || memory->kind == REGISTERED;
+    struct mapping_facts mapping = {.id = memory->id, .chunk_id = memory->id, .device = memory->device};
+    vmm_describe(pointer, &mapping);
     uint64_t value = 0;
     size_t width = sizeof value;
     switch (attribute) {
@@ -354,7 +360,14 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
         value = is_host || memory->kind == MANAGED ? pointer : 0;
         break;
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-        value = memory->id;
+        value = env_number("CUDA_DOUBLE_RESERVATION_IDS", 0) ? memory->id : mapping.id;
+        break;
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
+        REQUIRE(env_number("CUDA_DOUBLE_BLOCK_IDS", 1), INVALID_VALUE);
+        value = mapping.chunk_id;
+        break;
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+        value = mapping.handle_types;
         break;
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
         value = memory->address;
@@ -370,7 +383,7 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
         width = sizeof(unsigned);
         break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        value = (unsigned)memory->device;
+        value = (unsigned)mapping.device;
         width = sizeof(int);
         break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
@@ -398,7 +411,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 {
     CALL(NEEDS_INIT);
     for (unsigned i = 0; i < count; i++)
-        REQUIRE(get_pointer_attribute(answers[i], attributes[i], pointer) == CUDA_SUCCESS, INVALID_VALUE);
+        REQUIRE(attributes[i] != CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID && /* NVIDIA lists it only for the other call */
+                    get_pointer_attribute(answers[i], attributes[i], pointer) == CUDA_SUCCESS,
+                INVALID_VALUE);
     return CUDA_SUCCESS;
 }
 

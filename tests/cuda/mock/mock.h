@@ -93,6 +93,7 @@ extern CUcontext contexts;
 bool devices_init(void);
 /* Translates this process's device ordinal into a physical number, which is the same in every process. */
 int physical_device(CUdevice device);
+int visible_devices(void);
 CUcontext current_context(void);
 /* Checks a context that the caller has passed. It is a violation to pass one that cuCtxDestroy has destroyed. */
 CUresult context_check(CUcontext context);
@@ -145,6 +146,7 @@ struct header {
     _Atomic uint64_t key;
     _Atomic uint32_t is_freed;
     _Atomic uint32_t recorded, completed; /* for an IPC event: how many records were queued, and have run */
+    struct handle handle;                 /* for memory from cuMemCreate, whose descriptor tells only its offset */
 };
 
 struct allocation {
@@ -156,13 +158,13 @@ struct allocation {
     unsigned long long id;
     char *bytes; /* the CPU's mapping of the contents */
     struct handle handle;
-    unsigned opens;           /* reference count of an import */
-    unsigned host_flags;      /* as given to cuMemHostRegister */
-    struct mapping *mappings; /* of a reservation */
+    unsigned opens;      /* reference count of an import */
+    unsigned host_flags; /* as given to cuMemHostRegister */
     struct allocation *prev, *next;
 };
 
 extern struct allocation *allocations;
+unsigned long long new_memory_id(void);
 struct allocation *allocation_at(CUdeviceptr address);
 /*
  * Adds a copy of `description`. If its address is 0, it gets the lowest free device address. Returns NULL if the range
@@ -190,6 +192,12 @@ bool backing_is_ours(const struct handle *handle);
  * PID namespace.
  */
 char *backing_open(const struct handle *handle);
+/*
+ * The first returns a new descriptor that keeps an allocation's storage and stands for it in any process, or -1. The
+ * second maps the allocation of such a descriptor and fills in *handle, or returns NULL.
+ */
+int backing_descriptor(const struct handle *handle);
+char *backing_open_descriptor(int fd, struct handle *handle);
 void backing_close(char *bytes, size_t size);
 bool backing_is_imported(const struct handle *handle);
 void backing_free(char *bytes, const struct handle *handle);
@@ -205,10 +213,23 @@ static inline struct header *header_of(char *bytes)
 
 /* ---- vmm.c ---- */
 
+struct mapping_facts {
+    CUdeviceptr base;
+    size_t size;
+    unsigned long long id, chunk_id;
+    CUdevice device; /* this field and the next say which GPU holds its memory */
+    int physical;
+    CUmemAllocationHandleType handle_types;
+};
+
 /* Does the work of resolve_address for an address within a reservation. */
-char *vmm_resolve(const struct allocation *reservation, CUdeviceptr address, size_t *size);
-/* Gives the base and size of the mapping that contains `address`. Returns false if there is none. */
-bool vmm_range(const struct allocation *reservation, CUdeviceptr address, CUdeviceptr *base, size_t *size);
+char *vmm_resolve(CUdeviceptr address, size_t *size);
+/* Describes the mapping that contains `address`. Returns false if there is none. */
+bool vmm_describe(CUdeviceptr address, struct mapping_facts *facts);
+/* Returns whether cuMemSetAccess has opened the mapping at `address` to the device. */
+bool vmm_allows(CUdeviceptr address, CUdevice device);
+/* Counts the physical allocations that this process has a handle for or a mapping of. */
+uint64_t vmm_count(bool imports_only);
 
 /* ---- stream.c ---- */
 

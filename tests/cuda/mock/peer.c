@@ -31,6 +31,9 @@ int physical_device_at(CUdeviceptr address)
     const struct allocation *memory = allocation_at(address);
     if (!memory || memory->kind == PINNED || memory->kind == REGISTERED)
         return ON_HOST;
+    struct mapping_facts mapping;
+    if (vmm_describe(address, &mapping))
+        return mapping.physical;
     return memory->kind == IMPORTED ? memory->handle.physical : physical_device(memory->device);
 }
 
@@ -47,7 +50,7 @@ bool context_may_access(CUcontext context, CUdeviceptr address)
     case POOLED: /* peer access does not extend to pools */
         return memory->device == context->device;
     case RESERVED:
-        return memory->device == context->device && resolve_address(address, &(size_t){1});
+        return vmm_allows(address, context->device);
     case REGISTERED:
         return (memory->host_flags & CU_MEMHOSTREGISTER_DEVICEMAP) &&
                (memory->context == context || (memory->host_flags & CU_MEMHOSTREGISTER_PORTABLE));
