@@ -17,7 +17,6 @@
     }
 
 UNSUPPORTED(cuDeviceGetPCIBusId, char *text, int length, CUdevice device)
-UNSUPPORTED(cuMemGetAllocationPropertiesFromHandle, CUmemAllocationProp *properties, CUmemGenericAllocationHandle chunk)
 UNSUPPORTED(cuMemPoolDestroy, CUmemoryPool pool)
 UNSUPPORTED(cuMemPoolExportPointer, CUmemPoolPtrExportData *data, CUdeviceptr pointer)
 UNSUPPORTED(cuMemPoolImportFromShareableHandle, CUmemoryPool *pool, void *handle, CUmemAllocationHandleType type,

@@ -104,6 +104,15 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties, CUmemGenericAllocationHandle handle)
+{
+    CALL(NEEDS_INIT);
+    *properties = (CUmemAllocationProp){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                        .requestedHandleTypes = chunk_of(handle)->handle_types,
+                                        .location = {CU_MEM_LOCATION_TYPE_DEVICE, chunk_of(handle)->device}};
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
     CALL(NEEDS_INIT | RELEASES);
