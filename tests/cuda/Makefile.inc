@@ -53,6 +53,7 @@ EXTRA_DIST += tests/rdma/gpu.sh
 check_PROGRAMS += tests/cuda/probe/probe
 tests_cuda_probe_probe_SOURCES = \
 	tests/cuda/probe/ask_batches.c \
+	tests/cuda/probe/ask_capture.c \
 	tests/cuda/probe/ask_containers.c \
 	tests/cuda/probe/ask_contexts.c \
 	tests/cuda/probe/ask_host.c \
@@ -60,8 +61,10 @@ tests_cuda_probe_probe_SOURCES = \
 	tests/cuda/probe/ask_lifetimes.c \
 	tests/cuda/probe/ask_machine.c \
 	tests/cuda/probe/ask_ordering.c \
+	tests/cuda/probe/ask_peers.c \
 	tests/cuda/probe/ask_pointers.c \
 	tests/cuda/probe/ask_timings.c \
+	tests/cuda/probe/ask_vmm.c \
 	tests/cuda/probe/driver.c \
 	tests/cuda/probe/driver.h \
 	tests/cuda/probe/gpu.c \

@@ -1,8 +1,11 @@
 /*
  * Questions about symbols and contexts: which symbols the driver has, and what each call returns before cuInit, with no
- * current context or another one, after fork, after the primary context's last release, and at exit.
+ * current context or another one, after fork, after the primary context's last release or its reset,
+ * after cuCtxDestroy, and at exit.
  */
 #include "probe.h"
+
+#include <malloc.h>
 
 static void answer_proc_address(const char *name, const char *symbol, int version)
 {
@@ -195,6 +198,36 @@ static void ask_last_release(void)
     answer_result("query_old_stream", cu.StreamQuery(stream));
 }
 
+static void ask_reset(void)
+{
+    unsigned long long old_id, new_id;
+    int active;
+    gpu_start();
+    MUST(cu.CtxGetId(context, &old_id));
+    MUST(cu.DevicePrimaryCtxReset(device));
+    MUST(cu.DevicePrimaryCtxGetState(device, &(unsigned){0}, &active));
+    answer_whether("primary_active", active);
+    TRY(CtxGetId, context, &new_id);
+    MUST(cu.DevicePrimaryCtxRetain(&(CUcontext){0}, device));
+    MUST(cu.CtxGetId(context, &new_id));
+    answer_whether("same_context_id_when_retained_again", new_id == old_id);
+}
+
+/* cuda.h calls these uses undefined. Freed memory is overwritten here, so that a use after free is likely to crash. */
+static void ask_destroyed(void)
+{
+    CUcontext destroyed, next;
+    unsigned long long id;
+    mallopt(M_PERTURB, 0xa5);
+    gpu_start();
+    MUST(cu.CtxCreate(&destroyed, 0, device));
+    MUST(cu.CtxDestroy(destroyed));
+    TRY(CtxGetId, destroyed, &id);
+    TRY(CtxPushCurrent, destroyed);
+    MUST(cu.CtxCreate(&next, 0, device));
+    answer_whether("handle_reused", next == destroyed);
+}
+
 static void query_after_driver(void)
 {
     answer_result("handler_set_before_cuInit", cu.StreamQuery(stream));
@@ -220,6 +253,8 @@ const struct question context_questions[] = {
     {"context.other", .ask = ask_other_context},
     {"context.after_fork", .ask = ask_after_fork},
     {"context.last_release", .ask = ask_last_release},
+    {"context.reset", .ask = ask_reset},
+    {"context.destroyed", .ask = ask_destroyed},
     {"context.at_exit", .ask = ask_at_exit},
     {0},
 };

@@ -1,8 +1,13 @@
-/* Questions about cuMemHostRegister: on a sealed memfd that two processes share, and on ranges that overlap. */
+/* Questions about cuMemHostRegister: on a sealed memfd that two processes share, on huge pages, and on overlaps. */
 #include "probe.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 #define RING (8 * MIB)
 
@@ -59,6 +64,59 @@ static void ask_memfd(void)
     answer_result("unregister_after_munmap", cu.MemHostUnregister(ring));
 }
 
+/* Maps a new memfd at a multiple of the huge page size, as mcax_alloc does, and fills it. */
+static char *map_aligned_memfd(size_t size)
+{
+    int fd = memfd_create("probe", 0);
+    char *room = mmap(NULL, size + BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MUST_BE_TRUE(fd >= 0 && ftruncate(fd, (off_t)size) == 0 && room != MAP_FAILED);
+    char *base = room + -(uintptr_t)room % BLOCK;
+    MUST_BE_TRUE(mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == base);
+    return memset(base, OLD, size);
+}
+
+static void answer_collapse(char *base, size_t size)
+{
+    answer("collapse", "%s", madvise(base, size, MADV_COLLAPSE) == 0 ? "ok" : strerror(errno));
+}
+
+/* Collapsing moves the bytes to new pages. If that happens under a pin, the GPU goes on reading the old ones. */
+static void pin_and_collapse(const char *name, bool collapses_first)
+{
+    const size_t size = 32 * MIB;
+    char *base = map_aligned_memfd(size);
+    CUdeviceptr local = new_device_memory(size, BLANK);
+    set_topic("%s", name);
+    if (collapses_first)
+        answer_collapse(base, size);
+    double start = now_us();
+    CUresult result = cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    double took_us = now_us() - start;
+    if (answer_result("register", result) != CUDA_SUCCESS)
+        return;
+    answer("time", "%.0f us for 32 MiB", took_us);
+    if (!collapses_first)
+        answer_collapse(base, size);
+    memset(base, NEW, size);
+    MUST(copy_and_wait(local, address(base), size));
+    answer("copy_reads", "%s", byte_name_at(local + size - 1));
+
+    fill(local, KIB, BLANK);
+    struct spans spans = new_spans(1);
+    spans_add(&spans, local, address(base + size - KIB), KIB);
+    MUST(copy_by_kernel(&spans, stream));
+    answer("kernel_reads_by_host_address", "%s", byte_name_at(local));
+    answer_result("unregister", cu.MemHostUnregister(base));
+}
+
+static void ask_huge_pages(void)
+{
+    gpu_start();
+    MUST(load_kernels());
+    pin_and_collapse("collapsed_then_pinned", true);
+    pin_and_collapse("pinned_then_collapsed", false);
+}
+
 static void try_range(const char *name, char *start, size_t size)
 {
     if (answer_result(name, pin(start, size)) == CUDA_SUCCESS)
@@ -89,6 +147,7 @@ static void ask_overlaps(void)
 
 const struct question host_questions[] = {
     {"host.memfd", .ask = ask_memfd},
+    {"host.huge_pages", .ask = ask_huge_pages},
     {"host.overlap", .ask = ask_overlaps},
     {0},
 };

@@ -110,6 +110,8 @@ static void ask_second_context(void)
     MUST(cu.CtxCreate(&(CUcontext){0}, 0, device));
     stream = new_stream();
     answer("copy_from_first_contexts_import", "%s", byte_name_at(first));
+    if (answer_result("open_other_handle", try_open(&second, peer_export(peer, BLOCK, OLD).handle)) == CUDA_SUCCESS)
+        MUST(cu.IpcCloseMemHandle(second));
     if (answer_result("open", try_open(&second, exported.handle)) != CUDA_SUCCESS)
         return;
     answer_whether("same_pointer", first == second);

@@ -107,18 +107,15 @@ static void describe_pointer(const char *kind, CUdeviceptr base)
 /* Reserves four blocks and backs the first two, each with a chunk of its own. */
 static CUdeviceptr new_vmm_memory(CUmemAllocationHandleType handle_types)
 {
-    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
-    CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = handle_types, .location = location};
     CUdeviceptr base;
 
     MUST(cu.MemAddressReserve(&base, 4 * BLOCK, 0, 0, 0));
     for (size_t i = 0; i < 2; i++) {
         CUmemGenericAllocationHandle chunk;
-        MUST(cu.MemCreate(&chunk, BLOCK, &properties, 0));
+        MUST(create_chunk(&chunk, BLOCK, handle_types));
         MUST(cu.MemMap(base + i * BLOCK, BLOCK, 0, chunk, 0));
     }
-    MUST(cu.MemSetAccess(base, 2 * BLOCK, &(CUmemAccessDesc){location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1));
+    MUST(allow_access(base, 2 * BLOCK));
     return base;
 }
 
@@ -173,8 +170,34 @@ static void ask_bounds(void)
     answer_result("untyped_from_freed", copy_and_wait(target, first, KIB));
 }
 
+static void rpc_export_huge(struct rpc_args *args)
+{
+    MUST(cu.MemAlloc(&args->pointer, args->size));
+    fill(args->pointer + args->size - BLOCK, BLOCK, NEW);
+    fill(args->pointer + args->size - BLOCK - 4 * GIB, BLOCK, OLD);
+    describe_pointer("own", args->pointer);
+    MUST(cu.IpcGetMemHandle(&args->handle, args->pointer));
+}
+
+/* A size or an offset that is cut to 32 bits shows in the attributes, or reads "old". */
+static void ask_above_4_gib(void)
+{
+    struct peer peer = start_with_peer();
+    MUST(load_kernels());
+    struct rpc_args exported = peer_call(peer, rpc_export_huge, (struct rpc_args){.size = 5 * GIB});
+    CUdeviceptr imported = open_handle(exported.handle), local = new_device_memory(BLOCK, BLANK);
+    CUdeviceptr last = imported + exported.size - KIB;
+    describe_pointer("imported", imported);
+    answer("copy_reads_end", "%s", byte_name_at(last));
+    struct spans spans = new_spans(1);
+    spans_add(&spans, local, last, KIB);
+    MUST(copy_by_kernel(&spans, stream));
+    answer("kernel_reads_end", "%s", byte_name_at(local));
+}
+
 const struct question pointer_questions[] = {
     {"pointer", .ask = ask_kinds},
+    {"pointer.above_4_gib", .ask = ask_above_4_gib},
     {"bounds", .ask = ask_bounds},
     {0},
 };

@@ -12,13 +12,18 @@
     X(GetErrorName, "cuGetErrorName", PFN_cuGetErrorName_v6000)                                                        \
     X(GetProcAddress, "cuGetProcAddress_v2", PFN_cuGetProcAddress_v12000)                                              \
     X(DeviceGet, "cuDeviceGet", PFN_cuDeviceGet_v2000)                                                                 \
+    X(DeviceGetCount, "cuDeviceGetCount", PFN_cuDeviceGetCount_v2000)                                                  \
+    X(DeviceCanAccessPeer, "cuDeviceCanAccessPeer", PFN_cuDeviceCanAccessPeer_v4000)                                   \
     X(DeviceGetName, "cuDeviceGetName", PFN_cuDeviceGetName_v2000)                                                     \
     X(DeviceGetUuid, "cuDeviceGetUuid_v2", PFN_cuDeviceGetUuid_v11040)                                                 \
     X(DeviceGetDefaultMemPool, "cuDeviceGetDefaultMemPool", PFN_cuDeviceGetDefaultMemPool_v11020)                      \
     X(DevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain", PFN_cuDevicePrimaryCtxRetain_v7000)                          \
     X(DevicePrimaryCtxRelease, "cuDevicePrimaryCtxRelease_v2", PFN_cuDevicePrimaryCtxRelease_v11000)                   \
+    X(DevicePrimaryCtxReset, "cuDevicePrimaryCtxReset_v2", PFN_cuDevicePrimaryCtxReset_v11000)                         \
     X(DevicePrimaryCtxGetState, "cuDevicePrimaryCtxGetState", PFN_cuDevicePrimaryCtxGetState_v7000)                    \
     X(CtxCreate, "cuCtxCreate_v2", PFN_cuCtxCreate_v3020)                                                              \
+    X(CtxDestroy, "cuCtxDestroy_v2", PFN_cuCtxDestroy_v4000)                                                           \
+    X(CtxEnablePeerAccess, "cuCtxEnablePeerAccess", PFN_cuCtxEnablePeerAccess_v4000)                                   \
     X(CtxPushCurrent, "cuCtxPushCurrent_v2", PFN_cuCtxPushCurrent_v4000)                                               \
     X(CtxPopCurrent, "cuCtxPopCurrent_v2", PFN_cuCtxPopCurrent_v4000)                                                  \
     X(CtxSetCurrent, "cuCtxSetCurrent", PFN_cuCtxSetCurrent_v4000)                                                     \
@@ -38,9 +43,14 @@
     X(MemCreate, "cuMemCreate", PFN_cuMemCreate_v10020)                                                                \
     X(MemRelease, "cuMemRelease", PFN_cuMemRelease_v10020)                                                             \
     X(MemAddressReserve, "cuMemAddressReserve", PFN_cuMemAddressReserve_v10020)                                        \
+    X(MemAddressFree, "cuMemAddressFree", PFN_cuMemAddressFree_v10020)                                                 \
     X(MemMap, "cuMemMap", PFN_cuMemMap_v10020)                                                                         \
+    X(MemUnmap, "cuMemUnmap", PFN_cuMemUnmap_v10020)                                                                   \
     X(MemSetAccess, "cuMemSetAccess", PFN_cuMemSetAccess_v10020)                                                       \
     X(MemRetainAllocationHandle, "cuMemRetainAllocationHandle", PFN_cuMemRetainAllocationHandle_v11000)                \
+    X(MemGetAllocationPropertiesFromHandle, "cuMemGetAllocationPropertiesFromHandle",                                  \
+      PFN_cuMemGetAllocationPropertiesFromHandle_v10020)                                                               \
+    X(MemImportFromShareableHandle, "cuMemImportFromShareableHandle", PFN_cuMemImportFromShareableHandle_v10020)       \
     X(MemExportToShareableHandle, "cuMemExportToShareableHandle", PFN_cuMemExportToShareableHandle_v10020)             \
     X(MemPoolExportToShareableHandle, "cuMemPoolExportToShareableHandle", PFN_cuMemPoolExportToShareableHandle_v11020) \
     X(PointerGetAttribute, "cuPointerGetAttribute", PFN_cuPointerGetAttribute_v4000)                                   \
@@ -57,6 +67,13 @@
     X(MemsetD8Async, "cuMemsetD8Async", PFN_cuMemsetD8Async_v3020)                                                     \
     X(StreamCreate, "cuStreamCreate", PFN_cuStreamCreate_v2000)                                                        \
     X(StreamDestroy, "cuStreamDestroy_v2", PFN_cuStreamDestroy_v4000)                                                  \
+    X(StreamGetCtx, "cuStreamGetCtx", PFN_cuStreamGetCtx_v9020)                                                        \
+    X(StreamGetId, "cuStreamGetId", PFN_cuStreamGetId_v12000)                                                          \
+    X(StreamBeginCapture, "cuStreamBeginCapture_v2", PFN_cuStreamBeginCapture_v10010)                                  \
+    X(StreamEndCapture, "cuStreamEndCapture", PFN_cuStreamEndCapture_v10000)                                           \
+    X(StreamIsCapturing, "cuStreamIsCapturing", PFN_cuStreamIsCapturing_v10000)                                        \
+    X(ThreadExchangeStreamCaptureMode, "cuThreadExchangeStreamCaptureMode",                                            \
+      PFN_cuThreadExchangeStreamCaptureMode_v10010)                                                                    \
     X(StreamQuery, "cuStreamQuery", PFN_cuStreamQuery_v2000)                                                           \
     X(StreamSynchronize, "cuStreamSynchronize", PFN_cuStreamSynchronize_v2000)                                         \
     X(StreamWaitEvent, "cuStreamWaitEvent", PFN_cuStreamWaitEvent_v3020)                                               \

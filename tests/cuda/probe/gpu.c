@@ -11,8 +11,13 @@ static CUevent stall_end;
 
 void gpu_start(void)
 {
+    gpu_start_on(0);
+}
+
+void gpu_start_on(int ordinal)
+{
     MUST(cu.Init(0));
-    MUST(cu.DeviceGet(&device, 0));
+    MUST(cu.DeviceGet(&device, ordinal));
     MUST(cu.DevicePrimaryCtxRetain(&context, device));
     MUST(cu.CtxSetCurrent(context));
     stream = new_stream();
@@ -58,6 +63,20 @@ void *new_pageable_memory(size_t size, int byte)
     void *pointer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     MUST_BE_TRUE(pointer != MAP_FAILED);
     return memset(pointer, byte, size);
+}
+
+CUresult create_chunk(CUmemGenericAllocationHandle *chunk, size_t size, CUmemAllocationHandleType handle_types)
+{
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .requestedHandleTypes = handle_types,
+                                      .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
+    return cu.MemCreate(chunk, size, &properties, 0);
+}
+
+CUresult allow_access(CUdeviceptr pointer, size_t size)
+{
+    CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return cu.MemSetAccess(pointer, size, &access, 1);
 }
 
 void fill(CUdeviceptr pointer, size_t size, int byte)

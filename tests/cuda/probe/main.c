@@ -141,7 +141,8 @@ int main(int argc, char **argv)
 {
     static const struct question *const groups[] = {
         machine_questions,   context_questions, pointer_questions,  ipc_questions,   lifetime_questions,
-        container_questions, host_questions,    ordering_questions, batch_questions, timing_questions,
+        container_questions, host_questions,    ordering_questions, batch_questions, capture_questions,
+        peer_questions,      vmm_questions,     timing_questions,
     };
     (void)argc;
     prctl(PR_SET_CHILD_SUBREAPER, 1);

@@ -37,7 +37,7 @@ extern const struct question *question; /* the question that is running */
 /* One table for each ask_*.c file. Each ends with a zeroed entry. */
 extern const struct question machine_questions[], context_questions[], pointer_questions[], ipc_questions[],
     lifetime_questions[], container_questions[], host_questions[], ordering_questions[], batch_questions[],
-    timing_questions[];
+    capture_questions[], peer_questions[], vmm_questions[], timing_questions[];
 
 /*
  * Prints the line "question.topic.name<TAB>answer". The topic is optional, and stays until it is set again or cleared.
@@ -64,12 +64,17 @@ extern CUcontext context;
 extern CUstream stream;
 
 void gpu_start(void);
+/* Moves the three variables above to another device. */
+void gpu_start_on(int ordinal);
 void sync_stream(void);
 CUstream new_stream(void);
 CUevent new_event(unsigned flags);
 CUdeviceptr new_device_memory(size_t size, int byte);
 void *new_pinned_memory(size_t size, int byte);
 void *new_pageable_memory(size_t size, int byte);
+/* cuMemCreate and cuMemSetAccess for `device`. */
+CUresult create_chunk(CUmemGenericAllocationHandle *chunk, size_t size, CUmemAllocationHandleType handle_types);
+CUresult allow_access(CUdeviceptr pointer, size_t size);
 void fill(CUdeviceptr pointer, size_t size, int byte);
 CUresult copy_and_wait(CUdeviceptr to, CUdeviceptr from, size_t size);
 CUresult try_open(CUdeviceptr *pointer, CUipcMemHandle handle);
@@ -105,6 +110,7 @@ struct rpc_args {
     CUdeviceptr pointer;
     size_t size;
     int value;
+    double us;
     CUresult result;
     CUipcMemHandle handle;
     CUipcEventHandle event;
