@@ -32,7 +32,8 @@ uint64_t hold_count(void)
 
 void holds_await(void)
 {
-    while (holds > 0 || streams_are_spinning())
+    streams_await_spinning();
+    while (holds > 0)
         sleep_unlocked();
 }
 

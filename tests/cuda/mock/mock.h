@@ -297,8 +297,8 @@ CUresult stream_poll(CUstream stream, uint64_t count);
 CUresult stream_add_host_function(CUstream stream, CUhostFn function, void *argument);
 /* Runs all queued work of one context's streams, or of every stream if `context` is NULL. */
 CUresult streams_await(CUcontext context);
-/* Returns whether a kernel that spins for a set time is still running. */
-bool streams_are_spinning(void);
+/* If a kernel is spinning for a set time, drops the mutex until that is over, and then runs the work behind it. */
+void streams_await_spinning(void);
 /* Returns whether any queued command will read or write this range. */
 bool streams_access(CUdeviceptr address, size_t size);
 uint64_t now_ns(void);

@@ -153,9 +153,14 @@ CUresult streams_await(CUcontext context)
     return result;
 }
 
-bool streams_are_spinning(void)
+void streams_await_spinning(void)
 {
-    return now_ns() < spinning_until;
+    if (now_ns() >= spinning_until)
+        return;
+    while (now_ns() < spinning_until)
+        sleep_unlocked();
+    for (CUstream stream = streams; stream; stream = stream->next)
+        run_until(stream, stream->queued);
 }
 
 static bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size)
