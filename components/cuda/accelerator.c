@@ -68,6 +68,10 @@ static const mcax_accelerator_ops_t ops = {
     .map_export = cuda_map_export,
     .allow_access = cuda_allow_access,
     .unmap = cuda_unmap,
+    .submit = cuda_submit,
+    .stream_of = cuda_stream_of,
+    .follow = cuda_follow,
+    .is_alive = cuda_is_alive,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {

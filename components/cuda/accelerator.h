@@ -1,8 +1,8 @@
 /*
  * The cuda accelerator's private state, and the functions that its files share.
  *
- * Any thread may call any operation. The module's mutex protects the list of queues, each queue's spare events and
- * `is_retained`. No copy is started or waited for while it is held.
+ * Any thread may call any operation. The module's mutex protects the list of queues, and each queue's spare events. It
+ * is taken under the core's lock, so no driver call that can wait is made while it is held.
  */
 #ifndef CUDA_ACCELERATOR_H
 #define CUDA_ACCELERATOR_H
@@ -31,7 +31,7 @@ struct module {
     struct mcax_gpu_queue *queues; /* oldest first */
 };
 
-/* A queue: one of the application's CUDA contexts, and a stream that mcax has created in it for its copies. */
+/* A queue: one of the application's CUDA contexts, and the streams that mcax has created in it for its copies. */
 struct mcax_gpu_queue {
     CUcontext context;
     /* Identifies the context. The pointer cannot, since a reset or a new context may reuse it. */
@@ -39,8 +39,8 @@ struct mcax_gpu_queue {
     CUdevice device;
     mcax_gpu_uuid_t uuid;
     bool is_retained;    /* mcax holds a reference to it, as the device's primary context */
-    atomic_bool is_dead; /* the context was destroyed or reset, so `context` dangles */
-    CUstream stream;
+    atomic_bool is_dead; /* the context was reset, which has destroyed all of the queue's objects */
+    CUstream streams[MCAX_GPU_CHANNELS];
 
     struct mcax_gpu_event *spare_events;
     size_t spare_count;
@@ -59,8 +59,11 @@ struct row {
 struct mcax_gpu_event {
     mcax_gpu_queue_t *queue;
     CUevent event;
-    bool is_copy;     /* it follows a copy on the queue's stream, and not work on an application's stream */
-    struct row *rows; /* the kernel's list, in pinned memory, which it may read until the event completes */
+    CUstream stream;              /* of the copy that it follows; NULL if it marks an application's stream */
+    unsigned long long stream_id; /* of the application's stream */
+    CUresult failure;             /* why the copy was queued only in part, or CUDA_SUCCESS */
+    bool is_recorded;             /* for a copy */
+    struct row *rows;             /* the kernel's list, in pinned memory, which it may read until the event completes */
     size_t row_capacity;
     struct mcax_gpu_event *next;
 };
@@ -80,24 +83,30 @@ mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue);
 mcax_status_t queue_enter_with_retry(const struct module *module, mcax_gpu_queue_t *queue);
 void queue_leave(const struct module *module);
 void queues_destroy(struct module *module);
+bool cuda_is_alive(void *module, mcax_gpu_queue_t *queue);
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                              mcax_gpu_uuid_t *own_device);
 
-/* ---- event.c. Call the first three with the queue's context current ---- */
+/* ---- event.c. Call the event_* functions with the queue's context current ---- */
 
 /* Takes one of the queue's spare events, or creates one. event_release keeps it as a spare, or destroys it. */
 mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event);
 void event_release(struct module *module, mcax_gpu_event_t *event);
 /* Pass `is_alive` as false if the event's context is gone. The driver has then freed its own objects already. */
 void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is_alive);
+/* Ends the queueing of a copy on `event->stream`. Polling reports `failure` once all that was queued has run. */
+void event_record_after_copy(const struct module *module, mcax_gpu_event_t *event, CUresult failure);
 mcax_status_t cuda_record_event(void *module, void *stream, mcax_gpu_event_t **event);
 mcax_status_t cuda_record_event_on(void *module, mcax_gpu_queue_t *queue, void *stream, mcax_gpu_event_t **event);
+uint64_t cuda_stream_of(void *module, const mcax_gpu_event_t *event, mcax_gpu_queue_t **queue);
+mcax_status_t cuda_follow(void *module, mcax_gpu_event_t *event, unsigned channel);
 mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event);
 mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event);
 void cuda_discard(void *module, mcax_gpu_event_t *event);
 
 /* ---- copy.c ---- */
 
+mcax_status_t cuda_submit(void *module, const mcax_gpu_work_t *work, mcax_gpu_event_t **event);
 mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event);
 
 /* ---- memory.c ---- */

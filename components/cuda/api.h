@@ -42,6 +42,7 @@
     X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)          \
     X(CU_MEMORYTYPE_DEVICE, 2)                        \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                   \
+    X(CU_MEMHOSTREGISTER_DEVICEMAP, 2)                \
     X(CU_MEMHOSTREGISTER_PORTABLE, 1)                 \
     X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)          \
     X(CU_EVENT_DISABLE_TIMING, 2)                     \
@@ -92,7 +93,11 @@
     X(IpcCloseMemHandle, , CUdeviceptr)                                                                           \
     X(MemcpyAsync, , CUdeviceptr, CUdeviceptr, size_t, CUstream)                                                  \
     X(MemcpyDtoDAsync, _v2, CUdeviceptr, CUdeviceptr, size_t, CUstream)                                           \
-    X(StreamCreate, , CUstream *, unsigned)                                                                       \
+    X(CtxGetStreamPriorityRange, , int *, int *)                                                                  \
+    X(StreamCreateWithPriority, , CUstream *, unsigned, int)                                                      \
+    X(StreamGetId, , CUstream, unsigned long long *)                                                              \
+    X(StreamQuery, , CUstream)                                                                                    \
+    X(StreamWaitEvent, , CUstream, CUevent, unsigned)                                                             \
     X(StreamDestroy, _v2, CUstream)                                                                               \
     X(StreamGetCtx, , CUstream, CUcontext *)                                                                      \
     X(StreamIsCapturing, , CUstream, CUstreamCaptureStatus *)                                                     \

@@ -123,7 +123,7 @@ static CUresult copy_by_kernel(const struct module *module, const mcax_gpu_copy_
     mcax_count(&module->counters[COUNT_LAUNCHES], 1);
     return module->cu.LaunchKernel(event->queue->gather, (unsigned)copy->count,
                                    (unsigned)MIN(MAX_BLOCKS_PER_SPAN, howmany(average, BYTES_PER_BLOCK)), 1, THREADS, 1,
-                                   1, 0, event->queue->stream, (void *[]){&rows}, NULL);
+                                   1, 0, event->stream, (void *[]){&rows}, NULL);
 }
 
 static uint64_t average_size(const mcax_gpu_copy_t *copy)
@@ -208,31 +208,31 @@ static CUresult queue_copy(struct module *module, const mcax_gpu_copy_t *copy, m
             load_kernel_once(module, queue) && copy_by_kernel(module, copy, average, event) == CUDA_SUCCESS)
             return CUDA_SUCCESS;
     }
-    if (has_batch && method != BATCH_LOOP && copy_by_batches(module, copy, queue->stream) == CUDA_SUCCESS)
+    if (has_batch && method != BATCH_LOOP && copy_by_batches(module, copy, event->stream) == CUDA_SUCCESS)
         return CUDA_SUCCESS;
-    return copy_by_loop(module, copy, queue->stream);
+    return copy_by_loop(module, copy, event->stream);
 }
 
-mcax_status_t cuda_copy(void *opaque, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event)
+mcax_status_t cuda_submit(void *opaque, const mcax_gpu_work_t *work, mcax_gpu_event_t **event)
 {
     struct module *module = opaque;
-    mcax_gpu_queue_t *queue = copy->remote_queue ? copy->remote_queue : copy->local_queue;
+    const mcax_gpu_copy_t *copy = &work->copy;
+    mcax_gpu_queue_t *queue = copy->local_queue ? copy->local_queue : copy->remote_queue;
     mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;
 
     status = event_acquire(module, queue, event);
     if (status == MCAX_OK) {
-        (*event)->is_copy = true;
-        CUresult result = queue_copy(module, copy, *event);
-        if (result == CUDA_SUCCESS)
-            result = module->cu.EventRecord((*event)->event, queue->stream);
-        if (result != CUDA_SUCCESS) {
-            module->cu.StreamSynchronize(queue->stream);
-            event_release(module, *event);
-        }
-        status = driver_check(&module->cu, result, "cannot start a GPU copy");
+        (*event)->stream = queue->streams[work->channel];
+        event_record_after_copy(module, *event, queue_copy(module, copy, *event));
     }
     queue_leave(module);
     return status;
+}
+
+/* The core uses this only for its blocking copies, such as that of a notification's bytes. */
+mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event)
+{
+    return cuda_submit(module, &(mcax_gpu_work_t){.copy = *copy, .channel = MCAX_GPU_STAGING_CHANNEL}, event);
 }

@@ -85,11 +85,15 @@ static mcax_status_t record_event(struct module *module, mcax_gpu_queue_t *queue
     if (status != MCAX_OK)
         return status;
 
+    unsigned long long id = 0;
     status = check_not_capturing(cu, stream);
+    if (status == MCAX_OK)
+        status = driver_check(cu, cu->StreamGetId(stream, &id), "cannot identify the CUDA stream");
     if (status == MCAX_OK)
         status = event_acquire(module, queue, event);
     if (status == MCAX_OK) {
-        (*event)->is_copy = false;
+        (*event)->stream = NULL;
+        (*event)->stream_id = id;
         status =
             driver_check(cu, cu->EventRecord((*event)->event, stream), "cannot record an event on the CUDA stream");
         if (status != MCAX_OK)
@@ -122,42 +126,74 @@ mcax_status_t cuda_record_event_on(void *module, mcax_gpu_queue_t *queue, void *
     return record_event(module, queue, stream ? stream : LEGACY_STREAM, event);
 }
 
-/*
- * Releases an event that has completed or failed, and returns its status. If a copy's event cannot be queried, the copy
- * may still be running, so this waits for the whole stream before the buffers go back to their owner.
- */
-static mcax_status_t complete_event(struct module *module, mcax_gpu_event_t *event, CUresult result)
+uint64_t cuda_stream_of(void *module, const mcax_gpu_event_t *event, mcax_gpu_queue_t **queue)
 {
-    const mcax_gpu_queue_t *queue = event->queue;
-    if (result != CUDA_SUCCESS && event->is_copy)
-        result = module->cu.StreamSynchronize(queue->stream);
-    const char *what = event->is_copy ? "a GPU copy failed" : "the work on a CUDA stream failed";
-    event_release(module, event);
-    return driver_check(&module->cu, result, what);
+    (void)module;
+    *queue = event->queue;
+    return event->stream_id;
 }
 
-/* Polls or waits for an event, depending on `query`. */
-static mcax_status_t query_event(struct module *module, mcax_gpu_event_t *event, CUresult (*query)(CUevent))
+mcax_status_t cuda_follow(void *opaque, mcax_gpu_event_t *event, unsigned channel)
 {
+    const struct module *module = opaque;
+    mcax_status_t status = queue_enter(module, event->queue);
+    if (status != MCAX_OK)
+        return status;
+    CUresult result = module->cu.StreamWaitEvent(event->queue->streams[channel], event->event, 0);
+    queue_leave(module);
+    return driver_check(&module->cu, result, "cannot make mcax's CUDA stream wait for the application's");
+}
+
+void event_record_after_copy(const struct module *module, mcax_gpu_event_t *event, CUresult failure)
+{
+    event->failure = failure;
+    event->is_recorded = module->cu.EventRecord(event->event, event->stream) == CUDA_SUCCESS;
+}
+
+/*
+ * If a copy's event cannot be recorded or queried, the copy may still be running, so the whole stream is asked. An
+ * error from that too is the context's sticky one, after which nothing runs.
+ */
+static CUresult query_copy(const struct module *module, mcax_gpu_event_t *event, bool waits)
+{
+    const struct driver *cu = &module->cu;
+    CUresult result = CUDA_SUCCESS;
+    if (!event->is_recorded)
+        event_record_after_copy(module, event, event->failure);
+    if (event->is_recorded)
+        result = (waits ? cu->EventSynchronize : cu->EventQuery)(event->event);
+    if (!event->is_recorded || (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY))
+        result = (waits ? cu->StreamSynchronize : cu->StreamQuery)(event->stream);
+    return result == CUDA_SUCCESS ? event->failure : result;
+}
+
+static mcax_status_t query_event(struct module *module, mcax_gpu_event_t *event, bool waits)
+{
+    const struct driver *cu = &module->cu;
     mcax_status_t status = queue_enter_with_retry(module, event->queue);
     if (status != MCAX_OK) { /* the context is gone, so none of its copies is running */
         event_destroy(module, event, false);
         return status;
     }
-    CUresult result = query(event->event);
-    status = result == CUDA_ERROR_NOT_READY ? MCAX_BUSY : complete_event(module, event, result);
+    const CUresult result = event->stream ? query_copy(module, event, waits)
+                                          : (waits ? cu->EventSynchronize : cu->EventQuery)(event->event);
+    status = MCAX_BUSY;
+    if (result != CUDA_ERROR_NOT_READY) {
+        status = driver_check(cu, result, event->stream ? "a GPU copy failed" : "the work on a CUDA stream failed");
+        event_release(module, event);
+    }
     queue_leave(module);
     return status;
 }
 
 mcax_status_t cuda_poll(void *module, mcax_gpu_event_t *event)
 {
-    return query_event(module, event, ((struct module *)module)->cu.EventQuery);
+    return query_event(module, event, false);
 }
 
 mcax_status_t cuda_wait(void *module, mcax_gpu_event_t *event)
 {
-    return query_event(module, event, ((struct module *)module)->cu.EventSynchronize);
+    return query_event(module, event, true);
 }
 
 void cuda_discard(void *module, mcax_gpu_event_t *event)

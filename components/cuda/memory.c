@@ -1,7 +1,11 @@
 /* Tells host memory from GPU memory, and pins, exports, imports and allocates memory. */
 #include "accelerator.h"
 
+#include <errno.h>
+#include <linux/futex.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 _Static_assert(sizeof(CUipcMemHandle) == sizeof(mcax_gpu_handle_t) && sizeof(CUuuid) == sizeof(mcax_gpu_uuid_t),
                "the driver's handles and UUIDs are passed without conversion");
@@ -58,8 +62,19 @@ bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer, st
 }
 
 /*
+ * Whether the CPU can read this address, which it cannot for a device's memory. A futex call that wakes and moves no
+ * waiter only reads its word, and unlike process_vm_readv, no container forbids it.
+ */
+static bool is_cpu_readable(const void *pointer)
+{
+    const uintptr_t word = (uintptr_t)pointer / sizeof(uint32_t) * sizeof(uint32_t);
+    return syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0L, 0L, &(uint32_t){0}, 0L) == 0 || errno == EAGAIN;
+}
+
+/*
  * If CUDA is not initialised, every pointer is host memory. That answer is never cached, since the application may
- * initialise CUDA before the next call.
+ * initialise CUDA before the next call. If the driver fails to answer, as it may after a kernel has faulted, the page
+ * tables decide, so that the process can still send messages.
  */
 mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t *memory)
 {
@@ -67,12 +82,14 @@ mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t
     struct attributes found = {0};
     memory->queue = NULL;
     CUresult result = get_attributes(&module->cu, pointer, &found);
-    if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
+    if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         (result >= CUDA_ERROR_SYSTEM_NOT_READY && result <= CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) ||
         (result == CUDA_SUCCESS && found.type != CU_MEMORYTYPE_DEVICE && !found.is_managed))
         return MCAX_OK;
     if (result != CUDA_SUCCESS)
-        return driver_check(&module->cu, result, "cannot tell whether a buffer is GPU memory");
+        return is_cpu_readable(pointer)
+                   ? MCAX_OK
+                   : driver_check(&module->cu, result, "the buffer is not host memory, and CUDA cannot describe it");
 
     mcax_gpu_queue_t *queue = NULL;
     mcax_status_t status = found.context ? queue_of_context(module, found.context, &queue)
@@ -97,8 +114,9 @@ mcax_status_t cuda_pin(void *opaque, mcax_gpu_queue_t *queue, void *base, size_t
     mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;
-    return queue_leave_and_check(module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE),
-                                 "cannot pin host memory");
+    return queue_leave_and_check(
+        module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+        "cannot pin host memory");
 }
 
 void cuda_unpin(void *opaque, mcax_gpu_queue_t *queue, void *base)

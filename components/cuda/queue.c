@@ -1,6 +1,10 @@
 /*
- * The queues: one for each of the application's CUDA contexts that mcax has met. mcax creates no context of its own,
- * though it may retain a device's primary context. It always restores each thread's current context.
+ * The queues: one for each of the application's CUDA contexts that mcax has met. mcax creates no context of its own. It
+ * always restores each thread's current context.
+ *
+ * The driver cannot say whether a context still exists, since asking about a destroyed one is a use after free. So a
+ * queue retains its context if that is a device's primary one, which can then only be reset. Any other context has to
+ * outlive the module.
  */
 #include "accelerator.h"
 
@@ -14,23 +18,33 @@
  */
 static _Thread_local CUstreamCaptureMode callers_mode;
 
-/* Once a context is known to be destroyed, the driver is never asked about it again, since its pointer dangles. */
+/* After a reset, a primary context is inactive, or has been started again under a new id. */
 static bool context_is_alive(const struct module *module, mcax_gpu_queue_t *queue)
 {
+    const struct driver *cu = &module->cu;
+    if (!queue->is_retained || queue->is_dead)
+        return !queue->is_dead;
+    int is_active = 0;
     unsigned long long id = 0;
-    CUresult result = queue->is_dead ? CUDA_ERROR_CONTEXT_IS_DESTROYED : module->cu.CtxGetId(queue->context, &id);
-    if (result == CUDA_SUCCESS ? id != queue->context_id
-                               : result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT)
+    CUresult result = cu->DevicePrimaryCtxGetState(queue->device, &(unsigned){0}, &is_active);
+    if (result == CUDA_SUCCESS && is_active)
+        result = cu->CtxGetId(queue->context, &id);
+    if (result == CUDA_SUCCESS && (!is_active || id != queue->context_id))
         queue->is_dead = true;
     return result == CUDA_SUCCESS && !queue->is_dead;
+}
+
+/* A query that fails does not prove a reset. */
+bool cuda_is_alive(void *module, mcax_gpu_queue_t *queue)
+{
+    return context_is_alive(module, queue) || !queue->is_dead;
 }
 
 mcax_status_t queue_enter(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
     if (!context_is_alive(module, queue))
-        return mcax_fail(MCAX_SYSTEM,
-                         "the memory's CUDA context has been destroyed or reset, or the driver has shut down");
+        return mcax_fail(MCAX_SYSTEM, "the memory's CUDA context has been reset, or the driver has shut down");
     mcax_status_t status =
         driver_check(cu, cu->CtxPushCurrent(queue->context), "cannot make the memory's CUDA context current");
     callers_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -50,6 +64,42 @@ void queue_leave(const struct module *module)
     module->cu.CtxPopCurrent(&(CUcontext){0});
 }
 
+/* ---- Creating ---- */
+
+/* Asks first whether the primary context is running, since retaining it would start it. */
+static CUresult retain_if_primary(const struct driver *cu, mcax_gpu_queue_t *queue)
+{
+    int is_active = 0;
+    CUcontext primary = NULL;
+    CUresult result = cu->DevicePrimaryCtxGetState(queue->device, &(unsigned){0}, &is_active);
+    if (result == CUDA_SUCCESS && is_active)
+        result = cu->DevicePrimaryCtxRetain(&primary, queue->device);
+    if (result != CUDA_SUCCESS || !is_active)
+        return result;
+    queue->is_retained = primary == queue->context;
+    if (!queue->is_retained)
+        cu->DevicePrimaryCtxRelease(queue->device);
+    return CUDA_SUCCESS;
+}
+
+/*
+ * The streams are non-blocking, so that copies do not wait for work on the legacy stream. Their high priority lets the
+ * gather kernel's blocks start ahead of the application's. All are made now, because the first copy on one may be
+ * started under the core's lock.
+ */
+static CUresult create_streams(const struct driver *cu, mcax_gpu_queue_t *queue)
+{
+    int greatest = 0;
+    CUresult result = cu->CtxGetStreamPriorityRange(&(int){0}, &greatest);
+    for (size_t i = 0; i < MCAX_GPU_CHANNELS && result == CUDA_SUCCESS; i++) {
+        CUstream stream;
+        result = cu->StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, greatest);
+        if (result == CUDA_SUCCESS)
+            queue->streams[i] = stream;
+    }
+    return result;
+}
+
 static mcax_status_t queue_init(const struct module *module, mcax_gpu_queue_t *queue)
 {
     const struct driver *cu = &module->cu;
@@ -59,64 +109,73 @@ static mcax_status_t queue_init(const struct module *module, mcax_gpu_queue_t *q
     CUresult result = cu->CtxGetDevice(&queue->device);
     if (result == CUDA_SUCCESS)
         result = cu->DeviceGetUuid((CUuuid *)&queue->uuid, queue->device);
-    if (result == CUDA_SUCCESS) /* non-blocking, so that copies do not wait for work on the legacy stream */
-        result = cu->StreamCreate(&queue->stream, CU_STREAM_NON_BLOCKING);
+    if (result == CUDA_SUCCESS)
+        result = retain_if_primary(cu, queue);
+    if (result == CUDA_SUCCESS)
+        result = create_streams(cu, queue);
     queue_leave(module);
-    return driver_check(cu, result, "cannot create a CUDA stream");
+    return driver_check(cu, result, "cannot create mcax's streams in a CUDA context");
 }
 
-static mcax_status_t add_queue(struct module *module, CUcontext context, unsigned long long id,
-                               mcax_gpu_queue_t **added)
+static void queue_destroy(const struct module *module, mcax_gpu_queue_t *queue);
+
+/* Returns the queue of the context with this id, if there is one. Otherwise lists `fresh`, unless NULL, and returns it.
+ */
+static mcax_gpu_queue_t *find_or_list(struct module *module, unsigned long long id, mcax_gpu_queue_t *fresh)
 {
-    mcax_gpu_queue_t *queue = malloc(sizeof *queue);
-    if (!queue)
-        return mcax_fail_errno("cannot allocate a queue for a CUDA context");
-    *queue = (mcax_gpu_queue_t){.context = context, .context_id = id};
-    mcax_status_t status = queue_init(module, queue);
-    if (status != MCAX_OK) {
-        free(queue);
-        return status;
-    }
-    driver_record_initialised();
-    LL_APPEND(module->queues, queue);
-    *added = queue;
-    return MCAX_OK;
+    mcax_gpu_queue_t *queue;
+    pthread_mutex_lock(&module->mutex);
+    LL_SEARCH_SCALAR(module->queues, queue, context_id, id);
+    if (!queue && fresh)
+        LL_APPEND(module->queues, fresh);
+    pthread_mutex_unlock(&module->mutex);
+    return queue ? queue : fresh;
 }
 
+/* A queue is set up without the mutex, which polling needs. If two threads do that at once, one queue is dropped. */
 mcax_status_t queue_of_context(struct module *module, CUcontext context, mcax_gpu_queue_t **queue)
 {
     unsigned long long id;
     mcax_status_t status =
         driver_check(&module->cu, module->cu.CtxGetId(context, &id), "cannot identify a CUDA context");
-    if (status != MCAX_OK)
+    *queue = status == MCAX_OK ? find_or_list(module, id, NULL) : NULL;
+    if (status != MCAX_OK || *queue)
         return status;
-    pthread_mutex_lock(&module->mutex);
-    LL_SEARCH_SCALAR(module->queues, *queue, context_id, id);
-    if (!*queue)
-        status = add_queue(module, context, id, queue);
-    pthread_mutex_unlock(&module->mutex);
+
+    mcax_gpu_queue_t *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return mcax_fail_errno("cannot allocate a queue for a CUDA context");
+    *fresh = (mcax_gpu_queue_t){.context = context, .context_id = id};
+    driver_record_initialised();
+    status = queue_init(module, fresh);
+    *queue = status == MCAX_OK ? find_or_list(module, id, fresh) : NULL;
+    if (*queue != fresh)
+        queue_destroy(module, fresh);
     return status;
 }
 
 mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_queue_t **queue)
 {
     const struct driver *cu = &module->cu;
+    pthread_mutex_lock(&module->mutex);
+    LL_FOREACH(module->queues, *queue)
+        if ((*queue)->is_retained && (*queue)->device == device && context_is_alive(module, *queue))
+            break;
+    pthread_mutex_unlock(&module->mutex);
+    if (*queue)
+        return MCAX_OK;
+
     CUcontext context;
     mcax_status_t status =
         driver_check(cu, cu->DevicePrimaryCtxRetain(&context, device), "cannot use the primary CUDA context");
     if (status != MCAX_OK)
         return status;
     status = queue_of_context(module, context, queue);
-
-    pthread_mutex_lock(&module->mutex);
-    bool is_kept = status == MCAX_OK && *queue && !(*queue)->is_retained;
-    if (is_kept)
-        (*queue)->is_retained = true;
-    pthread_mutex_unlock(&module->mutex);
-    if (!is_kept)
-        cu->DevicePrimaryCtxRelease(device);
+    cu->DevicePrimaryCtxRelease(device); /* the queue has a reference of its own */
     return status;
 }
+
+/* ---- Choosing one for an import ---- */
 
 /* In the next three functions, a NULL `device` matches any GPU. */
 static mcax_gpu_queue_t *find_known_queue(struct module *module, const mcax_gpu_uuid_t *device, bool is_primary)
@@ -173,6 +232,8 @@ mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_g
     return MCAX_OK;
 }
 
+/* ---- Destroying ---- */
+
 static void queue_destroy(const struct module *module, mcax_gpu_queue_t *queue)
 {
     bool has_entered = queue_enter_with_retry(module, queue) == MCAX_OK;
@@ -182,7 +243,8 @@ static void queue_destroy(const struct module *module, mcax_gpu_queue_t *queue)
     if (has_entered) {
         if (queue->kernels)
             module->cu.ModuleUnload(queue->kernels);
-        module->cu.StreamDestroy(queue->stream);
+        for (size_t i = 0; i < MCAX_GPU_CHANNELS && queue->streams[i]; i++)
+            module->cu.StreamDestroy(queue->streams[i]);
         queue_leave(module);
     }
     if (queue->is_retained)

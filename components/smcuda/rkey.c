@@ -23,8 +23,9 @@ enum { GRANULE = 64 << 10 };
 struct segment {
     uint64_t id, size;
     char *base;
-    size_t references;       /* one for the hash table, and one for each unpacked rkey */
-    atomic_bool *is_faulted; /* a flag for each granule; tasks use it without the lock */
+    mcax_btl_mapping_t *mapping; /* the core's handle on `base`, which it may pin for GPU copies */
+    size_t references;           /* one for the hash table, and one for each unpacked rkey */
+    atomic_bool *is_faulted;     /* a flag for each granule; tasks use it without the lock */
     UT_hash_handle hh;
 };
 
@@ -53,7 +54,7 @@ static void segment_release(struct endpoint *endpoint, struct segment *segment)
     if (--segment->references > 0)
         return;
     if (segment->base) {
-        munmap(segment->base, segment->size);
+        mcax_btl_unmap(segment->mapping);
         mcax_count(&endpoint->module->counters[COUNT_MAPPINGS], -1);
     }
     free((void *)segment->is_faulted);
@@ -135,6 +136,21 @@ void smcuda_segment_freed(void *opaque, const mcax_segment_t *segment)
 
 /* ---- At the initiator ---- */
 
+static bool segment_map(struct endpoint *endpoint, struct segment *segment, int fd, uint64_t offset)
+{
+    void *base = shared_map(fd, offset, segment->size);
+    if (!base)
+        return false;
+    segment->mapping = mcax_btl_adopt_mapping(endpoint->peer, base, segment->size);
+    if (!segment->mapping) {
+        munmap(base, segment->size);
+        mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record the mapping");
+        return false;
+    }
+    segment->base = base;
+    return true;
+}
+
 void segment_import(struct endpoint *endpoint, const struct blob *blob, int fd)
 {
     struct segment *segment =
@@ -143,8 +159,7 @@ void segment_import(struct endpoint *endpoint, const struct blob *blob, int fd)
         return;
     segment->size = blob->segment.size;
     segment->is_faulted = calloc(segment->size / GRANULE + 1, sizeof *segment->is_faulted);
-    segment->base = shared_map(fd, blob->segment.offset, segment->size);
-    if (segment->base)
+    if (segment_map(endpoint, segment, fd, blob->segment.offset))
         mcax_count(&endpoint->module->counters[COUNT_MAPPINGS], 1);
     else
         mcax_log(endpoint->module->instance, MCAX_LOG_WARNING,

@@ -11,6 +11,11 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu.h \
 	framework/core/mem/gpu_mappings.c \
 	framework/core/mem/gpu_mappings.h \
+	framework/core/mem/gpu_channel.c \
+	framework/core/mem/gpu_channel.h \
+	framework/core/mem/gpu_copy.c \
+	framework/core/mem/gpu_pin.c \
+	framework/core/mem/gpu_pin.h \
 	framework/core/mem/gpu_staging.c \
 	framework/core/mem/gpu_staging.h \
 	framework/core/mem/gpu_stream_wait.c \

@@ -88,6 +88,11 @@ static const mcax_param_t params[] = {
      .help = "Warn if host memory is of a kind that cannot be pinned for RDMA, as a read-only mapping is."},
     {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
      .help = "Back large mcax_alloc blocks with huge pages, which makes them resident at once."},
+    {MCAX_BOOL_PARAM(struct config, alloc_pin), .default_text = "true", .level = 4,
+     .help = "Pin a whole mcax_alloc block, this process's or a peer's, when a GPU first copies to or from it."},
+    {MCAX_BOOL_PARAM(struct config, wait_on_gpu), .default_text = "true", .level = 4,
+     .help = "Queue a direct GPU copy behind the stream of mcax_after_stream, on the GPU. It then starts sooner, but "
+             "cannot be withdrawn while that stream runs."},
     {MCAX_SIZE_PARAM(struct config, max_callback_size), .default_text = "1m", .max = 1 << 30, .level = 4,
      .help = "The largest message whose bytes are handed to a callback. For a larger one the callback gets NULL, and "
              "the message waits for mcax_recv."},
@@ -166,6 +171,11 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_DESCRIBED_BYTES] = {"described_bytes",
                                "Bytes of spans and strides that this context has sent to describe its batches."},
     [COUNT_STAGED_BYTES] = {"staged_bytes", "Bytes of GPU memory that this process has copied through host buffers."},
+    [COUNT_GPU_PINNED_BYTES] = {"gpu_pinned_bytes", "Bytes of mcax_alloc blocks that are pinned for GPU copies now."},
+    [COUNT_GPU_PAGEABLE_BYTES] = {"gpu_pageable_bytes", "Bytes that went directly between a GPU and host memory that "
+                                                        "mcax has not pinned."},
+    [COUNT_WAITS_ON_GPU] = {"waits_on_gpu", "Operations that were queued on the GPU behind an application's stream."},
+    [COUNT_WAITS_ON_CPU] = {"waits_on_cpu", "Operations that were deferred until the CPU saw such a stream finish."},
     [COUNT_REGISTRATIONS] = {"registrations", "Ranges of the application's memory that are registered for RDMA now."},
     [COUNT_REGISTRATIONS_MADE] = {"registrations_made", "Such registrations made so far."},
     [COUNT_REGISTERED_BYTES] = {"registered_bytes", "Bytes that the present registrations pin. Where two overlap, both "

@@ -12,6 +12,8 @@
 #define SHORTEST_POLL_DELAY (50 * MICROSECOND)
 #define LONGEST_POLL_DELAY MILLISECOND
 
+enum { MAX_BUSY_STREAMS = 64 };
+
 /* ---- Events ---- */
 
 void gpu_watch_start(mcax_t *mcax, struct gpu_watch *watch)
@@ -33,17 +35,35 @@ void gpu_watch_stop(mcax_t *mcax, struct gpu_watch *watch)
     watch->event = NULL;
 }
 
+/* The first unfinished watch of each stream that a poll has met. Streams beyond this many only cost more queries. */
+struct busy_streams {
+    struct gpu_watch firsts[MAX_BUSY_STREAMS];
+    size_t count;
+};
+
+static bool is_in_busy_stream(const struct busy_streams *busy, const struct gpu_watch *watch)
+{
+    for (const struct gpu_watch *first = busy->firsts; first < busy->firsts + busy->count; first++)
+        if (first->stream == watch->stream && first->queue == watch->queue && first->is_copy == watch->is_copy)
+            return true;
+    return false;
+}
+
 static bool poll_gpu_events(void *arg)
 {
     mcax_t *mcax = arg;
     bool has_moved = false, is_copying = false;
+    struct busy_streams busy;
+    busy.count = 0;
     struct gpu_watch *watch, *next;
     DL_FOREACH_SAFE(mem_of(mcax)->gpu.watches, watch, next) {
-        if (watch->is_copy && is_copying) /* copies usually end in order, so those behind a busy one are not polled */
+        if (is_in_busy_stream(&busy, watch))
             continue;
         mcax_status_t status = gpu_ops(mcax)->poll(gpu_module(mcax), watch->event);
         if (status == MCAX_BUSY) {
             is_copying |= watch->is_copy;
+            if (watch->queue && busy.count < MAX_BUSY_STREAMS)
+                busy.firsts[busy.count++] = *watch;
             continue;
         }
         gpu_watch_stop(mcax, watch);

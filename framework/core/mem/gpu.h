@@ -19,6 +19,19 @@ static inline void *gpu_module(const mcax_t *mcax)
     return mem_of(mcax)->gpu.module;
 }
 
+/* Starts a copy on its channel, if the accelerator has channels. See `submit` in accelerator.h for when it blocks. */
+static inline mcax_status_t gpu_submit(const mcax_t *mcax, const mcax_gpu_work_t *work, mcax_gpu_event_t **event)
+{
+    const mcax_accelerator_ops_t *ops = gpu_ops(mcax);
+    return ops->submit ? ops->submit(gpu_module(mcax), work, event) : ops->copy(gpu_module(mcax), &work->copy, event);
+}
+
+/* False once the queue's GPU context has been reset, which ends the pins that were made with it. */
+static inline bool gpu_queue_is_alive(const mcax_t *mcax, mcax_gpu_queue_t *queue)
+{
+    return !gpu_ops(mcax)->is_alive || gpu_ops(mcax)->is_alive(gpu_module(mcax), queue);
+}
+
 /* Fails, with the reason, if there is no accelerator. */
 mcax_status_t gpu_require(mcax_t *mcax);
 /* Describes the allocation of these bytes, which must not cross its end. For host memory `memory->queue` is NULL. */
@@ -63,6 +76,12 @@ struct gpu_watch {
     /* Called from a poll, so it must defer whatever would call a btl. `error` is NULL after MCAX_OK. */
     void (*on_end)(struct gpu_watch *watch, mcax_status_t status, const char *error);
     bool is_copy; /* a copy of the core's, which ends soon enough to be worth spinning for */
+    /*
+     * The stream that it is in: a channel of the queue for a copy, and otherwise the accelerator's number for one of
+     * the application's. A watch is not polled while an earlier one of its stream is busy. `queue` is NULL if unknown.
+     */
+    mcax_gpu_queue_t *queue;
+    uint64_t stream;
     struct gpu_watch *prev, *next;
 };
 

@@ -1,7 +1,8 @@
 /* mcax_after_stream and mcax_after_stream_of, and the operations that they defer. */
 #include "core/mem/gpu_stream_wait.h"
 
-#include "core/mem/gpu.h"
+#include "core/mem/gpu_channel.h"
+#include "core/mem/transfer.h"
 
 struct stream_wait {
     struct gpu_watch watch;
@@ -10,12 +11,17 @@ struct stream_wait {
 };
 DEFINE_OP_STATE(stream_wait_of, struct stream_wait);
 
+static bool is_behind_failed_stream(const struct op *op)
+{
+    return op->done->streams.failed_serial != 0 && op->done->streams.failed_serial < op->serial;
+}
+
 static bool is_behind_stream(const struct op *op)
 {
     const mcax_completion_t *done = op->done;
     if (!stream_wait_is_pending(done))
         return false;
-    if (done->streams.failed_serial != 0 && done->streams.failed_serial < op->serial)
+    if (is_behind_failed_stream(op))
         return true;
     const struct op *wait;
     DL_FOREACH(mem_of(op->mcax)->stream_waits, wait)
@@ -41,10 +47,72 @@ bool stream_wait_must_defer(const struct op *op)
 
 void stream_wait_defer(struct op *op, op_fn *resume)
 {
+    context_count(op->mcax, COUNT_WAITS_ON_CPU, 1);
     op->resume = resume;
     op_enqueue(&mem_of(op->mcax)->deferred_ops, op);
-    if (op->done->streams.failed_serial != 0)
+    if (is_behind_failed_stream(op))
         op->type->cancel(op);
+}
+
+/*
+ * The latest dependency that the operation waits for, if all of those are in one stream of this queue. A stream of
+ * another GPU context could fail without stopping the copy, so the CPU waits for that.
+ */
+static const struct op *find_wait_to_follow(const struct op *op, const mcax_gpu_queue_t *queue)
+{
+    const struct op *wait, *latest = NULL;
+    DL_FOREACH(mem_of(op->mcax)->stream_waits, wait) {
+        const struct gpu_watch *watch = &stream_wait_of(wait)->watch;
+        if (wait->done != op->done || wait->serial > op->serial || !watch->event)
+            continue;
+        if (watch->queue != queue || (latest && watch->stream != stream_wait_of(latest)->watch.stream))
+            return NULL;
+        latest = wait;
+    }
+    return latest;
+}
+
+static struct gpu_channel *choose_channel(const struct op *op, const mcax_btl_attachment_t *attachment,
+                                          mcax_transfer_t request)
+{
+    mcax_t *mcax = op->mcax;
+    if (!mcax->config.wait_on_gpu || !gpu_ops(mcax)->follow || is_behind_failed_stream(op))
+        return NULL;
+    if (op->gpu)
+        request.gpu = op->gpu->memory.queue;
+    mcax_gpu_queue_t *queue = gpu_copy_queue_if_async(mcax, attachment, &request);
+    const struct op *wait = queue ? find_wait_to_follow(op, queue) : NULL;
+    return wait
+               ? gpu_channel_choose_behind(mcax, queue, stream_wait_of(wait)->watch.stream, wait->serial, request.bytes)
+               : NULL;
+}
+
+bool stream_wait_defer_or_follow(struct op *op, enum path path, const mcax_btl_attachment_t *attachment,
+                                 const mcax_transfer_t *request, op_fn *resume)
+{
+    if (!is_behind_stream(op))
+        return false;
+    op->channel = path == PATH_GPU_COPY && request->count > 0 ? choose_channel(op, attachment, *request) : NULL;
+    if (op->channel) {
+        context_count(op->mcax, COUNT_WAITS_ON_GPU, 1);
+        return false;
+    }
+    stream_wait_defer(op, resume);
+    return true;
+}
+
+mcax_status_t stream_wait_follow(const struct op *op, const mcax_gpu_queue_t *queue, struct gpu_channel *channel)
+{
+    if (is_behind_failed_stream(op))
+        return mcax_fail(MCAX_CANCELLED, "the wait for the operation's stream has failed or was cancelled");
+    const struct op *wait = find_wait_to_follow(op, queue);
+    if (!wait || wait->serial == channel->followed_serial)
+        return MCAX_OK;
+    const mcax_status_t status =
+        gpu_ops(op->mcax)->follow(gpu_module(op->mcax), stream_wait_of(wait)->watch.event, channel->index);
+    if (status == MCAX_OK)
+        channel->followed_serial = wait->serial;
+    return status;
 }
 
 /* Each is resumed directly, not through the ready queue, so that it takes its place in the order before the next. */
@@ -148,9 +216,12 @@ static mcax_status_t start_stream_wait(mcax_completion_t *done, mcax_gpu_queue_t
         return call_end(&call, MCAX_NO_RESOURCE);
     }
     *stream_wait_of(op) = (struct stream_wait){.watch = {.event = event, .on_end = on_stream_ended}, .op = op};
+    struct gpu_watch *watch = &stream_wait_of(op)->watch;
+    if (gpu_ops(mcax)->stream_of)
+        watch->stream = gpu_ops(mcax)->stream_of(gpu_module(mcax), event, &watch->queue);
     atomic_fetch_add_explicit(&done->streams.count, 1, memory_order_relaxed);
     op_enqueue(&mem_of(mcax)->stream_waits, op);
-    gpu_watch_start(mcax, &stream_wait_of(op)->watch);
+    gpu_watch_start(mcax, watch);
     return call_end(&call, MCAX_OK);
 }
 

@@ -5,6 +5,7 @@
  */
 #include "core/mem/heap.h"
 
+#include "core/mem/gpu_pin.h"
 #include "core/mem/known_memory.h"
 #include "core/mem/registration_cache.h"
 #include "core/peer/btl_glue.h"
@@ -27,6 +28,7 @@ struct block {
     ptrdiff_t regions; /* that overlap it, and so forbid mcax_free */
     mcax_t *mcax;
     struct known_range known;
+    struct pinnable pinnable;
     struct registrable registrable;
     struct registration_owner owner;
 };
@@ -130,6 +132,7 @@ static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
             .segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}, .mcax = mcax};
     if (block && tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges)) {
         known_memory_add(mcax, &block->known, base, size, NULL);
+        pinnable_add(mcax, &block->pinnable, base, size);
         block->owner.on_released = on_unpinned;
         registrable_init(&block->registrable, base, size, NULL, &block->owner);
         *memory = base;
@@ -169,12 +172,13 @@ mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
     return status;
 }
 
-/* Punching the hole frees the pages even if a peer still maps them. */
+/* Without the lock. Punching the hole frees the pages even if a peer still maps them, once it has unpinned them. */
 static void release_block(void *item)
 {
     struct block *block = item;
     const mcax_segment_t *segment = &block->segment;
     known_memory_remove(block->mcax, &block->known);
+    pinnable_remove(block->mcax, &block->pinnable);
     munmap(segment->base, segment->size);
     fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset, (off_t)segment->size);
     free(block);

@@ -1,6 +1,8 @@
 /* Setting up and freeing this folder's part of the context. */
 #include "core/mem/mem.h"
 
+#include "core/mem/gpu_channel.h"
+#include "core/mem/gpu_pin.h"
 #include "core/mem/gpu_staging.h"
 #include "core/mem/heap.h"
 #include "core/mem/known_memory.h"
@@ -11,6 +13,7 @@ void mem_init(mcax_t *mcax)
 {
     mem_of(mcax)->heap.file.fd = -1;
     pthread_mutex_init(&mem_of(mcax)->known.mutex, NULL);
+    gpu_pins_init(mcax);
     atomic_fetch_add(&known_memory_epoch, 1); /* a forked child has its parent's cache, but not its mcax_alloc blocks */
 }
 
@@ -19,5 +22,7 @@ void mem_destroy(mcax_t *mcax)
     staging_destroy(mcax);
     free(mem_of(mcax)->spare_transfer);
     heap_destroy(mcax);
+    gpu_pins_destroy(mcax);
+    gpu_channels_destroy(mcax);
     pthread_mutex_destroy(&mem_of(mcax)->known.mutex);
 }

@@ -36,6 +36,18 @@ struct mem {
         bool has_warned_of_staging;
     } gpu;
 
+    /* gpu_channel.c */
+    struct gpu_channels *channels;
+
+    /* gpu_pin.c */
+    struct gpu_pins {
+        pthread_mutex_t tree_mutex; /* guards `mappings` */
+        struct range_node *mappings;
+        pthread_mutex_t pin_mutex; /* a job holds it while it pins. It guards `has_warned` */
+        bool has_warned;
+        struct mcax_btl_mapping *stranded; /* those for which no job could start. The context's lock guards this */
+    } pins;
+
     /* gpu_stream_wait.c */
     struct op *stream_waits; /* one for each unfinished mcax_after_stream */
     struct op *deferred_ops; /* those that wait for them, in the order of their start */

@@ -1,4 +1,4 @@
-/* One zero-copy transfer, as zcopy.c and core_copy.c share it. Only this folder includes this header. */
+/* One zero-copy transfer, as zcopy.c, core_copy.c and gpu_copy.c share it. Only this folder includes this header. */
 #ifndef CORE_MEM_TRANSFER_H
 #define CORE_MEM_TRANSFER_H
 
@@ -27,8 +27,14 @@ struct transfer {
 
     /* For the core's own copies. */
     mcax_task_t task;
-    size_t index, offset;   /* the span to copy next, and the place in it */
-    struct gpu_watch watch; /* of the accelerator's latest slice */
+    size_t index, offset; /* the span to copy next, and the place in it */
+
+    /* For those by the accelerator. While the job runs it has these, the two above, and the result. */
+    mcax_job_t job;
+    struct gpu_watch watch;
+    struct gpu_channel *channel; /* NULL, or the one that it counts on */
+    bool is_pageable, is_behind_stream;
+    struct transfer *channel_prev, *channel_next; /* in its channel's `unsubmitted` */
 };
 
 /* Records how the transfer has ended. `error` is NULL or is copied. A task may call this, without the lock. */
@@ -36,7 +42,20 @@ void transfer_set_result(struct transfer *transfer, mcax_status_t status, const 
 /* Ends the transfer with that result, from the ready queue. */
 void transfer_end_soon(struct transfer *transfer);
 
-/* Runs PATH_CPU_COPY or PATH_GPU_COPY, as a task. */
-void core_copy_start(struct transfer *transfer);
+/* ---- The core's own copies ---- */
+
+static inline bool transfer_has_spans_left(const struct transfer *transfer)
+{
+    return transfer->index < transfer->request.count;
+}
+
+void cpu_copy_start(struct transfer *transfer);
+/* `behind_stream` is NULL, or the channel on which the copy must run, since that waits for the application's stream. */
+void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream);
+/* The queue of such a copy, or NULL if it begins in host memory that is not pinned. */
+mcax_gpu_queue_t *gpu_copy_queue_if_async(mcax_t *mcax, const mcax_btl_attachment_t *attachment,
+                                          const mcax_transfer_t *request);
+/* Ends either kind, once no copy is under way any more. If spans are left, it was halted. */
+void core_copy_end(struct transfer *transfer);
 
 #endif

@@ -163,7 +163,9 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
 {
     struct mem *mem = mem_of(op->mcax);
     struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
+    struct gpu_channel *behind_stream = op->channel;
     mem->spare_transfer = NULL;
+    op->channel = NULL;
     if (!transfer) { /* packets need no memory of their own */
         callbacks->on_decline(op, (struct zcopy_decline){.path = path});
         return;
@@ -177,8 +179,10 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
     DL_APPEND(peer_mem(op->peer)->transfers, transfer);
     op->transfer = transfer;
 
-    if (path != PATH_BTL_TRANSFER) {
-        core_copy_start(transfer);
+    if (path == PATH_GPU_COPY) {
+        gpu_copy_start(transfer, behind_stream);
+    } else if (path == PATH_CPU_COPY) {
+        cpu_copy_start(transfer);
     } else if (peer_needs_registrations(op->peer)) {
         cover_open(&transfer->cover, op->peer, &transfer->request);
         pass_to_btl_once_covered(op);

@@ -62,8 +62,9 @@ struct op {
     bool keeps_turn;
 
     /* mem/ owns these. */
-    struct gpu_buffer *gpu;    /* NULL unless `data` is GPU memory */
-    struct transfer *transfer; /* NULL unless a zero-copy transfer is moving its bytes */
+    struct gpu_buffer *gpu;      /* NULL unless `data` is GPU memory */
+    struct transfer *transfer;   /* NULL unless a zero-copy transfer is moving its bytes */
+    struct gpu_channel *channel; /* set only between stream_wait_holds_copy and the start of that copy */
 
     /* Its protocol owns this, and reaches it through DEFINE_OP_STATE. It is not cleared between uses. */
     _Alignas(uint64_t) char state[112];

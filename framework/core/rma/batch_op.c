@@ -102,6 +102,18 @@ static void abandon_batch(struct op *op)
     halt(*batch_of(op), op->peer->teardown.status, NULL);
 }
 
+/* ---- The application's streams ---- */
+
+/* Returns whether the batch has been deferred, to go on from `at`. A batch that has begun is past its streams. */
+static bool defer_for_streams(struct batch_op *batch, const struct position *at, enum path path)
+{
+    const struct window *window = &batch->window;
+    if (batch->has_begun || !stream_wait_holds_copy(batch->op, path, window->attachment, &window->transfer, advance))
+        return false;
+    batch->next = *at;
+    return true;
+}
+
 /* ---- Runs ---- */
 
 void batches_admit_waiting(struct peer *peer)
@@ -114,6 +126,8 @@ void batches_admit_waiting(struct peer *peer)
 static bool start_run(struct batch_op *batch, const struct position *at, uint64_t length)
 {
     struct op *op = batch->op;
+    if (defer_for_streams(batch, at, PATH_PACKETS))
+        return false;
     if (!runs_have_room(op->peer)) {
         batch->next = *at;
         op_enqueue(&peer_rma(op->peer)->waiting_batches, op);
@@ -171,6 +185,8 @@ static void move_window(struct batch_op *batch)
 {
     static const struct zcopy_callbacks callbacks = {on_transfer_ended, on_transfer_declined};
     const struct window *window = &batch->window;
+    if (defer_for_streams(batch, &window->start, window->route.path))
+        return;
     if (batch->has_runs && !batch->has_begun && (window->route.path & PATHS_ZCOPY)) /* they cannot see it begin */
         batch_mark_begun(batch->op);
     if (window->route.path == PATH_REFUSED)
@@ -276,8 +292,5 @@ void batch_submit(struct batch_op *batch)
         part->remote->ops++;
         DL_APPEND(part->remote->parts, part);
     }
-    if (unlikely(stream_wait_is_pending(op->done)))
-        stream_wait_defer(op, advance);
-    else
-        advance(op);
+    advance(op);
 }

@@ -132,11 +132,13 @@ static void run_move(struct op *op)
     const bool is_put = move->request.kind == REQUEST_PUT;
     const enum path path = rma_choose_path(remote, remote->ranges,
                                            (struct rma_facts){op->size, op->gpu != NULL, move->request.excluded_paths});
+    const mcax_transfer_t transfer = {is_put, op->data, move->spans, move->payload.next.end - move->spans,
+                                      .bytes = op->size};
+    if (!move->request.has_begun && stream_wait_holds_copy(op, path, &remote->ranges->attachment, &transfer, run_move))
+        return;
     if (op->size == 0) {
         request_finish(op, MCAX_OK, NULL);
     } else if (path & PATHS_ZCOPY) {
-        const mcax_transfer_t transfer = {is_put, op->data, move->spans, move->payload.next.end - move->spans,
-                                          .bytes = op->size};
         request_start_transfer(op, path, remote->ranges, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
         request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
@@ -172,7 +174,7 @@ mcax_status_t initiator_move(mcax_remote_t *remote, bool is_put, void *base, con
     struct move_state *move = move_state(op);
     payload_init(&move->payload, list.spans, list.count, false);
     move->spans = move->payload.next.span;
-    request_submit(op, run_move);
+    run_move(op);
     return call_end(&call, MCAX_OK);
 }
 

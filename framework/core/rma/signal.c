@@ -116,8 +116,10 @@ static void move_stretch(struct op *op)
     if (signal_carries_bytes(remote, range, facts, state->signal_offset))
         facts.excluded_paths |= PATH_BTL_TRANSFER;
     const enum path path = rma_choose_path(remote, range, facts);
+    const mcax_transfer_t transfer = {true, op->data, &state->payload.only_span, 1, .bytes = stretch.size};
+    if (!state->request.has_begun && stream_wait_holds_copy(op, path, &range->attachment, &transfer, run_signal))
+        return;
     if (path & PATHS_ZCOPY) {
-        const mcax_transfer_t transfer = {true, op->data, &state->payload.only_span, 1, .bytes = stretch.size};
         request_start_transfer(op, path, range, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
         request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
@@ -160,7 +162,10 @@ static mcax_status_t start_signal(mcax_remote_t *remote, const void *data, size_
     op->gpu = gpu;
     state->request = *request_of(op);
     *signal_state(op) = *state;
-    request_submit(op, run_signal);
+    if (size > 0) /* its bytes wait for the completion's streams, and its word for them */
+        run_signal(op);
+    else
+        request_submit(op, run_signal);
     return call_end(&call, MCAX_OK);
 }
 

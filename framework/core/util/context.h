@@ -17,6 +17,7 @@ struct config {
     size_t max_callback_size, eager_budget, leftover_budget;
     int max_operations, max_regions, link_port[2];
     bool require_direct, warn_unpinnable, alloc_huge_pages, adaptive_spin, link_multipath;
+    bool alloc_pin, wait_on_gpu;
     const char *secret_file;
     const char *link_socket_dir, *link_interfaces, *link_advertise;
 };
@@ -43,6 +44,10 @@ enum counter {
     COUNT_DESCRIBED_BYTES,
     COUNT_ZERO_COPY_BYTES,
     COUNT_STAGED_BYTES,
+    COUNT_GPU_PINNED_BYTES,
+    COUNT_GPU_PAGEABLE_BYTES,
+    COUNT_WAITS_ON_GPU,
+    COUNT_WAITS_ON_CPU,
     COUNT_REGISTRATIONS,
     COUNT_REGISTRATIONS_MADE,
     COUNT_REGISTERED_BYTES,

@@ -85,6 +85,19 @@ typedef struct {
     bool is_plain; /* do not batch: make one call of the driver for each span */
 } mcax_gpu_copy_t;
 
+/*
+ * Each queue has this many channels; in CUDA, streams. Work on one channel runs in the order of its submission, and
+ * different channels do not wait for each other. The core chooses the channel, and stages only on the first.
+ */
+enum { MCAX_GPU_STAGING_CHANNEL = 0, MCAX_GPU_CHANNELS = 9 };
+
+/* A copy for `submit`. The core owns this struct, and may add fields at its end. */
+typedef struct {
+    mcax_gpu_copy_t copy;
+    unsigned channel;
+    bool is_host_pinned; /* the side that has no queue lies wholly in memory that `pin` has pinned */
+} mcax_gpu_work_t;
+
 /* Every operation is required, except those that are marked as optional. */
 typedef struct {
     uint32_t size; /* sizeof(mcax_accelerator_ops_t) */
@@ -173,6 +186,30 @@ typedef struct {
                                 const mcax_gpu_export_t *exported);
     mcax_status_t (*allow_access)(void *module, mcax_gpu_queue_t *queue, char *base, size_t size);
     void (*unmap)(void *module, mcax_gpu_queue_t *queue, char *base, size_t size, size_t mapped);
+
+    /*
+     * Like `copy`, but on a channel of `local_queue`, or of `remote_queue` if that is NULL. If it fails after part of
+     * the work is queued, it may return MCAX_OK and leave the failure to the event. It must not block for up to four
+     * spans, or on the staging channel, unless one side is host memory that is not pinned. Without this operation, the
+     * core calls `copy`.
+     */
+    mcax_status_t (*submit)(void *module, const mcax_gpu_work_t *work, mcax_gpu_event_t **event);
+    /*
+     * For an event from `mark` or `mark_on`: sets *queue to the queue of its stream's GPU context, and returns a number
+     * that no other stream of that queue has, or ever had. Events with the same queue and number end in order.
+     */
+    uint64_t (*stream_of)(void *module, const mcax_gpu_event_t *event, mcax_gpu_queue_t **queue);
+    /*
+     * Makes later work on a channel of that queue wait, on the GPU, for such an event. It does not block, and the wait
+     * stays in force if the event is freed. It needs `stream_of` and `submit`. Without it, the core polls the event,
+     * and only then starts the copy.
+     */
+    mcax_status_t (*follow)(void *module, mcax_gpu_event_t *event, unsigned channel);
+    /*
+     * False once the application has reset the queue's GPU context, which also ends the pins that were made with that
+     * queue. It does not block. Without this operation, pins last until `unpin`.
+     */
+    bool (*is_alive)(void *module, mcax_gpu_queue_t *queue);
 } mcax_accelerator_ops_t;
 
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)

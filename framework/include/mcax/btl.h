@@ -636,6 +636,18 @@ typedef struct mcax_job {
  */
 mcax_status_t mcax_btl_offload(mcax_btl_peer_t *peer, mcax_job_t *job);
 
+/*
+ * Hands the core a mapping of a peer's segment, from mcax_map_shared. The core pins it when a GPU first copies to or
+ * from it. Returns NULL when out of memory, and the mapping is then still the btl's.
+ */
+typedef struct mcax_btl_mapping mcax_btl_mapping_t;
+mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, size_t size);
+/*
+ * In place of munmap, once no attachment refers to the mapping, and at the latest in `disconnect`. It does not block: a
+ * pinned mapping is unpinned and unmapped later, in a job.
+ */
+void mcax_btl_unmap(mcax_btl_mapping_t *mapping);
+
 /* ---- Helpers for large copies; any thread may call them ---- */
 
 typedef struct {

@@ -87,16 +87,20 @@ static void work_in_threads(struct side *side)
     expect_current(NULL);
 }
 
+/* mcax has met the first context's memory, so that one has to outlive it. It has never met the second's. */
 static void destroy_unrelated_context(struct side *side)
 {
-    CUcontext own = NULL;
+    CUcontext met = NULL, unrelated = NULL;
     mcax_region_t *region = NULL;
-    CU(cuCtxCreate, &own, NULL, 0, 0);
+    CU(cuCtxCreate, &met, NULL, 0, 0);
     OK(mcax_register(side->mcax, device_memory.allocate(NULL, KIB), KIB, MCAX_READ, &region));
     OK(mcax_deregister(region, patience_ms()));
+    CU(cuCtxCreate, &unrelated, NULL, 0, 0);
     mcax_remote_t *remote = attach_published(side);
-    CU(cuCtxDestroy, own);
+    CU(cuCtxDestroy, unrelated);
     read_and_write(side, remote);
+    close_context(side);
+    CU(cuCtxDestroy, met);
 }
 
 static void reset_between_uses(struct side *side)
@@ -154,7 +158,7 @@ const struct test_case context_cases[] = {
      read_without_cuda, register_and_send, NO_GPU_INIT},
     {"threads_keep_their_contexts", "Threads work with any current context or none, and keep it.", work_in_threads,
      own_region, THREADED},
-    {"imports_live_in_the_primary", "Destroying a non-primary CUDA context does not break a remote.",
+    {"imports_live_in_the_primary", "Destroying a CUDA context whose memory mcax has not met does not break a remote.",
      destroy_unrelated_context, own_region},
     {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses,
      NO_GPU_INIT},

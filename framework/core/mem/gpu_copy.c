@@ -1,0 +1,276 @@
+/*
+ * The core's copies by the accelerator: zero-copy transfers through a mapping, with one end or both on a GPU.
+ *
+ * A copy of a few spans between GPUs, or with pinned host memory, is queued at once, since the driver does that without
+ * waiting. Any other is started by a job, because the driver may wait for the GPU meanwhile. The job also pins
+ * mcax_alloc memory. Either way the copy is one piece of work, whose event is then polled. Only a copy with pageable
+ * host memory blocks until it has ended. That is cut into slices of one job each, and can be halted between them.
+ */
+#include "core/mem/gpu_channel.h"
+#include "core/mem/gpu_pin.h"
+#include "core/mem/gpu_stream_wait.h"
+#include "core/mem/transfer.h"
+#include "core/progress/job.h"
+
+/* A stream holds about a thousand commands, and a call that adds another then waits. These stay well below that. */
+enum { MAX_QUICK_SPANS = 4, MAX_QUICK_COPIES = 64 };
+enum { PAGEABLE_SLICE_BYTES = 4 << 20, PAGEABLE_SLICE_SPANS = 256 };
+
+/* ---- The two ends ---- */
+
+static bool has_host_end(const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request)
+{
+    return !request->gpu || !attachment->gpu;
+}
+
+static const char *host_address(const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request, size_t index)
+{
+    const mcax_span_t *span = &request->spans[index];
+    return request->gpu ? (char *)attachment->mapped + span->remote : request->base + span->local;
+}
+
+static mcax_gpu_queue_t *queue_of(const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request)
+{
+    return request->gpu ? request->gpu : attachment->gpu;
+}
+
+/* Whether each of the first `count` spans has its host end, if any, in pinned memory. Only a job may set `may_pin`. */
+static bool is_pinned(mcax_t *mcax, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                      size_t count, bool may_pin)
+{
+    mcax_gpu_queue_t *queue = queue_of(attachment, request);
+    struct pinnable *mapping = NULL;
+    for (size_t i = 0; has_host_end(attachment, request) && i < count; i++) {
+        const char *start = host_address(attachment, request, i);
+        if (!mapping || !pinnable_contains(mapping, start)) {
+            mapping = pinnable_find(mcax, start);
+            if (!mapping || !(may_pin ? pinnable_pin(mcax, mapping, queue) : pinnable_is_pinned(mcax, mapping, queue)))
+                return false;
+        }
+        if (!pinnable_contains(mapping, start + request->spans[i].size - 1))
+            return false;
+    }
+    return true;
+}
+
+mcax_gpu_queue_t *gpu_copy_queue_if_async(mcax_t *mcax, const mcax_btl_attachment_t *attachment,
+                                          const mcax_transfer_t *request)
+{
+    return is_pinned(mcax, attachment, request, 1, false) ? queue_of(attachment, request) : NULL;
+}
+
+/* ---- Work for the accelerator ---- */
+
+/* Describes the whole transfer. */
+static mcax_gpu_work_t describe_work(const struct transfer *transfer)
+{
+    const mcax_transfer_t *request = &transfer->request;
+    return (mcax_gpu_work_t){.copy = {request->base, transfer->attachment->mapped, request->gpu,
+                                      transfer->attachment->gpu, request->spans, request->count, request->is_put},
+                             .channel = (unsigned)transfer->watch.stream};
+}
+
+static void submit_whole(struct transfer *transfer)
+{
+    mcax_gpu_work_t work = describe_work(transfer);
+    work.is_host_pinned = has_host_end(transfer->attachment, &transfer->request);
+    const mcax_status_t status = gpu_submit(transfer->op->mcax, &work, &transfer->watch.event);
+    transfer->index = transfer->request.count;
+    if (status == MCAX_OK)
+        return;
+    transfer->watch.event = NULL;
+    transfer_set_result(transfer, status, mcax_last_error());
+}
+
+/* Sets the spans of `copy` to the next slice, and advances. If the slice is part of one span, `part` stores that. */
+static uint64_t cut_slice(struct transfer *transfer, mcax_gpu_copy_t *copy, mcax_span_t *part)
+{
+    const mcax_transfer_t *request = &transfer->request;
+    const mcax_span_t *first = &request->spans[transfer->index];
+    if (first->size > PAGEABLE_SLICE_BYTES) {
+        *part = (mcax_span_t){first->local + transfer->offset, first->remote + transfer->offset,
+                              smaller(first->size - transfer->offset, PAGEABLE_SLICE_BYTES)};
+        copy->spans = part;
+        copy->count = 1;
+        transfer->offset = (transfer->offset + part->size) % first->size;
+        transfer->index += transfer->offset == 0;
+        return part->size;
+    }
+    const size_t most = smaller(request->count - transfer->index, PAGEABLE_SLICE_SPANS);
+    uint64_t bytes = 0;
+    copy->spans = first;
+    for (copy->count = 0; copy->count < most && bytes + first[copy->count].size <= PAGEABLE_SLICE_BYTES; copy->count++)
+        bytes += first[copy->count].size;
+    transfer->index += copy->count;
+    return bytes;
+}
+
+static void copy_pageable_slice(struct transfer *transfer)
+{
+    mcax_t *mcax = transfer->op->mcax;
+    mcax_gpu_work_t work = describe_work(transfer);
+    mcax_span_t part;
+    const uint64_t bytes = cut_slice(transfer, &work.copy, &part);
+    if (!transfer->is_behind_stream)
+        work.channel = PAGEABLE_CHANNEL;
+    mcax_gpu_event_t *event;
+    mcax_status_t status = gpu_submit(mcax, &work, &event);
+    if (status == MCAX_OK)
+        status = gpu_ops(mcax)->wait(gpu_module(mcax), event);
+    if (status == MCAX_OK)
+        mcax_count(&mcax->counters[COUNT_GPU_PAGEABLE_BYTES], (int64_t)bytes);
+    else
+        transfer_set_result(transfer, status, mcax_last_error());
+}
+
+/* ---- Ending ---- */
+
+static void end_copy(struct transfer *transfer)
+{
+    if (transfer->channel)
+        gpu_channel_remove_copy(transfer->channel, transfer->request.bytes);
+    core_copy_end(transfer);
+}
+
+static void on_copy_ended(struct gpu_watch *watch, mcax_status_t status, const char *error)
+{
+    struct transfer *transfer = container_of(watch, struct transfer, watch);
+    transfer_set_result(transfer, status, error);
+    end_copy(transfer);
+}
+
+/* Work that the accelerator has taken must end before the transfer does, even if that was halted. */
+static void await_work(struct transfer *transfer)
+{
+    if (transfer->watch.event)
+        gpu_watch_start(transfer->op->mcax, &transfer->watch);
+    else
+        end_copy(transfer);
+}
+
+/* ---- Submitting ---- */
+
+/*
+ * A copy behind a stream is submitted even if it was halted. Its channel already waits for that stream, and would
+ * otherwise pass for idle.
+ */
+static bool may_go_on(struct transfer *transfer)
+{
+    return mcax_btl_proceed(&transfer->request) || (transfer->is_behind_stream && !transfer->is_pageable);
+}
+
+static void run_job(mcax_job_t *job)
+{
+    struct transfer *transfer = container_of(job, struct transfer, job);
+    const mcax_transfer_t *request = &transfer->request;
+    if (!may_go_on(transfer))
+        return;
+    if (!transfer->is_pageable)
+        transfer->is_pageable = !is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, true);
+    if (transfer->is_pageable)
+        copy_pageable_slice(transfer);
+    else
+        submit_whole(transfer);
+}
+
+static bool start_job(struct transfer *transfer)
+{
+    const mcax_status_t status = job_submit(transfer->op->mcax, &transfer->job);
+    if (status != MCAX_OK)
+        transfer_set_result(transfer, status, mcax_last_error());
+    return status == MCAX_OK;
+}
+
+static bool is_quick(const struct transfer *transfer)
+{
+    const mcax_transfer_t *request = &transfer->request;
+    return !transfer->is_pageable && request->count <= MAX_QUICK_SPANS &&
+           transfer->channel->copies <= MAX_QUICK_COPIES &&
+           is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, false);
+}
+
+/* Returns whether a job has the transfer now. If not, it has been submitted, or has failed or been halted. */
+static bool submit_or_start_job(struct transfer *transfer)
+{
+    if (!is_quick(transfer))
+        return start_job(transfer);
+    if (mcax_btl_proceed(&transfer->request))
+        submit_whole(transfer);
+    return false;
+}
+
+static bool follow_stream(struct transfer *transfer)
+{
+    if (!mcax_btl_proceed(&transfer->request))
+        return false;
+    const mcax_status_t status = stream_wait_follow(transfer->op, transfer->watch.queue, transfer->channel);
+    if (status != MCAX_OK)
+        transfer_set_result(transfer, status, mcax_last_error());
+    return status == MCAX_OK;
+}
+
+static void pass_first_unsubmitted(struct gpu_channel *channel)
+{
+    struct transfer *transfer = channel->unsubmitted;
+    DL_DELETE2(channel->unsubmitted, transfer, channel_prev, channel_next);
+    await_work(transfer);
+}
+
+/* One at a time, so that the wait for a later mark never gets ahead of a copy that needs only an earlier one. */
+static void submit_behind_stream(struct gpu_channel *channel)
+{
+    while (channel->unsubmitted && !(follow_stream(channel->unsubmitted) && submit_or_start_job(channel->unsubmitted)))
+        pass_first_unsubmitted(channel);
+}
+
+static void finish_job(mcax_job_t *job)
+{
+    struct transfer *transfer = container_of(job, struct transfer, job);
+    if (transfer->status == MCAX_OK && transfer_has_spans_left(transfer) && may_go_on(transfer) && start_job(transfer))
+        return;
+    if (transfer->is_behind_stream) {
+        pass_first_unsubmitted(transfer->channel);
+        submit_behind_stream(transfer->channel);
+    } else {
+        await_work(transfer);
+    }
+}
+
+/* ---- Starting ---- */
+
+/* Host memory that no block of mcax_alloc holds is known to be pageable, and takes none of the chosen channels. */
+static bool take_channel(struct transfer *transfer, struct gpu_channel *behind_stream)
+{
+    mcax_t *mcax = transfer->op->mcax;
+    const mcax_transfer_t *request = &transfer->request;
+    transfer->is_pageable = has_host_end(transfer->attachment, request) &&
+                            !pinnable_find(mcax, host_address(transfer->attachment, request, 0));
+    if (transfer->is_pageable && !behind_stream)
+        return true;
+    transfer->channel = behind_stream
+                            ? behind_stream
+                            : gpu_channel_choose(mcax, transfer->watch.queue, transfer->op->peer, request->bytes);
+    if (!transfer->channel)
+        return false;
+    gpu_channel_add_copy(transfer->channel, request->bytes);
+    transfer->watch.stream = transfer->channel->index;
+    return true;
+}
+
+void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream)
+{
+    transfer->watch = (struct gpu_watch){
+        .on_end = on_copy_ended, .is_copy = true, .queue = queue_of(transfer->attachment, &transfer->request)};
+    transfer->job = (mcax_job_t){.run = run_job, .finish = finish_job};
+    transfer->is_behind_stream = behind_stream != NULL;
+    if (!take_channel(transfer, behind_stream)) {
+        transfer_set_result(transfer, MCAX_NO_RESOURCE, "no memory is left to start a GPU copy");
+        end_copy(transfer);
+    } else if (behind_stream) {
+        DL_APPEND2(behind_stream->unsubmitted, transfer, channel_prev, channel_next);
+        if (behind_stream->unsubmitted == transfer)
+            submit_behind_stream(behind_stream);
+    } else if (!submit_or_start_job(transfer)) {
+        await_work(transfer);
+    }
+}
