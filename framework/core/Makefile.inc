@@ -16,6 +16,8 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_copy.c \
 	framework/core/mem/gpu_pin.c \
 	framework/core/mem/gpu_pin.h \
+	framework/core/mem/gpu_import.c \
+	framework/core/mem/gpu_import.h \
 	framework/core/mem/gpu_staging.c \
 	framework/core/mem/gpu_staging.h \
 	framework/core/mem/gpu_stream_wait.c \
@@ -28,6 +30,7 @@ libmcax_la_SOURCES += \
 	framework/core/mem/mem.h \
 	framework/core/mem/payload.c \
 	framework/core/mem/payload.h \
+	framework/core/mem/rcache.c \
 	framework/core/mem/registration.c \
 	framework/core/mem/registration.h \
 	framework/core/mem/registration_cache.c \
@@ -81,6 +84,7 @@ libmcax_la_SOURCES += \
 	framework/core/peer/lookup.h \
 	framework/core/peer/lookup_answer.c \
 	framework/core/peer/lookup_wire.h \
+	framework/core/peer/ordered_job.c \
 	framework/core/peer/peer.c \
 	framework/core/peer/peer.h \
 	framework/core/peer/select_btl.c \

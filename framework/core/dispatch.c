@@ -179,7 +179,7 @@ void dispatch_peer_gone(struct peer *peer)
 
 struct peer_usage dispatch_peer_usage(const struct peer *peer)
 {
-    return (struct peer_usage){.has_transfers = peer_mem(peer)->transfers != NULL,
+    return (struct peer_usage){.has_transfers = peer_mem(peer)->transfers || peer_mem(peer)->imports > 0,
                                .has_grants = peer_rma(peer)->grants != NULL};
 }
 

@@ -172,6 +172,13 @@ mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, c
  */
 mcax_status_t mcax_check_gpu_memory(mcax_t *mcax, const void *memory);
 
+/*
+ * Makes every peer close this process's GPU allocations that it keeps open after a message, and completes when all have
+ * done so or are lost. Freeing such an allocation then releases its memory. One that a peer has attached, or is still
+ * copying, stays open until that ends.
+ */
+mcax_status_t mcax_evict_gpu_imports(mcax_t *mcax, mcax_completion_t *done);
+
 /* ---- Completion queues: which of many completions has finished, in constant time for each ---- */
 
 typedef struct mcax_queue mcax_queue_t;

@@ -34,6 +34,8 @@ struct mem {
         int64_t newest_watch_at, spin_until;
         struct timer timer;
         bool has_warned_of_staging;
+        /* Of the latest GPU buffer that the application has passed, or NULL. It is set without the lock. */
+        _Atomic(mcax_gpu_queue_t *) latest_queue;
     } gpu;
 
     /* gpu_channel.c */
@@ -96,6 +98,10 @@ DEFINE_PART(mem_of, struct mem, mcax_t, mem);
 /* This folder's part of a peer. */
 struct peer_mem {
     struct transfer *transfers; /* the zero-copy transfers that this process has under way with it */
+
+    /* gpu_import.c */
+    size_t imports, cancelled_imports; /* that are unfinished. Each of the second counts among the first too */
+    struct close_fence *parked_fences; /* they wait for `cancelled_imports` to reach 0 */
 };
 DEFINE_PART(peer_mem, struct peer_mem, struct peer, mem);
 

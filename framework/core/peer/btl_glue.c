@@ -421,6 +421,22 @@ bool btl_unpack_rkey(struct peer *peer, const void *rkey, size_t rkey_size, size
     return true;
 }
 
+mcax_status_t btl_import_gpu(struct peer *peer, mcax_btl_import_t *import)
+{
+    if (btl_has_import_gpu(peer))
+        return ops_of(peer)->import_gpu(endpoint_of(peer), import);
+    struct reason why_not;
+    if (btl_unpack_rkey(peer, import->ticket, import->ticket_size, import->size, &import->attachment, &why_not))
+        return MCAX_OK;
+    return mcax_fail(MCAX_UNSUPPORTED, "%s", why_not.text);
+}
+
+void btl_cancel_import(struct peer *peer, mcax_btl_import_t *import)
+{
+    if (ops_of(peer)->cancel_import)
+        ops_of(peer)->cancel_import(endpoint_of(peer), import);
+}
+
 void btl_detach(struct peer *peer, const mcax_btl_attachment_t *attachment)
 {
     if (ops_of(peer)->detach)

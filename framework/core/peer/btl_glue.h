@@ -153,6 +153,15 @@ void btl_unexpose(struct peer *peer, void *exposure);
 /* Turns the peer's rkey for `size` bytes into an attachment. After true, btl_detach must follow. */
 bool btl_unpack_rkey(struct peer *peer, const void *rkey, size_t rkey_size, size_t size,
                      mcax_btl_attachment_t *attachment, struct reason *why_not);
+
+static inline bool btl_has_import_gpu(const struct peer *peer)
+{
+    return peer->transport.btl->ops->import_gpu != NULL;
+}
+
+/* Returns what the btl's `import_gpu` did, or else its `attach`. After a success, btl_detach must follow. */
+mcax_status_t btl_import_gpu(struct peer *peer, mcax_btl_import_t *import);
+void btl_cancel_import(struct peer *peer, mcax_btl_import_t *import);
 void btl_detach(struct peer *peer, const mcax_btl_attachment_t *attachment);
 /* Closes this process's imports of this range of the peer's GPU memory, each as soon as it is detached. */
 void btl_evict(struct peer *peer, uint64_t address, uint64_t size);

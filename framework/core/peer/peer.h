@@ -53,6 +53,13 @@ struct peers {
     } recent_losses[16];
     size_t loss_count; /* in all; the array is a ring */
 
+    struct ordered_jobs {          /* see ordered_job.c */
+        mcax_ordered_job_t *queued; /* the first is running, or is about to */
+        mcax_job_t carrier;
+        bool is_carrying;
+        struct timer retry;
+    } ordered_jobs;
+
     struct listener listener;
     struct resolver resolver;
     struct offer *offers;     /* of data sockets whose connections have not come yet, oldest first */
@@ -102,10 +109,11 @@ struct peer {
         void *blob;            /* the latest, until a btl with no `blob` operation takes it */
         size_t blob_size;
         struct timer trim_timer;
+        size_t ordered_jobs; /* that are unfinished */
     } transport;
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
-    _Alignas(uint64_t) char msg[280], mem[8], rma[144];
+    _Alignas(uint64_t) char msg[280], mem[128], rma[192];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */
@@ -146,6 +154,7 @@ struct peer {
         uint64_t packets_announced; /* by its CLOSE, or until then by its latest heartbeat */
         char *their_reason;         /* from its FRAME_REASON, or NULL */
         bool has_sent_reason;
+        bool has_evicted;       /* the btl has been told to close all imports of its GPU memory */
         bool is_orderly;        /* this side has closed or disconnected, and nothing had failed before that */
         bool has_timed_out;     /* a deadline of heartbeat.c has cut the link */
         int link_error;         /* the errno with which the link ended, or 0 */

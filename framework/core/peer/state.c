@@ -216,6 +216,11 @@ static void advance_teardown(struct peer *peer)
     }
     if (peer->handle.tasks > 0 || dispatch_peer_usage(peer).has_transfers)
         return;
+    if (!peer->teardown.has_evicted)
+        btl_evict(peer, 0, UINT64_MAX);
+    peer->teardown.has_evicted = true;
+    if (peer->transport.ordered_jobs > 0)
+        return;
 
     bool has_replies_to_send = peer->sendq.ordered && peer_can_send(peer);
     if (peer->state < PEER_CLOSE_SENT && !has_replies_to_send) {

@@ -78,7 +78,6 @@ bool teardown_is_peer_quiesced(struct peer *peer)
 
 void teardown_send_close(struct peer *peer)
 {
-    btl_evict(peer, 0, UINT64_MAX);
     life_release(&peer->life);
     if (peer->link)
         control_send(peer, FRAME_CLOSE, &peer->transport.packets_sent, sizeof peer->transport.packets_sent);

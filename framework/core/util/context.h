@@ -71,7 +71,7 @@ struct mcax {
 
     /* The folders' parts, which start as zeroes. */
     _Alignas(CACHE_LINE) char progress[1024];
-    _Alignas(CACHE_LINE) char mem[640];
+    _Alignas(CACHE_LINE) char mem[1024];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[512];
     _Alignas(CACHE_LINE) char peers[71 << 10];

@@ -210,6 +210,14 @@ typedef struct {
      * queue. It does not block. Without this operation, pins last until `unpin`.
      */
     bool (*is_alive)(void *module, mcax_gpu_queue_t *queue);
+
+    /*
+     * These two let the core copy on the local buffer's GPU. `device_of` names the GPU that a queue runs on, and must
+     * be quick. `reach` lets `queue` access `size` bytes at `base`, which are this process's own and on the GPU of
+     * `holder`, another one. It may block, and fails if copies between the two GPUs would pass through the host.
+     */
+    mcax_gpu_uuid_t (*device_of)(void *module, const mcax_gpu_queue_t *queue);
+    mcax_status_t (*reach)(void *module, mcax_gpu_queue_t *queue, mcax_gpu_queue_t *holder, char *base, size_t size);
 } mcax_accelerator_ops_t;
 
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)

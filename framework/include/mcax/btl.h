@@ -186,6 +186,16 @@ typedef struct {
     size_t packet_limit;
 } mcax_btl_attachment_t;
 
+/* One call of `import_gpu`. The core owns this struct and the rkey, and keeps both valid until the import has ended. */
+typedef struct {
+    const void *ticket;
+    size_t ticket_size, size; /* as for `attach` */
+    /* The memory must be mapped for this queue's GPU, since the copies will run there. If NULL, the btl chooses. */
+    mcax_gpu_queue_t *queue;
+    mcax_btl_attachment_t attachment; /* the result */
+    void *btl_state;                  /* NULL at first. The btl may set it, for `cancel_import` */
+} mcax_btl_import_t;
+
 /*
  * One put or get. The core owns this struct and the spans, and keeps both valid until the transfer is complete. It has
  * already checked the bounds and the access rights.
@@ -486,6 +496,18 @@ typedef struct {
      * this one as soon as its own slices have ended. It clears `btl_state` when it completes a transfer.
      */
     void (*withdraw)(void *endpoint, mcax_transfer_t *transfer);
+
+    /*
+     * Takes the place of `attach` for GPU memory, whose import can wait for the device, and so belongs in a job. The
+     * core may import one rkey several times, once for each GPU that holds a local buffer. After MCAX_BUSY the btl will
+     * pass the result to mcax_btl_imported. Any other status is the result itself. `detach` undoes a successful import.
+     */
+    mcax_status_t (*import_gpu)(void *endpoint, mcax_btl_import_t *import);
+    /*
+     * An import that is under way is no longer wanted, or the peer is lost. The btl must end it without waiting for the
+     * peer, during this call or later, and with any result. Only a btl whose imports need the peer has this operation.
+     */
+    void (*cancel_import)(void *endpoint, mcax_btl_import_t *import);
 } mcax_btl_ops_t;
 
 /* ---- What the core does for a btl ---- */
@@ -536,6 +558,8 @@ void mcax_btl_return_unsent(void *loan);
  * message is taken from mcax_last_error.
  */
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
+/* Reports the result of an import for which `import_gpu` returned MCAX_BUSY. For an error, call mcax_fail first. */
+void mcax_btl_imported(mcax_btl_import_t *import, mcax_status_t status);
 /*
  * Asks whether a transfer may go on. Call it before starting each slice of the transfer; a task's `run` may call it
  * too. False means that the transfer was cancelled or aborted, its region revoked or its peer lost: start no further
@@ -647,6 +671,22 @@ mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, si
  * pinned mapping is unpinned and unmapped later, in a job.
  */
 void mcax_btl_unmap(mcax_btl_mapping_t *mapping);
+
+/*
+ * An ordered job, for opening and closing a peer's GPU memory. A context runs these one at a time, in the order in
+ * which they were queued. Until a peer's ordered jobs have finished, the core keeps its endpoint, and does not confirm
+ * an earlier `detach` or `evict` of GPU memory to it. The btl keeps this struct valid until `finish` is called.
+ */
+typedef struct mcax_ordered_job {
+    void (*run)(struct mcax_ordered_job *job);    /* without the lock; may be NULL */
+    void (*finish)(struct mcax_ordered_job *job); /* next, with the lock */
+
+    mcax_btl_peer_t *peer; /* this field and those below are private to the core */
+    struct mcax_ordered_job *prev, *next;
+} mcax_ordered_job_t;
+
+/* Queues an ordered job, but not from `disconnect`. If no helper thread can start, the job waits until one can. */
+void mcax_btl_offload_ordered(mcax_btl_peer_t *peer, mcax_ordered_job_t *job);
 
 /* ---- Helpers for large copies; any thread may call them ---- */
 

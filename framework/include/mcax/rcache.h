@@ -1,13 +1,13 @@
 /*
  * The rcache (registration cache) framework: caches of what is costly to set up for a GPU allocation. The core does not
- * use them; a btl finds one by name, with mcax_find_module.
- *
- * The smcuda btl asks for these two names, so a replacement must have the same name:
- *   gpusm    Exports: the IPC handles of this process's allocations.
- *   rgpusm   Imports: the peers' allocations that this process has opened.
+ * use them. A btl finds one by its role, with mcax_find_rcache:
+ *   Exports  The IPC handles of this process's allocations. The built-in one is gpusm.
+ *   Imports  The peers' allocations that this process has opened. The built-in one is rgpusm.
  *
  * Rules for every operation:
- *   Threads  A btl calls an rcache from inside its own operations, and so with the context's lock held.
+ *   Threads  A btl calls one operation of a cache at a time, so the cache needs no lock. It calls a cache of exports
+ *            with the context's lock held. It calls a cache of imports from a helper thread, without that lock, so the
+ *            operation may block; the two optional operations are the exception.
  *   Errors   An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  */
 #ifndef MCAX_RCACHE_H
@@ -40,7 +40,9 @@ typedef struct {
     mcax_gpu_handle_t handle;
 } mcax_rcache_entry_t;
 
-/* Every operation is required. */
+typedef enum { MCAX_RCACHE_EXPORTS = 1, MCAX_RCACHE_IMPORTS = 2 } mcax_rcache_role_t;
+
+/* Every operation is required, except those that are marked as optional. */
 typedef struct {
     uint32_t size; /* sizeof(mcax_rcache_ops_t) */
 
@@ -61,7 +63,20 @@ typedef struct {
      * still has idle entries, in which case the btl calls it again about a second later.
      */
     bool (*trim)(void *module, const void *owner);
+
+    /* A cache that leaves this 0 has a role only if it is named gpusm or rgpusm, and then has that cache's. */
+    mcax_rcache_role_t role;
+
+    /*
+     * Optional, for imports: short cuts past the helper thread, which are called with the context's lock held. Each
+     * does what `acquire` or `release` would if that needs no call of the accelerator, and returns whether it did.
+     */
+    bool (*try_acquire)(void *module, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry);
+    bool (*try_release)(void *module, const mcax_rcache_entry_t *entry);
 } mcax_rcache_ops_t;
+
+/* Finds the selected rcache of the highest priority that has this role. `ops` is NULL if there is none. */
+mcax_module_t mcax_find_rcache(const mcax_instance_t *instance, mcax_rcache_role_t role);
 
 #ifdef __cplusplus
 }
