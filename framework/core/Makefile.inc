@@ -18,8 +18,12 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_pin.h \
 	framework/core/mem/gpu_import.c \
 	framework/core/mem/gpu_import.h \
-	framework/core/mem/gpu_staging.c \
+	framework/core/mem/gpu_chunk.c \
+	framework/core/mem/gpu_chunk.h \
 	framework/core/mem/gpu_staging.h \
+	framework/core/mem/gpu_staging_read.c \
+	framework/core/mem/gpu_staging_window.c \
+	framework/core/mem/gpu_staging_write.c \
 	framework/core/mem/gpu_stream_wait.c \
 	framework/core/mem/gpu_stream_wait.h \
 	framework/core/mem/heap.c \
@@ -61,6 +65,8 @@ libmcax_la_SOURCES += \
 	framework/core/msg/rndv_send.h \
 	framework/core/msg/send.c \
 	framework/core/msg/send.h \
+	framework/core/msg/send_line.c \
+	framework/core/msg/send_line.h \
 	framework/core/peer/btl_glue.c \
 	framework/core/peer/btl_glue.h \
 	framework/core/peer/btl_self.c \
@@ -164,6 +170,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/span_list.h \
 	framework/core/rma/target.c \
 	framework/core/rma/target.h \
+	framework/core/rma/target_gpu.c \
+	framework/core/rma/target_gpu.h \
 	framework/core/rma/target_run.c \
 	framework/core/util/backoff.c \
 	framework/core/util/backoff.h \

@@ -176,6 +176,7 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
                                                         "mcax has not pinned."},
     [COUNT_WAITS_ON_GPU] = {"waits_on_gpu", "Operations that were queued on the GPU behind an application's stream."},
     [COUNT_WAITS_ON_CPU] = {"waits_on_cpu", "Operations that were deferred until the CPU saw such a stream finish."},
+    [COUNT_STAGING_MEMORY] = {"staging_memory", "Bytes that those host buffers take now, whether in use or idle."},
     [COUNT_REGISTRATIONS] = {"registrations", "Ranges of the application's memory that are registered for RDMA now."},
     [COUNT_REGISTRATIONS_MADE] = {"registrations_made", "Such registrations made so far."},
     [COUNT_REGISTERED_BYTES] = {"registered_bytes", "Bytes that the present registrations pin. Where two overlap, both "

@@ -1,6 +1,6 @@
 /* Opening and closing a context: this file assembles the folders' parts, and takes them apart in reverse. */
 #include "core/config.h"
-#include "core/mem/gpu.h"
+#include "core/mem/gpu_chunk.h"
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/registration_cache.h"
 #include "core/msg/active_message.h"
@@ -147,7 +147,9 @@ static mcax_status_t shut_down(mcax_t *mcax, struct thread *thread, int timeout_
     progress_wake_waiters(mcax);
     progress_signal_eventfd(mcax);
     const int64_t deadline = deadline_after(thread, timeout_ms);
-    const mcax_status_t status = teardown_await_all(mcax, thread, deadline);
+    mcax_status_t status = teardown_await_all(mcax, thread, deadline);
+    if (status == MCAX_OK)
+        status = chunks_await_idle(mcax, thread, deadline);
     if (status != MCAX_OK)
         return status;
     const int64_t grace_end = registrations_evict_all(mcax) ? clock_now() + DEREGISTRATION_GRACE : 0;

@@ -1,6 +1,7 @@
 /* The one place that knows every protocol: the handler of each packet and frame, and the steps of losing a peer. */
 #include "core/dispatch.h"
 
+#include "core/mem/gpu_staging.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/active_message.h"
 #include "core/msg/match.h"
@@ -20,6 +21,8 @@
 #include "core/rma/target.h"
 
 #include <string.h>
+
+static bool dispatch_windowed(struct peer *peer, struct packet packet, const void *data, size_t size);
 
 static bool dispatch_other_packet(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
@@ -79,9 +82,40 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
         return run_on_get_data(peer, packet, data, size);
     case PACKET_ACK:
         return request_on_ack(peer, packet);
+    case PACKET_WINDOW:
+        return window_on_update(peer, packet);
+    default:
+        return dispatch_windowed(peer, packet, data, size);
+    }
+}
+
+static __attribute__((noinline)) bool dispatch_windowed(struct peer *peer, struct packet packet, const void *data,
+                                                        size_t size)
+{
+    bool is_valid;
+    switch (packet.type ^ IN_WINDOW) {
+    case PACKET_DATA:
+        is_valid = rndv_on_data(peer, packet, data, size);
+        break;
+    case PACKET_PUT:
+        is_valid = target_on_put(peer, packet, data, size);
+        break;
+    case PACKET_PUTV:
+        is_valid = target_on_putv(peer, packet, data, size);
+        break;
+    case PACKET_RUN_PUT_DATA:
+        is_valid = target_on_run_put_data(peer, packet, data, size);
+        break;
+    case PACKET_GET_DATA:
+        is_valid = initiator_on_get_data(peer, packet, data, size);
+        break;
+    case PACKET_RUN_GET_DATA:
+        is_valid = run_on_get_data(peer, packet, data, size);
+        break;
     default:
         return false;
     }
+    return is_valid && window_on_received(peer, size);
 }
 
 static __attribute__((noinline)) bool dispatch_bundle(struct peer *peer, const char *data, size_t size)
@@ -106,6 +140,7 @@ inline bool dispatch_packet(struct peer *peer, const struct packet *packet, cons
 
 bool dispatch_place(struct peer *peer, struct packet packet, struct placement *placement)
 {
+    packet.type &= ~IN_WINDOW; /* a region of both kinds of memory can have its host bytes placed */
     if (packet.type == PACKET_PUTV)
         return target_place_putv(peer, packet, placement);
     if (placement->data->lead_size > 0)

@@ -97,6 +97,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/mock_rules.h \
 	tests/cuda/cases/path.c \
 	tests/cuda/cases/queries.c \
+	tests/cuda/cases/staging.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_gpu_CFLAGS = $(cases_cflags) $(built_cppflags)

@@ -215,25 +215,11 @@ mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const m
     return *buffer ? MCAX_OK : mcax_fail(MCAX_NO_RESOURCE, "no memory is left to describe a GPU buffer");
 }
 
-static void await_staged_writes(struct op *op)
-{
-    if (staging_is_writing(op->mcax, &op->gpu->has_failed))
-        staging_finish_writes(op->mcax);
-}
-
 void gpu_buffer_release(struct op *op)
 {
-    staging_close_reader(op->mcax, &op->gpu->reader);
-    await_staged_writes(op);
+    staging_close_reader(&op->gpu->reader);
     free(op->gpu);
     op->gpu = NULL;
-}
-
-void gpu_buffer_finish_writes(struct op *op)
-{
-    await_staged_writes(op);
-    if (op->gpu->has_failed)
-        op_record_failure(op, MCAX_SYSTEM, staging_write_error(op->mcax));
 }
 
 const char *gpu_why_btl_declines(const struct peer *peer)

@@ -48,8 +48,8 @@ mcax_status_t gpu_copy_to_host(const mcax_t *mcax, void *to, const void *from, s
 /* What `op->gpu` points to. Until an operation owns one, free() disposes of it. */
 struct gpu_buffer {
     mcax_gpu_memory_t memory;
-    bool has_failed; /* a staged write to it has failed */
     struct staging_reader reader;
+    struct staging_writer writer;
 };
 
 /* These two classify a call's buffer, without the lock. They leave NULL in *buffer for host memory. */
@@ -58,10 +58,16 @@ mcax_status_t gpu_buffer_for_spans(const mcax_t *mcax, const char *base, const m
                                    struct gpu_buffer **buffer);
 /* NULL when out of memory. */
 struct gpu_buffer *gpu_buffer_create(const mcax_gpu_memory_t *memory);
-/* The `release` hook of every type of operation that can have one. It waits until staging has let go of the buffer. */
+/* The `release` hook of every type of operation that can have one. No staged copy pins the operation any more. */
 void gpu_buffer_release(struct op *op);
-/* Waits for the bytes that were staged into the operation's buffer, and records a failure if they did not arrive. */
-void gpu_buffer_finish_writes(struct op *op);
+
+/* For staging_write into the buffer of an operation that has a peer. */
+static inline struct staging_writer *gpu_buffer_writer(struct op *op)
+{
+    op->gpu->writer.peer = op->peer;
+    op->gpu->writer.op = op;
+    return &op->gpu->writer;
+}
 
 /* Why the peer's btl has not moved a local GPU buffer, if it is between machines or says why; otherwise NULL. */
 const char *gpu_why_btl_declines(const struct peer *peer);

@@ -2,8 +2,8 @@
 #include "core/mem/mem.h"
 
 #include "core/mem/gpu_channel.h"
+#include "core/mem/gpu_chunk.h"
 #include "core/mem/gpu_pin.h"
-#include "core/mem/gpu_staging.h"
 #include "core/mem/heap.h"
 #include "core/mem/known_memory.h"
 
@@ -19,7 +19,8 @@ void mem_init(mcax_t *mcax)
 
 void mem_destroy(mcax_t *mcax)
 {
-    staging_destroy(mcax);
+    chunks_destroy(mcax);
+    free(mem_of(mcax)->staging.error);
     free(mem_of(mcax)->spare_transfer);
     heap_destroy(mcax);
     gpu_pins_destroy(mcax);

@@ -54,13 +54,25 @@ struct mem {
     struct op *stream_waits; /* one for each unfinished mcax_after_stream */
     struct op *deferred_ops; /* those that wait for them, in the order of their start */
 
-    /* gpu_staging.c */
-    struct staging {
-        struct chunk *reads, *writes; /* whose copies are under way, oldest first */
-        struct chunk *filling;        /* collects bytes for the next write */
-        struct chunk *spare;
+    /* gpu_chunk.c */
+    struct chunks {
+        struct chunk *spare; /* the latest to be used comes first */
         size_t spare_count;
-        char *write_error;
+        size_t copies;                  /* between chunk_start_copy and their end */
+        struct chunk *unstarted, *slow; /* those of them that wait for `start`, and then for the job `starting` */
+        struct chunk *in_job, *expired; /* NULL unless `starting` or `freeing` is under way, which then owns them */
+        size_t expired_count;
+        struct deferred start;
+        mcax_job_t starting, freeing;
+        struct timer timer;
+    } chunks;
+
+    /* gpu_staging_write.c */
+    struct staging {
+        struct staged_write *collecting; /* those that can take more bytes; at most one for each queue */
+        struct staged_write *writes;     /* those under way */
+        struct deferred start;
+        char *error;
     } staging;
 
     /* zcopy.c */
@@ -95,6 +107,8 @@ struct mem {
 };
 DEFINE_PART(mem_of, struct mem, mcax_t, mem);
 
+enum read_kind { READ_EAGER, READ_FOR_HOST, READ_FOR_GPU, READ_KINDS };
+
 /* This folder's part of a peer. */
 struct peer_mem {
     struct transfer *transfers; /* the zero-copy transfers that this process has under way with it */
@@ -102,6 +116,19 @@ struct peer_mem {
     /* gpu_import.c */
     size_t imports, cancelled_imports; /* that are unfinished. Each of the second counts among the first too */
     struct close_fence *parked_fences; /* they wait for `cancelled_imports` to reach 0 */
+
+    /* gpu_staging_read.c: our operations that send from GPU memory. */
+    struct read_slots {
+        size_t taken;
+        struct op *waiting;        /* for a slot */
+        struct op *awaiting_chunk; /* they have one, and their next bytes are still on the GPU */
+    } slots[READ_KINDS];
+
+    /* gpu_staging_window.c, in bytes. */
+    uint64_t window_used; /* by our packets for its GPU memory */
+    struct op *awaiting_window;
+    uint64_t window_owed; /* of its packets for ours, that we have not returned yet */
+    uint64_t staged;      /* that it has sent, and that are still in our chunks */
 };
 DEFINE_PART(peer_mem, struct peer_mem, struct peer, mem);
 

@@ -2,21 +2,18 @@
 #include "core/mem/payload.h"
 
 #include "core/peer/btl_glue.h"
-#include "core/peer/send_queue.h"
+
+#include <stdlib.h>
 
 static struct side side_of(const struct op *op, const struct payload *payload)
 {
     return (struct side){.base = op->data, .is_remote = payload->is_region};
 }
 
-static mcax_status_t peek_staged(struct op *op, const struct payload *payload, const char **data, size_t *size)
+/* The packet that fills the window may overrun it, and so must not be huge. */
+static size_t limit_to_window(const struct op *op, size_t most)
 {
-    struct staging_reader *reader = &op->gpu->reader;
-    sendq_keep_turn(op); /* if staged operations took turns, each of them would hold two chunks at once */
-    mcax_status_t status = reader->chunks[0] ? MCAX_OK
-                                             : staging_open_reader(op->mcax, reader, op->gpu->memory.queue,
-                                                                   payload->next, side_of(op, payload));
-    return status == MCAX_OK ? staging_peek(op->mcax, reader, data, size) : status;
+    return unlikely(op->is_windowed) ? smaller(most, STAGING_WINDOW / 8) : most;
 }
 
 /*
@@ -96,7 +93,7 @@ static mcax_status_t gather_spans(struct op *op, const struct payload *payload, 
     if (status != MCAX_OK)
         return status;
 
-    add_pieces(op, payload, most, fragment);
+    add_pieces(op, payload, limit_to_window(op, most), fragment);
     if (packing == PACK_WITH_OFFSETS && gathered->count > 1) {
         fragment->entries = gathered->count;
         gathered->lead = scratch + PIECES_SIZE;
@@ -114,16 +111,21 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
     *fragment = (struct fragment){.after = *next};
     if (cursor_is_at_end(next))
         return MCAX_OK;
+    if (unlikely(op->is_windowed) && !window_admits(op))
+        return MCAX_BUSY;
     if (btl_has_gather(op->peer) && !op->gpu) {
         const mcax_status_t status = gather_spans(op, payload, packing, fragment);
         if (status != MCAX_UNSUPPORTED)
             return status;
     }
 
-    size_t most = op->peer->transport.connection.max_send_size;
+    size_t most = limit_to_window(op, op->peer->transport.connection.max_send_size);
     const char *staged = NULL;
-    if (unlikely(op->gpu) && peek_staged(op, payload, &staged, &most) != MCAX_OK)
-        return MCAX_SYSTEM;
+    if (unlikely(op->gpu)) {
+        const mcax_status_t status = staging_peek(op, *next, side_of(op, payload), &staged, &most);
+        if (status != MCAX_OK)
+            return status;
+    }
     if (staged && packing == PACK_BYTES) { /* staging has packed them already */
         fragment->data = staged;
         fragment->size = most;
@@ -156,19 +158,33 @@ static bool send_fragment(struct op *op, struct packet header, const struct frag
 
 bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment)
 {
+    header.type |= op->is_windowed ? IN_WINDOW : 0;
     if (!send_fragment(op, header, fragment))
         return false;
     payload->next = fragment->after;
-    if (likely(!op->gpu))
-        return true;
-    if (cursor_is_at_end(&payload->next))
-        staging_close_reader(op->mcax, &op->gpu->reader);
-    else
-        staging_consume(&op->gpu->reader, fragment->size - fragment->entries * sizeof(struct putv_entry));
+    if (unlikely(op->is_windowed))
+        window_on_sent(op->peer, fragment->size);
+    if (unlikely(op->gpu))
+        staging_consume(op, fragment->size - fragment->entries * sizeof(struct putv_entry));
     return true;
 }
 
-bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size)
+mcax_status_t payload_move_to_host(struct op *op, const struct payload *payload)
+{
+    const char *staged;
+    size_t size = op->size;
+    const mcax_status_t status = staging_peek(op, payload->next, side_of(op, payload), &staged, &size);
+    if (status != MCAX_OK)
+        return status;
+    op->owned = malloc(size);
+    if (!op->owned)
+        return mcax_fail(MCAX_NO_RESOURCE, NO_CHUNK_ERROR);
+    op->data = memcpy(op->owned, staged, size);
+    gpu_buffer_release(op);
+    return MCAX_OK;
+}
+
+bool payload_store(struct sink sink, struct cursor at, const char *data, size_t size)
 {
     if (likely(!sink.queue))
         return cursor_scatter(&at, sink.side, data, size);
@@ -176,7 +192,7 @@ bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char 
         if (cursor_is_at_end(&at))
             return false;
         part = smaller(cursor_left_in_span(&at), size - stored);
-        staging_write(mcax, sink.queue, sink.has_failed, cursor_address(&at, sink.side), data + stored, part);
+        staging_write(sink.writer, sink.queue, cursor_address(&at, sink.side), data + stored, part);
         cursor_step(&at, part);
     }
     return true;

@@ -49,19 +49,26 @@ struct fragment {
 };
 
 /*
- * Prepares the next packet, but does not advance. Returns MCAX_BUSY if the btl has no room now, and MCAX_SYSTEM if GPU
- * memory could not be read. At the payload's end, as for an empty message, the fragment is empty.
+ * Prepares the next packet, but does not advance. Returns MCAX_SYSTEM if GPU memory could not be read. It returns
+ * MCAX_BUSY if the btl has no room now, or if the operation has stepped out of its send queue to wait for a GPU. At the
+ * payload's end, as for an empty message, the fragment is empty.
  */
 mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
                            struct fragment *fragment);
 /* Sends the fragment and advances, or returns false as btl_send does. */
 bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment);
 
+/*
+ * For an `emit` whose payload is all of a GPU buffer that fits in one chunk. After MCAX_OK the operation's buffer is a
+ * copy in host memory, which it owns. MCAX_BUSY is as for payload_peek.
+ */
+mcax_status_t payload_move_to_host(struct op *op, const struct payload *payload);
+
 /* Where received bytes go. */
 struct sink {
     struct side side;
     mcax_gpu_queue_t *queue; /* NULL for host memory. Otherwise the bytes are staged; see staging_write */
-    bool *has_failed;
+    struct staging_writer *writer;
 };
 
 /* Whether a read of this size would only flush the caches, and so should bypass them. */
@@ -71,7 +78,7 @@ static inline bool payload_exceeds_cache(uint64_t size)
 }
 
 /* Writes received bytes into the spans from `at` on. Returns false if the spans end first. */
-bool payload_store(mcax_t *mcax, struct sink sink, struct cursor at, const char *data, size_t size);
+bool payload_store(struct sink sink, struct cursor at, const char *data, size_t size);
 /* Lists where payload_store would write the placement's bytes. Returns false if the spans or the room end first. */
 bool payload_place(struct placement *placement, struct side side, struct cursor at);
 

@@ -105,6 +105,18 @@ void flow_on_credit_due(struct peer *peer)
         watch_for_stall(peer);
 }
 
+void flow_hold_credit(struct peer *peer, uint64_t size)
+{
+    peer_msg(peer)->flow.credit_held += size + ENVELOPE_COST;
+    peer_msg(peer)->flow.credit_owed -= (int64_t)(size + ENVELOPE_COST);
+}
+
+void flow_release_credit(struct peer *peer, uint64_t size)
+{
+    peer_msg(peer)->flow.credit_held -= size + ENVELOPE_COST;
+    flow_free_credit(peer, size);
+}
+
 /* The application has caught up with a sender that is short of credit, so there is nothing to gain by waiting. */
 void flow_on_rts_matched(struct peer *peer, uint8_t rts_flags)
 {

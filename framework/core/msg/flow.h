@@ -34,6 +34,10 @@ static inline void flow_free_credit(struct peer *peer, uint64_t size)
         flow_on_credit_due(peer);
 }
 
+/* Between these two, a message goes on taking up our budget although it has been matched and its credit freed. */
+void flow_hold_credit(struct peer *peer, uint64_t size);
+void flow_release_credit(struct peer *peer, uint64_t size);
+
 /* Call the first once the message is in its queue, and the second while it still is. */
 void flow_on_enqueue(struct unexpected *message);
 void flow_on_dequeue(struct unexpected *message);

@@ -70,13 +70,32 @@ static __attribute__((cold)) void record_truncation(struct op *op, uint64_t sent
     op_record_failure(op, MCAX_TRUNCATED, error);
 }
 
-/* Waits for staged bytes, and records whatever has gone wrong. */
+/* A completion keeps its first failure, and a truncation must not hide a staged write that fails later. */
 static inline void settle_result(struct op *op, uint64_t sent_size)
 {
-    if (unlikely(op->gpu))
-        gpu_buffer_finish_writes(op);
-    if (unlikely(sent_size > op->size) && op->done)
+    if (likely(sent_size <= op->size) || !op->done)
+        return;
+    if (op->gpu)
+        recv_state(op)->is_truncated = true;
+    else
         record_truncation(op, sent_size);
+}
+
+/* An eager message for GPU memory takes up host memory until it has been written, so it keeps its credit that long. */
+static void hold_credit(struct op *op)
+{
+    recv_state(op)->holds_credit = true;
+    flow_hold_credit(op->peer, recv_state(op)->sent_size);
+}
+
+void match_release_gpu(struct op *op)
+{
+    const struct recv_state *recv = recv_state(op);
+    if (recv->stage >= RECV_MATCHED && recv->is_truncated)
+        record_truncation(op, recv->sent_size);
+    if (recv->stage >= RECV_MATCHED && recv->holds_credit)
+        flow_release_credit(op->peer, recv->sent_size);
+    gpu_buffer_release(op);
 }
 
 static inline void finish_recv(struct op *op, uint64_t sent_size)
@@ -169,6 +188,8 @@ void match_on_broken_off(struct op *op, mcax_status_t status, const char *error)
 static void match_unexpected(struct op *op, struct unexpected *message)
 {
     set_matched_in_order(op, message->queue, message->size, message->send_id);
+    if (unlikely(op->gpu) && message->holds_credit)
+        hold_credit(op);
     unexpected_dequeue(message);
     if (message->internal_recv) {
         message->app_recv = op;
@@ -257,12 +278,14 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
         return true;
     }
 
-    if (likely(size == packet.b && !queue->matched)) {
+    if (likely(size == packet.b && !queue->matched && !op->gpu)) {
         recv_store(op, 0, data, smaller(size, op->size));
         set_matched(op, queue, size);
         finish_recv(op, size);
     } else {
         set_matched_in_order(op, queue, packet.b, packet.op);
+        if (op->gpu)
+            hold_credit(op);
         recv_start_eager(op, packet, data, size);
     }
     flow_free_credit(peer, packet.b);

@@ -95,7 +95,8 @@ struct recv_state {
 
     /* From RECV_MATCHED on. The usual receive finishes as it matches, and never sets these. */
     bool is_internal, is_aborted;
-    uint16_t fragmented; /* from the first fragment of an eager message */
+    bool holds_credit, is_truncated; /* only with a GPU buffer; see match_release_gpu */
+    uint16_t fragmented;             /* from the first fragment of an eager message */
     uint8_t rts_flags;
     uint8_t excluded_paths;     /* zero-copy paths that this rendezvous cannot use */
     uint32_t send_id;           /* as in struct unexpected */
@@ -169,6 +170,8 @@ void match_on_filled(struct op *op);
 void match_on_broken_off(struct op *op, mcax_status_t status, const char *error);
 /* The application's receive is filled, and finishes now, ahead of its turn. */
 void match_finish_early(struct op *op);
+/* The `release` hook of a receive. */
+void match_release_gpu(struct op *op);
 /* Drops a queued message as if it had been received. Returns false when out of memory. */
 bool match_discard(struct unexpected *message);
 

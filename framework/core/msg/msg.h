@@ -49,6 +49,7 @@ struct peer_msg {
     uint64_t credit_since_poll; /* used since a send last polled */
     uint64_t paused_tag;        /* the complement of the tag that the peer has paused, so 0 stands for NO_TAG */
     struct op *held;            /* sends with that tag, in order */
+    struct send_line *lines;    /* a hash table; see send_line.h */
     uint16_t fragmented;        /* counts our fragmented eager messages, so that a refusal can name one */
 
     /* flow.c: this side as the receiver. */

@@ -91,7 +91,7 @@ static bool recv_follows(const struct op *op, const struct op *earlier)
 const struct op_type recv_type = {.cancel = cancel_recv,
                                   .abort = abort_recv,
                                   .recall = btl_recall_op,
-                                  .release = gpu_buffer_release,
+                                  .release = match_release_gpu,
                                   .follows = recv_follows};
 
 static void post_deferred_recv(struct op *op)

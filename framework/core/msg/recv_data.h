@@ -8,11 +8,11 @@
 /* Creates `message->internal_recv`, which stores into `message->data`. Returns false when out of memory. */
 bool recv_create_internal(struct peer *peer, struct unexpected *message);
 
-/* Copies bytes into the receive's buffer. Into GPU memory they are staged, and arrive before the receive finishes. */
+/* Copies bytes into the receive's buffer. Into GPU memory they are staged, and arrive before the receive completes. */
 static inline void recv_store(struct op *op, uint64_t offset, const void *data, size_t size)
 {
     if (unlikely(op->gpu))
-        staging_write(op->mcax, op->gpu->memory.queue, &op->gpu->has_failed, op->data + offset, data, size);
+        staging_write(gpu_buffer_writer(op), op->gpu->memory.queue, op->data + offset, data, size);
     else if (size > 0)
         copy_bytes(op->data + offset, data, size);
 }

@@ -150,7 +150,8 @@ static void send_cts(struct op *op)
     recv->stage = RECV_CTS_SENT;
     if (wanted_size(op) > LONG_OP_BYTES)
         op_note_long(op);
-    sendq_reply(op->peer, (struct packet){.type = PACKET_CTS, .op = recv->send_id, .a = op->id, .b = wanted_size(op)});
+    sendq_reply(op->peer,
+                (struct packet){PACKET_CTS, op->gpu ? WANTS_WINDOW : 0, recv->send_id, op->id, wanted_size(op)});
 }
 
 /* The receive that has asked for a packet, or NULL. */

@@ -264,6 +264,7 @@ bool send_on_cts(struct peer *peer, struct packet packet)
         return confirm_read(op, (uint32_t)packet.a);
     struct send_state *send = send_state(op);
     send->stage = SEND_CTS_RECEIVED;
+    op->is_windowed = packet.detail & WANTS_WINDOW;
     send->recv_id = (uint32_t)packet.a;
     payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
     if (unlikely(op->is_aborted) && op->done)

@@ -7,6 +7,7 @@
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/known_memory.h"
 #include "core/msg/rndv_send.h"
+#include "core/msg/send_line.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/send_queue.h"
 
@@ -82,6 +83,7 @@ void send_break_off(struct op *op, mcax_status_t status, const char *error)
         op_record_failure(op, status, error);
         send_state(op)->status = (int8_t)status;
         op->emit = send_emit_abort;
+        staging_resume(op);
     }
 }
 
@@ -122,15 +124,64 @@ bool send_emit_bytes(struct op *op)
 
 /* ---- The operation ---- */
 
+static inline enum send_path first_path(const struct op *op)
+{
+    return send_state(op)->is_exposed ? SEND_PATH_RNDV_RKEY
+                                      : send_choose_path(op->peer, op->size, op->gpu != NULL, false);
+}
+
+static inline bool hold_if_paused(struct op *op)
+{
+    if (likely(!is_paused(op->peer, send_state(op)->tag)))
+        return false;
+    op_enqueue(&peer_msg(op->peer)->held, op);
+    return true;
+}
+
+static inline bool emit_eager_or_rts(struct op *op)
+{
+    const enum send_path path = first_path(op);
+    return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? send_emit_bytes(op) : rndv_emit_rts(op, path);
+}
+
+/*
+ * An eager message from GPU memory first becomes one from host memory. So it can neither fail nor have to wait between
+ * its fragments. Returns false if it is not there yet, and so has left the send queue, or has failed.
+ */
+static bool bring_to_host(struct op *op, bool has_line)
+{
+    mcax_status_t status = payload_move_to_host(op, &send_state(op)->payload);
+    if (status == MCAX_BUSY && !has_line && !send_line_start(op))
+        status = mcax_fail(MCAX_NO_RESOURCE, "no memory is left to keep messages in order");
+    if (status != MCAX_OK && status != MCAX_BUSY) {
+        send_line_leave(op);
+        op_fail(op, status, "%s", mcax_last_error());
+    }
+    return status == MCAX_OK;
+}
+
+/* A line never starts while its tag is paused, since the messages that are held are older. */
+static __attribute__((noinline)) bool emit_first_in_line(struct op *op)
+{
+    struct peer *peer = op->peer;
+    struct send_line *line = send_line_find(op);
+    if (line ? send_line_join(line, op) : hold_if_paused(op))
+        return true;
+    const bool is_staged = op->gpu && (op->gpu->reader.slots || first_path(op) == SEND_PATH_EAGER);
+    if ((is_staged && !bring_to_host(op, line != NULL)) || hold_if_paused(op))
+        return true;
+    if (!emit_eager_or_rts(op))
+        return false;
+    if (line)
+        send_line_advance(peer, line);
+    return true;
+}
+
 static bool emit_first_packet(struct op *op)
 {
-    if (unlikely(is_paused(op->peer, send_state(op)->tag))) {
-        op_enqueue(&peer_msg(op->peer)->held, op);
-        return true;
-    }
-    enum send_path path =
-        send_state(op)->is_exposed ? SEND_PATH_RNDV_RKEY : send_choose_path(op->peer, op->size, op->gpu != NULL, false);
-    return path == SEND_PATH_SHORT || path == SEND_PATH_EAGER ? send_emit_bytes(op) : rndv_emit_rts(op, path);
+    if (unlikely(op->gpu || peer_msg(op->peer)->lines))
+        return emit_first_in_line(op);
+    return hold_if_paused(op) || emit_eager_or_rts(op);
 }
 
 /* Only the receiver knows whether an RTS has been matched, so cancelling one asks it, and waits for its answer. */
@@ -140,6 +191,7 @@ static void cancel_send(struct op *op)
     if (send->stage == SEND_AWAITING_EARLIER)
         notify_stop_waiting(op);
     if (send->stage == SEND_QUEUED) {
+        send_line_leave(op);
         rndv_unexpose(op);
         op_fail_cancelled(op);
     } else if (send->stage == SEND_RTS_SENT && !send->is_cancelled && !peer_is_lost(op->peer)) {
@@ -182,6 +234,7 @@ static void abandon_send(struct op *op)
         op_dequeue(op);
         return;
     }
+    send_line_leave(op);
     rndv_unexpose(op);
     op_fail_peer_lost(op);
 }
@@ -281,7 +334,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     }
 
     /* The usual message is one packet that the btl has room for, and needs no operation. */
-    if (unlikely(!peer || !sendq_may_bypass(peer) || is_paused(peer, tag) ||
+    if (unlikely(!peer || !sendq_may_bypass(peer) || is_paused(peer, tag) || peer_msg(peer)->lines ||
                  send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);

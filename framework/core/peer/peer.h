@@ -53,7 +53,7 @@ struct peers {
     } recent_losses[16];
     size_t loss_count; /* in all; the array is a ring */
 
-    struct ordered_jobs {          /* see ordered_job.c */
+    struct ordered_jobs {           /* see ordered_job.c */
         mcax_ordered_job_t *queued; /* the first is running, or is about to */
         mcax_job_t carrier;
         bool is_carrying;
@@ -113,7 +113,7 @@ struct peer {
     } transport;
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
-    _Alignas(uint64_t) char msg[280], mem[128], rma[192];
+    _Alignas(uint64_t) char msg[288], mem[192], rma[192];
 
     mcax_peer_t id;
     size_t references; /* one until it is gone, and one for each peer_retain */
@@ -262,7 +262,7 @@ static inline struct op *peer_adopt_op(struct peer *peer, struct op *op)
     if (unlikely(!op))
         return NULL;
     op->peer = peer;
-    op->keeps_turn = false;
+    op->keeps_turn = op->is_windowed = false;
     if (op->type->abandon) {
         op->peer_list = &peer->ops;
         DL_APPEND2(peer->ops, op, peer_prev, peer_next);

@@ -120,8 +120,8 @@ static bool emit_next(struct peer *peer)
         return false;
     const bool is_ordered = op == sendq->ordered;
     const size_t cost = PACKET_COST + smaller(op->size, peer->transport.connection.max_send_size);
-    if (!op->emit(op))
-        return false;
+    if (!op->emit(op)) /* if it has stepped out of the queue, the next one may send */
+        return op != (is_ordered ? sendq->ordered : sendq->interleaved);
     sendq->ordered_bytes = is_ordered && sendq->interleaved ? sendq->ordered_bytes + cost : 0;
     if (sendq->interleaved == op && op->next && !op->keeps_turn)
         op_enqueue(&sendq->interleaved, op);

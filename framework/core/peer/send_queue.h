@@ -2,11 +2,12 @@
  * Each peer's queue of operations that have packets to send.
  *
  * `ordered` holds eager messages, RTSs and replies, which leave in order. `interleaved` holds rendezvous data and
- * one-sided traffic, whose operations take turns packet by packet. After sendq_keep_turn, one stays in front until it
+ * one-sided traffic, whose operations take turns packet by packet. One that `keeps_turn` stays in front until it
  * is done. While both queues have work they alternate, a full packet's worth at a time, so neither starves the other.
  *
  * An operation's `emit` function sends its next packet. It returns false if the btl had no room, and is then called
- * again after a later poll. It is called until the operation finishes or leaves the queue.
+ * again after a later poll. It is called until the operation finishes or leaves the queue. It also
+ * returns false if it has moved the operation to another queue, to wait for the GPU.
  */
 #ifndef CORE_PEER_SEND_QUEUE_H
 #define CORE_PEER_SEND_QUEUE_H
@@ -30,11 +31,6 @@ void sendq_reply(struct peer *peer, struct packet packet);
  * Like sendq_push_interleaved, but the first packet leaves at once if nothing is ahead of it. Not inside a btl's call.
  */
 void sendq_start_interleaved(struct op *op, emit_fn *emit);
-
-static inline void sendq_keep_turn(struct op *op)
-{
-    op->keeps_turn = true;
-}
 
 /* Whether a packet may go straight to the btl, past this queue, without taking the place of one that waits. */
 static inline bool sendq_may_bypass(const struct peer *peer)

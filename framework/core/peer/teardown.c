@@ -174,7 +174,7 @@ static void check_held_buffers(void *arg)
     bool is_any_held = false;
     for (const mcax_completion_t *done = progress_of(peer->mcax)->completions; done; done = done->next) {
         for (const struct op *op = done->ops; op; op = op->done_next) {
-            const bool is_held = op->peer == peer && (op->pins > 0 || op->transfer);
+            const bool is_held = op->peer == peer && (op->pins > op->gpu_pins || op->transfer);
             is_any_held |= is_held;
             peer->teardown.is_cut_off |= is_held && op->is_aborted;
         }

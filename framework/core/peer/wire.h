@@ -21,6 +21,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "mcax runs on little-e
  */
 enum { URGENT = 0x80 };
 
+/*
+ * This bit is added to the type of a packet whose data may be for GPU memory, unless it is an eager message. It counts
+ * against STAGING_WINDOW: no such packet may be sent while that many of their bytes have not been returned.
+ */
+enum { IN_WINDOW = 0x40, STAGING_WINDOW = 8 << 20 };
+/* In the `detail` of a CTS, a GET or a RUN: the data that answers it must carry IN_WINDOW. */
+enum { WANTS_WINDOW = 2 };
+
 /* The comments say what the fields of struct packet, and the data behind it, hold. `-status` is a negated status. */
 enum packet_type {
     /*
@@ -86,7 +94,7 @@ enum packet_type {
     /* The same, behind the puts of the same `op`, none of which is marked as the last. It also wakes waiters. */
     PACKET_SIGNAL,
     /*
-     * Initiator to target: describes a run, which is a stretch of a batch. op: the run, a: grant, detail: whether it is
+     * Initiator to target: describes a run, which is a stretch of a batch. op: the run, a: grant, detail: 1 if it is
      * a put, data: a struct run_description, its strides, and spans.
      */
     PACKET_RUN,
@@ -103,6 +111,8 @@ enum packet_type {
     PACKET_RKEY_REQUEST,
     /* Sender to receiver: what the RTS had left open. op: the receive, detail: RTS_* flags, data: an rkey or none. */
     PACKET_RKEY,
+    /* Receiver to sender, or target to initiator: `a` bytes of STAGING_WINDOW are free again. */
+    PACKET_WINDOW,
 };
 
 enum {

@@ -73,8 +73,8 @@ static inline void remove_from_completion(struct op *op)
 }
 
 /*
- * Returns false if the operation has to stay: it has finished, but the btl still reads its buffer for a zero-copy send.
- * op_unpin then frees it when the last such send completes.
+ * Returns false if the operation has to stay: it has finished, but a zero-copy send or a staged copy still uses its
+ * buffer. op_unpin then frees it when the last of those completes.
  */
 static __attribute__((noinline)) bool release_resources(struct op *op)
 {

@@ -50,8 +50,7 @@ struct op {
 
     char *data; /* its local buffer */
     uint64_t size;
-    size_t pins; /* packets that the btl still reads from `data` or writes there. It does not complete while there are
-                    any */
+    size_t pins; /* packets and staged copies that still use `data`. It does not complete while there are any */
     void *owned; /* NULL, or memory from malloc that is freed with it */
 
     /* peer/ owns these. */
@@ -62,6 +61,8 @@ struct op {
     bool keeps_turn;
 
     /* mem/ owns these. */
+    bool is_windowed;            /* its packets carry bytes for the peer's GPU memory; see gpu_staging.h */
+    uint8_t gpu_pins;            /* how many of `pins` are for staged copies, and not for the btl */
     struct gpu_buffer *gpu;      /* NULL unless `data` is GPU memory */
     struct transfer *transfer;   /* NULL unless a zero-copy transfer is moving its bytes */
     struct gpu_channel *channel; /* set only between stream_wait_holds_copy and the start of that copy */
@@ -144,7 +145,7 @@ void op_record_failure(struct op *op, mcax_status_t status, const char *error) _
 
 /*
  * Gives the buffer back to the application while the peer still owes answers. The operation leaves its completion, as
- * soon as no zero-copy send pins it, and goes on as an internal one. So its id stays taken until the last packet that
+ * soon as nothing pins it, and goes on as an internal one. So its id stays taken until the last packet that
  * names it has come. From this call on, its protocol must not touch the buffer.
  */
 void op_disown(struct op *op);
@@ -155,7 +156,7 @@ void op_disown(struct op *op);
  */
 struct op *op_create_sibling(struct op *op, const struct op_type *type);
 
-/* The btl has finished with one packet that lies in its buffer. */
+/* The btl has finished with one packet that lies in its buffer, or a staged copy has ended. */
 void op_unpin(struct op *op);
 
 #endif

@@ -1,13 +1,13 @@
 /* Granting a region to a peer that attaches it, and taking the grant back. */
 #include "core/rma/grant.h"
 
-#include "core/mem/gpu.h"
 #include "core/mem/heap.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/remap.h"
+#include "core/rma/target.h"
 
 #include <stdlib.h>
 
@@ -50,8 +50,7 @@ static void drop_grant(struct grant *grant)
     mcax_region_t *region = grant->region;
     end_reply(grant);
     btl_recall(grant->peer, grant);
-    if (region->layout.has_gpu) /* staged writes point to `has_failed` */
-        staging_drain(region->mcax);
+    target_end_gpu_gets(grant);
     for (size_t i = 0; i < grant->exposure_count; i++)
         btl_unexpose(grant->peer, grant->exposures[i]);
     for (size_t i = 0; i < grant->registration_count; i++)
@@ -276,11 +275,11 @@ void grants_revoke(mcax_region_t *region)
         if (grant->remote != 0 && !peer_is_lost(grant->peer))
             announce_revocation(grant);
         end_reply(grant);
-        if (!grant->is_exposed)
+        if (grant->is_exposed)
+            target_end_gpu_gets(grant);
+        else
             drop_grant(grant);
     }
-    if (region->layout.has_gpu)
-        staging_drain(region->mcax);
 }
 
 static void claim_if_dormant(struct grant *grant)

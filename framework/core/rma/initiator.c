@@ -58,7 +58,7 @@ static bool emit_get(struct op *op)
     size_t left = next->end - next->span;
     size_t count =
         smaller(smaller(left, MAX_GET_SPANS), op->peer->transport.connection.max_send_size / sizeof(mcax_span_t));
-    const struct packet header = request_header(op, PACKET_GET, count == left, next->span - move->spans);
+    const struct packet header = request_header(op, PACKET_GET, op->gpu ? WANTS_WINDOW : 0, next->span - move->spans);
     if (!btl_send(op->peer, op->lane, header, next->span, count * sizeof(mcax_span_t)))
         return false;
     next->span += count;
@@ -94,10 +94,10 @@ bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *
     struct sink sink = {.side = {op->data, .bypasses_cache = payload_exceeds_cache(op->size)}};
     if (unlikely(op->gpu)) {
         sink.queue = op->gpu->memory.queue;
-        sink.has_failed = &op->gpu->has_failed;
+        sink.writer = gpu_buffer_writer(op);
     }
     struct cursor at;
-    if (!find_position(op, packet, &at) || (data && !payload_store(op->mcax, sink, at, data, size)))
+    if (!find_position(op, packet, &at) || (data && !payload_store(sink, at, data, size)))
         return false;
     if (op->is_long)
         op_note_long(op);
@@ -144,6 +144,7 @@ static void run_move(struct op *op)
         request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {
         rma_log_staging(remote, op->gpu != NULL);
+        op->is_windowed = is_put && remote->ranges->gpu != REGION_ON_HOST;
         sendq_start_interleaved(op, is_put ? emit_put : emit_get);
     }
 }

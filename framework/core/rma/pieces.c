@@ -27,13 +27,19 @@ void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_r
     payload_init(&pieces->payload, NULL, 0, is_remote);
 }
 
+/* What a list of pieces lies in. */
+struct place {
+    mcax_gpu_queue_t *queue;
+    bool starts_extent;
+};
+
 /*
- * Lists the next pieces, with at most `most` bytes, for as long as they are in one kind of memory, which *queue gives.
+ * Lists the next pieces, with at most `most` bytes, for as long as they are in one kind of memory. On a GPU the list
+ * also ends where one extent runs on into the next, since those may be two allocations, which staging must not join.
  * Both offsets of each span count from the layout's lowest address. Returns how many there are. The loop works on
  * copies, which the compiler can keep in registers.
  */
-static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity, uint64_t most,
-                     mcax_gpu_queue_t **queue)
+static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity, uint64_t most, struct place *place)
 {
     const struct layout *layout = &pieces->layout;
     struct extent extent = *layout_extents(layout);
@@ -47,16 +53,20 @@ static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity,
         const uint64_t offset = is_remote ? piece.remote : piece.local;
         if (unlikely(!extent_has(&extent, offset))) {
             const struct extent *next = layout_find(layout, offset);
-            if (count > 0 && next->queue != extent.queue)
+            if (count > 0 &&
+                (next->queue != extent.queue ||
+                 (next->queue && (uintptr_t)next->base - lowest == spans[count - 1].local + spans[count - 1].size)))
                 break;
             extent = *next;
         }
         const uint64_t at = (uintptr_t)extent_address(&extent, offset) - lowest;
         const uint64_t size = smaller(smaller(piece.size, extent.end - offset), end - walker.passed);
+        if (count == 0)
+            place->starts_extent = offset == extent.start;
         spans[count++] = (mcax_span_t){at, at, size};
         walker_step(&walker, size);
     }
-    *queue = extent.queue;
+    place->queue = extent.queue;
     pieces->left -= walker.passed - pieces->walker.passed;
     pieces->walker = walker;
     return count;
@@ -66,8 +76,9 @@ static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity,
 static mcax_status_t refill_payload(struct op *op, struct pieces *pieces)
 {
     mcax_span_t *spans = pieces->spans + pieces->walker.pattern.span_count;
-    mcax_gpu_memory_t memory = {0};
-    const size_t count = expand(pieces, spans, SENT_AT_ONCE, UINT64_MAX, &memory.queue);
+    struct place place;
+    const size_t count = expand(pieces, spans, SENT_AT_ONCE, UINT64_MAX, &place);
+    const mcax_gpu_memory_t memory = {.queue = place.queue};
     payload_init(&pieces->payload, spans, count, pieces->is_remote);
     op->data = pieces->layout.lowest;
     if (op->gpu)
@@ -90,24 +101,28 @@ mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type typ
     *is_last = pieces->left == 0 && cursor_is_at_end(&fragment.after);
     if (!payload_send(op, payload, (struct packet){type, *is_last, .op = id}, &fragment))
         return MCAX_BUSY;
-    if (cursor_is_at_end(&payload->next)) /* staging holds no chunk now, so others may have their turn */
+    if (cursor_is_at_end(&payload->next)) /* its list of pieces is used up, so others may have their turn */
         op->keeps_turn = false;
     return MCAX_OK;
 }
 
-bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const char *data, size_t size)
+bool pieces_store(struct pieces *pieces, struct staging_writer *writer, const char *data, size_t size)
 {
     if (size > pieces->left)
         return false;
     const bool bypasses_cache = !pieces->is_remote && payload_exceeds_cache(pieces->length);
-    struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, NULL, has_failed};
+    struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, NULL, writer};
     for (const uint64_t left_after = pieces->left - size; pieces->left > left_after;) {
         mcax_span_t spans[STORED_AT_ONCE];
         const uint64_t left_before = pieces->left;
-        const size_t count = expand(pieces, spans, STORED_AT_ONCE, left_before - left_after, &sink.queue);
+        struct place place = {0};
+        const size_t count = expand(pieces, spans, STORED_AT_ONCE, left_before - left_after, &place);
         if (!data)
             continue;
-        payload_store(mcax, sink, (struct cursor){spans, spans + count, 0}, data, left_before - pieces->left);
+        sink.queue = place.queue;
+        if (place.queue)
+            writer->starts_range = place.starts_extent;
+        payload_store(sink, (struct cursor){spans, spans + count, 0}, data, left_before - pieces->left);
         data += left_before - pieces->left;
     }
     return true;
@@ -120,10 +135,10 @@ bool pieces_place(const struct pieces *pieces, struct placement *placement)
     struct pieces ahead = *pieces;
     for (const uint64_t left_after = ahead.left - placement->data->size; ahead.left > left_after;) {
         mcax_span_t spans[STORED_AT_ONCE];
-        mcax_gpu_queue_t *queue;
-        const size_t count = expand(&ahead, spans, STORED_AT_ONCE, ahead.left - left_after, &queue);
+        struct place place;
+        const size_t count = expand(&ahead, spans, STORED_AT_ONCE, ahead.left - left_after, &place);
         for (size_t i = 0; i < count; i++)
-            if (queue || !placement_add(placement, ahead.layout.lowest + spans[i].local, spans[i].size))
+            if (place.queue || !placement_add(placement, ahead.layout.lowest + spans[i].local, spans[i].size))
                 return false;
     }
     return true;

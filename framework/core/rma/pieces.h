@@ -43,10 +43,10 @@ static inline bool pieces_go_in_one_turn(const struct pieces *pieces)
 mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type type, uint32_t id, bool *is_last);
 
 /*
- * Stores the next bytes, or passes over them if `data` is NULL; see struct sink for `has_failed`. Returns false if the
+ * Stores the next bytes, or passes over them if `data` is NULL; see struct sink for `writer`. Returns false if the
  * pieces end first.
  */
-bool pieces_store(mcax_t *mcax, struct pieces *pieces, bool *has_failed, const char *data, size_t size);
+bool pieces_store(struct pieces *pieces, struct staging_writer *writer, const char *data, size_t size);
 /* Lists where pieces_store would write the placement's bytes. Returns false unless all of that is host memory. */
 bool pieces_place(const struct pieces *pieces, struct placement *placement);
 

@@ -285,8 +285,8 @@ static mcax_status_t fail_in_use(const mcax_region_t *region)
                                        "a transfer with a buffer in the region; keep the memory, and call again");
     if (!region->grants)
         return mcax_fail(MCAX_TIMEOUT,
-                         "a batch still uses the region as its local side; wait for that or abort it, and "
-                         "call again");
+                         "a batch still uses the region as its local side%s; wait for that or abort it, and call again",
+                         region->layout.has_gpu ? ", or the GPU has yet to finish a staged copy of it" : "");
     return mcax_fail(MCAX_TIMEOUT, /* contrib/nixl reads the peer's name from this message */
                      "a peer (%s) has not let go of the region yet; keep the memory, and call again",
                      peer_name(region->grants->peer).text);

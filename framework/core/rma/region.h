@@ -31,7 +31,7 @@ struct mcax_region {
 
     /* It is freed only when it has no grants, holds or registrations. */
     struct grant *grants;
-    size_t holds; /* by operations that use it as their local side, and by mcax_wait_signal */
+    size_t holds; /* by operations that use it as their local side, by staging and by mcax_wait_signal */
     struct registration_owner owner;
     struct op *revocations; /* each mcax_revoke that waits for that */
     int64_t grace_end;      /* 0 until an mcax_deregister has found only registrations left */

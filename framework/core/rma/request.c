@@ -147,8 +147,6 @@ const struct op_type request_type = {.cancel = cancel_request,
 static void finish_answered(struct op *op)
 {
     const struct request *request = request_of(op);
-    if (unlikely(op->gpu))
-        gpu_buffer_finish_writes(op);
     if (request->status == MCAX_OK && request->kind != REQUEST_ATOMIC && request->kind != REQUEST_SIGNAL)
         context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
     request_finish(op, request->status, NULL);

@@ -65,6 +65,7 @@ struct peer_rma {
     struct timer reply_timer;
     struct service *served_gets, *served_puts;
     size_t served_runs;
+    struct staged_put *staged_puts; /* see target_gpu.h */
 
     /* dormancy.c: the words for our remotes of its regions, and for its remotes of ours. NULL until they are needed. */
     _Atomic uint64_t *our_words, *their_words;

@@ -53,7 +53,8 @@ static bool emit_description(struct op *op)
     memcpy(mempcpy(strides, pattern->strides, strides_size), pattern->spans, spans_size);
 
     const bool is_put = request_of(op)->kind == REQUEST_PUT_RUN;
-    if (!btl_send(op->peer, op->lane, request_header(op, PACKET_RUN, is_put, 0), data, size))
+    const uint16_t detail = is_put ? 1 : op->gpu ? WANTS_WINDOW : 0;
+    if (!btl_send(op->peer, op->lane, request_header(op, PACKET_RUN, detail, 0), data, size))
         return false;
     context_count(op->mcax, COUNT_DESCRIBED_BYTES, (int64_t)size);
     if (!request_of(op)->has_begun)
@@ -71,7 +72,7 @@ static bool emit_description(struct op *op)
 bool run_start(const struct part *part, const struct walker *at, uint64_t length)
 {
     const bool is_put = part->batch->is_put;
-    /* A read needs a GPU buffer only for its flag, which every staged write of the run shares. */
+    /* A read needs a GPU buffer only for its writer, which every staged write of the run shares. */
     const bool is_staged_read = !is_put && part->local->has_gpu;
     struct gpu_buffer *gpu = is_staged_read ? gpu_buffer_create(&(mcax_gpu_memory_t){0}) : NULL;
     struct pieces *pieces = gpu || !is_staged_read ? pieces_create(&at->pattern, at->pattern.spans, is_put) : NULL;
@@ -86,6 +87,7 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
     op->owned = pieces;
     op->gpu = gpu;
     op->size = length;
+    op->is_windowed = is_put && part->remote->shape.gpu != REGION_ON_HOST;
     op->has_hold = part->region != NULL;
     region_hold(part->region);
     request_of(op)->local = part->region;
@@ -109,7 +111,7 @@ bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, 
     if (unlikely(!op || request_of(op)->is_withdrawn))
         return op != NULL;
     struct pieces *pieces = op->owned;
-    if (!pieces_store(op->mcax, pieces, op->gpu ? &op->gpu->has_failed : NULL, data, size) ||
+    if (!pieces_store(pieces, op->gpu ? gpu_buffer_writer(op) : NULL, data, size) ||
         (packet.detail != 0) != (pieces->left == 0))
         return false;
     if (op->is_long)

@@ -125,6 +125,7 @@ static void move_stretch(struct op *op)
         request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {
         rma_log_staging(remote, op->gpu != NULL);
+        op->is_windowed = range->gpu != REGION_ON_HOST;
         sendq_start_interleaved(op, emit_bytes);
     }
 }

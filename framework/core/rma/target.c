@@ -5,6 +5,7 @@
 #include "core/peer/send_queue.h"
 #include "core/peer/state.h"
 #include "core/progress/progress_thread.h"
+#include "core/rma/target_gpu.h"
 
 #include <stdlib.h>
 
@@ -40,28 +41,36 @@ static void ack_gpu_failure(struct peer *peer, uint32_t request, const char *err
 static void store_in_extent(struct grant *grant, const struct extent *extent, const mcax_span_t *spans, size_t count,
                             const char *data, size_t size)
 {
-    const struct sink sink = {{extent->base, .is_remote = true}, extent->queue, &grant->has_failed};
-    payload_store(grant->region->mcax, sink, (struct cursor){spans, spans + count, 0}, data, size);
+    struct sink sink = {{extent->base, .is_remote = true}, extent->queue, NULL};
+    if (unlikely(sink.queue) && !(sink.writer = staged_puts_begin(grant)))
+        return;
+    if (unlikely(sink.writer))
+        sink.writer->starts_range = spans->remote == 0;
+    payload_store(sink, (struct cursor){spans, spans + count, 0}, data, size);
+    if (unlikely(sink.writer))
+        staged_puts_end(sink.writer);
 }
 
 /*
- * Returns whether all that the peer has put is in place, and otherwise refuses the request. Only a put's last packet is
- * answered. A revocation or a failed write is permanent, so that speaks for them all.
+ * Returns the grant if all that the peer has put is in place, and otherwise refuses the request. Only a put's last
+ * packet is answered. A revocation or a failed write is permanent, so that speaks for them all.
  */
-static bool confirm_puts(struct peer *peer, uint32_t request, const struct grant *grant)
+static const struct grant *check_puts(struct peer *peer, uint32_t request, uint64_t id)
 {
-    if (grant && unlikely(grant->region->layout.has_gpu))
-        staging_finish_writes(peer->mcax);
+    const struct grant *grant = grant_for_request(peer, id);
     if (!grant)
         target_ack(peer, request, MCAX_REVOKED, 0);
     else if (unlikely(grant->has_failed))
-        ack_gpu_failure(peer, request, staging_write_error(peer->mcax));
-    return grant && !grant->has_failed;
+        ack_gpu_failure(peer, request, staging_error(peer->mcax));
+    return grant && !grant->has_failed ? grant : NULL;
 }
 
-void target_ack_put(struct peer *peer, uint32_t request, const struct grant *grant)
+void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant)
 {
-    if (confirm_puts(peer, request, grant))
+    if (unlikely(peer_rma(peer)->staged_puts) &&
+        staged_puts_defer(peer, &(struct confirmation){CONFIRM_PUT, request, .grant = grant}))
+        return;
+    if (check_puts(peer, request, grant))
         target_ack(peer, request, MCAX_OK, 0);
 }
 
@@ -88,7 +97,7 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         store_in_extent(grant, extent, &(mcax_span_t){.remote = packet.b - extent->start, .size = size}, 1, data, size);
     }
     if (packet.detail)
-        target_ack_put(peer, packet.op, grant);
+        target_ack_put(peer, packet.op, packet.a);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
@@ -144,7 +153,7 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
          !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
         return false;
     if (packet.detail)
-        target_ack_put(peer, packet.op, grant);
+        target_ack_put(peer, packet.op, packet.a);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
@@ -160,12 +169,12 @@ static bool read_atomic(struct atomic *atomic, const void *data, size_t size)
     return atomic->width == 4 || atomic->width == 8;
 }
 
-static bool apply_atomic(const struct grant *grant, struct packet packet, struct atomic atomic)
+static bool apply_atomic(const struct grant *grant, uint32_t request, uint64_t offset, struct atomic atomic)
 {
-    const struct extent *extent = allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, packet.b, atomic.width);
-    if (!extent || extent->queue || (uintptr_t)extent_address(extent, packet.b) % atomic.width != 0)
+    const struct extent *extent = allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, offset, atomic.width);
+    if (!extent || extent->queue || (uintptr_t)extent_address(extent, offset) % atomic.width != 0)
         return false;
-    target_ack(grant->peer, packet.op, MCAX_OK, region_atomic(extent_address(extent, packet.b), atomic));
+    target_ack(grant->peer, request, MCAX_OK, region_atomic(extent_address(extent, offset), atomic));
     return true;
 }
 
@@ -177,17 +186,29 @@ bool target_on_atomic(struct peer *peer, struct packet packet, const void *data,
     const struct grant *grant = grant_for_request(peer, packet.a);
     if (!grant)
         target_ack(peer, packet.op, MCAX_REVOKED, 0);
-    return !grant || apply_atomic(grant, packet, atomic);
+    return !grant || apply_atomic(grant, packet.op, packet.b, atomic);
+}
+
+bool target_confirm(struct peer *peer, const struct confirmation *request)
+{
+    if (request->kind == CONFIRM_WITHDRAWAL) {
+        target_ack(peer, request->request, MCAX_CANCELLED, 0);
+        return true;
+    }
+    const struct grant *grant = check_puts(peer, request->request, request->grant);
+    if (grant && request->kind == CONFIRM_PUT)
+        target_ack(peer, request->request, MCAX_OK, 0);
+    return !grant || request->kind == CONFIRM_PUT ||
+           apply_atomic(grant, request->request, request->offset, request->atomic);
 }
 
 /* The poll that has delivered this also looks at the words that threads wait for. */
 bool target_on_signal(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    struct atomic atomic;
-    if (!read_atomic(&atomic, data, size))
+    struct confirmation signal = {CONFIRM_SIGNAL, packet.op, packet.a, .offset = packet.b};
+    if (!read_atomic(&signal.atomic, data, size))
         return false;
-    const struct grant *grant = grant_for_request(peer, packet.a);
-    return !confirm_puts(peer, packet.op, grant) || apply_atomic(grant, packet, atomic);
+    return (unlikely(peer_rma(peer)->staged_puts) && staged_puts_defer(peer, &signal)) || target_confirm(peer, &signal);
 }
 
 /* ---- Services ---- */
@@ -206,14 +227,26 @@ static void count_service(const struct service *service, int change)
         context_count(service->op->mcax, COUNT_QUEUED_GETS, change);
 }
 
+static void release_service(struct op *op)
+{
+    if (op->gpu)
+        gpu_buffer_release(op);
+    if (op->has_hold)
+        region_release(service_of(op)->region);
+    op->has_hold = false;
+}
+
 struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run)
 {
-    static const struct op_type service_type = {.abandon = service_finish, .release = gpu_buffer_release};
+    static const struct op_type service_type = {.abandon = service_finish, .release = release_service};
     struct op *op = peer_adopt_op(grant->peer, op_create(grant->peer->mcax, &service_type));
     if (!op)
         return NULL;
     struct service *service = service_of(op);
-    *service = (struct service){op, grant->id, request, is_put, .is_run = is_run};
+    *service = (struct service){op, grant->id, grant->region, request, is_put, .is_run = is_run};
+    op->has_hold = !is_put && grant->region->layout.has_gpu;
+    if (op->has_hold)
+        region_hold(grant->region);
     DL_APPEND(*list_of(service), service);
     count_service(service, 1);
     return op;
@@ -239,6 +272,19 @@ const struct grant *service_check_grant(struct op *op)
     return NULL;
 }
 
+void target_end_gpu_gets(const struct grant *grant)
+{
+    if (!grant->region->layout.has_gpu)
+        return;
+    struct service *service, *next;
+    DL_FOREACH_SAFE(peer_rma(grant->peer)->served_gets, service, next) {
+        if (service->grant == grant->id) {
+            target_ack(grant->peer, service->request, MCAX_REVOKED, 0);
+            service_finish(service->op);
+        }
+    }
+}
+
 void service_fail(struct op *op, const char *error)
 {
     ack_gpu_failure(op->peer, service_of(op)->request, error);
@@ -258,8 +304,8 @@ bool target_on_withdraw(struct peer *peer, struct packet packet)
 {
     finish_services(peer_rma(peer)->served_gets, packet.op);
     finish_services(peer_rma(peer)->served_puts, packet.op);
-    target_ack(peer, packet.op, MCAX_CANCELLED, 0);
-    return true;
+    const struct confirmation withdrawal = {CONFIRM_WITHDRAWAL, packet.op, .grant = packet.a};
+    return staged_puts_defer(peer, &withdrawal) || target_confirm(peer, &withdrawal);
 }
 
 /* ---- Gets. A service answers each PACKET_GET, as the btl has room ---- */
@@ -315,6 +361,7 @@ static struct op *create_get_reply(const struct grant *grant, struct packet pack
     mcax_span_t only_span;
     const mcax_span_t *copy = memcpy(count > 1 ? op->owned : &only_span, spans, count * sizeof only_span);
     op->data = layout_extents(&region->layout)->base;
+    op->is_windowed = packet.detail & WANTS_WINDOW;
     get_reply_of(op)->span_index = packet.b;
     payload_init(&get_reply_of(op)->payload, copy, count, true);
     return op;

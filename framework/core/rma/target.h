@@ -1,8 +1,8 @@
 /*
  * The target performs what an initiator asks for in packets. It checks each packet against its grant, and touches the
  * region, with the lock held. A btl may go on reading or writing the pieces of a large packet, but those have the grant
- * as their owner, and are recalled when it ends. So on this path a revocation takes effect at once, with no help from
- * the initiator.
+ * as their owner, and are recalled when it ends. So on this path a revocation needs no help from the initiator. It
+ * takes effect at once, except that the staged copies of GPU memory which are under way hold the region until they end.
  */
 #ifndef CORE_RMA_TARGET_H
 #define CORE_RMA_TARGET_H
@@ -24,7 +24,10 @@ bool target_place_put(struct peer *peer, struct packet packet, struct placement 
 bool target_place_putv(struct peer *peer, struct packet packet, struct placement *placement);
 bool target_place_run_put_data(struct peer *peer, struct packet packet, struct placement *placement);
 
-/* ---- What target.c shares with target_run.c ---- */
+/* The grant has been revoked, or is about to be dropped. Ends its gets from GPU memory, since they hold the region. */
+void target_end_gpu_gets(const struct grant *grant);
+
+/* ---- What target.c shares with target_run.c and target_gpu.c ---- */
 
 /*
  * A service is an internal operation for a request that takes more than one packet: a PACKET_GET, or a run. This is the
@@ -33,7 +36,8 @@ bool target_place_run_put_data(struct peer *peer, struct packet packet, struct p
 struct service {
     struct op *op;
     uint64_t grant;
-    uint32_t request; /* the initiator's id */
+    mcax_region_t *region; /* held while `op->has_hold`, as it is by a get from GPU memory */
+    uint32_t request;      /* the initiator's id */
     bool is_put, is_run;
     struct service *prev, *next; /* in one of the peer's two lists */
 };
@@ -48,7 +52,19 @@ const struct grant *service_check_grant(struct op *op);
 void service_fail(struct op *op, const char *error);
 
 void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint64_t old_value);
-/* Answers a put's last packet. `grant` is NULL if it has been revoked. */
-void target_ack_put(struct peer *peer, uint32_t request, const struct grant *grant);
+/* Answers a put's last packet, once its bytes are in place. The grant may have been revoked. */
+void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant);
+
+/* A request that may be answered only when all that the peer has put before it is in place. */
+struct confirmation {
+    enum { CONFIRM_PUT, CONFIRM_SIGNAL, CONFIRM_WITHDRAWAL } kind;
+    uint32_t request;
+    uint64_t grant;
+    uint64_t offset; /* of a signal's word */
+    struct atomic atomic;
+};
+
+/* Answers it now. Returns false if it breaks the protocol. */
+bool target_confirm(struct peer *peer, const struct confirmation *request);
 
 #endif

@@ -5,6 +5,7 @@
 #include "core/peer/state.h"
 #include "core/progress/progress_thread.h"
 #include "core/rma/pieces.h"
+#include "core/rma/target_gpu.h"
 
 #include <stdlib.h>
 
@@ -55,7 +56,7 @@ static bool region_allows_run(const mcax_region_t *region, bool is_put, const st
 /* A put whose grant has been revoked gets no service, and is refused when its last packet comes. */
 bool target_on_run(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
-    const bool is_put = packet.detail != 0;
+    const bool is_put = packet.detail & 1;
     struct run_description run;
     struct pattern pattern;
     const char *spans = read_description(data, size, &run, &pattern);
@@ -81,6 +82,7 @@ bool target_on_run(struct peer *peer, struct packet packet, const void *data, si
     }
     pieces_select(pieces, &grant->region->layout, true, run.start, run.length);
     op->owned = pieces;
+    op->is_windowed = packet.detail & WANTS_WINDOW;
     op->keeps_turn = !is_put && pieces_go_in_one_turn(pieces);
     if (is_put)
         lease_keep_short(peer->mcax); /* its bytes are on the way */
@@ -109,14 +111,26 @@ bool target_place_run_put_data(struct peer *peer, struct packet packet, struct p
     return placement->data->owner && pieces_place(service->op->owned, placement);
 }
 
+static bool store_pieces(struct grant *grant, struct pieces *pieces, const void *data, size_t size)
+{
+    if (likely(!grant->region->layout.has_gpu))
+        return pieces_store(pieces, NULL, data, size);
+    struct staging_writer *writer = staged_puts_begin(grant);
+    if (!writer)
+        return false;
+    const bool is_stored = pieces_store(pieces, writer, data, size);
+    staged_puts_end(writer);
+    return is_stored;
+}
+
 bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct service *service = find_put(peer, packet.op);
-    struct grant *grant = service ? grant_for_request(peer, service->grant) : NULL;
+    const uint64_t grant_id = service ? service->grant : 0;
+    struct grant *grant = grant_for_request(peer, grant_id);
     if (grant) {
         struct pieces *pieces = service->op->owned;
-        if (!pieces_store(peer->mcax, pieces, &grant->has_failed, data, size) ||
-            (packet.detail != 0) != (pieces->left == 0))
+        if (!store_pieces(grant, pieces, data, size) || (packet.detail != 0) != (pieces->left == 0))
             return false;
     }
     if (!packet.detail) {
@@ -125,6 +139,6 @@ bool target_on_run_put_data(struct peer *peer, struct packet packet, const void 
     }
     if (service)
         service_finish(service->op);
-    target_ack_put(peer, packet.op, grant);
+    target_ack_put(peer, packet.op, grant_id);
     return true;
 }

@@ -243,23 +243,26 @@ static void deregister_local_in_use(struct side *side)
 }
 
 /*
- * The owner is stopped, and puts fill the btl, so a batch in packets has sent nothing when it is cancelled. On any path
- * it must move all of its bytes or none.
+ * The owner is stopped, and puts fill the btl, so a batch in packets has sent nothing when it is cancelled. Puts of GPU
+ * memory wait outside the send queue, so there earlier batches use up the owner's 256 turns instead. On any path the
+ * batch must move all of its bytes or none.
  */
 static void cancel_unsent_batch(struct side *side)
 {
-    enum { SPANS = 2000, MOST_PUTS = 2000 };
+    enum { SPANS = 2000, MOST_PUTS = 2000, EARLIER_BATCHES = 300 };
     static mcax_span_t spans[SPANS];
     for (size_t i = 0; i < SPANS; i++)
         spans[i] = (mcax_span_t){i * (SIZE / SPANS), i * (SIZE / SPANS), 1};
     mcax_remote_t *remote = attach_published(side);
-    struct range_set local = new_local(side, SIZE, BLANK);
+    struct range_set local = new_local(side, SIZE, BLANK), other = new_local(side, SIZE, BLANK);
     const struct buffer *filler = buffer_new(side, SIZE, TARGET_SEED);
     mcax_completion_t *puts = new_completion(side);
     const bool is_in_packets = !is_direct(side);
     stop_peer(side);
     for (size_t i = 0; i < MOST_PUTS && is_in_packets; i++)
         OK(mcax_put(remote, 0, filler->data, SIZE, puts));
+    for (size_t i = 0; i < EARLIER_BATCHES && is_in_packets && side->memory == &gpu_memory; i++)
+        OK(mcax_read(&(mcax_batch_t){other.region, remote, &spans[i], 1}, 1, puts));
 
     OK(mcax_read(&(mcax_batch_t){local.region, remote, spans, SPANS}, 1, side->done));
     OK(mcax_cancel(side->done));
@@ -272,6 +275,7 @@ static void cancel_unsent_batch(struct side *side)
     OK(mcax_get(remote, 0, filler->data, SIZE, NULL));
     EXPECT(status == MCAX_OK || range_set_has_pattern(&local, BLANK));
     range_set_free(&local);
+    range_set_free(&other);
     channel_barrier(side);
 }
 

@@ -7,10 +7,12 @@
 extern const struct test_case mock_cases[], mock_capture_cases[], mock_hold_cases[], mock_peer_cases[], context_cases[],
     path_cases[], cache_cases[], stream_cases[], batch_cases[], layer_cases[], fault_cases[], staging_fault_cases[],
     query_cases[];
+extern const struct test_case staging_cases[];
 
 const struct test_case *const case_tables[] = {
-    mock_cases,   mock_capture_cases, mock_hold_cases, mock_peer_cases, context_cases,       path_cases,  cache_cases,
-    stream_cases, batch_cases,        layer_cases,     fault_cases,     staging_fault_cases, query_cases, NULL};
+    mock_cases,  mock_capture_cases,  mock_hold_cases, mock_peer_cases, context_cases,
+    path_cases,  cache_cases,         stream_cases,    batch_cases,     layer_cases,
+    fault_cases, staging_fault_cases, query_cases,     staging_cases,   NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",
