@@ -217,7 +217,7 @@ mcax_status_t cuda_submit(void *opaque, const mcax_gpu_work_t *work, mcax_gpu_ev
 {
     struct module *module = opaque;
     const mcax_gpu_copy_t *copy = &work->copy;
-    mcax_gpu_queue_t *queue = copy->local_queue ? copy->local_queue : copy->remote_queue;
+    mcax_gpu_queue_t *queue = copy->remote_queue ? copy->remote_queue : copy->local_queue;
     mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;

@@ -85,6 +85,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/batch.c \
 	tests/cuda/cases/cache.c \
 	tests/cuda/cases/catalogue.c \
+	tests/cuda/cases/channels.c \
 	tests/cuda/cases/context.c \
 	tests/cuda/cases/fault.c \
 	tests/cuda/cases/gpu.c \
@@ -96,8 +97,10 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/mock_peers.c \
 	tests/cuda/cases/mock_rules.h \
 	tests/cuda/cases/path.c \
+	tests/cuda/cases/pinning.c \
 	tests/cuda/cases/queries.c \
 	tests/cuda/cases/staging.c \
+	tests/cuda/cases/queued.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_gpu_CFLAGS = $(cases_cflags) $(built_cppflags)

@@ -37,6 +37,12 @@ static struct gpu_channel *channels_of(mcax_t *mcax, mcax_gpu_queue_t *queue)
     return table->channels;
 }
 
+struct gpu_channel *gpu_channel_for_pageable(mcax_t *mcax, mcax_gpu_queue_t *queue)
+{
+    struct gpu_channel *channels = channels_of(mcax, queue);
+    return channels ? &channels[PAGEABLE_CHANNEL] : NULL;
+}
+
 static struct gpu_channel *lighter(struct gpu_channel *one, struct gpu_channel *other)
 {
     return one && one->bytes <= other->bytes ? one : other;

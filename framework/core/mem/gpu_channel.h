@@ -19,12 +19,15 @@ struct gpu_channel {
     const struct peer *peer;    /* of the copy that last found it idle. It is only compared */
 
     /* For a channel that waits for the application's streams. Serials are those of mcax_after_stream's operations. */
-    uint64_t stream, serial;      /* of the mark that its newest copy is behind */
-    uint64_t followed_serial;     /* of the latest mark that the GPU has been told to wait for */
-    struct transfer *unsubmitted; /* oldest first. A job is submitting the first */
+    uint64_t stream, serial;  /* of the mark that its newest copy is behind */
+    uint64_t followed_serial; /* of the latest mark that the GPU has been told to wait for */
+
+    /* For that kind and the pageable channel, whose copies take turns: those that do. A job has the first. */
+    struct transfer *line;
 };
 
-/* For a copy that can start at once. NULL when out of memory. */
+/* These two are for a copy that can start at once. They return NULL when out of memory. */
+struct gpu_channel *gpu_channel_for_pageable(mcax_t *mcax, mcax_gpu_queue_t *queue);
 struct gpu_channel *gpu_channel_choose(mcax_t *mcax, mcax_gpu_queue_t *queue, const struct peer *peer, uint64_t bytes);
 /*
  * For a copy behind the mark with this serial in one of the application's streams. The channel waits for no work that

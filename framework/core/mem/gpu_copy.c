@@ -29,9 +29,10 @@ static const char *host_address(const mcax_btl_attachment_t *attachment, const m
     return request->gpu ? (char *)attachment->mapped + span->remote : request->base + span->local;
 }
 
+/* An import belongs to its queue. That is the local buffer's wherever the btl can import for it. */
 static mcax_gpu_queue_t *queue_of(const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request)
 {
-    return request->gpu ? request->gpu : attachment->gpu;
+    return attachment->gpu ? attachment->gpu : request->gpu;
 }
 
 /* Whether each of the first `count` spans has its host end, if any, in pinned memory. Only a job may set `may_pin`. */
@@ -127,8 +128,7 @@ static void copy_pageable_slice(struct transfer *transfer)
 
 static void end_copy(struct transfer *transfer)
 {
-    if (transfer->channel)
-        gpu_channel_remove_copy(transfer->channel, transfer->request.bytes);
+    gpu_channel_remove_copy(transfer->channel, transfer->request.bytes);
     core_copy_end(transfer);
 }
 
@@ -209,52 +209,55 @@ static bool follow_stream(struct transfer *transfer)
     return status == MCAX_OK;
 }
 
-static void pass_first_unsubmitted(struct gpu_channel *channel)
+/*
+ * Copies behind a stream are submitted in turn, so that the wait for a later mark never gets ahead of a copy that needs
+ * only an earlier one. Pageable copies take turns so that they block only one helper thread.
+ */
+static bool takes_turns(const struct transfer *transfer)
 {
-    struct transfer *transfer = channel->unsubmitted;
-    DL_DELETE2(channel->unsubmitted, transfer, channel_prev, channel_next);
-    await_work(transfer);
+    return transfer->is_behind_stream || transfer->channel->index == PAGEABLE_CHANNEL;
 }
 
-/* One at a time, so that the wait for a later mark never gets ahead of a copy that needs only an earlier one. */
-static void submit_behind_stream(struct gpu_channel *channel)
+/* Goes on until a job has the first in line, or none is left. */
+static void advance_line(struct gpu_channel *channel)
 {
-    while (channel->unsubmitted && !(follow_stream(channel->unsubmitted) && submit_or_start_job(channel->unsubmitted)))
-        pass_first_unsubmitted(channel);
+    for (struct transfer *first; (first = channel->line) != NULL;) {
+        if ((!first->is_behind_stream || follow_stream(first)) && submit_or_start_job(first))
+            return;
+        DL_DELETE2(channel->line, first, channel_prev, channel_next);
+        await_work(first);
+    }
 }
 
 static void finish_job(mcax_job_t *job)
 {
     struct transfer *transfer = container_of(job, struct transfer, job);
-    if (transfer->status == MCAX_OK && transfer_has_spans_left(transfer) && may_go_on(transfer) && start_job(transfer))
+    struct gpu_channel *channel = transfer->channel;
+    const bool goes_on = transfer->status == MCAX_OK && transfer_has_spans_left(transfer) && may_go_on(transfer);
+    if (!takes_turns(transfer)) {
+        if (!goes_on || !start_job(transfer))
+            await_work(transfer);
         return;
-    if (transfer->is_behind_stream) {
-        pass_first_unsubmitted(transfer->channel);
-        submit_behind_stream(transfer->channel);
-    } else {
-        await_work(transfer);
     }
+    DL_DELETE2(channel->line, transfer, channel_prev, channel_next);
+    if (goes_on)
+        DL_APPEND2(channel->line, transfer, channel_prev, channel_next);
+    else
+        await_work(transfer);
+    advance_line(channel);
 }
 
 /* ---- Starting ---- */
 
-/* Host memory that no block of mcax_alloc holds is known to be pageable, and takes none of the chosen channels. */
-static bool take_channel(struct transfer *transfer, struct gpu_channel *behind_stream)
+/* Host memory that no block of mcax_alloc holds is known to be pageable. Of any other, only a job can tell. */
+static struct gpu_channel *choose_channel(struct transfer *transfer)
 {
     mcax_t *mcax = transfer->op->mcax;
     const mcax_transfer_t *request = &transfer->request;
     transfer->is_pageable = has_host_end(transfer->attachment, request) &&
                             !pinnable_find(mcax, host_address(transfer->attachment, request, 0));
-    if (transfer->is_pageable && !behind_stream)
-        return true;
-    transfer->channel = behind_stream
-                            ? behind_stream
-                            : gpu_channel_choose(mcax, transfer->watch.queue, transfer->op->peer, request->bytes);
-    if (!transfer->channel)
-        return false;
-    gpu_channel_add_copy(transfer->channel, request->bytes);
-    transfer->watch.stream = transfer->channel->index;
-    return true;
+    return transfer->is_pageable ? gpu_channel_for_pageable(mcax, transfer->watch.queue)
+                                 : gpu_channel_choose(mcax, transfer->watch.queue, transfer->op->peer, request->bytes);
 }
 
 void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream)
@@ -263,13 +266,19 @@ void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream
         .on_end = on_copy_ended, .is_copy = true, .queue = queue_of(transfer->attachment, &transfer->request)};
     transfer->job = (mcax_job_t){.run = run_job, .finish = finish_job};
     transfer->is_behind_stream = behind_stream != NULL;
-    if (!take_channel(transfer, behind_stream)) {
+    struct gpu_channel *channel = transfer->channel = behind_stream ? behind_stream : choose_channel(transfer);
+    if (!channel) {
         transfer_set_result(transfer, MCAX_NO_RESOURCE, "no memory is left to start a GPU copy");
-        end_copy(transfer);
-    } else if (behind_stream) {
-        DL_APPEND2(behind_stream->unsubmitted, transfer, channel_prev, channel_next);
-        if (behind_stream->unsubmitted == transfer)
-            submit_behind_stream(behind_stream);
+        core_copy_end(transfer);
+        return;
+    }
+    gpu_channel_add_copy(channel, transfer->request.bytes);
+    transfer->watch.stream = channel->index;
+
+    if (takes_turns(transfer)) {
+        DL_APPEND2(channel->line, transfer, channel_prev, channel_next);
+        if (channel->line == transfer)
+            advance_line(channel);
     } else if (!submit_or_start_job(transfer)) {
         await_work(transfer);
     }

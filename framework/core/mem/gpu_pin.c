@@ -102,8 +102,7 @@ struct mcax_btl_mapping {
     mcax_t *mcax;
     void *base;
     size_t size;
-    mcax_job_t job;
-    struct mcax_btl_mapping *next; /* in `stranded` */
+    struct mcax_btl_mapping *next; /* among those that wait to be unmapped */
 };
 
 mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, size_t size)
@@ -116,29 +115,51 @@ mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, si
     return mapping;
 }
 
-static void unmap(mcax_job_t *job)
+static void unmap_all(mcax_btl_mapping_t *mappings)
 {
-    mcax_btl_mapping_t *mapping = container_of(job, mcax_btl_mapping_t, job);
-    pinnable_remove(mapping->mcax, &mapping->pinnable);
-    munmap(mapping->base, mapping->size);
+    mcax_btl_mapping_t *mapping, *next;
+    LL_FOREACH_SAFE(mappings, mapping, next) {
+        pinnable_remove(mapping->mcax, &mapping->pinnable);
+        munmap(mapping->base, mapping->size);
+        free(mapping);
+    }
 }
 
-static void free_mapping(mcax_job_t *job)
+static void run_unmapping(mcax_job_t *job)
 {
-    free(container_of(job, mcax_btl_mapping_t, job));
+    unmap_all(container_of(job, struct gpu_pins, unmap_job)->unmapping);
+}
+
+/* One job at a time, since unpinning can wait for the GPU, and must leave the other helper threads free. */
+static void start_unmapping(struct gpu_pins *pins)
+{
+    if (pins->unmapping || !pins->to_unmap)
+        return;
+    mcax_t *mcax = pins->to_unmap->mcax;
+    if (job_submit(mcax, &pins->unmap_job) != MCAX_OK) {
+        mcax_log(mcax->instance, MCAX_LOG_WARNING, "a peer's freed block stays pinned for now: %s", mcax_last_error());
+        return;
+    }
+    pins->unmapping = pins->to_unmap;
+    pins->to_unmap = NULL;
+}
+
+static void finish_unmapping(mcax_job_t *job)
+{
+    struct gpu_pins *pins = container_of(job, struct gpu_pins, unmap_job);
+    pins->unmapping = NULL;
+    start_unmapping(pins);
 }
 
 void mcax_btl_unmap(mcax_btl_mapping_t *mapping)
 {
-    mapping->job = (mcax_job_t){.run = unmap, .finish = free_mapping};
+    struct gpu_pins *pins = &mem_of(mapping->mcax)->pins;
     if (!mapping->pinnable.pinned_by) {
-        unmap(&mapping->job);
-        free(mapping);
-    } else if (job_submit(mapping->mcax, &mapping->job) != MCAX_OK) {
-        mcax_log(mapping->mcax->instance, MCAX_LOG_WARNING, "a peer's freed block stays pinned until mcax_close: %s",
-                 mcax_last_error());
-        LL_PREPEND(mem_of(mapping->mcax)->pins.stranded, mapping);
+        unmap_all(mapping);
+        return;
     }
+    LL_PREPEND(pins->to_unmap, mapping);
+    start_unmapping(pins);
 }
 
 /* ---- The context ---- */
@@ -147,16 +168,13 @@ void gpu_pins_init(mcax_t *mcax)
 {
     pthread_mutex_init(&mem_of(mcax)->pins.tree_mutex, NULL);
     pthread_mutex_init(&mem_of(mcax)->pins.pin_mutex, NULL);
+    mem_of(mcax)->pins.unmap_job = (mcax_job_t){.run = run_unmapping, .finish = finish_unmapping};
 }
 
 void gpu_pins_destroy(mcax_t *mcax)
 {
     struct gpu_pins *pins = &mem_of(mcax)->pins;
-    mcax_btl_mapping_t *mapping, *next;
-    LL_FOREACH_SAFE(pins->stranded, mapping, next) {
-        unmap(&mapping->job);
-        free(mapping);
-    }
+    unmap_all(pins->to_unmap);
     pthread_mutex_destroy(&pins->tree_mutex);
     pthread_mutex_destroy(&pins->pin_mutex);
 }

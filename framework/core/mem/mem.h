@@ -47,7 +47,9 @@ struct mem {
         struct range_node *mappings;
         pthread_mutex_t pin_mutex; /* a job holds it while it pins. It guards `has_warned` */
         bool has_warned;
-        struct mcax_btl_mapping *stranded; /* those for which no job could start. The context's lock guards this */
+        /* A btl's pinned mappings that it has given up. The job has the second list, and the lock guards the first. */
+        struct mcax_btl_mapping *to_unmap, *unmapping;
+        mcax_job_t unmap_job;
     } pins;
 
     /* gpu_stream_wait.c */

@@ -32,9 +32,9 @@ struct transfer {
     /* For those by the accelerator. While the job runs it has these, the two above, and the result. */
     mcax_job_t job;
     struct gpu_watch watch;
-    struct gpu_channel *channel; /* NULL, or the one that it counts on */
+    struct gpu_channel *channel; /* the one that it counts on */
     bool is_pageable, is_behind_stream;
-    struct transfer *channel_prev, *channel_next; /* in its channel's `unsubmitted` */
+    struct transfer *channel_prev, *channel_next; /* in its channel's `line` */
 };
 
 /* Records how the transfer has ended. `error` is NULL or is copied. A task may call this, without the lock. */

@@ -15,6 +15,8 @@
 static inline enum path zcopy_best_path(const struct peer *peer, const mcax_btl_attachment_t *attachment,
                                         bool is_local_gpu, unsigned excluded)
 {
+    if (is_local_gpu && attachment->mapped && !(excluded & PATH_GPU_COPY)) /* only this path can wait on the GPU */
+        return PATH_GPU_COPY;
     if (!(excluded & PATH_BTL_TRANSFER) && !attachment->gpu && btl_can_transfer(peer, is_local_gpu))
         return PATH_BTL_TRANSFER;
     enum path copy = is_local_gpu || attachment->gpu ? PATH_GPU_COPY : PATH_CPU_COPY;

@@ -188,7 +188,7 @@ typedef struct {
     void (*unmap)(void *module, mcax_gpu_queue_t *queue, char *base, size_t size, size_t mapped);
 
     /*
-     * Like `copy`, but on a channel of `local_queue`, or of `remote_queue` if that is NULL. If it fails after part of
+     * Like `copy`, but on one of that queue's channels. If it fails after part of
      * the work is queued, it may return MCAX_OK and leave the failure to the event. It must not block for up to four
      * spans, or on the staging channel, unless one side is host memory that is not pinned. Without this operation, the
      * core calls `copy`.

@@ -116,6 +116,58 @@ static void reset_between_uses(struct side *side)
     }
 }
 
+/* mcax's own reference keeps the context, and with it mcax's streams, until mcax_close. */
+static void release_primary_early(struct side *side)
+{
+    int is_active = 0;
+    use_primary_context();
+    open_context(side, NULL);
+    OK(mcax_check_gpu_memory(side->mcax, device_memory.allocate(NULL, KIB)));
+    CU(cuCtxSetCurrent, NULL);
+    CU(cuDevicePrimaryCtxRelease, 0);
+    CU(cuDevicePrimaryCtxGetState, 0, &(unsigned){0}, &is_active);
+    EXPECT(is_active);
+    close_context(side);
+    CU(cuDevicePrimaryCtxGetState, 0, &(unsigned){0}, &is_active);
+    EXPECT(!is_active);
+}
+
+static void retain_only_once(struct side *side)
+{
+    require_mock();
+    use_primary_context();
+    const char *pooled = buffer_of(side, &pooled_memory, SMALL, BLANK)->data;
+    const char *mapped = buffer_of(side, &vmm_memory, SMALL, BLANK)->data;
+    OK(mcax_check_gpu_memory(side->mcax, pooled));
+    const uint64_t retains = mock_count("cuDevicePrimaryCtxRetain");
+    OK(mcax_check_gpu_memory(side->mcax, pooled));
+    OK(mcax_check_gpu_memory(side->mcax, mapped));
+    EXPECT_EQUAL(retains, mock_count("cuDevicePrimaryCtxRetain"));
+}
+
+static const CUresult query_errors[] = {CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_INVALID_CONTEXT,
+                                        CUDA_ERROR_DEINITIALIZED};
+
+static void send_while_queries_fail(struct side *side)
+{
+    require_mock();
+    const char *on_gpu = buffer_new(side, SMALL, BLANK)->data;
+    for (size_t i = 0; i < COUNT_OF(query_errors); i++) {
+        const char *on_host = buffer_of(side, &malloc_memory, SMALL, i)->data;
+        mock_fail("cuPointerGetAttributes", 1, query_errors[i]);
+        EXPECT_ERROR(side, MCAX_SYSTEM, mcax_send(side->mcax, side->peer, TAG, on_gpu, SMALL, NULL));
+        mock_fail("cuPointerGetAttributes", 1, query_errors[i]);
+        OK(mcax_send(side->mcax, side->peer, TAG, on_host, SMALL, NULL));
+        EXPECT_EQUAL(2 * (i + 1), mock_count("faults"));
+    }
+}
+
+static void receive_after_each_error(struct side *side)
+{
+    for (size_t i = 0; i < COUNT_OF(query_errors); i++)
+        recv_pattern(side, TAG, SMALL, i);
+}
+
 static void open_in_child(struct side *side)
 {
     (void)side;
@@ -162,6 +214,13 @@ const struct test_case context_cases[] = {
      destroy_unrelated_context, own_region},
     {"context_may_be_reset", "mcax works again after cudaDeviceReset.", reset_between_uses, reset_between_uses,
      NO_GPU_INIT},
+    {"primary_context_is_retained", "A primary context that mcax has met lives until mcax_close, and no longer.",
+     release_primary_early, NULL, BARE | NO_GPU_INIT},
+    {"primary_context_is_retained_once", "Memory of no context costs no further reference to the primary one.",
+     retain_only_once},
+    {"host_messages_survive_the_driver",
+     "When the driver cannot describe a pointer, host memory is still sent, and GPU memory is refused.",
+     send_while_queries_fail, receive_after_each_error},
     {"cuda_declines_after_fork",
      "In the child of a process that uses CUDA, GPU calls fail with an error that names the fork.", open_in_child},
     {"contexts_of_one_process_copy_directly",

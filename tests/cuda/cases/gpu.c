@@ -151,6 +151,17 @@ mcax_remote_t *attach_expecting_path(struct side *side, const char *path)
     return remote;
 }
 
+struct stall stall_before_filling(struct side *side, struct buffer *buffer, uint64_t seed)
+{
+    struct stall stall = {.word = pinned_memory.allocate(NULL, sizeof *stall.word)};
+    struct buffer *source = buffer_of(side, &pinned_memory, buffer->size, seed);
+    *stall.word = 0;
+    CU(cuStreamCreate, &stall.stream, CU_STREAM_NON_BLOCKING);
+    CU(cuStreamWaitValue32, stall.stream, address_of((void *)stall.word), 1, CU_STREAM_WAIT_VALUE_GEQ);
+    CU(cuMemcpyAsync, address_of(buffer->data), address_of(source->data), buffer->size, stall.stream);
+    return stall;
+}
+
 /* ---- Log capture ---- */
 
 static int saved_stderr, captured;

@@ -50,6 +50,15 @@ static inline CUdeviceptr address_of(const void *pointer)
 /* Receives a region's key over the test channel and attaches. Unless `path` is NULL, the remote must use that path. */
 mcax_remote_t *attach_expecting_path(struct side *side, const char *path);
 
+/* A stream whose work is stalled until the case stores 1 in *word. */
+struct stall {
+    CUstream stream;
+    _Atomic uint32_t *word;
+};
+
+/* Creates a stalled stream that, once released, overwrites `buffer` with the pattern of `seed`. */
+struct stall stall_before_filling(struct side *side, struct buffer *buffer, uint64_t seed);
+
 /* capture_log redirects this process's stderr. captured_log_contains restores it, and searches what was written. */
 void capture_log(void);
 bool captured_log_contains(const char *text);

@@ -4,24 +4,6 @@
  */
 #include "gpu.h"
 
-/* A stream whose work is stalled until the case stores 1 in *word. */
-struct stall {
-    CUstream stream;
-    _Atomic uint32_t *word;
-};
-
-/* Creates a stalled stream that, once released, overwrites `buffer` with the pattern of `seed`. */
-static struct stall stall_before_filling(struct side *side, struct buffer *buffer, uint64_t seed)
-{
-    struct stall stall = {.word = pinned_memory.allocate(NULL, sizeof *stall.word)};
-    struct buffer *source = buffer_of(side, &pinned_memory, buffer->size, seed);
-    *stall.word = 0;
-    CU(cuStreamCreate, &stall.stream, CU_STREAM_NON_BLOCKING);
-    CU(cuStreamWaitValue32, stall.stream, address_of((void *)stall.word), 1, CU_STREAM_WAIT_VALUE_GEQ);
-    CU(cuMemcpyAsync, address_of(buffer->data), address_of(source->data), buffer->size, stall.stream);
-    return stall;
-}
-
 static void expect_unfinished(mcax_completion_t *done)
 {
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(done, MOMENT_MS));
@@ -302,6 +284,36 @@ static void name_captured_stream(struct side *side)
     OK(await(side->done));
 }
 
+/* Every first use falls within the capture: streams, imports, staging buffers, pins and the gather kernel. */
+static void transfer_during_capture(struct side *side)
+{
+    enum { SPANS = 16 };
+    use_primary_context();
+    struct buffer *on_gpu = buffer_new(side, MEDIUM, 1), *block = buffer_of(side, &library_memory, MEDIUM, BLANK);
+    struct buffer *pageable = buffer_of(side, &malloc_memory, MEDIUM, BLANK);
+    mcax_span_t spans[SPANS];
+    for (size_t i = 0; i < SPANS; i++)
+        spans[i] = (mcax_span_t){i * KIB, i * KIB, 100};
+    CUstream captured = NULL, other = NULL;
+    CU(cuStreamCreate, &captured, CU_STREAM_DEFAULT);
+    CU(cuStreamCreate, &other, CU_STREAM_NON_BLOCKING);
+
+    CU(cuStreamBeginCapture, captured, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    mcax_remote_t *remote = attach_published(side);
+    OK(mcax_after_stream(side->done, other));
+    OK(mcax_putv(remote, on_gpu->data, spans, SPANS, side->done));
+    OK(mcax_put(remote, 0, on_gpu->data, MEDIUM, side->done));
+    OK(mcax_send(side->mcax, side->peer, TAG, on_gpu->data, SMALL, side->done));
+    OK(mcax_notify(side->mcax, side->peer, TAG, on_gpu->data, SMALL, side->done));
+    OK(await(side->done));
+    OK(mcax_get(remote, 0, block->data, MEDIUM, NULL));
+    OK(mcax_get(remote, 0, pageable->data, MEDIUM, NULL));
+    EXPECT(has_pattern(block, 1) && has_pattern(pageable, 1));
+    buffer_free(block);
+    close_context(side);
+    CU(cuStreamEndCapture, captured, &(CUgraph){NULL});
+}
+
 static void check_kinds_of_memory(struct side *side)
 {
     use_primary_context();
@@ -359,6 +371,8 @@ const struct test_case stream_cases[] = {
      send_after_stream_of_buffer, receive_two},
     {"captured_stream_is_refused", "A stream under graph capture is refused, and its capture stays valid.",
      name_captured_stream, stand_by},
+    {"transfers_leave_a_capture_valid", "Nothing from the attach to mcax_close invalidates the capture of a graph.",
+     transfer_during_capture, own_region},
     {"unclaimed_memory_is_refused", "Memory that no accelerator recognises is refused with the reason.",
      check_kinds_of_memory, stand_by},
     {0},
