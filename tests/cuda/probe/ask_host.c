@@ -70,8 +70,8 @@ static char *map_aligned_memfd(size_t size)
     int fd = memfd_create("probe", 0);
     char *room = mmap(NULL, size + BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     MUST_BE_TRUE(fd >= 0 && ftruncate(fd, (off_t)size) == 0 && room != MAP_FAILED);
-    char *base = room + -(uintptr_t)room % BLOCK;
-    MUST_BE_TRUE(mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == base);
+    char *base = mmap(room + -(uintptr_t)room % BLOCK, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+    MUST_BE_TRUE(base != MAP_FAILED);
     return memset(base, OLD, size);
 }
 
