@@ -33,6 +33,29 @@ static void check_strictness(struct side *side)
     EXPECT_EQUAL(CUDA_ERROR_INVALID_CONTEXT, DRIVER(cuMemAlloc)(&source, 1));
 }
 
+static void use_destroyed_context(struct side *side)
+{
+    (void)side;
+    require_mock();
+    CUcontext primary = use_primary_context(), own = NULL;
+    CU(cuCtxCreate, &own, NULL, 0, 1);
+    CUstream stream = new_stream();
+    CUevent event = record_event(stream);
+    CU(cuCtxDestroy, own);
+    unsigned long long id = 0;
+    EXPECT_VIOLATION("after cuCtxDestroy", FAILS(INVALID_CONTEXT, cuCtxGetId, own, &id));
+    EXPECT_VIOLATION("after cuCtxDestroy", FAILS(INVALID_CONTEXT, cuCtxPushCurrent, own));
+    EXPECT_VIOLATION("after cuCtxDestroy", FAILS(INVALID_CONTEXT, cuCtxEnablePeerAccess, own, 0));
+    EXPECT_VIOLATION("after cuCtxDestroy", FAILS(INVALID_CONTEXT, cuCtxDestroy, own));
+    EXPECT_VIOLATION("a stream was used", FAILS(INVALID_HANDLE, cuStreamQuery, stream));
+    EXPECT_VIOLATION("an event was used", FAILS(INVALID_HANDLE, cuStreamWaitEvent, NULL, event, 0));
+    EXPECT_EQUAL(6, mock_count("violations"));
+
+    /* A primary context is only reset, and its handle stays valid. */
+    CU(cuDevicePrimaryCtxReset, 0);
+    FAILS(CONTEXT_IS_DESTROYED, cuCtxGetId, primary, &id);
+}
+
 static void unpin_after_punching(struct side *side)
 {
     (void)side;
@@ -97,6 +120,8 @@ const struct test_case mock_cases[] = {
     {"mock_keeps_freed_memory_while_imported",
      "Memory that is freed while imported stays allocated until the importer exits, and using it is a violation.",
      free_while_imported, import_until_killed},
+    {"mock_reports_destroyed_contexts", "It is a violation to use a context, or its objects, after cuCtxDestroy.",
+     use_destroyed_context, NULL, BARE | NO_GPU_INIT},
     {"mock_counts_late_unpins", "Discarding pages before they are unregistered is counted.", unpin_after_punching, NULL,
      BARE | NO_GPU_INIT},
     {0},

@@ -215,6 +215,7 @@ CUresult cuCtxDestroy(CUcontext context)
     CALL(NEEDS_INIT | RELEASES);
     REQUIRE(context_check(context) == CUDA_SUCCESS && context != primaries[context->device], INVALID_CONTEXT);
     context_teardown(context);
+    context->is_destroyed = true;
     depth -= current_context() == context;
     return release_result();
 }
