@@ -159,6 +159,9 @@ mcax_status_t mcax_abort_one_sided(mcax_completion_t *done);
  * Makes later operations on `done` begin only after the work now queued on this CUstream has finished. It does not
  * block. After several calls, operations wait for all of those streams. A NULL `cuda_stream` is the legacy default
  * stream of the caller's current CUDA context.
+ *
+ * A direct GPU copy may be queued behind the stream at once. Nothing withdraws it then, so mcax_cancel, mcax_abort,
+ * mcax_close and the owner's mcax_deregister take effect only after the stream. wait_on_gpu=false prevents that.
  */
 mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream);
 /*
@@ -339,7 +342,7 @@ enum { MCAX_READ = 1, MCAX_WRITE = 2 };
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory);
 /*
  * Returns MCAX_BUSY while a region covers any part of the block. Over RDMA it waits until the block has been unpinned.
- * `memory` may be NULL.
+ * So it does after a GPU has copied to or from the block, and that may wait for the GPU. `memory` may be NULL.
  */
 mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 
