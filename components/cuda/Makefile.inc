@@ -17,6 +17,7 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/gather.ptx \
 	components/cuda/memory.c \
 	components/cuda/queue.c \
+	components/cuda/shareable.c \
 	components/cuda/vmm.c \
 	components/cuda/vmm.h
 components_cuda_mcax_accelerator_cuda_la_CPPFLAGS = $(ptx_cppflags)

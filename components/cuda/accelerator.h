@@ -109,6 +109,11 @@ void cuda_discard(void *module, mcax_gpu_event_t *event);
 mcax_status_t cuda_submit(void *module, const mcax_gpu_work_t *work, mcax_gpu_event_t **event);
 mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_event_t **event);
 
+/* ---- shareable.c ---- */
+
+mcax_status_t cuda_allocate_shareable(void *module, mcax_gpu_queue_t *queue, size_t size, void **base, void **handle);
+void cuda_free_shareable(void *module, void *handle);
+
 /* ---- memory.c ---- */
 
 struct address_range {

@@ -7,47 +7,51 @@
 
 #include <stddef.h>
 
-#define DRIVER_CONSTANTS(X)                           \
-    X(CUDA_SUCCESS, 0)                                \
-    X(CUDA_ERROR_INVALID_VALUE, 1)                    \
-    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                    \
-    X(CUDA_ERROR_NOT_INITIALIZED, 3)                  \
-    X(CUDA_ERROR_DEINITIALIZED, 4)                    \
-    X(CUDA_ERROR_STUB_LIBRARY, 34)                    \
-    X(CUDA_ERROR_NO_DEVICE, 100)                      \
-    X(CUDA_ERROR_INVALID_CONTEXT, 201)                \
-    X(CUDA_ERROR_ALREADY_MAPPED, 208)                 \
-    X(CUDA_ERROR_NOT_FOUND, 500)                      \
-    X(CUDA_ERROR_NOT_READY, 600)                      \
-    X(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)           \
-    X(CUDA_ERROR_NOT_SUPPORTED, 801)                  \
-    X(CUDA_ERROR_SYSTEM_NOT_READY, 802)               \
-    X(CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, 804) \
-    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)        \
-    X(CU_POINTER_ATTRIBUTE_CONTEXT, 1)                \
-    X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)            \
-    X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)              \
-    X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)             \
-    X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)         \
-    X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)      \
-    X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)            \
-    X(CU_POINTER_ATTRIBUTE_MAPPED, 13)                \
-    X(CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 14)  \
-    X(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, 17)        \
-    X(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20)       \
-    X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)    \
-    X(CU_MEM_HANDLE_TYPE_FABRIC, 8)                   \
-    X(CU_MEM_LOCATION_TYPE_DEVICE, 1)                 \
-    X(CU_MEM_ACCESS_FLAGS_PROT_NONE, 0)               \
-    X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)          \
-    X(CU_MEMORYTYPE_DEVICE, 2)                        \
-    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                   \
-    X(CU_MEMHOSTREGISTER_DEVICEMAP, 2)                \
-    X(CU_MEMHOSTREGISTER_PORTABLE, 1)                 \
-    X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)          \
-    X(CU_EVENT_DISABLE_TIMING, 2)                     \
-    X(CU_STREAM_NON_BLOCKING, 1)                      \
-    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)               \
+#define DRIVER_CONSTANTS(X)                                                 \
+    X(CUDA_SUCCESS, 0)                                                      \
+    X(CUDA_ERROR_INVALID_VALUE, 1)                                          \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                          \
+    X(CUDA_ERROR_NOT_INITIALIZED, 3)                                        \
+    X(CUDA_ERROR_DEINITIALIZED, 4)                                          \
+    X(CUDA_ERROR_STUB_LIBRARY, 34)                                          \
+    X(CUDA_ERROR_NO_DEVICE, 100)                                            \
+    X(CUDA_ERROR_INVALID_CONTEXT, 201)                                      \
+    X(CUDA_ERROR_ALREADY_MAPPED, 208)                                       \
+    X(CUDA_ERROR_NOT_FOUND, 500)                                            \
+    X(CUDA_ERROR_NOT_READY, 600)                                            \
+    X(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)                                 \
+    X(CUDA_ERROR_NOT_SUPPORTED, 801)                                        \
+    X(CUDA_ERROR_SYSTEM_NOT_READY, 802)                                     \
+    X(CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, 804)                       \
+    X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                              \
+    X(CU_POINTER_ATTRIBUTE_CONTEXT, 1)                                      \
+    X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                  \
+    X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                                    \
+    X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                   \
+    X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                               \
+    X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)                            \
+    X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                                  \
+    X(CU_POINTER_ATTRIBUTE_MAPPED, 13)                                      \
+    X(CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 14)                        \
+    X(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, 17)                              \
+    X(CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20)                             \
+    X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)                          \
+    X(CU_MEM_HANDLE_TYPE_FABRIC, 8)                                         \
+    X(CU_MEM_ALLOCATION_TYPE_PINNED, 1)                                     \
+    X(CU_MEM_ALLOC_GRANULARITY_MINIMUM, 0)                                  \
+    X(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 102)         \
+    X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103) \
+    X(CU_MEM_LOCATION_TYPE_DEVICE, 1)                                       \
+    X(CU_MEM_ACCESS_FLAGS_PROT_NONE, 0)                                     \
+    X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)                                \
+    X(CU_MEMORYTYPE_DEVICE, 2)                                              \
+    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                                         \
+    X(CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                      \
+    X(CU_MEMHOSTREGISTER_PORTABLE, 1)                                       \
+    X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)                                \
+    X(CU_EVENT_DISABLE_TIMING, 2)                                           \
+    X(CU_STREAM_NON_BLOCKING, 1)                                            \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                     \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
 /*
@@ -58,6 +62,7 @@
     X(Init, , unsigned)                                                                                           \
     X(GetErrorName, , CUresult, const char **)                                                                    \
     X(DeviceGet, , CUdevice *, int)                                                                               \
+    X(DeviceGetAttribute, , int *, CUdevice_attribute, CUdevice)                                                  \
     X(DeviceGetCount, , int *)                                                                                    \
     X(DeviceGetUuid, _v2, CUuuid *, CUdevice)                                                                     \
     X(DevicePrimaryCtxGetState, , CUdevice, unsigned *, int *)                                                    \
@@ -74,6 +79,8 @@
     X(MemGetAccess, , unsigned long long *, const CUmemLocation *, CUdeviceptr)                                   \
     X(MemSetAccess, , CUdeviceptr, size_t, const CUmemAccessDesc *, size_t)                                       \
     X(MemRetainAllocationHandle, , CUmemGenericAllocationHandle *, void *)                                        \
+    X(MemGetAllocationGranularity, , size_t *, const CUmemAllocationProp *, CUmemAllocationGranularity_flags)     \
+    X(MemCreate, , CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long)       \
     X(MemRelease, , CUmemGenericAllocationHandle)                                                                 \
     X(MemExportToShareableHandle, , void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType,              \
       unsigned long long)                                                                                         \
@@ -155,6 +162,16 @@ typedef struct {
     CUmemLocation location;
     unsigned flags;
 } CUmemAccessDesc;
+
+typedef unsigned CUdevice_attribute, CUmemAllocationGranularity_flags; /* enumerations */
+
+typedef struct {
+    unsigned type;
+    CUmemAllocationHandleType requestedHandleTypes;
+    CUmemLocation location;
+    void *win32HandleMetaData;
+    unsigned char allocFlags[8];
+} CUmemAllocationProp;
 
 #endif
 

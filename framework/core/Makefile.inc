@@ -20,6 +20,11 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_import.h \
 	framework/core/mem/gpu_chunk.c \
 	framework/core/mem/gpu_chunk.h \
+	framework/core/mem/gpu_relay.c \
+	framework/core/mem/gpu_relay.h \
+	framework/core/mem/gpu_relay_buffer.c \
+	framework/core/mem/gpu_relay_buffer.h \
+	framework/core/mem/gpu_relay_serve.c \
 	framework/core/mem/gpu_staging.h \
 	framework/core/mem/gpu_staging_read.c \
 	framework/core/mem/gpu_staging_window.c \
@@ -61,6 +66,7 @@ libmcax_la_SOURCES += \
 	framework/core/msg/recv_data.h \
 	framework/core/msg/rndv_recv.c \
 	framework/core/msg/rndv_recv.h \
+	framework/core/msg/rndv_relay.c \
 	framework/core/msg/rndv_send.c \
 	framework/core/msg/rndv_send.h \
 	framework/core/msg/send.c \
@@ -172,6 +178,7 @@ libmcax_la_SOURCES += \
 	framework/core/rma/target.h \
 	framework/core/rma/target_gpu.c \
 	framework/core/rma/target_gpu.h \
+	framework/core/rma/target_relay.c \
 	framework/core/rma/target_run.c \
 	framework/core/util/backoff.c \
 	framework/core/util/backoff.h \

@@ -83,7 +83,11 @@ static const mcax_param_t params[] = {
      .help = "A file with a secret of at least 16 bytes. Contexts that share the secret can reach each other as "
              "HOST:PORT, and named regions as HOST:PORT/NAME."},
     {MCAX_BOOL_PARAM(struct config, require_direct), .default_text = "false", .level = 3,
-     .help = "Fail an operation on GPU memory instead of staging it through host buffers."},
+     .help = "Fail an operation on GPU memory instead of staging it, through host buffers or a relay buffer."},
+    {MCAX_SIZE_PARAM(struct config, relay_buffer_size), .default_text = "32m", .max = 1 << 30, .level = 4,
+     .help = "The GPU memory, for each peer and local GPU, through which GPU memory that cannot be imported is staged "
+             "on one machine. It is allocated at the first use and freed when idle. With 0 on either side, such memory "
+             "is staged through the host."},
     {MCAX_BOOL_PARAM(struct config, warn_unpinnable), .default_text = "true", .level = 6,
      .help = "Warn if host memory is of a kind that cannot be pinned for RDMA, as a read-only mapping is."},
     {MCAX_BOOL_PARAM(struct config, alloc_huge_pages), .default_text = "true", .level = 4,
@@ -177,6 +181,9 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_WAITS_ON_GPU] = {"waits_on_gpu", "Operations that were queued on the GPU behind an application's stream."},
     [COUNT_WAITS_ON_CPU] = {"waits_on_cpu", "Operations that were deferred until the CPU saw such a stream finish."},
     [COUNT_STAGING_MEMORY] = {"staging_memory", "Bytes that those host buffers take now, whether in use or idle."},
+    [COUNT_RELAYED_BYTES] = {"relayed_bytes", "Bytes of this context's puts, gets and receives that were staged "
+                                              "through a relay buffer on the GPU, and not through the host."},
+    [COUNT_RELAY_BUFFERS] = {"relay_buffers", "Relay buffers that are allocated now."},
     [COUNT_REGISTRATIONS] = {"registrations", "Ranges of the application's memory that are registered for RDMA now."},
     [COUNT_REGISTRATIONS_MADE] = {"registrations_made", "Such registrations made so far."},
     [COUNT_REGISTERED_BYTES] = {"registered_bytes", "Bytes that the present registrations pin. Where two overlap, both "

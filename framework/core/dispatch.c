@@ -1,6 +1,7 @@
 /* The one place that knows every protocol: the handler of each packet and frame, and the steps of losing a peer. */
 #include "core/dispatch.h"
 
+#include "core/mem/gpu_relay.h"
 #include "core/mem/gpu_staging.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/active_message.h"
@@ -84,6 +85,13 @@ static bool dispatch_other_packet(struct peer *peer, struct packet packet, const
         return request_on_ack(peer, packet);
     case PACKET_WINDOW:
         return window_on_update(peer, packet);
+
+    case PACKET_RELAY:
+        return target_on_relay(peer, packet, data, size);
+    case PACKET_RELAY_MESSAGE:
+        return send_on_relay(peer, packet, data, size);
+    case PACKET_RELAY_ANSWER:
+        return relay_on_answer(peer, packet, data, size);
     default:
         return dispatch_windowed(peer, packet, data, size);
     }
@@ -174,6 +182,10 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
         return remap_on_notice(peer, frame);
     case FRAME_EVICT:
         return importer_on_evict(peer, frame);
+    case FRAME_RELAY_EVICT:
+        return relay_on_evict(peer, frame);
+    case FRAME_RELAY_EVICTED:
+        return relay_on_evicted(peer, frame);
     case FRAME_DETACH:
         return grant_on_detach(peer, frame);
     case FRAME_DORMANCY:

@@ -101,6 +101,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/queries.c \
 	tests/cuda/cases/staging.c \
 	tests/cuda/cases/queued.c \
+	tests/cuda/cases/relay.c \
 	tests/cuda/cases/stream.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_gpu_CFLAGS = $(cases_cflags) $(built_cppflags)

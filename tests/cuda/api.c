@@ -23,6 +23,10 @@ _Static_assert(HAS_TYPE(CUmemAllocationHandleType, unsigned) &&
                    offsetof(CUmemLocation, id) == 4 && sizeof(CUmemAccessDesc) == 12 &&
                    offsetof(CUmemAccessDesc, flags) == 8 && sizeof(CUmemFabricHandle) == IPC_HANDLE_BYTES,
                "virtual memory management");
+_Static_assert(HAS_TYPE(CUdevice_attribute, unsigned) && HAS_TYPE(CUmemAllocationGranularity_flags, unsigned) &&
+                   sizeof(CUmemAllocationProp) == 32 && offsetof(CUmemAllocationProp, requestedHandleTypes) == 4 &&
+                   offsetof(CUmemAllocationProp, location) == 8,
+               "physical allocations");
 
 int main(void)
 {

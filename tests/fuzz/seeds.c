@@ -214,6 +214,47 @@ static void make_run_seeds(void)
     save_packets("run-with-too-many-bytes", DROPS_PEER);
 }
 
+static void add_relay(enum packet_type type, uint64_t source, struct relay_request request, mcax_span_t span)
+{
+    const struct {
+        struct relay_request request;
+        mcax_span_t span;
+        char rkey[8];
+    } body = {request, span, "an rkey"};
+    add_packet((struct packet){type, 0, PEERS_OP, source, 4096}, &body, sizeof body);
+}
+
+/* The victim has only host memory, so it can answer a relay's request only where that names nothing any more. */
+static void make_relay_seeds(void)
+{
+    const struct relay_request request = {.span_count = 1, .rkey_size = 8};
+    const mcax_span_t span = {16, 8, 99};
+    add_relay(PACKET_RELAY, 0, request, span);
+    add_relay(PACKET_RELAY_MESSAGE, ids.ops[GET], request, span);
+    add_header((struct packet){PACKET_RTS, RTS_IS_GPU | RELAY_OFFERED << RTS_RELAY_SHIFT, 7, 0, 5000});
+    save_packets("relay", KEEPS_PEER);
+
+    add_relay(PACKET_RELAY, ids.grants[FLAT], request, span);
+    save_packets("relay-of-host-region", DROPS_PEER);
+    add_relay(PACKET_RELAY_MESSAGE, ids.ops[SEND], request, span);
+    save_packets("relay-of-host-message", DROPS_PEER);
+    add_relay(PACKET_RELAY, 0, (struct relay_request){.span_count = 2, .rkey_size = 8}, span);
+    save_packets("relay-that-lacks-spans", DROPS_PEER);
+    add_relay(PACKET_RELAY, 0, (struct relay_request){.span_count = 0, .rkey_size = 32}, span);
+    save_packets("relay-without-spans", DROPS_PEER);
+    add_relay(PACKET_RELAY, 0, request, (mcax_span_t){4000, 8, 97});
+    save_packets("relay-past-the-buffer", DROPS_PEER);
+    add_relay(PACKET_RELAY, 0, request, (mcax_span_t){UINT64_MAX, 8, 2});
+    save_packets("relay-that-wraps", DROPS_PEER);
+    add_packet((struct packet){PACKET_RELAY_ANSWER, -MCAX_UNREACHABLE, .op = ids.ops[GET]}, "%s%n", 4);
+    save_packets("relay-answer-to-nothing", DROPS_PEER);
+
+    add_frame(FRAME_RELAY_EVICT, 0, &(struct eviction){1, 4096, 4096}, sizeof(struct eviction));
+    save_frames("relay-eviction", KEEPS_PEER);
+    add_frame(FRAME_RELAY_EVICTED, 0, &(uint64_t){ids.ops[GET]}, sizeof(uint64_t));
+    save_frames("relay-eviction-of-nothing", DROPS_PEER);
+}
+
 static void make_answer_seeds(void)
 {
     add_packet((struct packet){PACKET_GET_DATA, false, ids.ops[GET], 0, 0}, filler, 150);
@@ -326,6 +367,7 @@ int main(void)
     make_message_seeds();
     make_request_seeds();
     make_run_seeds();
+    make_relay_seeds();
     make_answer_seeds();
     make_frame_seeds();
     puts("the victim treats each seed as it should");

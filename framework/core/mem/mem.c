@@ -4,6 +4,7 @@
 #include "core/mem/gpu_channel.h"
 #include "core/mem/gpu_chunk.h"
 #include "core/mem/gpu_pin.h"
+#include "core/mem/gpu_relay.h"
 #include "core/mem/heap.h"
 #include "core/mem/known_memory.h"
 
@@ -21,6 +22,7 @@ void mem_destroy(mcax_t *mcax)
 {
     chunks_destroy(mcax);
     free(mem_of(mcax)->staging.error);
+    relay_buffers_destroy(mcax);
     free(mem_of(mcax)->spare_transfer);
     heap_destroy(mcax);
     gpu_pins_destroy(mcax);

@@ -11,16 +11,17 @@
 
 /* The ways in which an operation can move its bytes. Each is a bit, so they form sets. */
 enum path {
-    /* The three zero-copy paths, which zcopy.h runs. */
+    /* The zero-copy paths, which zcopy.h runs. */
     PATH_BTL_TRANSFER = 1 << 0, /* the btl's `transfer`, such as CMA or RDMA */
     PATH_CPU_COPY = 1 << 1,     /* a task of the core's copies through the mapping */
     PATH_GPU_COPY = 1 << 2,     /* the accelerator copies through the mapping, since one end or both are on a GPU */
+    PATH_GPU_RELAY = 1 << 6,    /* zcopy.h runs it too, but it has two copies, through a GPU buffer; see gpu_relay.h */
 
     PATH_PACKETS = 1 << 3,
     PATH_STAGED = 1 << 4,  /* in packets, with GPU memory copied through host buffers */
     PATH_REFUSED = 1 << 5, /* no path is allowed, so the operation fails */
 
-    PATHS_ZCOPY = PATH_BTL_TRANSFER | PATH_CPU_COPY | PATH_GPU_COPY,
+    PATHS_ZCOPY = PATH_BTL_TRANSFER | PATH_CPU_COPY | PATH_GPU_COPY | PATH_GPU_RELAY,
 };
 
 /* This folder's part of the context. */
@@ -77,6 +78,12 @@ struct mem {
         char *error;
     } staging;
 
+    /* gpu_relay*.c */
+    struct {
+        struct relay_buffer *unfreed;
+        bool has_warned;
+    } relay;
+
     /* zcopy.c */
     struct transfer *spare_transfer;
 
@@ -131,6 +138,13 @@ struct peer_mem {
     struct op *awaiting_window;
     uint64_t window_owed; /* of its packets for ours, that we have not returned yet */
     uint64_t staged;      /* that it has sent, and that are still in our chunks */
+
+    /* gpu_relay*.c */
+    struct {
+        struct relay_buffer *buffers; /* ours, which it copies to and from */
+        uint32_t served;              /* its requests that are not answered yet */
+        atomic_bool has_declined;
+    } relay;
 };
 DEFINE_PART(peer_mem, struct peer_mem, struct peer, mem);
 

@@ -25,6 +25,8 @@ struct transfer {
     const mcax_btl_attachment_t *const *attachments; /* NULL if all the spans are in `attachment` */
     bool awaits_cover;                               /* the btl has not seen it yet */
 
+    struct relay *relay; /* on PATH_GPU_RELAY, until its result is set */
+
     /* For the core's own copies. */
     mcax_task_t task;
     size_t index, offset; /* the span to copy next, and the place in it */

@@ -1,6 +1,7 @@
 /* The life of a zero-copy transfer: starting it on a path, halting it, and reporting its end. */
 #include "core/mem/transfer.h"
 
+#include "core/mem/gpu_relay.h"
 #include "core/mem/registration.h"
 
 #include <stdlib.h>
@@ -13,9 +14,11 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer)
            seen == TRANSFER_MOVING;
 }
 
-/* A halted transfer does not wait for its registrations, which can take seconds. */
-static void stop_awaiting_cover(struct transfer *transfer)
+/* A halted transfer does not wait for its registrations, which can take seconds, or for a relay's answers. */
+static void stop_waiting(struct transfer *transfer)
 {
+    if (transfer->relay)
+        relay_on_halt(transfer);
     if (!transfer->awaits_cover)
         return;
     transfer_set_result(transfer, MCAX_CANCELLED, NULL);
@@ -26,14 +29,14 @@ void zcopy_cancel(struct op *op)
 {
     if (atomic_compare_exchange_strong(&op->transfer->phase, &(int){TRANSFER_WAITING}, MCAX_CANCELLED))
         btl_withdraw(op->peer, &op->transfer->request);
-    stop_awaiting_cover(op->transfer);
+    stop_waiting(op->transfer);
 }
 
 static void halt_transfer(struct transfer *transfer, mcax_status_t status)
 {
     if (atomic_load(&transfer->phase) >= TRANSFER_WAITING)
         atomic_store(&transfer->phase, status);
-    stop_awaiting_cover(transfer);
+    stop_waiting(transfer);
 }
 
 void zcopy_stop(struct op *op, mcax_status_t status)
@@ -75,10 +78,12 @@ static void end_transfer(struct op *op)
     const struct zcopy_callbacks *callbacks = transfer->callbacks;
     const mcax_status_t status = transfer->status;
     const int phase = atomic_load(&transfer->phase);
-    const bool is_declined = transfer->path == PATH_BTL_TRANSFER && is_btl_decline(status);
+    const enum path path = transfer->path;
+    const bool is_declined = (path & (PATH_BTL_TRANSFER | PATH_GPU_RELAY)) && is_btl_decline(status);
+    const bool is_relayed = path == PATH_GPU_RELAY || op->type->is_part_of_relay;
     char *error = transfer->error;
 
-    if (status == MCAX_OK) /* atomically, since inline copies count there without the lock */
+    if (status == MCAX_OK && !is_relayed) /* atomically, since inline copies count there without the lock */
         mcax_count(&op->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)transfer->request.bytes);
     DL_DELETE(peer_mem(peer)->transfers, transfer);
     op->transfer = NULL;
@@ -93,8 +98,7 @@ static void end_transfer(struct op *op)
     else if (phase < TRANSFER_WAITING)
         callbacks->on_end(op, phase, NULL);
     else if (is_declined)
-        callbacks->on_decline(
-            op, (struct zcopy_decline){PATH_BTL_TRANSFER, status == MCAX_UNREACHABLE, phase == TRANSFER_MOVING});
+        callbacks->on_decline(op, (struct zcopy_decline){path, status == MCAX_UNREACHABLE, phase == TRANSFER_MOVING});
     else
         callbacks->on_end(op, status, error ? error : "the transport failed");
     if (unlikely(error))
@@ -181,6 +185,8 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
 
     if (path == PATH_GPU_COPY) {
         gpu_copy_start(transfer, behind_stream);
+    } else if (path == PATH_GPU_RELAY) {
+        relay_start(transfer);
     } else if (path == PATH_CPU_COPY) {
         cpu_copy_start(transfer);
     } else if (peer_needs_registrations(op->peer)) {
@@ -197,8 +203,8 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
     start_transfer(op, path, attachment, NULL, request, callbacks);
 }
 
-void zcopy_start_ranges(struct op *op, const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
-                        const struct zcopy_callbacks *callbacks)
+void zcopy_start_ranges(struct op *op, enum path path, const mcax_btl_attachment_t *const *attachments,
+                        const mcax_transfer_t *request, const struct zcopy_callbacks *callbacks)
 {
-    start_transfer(op, PATH_BTL_TRANSFER, NULL, attachments, request, callbacks);
+    start_transfer(op, path, NULL, attachments, request, callbacks);
 }

@@ -43,9 +43,9 @@ struct zcopy_callbacks {
  */
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
                  const struct zcopy_callbacks *callbacks);
-/* The same on PATH_BTL_TRANSFER, with an attachment for each span. It needs btl_can_transfer_ranges. */
-void zcopy_start_ranges(struct op *op, const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
-                        const struct zcopy_callbacks *callbacks);
+/* The same with an attachment for each span: on PATH_GPU_RELAY, or on PATH_BTL_TRANSFER if btl_can_transfer_ranges. */
+void zcopy_start_ranges(struct op *op, enum path path, const mcax_btl_attachment_t *const *attachments,
+                        const mcax_transfer_t *request, const struct zcopy_callbacks *callbacks);
 
 /* After these three a transfer starts no further slice. It still ends through on_end, once its last slice has. */
 

@@ -5,6 +5,7 @@
  */
 #include "core/msg/rndv_recv.h"
 
+#include "core/mem/gpu_relay.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/recv_data.h"
 #include "core/peer/send_queue.h"
@@ -12,20 +13,32 @@
 
 #include <stdlib.h>
 
+#define UNSHARED_REASON "the sender cannot share its buffer; its log says why"
+
 /* What a zero-copy read needs. It is the operation's `owned`. */
 struct rndv_read {
     mcax_btl_attachment_t attachment;
     bool is_attached;
     mcax_span_t span;
+    uint64_t send_id;            /* for the next */
+    mcax_btl_attachment_t relay; /* what the relay takes in place of `attachment` */
     size_t rkey_size;
     _Alignas(uint64_t) char rkey[];
 };
 
 static void fetch_bytes(struct op *op, const char *why_not_direct);
+static void send_cts(struct op *op);
 
 static uint64_t wanted_size(const struct op *op)
 {
     return smaller(recv_state(op)->sent_size, op->size);
+}
+
+static bool may_relay(const struct op *op)
+{
+    const struct recv_state *recv = recv_state(op);
+    return op->gpu && !(recv->excluded_paths & PATH_GPU_RELAY) &&
+           relay_accepts_offer(op->peer, recv->rts_flags >> RTS_RELAY_SHIFT);
 }
 
 /* The path of every rendezvous is chosen here, and chosen again whenever a zero-copy path has been ruled out. */
@@ -38,6 +51,8 @@ static enum path rndv_choose_path(const struct op *op)
         if (path != PATH_PACKETS)
             return path;
     }
+    if (read && may_relay(op))
+        return PATH_GPU_RELAY;
 
     /* A small message from host memory does not count as staged: it would pass through a btl's buffer anyway. */
     bool is_large = recv->sent_size > op->peer->transport.connection.eager_limit;
@@ -101,7 +116,10 @@ static void on_read_ended(struct op *op, mcax_status_t status, const char *error
     } else if (recv_state(op)->is_aborted) {
         send_fin(op, MCAX_CANCELLED);
         match_on_broken_off(op, MCAX_CANCELLED, ABORTED_ERROR);
+    } else if (status == MCAX_REVOKED && may_relay(op)) { /* the sender has aborted, and its DATA_ABORT will say so */
+        send_cts(op);
     } else {
+        recv_state(op)->excluded_paths |= PATH_GPU_RELAY;
         fetch_bytes(op, error);
     }
 }
@@ -118,12 +136,18 @@ static void start_read(struct op *op, enum path path)
     struct rndv_read *read = op->owned;
     read->span = (mcax_span_t){.size = wanted_size(op)};
     const mcax_transfer_t request = {.base = op->data, .spans = &read->span, .count = 1, .bytes = read->span.size};
-    zcopy_start(op, path, &read->attachment, &request, &callbacks);
+    read->send_id = recv_state(op)->send_id;
+    read->relay = relay_attachment(&read->send_id);
+    zcopy_start(op, path, path == PATH_GPU_RELAY ? &read->relay : &read->attachment, &request, &callbacks);
 }
 
 static void attach_sender(struct op *op)
 {
     struct rndv_read *read = op->owned;
+    if (!(recv_state(op)->rts_flags & RTS_HAS_RKEY)) {
+        fetch_bytes(op, NULL);
+        return;
+    }
     struct reason why_not;
     bool is_gpu = recv_state(op)->rts_flags & RTS_IS_GPU;
     read->is_attached = btl_unpack_rkey(op->peer, read->rkey, read->rkey_size, recv_state(op)->sent_size,
@@ -139,7 +163,7 @@ static void log_staged_message(const struct op *op, const char *why_not_direct)
         why_not_direct = gpu_why_btl_declines(op->peer);
     if (!why_not_direct)
         why_not_direct = recv_state(op)->rts_flags & RTS_IS_GPU
-                             ? "the sender cannot share its buffer; its log says why"
+                             ? UNSHARED_REASON
                              : "the sender's buffer is host memory that this process cannot map";
     gpu_log_staging(op->peer, why_not_direct);
 }
@@ -204,6 +228,8 @@ bool rndv_on_data_abort(struct peer *peer, struct packet packet)
 static void fetch_bytes(struct op *op, const char *why_not_direct)
 {
     enum path path = rndv_choose_path(op);
+    if (path == PATH_GPU_RELAY)
+        relay_log(op->peer, why_not_direct ? why_not_direct : UNSHARED_REASON);
     if (path & PATHS_ZCOPY) {
         start_read(op, path);
         return;
@@ -232,7 +258,7 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
         sendq_reply(op->peer, (struct packet){.type = PACKET_RKEY_REQUEST, .op = recv_state(op)->send_id, .a = op->id});
         return;
     }
-    struct rndv_read *read = rts_flags & RTS_HAS_RKEY ? malloc(sizeof *read + rkey_size) : NULL;
+    struct rndv_read *read = (rts_flags & RTS_HAS_RKEY) || may_relay(op) ? malloc(sizeof *read + rkey_size) : NULL;
     if (!read) {
         fetch_bytes(op, NULL);
         return;

@@ -9,6 +9,7 @@
 
 #include "core/dispatch.h"
 #include "core/mem/gpu.h"
+#include "core/mem/gpu_relay.h"
 #include "core/mem/heap.h"
 #include "core/mem/registration_cache.h"
 #include "core/peer/btl_glue.h"
@@ -61,12 +62,18 @@ static void expose_buffer(struct op *op, void *rkey, struct reason *why_not)
     reason_set(why_not, "no memory is left to record which peers import the buffer");
 }
 
+static enum relay_offer offer_relay(const struct op *op)
+{
+    return op->gpu ? relay_make_offer(op->peer, &op->gpu->memory, send_state(op)->is_exposed) : RELAY_NOT_OFFERED;
+}
+
 /* Sends an RTS or an RKEY, with the flags that describe the buffer added, and then awaits the receiver's answer. */
 static bool send_with_rkey(struct op *op, struct packet packet, const void *rkey)
 {
     struct send_state *send = send_state(op);
     packet.detail |= (send->is_exposed ? RTS_HAS_RKEY : 0) | (op->gpu ? RTS_IS_GPU : 0) |
-                     (send->is_exposed && send->rkey.registration ? RTS_WANTS_CONFIRMATION : 0);
+                     (send->is_exposed && send->rkey.registration ? RTS_WANTS_CONFIRMATION : 0) |
+                     offer_relay(op) << RTS_RELAY_SHIFT;
     if (btl_send(op->peer, op->lane, packet, rkey, send->rkey.size)) {
         send->stage = SEND_RTS_SENT;
         op_dequeue(op);
@@ -86,7 +93,7 @@ static bool send_with_rkey(struct op *op, struct packet packet, const void *rkey
 static bool may_go_in_packets(const struct op *op, const struct reason *why_not)
 {
     const enum send_path path = send_choose_path(op->peer, op->size, op->gpu != NULL, true);
-    if (path == SEND_PATH_RNDV_STAGED)
+    if (path == SEND_PATH_RNDV_STAGED && offer_relay(op) == RELAY_NOT_OFFERED) /* else that is known only at the CTS */
         gpu_log_staging(op->peer, why_not->text);
     return path != SEND_PATH_REFUSED;
 }
@@ -185,6 +192,8 @@ bool rndv_emit_cancel(struct op *op)
 /* The first step after a CTS, which means that the receiver will not use the rkey. */
 static bool emit_first_data(struct op *op)
 {
+    if (!op->is_aborted && !send_state(op)->is_exposed && offer_relay(op) != RELAY_NOT_OFFERED)
+        gpu_log_staging(op->peer, op->gpu->memory.unshareable);
     rndv_unexpose(op);
     op->emit = send_emit_bytes;
     if (op->is_aborted)

@@ -8,6 +8,7 @@
 /* Packet handlers; see dispatch_packet. */
 bool send_on_cts(struct peer *peer, struct packet packet);
 bool send_on_rkey_request(struct peer *peer, struct packet packet);
+bool send_on_relay(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool send_on_fin(struct peer *peer, struct packet packet);
 bool send_on_data_refusal(struct peer *peer, struct packet packet);
 bool send_on_eager_refusal(struct peer *peer, struct packet packet);
@@ -76,11 +77,12 @@ struct send_state {
         bool is_on_request; /* the RTS has said so, and the request has not come yet */
         bool is_confirmed;  /* see confirm_read */
     } rkey;
-    uint32_t recv_id;  /* from the CTS, or the request for the rkey */
-    uint8_t stage;     /* enum send_stage */
-    int8_t status;     /* from the FIN, or for the DATA_ABORT */
-    bool is_exposed;   /* the receiver has, or is about to get, an rkey for the buffer */
-    bool is_cancelled; /* by the application, after its RTS had left */
+    uint32_t recv_id;      /* from the CTS, or the request for the rkey */
+    uint8_t stage;         /* enum send_stage */
+    int8_t status;         /* from the FIN, or for the DATA_ABORT */
+    bool is_exposed;       /* the receiver has, or is about to get, an rkey for the buffer */
+    bool is_cancelled : 1; /* by the application, after its RTS had left */
+    bool is_relayed : 1;   /* the receiver has fetched bytes through its relay buffer */
 };
 DEFINE_OP_STATE(send_state, struct send_state);
 

@@ -113,6 +113,19 @@ enum packet_type {
     PACKET_RKEY,
     /* Receiver to sender, or target to initiator: `a` bytes of STAGING_WINDOW are free again. */
     PACKET_WINDOW,
+    /*
+     * Initiator to target: copy between the region and the initiator's relay buffer; see mem/gpu_relay.h. op: the
+     * slice, a: grant, b: the buffer's size, detail: whether it is a put, data: a struct relay_request, its spans, and
+     * the buffer's rkey. A span's `local` is an offset in the buffer.
+     */
+    PACKET_RELAY,
+    /* Receiver to sender: the same for a rendezvous message, ahead of its FIN or CTS. a: the send. */
+    PACKET_RELAY_MESSAGE,
+    /*
+     * Answers either, once nothing touches the buffer for it. op: the slice, data: the reason for a failure, detail:
+     * -status. MCAX_UNREACHABLE means that the buffer cannot be imported.
+     */
+    PACKET_RELAY_ANSWER,
 };
 
 enum {
@@ -121,6 +134,18 @@ enum {
     RTS_LACKS_CREDIT = 4,    /* it is small enough to be eager, so the receiver may fetch it before a receive matches */
     RTS_RKEY_ON_REQUEST = 8, /* the sender has yet to register the buffer, and does so once a receive has matched */
     RTS_WANTS_CONFIRMATION = 16 /* the rkey outlives the send; see on_read_ended in msg/rndv_recv.c */
+};
+
+/* Whether the owner of GPU memory serves the relay for it. The flags of an RTS hold this in their top two bits. */
+enum relay_offer {
+    RELAY_NOT_OFFERED,
+    RELAY_OFFERED,
+    RELAY_OFFERED_ACROSS_NAMESPACES, /* only if the peer cannot see the owner's pid */
+};
+enum { RTS_RELAY_SHIFT = 6, MAX_RELAY_SPANS = 1024 };
+
+struct relay_request {
+    uint32_t span_count, rkey_size;
 };
 
 /* The tag that the application may not use. */
@@ -187,6 +212,9 @@ enum frame_type {
     FRAME_HEARTBEAT,  /* struct heartbeat; only over TCP */
     FRAME_DORMANCY,   /* initiator to target: empty. Its descriptor holds the words of rma/dormancy.h */
     FRAME_REASON,     /* an error message: why the sender is about to drop the connection */
+
+    FRAME_RELAY_EVICT,   /* to a peer that imported a relay buffer: struct eviction, with the buffer's id as `grant` */
+    FRAME_RELAY_EVICTED, /* the answer, once its imports are closed: uint64_t, that id */
 
     /* See data_socket.h. On the link, the frame's argument is the btl's index, and its body a struct socket_notice. */
     FRAME_SOCKET_REQUEST, /* from the side that dialled the link: asks for an offer */
@@ -262,7 +290,8 @@ struct attach_reply {
 struct range_entry {
     uint64_t size;
     uint32_t rkey_size;
-    uint8_t has_rkey, gpu, misalignment, unused; /* the middle two are as in struct region_shape */
+    uint8_t has_rkey, gpu, misalignment; /* the last two are as in struct region_shape */
+    uint8_t relay;                       /* enum relay_offer */
 };
 
 /* With what follows it, and with padding up to the next entry. */

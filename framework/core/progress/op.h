@@ -30,6 +30,7 @@ struct op_type {
     /* Whether `op` must not overtake `earlier`, which has the same type and waits for a CUDA stream. */
     bool (*follows)(const struct op *op, const struct op *earlier);
     bool is_one_sided;
+    bool is_part_of_relay; /* its copies are counted with the relayed transfer, and not as zero-copy */
 };
 
 struct op {

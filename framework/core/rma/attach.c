@@ -2,6 +2,7 @@
 #include "core/rma/attach.h"
 
 #include "core/mem/gpu.h"
+#include "core/mem/gpu_relay.h"
 #include "core/peer/connect.h"
 #include "core/peer/control.h"
 #include "core/peer/lookup.h"
@@ -55,6 +56,7 @@ static const struct remote_range *append_range(mcax_remote_t *remote, const stru
 {
     struct remote_range *range = &remote->ranges[remote->layout.count];
     *range = (struct remote_range){.gpu = entry->gpu, .misalignment = entry->misalignment};
+    range->may_relay = entry->gpu == REGION_ON_GPU && relay_accepts_offer(remote->peer, entry->relay);
     remote->is_exposed |= entry->has_rkey;
     if (entry->has_rkey)
         range->has_attachment =
@@ -69,8 +71,9 @@ static const struct remote_range *append_range(mcax_remote_t *remote, const stru
 
 static bool are_alike(const struct remote_range *a, const struct remote_range *b)
 {
-    return a->gpu == b->gpu && a->has_attachment == b->has_attachment && a->attachment.gpu == b->attachment.gpu &&
-           a->attachment.method == b->attachment.method && !a->attachment.mapped == !b->attachment.mapped;
+    return a->gpu == b->gpu && a->may_relay == b->may_relay && a->has_attachment == b->has_attachment &&
+           a->attachment.gpu == b->attachment.gpu && a->attachment.method == b->attachment.method &&
+           !a->attachment.mapped == !b->attachment.mapped;
 }
 
 /* The range's kind, which is new if its `example` is this range. NULL when out of memory. */
@@ -117,6 +120,8 @@ static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
     }
     kind->bytes += entry->size;
     const enum path path = rma_reported_path(remote, range);
+    if (kind->example == range && path == PATH_GPU_RELAY)
+        relay_log(remote->peer, why_not.text);
     if (kind->example != range || (path != PATH_STAGED && path != PATH_REFUSED))
         return true;
 

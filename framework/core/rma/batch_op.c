@@ -196,7 +196,7 @@ static void move_window(struct batch_op *batch)
     else if (window->attachment)
         zcopy_start(batch->op, window->route.path, window->attachment, &window->transfer, &callbacks);
     else
-        zcopy_start_ranges(batch->op, window->attachments, &window->transfer, &callbacks);
+        zcopy_start_ranges(batch->op, window->route.path, window->attachments, &window->transfer, &callbacks);
 }
 
 static bool run_expansion(mcax_task_t *task)

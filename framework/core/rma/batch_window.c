@@ -57,6 +57,8 @@ static struct route choose_route(const struct batch_op *batch, const struct exte
     const enum path path = choose_path(batch, range, local->queue != NULL);
     if (!(path & PATHS_ZCOPY))
         return (struct route){.path = path};
+    if (path == PATH_GPU_RELAY)
+        return (struct route){.path = path, .local_queue = local->queue};
     return (struct route){path, local->queue, attachment->gpu, attachment->method, attachment->mapped != NULL};
 }
 
@@ -107,9 +109,10 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
 
     const struct remote_range *range = remote_range_of(part->remote, remote);
     const struct route route = choose_route(batch, local, range);
-    const bool is_btls = route.path == PATH_BTL_TRANSFER;
+    const bool is_btls = route.path == PATH_BTL_TRANSFER, is_relayed = route.path == PATH_GPU_RELAY;
+    const mcax_btl_attachment_t *attachment = is_relayed ? &part->remote->relay : &range->attachment;
     if (filling->count == 0)
-        open_window(filling, &route, local, remote, &range->attachment);
+        open_window(filling, &route, local, remote, attachment);
     else if (!are_same_route(&route, &window->route) || (is_btls && !btl_can_transfer_ranges(part->remote->peer)))
         return false;
     else
@@ -117,12 +120,13 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
 
     filling->local = local;
     filling->remote = remote;
-    filling->attachment = &range->attachment;
+    filling->attachment = attachment;
     filling->local_shift = (uintptr_t)local->base - filling->local_base - local->start;
-    filling->remote_shift = (is_btls ? 0 : (uintptr_t)remote->base - filling->remote_base) - remote->start;
+    filling->remote_shift =
+        is_relayed ? 0 : (is_btls ? 0 : (uintptr_t)remote->base - filling->remote_base) - remote->start;
     filling->first_of_pair = filling->count;
     filling->lowest_local = smaller(filling->lowest_local, (uintptr_t)local->base);
-    if (!is_btls)
+    if (!is_btls && !is_relayed)
         filling->lowest_remote = smaller(filling->lowest_remote, (uintptr_t)remote->base);
     return true;
 }
@@ -172,7 +176,7 @@ static void close_window(const struct filling *filling)
     window->transfer.base = (char *)filling->lowest_local;
     window->transfer.count = filling->count;
     window->transfer.gpu = window->route.local_queue;
-    if (window->route.path != PATH_BTL_TRANSFER) {
+    if (!(window->route.path & (PATH_BTL_TRANSFER | PATH_GPU_RELAY))) {
         window->mapping =
             (mcax_btl_attachment_t){.mapped = (void *)filling->lowest_remote, .gpu = window->route.remote_queue};
         window->attachment = &window->mapping;

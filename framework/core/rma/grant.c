@@ -1,6 +1,7 @@
 /* Granting a region to a peer that attaches it, and taking the grant back. */
 #include "core/rma/grant.h"
 
+#include "core/mem/gpu_relay.h"
 #include "core/mem/heap.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
@@ -97,8 +98,13 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
     }
     grant->is_exposed |= has_rkey;
 
-    const struct range_entry entry = {size, (uint32_t)rkey_size, has_rkey, region_gpu_use(peer->mcax, memory.gpu),
-                                      .misalignment = (uintptr_t)extent->base % sizeof(uint64_t)};
+    const struct range_entry entry = {size,
+                                      (uint32_t)rkey_size,
+                                      has_rkey,
+                                      region_gpu_use(peer->mcax, memory.gpu),
+                                      .misalignment = (uintptr_t)extent->base % sizeof(uint64_t),
+                                      .relay = memory.gpu ? relay_make_offer(peer, memory.gpu, has_rkey)
+                                                          : RELAY_NOT_OFFERED};
     memcpy(to, &entry, sizeof entry);
     memset(rkey + rkey_size, 0, range_entry_size(&entry) - sizeof entry - rkey_size);
     return range_entry_size(&entry);

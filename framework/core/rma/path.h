@@ -62,13 +62,17 @@ static inline enum path rma_choose_path(const mcax_remote_t *remote, const struc
     }
     if (!facts.is_local_gpu && range->gpu == REGION_ON_HOST)
         return PATH_PACKETS;
+    if (facts.is_local_gpu && range->may_relay && !(facts.excluded_paths & PATH_GPU_RELAY))
+        return PATH_GPU_RELAY;
     return remote->mcax->config.require_direct || range->gpu == REGION_ON_GPU_DIRECT_ONLY ? PATH_REFUSED : PATH_STAGED;
 }
 
-/* mcax_remote_path names the path that is chosen for a large transfer with a host buffer. */
+/* mcax_remote_path names the path that is chosen for a large transfer with a host buffer; or the relay, if a GPU buffer
+ * would take that. */
 static inline enum path rma_reported_path(const mcax_remote_t *remote, const struct remote_range *range)
 {
-    return rma_choose_path(remote, range, (struct rma_facts){.bytes = UINT64_MAX});
+    const enum path path = rma_choose_path(remote, range, (struct rma_facts){.bytes = UINT64_MAX});
+    return path == PATH_STAGED && range->may_relay ? PATH_GPU_RELAY : path;
 }
 
 /* Writes the error message for PATH_REFUSED, and returns its text. */
@@ -80,9 +84,12 @@ static inline const char *rma_word_refusal(const mcax_remote_t *remote, struct r
     return error->text;
 }
 
-/* For bytes that go in packets. A region that is staged itself was logged at its attach. */
+/* For bytes that go in packets. A region that is staged itself was logged at its attach, and a relay logs its declines.
+ */
 static inline void rma_log_staging(const mcax_remote_t *remote, bool is_local_gpu)
 {
+    if (unlikely(remote->shape.gpu != REGION_ON_HOST) && !is_local_gpu && remote->path_name == remote->relay_name)
+        gpu_log_staging(remote->peer, "the local buffer is host memory, and the region cannot be imported");
     if (likely(!is_local_gpu))
         return;
     const char *cause = gpu_why_btl_declines(remote->peer);

@@ -2,6 +2,7 @@
 #include "core/rma/remote.h"
 
 #include "core/mem/gpu.h"
+#include "core/mem/gpu_relay.h"
 #include "core/peer/control.h"
 #include "core/rma/batch.h"
 #include "core/rma/dormancy.h"
@@ -33,6 +34,7 @@ mcax_remote_t *remote_create(mcax_t *mcax, const struct key *key)
                               .ranges = &remote->only_range,
                               .kinds = &remote->only_kind,
                               .id = id,
+                              .relay = relay_attachment(&remote->grant),
                               .region = key->region,
                               .secret = key->secret};
     for (enum word_use use = 0; use < WORD_USES; use++)
@@ -104,7 +106,7 @@ const char *remote_error(const mcax_remote_t *remote, mcax_status_t status)
         return peer_reason(remote->peer);
     switch (status) {
     case MCAX_REVOKED:
-        return "the owner has deregistered the region; ask it for a new key";
+        return REVOKED_ERROR;
     case MCAX_SYSTEM:
         return "the owner's GPU failed to copy the bytes; its log says why. Attach again before another put";
     case MCAX_CANCELLED:
@@ -125,8 +127,10 @@ static const struct remote_range *most_typical_range(const mcax_remote_t *remote
 
 static void update_path_name(mcax_remote_t *remote)
 {
-    bool is_direct = rma_reported_path(remote, most_typical_range(remote)) & PATHS_ZCOPY;
-    remote->path_name = is_direct ? remote->direct_name : remote->packets_name;
+    const enum path path = rma_reported_path(remote, most_typical_range(remote));
+    remote->path_name = path == PATH_GPU_RELAY ? remote->relay_name
+                        : path & PATHS_ZCOPY   ? remote->direct_name
+                                               : remote->packets_name;
 }
 
 void remote_name_paths(mcax_remote_t *remote)
@@ -135,6 +139,8 @@ void remote_name_paths(mcax_remote_t *remote)
     const char *btl = remote->peer->transport.btl->name;
     (void)snprintf(remote->packets_name, MAX_PATH_NAME, "%s:%s", btl,
                    range->gpu == REGION_ON_HOST ? btl_packet_method(remote->peer) : "staged");
+    if (range->may_relay)
+        (void)snprintf(remote->relay_name, MAX_PATH_NAME, "%s:gpu_staged", btl);
     if (range->has_attachment)
         (void)snprintf(remote->direct_name, MAX_PATH_NAME, "%s:%s", btl, range->attachment.method);
     update_path_name(remote);
@@ -149,7 +155,8 @@ void remote_exclude_path(mcax_remote_t *remote, enum path path)
 
 const char *mcax_remote_path(const mcax_remote_t *remote)
 {
-    return remote ? remote->path_name : NULL;
+    const char *name = remote ? remote->path_name : NULL;
+    return remote && name == remote->relay_name && relay_has_declined(remote->peer) ? remote->packets_name : name;
 }
 
 const char *mcax_remote_path_reason(const mcax_remote_t *remote)

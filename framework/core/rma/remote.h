@@ -13,6 +13,7 @@ enum word_use { WORD_GET, WORD_PUT, WORD_ATOMIC, WORD_USES };
 struct remote_range {
     mcax_btl_attachment_t attachment;
     bool has_attachment; /* the btl has unpacked an rkey for it */
+    bool may_relay;      /* without an import, a local GPU buffer can take PATH_GPU_RELAY */
     uint8_t gpu;         /* REGION_ON_* */
     uint8_t misalignment;
 };
@@ -45,7 +46,7 @@ struct mcax_remote {
     atomic_bool is_visible;               /* it `is_mapped` and is awake, and `status` is MCAX_OK */
     _Atomic uint8_t excluded_paths;       /* those that the btl has declined for good */
 
-    _Atomic(const char *) path_name; /* "", or one of the two names below */
+    _Atomic(const char *) path_name; /* "", or one of the names below */
     _Atomic mcax_peer_t owner;       /* MCAX_ANY_PEER until the application may use the peer's id */
     uint64_t owner_context;
 
@@ -69,6 +70,8 @@ struct mcax_remote {
     struct part *parts;    /* of unfinished batches. They may use the attachments at any time */
     struct mcax_remote *prev, *next;
 
+    mcax_btl_attachment_t relay; /* stands for all the ranges on PATH_GPU_RELAY */
+
     /* attach.c */
     enum attach_stage stage;
     struct address *address; /* of its owner, while it is ATTACH_UNSTARTED */
@@ -84,7 +87,7 @@ struct mcax_remote {
     /* What `ranges` and `kinds` point to if there is only one, which saves allocations. */
     struct remote_range only_range;
     struct range_kind only_kind;
-    char direct_name[MAX_PATH_NAME], packets_name[MAX_PATH_NAME];
+    char direct_name[MAX_PATH_NAME], relay_name[MAX_PATH_NAME], packets_name[MAX_PATH_NAME];
 };
 
 static inline bool remote_is_flat(const mcax_remote_t *remote)

@@ -210,7 +210,8 @@ void request_start_transfer(struct op *op, enum path path, const struct remote_r
                             const mcax_transfer_t *transfer, const struct zcopy_callbacks *callbacks)
 {
     request_of(op)->remote->transfers++;
-    zcopy_start(op, path, &range->attachment, transfer, callbacks);
+    zcopy_start(op, path, path == PATH_GPU_RELAY ? &request_of(op)->remote->relay : &range->attachment, transfer,
+                callbacks);
 }
 
 void request_end_transfer(struct op *op, const struct zcopy_decline *decline)

@@ -13,7 +13,8 @@
 /* `op->data` and `op->size` are the bytes to put. They go one extent at a time. */
 struct signal_state {
     struct request request;
-    /* Its one span is the current stretch of the bytes. That span's `remote` counts from the start of the extent. */
+    /* Its one span is the current stretch of the bytes. That span's `remote` counts from the start of the extent,
+     * except in a relay. */
     struct payload payload;
     uint64_t offset, signal_offset, value;
     mcax_atomic_op_t op;
@@ -116,6 +117,8 @@ static void move_stretch(struct op *op)
     if (signal_carries_bytes(remote, range, facts, state->signal_offset))
         facts.excluded_paths |= PATH_BTL_TRANSFER;
     const enum path path = rma_choose_path(remote, range, facts);
+    if (path == PATH_GPU_RELAY)
+        state->payload.only_span.remote = offset;
     const mcax_transfer_t transfer = {true, op->data, &state->payload.only_span, 1, .bytes = stretch.size};
     if (!state->request.has_begun && stream_wait_holds_copy(op, path, &range->attachment, &transfer, run_signal))
         return;

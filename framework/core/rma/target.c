@@ -15,8 +15,7 @@ static bool region_allows(const mcax_region_t *region, unsigned access, uint64_t
     return (region->shape.access & access) == access && size > 0 && fits(offset, size, region->layout.size);
 }
 
-/* The extent that holds all of these bytes, if there is one and the access is allowed. */
-static const struct extent *allowed_extent(const mcax_region_t *region, unsigned access, uint64_t offset, uint64_t size)
+const struct extent *target_allowed_extent(const mcax_region_t *region, unsigned access, uint64_t offset, uint64_t size)
 {
     const struct extent *extent =
         region_allows(region, access, offset, size) ? layout_find(&region->layout, offset) : NULL;
@@ -76,7 +75,7 @@ void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant)
 
 static bool place_in_region(const struct grant *grant, uint64_t offset, uint64_t size, struct placement *placement)
 {
-    const struct extent *extent = allowed_extent(grant->region, MCAX_WRITE, offset, size);
+    const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, offset, size);
     placement->data->owner = grant;
     return extent && !extent->queue && placement_add(placement, extent_address(extent, offset), size);
 }
@@ -91,7 +90,7 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
 {
     struct grant *grant = grant_for_request(peer, packet.a);
     if (grant && data) {
-        const struct extent *extent = allowed_extent(grant->region, MCAX_WRITE, packet.b, size);
+        const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, packet.b, size);
         if (!extent)
             return false;
         store_in_extent(grant, extent, &(mcax_span_t){.remote = packet.b - extent->start, .size = size}, 1, data, size);
@@ -171,7 +170,7 @@ static bool read_atomic(struct atomic *atomic, const void *data, size_t size)
 
 static bool apply_atomic(const struct grant *grant, uint32_t request, uint64_t offset, struct atomic atomic)
 {
-    const struct extent *extent = allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, offset, atomic.width);
+    const struct extent *extent = target_allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, offset, atomic.width);
     if (!extent || extent->queue || (uintptr_t)extent_address(extent, offset) % atomic.width != 0)
         return false;
     target_ack(grant->peer, request, MCAX_OK, region_atomic(extent_address(extent, offset), atomic));

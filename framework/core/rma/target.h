@@ -19,6 +19,7 @@ bool target_on_signal(struct peer *peer, struct packet packet, const void *data,
 bool target_on_withdraw(struct peer *peer, struct packet packet);
 bool target_on_run(struct peer *peer, struct packet packet, const void *data, size_t size);
 bool target_on_run_put_data(struct peer *peer, struct packet packet, const void *data, size_t size);
+bool target_on_relay(struct peer *peer, struct packet packet, const void *data, size_t size);
 /* See dispatch_place. */
 bool target_place_put(struct peer *peer, struct packet packet, struct placement *placement);
 bool target_place_putv(struct peer *peer, struct packet packet, struct placement *placement);
@@ -27,7 +28,11 @@ bool target_place_run_put_data(struct peer *peer, struct packet packet, struct p
 /* The grant has been revoked, or is about to be dropped. Ends its gets from GPU memory, since they hold the region. */
 void target_end_gpu_gets(const struct grant *grant);
 
-/* ---- What target.c shares with target_run.c and target_gpu.c ---- */
+/* ---- What target.c shares with the other target_*.c ---- */
+
+/* The extent that holds all of these bytes, if there is one and the access is allowed. */
+const struct extent *target_allowed_extent(const mcax_region_t *region, unsigned access, uint64_t offset,
+                                           uint64_t size);
 
 /*
  * A service is an internal operation for a request that takes more than one packet: a PACKET_GET, or a run. This is the

@@ -14,7 +14,7 @@
 /* The core's parameters. config.c has their defaults and meanings. */
 struct config {
     int64_t peer_timeout, connect_timeout, spin_time, progress_lease, backlog_patience;
-    size_t max_callback_size, eager_budget, leftover_budget;
+    size_t max_callback_size, eager_budget, leftover_budget, relay_buffer_size;
     int max_operations, max_regions, link_port[2];
     bool require_direct, warn_unpinnable, alloc_huge_pages, adaptive_spin, link_multipath;
     bool alloc_pin, wait_on_gpu;
@@ -49,6 +49,8 @@ enum counter {
     COUNT_GPU_PAGEABLE_BYTES,
     COUNT_WAITS_ON_GPU,
     COUNT_WAITS_ON_CPU,
+    COUNT_RELAYED_BYTES,
+    COUNT_RELAY_BUFFERS,
     COUNT_REGISTRATIONS,
     COUNT_REGISTRATIONS_MADE,
     COUNT_REGISTERED_BYTES,

@@ -11,6 +11,8 @@ mcax_status_t fail_closing(void) __attribute__((cold));
 /* Returns MCAX_UNSUPPORTED. The message starts with `need`, and says why the framework has no selected component. */
 mcax_status_t fail_unselected(mcax_t *mcax, const char *framework, const char *need);
 
+#define REVOKED_ERROR "the owner has deregistered the region; ask it for a new key"
+
 /* Why a faster path was not taken. That is no failure, so it travels in an argument and not in mcax_last_error. */
 struct reason {
     char text[1000];

@@ -218,6 +218,14 @@ typedef struct {
      */
     mcax_gpu_uuid_t (*device_of)(void *module, const mcax_gpu_queue_t *queue);
     mcax_status_t (*reach)(void *module, mcax_gpu_queue_t *queue, mcax_gpu_queue_t *holder, char *base, size_t size);
+
+    /*
+     * Allocates at least `size` bytes on the GPU of `queue`, in a form that every other process on this machine can
+     * import, and frees them again by the handle. The core stages a peer's GPU memory that it cannot import through
+     * such a buffer, and without these two through the host. Both may block.
+     */
+    mcax_status_t (*allocate_shareable)(void *module, mcax_gpu_queue_t *queue, size_t size, void **base, void **handle);
+    void (*free_shareable)(void *module, void *handle);
 } mcax_accelerator_ops_t;
 
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)

@@ -129,6 +129,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
              attribute == CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY ||
              attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM ||
              attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED ||
+             (attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED &&
+              !getenv("CUDA_DOUBLE_NO_DESCRIPTORS")) ||
              attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     return CUDA_SUCCESS;
 }

@@ -12,6 +12,7 @@
  *   CUDA_DOUBLE_IMEX=0     the process has no IMEX channel, and so can neither make nor import fabric handles
  *   CUDA_DOUBLE_RESERVATION_IDS=1   all the mappings of a reservation have its buffer id, and not each its own
  *   CUDA_DOUBLE_BLOCK_IDS=0         the attribute MEMORY_BLOCK_ID is refused
+ * With CUDA_DOUBLE_NO_DESCRIPTORS=1, devices say that they cannot export memory as a descriptor.
  * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
  *
  * Device memory takes no RAM until it is touched. In an allocation of 1 GiB or more, a copy skips what is untouched at
