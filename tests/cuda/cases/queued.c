@@ -238,9 +238,9 @@ static void fail_calls_of_queued_get(struct side *side)
     }
 }
 
-#define TAKEN_BACK(name, description, how)                                               \
-    {                                                                                    \
-        name, description, take_back_queued_put, expect_put_after_stream, .variant = how \
+#define TAKEN_BACK(name, description, how)                                                 \
+    {                                                                                      \
+        name, description, take_back_queued_put, expect_put_after_stream, .variant = (how) \
     }
 
 const struct test_case queued_cases[] = {
