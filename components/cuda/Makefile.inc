@@ -14,7 +14,10 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/driver.c \
 	components/cuda/driver.h \
 	components/cuda/event.c \
+	components/cuda/gather.c \
+	components/cuda/gather.h \
 	components/cuda/gather.ptx \
+	components/cuda/gather_abi.h \
 	components/cuda/memory.c \
 	components/cuda/queue.c \
 	components/cuda/shareable.c \
@@ -25,7 +28,7 @@ components_cuda_mcax_accelerator_cuda_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidd
 # nodelete: the plugin's fork handler, and its record of whether CUDA was initialised, must outlive each context.
 components_cuda_mcax_accelerator_cuda_la_LDFLAGS = $(PLUGIN_LINK) -Wl,-z,nodelete
 components_cuda_mcax_accelerator_cuda_la_LIBADD = libmcax.la
-gather_user = components/cuda/mcax_accelerator_cuda_la-copy.lo
+gather_user = components/cuda/mcax_accelerator_cuda_la-gather.lo
 $(gather_user): components/cuda/gather.ptx
 
 components_cuda_mcax_rcache_gpusm_la_SOURCES = components/cuda/cache.h components/cuda/gpusm.c

@@ -11,6 +11,9 @@ static const mcax_param_t params[] = {
              "span. If the chosen method is unavailable, the next of those is used."},
     {MCAX_INT_PARAM(struct config, batch_limit), .default_text = "2048", .min = 1, .level = 7,
      .help = "The most spans in one call of cuMemcpyBatchAsync."},
+    {MCAX_INT_PARAM(struct config, kernel_blocks), .default_text = "128", .min = 1, .max = 65535, .level = 7,
+     .help = "The most blocks, of 256 threads each, in a launch of the gather kernel. Fewer leave more of the GPU to "
+             "the application's kernels."},
     {0},
 };
 
@@ -18,6 +21,7 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_COPIES] = {"copies", "Spans that were copied with one driver call each."},
     [COUNT_BATCHES] = {"batches", "Calls of cuMemcpyBatchAsync."},
     [COUNT_LAUNCHES] = {"launches", "Launches of the gather kernel."},
+    [COUNT_STRIDED_LAUNCHES] = {"strided_launches", "Those launches in which the kernel walked a batch's strides."},
 };
 
 static mcax_status_t open_module(mcax_instance_t *instance, const void *config, void **opened)
@@ -72,6 +76,7 @@ static const mcax_accelerator_ops_t ops = {
     .stream_of = cuda_stream_of,
     .follow = cuda_follow,
     .is_alive = cuda_is_alive,
+    .prepare = cuda_prepare,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {

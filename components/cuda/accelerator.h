@@ -8,6 +8,7 @@
 #define CUDA_ACCELERATOR_H
 
 #include "driver.h"
+#include "gather.h"
 
 #include <mcax/accelerator.h>
 #include <pthread.h>
@@ -16,11 +17,13 @@
 
 enum batch_method { BATCH_AUTO, BATCH_KERNEL, BATCH_MEMCPY, BATCH_LOOP };
 
+enum { FEW_SPANS = 4 }; /* for this many or fewer, one call each is as cheap as a launch or a batch */
+
 struct config {
-    int batch, batch_limit;
+    int batch, batch_limit, kernel_blocks;
 };
 
-enum counter { COUNT_COPIES, COUNT_BATCHES, COUNT_LAUNCHES, COUNTERS };
+enum counter { COUNT_COPIES, COUNT_BATCHES, COUNT_LAUNCHES, COUNT_STRIDED_LAUNCHES, COUNTERS };
 
 struct module {
     struct driver cu;
@@ -44,16 +47,8 @@ struct mcax_gpu_queue {
 
     struct mcax_gpu_event *spare_events;
     size_t spare_count;
-    atomic_bool has_tried_kernel;
-    CUmodule kernels;
-    _Atomic(CUfunction) gather; /* the gather kernel; NULL until the driver has compiled it */
+    struct gather gather;
     struct mcax_gpu_queue *next;
-};
-
-/* One span, as the gather kernel reads it; see gather.ptx. */
-struct row {
-    CUdeviceptr from, to;
-    uint64_t size;
 };
 
 struct mcax_gpu_event {
@@ -63,8 +58,7 @@ struct mcax_gpu_event {
     unsigned long long stream_id; /* of the application's stream */
     CUresult failure;             /* why the copy was queued only in part, or CUDA_SUCCESS */
     bool is_recorded;             /* for a copy */
-    struct row *rows;             /* the kernel's list, in pinned memory, which it may read until the event completes */
-    size_t row_capacity;
+    struct gather_table table;    /* which the gather kernel may read until the event completes */
     struct mcax_gpu_event *next;
 };
 
@@ -116,16 +110,6 @@ void cuda_free_shareable(void *module, void *handle);
 
 /* ---- memory.c ---- */
 
-struct address_range {
-    CUdeviceptr base;
-    size_t size;
-};
-
-/*
- * Finds the allocation around `pointer`, and returns whether all of it is mapped. That is false for memory from
- * cuMemMap, whose address range may be mapped only in part.
- */
-bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer, struct address_range *allocation);
 mcax_status_t cuda_classify(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 mcax_status_t cuda_pin(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
 void cuda_unpin(void *module, mcax_gpu_queue_t *queue, void *base);

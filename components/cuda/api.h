@@ -92,6 +92,7 @@
     X(MemAlloc, _v2, CUdeviceptr *, size_t)                                                                       \
     X(MemFree, _v2, CUdeviceptr)                                                                                  \
     X(MemHostAlloc, , void **, size_t, unsigned)                                                                  \
+    X(MemHostGetDevicePointer, _v2, CUdeviceptr *, void *, unsigned)                                              \
     X(MemFreeHost, , void *)                                                                                      \
     X(MemHostRegister, _v2, void *, size_t, unsigned)                                                             \
     X(MemHostUnregister, , void *)                                                                                \

@@ -1,12 +1,12 @@
 /*
  * Events, which mark the end of a copy or of the work on an application's stream. Each queue keeps finished events for
- * reuse, together with their pinned lists for the gather kernel.
+ * reuse.
  */
 #include "accelerator.h"
 
 #include <stdlib.h>
 
-enum { SPARE_EVENTS = 64, SPARE_ROWS = 1 << 17 };
+enum { SPARE_EVENTS = 64 };
 
 mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax_gpu_event_t **event)
 {
@@ -37,8 +37,7 @@ mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax
 
 void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is_alive)
 {
-    if (is_alive && event->rows)
-        module->cu.MemFreeHost(event->rows);
+    gather_release(event->queue, &event->table);
     if (is_alive)
         module->cu.EventDestroy(event->event);
     free(event);
@@ -47,9 +46,9 @@ void event_destroy(const struct module *module, mcax_gpu_event_t *event, bool is
 void event_release(struct module *module, mcax_gpu_event_t *event)
 {
     mcax_gpu_queue_t *queue = event->queue;
+    gather_release(queue, &event->table);
     pthread_mutex_lock(&module->mutex);
-    /* Freeing pinned memory waits for the whole device, so an event that has a list is kept unless that is huge. */
-    bool is_kept = event->rows ? event->row_capacity <= SPARE_ROWS : queue->spare_count < SPARE_EVENTS;
+    bool is_kept = queue->spare_count < SPARE_EVENTS;
     if (is_kept) {
         LL_PREPEND(queue->spare_events, event);
         queue->spare_count++;

@@ -53,14 +53,6 @@ static const char *why_unshareable(const struct attributes *memory)
     return NULL;
 }
 
-bool memory_is_fully_mapped(const struct module *module, CUdeviceptr pointer, struct address_range *allocation)
-{
-    struct attributes found = {0};
-    CUresult result = get_attributes(&module->cu, (void *)(uintptr_t)pointer, &found);
-    *allocation = (struct address_range){found.base, found.size};
-    return result == CUDA_SUCCESS && (found.context || found.pool);
-}
-
 /*
  * Whether the CPU can read this address, which it cannot for a device's memory. A futex call that wakes and moves no
  * waiter only reads its word, and unlike process_vm_readv, no container forbids it.

@@ -241,8 +241,7 @@ static void queue_destroy(const struct module *module, mcax_gpu_queue_t *queue)
     LL_FOREACH_SAFE(queue->spare_events, event, next)
         event_destroy(module, event, has_entered);
     if (has_entered) {
-        if (queue->kernels)
-            module->cu.ModuleUnload(queue->kernels);
+        gather_unload(module, queue);
         for (size_t i = 0; i < MCAX_GPU_CHANNELS && queue->streams[i]; i++)
             module->cu.StreamDestroy(queue->streams[i]);
         queue_leave(module);

@@ -139,6 +139,7 @@ libmcax_la_SOURCES += \
 	framework/core/rma/batch.c \
 	framework/core/rma/batch.h \
 	framework/core/rma/batch_op.c \
+	framework/core/rma/batch_repeats.c \
 	framework/core/rma/batch_window.c \
 	framework/core/rma/dormancy.c \
 	framework/core/rma/dormancy.h \

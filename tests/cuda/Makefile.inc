@@ -21,10 +21,14 @@ tests_cuda_mock_libcuda_la_SOURCES = \
 	tests/cuda/mock/hold.c \
 	tests/cuda/mock/ipc.c \
 	tests/cuda/mock/leaks.c \
+	tests/cuda/mock/kernel.c \
 	tests/cuda/mock/memory.c \
 	tests/cuda/mock/mock.h \
 	tests/cuda/mock/obsolete.c \
 	tests/cuda/mock/peer.c \
+	tests/cuda/mock/ptx.h \
+	tests/cuda/mock/ptx_parse.c \
+	tests/cuda/mock/ptx_run.c \
 	tests/cuda/mock/stream.c \
 	tests/cuda/mock/traffic.c \
 	tests/cuda/mock/vmm.c
@@ -90,6 +94,7 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/fault.c \
 	tests/cuda/cases/gpu.c \
 	tests/cuda/cases/gpu.h \
+	tests/cuda/cases/kernel.c \
 	tests/cuda/cases/layers.c \
 	tests/cuda/cases/mock.c \
 	tests/cuda/cases/mock_capture.c \

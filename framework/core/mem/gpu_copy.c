@@ -4,7 +4,8 @@
  * A copy of a few spans between GPUs, or with pinned host memory, is queued at once, since the driver does that without
  * waiting. Any other is started by a job, because the driver may wait for the GPU meanwhile. The job also pins
  * mcax_alloc memory. Either way the copy is one piece of work, whose event is then polled. Only a copy with pageable
- * host memory blocks until it has ended. That is cut into slices of one job each, and can be halted between them.
+ * host memory, or with more spans than one piece of work takes, is cut into slices. Each of those is a job that blocks
+ * until it has ended, and the copy can be halted between them.
  */
 #include "core/mem/gpu_channel.h"
 #include "core/mem/gpu_pin.h"
@@ -54,6 +55,32 @@ static bool is_pinned(mcax_t *mcax, const mcax_btl_attachment_t *attachment, con
     return true;
 }
 
+/* Pins the host end, if any, of a transfer with repeats. Each base's pieces must lie in one mapping. */
+static bool pin_repeats(const struct transfer *transfer)
+{
+    mcax_t *mcax = transfer->op->mcax;
+    const mcax_transfer_t *request = &transfer->request;
+    const mcax_gpu_repeats_t *repeats = transfer->repeats;
+    if (!has_host_end(transfer->attachment, request))
+        return true;
+    uintptr_t first = UINTPTR_MAX, last = 0;
+    for (size_t i = 0; i < request->count; i++) {
+        const uintptr_t start = (uintptr_t)host_address(transfer->attachment, request, i);
+        first = smaller(first, start);
+        last = larger(last, start + request->spans[i].size - 1);
+    }
+    for (const mcax_stride_t *stride = repeats->strides; stride < repeats->strides + repeats->stride_count; stride++)
+        last += (stride->count - 1) * (request->gpu ? stride->remote : stride->local);
+    for (const mcax_gpu_base_t *base = repeats->bases; base < repeats->bases + repeats->base_count; base++) {
+        const uint64_t shift = request->gpu ? base->remote : base->local;
+        struct pinnable *mapping = pinnable_find(mcax, (const char *)(first + shift));
+        if (!mapping || !pinnable_contains(mapping, (const char *)(last + shift)) ||
+            !pinnable_pin(mcax, mapping, transfer->watch.queue))
+            return false;
+    }
+    return true;
+}
+
 mcax_gpu_queue_t *gpu_copy_queue_if_async(mcax_t *mcax, const mcax_btl_attachment_t *attachment,
                                           const mcax_transfer_t *request)
 {
@@ -68,15 +95,25 @@ static mcax_gpu_work_t describe_work(const struct transfer *transfer)
     const mcax_transfer_t *request = &transfer->request;
     return (mcax_gpu_work_t){.copy = {request->base, transfer->attachment->mapped, request->gpu,
                                       transfer->attachment->gpu, request->spans, request->count, request->is_put},
-                             .channel = (unsigned)transfer->watch.stream};
+                             .channel = (unsigned)transfer->watch.stream,
+                             .repeats = transfer->repeats};
 }
 
-static void submit_whole(struct transfer *transfer)
+/* Submits as many of the remaining spans as one piece of work may have. Unless those are the last, it waits for them.
+ */
+static void submit_spans(struct transfer *transfer)
 {
+    const mcax_t *mcax = transfer->op->mcax;
     mcax_gpu_work_t work = describe_work(transfer);
     work.is_host_pinned = has_host_end(transfer->attachment, &transfer->request);
-    const mcax_status_t status = gpu_submit(transfer->op->mcax, &work, &transfer->watch.event);
-    transfer->index = transfer->request.count;
+    work.copy.spans += transfer->index;
+    work.copy.count = smaller(work.copy.count - transfer->index, MCAX_GPU_MAX_SPANS);
+    transfer->index += work.copy.count;
+    mcax_status_t status = gpu_submit(mcax, &work, &transfer->watch.event);
+    if (status == MCAX_OK && transfer_has_spans_left(transfer)) {
+        status = gpu_ops(mcax)->wait(gpu_module(mcax), transfer->watch.event);
+        transfer->watch.event = NULL;
+    }
     if (status == MCAX_OK)
         return;
     transfer->watch.event = NULL;
@@ -165,12 +202,16 @@ static void run_job(mcax_job_t *job)
     const mcax_transfer_t *request = &transfer->request;
     if (!may_go_on(transfer))
         return;
-    if (!transfer->is_pageable)
-        transfer->is_pageable = !is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, true);
-    if (transfer->is_pageable)
+    if (!transfer->is_pageable && transfer->index == 0)
+        transfer->is_pageable =
+            transfer->repeats ? !pin_repeats(transfer)
+                              : !is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, true);
+    if (transfer->is_pageable && transfer->repeats)
+        transfer_set_result(transfer, MCAX_UNSUPPORTED, NULL);
+    else if (transfer->is_pageable)
         copy_pageable_slice(transfer);
     else
-        submit_whole(transfer);
+        submit_spans(transfer);
 }
 
 static bool start_job(struct transfer *transfer)
@@ -184,7 +225,7 @@ static bool start_job(struct transfer *transfer)
 static bool is_quick(const struct transfer *transfer)
 {
     const mcax_transfer_t *request = &transfer->request;
-    return !transfer->is_pageable && request->count <= MAX_QUICK_SPANS &&
+    return !transfer->is_pageable && !transfer->repeats && request->count <= MAX_QUICK_SPANS &&
            transfer->channel->copies <= MAX_QUICK_COPIES &&
            is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, false);
 }
@@ -195,7 +236,7 @@ static bool submit_or_start_job(struct transfer *transfer)
     if (!is_quick(transfer))
         return start_job(transfer);
     if (mcax_btl_proceed(&transfer->request))
-        submit_whole(transfer);
+        submit_spans(transfer);
     return false;
 }
 

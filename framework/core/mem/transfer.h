@@ -34,7 +34,8 @@ struct transfer {
     /* For those by the accelerator. While the job runs it has these, the two above, and the result. */
     mcax_job_t job;
     struct gpu_watch watch;
-    struct gpu_channel *channel; /* the one that it counts on */
+    struct gpu_channel *channel;       /* the one that it counts on */
+    const mcax_gpu_repeats_t *repeats; /* NULL, or how the request's spans repeat */
     bool is_pageable, is_behind_stream;
     struct transfer *channel_prev, *channel_next; /* in its channel's `line` */
 };

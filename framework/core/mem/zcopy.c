@@ -81,6 +81,7 @@ static void end_transfer(struct op *op)
     const enum path path = transfer->path;
     const bool is_declined = (path & (PATH_BTL_TRANSFER | PATH_GPU_RELAY)) && is_btl_decline(status);
     const bool is_relayed = path == PATH_GPU_RELAY || op->type->is_part_of_relay;
+    const bool has_declined_repeats = transfer->repeats && status == MCAX_UNSUPPORTED;
     char *error = transfer->error;
 
     if (status == MCAX_OK && !is_relayed) /* atomically, since inline copies count there without the lock */
@@ -97,6 +98,8 @@ static void end_transfer(struct op *op)
         callbacks->on_end(op, MCAX_OK, NULL);
     else if (phase < TRANSFER_WAITING)
         callbacks->on_end(op, phase, NULL);
+    else if (has_declined_repeats)
+        callbacks->on_decline(op, (struct zcopy_decline){.path = PATH_GPU_COPY});
     else if (is_declined)
         callbacks->on_decline(op, (struct zcopy_decline){path, status == MCAX_UNREACHABLE, phase == TRANSFER_MOVING});
     else
@@ -163,7 +166,7 @@ static void pass_to_btl_once_covered(struct op *op)
 /* `attachments` is NULL if all the spans are in `attachment`. */
 static inline void start_transfer(struct op *op, enum path path, const mcax_btl_attachment_t *attachment,
                                   const mcax_btl_attachment_t *const *attachments, const mcax_transfer_t *request,
-                                  const struct zcopy_callbacks *callbacks)
+                                  const mcax_gpu_repeats_t *repeats, const struct zcopy_callbacks *callbacks)
 {
     struct mem *mem = mem_of(op->mcax);
     struct transfer *transfer = mem->spare_transfer ? mem->spare_transfer : malloc(sizeof *transfer);
@@ -177,6 +180,7 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
     *transfer = (struct transfer){
         .request = *request, .path = path, .op = op, .attachment = attachment, .callbacks = callbacks};
     transfer->attachments = attachments;
+    transfer->repeats = repeats;
     transfer->request.lane = op->lane;
     if (op->gpu)
         transfer->request.gpu = op->gpu->memory.queue;
@@ -200,11 +204,17 @@ static inline void start_transfer(struct op *op, enum path path, const mcax_btl_
 void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
                  const struct zcopy_callbacks *callbacks)
 {
-    start_transfer(op, path, attachment, NULL, request, callbacks);
+    start_transfer(op, path, attachment, NULL, request, NULL, callbacks);
 }
 
 void zcopy_start_ranges(struct op *op, enum path path, const mcax_btl_attachment_t *const *attachments,
                         const mcax_transfer_t *request, const struct zcopy_callbacks *callbacks)
 {
-    start_transfer(op, path, NULL, attachments, request, callbacks);
+    start_transfer(op, path, NULL, attachments, request, NULL, callbacks);
+}
+
+void zcopy_start_repeats(struct op *op, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                         const mcax_gpu_repeats_t *repeats, const struct zcopy_callbacks *callbacks)
+{
+    start_transfer(op, PATH_GPU_COPY, attachment, NULL, request, repeats, callbacks);
 }

@@ -46,6 +46,12 @@ void zcopy_start(struct op *op, enum path path, const mcax_btl_attachment_t *att
 /* The same with an attachment for each span: on PATH_GPU_RELAY, or on PATH_BTL_TRANSFER if btl_can_transfer_ranges. */
 void zcopy_start_ranges(struct op *op, enum path path, const mcax_btl_attachment_t *const *attachments,
                         const mcax_transfer_t *request, const struct zcopy_callbacks *callbacks);
+/*
+ * The same on PATH_GPU_COPY, for spans that the accelerator is to repeat. The first base is zero, and `request->bytes`
+ * counts every repeat. It is declined, with no byte moved, if the accelerator cannot do that.
+ */
+void zcopy_start_repeats(struct op *op, const mcax_btl_attachment_t *attachment, const mcax_transfer_t *request,
+                         const mcax_gpu_repeats_t *repeats, const struct zcopy_callbacks *callbacks);
 
 /* After these three a transfer starts no further slice. It still ends through on_end, once its last slice has. */
 

@@ -32,6 +32,18 @@ static struct pattern pattern_of(const mcax_batch_t *batch)
     return pattern;
 }
 
+/*
+ * Whether a batch has the same list of spans as the one before it, and equal strides. A caller with a region for each
+ * tensor passes such twins. Their list is measured and copied only once.
+ */
+static bool is_twin(const mcax_batch_t *batch, const mcax_batch_t *first)
+{
+    return batch > first && batch->spans == batch[-1].spans && batch->span_count == batch[-1].span_count &&
+           batch->stride_count == batch[-1].stride_count &&
+           (batch->stride_count == 0 ||
+            memcmp(batch->strides, batch[-1].strides, batch->stride_count * sizeof *batch->strides) == 0);
+}
+
 /* ---- Checks ---- */
 
 static mcax_status_t check_fields(const mcax_t *mcax, const mcax_batch_t *batch)
@@ -59,31 +71,31 @@ static mcax_status_t fail_outside(mcax_status_t status, const char *side, uint64
         end, side, size);
 }
 
-/* Adds the batch to the call's total. */
-static mcax_status_t check_bounds(struct batch_call *call, const mcax_batch_t *batch)
+/* Adds the batch to the call's total. *reach is that of the batch before it, and becomes its own. */
+static mcax_status_t check_bounds(struct batch_call *call, const mcax_batch_t *batch, struct reach *reach)
 {
     const unsigned access = call->is_put ? MCAX_WRITE : MCAX_READ;
     const struct pattern pattern = pattern_of(batch);
-    struct reach reach;
     if (!remote_allows(batch->remote, access, 0, 0))
         return fail_denied(batch->remote, access, 0, 0);
-    if (!pattern_measure(&pattern, &reach) ||
-        __builtin_add_overflow(call->total.bytes, reach.bytes, &call->total.bytes))
+    if ((!is_twin(batch, call->batches) && !pattern_measure(&pattern, reach)) ||
+        __builtin_add_overflow(call->total.bytes, reach->bytes, &call->total.bytes))
         return mcax_fail(MCAX_INVALID, "its offsets or its number of bytes overflow 64 bits; is a stride negative?");
-    if (reach.remote_end > batch->remote->shape.size)
-        return fail_outside(MCAX_DENIED, "remote", reach.remote_end, batch->remote->shape.size);
-    if (reach.local_end > batch->local->layout.size)
-        return fail_outside(MCAX_INVALID, "local", reach.local_end, batch->local->layout.size);
-    call->total.pieces += smaller(reach.pieces, UINT64_MAX - call->total.pieces);
-    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, reach.pieces) : MCAX_OK;
+    if (reach->remote_end > batch->remote->shape.size)
+        return fail_outside(MCAX_DENIED, "remote", reach->remote_end, batch->remote->shape.size);
+    if (reach->local_end > batch->local->layout.size)
+        return fail_outside(MCAX_INVALID, "local", reach->local_end, batch->local->layout.size);
+    call->total.pieces += smaller(reach->pieces, UINT64_MAX - call->total.pieces);
+    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, reach->pieces) : MCAX_OK;
 }
 
 static mcax_status_t check_batches(struct batch_call *call)
 {
+    struct reach reach = {0};
     for (size_t i = 0; i < call->count; i++) {
         mcax_status_t status = check_fields(call->mcax, &call->batches[i]);
         if (status == MCAX_OK)
-            status = check_bounds(call, &call->batches[i]);
+            status = check_bounds(call, &call->batches[i], &reach);
         if (status != MCAX_OK)
             return mcax_fail(status, "batch %zu: %s", i, mcax_last_error());
     }
@@ -138,23 +150,32 @@ static uint64_t count_crossings(uint64_t bytes, uint64_t size, uint64_t extents)
     return extents > 1 ? smaller(bytes / larger(size / extents, 1), GPU_WINDOW) + 1 : 0;
 }
 
-/* Copies the spans to `spans`. Returns how many pieces to expect, or just more than any window takes. */
-static uint64_t add_part(struct batch_op *batch, const mcax_batch_t *given, mcax_span_t *spans)
+/* Copies the spans to *room, and advances that. */
+static void simplify_part(struct part *part, mcax_span_t **room)
+{
+    part->bytes = pattern_simplify(&part->pattern, *room);
+    *room += part->pattern.span_count;
+    part->pieces = part->pattern.span_count;
+    for (uint32_t i = 0; i < part->pattern.stride_count; i++)
+        part->pieces *= part->pattern.strides[i].count;
+}
+
+/* Returns how many pieces to expect, or just more than any window takes. */
+static uint64_t add_part(struct batch_op *batch, const mcax_batch_t *given, bool is_twin, mcax_span_t **room)
 {
     const struct region_shape *shape = &given->remote->shape;
     struct part *part = &batch->parts[batch->part_count++];
-    *part = (struct part){given->remote, given->local, given->local ? &given->local->layout : &batch->buffer,
-                          pattern_of(given), .batch = batch};
-    const uint64_t bytes = pattern_simplify(&part->pattern, spans);
-    if (bytes == 0)
+    *part = is_twin ? part[-1] : (struct part){.pattern = pattern_of(given), .batch = batch};
+    part->remote = given->remote;
+    part->region = given->local;
+    part->local = given->local ? &given->local->layout : &batch->buffer;
+    if (!is_twin)
+        simplify_part(part, room);
+    if (part->bytes == 0)
         return 0;
-    batch->bytes += bytes;
-
-    uint64_t pieces = part->pattern.span_count;
-    for (uint32_t i = 0; i < part->pattern.stride_count; i++)
-        pieces *= part->pattern.strides[i].count;
-    return smaller(pieces, GPU_WINDOW) + count_crossings(bytes, part->local->size, part->local->count) +
-           count_crossings(bytes, shape->size, shape->range_count);
+    batch->bytes += part->bytes;
+    return smaller(part->pieces, GPU_WINDOW) + count_crossings(part->bytes, part->local->size, part->local->count) +
+           count_crossings(part->bytes, shape->size, shape->range_count);
 }
 
 /* For `count` of the call's batches. NULL when out of memory. */
@@ -162,7 +183,7 @@ static struct batch_op *create_batch_op(const struct batch_call *call, const mca
 {
     size_t span_count = 0;
     for (size_t i = 0; i < count; i++)
-        span_count += given[i].span_count;
+        span_count += is_twin(&given[i], given) ? 0 : given[i].span_count;
     struct batch_op *batch = malloc(sizeof *batch + count * sizeof(struct part) + span_count * sizeof(mcax_span_t));
     if (!batch)
         return NULL;
@@ -171,10 +192,11 @@ static struct batch_op *create_batch_op(const struct batch_call *call, const mca
     mcax_span_t *spans = (mcax_span_t *)&batch->parts[count];
     uint64_t pieces = 0;
     bool has_gpu = false;
-    for (size_t i = 0; i < count; spans += given[i++].span_count) {
-        pieces += add_part(batch, &given[i], spans);
+    for (size_t i = 0; i < count; i++) {
+        pieces += add_part(batch, &given[i], is_twin(&given[i], given), &spans);
         has_gpu |= batch->parts[i].local->has_gpu || given[i].remote->shape.gpu != REGION_ON_HOST;
     }
+    batch->may_repeat = has_gpu && gpu_ops(call->mcax) && gpu_ops(call->mcax)->submit;
     batch->window_size = smaller(pieces, has_gpu ? GPU_WINDOW : HOST_WINDOW);
     return batch;
 }

@@ -4,7 +4,8 @@
  * A small call on mapped host memory is copied inline (batch.c). Otherwise the call's batches for one owner become one
  * operation (batch_op.c), which keeps their spans and strides as they are. It expands them a window at a time
  * (batch_window.c). A window is pieces that take the same path, and is one zero-copy transfer, whatever ranges, regions
- * and batches they are in. Pieces that go in packets are handed to runs (run.h), and travel unexpanded.
+ * and batches they are in. Pieces that go in packets are handed to runs (run.h), and travel unexpanded. A
+ * window that a GPU copies stays unexpanded too, where the accelerator can repeat its spans (batch_repeats.c).
  */
 #ifndef CORE_RMA_BATCH_H
 #define CORE_RMA_BATCH_H
@@ -17,14 +18,19 @@
  * The most pieces in a window. One of host memory stays in the core's own cache. One for a GPU is a kernel launch,
  * which takes a large request at once.
  */
-enum { HOST_WINDOW = 8 << 10, GPU_WINDOW = 64 << 10 };
+enum { HOST_WINDOW = 8 << 10, GPU_WINDOW = MCAX_GPU_MAX_SPANS };
+/* The most bytes in a window, so that a btl's plan for it stays small, and a GPU's copy soon ends after an abort. */
+#define HOST_WINDOW_BYTES ((uint64_t)1 << 30)
+#define GPU_WINDOW_BYTES ((uint64_t)16 << 30)
 
 /* One mcax_batch_t. */
 struct part {
     mcax_remote_t *remote;
     mcax_region_t *region; /* the local one, or NULL for a plain buffer */
     const struct layout *local;
-    struct pattern pattern; /* it has no spans if it has no bytes */
+    /* It has no spans if it has no bytes. Neighbouring parts with the same `spans` have the same pattern. */
+    struct pattern pattern;
+    uint64_t bytes, pieces;
     struct batch_op *batch;
     struct part *prev, *next; /* in its remote's list */
 };
@@ -46,6 +52,12 @@ struct route {
     bool is_mapped;
 };
 
+static inline bool are_same_route(const struct route *a, const struct route *b)
+{
+    return a->path == b->path && a->local_queue == b->local_queue && a->remote_queue == b->remote_queue &&
+           a->method == b->method && a->is_mapped == b->is_mapped;
+}
+
 struct window {
     struct position start;
     struct route route;
@@ -58,6 +70,8 @@ struct window {
     mcax_btl_attachment_t mapping;
     mcax_span_t *spans; /* from malloc, with the next list behind it. NULL until it is needed */
     const mcax_btl_attachment_t **attachments;
+    bool has_repeats; /* the transfer's spans are a part's own, and `spans` holds the bases of `repeats` */
+    mcax_gpu_repeats_t repeats;
 };
 
 /* The state of one operation. While `is_expanding`, its task has `next` and `window`, and reads the constant fields. */
@@ -77,6 +91,7 @@ struct batch_op {
     unsigned quick_windows;  /* how many more may be expanded under the lock */
     unsigned excluded_paths; /* those that have declined a window; they hold for the parts before `excluded_until` */
     size_t excluded_until;
+    bool may_repeat; /* it has GPU memory, and the accelerator has not declined a window with repeats */
 
     bool has_begun, has_runs;
     mcax_status_t status;         /* why it must stop, or MCAX_OK */
@@ -118,5 +133,15 @@ void batch_start_next_group(struct batch_op *batch);
 bool batch_group_needs_packets(const struct batch_op *batch);
 /* Expands the pieces from `next` on into the window, and advances. A window for packets stays within one group. */
 void batch_fill_window(struct batch_op *batch);
+/* The route between a local extent and a remote range of the part with this index. */
+struct route batch_choose_route(const struct batch_op *batch, size_t part, const struct extent *local,
+                                const struct remote_range *range);
+
+/* ---- batch_repeats.c ---- */
+
+/* Like batch_fill_window, but it leaves the pieces unexpanded. Returns false, and does not advance, if it cannot. */
+bool batch_fill_with_repeats(struct batch_op *batch);
+/* Whether the part that `next` is in deserves a window of its own, in the hope of that. */
+bool batch_part_has_many_repeats(const struct batch_op *batch);
 
 #endif

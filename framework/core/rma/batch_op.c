@@ -175,6 +175,16 @@ static void on_transfer_declined(struct op *op, struct zcopy_decline decline)
     advance(op);
 }
 
+/* No byte of the window has moved, and the application's streams may still be running. */
+static void on_repeats_declined(struct op *op, struct zcopy_decline decline)
+{
+    (void)decline;
+    struct batch_op *batch = *batch_of(op);
+    batch->may_repeat = false;
+    batch->next = batch->window.start;
+    advance(op);
+}
+
 static void send_window(struct batch_op *batch)
 {
     if (start_run(batch, &batch->window.start, batch->window.transfer.bytes))
@@ -184,6 +194,7 @@ static void send_window(struct batch_op *batch)
 static void move_window(struct batch_op *batch)
 {
     static const struct zcopy_callbacks callbacks = {on_transfer_ended, on_transfer_declined};
+    static const struct zcopy_callbacks repeats_callbacks = {on_transfer_ended, on_repeats_declined};
     const struct window *window = &batch->window;
     if (defer_for_streams(batch, &window->start, window->route.path))
         return;
@@ -193,6 +204,8 @@ static void move_window(struct batch_op *batch)
         end_batch(batch, MCAX_UNSUPPORTED, rma_word_refusal(batch->parts->remote, &(struct reason){0}));
     else if (window->route.path == PATH_PACKETS)
         send_window(batch);
+    else if (window->has_repeats)
+        zcopy_start_repeats(batch->op, window->attachment, &window->transfer, &window->repeats, &repeats_callbacks);
     else if (window->attachment)
         zcopy_start(batch->op, window->route.path, window->attachment, &window->transfer, &callbacks);
     else

@@ -4,10 +4,6 @@
 #include "core/rma/path.h"
 #include "core/rma/span_list.h"
 
-/* The most bytes in a window, so that a btl's plan for it stays small, and a GPU's copy soon ends after an abort. */
-#define HOST_WINDOW_BYTES ((uint64_t)1 << 30)
-#define GPU_WINDOW_BYTES ((uint64_t)16 << 30)
-
 /* ---- Groups and routes ---- */
 
 void batch_start_next_group(struct batch_op *batch)
@@ -28,10 +24,10 @@ void batch_start_next_group(struct batch_op *batch)
     walker_init(&next->walker, &group, 0);
 }
 
-/* For a range of the remote that `next` is in. */
-static enum path choose_path(const struct batch_op *batch, const struct remote_range *range, bool is_local_gpu)
+/* For a range of that part's remote. */
+static enum path choose_path(const struct batch_op *batch, size_t part, const struct remote_range *range,
+                             bool is_local_gpu)
 {
-    const size_t part = batch->next.part;
     const struct rma_facts facts = {batch->bytes, is_local_gpu,
                                     part < batch->excluded_until ? batch->excluded_paths : 0};
     const enum path path = rma_choose_path(batch->parts[part].remote, range, facts);
@@ -43,29 +39,23 @@ bool batch_group_needs_packets(const struct batch_op *batch)
     const struct part *part = &batch->parts[batch->next.part];
     for (size_t i = 0; i < part->remote->kind_count; i++) {
         const struct remote_range *range = part->remote->kinds[i].example;
-        if ((part->local->has_host && choose_path(batch, range, false) != PATH_PACKETS) ||
-            (part->local->has_gpu && choose_path(batch, range, true) != PATH_PACKETS))
+        if ((part->local->has_host && choose_path(batch, batch->next.part, range, false) != PATH_PACKETS) ||
+            (part->local->has_gpu && choose_path(batch, batch->next.part, range, true) != PATH_PACKETS))
             return false;
     }
     return true;
 }
 
-static struct route choose_route(const struct batch_op *batch, const struct extent *local,
-                                 const struct remote_range *range)
+struct route batch_choose_route(const struct batch_op *batch, size_t part, const struct extent *local,
+                                const struct remote_range *range)
 {
     const mcax_btl_attachment_t *attachment = &range->attachment;
-    const enum path path = choose_path(batch, range, local->queue != NULL);
+    const enum path path = choose_path(batch, part, range, local->queue != NULL);
     if (!(path & PATHS_ZCOPY))
         return (struct route){.path = path};
     if (path == PATH_GPU_RELAY)
         return (struct route){.path = path, .local_queue = local->queue};
     return (struct route){path, local->queue, attachment->gpu, attachment->method, attachment->mapped != NULL};
-}
-
-static bool are_same_route(const struct route *a, const struct route *b)
-{
-    return a->path == b->path && a->local_queue == b->local_queue && a->remote_queue == b->remote_queue &&
-           a->method == b->method && a->is_mapped == b->is_mapped;
 }
 
 /* ---- Filling ---- */
@@ -108,7 +98,7 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
         return true;
 
     const struct remote_range *range = remote_range_of(part->remote, remote);
-    const struct route route = choose_route(batch, local, range);
+    const struct route route = batch_choose_route(batch, batch->next.part, local, range);
     const bool is_btls = route.path == PATH_BTL_TRANSFER, is_relayed = route.path == PATH_GPU_RELAY;
     const mcax_btl_attachment_t *attachment = is_relayed ? &part->remote->relay : &range->attachment;
     if (filling->count == 0)
@@ -188,14 +178,19 @@ void batch_fill_window(struct batch_op *batch)
     struct window *window = &batch->window;
     struct walker *walker = &batch->next.walker;
     struct filling filling = {batch, .pieces_left = batch->window_size, .bytes_left = 1};
+    window->has_repeats = batch_fill_with_repeats(batch);
+    if (window->has_repeats)
+        return;
     window->start = batch->next;
     window->transfer = (mcax_transfer_t){.is_put = batch->is_put, .spans = window->spans};
     while (filling.pieces_left > 0 && filling.bytes_left > 0 && turn_to_pair(&filling, walker_piece(walker))) {
         fill_from_pair(&filling);
         if (!walker_is_at_end(walker))
             continue;
+        const size_t part = batch->next.part;
         batch_start_next_group(batch);
-        if (walker_is_at_end(walker) || !(window->route.path & PATHS_ZCOPY))
+        if (walker_is_at_end(walker) || !(window->route.path & PATHS_ZCOPY) ||
+            (window->route.path == PATH_GPU_COPY && batch->next.part != part && batch_part_has_many_repeats(batch)))
             break;
     }
     close_window(&filling);

@@ -91,11 +91,35 @@ typedef struct {
  */
 enum { MCAX_GPU_STAGING_CHANNEL = 0, MCAX_GPU_CHANNELS = 9 };
 
+/* The most spans in one mcax_gpu_work_t that is not staged, and the most bases in its `repeats`. */
+enum { MCAX_GPU_MAX_SPANS = 1 << 16, MCAX_GPU_MAX_BASES = 1 << 13 };
+
+typedef struct {
+    uint64_t local, remote;
+} mcax_gpu_base_t;
+
+/*
+ * Repeats every span of a copy, once for each base and each combination of the strides. A base's two numbers are added
+ * to the span's addresses, and the sums may wrap around. All the repeats for one base lie within one allocation on each
+ * side. There is at least one base, and no stride's count is 0.
+ */
+typedef struct {
+    const mcax_gpu_base_t *bases;
+    size_t base_count;
+    mcax_stride_t strides[MCAX_MAX_STRIDES];
+    size_t stride_count;
+} mcax_gpu_repeats_t;
+
 /* A copy for `submit`. The core owns this struct, and may add fields at its end. */
 typedef struct {
     mcax_gpu_copy_t copy;
     unsigned channel;
     bool is_host_pinned; /* the side that has no queue lies wholly in memory that `pin` has pinned */
+    /*
+     * NULL, or how the spans repeat. `submit` may then block, and may refuse with MCAX_UNSUPPORTED before it has queued
+     * anything. The core then lists every piece itself.
+     */
+    const mcax_gpu_repeats_t *repeats;
 } mcax_gpu_work_t;
 
 /* Every operation is required, except those that are marked as optional. */
@@ -226,6 +250,12 @@ typedef struct {
      */
     mcax_status_t (*allocate_shareable)(void *module, mcax_gpu_queue_t *queue, size_t size, void **base, void **handle);
     void (*free_shareable)(void *module, void *handle);
+
+    /*
+     * Does what `submit` may not do on the staging channel, such as compiling a kernel, so that it can use its best
+     * method there. It may block. The core calls it, perhaps many times, before it stages many spans.
+     */
+    void (*prepare)(void *module, mcax_gpu_queue_t *queue);
 } mcax_accelerator_ops_t;
 
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)

@@ -12,6 +12,9 @@
  *   CUDA_DOUBLE_IMEX=0     the process has no IMEX channel, and so can neither make nor import fabric handles
  *   CUDA_DOUBLE_RESERVATION_IDS=1   all the mappings of a reservation have its buffer id, and not each its own
  *   CUDA_DOUBLE_BLOCK_IDS=0         the attribute MEMORY_BLOCK_ID is refused
+ *   CUDA_DOUBLE_INTERPRET=1         every launch of the gather kernel is interpreted, and not only the small ones
+ *   CUDA_DOUBLE_PTX_EDIT=old|new    replaces the first "old" in the text of each module that is loaded
+ *   CUDA_DOUBLE_HOST_ALIAS=1        a kernel can use registered host memory only by its device pointer, which differs
  * With CUDA_DOUBLE_NO_DESCRIPTORS=1, devices say that they cannot export memory as a descriptor.
  * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
  *
@@ -36,6 +39,11 @@
  *   late_unpins            ranges that were unregistered only after they had been unmapped or punched out
  *   held                   streams and copies that have been held since the latest cuMockRelease
  *   blocked                threads that are now waiting inside a call
+ *   interpreted            launches of the gather kernel that the PTX interpreter has run
+ * These describe the latest launch of the gather kernel that has run:
+ *   kernel_entries         the rows and bases in its tables
+ *   kernel_blocks          the size of its grid
+ *   kernel_longest_piece   the most bytes that one warp had to copy at a stretch
  * These count the bytes of the copies that have run in this process:
  *   bytes_within_gpu       both ends were on one GPU
  *   bytes_between_gpus     they were on two GPUs, and the stream's context could address both

@@ -1,10 +1,6 @@
-/*
- * The mock driver's copies, fills and kernels. It cannot run PTX, so it recognises two kernels by name and imitates
- * them: mcax's gather and the probe's spin.
- */
+/* The mock driver's copies and fills. */
 #include "mock.h"
 
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <unistd.h>
@@ -216,84 +212,4 @@ CUresult cuMemcpyBatchAsync_v2(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes
         return report_violation(CUDA_ERROR_NOT_SUPPORTED, "this version has no cuMemcpyBatchAsync_v2");
     REQUIRE(firsts && attribute_count > 0, INVALID_VALUE);
     return copy_batch(to, from, sizes, count, attributes, &(size_t){0}, stream);
-}
-
-/* ---- Kernels ---- */
-
-struct CUmod_st {
-    CUcontext context;
-    char *text;
-    struct CUfunc_st {
-        unsigned long long context_id;
-    } gather, spin;
-    struct CUmod_st *prev, *next;
-};
-
-static CUmodule modules;
-
-CUresult cuModuleLoadData(CUmodule *module, const void *image)
-{
-    CALL(NEEDS_CONTEXT | WAITS);
-    REQUIRE(!env_number("CUDA_DISABLE_PTX_JIT", 0), JIT_COMPILATION_DISABLED);
-    REQUIRE(strstr(image, ".version "), INVALID_PTX);
-    CUcontext context = current_context();
-    *module = new_object(sizeof **module);
-    **module = (struct CUmod_st){context, strdup(image), {context->id}, .spin = {context->id}};
-    context->objects++;
-    DL_APPEND(modules, *module);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuModuleUnload(CUmodule module)
-{
-    CALL(NEEDS_CONTEXT | WAITS | RELEASES);
-    module->context->objects--;
-    DL_DELETE(modules, module); /* NOLINT(clang-analyzer-core.NullDereference): it is in the list */
-    free(module->text);
-    free(module);
-    return release_result();
-}
-
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
-{
-    CALL(NEEDS_CONTEXT);
-    char entry[96];
-    snprintf(entry, sizeof entry, ".entry %s(", name);
-    REQUIRE(strstr(module->text, entry), NOT_FOUND);
-    *function = strcmp(name, "gather") == 0 ? &module->gather : strcmp(name, "spin") == 0 ? &module->spin : NULL;
-    return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
-}
-
-static bool is_gather(CUfunction function)
-{
-    CUmodule module = modules;
-    while (module && function != &module->gather)
-        module = module->next;
-    return module != NULL;
-}
-
-/*
- * Queues a wait for the spin kernel, and a COPY for the gather kernel. As on a GPU, gather reads its list of spans only
- * when it runs, and a bad address then faults the context. If the list itself is at a bad address, a copy from address
- * 0 is queued to cause that fault.
- */
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
-                        void **extra)
-{
-    (void)shared_bytes, (void)extra;
-    CALL_ON(stream);
-    REQUIRE(current_context() == stream->context && function->context_id == stream->context_id, INVALID_HANDLE);
-    REQUIRE(grid_x > 0 && grid_x <= INT32_MAX && grid_y > 0 && grid_y <= UINT16_MAX && grid_z == 1 && block_x > 0 &&
-                block_x <= 1024 && block_y == 1 && block_z == 1,
-            INVALID_VALUE);
-    uint64_t argument = *(const uint64_t *)arguments[0];
-    if (!is_gather(function))
-        stream_add(stream, (struct command){AWAIT_TIME, .value = now_ns() + argument});
-    else if (is_valid_operand(argument, grid_x * sizeof(struct span), GPU))
-        stream_add(stream,
-                   (struct command){COPY, (struct span *)resolve_address(argument, &(size_t){1}), .count = grid_x});
-    else
-        stream_add(stream, (struct command){COPY, .single_span.size = 1, .count = 1});
-    return CUDA_SUCCESS;
 }

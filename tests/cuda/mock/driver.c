@@ -187,6 +187,8 @@ static uint64_t count_named(const char *name)
         return blocked;
     if (strcmp(name, "late_unpins") == 0)
         return late_unpins;
+    if (kernel_counter(name))
+        return *kernel_counter(name);
     if (traffic_counter(name))
         return *traffic_counter(name);
     for (size_t slot = 0; slot < MAX_SYMBOLS; slot++)

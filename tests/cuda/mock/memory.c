@@ -225,7 +225,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *host, unsigned fl
     CUdeviceptr address = (uintptr_t)host;
     REQUIRE(flags == 0 && physical_device_at(address) == ON_HOST && context_may_access(current_context(), address),
             INVALID_VALUE);
-    *pointer = address;
+    *pointer = kernel_address_of(address);
     return CUDA_SUCCESS;
 }
 

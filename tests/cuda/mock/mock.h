@@ -27,6 +27,11 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit)
     return (value + unit - 1) / unit * unit;
 }
 
+static inline bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size)
+{
+    return a < b + b_size && b < a + a_size;
+}
+
 /* ---- driver.c ---- */
 
 /* What a Driver API function requires of its caller, and how an injected fault affects it. */
@@ -233,7 +238,7 @@ uint64_t vmm_count(bool imports_only);
 
 /* ---- stream.c ---- */
 
-/* One contiguous copy. The layout is that of the list that components/cuda/gather.ptx reads. */
+/* One contiguous copy. */
 struct span {
     CUdeviceptr from, to;
     uint64_t size;
@@ -241,7 +246,7 @@ struct span {
 
 /* One item of work in a stream. */
 struct command {
-    enum { COPY, FILL, AWAIT_STREAM, AWAIT_WORD, AWAIT_TIME, HOLD, HOST_FUNCTION } type;
+    enum { COPY, FILL, GATHER, AWAIT_STREAM, AWAIT_WORD, AWAIT_TIME, HOLD, HOST_FUNCTION } type;
     struct span *spans, single_span; /* for a FILL, `from` holds the pattern */
     size_t count;                    /* the number of spans; for a FILL, the bytes in the pattern */
     void *owned;                     /* freed with the command */
@@ -328,5 +333,15 @@ void holds_await(void);
 
 /* Executes a COPY or FILL command. Returns false if it meets an unmapped address. */
 bool copy_run(CUcontext context, const struct command *command);
+
+/* ---- kernel.c ---- */
+
+/* Returns one of control.h's counters of kernels, or NULL if there is none of that name. */
+const uint64_t *kernel_counter(const char *name);
+/* Executes a GATHER command. Returns false if the kernel faults. */
+bool kernel_run(const struct command *command);
+bool kernel_accesses(const struct command *command, CUdeviceptr address, size_t size);
+/* The address by which a kernel must use this memory. It differs only under CUDA_DOUBLE_HOST_ALIAS. */
+CUdeviceptr kernel_address_of(CUdeviceptr address);
 
 #endif

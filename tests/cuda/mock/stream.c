@@ -112,7 +112,8 @@ static bool run_command(CUstream stream, struct command *command)
     case HOST_FUNCTION:
         return command->is_done;
     default:
-        if (!stream->context->has_faulted && !copy_run(stream->context, command))
+        if (!stream->context->has_faulted &&
+            !(command->type == GATHER ? kernel_run(command) : copy_run(stream->context, command)))
             stream->context->has_faulted = true;
         return true;
     }
@@ -163,13 +164,10 @@ void streams_await_spinning(void)
         run_until(stream, stream->queued);
 }
 
-static bool overlaps(CUdeviceptr a, size_t a_size, CUdeviceptr b, size_t b_size)
-{
-    return a < b + b_size && b < a + a_size;
-}
-
 static bool command_accesses(const struct command *command, CUdeviceptr address, size_t size)
 {
+    if (command->type == GATHER)
+        return kernel_accesses(command, address, size);
     if (command->type == FILL)
         return overlaps(command->spans->to, command->spans->size, address, size);
     for (size_t i = 0; command->type == COPY && i < command->count; i++) {

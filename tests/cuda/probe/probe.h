@@ -153,7 +153,7 @@ struct span {
  * cuMemcpyBatchAsync.
  */
 struct spans {
-    size_t count, largest;
+    size_t count;
     struct span *rows;
     CUdeviceptr *srcs, *dsts;
     size_t *sizes;

@@ -4,6 +4,10 @@
  */
 #include "probe.h"
 
+#include "../../../components/cuda/gather_abi.h"
+
+#include <sys/param.h>
+
 __asm__(".pushsection .rodata\n"
         "kernels_ptx: .incbin \"" SOURCE_DIR "/components/cuda/gather.ptx\"\n"
         ".incbin \"" SOURCE_DIR "/tests/cuda/probe/spin.ptx\"\n"
@@ -11,8 +15,7 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 extern const char kernels_ptx[];
 
-/* Each thread block of the gather kernel copies one share of one span. A grid has at most 65535 blocks in y. */
-enum { GATHER_THREADS = 256, GATHER_SHARE = 32 * KIB, GATHER_MAX_SHARES = 65535 };
+enum { GATHER_BLOCKS = 128 }; /* the default of accelerator_cuda_kernel_blocks */
 
 size_t batch_failed_index;
 
@@ -21,8 +24,9 @@ static CUmemcpyAttributes in_stream_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACC
 
 struct spans new_spans(size_t capacity)
 {
+    struct span *zeros = new_pinned_memory((1 + capacity) * sizeof(struct span), 0);
     return (struct spans){
-        .rows = new_pinned_memory(capacity * sizeof(struct span), 0),
+        .rows = zeros + 1, /* the zeros before them are the kernel's only base */
         .srcs = new_pageable_memory(capacity * sizeof(CUdeviceptr), 0),
         .dsts = new_pageable_memory(capacity * sizeof(CUdeviceptr), 0),
         .sizes = new_pageable_memory(capacity * sizeof(size_t), 0),
@@ -36,13 +40,11 @@ void spans_add(struct spans *spans, CUdeviceptr dst, CUdeviceptr src, size_t siz
     spans->srcs[i] = src;
     spans->dsts[i] = dst;
     spans->sizes[i] = size;
-    if (size > spans->largest)
-        spans->largest = size;
 }
 
 void spans_clear(struct spans *spans)
 {
-    spans->count = spans->largest = 0;
+    spans->count = 0;
 }
 
 CUresult copy_by_loop(const struct spans *spans, CUstream on)
@@ -71,10 +73,10 @@ CUresult copy_by_batch_v2(const struct spans *spans, CUstream on)
 
 CUresult copy_by_kernel(const struct spans *spans, CUstream on)
 {
-    size_t shares = (spans->largest + GATHER_SHARE - 1) / GATHER_SHARE;
-    CUdeviceptr rows = address(spans->rows);
-    return cu.LaunchKernel(gather, (unsigned)spans->count, shares < GATHER_MAX_SHARES ? shares : GATHER_MAX_SHARES, 1,
-                           GATHER_THREADS, 1, 1, 0, on, (void *[]){&rows}, NULL);
+    struct gather_launch launch = {address(spans->rows), address(spans->rows - 1), (uint32_t)spans->count,
+                                   .base_count = 1};
+    size_t blocks = MIN(howmany(spans->count, GATHER_THREADS / GATHER_WARP), GATHER_BLOCKS);
+    return cu.LaunchKernel(gather, (unsigned)blocks, 1, 1, GATHER_THREADS, 1, 1, 0, on, (void *[]){&launch}, NULL);
 }
 
 CUresult load_kernels(void)
