@@ -19,6 +19,7 @@ components_cuda_mcax_accelerator_cuda_la_SOURCES = \
 	components/cuda/gather.ptx \
 	components/cuda/gather_abi.h \
 	components/cuda/memory.c \
+	components/cuda/peer_access.c \
 	components/cuda/queue.c \
 	components/cuda/shareable.c \
 	components/cuda/vmm.c \

@@ -108,8 +108,15 @@ mcax_status_t cuda_copy(void *module, const mcax_gpu_copy_t *copy, mcax_gpu_even
 mcax_status_t cuda_allocate_shareable(void *module, mcax_gpu_queue_t *queue, size_t size, void **base, void **handle);
 void cuda_free_shareable(void *module, void *handle);
 
+/* ---- peer_access.c ---- */
+
+mcax_gpu_uuid_t cuda_device_of(void *module, const mcax_gpu_queue_t *queue);
+mcax_status_t cuda_reach(void *module, mcax_gpu_queue_t *queue, mcax_gpu_queue_t *holder, char *base, size_t size);
+
 /* ---- memory.c ---- */
 
+/* Whether it is from cuMemAllocAsync. */
+bool memory_is_pooled(const struct module *module, const void *pointer);
 mcax_status_t cuda_classify(void *module, const void *pointer, mcax_gpu_memory_t *memory);
 mcax_status_t cuda_pin(void *module, mcax_gpu_queue_t *queue, void *base, size_t size);
 void cuda_unpin(void *module, mcax_gpu_queue_t *queue, void *base);

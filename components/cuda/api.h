@@ -19,6 +19,7 @@
     X(CUDA_ERROR_ALREADY_MAPPED, 208)                                       \
     X(CUDA_ERROR_NOT_FOUND, 500)                                            \
     X(CUDA_ERROR_NOT_READY, 600)                                            \
+    X(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, 704)                          \
     X(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)                                 \
     X(CUDA_ERROR_NOT_SUPPORTED, 801)                                        \
     X(CUDA_ERROR_SYSTEM_NOT_READY, 802)                                     \
@@ -63,6 +64,8 @@
     X(GetErrorName, , CUresult, const char **)                                                                    \
     X(DeviceGet, , CUdevice *, int)                                                                               \
     X(DeviceGetAttribute, , int *, CUdevice_attribute, CUdevice)                                                  \
+    X(DeviceCanAccessPeer, , int *, CUdevice, CUdevice)                                                           \
+    X(CtxEnablePeerAccess, , CUcontext, unsigned)                                                                 \
     X(DeviceGetCount, , int *)                                                                                    \
     X(DeviceGetUuid, _v2, CUuuid *, CUdevice)                                                                     \
     X(DevicePrimaryCtxGetState, , CUdevice, unsigned *, int *)                                                    \

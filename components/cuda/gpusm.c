@@ -131,7 +131,14 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_ENTRIES] = {"entries", "IPC handles that are cached now."},
 };
 
-static const mcax_rcache_ops_t ops = {sizeof ops, gpusm_acquire, gpusm_release, gpusm_invalidate, gpusm_trim};
+static const mcax_rcache_ops_t ops = {
+    .size = sizeof ops,
+    .acquire = gpusm_acquire,
+    .release = gpusm_release,
+    .invalidate = gpusm_invalidate,
+    .trim = gpusm_trim,
+    .role = MCAX_RCACHE_EXPORTS,
+};
 
 MCAX_EXPORT const mcax_component_t mcax_rcache_gpusm_component = {
     MCAX_RCACHE_COMPONENT("gpusm"),

@@ -37,6 +37,12 @@ static CUresult get_attributes(const struct driver *cu, const void *pointer, str
     return cu->PointerGetAttributes(sizeof wanted / sizeof *wanted, wanted, outputs, device_pointer(pointer));
 }
 
+bool memory_is_pooled(const struct module *module, const void *pointer)
+{
+    struct attributes found = {0};
+    return get_attributes(&module->cu, pointer, &found) == CUDA_SUCCESS && found.pool;
+}
+
 static bool is_vmm(const struct attributes *memory)
 {
     return !memory->context && !memory->pool && !memory->is_managed;

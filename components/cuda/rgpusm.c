@@ -147,21 +147,31 @@ static mcax_status_t add_import(struct module *module, const mcax_rcache_entry_t
     return MCAX_OK;
 }
 
-static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+static bool rgpusm_try_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
 {
     struct module *module = opaque;
     const mcax_gpu_memory_t *wanted = &request->memory;
-    for (struct import *import;
-         (import = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
-        if (import->entry.memory.id == wanted->id && import->entry.memory.queue == wanted->queue) {
-            if (import->references++ == 0)
-                DL_DELETE(module->idle, import);
-            add_to_counter(module, COUNT_HITS, 1);
-            *entry = &import->entry;
-            return MCAX_OK;
-        }
-        /* The owner has freed that allocation and reused its addresses, or it is open in another queue. */
-        drop_import(module, import);
+    struct import *import = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size);
+    if (!import || import->entry.memory.id != wanted->id || import->entry.memory.queue != wanted->queue ||
+        import->address != (uintptr_t)wanted->base || import->entry.memory.size != wanted->size)
+        return false;
+    if (import->references++ == 0)
+        DL_DELETE(module->idle, import);
+    add_to_counter(module, COUNT_HITS, 1);
+    *entry = &import->entry;
+    return true;
+}
+
+static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+{
+    struct module *module = opaque;
+    if (rgpusm_try_acquire(module, request, entry))
+        return MCAX_OK;
+
+    /* The owner has freed whatever overlaps it, and reused the addresses; or that is open in another queue. */
+    const mcax_gpu_memory_t *wanted = &request->memory;
+    for (struct import *stale; (stale = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
+        drop_import(module, stale);
         add_to_counter(module, COUNT_STALE, 1);
     }
     add_to_counter(module, COUNT_MISSES, 1);
@@ -183,6 +193,16 @@ static void rgpusm_release(void *opaque, const mcax_rcache_entry_t *entry)
     if (!module->config->leave_pinned)
         drop_import(module, import);
     make_room(module, 0);
+}
+
+static bool rgpusm_try_release(void *opaque, const mcax_rcache_entry_t *entry)
+{
+    struct module *module = opaque;
+    const struct import *import = (const struct import *)entry;
+    if (import->references == 1 && (!import->is_listed || !module->config->leave_pinned || is_over_limit(module, 0)))
+        return false;
+    rgpusm_release(module, entry);
+    return true;
 }
 
 static void rgpusm_invalidate(void *module, const void *owner, uint64_t address, uint64_t size)
@@ -244,7 +264,16 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_BYTES] = {"bytes", "The total size of the peers' allocations that are open now."},
 };
 
-static const mcax_rcache_ops_t ops = {sizeof ops, rgpusm_acquire, rgpusm_release, rgpusm_invalidate, rgpusm_trim};
+static const mcax_rcache_ops_t ops = {
+    .size = sizeof ops,
+    .acquire = rgpusm_acquire,
+    .release = rgpusm_release,
+    .invalidate = rgpusm_invalidate,
+    .trim = rgpusm_trim,
+    .role = MCAX_RCACHE_IMPORTS,
+    .try_acquire = rgpusm_try_acquire,
+    .try_release = rgpusm_try_release,
+};
 
 MCAX_EXPORT const mcax_component_t mcax_rcache_rgpusm_component = {
     MCAX_RCACHE_COMPONENT("rgpusm"),

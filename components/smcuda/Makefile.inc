@@ -7,6 +7,7 @@ components_smcuda_mcax_btl_smcuda_la_SOURCES = \
 	components/smcuda/connect.c \
 	components/smcuda/doorbell.c \
 	components/smcuda/gpu.c \
+	components/smcuda/gpu_ipc.c \
 	components/smcuda/helper.c \
 	components/smcuda/job.c \
 	components/smcuda/layout.h \

@@ -108,6 +108,7 @@ static const mcax_btl_ops_t ops = {
     .forget = smcuda_segment_freed,
     .attach = smcuda_unpack_rkey,
     .detach = smcuda_release_rkey,
+    .import_gpu = smcuda_import_gpu,
     .evict = smcuda_evict,
     .transfer = smcuda_transfer,
     .transfer_ranges = smcuda_transfer_ranges,

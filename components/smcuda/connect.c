@@ -143,6 +143,7 @@ void smcuda_disconnect(void *opaque)
     ring_clear_blocked(endpoint);
     bulk_reset(endpoint);
     segments_destroy(endpoint);
+    ipc_destroy(endpoint);
     if (endpoint->in)
         munmap(endpoint->in, sizeof *endpoint->in);
     if (endpoint->out)

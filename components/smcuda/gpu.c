@@ -7,23 +7,26 @@
 
 #include <string.h>
 
-static struct rcache find_cache(const mcax_instance_t *instance, const char *name)
+static struct rcache find_cache(const mcax_instance_t *instance, mcax_rcache_role_t role)
 {
-    mcax_module_t found = mcax_find_module(instance, "rcache", name);
+    mcax_module_t found = mcax_find_rcache(instance, role);
     return (struct rcache){found.ops, found.module};
 }
 
 struct gpu gpu_find(const mcax_instance_t *instance)
 {
     mcax_module_t found = mcax_find_module(instance, "accelerator", NULL);
-    return (struct gpu){found.ops, found.module, find_cache(instance, "gpusm"), find_cache(instance, "rgpusm")};
+    return (struct gpu){found.ops, found.module, .exports = find_cache(instance, MCAX_RCACHE_EXPORTS),
+                        .imports = find_cache(instance, MCAX_RCACHE_IMPORTS)};
 }
 
 static mcax_status_t check_ipc_usable(const struct module *module, struct rcache cache, const char *name)
 {
     if (!module->config->use_cuda_ipc)
         return mcax_fail(MCAX_UNSUPPORTED, "btl_smcuda_use_cuda_ipc is false");
-    return cache.ops ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "the rcache %s is unused; `mcax info` says why", name);
+    return cache.ops ? MCAX_OK
+                     : mcax_fail(MCAX_UNSUPPORTED,
+                                 "the rcache %s is unused, and no other has its role; `mcax info` says why", name);
 }
 
 static mcax_status_t export_allocation(const struct module *module, const mcax_gpu_memory_t *memory,
@@ -66,64 +69,63 @@ static mcax_status_t unpack_own_process_rkey(const struct gpu *gpu, const struct
     if (!gpu->accelerator || gpu->accelerator->classify(gpu->module, address, &memory) != MCAX_OK || !memory.queue)
         return mcax_fail(MCAX_UNSUPPORTED,
                          "the context that accesses the memory has no accelerator that recognises it as GPU memory");
-    *attachment = (mcax_btl_attachment_t){attachment->handle, address, "mapped", .gpu = memory.queue};
+    *attachment = (mcax_btl_attachment_t){.mapped = address, .method = "mapped", .gpu = memory.queue};
     return MCAX_OK;
 }
 
-/* Chooses the queue in which to import. Fails if both sides use one GPU and either has turned IPC off for that case. */
-static mcax_status_t choose_queue(const struct module *module, const struct gpu_rkey *rkey, mcax_gpu_queue_t **queue)
+/* Only one context on each GPU may import from a process, so `wanted` counts only for its GPU. */
+mcax_status_t gpu_choose_queue(const struct module *module, const mcax_gpu_queue_t *wanted,
+                               const mcax_gpu_uuid_t *device, bool allows_same_gpu, mcax_gpu_queue_t **queue)
 {
+    const struct gpu *gpu = &module->gpu;
+    const bool has_wish = wanted && gpu->accelerator->device_of;
+    const mcax_gpu_uuid_t preferred = has_wish ? gpu->accelerator->device_of(gpu->module, wanted) : *device;
     mcax_gpu_uuid_t ours;
-    mcax_status_t status = module->gpu.accelerator->queue_for(module->gpu.module, &rkey->device, queue, &ours);
-    if (status == MCAX_OK && memcmp(&ours, &rkey->device, sizeof ours) == 0 &&
-        !(module->config->use_cuda_ipc_same_gpu && rkey->allows_same_gpu))
+    const mcax_status_t status = gpu->accelerator->queue_for(gpu->module, &preferred, queue, &ours);
+    if (status != MCAX_OK)
+        return status;
+    if (has_wish && memcmp(&ours, &preferred, sizeof ours) != 0)
+        return mcax_fail(MCAX_UNSUPPORTED, "the local buffer's CUDA context has been destroyed or reset");
+    if (memcmp(&ours, device, sizeof ours) == 0 && !(module->config->use_cuda_ipc_same_gpu && allows_same_gpu))
         return mcax_fail(MCAX_UNSUPPORTED,
                          "both processes use the same GPU, and btl_smcuda_use_cuda_ipc_same_gpu is false");
-    return status;
+    return MCAX_OK;
 }
 
-mcax_status_t gpu_unpack_rkey(struct endpoint *endpoint, const struct gpu_rkey *rkey, size_t size,
-                              mcax_btl_attachment_t *attachment)
+mcax_status_t smcuda_import_gpu(void *opaque, mcax_btl_import_t *import)
 {
+    struct endpoint *endpoint = opaque;
     const struct module *module = endpoint->module;
-    const struct rcache imports = module->gpu.imports;
-    uint64_t offset = rkey->address - rkey->base;
-    if (size > rkey->size || offset > rkey->size - size)
+    struct gpu_rkey rkey;
+    if (import->ticket_size != sizeof rkey)
+        return mcax_fail(MCAX_INVALID, "the peer's rkey is not one for GPU memory");
+    memcpy(&rkey, import->ticket, sizeof rkey);
+    if (import->size > rkey.size || rkey.address - rkey.base > rkey.size - import->size)
         return mcax_fail(MCAX_INVALID, "the peer's rkey describes a range that lies outside its GPU allocation");
     if (endpoint->is_this_process)
-        return unpack_own_process_rkey(&module->gpu, rkey, attachment);
+        return unpack_own_process_rkey(&module->gpu, &rkey, &import->attachment);
 
-    mcax_rcache_entry_t request = {
-        endpoint, {NULL, (char *)(uintptr_t)rkey->base, rkey->size, rkey->id, rkey->device, NULL}, rkey->handle};
-    struct unpacked_rkey *unpacked = attachment->handle;
-    mcax_status_t status = check_ipc_usable(module, imports, "rgpusm");
+    mcax_gpu_queue_t *queue = NULL;
+    mcax_status_t status = check_ipc_usable(module, module->gpu.imports, "rgpusm");
+    if (status == MCAX_OK && !module->gpu.accelerator)
+        return mcax_fail(MCAX_UNSUPPORTED, "this process has no accelerator; `mcax info` says why");
     if (status == MCAX_OK)
-        status = choose_queue(module, rkey, &request.memory.queue);
-    if (status == MCAX_OK)
-        status = imports.ops->acquire(imports.module, &request, &unpacked->import);
-    if (status == MCAX_OK)
-        *attachment = (mcax_btl_attachment_t){unpacked, unpacked->import->memory.base + offset, "cuda_ipc",
-                                              .gpu = unpacked->import->memory.queue};
-    return status;
+        status = gpu_choose_queue(module, import->queue, &rkey.device, rkey.allows_same_gpu, &queue);
+    return status == MCAX_OK ? ipc_import(endpoint, &rkey, queue, import) : status;
 }
 
-void gpu_release_import(struct endpoint *endpoint, const mcax_rcache_entry_t *import)
+void gpu_release_rkey(struct endpoint *endpoint, struct unpacked_rkey *unpacked)
 {
-    const struct rcache imports = endpoint->module->gpu.imports;
-    imports.ops->release(imports.module, import);
-    mcax_btl_tidy_later(endpoint->peer);
+    ipc_release(endpoint, unpacked);
 }
 
 bool gpu_trim_idle(struct endpoint *endpoint)
 {
-    const struct rcache imports = endpoint->module->gpu.imports;
-    return imports.ops && imports.ops->trim(imports.module, endpoint);
+    ipc_trim_idle(endpoint);
+    return false;
 }
 
-void smcuda_evict(void *opaque, uint64_t address, uint64_t size)
+void smcuda_evict(void *endpoint, uint64_t address, uint64_t size)
 {
-    struct endpoint *endpoint = opaque;
-    const struct rcache imports = endpoint->module->gpu.imports;
-    if (imports.ops)
-        imports.ops->invalidate(imports.module, endpoint, address, size);
+    ipc_evict(endpoint, address, size);
 }

@@ -186,22 +186,6 @@ void segment_drop_import(struct endpoint *endpoint, uint64_t id)
     segment_remove(endpoint, &endpoint->imported, id);
 }
 
-static mcax_status_t unpack_gpu_rkey(struct endpoint *endpoint, const void *rkey, size_t size,
-                                     mcax_btl_attachment_t *attachment)
-{
-    struct gpu_rkey packed;
-    memcpy(&packed, rkey, sizeof packed);
-    struct unpacked_rkey *unpacked = malloc(sizeof *unpacked);
-    if (!unpacked)
-        return mcax_fail_errno("cannot allocate an rkey for a peer's GPU memory");
-    *unpacked = (struct unpacked_rkey){.is_gpu = true};
-    attachment->handle = unpacked;
-    mcax_status_t status = gpu_unpack_rkey(endpoint, &packed, size, attachment);
-    if (status != MCAX_OK)
-        free(unpacked);
-    return status;
-}
-
 /*
  * A message's rkey travels in a packet, and so can arrive before the blob that carries its segment. The memory is then
  * reached with CMA, or in packets, like memory that is in no segment.
@@ -211,8 +195,6 @@ mcax_status_t smcuda_unpack_rkey(void *opaque, const void *rkey, size_t rkey_siz
 {
     struct endpoint *endpoint = opaque;
     struct host_rkey packed;
-    if (rkey_size == sizeof(struct gpu_rkey))
-        return unpack_gpu_rkey(endpoint, rkey, size, attachment);
     if (rkey_size != sizeof packed)
         return MCAX_UNSUPPORTED;
     memcpy(&packed, rkey, sizeof packed);
@@ -238,9 +220,13 @@ mcax_status_t smcuda_unpack_rkey(void *opaque, const void *rkey, size_t rkey_siz
 void smcuda_release_rkey(void *endpoint, void *handle)
 {
     struct unpacked_rkey *unpacked = handle;
+    if (!unpacked) /* GPU memory of this process's own */
+        return;
+    if (unpacked->is_gpu) {
+        gpu_release_rkey(endpoint, unpacked);
+        return;
+    }
     if (unpacked->segment)
         segment_release(endpoint, unpacked->segment);
-    if (unpacked->import)
-        gpu_release_import(endpoint, unpacked->import);
     free(unpacked);
 }

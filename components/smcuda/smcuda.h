@@ -58,7 +58,21 @@ struct rcache {
 struct gpu {
     const mcax_accelerator_ops_t *accelerator; /* NULL if no accelerator is selected */
     void *module;
-    struct rcache exports, imports; /* the rcaches gpusm and rgpusm */
+    struct rcache exports, imports;
+    size_t import_jobs; /* unfinished jobs that call `imports`. While there is one, nothing else may call it */
+};
+
+/* An endpoint's part in the cache of imports; see gpu_ipc.c. */
+struct ipc_imports {
+    struct ipc_owner *owners; /* NULL until the first import */
+    struct ipc_sweep {
+        mcax_ordered_job_t job;
+        struct endpoint *endpoint;
+        const struct ipc_owner *owners; /* the list as it was when the job was queued */
+        uint64_t address, size;         /* of an eviction */
+        bool is_any_left;               /* the result of a trim */
+    } trim, last_eviction;
+    bool may_have_idle, is_trimming;
 };
 
 struct module {
@@ -128,6 +142,7 @@ struct endpoint {
 
     /* Hash tables of this process's segments that were sent to the peer, and of the peer's that are mapped here. */
     struct segment *exported, *imported;
+    struct ipc_imports ipc;
 
     /* As the initiator of a transfer; see transfer.c and job.c. */
     atomic_bool is_job_taken; /* a transfer uses `job` and `out->job`; set by tasks, without the lock */
@@ -236,12 +251,11 @@ void smcuda_wake_peer(void *endpoint);
 
 /* The handle that the `attach` operation gives to the core. */
 struct unpacked_rkey {
-    uint64_t address;                  /* of the memory, in the target's address space */
-    char *mapped;                      /* its address in this process; NULL if it is reached by CMA */
-    bool is_message;                   /* the memory is the buffer of a rendezvous send */
-    struct segment *segment;           /* the imported segment that contains `mapped`; this holds a reference */
-    bool is_gpu;                       /* it is GPU memory, which the core copies; only `import` is then in use */
-    const mcax_rcache_entry_t *import; /* the open allocation, if the GPU memory is another process's */
+    uint64_t address;        /* of the memory, in the target's address space */
+    char *mapped;            /* its address in this process; NULL if it is reached by CMA */
+    bool is_message;         /* the memory is the buffer of a rendezvous send */
+    struct segment *segment; /* the imported segment that contains `mapped`; this holds a reference */
+    bool is_gpu;             /* it is GPU memory, which the core copies. This struct then begins one of gpu_ipc.c's */
 };
 
 /* The target's memory in a transfer: one range for all spans, or a range for each. */
@@ -277,13 +291,28 @@ void smcuda_release_rkey(void *endpoint, void *handle);
 
 struct gpu gpu_find(const mcax_instance_t *instance);
 mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size);
-/* The caller has already set `attachment->handle` to an empty struct unpacked_rkey. */
-mcax_status_t gpu_unpack_rkey(struct endpoint *endpoint, const struct gpu_rkey *rkey, size_t size,
-                              mcax_btl_attachment_t *attachment);
-void gpu_release_import(struct endpoint *endpoint, const mcax_rcache_entry_t *import);
-/* Closes the imports that were not used since the previous call. Returns whether idle imports are left. */
+/*
+ * Chooses the queue in which to import memory that is on the GPU `device`: one on the GPU of `wanted`, unless that is
+ * NULL. Fails if both sides use one GPU, and either has turned IPC off for that case.
+ */
+mcax_status_t gpu_choose_queue(const struct module *module, const mcax_gpu_queue_t *wanted,
+                               const mcax_gpu_uuid_t *device, bool allows_same_gpu, mcax_gpu_queue_t **queue);
+mcax_status_t smcuda_import_gpu(void *endpoint, mcax_btl_import_t *import);
+void gpu_release_rkey(struct endpoint *endpoint, struct unpacked_rkey *unpacked);
+/* Closes the imports that were not used since the previous call. Returns whether to call it again. */
 bool gpu_trim_idle(struct endpoint *endpoint);
 void smcuda_evict(void *endpoint, uint64_t address, uint64_t size);
+
+/* ---- gpu_ipc.c ---- */
+
+/* Like `import_gpu`, for a checked rkey of another process's. */
+mcax_status_t ipc_import(struct endpoint *endpoint, const struct gpu_rkey *rkey, mcax_gpu_queue_t *queue,
+                         mcax_btl_import_t *request);
+void ipc_release(struct endpoint *endpoint, struct unpacked_rkey *unpacked);
+void ipc_trim_idle(struct endpoint *endpoint);
+void ipc_evict(struct endpoint *endpoint, uint64_t address, uint64_t size);
+/* After the last eviction has ended. */
+void ipc_destroy(struct endpoint *endpoint);
 
 /* ---- cma.c. Tasks may call these; those that copy return 0 or an errno value ---- */
 

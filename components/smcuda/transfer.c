@@ -347,7 +347,7 @@ enum transfer_method { DECLINE, DECLINE_FOR_GOOD, COPY_AT_ONCE, COPY_IN_CHUNKS }
 static enum transfer_method choose_transfer_method(struct endpoint *endpoint, const struct unpacked_rkey *rkey,
                                                    const mcax_transfer_t *transfer)
 {
-    if (transfer->gpu || rkey->is_gpu)
+    if (transfer->gpu)
         return DECLINE;
     if (!rkey->mapped && !cma_works(endpoint))
         return DECLINE_FOR_GOOD;

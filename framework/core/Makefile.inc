@@ -164,6 +164,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/remap.h \
 	framework/core/rma/remote.c \
 	framework/core/rma/remote.h \
+	framework/core/rma/remote_import.c \
+	framework/core/rma/remote_import.h \
 	framework/core/rma/request.c \
 	framework/core/rma/request.h \
 	framework/core/rma/rma.c \

@@ -186,6 +186,10 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame)
         return relay_on_evict(peer, frame);
     case FRAME_RELAY_EVICTED:
         return relay_on_evicted(peer, frame);
+    case FRAME_EVICT_ALL:
+        return importer_on_evict_all(peer, frame);
+    case FRAME_EVICTED:
+        return importers_on_evicted(peer, frame);
     case FRAME_DETACH:
         return grant_on_detach(peer, frame);
     case FRAME_DORMANCY:

@@ -113,11 +113,21 @@ static mcax_status_t check_extent(const mcax_gpu_memory_t *memory, const char *d
                      (size_t)size, (const void *)data, memory->size, (void *)memory->base);
 }
 
+/* A store for each call would make threads contend for the cache line. */
+static void note_queue(const mcax_t *mcax, mcax_gpu_queue_t *queue)
+{
+    if (atomic_load_explicit(&mem_of(mcax)->gpu.latest_queue, memory_order_relaxed) != queue)
+        atomic_store_explicit(&mem_of(mcax)->gpu.latest_queue, queue, memory_order_release);
+}
+
 static mcax_status_t ask_accelerator(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)
 {
     mca_error_divert();
     mcax_status_t status = mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), data, memory));
-    return status == MCAX_OK && memory->queue ? check_extent(memory, data, size) : status;
+    if (status != MCAX_OK || !memory->queue)
+        return status;
+    note_queue(mcax, memory->queue);
+    return check_extent(memory, data, size);
 }
 
 mcax_status_t gpu_find_allocation(const mcax_t *mcax, const void *data, size_t size, mcax_gpu_memory_t *memory)

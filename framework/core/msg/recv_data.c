@@ -82,13 +82,13 @@ void recv_refuse_rest(struct op *op)
         zcopy_stop(op, MCAX_CANCELLED);
     else if (recv->stage == RECV_CTS_SENT)
         sendq_reply(op->peer, (struct packet){.type = PACKET_DATA_REFUSAL, .op = recv->send_id, .a = op->id});
-    else if (recv->stage != RECV_RKEY_REQUESTED) /* rndv_on_rkey answers for that one */
+    else if (recv->stage != RECV_RKEY_REQUESTED && recv->stage != RECV_IMPORTING) /* those answer at their end */
         sendq_reply(op->peer, (struct packet){PACKET_EAGER_REFUSAL, recv->fragmented, .op = recv->send_id});
 }
 
 void recv_abandon(struct op *op)
 {
-    if (op->transfer)
+    if (op->transfer || recv_state(op)->stage == RECV_IMPORTING)
         return;
     if (recv_state(op)->is_internal)
         unexpected_destroy(recv_state(op)->message);

@@ -5,6 +5,7 @@
  */
 #include "core/msg/rndv_recv.h"
 
+#include "core/mem/gpu_import.h"
 #include "core/mem/gpu_relay.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/recv_data.h"
@@ -141,6 +142,35 @@ static void start_read(struct op *op, enum path path)
     zcopy_start(op, path, path == PATH_GPU_RELAY ? &read->relay : &read->attachment, &request, &callbacks);
 }
 
+static void on_sender_imported(void *arg, const mcax_btl_attachment_t *attachment, const char *error)
+{
+    struct op *op = arg;
+    struct rndv_read *read = op->owned;
+    recv_state(op)->stage = RECV_MATCHED;
+    read->is_attached = attachment != NULL;
+    if (attachment)
+        read->attachment = *attachment;
+    if (peer_is_lost(op->peer) || recv_state(op)->is_aborted)
+        on_read_ended(op, MCAX_CANCELLED, NULL);
+    else
+        fetch_bytes(op, error);
+}
+
+static void import_sender(struct op *op)
+{
+    const struct rndv_read *read = op->owned;
+    const struct gpu_import_request request = {read->rkey,
+                                               read->rkey_size,
+                                               recv_state(op)->sent_size,
+                                               op->gpu ? op->gpu->memory.queue : NULL,
+                                               on_sender_imported,
+                                               op};
+    if (gpu_import_start(op->peer, &request))
+        recv_state(op)->stage = RECV_IMPORTING;
+    else
+        fetch_bytes(op, "no memory is left to import the sender's buffer");
+}
+
 static void attach_sender(struct op *op)
 {
     struct rndv_read *read = op->owned;
@@ -150,6 +180,10 @@ static void attach_sender(struct op *op)
     }
     struct reason why_not;
     bool is_gpu = recv_state(op)->rts_flags & RTS_IS_GPU;
+    if (is_gpu && gpu_import_is_needed(op->peer)) {
+        import_sender(op);
+        return;
+    }
     read->is_attached = btl_unpack_rkey(op->peer, read->rkey, read->rkey_size, recv_state(op)->sent_size,
                                         &read->attachment, is_gpu ? &why_not : NULL);
     fetch_bytes(op, is_gpu && !read->is_attached ? why_not.text : NULL);

@@ -225,6 +225,8 @@ enum frame_type {
 
     /* Target to initiator: uint64_t, the remote. The cause of the revocation that follows; see rma/remap.h. */
     FRAME_REMAPPED,
+    FRAME_EVICT_ALL, /* like FRAME_EVICT, for all of the sender's GPU memory: uint64_t, its operation */
+    FRAME_EVICTED,   /* the answer, with the same word */
 
     /* These have a connection of their own; see lookup_wire.h. The first, with its wire version, never changes. */
     FRAME_LOOKUP = 128,

@@ -2,37 +2,27 @@
 #include "core/rma/attach.h"
 
 #include "core/mem/gpu.h"
+#include "core/mem/gpu_import.h"
 #include "core/mem/gpu_relay.h"
 #include "core/peer/connect.h"
 #include "core/peer/control.h"
 #include "core/peer/lookup.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/path.h"
+#include "core/rma/remote_import.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* ---- The reply ---- */
-
-static MCAX_PRINTF(3, 4) void fail_attach(mcax_remote_t *remote, mcax_status_t status, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    if (vasprintf(&remote->error, format, arguments) < 0)
-        remote->error = NULL;
-    va_end(arguments);
-    remote_invalidate(remote, status);
-}
 
 static void accept_refusal(mcax_remote_t *remote, mcax_status_t status)
 {
     if (status == MCAX_REVOKED)
         remote_invalidate(remote, status);
     else if (status == MCAX_DENIED)
-        fail_attach(remote, status, NO_RIGHTS_ERROR);
+        remote_fail(remote, status, NO_RIGHTS_ERROR);
     else
-        fail_attach(remote, MCAX_NO_RESOURCE, "the region's owner (%s) has no memory left for another attach",
+        remote_fail(remote, MCAX_NO_RESOURCE, "the region's owner (%s) has no memory left for another attach",
                     peer_name(remote->peer).text);
 }
 
@@ -50,30 +40,11 @@ static bool accept_grant(mcax_remote_t *remote, const struct attach_reply *reply
     return remote->ranges && remote->layout.list;
 }
 
-/* For memory that gets no attachment, `why_not` receives the reason: this side's, or the target's. It may be empty. */
-static const struct remote_range *append_range(mcax_remote_t *remote, const struct range_entry *entry,
-                                               struct reason *why_not)
-{
-    struct remote_range *range = &remote->ranges[remote->layout.count];
-    *range = (struct remote_range){.gpu = entry->gpu, .misalignment = entry->misalignment};
-    range->may_relay = entry->gpu == REGION_ON_GPU && relay_accepts_offer(remote->peer, entry->relay);
-    remote->is_exposed |= entry->has_rkey;
-    if (entry->has_rkey)
-        range->has_attachment =
-            btl_unpack_rkey(remote->peer, entry + 1, entry->rkey_size, entry->size, &range->attachment, why_not);
-    else
-        reason_set(why_not, "%.*s", (int)entry->rkey_size, (const char *)(entry + 1));
-    if (!range->has_attachment)
-        range->attachment = (mcax_btl_attachment_t){0};
-    layout_append(&remote->layout, entry->size, range->attachment.mapped, range->attachment.gpu);
-    return range;
-}
-
 static bool are_alike(const struct remote_range *a, const struct remote_range *b)
 {
-    return a->gpu == b->gpu && a->may_relay == b->may_relay && a->has_attachment == b->has_attachment &&
-           a->attachment.gpu == b->attachment.gpu && a->attachment.method == b->attachment.method &&
-           !a->attachment.mapped == !b->attachment.mapped;
+    return a->gpu == b->gpu && a->may_relay == b->may_relay && !a->rkey == !b->rkey &&
+           a->has_attachment == b->has_attachment && a->attachment.gpu == b->attachment.gpu &&
+           a->attachment.method == b->attachment.method && !a->attachment.mapped == !b->attachment.mapped;
 }
 
 /* The range's kind, which is new if its `example` is this range. NULL when out of memory. */
@@ -91,48 +62,69 @@ static struct range_kind *find_kind(mcax_remote_t *remote, const struct remote_r
     return &kinds[remote->kind_count++];
 }
 
-/* The text may come from the target, and may end up on a terminal. */
-static void keep_reason(mcax_remote_t *remote, const char *text)
+/*
+ * Records how a range is reached, once that is known. `why_not` is NULL, or explains a range that has no attachment.
+ * Returns false if the attach has failed, and then the remote may be gone.
+ */
+static bool settle_range(mcax_remote_t *remote, size_t index, const mcax_btl_attachment_t *attachment,
+                         const char *why_not)
 {
-    char *copy = !remote->reason && *text ? strdup(text) : NULL;
-    if (!copy)
-        return;
-    for (char *at = copy; *at; at++)
-        if (*at < ' ' || *at > '~')
-            *at = '?';
-    remote->reason = copy;
-    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "%s: a region's bytes go in packets: %s",
-             peer_name(remote->peer).text, copy);
-}
-
-/* Returns false if the attach has failed, and then the remote may be gone. */
-static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
-{
-    struct reason why_not;
-    const bool wants_reason = entry->gpu != REGION_ON_HOST || btl_explains_host_memory(remote->peer);
-    const struct remote_range *range = append_range(remote, entry, wants_reason ? &why_not : NULL);
-    if (wants_reason && !range->has_attachment)
-        keep_reason(remote, why_not.text);
+    struct remote_range *range = &remote->ranges[index];
+    range->has_attachment = attachment != NULL;
+    if (attachment) {
+        range->attachment = *attachment;
+        layout_set_base(&remote->layout, index, attachment->mapped, attachment->gpu);
+    } else if (why_not) {
+        remote_keep_reason(remote, why_not);
+    }
     struct range_kind *kind = find_kind(remote, range);
     if (!kind) {
-        fail_attach(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+        remote_fail(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
         return false;
     }
-    kind->bytes += entry->size;
+    kind->bytes += extent_size(&layout_extents(&remote->layout)[index]);
     const enum path path = rma_reported_path(remote, range);
     if (kind->example == range && path == PATH_GPU_RELAY)
-        relay_log(remote->peer, why_not.text);
+        relay_log(remote->peer, why_not ? why_not : "");
     if (kind->example != range || (path != PATH_STAGED && path != PATH_REFUSED))
         return true;
 
+    struct reason cause;
     if (range->has_attachment)
-        reason_set(&why_not, "the btl %s can neither map nor transfer it", remote->peer->transport.btl->name);
-    if (path == PATH_STAGED)
-        gpu_log_staging(remote->peer, why_not.text);
+        reason_set(&cause, "the btl %s can neither map nor transfer it", remote->peer->transport.btl->name);
     else
-        fail_attach(remote, MCAX_UNSUPPORTED, "require_direct refuses to stage the region through the host: %s",
-                    why_not.text);
+        reason_set(&cause, "%s", why_not ? why_not : "");
+    if (path == PATH_STAGED)
+        gpu_log_staging(remote->peer, cause.text);
+    else
+        remote_fail(remote, MCAX_UNSUPPORTED, "require_direct refuses to stage the region through the host: %s",
+                    cause.text);
     return path == PATH_STAGED;
+}
+
+/* Returns false as settle_range does. A range that has to be imported is settled later. */
+static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
+{
+    const size_t index = remote->layout.count;
+    remote->ranges[index] = (struct remote_range){.gpu = entry->gpu, .misalignment = entry->misalignment};
+    remote->ranges[index].may_relay = entry->gpu == REGION_ON_GPU && relay_accepts_offer(remote->peer, entry->relay);
+    remote->is_exposed |= entry->has_rkey;
+    layout_append(&remote->layout, entry->size, NULL, NULL);
+    if (entry->has_rkey && entry->gpu != REGION_ON_HOST && gpu_import_is_needed(remote->peer)) {
+        if (remote_keep_rkey(remote, &remote->ranges[index], entry + 1, entry->rkey_size))
+            return true;
+        remote_fail(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+        return false;
+    }
+
+    struct reason text;
+    struct reason *why_not = entry->gpu != REGION_ON_HOST || btl_explains_host_memory(remote->peer) ? &text : NULL;
+    mcax_btl_attachment_t attachment;
+    if (!entry->has_rkey)
+        reason_set(why_not, "%.*s", (int)entry->rkey_size, (const char *)(entry + 1));
+    else if (btl_unpack_rkey(remote->peer, entry + 1, entry->rkey_size, entry->size, &attachment, why_not))
+        return settle_range(remote, index, &attachment, NULL);
+    return settle_range(remote, index, NULL, why_not ? why_not->text : NULL);
 }
 
 static void finish_attach(mcax_remote_t *remote)
@@ -172,7 +164,12 @@ static bool accept_ranges(mcax_remote_t *remote, const char *next, const char *e
             return true;
         next += range_entry_size(entry);
     } while (next < end);
-    if (remote->layout.count == remote->ranges_due)
+    if (remote->layout.count < remote->ranges_due)
+        return true;
+    remote->stage = ATTACH_IMPORTING;
+    if (remote->imports)
+        remote_import_ranges(remote, settle_range, finish_attach);
+    else
         finish_attach(remote);
     return true;
 }
@@ -199,7 +196,7 @@ bool attach_on_reply(struct peer *peer, const struct frame *frame)
     if (reply->status != MCAX_OK)
         accept_refusal(remote, reply->status);
     else if (!remote->has_grant && !accept_grant(remote, reply))
-        fail_attach(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+        remote_fail(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
     else
         return accept_ranges(remote, (const char *)(reply + 1), (const char *)reply + frame->size);
     return true;

@@ -257,12 +257,26 @@ static void expand_window(struct batch_op *batch)
 
 /* ---- Going on ---- */
 
+/* Whether the operation has to wait until the part's remote is imported for each GPU of its local side. */
+static bool await_views(const struct batch_op *batch, const struct part *part)
+{
+    const struct layout *local = part->local;
+    if (!local->has_several_queues || !part->remote->imports)
+        return remote_await_views(part->remote, local->queue, batch->op, advance);
+    for (const struct extent *extent = local->list; extent < local->list + local->count; extent++)
+        if (remote_await_views(part->remote, extent->queue, batch->op, advance))
+            return true;
+    return false;
+}
+
 /* Returns false if the operation waits for one. A remote whose attach fails halts the batch. */
 static bool await_attaches(struct batch_op *batch)
 {
-    for (; batch->attached < batch->part_count; batch->attached++)
-        if (remote_await_attach(batch->parts[batch->attached].remote, batch->op, advance))
+    for (; batch->attached < batch->part_count; batch->attached++) {
+        const struct part *part = &batch->parts[batch->attached];
+        if (remote_await_attach(part->remote, batch->op, advance) || await_views(batch, part))
             return false;
+    }
     batch->group_size = run_max_spans(batch->op->peer);
     batch_start_next_group(batch);
     return true;

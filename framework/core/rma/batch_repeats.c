@@ -4,6 +4,7 @@
  * remain strides. The work here grows with the spans plus the bases. Nothing here needs the lock.
  */
 #include "core/rma/batch.h"
+#include "core/rma/remote_import.h"
 
 enum {
     /* With fewer pieces, expanding costs less than ending the window early, which is another launch to wait for. */
@@ -67,7 +68,7 @@ static bool add_bases(struct batch_op *batch, size_t part_index, const struct pa
         const uint64_t remote_start = bounds->remote_start + walker.remote;
         const struct extent *local = layout_find(part->local, local_start);
         const struct extent *remote = layout_find(&part->remote->layout, remote_start);
-        const struct remote_range *range = remote_range_of(part->remote, remote);
+        const struct remote_range *range = remote_range_for(remote_range_of(part->remote, remote), local->queue);
         const struct route route = batch_choose_route(batch, part_index, local, range);
         if (count == 0)
             window->route = route;

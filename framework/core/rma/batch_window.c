@@ -2,6 +2,7 @@
 #include "core/rma/batch.h"
 
 #include "core/rma/path.h"
+#include "core/rma/remote_import.h"
 #include "core/rma/span_list.h"
 
 /* ---- Groups and routes ---- */
@@ -37,10 +38,13 @@ static enum path choose_path(const struct batch_op *batch, size_t part, const st
 bool batch_group_needs_packets(const struct batch_op *batch)
 {
     const struct part *part = &batch->parts[batch->next.part];
+    if (part->remote->imports && part->local->has_several_queues)
+        return false;
     for (size_t i = 0; i < part->remote->kind_count; i++) {
         const struct remote_range *range = part->remote->kinds[i].example;
+        const struct remote_range *view = remote_range_for(range, part->local->queue);
         if ((part->local->has_host && choose_path(batch, batch->next.part, range, false) != PATH_PACKETS) ||
-            (part->local->has_gpu && choose_path(batch, batch->next.part, range, true) != PATH_PACKETS))
+            (part->local->has_gpu && choose_path(batch, batch->next.part, view, true) != PATH_PACKETS))
             return false;
     }
     return true;
@@ -76,14 +80,14 @@ struct filling {
 };
 
 static void open_window(struct filling *filling, const struct route *route, const struct extent *local,
-                        const struct extent *remote, const mcax_btl_attachment_t *attachment)
+                        const mcax_btl_attachment_t *attachment)
 {
     struct window *window = &filling->batch->window;
     window->route = *route;
     window->attachment = attachment;
     filling->bytes_left = route->local_queue || route->remote_queue ? GPU_WINDOW_BYTES : HOST_WINDOW_BYTES;
     filling->local_base = filling->lowest_local = (uintptr_t)local->base;
-    filling->remote_base = filling->lowest_remote = (uintptr_t)remote->base;
+    filling->remote_base = filling->lowest_remote = (uintptr_t)attachment->mapped;
 }
 
 /* Turns to the extents that the piece begins in. Returns false if that pair cannot be in this window. */
@@ -97,27 +101,27 @@ static bool turn_to_pair(struct filling *filling, mcax_span_t piece)
     if (filling->count > 0 && local == filling->local && remote == filling->remote)
         return true;
 
-    const struct remote_range *range = remote_range_of(part->remote, remote);
+    const struct remote_range *range = remote_range_for(remote_range_of(part->remote, remote), local->queue);
     const struct route route = batch_choose_route(batch, batch->next.part, local, range);
     const bool is_btls = route.path == PATH_BTL_TRANSFER, is_relayed = route.path == PATH_GPU_RELAY;
     const mcax_btl_attachment_t *attachment = is_relayed ? &part->remote->relay : &range->attachment;
     if (filling->count == 0)
-        open_window(filling, &route, local, remote, attachment);
+        open_window(filling, &route, local, attachment);
     else if (!are_same_route(&route, &window->route) || (is_btls && !btl_can_transfer_ranges(part->remote->peer)))
         return false;
     else
         window->attachment = NULL;
 
+    const uintptr_t remote_base = (uintptr_t)range->attachment.mapped;
     filling->local = local;
     filling->remote = remote;
     filling->attachment = attachment;
     filling->local_shift = (uintptr_t)local->base - filling->local_base - local->start;
-    filling->remote_shift =
-        is_relayed ? 0 : (is_btls ? 0 : (uintptr_t)remote->base - filling->remote_base) - remote->start;
+    filling->remote_shift = is_relayed ? 0 : (is_btls ? 0 : remote_base - filling->remote_base) - remote->start;
     filling->first_of_pair = filling->count;
     filling->lowest_local = smaller(filling->lowest_local, (uintptr_t)local->base);
     if (!is_btls && !is_relayed)
-        filling->lowest_remote = smaller(filling->lowest_remote, (uintptr_t)remote->base);
+        filling->lowest_remote = smaller(filling->lowest_remote, remote_base);
     return true;
 }
 

@@ -1,9 +1,11 @@
 /* The table of exported GPU allocations and their importers, and eviction. */
 #include "core/rma/gpu_importers.h"
 
+#include "core/mem/gpu_import.h"
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
 #include "core/peer/state.h"
+#include "core/progress/call.h"
 
 #include <stdlib.h>
 
@@ -169,13 +171,77 @@ bool importers_add(struct peer *peer, const mcax_gpu_memory_t *memory)
     return false;
 }
 
+/* ---- mcax_evict_gpu_imports ---- */
+
+/* A lost peer may hold its imports until it is gone. */
+static void abandon_eviction(struct op *op)
+{
+    if (op->peer->state == PEER_GONE)
+        op_finish(op);
+}
+
+static const struct op_type eviction_type = {.cancel = op_fail_cancelled, .abandon = abandon_eviction};
+
+/* It asks every peer that was ever given an rkey, since the table forgets allocations that have no region. */
+mcax_status_t mcax_evict_gpu_imports(mcax_t *mcax, mcax_completion_t *done)
+{
+    if (!mcax)
+        return call_refuse(done, fail_null("mcax"));
+    if (!call_may_use(mcax, thread_self(), done))
+        return call_refuse_completion(done);
+    struct call call;
+    call_begin(&call, mcax, progress_enter(mcax), done);
+    call.is_for_link = true;
+    struct op *first = NULL;
+    struct peer *peer, *next;
+    HASH_ITER(hh, peers_of(mcax)->by_context, peer, next) {
+        if (peer->is_self || peer->state != PEER_READY || !peer->transport.has_exported_gpu)
+            continue;
+        struct op *op = peer_adopt_op(peer, call_start(&call, &eviction_type));
+        if (!op && !first)
+            return call_end(&call, MCAX_NO_RESOURCE);
+        if (!op) {
+            op_record_failure(first, MCAX_NO_RESOURCE, mcax_last_error());
+            break;
+        }
+        first = first ? first : op;
+        control_send(peer, FRAME_EVICT_ALL, &(uint64_t){op->id}, sizeof(uint64_t));
+    }
+    return call_end(&call, MCAX_OK);
+}
+
+/* The operation is unknown if it was cancelled. */
+bool importers_on_evicted(struct peer *peer, const struct frame *frame)
+{
+    uint64_t id;
+    if (!frame_read_word(frame, &id))
+        return false;
+    struct op *op = peer_find_op(peer, (uint32_t)id, &eviction_type);
+    if (op)
+        op_finish(op);
+    return true;
+}
+
+/* ---- The importer's side ---- */
+
 /* An import that is still in use closes when its remote is detached, and that remote has a grant of its own. */
 bool importer_on_evict(struct peer *peer, const struct frame *frame)
 {
     const struct eviction *eviction = frame->body;
-    if (frame->size != sizeof *eviction)
+    if (frame->size != sizeof *eviction || eviction->size == UINT64_MAX)
         return false;
     btl_evict(peer, eviction->address, eviction->size);
-    control_send(peer, FRAME_DETACH, &eviction->grant, sizeof eviction->grant);
+    gpu_import_confirm_closes(peer, FRAME_DETACH, eviction->grant);
+    return true;
+}
+
+/* No allocation starts at address 0, and btl.h keeps the size UINT64_MAX for the end of a connection. */
+bool importer_on_evict_all(struct peer *peer, const struct frame *frame)
+{
+    uint64_t id;
+    if (!frame_read_word(frame, &id))
+        return false;
+    btl_evict(peer, 1, UINT64_MAX - 1);
+    gpu_import_confirm_closes(peer, FRAME_EVICTED, id);
     return true;
 }

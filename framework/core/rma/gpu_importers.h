@@ -23,7 +23,9 @@ bool importers_add(struct peer *peer, const mcax_gpu_memory_t *memory);
 /* Forgets the allocations that have no region and were last exported before that time. */
 void importers_expire(mcax_t *mcax, int64_t exported_before);
 
-/* The importer's side, a frame handler; see dispatch_frame. */
+/* Frame handlers; see dispatch_frame. The first two are the importer's side. */
 bool importer_on_evict(struct peer *peer, const struct frame *frame);
+bool importer_on_evict_all(struct peer *peer, const struct frame *frame);
+bool importers_on_evicted(struct peer *peer, const struct frame *frame);
 
 #endif

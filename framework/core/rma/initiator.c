@@ -129,17 +129,18 @@ static void run_move(struct op *op)
         return;
     const struct move_state *move = move_state(op);
     const mcax_remote_t *remote = move->request.remote;
+    const struct remote_range *range = remote_range_for(remote->ranges, request_queue(op));
     const bool is_put = move->request.kind == REQUEST_PUT;
-    const enum path path = rma_choose_path(remote, remote->ranges,
-                                           (struct rma_facts){op->size, op->gpu != NULL, move->request.excluded_paths});
+    const enum path path =
+        rma_choose_path(remote, range, (struct rma_facts){op->size, op->gpu != NULL, move->request.excluded_paths});
     const mcax_transfer_t transfer = {is_put, op->data, move->spans, move->payload.next.end - move->spans,
                                       .bytes = op->size};
-    if (!move->request.has_begun && stream_wait_holds_copy(op, path, &remote->ranges->attachment, &transfer, run_move))
+    if (!move->request.has_begun && stream_wait_holds_copy(op, path, &range->attachment, &transfer, run_move))
         return;
     if (op->size == 0) {
         request_finish(op, MCAX_OK, NULL);
     } else if (path & PATHS_ZCOPY) {
-        request_start_transfer(op, path, remote->ranges, &transfer, &callbacks);
+        request_start_transfer(op, path, range, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
         request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {

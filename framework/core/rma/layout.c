@@ -11,7 +11,16 @@ void layout_append(struct layout *layout, uint64_t size, void *base, mcax_gpu_qu
     layout->uniform_size = is_first || size == layout->uniform_size ? size : 0;
     if (is_first || (uintptr_t)base < (uintptr_t)layout->lowest)
         layout->lowest = base;
+    layout->has_several_queues |= queue && layout->queue && queue != layout->queue;
+    layout->queue = queue ? queue : layout->queue;
     *(queue ? &layout->has_gpu : &layout->has_host) = true;
+}
+
+void layout_set_base(struct layout *layout, size_t index, void *base, mcax_gpu_queue_t *queue)
+{
+    struct extent *extent = layout->list ? &layout->list[index] : &layout->only;
+    extent->base = base;
+    extent->queue = queue;
 }
 
 const struct extent *layout_search(const struct layout *layout, uint64_t offset)

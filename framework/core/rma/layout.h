@@ -21,12 +21,15 @@ struct layout {
     struct extent *list; /* room that its owner provides, or NULL if there will be only one extent */
     struct extent only;
     uint64_t size;
-    uint64_t uniform_size; /* of every extent, or 0 if they differ */
-    char *lowest;          /* the lowest base */
-    bool has_host, has_gpu;
+    uint64_t uniform_size;   /* of every extent, or 0 if they differ */
+    char *lowest;            /* the lowest base */
+    mcax_gpu_queue_t *queue; /* of the latest extent that is on a GPU */
+    bool has_host, has_gpu, has_several_queues;
 };
 
 void layout_append(struct layout *layout, uint64_t size, void *base, mcax_gpu_queue_t *queue);
+/* For a remote's layout, whose extents are appended before they are mapped. It leaves the layout's summary alone. */
+void layout_set_base(struct layout *layout, size_t index, void *base, mcax_gpu_queue_t *queue);
 
 static inline const struct extent *layout_extents(const struct layout *layout)
 {
@@ -39,6 +42,11 @@ const struct extent *layout_search(const struct layout *layout, uint64_t offset)
 static inline const struct extent *layout_find(const struct layout *layout, uint64_t offset)
 {
     return layout->count == 1 ? layout_extents(layout) : layout_search(layout, offset);
+}
+
+static inline uint64_t extent_size(const struct extent *extent)
+{
+    return extent->end - extent->start;
 }
 
 static inline bool extent_has(const struct extent *extent, uint64_t offset)

@@ -2,13 +2,16 @@
 #include "core/rma/remote.h"
 
 #include "core/mem/gpu.h"
+#include "core/mem/gpu_import.h"
 #include "core/mem/gpu_relay.h"
 #include "core/peer/control.h"
 #include "core/rma/batch.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/path.h"
+#include "core/rma/remote_import.h"
 #include "core/rma/request.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -53,6 +56,7 @@ void remote_destroy(void *item)
         DL_DELETE(peer_rma(remote->peer)->remotes, remote);
         peer_release(remote->peer);
     }
+    remote_imports_destroy(remote);
     if (remote->ranges != &remote->only_range)
         free(remote->ranges);
     if (remote->kinds != &remote->only_kind)
@@ -70,8 +74,12 @@ static void return_grant(mcax_remote_t *remote)
     for (const struct remote_range *range = remote->ranges; range < remote->ranges + remote->layout.count; range++)
         if (range->has_attachment)
             btl_detach(remote->peer, &range->attachment);
-    if (!peer_is_lost(remote->peer))
+    if (remote->imports) {
+        remote_imports_detach(remote);
+        gpu_import_confirm_closes(remote->peer, FRAME_DETACH, remote->grant);
+    } else if (!peer_is_lost(remote->peer)) {
         control_send(remote->peer, FRAME_DETACH, &remote->grant, sizeof remote->grant);
+    }
     remote->has_grant = false;
 }
 
@@ -127,7 +135,8 @@ static const struct remote_range *most_typical_range(const mcax_remote_t *remote
 
 static void update_path_name(mcax_remote_t *remote)
 {
-    const enum path path = rma_reported_path(remote, most_typical_range(remote));
+    const enum path path =
+        remote->has_unreachable_gpu ? PATH_STAGED : rma_reported_path(remote, most_typical_range(remote));
     remote->path_name = path == PATH_GPU_RELAY ? remote->relay_name
                         : path & PATHS_ZCOPY   ? remote->direct_name
                                                : remote->packets_name;
@@ -143,6 +152,29 @@ void remote_name_paths(mcax_remote_t *remote)
         (void)snprintf(remote->relay_name, MAX_PATH_NAME, "%s:gpu_staged", btl);
     if (range->has_attachment)
         (void)snprintf(remote->direct_name, MAX_PATH_NAME, "%s:%s", btl, range->attachment.method);
+    update_path_name(remote);
+}
+
+/* The text may come from the target, and may end up on a terminal. */
+void remote_keep_reason(mcax_remote_t *remote, const char *text)
+{
+    char *copy = !remote->reason && *text ? strdup(text) : NULL;
+    if (!copy)
+        return;
+    for (char *at = copy; *at; at++)
+        if (*at < ' ' || *at > '~')
+            *at = '?';
+    remote->reason = copy;
+    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "%s: a region's bytes go in packets: %s",
+             peer_name(remote->peer).text, copy);
+}
+
+void remote_note_unreachable_gpu(mcax_remote_t *remote, const char *reason)
+{
+    if (!remote->has_unreachable_gpu && !remote->reason)
+        gpu_log_staging(remote->peer, reason);
+    remote->has_unreachable_gpu = true;
+    remote_keep_reason(remote, reason);
     update_path_name(remote);
 }
 
@@ -215,6 +247,7 @@ static void end_access(mcax_remote_t *remote, mcax_status_t status)
         threads_await_mapping_release(remote);
     remote->status = status;
     dormancy_forget(remote);
+    remote_imports_stop(remote);
     while (remote->waiting)
         op_defer(remote->waiting, remote->waiting->resume);
     if (remote->transfers > 0 && !peer_is_lost(remote->peer)) /* a loss has halted all of them at once */
@@ -231,6 +264,16 @@ void remote_invalidate(mcax_remote_t *remote, mcax_status_t status)
     end_access(remote, status);
 }
 
+void remote_fail(mcax_remote_t *remote, mcax_status_t status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&remote->error, format, arguments) < 0)
+        remote->error = NULL;
+    va_end(arguments);
+    remote_invalidate(remote, status);
+}
+
 /* The remote may be unknown, if our FRAME_DETACH has crossed this frame. */
 bool remote_on_revoke(struct peer *peer, const struct frame *frame)
 {
@@ -238,7 +281,7 @@ bool remote_on_revoke(struct peer *peer, const struct frame *frame)
     if (!frame_read_word(frame, &id))
         return false;
     mcax_remote_t *remote = table_find(&rma_of(peer->mcax)->remotes, id);
-    if (remote && remote->peer == peer && remote->stage == ATTACH_DONE)
+    if (remote && remote->peer == peer && remote->stage >= ATTACH_IMPORTING)
         remote_invalidate(remote, MCAX_REVOKED);
     return true;
 }

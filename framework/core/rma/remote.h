@@ -16,6 +16,7 @@ struct remote_range {
     bool may_relay;      /* without an import, a local GPU buffer can take PATH_GPU_RELAY */
     uint8_t gpu;         /* REGION_ON_* */
     uint8_t misalignment;
+    struct kept_rkey *rkey; /* NULL unless it is imported for each GPU; see remote_import.h */
 };
 
 /* Ranges that are alike in all that decides a path. A remote has a few kinds at most, however many ranges it has. */
@@ -27,6 +28,7 @@ struct range_kind {
 enum attach_stage {
     ATTACH_UNSTARTED, /* from mcax_attach_later, and not used yet. It has no peer */
     ATTACH_PENDING,   /* its ranges have yet to arrive, or it has failed before they did */
+    ATTACH_IMPORTING, /* all have arrived, and those on a GPU are being imported */
     ATTACH_DONE,
 };
 
@@ -77,7 +79,11 @@ struct mcax_remote {
     struct address *address; /* of its owner, while it is ATTACH_UNSTARTED */
     uint64_t region, secret;
     size_t ranges_due;  /* in all, as the first frame of the reply has said */
-    struct op *waiting; /* operations that wait for the attach to end */
+    struct op *waiting; /* operations that wait for the attach to end, or for imports */
+
+    /* remote_import.c */
+    struct remote_imports *imports; /* NULL unless some range has a kept rkey */
+    bool has_unreachable_gpu;       /* some local GPU could not import it, so its name must not promise a direct path */
 
     /* dormancy.c */
     enum sleep sleep;
@@ -131,12 +137,18 @@ void remotes_fence_inline_copies(const mcax_t *mcax);
 
 /* Ends all access to the region, and fails the remote's operations with `status`. It may free a detached remote. */
 void remote_invalidate(mcax_remote_t *remote, mcax_status_t status);
+/* The same for a remote that is in service, with the message that its operations are to give. */
+void remote_fail(mcax_remote_t *remote, mcax_status_t status, const char *format, ...) MCAX_PRINTF(3, 4);
 /* A frame handler; see dispatch_frame. */
 bool remote_on_revoke(struct peer *peer, const struct frame *frame);
 void remotes_on_peer_lost(struct peer *peer);
 
 /* Makes the names that mcax_remote_path gives, once all the ranges have arrived. */
 void remote_name_paths(mcax_remote_t *remote);
+/* Sets `reason`, unless there is one already or the text is empty. */
+void remote_keep_reason(mcax_remote_t *remote, const char *text);
+/* One of this process's GPUs cannot import the remote's memory, for this reason. */
+void remote_note_unreachable_gpu(mcax_remote_t *remote, const char *reason);
 /* Rules out a path for this remote from now on, and brings mcax_remote_path up to date. */
 void remote_exclude_path(mcax_remote_t *remote, enum path path);
 #define NO_RIGHTS_ERROR "the region has no rights; its owner must register it with MCAX_READ, MCAX_WRITE or both"

@@ -26,7 +26,8 @@ bool request_may_proceed(struct op *op, op_fn *resume)
         request_finish(op, op->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
         return false;
     }
-    return !remote_await_attach(request->remote, op, resume);
+    return !remote_await_attach(request->remote, op, resume) &&
+           !remote_await_views(request->remote, request_queue(op), op, resume);
 }
 
 /* ---- Ending ---- */

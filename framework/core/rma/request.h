@@ -9,9 +9,10 @@
 #ifndef CORE_RMA_REQUEST_H
 #define CORE_RMA_REQUEST_H
 
+#include "core/mem/gpu.h"
 #include "core/mem/gpu_stream_wait.h"
 #include "core/mem/zcopy.h"
-#include "core/rma/remote.h"
+#include "core/rma/remote_import.h"
 
 enum request_kind { REQUEST_PUT, REQUEST_GET, REQUEST_ATOMIC, REQUEST_SIGNAL, REQUEST_PUT_RUN, REQUEST_GET_RUN };
 
@@ -51,6 +52,12 @@ static inline void request_submit(struct op *op, op_fn *begin)
         stream_wait_defer(op, begin);
     else
         begin(op);
+}
+
+/* Of its local buffer; NULL for host memory. */
+static inline mcax_gpu_queue_t *request_queue(const struct op *op)
+{
+    return op->gpu ? op->gpu->memory.queue : NULL;
 }
 
 /* Whether it can go on now. If not, it has failed with its remote, or `resume` is called once that is attached. */

@@ -109,7 +109,7 @@ static void move_stretch(struct op *op)
     const mcax_remote_t *remote = state->request.remote;
     const uint64_t moved = state->payload.only_span.local, offset = state->offset + moved;
     const struct extent *extent = layout_find(&remote->layout, offset);
-    const struct remote_range *range = remote_range_of(remote, extent);
+    const struct remote_range *range = remote_range_for(remote_range_of(remote, extent), request_queue(op));
     const mcax_span_t stretch = {moved, offset - extent->start, smaller(op->size - moved, extent->end - offset)};
     payload_init(&state->payload, &stretch, 1, false);
 

@@ -348,7 +348,7 @@ typedef struct {
     /*
      * The peer is about to free this range of its GPU memory, given in the peer's addresses. Close every cached import
      * that overlaps it: at once if the import is idle, and otherwise at its last `detach`. When a connection ends, the
-     * core calls this for the whole address space.
+     * core calls this with a `size` of UINT64_MAX, which it passes at no other time.
      */
     void (*evict)(void *endpoint, uint64_t address, uint64_t size);
     /*
@@ -679,7 +679,7 @@ void mcax_btl_unmap(mcax_btl_mapping_t *mapping);
  */
 typedef struct mcax_ordered_job {
     void (*run)(struct mcax_ordered_job *job);    /* without the lock; may be NULL */
-    void (*finish)(struct mcax_ordered_job *job); /* next, with the lock */
+    void (*finish)(struct mcax_ordered_job *job); /* next, in the same thread but with the lock */
 
     mcax_btl_peer_t *peer; /* this field and those below are private to the core */
     struct mcax_ordered_job *prev, *next;

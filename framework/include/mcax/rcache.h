@@ -35,7 +35,8 @@ extern "C" {
  * An address can be reused by a later allocation, so a cached entry matches only if `memory.id` is the same.
  */
 typedef struct {
-    const void *owner; /* NULL for this process; else any pointer that stands for one peer. It is only compared */
+    const void
+        *owner; /* NULL for this process; else a pointer that stands for one peer and queue. It is only compared */
     mcax_gpu_memory_t memory;
     mcax_gpu_handle_t handle;
 } mcax_rcache_entry_t;
