@@ -80,7 +80,7 @@ enum recv_stage {
     RECV_POSTED,
     RECV_MATCHED, /* from here on it cannot be cancelled */
     RECV_RKEY_REQUESTED,
-    RECV_IMPORTING, /* it waits for the import of the sender's GPU buffer, whose end it must see */
+    RECV_IMPORTING, /* it waits for the sender's GPU buffer to be opened or closed, and cannot end before that */
     RECV_CTS_SENT,
     RECV_FILLED, /* it has its bytes, and only waits for earlier receives in `matched` */
 };

@@ -23,6 +23,8 @@ struct rndv_read {
     mcax_span_t span;
     uint64_t send_id;            /* for the next */
     mcax_btl_attachment_t relay; /* what the relay takes in place of `attachment` */
+    struct op *op;
+    mcax_ordered_job_t close_fence;
     size_t rkey_size;
     _Alignas(uint64_t) char rkey[];
 };
@@ -103,7 +105,7 @@ static void ask_for_confirmation(struct op *op)
  * given up on us before we know it, and have reused the buffer, while the rkey still works because its registration is
  * cached. So the bytes count only once such a sender has confirmed that it was still waiting after the read.
  */
-static void on_read_ended(struct op *op, mcax_status_t status, const char *error)
+static void finish_read(struct op *op, mcax_status_t status, const char *error)
 {
     const bool needs_confirmation = recv_state(op)->rts_flags & RTS_WANTS_CONFIRMATION;
     detach_sender(op);
@@ -123,6 +125,28 @@ static void on_read_ended(struct op *op, mcax_status_t status, const char *error
         recv_state(op)->excluded_paths |= PATH_GPU_RELAY;
         fetch_bytes(op, error);
     }
+}
+
+static void on_import_closed(mcax_ordered_job_t *job)
+{
+    struct op *op = container_of(job, struct rndv_read, close_fence)->op;
+    recv_state(op)->stage = RECV_MATCHED;
+    finish_read(op, MCAX_OK, NULL);
+}
+
+/* If the btl closes an import at its detach, the FIN waits for that, since the sender may then free the buffer. */
+static void on_read_ended(struct op *op, mcax_status_t status, const char *error)
+{
+    struct rndv_read *read = op->owned;
+    const size_t jobs_before = op->peer->transport.ordered_jobs;
+    detach_sender(op);
+    if (likely(op->peer->transport.ordered_jobs == jobs_before) || status != MCAX_OK) {
+        finish_read(op, status, error);
+        return;
+    }
+    recv_state(op)->stage = RECV_IMPORTING;
+    read->close_fence = (mcax_ordered_job_t){.finish = on_import_closed};
+    mcax_btl_offload_ordered(&op->peer->handle, &read->close_fence);
 }
 
 static void on_read_declined(struct op *op, struct zcopy_decline decline)
@@ -151,7 +175,7 @@ static void on_sender_imported(void *arg, const mcax_btl_attachment_t *attachmen
     if (attachment)
         read->attachment = *attachment;
     if (peer_is_lost(op->peer) || recv_state(op)->is_aborted)
-        on_read_ended(op, MCAX_CANCELLED, NULL);
+        finish_read(op, MCAX_CANCELLED, NULL);
     else
         fetch_bytes(op, error);
 }
@@ -297,6 +321,7 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
         fetch_bytes(op, NULL);
         return;
     }
+    read->op = op;
     read->is_attached = false;
     read->rkey_size = rkey_size;
     copy_bytes(read->rkey, rkey, rkey_size);
