@@ -51,6 +51,7 @@ void staging_resume(struct op *op);
 struct staging_writer {
     struct peer *peer; /* whose bytes they are. It is retained while there are writes */
     struct op *op;     /* is pinned while there are writes, and fails with them. If it is NULL, `on_idle` is called */
+    op_fn *resume;     /* NULL, or what to defer for `op` when it is next idle. `op` must be in no queue until then */
     void (*on_idle)(struct staging_writer *writer); /* not inside a btl's call, but it must not call a btl */
     size_t shares;                                  /* stretches of chunks that it has; 0 if it is idle */
     bool has_failed;                                /* from then on its writes are skipped */

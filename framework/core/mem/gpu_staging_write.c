@@ -52,6 +52,9 @@ static void end_share(struct share share, const char *error)
     window_count_staged(peer, -(int64_t)share.size);
     if (--writer->shares > 0)
         return;
+    if (writer->resume)
+        op_defer(writer->op, writer->resume);
+    writer->resume = NULL;
     if (writer->op)
         staging_unpin_op(writer->op);
     else

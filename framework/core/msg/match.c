@@ -40,17 +40,23 @@ static void set_matched(struct op *op, struct match_queue *queue, uint64_t size)
         *recv->result = (mcax_message_t){op->peer->id, size, queue->key.tag};
 }
 
+static void push_matched(struct match_queue *queue, struct op *op)
+{
+    recv_state(op)->next_matched = NULL;
+    if (queue->matched)
+        recv_state(queue->last_matched)->next_matched = op;
+    else
+        queue->matched = op;
+    queue->last_matched = op;
+}
+
 /* For a receive that cannot finish yet, or not before an earlier one. */
 static void set_matched_in_order(struct op *op, struct match_queue *queue, uint64_t size, uint32_t send_id)
 {
     struct recv_state *recv = recv_state(op);
     set_matched(op, queue, size);
     *recv = (struct recv_state){.queue = queue, .sent_size = size, .send_id = send_id, .stage = RECV_MATCHED};
-    if (queue->matched)
-        recv_state(queue->last_matched)->next_matched = op;
-    else
-        queue->matched = op;
-    queue->last_matched = op;
+    push_matched(queue, op);
 }
 
 static struct op *pop_matched(struct match_queue *queue)
@@ -136,6 +142,28 @@ static struct op *finish_internal_recv(struct op *op)
     return app_recv;
 }
 
+static void finish_after_writes(struct op *op);
+
+/* Finishes the filled receives at the front of `matched`, up to one whose bytes are still on their way to the GPU. */
+static void finish_in_order(struct match_queue *queue)
+{
+    for (struct op *oldest; (oldest = queue->matched) != NULL && recv_state(oldest)->stage == RECV_FILLED;) {
+        if (unlikely(oldest->gpu) && oldest->gpu->writer.shares > 0) {
+            oldest->gpu->writer.resume = finish_after_writes;
+            return;
+        }
+        finish_recv(pop_matched(queue), recv_state(oldest)->sent_size);
+    }
+}
+
+static void finish_after_writes(struct op *op)
+{
+    mcax_t *mcax = op->mcax;
+    struct match_queue *queue = recv_state(op)->queue;
+    finish_in_order(queue);
+    match_queue_free_if_idle(mcax, queue);
+}
+
 void match_on_filled(struct op *op)
 {
     if (recv_state(op)->is_internal)
@@ -148,10 +176,7 @@ void match_on_filled(struct op *op)
     recv_state(op)->stage = RECV_FILLED;
     if (unlikely(op->is_aborted) && op->done && op != queue->matched) /* those ahead of it may wait for the sender */
         match_finish_early(op);
-    while (queue->matched && recv_state(queue->matched)->stage == RECV_FILLED) {
-        struct op *oldest = pop_matched(queue);
-        finish_recv(oldest, recv_state(oldest)->sent_size);
-    }
+    finish_in_order(queue);
     match_queue_free_if_idle(mcax, queue);
 }
 
@@ -351,10 +376,14 @@ static void abandon_queue(struct match_queue *queue, bool has_gaps)
         op_fail_peer_lost(queue->posted);
     while (queue->probes)
         op_fail_peer_lost(queue->probes);
-    while (queue->matched) {
-        struct op *op = pop_matched(queue);
+    struct op *rest = queue->matched;
+    queue->matched = NULL;
+    while (rest) {
+        struct op *op = rest;
+        rest = recv_state(op)->next_matched;
         if (recv_state(op)->stage == RECV_FILLED && !drops_rest) {
-            finish_recv(op, recv_state(op)->sent_size);
+            push_matched(queue, op); /* it stays there if it, or an earlier one, waits for the GPU */
+            finish_in_order(queue);
             continue;
         }
         drops_rest = has_gaps;

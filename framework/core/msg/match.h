@@ -82,7 +82,7 @@ enum recv_stage {
     RECV_RKEY_REQUESTED,
     RECV_IMPORTING, /* it waits for the sender's GPU buffer to be opened or closed, and cannot end before that */
     RECV_CTS_SENT,
-    RECV_FILLED, /* it has its bytes, and only waits for earlier receives in `matched` */
+    RECV_FILLED, /* it has its bytes, and only waits for staging, or for earlier receives in `matched` */
 };
 
 /*

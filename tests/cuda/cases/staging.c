@@ -269,6 +269,37 @@ static void receive_mixed_messages(struct side *side)
         recv_pattern(side, TAG, size_of_message(i), i);
 }
 
+/* Both messages have arrived, and their sender has closed. Only the first is for the GPU. */
+static void complete_receives_in_order(struct side *side)
+{
+    begin(side);
+    struct buffer *first = buffer_new(side, SMALL, BLANK), *second = buffer_of(side, &malloc_memory, SMALL, BLANK);
+    mcax_completion_t *later = new_completion(side);
+    mock_hold_copies(1);
+    OK(mcax_recv(side->mcax, side->peer, TAG, first->data, SMALL, NULL, side->done));
+    OK(mcax_recv(side->mcax, side->peer, TAG, second->data, SMALL, NULL, later));
+    channel_barrier(side);
+    pass_host_messages(side);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(later, 0));
+    dismiss_peer(side);
+    await_loss(side);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(later, 0));
+    mock_release();
+    OK(await(later));
+    OK(mcax_wait(side->done, 0));
+    EXPECT(has_pattern(first, 1) && has_pattern(second, 2));
+}
+
+static void send_two_messages(struct side *side)
+{
+    begin(side);
+    side->memory = &malloc_memory;
+    channel_barrier(side);
+    send_pattern(side, TAG, SMALL, 1);
+    send_pattern(side, TAG, SMALL, 2);
+    pass_host_messages(side);
+}
+
 /* ---- Memory ---- */
 
 /* A sender with no limit would get at least one packet into each of these round trips. */
@@ -416,9 +447,10 @@ static void deregister_under_stuck_moves(struct side *side)
         }
         pass_host_messages(side);
         if (is_lead(side)) {
+            /* Until the peer has confirmed the revocation, the error may name that instead. */
+            EXPECT_SOON(EXPECT_STATUS(MCAX_TIMEOUT, mcax_deregister(*used, 0)) &&
+                        strstr(mcax_last_error(), "staged copy"));
             EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 0));
-            EXPECT_STATUS(MCAX_TIMEOUT, mcax_deregister(*used, 0));
-            EXPECT(strstr(mcax_last_error(), "staged copy"));
         }
         release_together(side);
         EXPECT_STATUS(is_lead(side) ? MCAX_OK : MCAX_REVOKED, await(side->done));
@@ -556,6 +588,8 @@ const struct test_case staging_cases[] = {
            pass_blocked_calls, pass_blocked_calls, FIRST_ONLY, NULL),
     STAGED("keeps_messages_in_order", "A message that waits for the GPU holds up only those of its thread and tag.",
            send_mixed_messages, receive_mixed_messages, 0, "btl_smcuda_piece_size=2k", "btl_tcp_max_send_size=2k"),
+    STAGED("keeps_receives_in_order", "A receive does not complete before an earlier one that waits for the GPU.",
+           complete_receives_in_order, send_two_messages, FIRST_ONLY, NULL),
     STAGED("bounds_memory", "A stuck GPU takes only a window of a peer's bytes, and idle chunks are given back.",
            flood_gpu, flood_gpu, 0, NULL),
 #ifdef WITH_UCX
