@@ -175,6 +175,23 @@ static void make_request_seeds(void)
     save_packets("put-across-ranges", DROPS_PEER);
 }
 
+static void make_window_seeds(void)
+{
+    add_packet((struct packet){PACKET_PUT | IN_WINDOW, true, PEERS_OP, ids.grants[FLAT], 8}, filler, 8);
+    add_packet((struct packet){PACKET_GET_DATA | IN_WINDOW, false, ids.ops[GET], 0, 0}, filler, 150);
+    add_packet((struct packet){PACKET_RUN_GET_DATA | IN_WINDOW, false, .op = ids.ops[READ_RUN]}, filler, 50);
+    add_packet((struct packet){PACKET_GET, WANTS_WINDOW, PEERS_OP, ids.grants[FLAT], 0}, &(mcax_span_t){0, 8, 99}, 24);
+    add_header((struct packet){PACKET_CTS, WANTS_WINDOW, ids.ops[SEND], 9, 100});
+    add_header((struct packet){PACKET_WINDOW, .a = 0});
+    save_packets("window", KEEPS_PEER);
+
+    add_header((struct packet){PACKET_WINDOW, .a = STAGING_WINDOW});
+    save_packets("window-that-was-not-used", DROPS_PEER);
+
+    add_packet((struct packet){PACKET_EAGER | IN_WINDOW, .a = 0, .b = 4}, filler, 4);
+    save_packets("eager-message-in-window", DROPS_PEER);
+}
+
 /* 240 bytes, from which it selects 200. Its pieces cross from one range into the next, and the last ends the region. */
 static const struct run {
     struct run_description description;
@@ -366,6 +383,7 @@ int main(void)
     victim_close(&ids);
     make_message_seeds();
     make_request_seeds();
+    make_window_seeds();
     make_run_seeds();
     make_relay_seeds();
     make_answer_seeds();

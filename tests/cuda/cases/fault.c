@@ -141,9 +141,12 @@ static void fail_each_call(struct side *side)
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
         buffers[i] = buffer_of(side, &device_memory, i == 0 ? SMALL : SIZE, BLANK);
 
-    uint64_t nth = 0;
+    /* Staging runs over smcuda and over tcp. Outside a full run, one takes the odd calls and the other the even. */
+    const uint64_t step = (this_case->variant & STAGED) && !is_full_run() ? 2 : 1;
+    uint64_t nth = step == 2 && strcmp(this_configuration->transport, "tcp") != 0 ? UINT64_MAX : 0;
     do {
-        set_failure_note("call %d", (int)++nth);
+        nth += step;
+        set_failure_note("call %d", (int)nth);
         CUcontext current = NULL;
         CU(cuCtxGetCurrent, &current);
         EXPECT(current == context);
