@@ -273,6 +273,13 @@ mcax_status_t gpu_copy_to_host(const mcax_t *mcax, void *to, const void *from, s
     return status == MCAX_OK ? copy_and_wait(mcax, &copy) : status;
 }
 
+bool mcax_thread_may_block(void)
+{
+    const struct thread *thread = this_thread;
+    return !thread || !(thread->is_progress_thread || thread->holds_mutex ||
+                        atomic_load_explicit(&thread->held_by_bias, memory_order_relaxed));
+}
+
 /* ---- For tools ---- */
 
 mcax_status_t gpu_require(mcax_t *mcax)

@@ -88,6 +88,7 @@ static void *progress_thread_main(void *arg)
     struct linger linger = {.longest = mcax->config.adaptive_spin ? mcax->config.spin_time : 0};
     unsigned polls = 0;
     pthread_setname_np(pthread_self(), "mcax-service");
+    thread_self()->is_progress_thread = true;
 
     for (enum mode mode = MODE_SLEEPING;;) {
         if (mode == MODE_SLEEPING)

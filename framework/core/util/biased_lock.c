@@ -57,6 +57,8 @@ void lock_take_slowly(struct lock *lock, struct thread *thread)
         atomic_store_explicit(&thread->held_by_bias, lock, memory_order_relaxed);
         atomic_store_explicit(&lock->biased_to, thread, memory_order_relaxed);
         pthread_mutex_unlock(&lock->mutex);
+    } else {
+        thread->holds_mutex = true;
     }
 }
 

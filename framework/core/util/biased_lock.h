@@ -41,10 +41,12 @@ static inline void lock_take(struct lock *lock, struct thread *thread)
 
 static inline void lock_release(struct lock *lock, struct thread *thread)
 {
-    if (likely(atomic_load_explicit(&thread->held_by_bias, memory_order_relaxed)))
+    if (likely(atomic_load_explicit(&thread->held_by_bias, memory_order_relaxed))) {
         atomic_store_explicit(&thread->held_by_bias, NULL, memory_order_release);
-    else
+    } else {
+        thread->holds_mutex = false;
         pthread_mutex_unlock(&lock->mutex);
+    }
 }
 
 /* For a thread that is about to sleep. It gives up its bias, so that the next thread need not revoke it. */

@@ -65,6 +65,7 @@ struct thread *thread_register(void)
                 continue;
             thread->lane = first_lane + i;
             thread->callback_depth = 0;
+            thread->holds_mutex = thread->is_progress_thread = false;
             thread->host_cache = (struct host_cache){0};
             thread->backoff = (struct backoff){0};
             pthread_setspecific(exit_key, thread);

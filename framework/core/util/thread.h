@@ -34,6 +34,8 @@ struct thread {
     /* Only the thread itself uses the rest. */
     unsigned lane; /* its number, from 1. A btl keeps the packets of one lane in order */
     unsigned callback_depth;
+    bool holds_mutex;        /* of a biased lock; only for mcax_thread_may_block */
+    bool is_progress_thread; /* likewise */
     struct host_cache host_cache;
     struct backoff backoff;
     bool has_slept_long;              /* its latest sleep outlasted a lease */

@@ -263,6 +263,12 @@ static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax
     return memory->queue && ops->find_mapping && (memory->id & MCAX_GPU_ID_VMM);
 }
 
+/*
+ * Whether the calling thread may make a driver call that can wait: it holds no context's lock, and is no progress
+ * thread. It is meant for assertions in an accelerator and in its tests.
+ */
+bool mcax_thread_may_block(void);
+
 /* ---- GPU memory for tools and tests, so that they need no vendor's headers. Applications allocate their own ---- */
 
 /* Initialises the driver, and allocates on its first GPU. Returns MCAX_UNSUPPORTED if there is no usable GPU. */

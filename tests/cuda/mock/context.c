@@ -273,6 +273,7 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
 CUresult cuCtxSynchronize(void)
 {
     CALL(NEEDS_CONTEXT | UNSAFE_IN_CAPTURE);
+    check_may_block();
     CUresult result = capture_check_context(current_context());
     return result == CUDA_SUCCESS ? streams_await(current_context()) : result;
 }

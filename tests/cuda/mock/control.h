@@ -8,6 +8,7 @@
  *   CUDA_DOUBLE_PEERS      the pairs of GPUs in which the first can access the second; by default "01,10,23,32"
  *   CUDA_DOUBLE_STRICT=1   cuMemFree fails while another process imports the memory or a queued copy uses it
  *   CUDA_DOUBLE_LEAKS=1    each cuMemAlloc holds a descriptor, and a process that exits without freeing it fails
+ *   CUDA_DOUBLE_NO_STALLS=1  a call that can wait aborts the process unless mcax_thread_may_block allows it
  *   CUDA_DOUBLE_STUB=1     every call fails, as in the toolkit's stub library
  *   CUDA_DOUBLE_IMEX=0     the process has no IMEX channel, and so can neither make nor import fabric handles
  *   CUDA_DOUBLE_RESERVATION_IDS=1   all the mappings of a reservation have its buffer id, and not each its own

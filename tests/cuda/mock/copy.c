@@ -172,7 +172,7 @@ static CUresult copy_batch(const CUdeviceptr *to, const CUdeviceptr *from, const
 {
     REQUIRE(stream && stream != CU_STREAM_LEGACY && count > 0, INVALID_VALUE);
     REQUIRE(attributes && attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_INVALID, INVALID_VALUE);
-    for (size_t i = 0; i < count && hold_count() > 0; i++)
+    for (size_t i = 0; i < count; i++)
         if (memory_at(from[i]) == PAGEABLE || memory_at(to[i]) == PAGEABLE)
             holds_await();
     CUresult result = stream_resolve(&stream);

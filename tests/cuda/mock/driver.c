@@ -103,11 +103,28 @@ static void count_call(const char *name)
     calls++;
 }
 
+static _Thread_local const char *current_call;
+
+void check_may_block(void)
+{
+    static bool (*may_block)(void);
+    static bool has_looked;
+    if (!has_looked && env_number("CUDA_DOUBLE_NO_STALLS", 0) != 0)
+        may_block = (bool (*)(void))dlsym(RTLD_DEFAULT, "mcax_thread_may_block");
+    has_looked = true;
+    if (!may_block || may_block())
+        return;
+    (void)fprintf(stderr, "mock driver: %s can wait, but mcax called it under its lock or on its progress thread\n",
+                  current_call);
+    abort();
+}
+
 CUresult call_enter(const char *name, unsigned call_flags)
 {
     static int is_stub = -1;
     driver_lock();
     count_call(name);
+    current_call = name;
     injected_error = CUDA_SUCCESS;
     if (is_stub < 0)
         is_stub = env_number("CUDA_DOUBLE_STUB", 0) != 0;

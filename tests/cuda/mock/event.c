@@ -109,6 +109,7 @@ CUresult cuEventQuery(CUevent event)
 CUresult cuEventSynchronize(CUevent event)
 {
     CALL_WITH(event, NEEDS_INIT | UNSAFE_IN_CAPTURE);
+    check_may_block();
     if (event->is_captured)
         return capture_break(event->stream, CUDA_ERROR_CAPTURED_EVENT, "a captured event was awaited");
     while (is_imported(event) && is_pending_in_exporter(event))

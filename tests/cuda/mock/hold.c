@@ -32,6 +32,7 @@ uint64_t hold_count(void)
 
 void holds_await(void)
 {
+    check_may_block();
     streams_await_spinning();
     while (holds > 0)
         sleep_unlocked();

@@ -328,6 +328,8 @@ bool hold_has_ended(const struct command *command);
 uint64_t hold_count(void);
 /* Drops the mutex until nothing is held, and no kernel spins. */
 void holds_await(void);
+/* The current call can wait on real hardware. With CUDA_DOUBLE_NO_STALLS, aborts if mcax must not block here. */
+void check_may_block(void);
 
 /* ---- copy.c ---- */
 

@@ -306,6 +306,7 @@ CUresult cuStreamQuery(CUstream stream)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     CALL_WITH_STREAM(stream, stream_resolve, UNSAFE_IN_CAPTURE);
+    check_may_block();
     if (stream_is_captured(stream))
         return capture_break(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                              "a stream was synchronised during its capture");
