@@ -8,6 +8,9 @@ components_smcuda_mcax_btl_smcuda_la_SOURCES = \
 	components/smcuda/doorbell.c \
 	components/smcuda/gpu.c \
 	components/smcuda/gpu_ipc.c \
+	components/smcuda/gpu_vmm.h \
+	components/smcuda/gpu_vmm_export.c \
+	components/smcuda/gpu_vmm_import.c \
 	components/smcuda/helper.c \
 	components/smcuda/job.c \
 	components/smcuda/layout.h \

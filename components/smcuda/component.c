@@ -1,5 +1,5 @@
 /* smcuda's descriptor: its parameters, counters and table of operations, and the opening and closing of a module. */
-#include "smcuda.h"
+#include "gpu_vmm.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -31,9 +31,12 @@ static const mcax_param_t params[] = {
     {MCAX_BOOL_PARAM(struct config, tune_stores), .default_text = "true", .level = 6,
      .help = "Time the copies into the ring, and use non-temporal stores while those are much faster."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc), .default_text = "true", .level = 3,
-     .help = "Copy GPU memory from device to device with CUDA IPC, where the memory allows it."},
+     .help = "Copy GPU memory from device to device with CUDA IPC or the handles of cuMemCreate, where the memory "
+             "allows it."},
     {MCAX_BOOL_PARAM(struct config, use_cuda_ipc_same_gpu), .default_text = "true", .level = 4,
      .help = "Use CUDA IPC also between two processes that use the same GPU."},
+    {MCAX_SIZE_PARAM(struct config, vmm_idle_limit), .default_text = "16g", .level = 5,
+     .help = "How much of one peer's memory from cuMemCreate may stay mapped for a second or two after its last use."},
     {0},
 };
 
@@ -49,6 +52,10 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
     [COUNT_MAPPINGS] = {"mappings", "Peers' mcax_alloc blocks that are mapped now."},
     [COUNT_BUFFER_BYTES] = {"buffer_bytes",
                             "The current total size of the shared buffers that this process sends through."},
+    [COUNT_VMM_EXPORTS] = {"vmm_exports", "Handles from cuMemCreate that this process has sent to peers."},
+    [COUNT_VMM_HITS] = {"vmm_hits", "Imports of a peer's memory from cuMemCreate that found it mapped already."},
+    [COUNT_VMM_MISSES] = {"vmm_misses", "Imports of a peer's memory from cuMemCreate that had to ask for its handles."},
+    [COUNT_VMM_MAPPINGS] = {"vmm_mappings", "Peers' handles from cuMemCreate that are mapped now."},
 };
 
 static void smcuda_close(void *opaque)
@@ -105,10 +112,12 @@ static const mcax_btl_ops_t ops = {
     .wake_peer = smcuda_wake_peer,
     .take = smcuda_recv_inline,
     .expose = smcuda_pack_rkey,
+    .unexpose = smcuda_unexpose,
     .forget = smcuda_segment_freed,
     .attach = smcuda_unpack_rkey,
     .detach = smcuda_release_rkey,
     .import_gpu = smcuda_import_gpu,
+    .cancel_import = smcuda_cancel_import,
     .evict = smcuda_evict,
     .transfer = smcuda_transfer,
     .transfer_ranges = smcuda_transfer_ranges,

@@ -3,7 +3,7 @@
  * eventfd that wakes it, and a new mailbox for the other side to write into. An endpoint is connected once it has
  * received all three.
  */
-#include "smcuda.h"
+#include "gpu_vmm.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -144,6 +144,7 @@ void smcuda_disconnect(void *opaque)
     bulk_reset(endpoint);
     segments_destroy(endpoint);
     ipc_destroy(endpoint);
+    vmm_destroy_holder(endpoint);
     if (endpoint->in)
         munmap(endpoint->in, sizeof *endpoint->in);
     if (endpoint->out)
@@ -213,6 +214,17 @@ static bool accept_wireup_blob(struct endpoint *endpoint, const struct blob *blo
     return accept_mailbox(endpoint, blob, fd);
 }
 
+/* Returns false, with mcax_last_error set, if it breaks the protocol. */
+static bool accept_vmm_blob(struct endpoint *endpoint, uint32_t type, const void *data, size_t size, int fd)
+{
+    if (type == BLOB_VMM_REQUEST   ? vmm_on_request(endpoint, data, size)
+        : type == BLOB_VMM_MAPPING ? vmm_on_mapping(endpoint, data, size, fd)
+                                   : vmm_on_window_end(endpoint, data, size))
+        return true;
+    mcax_fail(MCAX_INVALID, "the peer's messages about GPU memory were out of order or invalid");
+    return false;
+}
+
 void smcuda_blob(void *opaque, const void *data, size_t size, int fd)
 {
     struct endpoint *endpoint = opaque;
@@ -233,6 +245,8 @@ void smcuda_blob(void *opaque, const void *data, size_t size, int fd)
         segment_import(endpoint, &blob, fd);
     } else if (blob.type == BLOB_SEGMENT_FREED) {
         segment_drop_import(endpoint, blob.segment.id);
+    } else if (blob.type >= BLOB_VMM_REQUEST && blob.type <= BLOB_VMM_WINDOW_END) {
+        endpoint->has_failed = !accept_vmm_blob(endpoint, blob.type, data, size, fd);
     }
     if (endpoint->has_failed)
         mcax_btl_failed(endpoint->peer);

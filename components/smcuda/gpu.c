@@ -3,8 +3,9 @@
  * an rcache. smcuda copies nothing itself: it gives the core the imported address, and the core copies from device to
  * device.
  */
-#include "smcuda.h"
+#include "gpu_vmm.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static struct rcache find_cache(const mcax_instance_t *instance, mcax_rcache_role_t role)
@@ -44,9 +45,12 @@ static mcax_status_t export_allocation(const struct module *module, const mcax_g
     return MCAX_OK;
 }
 
-mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size)
+mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
+                            void **exposure)
 {
     const mcax_gpu_memory_t *gpu = memory->gpu;
+    if (!endpoint->is_this_process && mcax_gpu_is_vmm(endpoint->module->gpu.accelerator, gpu))
+        return vmm_pack_rkey(endpoint, memory, rkey, rkey_size, exposure);
     struct gpu_rkey packed = {(uintptr_t)memory->base,
                               (uintptr_t)gpu->base,
                               gpu->size,
@@ -97,6 +101,8 @@ mcax_status_t smcuda_import_gpu(void *opaque, mcax_btl_import_t *import)
     struct endpoint *endpoint = opaque;
     const struct module *module = endpoint->module;
     struct gpu_rkey rkey;
+    if (import->ticket_size == sizeof(struct vmm_rkey))
+        return vmm_import(endpoint, import);
     if (import->ticket_size != sizeof rkey)
         return mcax_fail(MCAX_INVALID, "the peer's rkey is not one for GPU memory");
     memcpy(&rkey, import->ticket, sizeof rkey);
@@ -116,16 +122,22 @@ mcax_status_t smcuda_import_gpu(void *opaque, mcax_btl_import_t *import)
 
 void gpu_release_rkey(struct endpoint *endpoint, struct unpacked_rkey *unpacked)
 {
-    ipc_release(endpoint, unpacked);
+    if (!unpacked->vmm) {
+        ipc_release(endpoint, unpacked);
+        return;
+    }
+    vmm_release_import(unpacked->vmm);
+    free(unpacked);
 }
 
 bool gpu_trim_idle(struct endpoint *endpoint)
 {
     ipc_trim_idle(endpoint);
-    return false;
+    return vmm_trim_idle(endpoint);
 }
 
 void smcuda_evict(void *endpoint, uint64_t address, uint64_t size)
 {
     ipc_evict(endpoint, address, size);
+    vmm_evict(endpoint, address, size);
 }

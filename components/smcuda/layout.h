@@ -106,6 +106,10 @@ enum blob_type {
     BLOB_MAILBOX,       /* carries a mailbox's memfd; the last of the three wire-up blobs */
     BLOB_SEGMENT,       /* carries the file of an exported segment */
     BLOB_SEGMENT_FREED, /* the segment with this id has been freed */
+    /* These have structs of their own, which begin as struct blob does; see gpu_vmm.h. */
+    BLOB_VMM_REQUEST,    /* holder to owner: asks for the next mappings of a run */
+    BLOB_VMM_MAPPING,    /* one of them, in order; carries its descriptor if it has one */
+    BLOB_VMM_WINDOW_END, /* no more of them will come for that request */
 };
 
 struct blob {
@@ -122,7 +126,27 @@ struct blob {
     };
 };
 
-/* ---- Packed rkeys. The initiator tells the two kinds apart by their sizes ---- */
+/* The most mappings that one request asks for, and the room for an error message. */
+enum { VMM_WINDOW = 16, VMM_MAX_ERROR = 248 };
+
+struct vmm_request {
+    uint32_t version, type;
+    uint64_t id, offset; /* of the run, and where in it the first mapping starts */
+    uint64_t count;
+};
+
+struct vmm_mapping {
+    uint32_t version, type;
+    uint64_t size, id, has_fd;
+    mcax_gpu_handle_t handle; /* if it has no descriptor */
+};
+
+struct vmm_window_end {
+    uint32_t version, type;
+    char error[VMM_MAX_ERROR]; /* why there were fewer mappings than requested, if that was for a failure */
+};
+
+/* ---- Packed rkeys. The initiator tells the kinds apart by their sizes ---- */
 
 struct host_rkey {
     uint64_t address;         /* in the target */
@@ -138,6 +162,19 @@ struct gpu_rkey {
     uint64_t allows_same_gpu; /* the target's btl_smcuda_use_cuda_ipc_same_gpu */
 };
 
+struct vmm_rkey {
+    uint64_t address; /* in the target */
+    struct vmm_range {
+        uint64_t base, size;
+    } range; /* this field and the next are those of the run that contains it */
+    uint64_t id;
+    mcax_gpu_uuid_t device;
+    uint64_t allows_same_gpu;
+};
+
+_Static_assert(sizeof(struct vmm_rkey) == 56 && sizeof(struct vmm_request) == 32 && sizeof(struct vmm_mapping) == 96 &&
+                   sizeof(struct vmm_window_end) == 256,
+               "a change here needs a new LAYOUT_VERSION");
 _Static_assert(sizeof(struct slot) == CACHE_LINE && offsetof(struct mailbox, slots) == SLOTS_OFFSET &&
                    offsetof(struct mailbox, bulk) == MAX_PAGE_SIZE && sizeof(struct blob) == 32 &&
                    sizeof(struct host_rkey) == 32 && sizeof(struct gpu_rkey) == 120 && sizeof(struct doorbell) == 4352,

@@ -107,10 +107,9 @@ static bool segment_export(struct endpoint *endpoint, const mcax_segment_t *segm
 mcax_status_t smcuda_pack_rkey(void *opaque, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
                                void **exposure)
 {
-    (void)exposure;
     struct endpoint *endpoint = opaque;
     if (memory->gpu)
-        return gpu_pack_rkey(endpoint, memory, rkey, rkey_size);
+        return gpu_pack_rkey(endpoint, memory, rkey, rkey_size, exposure);
     struct host_rkey packed = {.address = (uintptr_t)memory->base, .is_message = memory->is_message};
     if (memory->segment && segment_export(endpoint, memory->segment)) {
         packed.segment = memory->segment->id;

@@ -21,7 +21,7 @@
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 
 struct config {
-    size_t eager_limit, piece_size, direct_threshold, buffer_budget;
+    size_t eager_limit, piece_size, direct_threshold, buffer_budget, vmm_idle_limit;
     bool use_cma, use_cuda_ipc, use_cuda_ipc_same_gpu, prefer_ring, use_helper, tune_stores;
 };
 
@@ -34,6 +34,10 @@ enum counter {
     COUNT_STALLED_HELPERS,
     COUNT_MAPPINGS,
     COUNT_BUFFER_BYTES,
+    COUNT_VMM_EXPORTS,
+    COUNT_VMM_HITS,
+    COUNT_VMM_MISSES,
+    COUNT_VMM_MAPPINGS,
     COUNTERS
 };
 
@@ -143,6 +147,11 @@ struct endpoint {
     /* Hash tables of this process's segments that were sent to the peer, and of the peer's that are mapped here. */
     struct segment *exported, *imported;
     struct ipc_imports ipc;
+
+    /* See gpu_vmm.h. */
+    struct vmm_exposure *vmm_exposures; /* a hash table */
+    bool is_answering_vmm;              /* a job is exporting mappings for the peer */
+    struct vmm_holder *vmm_holder;      /* NULL until the first import */
 
     /* As the initiator of a transfer; see transfer.c and job.c. */
     atomic_bool is_job_taken; /* a transfer uses `job` and `out->job`; set by tasks, without the lock */
@@ -255,7 +264,8 @@ struct unpacked_rkey {
     char *mapped;            /* its address in this process; NULL if it is reached by CMA */
     bool is_message;         /* the memory is the buffer of a rendezvous send */
     struct segment *segment; /* the imported segment that contains `mapped`; this holds a reference */
-    bool is_gpu;             /* it is GPU memory, which the core copies. This struct then begins one of gpu_ipc.c's */
+    struct vmm_import *vmm;  /* the run that contains it, if it is VMM memory; this holds a reference */
+    bool is_gpu; /* it is GPU memory, which the core copies. Without `vmm`, it begins a struct of gpu_ipc.c's */
 };
 
 /* The target's memory in a transfer: one range for all spans, or a range for each. */
@@ -290,7 +300,8 @@ void smcuda_release_rkey(void *endpoint, void *handle);
 /* ---- gpu.c ---- */
 
 struct gpu gpu_find(const mcax_instance_t *instance);
-mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size);
+mcax_status_t gpu_pack_rkey(struct endpoint *endpoint, const mcax_btl_memory_t *memory, void *rkey, size_t *rkey_size,
+                            void **exposure);
 /*
  * Chooses the queue in which to import memory that is on the GPU `device`: one on the GPU of `wanted`, unless that is
  * NULL. Fails if both sides use one GPU, and either has turned IPC off for that case.

@@ -107,7 +107,8 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/staging.c \
 	tests/cuda/cases/queued.c \
 	tests/cuda/cases/relay.c \
-	tests/cuda/cases/stream.c
+	tests/cuda/cases/stream.c \
+	tests/cuda/cases/vmm.c
 tests_cuda_gpu_CPPFLAGS = $(cuda_cppflags)
 tests_cuda_gpu_CFLAGS = $(cases_cflags) $(built_cppflags)
 tests_cuda_gpu_LDFLAGS = -no-install

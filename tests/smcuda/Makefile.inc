@@ -26,6 +26,13 @@ tests_smcuda_retried_rts_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
 tests_smcuda_retried_rts_LDFLAGS = -no-install
 tests_smcuda_retried_rts_LDADD = libmcax.la $(CHECK_LIBS)
 
+check_PROGRAMS += tests/smcuda/vmm_blobs
+TESTS += tests/smcuda/vmm_blobs
+tests_smcuda_vmm_blobs_SOURCES = tests/smcuda/vmm_blobs.c tests/smcuda/wrap.c tests/smcuda/wrap.h
+tests_smcuda_vmm_blobs_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
+tests_smcuda_vmm_blobs_LDFLAGS = -no-install
+tests_smcuda_vmm_blobs_LDADD = libmcax.la $(CHECK_LIBS)
+
 # This one uses framework/verify's harness, and wraps the CMA system calls instead.
 check_PROGRAMS += tests/smcuda/stalled_helper
 TESTS += tests/smcuda/stalled_helper

@@ -9,11 +9,12 @@ extern const struct test_case mock_cases[], mock_capture_cases[], mock_hold_case
     staging_fault_cases[], query_cases[];
 extern const struct test_case staging_cases[];
 extern const struct test_case channel_cases[], queued_cases[], pinning_cases[];
+extern const struct test_case vmm_cases[];
 
 const struct test_case *const case_tables[] = {
     mock_cases,    mock_capture_cases,  mock_hold_cases, mock_peer_cases, context_cases, path_cases,  cache_cases,
     channel_cases, queued_cases,        pinning_cases,   stream_cases,    batch_cases,   layer_cases, kernel_cases,
-    fault_cases,   staging_fault_cases, query_cases,     staging_cases,   NULL};
+    fault_cases,   staging_fault_cases, query_cases,     staging_cases,   vmm_cases,     NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",
@@ -28,10 +29,11 @@ struct configuration configurations[] = {
      .memory = &gpu_memory,
      .transport = "tcp",
      .path = "tcp:staged",
-     .skipped_tables = (const struct test_case *const[]){mock_cases, mock_capture_cases, mock_hold_cases,
-                                                         mock_peer_cases, context_cases, path_cases, cache_cases,
-                                                         channel_cases, queued_cases, pinning_cases, batch_cases,
-                                                         layer_cases, kernel_cases, fault_cases, query_cases, NULL}},
+     .skipped_tables =
+         (const struct test_case *const[]){mock_cases, mock_capture_cases, mock_hold_cases, mock_peer_cases,
+                                           context_cases, path_cases, cache_cases, channel_cases, queued_cases,
+                                           pinning_cases, batch_cases, layer_cases, kernel_cases, fault_cases,
+                                           query_cases, vmm_cases, NULL}},
 #endif
     {0},
 };

@@ -71,8 +71,8 @@ mock_fail_fn cuMockFail;
  * Work that is queued behind a hold, or that waits for such work, does not run. While anything in the process is held,
  * the calls that may wait for the whole device on real hardware block: opening and closing IPC handles; allocating,
  * freeing, registering and unregistering memory, except in pools; loading and unloading modules; changing peer access;
- * unmapping and cuMemSetAccess; and asynchronous copies with pageable memory. The synchronous copies wait only for the
- * legacy stream, so that a test can still fill and check its buffers.
+ * mapping, unmapping and cuMemSetAccess; and asynchronous copies with pageable memory. The synchronous copies wait only
+ * for the legacy stream, so that a test can still fill and check its buffers.
  */
 typedef void mock_hold_stream_fn(void *stream);
 typedef void mock_hold_copies_fn(uint64_t least_bytes);

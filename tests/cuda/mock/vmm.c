@@ -285,7 +285,7 @@ CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size)
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags)
 {
-    CALL(NEEDS_INIT);
+    CALL(NEEDS_INIT | WAITS);
     const struct allocation *reservation = allocation_at(pointer);
     struct chunk *chunk = chunk_of(handle);
     REQUIRE(reservation && reservation->kind == RESERVED && reservation == allocation_at(pointer + size - 1) &&
