@@ -177,6 +177,11 @@ mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_
 
 /* ---- Choosing one for an import ---- */
 
+static bool identify_device(const struct driver *cu, int ordinal, CUdevice *device, mcax_gpu_uuid_t *uuid)
+{
+    return cu->DeviceGet(device, ordinal) == CUDA_SUCCESS && cu->DeviceGetUuid((CUuuid *)uuid, *device) == CUDA_SUCCESS;
+}
+
 /* In the next three functions, a NULL `device` matches any GPU. */
 static mcax_gpu_queue_t *find_known_queue(struct module *module, const mcax_gpu_uuid_t *device, bool is_primary)
 {
@@ -198,11 +203,10 @@ static mcax_gpu_queue_t *find_running_primary(struct module *module, const mcax_
         return NULL;
     for (int ordinal = 0; ordinal < count; ordinal++) {
         CUdevice candidate;
-        CUuuid uuid;
+        mcax_gpu_uuid_t uuid;
         int is_running = 0;
         mcax_gpu_queue_t *queue = NULL;
-        if (cu->DeviceGet(&candidate, ordinal) == CUDA_SUCCESS && cu->DeviceGetUuid(&uuid, candidate) == CUDA_SUCCESS &&
-            (!device || memcmp(&uuid, device, sizeof uuid) == 0) &&
+        if (identify_device(cu, ordinal, &candidate, &uuid) && (!device || memcmp(&uuid, device, sizeof uuid) == 0) &&
             cu->DevicePrimaryCtxGetState(candidate, &(unsigned){0}, &is_running) == CUDA_SUCCESS && is_running &&
             queue_of_primary(module, candidate, &queue) == MCAX_OK)
             return queue;
@@ -218,14 +222,36 @@ static mcax_gpu_queue_t *find_queue_on(struct module *module, const mcax_gpu_uui
     return queue ? queue : find_known_queue(module, device, false);
 }
 
+/* A queue on a GPU that has peer access to `device`. NULL too if this process cannot see that GPU. */
+static mcax_gpu_queue_t *find_queue_near(struct module *module, const mcax_gpu_uuid_t *device)
+{
+    const struct driver *cu = &module->cu;
+    int count = 0;
+    if (cu->DeviceGetCount(&count) != CUDA_SUCCESS)
+        return NULL;
+    CUdevice holder = 0, candidate;
+    mcax_gpu_uuid_t uuid;
+    bool is_visible = false;
+    for (int ordinal = 0; ordinal < count && !is_visible; ordinal++)
+        is_visible = identify_device(cu, ordinal, &holder, &uuid) && memcmp(&uuid, device, sizeof uuid) == 0;
+
+    mcax_gpu_queue_t *queue = NULL;
+    for (int ordinal = 0, has_access = 0; is_visible && !queue && ordinal < count; ordinal++)
+        if (identify_device(cu, ordinal, &candidate, &uuid) &&
+            cu->DeviceCanAccessPeer(&has_access, candidate, holder) == CUDA_SUCCESS && has_access)
+            queue = find_queue_on(module, &uuid);
+    return queue;
+}
+
 /*
  * CUDA lets only one context on each device open a given IPC handle, so this must choose the same context every time.
- * It prefers one on the memory's own GPU.
+ * It prefers one on the memory's own GPU, and then one that has peer access to that.
  */
 mcax_status_t cuda_queue_for(void *module, const mcax_gpu_uuid_t *device, mcax_gpu_queue_t **queue,
                              mcax_gpu_uuid_t *own_device)
 {
-    if (!(*queue = find_queue_on(module, device)) && !(*queue = find_queue_on(module, NULL)))
+    if (!(*queue = find_queue_on(module, device)) && !(*queue = find_queue_near(module, device)) &&
+        !(*queue = find_queue_on(module, NULL)))
         return mcax_fail(MCAX_UNSUPPORTED, "this process has no CUDA context in which to open the peer's GPU memory, "
                                            "and mcax does not initialise CUDA");
     *own_device = (*queue)->uuid;

@@ -91,10 +91,12 @@ tests_cuda_gpu_SOURCES = \
 	tests/cuda/cases/catalogue.c \
 	tests/cuda/cases/channels.c \
 	tests/cuda/cases/context.c \
+	tests/cuda/cases/devices.c \
 	tests/cuda/cases/fault.c \
 	tests/cuda/cases/gpu.c \
 	tests/cuda/cases/gpu.h \
 	tests/cuda/cases/kernel.c \
+	tests/cuda/cases/imports.c \
 	tests/cuda/cases/layers.c \
 	tests/cuda/cases/mock.c \
 	tests/cuda/cases/mock_capture.c \

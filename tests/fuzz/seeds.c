@@ -310,6 +310,8 @@ static void make_frame_seeds(void)
 
     add_frame(FRAME_HEARTBEAT, 0, &(struct heartbeat){.packets_sent = 1}, sizeof(struct heartbeat));
     add_frame(FRAME_ATTACH, 0, &(struct attach_request){ids.regions[FLAT], .remote = 1}, sizeof(struct attach_request));
+    add_frame(FRAME_EVICT_ALL, 0, &(uint64_t){1}, sizeof(uint64_t));
+    add_frame(FRAME_EVICTED, 0, &(uint64_t){1}, sizeof(uint64_t));
     add_frame(FRAME_EVICT, 0, &(struct eviction){1, 0, 8}, sizeof(struct eviction));
     add_frame(FRAME_REVOKE, 0, &ids.remotes[RANGES], sizeof(uint64_t));
     add_frame(FRAME_REVOKE, 0, &ids.late_remotes[FLAT], sizeof(uint64_t));

@@ -79,6 +79,7 @@ static inline enum path rma_reported_path(const mcax_remote_t *remote, const str
 static inline const char *rma_word_refusal(const mcax_remote_t *remote, struct reason *error)
 {
     const char *cause = gpu_why_btl_declines(remote->peer);
+    cause = cause || !remote->has_unreachable_gpu ? cause : remote->reason;
     reason_set(error, "require_direct refuses to stage the GPU buffer through the host; %s",
                cause ? cause : "the region has to be GPU memory too, or from mcax_alloc");
     return error->text;

@@ -10,11 +10,13 @@ extern const struct test_case mock_cases[], mock_capture_cases[], mock_hold_case
 extern const struct test_case staging_cases[];
 extern const struct test_case channel_cases[], queued_cases[], pinning_cases[];
 extern const struct test_case vmm_cases[];
+extern const struct test_case device_cases[], import_cases[];
 
 const struct test_case *const case_tables[] = {
-    mock_cases,    mock_capture_cases,  mock_hold_cases, mock_peer_cases, context_cases, path_cases,  cache_cases,
-    channel_cases, queued_cases,        pinning_cases,   stream_cases,    batch_cases,   layer_cases, kernel_cases,
-    fault_cases,   staging_fault_cases, query_cases,     staging_cases,   vmm_cases,     NULL};
+    mock_cases,   mock_capture_cases, mock_hold_cases, mock_peer_cases,     context_cases, path_cases,    cache_cases,
+    device_cases, import_cases,       channel_cases,   queued_cases,        pinning_cases, stream_cases,  batch_cases,
+    layer_cases,  kernel_cases,       fault_cases,     staging_fault_cases, query_cases,   staging_cases, vmm_cases,
+    NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",
@@ -31,9 +33,9 @@ struct configuration configurations[] = {
      .path = "tcp:staged",
      .skipped_tables =
          (const struct test_case *const[]){mock_cases, mock_capture_cases, mock_hold_cases, mock_peer_cases,
-                                           context_cases, path_cases, cache_cases, channel_cases, queued_cases,
-                                           pinning_cases, batch_cases, layer_cases, kernel_cases, fault_cases,
-                                           query_cases, vmm_cases, NULL}},
+                                           context_cases, path_cases, cache_cases, device_cases, import_cases,
+                                           channel_cases, queued_cases, pinning_cases, batch_cases, layer_cases,
+                                           kernel_cases, fault_cases, query_cases, vmm_cases, NULL}},
 #endif
     {0},
 };
