@@ -203,7 +203,41 @@ static void copy_between_own_contexts(struct side *side)
     close_context(&other);
 }
 
+/* Shares a buffer as torch.multiprocessing does, without mcax. */
+static void share_by_own_handle(struct side *side)
+{
+    use_primary_context();
+    struct buffer *shared = buffer_of(side, &device_memory, LARGE, 1);
+    CUipcMemHandle handle;
+    CUdeviceptr base = 0;
+    CU(cuMemGetAddressRange, &base, NULL, address_of(shared->data));
+    CU(cuIpcGetMemHandle, &handle, base);
+    EXPECT(write(side->channel, &handle, sizeof handle) == sizeof handle);
+    channel_send(side, address_of(shared->data) - base);
+
+    recv_pattern(side, TAG, LARGE, 1);
+    send_pattern(side, TAG, LARGE, 2);
+    channel_barrier(side);
+    EXPECT(has_pattern(shared, 2));
+}
+
+static void transfer_applications_import(struct side *side)
+{
+    use_primary_context();
+    CUipcMemHandle handle;
+    CUdeviceptr opened = 0;
+    EXPECT(read(side->channel, &handle, sizeof handle) == sizeof handle);
+    CU(cuIpcOpenMemHandle, &opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    char *data = (char *)(uintptr_t)(opened + channel_recv(side));
+    OK(mcax_send(side->mcax, side->peer, TAG, data, LARGE, NULL));
+    OK(mcax_recv(side->mcax, side->peer, TAG, data, LARGE, NULL, NULL));
+    CU(cuIpcCloseMemHandle, opened);
+    channel_barrier(side);
+}
+
 const struct test_case context_cases[] = {
+    {"applications_import_is_a_buffer", "Memory that the application has imported itself can be sent and received.",
+     transfer_applications_import, share_by_own_handle},
     {"cuda_may_start_late", "mcax does not start CUDA, and works once the application has.", initialize_cuda_late,
      initialize_cuda_late, NO_GPU_INIT},
     {"process_without_cuda_reads_gpu_memory", "Accessing a peer's GPU memory does not initialise CUDA in this process.",

@@ -73,6 +73,9 @@ static void import_on_two_gpus(struct side *side)
     CUcontext first = use_device(0);
     FAILS(INVALID_VALUE, cuIpcOpenMemHandle, &by_first, handles[0], 0);
     CU(cuIpcOpenMemHandle, &by_first, handles[0], LAZY);
+    CUcontext reported = first;
+    CU(cuPointerGetAttribute, &reported, CU_POINTER_ATTRIBUTE_CONTEXT, by_first);
+    EXPECT(!reported);
     CU(cuCtxCreate, &(CUcontext){NULL}, NULL, 0, 0);
     FAILS(INVALID_CONTEXT, cuIpcOpenMemHandle, &by_second, handles[1], LAZY);
 

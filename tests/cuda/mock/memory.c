@@ -350,8 +350,8 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
     uint64_t value = 0;
     size_t width = sizeof value;
     switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT:
-        value = (uintptr_t)memory->context;
+    case CU_POINTER_ATTRIBUTE_CONTEXT: /* cuda.h promises one only for memory that was allocated or registered */
+        value = memory->kind == IMPORTED ? 0 : (uintptr_t)memory->context;
         break;
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
         value = found ? pointer : 0;
