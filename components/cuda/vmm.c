@@ -75,11 +75,19 @@ static CUmemLocation location_of(const mcax_gpu_queue_t *queue)
     return (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, queue->device};
 }
 
-static mcax_status_t check_access(const struct driver *cu, const mcax_gpu_queue_t *queue, CUdeviceptr base)
+/*
+ * Memory that the application opened with cuIpcOpenMemHandle need not report a context, and is then taken for VMM
+ * memory. It is mapped, yet has no access flags. That sets *is_ipc_import, and is no error.
+ */
+static mcax_status_t check_access(const struct driver *cu, const mcax_gpu_queue_t *queue, CUdeviceptr base,
+                                  bool *is_ipc_import)
 {
     const CUmemLocation location = location_of(queue);
     unsigned long long access = CU_MEM_ACCESS_FLAGS_PROT_NONE;
     const CUresult result = cu->MemGetAccess(&access, &location, base);
+    *is_ipc_import = result == CUDA_ERROR_INVALID_VALUE;
+    if (*is_ipc_import)
+        return MCAX_OK;
     if (result == CUDA_SUCCESS && access == CU_MEM_ACCESS_FLAGS_PROT_NONE)
         return mcax_fail(MCAX_INVALID, "GPU %d may not access the memory that is mapped at %#llx; call cuMemSetAccess",
                          queue->device, base);
@@ -97,6 +105,8 @@ static CUmemAllocationHandleType handle_type_of(const struct mapping *mapping)
 static const char no_handle_type[] =
     "the buffer is from a cuMemCreate that asked for no shareable handle type, as the expandable_segments of old "
     "PyTorch do; ask for a descriptor or a fabric handle there, or use cudaMalloc";
+static const char imported_already[] =
+    "the buffer was imported by CUDA IPC, which cannot pass it on; let its owner share it";
 
 mcax_status_t cuda_find_mapping(void *opaque, mcax_gpu_queue_t *queue, const void *pointer, mcax_gpu_memory_t *memory)
 {
@@ -105,16 +115,19 @@ mcax_status_t cuda_find_mapping(void *opaque, mcax_gpu_queue_t *queue, const voi
     if (status != MCAX_OK)
         return status;
     struct mapping mapping;
+    bool is_ipc_import = false;
     status = describe(&module->cu, pointer, &mapping);
     if (status == MCAX_OK)
-        status = check_access(&module->cu, queue, mapping.base);
+        status = check_access(&module->cu, queue, mapping.base, &is_ipc_import);
     queue_leave(module);
     *memory = (mcax_gpu_memory_t){.queue = queue,
                                   .base = (char *)(uintptr_t)mapping.base,
                                   .size = mapping.size,
                                   .id = mapping.identity.id,
                                   .device = queue->uuid,
-                                  .unshareable = handle_type_of(&mapping) ? NULL : no_handle_type};
+                                  .unshareable = is_ipc_import              ? imported_already
+                                                 : handle_type_of(&mapping) ? NULL
+                                                                            : no_handle_type};
     return status;
 }
 
