@@ -206,6 +206,6 @@ const struct test_case channel_cases[] = {
      "After a driver call has failed, a copy ends only when its queued spans have, and no thread waits in the driver.",
      fail_behind_held_span, own_region},
     {"pageable_copies_block_nothing_else", "Messages and copies between GPUs pass copies that wait in the driver.",
-     pass_pageable_copies, serve_region, THREADED, .settings = {"accelerator_cuda_batch=memcpy"}},
+     pass_pageable_copies, serve_region, THREADED},
     {0},
 };
