@@ -152,7 +152,8 @@ bool has_method(const struct side *side, const char *method)
 
 bool is_direct(const struct side *side)
 {
-    return !has_method(side, "copy") && !has_method(side, "messages") && !has_method(side, "staged");
+    return !has_method(side, "copy") && !has_method(side, "messages") && !has_method(side, "staged") &&
+           !has_method(side, "gpu_staged");
 }
 
 mcax_remote_t *attach_on_any_path(struct side *side)

@@ -67,8 +67,10 @@ static inline enum path rma_choose_path(const mcax_remote_t *remote, const struc
     return remote->mcax->config.require_direct || range->gpu == REGION_ON_GPU_DIRECT_ONLY ? PATH_REFUSED : PATH_STAGED;
 }
 
-/* mcax_remote_path names the path that is chosen for a large transfer with a host buffer; or the relay, if a GPU buffer
- * would take that. */
+/*
+ * mcax_remote_path names the path that is chosen for a large transfer with a host buffer. If that is staged, it names
+ * the relay instead where a GPU buffer would take that.
+ */
 static inline enum path rma_reported_path(const mcax_remote_t *remote, const struct remote_range *range)
 {
     const enum path path = rma_choose_path(remote, range, (struct rma_facts){.bytes = UINT64_MAX});
@@ -85,8 +87,7 @@ static inline const char *rma_word_refusal(const mcax_remote_t *remote, struct r
     return error->text;
 }
 
-/* For bytes that go in packets. A region that is staged itself was logged at its attach, and a relay logs its declines.
- */
+/* For bytes that go in packets. A staged region was logged at its attach, and the relay logs its own declines. */
 static inline void rma_log_staging(const mcax_remote_t *remote, bool is_local_gpu)
 {
     if (unlikely(remote->shape.gpu != REGION_ON_HOST) && !is_local_gpu && remote->path_name == remote->relay_name)

@@ -165,7 +165,7 @@ void remote_keep_reason(mcax_remote_t *remote, const char *text)
         if (*at < ' ' || *at > '~')
             *at = '?';
     remote->reason = copy;
-    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "%s: a region's bytes go in packets: %s",
+    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "%s: a region cannot be reached directly: %s",
              peer_name(remote->peer).text, copy);
 }
 

@@ -116,8 +116,9 @@ static bool add_view(mcax_remote_t *remote, size_t index, const mcax_btl_attachm
     *view = (struct range_view){pass->queue, *range, range->rkey->views};
     view->range.has_attachment = attachment != NULL;
     view->range.attachment = attachment ? *attachment : (mcax_btl_attachment_t){0};
+    view->range.may_relay &= !range->has_attachment; /* imports work, so the relay would not reach this GPU either */
     range->rkey->views = view;
-    if (!attachment)
+    if (!attachment && !view->range.may_relay)
         remote_note_unreachable_gpu(remote, error);
     return true;
 }
