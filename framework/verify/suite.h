@@ -36,6 +36,7 @@ struct configuration {
     bool fails_mid_transfer_kill; /* the path is known to fail KILLS_MID_TRANSFER cases, which are skipped */
     /* Outside a full run, the test programs run each case in only one of a btl's configurations that have this set. */
     bool takes_turns;
+    bool is_full_only; /* the test programs run it only in a full run, or if it is named */
     /* NULL, or the tables of cases that do not apply to it, ending with NULL. */
     const struct test_case *const *skipped_tables;
 };

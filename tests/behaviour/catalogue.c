@@ -91,6 +91,13 @@ struct configuration configurations[] = {
      .memory = &gpu_memory,
      .transport = "smcuda",
      .path = "smcuda:staged"},
+    {.name = "smcuda:gpu_staged",
+     .settings = {"btl=smcuda", "relay_buffer_size=2m", "verbose=-1"},
+     .variable = "CUDA_DOUBLE_POOLED=1",
+     .memory = &gpu_memory,
+     .transport = "smcuda",
+     .path = "smcuda:gpu_staged",
+     .is_full_only = true},
     {.name = "self:gpu", .memory = &gpu_memory, .transport = "self", .path = "self:mapped", .is_self = true},
 #endif
     {0},

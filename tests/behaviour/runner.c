@@ -119,6 +119,8 @@ static bool waits_for_turn(size_t index, const struct configuration *configurati
 /* Whoever names a suite or a case gets all that it has. */
 static bool has_turn(size_t index, const struct configuration *configuration)
 {
+    if (configuration->is_full_only && !is_full_run() && !getenv("CK_RUN_SUITE"))
+        return false;
     if (!waits_for_turn(index, configuration) || is_full_run() || getenv("CK_RUN_SUITE") || getenv("CK_RUN_CASE"))
         return case_applies(case_at(index), configuration);
     return is_picked(index, configuration, waits_for_turn, SIZE_MAX,

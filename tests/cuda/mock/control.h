@@ -17,6 +17,7 @@
  *   CUDA_DOUBLE_PTX_EDIT=old|new    replaces the first "old" in the text of each module that is loaded
  *   CUDA_DOUBLE_HOST_ALIAS=1        a kernel can use registered host memory only by its device pointer, which differs
  * With CUDA_DOUBLE_NO_DESCRIPTORS=1, devices say that they cannot export memory as a descriptor.
+ * With CUDA_DOUBLE_POOLED=1, cuMemAlloc gives pool memory, so that any test can run on memory that cannot be exported.
  * It also obeys CUDA_DISABLE_PTX_JIT and CUDA_VISIBLE_DEVICES. There are four GPUs, and by default 0 and 1 are visible.
  *
  * Device memory takes no RAM until it is touched. In an allocation of 1 GiB or more, a copy skips what is untouched at

@@ -163,7 +163,7 @@ static CUresult allocate_on_host(void **pointer, size_t size, enum kind kind)
 CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size)
 {
     CALL(NEEDS_CONTEXT | WAITS);
-    return allocate_on_device(pointer, size, DEVICE);
+    return allocate_on_device(pointer, size, getenv("CUDA_DOUBLE_POOLED") ? POOLED : DEVICE);
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream)
