@@ -40,8 +40,8 @@ static void pair_every_kind(struct side *side)
         exchange_messages(side, 2 * MIB + 5);
         if (is_lead(side)) {
             mcax_remote_t *remote = attach_expecting_path(side, kinds[target_kind] == &device_memory ? "smcuda:cuda_ipc"
-                                                                : target_kind > 3                    ? "smcuda:staged"
-                                                                                                     : NULL);
+                                                                : target_kind > 3 ? "smcuda:gpu_staged"
+                                                                                  : NULL);
             read_and_write(side, remote);
             move_pages(side, remote);
             mcax_detach(remote);
@@ -63,14 +63,16 @@ static void pair_every_kind(struct side *side)
 static const struct fallback {
     const struct memory_kind *kind;
     const char *setting, *target_devices, *reason;
+    bool is_relayed; /* through a GPU buffer, and not through the host */
 } fallbacks[] = {
-    {&managed_memory, NULL, NULL, "managed"},
-    {&pooled_memory, NULL, NULL, "cudaMallocAsync"},
-    {&vmm_memory, NULL, NULL, "expandable_segments"},
-    {&device_memory, "btl_smcuda_use_cuda_ipc=false", NULL, "use_cuda_ipc is false"},
-    {&device_memory, "btl_smcuda_use_cuda_ipc_same_gpu=false", NULL, "same_gpu is false"},
-    {&device_memory, "rcache=^gpusm,rgpusm", NULL, "gpusm is unused"},
-    {&device_memory, NULL, "2", "out of this process's reach"},
+    {&managed_memory, NULL, NULL, "managed", true},
+    {&pooled_memory, NULL, NULL, "cudaMallocAsync", true},
+    {&vmm_memory, NULL, NULL, "expandable_segments", true},
+    {&device_memory, "btl_smcuda_use_cuda_ipc=false", NULL, "use_cuda_ipc is false", false},
+    {&device_memory, "btl_smcuda_use_cuda_ipc_same_gpu=false", NULL, "same_gpu is false", false},
+    {&device_memory, "rcache=^gpusm,rgpusm", NULL, "gpusm is unused", false},
+    {&device_memory, NULL, "2", "out of this process's reach", false},
+    {&pooled_memory, "relay_buffer_size=0", NULL, "cudaMallocAsync", false},
 };
 
 static void register_staged_region(struct side *side)
@@ -102,9 +104,10 @@ static void expect_staging_and_reason(struct side *side)
     capture_log();
     mcax_remote_t *remote = attach_expecting_path(side, NULL);
     EXPECT(captured_log_contains(fallback->reason));
-    EXPECT_TEXT("smcuda:staged", mcax_remote_path(remote));
+    EXPECT_TEXT(fallback->is_relayed ? "smcuda:gpu_staged" : "smcuda:staged", mcax_remote_path(remote));
     read_and_write(side, remote);
     recv_pattern(side, TAG, MEDIUM, 1);
+    EXPECT_EQUAL(5 * MEDIUM, counter_of(side, fallback->is_relayed ? "relayed_bytes" : "staged_bytes"));
 
     char key[MAX_TEXT];
     struct side strict = *side;
@@ -227,6 +230,7 @@ const struct test_case path_cases[] = {
     FALLBACK("same_gpu_on_request", 4),
     FALLBACK("memory_without_caches", 5),
     FALLBACK("unreachable_gpu", 6),
+    FALLBACK("memory_without_relay", 7),
     {"require_direct_refuses_local_buffer",
      "require_direct refuses a transfer whose local buffer would have to be staged.", refuse_local_buffer,
      register_gpu_and_host_regions, .settings = {"require_direct=true"}},
