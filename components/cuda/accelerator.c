@@ -80,7 +80,6 @@ static const mcax_accelerator_ops_t ops = {
     .stream_of = cuda_stream_of,
     .follow = cuda_follow,
     .is_alive = cuda_is_alive,
-    .prepare = cuda_prepare,
 };
 
 MCAX_EXPORT const mcax_component_t mcax_accelerator_cuda_component = {

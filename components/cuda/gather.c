@@ -69,19 +69,6 @@ static void load_once(const struct module *module, struct gather *gather)
     pthread_mutex_unlock(&gather->loading);
 }
 
-static bool is_kernel_allowed(const struct module *module)
-{
-    return module->config->batch == BATCH_AUTO || module->config->batch == BATCH_KERNEL;
-}
-
-void cuda_prepare(void *module, mcax_gpu_queue_t *queue)
-{
-    if (queue->gather.function || !is_kernel_allowed(module) || queue_enter(module, queue) != MCAX_OK)
-        return;
-    load_once(module, &queue->gather);
-    queue_leave(module);
-}
-
 void gather_unload(const struct module *module, mcax_gpu_queue_t *queue)
 {
     if (queue->gather.memory)
@@ -106,15 +93,14 @@ static bool try_place_table(struct gather_arena *arena, struct gather_table *tab
     return true;
 }
 
-/* Room returns when another thread polls the event of an earlier launch. NULL if there is none, and it may not wait. */
-static void *acquire_table(struct gather *gather, struct gather_table *table, size_t size, bool may_wait)
+/* Room returns when another thread polls the event of an earlier launch. */
+static void *acquire_table(struct gather *gather, struct gather_arena *arena, struct gather_table *table, size_t size)
 {
-    struct gather_arena *arena = may_wait ? &gather->direct : &gather->staging;
     pthread_mutex_lock(&gather->mutex);
-    while (!try_place_table(arena, table, roundup(size, TABLE_UNIT)) && may_wait)
+    while (!try_place_table(arena, table, roundup(size, TABLE_UNIT)))
         pthread_cond_wait(&gather->has_room, &gather->mutex);
     pthread_mutex_unlock(&gather->mutex);
-    return table->arena ? arena->base + table->offset : NULL;
+    return arena->base + table->offset;
 }
 
 void gather_release(mcax_gpu_queue_t *queue, struct gather_table *table)
@@ -249,21 +235,21 @@ bool gather_launch(struct module *module, mcax_gpu_queue_t *queue, const mcax_gp
                    struct gather_table *table)
 {
     struct gather *gather = &queue->gather;
-    const bool may_wait = work->channel != MCAX_GPU_STAGING_CHANNEL;
+    const bool is_allowed = module->config->batch == BATCH_AUTO || module->config->batch == BATCH_KERNEL;
     const bool is_list = work->repeats || (!work->copy.is_plain && work->copy.count > FEW_SPANS);
     struct plan plan;
-    if (!is_list || work->copy.count > MCAX_GPU_MAX_SPANS || !is_kernel_allowed(module) || !can_reach(work) ||
+    if (!is_list || work->copy.count > MCAX_GPU_MAX_SPANS || !is_allowed || !can_reach(work) ||
         !make_plan(module, work, &plan))
         return false;
-    if (!gather->function && may_wait)
+    if (!gather->function)
         load_once(module, gather);
     if (!gather->function)
         return false;
 
     const size_t size =
         plan.repeats.base_count * sizeof(struct gather_base) + plan.row_count * sizeof(struct gather_row);
-    void *memory = acquire_table(gather, table, size, may_wait);
-    if (!memory || launch(module, gather->function, &plan, memory, stream) != CUDA_SUCCESS) {
+    struct gather_arena *arena = work->channel == MCAX_GPU_STAGING_CHANNEL ? &gather->staging : &gather->direct;
+    if (launch(module, gather->function, &plan, acquire_table(gather, arena, table, size), stream) != CUDA_SUCCESS) {
         gather_release(queue, table);
         return false;
     }

@@ -34,13 +34,12 @@ struct gather {
 
     pthread_mutex_t mutex; /* of the arenas' lists. No driver call is made under it */
     pthread_cond_t has_room;
-    struct gather_arena direct, staging;
+    struct gather_arena direct, staging; /* two, so that staging never waits for a long direct copy */
 };
 
 /*
  * Launches the kernel for this work on `stream`. Returns false, with nothing queued, if another method should copy it.
- * On a direct channel it may block: it loads the kernel, and waits for room in the arena. On the staging channel it
- * does neither.
+ * It may block, to load the kernel or to wait for room for its table, but not for up to FEW_SPANS plain spans.
  */
 bool gather_launch(struct module *module, mcax_gpu_queue_t *queue, const mcax_gpu_work_t *work, CUstream stream,
                    struct gather_table *table);
@@ -48,8 +47,5 @@ bool gather_launch(struct module *module, mcax_gpu_queue_t *queue, const mcax_gp
 void gather_release(mcax_gpu_queue_t *queue, struct gather_table *table);
 /* Leave it out if the context is gone. The driver has then freed the module and the memory. */
 void gather_unload(const struct module *module, mcax_gpu_queue_t *queue);
-
-/* The accelerator's `prepare`. It makes the context current itself. */
-void cuda_prepare(void *module, mcax_gpu_queue_t *queue);
 
 #endif

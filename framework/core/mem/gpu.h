@@ -26,13 +26,6 @@ static inline mcax_status_t gpu_submit(const mcax_t *mcax, const mcax_gpu_work_t
     return ops->submit ? ops->submit(gpu_module(mcax), work, event) : ops->copy(gpu_module(mcax), &work->copy, event);
 }
 
-/* Lets later staging on this queue use the accelerator's best method. It may block, so call it from a job. */
-static inline void gpu_prepare(const mcax_t *mcax, mcax_gpu_queue_t *queue)
-{
-    if (gpu_ops(mcax)->prepare)
-        gpu_ops(mcax)->prepare(gpu_module(mcax), queue);
-}
-
 /* False once the queue's GPU context has been reset, which ends the pins that were made with it. */
 static inline bool gpu_queue_is_alive(const mcax_t *mcax, mcax_gpu_queue_t *queue)
 {

@@ -223,8 +223,6 @@ static void run_slow_copy(mcax_job_t *job)
     struct chunk *chunk = container_of(job, struct chunks, starting)->in_job;
     if (chunk->pinning == CHUNK_NEW)
         pin_chunk(chunk);
-    if (chunk->pinning == CHUNK_PINNED && chunk->count > FEW_SPANS)
-        gpu_prepare(chunk->mcax, chunk->queue);
     submit_copy(chunk);
 }
 

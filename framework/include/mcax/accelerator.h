@@ -214,8 +214,8 @@ typedef struct {
     /*
      * Like `copy`, but on one of that queue's channels. If it fails after part of
      * the work is queued, it may return MCAX_OK and leave the failure to the event. It must not block for up to four
-     * spans, or on the staging channel, unless one side is host memory that is not pinned. Without this operation, the
-     * core calls `copy`.
+     * spans without `repeats`, unless one side is host memory that is not pinned. The core submits all else from a job,
+     * and polls earlier events meanwhile. Without this operation, the core calls `copy`.
      */
     mcax_status_t (*submit)(void *module, const mcax_gpu_work_t *work, mcax_gpu_event_t **event);
     /*
@@ -250,12 +250,6 @@ typedef struct {
      */
     mcax_status_t (*allocate_shareable)(void *module, mcax_gpu_queue_t *queue, size_t size, void **base, void **handle);
     void (*free_shareable)(void *module, void *handle);
-
-    /*
-     * Does what `submit` may not do on the staging channel, such as compiling a kernel, so that it can use its best
-     * method there. It may block. The core calls it, perhaps many times, before it stages many spans.
-     */
-    void (*prepare)(void *module, mcax_gpu_queue_t *queue);
 } mcax_accelerator_ops_t;
 
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)

@@ -118,7 +118,7 @@ static void copy_misaligned_spans(struct side *side)
     static const size_t sizes[] = {1,   2,    3,    7,    15,   16,   17,   31,   100,  511, 512,
                                    513, 1536, 1552, 2047, 2048, 2049, 2064, 4099, 8192, 8193};
     start(side, "accelerator_cuda_kernel_blocks=3", true);
-    size_t count = add_misaligned_spans(0, 37, 1);
+    size_t count = add_misaligned_spans(add_misaligned_spans(0, 37, 1), 2100, 25);
     for (size_t i = 0; i < COUNT_OF(sizes); i++) /* steps of 17 keep the ends equal modulo 16 */
         count = add_misaligned_spans(count, sizes[i], is_full_run() ? 1 : sizes[i] < 1024 ? 20 + i : 5 * 17);
     struct ends ends = new_ends(side, &gpu_memory, 1, 1, spans[count - 1].local + spans[count - 1].size + 16);
@@ -202,7 +202,7 @@ static void copy_each_shape(struct side *side)
     }
 }
 
-/* Between them, these reach every instruction of the kernel, and each warp has several pieces. */
+/* With mixed_spans, these reach every instruction of the kernel, and give some warps of two blocks several pieces. */
 static const mcax_stride_t mixed_strides[] = {{2, SIZE / 2, SIZE / 2}, {2, 6016, 4000}};
 
 static bool mixed_batch_moves_like_loop(struct ends *ends, bool is_write)
@@ -229,7 +229,7 @@ static void catch_mutant(struct side *side)
 {
     const struct mutant *mutant = &mutants[this_case->variant];
     require_mock();
-    setenv("CUDA_DOUBLE_PTX_EDIT", mutant->edit, false);
+    setenv("CUDA_DOUBLE_PTX_EDIT", mutant->edit, 1);
     start(side, "accelerator_cuda_kernel_blocks=2", true);
     struct ends ends = new_ends(side, &gpu_memory, 2, 2, SIZE);
     capture_log();
@@ -300,6 +300,18 @@ static void expand_without_kernel(struct side *side)
     free_ends(&ends);
 }
 
+/* The second repeat of the first span lies across two of the memory's mappings. */
+static void copy_with_vmm_memory(struct side *side)
+{
+    start(side, NULL, true);
+    struct ends ends = new_ends(side, &vmm_memory, 1, 1, 2 * MIB + SIZE);
+    const uint64_t boundary = -(uintptr_t)ends.local.buffers[0]->data % (2 * MIB);
+    EXPECT(moves_like_loop(&ends, batch_of(&ends, SPANS(mixed_spans), &(mcax_stride_t){2, boundary - 1024, 4000}, 1),
+                           false));
+    expect_launches(side, 1, 1);
+    free_ends(&ends);
+}
+
 /* ---- Host memory ---- */
 
 /* The variant is whether a kernel needs another address for registered memory than the CPU. */
@@ -330,7 +342,57 @@ static void copy_with_pageable_memory(struct side *side)
     free_ends(&ends);
 }
 
+static void stage_scattered_spans(struct side *side)
+{
+    enum { COUNT = 100, PIECE = 200 };
+    start_gpu();
+    open_and_connect(side, NULL);
+    mcax_remote_t *remote = attach_on_any_path(side);
+    struct buffer *buffer = buffer_new(side, 2 * COUNT * PIECE, BLANK);
+    list_blocks(COUNT, PIECE);
+    OK(mcax_getv(remote, buffer->data, spans, COUNT, NULL));
+    EXPECT_EQUAL(COUNT * PIECE, counter_of(side, "staged_bytes"));
+    EXPECT(counter_of(side, "accelerator_cuda_launches") > 0);
+    EXPECT_EQUAL(0, counter_of(side, "accelerator_cuda_batches"));
+    for (const mcax_span_t *span = spans; span < spans + COUNT; span++)
+        EXPECT(part_has_pattern(buffer, span->local, PIECE, TARGET_SEED, span->remote) &&
+               part_has_pattern(buffer, span->local + PIECE, PIECE, BLANK, span->local + PIECE));
+}
+
+static void own_host_region(struct side *side)
+{
+    open_and_connect(side, NULL);
+    side->memory = &malloc_memory;
+    publish_new_region(side, 64 * KIB, MCAX_READ);
+}
+
 /* ---- Waiting, and failures ---- */
+
+/* The variant is whether the accelerator refuses the strides. The expanded copy must then wait for the stream too. */
+static void write_behind_stream(struct side *side)
+{
+    require_mock();
+    start(side, this_case->variant ? "accelerator_cuda_batch=memcpy" : NULL, false);
+    struct ends ends = new_ends(side, &gpu_memory, 2, 2, SIZE);
+    const mcax_batch_t batch = batch_of(&ends, SPANS(mixed_spans), mixed_strides, COUNT_OF(mixed_strides));
+    EXPECT(moves_like_loop(&ends, batch, true));
+    char *local = range_set_contents(&ends.local), *remote = range_set_contents(&ends.remote);
+    copy_by_loop(&batch, 0, true, memset(local, 7, SIZE / 2), remote);
+
+    CUstream stream;
+    CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    mock_hold_stream(stream);
+    CU(cuMemsetD8Async, address_of(ends.local.buffers[0]->data), 7, SIZE / 2, stream);
+    OK(mcax_after_stream(side->done, stream));
+    OK(mcax_write(&batch, 1, side->done));
+    EXPECT_SOON(mock_count(this_case->variant ? "cuMemcpyBatchAsync_v2" : "cuLaunchKernel") == 2);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    mock_release();
+    OK(await(side->done));
+    EXPECT(has_contents(&ends.local, local));
+    EXPECT(has_contents(&ends.remote, remote));
+    free_ends(&ends);
+}
 
 static void load_behind_busy_device(struct side *side)
 {
@@ -466,6 +528,12 @@ const struct test_case kernel_cases[] = {
           0),
     ALONE("kernel_uses_device_pointers", "It does so by device pointers, where those differ.", copy_with_pinned_memory,
           1),
+    ALONE("kernel_reaches_vmm_memory", "The kernel copies across the mappings of VMM memory.", copy_with_vmm_memory, 0),
+    {"kernel_scatters_staged_bytes", "Staging uses the kernel for many spans.", stage_scattered_spans, own_host_region,
+     BARE},
+    ALONE("strides_follow_stream", "A strided launch is queued behind the application's stream.", write_behind_stream,
+          0),
+    ALONE("refused_strides_follow_stream", "So is the copy that replaces it.", write_behind_stream, 1),
     {"message_passes_kernel_load", "Messages move while loading the kernel waits for the GPU.", load_behind_busy_device,
      exchange_host_messages, BARE},
     ALONE("kernel_tables_are_bounded", "A launch waits for room for its table, and allocates none.", wait_for_room, 0),
