@@ -77,12 +77,14 @@ bool relay_accepts_offer(const struct peer *peer, unsigned offer)
            gpu_ops(peer->mcax)->free_shareable;
 }
 
-void relay_log(const struct peer *peer, const char *reason)
+void relay_log(const struct peer *peer, const char *reason, bool has_rkey)
 {
     bool *has_warned = &mem_of(peer->mcax)->relay.has_warned;
     mcax_log(peer->mcax->instance, *has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
-             "%s: GPU memory is staged through a GPU buffer, which takes a second copy and the owner's help: %s",
-             peer_name(peer).text, reason);
+             "%s: GPU memory is staged through a GPU buffer, which takes a second copy and the owner's help: %s%s",
+             peer_name(peer).text, reason,
+             has_rkey ? ". The peer is in another PID namespace, where that can fail; let the two processes share one"
+                      : "");
     *has_warned = true;
 }
 

@@ -41,8 +41,11 @@ static inline bool relay_has_declined(const struct peer *peer)
     return atomic_load_explicit(&peer_mem(peer)->relay.has_declined, memory_order_relaxed);
 }
 
-/* Logs that GPU memory is relayed, and why: as a warning the first time in a context, and then as information. */
-void relay_log(const struct peer *peer, const char *reason);
+/*
+ * Logs that GPU memory is relayed, and why: as a warning the first time in a context, and then as information. With
+ * `has_rkey`, the reason is that of a failed import.
+ */
+void relay_log(const struct peer *peer, const char *reason, bool has_rkey);
 
 /* ---- The initiator ---- */
 

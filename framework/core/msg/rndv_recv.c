@@ -287,7 +287,8 @@ static void fetch_bytes(struct op *op, const char *why_not_direct)
 {
     enum path path = rndv_choose_path(op);
     if (path == PATH_GPU_RELAY)
-        relay_log(op->peer, why_not_direct ? why_not_direct : UNSHARED_REASON);
+        relay_log(op->peer, why_not_direct ? why_not_direct : UNSHARED_REASON,
+                  recv_state(op)->rts_flags & RTS_HAS_RKEY);
     if (path & PATHS_ZCOPY) {
         start_read(op, path);
         return;

@@ -22,7 +22,7 @@ static void pin_send(void *send)
 {
     struct op *op = send;
     if (!send_state(op)->is_relayed && op->gpu->memory.unshareable)
-        relay_log(op->peer, op->gpu->memory.unshareable);
+        relay_log(op->peer, op->gpu->memory.unshareable, false);
     send_state(op)->is_relayed = true;
     op->pins++;
 }

@@ -85,7 +85,7 @@ static bool settle_range(mcax_remote_t *remote, size_t index, const mcax_btl_att
     kind->bytes += extent_size(&layout_extents(&remote->layout)[index]);
     const enum path path = rma_reported_path(remote, range);
     if (kind->example == range && path == PATH_GPU_RELAY)
-        relay_log(remote->peer, why_not ? why_not : "");
+        relay_log(remote->peer, why_not ? why_not : "", range->rkey != NULL);
     if (kind->example != range || (path != PATH_STAGED && path != PATH_REFUSED))
         return true;
 

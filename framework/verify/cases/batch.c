@@ -200,7 +200,7 @@ static void count_described_bytes(struct side *side)
         set_failure_note("%s", i == 0 ? "reading" : "writing");
         uint64_t described = describe_slices(side, read_and_write_fns[i], local.region, remote, SIZE / 64);
         EXPECT_BELOW(512, described);
-        EXPECT(described > 0 || is_direct(side));
+        EXPECT(described > 0 || is_direct(side) || has_method(side, "gpu_staged")); /* a relay lists the pieces */
     }
     channel_barrier(side);
     range_set_free(&local);

@@ -115,11 +115,13 @@ static void relay_every_operation(struct side *side)
 static void take_both_roles(struct side *side)
 {
     use_primary_context();
-    open_context(side, NULL);
+    open_context(side, "verbose=0");
     connect_sides(side);
     side->memory = &device_memory;
+    capture_log();
     (is_lead(side) ? use_memory : own_memory)(side);
     (is_lead(side) ? own_memory : use_memory)(side);
+    EXPECT(captured_log_contains("another PID namespace"));
 }
 
 /* The mock's IPC always fails there, where a real driver's may work. */
@@ -209,9 +211,9 @@ static void meet_obstacle(struct side *side)
     side->memory = obstacle == HOST_BUFFER ? &malloc_memory : &device_memory;
     if (obstacle == NO_MEMORY)
         mock_fail("cuMemCreate", 1, CUDA_ERROR_OUT_OF_MEMORY);
-    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
     struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
     capture_log();
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
     OK(mcax_get(remote, 0, buffer->data, MEDIUM, NULL));
     EXPECT(captured_log_contains(reasons[obstacle]) && has_pattern(buffer, TARGET_SEED));
     EXPECT_TEXT(obstacle == HOST_BUFFER ? RELAYED : "smcuda:staged", mcax_remote_path(remote));
@@ -251,6 +253,24 @@ static void leave_buffer_idle(struct side *side)
     EXPECT_EQUAL(0, channel_recv(side));
     read_and_write(side, remote);
     EXPECT_EQUAL(8 * SIZE, counter_of(side, "relayed_bytes"));
+}
+
+/* The relay buffer exists by then, so a put that did not wait for the stream would copy at once. */
+static void put_after_stream(struct side *side)
+{
+    use_primary_context();
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
+    struct buffer *buffer = buffer_new(side, SIZE, BLANK), *read_back = buffer_new(side, SIZE, BLANK);
+    read_and_write(side, remote);
+    const struct stall stall = stall_before_filling(side, buffer, INITIATOR_SEED);
+    OK(mcax_after_stream(side->done, stall.stream));
+    OK(mcax_put(remote, 0, buffer->data, SIZE, side->done));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
+    *stall.word = 1;
+    OK(await(side->done));
+    OK(mcax_get(remote, 0, read_back->data, SIZE, NULL));
+    EXPECT(has_pattern(read_back, INITIATOR_SEED));
+    EXPECT_EQUAL(6 * SIZE, counter_of(side, "relayed_bytes"));
 }
 
 /* ---- Abort, revocation and death ---- */
@@ -491,6 +511,8 @@ const struct test_case relay_cases[] = {
     OBSTACLE("host_buffer", HOST_BUFFER),
     {"idle_relay_buffer_is_freed", "The peer closes its import first, and a later transfer gets a new buffer.",
      leave_buffer_idle, report_imports},
+    {"relayed_put_follows_stream", "It sends the bytes that the stream has written.", put_after_stream,
+     own_pooled_region},
     IN_MID_TRANSFER("is_revoked", "A deregistration, or the send's abort, waits for the owner's copy.",
                     suffer_revocation, revoke_in_mid_transfer),
     IN_MID_TRANSFER("is_aborted", "The abort does not wait for a stopped owner, and other peers are still served.",
