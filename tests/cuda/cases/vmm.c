@@ -401,6 +401,7 @@ static void hold_remapped_region(struct side *side)
     mcax_remote_t *remote = attach_expecting_path(side, PATH), *second = NULL;
     channel_recv_text(side, key);
     expect_remote_marks(side, remote, TARGET_SEED);
+    capture_log();
     channel_barrier(side);
     channel_barrier(side);
     if (this_case->variant == AT_ATTACH)
@@ -413,6 +414,7 @@ static void hold_remapped_region(struct side *side)
     EXPECT_SOON((status = mcax_get(remote, 0, local, MARK, NULL)) != MCAX_OK);
     expect_revoked_by_remap(status);
     expect_revoked_by_remap(mcax_attach(side->mcax, key, &second, NULL));
+    EXPECT(captured_log_contains("warning: pid"));
     channel_barrier(side);
     expect_remote_marks(side, attach_expecting_path(side, PATH), 1);
 }
@@ -641,7 +643,7 @@ static void fail_each_vmm_call(struct side *side)
 #define REMAP(name, variant)                                                                        \
     {                                                                                               \
         "vmm_" name, "A region whose mapping has changed is revoked, and both sides are told why.", \
-            hold_remapped_region, remap_under_region, 0, variant, .settings = {                     \
+            hold_remapped_region, remap_under_region, THREADED, variant, .settings = {              \
                 "verbose=0"                                                                         \
             }                                                                                       \
     }
@@ -680,7 +682,8 @@ const struct test_case vmm_cases[] = {
     {"vmm_holder_dies_during_import", INTERRUPTION, own_interrupted_pool, import_until_interrupted, 0, HOLDER_DIES},
     {"vmm_receive_is_aborted_during_import", INTERRUPTION, receive_from_stopped_sender, offer_message},
     {"vmm_sender_dies_during_import", INTERRUPTION, receive_from_stopped_sender, offer_message, 0, 1},
-    {"vmm_attach_races_deregistration", INTERRUPTION, attach_during_deregistrations, deregister_during_attaches},
+    {"vmm_attach_races_deregistration", INTERRUPTION, attach_during_deregistrations, deregister_during_attaches,
+     THREADED},
     FAULTS("holder", 0),
     FAULTS("owner", 1),
     {0},
