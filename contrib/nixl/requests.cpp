@@ -34,6 +34,8 @@ Request::Request(Requests &requests, Direction direction, const DescriptorList &
     const bool is_on_host = local.kind == MemoryKind::dram && remote.kind == MemoryKind::dram;
     const uint64_t shares = is_on_host ? std::clamp<uint64_t>(bytes / least_share_bytes, 1, most_shares) : 1;
     spans_per_share = (local.descriptors.size() + shares - 1) / shares;
+    if (!is_on_host)
+        share_equal_spans();
 }
 
 /* Lists have up to millions of descriptors, mostly in long runs for one pair of regions, so look up once for a run. */
@@ -56,12 +58,25 @@ void Request::sort_into_batches(const DescriptorList &local, const DescriptorLis
     }
 }
 
+/*
+ * A KV cache has the same blocks in each layer's tensor. mcax recognises batches that point to one array of spans, and
+ * then gives the GPU that array once, instead of a copy for each tensor.
+ */
+void Request::share_equal_spans()
+{
+    for (size_t i = 1; i < batches.size(); i++) {
+        const Spans &before = *batches[i - 1].spans, &own = *batches[i].spans;
+        if (own.size() == before.size() && memcmp(own.data(), before.data(), own.size() * sizeof own[0]) == 0)
+            batches[i].spans = batches[i - 1].spans;
+    }
+}
+
 /* NIXL names memory by absolute addresses, and mcax by offsets into a region. */
 void Request::Batch::add(const Descriptor *near, const Descriptor *far, size_t count)
 {
     const Range near_range = local->range, far_range = remote->range;
-    spans.resize(spans.size() + count);
-    mcax_span_t *span = &spans[spans.size() - count];
+    spans->resize(spans->size() + count);
+    mcax_span_t *span = spans->data() + spans->size() - count;
     uint64_t added = 0;
     for (size_t i = 0; i < count; i++) {
         if (near[i].size != far[i].size || !near_range.contains(near[i]) || !far_range.contains(far[i]))
@@ -137,7 +152,7 @@ void Request::start_moving()
         if (!batch.attached)
             batch.attached = batch.remote->attach(requests.context.mcax);
     }
-    if (batches.size() == 1 && batches[0].spans.size() == 1)
+    if (batches.size() == 1 && batches[0].spans->size() == 1)
         start_block();
     else
         start_shares();
@@ -147,7 +162,7 @@ void Request::start_moving()
 void Request::start_block()
 {
     const Batch &batch = batches[0];
-    const mcax_span_t span = batch.spans[0];
+    const mcax_span_t span = batch.spans->front();
     void *data = reinterpret_cast<void *>(batch.local->range.address + span.local);
     stage = Stage::moving;
     if (direction == Direction::read)
@@ -166,9 +181,10 @@ void Request::start_shares()
     const auto move = direction == Direction::read ? mcax_read : mcax_write;
     size_t room = spans_per_share;
     for (const Batch &batch : batches)
-        for (size_t first = 0, count; first < batch.spans.size(); first += count) {
-            count = std::min(room, batch.spans.size() - first);
-            share.push_back({batch.local->region, batch.attached.get(), &batch.spans[first], count, nullptr, 0});
+        for (size_t first = 0, count; first < batch.spans->size(); first += count) {
+            count = std::min(room, batch.spans->size() - first);
+            share.push_back(
+                {batch.local->region, batch.attached.get(), batch.spans->data() + first, count, nullptr, 0});
             room -= count;
             if (room > 0)
                 continue;

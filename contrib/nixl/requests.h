@@ -46,17 +46,20 @@ class Request : public std::enable_shared_from_this<Request>
     friend class Requests;
     enum class Stage { idle, starting, moving, notifying };
 
+    using Spans = std::vector<mcax_span_t>;
+
     struct Batch {
         void add(const Descriptor *near, const Descriptor *far, size_t count);
 
         std::shared_ptr<LocalRegion> local;
         std::shared_ptr<RemoteRegion> remote;
-        std::vector<mcax_span_t> spans = {};
+        std::shared_ptr<Spans> spans = std::make_shared<Spans>(); /* the batch before may have the same ones */
         uint64_t bytes = 0;
         Remote attached = nullptr; /* from the first post until a failure */
     };
 
     void sort_into_batches(const DescriptorList &local, const DescriptorList &remote);
+    void share_equal_spans();
     bool uses(const LocalRegion &region) const;
     /* As `abort`, but a transfer whose bytes have all arrived goes on to its notification. */
     void stop_moving();

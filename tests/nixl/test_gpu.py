@@ -2,33 +2,29 @@
 
 import ctypes
 import os
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from agents import MIB, NixlError, pattern
+
+sys.path.append(str(Path(__file__).parents[1] / "cuda/bundle"))
+import gpu_memory
 
 DRIVER = {"MOCK_DRIVER": os.environ["MCAX_TEST_DRIVER"] + "/libcuda.so.1"}
 
 
-def cuda(name, *arguments):
-    assert getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments) == 0, name
-
-
-def register_on_gpu(side, contents):
-    context, pointer, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t(len(contents))
-    cuda("cuInit", 0)
-    cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-    cuda("cuCtxSetCurrent", context)
-    cuda("cuMemAlloc_v2", ctypes.byref(pointer), size)
-    cuda("cuMemcpyHtoD_v2", pointer, contents, size)
-    cuda("cuCtxSynchronize")
-    side.register_range(pointer.value, len(contents), "VRAM")
-    return pointer.value
+def register_on_gpu(side, contents, allocator="cudaMalloc", device=0):
+    gpu_memory.start_cuda(device)
+    address = gpu_memory.allocator(allocator, device)(len(contents))
+    gpu_memory.write(address, np.frombuffer(contents, np.uint8))
+    side.register_range(address, len(contents), "VRAM", device)
+    return address
 
 
 def read_from_gpu(_, address, size=MIB):
-    contents = ctypes.create_string_buffer(size)
-    cuda("cuMemcpyDtoH_v2", contents, ctypes.c_void_p(address), ctypes.c_size_t(size))
-    return contents.raw
+    return gpu_memory.read(address, np.empty(size, np.uint8)).tobytes()
 
 
 def register(agent, kind, contents):
@@ -80,6 +76,74 @@ def test_a_request_over_80_layers_is_one_launch(spawn, direction):
     counters = initiator.counters()
     assert counters["bytes_by_path"] == {"smcuda:cuda_ipc": layers * size}
     assert (counters["mcax"]["accelerator_cuda_launches"], counters["mcax"]["staged_bytes"]) == (2, 0)
+    assert counters["mcax"]["accelerator_cuda_strided_launches"] == 2
+
+
+def mock_count(_, name):
+    count = gpu_memory.driver().cuMockCount
+    count.restype = ctypes.c_uint64
+    return count(name.encode())
+
+
+def transfer_on_gpus(side, direction, blocks, devices):
+    lists = [side.agent.get_xfer_descs([(b[end], b[2], devices[end]) for b in blocks], "VRAM") for end in (0, 1)]
+    side.handles.append(side.agent.initialize_xfer(direction, *lists, "target"))
+    side.post(-1)
+    side.wait(-1)
+
+
+@pytest.mark.parametrize(
+    ("allocator", "devices", "path"),
+    [
+        ("expandable", (0, 0), "smcuda:cuda_vmm"),
+        ("expandable", (1, 0), "smcuda:cuda_vmm"),
+        ("cudaMalloc", (1, 0), "smcuda:cuda_ipc"),
+        ("unexportable", (0, 0), "smcuda:gpu_staged"),
+        ("pool", (1, 0), "smcuda:gpu_staged"),
+    ],
+)
+def test_layers_of_each_allocator_move_without_the_host(spawn, allocator, devices, path):
+    """Each layer has blocks of its own here. In an expandable segment, the layers straddle its handles."""
+    layers, block, blocks = 3, 3 << 15, 16
+    target, initiator, size = spawn("target", **DRIVER), spawn("initiator", **DRIVER), blocks * block
+    near, far = [], []
+    for agent, addresses, device, seed in (initiator, near, devices[0], 0), (target, far, devices[1], layers):
+        addresses += [agent.run(register_on_gpu, pattern(seed + i, size), allocator, device) for i in range(layers)]
+    initiator.add(target)
+    for direction, parity in ("READ", 0), ("WRITE", 1):
+        chosen = [(i, at * block) for i in range(layers) for at in range(blocks) if (i + at) % 2 == parity]
+        initiator.run(transfer_on_gpus, direction, [(near[i] + at, far[i] + at, block) for i, at in chosen], devices)
+
+    for i in range(layers):
+        ours, theirs = (np.frombuffer(pattern(seed, size), np.uint8).reshape(blocks, -1) for seed in (i, layers + i))
+        expected = np.where((i + np.arange(blocks))[:, None] % 2, ours, theirs).tobytes()
+        assert initiator.run(read_from_gpu, near[i], size) == target.run(read_from_gpu, far[i], size) == expected
+    assert initiator.run(mock_count, "bytes_through_host") + target.run(mock_count, "bytes_through_host") == 0
+    counters = initiator.counters()
+    assert counters["bytes_by_path"] == {path: layers * size}
+    assert counters["mcax"]["relayed_bytes"] == (layers * size if path == "smcuda:gpu_staged" else 0)
+    assert counters["mcax"]["staged_bytes"] + target.counters()["mcax"]["staged_bytes"] == 0
+
+
+def free_segment(_, address):
+    gpu_memory.segment("expandable", 0).free_from(address)
+
+
+def test_a_cache_is_registered_again_after_its_segment_has_shrunk_and_grown(spawn):
+    """As around vLLM's sleep: the same addresses then have other physical memory."""
+    target, initiator, size = spawn("target", **DRIVER), spawn("initiator", **DRIVER), 5 * MIB
+    near, addresses = initiator.run(register_on_gpu, bytes(size)), set()
+    for seed in 1, 2:
+        addresses.add(far := target.run(register_on_gpu, pattern(seed, size), "expandable"))
+        initiator.add(target)
+        initiator.transfer("READ", "target", [(near, far, size)], kinds=("VRAM", "VRAM"))
+        assert initiator.run(read_from_gpu, near, size) == pattern(seed, size)
+        assert initiator.run(mock_count, "imports") == 3
+        target.deregister(far, size, "VRAM")
+        assert initiator.run(mock_count, "imports") == 0
+        target.run(free_segment, far)
+        initiator.api("remove_remote_agent", "target")
+    assert len(addresses) == 1 and initiator.counters()["bytes_by_path"] == {"smcuda:cuda_vmm": 2 * size}
 
 
 def test_vram_is_refused_with_the_reason_when_no_accelerator_is_selected(spawn):
