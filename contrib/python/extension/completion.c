@@ -134,6 +134,22 @@ FUNCTION(after_stream)
                                                               : mcax_after_stream(completion->done, stream)));
 }
 
+FUNCTION(evict_gpu_imports)
+{
+    struct completion *completion;
+    if (!PyArg_ParseTuple(args, "O&", as_open, &completion) || !mark_in_use(completion))
+        return NULL;
+    return completion_end_call(completion,
+                               WITHOUT_GIL(mcax_evict_gpu_imports(completion->object.context->mcax, completion->done)));
+}
+
 PyMethodDef completion_functions[] = {
-    EXPORT(completion), EXPORT(wait), EXPORT(cancel), EXPORT(abort), EXPORT(abort_one_sided), EXPORT(after_stream), {0},
+    EXPORT(completion),
+    EXPORT(wait),
+    EXPORT(cancel),
+    EXPORT(abort),
+    EXPORT(abort_one_sided),
+    EXPORT(after_stream),
+    EXPORT(evict_gpu_imports),
+    {0},
 };

@@ -9,32 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
+import gpu_memory
 import numpy as np
 import pytest
+from gpu_memory import call, start_cuda
 
 import mcax
 
 WORDS, PAGE = 1 << 18, 4096
-cuda = ctypes.CDLL("libcuda.so.1")
-
-
-def call(name, *arguments):
-    assert getattr(cuda, name)(*arguments) == 0, name
-
-
-def start_cuda(device=0):
-    context = ctypes.c_void_p()
-    call("cuInit", 0)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    call("cuCtxSetCurrent", context)
 
 
 class GpuArray:
-    def __init__(self, words, **interface):
-        self.pointer, self.like = ctypes.c_void_p(), words
-        call("cuMemAlloc_v2", ctypes.byref(self.pointer), ctypes.c_size_t(words.nbytes))
-        call("cuMemcpyHtoD_v2", self.pointer, words.ctypes, ctypes.c_size_t(words.nbytes))
-        call("cuCtxSynchronize")
+    def __init__(self, words, allocate=gpu_memory.allocate, **interface):
+        self.pointer, self.like = ctypes.c_void_p(allocate(words.nbytes)), words
+        gpu_memory.write(self.pointer.value, words)
         described = {
             "data": (self.pointer.value, False),
             "shape": words.shape,
@@ -44,9 +32,7 @@ class GpuArray:
         self.__cuda_array_interface__ = described | interface
 
     def read(self):
-        words = np.empty_like(self.like)
-        call("cuMemcpyDtoH_v2", words.ctypes, self.pointer, ctypes.c_size_t(words.nbytes))
-        return words
+        return gpu_memory.read(self.pointer.value, self.like)
 
 
 DLPACK_CUDA, DLPACK_ROCM = 2, 10
@@ -75,6 +61,12 @@ def run_owner(address):
         out = GpuArray(np.zeros(WORDS, int))
         ctx.recv_into(out)
         ctx.send(parent, out.read())
+
+
+def mock_count(name):
+    count = gpu_memory.driver().cuMockCount
+    count.restype = ctypes.c_uint64
+    return count(name.encode())
 
 
 def pages_and_messages(ctx):
@@ -205,9 +197,10 @@ def eighty_layers_in_one_launch(ctx):
     for heads, expected in (None, theirs), (half, theirs[:, :, :, 4:]):
         layers = [GpuArray(np.zeros_like(layer[:4], order="C")) for layer in expected]
         with ctx.register(layers, readable=False) as pool:
-            launches = cuda.cuMockCount(b"cuLaunchKernel")
+            launches, strided = mock_count("cuLaunchKernel"), ctx.counters()["accelerator_cuda_strided_launches"]
             remote.get_pages(pool, [0, 1, 2, 3], [6, 1, 4, 0], expected[0, 0].nbytes, heads=heads)
-            assert cuda.cuMockCount(b"cuLaunchKernel") == launches + 1 and remote.path == "smcuda:cuda_ipc"
+            assert mock_count("cuLaunchKernel") == launches + 1 and remote.path == "smcuda:cuda_ipc"
+            assert ctx.counters()["accelerator_cuda_strided_launches"] == strided + 1
         assert np.array_equal([layer.read() for layer in layers], expected[:, [6, 1, 4, 0]])
     ctx.send(remote.owner, b"")
     owner.join()
@@ -253,10 +246,11 @@ def torch_stand_in(current_streams):
         def untyped_storage(self):
             return SimpleNamespace(data_ptr=self.data_ptr, nbytes=lambda: self.array.like.nbytes, owner=self.array)
 
-    def make(device):
+    def make(device, words=None, allocate=gpu_memory.allocate):
         start_cuda(device)
-        tensor = torch.empty(WORDS, dtype=torch.uint8).as_subclass(CudaTensor)
-        tensor.array, tensor.device_index = GpuArray(np.zeros(WORDS, np.uint8)), device
+        words = np.zeros(WORDS, np.uint8) if words is None else words
+        tensor = torch.from_numpy(words).as_subclass(CudaTensor)
+        tensor.array, tensor.device_index = GpuArray(words, allocate), device
         return tensor
 
     torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=current_streams[device.index])

@@ -9,10 +9,17 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+# The folder of gpu_memory.py
+GPU_HELPERS = HERE.parents[2] / "tests/cuda/bundle"
 
 
 def run(*arguments, **variables):
     return subprocess.check_output([sys.executable, *arguments], env=os.environ | variables, text=True, timeout=240)
+
+
+def run_on_mock_driver(*arguments):
+    path = os.pathsep.join([str(GPU_HELPERS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    run(*arguments, LD_LIBRARY_PATH=os.environ["MCAX_TEST_DRIVER"], PYTHONPATH=path)
 
 
 def test_prefill_and_decode():
@@ -64,7 +71,11 @@ def test_asyncio_and_aborts():
     ],
 )
 def test_gpu_buffers(case):
-    run(HERE / "on_gpu.py", case, LD_LIBRARY_PATH=os.environ["MCAX_TEST_DRIVER"])
+    run_on_mock_driver(HERE / "on_gpu.py", case)
+
+
+def test_torch_allocators():
+    run_on_mock_driver(HERE / "torch_allocators.py")
 
 
 def test_benchmark():

@@ -368,6 +368,26 @@ class Context:
         """
         return _core.alloc(self._handle, as_unsigned(size, "size"))
 
+    def evict_gpu_imports(self, *, timeout: float | None = None) -> None:
+        """Makes peers close the GPU allocations of this process that they keep open after a message, and waits for it.
+
+        Call it before torch.cuda.empty_cache(), which cannot release memory that a peer has open. What a peer has
+        attached, or is still copying, stays open. Raises TimedOutError.
+        """
+        try:
+            self._start_eviction(timeout)._wait_or_cancel(timeout)
+        except TimedOutError:
+            raise TimedOutError(f"a peer has not closed its imports within {timeout} s; it may be stopped") from None
+
+    async def evict_gpu_imports_async(self) -> None:
+        """Like evict_gpu_imports, as a coroutine."""
+        await self._start_eviction(None)
+
+    def _start_eviction(self, timeout: float | None) -> Transfer:
+        transfer = self._new_transfer(timeout)
+        _core.evict_gpu_imports(transfer._completion)
+        return transfer
+
     def register(
         self,
         buffer: Buffers,
