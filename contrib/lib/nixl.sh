@@ -33,10 +33,11 @@ install_other_releases() {
     done
 }
 
-# The tests drive these programs through their inner interfaces, so their releases are fixed.
+# The tests drive these programs through their inner interfaces, so their releases are fixed. PyTorch is the newest,
+# unless vLLM needs an earlier one.
 install_programs() {
-    local programs=(nixl ray==2.61.0 torch==2.14.0 transformers==5.27.1)
-    ((!full)) || programs+=(vllm==0.36.0)
+    local programs=(nixl ray==2.61.0 torch transformers==5.27.1)
+    ((!full)) || programs+=(vllm==0.36.0 torch==2.14.0)
     make_environment programs
     uv_install --compile-bytecode "${programs[@]}"
     # Their own lists of requirements conflict with vLLM's.
@@ -44,4 +45,11 @@ install_programs() {
     # The one model that the tests use. They run without a network, so it must be here first.
     quietly "${python%/*}/hf" download distilbert/distilgpt2 \
         --include '*.json' --include '*.safetensors' --include merges.txt
+}
+
+# install_newest_torch: leaves $python with PyPI's newest PyTorch. Without --full, the programs' environment has it.
+install_newest_torch() {
+    ((!full)) || make_environment torch
+    uv_install --compile-bytecode --upgrade-package torch torch
+    "$python" -c 'from importlib.metadata import version; print("PyTorch", version("torch"))'
 }

@@ -79,6 +79,14 @@ tests_cuda_probe_probe_SOURCES = \
 	tests/cuda/probe/spin.ptx
 tests_cuda_probe_probe_CPPFLAGS = $(cuda_cppflags)
 
+# What only the bundle of contrib/gpu-check runs.
+check_PROGRAMS += tests/cuda/bundle/copy_rate
+tests_cuda_bundle_copy_rate_SOURCES = tests/cuda/bundle/copy_rate.c
+tests_cuda_bundle_copy_rate_CPPFLAGS = $(cuda_cppflags)
+tests_cuda_bundle_copy_rate_LDFLAGS = -no-install
+tests_cuda_bundle_copy_rate_LDADD = libmcax.la
+EXTRA_DIST += tests/cuda/bundle/gpu_memory.py tests/cuda/bundle/nixl_beside_ucx.py tests/cuda/bundle/nixl_trial.py
+
 check_PROGRAMS += tests/cuda/gpu
 TESTS += tests/cuda/gpu tests/cuda/tools.sh
 if HAVE_PTXAS
