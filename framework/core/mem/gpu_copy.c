@@ -94,7 +94,8 @@ static mcax_gpu_work_t describe_work(const struct transfer *transfer)
 {
     const mcax_transfer_t *request = &transfer->request;
     return (mcax_gpu_work_t){.copy = {request->base, transfer->attachment->mapped, request->gpu,
-                                      transfer->attachment->gpu, request->spans, request->count, request->is_put},
+                                      transfer->attachment->gpu, request->spans, request->count,
+                                      .is_put = request->is_put},
                              .channel = (unsigned)transfer->watch.stream,
                              .repeats = transfer->repeats};
 }

@@ -227,11 +227,12 @@ static const struct mutant {
 /* The first mutant is the kernel as it is. A kernel that cannot be loaded is replaced by another method. */
 static void catch_mutant(struct side *side)
 {
+    static struct ends ends; /* never freed, since that fails after a fault */
     const struct mutant *mutant = &mutants[this_case->variant];
     require_mock();
     setenv("CUDA_DOUBLE_PTX_EDIT", mutant->edit, 1);
     start(side, "accelerator_cuda_kernel_blocks=2", true);
-    struct ends ends = new_ends(side, &gpu_memory, 2, 2, SIZE);
+    ends = new_ends(side, &gpu_memory, 2, 2, SIZE);
     capture_log();
     const bool is_right = mixed_batch_moves_like_loop(&ends, false) && mock_count("interpreted") == 1;
     EXPECT_EQUAL(mutant->report != NULL, captured_log_contains(mutant->report ? mutant->report : "violation"));

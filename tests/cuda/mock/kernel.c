@@ -38,7 +38,11 @@ struct CUmod_st {
         const struct ptx_kernel *code; /* NULL for spin */
     } gather, spin;
     struct ptx_kernel gather_code;
+    struct CUmod_st *next;
 };
+
+/* A context that has faulted or was reset cannot unload its modules. This list keeps them from counting as leaks. */
+static CUmodule modules;
 
 /* Returns a copy of the text, with the edit of CUDA_DOUBLE_PTX_EDIT. */
 static char *edit_text(const char *text)
@@ -70,6 +74,7 @@ CUresult cuModuleLoadData(CUmodule *loaded, const void *image)
     module->gather = (struct CUfunc_st){module->context->id, &module->gather_code};
     module->spin = (struct CUfunc_st){module->context->id, NULL};
     module->context->objects++;
+    LL_PREPEND(modules, module);
     *loaded = module;
     return CUDA_SUCCESS;
 }
@@ -78,6 +83,7 @@ CUresult cuModuleUnload(CUmodule module)
 {
     CALL(NEEDS_CONTEXT | WAITS | RELEASES);
     module->context->objects--;
+    LL_DELETE(modules, module);
     free(module->text);
     free(module);
     return release_result();
