@@ -118,10 +118,12 @@ static void take_both_roles(struct side *side)
     open_context(side, "verbose=0");
     connect_sides(side);
     side->memory = &device_memory;
+    publish_new_region(side, SMALL, MCAX_READ);
     capture_log();
+    attach_expecting_path(side, NULL);
+    EXPECT(captured_log_contains("another PID namespace"));
     (is_lead(side) ? use_memory : own_memory)(side);
     (is_lead(side) ? own_memory : use_memory)(side);
-    EXPECT(captured_log_contains("another PID namespace"));
 }
 
 /* The mock's IPC always fails there, where a real driver's may work. */
