@@ -91,7 +91,7 @@ static void expire_spares(void *arg)
         chunks->expired_count++;
     }
     chunks->freeing = (mcax_job_t){.run = run_freeing, .finish = finish_freeing};
-    if (!chunks->expired || job_submit(mcax, &chunks->freeing) == MCAX_OK)
+    if (!chunks->expired || job_submit_for_gpu(mcax, &chunks->freeing) == MCAX_OK)
         return;
     DL_CONCAT(chunks->spare, chunks->expired);
     chunks->spare_count += chunks->expired_count;
@@ -245,7 +245,7 @@ static void start_slow_copies(mcax_t *mcax)
         struct chunk *chunk = chunks->in_job = chunks->slow;
         DL_DELETE(chunks->slow, chunk);
         chunks->starting = (mcax_job_t){.run = run_slow_copy, .finish = finish_slow_copy};
-        if (job_submit(mcax, &chunks->starting) != MCAX_OK) {
+        if (job_submit_for_gpu(mcax, &chunks->starting) != MCAX_OK) {
             chunks->in_job = NULL;
             chunk->error = strdup(mcax_last_error());
             watch_copy(chunk);

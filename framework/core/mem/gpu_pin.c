@@ -136,7 +136,7 @@ static void start_unmapping(struct gpu_pins *pins)
     if (pins->unmapping || !pins->to_unmap)
         return;
     mcax_t *mcax = pins->to_unmap->mcax;
-    if (job_submit(mcax, &pins->unmap_job) != MCAX_OK) {
+    if (job_submit_for_gpu(mcax, &pins->unmap_job) != MCAX_OK) {
         mcax_log(mcax->instance, MCAX_LOG_WARNING, "a peer's freed block stays pinned for now: %s", mcax_last_error());
         return;
     }

@@ -31,7 +31,7 @@ static void free_buffer(struct relay_buffer *buffer)
     buffer->job = (mcax_job_t){.run = run_free, .finish = finish_free};
     if (!buffer->base)
         free(buffer);
-    else if (job_submit(buffer->mcax, &buffer->job) != MCAX_OK)
+    else if (job_submit_for_gpu(buffer->mcax, &buffer->job) != MCAX_OK)
         DL_APPEND(mem_of(buffer->mcax)->relay.unfreed, buffer);
 }
 
@@ -190,7 +190,7 @@ static struct relay_buffer *create_buffer(struct peer *peer, mcax_gpu_queue_t *q
                                     .on_allocated = on_allocated,
                                     .job = {.run = run_allocation, .finish = finish_allocation}};
     *relay_buffer_of(op) = buffer;
-    if (job_submit(mcax, &buffer->job) != MCAX_OK) {
+    if (job_submit_for_gpu(mcax, &buffer->job) != MCAX_OK) {
         op_finish(op);
         free(buffer);
         return NULL;

@@ -11,7 +11,7 @@ static void submit_carrier(void *arg)
 {
     struct ordered_jobs *jobs = arg;
     mcax_t *mcax = peer_of_handle(jobs->queued->peer)->mcax;
-    if (job_submit(mcax, &jobs->carrier) == MCAX_OK)
+    if (job_submit_for_gpu(mcax, &jobs->carrier) == MCAX_OK)
         return;
     jobs->retry = (struct timer){.fire = submit_carrier, .arg = jobs};
     timer_set(progress_loop(mcax), &jobs->retry, RETRY_DELAY);

@@ -16,7 +16,9 @@
 mcax_status_t progress_open(mcax_t *mcax)
 {
     struct progress *progress = progress_of(mcax);
-    sem_init(&progress->jobs.wakeups, 0, 0);
+    progress->host_jobs.mcax = progress->gpu_jobs.mcax = mcax;
+    sem_init(&progress->host_jobs.wakeups, 0, 0);
+    sem_init(&progress->gpu_jobs.wakeups, 0, 0);
     progress->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     progress->watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return progress->event_fd < 0 || progress->watcher_fd < 0
@@ -29,7 +31,8 @@ void progress_destroy(mcax_t *mcax)
     queues_destroy(mcax);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
-    sem_destroy(&progress_of(mcax)->jobs.wakeups);
+    sem_destroy(&progress_of(mcax)->host_jobs.wakeups);
+    sem_destroy(&progress_of(mcax)->gpu_jobs.wakeups);
     if (progress_of(mcax)->event_fd >= 0)
         close(progress_of(mcax)->event_fd);
     if (progress_of(mcax)->watcher_fd >= 0)

@@ -58,7 +58,7 @@ struct poller {
     struct poller *next;
 };
 
-enum { MAX_POLLERS = 34, MAX_JOB_THREADS = 4 };
+enum { MAX_POLLERS = 34, MAX_HOST_JOB_THREADS = 4, MAX_GPU_JOB_THREADS = 16 };
 
 /* What an event loop that uses mcax_arm has been told. */
 enum event_state {
@@ -95,15 +95,16 @@ struct progress {
 
     /* job.c */
     struct jobs {
+        mcax_t *mcax;
         mcax_job_t *queued;
         size_t unfinished; /* queued or running */
         struct job_thread {
             pthread_t id;
             enum { JOB_THREAD_NONE, JOB_THREAD_LIVE, JOB_THREAD_ENDED } state; /* the last has yet to be joined */
-        } threads[MAX_JOB_THREADS];
+        } threads[MAX_GPU_JOB_THREADS];
         unsigned live_threads;
         sem_t wakeups; /* posted once for each job, and at the close for each thread */
-    } jobs;
+    } host_jobs, gpu_jobs;
 
     /* wait.c */
     const mcax_completion_t *awaited; /* what the polling thread waits for, or NULL */

@@ -167,7 +167,7 @@ static struct check *create_check(mcax_t *mcax, uint64_t grant, size_t room)
 /* Frees the check if it is empty or cannot start. */
 static bool start_check(struct check *check)
 {
-    if (!check || check->count == 0 || job_submit(check->mcax, &check->job) != MCAX_OK) {
+    if (!check || check->count == 0 || job_submit_for_gpu(check->mcax, &check->job) != MCAX_OK) {
         free(check);
         return false;
     }

@@ -73,7 +73,7 @@ struct mcax {
     struct locator_text host_port;
 
     /* The folders' parts, which start as zeroes. */
-    _Alignas(CACHE_LINE) char progress[1024];
+    _Alignas(CACHE_LINE) char progress[1536];
     _Alignas(CACHE_LINE) char mem[1024];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[512];
