@@ -24,7 +24,7 @@ enum {
     TABLE_UNIT = 128,     /* tables share no cache line of the GPU's */
     LARGEST_TABLE = 2 << 20,
     DIRECT_ARENA = 3 * LARGEST_TABLE,
-    STAGING_ARENA = LARGEST_TABLE,
+    ALL_ARENAS = DIRECT_ARENA + (1 + MCAX_GPU_WAITING_CHANNELS) * LARGEST_TABLE,
 };
 
 _Static_assert((MCAX_GPU_MAX_SPANS + MAX_CUTS) * sizeof(struct gather_row) +
@@ -46,12 +46,15 @@ static CUresult load(const struct driver *cu, struct gather *gather)
     gather->kernels = kernels;
     result = cu->ModuleGetFunction(&function, kernels, "gather");
     if (result == CUDA_SUCCESS) /* with unified addressing, the device uses this memory by its host address */
-        result = cu->MemHostAlloc(&memory, DIRECT_ARENA + STAGING_ARENA, CU_MEMHOSTALLOC_DEVICEMAP);
+        result = cu->MemHostAlloc(&memory, ALL_ARENAS, CU_MEMHOSTALLOC_DEVICEMAP);
     if (result != CUDA_SUCCESS)
         return result;
     gather->memory = memory;
     gather->direct = (struct gather_arena){.base = memory, .size = DIRECT_ARENA};
-    gather->staging = (struct gather_arena){.base = (char *)memory + DIRECT_ARENA, .size = STAGING_ARENA};
+    gather->staging = (struct gather_arena){.base = (char *)memory + DIRECT_ARENA, .size = LARGEST_TABLE};
+    for (size_t i = 0; i < MCAX_GPU_WAITING_CHANNELS; i++)
+        gather->waiting[i] =
+            (struct gather_arena){.base = gather->staging.base + (i + 1) * LARGEST_TABLE, .size = LARGEST_TABLE};
     gather->function = function;
     return CUDA_SUCCESS;
 }
@@ -78,6 +81,14 @@ void gather_unload(const struct module *module, mcax_gpu_queue_t *queue)
 }
 
 /* ---- Room for tables ---- */
+
+static struct gather_arena *arena_of(struct gather *gather, unsigned channel)
+{
+    enum { FIRST_WAITING = MCAX_GPU_CHANNELS - MCAX_GPU_WAITING_CHANNELS };
+    if (channel >= FIRST_WAITING)
+        return &gather->waiting[channel - FIRST_WAITING];
+    return channel == MCAX_GPU_STAGING_CHANNEL ? &gather->staging : &gather->direct;
+}
 
 /* Takes the first gap that is large enough. */
 static bool try_place_table(struct gather_arena *arena, struct gather_table *table, size_t size)
@@ -248,7 +259,7 @@ bool gather_launch(struct module *module, mcax_gpu_queue_t *queue, const mcax_gp
 
     const size_t size =
         plan.repeats.base_count * sizeof(struct gather_base) + plan.row_count * sizeof(struct gather_row);
-    struct gather_arena *arena = work->channel == MCAX_GPU_STAGING_CHANNEL ? &gather->staging : &gather->direct;
+    struct gather_arena *arena = arena_of(gather, work->channel);
     if (launch(module, gather->function, &plan, acquire_table(gather, arena, table, size), stream) != CUDA_SUCCESS) {
         gather_release(queue, table);
         return false;

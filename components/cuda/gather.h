@@ -29,12 +29,13 @@ struct gather {
     pthread_mutex_t loading; /* held while the driver compiles, so that a second caller waits for the result */
     bool has_tried;
     CUmodule kernels;
-    void *memory;                 /* of both arenas */
+    void *memory;                 /* of all the arenas */
     _Atomic(CUfunction) function; /* stored last. NULL until the kernel is ready */
 
     pthread_mutex_t mutex; /* of the arenas' lists. No driver call is made under it */
     pthread_cond_t has_room;
-    struct gather_arena direct, staging; /* two, so that staging never waits for a long direct copy */
+    /* Several, so that staging never waits for a long direct copy, and no copy for another's stream. */
+    struct gather_arena direct, staging, waiting[MCAX_GPU_WAITING_CHANNELS];
 };
 
 /*

@@ -6,13 +6,13 @@
 /* A copy up to this size takes tens of microseconds even over PCIe, which is about what starting one costs. */
 enum { MAX_SHORT_BYTES = 1 << 20 };
 
-enum { SHORT_CHANNELS = 2, LONG_CHANNELS = 3, WAITING_CHANNELS = 2 };
+enum { SHORT_CHANNELS = 2, LONG_CHANNELS = 3 };
 enum {
     FIRST_SHORT = PAGEABLE_CHANNEL + 1,
     FIRST_LONG = FIRST_SHORT + SHORT_CHANNELS,
     FIRST_WAITING = FIRST_LONG + LONG_CHANNELS,
 };
-_Static_assert(FIRST_WAITING + WAITING_CHANNELS == MCAX_GPU_CHANNELS, "every channel has a use");
+_Static_assert(FIRST_WAITING + MCAX_GPU_WAITING_CHANNELS == MCAX_GPU_CHANNELS, "every channel has a use");
 
 struct gpu_channels {
     mcax_gpu_queue_t *queue;
@@ -96,18 +96,20 @@ struct gpu_channel *gpu_channel_choose_behind(mcax_t *mcax, mcax_gpu_queue_t *qu
     return chosen;
 }
 
-void gpu_channel_add_copy(struct gpu_channel *channel, uint64_t bytes)
+void gpu_channel_add_copy(struct gpu_channel *channel, const mcax_transfer_t *copy)
 {
     channel->copies++;
-    channel->long_copies += bytes > MAX_SHORT_BYTES;
-    channel->bytes += bytes;
+    channel->long_copies += copy->bytes > MAX_SHORT_BYTES;
+    channel->bytes += copy->bytes;
+    channel->spans += copy->count;
 }
 
-void gpu_channel_remove_copy(struct gpu_channel *channel, uint64_t bytes)
+void gpu_channel_remove_copy(struct gpu_channel *channel, const mcax_transfer_t *copy)
 {
     channel->copies--;
-    channel->long_copies -= bytes > MAX_SHORT_BYTES;
-    channel->bytes -= bytes;
+    channel->long_copies -= copy->bytes > MAX_SHORT_BYTES;
+    channel->bytes -= copy->bytes;
+    channel->spans -= copy->count;
 }
 
 void gpu_channels_destroy(mcax_t *mcax)

@@ -8,14 +8,14 @@
 
 #include "core/mem/mem.h"
 
-/* A copy with pageable memory blocks its job, so all of those share this channel, which no other copy uses. */
+/* A copy with host memory that is not pinned, or not yet, blocks its job. All of those share this channel. */
 enum { PAGEABLE_CHANNEL = MCAX_GPU_STAGING_CHANNEL + 1 };
 
 /* What is known of one channel of one queue. */
 struct gpu_channel {
     unsigned index;
     size_t copies, long_copies; /* that have not ended */
-    uint64_t bytes;             /* of those */
+    uint64_t bytes, spans;      /* of those */
     const struct peer *peer;    /* of the copy that last found it idle. It is only compared */
 
     /* For a channel that waits for the application's streams. Serials are those of mcax_after_stream's operations. */
@@ -37,8 +37,8 @@ struct gpu_channel *gpu_channel_choose_behind(mcax_t *mcax, mcax_gpu_queue_t *qu
                                               uint64_t bytes);
 
 /* A copy counts on its channel from the choice until it has ended. */
-void gpu_channel_add_copy(struct gpu_channel *channel, uint64_t bytes);
-void gpu_channel_remove_copy(struct gpu_channel *channel, uint64_t bytes);
+void gpu_channel_add_copy(struct gpu_channel *channel, const mcax_transfer_t *copy);
+void gpu_channel_remove_copy(struct gpu_channel *channel, const mcax_transfer_t *copy);
 
 void gpu_channels_destroy(mcax_t *mcax);
 

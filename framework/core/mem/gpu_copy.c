@@ -13,8 +13,11 @@
 #include "core/mem/transfer.h"
 #include "core/progress/job.h"
 
-/* A stream holds about a thousand commands, and a call that adds another then waits. These stay well below that. */
-enum { MAX_QUICK_SPANS = 4, MAX_QUICK_COPIES = 64 };
+/*
+ * A stream holds about a thousand commands, and a call that adds another then waits. Each span may be a command, and so
+ * are each copy's event and its wait for a stream. So a copy is queued under the lock only on a channel with few spans.
+ */
+enum { MAX_QUICK_SPANS = 4, MAX_QUICK_CHANNEL_SPANS = 128 };
 enum { PAGEABLE_SLICE_BYTES = 4 << 20, PAGEABLE_SLICE_SPANS = 256 };
 
 /* ---- The two ends ---- */
@@ -166,7 +169,7 @@ static void copy_pageable_slice(struct transfer *transfer)
 
 static void end_copy(struct transfer *transfer)
 {
-    gpu_channel_remove_copy(transfer->channel, transfer->request.bytes);
+    gpu_channel_remove_copy(transfer->channel, &transfer->request);
     core_copy_end(transfer);
 }
 
@@ -217,7 +220,7 @@ static void run_job(mcax_job_t *job)
 
 static bool start_job(struct transfer *transfer)
 {
-    const mcax_status_t status = job_submit(transfer->op->mcax, &transfer->job);
+    const mcax_status_t status = job_submit_for_gpu(transfer->op->mcax, &transfer->job);
     if (status != MCAX_OK)
         transfer_set_result(transfer, status, mcax_last_error());
     return status == MCAX_OK;
@@ -227,7 +230,7 @@ static bool is_quick(const struct transfer *transfer)
 {
     const mcax_transfer_t *request = &transfer->request;
     return !transfer->is_pageable && !transfer->repeats && request->count <= MAX_QUICK_SPANS &&
-           transfer->channel->copies <= MAX_QUICK_COPIES &&
+           transfer->channel->spans <= MAX_QUICK_CHANNEL_SPANS &&
            is_pinned(transfer->op->mcax, transfer->attachment, request, request->count, false);
 }
 
@@ -248,16 +251,38 @@ static bool follow_stream(struct transfer *transfer)
     const mcax_status_t status = stream_wait_follow(transfer->op, transfer->watch.queue, transfer->channel);
     if (status != MCAX_OK)
         transfer_set_result(transfer, status, mcax_last_error());
-    return status == MCAX_OK;
+    transfer->has_followed = status == MCAX_OK;
+    return transfer->has_followed;
 }
 
 /*
  * Copies behind a stream are submitted in turn, so that the wait for a later mark never gets ahead of a copy that needs
- * only an earlier one. Pageable copies take turns so that they block only one helper thread.
+ * only an earlier one. Those with unpinned memory take turns so that they block only one helper thread.
  */
 static bool takes_turns(const struct transfer *transfer)
 {
     return transfer->is_behind_stream || transfer->channel->index == PAGEABLE_CHANNEL;
+}
+
+static void join_line(struct transfer *transfer)
+{
+    DL_APPEND2(transfer->channel->line, transfer, channel_prev, channel_next);
+    transfer->is_in_line = true;
+}
+
+static void leave_line(struct transfer *transfer)
+{
+    DL_DELETE2(transfer->channel->line, transfer, channel_prev, channel_next);
+    transfer->is_in_line = false;
+}
+
+/* The first in line may stay in the driver for as long as the application's kernels run. */
+void gpu_copy_on_halt(struct transfer *transfer)
+{
+    if (transfer == transfer->channel->line)
+        return;
+    leave_line(transfer);
+    end_copy(transfer);
 }
 
 /* Goes on until a job has the first in line, or none is left. */
@@ -266,7 +291,7 @@ static void advance_line(struct gpu_channel *channel)
     for (struct transfer *first; (first = channel->line) != NULL;) {
         if ((!first->is_behind_stream || follow_stream(first)) && submit_or_start_job(first))
             return;
-        DL_DELETE2(channel->line, first, channel_prev, channel_next);
+        leave_line(first);
         await_work(first);
     }
 }
@@ -281,9 +306,9 @@ static void finish_job(mcax_job_t *job)
             await_work(transfer);
         return;
     }
-    DL_DELETE2(channel->line, transfer, channel_prev, channel_next);
+    leave_line(transfer);
     if (goes_on)
-        DL_APPEND2(channel->line, transfer, channel_prev, channel_next);
+        join_line(transfer);
     else
         await_work(transfer);
     advance_line(channel);
@@ -291,15 +316,16 @@ static void finish_job(mcax_job_t *job)
 
 /* ---- Starting ---- */
 
-/* Host memory that no block of mcax_alloc holds is known to be pageable. Of any other, only a job can tell. */
+/* Host memory that no block of mcax_alloc holds is known to be pageable. A block is pinned by its first job. */
 static struct gpu_channel *choose_channel(struct transfer *transfer)
 {
     mcax_t *mcax = transfer->op->mcax;
     const mcax_transfer_t *request = &transfer->request;
     transfer->is_pageable = has_host_end(transfer->attachment, request) &&
                             !pinnable_find(mcax, host_address(transfer->attachment, request, 0));
-    return transfer->is_pageable ? gpu_channel_for_pageable(mcax, transfer->watch.queue)
-                                 : gpu_channel_choose(mcax, transfer->watch.queue, transfer->op->peer, request->bytes);
+    if (!is_pinned(mcax, transfer->attachment, request, 1, false))
+        return gpu_channel_for_pageable(mcax, transfer->watch.queue);
+    return gpu_channel_choose(mcax, transfer->watch.queue, transfer->op->peer, request->bytes);
 }
 
 void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream)
@@ -314,11 +340,11 @@ void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream
         core_copy_end(transfer);
         return;
     }
-    gpu_channel_add_copy(channel, transfer->request.bytes);
+    gpu_channel_add_copy(channel, &transfer->request);
     transfer->watch.stream = channel->index;
 
     if (takes_turns(transfer)) {
-        DL_APPEND2(channel->line, transfer, channel_prev, channel_next);
+        join_line(transfer);
         if (channel->line == transfer)
             advance_line(channel);
     } else if (!submit_or_start_job(transfer)) {

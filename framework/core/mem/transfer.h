@@ -37,6 +37,8 @@ struct transfer {
     struct gpu_channel *channel;       /* the one that it counts on */
     const mcax_gpu_repeats_t *repeats; /* NULL, or how the request's spans repeat */
     bool is_pageable, is_behind_stream;
+    bool is_in_line;   /* this and the next need the lock */
+    bool has_followed; /* its channel has been told to wait for its stream, so nothing withdraws it */
     struct transfer *channel_prev, *channel_next; /* in its channel's `line` */
 };
 
@@ -55,6 +57,8 @@ static inline bool transfer_has_spans_left(const struct transfer *transfer)
 void cpu_copy_start(struct transfer *transfer);
 /* `behind_stream` is NULL, or the channel on which the copy must run, since that waits for the application's stream. */
 void gpu_copy_start(struct transfer *transfer, struct gpu_channel *behind_stream);
+/* Ends a copy that has been halted, if it is only waiting for its turn. Safe inside a btl's call. */
+void gpu_copy_on_halt(struct transfer *transfer);
 /* The queue of such a copy, or NULL if it begins in host memory that is not pinned. */
 mcax_gpu_queue_t *gpu_copy_queue_if_async(mcax_t *mcax, const mcax_btl_attachment_t *attachment,
                                           const mcax_transfer_t *request);

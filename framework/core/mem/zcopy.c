@@ -14,9 +14,14 @@ bool mcax_btl_proceed(mcax_transfer_t *transfer)
            seen == TRANSFER_MOVING;
 }
 
-/* A halted transfer does not wait for its registrations, which can take seconds, or for a relay's answers. */
+/*
+ * A halted transfer does not wait for its registrations, which can take seconds, for a relay's answers, or for its turn
+ * behind another GPU copy.
+ */
 static void stop_waiting(struct transfer *transfer)
 {
+    if (transfer->is_in_line && atomic_load(&transfer->phase) < TRANSFER_WAITING)
+        gpu_copy_on_halt(transfer);
     if (transfer->relay)
         relay_on_halt(transfer);
     if (!transfer->awaits_cover)

@@ -87,9 +87,11 @@ typedef struct {
 
 /*
  * Each queue has this many channels; in CUDA, streams. Work on one channel runs in the order of its submission, and
- * different channels do not wait for each other. The core chooses the channel, and stages only on the first.
+ * different channels do not wait for each other. The core chooses the channel, and stages only on the first. Only the
+ * last MCAX_GPU_WAITING_CHANNELS `follow` the application's streams. Work there can stay queued for any time, so it
+ * must hold nothing that another channel needs.
  */
-enum { MCAX_GPU_STAGING_CHANNEL = 0, MCAX_GPU_CHANNELS = 9 };
+enum { MCAX_GPU_STAGING_CHANNEL = 0, MCAX_GPU_WAITING_CHANNELS = 2, MCAX_GPU_CHANNELS = 9 };
 
 /* The most spans in one mcax_gpu_work_t that is not staged, and the most bases in its `repeats`. */
 enum { MCAX_GPU_MAX_SPANS = 1 << 16, MCAX_GPU_MAX_BASES = 1 << 13 };

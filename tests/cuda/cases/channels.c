@@ -158,10 +158,14 @@ static void fail_behind_held_span(struct side *side)
     }
 }
 
-/* There are more of them than helper threads. A list of many spans needs one of those too. */
+/*
+ * There are more of them than helper threads. A list of many spans needs one of those too. The case's variant says
+ * whether they go to blocks from mcax_alloc, each of which has to be pinned first.
+ */
 static void pass_pageable_copies(struct side *side)
 {
-    enum { COPIES = 6, SPANS = 8 };
+    enum { COPIES = 20, SPANS = 8 };
+    const bool pins = this_case->variant;
     require_mock();
     use_primary_context();
     mcax_remote_t *remote = attach_published(side);
@@ -177,7 +181,7 @@ static void pass_pageable_copies(struct side *side)
 
     mock_hold_stream(busy);
     for (size_t i = 0; i < COPIES; i++) {
-        pageable[i] = buffer_of(side, &malloc_memory, i == 0 ? LARGE : SHORT, BLANK);
+        pageable[i] = buffer_of(side, pins ? &library_memory : &malloc_memory, i == 0 ? LARGE : SHORT, BLANK);
         OK(mcax_get(remote, 0, pageable[i]->data, pageable[i]->size, slow));
     }
     EXPECT_SOON(mock_count("blocked") == 1);
@@ -187,13 +191,56 @@ static void pass_pageable_copies(struct side *side)
     EXPECT(has_pattern(on_gpu, TARGET_SEED));
     expect_unfinished(slow);
 
+    struct buffer *withdrawn = buffer_of(side, &malloc_memory, SHORT, BLANK);
+    OK(mcax_get(remote, 0, withdrawn->data, SHORT, side->done));
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    EXPECT_EQUAL(1, mock_count("blocked"));
+
     mock_release();
     OK(await(slow));
+    EXPECT(has_pattern(withdrawn, BLANK));
     for (size_t i = 0; i < COPIES; i++)
         EXPECT(has_pattern(pageable[i], TARGET_SEED));
-    EXPECT_EQUAL(LARGE + (COPIES - 1) * SHORT, counter_of(side, "gpu_pageable_bytes"));
+    EXPECT_EQUAL(pins ? 0 : LARGE + (COPIES - 1) * SHORT, counter_of(side, "gpu_pageable_bytes"));
     stop_echo(side);
 }
+
+#ifdef WITH_UCX
+/* Each get's job waits for the gather kernel to load, and there are more of them than helper threads. UCX needs one. */
+static void start_ucx_while_stuck(struct side *side)
+{
+    enum { COPIES = 24, SPANS = 8 };
+    require_mock();
+    use_primary_context();
+    struct side other = *side;
+    open_context(&other, "btl=ucx");
+    mcax_remote_t *remote = attach_expecting_path(side, "smcuda:cuda_ipc");
+    struct buffer *buffer = buffer_of(side, &device_memory, SPANS * KIB, BLANK);
+    mcax_span_t spans[SPANS];
+    for (size_t i = 0; i < SPANS; i++)
+        spans[SPANS - 1 - i] = (mcax_span_t){i * KIB, i * KIB, KIB};
+    OK(mcax_get(remote, 0, buffer->data, KIB, NULL));
+    mcax_completion_t *slow = new_completion(side);
+    CUstream busy = NULL;
+    CU(cuStreamCreate, &busy, CU_STREAM_NON_BLOCKING);
+
+    mock_hold_stream(busy);
+    for (size_t i = 0; i < COPIES; i++)
+        OK(mcax_getv(remote, buffer->data, spans, SPANS, slow));
+    EXPECT_SOON(mock_count("blocked") == 1);
+    mcax_peer_t peer;
+    OK(mcax_connect(side->mcax, mcax_address(other.mcax), &peer, side->done));
+    OK(await(side->done));
+    EXPECT_TEXT("ucx", mcax_peer_transport(side->mcax, peer));
+    expect_unfinished(slow);
+
+    mock_release();
+    OK(await(slow));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
+    close_context(&other);
+}
+#endif
 
 const struct test_case channel_cases[] = {
     {"messages_pass_a_huge_copy", "Messages from host and GPU memory, and other copies, pass a queued copy of 20 GB.",
@@ -207,5 +254,11 @@ const struct test_case channel_cases[] = {
      fail_behind_held_span, own_region},
     {"pageable_copies_block_nothing_else", "Messages and copies between GPUs pass copies that wait in the driver.",
      pass_pageable_copies, serve_region, THREADED},
+    {"unpinned_blocks_block_nothing_else", "Messages and copies between GPUs pass copies that wait for their pins.",
+     pass_pageable_copies, serve_region, .variant = true},
+#ifdef WITH_UCX
+    {"stuck_driver_leaves_helper_threads", "A transport starts, however many copies wait in the driver.",
+     start_ucx_while_stuck, own_region, .settings = {"btl=smcuda,ucx"}},
+#endif
     {0},
 };
