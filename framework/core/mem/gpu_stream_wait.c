@@ -145,10 +145,10 @@ static void finish_stream_wait(struct op *op)
 static void block_completion(struct op *op)
 {
     struct stream_dependencies *streams = &op->done->streams;
-    if (streams->failed_serial != 0)
-        return;
-    streams->failed_serial = op->serial;
-    atomic_fetch_add_explicit(&streams->count, 1, memory_order_relaxed);
+    if (streams->failed_serial == 0)
+        atomic_fetch_add_explicit(&streams->count, 1, memory_order_relaxed);
+    if (streams->failed_serial == 0 || op->serial < streams->failed_serial)
+        streams->failed_serial = op->serial;
 }
 
 static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const char *error)
@@ -165,17 +165,38 @@ static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const
     op_defer(op, finish_stream_wait);
 }
 
-static void cancel_stream_wait(struct op *op)
+/* It is polled once more, since a copy behind it may have been seen to end first. */
+static void stop_stream_wait(struct op *op)
 {
     mcax_t *mcax = op->mcax;
     struct stream_wait *wait = stream_wait_of(op);
-    if (!wait->watch.event) /* it has ended, and is in the ready queue */
-        return;
-    gpu_ops(mcax)->discard(gpu_module(mcax), wait->watch.event);
+    const mcax_status_t status = gpu_ops(mcax)->poll(gpu_module(mcax), wait->watch.event);
+    if (status == MCAX_BUSY)
+        gpu_ops(mcax)->discard(gpu_module(mcax), wait->watch.event);
     gpu_watch_stop(mcax, &wait->watch);
-    wait->is_cancelled = true;
-    block_completion(op);
+    wait->is_cancelled = status != MCAX_OK;
+    if (wait->is_cancelled)
+        block_completion(op);
     op_defer(op, finish_stream_wait);
+}
+
+static bool has_queued_copy(const struct op *wait)
+{
+    for (const struct op *later = wait->done_next; later; later = later->done_next)
+        if (later->transfer && later->transfer->has_followed)
+            return true;
+    return false;
+}
+
+/*
+ * A wait that a copy is queued behind has begun with that copy. Cancelling it would end nothing sooner, and would
+ * report MCAX_CANCELLED for a copy whose bytes all move.
+ */
+static void cancel_stream_wait(struct op *op)
+{
+    const bool has_ended = !stream_wait_of(op)->watch.event; /* it is then in the ready queue */
+    if (!has_ended && !has_queued_copy(op))
+        stop_stream_wait(op);
 }
 
 void stream_waits_cancel_all(mcax_t *mcax)
@@ -184,7 +205,7 @@ void stream_waits_cancel_all(mcax_t *mcax)
     while (mem->deferred_ops)
         mem->deferred_ops->type->cancel(mem->deferred_ops);
     while (mem->stream_waits)
-        cancel_stream_wait(mem->stream_waits);
+        stop_stream_wait(mem->stream_waits);
 }
 
 /* Records an event on the stream. `queue` says whose default stream is meant; NULL means the calling thread's. */

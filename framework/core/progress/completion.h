@@ -21,7 +21,7 @@ struct mcax_completion {
     /* Belongs to mem/gpu_stream_wait.c. Taking a failed result clears it. */
     struct stream_dependencies {
         _Atomic unsigned count; /* the completion's own thread reads it without the lock */
-        uint64_t failed_serial; /* 0, or the serial of one that failed or was cancelled; that adds 1 to `count` */
+        uint64_t failed_serial; /* 0, or the lowest serial that failed or was cancelled; that adds 1 to `count` */
     } streams;
 
     /* Belongs to queue.c. */

@@ -141,6 +141,39 @@ static void get_after_each_layer(struct side *side)
         EXPECT(has_pattern(buffers[i], TARGET_SEED));
 }
 
+/* The gather kernel's tables for these gets would take 6 MiB. Those that have not been queued yet can be cancelled. */
+static void pass_long_lists(struct side *side)
+{
+    enum { LISTS = 16, COUNT = SIZE / 2 };
+    static mcax_span_t spans[COUNT];
+    require_mock();
+    mcax_remote_t *remote = attach_and_warm_up(side);
+    struct buffer *buffer = buffer_new(side, SIZE, BLANK), *unrelated = buffer_new(side, SIZE, BLANK);
+    for (uint64_t i = 0; i < COUNT; i++)
+        spans[COUNT - 1 - i] = (mcax_span_t){2 * i, 2 * i, 2};
+    struct stall stall = stall_before_filling(side, buffer, 1);
+    mcax_completion_t *dones[LISTS];
+    for (size_t i = 0; i < LISTS; i++) {
+        dones[i] = new_completion(side);
+        OK(mcax_after_stream(dones[i], stall.stream));
+        OK(mcax_getv(remote, buffer->data, spans, COUNT, dones[i]));
+    }
+    expect_waits(side, LISTS, 0);
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(dones[0], MOMENT_MS));
+    OK(mcax_getv(remote, unrelated->data, spans, COUNT, side->done));
+    OK(await(side->done));
+    EXPECT(has_pattern(unrelated, TARGET_SEED));
+
+    for (size_t i = LISTS / 2; i < LISTS; i++) {
+        OK(mcax_cancel(dones[i]));
+        EXPECT_STATUS(MCAX_CANCELLED, await(dones[i]));
+    }
+    *stall.word = 1;
+    for (size_t i = 0; i < LISTS / 2; i++)
+        OK(await(dones[i]));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
+}
+
 /* Whichever query fails, it must be one about the first wait, since that is the only one to be polled. */
 static void poll_many_waits(struct side *side)
 {
@@ -214,6 +247,22 @@ static void expect_put_after_stream(struct side *side)
         EXPECT(nothing_arrives(side, TAG));
 }
 
+/* A caller that is told MCAX_CANCELLED after mcax_cancel may conclude that the buffer is as it was. */
+static void cancel_too_late(struct side *side)
+{
+    mcax_remote_t *remote = attach_and_warm_up(side);
+    struct buffer *buffer = buffer_new(side, SIZE, BLANK);
+    struct stall stall = stall_before_filling(side, buffer, 1);
+    OK(mcax_after_stream(side->done, stall.stream));
+    OK(mcax_after_stream(side->done, stall.stream));
+    OK(mcax_get(remote, 0, buffer->data, SIZE, side->done));
+    expect_waits(side, 1, 0);
+    OK(mcax_cancel(side->done));
+    *stall.word = 1;
+    OK(await(side->done));
+    EXPECT(has_pattern(buffer, TARGET_SEED));
+}
+
 /* ---- Failing calls ---- */
 
 /* A failure either leaves the buffer to the stream alone, or ends the get only after the stream. */
@@ -251,6 +300,8 @@ const struct test_case queued_cases[] = {
      get_after_three_streams, own_region},
     {"layers_leave_as_they_finish", "Each of many queued copies waits only for the work before its own mark.",
      get_after_each_layer, own_region, THREADED},
+    {"waiting_lists_hold_up_no_other", "Long lists that wait for a stream leave the gather kernel to other copies.",
+     pass_long_lists, own_region},
     {"one_query_serves_a_stream", "Of many waits for one stream, only the first is polled.", poll_many_waits, stand_by},
     TAKEN_BACK("queued_copy_outlasts_cancel",
                "mcax_cancel leaves a queued put to follow its stream, with no notification.", CANCELLED),
@@ -262,6 +313,8 @@ const struct test_case queued_cases[] = {
                LOST),
     TAKEN_BACK("queued_copy_delays_close", "The context closes only after a put that is queued behind a stream.",
                CLOSED),
+    {"queued_copy_is_not_called_cancelled", "If mcax_cancel has withdrawn no operation, the wait succeeds.",
+     cancel_too_late, own_region},
     {"driver_fails_behind_stream", "If a copy cannot be queued behind its stream, it fails and moves nothing.",
      fail_calls_of_queued_get, own_region},
     {0},
