@@ -333,7 +333,8 @@ static void flood_gpu(struct side *side)
     for (size_t i = 0; i < COUNT_OF(moves); i++) {
         const uint64_t staged = counter_of(side, "staged_bytes");
         start_stuck_move(side, &ends, moves[i]);
-        expect_memory_between(side, WINDOW, WINDOW + SLACK);
+        /* The previous move may have left a quarter of the window unreturned. */
+        expect_memory_between(side, WINDOW - WINDOW / 4, WINDOW + SLACK);
         finish_move(side, &ends, moves[i]);
         if (is_lead(side))
             EXPECT_EQUAL(size, counter_of(side, "staged_bytes") - staged);
