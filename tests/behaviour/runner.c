@@ -35,6 +35,7 @@ enum { MAX_CONFIGURATIONS = 100 };
 static void choose_driver(const struct configuration *configuration)
 {
     const char *folder = getenv("MCAX_TEST_DRIVER");
+    setenv("CUDA_DOUBLE_NO_STALLS", "1", 0); /* so every case checks that no call that can wait stalls a context */
     if (folder && configuration->memory == &gpu_memory)
         setenv("LD_LIBRARY_PATH", folder, 1);
     else if (folder)

@@ -566,9 +566,10 @@ static void move_neighbouring_allocations(struct side *side)
 }
 
 #ifdef WITH_UCX
+/* The configuration keeps its name, by which the peer process finds the case. */
 static void flood_over_ucx(struct side *side)
 {
-    static const struct configuration ucx = {"gpu:ucx", {"btl=ucx", "verbose=-1"}, .transport = "ucx"};
+    static const struct configuration ucx = {"gpu", {"btl=ucx", "verbose=-1"}, .transport = "ucx"};
     this_configuration = &ucx;
     flood_gpu(side);
 }

@@ -109,8 +109,13 @@ void check_may_block(void)
 {
     static bool (*may_block)(void);
     static bool has_looked;
-    if (!has_looked && env_number("CUDA_DOUBLE_NO_STALLS", 0) != 0)
+    if (!has_looked && env_number("CUDA_DOUBLE_NO_STALLS", 0) != 0) {
         may_block = (bool (*)(void))dlsym(RTLD_DEFAULT, "mcax_thread_may_block");
+        if (!may_block) {
+            (void)fprintf(stderr, "mock driver: CUDA_DOUBLE_NO_STALLS needs a program that links libmcax\n");
+            abort();
+        }
+    }
     has_looked = true;
     if (!may_block || may_block())
         return;
