@@ -85,6 +85,7 @@ static void expire_spares(void *arg)
             expire_within(mcax, end - now);
             break;
         }
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it cannot see that the item is in the list */
         DL_DELETE(chunks->spare, oldest);
         DL_PREPEND(chunks->expired, oldest);
         chunks->spare_count--;
@@ -158,9 +159,9 @@ size_t chunk_add_span(struct chunk *chunk, const char *address, size_t size, boo
         chunk->base = (char *)address;
     const mcax_span_t span = {chunk->filled, (uintptr_t)address - (uintptr_t)chunk->base,
                               smaller(size, CHUNK_SIZE - chunk->filled)};
-    mcax_span_t *last = chunk->count > 0 ? &chunk->spans[chunk->count - 1] : NULL;
-    if (in_one_allocation && last && last->remote + last->size == span.remote)
-        last->size += span.size;
+    mcax_span_t *end = chunk->spans + chunk->count;
+    if (in_one_allocation && chunk->count > 0 && end[-1].remote + end[-1].size == span.remote)
+        end[-1].size += span.size;
     else
         chunk->spans[chunk->count++] = span;
     chunk->filled += span.size;

@@ -133,6 +133,7 @@ mcax_status_t staging_peek(struct op *op, struct cursor at, struct side side, co
         op_enqueue(&reader->slots->awaiting_chunk, op);
         return MCAX_BUSY;
     }
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): bytes are left, so read_ahead has taken a chunk */
     *data = read->chunk->bytes + read->consumed;
     *size = smaller(*size, read->chunk->filled - read->consumed);
     return MCAX_OK;

@@ -129,6 +129,7 @@ static void copy_out_unexpected(struct op *op, struct unexpected *message)
 static struct op *finish_internal_recv(struct op *op)
 {
     struct unexpected *message = recv_state(op)->message;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an internal receive always has its message */
     struct op *app_recv = message->app_recv;
     mcax_t *mcax = op->mcax;
     op_finish(op);

@@ -48,10 +48,9 @@ static void on_written(struct staging_writer *writer)
 static struct staged_put *open_entry(struct peer *peer, uint64_t grant)
 {
     struct staged_put **list = &peer_rma(peer)->staged_puts;
-    struct staged_put *put = *list ? (*list)->prev : NULL;
-    if (put && !put->has_request && put->request.grant == grant)
-        return put;
-    put = malloc(sizeof *put);
+    if (*list && !(*list)->prev->has_request && (*list)->prev->request.grant == grant)
+        return (*list)->prev;
+    struct staged_put *put = malloc(sizeof *put);
     if (!put) {
         peer_fail_no_memory(peer);
         return NULL;

@@ -127,7 +127,7 @@ bool target_on_run_put_data(struct peer *peer, struct packet packet, const void 
 {
     struct service *service = find_put(peer, packet.op);
     const uint64_t grant_id = service ? service->grant : 0;
-    struct grant *grant = grant_for_request(peer, grant_id);
+    struct grant *grant = service ? grant_for_request(peer, grant_id) : NULL;
     if (grant) {
         struct pieces *pieces = service->op->owned;
         if (!store_pieces(grant, pieces, data, size) || (packet.detail != 0) != (pieces->left == 0))
