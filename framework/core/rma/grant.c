@@ -274,12 +274,17 @@ static void announce_revocation(struct grant *grant)
         control_send(grant->peer, FRAME_REVOKE, &grant->remote, sizeof grant->remote);
 }
 
+void grants_announce_revocation(const mcax_region_t *region)
+{
+    for (struct grant *grant = region->grants; grant; grant = grant->next)
+        if (grant->remote != 0 && !peer_is_lost(grant->peer))
+            announce_revocation(grant);
+}
+
 void grants_revoke(mcax_region_t *region)
 {
     struct grant *grant, *next;
     DL_FOREACH_SAFE(region->grants, grant, next) {
-        if (grant->remote != 0 && !peer_is_lost(grant->peer))
-            announce_revocation(grant);
         end_reply(grant);
         if (grant->is_exposed)
             target_end_gpu_gets(grant);

@@ -47,7 +47,9 @@ static inline struct grant *grant_for_request(const struct peer *peer, uint64_t 
 /* Starts the reply to an attach, or the registrations that it needs. It may drop the grant. */
 void grant_answer(struct grant *grant);
 
-/* Tells every initiator. From now on packets for the region are refused, so only the exposed grants stay. */
+/* Tells every initiator. grants_revoke must follow. */
+void grants_announce_revocation(const mcax_region_t *region);
+/* From now on packets for the region are refused, so only the exposed grants stay. */
 void grants_revoke(mcax_region_t *region);
 /* Drops those grants of a revoked region whose remotes are dormant; see dormancy.h. */
 void grants_claim_dormant(mcax_region_t *region);

@@ -237,7 +237,8 @@ void region_revoke(mcax_region_t *region)
     if (!region->is_revoked) {
         region->is_revoked = true;
         region_forget_names(region);
-        forget_ranges(region); /* first, so that an initiator has closed its imports by the time it confirms */
+        grants_announce_revocation(region); /* before the evictions, or an initiator could import again after them */
+        forget_ranges(region);              /* before any grant is dropped, so that the evictions are waited for */
         grants_revoke(region);
         close_ranges(region);
         if (region->holds > 0)
