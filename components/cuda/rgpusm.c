@@ -4,9 +4,12 @@
  * Opening one takes about a millisecond, so an import stays open after its last use. But while it is open, its owner's
  * cudaFree does not release the memory. So an idle import is closed after a second or two, or sooner if size_limit is
  * reached.
+ *
+ * Each btl makes its own calls one at a time, but several btls may share the cache, so it has a mutex.
  */
 #include "cache.h"
 
+#include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
 #include <utlist.h>
@@ -30,6 +33,7 @@ struct import {
 struct module {
     struct cache cache;
     const struct config *config;
+    pthread_mutex_t mutex;
     void *tree;          /* a tsearch tree, by owner and address; no two of its ranges overlap */
     struct import *idle; /* the imports with no references, least recently used first */
     size_t open_bytes;   /* of all open imports, which size_limit limits */
@@ -147,9 +151,8 @@ static mcax_status_t add_import(struct module *module, const mcax_rcache_entry_t
     return MCAX_OK;
 }
 
-static bool rgpusm_try_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+static bool acquire_cached(struct module *module, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
 {
-    struct module *module = opaque;
     const mcax_gpu_memory_t *wanted = &request->memory;
     struct import *import = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size);
     if (!import || import->entry.memory.id != wanted->id || import->entry.memory.queue != wanted->queue ||
@@ -162,12 +165,9 @@ static bool rgpusm_try_acquire(void *opaque, const mcax_rcache_entry_t *request,
     return true;
 }
 
-static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+static mcax_status_t acquire_anew(struct module *module, const mcax_rcache_entry_t *request,
+                                  const mcax_rcache_entry_t **entry)
 {
-    struct module *module = opaque;
-    if (rgpusm_try_acquire(module, request, entry))
-        return MCAX_OK;
-
     /* The owner has freed whatever overlaps it, and reused the addresses; or that is open in another queue. */
     const mcax_gpu_memory_t *wanted = &request->memory;
     for (struct import *stale; (stale = find_import(module, request->owner, (uintptr_t)wanted->base, wanted->size));) {
@@ -178,10 +178,8 @@ static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *req
     return add_import(module, request, entry);
 }
 
-static void rgpusm_release(void *opaque, const mcax_rcache_entry_t *entry)
+static void release_import(struct module *module, struct import *import)
 {
-    struct module *module = opaque;
-    struct import *import = (struct import *)entry;
     if (--import->references > 0)
         return;
     if (!import->is_listed) {
@@ -195,20 +193,57 @@ static void rgpusm_release(void *opaque, const mcax_rcache_entry_t *entry)
     make_room(module, 0);
 }
 
+/* ---- The operations ---- */
+
+static bool rgpusm_try_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+{
+    struct module *module = opaque;
+    if (pthread_mutex_trylock(&module->mutex) != 0)
+        return false;
+    const bool is_hit = acquire_cached(module, request, entry);
+    pthread_mutex_unlock(&module->mutex);
+    return is_hit;
+}
+
+static mcax_status_t rgpusm_acquire(void *opaque, const mcax_rcache_entry_t *request, const mcax_rcache_entry_t **entry)
+{
+    struct module *module = opaque;
+    pthread_mutex_lock(&module->mutex);
+    const mcax_status_t status =
+        acquire_cached(module, request, entry) ? MCAX_OK : acquire_anew(module, request, entry);
+    pthread_mutex_unlock(&module->mutex);
+    return status;
+}
+
+static void rgpusm_release(void *opaque, const mcax_rcache_entry_t *entry)
+{
+    struct module *module = opaque;
+    pthread_mutex_lock(&module->mutex);
+    release_import(module, (struct import *)entry);
+    pthread_mutex_unlock(&module->mutex);
+}
+
 static bool rgpusm_try_release(void *opaque, const mcax_rcache_entry_t *entry)
 {
     struct module *module = opaque;
-    const struct import *import = (const struct import *)entry;
-    if (import->references == 1 && (!import->is_listed || !module->config->leave_pinned || is_over_limit(module, 0)))
+    struct import *import = (struct import *)entry;
+    if (pthread_mutex_trylock(&module->mutex) != 0)
         return false;
-    rgpusm_release(module, entry);
-    return true;
+    const bool closes_nothing =
+        import->references > 1 || (import->is_listed && module->config->leave_pinned && !is_over_limit(module, 0));
+    if (closes_nothing)
+        release_import(module, import);
+    pthread_mutex_unlock(&module->mutex);
+    return closes_nothing;
 }
 
-static void rgpusm_invalidate(void *module, const void *owner, uint64_t address, uint64_t size)
+static void rgpusm_invalidate(void *opaque, const void *owner, uint64_t address, uint64_t size)
 {
+    struct module *module = opaque;
+    pthread_mutex_lock(&module->mutex);
     for (struct import *import; (import = find_import(module, owner, address, size));)
         drop_import(module, import);
+    pthread_mutex_unlock(&module->mutex);
 }
 
 static bool rgpusm_trim(void *opaque, const void *owner)
@@ -216,6 +251,7 @@ static bool rgpusm_trim(void *opaque, const void *owner)
     struct module *module = opaque;
     bool is_any_left = false;
     struct import *import, *next;
+    pthread_mutex_lock(&module->mutex);
     DL_FOREACH_SAFE(module->idle, import, next) {
         if (import->entry.owner == owner && import->is_recent) {
             import->is_recent = false;
@@ -225,6 +261,7 @@ static bool rgpusm_trim(void *opaque, const void *owner)
             add_to_counter(module, COUNT_EVICTED, 1);
         }
     }
+    pthread_mutex_unlock(&module->mutex);
     return is_any_left;
 }
 
@@ -233,7 +270,7 @@ static mcax_status_t open_module(mcax_instance_t *instance, const void *config, 
     struct module *module = malloc(sizeof *module);
     if (!module)
         return mcax_fail_errno("cannot allocate rgpusm's module");
-    *module = (struct module){.cache = cache_of(instance), .config = config};
+    *module = (struct module){.cache = cache_of(instance), .config = config, .mutex = PTHREAD_MUTEX_INITIALIZER};
     *opened = module;
     return MCAX_OK;
 }

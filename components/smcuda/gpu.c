@@ -106,7 +106,7 @@ mcax_status_t smcuda_import_gpu(void *opaque, mcax_btl_import_t *import)
     if (import->ticket_size != sizeof rkey)
         return mcax_fail(MCAX_INVALID, "the peer's rkey is not one for GPU memory");
     memcpy(&rkey, import->ticket, sizeof rkey);
-    if (import->size > rkey.size || rkey.address - rkey.base > rkey.size - import->size)
+    if (import->size == 0 || import->size > rkey.size || rkey.address - rkey.base > rkey.size - import->size)
         return mcax_fail(MCAX_INVALID, "the peer's rkey describes a range that lies outside its GPU allocation");
     if (endpoint->is_this_process)
         return unpack_own_process_rkey(&module->gpu, &rkey, &import->attachment);

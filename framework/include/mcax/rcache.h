@@ -5,9 +5,9 @@
  *   Imports  The peers' allocations that this process has opened. The built-in one is rgpusm.
  *
  * Rules for every operation:
- *   Threads  A btl calls one operation of a cache at a time, so the cache needs no lock. It calls a cache of exports
- *            with the context's lock held. It calls a cache of imports from a helper thread, without that lock, so the
- *            operation may block; the two optional operations are the exception.
+ *   Threads  A btl calls one operation of a cache at a time. It calls a cache of exports with the context's lock held.
+ *            It calls a cache of imports from a helper thread, without that lock, so the operation may block; the two
+ *            optional operations are the exception. So only a cache of imports that several btls share needs a lock.
  *   Errors   An operation fails with `return mcax_fail(status, ...)`, and that error message reaches the user.
  */
 #ifndef MCAX_RCACHE_H
