@@ -162,8 +162,9 @@ static void ask_btl(struct gpu_import *import)
     import->request.attachment = (mcax_btl_attachment_t){0};
     import->request.btl_state = NULL;
     import->is_with_btl = true;
-    const mcax_status_t status = peer_is_lost(peer) ? mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer))
-                                                    : btl_import_gpu(peer, &import->request);
+    const mcax_status_t status = peer_is_lost(peer)           ? mcax_fail(MCAX_PEER_LOST, "%s", peer_reason(peer))
+                                 : gpu_import_is_needed(peer) ? btl_import_gpu(peer, &import->request)
+                                                              : mcax_fail(MCAX_UNSUPPORTED, OTHER_GPU_REASON);
     if (status != MCAX_BUSY)
         mcax_btl_imported(&import->request, status);
 }

@@ -23,7 +23,11 @@ struct gpu_import_request {
     void *arg;
 };
 
-/* Whether the peer's GPU memory is imported for each GPU. If not, as between machines, btl_unpack_rkey will do. */
+/*
+ * Whether the peer's GPU memory is imported for each GPU. If not, as between machines, btl_unpack_rkey will do. If that
+ * maps the memory, it serves only the GPU that the btl has chosen, and an import for any other fails for this reason.
+ */
+#define OTHER_GPU_REASON "the btl has mapped it for another GPU than the local buffer's, and has no `import_gpu`"
 bool gpu_import_is_needed(const struct peer *peer);
 /* Whether an attachment that was imported can serve a local buffer of this queue too. */
 bool gpu_import_serves(const mcax_t *mcax, const mcax_btl_attachment_t *attachment, const mcax_gpu_queue_t *queue);

@@ -25,6 +25,7 @@ struct rndv_read {
     mcax_btl_attachment_t relay; /* what the relay takes in place of `attachment` */
     struct op *op;
     mcax_ordered_job_t close_fence;
+    mcax_status_t status; /* of the read, while that fence is queued */
     size_t rkey_size;
     _Alignas(uint64_t) char rkey[];
 };
@@ -129,24 +130,32 @@ static void finish_read(struct op *op, mcax_status_t status, const char *error)
 
 static void on_import_closed(mcax_ordered_job_t *job)
 {
-    struct op *op = container_of(job, struct rndv_read, close_fence)->op;
-    recv_state(op)->stage = RECV_MATCHED;
-    finish_read(op, MCAX_OK, NULL);
+    const struct rndv_read *read = container_of(job, struct rndv_read, close_fence);
+    recv_state(read->op)->stage = RECV_MATCHED;
+    finish_read(read->op, read->status, NULL);
 }
 
-/* If the btl closes an import at its detach, the FIN waits for that, since the sender may then free the buffer. */
+/*
+ * If the btl closes an import at its detach, the FIN waits for that, since the sender may then free the buffer. An
+ * aborted receive gives its own buffer back meanwhile. A read that has failed goes on in packets, with no FIN.
+ */
 static void on_read_ended(struct op *op, mcax_status_t status, const char *error)
 {
     struct rndv_read *read = op->owned;
     const size_t jobs_before = op->peer->transport.ordered_jobs;
     detach_sender(op);
-    if (likely(op->peer->transport.ordered_jobs == jobs_before) || status != MCAX_OK) {
+    if (likely(op->peer->transport.ordered_jobs == jobs_before) || error || peer_is_lost(op->peer)) {
         finish_read(op, status, error);
         return;
     }
     recv_state(op)->stage = RECV_IMPORTING;
+    read->status = status;
     read->close_fence = (mcax_ordered_job_t){.finish = on_import_closed};
     mcax_btl_offload_ordered(&op->peer->handle, &read->close_fence);
+    if (op->is_aborted && op->done) {
+        op_record_failure(op, MCAX_CANCELLED, ABORTED_ERROR);
+        op_disown(op);
+    }
 }
 
 static void on_read_declined(struct op *op, struct zcopy_decline decline)
@@ -175,7 +184,7 @@ static void on_sender_imported(void *arg, const mcax_btl_attachment_t *attachmen
     if (attachment)
         read->attachment = *attachment;
     if (peer_is_lost(op->peer) || recv_state(op)->is_aborted)
-        finish_read(op, MCAX_CANCELLED, NULL);
+        on_read_ended(op, MCAX_CANCELLED, NULL);
     else
         fetch_bytes(op, error);
 }
@@ -210,6 +219,11 @@ static void attach_sender(struct op *op)
     }
     read->is_attached = btl_unpack_rkey(op->peer, read->rkey, read->rkey_size, recv_state(op)->sent_size,
                                         &read->attachment, is_gpu ? &why_not : NULL);
+    if (read->is_attached && op->gpu && !gpu_import_serves(op->mcax, &read->attachment, op->gpu->memory.queue)) {
+        detach_sender(op);
+        fetch_bytes(op, OTHER_GPU_REASON);
+        return;
+    }
     fetch_bytes(op, is_gpu && !read->is_attached ? why_not.text : NULL);
 }
 

@@ -102,7 +102,16 @@ static bool settle_range(mcax_remote_t *remote, size_t index, const mcax_btl_att
     return path == PATH_STAGED;
 }
 
-/* Returns false as settle_range does. A range that has to be imported is settled later. */
+/* These two return false as settle_range does. */
+static bool keep_rkey(mcax_remote_t *remote, size_t index, const struct range_entry *entry)
+{
+    if (remote_keep_rkey(remote, &remote->ranges[index], entry + 1, entry->rkey_size))
+        return true;
+    remote_fail(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
+    return false;
+}
+
+/* A range that has to be imported is settled later. One that `attach` maps on a GPU needs views for the others. */
 static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
 {
     const size_t index = remote->layout.count;
@@ -110,21 +119,20 @@ static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
     remote->ranges[index].may_relay = entry->gpu == REGION_ON_GPU && relay_accepts_offer(remote->peer, entry->relay);
     remote->is_exposed |= entry->has_rkey;
     layout_append(&remote->layout, entry->size, NULL, NULL);
-    if (entry->has_rkey && entry->gpu != REGION_ON_HOST && gpu_import_is_needed(remote->peer)) {
-        if (remote_keep_rkey(remote, &remote->ranges[index], entry + 1, entry->rkey_size))
-            return true;
-        remote_fail(remote, MCAX_NO_RESOURCE, "no memory is left for the ranges of a remote");
-        return false;
-    }
+    if (entry->has_rkey && entry->gpu != REGION_ON_HOST && gpu_import_is_needed(remote->peer))
+        return keep_rkey(remote, index, entry);
 
     struct reason text;
     struct reason *why_not = entry->gpu != REGION_ON_HOST || btl_explains_host_memory(remote->peer) ? &text : NULL;
     mcax_btl_attachment_t attachment;
     if (!entry->has_rkey)
         reason_set(why_not, "%.*s", (int)entry->rkey_size, (const char *)(entry + 1));
-    else if (btl_unpack_rkey(remote->peer, entry + 1, entry->rkey_size, entry->size, &attachment, why_not))
-        return settle_range(remote, index, &attachment, NULL);
-    return settle_range(remote, index, NULL, why_not ? why_not->text : NULL);
+    if (!entry->has_rkey ||
+        !btl_unpack_rkey(remote->peer, entry + 1, entry->rkey_size, entry->size, &attachment, why_not))
+        return settle_range(remote, index, NULL, why_not ? why_not->text : NULL);
+    remote->ranges[index].has_attachment = true; /* so that a failure from here on detaches it */
+    remote->ranges[index].attachment = attachment;
+    return (!attachment.gpu || keep_rkey(remote, index, entry)) && settle_range(remote, index, &attachment, NULL);
 }
 
 static void finish_attach(mcax_remote_t *remote)

@@ -4,6 +4,8 @@
  */
 #include "gpu.h"
 
+#include <dlfcn.h>
+#include <mcax/btl.h>
 #include <stdlib.h>
 
 enum { SPANS = 16, SPAN = 8192, SIZE = SPANS * SPAN, RANGES = 130 };
@@ -174,6 +176,30 @@ static void read_into_two_gpus(struct side *side)
     end_as_holder(side);
 }
 
+static void lose_region_during_second_import(struct side *side)
+{
+    begin_with_four_gpus(side);
+    struct buffer *second = buffer_on(side, 1, &device_memory, BLANK);
+    use_device(0);
+    mcax_remote_t *remote = attach_expecting_path(side, "smcuda:cuda_ipc");
+    CUstream stream;
+    CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    mock_hold_stream(stream);
+    mcax_region_t *local = NULL;
+    OK(mcax_register_ranges(side->mcax, &(mcax_range_t){second->data, SIZE}, 1, 0, &local));
+    const mcax_span_t all = {0, 0, SIZE};
+    OK(mcax_read(&(mcax_batch_t){.local = local, .remote = remote, .spans = &all, .span_count = 1}, 1, side->done));
+    EXPECT_SOON(mock_count("blocked") > 0);
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_REVOKED, await(side->done));
+    mcax_detach(remote);
+    mock_release();
+    channel_barrier(side);
+    EXPECT_EQUAL(2, mock_count("cuIpcOpenMemHandle_v2"));
+    EXPECT_EQUAL(0, mock_count("imports"));
+    EXPECT(has_pattern(second, BLANK));
+}
+
 /* ---- Within one process ---- */
 
 enum { FROM_MALLOC, FROM_VMM };
@@ -227,6 +253,67 @@ static void fail_each_call_within_process(struct side *side)
     EXPECT(nth > 10 && mock_count("cuDeviceCanAccessPeer") > 1);
 }
 
+/* ---- A btl that has no `import_gpu`, and so maps GPU memory for a GPU of its own choice ---- */
+
+static const mcax_btl_ops_t *smcuda_ops;
+
+/* Within one process, smcuda's import ends at once. */
+static mcax_status_t attach_gpu_memory(void *endpoint, const void *ticket, size_t ticket_size, size_t size,
+                                       mcax_btl_attachment_t *attachment)
+{
+    if (smcuda_ops->attach(endpoint, ticket, ticket_size, size, attachment) == MCAX_OK)
+        return MCAX_OK;
+    mcax_btl_import_t import = {.ticket = ticket, .ticket_size = ticket_size, .size = size};
+    const mcax_status_t status = smcuda_ops->import_gpu(endpoint, &import);
+    *attachment = import.attachment;
+    return status;
+}
+
+/* Replaces smcuda, which an open context has loaded, by a copy whose table ends before `import_gpu`. */
+static void add_attach_only_btl(void)
+{
+    static mcax_component_t component;
+    static mcax_btl_ops_t ops;
+    void *plugin = dlopen("mcax_btl_smcuda.so", RTLD_NOW | RTLD_NOLOAD);
+    EXPECT(plugin);
+    component = *(const mcax_component_t *)dlsym(plugin, "mcax_btl_smcuda_component");
+    smcuda_ops = component.ops;
+    ops = *smcuda_ops;
+    ops.size = offsetof(mcax_btl_ops_t, import_gpu);
+    ops.attach = attach_gpu_memory;
+    component.ops = &ops;
+    OK(mcax_add_component(&component));
+}
+
+static void copy_through_attach_only_btl(struct side *side)
+{
+    require_mock();
+    open_context(side, NULL);
+    add_attach_only_btl();
+    close_context(side);
+    struct side owner = *side;
+    open_context(&owner, NULL);
+    open_context(side, NULL);
+    struct buffer *owned = buffer_on(side, 0, &device_memory, TARGET_SEED);
+    struct buffer *buffers[] = {buffer_on(side, 0, &device_memory, BLANK), buffer_on(side, 1, &device_memory, BLANK)};
+    mcax_remote_t *remote = NULL;
+    OK(mcax_attach(side->mcax, mcax_region_key(register_with_word(&owner, owned)), &remote, NULL));
+    OK(mcax_connect(owner.mcax, mcax_address(side->mcax), &owner.peer, NULL));
+
+    for (size_t device = 0; device < COUNT_OF(buffers); device++) {
+        use_each_operation(side, remote, buffers[device]);
+        EXPECT_TEXT(device == 0 ? "smcuda:mapped" : "smcuda:staged", mcax_remote_path(remote));
+        fill(buffers[device], BLANK);
+        OK(mcax_send(owner.mcax, owner.peer, TAG, owned->data, SIZE, owner.done));
+        OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, buffers[device]->data, SIZE, NULL, NULL));
+        OK(await(owner.done));
+        EXPECT(has_pattern(buffers[device], TARGET_SEED));
+        EXPECT_EQUAL(device * 5 * SIZE, counter_of(side, "staged_bytes"));
+        EXPECT_EQUAL(0, mock_count("bytes_through_host"));
+    }
+    close_context(&owner);
+}
+
 const struct test_case device_cases[] = {
     {"stray_context_on_owners_gpu_changes_nothing", "Copies run on the local buffer's GPU, with the kernel.",
      hold_with_stray_context, own_and_send, BARE | NO_GPU_INIT | THREADED, .variant = 0},
@@ -239,6 +326,8 @@ const struct test_case device_cases[] = {
      hold_with_require_direct, own_and_send, BARE | NO_GPU_INIT | THREADED, .settings = {"require_direct=true"}},
     {"batch_reads_into_two_gpus", "Each range of a local region is copied by its own GPU.", read_into_two_gpus,
      own_many_ranges, .flags = BARE | NO_GPU_INIT | THREADED},
+    {"revocation_during_second_import", "A batch that waits for its GPU's import fails, and nothing stays open.",
+     lose_region_during_second_import, own_many_ranges, .flags = BARE | NO_GPU_INIT | THREADED},
     {"peer_access_within_process", "Two GPUs of one process get peer access, or else stage under that name.",
      copy_within_process, NULL, BARE | NO_GPU_INIT | THREADED, .variant = FROM_MALLOC},
     {"peer_access_to_vmm_within_process", "The same holds for memory from cuMemMap.", copy_within_process, NULL,
@@ -247,5 +336,7 @@ const struct test_case device_cases[] = {
      fail_each_call_within_process, NULL, BARE | NO_GPU_INIT, .variant = FROM_MALLOC},
     {"driver_fails_in_peer_access_to_vmm", "The same holds for memory from cuMemMap.", fail_each_call_within_process,
      NULL, BARE | NO_GPU_INIT | THREADED, .variant = FROM_VMM},
+    {"btl_without_import_gpu_serves_one_gpu", "Its mapping serves its own GPU. Any other stages, under that name.",
+     copy_through_attach_only_btl, NULL, .flags = BARE | NO_GPU_INIT | THREADED},
     {0},
 };
