@@ -367,7 +367,7 @@ static void remap_under_region(struct side *side)
     capture_log();
     if (this_case->variant == UNMAPPED_AT_SEND) {
         CU(cuMemUnmap, address_of(pool + HANDLE), HANDLE);
-        EXPECT_ERROR(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, TAG, pool + HANDLE, MEDIUM, NULL));
+        EXPECT_ERROR(side, MCAX_INVALID, mcax_send(side->mcax, side->peer, TAG, pool, 2 * HANDLE, NULL));
         EXPECT_EQUAL(1, counter_of(side, "remapped_regions"));
         map_handles(pool + HANDLE, 1, DESCRIPTOR);
     } else {
