@@ -156,7 +156,8 @@ static void use_more_than_limit(struct side *side)
     OK(await(side->done));
     for (int i = 0; i < REGIONS; i++)
         EXPECT(has_pattern(buffers[i], TARGET_SEED));
-    EXPECT_BELOW(10 * MIB + 1, IMPORT_COUNTER(side, "bytes"));
+    EXPECT_SOON(IMPORT_COUNTER(side, "bytes") <= 10 * MIB); /* a helper thread closes them */
+    EXPECT(IMPORT_COUNTER(side, "bytes") > 0);              /* the idle timer would have closed all */
 }
 
 /* ---- Deregistration ---- */

@@ -95,6 +95,7 @@ static void deregister_amid_imports(struct side *side)
         range_set_register(side, &set, MCAX_READ);
         channel_barrier(side);
     }
+    range_set_free(&set);
 }
 
 static void attach_many_allocations(struct side *side)
