@@ -153,9 +153,9 @@ static bool make_plan(const struct module *module, const mcax_gpu_work_t *work, 
         return false;
 
     plan->longest_row = MAX(LEAST_ROW, roundup(howmany(bytes, MAX_CUTS), ROW_UNIT));
-    for (size_t i = 0; i < copy->count; i++)
-        plan->row_count +=
-            copy->spans[i].size <= plan->longest_row ? 1 : howmany(copy->spans[i].size, plan->longest_row);
+    /* It must equal what fill_tables writes, or the kernel would copy a row that an earlier launch has left. */
+    for (const mcax_span_t *span = copy->spans; span < copy->spans + copy->count; span++)
+        plan->row_count += span->size <= plan->longest_row ? span->size > 0 : howmany(span->size, plan->longest_row);
     plan->pieces = plan->row_count * plan->repeats.base_count;
     for (size_t i = 0; i < plan->repeats.stride_count; i++)
         if (__builtin_mul_overflow(plan->pieces, plan->repeats.strides[i].count, &plan->pieces))
@@ -232,6 +232,13 @@ static CUresult launch(const struct module *module, CUfunction function, const s
                                    GATHER_THREADS, 1, 1, 0, stream, (void *[]){&parameter}, NULL);
 }
 
+static void report_failed_launch(const struct module *module, struct gather *gather, CUresult result)
+{
+    driver_check(&module->cu, result, "cannot launch the gather kernel");
+    mcax_log(module->instance, atomic_exchange(&gather->has_warned, true) ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+             "%s; this list of spans is copied more slowly", mcax_last_error());
+}
+
 /*
  * A kernel can access only the memory of its own context, and pinned host memory. A fault in it would make all later
  * CUDA calls in the process fail. The core has made sure that every span is mapped.
@@ -260,8 +267,10 @@ bool gather_launch(struct module *module, mcax_gpu_queue_t *queue, const mcax_gp
     const size_t size =
         plan.repeats.base_count * sizeof(struct gather_base) + plan.row_count * sizeof(struct gather_row);
     struct gather_arena *arena = arena_of(gather, work->channel);
-    if (launch(module, gather->function, &plan, acquire_table(gather, arena, table, size), stream) != CUDA_SUCCESS) {
+    const CUresult result = launch(module, gather->function, &plan, acquire_table(gather, arena, table, size), stream);
+    if (result != CUDA_SUCCESS) {
         gather_release(queue, table);
+        report_failed_launch(module, gather, result);
         return false;
     }
     mcax_count(&module->counters[COUNT_LAUNCHES], 1);

@@ -31,6 +31,7 @@ struct gather {
     CUmodule kernels;
     void *memory;                 /* of all the arenas */
     _Atomic(CUfunction) function; /* stored last. NULL until the kernel is ready */
+    atomic_bool has_warned;       /* of a launch that failed */
 
     pthread_mutex_t mutex; /* of the arenas' lists. No driver call is made under it */
     pthread_cond_t has_room;
