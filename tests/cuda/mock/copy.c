@@ -7,6 +7,8 @@
 
 enum memory { UNKNOWN, PAGEABLE, HOST, GPU };
 
+enum { LEAST_SPARSE_SPAN = 64 << 10 }; /* a shorter one is quicker to copy than to examine */
+
 static enum memory memory_at(CUdeviceptr address)
 {
     const struct allocation *memory = allocation_at(address);
@@ -43,7 +45,8 @@ static bool is_untouched(const char *bytes, size_t size)
 
 static bool copy_span(CUcontext context, struct span span)
 {
-    bool is_sparse = span.size >= BLOCK && is_in_huge_allocation(span.from) && is_in_huge_allocation(span.to);
+    bool is_sparse =
+        span.size >= LEAST_SPARSE_SPAN && is_in_huge_allocation(span.from) && is_in_huge_allocation(span.to);
     for (size_t at = 0, part; at < span.size; at += part) {
         part = is_sparse ? MIN(BLOCK, span.size - at) : span.size - at;
         char *to = resolve_address(span.to + at, &part);

@@ -1,7 +1,8 @@
 /*
  * The mock driver's modules and kernels. It knows two kernels by name: mcax's gather and the probe's spin. A small
  * launch of gather runs in the PTX interpreter. A large one would take too long there, so a plain loop over the same
- * tables stands in for it. As on a GPU, the tables are read only when the launch runs.
+ * tables stands in for it. As on a GPU, the tables are read only when the launch runs. A GPU could run it at any moment
+ * after cuLaunchKernel, so it faults if they have changed since.
  */
 #include "mock.h"
 #include "ptx.h"
@@ -135,6 +136,7 @@ struct gather_run {
     unsigned blocks, threads;
     CUcontext context;
     const struct ptx_kernel *code;
+    uint64_t checksum; /* of the tables, when it was launched */
 };
 
 /* A launch's tables, and what they add up to. */
@@ -162,6 +164,21 @@ static bool find_tables(const struct gather_run *run, struct tables *tables)
     return tables->rows && tables->bases;
 }
 
+static uint64_t mix(uint64_t sum, uint64_t word)
+{
+    return (sum ^ sum >> 32 ^ word) * 0x9e3779b97f4a7c15;
+}
+
+static uint64_t checksum_of(const struct gather_launch *launch, const struct tables *tables)
+{
+    uint64_t sum = 0;
+    for (const struct gather_base *base = tables->bases; base < tables->bases + launch->base_count; base++)
+        sum = mix(mix(sum, base->from), base->to);
+    for (const struct gather_row *row = tables->rows; row < tables->rows + tables->row_count; row++)
+        sum = mix(mix(mix(sum, row->from), row->to), row->size);
+    return sum;
+}
+
 static struct span piece_at(const struct gather_launch *launch, const struct tables *tables, uint32_t number)
 {
     struct span piece = {0};
@@ -175,14 +192,33 @@ static struct span piece_at(const struct gather_launch *launch, const struct tab
     return (struct span){piece.from + base.from + row.from, piece.to + base.to + row.to, row.size};
 }
 
+/* A read past a piece's end faults only at the end of an allocation, so the bytes that a launch touches are counted. */
+struct accesses {
+    const struct gather_run *run;
+    const struct tables *tables;
+    uint64_t bytes; /* loaded or stored, outside the tables */
+};
+
+static char *resolve_and_count(void *argument, uint64_t address, size_t size)
+{
+    struct accesses *accesses = argument;
+    const struct gather_launch *launch = &accesses->run->parameter;
+    if (!overlaps(launch->rows, accesses->tables->row_count * sizeof(struct gather_row), address, size) &&
+        !overlaps(launch->bases, launch->base_count * sizeof(struct gather_base), address, size))
+        accesses->bytes += size;
+    return resolve_for_kernel(accesses->run->context, address, size);
+}
+
 static bool interpret(const struct gather_run *run, const struct tables *tables)
 {
     const uint64_t threads = (uint64_t)run->blocks * run->threads + (uint64_t)run->parameter.pieces * GATHER_WARP;
-    struct ptx_launch launch = {run->blocks,        run->threads, &run->parameter,
-                                resolve_for_kernel, run->context, .steps_left = 400 * threads + 40 * tables->bytes};
-    char error[PTX_MAX_ERROR] = "the gather kernel did not store each byte exactly once";
+    struct accesses accesses = {run, tables, .bytes = 0};
+    struct ptx_launch launch = {run->blocks,       run->threads, &run->parameter,
+                                resolve_and_count, &accesses,    .steps_left = 400 * threads + 40 * tables->bytes};
+    char error[PTX_MAX_ERROR] = "the gather kernel did not load and store each byte exactly once";
     counters[INTERPRETED]++;
-    if (ptx_run(run->code, &launch, error) && launch.stored_bytes == tables->bytes)
+    if (ptx_run(run->code, &launch, error) && launch.stored_bytes == tables->bytes &&
+        accesses.bytes == 2 * tables->bytes)
         return true;
     report_violation(CUDA_ERROR_ILLEGAL_ADDRESS, error);
     return false;
@@ -195,6 +231,10 @@ bool kernel_run(const struct command *command)
     struct tables tables;
     if (!find_tables(run, &tables))
         return false;
+    if (checksum_of(launch, &tables) != run->checksum) {
+        report_violation(CUDA_ERROR_ILLEGAL_ADDRESS, "the gather kernel's tables have changed since its launch");
+        return false;
+    }
     const bool is_interpreted =
         (launch->pieces <= FEW_PIECES && tables.bytes <= FEW_BYTES) || env_number("CUDA_DOUBLE_INTERPRET", 0);
     counters[ENTRIES] = tables.row_count + launch->base_count;
@@ -248,10 +288,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
 
     struct gather_run *run = new_object(sizeof *run);
     *run = (struct gather_run){*(const struct gather_launch *)arguments[0], grid_x, block_x, stream->context,
-                               function->code};
+                               .code = function->code};
     struct tables tables;
-    if (find_tables(run, &tables))
+    if (find_tables(run, &tables)) {
+        run->checksum = checksum_of(&run->parameter, &tables);
         hold_before_copy(stream, tables.bytes);
+    }
     stream_add(stream, (struct command){GATHER, .owned = run});
     return CUDA_SUCCESS;
 }
