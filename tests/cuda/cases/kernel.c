@@ -222,6 +222,7 @@ static const struct mutant {
     {"%at, %width, 32, %at|%at, %width, 64, %at", "exactly once"},
     {"%src, %times, %from|%src, %times, %to", NULL},
     {"[%to + 512], {%w4, %w5|[%to + 512], {%w5, %w4", NULL},
+    {"BODY:|BODY: add.u64 %from, %src, %size; ld.global.u8 %w0, [%from];", "exactly once"},
 };
 
 /* The first mutant is the kernel as it is. A kernel that cannot be loaded is replaced by another method. */
@@ -288,6 +289,49 @@ static void copy_twin_batches(struct side *side)
     }
 }
 
+/*
+ * All the batches have one array of spans, but the third has other strides and the last has fewer spans. The variant is
+ * whether the memory is the host's.
+ */
+static void check_each_twin(struct side *side)
+{
+    enum { BATCHES = 5, SIZE_OF_END = 16 * TENSOR };
+    const mcax_stride_t strides[] = {{16, TENSOR, TENSOR}, {16, TENSOR, TENSOR}, {8, 2 * TENSOR, TENSOR}};
+    struct ends ends[BATCHES];
+    mcax_batch_t batches[BATCHES];
+    start(side, NULL, false);
+    side->memory = this_case->variant ? &malloc_memory : &gpu_memory;
+    list_blocks(BLOCKS, BLOCK);
+    for (size_t i = 0; i < BATCHES; i++) {
+        ends[i] = new_ends(side, side->memory, 1 << i, 16 >> i, SIZE_OF_END);
+        range_set_fill(&ends[i].remote, i);
+        batches[i] = batch_of(&ends[i], spans, BLOCKS - (i == BATCHES - 1), &strides[i % COUNT_OF(strides)], 1);
+    }
+
+    struct ends small = new_ends(side, side->memory, 1, 1, SIZE_OF_END - BLOCK - 1);
+    mcax_batch_t pair[] = {batches[0], batches[0]};
+    pair[1].local = small.local.region;
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_read(pair, 2, NULL));
+    pair[1] = batches[0];
+    pair[1].remote = small.attached;
+    EXPECT_ERROR(side, MCAX_DENIED, mcax_read(pair, 2, NULL));
+    pair[1] = batches[0];
+    pair[1].strides = &(mcax_stride_t){16, TENSOR, TENSOR + 1};
+    EXPECT_ERROR(side, MCAX_DENIED, mcax_read(pair, 2, NULL));
+    free_ends(&small);
+
+    OK(mcax_read(batches, BATCHES, NULL));
+    for (size_t i = 0; i < BATCHES; i++) {
+        char *local = range_set_contents(&ends[i].local), *remote = range_set_contents(&ends[i].remote);
+        char *expected = buffer_of(side, &malloc_memory, SIZE_OF_END, INITIATOR_SEED)->data;
+        copy_by_loop(&batches[i], 0, false, expected, remote);
+        EXPECT(memcmp(local, expected, SIZE_OF_END) == 0);
+        free(local);
+        free(remote);
+        free_ends(&ends[i]);
+    }
+}
+
 static void expand_without_kernel(struct side *side)
 {
     if (this_case->variant) {
@@ -311,6 +355,124 @@ static void copy_with_vmm_memory(struct side *side)
                            false));
     expect_launches(side, 1, 1);
     free_ends(&ends);
+}
+
+/* ---- Far offsets, and the limits of one launch ---- */
+
+/* Two allocations that nothing fills. The mock driver gives them RAM only where they are touched. */
+struct sparse_ends {
+    char *local, *remote;
+    mcax_region_t *local_region, *remote_region;
+    mcax_remote_t *attached;
+};
+
+static struct sparse_ends new_sparse_ends(const struct side *side, size_t size)
+{
+    struct sparse_ends ends = {.local = device_memory.allocate(NULL, size), device_memory.allocate(NULL, size)};
+    OK(mcax_register(side->mcax, ends.local, size, MCAX_READ, &ends.local_region));
+    OK(mcax_register(side->mcax, ends.remote, size, MCAX_READ, &ends.remote_region));
+    OK(mcax_attach(side->mcax, mcax_region_key(ends.remote_region), &ends.attached, NULL));
+    return ends;
+}
+
+static void free_sparse_ends(const struct sparse_ends *ends)
+{
+    mcax_detach(ends->attached);
+    OK(mcax_deregister(ends->local_region, -1));
+    OK(mcax_deregister(ends->remote_region, -1));
+    CU(cuMemFree, address_of(ends->local));
+    CU(cuMemFree, address_of(ends->remote));
+}
+
+static void set_byte(char *address, char value)
+{
+    device_memory.copy(address, &value, 1);
+}
+
+static char byte_at(const char *address)
+{
+    char value;
+    device_memory.copy(&value, address, 1);
+    return value;
+}
+
+/* One stride's step, and the other's product with its count, need more than 32 bits. */
+static void copy_beyond_4_gib(struct side *side)
+{
+    const uint64_t gib = 1024 * MIB;
+    const mcax_stride_t strides[] = {{2, 4 * gib + 64, 4 * gib + 131}, {3, 2 * gib + 1024, 2 * gib + 2048}};
+    require_mock();
+    start(side, NULL, true);
+    const struct sparse_ends ends = new_sparse_ends(side, 9 * gib);
+    for (uint64_t i = 0; i < 6; i++)
+        set_byte(ends.remote + i % 2 * strides[0].remote + i / 2 * strides[1].remote + 39, (char)(1 + i));
+    OK(mcax_read(&(mcax_batch_t){ends.local_region, ends.attached, &(mcax_span_t){.size = 40}, 1, SPANS(strides)}, 1,
+                 NULL));
+    expect_launches(side, 1, 1);
+    EXPECT_EQUAL(1, mock_count("interpreted"));
+    for (uint64_t i = 0; i < 6; i++)
+        EXPECT_EQUAL(1 + i, byte_at(ends.local + i % 2 * strides[0].local + i / 2 * strides[1].local + 39));
+    free_sparse_ends(&ends);
+}
+
+/*
+ * Reads `fitting` + 2 spans, each with its repeats side by side, one byte apart. The first launch must take exactly
+ * `fitting`, so the second has the rows of two spans, and one base.
+ */
+static void read_past_limit(struct side *side, size_t fitting, uint64_t size, uint64_t repeats, bool with_twins)
+{
+    const uint64_t pitch = repeats * (size + 1);
+    const size_t marked[] = {0, fitting - 1, fitting, fitting + 1};
+    const mcax_stride_t stride = {repeats, size + 1, size + 1};
+    const struct sparse_ends ends = new_sparse_ends(side, (fitting + 2) * pitch);
+    for (size_t i = 0; i < fitting + 2; i++)
+        spans[i] = (mcax_span_t){i * pitch, i * pitch, size};
+    for (size_t i = 0; i < COUNT_OF(marked); i++)
+        set_byte(ends.remote + (marked[i] + 1) * pitch - 2, (char)(1 + i));
+    mcax_batch_t batch = {ends.local_region, ends.attached, spans, fitting + 2, &stride, 1};
+    OK(mcax_read(&batch, 1, NULL));
+    expect_launches(side, 2, 2);
+    EXPECT_EQUAL(2 * ((size + 8 * KIB - 1) / (8 * KIB)) + 1, mock_count("kernel_entries"));
+    for (size_t i = 0; i < COUNT_OF(marked); i++)
+        EXPECT_EQUAL(1 + i, byte_at(ends.local + (marked[i] + 1) * pitch - 2));
+
+    if (with_twins) {
+        batch.span_count = fitting / 2; /* two such twins fill a launch */
+        OK(mcax_read((mcax_batch_t[]){batch, batch, batch}, 3, NULL));
+        expect_launches(side, 4, 4);
+    }
+    free_sparse_ends(&ends);
+}
+
+static void read_past_byte_limit(struct side *side)
+{
+    require_mock();
+    start(side, NULL, false);
+    read_past_limit(side, 4096, MIB, 4, true);
+}
+
+/* A span whose own repeats exceed the limit is expanded. The mock takes seconds for so many, so that is aborted. */
+static void read_past_piece_limit(struct side *side)
+{
+    enum { MOST_PIECES = 16777216 };
+    require_mock();
+    start(side, NULL, false);
+    const struct sparse_ends ends = new_sparse_ends(side, 2 * (MOST_PIECES + 1));
+    const mcax_stride_t stride = {MOST_PIECES + 1, 2, 2};
+    mock_hold_copies(1);
+    OK(mcax_read(&(mcax_batch_t){ends.local_region, ends.attached, &(mcax_span_t){.size = 1}, 1, &stride, 1}, 1,
+                 side->done));
+    EXPECT_SOON(mock_count("held") > 0);
+    mcax_abort(side->done);
+    mock_release();
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    expect_launches(side, 1, 0);
+    free_sparse_ends(&ends);
+    if (is_full_run()) {
+        close_context(side);
+        open_context(side, NULL);
+        read_past_limit(side, 4096, 1, MOST_PIECES / 4096, false);
+    }
 }
 
 /* ---- Host memory ---- */
@@ -436,8 +598,9 @@ static void wait_for_room(struct side *side)
     const uint64_t allocations = mock_count("cuMemHostAlloc");
 
     mock_hold_copies(1);
-    for (size_t i = 0; i < 4; i++)
-        OK(mcax_getv(ends.attached, buffer->data, spans, MAX_SPANS + (i == 3), side->done));
+    for (size_t i = 0; i < 4; i++) /* the lists differ, so the mock notices a table that is overwritten too early */
+        OK(mcax_getv(ends.attached, buffer->data, spans + (i < 3 ? i : 0), i < 3 ? MAX_SPANS - i : MAX_SPANS + 1,
+                     side->done));
     EXPECT_SOON(mock_count("held") >= 3);
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, MOMENT_MS));
     EXPECT_EQUAL(3, mock_count("held"));
@@ -490,10 +653,14 @@ static void fail_each_kernel_call(struct side *side)
     for (size_t i = 0; i < COUNT_OF(calls); i++) {
         const uint64_t objects = mock_count("objects");
         set_failure_note("%s", calls[i]);
-        open_context(side, NULL);
+        open_context(side, "verbose=0");
         struct ends ends = new_ends(side, &library_memory, 2, 2, SIZE);
         mock_fail(calls[i], 1, CUDA_ERROR_UNKNOWN);
-        EXPECT(mixed_batch_moves_like_loop(&ends, false) && mixed_batch_moves_like_loop(&ends, true));
+        capture_log();
+        const bool is_right = mixed_batch_moves_like_loop(&ends, false) && mixed_batch_moves_like_loop(&ends, true);
+        const bool has_warned = captured_log_contains("copied more slowly");
+        EXPECT(is_right);
+        EXPECT_EQUAL(mock_count("faults") > i, has_warned); /* the last two calls come only with the close */
         free_ends(&ends);
         close_context(side);
         EXPECT_EQUAL(i + 1, mock_count("faults"));
@@ -519,6 +686,11 @@ const struct test_case kernel_cases[] = {
           copy_blocks_of_many_tensors, 0),
     ALONE("kernel_takes_twin_batches", "Batches that share a list of spans are one strided launch.", copy_twin_batches,
           0),
+    ALONE("twins_are_each_checked", "Batches that share spans keep their own bounds and strides.", check_each_twin, 0),
+    ALONE("host_twins_are_each_checked", "So do those of host memory.", check_each_twin, 1),
+    ALONE("kernel_steps_beyond_4_gib", "The kernel's offsets have 64 bits.", copy_beyond_4_gib, 0),
+    ALONE("launch_takes_16_gib", "A batch of more bytes goes on in a second launch.", read_past_byte_limit, 0),
+    ALONE("launch_takes_16777216_pieces", "No launch has more pieces.", read_past_piece_limit, 0),
     ALONE("strides_expand_for_batch_call", "The core expands strides if the kernel is turned off.",
           expand_without_kernel, 0),
     ALONE("strides_expand_without_compiler", "The core expands strides if the kernel cannot load.",
@@ -536,11 +708,12 @@ const struct test_case kernel_cases[] = {
           0),
     ALONE("refused_strides_follow_stream", "So is the copy that replaces it.", write_behind_stream, 1),
     {"message_passes_kernel_load", "Messages move while loading the kernel waits for the GPU.", load_behind_busy_device,
-     exchange_host_messages, BARE},
-    ALONE("kernel_tables_are_bounded", "A launch waits for room for its table, and allocates none.", wait_for_room, 0),
+     exchange_host_messages, BARE | THREADED},
+    {"kernel_tables_are_bounded", "A launch waits for room for its table, and allocates none.", wait_for_room, NULL,
+     BARE | THREADED},
     ALONE("abort_starts_no_further_launch", "An abort waits for the strided launch under way only.",
           abort_between_launches, 0),
-    ALONE("kernel_calls_fail", "Any failed call for the kernel leads to a fallback, and leaks nothing.",
+    ALONE("kernel_calls_fail", "Any failed call for the kernel leads to a logged fallback, and leaks nothing.",
           fail_each_kernel_call, 0),
     MUTANT("passes_the_kernel", 0),
     MUTANT("rejects_unknown_instruction", 1),
@@ -551,5 +724,6 @@ const struct test_case kernel_cases[] = {
     MUTANT("catches_skipped_words", 6),
     MUTANT("shows_wrong_stride", 7),
     MUTANT("shows_swapped_words", 8),
+    MUTANT("catches_read_past_piece", 9),
     {0},
 };
