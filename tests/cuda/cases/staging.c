@@ -87,11 +87,21 @@ static void start_move(struct side *side, struct ends *ends, struct move move)
     }
 }
 
+/*
+ * The progress thread uses a region's bytes when the other process asks, and ThreadSanitizer cannot see the order that
+ * the channel gives. It does see the context's lock, which this takes.
+ */
+static void order_with_progress_thread(const struct side *side)
+{
+    OK(mcax_completion_destroy(new_completion(side)));
+}
+
 static void prepare_move(struct side *side, struct ends *ends, struct move move)
 {
     set_failure_note("verb %d by the %s, %zu bytes", move.verb, move.is_by_lead ? "lead" : "peer", move.size);
     fill_part(ends->buffer, 0, move.size, is_source(side, move) ? INITIATOR_SEED : BLANK);
     __atomic_store_n(&ends->word, 0, __ATOMIC_RELAXED);
+    order_with_progress_thread(side);
 }
 
 /* Returns on both sides once one of the move's copies is queued, and will stay so until mock_release. */
@@ -119,6 +129,7 @@ static void finish_move(struct side *side, struct ends *ends, struct move move)
     release_together(side);
     OK(await(side->done));
     channel_barrier(side);
+    order_with_progress_thread(side);
     EXPECT(part_has_pattern(ends->buffer, 0, move.size, INITIATOR_SEED, 0));
     EXPECT_EQUAL(move.verb == SIGNAL && !is_caller(side, move), __atomic_load_n(&ends->word, __ATOMIC_RELAXED));
 }
@@ -378,6 +389,7 @@ static void flood_with_messages(struct side *side)
 /* Whatever a copy did after the operation's end would overwrite this, or show as a violation. */
 static void expect_buffer_left_alone(struct side *side, struct ends *ends)
 {
+    order_with_progress_thread(side);
     fill(ends->buffer, GUARD);
     pass_host_messages(side);
     if (is_lead(side))
@@ -585,11 +597,12 @@ static void flood_over_ucx(struct side *side)
 
 const struct test_case staging_cases[] = {
     STAGED("lets_host_messages_pass", "Host messages pass while any staged operation is stuck, and that ends rightly.",
-           pass_every_stuck_move, pass_every_stuck_move, THREADED, NULL),
+           pass_every_stuck_move, pass_every_stuck_move, 0, NULL),
     STAGED("blocks_only_a_job", "Host messages pass while pinning a chunk, or a pageable copy, blocks in the driver.",
-           pass_blocked_calls, pass_blocked_calls, FIRST_ONLY, NULL),
+           pass_blocked_calls, pass_blocked_calls, FIRST_ONLY | THREADED, NULL),
     STAGED("keeps_messages_in_order", "A message that waits for the GPU holds up only those of its thread and tag.",
-           send_mixed_messages, receive_mixed_messages, 0, "btl_smcuda_piece_size=2k", "btl_tcp_max_send_size=2k"),
+           send_mixed_messages, receive_mixed_messages, THREADED, "btl_smcuda_piece_size=2k",
+           "btl_tcp_max_send_size=2k"),
     STAGED("keeps_receives_in_order", "A receive does not complete before an earlier one that waits for the GPU.",
            complete_receives_in_order, send_two_messages, FIRST_ONLY, NULL),
     STAGED("bounds_memory", "A stuck GPU takes only a window of a peer's bytes, and idle chunks are given back.",
