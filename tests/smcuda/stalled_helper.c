@@ -55,7 +55,7 @@ static ssize_t call_cma(const char *name, pid_t pid, const struct iovec *ours, c
     /* A call that fails at its second block has the same effect as one that ends after the first. */
     bool fails = count > 1 && stop_point == AFTER_FAILED_COPY;
     ssize_t moved = call(pid, ours, fails ? 1 : count, theirs, count, 0);
-    /* One that ends at a closed gate has copied nothing, and only a helper that /proc shows as stopped is then left. */
+    /* A call that fails at the gate moves one byte. A thread that paused there is not stopped, and would be awaited. */
     if (count > 1 && moved > (this_case->variant & ONLY_THE_THREAD ? 1 : 0))
         stop_if_at(fails ? AFTER_FAILED_COPY : AFTER_COPY);
     return moved;
