@@ -32,8 +32,7 @@ void vmm_set_result(struct vmm_result *result, mcax_status_t status)
 void vmm_close_exports(const mcax_gpu_export_t *exports, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (exports[i].fd >= 0)
-            close(exports[i].fd);
+        mcax_btl_close_private(exports[i].fd);
 }
 
 /* ---- Exposures ---- */
@@ -107,13 +106,28 @@ static void end_window(struct endpoint *endpoint, const char *error)
 
 static const char withdrawn[] = "it has withdrawn the memory";
 
+/* A child that inherited the driver's descriptor would keep the GPU memory from being freed. */
+static mcax_status_t make_private(mcax_gpu_export_t *exported)
+{
+    const int inheritable = exported->fd;
+    if (inheritable < 0)
+        return MCAX_OK;
+    exported->fd = mcax_btl_dup_private(inheritable);
+    close(inheritable);
+    return exported->fd >= 0
+               ? MCAX_OK
+               : mcax_fail(MCAX_NO_RESOURCE, "no file descriptor is left to export GPU memory; raise `ulimit -n`");
+}
+
 /* A mapping that reaches beyond the run has replaced the run's own, and holds memory that was never exposed. */
 static mcax_status_t export_next(struct answer *answer)
 {
     const struct gpu *gpu = &answer->endpoint->module->gpu;
     mcax_gpu_export_t *exported = &answer->exports[answer->count];
-    const mcax_status_t status =
+    mcax_status_t status =
         gpu->accelerator->export_mapping(gpu->module, answer->run.queue, answer->run.base + answer->offset, exported);
+    if (status == MCAX_OK)
+        status = make_private(exported);
     if (status != MCAX_OK)
         return status;
     if (exported->size > answer->run.size - answer->offset) {

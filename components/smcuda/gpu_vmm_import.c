@@ -5,7 +5,6 @@
  */
 #include "gpu_vmm.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -365,7 +364,7 @@ bool vmm_on_mapping(struct endpoint *endpoint, const void *data, size_t size, in
         return false;
     if (!window->import || window->has_lost_fd)
         return true;
-    const int kept = mapping.has_fd ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+    const int kept = mapping.has_fd ? mcax_btl_dup_private(fd) : -1;
     window->has_lost_fd = mapping.has_fd && kept < 0;
     if (window->has_lost_fd)
         return true;

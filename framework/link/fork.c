@@ -1,18 +1,35 @@
-/* Keeps descriptors (struct private_fd) and shared mappings (mcax_map_shared) out of forked children. */
+/* Keeps descriptors and shared mappings (mcax_map_shared) out of forked children. */
 #include "link/fork.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <utlist.h>
 
 /*
- * The mutex protects the list, and fork takes it too. It is global because a fork affects every context. No other lock
- * is taken while it is held.
+ * The mutex protects the list and the marks, and fork takes it too. It is global because a fork affects every context.
+ * No other lock is taken while it is held.
  */
 static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct private_fd *open_files;
+
+/* A bit for each marked descriptor. It covers Linux's default for fs.nr_open, and so needs no allocation. */
+enum { MAX_MARKED_FD = 1 << 20 };
+static uint64_t marks[MAX_MARKED_FD / 64];
+static int marks_end; /* no descriptor from this one on has ever been marked */
+
+static uint64_t mark_of(int fd)
+{
+    return (uint64_t)1 << fd % 64;
+}
+
+static void clear_mark(int fd)
+{
+    if (fd < marks_end)
+        marks[fd / 64] &= ~mark_of(fd);
+}
 
 static void block_forks(void)
 {
@@ -29,6 +46,12 @@ static void close_in_child(void)
     for (; open_files; open_files = open_files->next) {
         close(open_files->fd);
         open_files->fd = -1;
+    }
+    for (int fd = 0; fd < marks_end; fd++) {
+        if (marks[fd / 64] & mark_of(fd)) {
+            clear_mark(fd);
+            close(fd);
+        }
     }
     allow_forks();
 }
@@ -73,6 +96,41 @@ void private_fd_close(struct private_fd *file)
     file->fd = -1;
     allow_forks();
     errno = error;
+}
+
+int private_fd_mark(int fd)
+{
+    if (fd >= 0 && fd < MAX_MARKED_FD) {
+        marks[fd / 64] |= mark_of(fd);
+        marks_end = fd < marks_end ? marks_end : fd + 1;
+    }
+    allow_forks();
+    return fd;
+}
+
+void private_fd_unmark(int fd)
+{
+    if (fd < 0)
+        return;
+    block_forks();
+    clear_mark(fd);
+    allow_forks();
+}
+
+int mcax_btl_dup_private(int fd)
+{
+    block_forks();
+    return private_fd_mark(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+}
+
+void mcax_btl_close_private(int fd)
+{
+    if (fd < 0)
+        return;
+    block_forks();
+    clear_mark(fd);
+    close(fd);
+    allow_forks();
 }
 
 /*

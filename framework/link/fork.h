@@ -25,6 +25,13 @@ void private_fd_move(struct private_fd *to, struct private_fd *from);
 /* Does nothing if the descriptor is already closed. Preserves errno. */
 void private_fd_close(struct private_fd *file);
 
+/*
+ * Takes the place of private_fd_adopt for a descriptor that is passed around as a number. It accepts -1, returns `fd`,
+ * and preserves errno. Close the descriptor with mcax_btl_close_private, or unmark it first.
+ */
+int private_fd_mark(int fd);
+void private_fd_unmark(int fd);
+
 /* mcax_map_shared aligns a large mapping so that its address equals its file offset modulo this size. */
 enum { HUGE_PAGE_SIZE = 2 << 20 };
 

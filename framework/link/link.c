@@ -2,7 +2,6 @@
 #include "link/link.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -26,8 +25,7 @@ union control {
 
 static void close_if_open(int *fd)
 {
-    if (*fd >= 0)
-        close(*fd);
+    mcax_btl_close_private(*fd);
     *fd = -1;
 }
 
@@ -136,7 +134,7 @@ mcax_status_t link_send(struct link *link, const struct frame *frame)
     if (!link->output && write_queued_frame(link, output, frame->fd))
         goto free_output;
     if (frame->fd >= 0 && output->sent == 0) {
-        output->fd = fcntl(frame->fd, F_DUPFD_CLOEXEC, 0);
+        output->fd = mcax_btl_dup_private(frame->fd);
         if (output->fd < 0) {
             status = mcax_fail_errno("cannot queue a descriptor for a peer");
             goto free_output;
@@ -173,17 +171,19 @@ static mcax_status_t read_bytes(struct link *link, void *bytes, size_t size)
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    ssize_t got = recvmsg(link->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    private_fd_prepare();
+    const ssize_t got = recvmsg(link->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    const struct cmsghdr *first = got > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    if (first && first->cmsg_level == SOL_SOCKET && first->cmsg_type == SCM_RIGHTS)
+        keep_first_fd(link, first);
+    private_fd_mark(link->fd);
+
     if (got < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOMEM))
         return MCAX_BUSY;
     if (got < 0 && link->error == 0)
         link->error = errno;
     if (got <= 0)
         return MCAX_PEER_LOST;
-
-    const struct cmsghdr *first = CMSG_FIRSTHDR(&message);
-    if (first && first->cmsg_level == SOL_SOCKET && first->cmsg_type == SCM_RIGHTS)
-        keep_first_fd(link, first);
     link->received += (size_t)got;
     return (size_t)got == size ? MCAX_OK : MCAX_BUSY;
 }
@@ -210,6 +210,14 @@ mcax_status_t link_receive(struct link *link, struct frame *frame)
     link->body = NULL;
     link->fd = -1;
     return MCAX_OK;
+}
+
+int frame_take_fd(struct frame *frame)
+{
+    const int fd = frame->fd;
+    private_fd_unmark(fd);
+    frame->fd = -1;
+    return fd;
 }
 
 void frame_release(struct frame *frame)

@@ -74,7 +74,9 @@ static inline bool link_is_drained(const struct link *link)
  * yet. MCAX_PEER_LOST: the link has ended, and there will be no more frames.
  */
 mcax_status_t link_receive(struct link *link, struct frame *frame);
-/* Frees a received frame's body and closes its descriptor. To keep the descriptor, set frame->fd to -1 first. */
+/* Takes a received frame's descriptor, or -1, out of it. Only from then on can a forked child inherit it. */
+int frame_take_fd(struct frame *frame);
+/* Frees a received frame's body and closes its descriptor. */
 void frame_release(struct frame *frame);
 
 #endif

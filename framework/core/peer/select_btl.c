@@ -53,8 +53,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
     if (!peer_start_selecting(peer))
         return;
 
-    peer->life.theirs = frame->fd;
-    frame->fd = -1;
+    peer->life.theirs = frame_take_fd(frame);
     peer->info = (mcax_btl_peer_info_t){.is_local = !link->is_tcp,
                                         .is_leader = peer->mcax->address.context < peer->context,
                                         .pid = link->pid,

@@ -141,6 +141,10 @@ typedef struct {
  * not inherit the mapping. Undo it with munmap. Returns NULL, with errno set, on failure.
  */
 void *mcax_map_shared(int fd, uint64_t offset, size_t size);
+/* A duplicate of `fd` that no child inherits, by fork or exec; or -1, with errno set. Any thread may call these two. */
+int mcax_btl_dup_private(int fd);
+/* Such a duplicate must be closed with this. It accepts -1. */
+void mcax_btl_close_private(int fd);
 
 /* Local memory that is registered with a btl, and the btl's own state for it. */
 typedef struct {

@@ -422,7 +422,7 @@ static void hold_remapped_region(struct side *side)
 /* ---- Ends in the middle of an import ---- */
 
 enum { DEREGISTERED, OWNER_DIES, HOLDER_DIES };
-enum { INTERRUPTED_HANDLES = 40 }; /* more than one window */
+enum { WINDOW = 16, INTERRUPTED_HANDLES = 40 };
 
 static void own_interrupted_pool(struct side *side)
 {
@@ -444,6 +444,20 @@ static void own_interrupted_pool(struct side *side)
         channel_barrier(side);
 }
 
+static int count_inherited_descriptors(void)
+{
+    const pid_t child = fork();
+    if (child == 0) {
+        int count = 0;
+        for (int fd = 0; fd < UINT8_MAX; fd++)
+            count += fcntl(fd, F_GETFD) >= 0;
+        _exit(count);
+    }
+    int status = -1;
+    EXPECT(child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status));
+    return WEXITSTATUS(status);
+}
+
 /* The driver is held, so the import stands still in its first window. */
 static void import_until_interrupted(struct side *side)
 {
@@ -454,9 +468,12 @@ static void import_until_interrupted(struct side *side)
     mcax_remote_t *remote = NULL;
     channel_recv_text(side, key);
     const size_t descriptors = count_resources().descriptors;
+    const int inherited = count_inherited_descriptors();
     mock_hold_stream(NULL);
     OK(mcax_attach(side->mcax, key, &remote, side->done));
     EXPECT_SOON(mock_count("blocked") > 0);
+    EXPECT_BELOW(count_resources().descriptors, descriptors + WINDOW / 2);
+    EXPECT_BELOW(inherited + WINDOW / 2, count_inherited_descriptors()); /* the driver may have opened some */
     channel_barrier(side);
     if (this_case->variant == OWNER_DIES)
         kill_peer(side);
