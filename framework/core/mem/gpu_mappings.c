@@ -42,7 +42,7 @@ static mcax_status_t add_mapping(struct gpu_mappings *set, const mcax_gpu_memory
     if (!mapping)
         return mcax_fail_errno("cannot list the mappings of a GPU buffer");
     const uintptr_t start = (uintptr_t)memory->base;
-    *mapping = (struct gpu_mapping){{.start = start, .end = start + memory->size}, *memory, set->list};
+    *mapping = (struct gpu_mapping){{.start = start, .end = start + memory->size}, *memory, .next = set->list};
     range_tree_insert(&set->tree, &mapping->node);
     set->list = mapping;
     set->count++;

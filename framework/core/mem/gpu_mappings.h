@@ -12,6 +12,7 @@ struct gpu_mapping {
     struct range_node node;
     mcax_gpu_memory_t memory;
     struct gpu_mapping *next;
+    _Atomic uint64_t checked_in; /* the latest call that found it unchanged; see remap_check_batch */
 };
 
 /* It starts as zeroes. Once it is complete, any thread may read it. */
@@ -30,7 +31,7 @@ mcax_status_t gpu_mappings_cover(const mcax_t *mcax, struct gpu_mappings *set, c
 void gpu_mappings_clear(struct gpu_mappings *set);
 
 /* NULL if the set has no mapping at this address. */
-static inline const struct gpu_mapping *gpu_mappings_find(const struct gpu_mappings *set, uintptr_t address)
+static inline struct gpu_mapping *gpu_mappings_find(const struct gpu_mappings *set, uintptr_t address)
 {
     struct range_node *node = range_tree_find(set->tree, address, address + 1);
     return node ? container_of(node, struct gpu_mapping, node) : NULL;

@@ -17,6 +17,7 @@ struct batch_call {
     bool is_put;
     struct layout buffer;
     struct reach total; /* only its `bytes` and `pieces` */
+    uint64_t number;    /* for remap_check_batch */
 };
 
 static const struct layout *local_layout(const struct batch_call *call, const mcax_batch_t *batch)
@@ -86,7 +87,8 @@ static mcax_status_t check_bounds(struct batch_call *call, const mcax_batch_t *b
     if (reach->local_end > batch->local->layout.size)
         return fail_outside(MCAX_INVALID, "local", reach->local_end, batch->local->layout.size);
     call->total.pieces += smaller(reach->pieces, UINT64_MAX - call->total.pieces);
-    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, reach->pieces) : MCAX_OK;
+    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, call->total.pieces, &call->number)
+                                  : MCAX_OK;
 }
 
 static mcax_status_t check_batches(struct batch_call *call)

@@ -225,10 +225,17 @@ bool remap_check_for_attach(struct grant *grant)
 
 /* ---- Checks in the calling thread ---- */
 
-static mcax_status_t check_local_mapping(mcax_region_t *region, const struct gpu_mapping *mapping)
+/* Calls are numbered as they begin. So a check by a later one, in another thread, is recent enough too. */
+static _Atomic uint64_t latest_call;
+
+static mcax_status_t check_local_mapping(mcax_region_t *region, struct gpu_mapping *mapping, uint64_t call)
 {
+    if (mapping->checked_in >= call)
+        return MCAX_OK;
     bool has_changed;
     const mcax_status_t status = gpu_mapping_check(region->mcax, mapping, &has_changed);
+    if (status == MCAX_OK && !has_changed)
+        mapping->checked_in = call;
     if (!has_changed)
         return status;
     struct thread *thread = progress_enter(region->mcax);
@@ -237,25 +244,21 @@ static mcax_status_t check_local_mapping(mcax_region_t *region, const struct gpu
     return remap_fail_local();
 }
 
-/* The spans are the inner loop, so that successive pieces tend to share a mapping. */
-static mcax_status_t check_touched_mappings(mcax_region_t *region, struct pattern pattern)
+static mcax_status_t check_touched_mappings(mcax_region_t *region, const struct pattern *pattern, uint64_t call)
 {
-    const struct gpu_mapping *previous = NULL;
     mcax_status_t status = MCAX_OK;
     struct walker walker;
-    pattern.outer = pattern.stride_count;
-    for (walker_init(&walker, &pattern, 0); status == MCAX_OK && !walker_is_at_end(&walker);) {
+    for (walker_init(&walker, pattern, 0); status == MCAX_OK && !walker_is_at_end(&walker);) {
         mcax_span_t piece = walker_piece(&walker);
         if (piece.size > 0) {
             const struct extent *extent = layout_find(&region->layout, piece.local);
             const uintptr_t address = (uintptr_t)extent_address(extent, piece.local);
-            const struct gpu_mapping *mapping = gpu_mappings_find(&region->mappings->set, address);
+            struct gpu_mapping *mapping = gpu_mappings_find(&region->mappings->set, address);
             piece.size = smaller(piece.size, extent->end - piece.local);
-            if (mapping)
+            if (mapping) {
                 piece.size = smaller(piece.size, mapping->node.end - address);
-            if (mapping && mapping != previous)
-                status = check_local_mapping(region, mapping);
-            previous = mapping;
+                status = check_local_mapping(region, mapping, call);
+            }
         }
         walker_step(&walker, piece.size);
     }
@@ -263,13 +266,19 @@ static mcax_status_t check_touched_mappings(mcax_region_t *region, struct patter
 }
 
 /* With as many pieces as mappings, checking them all is cheaper than finding out which are touched. */
-mcax_status_t remap_check_batch(mcax_region_t *region, const struct pattern *pattern, uint64_t pieces)
+mcax_status_t remap_check_batch(mcax_region_t *region, const struct pattern *pattern, uint64_t pieces, uint64_t *call)
 {
-    const struct gpu_mappings *set = &region->mappings->set;
-    if (pieces < set->count)
-        return check_touched_mappings(region, *pattern);
+    struct region_mappings *mappings = region->mappings;
+    if (*call == 0)
+        *call = ++latest_call;
+    if (mappings->checked_in >= *call)
+        return MCAX_OK;
+    if (pieces < mappings->set.count)
+        return check_touched_mappings(region, pattern, *call);
     mcax_status_t status = MCAX_OK;
-    for (const struct gpu_mapping *mapping = set->list; mapping && status == MCAX_OK; mapping = mapping->next)
-        status = check_local_mapping(region, mapping);
+    for (struct gpu_mapping *mapping = mappings->set.list; mapping && status == MCAX_OK; mapping = mapping->next)
+        status = check_local_mapping(region, mapping, *call);
+    if (status == MCAX_OK)
+        mappings->checked_in = *call;
     return status;
 }

@@ -19,6 +19,7 @@ struct region_mappings {
     mcax_region_t *region;               /* NULL once that is freed */
     size_t references;                   /* by the region and by jobs */
     const struct gpu_mapping *cursor;    /* the next for the periodic job, which alone uses this field */
+    _Atomic uint64_t checked_in;         /* as in each mapping, but for all of them */
     struct region_mappings *prev, *next; /* in the context's `attached` list; `prev` is NULL otherwise */
 };
 
@@ -29,8 +30,11 @@ void remap_forget(mcax_region_t *region);
 
 /* Returns whether it has started a check, after which grant_answer is called unless the grant has been dropped. */
 bool remap_check_for_attach(struct grant *grant);
-/* Without the lock: checks the mappings that a batch, which is within bounds, touches in its local region. */
-mcax_status_t remap_check_batch(mcax_region_t *region, const struct pattern *pattern, uint64_t pieces);
+/*
+ * Without the lock: checks the mappings that a batch, which is within bounds, touches in its local region. `pieces`
+ * counts those of its call so far. *call starts as 0 and then numbers the call, so that it checks no mapping twice.
+ */
+mcax_status_t remap_check_batch(mcax_region_t *region, const struct pattern *pattern, uint64_t pieces, uint64_t *call);
 mcax_status_t remap_fail_local(void);
 
 /* Revokes the region that has this set, since the mapping at `address` has changed. */

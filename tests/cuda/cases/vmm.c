@@ -307,6 +307,37 @@ static void use_buffer_with_hole(struct side *side)
     EXPECT(strstr(mcax_last_error(), "cuMemSetAccess"));
 }
 
+/* Successive pieces alternate between two mappings. Variant 0 has more pieces than mappings, and variant 1 fewer. */
+static void read_batches_into_pool(struct side *side)
+{
+    enum { HANDLES = 40, MOST_BATCHES = 160, SPANS = 8 };
+    require_mock();
+    use_primary_context();
+    mcax_remote_t *remote = attach_expecting_path(side, PATH);
+    char *pool = new_pool(HANDLES, DESCRIPTOR, BLANK);
+    mcax_region_t *region;
+    OK(mcax_register(side->mcax, pool, HANDLES * HANDLE, MCAX_READ, &region));
+    static mcax_span_t spans[MOST_BATCHES][SPANS];
+    mcax_batch_t batches[MOST_BATCHES];
+    const size_t count = this_case->variant ? 4 : MOST_BATCHES;
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = 0; j < SPANS; j++)
+            spans[i][j] = (mcax_span_t){j % 2 * HANDLE + (i * SPANS + j) * MARK, 0, MARK};
+        batches[i] = (mcax_batch_t){region, remote, spans[i], .span_count = SPANS};
+    }
+    for (int round = 0; round < 2; round++) {
+        const uint64_t before = mock_count("cuPointerGetAttribute");
+        OK(mcax_read(batches, count, NULL));
+        EXPECT_EQUAL(this_case->variant ? 2 : HANDLES, mock_count("cuPointerGetAttribute") - before);
+    }
+    EXPECT(is_mark(pool + spans[count - 1][SPANS - 1].local, TARGET_SEED, 0));
+
+    replace_handles(pool + HANDLE, 1);
+    EXPECT_ERROR(side, MCAX_INVALID, mcax_read(batches, count, NULL));
+    EXPECT(strstr(mcax_last_error(), "has been unmapped or replaced"));
+    EXPECT_EQUAL(1, counter_of(side, "remapped_regions"));
+}
+
 /* ---- Messages ---- */
 
 /* The mock imitates drivers that have only one of the two attributes from which a mapping's id is made. */
@@ -687,6 +718,10 @@ const struct test_case vmm_cases[] = {
      fail_to_import, own_pool_once_connected, BARE | NO_GPU_INIT, 1},
     {"vmm_holes_are_refused", "Spans may have holes between them, but must themselves be mapped and accessible.",
      use_buffer_with_hole, own_pool},
+    {"vmm_batches_check_each_mapping_once", "A call of many pieces asks the driver once about each local mapping.",
+     read_batches_into_pool, own_pool},
+    {"vmm_few_pieces_check_few_mappings", "A call of few pieces asks only about the local mappings that they touch.",
+     read_batches_into_pool, own_pool, 0, 1},
     MESSAGES("vmm_messages_follow_remap", 0),
     MESSAGES("vmm_remap_shows_in_block_id", 1),
     MESSAGES("vmm_remap_shows_in_buffer_id", 2),
