@@ -90,6 +90,18 @@ void gpu_mappings_clear(struct gpu_mappings *set)
     *set = (struct gpu_mappings){0};
 }
 
+static bool is_any(const struct range_node *node, const void *arg)
+{
+    (void)node, (void)arg;
+    return true;
+}
+
+bool gpu_mappings_overlap(const struct gpu_mappings *set, mcax_range_t range)
+{
+    const uintptr_t start = (uintptr_t)range.memory;
+    return range_tree_search(set->tree, start, start + range.size, is_any, NULL) != NULL;
+}
+
 mcax_status_t gpu_mapping_check(const mcax_t *mcax, const struct gpu_mapping *mapping, bool *has_changed)
 {
     uint64_t id = 0;

@@ -37,6 +37,8 @@ static inline struct gpu_mapping *gpu_mappings_find(const struct gpu_mappings *s
     return node ? container_of(node, struct gpu_mapping, node) : NULL;
 }
 
+bool gpu_mappings_overlap(const struct gpu_mappings *set, mcax_range_t range);
+
 /* Asks the driver whether the mapping is gone or replaced. Call it without the lock. */
 mcax_status_t gpu_mapping_check(const mcax_t *mcax, const struct gpu_mapping *mapping, bool *has_changed);
 

@@ -6,6 +6,7 @@
 #include "core/peer/control.h"
 #include "core/peer/state.h"
 #include "core/progress/call.h"
+#include "core/rma/remap.h"
 
 #include <stdlib.h>
 
@@ -19,6 +20,7 @@ struct importer {
 
 struct gpu_allocation {
     uint64_t id;
+    mcax_range_t exported; /* its addresses; empty until it has an importer */
     size_t regions;
     struct importer *importers;
     size_t count_after_sweep; /* of importers */
@@ -101,7 +103,7 @@ static struct peer *importing_peer(const mcax_t *mcax, const struct importer *im
     return peer && peer->state != PEER_GONE ? peer : NULL;
 }
 
-static void request_eviction(mcax_region_t *region, const mcax_gpu_memory_t *memory, struct peer *peer)
+static void request_eviction(mcax_region_t *region, mcax_range_t range, struct peer *peer)
 {
     struct grant *grant = grant_create(peer, region, 0);
     if (!grant) {
@@ -109,22 +111,40 @@ static void request_eviction(mcax_region_t *region, const mcax_gpu_memory_t *mem
         return;
     }
     grant->is_exposed = true;
-    const struct eviction eviction = {grant->id, (uintptr_t)memory->base, memory->size};
+    const struct eviction eviction = {grant->id, (uintptr_t)range.memory, range.size};
     if (!peer_is_lost(peer))
         control_send(peer, FRAME_EVICT, &eviction, sizeof eviction);
 }
 
+static void evict_allocation(mcax_region_t *region, struct gpu_allocation *allocation)
+{
+    for (const struct importer *importer = allocation->importers; importer; importer = importer->hh.next)
+        if (importing_peer(region->mcax, importer))
+            request_eviction(region, allocation->exported, importing_peer(region->mcax, importer));
+    free_allocation(region->mcax, allocation);
+}
+
+/* A message from VMM memory exports only the mappings that it touches, under an id that is not the region's. */
+static void evict_runs_of_messages(mcax_region_t *region)
+{
+    struct gpu_allocation *run, *next;
+    DL_FOREACH_SAFE(rma_of(region->mcax)->unregistered, run, next) {
+        if (gpu_mappings_overlap(&region->mappings->set, run->exported)) {
+            DL_DELETE(rma_of(region->mcax)->unregistered, run);
+            evict_allocation(region, run);
+        }
+    }
+}
+
 void importers_on_revoke(mcax_region_t *region)
 {
+    if (region->mappings && region->is_revoked && region->shape.access != 0)
+        evict_runs_of_messages(region);
     for (struct region_range *range = region->ranges; range < region->ranges + region->layout.count; range++) {
         struct gpu_allocation *allocation = range->allocation;
         range->allocation = NULL;
-        if (!allocation || --allocation->regions > 0)
-            continue;
-        for (const struct importer *importer = allocation->importers; importer; importer = importer->hh.next)
-            if (importing_peer(region->mcax, importer))
-                request_eviction(region, &range->gpu, importing_peer(region->mcax, importer));
-        free_allocation(region->mcax, allocation);
+        if (allocation && --allocation->regions == 0)
+            evict_allocation(region, allocation);
     }
 }
 
@@ -149,6 +169,7 @@ bool importers_add(struct peer *peer, const mcax_gpu_memory_t *memory)
     struct gpu_allocation *allocation = open_allocation(mcax, memory->id);
     if (!allocation)
         return false;
+    allocation->exported = (mcax_range_t){memory->base, memory->size};
     allocation->exported_at = now;
     if (allocation->regions == 0)
         DL_APPEND(rma_of(mcax)->unregistered, allocation);

@@ -14,7 +14,8 @@
 bool importers_on_register(mcax_region_t *region);
 /*
  * Takes the region off its allocations, once. Where it was the last, each importer gets a FRAME_EVICT, and a grant on
- * this region that lasts until the importer has answered.
+ * this region that lasts until the importer has answered. So does each that a message has given any of the region's
+ * VMM mappings.
  */
 void importers_on_revoke(mcax_region_t *region);
 

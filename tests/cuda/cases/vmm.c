@@ -384,6 +384,31 @@ static void receive_from_pool(struct side *side)
     channel_barrier(side);
 }
 
+static void send_from_region(struct side *side)
+{
+    use_primary_context();
+    char *pool = new_pool(4, DESCRIPTOR, BLANK);
+    write_marks(pool + HANDLE, 2, 1);
+    mcax_region_t *region;
+    OK(mcax_register(side->mcax, pool, 4 * HANDLE, MCAX_READ, &region));
+    OK(mcax_send(side->mcax, side->peer, TAG, pool + HANDLE, 2 * HANDLE, NULL));
+    EXPECT_EQUAL(2, counter_of(side, "btl_smcuda_vmm_exports"));
+    OK(mcax_deregister(region, patience_ms()));
+    CU(cuMemUnmap, address_of(pool), 4 * HANDLE);
+    EXPECT(!is_mock() || mock_count("freed_imported_bytes") == 0);
+    channel_barrier(side);
+}
+
+static void receive_from_region(struct side *side)
+{
+    use_primary_context();
+    char *pool = new_pool(2, DESCRIPTOR, BLANK);
+    OK(mcax_recv(side->mcax, side->peer, TAG, pool, 2 * HANDLE, NULL, NULL));
+    channel_barrier(side);
+    expect_nothing_imported(side);
+    expect_marks(pool, 2, 1);
+}
+
 /* ---- Remapping under a region ---- */
 
 enum { AT_ATTACH, AT_SEND, WHEN_IDLE, UNMAPPED_AT_SEND };
@@ -725,6 +750,8 @@ const struct test_case vmm_cases[] = {
     MESSAGES("vmm_messages_follow_remap", 0),
     MESSAGES("vmm_remap_shows_in_block_id", 1),
     MESSAGES("vmm_remap_shows_in_buffer_id", 2),
+    {"vmm_deregistration_evicts_receivers", "Deregistration also waits for peers that have only received messages.",
+     receive_from_region, send_from_region, THREADED},
     REMAP("remap_is_noticed_at_attach", AT_ATTACH),
     REMAP("remap_is_noticed_at_send", AT_SEND),
     REMAP("remap_is_noticed_when_idle", WHEN_IDLE),
