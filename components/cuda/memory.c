@@ -1,5 +1,6 @@
 /* Tells host memory from GPU memory, and pins, exports, imports and allocates memory. */
 #include "accelerator.h"
+#include "vmm.h"
 
 #include <errno.h>
 #include <linux/futex.h>
@@ -15,7 +16,7 @@ _Static_assert(sizeof(CUipcMemHandle) == sizeof(mcax_gpu_handle_t) && sizeof(CUu
  * only part of others.
  */
 struct attributes {
-    uint64_t type, is_managed;
+    uint64_t type, is_managed, is_mapped;
     CUcontext context;
     CUdeviceptr base;
     size_t size;
@@ -30,10 +31,11 @@ static CUresult get_attributes(const struct driver *cu, const void *pointer, str
     static CUpointer_attribute wanted[] = {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_CONTEXT,
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
-        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MAPPED,
     };
-    void *outputs[] = {&attributes->type, &attributes->is_managed, &attributes->context, &attributes->base,
-                       &attributes->size, &attributes->id,         &attributes->pool,    &attributes->ordinal};
+    void *outputs[] = {&attributes->type, &attributes->is_managed, &attributes->context,
+                       &attributes->base, &attributes->size,       &attributes->id,
+                       &attributes->pool, &attributes->ordinal,    &attributes->is_mapped};
     return cu->PointerGetAttributes(sizeof wanted / sizeof *wanted, wanted, outputs, device_pointer(pointer));
 }
 
@@ -46,6 +48,15 @@ bool memory_is_pooled(const struct module *module, const void *pointer)
 static bool is_vmm(const struct attributes *memory)
 {
     return !memory->context && !memory->pool && !memory->is_managed;
+}
+
+/*
+ * For a reserved address with nothing mapped, the driver gives the reservation as its range. NVIDIA does not say what
+ * its type and its device are. Memory that the driver does not know has no range.
+ */
+static bool is_only_reserved(const struct attributes *memory)
+{
+    return memory->size > 0 && !memory->is_mapped && is_vmm(memory);
 }
 
 static const char *why_unshareable(const struct attributes *memory)
@@ -80,6 +91,8 @@ mcax_status_t cuda_classify(void *opaque, const void *pointer, mcax_gpu_memory_t
     struct attributes found = {0};
     memory->queue = NULL;
     CUresult result = get_attributes(&module->cu, pointer, &found);
+    if (result == CUDA_SUCCESS && is_only_reserved(&found))
+        return is_cpu_readable(pointer) ? MCAX_OK : vmm_fail_unmapped(pointer);
     if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         (result >= CUDA_ERROR_SYSTEM_NOT_READY && result <= CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) ||
         (result == CUDA_SUCCESS && found.type != CU_MEMORYTYPE_DEVICE && !found.is_managed))

@@ -48,6 +48,15 @@ mcax_status_t cuda_identify_mapping(void *opaque, const void *base, uint64_t *id
     return driver_check(&module->cu, result, "cannot identify a mapping of GPU memory");
 }
 
+mcax_status_t vmm_fail_unmapped(const void *pointer)
+{
+    return mcax_fail(
+        MCAX_INVALID,
+        "no GPU memory is mapped at %p; the buffer has been freed, or reaches into an unmapped part of its "
+        "reservation",
+        pointer);
+}
+
 struct mapping {
     CUdeviceptr base;
     size_t size;
@@ -63,10 +72,7 @@ static mcax_status_t describe(const struct driver *cu, const void *pointer, stru
         result = identify(cu, mapping->base, &mapping->identity);
     if (result == CUDA_ERROR_NOT_FOUND || result == CUDA_ERROR_INVALID_VALUE ||
         (result == CUDA_SUCCESS && mapping->identity.id == 0))
-        return mcax_fail(MCAX_INVALID,
-                         "no GPU memory is mapped at %p; the buffer has been freed, or reaches into an unmapped part "
-                         "of its reservation",
-                         pointer);
+        return vmm_fail_unmapped(pointer);
     return driver_check(cu, result, "cannot find a mapping of GPU memory");
 }
 

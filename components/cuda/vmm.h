@@ -12,4 +12,7 @@ mcax_status_t cuda_map_export(void *module, mcax_gpu_queue_t *queue, char **base
 mcax_status_t cuda_allow_access(void *module, mcax_gpu_queue_t *queue, char *base, size_t size);
 void cuda_unmap(void *module, mcax_gpu_queue_t *queue, char *base, size_t size, size_t mapped);
 
+/* Gives MCAX_INVALID, for an address at which nothing is mapped. */
+mcax_status_t vmm_fail_unmapped(const void *pointer);
+
 #endif

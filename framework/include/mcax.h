@@ -171,7 +171,8 @@ mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream);
 mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, const void *gpu_memory);
 /*
  * For a caller that knows `memory` to be on a device. Returns MCAX_UNSUPPORTED, with the reason, unless an accelerator
- * recognises it as GPU memory. Any other call would take it for host memory, and the process would crash.
+ * recognises it as GPU memory. Any other call would take it for host memory, and the process would crash. An address
+ * that the driver has reserved, and at which nothing is mapped, gives MCAX_INVALID here as in every call.
  */
 mcax_status_t mcax_check_gpu_memory(mcax_t *mcax, const void *memory);
 

@@ -59,8 +59,9 @@ typedef struct {
 /*
  * VMM memory (virtual memory management; in CUDA, cuMemMap) is a reserved range of addresses, at parts of which the
  * application maps, and may later replace, physical memory. An accelerator that has `find_mapping` marks it with this
- * bit in `id`. Its `classify` describes the whole reservation, as unshareable. What the core gives a btl is a run: the
- * adjacent mappings that the bytes touch. A run's `id` is the sum of its mappings' ids, with this bit set.
+ * bit in `id`. Its `classify` describes the whole reservation, as unshareable, and fails with MCAX_INVALID if nothing
+ * is mapped at the pointer. What the core gives a btl is a run: the adjacent mappings that the bytes touch. A run's
+ * `id` is the sum of its mappings' ids, with this bit set.
  */
 #define MCAX_GPU_ID_VMM ((uint64_t)1 << 63)
 

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -305,6 +306,81 @@ static void use_buffer_with_hole(struct side *side)
     CU(cuMemMap, address_of(pool + HANDLE), HANDLE, 0, handle, 0);
     EXPECT_ERROR(side, MCAX_INVALID, mcax_get(remote, 0, pool + 1, HANDLE, NULL));
     EXPECT(strstr(mcax_last_error(), "cuMemSetAccess"));
+}
+
+static void expect_refused_as_unmapped(struct side *side, mcax_remote_t *remote, char *data, size_t size)
+{
+    const mcax_status_t refusal = this_case->variant == 2 ? MCAX_SYSTEM : MCAX_INVALID;
+    const mcax_span_t spans[] = {{.size = 0}, {.size = size}, {HANDLE, 0, MARK}};
+    mcax_region_t *region;
+    set_failure_note("%zu bytes", size);
+    EXPECT_ERROR(side, refusal, mcax_send(side->mcax, side->peer, TAG, data, size, NULL));
+    EXPECT(strstr(mcax_last_error(), refusal == MCAX_INVALID ? "no GPU memory is mapped" : "not host memory"));
+    EXPECT_ERROR(side, refusal, mcax_recv(side->mcax, side->peer, TAG, data, size, NULL, NULL));
+    EXPECT_ERROR(side, refusal, mcax_put(remote, 0, data, size, NULL));
+    EXPECT_ERROR(side, refusal, mcax_get(remote, 0, data, size, NULL));
+    EXPECT_ERROR(side, refusal, mcax_putv(remote, data, spans, COUNT_OF(spans), NULL));
+    EXPECT_ERROR(side, refusal, mcax_getv(remote, data, spans, COUNT_OF(spans), NULL));
+    EXPECT_ERROR(side, refusal, mcax_register(side->mcax, data, size, MCAX_READ, &region));
+    EXPECT_ERROR(side, refusal, mcax_check_gpu_memory(side->mcax, data));
+}
+
+/* The remote is mapped, so the CPU would copy a buffer that it took for host memory. */
+static void own_block_and_send(struct side *side)
+{
+    publish_region(side, library_memory.allocate(side->mcax, HANDLE), HANDLE, READ_WRITE);
+    OK(mcax_send(side->mcax, side->peer, TAG, "in time", 8, NULL));
+}
+
+/* The variant is the mock's CUDA_DOUBLE_UNMAPPED. */
+static void use_unmapped_start(struct side *side)
+{
+    if (this_case->variant > 0) {
+        require_mock();
+        setenv("CUDA_DOUBLE_UNMAPPED", this_case->variant == 1 ? "1" : "2", 1);
+    }
+    use_primary_context();
+    mcax_remote_t *remote = attach_expecting_path(side, "smcuda:mapped");
+    char *pool = new_pool(2, DESCRIPTOR, BLANK);
+    CU(cuMemUnmap, address_of(pool), HANDLE);
+    expect_refused_as_unmapped(side, remote, pool, 8);
+    expect_refused_as_unmapped(side, remote, pool + HANDLE - 1, MEDIUM);
+    if (!is_mock())
+        return;
+
+    /* Host memory that the application has put into its reservation still works. */
+    EXPECT(mprotect(pool, MARK, PROT_READ | PROT_WRITE) == 0);
+    OK(mcax_recv(side->mcax, side->peer, TAG, pool, MARK, NULL, NULL));
+    EXPECT_TEXT("in time", pool);
+}
+
+static void own_every_kind(struct side *side)
+{
+    const struct memory_kind *const kinds[] = {&device_memory, &pooled_memory, &library_memory, &malloc_memory};
+    use_primary_context();
+    publish_region(side, new_pool(1, DESCRIPTOR, BLANK), HANDLE, READ_WRITE);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        publish_region(side, kinds[i]->allocate(side->mcax, HANDLE), HANDLE, READ_WRITE);
+}
+
+/* Only the second and the fourth handle are mapped. The marks of the one go through each remote into the other. */
+static void use_unmapped_base(struct side *side)
+{
+    static const char *const paths[] = {PATH, "smcuda:cuda_ipc", "smcuda:gpu_staged", "smcuda:mapped", NULL};
+    const mcax_span_t out[] = {{.size = 0}, {HANDLE, 0, MARK}, {2 * HANDLE - MARK, KIB, MARK}};
+    const mcax_span_t in[] = {{.size = 0}, {4 * HANDLE - MARK, KIB, MARK}, {3 * HANDLE, 0, MARK}};
+    use_primary_context();
+    char *pool = new_pool(4, DESCRIPTOR, BLANK);
+    CU(cuMemUnmap, address_of(pool), HANDLE);
+    CU(cuMemUnmap, address_of(pool + 2 * HANDLE), HANDLE);
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        mcax_remote_t *remote = attach_expecting_path(side, paths[i]);
+        set_failure_note("%s", mcax_remote_path(remote));
+        write_marks(pool + HANDLE, 1, i);
+        OK(mcax_putv(remote, pool, out, COUNT_OF(out), NULL));
+        OK(mcax_getv(remote, pool, in, COUNT_OF(in), NULL));
+        expect_marks(pool + 3 * HANDLE, 1, i);
+    }
 }
 
 /* Successive pieces alternate between two mappings. Variant 0 has more pieces than mappings, and variant 1 fewer. */
@@ -713,6 +789,11 @@ static void fail_each_vmm_call(struct side *side)
         name, "Messages from VMM memory go directly, and carry the new bytes after a remap.", receive_from_pool, \
             send_from_pool, 0, variant                                                                           \
     }
+#define UNMAPPED_START(name, variant)                                                                            \
+    {                                                                                                            \
+        name, "A buffer whose first byte is reserved but not mapped is refused, and not taken for host memory.", \
+            use_unmapped_start, own_block_and_send, 0, variant                                                   \
+    }
 #define REMAP(name, variant)                                                                        \
     {                                                                                               \
         "vmm_" name, "A region whose mapping has changed is revoked, and both sides are told why.", \
@@ -743,6 +824,11 @@ const struct test_case vmm_cases[] = {
      fail_to_import, own_pool_once_connected, BARE | NO_GPU_INIT, 1},
     {"vmm_holes_are_refused", "Spans may have holes between them, but must themselves be mapped and accessible.",
      use_buffer_with_hole, own_pool},
+    UNMAPPED_START("vmm_unmapped_start_is_refused", 0),
+    UNMAPPED_START("vmm_unmapped_start_has_device_type", 1),
+    UNMAPPED_START("vmm_unmapped_start_fails_query", 2),
+    {"vmm_base_of_vector_may_be_unmapped", "On every path, only the spans of a vector have to be mapped.",
+     use_unmapped_base, own_every_kind},
     {"vmm_batches_check_each_mapping_once", "A call of many pieces asks the driver once about each local mapping.",
      read_batches_into_pool, own_pool},
     {"vmm_few_pieces_check_few_mappings", "A call of few pieces asks only about the local mappings that they touch.",

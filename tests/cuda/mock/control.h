@@ -13,6 +13,7 @@
  *   CUDA_DOUBLE_IMEX=0     the process has no IMEX channel, and so can neither make nor import fabric handles
  *   CUDA_DOUBLE_RESERVATION_IDS=1   all the mappings of a reservation have its buffer id, and not each its own
  *   CUDA_DOUBLE_BLOCK_IDS=0         the attribute MEMORY_BLOCK_ID is refused
+ *   CUDA_DOUBLE_UNMAPPED=1 or 2     an unmapped address in a reservation has the type DEVICE, or is refused
  *   CUDA_DOUBLE_INTERPRET=1         every launch of the gather kernel is interpreted, and not only the small ones
  *   CUDA_DOUBLE_PTX_EDIT=old|new    replaces the first "old" in the text of each module that is loaded
  *   CUDA_DOUBLE_HOST_ALIAS=1        a kernel can use registered host memory only by its device pointer, which differs

@@ -337,6 +337,18 @@ static const struct allocation *backed_allocation_at(CUdeviceptr pointer)
 }
 
 /*
+ * For an address that is reserved but not mapped, cuda.h gives the reservation as its range, and 0 as MAPPED. It is
+ * silent on the other attributes, so CUDA_DOUBLE_UNMAPPED chooses among the answers that a driver might give.
+ */
+enum { UNMAPPED_HAS_NO_TYPE, UNMAPPED_IS_ON_NO_DEVICE, UNMAPPED_IS_REFUSED };
+
+static bool is_unmapped_as(CUdeviceptr pointer, unsigned guess)
+{
+    return allocation_at(pointer) && !backed_allocation_at(pointer) &&
+           env_number("CUDA_DOUBLE_UNMAPPED", UNMAPPED_HAS_NO_TYPE) == guess;
+}
+
+/*
  * NVIDIA does not document the width of every attribute. This writes the fewest bytes that a real driver might, so a
  * caller that does not zero its variable first reads garbage.
  */
@@ -344,6 +356,7 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
 {
     static const struct allocation nothing = {.device = CU_DEVICE_INVALID};
     const struct allocation *found = backed_allocation_at(pointer), *memory = found ? found : &nothing;
+    const struct allocation *range = found ? found : allocation_at(pointer);
     bool is_host = memory->kind == PINNED || memory->kind == REGISTERED;
     struct mapping_facts mapping = {.id = memory->id, .chunk_id = memory->id, .device = memory->device};
     vmm_describe(pointer, &mapping);
@@ -370,16 +383,17 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
         value = mapping.handle_types;
         break;
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        value = memory->address;
+        value = range ? range->address : 0;
         break;
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-        value = memory->size;
+        value = range ? range->size : 0;
         break;
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
         value = memory->kind == POOLED ? (uintptr_t)&pools[memory->device] : 0;
         break;
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        value = !found ? 0 : is_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+        if (found || is_unmapped_as(pointer, UNMAPPED_IS_ON_NO_DEVICE))
+            value = is_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
         width = sizeof(unsigned);
         break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
@@ -410,6 +424,7 @@ CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute attribute, CUde
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **answers, CUdeviceptr pointer)
 {
     CALL(NEEDS_INIT);
+    REQUIRE(!is_unmapped_as(pointer, UNMAPPED_IS_REFUSED), INVALID_VALUE);
     for (unsigned i = 0; i < count; i++)
         REQUIRE(attributes[i] != CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID && /* NVIDIA lists it only for the other call */
                     get_pointer_attribute(answers[i], attributes[i], pointer) == CUDA_SUCCESS,

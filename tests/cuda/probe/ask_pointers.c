@@ -150,6 +150,33 @@ static void ask_kinds(void)
     describe_pointer("managed", pointer);
 }
 
+/* mcax tells these addresses from host memory by their range, and then checks that the CPU cannot read them. */
+static void describe_unmapped(const char *kind, CUdeviceptr pointer)
+{
+    int ends[2];
+    describe_pointer(kind, pointer);
+    MUST_BE_TRUE(pipe(ends) == 0);
+    answer_whether("cpu_reads", write(ends[1], (void *)(uintptr_t)pointer, 1) == 1);
+}
+
+static void ask_unmapped(void)
+{
+    gpu_start();
+    CUdeviceptr base;
+    MUST(cu.MemAddressReserve(&base, BLOCK, 0, 0, 0));
+    describe_unmapped("empty_reservation", base);
+    base = new_vmm_memory(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    MUST(cu.MemUnmap(base, BLOCK));
+    describe_unmapped("before_mapping", base);
+    MUST(cu.CtxSetCurrent(NULL));
+    answer_attributes("plural_without_context", true, base);
+    MUST(cu.CtxSetCurrent(context));
+    MUST(cu.MemUnmap(base + BLOCK, BLOCK));
+    describe_unmapped("emptied_reservation", base);
+    MUST(cu.MemAddressFree(base, 4 * BLOCK));
+    describe_unmapped("freed_reservation", base);
+}
+
 static void ask_bounds(void)
 {
     gpu_start();
@@ -198,6 +225,7 @@ static void ask_above_4_gib(void)
 const struct question pointer_questions[] = {
     {"pointer", .ask = ask_kinds},
     {"pointer.above_4_gib", .ask = ask_above_4_gib},
+    {"pointer.unmapped", .ask = ask_unmapped},
     {"bounds", .ask = ask_bounds},
     {0},
 };
