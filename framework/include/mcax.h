@@ -158,7 +158,8 @@ mcax_status_t mcax_abort_one_sided(mcax_completion_t *done);
 /*
  * Makes later operations on `done` begin only after the work now queued on this CUstream has finished. It does not
  * block. After several calls, operations wait for all of those streams. A NULL `cuda_stream` is the legacy default
- * stream of the caller's current CUDA context.
+ * stream of the caller's current CUDA context. If the call fails, no operation begins on `done` until mcax_wait has
+ * reported that.
  *
  * A direct GPU copy may be queued behind the stream at once. Nothing withdraws it then, so mcax_cancel, mcax_abort,
  * mcax_close and the owner's mcax_deregister take effect only after the stream. wait_on_gpu=false prevents that.

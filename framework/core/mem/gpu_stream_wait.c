@@ -142,13 +142,13 @@ static void finish_stream_wait(struct op *op)
  * The stream's work has failed or was never awaited, so its data cannot be trusted. Until mcax_wait has taken the
  * failure, each new operation on the completion is deferred and at once cancelled.
  */
-static void block_completion(struct op *op)
+static void block_completion(mcax_completion_t *done, uint64_t serial)
 {
-    struct stream_dependencies *streams = &op->done->streams;
+    struct stream_dependencies *streams = &done->streams;
     if (streams->failed_serial == 0)
         atomic_fetch_add_explicit(&streams->count, 1, memory_order_relaxed);
-    if (streams->failed_serial == 0 || op->serial < streams->failed_serial)
-        streams->failed_serial = op->serial;
+    if (streams->failed_serial == 0 || serial < streams->failed_serial)
+        streams->failed_serial = serial;
 }
 
 static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const char *error)
@@ -160,7 +160,7 @@ static void on_stream_ended(struct gpu_watch *watch, mcax_status_t status, const
         DL_FOREACH_SAFE(mem_of(op->mcax)->deferred_ops, later, next)
             if (later->done == op->done && later->serial > op->serial)
                 later->type->cancel(later);
-        block_completion(op);
+        block_completion(op->done, op->serial);
     }
     op_defer(op, finish_stream_wait);
 }
@@ -176,7 +176,7 @@ static void stop_stream_wait(struct op *op)
     gpu_watch_stop(mcax, &wait->watch);
     wait->is_cancelled = status != MCAX_OK;
     if (wait->is_cancelled)
-        block_completion(op);
+        block_completion(op->done, op->serial);
     op_defer(op, finish_stream_wait);
 }
 
@@ -220,6 +220,16 @@ static mcax_status_t mark_stream(const mcax_t *mcax, mcax_gpu_queue_t *queue, vo
                                                   : ops->mark(gpu_module(mcax), stream, event));
 }
 
+/* A refused stream counts as a failed one. Otherwise a program that checks only mcax_wait would move unfinished data.
+ */
+static mcax_status_t refuse_stream(mcax_completion_t *done, mcax_status_t status)
+{
+    struct thread *thread = progress_enter(done->mcax);
+    block_completion(done, progress_next_serial(done->mcax));
+    progress_leave(done->mcax, thread, MCAX_OK); /* the application's message is set already */
+    return call_refuse(done, status);
+}
+
 static mcax_status_t start_stream_wait(mcax_completion_t *done, mcax_gpu_queue_t *queue, void *stream)
 {
     static const struct op_type stream_wait_type = {.cancel = cancel_stream_wait};
@@ -227,13 +237,14 @@ static mcax_status_t start_stream_wait(mcax_completion_t *done, mcax_gpu_queue_t
     mcax_gpu_event_t *event = NULL;
     mcax_status_t status = mark_stream(mcax, queue, stream, &event);
     if (status != MCAX_OK)
-        return call_refuse(done, status);
+        return refuse_stream(done, status);
 
     struct call call;
     call_begin(&call, mcax, progress_enter(mcax), done);
     struct op *op = call_start(&call, &stream_wait_type);
     if (!op) {
         gpu_ops(mcax)->discard(gpu_module(mcax), event);
+        block_completion(done, progress_next_serial(mcax));
         return call_end(&call, MCAX_NO_RESOURCE);
     }
     *stream_wait_of(op) = (struct stream_wait){.watch = {.event = event, .on_end = on_stream_ended}, .op = op};
@@ -251,7 +262,7 @@ mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream)
     if (!done)
         return fail_null("done");
     mcax_status_t status = gpu_require(done->mcax);
-    return status == MCAX_OK ? start_stream_wait(done, NULL, cuda_stream) : call_refuse(done, status);
+    return status == MCAX_OK ? start_stream_wait(done, NULL, cuda_stream) : refuse_stream(done, status);
 }
 
 mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, const void *gpu_memory)
@@ -260,5 +271,5 @@ mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, c
         return fail_null("done");
     mcax_gpu_queue_t *queue = NULL;
     mcax_status_t status = gpu_memory ? gpu_queue_of(done->mcax, gpu_memory, &queue) : fail_null("gpu_memory");
-    return status == MCAX_OK ? start_stream_wait(done, queue, cuda_stream) : call_refuse(done, status);
+    return status == MCAX_OK ? start_stream_wait(done, queue, cuda_stream) : refuse_stream(done, status);
 }

@@ -282,7 +282,8 @@ static void enqueue_send(struct op *op)
 
 void send_submit(struct op *op)
 {
-    if (unlikely(gpu_ops(op->mcax)) && stream_wait_must_defer(op))
+    if (unlikely(stream_wait_is_pending(op->done) || stream_wait_has_deferred_ops(op->mcax)) &&
+        stream_wait_must_defer(op))
         stream_wait_defer(op, enqueue_send);
     else
         enqueue_send(op);
@@ -321,7 +322,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
         if (status != MCAX_OK)
             return call_refuse(done, status);
         progress_enter_as(mcax, thread);
-        if (gpu || stream_wait_has_deferred_ops(mcax) || stream_wait_is_pending(done))
+        if (gpu || stream_wait_has_deferred_ops(mcax))
             return send_with_operation(mcax, to, tag, data, size, gpu, done);
     } else {
         progress_enter_as(mcax, thread);
@@ -334,8 +335,8 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
     }
 
     /* The usual message is one packet that the btl has room for, and needs no operation. */
-    if (unlikely(!peer || !sendq_may_bypass(peer) || is_paused(peer, tag) || peer_msg(peer)->lines ||
-                 send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
+    if (unlikely(!peer || stream_wait_is_pending(done) || !sendq_may_bypass(peer) || is_paused(peer, tag) ||
+                 peer_msg(peer)->lines || send_choose_path(peer, size, false, false) != SEND_PATH_SHORT ||
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
     use_credit(peer, size);

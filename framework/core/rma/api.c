@@ -71,13 +71,13 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
                                                                         struct thread *thread)
 {
     struct gpu_buffer *gpu = NULL;
-    bool may_be_inline = rma_is_small(bytes, count);
+    bool may_be_inline = rma_is_small(bytes, count) && !stream_wait_is_pending(done);
     if (unlikely(remote->has_accelerator)) {
         bool is_host = count == 1 && spans->size > 0 && known_memory_is_cached(thread, base + spans->local);
         mcax_status_t status = is_host ? MCAX_OK : gpu_buffer_for_spans(remote->mcax, base, spans, count, &gpu);
         if (status != MCAX_OK)
             return call_refuse(done, status);
-        may_be_inline &= !gpu && !stream_wait_is_pending(done);
+        may_be_inline &= !gpu;
     }
     if (unlikely(!remote_is_flat(remote)))
         return batch_move_buffer(remote, is_put, base, spans, count, gpu, done);

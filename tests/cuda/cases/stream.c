@@ -284,6 +284,41 @@ static void name_captured_stream(struct side *side)
     OK(await(side->done));
 }
 
+/* The program ignores the refusal, and checks only mcax_wait. */
+static void post_after_refused_stream(struct side *side)
+{
+    use_primary_context();
+    mcax_remote_t *remote = attach_published(side);
+    struct buffer *on_gpu = buffer_new(side, MEDIUM, 1), *on_host = buffer_of(side, &malloc_memory, SMALL, 1);
+    CUstream stream = NULL;
+    CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    EXPECT_STATUS(MCAX_INVALID, mcax_after_stream(side->done, stream));
+    CU(cuStreamEndCapture, stream, &(CUgraph){NULL});
+    OK(mcax_put(remote, 0, on_gpu->data, MEDIUM, side->done));
+    OK(mcax_put(remote, 0, on_host->data, 8, side->done));
+    OK(mcax_send(side->mcax, side->peer, TAG, on_host->data, SMALL, side->done));
+    EXPECT_STATUS(MCAX_INVALID, await(side->done));
+    EXPECT(strstr(mcax_last_error(), "CUDA graph"));
+    OK(mcax_get(remote, 0, on_gpu->data, MEDIUM, side->done));
+    OK(await(side->done));
+    EXPECT(has_pattern(on_gpu, TARGET_SEED));
+
+    struct side without = *side;
+    open_context(&without, "accelerator=^cuda");
+    OK(mcax_connect(without.mcax, mcax_address(side->mcax), &without.peer, NULL));
+    EXPECT_STATUS(MCAX_UNSUPPORTED, mcax_after_stream(without.done, stream));
+    OK(mcax_send(without.mcax, without.peer, TAG, on_host->data, SMALL, without.done));
+    EXPECT_STATUS(MCAX_UNSUPPORTED, await(without.done));
+    OK(mcax_send(without.mcax, without.peer, TAG, NULL, 0, NULL));
+    mcax_message_t first;
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, TAG, on_host->data, SMALL, &first, NULL));
+    EXPECT_EQUAL(0, first.size);
+    close_context(&without);
+    channel_barrier(side);
+    channel_barrier(side);
+}
+
 /* Every first use falls within the capture: streams, imports, staging buffers, pins and the gather kernel. */
 static void transfer_during_capture(struct side *side)
 {
@@ -371,6 +406,8 @@ const struct test_case stream_cases[] = {
      send_after_stream_of_buffer, receive_two},
     {"captured_stream_is_refused", "A stream under graph capture is refused, and its capture stays valid.",
      name_captured_stream, stand_by},
+    {"refused_stream_stops_later_operations", "After a refusal, nothing begins on the completion until mcax_wait.",
+     post_after_refused_stream, expect_region_unchanged},
     {"transfers_leave_a_capture_valid", "Nothing from the attach to mcax_close invalidates the capture of a graph.",
      transfer_during_capture, own_region},
     {"unclaimed_memory_is_refused", "Memory that no accelerator recognises is refused with the reason.",
