@@ -235,10 +235,13 @@ void gpu_buffer_release(struct op *op)
 const char *gpu_why_btl_declines(const struct peer *peer)
 {
     const mcax_btl_connection_t *connection = &peer->transport.connection;
-    if (connection->takes_gpu_memory && peer->transport.btl->ops->uses_network)
+    const bool uses_network = peer->transport.btl->ops->uses_network;
+    if (connection->takes_gpu_memory && uses_network)
         return "the local buffer or the peer's memory could not be registered with the adapter; that side's log says "
                "why";
-    return connection->why_no_gpu_memory;
+    if (connection->why_no_gpu_memory || !uses_network)
+        return connection->why_no_gpu_memory;
+    return "the btl carries only host memory; a direct path needs smcuda on one machine, or ucx with GPUDirect RDMA";
 }
 
 void gpu_log_staging(const struct peer *peer, const char *reason)

@@ -229,15 +229,15 @@ static void attach_sender(struct op *op)
 
 /* ---- In packets ---- */
 
-static void log_staged_message(const struct op *op, const char *why_not_direct)
+static const char *why_staged(const struct op *op, const char *why_not_direct)
 {
     if (!why_not_direct && op->gpu)
         why_not_direct = gpu_why_btl_declines(op->peer);
-    if (!why_not_direct)
-        why_not_direct = recv_state(op)->rts_flags & RTS_IS_GPU
-                             ? UNSHARED_REASON
-                             : "the sender's buffer is host memory that this process cannot map";
-    gpu_log_staging(op->peer, why_not_direct);
+    if (why_not_direct)
+        return why_not_direct;
+    return recv_state(op)->rts_flags & RTS_IS_GPU
+               ? UNSHARED_REASON
+               : "the sender's buffer is host memory that this process cannot map; take it from mcax_alloc";
 }
 
 static void send_cts(struct op *op)
@@ -288,7 +288,7 @@ bool rndv_on_data_abort(struct peer *peer, struct packet packet)
     if (-packet.detail == MCAX_CANCELLED)
         match_on_broken_off(op, MCAX_CANCELLED, SENDER_ABORTED_ERROR);
     else if (-packet.detail == MCAX_UNSUPPORTED)
-        fail_rndv(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message through the host");
+        fail_rndv(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message");
     else
         fail_rndv(op, MCAX_SYSTEM, "the sender's GPU failed to read the message");
     return true;
@@ -309,12 +309,14 @@ static void fetch_bytes(struct op *op, const char *why_not_direct)
     }
     detach_sender(op);
     if (path == PATH_REFUSED) {
+        struct reason error;
+        reason_set(&error, "require_direct refuses to stage the message: %s", why_staged(op, why_not_direct));
         send_fin(op, MCAX_UNSUPPORTED);
-        fail_rndv(op, MCAX_UNSUPPORTED, "require_direct refuses to stage the message through the host");
+        fail_rndv(op, MCAX_UNSUPPORTED, error.text);
         return;
     }
     if (path == PATH_STAGED)
-        log_staged_message(op, why_not_direct);
+        gpu_log_staging(op->peer, why_staged(op, why_not_direct));
     send_cts(op);
 }
 

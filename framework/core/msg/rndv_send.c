@@ -17,7 +17,7 @@
 
 #include <stdlib.h>
 
-#define STAGING_REFUSED_FORMAT "require_direct refuses to stage the message through the host: %s"
+#define STAGING_REFUSED_FORMAT "require_direct refuses to stage the message: %s"
 
 /* ---- The rkey ---- */
 
@@ -199,9 +199,9 @@ static bool emit_first_data(struct op *op)
     if (op->is_aborted)
         send_break_off(op, MCAX_CANCELLED, ABORTED_ERROR);
     else if (send_choose_path(op->peer, op->size, op->gpu != NULL, true) == SEND_PATH_REFUSED)
-        send_break_off(op, MCAX_UNSUPPORTED,
-                       "require_direct refuses to stage the message through the host, and its receiver cannot open "
-                       "the buffer");
+        send_break_off(
+            op, MCAX_UNSUPPORTED,
+            "require_direct refuses to stage the message: its receiver cannot import the buffer, and logs why");
     return op->emit(op);
 }
 
@@ -212,7 +212,7 @@ static void finish_after_fin(struct op *op)
         dispatch_gpu_exported(op->peer, &op->gpu->memory);
     rndv_unexpose(op);
     if (send->status == MCAX_UNSUPPORTED)
-        op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message through the host");
+        op_fail(op, MCAX_UNSUPPORTED, "the receiver's require_direct refuses to stage the message; its error says why");
     else if (send->status != MCAX_OK && send->is_cancelled)
         op_fail_cancelled(op);
     else if (send->status != MCAX_OK)

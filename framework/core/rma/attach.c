@@ -97,8 +97,7 @@ static bool settle_range(mcax_remote_t *remote, size_t index, const mcax_btl_att
     if (path == PATH_STAGED)
         gpu_log_staging(remote->peer, cause.text);
     else
-        remote_fail(remote, MCAX_UNSUPPORTED, "require_direct refuses to stage the region through the host: %s",
-                    cause.text);
+        remote_fail(remote, MCAX_UNSUPPORTED, "require_direct refuses to stage the region: %s", cause.text);
     return path == PATH_STAGED;
 }
 

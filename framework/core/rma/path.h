@@ -77,13 +77,14 @@ static inline enum path rma_reported_path(const mcax_remote_t *remote, const str
     return path == PATH_STAGED && range->may_relay ? PATH_GPU_RELAY : path;
 }
 
+#define UNMAPPED_REGION_REASON "the region is host memory that this process cannot map; take it from mcax_alloc"
+
 /* Writes the error message for PATH_REFUSED, and returns its text. */
 static inline const char *rma_word_refusal(const mcax_remote_t *remote, struct reason *error)
 {
     const char *cause = gpu_why_btl_declines(remote->peer);
     cause = cause || !remote->has_unreachable_gpu ? cause : remote->reason;
-    reason_set(error, "require_direct refuses to stage the GPU buffer through the host; %s",
-               cause ? cause : "the region has to be GPU memory too, or from mcax_alloc");
+    reason_set(error, "require_direct refuses to stage the GPU buffer: %s", cause ? cause : UNMAPPED_REGION_REASON);
     return error->text;
 }
 
@@ -96,7 +97,7 @@ static inline void rma_log_staging(const mcax_remote_t *remote, bool is_local_gp
         return;
     const char *cause = gpu_why_btl_declines(remote->peer);
     if (remote->shape.gpu == REGION_ON_HOST || (cause && remote->ranges->has_attachment))
-        gpu_log_staging(remote->peer, cause ? cause : "the region is host memory that this process cannot map");
+        gpu_log_staging(remote->peer, cause ? cause : UNMAPPED_REGION_REASON);
 }
 
 /*

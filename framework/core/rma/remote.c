@@ -171,7 +171,8 @@ void remote_keep_reason(mcax_remote_t *remote, const char *text)
 
 void remote_note_unreachable_gpu(mcax_remote_t *remote, const char *reason)
 {
-    if (!remote->has_unreachable_gpu && !remote->reason)
+    const bool may_stage = !remote->mcax->config.require_direct && remote->shape.gpu != REGION_ON_GPU_DIRECT_ONLY;
+    if (may_stage && !remote->has_unreachable_gpu && !remote->reason)
         gpu_log_staging(remote->peer, reason);
     remote->has_unreachable_gpu = true;
     remote_keep_reason(remote, reason);

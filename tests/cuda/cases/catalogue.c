@@ -10,13 +10,13 @@ extern const struct test_case mock_cases[], mock_capture_cases[], mock_hold_case
 extern const struct test_case relay_cases[], staging_cases[];
 extern const struct test_case channel_cases[], queued_cases[], pinning_cases[];
 extern const struct test_case vmm_cases[];
-extern const struct test_case device_cases[], import_cases[];
+extern const struct test_case device_cases[], import_cases[], reason_cases[];
 
 const struct test_case *const case_tables[] = {
     mock_cases,   mock_capture_cases, mock_hold_cases, mock_peer_cases, context_cases, path_cases,
     cache_cases,  device_cases,       import_cases,    channel_cases,   queued_cases,  pinning_cases,
     stream_cases, batch_cases,        layer_cases,     kernel_cases,    fault_cases,   staging_fault_cases,
-    query_cases,  staging_cases,      vmm_cases,       relay_cases,     NULL};
+    query_cases,  staging_cases,      vmm_cases,       relay_cases,     reason_cases,  NULL};
 
 struct configuration configurations[] = {
     {.name = "gpu",

@@ -135,8 +135,9 @@ static void hold_with_require_direct(struct side *side)
     struct buffer *near = buffer_on(side, 1, &device_memory, BLANK), *far = buffer_on(side, 2, &device_memory, BLANK);
     OK(mcax_check_gpu_memory(side->mcax, far->data));
     mcax_remote_t *remote = attach_expecting_path(side, "smcuda:cuda_ipc");
+    capture_log();
     EXPECT_STATUS(MCAX_UNSUPPORTED, mcax_get(remote, 0, far->data, SIZE, NULL));
-    EXPECT(strstr(mcax_last_error(), "reach"));
+    EXPECT(!captured_log_contains("is staged") && strstr(mcax_last_error(), "reach"));
     use_each_operation(side, remote, near);
     OK(mcax_recv(side->mcax, side->peer, TAG, near->data, SIZE, NULL, NULL));
     EXPECT(has_pattern(near, TARGET_SEED) && has_pattern(far, BLANK));

@@ -293,7 +293,9 @@ static void receive_through_cache(struct side *side)
 {
     start_gpu(); /* first, since that opens a context of its own */
     add_plain_cache();
-    open_and_connect(side, NULL);
+    capture_log();
+    open_and_connect(side, "verbose=1");
+    EXPECT_EQUAL(this_case->variant == NO_ROLE, captured_log_contains("the rcache plain is passed over"));
     for (int i = 0; i < 2; i++)
         recv_pattern(side, TAG, MEDIUM, 1);
     const unsigned expected = this_case->variant == HIGH_PRIORITY ? 2 : 0;

@@ -119,6 +119,7 @@ static void expect_staging_and_reason(struct side *side)
     OK(mcax_connect(strict.mcax, side->address, &strict.peer, NULL));
     OK(mcax_send(strict.mcax, strict.peer, TAG, NULL, 0, NULL));
     EXPECT_ERROR(&strict, MCAX_UNSUPPORTED, mcax_recv(strict.mcax, strict.peer, TAG, buffer->data, MEDIUM, NULL, NULL));
+    EXPECT(strstr(mcax_last_error(), fallback->reason) || strstr(mcax_last_error(), "the sender cannot share"));
     EXPECT(has_pattern(buffer, BLANK));
     channel_barrier(side);
     close_context(&strict);
@@ -141,6 +142,7 @@ static void refuse_local_buffer(struct side *side)
     mcax_batch_t batch = {NULL, on_host, &(mcax_span_t){0, 0, MEDIUM}, 1};
     OK(mcax_register(side->mcax, buffer->data, MEDIUM, MCAX_READ, &batch.local));
     EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_get(on_host, 0, buffer->data, MEDIUM, NULL));
+    EXPECT(strstr(mcax_last_error(), "take it from mcax_alloc"));
     EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_read(&batch, 1, NULL));
     EXPECT_ERROR(side, MCAX_UNSUPPORTED, mcax_put_signal(on_host, 8, buffer->data, MEDIUM, 0, MCAX_ADD, 1, NULL));
     EXPECT(has_pattern(buffer, BLANK));
@@ -199,7 +201,8 @@ static void receive_from_host(struct side *side)
     open_and_connect(side, "verbose=0");
     capture_log();
     recv_pattern(side, TAG, LARGE, 1);
-    EXPECT(captured_log_contains("the sender's buffer is host memory"));
+    const bool is_tcp = strcmp(this_configuration->transport, "tcp") == 0;
+    EXPECT(captured_log_contains(is_tcp ? "the btl carries only host memory" : "take it from mcax_alloc"));
 }
 
 static void send_from_host(struct side *side)
@@ -215,12 +218,17 @@ static void send_from_host(struct side *side)
             expect_staging_and_reason, register_staged_region, BARE | NO_GPU_INIT, index                             \
     }
 
+/* For every btl. */
+const struct test_case reason_cases[] = {
+    {"staged_message_is_logged", "The log says why a large message from host memory into GPU memory is staged.",
+     receive_from_host, send_from_host, BARE | NO_GPU_INIT},
+    {0},
+};
+
 const struct test_case path_cases[] = {
     {"unmapped_span_fails_only_its_transfer",
      "A span in an unmapped part of a reservation fails its transfer, and later transfers still work.",
      get_into_unmapped_range, own_region},
-    {"staged_message_is_logged", "The log says why a large message from host memory into GPU memory is staged.",
-     receive_from_host, send_from_host, BARE | NO_GPU_INIT},
     {"every_pairing_moves", "Messages, blocks and vectors move between any two kinds of memory.", pair_every_kind,
      pair_every_kind},
     FALLBACK("managed_memory", 0),
