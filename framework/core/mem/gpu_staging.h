@@ -72,6 +72,9 @@ void staging_set_error(mcax_t *mcax, const char *error);
 
 /* ---- The window: gpu_staging_window.c ---- */
 
+/* The packet that fills the window may overrun it, and so has at most this many bytes, besides its list of spans. */
+enum { MAX_WINDOWED_BYTES = STAGING_WINDOW / 8 };
+
 /* For the `emit` of an operation that `is_windowed`. After false it has left its send queue, until the window opens. */
 bool window_admits(struct op *op);
 

@@ -38,9 +38,10 @@ static void update_window(struct peer *peer)
     mem->window_owed = mem->staged;
 }
 
+/* The packet that has filled the window may arrive before earlier ones of other lanes, so only the sum is checked. */
 bool window_on_received(struct peer *peer, size_t size)
 {
-    if (peer_mem(peer)->window_owed >= STAGING_WINDOW)
+    if (peer_mem(peer)->window_owed + size > STAGING_WINDOW + MAX_WINDOWED_BYTES + MCAX_BTL_MAX_LEAD)
         return false;
     peer_mem(peer)->window_owed += size;
     update_window(peer);

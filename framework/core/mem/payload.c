@@ -10,10 +10,9 @@ static struct side side_of(const struct op *op, const struct payload *payload)
     return (struct side){.base = op->data, .is_remote = payload->is_region};
 }
 
-/* The packet that fills the window may overrun it, and so must not be huge. */
 static size_t limit_to_window(const struct op *op, size_t most)
 {
-    return unlikely(op->is_windowed) ? smaller(most, STAGING_WINDOW / 8) : most;
+    return unlikely(op->is_windowed) ? smaller(most, MAX_WINDOWED_BYTES) : most;
 }
 
 /*

@@ -4,6 +4,8 @@
  */
 #include "gpu.h"
 
+#include <dlfcn.h>
+#include <mcax/btl.h>
 #include <unistd.h>
 
 /* The core's constants. */
@@ -577,6 +579,98 @@ static void move_neighbouring_allocations(struct side *side)
     channel_barrier(side);
 }
 
+/* ---- What plugins and drivers may do, although ours and the mock do not ---- */
+
+/* The plugin stays loaded. A copy that is then passed to mcax_add_component replaces it in later contexts. */
+static mcax_component_t load_component(struct side *side, const char *name, const char *symbol)
+{
+    open_context(side, NULL);
+    const mcax_component_info_t *info;
+    for (size_t i = 0; (info = mcax_component_info(side->mcax, i)) && strcmp(info->name, name) != 0;)
+        i++;
+    void *plugin = info ? dlopen(info->file, RTLD_NOW) : NULL;
+    const mcax_component_t *component = plugin ? dlsym(plugin, symbol) : NULL;
+    EXPECT(component);
+    close_context(side);
+    return *component;
+}
+
+static const mcax_btl_ops_t *real_btl;
+static _Atomic enum { LATE_NONE, LATE_WANTED, LATE_KEPT, LATE_DUE } late_state;
+static mcax_remote_t *late_remote;
+
+/* Keeps one packet back, and sends it ahead of the first that comes once it is due. */
+static mcax_status_t send_one_late(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                                   size_t size)
+{
+    static struct {
+        unsigned lane;
+        mcax_btl_header_t header;
+        char data[SMALL];
+    } late;
+    if (late_state == LATE_WANTED && size == SMALL) {
+        late.lane = lane;
+        late.header = *header;
+        memcpy(late.data, data, SMALL);
+        late_state = LATE_KEPT;
+        return MCAX_OK;
+    }
+    if (late_state == LATE_DUE) {
+        const mcax_status_t status = real_btl->send(endpoint, late.lane, &late.header, late.data, SMALL);
+        if (status != MCAX_OK)
+            return status;
+        late_state = LATE_NONE;
+    }
+    EXPECT(late_state != LATE_KEPT || lane != late.lane);
+    return real_btl->send(endpoint, lane, header, data, size);
+}
+
+static void add_late_btl(struct side *side)
+{
+    static mcax_component_t component;
+    static mcax_btl_ops_t ops;
+    component = load_component(side, "smcuda", "mcax_btl_smcuda_component");
+    real_btl = component.ops;
+    ops = *real_btl;
+    ops.send = send_one_late;
+    ops.reserve = NULL;
+    component.ops = &ops;
+    OK(mcax_add_component(&component));
+}
+
+static void put_behind_buffer(struct side *side)
+{
+    OK(mcax_put(late_remote, mcax_remote_size(late_remote) - SMALL, (char[SMALL]){0}, SMALL, side->done));
+    OK(await(side->done));
+}
+
+/* A btl keeps order only within a lane. So one thread's put can arrive after another's later one has shut the window.
+ */
+static void overtake_at_shut_window(struct side *side)
+{
+    const struct move move = {PUT, false, WINDOW + CHUNK};
+    if (!is_lead(side))
+        add_late_btl(side);
+    begin(side);
+    struct ends ends;
+    open_ends(side, &ends, move.size + SMALL);
+    struct threads other = {0};
+    if (!is_lead(side)) {
+        late_remote = ends.their_flat;
+        late_state = LATE_WANTED;
+        start_threads(&other, side, 1, put_behind_buffer);
+        EXPECT_SOON(late_state == LATE_KEPT);
+    }
+    start_stuck_move(side, &ends, move);
+    expect_memory_between(side, WINDOW, WINDOW + SLACK);
+    if (!is_lead(side))
+        late_state = LATE_DUE;
+    pass_host_messages(side);
+    finish_move(side, &ends, move);
+    join_threads(&other);
+    channel_barrier(side);
+}
+
 #ifdef WITH_UCX
 /* The configuration keeps its name, by which the peer process finds the case. */
 static void flood_over_ucx(struct side *side)
@@ -627,5 +721,7 @@ const struct test_case staging_cases[] = {
            fail_truncated_receive, fail_truncated_receive, FIRST_ONLY, NULL),
     STAGED("keeps_allocations_apart", "Ranges that are neighbours on the GPU are not joined into one copy.",
            move_neighbouring_allocations, move_neighbouring_allocations, FIRST_ONLY, NULL),
+    STAGED("window_allows_overtaking", "A packet that another lane's have overtaken may arrive at a shut window.",
+           overtake_at_shut_window, overtake_at_shut_window, FIRST_ONLY | THREADED, NULL),
     {0},
 };
