@@ -37,6 +37,12 @@ static struct gpu_channel *channels_of(mcax_t *mcax, mcax_gpu_queue_t *queue)
     return table->channels;
 }
 
+struct gpu_channel *gpu_channel_for_staging(mcax_t *mcax, mcax_gpu_queue_t *queue)
+{
+    struct gpu_channel *channels = channels_of(mcax, queue);
+    return channels ? &channels[MCAX_GPU_STAGING_CHANNEL] : NULL;
+}
+
 struct gpu_channel *gpu_channel_for_pageable(mcax_t *mcax, mcax_gpu_queue_t *queue)
 {
     struct gpu_channel *channels = channels_of(mcax, queue);

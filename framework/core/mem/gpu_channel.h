@@ -11,6 +11,12 @@
 /* A copy with host memory that is not pinned, or not yet, blocks its job. All of those share this channel. */
 enum { PAGEABLE_CHANNEL = MCAX_GPU_STAGING_CHANNEL + 1 };
 
+/*
+ * A stream holds about a thousand commands, and a call that adds another then waits. Each span may be a command, and so
+ * are each copy's event and its wait for a stream. So a copy is queued under the lock only on a channel with few spans.
+ */
+enum { MAX_QUICK_SPANS = 4, MAX_QUICK_CHANNEL_SPANS = 128 };
+
 /* What is known of one channel of one queue. */
 struct gpu_channel {
     unsigned index;
@@ -25,6 +31,9 @@ struct gpu_channel {
     /* For that kind and the pageable channel, whose copies take turns: those that do. A job has the first. */
     struct transfer *line;
 };
+
+/* gpu_chunk.c keeps only its `spans`. NULL when out of memory. */
+struct gpu_channel *gpu_channel_for_staging(mcax_t *mcax, mcax_gpu_queue_t *queue);
 
 /* These two are for a copy that can start at once. They return NULL when out of memory. */
 struct gpu_channel *gpu_channel_for_pageable(mcax_t *mcax, mcax_gpu_queue_t *queue);

@@ -1,6 +1,7 @@
 /* The pool of chunks, the job that starts their slow copies, and the job that frees the idle ones. */
 #include "core/mem/gpu_chunk.h"
 
+#include "core/mem/gpu_channel.h"
 #include "core/mem/registration.h"
 #include "core/progress/job.h"
 #include "core/progress/wait.h"
@@ -12,9 +13,6 @@
 enum { FEW_CHUNKS = 8 };
 #define IDLE_TIME_OF_FEW (10 * SECOND)
 #define IDLE_TIME_OF_MANY (250 * MILLISECOND)
-
-/* A copy of more spans takes too long to start under the lock, and may fill the driver's queue, which then blocks. */
-enum { FEW_SPANS = 4 };
 
 static struct chunks *chunks_of(const mcax_t *mcax)
 {
@@ -105,13 +103,14 @@ static void expire_spares(void *arg)
 
 static struct chunk *create_chunk(mcax_t *mcax, mcax_gpu_queue_t *queue)
 {
-    struct chunk *chunk = malloc(sizeof *chunk);
+    struct gpu_channel *channel = gpu_channel_for_staging(mcax, queue);
+    struct chunk *chunk = channel ? malloc(sizeof *chunk) : NULL;
     char *bytes = chunk ? aligned_alloc((size_t)getpagesize(), CHUNK_SIZE) : NULL;
     if (!bytes) {
         free(chunk);
         return NULL;
     }
-    *chunk = (struct chunk){.bytes = bytes, .queue = queue, .mcax = mcax, .pinning = CHUNK_NEW};
+    *chunk = (struct chunk){.bytes = bytes, .queue = queue, .mcax = mcax, .channel = channel, .pinning = CHUNK_NEW};
     context_count(mcax, COUNT_STAGING_MEMORY, CHUNK_SIZE);
     return chunk;
 }
@@ -142,7 +141,7 @@ static bool make_room_for_span(struct chunk *chunk)
 {
     if (chunk->count < chunk->capacity)
         return true;
-    const size_t capacity = larger(2 * chunk->capacity, FEW_SPANS);
+    const size_t capacity = larger(2 * chunk->capacity, MAX_QUICK_SPANS);
     mcax_span_t *spans = reallocarray(chunk->spans, capacity, sizeof *spans);
     if (spans) {
         chunk->spans = spans;
@@ -172,6 +171,7 @@ size_t chunk_add_span(struct chunk *chunk, const char *address, size_t size, boo
 
 static void end_copy(struct chunk *chunk, const char *error)
 {
+    chunk->channel->spans -= chunk->count;
     if (--chunks_of(chunk->mcax)->copies == 0)
         progress_wake_waiters(chunk->mcax);
     chunk->on_end(chunk, error);
@@ -245,6 +245,7 @@ static void start_slow_copies(mcax_t *mcax)
     while (chunks->slow && !chunks->in_job) {
         struct chunk *chunk = chunks->in_job = chunks->slow;
         DL_DELETE(chunks->slow, chunk);
+        chunk->channel->spans += chunk->count;
         chunks->starting = (mcax_job_t){.run = run_slow_copy, .finish = finish_slow_copy};
         if (job_submit_for_gpu(mcax, &chunks->starting) != MCAX_OK) {
             chunks->in_job = NULL;
@@ -254,13 +255,20 @@ static void start_slow_copies(mcax_t *mcax)
     }
 }
 
+static bool is_quick(const struct chunk *chunk)
+{
+    return chunk->pinning == CHUNK_PINNED && chunk->count <= MAX_QUICK_SPANS &&
+           chunk->channel->spans + chunk->count <= MAX_QUICK_CHANNEL_SPANS;
+}
+
 static bool start_copies(struct deferred *deferred)
 {
     struct chunks *chunks = container_of(deferred, struct chunks, start);
     while (chunks->unstarted) {
         struct chunk *chunk = chunks->unstarted;
         DL_DELETE(chunks->unstarted, chunk);
-        if (chunk->pinning == CHUNK_PINNED && chunk->count <= FEW_SPANS) {
+        if (is_quick(chunk)) {
+            chunk->channel->spans += chunk->count;
             submit_copy(chunk);
             watch_copy(chunk);
         } else {

@@ -1,7 +1,7 @@
 /*
  * Chunks: the pinned host buffers through which GPU memory is staged, and the accelerator's copies of them. No function
- * here waits for the GPU. Whatever can, which is pinning, unpinning, and starting a copy of many spans or of pageable
- * memory, runs in a job. A copy's end is found by polling.
+ * here waits for the GPU. Whatever can, which is pinning, unpinning, and starting a copy of many spans, of pageable
+ * memory or on a stream that may be full, runs in a job. A copy's end is found by polling.
  */
 #ifndef CORE_MEM_GPU_CHUNK_H
 #define CORE_MEM_GPU_CHUNK_H
@@ -27,6 +27,7 @@ struct chunk {
 
     /* gpu_chunk.c */
     mcax_t *mcax;
+    struct gpu_channel *channel; /* counts its spans from when they go to the driver or the job, until their end */
     enum { CHUNK_NEW, CHUNK_PINNED, CHUNK_PAGEABLE } pinning;
     struct gpu_watch watch;
     char *error; /* why the copy did not start, or NULL if there was no memory for that text */

@@ -13,11 +13,6 @@
 #include "core/mem/transfer.h"
 #include "core/progress/job.h"
 
-/*
- * A stream holds about a thousand commands, and a call that adds another then waits. Each span may be a command, and so
- * are each copy's event and its wait for a stream. So a copy is queued under the lock only on a channel with few spans.
- */
-enum { MAX_QUICK_SPANS = 4, MAX_QUICK_CHANNEL_SPANS = 128 };
 enum { PAGEABLE_SLICE_BYTES = 4 << 20, PAGEABLE_SLICE_SPANS = 256 };
 
 /* ---- The two ends ---- */

@@ -671,6 +671,61 @@ static void overtake_at_shut_window(struct side *side)
     channel_barrier(side);
 }
 
+/* A real stream holds about this many commands, and a call that adds another then waits. */
+enum { STREAM_DEPTH = 1000 };
+static const mcax_accelerator_ops_t *real_accelerator;
+static _Atomic size_t submitted_spans;
+
+static mcax_status_t submit_to_short_stream(void *module, const mcax_gpu_work_t *work, mcax_gpu_event_t **event)
+{
+    EXPECT(submitted_spans < STREAM_DEPTH || mcax_thread_may_block());
+    const mcax_status_t status = real_accelerator->submit(module, work, event);
+    submitted_spans += work->copy.count;
+    return status;
+}
+
+static void add_short_streams(struct side *side)
+{
+    static mcax_component_t component;
+    static mcax_accelerator_ops_t ops;
+    component = load_component(side, "cuda", "mcax_accelerator_cuda_component");
+    real_accelerator = component.ops;
+    ops = *real_accelerator;
+    ops.submit = submit_to_short_stream;
+    component.ops = &ops;
+    OK(mcax_add_component(&component));
+}
+
+/* The first move leaves two chunks pinned, so that nothing but the full stream needs a job for the message. */
+static void send_behind_full_stream(struct side *side)
+{
+    const struct move first = {PUT, true, 2 * CHUNK}, message = {SEND, true, SMALL};
+    if (is_lead(side)) {
+        require_mock();
+        add_short_streams(side);
+    }
+    begin(side);
+    struct ends ends;
+    open_ends(side, &ends, first.size);
+    start_stuck_move(side, &ends, first);
+    finish_move(side, &ends, first);
+
+    prepare_move(side, &ends, message);
+    if (is_lead(side)) {
+        static mcax_span_t spans[STREAM_DEPTH];
+        for (size_t i = 0; i < STREAM_DEPTH; i++)
+            spans[i] = (mcax_span_t){KIB + 16 * i, KIB + 16 * i, 8};
+        submitted_spans = 0;
+        mock_hold_copies(1);
+        OK(mcax_putv(ends.their_flat, ends.buffer->data, spans, STREAM_DEPTH, side->done));
+        EXPECT_SOON(submitted_spans == STREAM_DEPTH);
+    }
+    start_move(side, &ends, message);
+    if (is_lead(side))
+        EXPECT_SOON(submitted_spans == STREAM_DEPTH + 1);
+    finish_move(side, &ends, message);
+}
+
 #ifdef WITH_UCX
 /* The configuration keeps its name, by which the peer process finds the case. */
 static void flood_over_ucx(struct side *side)
@@ -723,5 +778,7 @@ const struct test_case staging_cases[] = {
            move_neighbouring_allocations, move_neighbouring_allocations, FIRST_ONLY, NULL),
     STAGED("window_allows_overtaking", "A packet that another lane's have overtaken may arrive at a shut window.",
            overtake_at_shut_window, overtake_at_shut_window, FIRST_ONLY | THREADED, NULL),
+    STAGED("full_stream_blocks_only_a_job", "No copy is queued under the lock on a stream that may be full.",
+           send_behind_full_stream, send_behind_full_stream, FIRST_ONLY, "accelerator_cuda_batch=loop"),
     {0},
 };
