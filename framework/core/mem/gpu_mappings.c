@@ -36,7 +36,7 @@ static mcax_status_t ask_driver(const mcax_t *mcax, mcax_gpu_queue_t *queue, uin
     return mcax_fail(status, "%s", hole.text);
 }
 
-static mcax_status_t add_mapping(struct gpu_mappings *set, const mcax_gpu_memory_t *memory)
+mcax_status_t gpu_mappings_add(struct gpu_mappings *set, const mcax_gpu_memory_t *memory)
 {
     struct gpu_mapping *mapping = malloc(sizeof *mapping);
     if (!mapping)
@@ -59,7 +59,7 @@ static mcax_status_t find_or_add(const mcax_t *mcax, struct gpu_mappings *set, m
         return MCAX_OK;
     }
     const mcax_status_t status = ask_driver(mcax, queue, at, end, mapping);
-    return status == MCAX_OK && !known ? add_mapping(set, mapping) : status;
+    return status == MCAX_OK && !known ? gpu_mappings_add(set, mapping) : status;
 }
 
 mcax_status_t gpu_mappings_cover(const mcax_t *mcax, struct gpu_mappings *set, const char *data, size_t size,
@@ -110,4 +110,15 @@ mcax_status_t gpu_mapping_check(const mcax_t *mcax, const struct gpu_mapping *ma
         mca_error_return(gpu_ops(mcax)->identify_mapping(gpu_module(mcax), mapping->memory.base, &id));
     *has_changed = status == MCAX_OK && id != mapping->memory.id;
     return status;
+}
+
+/* `classify` gives MCAX_INVALID if a reservation with nothing mapped has taken the allocation's place. */
+mcax_status_t gpu_allocation_check(const mcax_t *mcax, const struct gpu_mapping *allocation, bool *has_changed)
+{
+    mcax_gpu_memory_t now = {0};
+    mca_error_divert();
+    const mcax_status_t status =
+        mca_error_return(gpu_ops(mcax)->classify(gpu_module(mcax), allocation->memory.base, &now));
+    *has_changed = status == MCAX_INVALID || (status == MCAX_OK && (!now.queue || now.id != allocation->memory.id));
+    return *has_changed ? MCAX_OK : status;
 }

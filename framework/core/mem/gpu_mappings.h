@@ -28,6 +28,8 @@ struct gpu_mappings {
  */
 mcax_status_t gpu_mappings_cover(const mcax_t *mcax, struct gpu_mappings *set, const char *data, size_t size,
                                  mcax_gpu_memory_t *memory);
+/* Adds one mapping, or one whole allocation of other GPU memory, without asking the driver. */
+mcax_status_t gpu_mappings_add(struct gpu_mappings *set, const mcax_gpu_memory_t *memory);
 void gpu_mappings_clear(struct gpu_mappings *set);
 
 /* NULL if the set has no mapping at this address. */
@@ -41,5 +43,7 @@ bool gpu_mappings_overlap(const struct gpu_mappings *set, mcax_range_t range);
 
 /* Asks the driver whether the mapping is gone or replaced. Call it without the lock. */
 mcax_status_t gpu_mapping_check(const mcax_t *mcax, const struct gpu_mapping *mapping, bool *has_changed);
+/* The same for a whole allocation, which is gone once it has been freed. */
+mcax_status_t gpu_allocation_check(const mcax_t *mcax, const struct gpu_mapping *allocation, bool *has_changed);
 
 #endif

@@ -87,8 +87,8 @@ static mcax_status_t check_bounds(struct batch_call *call, const mcax_batch_t *b
     if (reach->local_end > batch->local->layout.size)
         return fail_outside(MCAX_INVALID, "local", reach->local_end, batch->local->layout.size);
     call->total.pieces += smaller(reach->pieces, UINT64_MAX - call->total.pieces);
-    return batch->local->mappings ? remap_check_batch(batch->local, &pattern, call->total.pieces, &call->number)
-                                  : MCAX_OK;
+    return region_has_vmm(batch->local) ? remap_check_batch(batch->local, &pattern, call->total.pieces, &call->number)
+                                        : MCAX_OK;
 }
 
 static mcax_status_t check_batches(struct batch_call *call)

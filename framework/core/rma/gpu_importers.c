@@ -138,7 +138,7 @@ static void evict_runs_of_messages(mcax_region_t *region)
 
 void importers_on_revoke(mcax_region_t *region)
 {
-    if (region->mappings && region->is_revoked && region->shape.access != 0)
+    if (region_has_vmm(region) && region->is_revoked && region->shape.access != 0)
         evict_runs_of_messages(region);
     for (struct region_range *range = region->ranges; range < region->ranges + region->layout.count; range++) {
         struct gpu_allocation *allocation = range->allocation;

@@ -31,7 +31,7 @@ static mcax_status_t append_range(mcax_region_t *region, mcax_range_t range)
     mcax_status_t status = check_range(range, region->layout.size);
     if (status == MCAX_OK)
         status = gpu_find_allocation(region->mcax, range.memory, range.size, &fresh->gpu);
-    if (status == MCAX_OK && mcax_gpu_is_vmm(gpu_ops(region->mcax), &fresh->gpu))
+    if (status == MCAX_OK && fresh->gpu.queue)
         status = remap_add_range(region, range, &fresh->gpu);
     if (status == MCAX_OK)
         layout_append(&region->layout, range.size, range.memory, fresh->gpu.queue);

@@ -22,7 +22,7 @@ struct mcax_region {
     struct region_shape shape;
     uint64_t id, secret;
     char *key;
-    struct region_mappings *mappings; /* NULL unless it has VMM memory */
+    struct region_mappings *mappings; /* NULL unless it has memory that remap.c checks */
 
     atomic_bool is_revoked;    /* it is set under the lock */
     atomic_bool is_remapped;   /* likewise, before that, if remap.c revokes it */

@@ -1,6 +1,7 @@
 /* The checks of a region's mappings, and the revocation that follows a change. */
 #include "core/rma/remap.h"
 
+#include "core/mem/gpu.h"
 #include "core/peer/control.h"
 #include "core/progress/call.h"
 #include "core/progress/job.h"
@@ -8,7 +9,7 @@
 
 #include <stdlib.h>
 
-#define REMEDY "deregister a region before its memory is unmapped, as by vLLM's sleep, and register it again afterwards"
+#define REMEDY "deregister a region before its memory is freed or, as by vLLM's sleep, unmapped; then register it again"
 
 /* The most that one periodic check looks at. A change to a whole pool shows in any of its mappings. */
 enum { REGIONS_PER_CHECK = 256, MAPPINGS_PER_CHECK = 4096 };
@@ -23,13 +24,19 @@ static struct remap *remap_of(const mcax_t *mcax)
 
 mcax_status_t remap_add_range(mcax_region_t *region, mcax_range_t range, mcax_gpu_memory_t *memory)
 {
+    const bool is_vmm = mcax_gpu_is_vmm(gpu_ops(region->mcax), memory);
+    if (!is_vmm && (memory->unshareable || region->shape.access == 0))
+        return MCAX_OK;
     if (!region->mappings) {
         region->mappings = malloc(sizeof *region->mappings);
         if (!region->mappings)
             return mcax_fail_errno("cannot list the mappings of a region");
         *region->mappings = (struct region_mappings){.region = region, .references = 1};
     }
-    return gpu_mappings_cover(region->mcax, &region->mappings->set, range.memory, range.size, memory);
+    if (is_vmm)
+        return gpu_mappings_cover(region->mcax, &region->mappings->set, range.memory, range.size, memory);
+    struct gpu_mappings *allocations = &region->mappings->allocations;
+    return gpu_mappings_find(allocations, (uintptr_t)range.memory) ? MCAX_OK : gpu_mappings_add(allocations, memory);
 }
 
 static void release_mappings(struct region_mappings *mappings)
@@ -37,6 +44,7 @@ static void release_mappings(struct region_mappings *mappings)
     if (--mappings->references > 0)
         return;
     gpu_mappings_clear(&mappings->set);
+    gpu_mappings_clear(&mappings->allocations);
     free(mappings);
 }
 
@@ -65,7 +73,7 @@ void remap_revoke(struct gpu_mappings *set, uintptr_t address)
     if (!region || region->is_revoked)
         return;
     mcax_log(region->mcax->instance, MCAX_LOG_WARNING,
-             "a region is revoked, because its GPU memory at %p has been unmapped or replaced; " REMEDY,
+             "a region is revoked, because its GPU memory at %p has been freed, unmapped or replaced; " REMEDY,
              (void *)address);
     context_count(region->mcax, COUNT_REMAPPED_REGIONS, 1);
     region->is_remapped = true;
@@ -77,14 +85,14 @@ void remap_revoke(struct gpu_mappings *set, uintptr_t address)
 
 mcax_status_t remap_fail_local(void)
 {
-    return mcax_fail(MCAX_INVALID, "the local region's GPU memory has been unmapped or replaced; " REMEDY);
+    return mcax_fail(MCAX_INVALID, "the local region's GPU memory has been freed, unmapped or replaced; " REMEDY);
 }
 
 /* The remote may be unknown, as for a FRAME_REVOKE. */
 bool remap_on_notice(struct peer *peer, const struct frame *frame)
 {
-    static const char error[] = "the region is revoked, because its owner has unmapped or replaced its GPU memory; the "
-                                "owner must " REMEDY;
+    static const char error[] = "the region is revoked, because its owner has freed, unmapped or replaced its GPU "
+                                "memory; the owner must " REMEDY;
     uint64_t id;
     if (!frame_read_word(frame, &id))
         return false;
@@ -124,13 +132,24 @@ static const struct gpu_mapping *find_change(const mcax_t *mcax, const struct gp
     return NULL;
 }
 
+/* An allocation that the driver fails to describe counts as unchanged. */
+static const struct gpu_mapping *find_any_change(const mcax_t *mcax, const struct region_mappings *mappings)
+{
+    for (const struct gpu_mapping *allocation = mappings->allocations.list; allocation; allocation = allocation->next) {
+        bool has_changed;
+        if (gpu_allocation_check(mcax, allocation, &has_changed) == MCAX_OK && has_changed)
+            return allocation;
+    }
+    return find_change(mcax, &mappings->set, &(const struct gpu_mapping *){NULL}, mappings->set.count);
+}
+
 static void run_check(mcax_job_t *job)
 {
     struct check *check = container_of(job, struct check, job);
     for (struct checked_region *each = check->regions; each < check->regions + check->count; each++) {
         const struct gpu_mappings *set = &each->mappings->set;
         each->changed = check->grant != 0
-                            ? find_change(check->mcax, set, &(const struct gpu_mapping *){NULL}, set->count)
+                            ? find_any_change(check->mcax, each->mappings)
                             : find_change(check->mcax, set, &each->mappings->cursor, MAPPINGS_PER_CHECK / check->count);
     }
 }
@@ -214,7 +233,7 @@ bool remap_check_for_attach(struct grant *grant)
     struct region_mappings *mappings = grant->region->mappings;
     if (!mappings)
         return false;
-    if (!mappings->prev)
+    if (!mappings->prev && region_has_vmm(grant->region))
         DL_APPEND(remap_of(mcax)->attached, mappings);
     schedule_periodic_check(mcax);
     struct check *check = create_check(mcax, grant->id, 1);

@@ -5,6 +5,8 @@
  *   - all of them, in a job, before each attach is answered;
  *   - those that a buffer or a batch touches, in the calling thread;
  *   - a bounded number in a job each second, while any peer has the region attached.
+ * Other GPU memory that peers can import goes stale in the same way when it is freed. Only the check before an attach
+ * looks for that, so that a call on such a region needs no query.
  */
 #ifndef CORE_RMA_REMAP_H
 #define CORE_RMA_REMAP_H
@@ -13,9 +15,10 @@
 #include "core/rma/grant.h"
 #include "core/rma/pattern.h"
 
-/* What a region with VMM memory has. Jobs refer to it, so it can outlive the region. */
+/* What a region has if any of its memory is checked. Jobs refer to it, so it can outlive the region. */
 struct region_mappings {
-    struct gpu_mappings set;
+    struct gpu_mappings set;             /* of its VMM memory */
+    struct gpu_mappings allocations;     /* of its other GPU memory that peers can import */
     mcax_region_t *region;               /* NULL once that is freed */
     size_t references;                   /* by the region and by jobs */
     const struct gpu_mapping *cursor;    /* the next for the periodic job, which alone uses this field */
@@ -23,7 +26,15 @@ struct region_mappings {
     struct region_mappings *prev, *next; /* in the context's `attached` list; `prev` is NULL otherwise */
 };
 
-/* For a region that is being created, without the lock: does gpu_mappings_cover for one of its ranges. */
+static inline bool region_has_vmm(const mcax_region_t *region)
+{
+    return region->mappings && region->mappings->set.count > 0;
+}
+
+/*
+ * For a region that is being created, without the lock: records the GPU memory of one of its ranges. For VMM memory it
+ * does gpu_mappings_cover.
+ */
 mcax_status_t remap_add_range(mcax_region_t *region, mcax_range_t range, mcax_gpu_memory_t *memory);
 /* The region is about to be freed. It needs the lock only if the region has been registered. */
 void remap_forget(mcax_region_t *region);

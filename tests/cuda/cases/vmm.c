@@ -1,4 +1,7 @@
-/* Sharing memory from cuMemCreate: by descriptor and by fabric handle, over many handles, and when it is remapped. */
+/*
+ * Sharing memory from cuMemCreate: by descriptor and by fabric handle, over many handles, and when it is remapped. The
+ * same check notices a cuMemFree under a region, so those cases are here too.
+ */
 #include "gpu.h"
 
 #include <fcntl.h>
@@ -410,7 +413,7 @@ static void read_batches_into_pool(struct side *side)
 
     replace_handles(pool + HANDLE, 1);
     EXPECT_ERROR(side, MCAX_INVALID, mcax_read(batches, count, NULL));
-    EXPECT(strstr(mcax_last_error(), "has been unmapped or replaced"));
+    EXPECT(strstr(mcax_last_error(), "has been freed, unmapped or replaced"));
     EXPECT_EQUAL(1, counter_of(side, "remapped_regions"));
 }
 
@@ -514,7 +517,7 @@ static void remap_under_region(struct side *side)
     OK(await(side->done));
     channel_barrier(side);
     EXPECT_EQUAL(1, counter_of(side, "remapped_regions"));
-    EXPECT(captured_log_contains("has been unmapped or replaced; deregister a region before"));
+    EXPECT(captured_log_contains("has been freed, unmapped or replaced; deregister a region before"));
     OK(mcax_deregister(region, patience_ms()));
     EXPECT(!is_mock() || mock_count("freed_imported_bytes") == 0);
     publish_region(side, pool, 3 * HANDLE, MCAX_READ);
@@ -523,7 +526,7 @@ static void remap_under_region(struct side *side)
 static void expect_revoked_by_remap(mcax_status_t status)
 {
     EXPECT_EQUAL(MCAX_REVOKED, status);
-    EXPECT(strstr(mcax_last_error(), "its owner has unmapped or replaced its GPU memory"));
+    EXPECT(strstr(mcax_last_error(), "its owner has freed, unmapped or replaced its GPU memory"));
 }
 
 static void hold_remapped_region(struct side *side)
@@ -549,6 +552,63 @@ static void hold_remapped_region(struct side *side)
     EXPECT(captured_log_contains("warning: pid"));
     channel_barrier(side);
     expect_remote_marks(side, attach_expecting_path(side, PATH), 1);
+}
+
+/* ---- Freeing memory from cuMemAlloc under a region ---- */
+
+enum { LEFT_FREE, ALLOCATED_AGAIN, RESERVED_INSTEAD };
+
+/* The memory is the region's last range. The attach before the free leaves its handle in both caches. */
+static void free_under_region(struct side *side)
+{
+    use_primary_context();
+    char *other = this_case->variant == LEFT_FREE ? new_pool(1, DESCRIPTOR, BLANK) : malloc(HANDLE);
+    char *memory = device_memory.allocate(NULL, HANDLE);
+    const mcax_range_t ranges[] = {{other, HANDLE}, {memory + MARK, MARK}};
+    mcax_region_t *region;
+    OK(mcax_register_ranges(side->mcax, ranges, COUNT_OF(ranges), MCAX_READ, &region));
+    channel_send_text(side, mcax_region_key(region));
+    channel_barrier(side);
+
+    mock_fail("cuPointerGetAttributes", this_case->variant == LEFT_FREE ? 0 : 1, CUDA_ERROR_UNKNOWN);
+    channel_barrier(side);
+    channel_barrier(side);
+    EXPECT_EQUAL(0, counter_of(side, "remapped_regions"));
+
+    device_memory.release(NULL, memory);
+    CUdeviceptr successor = address_of(memory);
+    if (this_case->variant == ALLOCATED_AGAIN)
+        CU(cuMemAlloc, &successor, HANDLE);
+    if (this_case->variant == RESERVED_INSTEAD)
+        CU(cuMemAddressReserve, &successor, HANDLE, 0, 0, 0);
+    EXPECT_EQUAL(address_of(memory), successor);
+    channel_barrier(side);
+    channel_barrier(side);
+    EXPECT_EQUAL(1, counter_of(side, "remapped_regions"));
+    EXPECT_EQUAL(this_case->variant != LEFT_FREE, mock_count("faults"));
+    OK(mcax_deregister(region, patience_ms()));
+    EXPECT_EQUAL(0, mock_count("freed_imported_bytes"));
+    if (this_case->variant != LEFT_FREE)
+        free(other);
+}
+
+/* The second attach meets a query that fails, which proves no change. */
+static void attach_around_free(struct side *side)
+{
+    require_mock();
+    use_primary_context();
+    char key[MAX_TEXT], byte;
+    mcax_remote_t *first = NULL, *later = NULL;
+    channel_recv_text(side, key);
+    OK(mcax_attach(side->mcax, key, &first, NULL));
+    channel_barrier(side);
+    channel_barrier(side);
+    OK(mcax_attach(side->mcax, key, &later, NULL));
+    channel_barrier(side);
+    channel_barrier(side);
+    expect_revoked_by_remap(mcax_attach(side->mcax, key, &later, NULL));
+    expect_revoked_by_remap(mcax_get(first, HANDLE, &byte, 1, NULL));
+    channel_barrier(side);
 }
 
 /* ---- Ends in the middle of an import ---- */
@@ -801,6 +861,11 @@ static void fail_each_vmm_call(struct side *side)
                 "verbose=0"                                                                         \
             }                                                                                       \
     }
+#define FREED(name, variant)                                                                         \
+    {                                                                                                \
+        name, "A region whose memory from cuMemAlloc has been freed is revoked at the next attach.", \
+            attach_around_free, free_under_region, THREADED, variant                                 \
+    }
 #define INTERRUPTION "An import that ends half way leaves no mapping and no descriptor."
 #define FAULTS(name, variant)                                                                                   \
     {                                                                                                           \
@@ -842,6 +907,9 @@ const struct test_case vmm_cases[] = {
     REMAP("remap_is_noticed_at_send", AT_SEND),
     REMAP("remap_is_noticed_when_idle", WHEN_IDLE),
     REMAP("unmap_is_noticed_at_send", UNMAPPED_AT_SEND),
+    FREED("free_is_noticed_at_attach", LEFT_FREE),
+    FREED("new_allocation_is_noticed_at_attach", ALLOCATED_AGAIN),
+    FREED("reservation_after_free_is_noticed_at_attach", RESERVED_INSTEAD),
     {"vmm_deregistered_during_import", INTERRUPTION, import_until_interrupted, own_interrupted_pool, 0, DEREGISTERED},
     {"vmm_owner_dies_during_import", INTERRUPTION, import_until_interrupted, own_interrupted_pool, 0, OWNER_DIES},
     {"vmm_holder_dies_during_import", INTERRUPTION, own_interrupted_pool, import_until_interrupted, 0, HOLDER_DIES},
