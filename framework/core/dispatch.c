@@ -226,6 +226,7 @@ void dispatch_peer_gone(struct peer *peer)
     grants_on_peer_gone(peer);
     dormancy_on_peer_gone(peer);
     orphans_on_peer_gone(peer);
+    relay_on_peer_gone(peer);
 }
 
 struct peer_usage dispatch_peer_usage(const struct peer *peer)

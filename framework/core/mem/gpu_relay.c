@@ -1,5 +1,4 @@
-/* The initiator's side of the relay: cutting a transfer into slices, and taking each through its request and its copy.
- */
+/* The initiator's side of the relay: it cuts a transfer into slices, and takes each through its request and copy. */
 #include "core/mem/gpu_relay_buffer.h"
 
 #include "core/mem/gpu_import.h"
@@ -88,15 +87,54 @@ void relay_log(const struct peer *peer, const char *reason, bool has_rkey)
     *has_warned = true;
 }
 
-/* ---- Ending ---- */
+/* ---- Declines ---- */
+
+/* A local queue whose latest relayed transfer with a peer was declined. Another GPU's success says nothing about it. */
+struct declined_queue {
+    const mcax_gpu_queue_t *queue;
+    struct declined_queue *next;
+};
+
+static struct declined_queue *find_declined(const struct transfer *transfer)
+{
+    struct declined_queue *declined;
+    LL_SEARCH_SCALAR(peer_mem(transfer->op->peer)->relay.declined, declined, queue, transfer->request.gpu);
+    return declined;
+}
 
 /* Returns the status by which zcopy.c knows a decline. The protocol then stages the whole transfer through the host. */
-static mcax_status_t decline(struct peer *peer, const char *reason)
+static mcax_status_t decline(const struct transfer *transfer, const char *reason)
 {
+    struct peer *peer = transfer->op->peer;
+    struct declined_queue *declined = find_declined(transfer) ? NULL : malloc(sizeof *declined);
+    if (declined) {
+        declined->queue = transfer->request.gpu;
+        LL_PREPEND(peer_mem(peer)->relay.declined, declined);
+    }
     atomic_store_explicit(&peer_mem(peer)->relay.has_declined, true, memory_order_relaxed);
     gpu_log_staging(peer, reason);
     return MCAX_UNSUPPORTED;
 }
+
+static void forget_decline(const struct transfer *transfer)
+{
+    struct peer_mem *mem = peer_mem(transfer->op->peer);
+    struct declined_queue *declined = find_declined(transfer);
+    if (declined)
+        LL_DELETE(mem->relay.declined, declined);
+    free(declined);
+    atomic_store_explicit(&mem->relay.has_declined, mem->relay.declined != NULL, memory_order_relaxed);
+}
+
+void relay_on_peer_gone(struct peer *peer)
+{
+    struct declined_queue *declined, *next;
+    LL_FOREACH_SAFE(peer_mem(peer)->relay.declined, declined, next)
+        free(declined);
+    peer_mem(peer)->relay.declined = NULL;
+}
+
+/* ---- Ending ---- */
 
 static bool is_halted(const struct relay *relay)
 {
@@ -162,7 +200,7 @@ static void settle_relay(struct op *op)
         return;
     if (relay->status == MCAX_OK) {
         context_count(op->mcax, COUNT_RELAYED_BYTES, (int64_t)transfer->request.bytes);
-        atomic_store_explicit(&peer_mem(op->peer)->relay.has_declined, false, memory_order_relaxed);
+        forget_decline(transfer);
     }
     transfer_set_result(transfer, relay->status, relay->status == MCAX_REVOKED ? REVOKED_ERROR : NULL);
     transfer->relay = NULL;
@@ -182,7 +220,7 @@ static void fail_relay(struct relay *relay, mcax_status_t status, const char *re
     if (relay->status == MCAX_OK && is_halted(relay))
         relay->status = MCAX_CANCELLED;
     else if (relay->status == MCAX_OK)
-        relay->status = status == MCAX_REVOKED ? status : decline(relay->transfer->op->peer, reason);
+        relay->status = status == MCAX_REVOKED ? status : decline(relay->transfer, reason);
     stop_slicing(relay);
     op_defer(relay->transfer->op, settle_relay);
 }
@@ -434,7 +472,7 @@ void relay_start(struct transfer *transfer)
     struct relay_buffer *buffer = relay ? relay_buffer_acquire(op->peer, transfer->request.gpu, feed_buffer) : NULL;
     if (!buffer) {
         const char *reason = relay ? mcax_last_error() : "no memory is left to describe a relayed transfer";
-        transfer_set_result(transfer, decline(op->peer, reason), NULL);
+        transfer_set_result(transfer, decline(transfer, reason), NULL);
         transfer_end_soon(transfer);
         free(relay);
         return;

@@ -35,7 +35,10 @@ static inline mcax_btl_attachment_t relay_attachment(uint64_t *id)
     return (mcax_btl_attachment_t){.handle = id};
 }
 
-/* Whether the latest relayed transfer with this peer was declined, and so went through the host. It needs no lock. */
+/*
+ * Whether, for any local GPU, the latest relayed transfer with this peer was declined, and so went through the host. It
+ * needs no lock.
+ */
 static inline bool relay_has_declined(const struct peer *peer)
 {
     return atomic_load_explicit(&peer_mem(peer)->relay.has_declined, memory_order_relaxed);
@@ -57,6 +60,7 @@ void relay_on_halt(struct transfer *transfer);
 bool relay_on_answer(struct peer *peer, struct packet packet, const void *reason, size_t size);
 bool relay_on_evicted(struct peer *peer, const struct frame *frame);
 
+void relay_on_peer_gone(struct peer *peer);
 /* Frees the buffers for which no helper thread could be started. Every peer is gone. */
 void relay_buffers_destroy(mcax_t *mcax);
 

@@ -143,7 +143,8 @@ struct peer_mem {
     struct {
         struct relay_buffer *buffers; /* ours, which it copies to and from */
         uint32_t served;              /* its requests that are not answered yet */
-        atomic_bool has_declined;
+        struct declined_queue *declined;
+        atomic_bool has_declined; /* whether that list has any, for readers without the lock */
     } relay;
 };
 DEFINE_PART(peer_mem, struct peer_mem, struct peer, mem);

@@ -229,14 +229,29 @@ static void meet_obstacle(struct side *side)
     EXPECT_TEXT(RELAYED, mcax_remote_path(remote));
 }
 
-/* ---- The buffer's life ---- */
-
 static void own_pooled_region(struct side *side)
 {
     use_primary_context();
     side->memory = &pooled_memory;
     publish_new_region(side, SIZE, READ_WRITE);
 }
+
+static void fill_one_of_two_gpus(struct side *side)
+{
+    require_mock();
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
+    for (int device = 1; device >= 0; device--) {
+        use_device(device);
+        const struct buffer *buffer = buffer_of(side, &device_memory, SIZE, BLANK);
+        mock_fail("cuMemCreate", device == 1, CUDA_ERROR_OUT_OF_MEMORY);
+        OK(mcax_get(remote, 0, buffer->data, SIZE, NULL));
+        EXPECT(has_pattern(buffer, TARGET_SEED));
+        EXPECT_EQUAL(device == 1 ? 0 : SIZE, counter_of(side, "relayed_bytes"));
+        EXPECT_TEXT("smcuda:staged", mcax_remote_path(remote));
+    }
+}
+
+/* ---- The buffer's life ---- */
 
 static void report_imports(struct side *side)
 {
@@ -511,6 +526,8 @@ const struct test_case relay_cases[] = {
     OBSTACLE("full_gpu", NO_MEMORY),
     OBSTACLE("disabled_ipc", NO_IPC),
     OBSTACLE("host_buffer", HOST_BUFFER),
+    {"relay_yields_on_one_gpu", "The path names the host for as long as any local GPU has to go through it.",
+     fill_one_of_two_gpus, own_pooled_region},
     {"idle_relay_buffer_is_freed", "The peer closes its import first, and a later transfer gets a new buffer.",
      leave_buffer_idle, report_imports},
     {"relayed_put_follows_stream", "It sends the bytes that the stream has written.", put_after_stream,
