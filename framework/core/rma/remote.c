@@ -186,16 +186,25 @@ void remote_exclude_path(mcax_remote_t *remote, enum path path)
         update_path_name(remote);
 }
 
+static bool has_failed_relay(const mcax_remote_t *remote)
+{
+    return remote->path_name == remote->relay_name && relay_has_declined(remote->peer);
+}
+
 const char *mcax_remote_path(const mcax_remote_t *remote)
 {
-    const char *name = remote ? remote->path_name : NULL;
-    return remote && name == remote->relay_name && relay_has_declined(remote->peer) ? remote->packets_name : name;
+    if (!remote)
+        return NULL;
+    return has_failed_relay(remote) ? remote->packets_name : remote->path_name;
 }
 
 const char *mcax_remote_path_reason(const mcax_remote_t *remote)
 {
     if (!remote)
         return NULL;
+    if (has_failed_relay(remote)) /* its cause can change, and this text must last as long as the remote */
+        return "the region cannot be imported, and the relay has failed, so the bytes go through the host. The log "
+               "says why; set verbose=1 to see every such failure";
     const char *reason = remote->reason;
     return reason ? reason : "";
 }

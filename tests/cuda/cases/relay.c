@@ -219,6 +219,7 @@ static void meet_obstacle(struct side *side)
     OK(mcax_get(remote, 0, buffer->data, MEDIUM, NULL));
     EXPECT(captured_log_contains(reasons[obstacle]) && has_pattern(buffer, TARGET_SEED));
     EXPECT_TEXT(obstacle == HOST_BUFFER ? RELAYED : "smcuda:staged", mcax_remote_path(remote));
+    EXPECT(strstr(mcax_remote_path_reason(remote), obstacle == HOST_BUFFER ? "cudaMallocAsync" : "relay has failed"));
     EXPECT_EQUAL(0, counter_of(side, "relayed_bytes"));
     EXPECT_EQUAL(MEDIUM, counter_of(side, "packet_bytes"));
     read_and_write_batches(side, remote);
@@ -227,6 +228,7 @@ static void meet_obstacle(struct side *side)
         return;
     EXPECT_SOON(mcax_get(remote, 0, buffer->data, MEDIUM, NULL) == MCAX_OK && counter_of(side, "relayed_bytes") > 0);
     EXPECT_TEXT(RELAYED, mcax_remote_path(remote));
+    EXPECT(strstr(mcax_remote_path_reason(remote), "cudaMallocAsync"));
 }
 
 static void own_pooled_region(struct side *side)
