@@ -99,11 +99,21 @@ static void on_copy_declined(struct op *op, struct zcopy_decline unused)
     on_copy_ended(op, MCAX_NO_RESOURCE, "no memory is left for a copy");
 }
 
-/* The spans were checked when the request came, and neither a region's layout nor a send's buffer changes. */
 static char *locate(const struct served_slice *served, void *memory, size_t index, mcax_gpu_queue_t **queue)
 {
     const mcax_span_t *span = &served->spans[index];
     return served->source->locate(memory, served->is_put, span->remote, span->size, queue);
+}
+
+/*
+ * The memory for the next step, and its queue. NULL if it has gone. Nothing holds it between copies, and during a slow
+ * import a send can end and its id can pass to another. So the span that the step begins with is checked again.
+ */
+static void *find_again(const struct served_slice *served, mcax_gpu_queue_t **queue)
+{
+    struct peer *peer = served->op->peer;
+    void *memory = peer_is_lost(peer) ? NULL : served->source->find(peer, served->id);
+    return memory && locate(served, memory, served->next, queue) ? memory : NULL;
 }
 
 /* Takes the next spans that lie on one queue, and turns them round: this side's memory is the copy's local end. */
@@ -114,7 +124,7 @@ static mcax_transfer_t describe_copy(struct served_slice *served)
     request.base = locate(served, served->held, served->next, &request.gpu);
     for (; served->next < served->count; served->next++, request.count++) {
         const char *address = locate(served, served->held, served->next, &queue);
-        if (queue != request.gpu)
+        if (!address || queue != request.gpu)
             break;
         mcax_span_t *span = &served->spans[served->next];
         *span = (mcax_span_t){(uintptr_t)address - (uintptr_t)request.base, span->local, span->size};
@@ -134,7 +144,7 @@ static void on_imported(void *arg, const mcax_btl_attachment_t *attachment, cons
         return;
     }
     served->buffer = *attachment;
-    served->held = peer_is_lost(op->peer) ? NULL : served->source->find(op->peer, served->id);
+    served->held = find_again(served, &(mcax_gpu_queue_t *){NULL});
     if (!served->held || !attachment->gpu || !attachment->mapped) {
         btl_detach(op->peer, attachment);
         answer(served, served->held ? MCAX_UNREACHABLE : MCAX_REVOKED, "the btl has not mapped it as GPU memory");
@@ -148,14 +158,12 @@ static void on_imported(void *arg, const mcax_btl_attachment_t *attachment, cons
 static void begin_step(struct op *op)
 {
     struct served_slice *served = op->owned;
-    void *memory = served->source->find(op->peer, served->id);
-    if (!memory) {
+    struct gpu_import_request request = {served->rkey, served->rkey_size, served->buffer_size, .on_end = on_imported,
+                                         .arg = served};
+    if (!find_again(served, &request.queue)) {
         answer(served, MCAX_REVOKED, NULL);
         return;
     }
-    struct gpu_import_request request = {served->rkey, served->rkey_size, served->buffer_size, .on_end = on_imported,
-                                         .arg = served};
-    locate(served, memory, served->next, &request.queue);
     served->is_importing = gpu_import_start(op->peer, &request) != NULL;
     if (!served->is_importing)
         answer(served, MCAX_NO_RESOURCE, "no memory is left for an import");

@@ -428,6 +428,42 @@ static void abort_in_mid_transfer(struct side *side)
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
 }
 
+/* An operation's id has so many generations, and the latest to be freed is the next to be used. */
+enum { ID_GENERATIONS = 1024 };
+
+/* The import for the first message ends only when a message from host memory has that one's id. */
+static void reuse_id_of_send(struct side *side)
+{
+    use_primary_context();
+    const struct buffer *first = buffer_of(side, &pooled_memory, MEDIUM, 1);
+    const struct buffer *later = buffer_of(side, &malloc_memory, LARGE, 2);
+    mock_hold_stream(NULL);
+    OK(mcax_send(side->mcax, side->peer, TAG, first->data, MEDIUM, side->done));
+    EXPECT_SOON(mock_count("blocked") > 0);
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    for (int i = 1; i < ID_GENERATIONS; i++) {
+        OK(mcax_recv(side->mcax, side->peer, TAG, NULL, 0, NULL, side->done));
+        EXPECT_STATUS(MCAX_CANCELLED, abort_and_wait(side->done));
+    }
+    OK(mcax_send(side->mcax, side->peer, TAG + 1, later->data, LARGE, side->done));
+    mock_release();
+    side->memory = &pooled_memory;
+    send_pattern(side, TAG, MEDIUM, 3);
+    OK(await(side->done));
+}
+
+static void abort_during_import(struct side *side)
+{
+    require_mock();
+    start_recv(side, TAG, MEDIUM);
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_CANCELLED, abort_and_wait(side->done));
+    recv_pattern(side, TAG, MEDIUM, 3); /* its request waits for the same import, behind the first one's */
+    side->memory = &malloc_memory;
+    recv_pattern(side, TAG + 1, LARGE, 2);
+}
+
 /* ---- Driver faults ---- */
 
 /* What the initiator calls for a relay buffer, and what the owner calls to import it. */
@@ -541,6 +577,8 @@ const struct test_case relay_cases[] = {
     IN_MID_TRANSFER("loses_owner", "It fails, and the relay buffer is freed.", outlive_owner, hold_until_told),
     IN_MID_TRANSFER("loses_initiator", "The owner gets its memory back once its copy has ended, and closes its import.",
                     outlive_initiator, stall_until_killed),
+    {"relay_outlasts_id_of_send", "A request that has waited for its import does not mistake a later send for its own.",
+     abort_during_import, reuse_id_of_send},
     {"driver_fails_in_relay", "After any failed driver call the host carries the bytes, and nothing leaks.",
      fail_relay_calls, fail_relay_calls, BARE},
     {0},
