@@ -1,6 +1,7 @@
 /* How the owner's side of the relay (mem/gpu_relay.h) reaches the buffer of a rendezvous send. */
 #include "core/mem/gpu.h"
 #include "core/mem/gpu_relay.h"
+#include "core/mem/gpu_staging.h"
 #include "core/msg/send.h"
 
 /* A request can cross the end of its send, as when that is aborted. */
@@ -24,12 +25,12 @@ static void pin_send(void *send)
     if (!send_state(op)->is_relayed && op->gpu->memory.unshareable)
         relay_log(op->peer, op->gpu->memory.unshareable, false);
     send_state(op)->is_relayed = true;
-    op->pins++;
+    staging_pin_op(op);
 }
 
 static void unpin_send(void *send)
 {
-    op_unpin(send);
+    staging_unpin_op(send);
 }
 
 bool send_on_relay(struct peer *peer, struct packet packet, const void *data, size_t size)

@@ -428,6 +428,26 @@ static void abort_in_mid_transfer(struct side *side)
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
 }
 
+/* A disconnect cuts the connection if the btl holds an aborted send's buffer for half a second. */
+static void disconnect_during_copy(struct side *side)
+{
+    hold_first_slice(side);
+    OK(mcax_abort(side->done));
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_wait(side->done, 1000));
+    mock_release();
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+}
+
+static void see_orderly_end(struct side *side)
+{
+    require_mock();
+    mcax_remote_t *remote;
+    stall_on_first_slice(side, &remote);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    EXPECT(strstr(mcax_last_error(), "has closed or disconnected"));
+}
+
 /* An operation's id has so many generations, and the latest to be freed is the next to be used. */
 enum { ID_GENERATIONS = 1024 };
 
@@ -577,6 +597,13 @@ const struct test_case relay_cases[] = {
     IN_MID_TRANSFER("loses_owner", "It fails, and the relay buffer is freed.", outlive_owner, hold_until_told),
     IN_MID_TRANSFER("loses_initiator", "The owner gets its memory back once its copy has ended, and closes its import.",
                     outlive_initiator, stall_until_killed),
+    {"relayed_send_ends_in_order",
+     "A disconnect does not cut the connection for the sender's own slow copy.",
+     see_orderly_end,
+     disconnect_during_copy,
+     FULL_ONLY,
+     BY_MESSAGE,
+     {SMALL_BUFFER}},
     {"relay_outlasts_id_of_send", "A request that has waited for its import does not mistake a later send for its own.",
      abort_during_import, reuse_id_of_send},
     {"driver_fails_in_relay", "After any failed driver call the host carries the bytes, and nothing leaks.",
