@@ -276,7 +276,7 @@ bool send_on_cts(struct peer *peer, struct packet packet)
     op->is_windowed = packet.detail & WANTS_WINDOW;
     send->recv_id = (uint32_t)packet.a;
     payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
-    if (unlikely(op->is_aborted) && op->done)
+    if (unlikely(op->is_aborted) && op->done && !op->is_disown_pending)
         op_defer(op, abort_after_cts);
     else
         sendq_push_interleaved(op, emit_first_data);
