@@ -1,6 +1,8 @@
 /* GPU memory that cannot be imported is staged through a relay buffer on the GPU, or else openly through the host. */
+#include "core/peer/wire.h"
 #include "gpu.h"
 
+#include <dlfcn.h>
 #include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -448,6 +450,71 @@ static void see_orderly_end(struct side *side)
     EXPECT(strstr(mcax_last_error(), "has closed or disconnected"));
 }
 
+/* The owner's import of the relay buffer waits for its GPU. That holds up neither a deregistration nor a loss. */
+static void revoke_during_import(struct side *side)
+{
+    const bool kills_initiator = is_lead(side);
+    require_mock();
+    use_primary_context();
+    side->memory = &pooled_memory;
+    const struct published_region published = publish_new_region(side, SIZE, READ_WRITE);
+    mock_hold_stream(NULL);
+    channel_barrier(side);
+    EXPECT_SOON(mock_count("blocked") > 0);
+    if (kills_initiator) {
+        kill_peer(side);
+        await_loss(side);
+    }
+    OK(mcax_deregister(published.region, patience_ms()));
+    mock_release();
+    if (!kills_initiator)
+        channel_barrier(side);
+    close_context(side);
+    EXPECT(has_pattern(published.buffer, TARGET_SEED));
+    EXPECT_EQUAL(0, mock_count("imports"));
+}
+
+static void put_until_revoked(struct side *side)
+{
+    require_mock();
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
+    const struct buffer *buffer = buffer_new(side, SIZE, INITIATOR_SEED);
+    channel_barrier(side);
+    EXPECT_STATUS(MCAX_REVOKED, mcax_put(remote, 0, buffer->data, SIZE, NULL));
+    channel_barrier(side);
+}
+
+/* The allocation of the relay buffer waits for the initiator's GPU, and outlasts both the transfer and the peer. */
+static void give_up_during_allocation(struct side *side)
+{
+    require_mock();
+    use_primary_context();
+    side->memory = &device_memory;
+    struct buffer *buffer = buffer_new(side, SIZE, BLANK);
+    const uint64_t objects = mock_count("objects");
+    open_and_connect(side, NULL);
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
+    mock_hold_stream(NULL);
+    OK(mcax_get(remote, 0, buffer->data, SIZE, side->done));
+    EXPECT_SOON(mock_count("blocked") > 0);
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    OK(mcax_get(remote, 0, buffer->data, SIZE, side->done));
+    OK(mcax_disconnect(side->mcax, side->peer));
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+    dismiss_peer(side);
+    mock_release();
+    close_context(side);
+    EXPECT(has_pattern(buffer, BLANK));
+    EXPECT_EQUAL(objects, mock_count("objects"));
+}
+
+static void connect_and_own(struct side *side)
+{
+    open_and_connect(side, NULL);
+    own_pooled_region(side);
+}
+
 /* An operation's id has so many generations, and the latest to be freed is the next to be used. */
 enum { ID_GENERATIONS = 1024 };
 
@@ -482,6 +549,88 @@ static void abort_during_import(struct side *side)
     recv_pattern(side, TAG, MEDIUM, 3); /* its request waits for the same import, behind the first one's */
     side->memory = &malloc_memory;
     recv_pattern(side, TAG + 1, LARGE, 2);
+}
+
+/* ---- Altered plugins in the initiator ---- */
+
+/* Later contexts prefer `copy` to the built plugin of that name. The caller gives it a table of operations. */
+static void copy_plugin(struct side *side, mcax_component_t *copy, const char *file, const char *symbol)
+{
+    open_context(side, NULL);
+    void *plugin = dlopen(file, RTLD_NOW | RTLD_NOLOAD);
+    EXPECT(plugin);
+    *copy = *(const mcax_component_t *)dlsym(plugin, symbol);
+    close_context(side);
+}
+
+static void own_and_send(struct side *side)
+{
+    connect_and_own(side);
+    send_pattern(side, TAG, MEDIUM, 1);
+}
+
+static void use_older_accelerator(struct side *side)
+{
+    static mcax_component_t component;
+    static mcax_accelerator_ops_t ops;
+    copy_plugin(side, &component, "mcax_accelerator_cuda.so", "mcax_accelerator_cuda_component");
+    ops = *(const mcax_accelerator_ops_t *)component.ops;
+    ops.size = offsetof(mcax_accelerator_ops_t, mark_on);
+    component.ops = &ops;
+    OK(mcax_add_component(&component));
+    open_and_connect(side, NULL);
+    read_and_write(side, attach_expecting_path(side, "smcuda:staged"));
+    recv_pattern(side, TAG, MEDIUM, 1);
+    EXPECT_EQUAL(4 * SIZE + MEDIUM, counter_of(side, "staged_bytes"));
+}
+
+enum { AS_PUT = 1, OF_MESSAGE = 2 }; /* without AS_PUT, a request goes past the end of the memory */
+
+static const mcax_btl_ops_t *smcuda_ops;
+
+/* A request has been assembled in the btl's own buffer, which may be written. */
+static mcax_status_t send_bad_request(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                                      size_t size)
+{
+    struct packet packet = packet_decode(header);
+    const bool is_request = packet.type == PACKET_RELAY || packet.type == PACKET_RELAY_MESSAGE;
+    if (is_request && (this_case->variant & AS_PUT))
+        packet.detail = true;
+    else if (is_request)
+        memcpy((char *)data + sizeof(struct relay_request) + offsetof(mcax_span_t, remote), &(uint64_t){1}, WORD_SIZE);
+    const mcax_btl_header_t altered = is_request ? packet_encode(packet) : *header;
+    return smcuda_ops->send(endpoint, lane, &altered, data, size);
+}
+
+static void make_bad_request(struct side *side)
+{
+    static mcax_component_t component;
+    static mcax_btl_ops_t ops;
+    copy_plugin(side, &component, "mcax_btl_smcuda.so", "mcax_btl_smcuda_component");
+    smcuda_ops = component.ops;
+    ops = *smcuda_ops;
+    ops.send = send_bad_request;
+    component.ops = &ops;
+    OK(mcax_add_component(&component));
+    open_and_connect(side, NULL);
+    const struct buffer *buffer = buffer_new(side, MEDIUM, BLANK);
+    mcax_remote_t *remote = attach_expecting_path(side, RELAYED);
+    EXPECT_STATUS(MCAX_PEER_LOST, this_case->variant & OF_MESSAGE
+                                      ? mcax_recv(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL, NULL)
+                                      : mcax_get(remote, 0, buffer->data, MEDIUM, NULL));
+    EXPECT(strstr(mcax_last_error(), "breaks the protocol") && has_pattern(buffer, BLANK));
+}
+
+static void refuse_bad_request(struct side *side)
+{
+    use_primary_context();
+    open_and_connect(side, NULL);
+    side->memory = &pooled_memory;
+    const struct buffer *buffer = publish_new_region(side, MEDIUM, MCAX_READ).buffer;
+    if (this_case->variant & OF_MESSAGE)
+        EXPECT_STATUS(MCAX_PEER_LOST, mcax_send(side->mcax, side->peer, TAG, buffer->data, MEDIUM, NULL));
+    await_loss(side);
+    EXPECT(has_pattern(buffer, TARGET_SEED));
 }
 
 /* ---- Driver faults ---- */
@@ -561,6 +710,11 @@ static void fail_relay_calls(struct side *side)
         "relay_yields_to_" name, "The bytes go through the host, and the log says why.", meet_obstacle, \
             own_behind_obstacle, BARE | NO_GPU_INIT, obstacle                                           \
     }
+#define BAD_REQUEST(name, variant)                                                                                    \
+    {                                                                                                                 \
+        "relay_refuses_" name, "The owner copies nothing, and drops the peer.", make_bad_request, refuse_bad_request, \
+            BARE, variant                                                                                             \
+    }
 #define IN_MID_TRANSFER(name, description, lead, peer)                             \
     {"relayed_get_" name, description, lead, peer, 0, BY_GET, {SMALL_BUFFER}},     \
         {"relayed_put_" name, description, lead, peer, 0, BY_PUT, {SMALL_BUFFER}}, \
@@ -604,8 +758,21 @@ const struct test_case relay_cases[] = {
      FULL_ONLY,
      BY_MESSAGE,
      {SMALL_BUFFER}},
+    {"relay_is_revoked_in_import", "The deregistration does not wait for the import, and no byte arrives after it.",
+     put_until_revoked, revoke_during_import},
+    {"relay_loses_peer_in_import", "The owner gets its memory back at once, and closes the import later.",
+     revoke_during_import, put_until_revoked},
+    {"relay_is_given_up_in_allocation",
+     "Neither a cancel nor a disconnect waits for the buffer, and the close frees it.", give_up_during_allocation,
+     connect_and_own, BARE},
     {"relay_outlasts_id_of_send", "A request that has waited for its import does not mistake a later send for its own.",
      abort_during_import, reuse_id_of_send},
+    {"relay_needs_shareable_memory", "An accelerator without the optional operations stages through the host.",
+     use_older_accelerator, own_and_send, BARE},
+    BAD_REQUEST("get_past_region", 0),
+    BAD_REQUEST("put_without_right", AS_PUT),
+    BAD_REQUEST("get_past_message", OF_MESSAGE),
+    BAD_REQUEST("put_into_message", OF_MESSAGE | AS_PUT),
     {"driver_fails_in_relay", "After any failed driver call the host carries the bytes, and nothing leaks.",
      fail_relay_calls, fail_relay_calls, BARE},
     {0},
