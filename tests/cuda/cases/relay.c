@@ -741,7 +741,7 @@ const struct test_case relay_cases[] = {
     {"relay_yields_on_one_gpu", "The path names the host for as long as any local GPU has to go through it.",
      fill_one_of_two_gpus, own_pooled_region},
     {"idle_relay_buffer_is_freed", "The peer closes its import first, and a later transfer gets a new buffer.",
-     leave_buffer_idle, report_imports},
+     leave_buffer_idle, report_imports, FULL_ONLY},
     {"relayed_put_follows_stream", "It sends the bytes that the stream has written.", put_after_stream,
      own_pooled_region},
     IN_MID_TRANSFER("is_revoked", "A deregistration, or the send's abort, waits for the owner's copy.",
