@@ -1,5 +1,5 @@
 /*
- * NIXL's binary interface for backends, from release 1.0 to 1.5. NIXL's wheels carry no headers, so it is declared
+ * NIXL's binary interface for backends, from release 1.0 to 1.6. NIXL's wheels carry no headers, so it is declared
  * here. Only the offsets of the members and the order of the virtual functions matter; the names are ours.
  *
  * Strings, vectors and maps cross the boundary, so both sides must use GCC's libstdc++ with the C++11 string ABI.
@@ -126,6 +126,8 @@ class Backend
     virtual Status notify(const std::string &peer, const std::string &payload) = 0;
     virtual Status query_memory() = 0;
     virtual Status estimate_cost() = 0;
+    /* Whether notifications carry a trace's identity to the peer. It is the last, and releases before 1.6 lack it. */
+    virtual bool supports_trace_context() const = 0;
 
     std::string type;
     Parameters parameters;

@@ -36,14 +36,14 @@ LIBDIR = (SCRIPT.parent / BIN_TO_LIB).resolve()
 PLUGIN = LIBDIR / "mcax-nixl/libplugin_MCAX.so"
 TESTED_BUILDS = PLUGIN.with_name("mcax-builds")
 
-# The virtual functions of a backend after its two destructors, in the order of abi.h.
+# The virtual functions of a backend after its two destructors, in the order of abi.h. NIXL 1.6 added the last.
 LAYOUT = (
     *("supportsRemote", "supportsLocal", "supportsNotif", "getSupportedMems", "registerMem", "deregisterMem"),
     *("connect", "disconnect", "unloadMD", "prepXfer", "postXfer", "checkXfer", "releaseReqH"),
     *("prepMemView", "prepMemView", "releaseMemView", "getPublicData", "getConnInfo", "loadRemoteConnInfo"),
-    *("loadRemoteMD", "loadLocalMD", "getNotifs", "genNotif", "queryMem", "estimateXferCost"),
+    *("loadRemoteMD", "loadLocalMD", "getNotifs", "genNotif", "queryMem", "estimateXferCost", "supportsTraceContext"),
 )
-REMEDY = "install a NIXL that mcax supports (pip install 'nixl>=1.4.1,<=1.5.2'), or a newer mcax"
+REMEDY = "install a NIXL that mcax supports (pip install 'nixl>=1.4.1,<=1.6.0'), or a newer mcax"
 CHILD_SECONDS = 300  # importing NIXL imports PyTorch, which can take minutes from a network file system
 
 
@@ -228,7 +228,8 @@ def check_layout(nixl: Nixl) -> None:
         found = in_child(nixl.python, read_layout, str(posix))
     except ChildProcessError as error:
         raise LaunchError(f"cannot learn the layout of {nixl} from its POSIX backend: {error}; {REMEDY}") from None
-    for place, (theirs, ours) in enumerate(zip([*found, "missing"], [*LAYOUT, "missing"], strict=False)):
+    expected = LAYOUT if len(found) >= len(LAYOUT) else LAYOUT[:-1]
+    for place, (theirs, ours) in enumerate(zip([*found, "missing"], [*expected, "missing"], strict=False)):
         if theirs != ours:
             raise LaunchError(
                 f"{nixl} has another layout for backends than mcax was built for: its virtual function {place + 2} is "

@@ -203,6 +203,11 @@ class McaxBackend final : public Backend
         return Status::unsupported;
     }
 
+    bool supports_trace_context() const override
+    {
+        return false;
+    }
+
   private:
     bool is_inherited() const
     {
