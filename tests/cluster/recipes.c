@@ -19,7 +19,7 @@
 #define READERS_POLICY \
     NFT RULE("in", "meta l4proto tcp ct state new drop") RULE("out", "ct state new tcp dport != 7000 drop") "'"
 
-#define MPTCP_LIMITS "ip mptcp limits set subflows 2 add_addr_accepted 2"
+#define MPTCP_LIMITS "echo 1 >/proc/sys/net/mptcp/enabled && ip mptcp limits set subflows 2 add_addr_accepted 2"
 #define MPTCP_ENDPOINTS \
     "ip mptcp endpoint add 10.77.0.2 dev far0 signal && ip mptcp endpoint add 10.77.1.2 dev far1 signal"
 #define CAP_BOTH_LINKS "for i in 0 1; do tc qdisc add dev far$i root tbf rate 400mbit burst 128k latency 20ms; done"

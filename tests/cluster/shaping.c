@@ -53,6 +53,7 @@ void connect_with_multipath(struct side *side, unsigned links, unsigned rate)
     } else {
         enter_far_namespace(side);
     }
+    run_shell("echo 1 >/proc/sys/net/mptcp/enabled"); /* for this namespace alone; some kernels start with it off */
     run_shell("ip mptcp limits set subflows %u add_addr_accepted %u", links, links);
     for (unsigned link = 0; link < links; link++) {
         cap_link(side, link, rate);
