@@ -287,6 +287,11 @@ mcax_status_t settings_adapt(struct settings *settings, const struct network *ne
 {
     /* With UCX's spinlock, a thread that needs the UCX context would spin for as long as another pins memory. */
     settings_suggest(settings, "USE_MT_MUTEX", "y");
+    /*
+     * UCX's first ep would allocate GPU memory to try out fragments there, which can wait for the application's kernels
+     * with the context's lock held. Only its rendezvous uses fragments, and we give that no GPU memory.
+     */
+    settings_suggest(settings, "RNDV_FRAG_MEM_TYPES", "host");
     if (network->is_list_ours)
         modify(settings, "NET_DEVICES", network->net_devices);
     if (network->has_tcp)
