@@ -5,6 +5,7 @@
 #include "mock.h"
 
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -121,6 +122,8 @@ void check_may_block(void)
         return;
     (void)fprintf(stderr, "mock driver: %s can wait, but mcax called it under its lock or on its progress thread\n",
                   current_call);
+    void *frames[64];
+    backtrace_symbols_fd(frames, backtrace(frames, 64), STDERR_FILENO);
     abort();
 }
 

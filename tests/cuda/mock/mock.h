@@ -56,7 +56,7 @@ void call_leave(const CUresult *unused);
     return entered
 /* The functions of control.h begin with this, which only takes the mutex until the function returns. */
 CUresult control_enter(void);
-#define CONTROL_CALL __attribute__((cleanup(call_leave))) CUresult entered = control_enter()
+#define CONTROL_CALL __attribute__((cleanup(call_leave), unused)) CUresult entered = control_enter()
 /* Returns CUDA_ERROR_<error> from the enclosing function unless the condition holds. */
 #define REQUIRE(condition, error)      \
     do {                               \
