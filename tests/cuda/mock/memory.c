@@ -402,6 +402,7 @@ static CUresult get_pointer_attribute(void *answer, CUpointer_attribute attribut
         break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
     case CU_POINTER_ATTRIBUTE_MAPPED:
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: /* only UCX asks this */
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         value = found && (attribute == CU_POINTER_ATTRIBUTE_MAPPED ||
                           memory->kind == (attribute == CU_POINTER_ATTRIBUTE_IS_MANAGED ? MANAGED : DEVICE));
