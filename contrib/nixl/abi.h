@@ -3,7 +3,7 @@
  * here. Only the offsets of the members and the order of the virtual functions matter; the names are ours.
  *
  * Strings, vectors and maps cross the boundary, so both sides must use GCC's libstdc++ with the C++11 string ABI.
- * NIXL's own version check passes whatever the layout, so builds.h decides whether a libnixl may load the plugin.
+ * NIXL's own version check does not tell all layouts apart, so builds.h decides whether a libnixl may load the plugin.
  */
 #ifndef MCAX_NIXL_ABI_H
 #define MCAX_NIXL_ABI_H

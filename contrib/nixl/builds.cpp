@@ -3,6 +3,7 @@
 
 #include "error.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <dlfcn.h>
 #include <filesystem>
@@ -66,14 +67,14 @@ static fs::path file_at(const void *address)
     return dladdr(address, &object) ? object.dli_fname : "";
 }
 
-/* Each line begins with a build id, or with # for a comment. */
-static bool is_listed(const std::string &id, const fs::path &plugin)
+/* Returns 0 for a build that is not listed. Each line begins with a build id and its API version, or with #. */
+static int listed_api_version(const std::string &id, const fs::path &plugin)
 {
     std::ifstream list(plugin.parent_path() / "mcax-builds");
     for (std::string line; !id.empty() && getline(list, line);)
         if (line.substr(0, line.find_first_of(" \t\r")) == id)
-            return true;
-    return false;
+            return static_cast<int>(strtol(line.c_str() + id.size(), nullptr, 10));
+    return 0;
 }
 
 /* NIXL has no call that returns its release. In libnixl_common.so, the string after "NIXL version: " is the number. */
@@ -88,12 +89,14 @@ static std::string release_of(const fs::path &libnixl)
     return library ? "NIXL " + text : "this NIXL";
 }
 
-void require_known_build(const void *caller)
+int require_known_build(const void *caller)
 {
     const std::string id = build_id_at(caller);
     const fs::path link = file_at(reinterpret_cast<const void *>(require_known_build)), libnixl = file_at(caller);
-    if (is_listed(id, link) || is_listed(id, fs::canonical(link)))
-        return;
+    if (const int version = listed_api_version(id, link))
+        return version;
+    if (const int version = listed_api_version(id, fs::canonical(link)))
+        return version;
     throw Error(Status::mismatch, release_of(libnixl) + " (" + libnixl.string() + ", build id " +
                                       (id.empty() ? "none" : id) +
                                       ") has not been tried with it, and may have another layout; start the program "

@@ -36,13 +36,14 @@ LIBDIR = (SCRIPT.parent / BIN_TO_LIB).resolve()
 PLUGIN = LIBDIR / "mcax-nixl/libplugin_MCAX.so"
 TESTED_BUILDS = PLUGIN.with_name("mcax-builds")
 
-# The virtual functions of a backend after its two destructors, in the order of abi.h. NIXL 1.6 added the last.
+# The virtual functions of a backend after its two destructors, in the order of abi.h.
 LAYOUT = (
     *("supportsRemote", "supportsLocal", "supportsNotif", "getSupportedMems", "registerMem", "deregisterMem"),
     *("connect", "disconnect", "unloadMD", "prepXfer", "postXfer", "checkXfer", "releaseReqH"),
     *("prepMemView", "prepMemView", "releaseMemView", "getPublicData", "getConnInfo", "loadRemoteConnInfo"),
-    *("loadRemoteMD", "loadLocalMD", "getNotifs", "genNotif", "queryMem", "estimateXferCost", "supportsTraceContext"),
+    *("loadRemoteMD", "loadLocalMD", "getNotifs", "genNotif", "queryMem", "estimateXferCost"),
 )
+LAYOUT_BY_API_VERSION = {1: LAYOUT, 3: (*LAYOUT, "supportsTraceContext")}
 REMEDY = "install a NIXL that mcax supports (pip install 'nixl>=1.4.1,<=1.6.0'), or a newer mcax"
 CHILD_SECONDS = 300  # importing NIXL imports PyTorch, which can take minutes from a network file system
 
@@ -61,21 +62,23 @@ def find_libnixl() -> str:
     return str(mapped[0])
 
 
-def read_layout(plugin: str) -> list[str]:
-    """The names in the virtual function table of NIXL's own POSIX backend."""
+def read_layout(plugin: str) -> tuple[int, list[str]]:
+    """The API version of NIXL's own POSIX backend, and the names in its virtual function table."""
 
     class SymbolInfo(ctypes.Structure):
         _fields_ = [(field, ctypes.c_char_p) for field in ("file", "base", "name", "address")]
 
     importlib.import_module("nixl._api")  # loads what the plugin links to
-    table = (ctypes.c_void_p * 256).in_dll(ctypes.CDLL(plugin), "_ZTV15nixlPosixEngine")
+    library = ctypes.CDLL(plugin)
+    library.nixl_plugin_init.restype = ctypes.POINTER(ctypes.c_int)
+    table = (ctypes.c_void_p * 256).in_dll(library, "_ZTV15nixlPosixEngine")
     names: list[str] = []
     while True:
         symbol = SymbolInfo()  # the table begins with an offset, the type and the two destructors
         ctypes.CDLL(None).dladdr(ctypes.c_void_p(table[4 + len(names)]), ctypes.byref(symbol))
         method = re.match(r"_ZNK?\d+nixl(?:Posix|Backend)Engine(\d+)(.*)", (symbol.name or b"").decode())
         if not method:
-            return names
+            return library.nixl_plugin_init()[0], names
         names.append(method[2][: int(method[1])])
 
 
@@ -220,21 +223,24 @@ def find_nixl(python: str) -> Nixl:
     return Nixl(python, library, release[1].decode() if release else "of unknown release", build_id, chosen_plugins())
 
 
-def check_layout(nixl: Nixl) -> None:
+def check_layout(nixl: Nixl) -> int:
+    """Returns the API version that it demands of a plugin."""
     posix = nixl.plugins / "libplugin_POSIX.so"
     if not posix.exists():
         posix = nixl.library.with_name("plugins") / posix.name
     try:
-        found = in_child(nixl.python, read_layout, str(posix))
+        version, found = in_child(nixl.python, read_layout, str(posix))
     except ChildProcessError as error:
         raise LaunchError(f"cannot learn the layout of {nixl} from its POSIX backend: {error}; {REMEDY}") from None
-    expected = LAYOUT if len(found) >= len(LAYOUT) else LAYOUT[:-1]
+    if not (expected := LAYOUT_BY_API_VERSION.get(version)):
+        raise LaunchError(f"{nixl} has version {version} of the API for backends, which mcax does not know; {REMEDY}")
     for place, (theirs, ours) in enumerate(zip([*found, "missing"], [*expected, "missing"], strict=False)):
         if theirs != ours:
             raise LaunchError(
                 f"{nixl} has another layout for backends than mcax was built for: its virtual function {place + 2} is "
                 f"{theirs}, not {ours}; {REMEDY}"
             )
+    return int(version)
 
 
 def run_trial(nixl: Nixl, plugins: Path, alias: bool) -> list[str]:
@@ -277,8 +283,8 @@ def fill_mirror(root: Path, nixl: Nixl, alias: bool) -> None:
         links[plugins / "mcax-source"] = nixl.chosen_plugins
 
     plugins.mkdir(parents=True, exist_ok=True)
-    if not (plugins / "mcax-builds").exists():
-        (plugins / "mcax-builds").write_text(f"{nixl.build_id} {nixl.release}\n")
+    if not nixl.is_tested() and not (plugins / "mcax-builds").exists():
+        (plugins / "mcax-builds").write_text(f"{nixl.build_id} {check_layout(nixl)} NIXL {nixl.release}\n")
     for link, target in links.items():
         with suppress(FileExistsError):
             link.symlink_to(target)
@@ -307,10 +313,10 @@ def make_plugin_folder(nixl: Nixl, alias: bool) -> Path:
         ) from None
     with scratch:
         draft = Path(scratch.name, "draft")
-        fill_mirror(draft, nixl, alias)
         if not nixl.is_tested():
             print(f"mcax nixl: trying {nixl}, a build that mcax was not tested with", file=sys.stderr)
-            check_layout(nixl)
+        fill_mirror(draft, nixl, alias)
+        if not nixl.is_tested():
             run_trial(nixl, draft / PLUGINS_IN_MIRROR, alias)
         try:
             draft.rename(root)

@@ -267,15 +267,16 @@ __attribute__((constructor)) void on_load()
     atexit(at_exit);
 }
 
-const Plugin plugin = {
-    1,
-    create,
-    [](Backend *backend) { delete backend; },
-    [] { return "MCAX"; },
-    mcax_version,
-    [] { return Parameters(); },
-    supported_memory,
-};
+/* Versions 1 and 3 agree on every offset that abi.h declares. */
+const Plugin *plugin_for(int api_version)
+{
+    static const Plugin plugin = {
+        api_version,           create,       [](Backend *backend) { delete backend; },
+        [] { return "MCAX"; }, mcax_version, [] { return Parameters(); },
+        supported_memory,
+    };
+    return &plugin;
+}
 
 } // namespace
 } // namespace mcax_nixl
@@ -287,8 +288,9 @@ EXPORTED const mcax_nixl::Plugin *nixl_plugin_init()
 {
     using namespace mcax_nixl;
     const void *caller = __builtin_return_address(0);
-    const Status status = guarded("refusing to load the plugin", nullptr, [&] { require_known_build(caller); });
-    return status == Status::success ? &plugin : nullptr;
+    const Plugin *plugin = nullptr;
+    guarded("refusing to load the plugin", nullptr, [&] { plugin = plugin_for(require_known_build(caller)); });
+    return plugin;
 }
 
 /* NIXL may call this while engines are alive, so there is nothing to undo. */

@@ -10,7 +10,7 @@ ln -s "$MCAX_TEST_BUILDDIR/contrib/nixl/.libs/libplugin_MCAX.so" "$folder"
 "$driver" "$folder/libplugin_MCAX.so" 1 2>"$folder/said" && exit 1
 grep -F 'has not been tried with it' "$folder/said"
 
-readelf --notes "$driver" | sed -n 's/.*Build ID: //p' >"$folder/mcax-builds"
+readelf --notes "$driver" | sed -En 's/.*Build ID: (.*)/\1 1/p' >"$folder/mcax-builds"
 for btl in smcuda tcp ucx; do
     [[ $MCAX_COMPONENT_PATH == */components/$btl/* ]] || continue
     rounds=200
