@@ -363,7 +363,7 @@ static void own_every_kind(struct side *side)
     use_primary_context();
     publish_region(side, new_pool(1, DESCRIPTOR, BLANK), HANDLE, READ_WRITE);
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        publish_region(side, kinds[i]->allocate(side->mcax, HANDLE), HANDLE, READ_WRITE);
+        publish_region(side, buffer_of(side, kinds[i], HANDLE, BLANK)->data, HANDLE, READ_WRITE);
 }
 
 /* Only the second and the fourth handle are mapped. The marks of the one go through each remote into the other. */
