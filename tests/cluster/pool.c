@@ -348,11 +348,11 @@ static void connect_and_exchange(struct side *side)
 
 const struct test_case pool_cases[] = {
     {"threads_reuse_workers",
-     "Short-lived threads, eight at a time, make at most ten workers, and leave no record.",
+     "Short-lived threads, eight at a time, make at most eight workers, and leave no record.",
      use_short_lived_threads,
      share_words_and_check_sum,
      THREADED,
-     10,
+     MAX_THREADS,
      {NATIVE}},
     {"threads_share_past_the_cap",
      "With more threads than btl_ucx_max_workers, no further worker is created.",

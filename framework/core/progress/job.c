@@ -34,7 +34,7 @@ static void *job_thread_main(void *arg)
 {
     struct jobs *jobs = arg;
     mcax_t *mcax = jobs->mcax;
-    struct thread *thread = thread_self();
+    struct thread *thread = thread_register(THREAD_OF_LIBRARY);
     pthread_setname_np(pthread_self(), "mcax-job");
     for (bool goes_on = true; goes_on;) {
         const struct timespec deadline = timespec_of(clock_now() + LONGEST_IDLE_TIME);

@@ -87,8 +87,9 @@ static void *progress_thread_main(void *arg)
     mcax_t *mcax = arg;
     struct linger linger = {.longest = mcax->config.adaptive_spin ? mcax->config.spin_time : 0};
     unsigned polls = 0;
+    struct thread *thread = thread_register(THREAD_OF_LIBRARY);
+    thread->is_progress_thread = true;
     pthread_setname_np(pthread_self(), "mcax-service");
-    thread_self()->is_progress_thread = true;
 
     for (enum mode mode = MODE_SLEEPING;;) {
         if (mode == MODE_SLEEPING)
@@ -96,7 +97,6 @@ static void *progress_thread_main(void *arg)
         else if (mode == MODE_WORKING || ++polls % POLLS_PER_LOOP_CHECK == 0)
             loop_sleep(progress_loop(mcax), 0);
 
-        struct thread *thread = thread_self();
         lock_take(&mcax->lock, thread);
         if (progress_of(mcax)->thread.must_stop) {
             lock_release_and_unbias(&mcax->lock, thread);

@@ -29,7 +29,7 @@ static void release_record(void *record)
 {
     struct thread *thread = record;
     this_thread = NULL;
-    atomic_store(&thread->is_live, false);
+    atomic_store(&thread->kind, THREAD_NONE);
 }
 
 __attribute__((constructor)) static void create_exit_key(void)
@@ -55,13 +55,14 @@ static struct block *block_after(struct block *block)
     return next;
 }
 
-struct thread *thread_register(void)
+struct thread *thread_register(enum thread_kind kind)
 {
     struct block *block = &first_block;
     for (unsigned first_lane = 1;;) {
         for (unsigned i = 0; i < BLOCK_THREADS; i++) {
             struct thread *thread = &block->threads[i];
-            if (atomic_load(&thread->is_live) || atomic_exchange(&thread->is_live, true))
+            enum thread_kind found = atomic_load(&thread->kind);
+            if (found != THREAD_NONE || !atomic_compare_exchange_strong(&thread->kind, &found, kind))
                 continue;
             thread->lane = first_lane + i;
             thread->callback_depth = 0;
@@ -83,12 +84,13 @@ unsigned mcax_btl_own_lane(void)
     return thread_self()->lane;
 }
 
+/* A library thread that takes over a record must not keep alive what a btl held for the thread that has exited. */
 bool mcax_btl_lane_is_live(unsigned lane)
 {
     const struct block *block = &first_block;
     for (; block && lane > BLOCK_THREADS; lane -= BLOCK_THREADS)
         block = atomic_load(&block->next);
-    return lane == 0 || (block && atomic_load(&block->threads[lane - 1].is_live));
+    return lane == 0 || (block && atomic_load(&block->threads[lane - 1].kind) == THREAD_OF_APPLICATION);
 }
 
 bool threads_enable_membarrier(void)

@@ -20,6 +20,9 @@ struct host_cache {
     bool has_sought_stack;
 };
 
+/* Who has a record. The library's own threads start no operation, so they have no use for its lane. */
+enum thread_kind { THREAD_NONE, THREAD_OF_APPLICATION, THREAD_OF_LIBRARY };
+
 struct thread {
     /*
      * Two hazard pointers. The thread sets them with plain stores and no fence, so another thread must call
@@ -29,7 +32,7 @@ struct thread {
     _Atomic(const void *) mapping_in_use;                    /* the remote whose mapping it uses without the lock */
 
     _Atomic uint32_t is_asleep; /* a futex */
-    atomic_bool is_live;
+    _Atomic enum thread_kind kind;
 
     /* Only the thread itself uses the rest. */
     unsigned lane; /* its number, from 1. A btl keeps the packets of one lane in order */
@@ -44,11 +47,11 @@ struct thread {
 
 /* NULL until the thread's first thread_self. */
 extern _Thread_local struct thread *this_thread;
-struct thread *thread_register(void);
+struct thread *thread_register(enum thread_kind kind);
 
 static inline struct thread *thread_self(void)
 {
-    return likely(this_thread) ? this_thread : thread_register();
+    return likely(this_thread) ? this_thread : thread_register(THREAD_OF_APPLICATION);
 }
 
 /*
@@ -64,7 +67,10 @@ void threads_await_mapping_release(const void *object);
 /* Whether that would have to wait. */
 bool threads_use_mapping(const void *object);
 
-/* Starts one of the library's own threads, which takes none of the application's signals. Sets errno if it fails. */
+/*
+ * Starts one of the library's own threads, which takes none of the application's signals. Sets errno if it fails.
+ * `run` must begin with thread_register(THREAD_OF_LIBRARY).
+ */
 bool thread_spawn(pthread_t *id, void *(*run)(void *), void *arg);
 
 /* Sleeps until `is_asleep` is cleared or `deadline` has passed. */

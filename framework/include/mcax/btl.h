@@ -606,8 +606,8 @@ void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 /* The calling thread's lane. An operation may start a transfer for another thread, as when a packet has released it. */
 unsigned mcax_btl_own_lane(void);
 /*
- * Whether a live thread has this lane, so that a btl can free per-lane resources. Requests that a thread started may
- * still be sent on its lane after it has exited, and a new thread may get the same number.
+ * Whether a live thread of the application has this lane, so that a btl can free per-lane resources. Requests that a
+ * thread started may still be sent on its lane after it has exited, and a new thread may get the same number.
  */
 bool mcax_btl_lane_is_live(unsigned lane);
 /*
