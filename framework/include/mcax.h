@@ -379,9 +379,9 @@ const char *mcax_region_key(const mcax_region_t *region);
 mcax_status_t mcax_region_name(mcax_region_t *region, const char *name);
 /*
  * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
- * means that some peer has not confirmed the revocation yet, or that a batch still uses the region as its local side:
- * keep the memory, and call again. A peer on this machine that has not used a region of host memory for two seconds
- * need not confirm, so it may be stopped.
+ * means that some peer has not confirmed the revocation yet, that a batch still uses the region as its local side, or
+ * that the GPU is still copying a peer's staged put or get: keep the memory, and call again. A peer on this machine
+ * that has not used a region of host memory for two seconds need not confirm, so it may be stopped.
  *
  * Over RDMA it also unpins the memory, and first waits for the puts and gets whose buffers lie in it. Once no peer is
  * left to confirm, it allows a second for that, whatever the timeout.

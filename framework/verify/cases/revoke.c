@@ -3,7 +3,10 @@
 
 enum { SIZE = 100000 };
 
-/* The initiator has only just used the region, so on a direct path the revocation needs its answer. */
+/*
+ * The initiator has only just used the region, so on a direct path the revocation needs its answer. On the others it
+ * needs none, but it waits if the GPU is still copying the latest put's bytes into the region.
+ */
 static void revoke_as_operation(struct side *side)
 {
     struct published_region published = publish_new_region(side, SIZE, READ_WRITE);
@@ -15,7 +18,8 @@ static void revoke_as_operation(struct side *side)
 
     OK(mcax_revoke(published.region, withdrawn));
     OK(mcax_cancel(withdrawn));
-    EXPECT_STATUS(is_direct(side) ? MCAX_CANCELLED : MCAX_OK, await(withdrawn));
+    const mcax_status_t usual = is_direct(side) ? MCAX_CANCELLED : MCAX_OK;
+    EXPECT_EITHER(usual, side->memory == &gpu_memory ? MCAX_CANCELLED : usual, await(withdrawn));
     EXPECT_STATUS(MCAX_REVOKED, mcax_attach(side->mcax, mcax_region_key(published.region), &refused, NULL));
     OK(mcax_revoke(published.region, side->done));
     OK(mcax_revoke(published.region, second));
@@ -27,6 +31,9 @@ static void revoke_as_operation(struct side *side)
     }
     OK(await(side->done));
     OK(await(second));
+    OK(mcax_revoke(published.region, withdrawn));
+    OK(mcax_cancel(withdrawn));
+    OK(await(withdrawn)); /* nothing was left to wait for, so there was nothing to cancel */
     OK(mcax_revoke(published.region, NULL));
     OK(mcax_deregister(published.region, 0));
 
