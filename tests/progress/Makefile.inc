@@ -11,6 +11,7 @@ tests_progress_progress_SOURCES = \
 	tests/progress/catalogue.c \
 	tests/progress/contention.c \
 	tests/progress/idle.c \
+	tests/progress/lanes.c \
 	tests/progress/lease.c \
 	tests/progress/linger_rules.c \
 	tests/progress/observe.c \

@@ -44,7 +44,7 @@ struct configuration configurations[] = {
 };
 
 extern const struct test_case backoff_cases[], linger_cases[], range_search_cases[], idle_cases[], lease_cases[],
-    contention_cases[], path_cases[], send_buffer_cases[], tiny_span_cases[];
+    contention_cases[], path_cases[], send_buffer_cases[], tiny_span_cases[], lane_cases[];
 const struct test_case *const case_tables[] = {
-    backoff_cases,    linger_cases, range_search_cases, idle_cases,      lease_cases,
-    contention_cases, path_cases,   send_buffer_cases,  tiny_span_cases, NULL};
+    backoff_cases, linger_cases,      range_search_cases, idle_cases, lease_cases, contention_cases,
+    path_cases,    send_buffer_cases, tiny_span_cases,    lane_cases, NULL};

@@ -4,6 +4,7 @@
 #include "link/loop.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <linux/futex.h>
 #include <linux/membarrier.h>
 #include <mcax/btl.h>
@@ -81,7 +82,8 @@ struct thread *thread_register(enum thread_kind kind)
 
 unsigned mcax_btl_own_lane(void)
 {
-    return thread_self()->lane;
+    const struct thread *thread = thread_self();
+    return atomic_load_explicit(&thread->kind, memory_order_relaxed) == THREAD_OF_APPLICATION ? thread->lane : UINT_MAX;
 }
 
 /* A library thread that takes over a record must not keep alive what a btl held for the thread that has exited. */

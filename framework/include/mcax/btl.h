@@ -603,7 +603,10 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 /* Schedules a call of `tidy` for this peer's endpoint in about a second, unless one is scheduled already. */
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
-/* The calling thread's lane. An operation may start a transfer for another thread, as when a packet has released it. */
+/*
+ * The calling thread's lane, or UINT_MAX in a thread of mcax's own. A thread may start a transfer for another, as when
+ * a packet has released it.
+ */
 unsigned mcax_btl_own_lane(void);
 /*
  * Whether a live thread of the application has this lane, so that a btl can free per-lane resources. Requests that a
