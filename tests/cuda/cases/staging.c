@@ -345,6 +345,9 @@ static void flood_gpu(struct side *side)
     open_ends(side, &ends, size);
     for (size_t i = 0; i < COUNT_OF(moves); i++) {
         const uint64_t staged = counter_of(side, "staged_bytes");
+        /* A held copy would also hold up the unpinning of the previous move's spare chunks, which count until then. */
+        if (is_lead(side))
+            EXPECT_SOON(counter_of(side, "staging_memory") <= FEW_CHUNKS * CHUNK);
         start_stuck_move(side, &ends, moves[i]);
         /* The previous move may have left a quarter of the window unreturned. */
         expect_memory_between(side, WINDOW - WINDOW / 4, WINDOW + SLACK);
