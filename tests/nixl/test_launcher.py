@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 MCAX = Path(sys.executable).with_name("mcax")
+NATIVE = next(Path(sys.prefix).glob("lib/*/site-packages/mcax/_native"))
 UNTESTED_NIXL = {"PYTHONPATH": os.environ["MCAX_TEST_NIXL_RELEASES"] + "/1.4.0"}
 LIST_PLUGINS = """
 import ctypes, sys
@@ -112,9 +113,18 @@ def test_an_untested_build_is_tried_once(launched):
         assert "made MCAX" in done.stdout and ("trying NIXL 1.4.0" in done.stderr) == is_first
 
 
+def test_an_unlisted_build_gets_the_api_version_that_it_demands(tmp_path):
+    """The installed NIXL, under a copy of mcax that knows no build. NIXL refuses a plugin of any other version."""
+    native = shutil.copytree(NATIVE, tmp_path / "native")
+    (native / "lib/mcax-nixl/mcax-builds").write_text("")
+    command = native / "bin/mcax", "nixl", sys.executable, "-c", LIST_PLUGINS, "MCAX"
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert "trying NIXL" in done.stderr and "made MCAX" in done.stdout
+
+
 def test_the_interpreter_is_the_commands_own(tmp_path):
     """The installed command, with a python3 that has no NIXL, as from a Debian package."""
-    native = next(Path(sys.prefix).glob("lib/*/site-packages/mcax/_native/bin/mcax"))
+    native = NATIVE / "bin/mcax"
     script = tmp_path / "server"
     script.write_text(f"#!{sys.executable}\n{LIST_PLUGINS}")
     script.chmod(0o755)
