@@ -208,9 +208,8 @@ static void fail_each_in_turn(struct side *side)
         EXPECT(is_ok || was_injected || was_hasty);
         channel_send(side, was_hasty);
         is_patient = channel_recv(side) || was_hasty;
-        if (was_hasty)
-            if (is_patient)
-                continue;
+        if (is_patient)
+            continue;
         misses = was_injected ? 0 : misses + 1;
         if (nth == 0)
             first = count_resources();
