@@ -39,7 +39,7 @@ install_programs() {
     local programs=(nixl ray==2.61.0 torch transformers==5.27.1)
     ((!full)) || programs+=(vllm==0.36.0 torch==2.14.0)
     make_environment programs
-    uv_install --compile-bytecode "${programs[@]}"
+    uv_install "${programs[@]}"
     # Their own lists of requirements conflict with vLLM's.
     ((!full)) || uv_install --no-deps lmcache==0.5.7.post1 sortedcontainers aiofile caio sglang==1.0.1 gguf
     # The one model that the tests use. They run without a network, so it must be here first.
@@ -50,6 +50,6 @@ install_programs() {
 # install_newest_torch: leaves $python with PyPI's newest PyTorch. Without --full, the programs' environment has it.
 install_newest_torch() {
     ((!full)) || make_environment torch
-    uv_install --compile-bytecode --upgrade-package torch torch
+    uv_install --upgrade-package torch torch
     "$python" -c 'from importlib.metadata import version; print("PyTorch", version("torch"))'
 }

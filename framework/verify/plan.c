@@ -61,6 +61,13 @@ unsigned rounds(unsigned reduced)
     return is_full_run() ? 10 * reduced : reduced;
 }
 
+unsigned thinning(void)
+{
+    const char *value = getenv("MCAX_TEST_THINNING");
+    const unsigned long step = value ? strtoul(value, NULL, 10) : 0;
+    return step > 0 ? (unsigned)step : 1;
+}
+
 /* The SplitMix64 generator. */
 uint64_t random_below(uint64_t *state, uint64_t below)
 {

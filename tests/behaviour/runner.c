@@ -11,7 +11,8 @@
  *   MCAX_TEST_FULL=1          uses the full counts, sizes and time limits
  *   MCAX_TEST_PATIENCE_MS=N   treats a wait of N milliseconds as a hang
  *   MCAX_TEST_TRANSPORT=BTL   runs only that btl's configurations
- *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration of each btl, but in at least one
+ *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration of each btl, but in at least one,
+ *                             and injects a fault at only every Nth call
  *   MCAX_TEST_TURN=N          shifts by N the turns of those configurations that take turns
  *   MCAX_TEST_SHARE=I/N       runs every Nth case, starting at index I, to split the suite into N shards
  *
@@ -132,7 +133,7 @@ static bool has_turn(size_t index, const struct configuration *configuration)
  */
 static bool is_run(size_t index, const struct configuration *configuration)
 {
-    size_t step = number_from_environment("MCAX_TEST_THINNING", 1);
+    size_t step = thinning();
     return is_in_shard(index) && has_turn(index, configuration) &&
            (step <= 1 || is_picked(index, configuration, has_turn, step, index + index / 6));
 }

@@ -179,7 +179,7 @@ static bool run_client(struct side *side)
  */
 static int64_t step_after(int64_t nth)
 {
-    return (this_case->variant & IN_DATA_CALLS) && !is_full_run() && nth > 24 ? 4 + nth * nth % 23 : 1;
+    return (this_case->variant & IN_DATA_CALLS) && !is_full_run() && nth > 24 ? 4 + nth * nth % 23 : thinning();
 }
 
 /*

@@ -58,8 +58,10 @@ verify_detects() {
     [[ $output == *"ok      smcuda:c"*"ok      smcuda:mapped"* ]]
 }
 
-@test "ucx keeps every promise" {
-    run -0 verify_all --mca btl ucx
+@test "ucx keeps its promises" {
+    local options=(--group transfer)
+    [[ ${MCAX_TEST_FULL:-} != 1 ]] || options=()
+    run -0 verify_all --mca btl ucx "${options[@]}"
     [[ $output == *"ok      ucx:messages"* ]]
 }
 

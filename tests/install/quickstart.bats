@@ -3,8 +3,10 @@
 
 bats_require_minimum_version 1.5.0
 
+# These builds leave out what quickstart does not use and other tests build. configure reads the file in CONFIG_SITE.
 setup() {
-    export CFLAGS=-O0
+    export CFLAGS=-O0 CONFIG_SITE=$BATS_TEST_TMPDIR/config.site
+    ((${MCAX_TEST_FULL:-0})) || echo with_nixl=no with_ucx=no with_pmix=no with_cuda=no enable_lto=no >"$CONFIG_SITE"
     cd "$BATS_TEST_TMPDIR" || return
 }
 

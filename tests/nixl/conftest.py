@@ -12,7 +12,9 @@ from agents import Agent
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only under contrib/check --full")
-    config.addinivalue_line("markers", "on_ucx: runs with only some releases of NIXL, unless under --full")
+    config.addinivalue_line(
+        "markers", "on_other_btl: not on smcuda, and so only with the newest NIXL unless under --full"
+    )
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run me through contrib/check, with only loopback"
 
 
@@ -42,7 +44,7 @@ def settings():
     return {"MCAX_CONNECT_TIMEOUT": "600s"}
 
 
-@pytest.fixture(params=["smcuda", "tcp", pytest.param("ucx", marks=pytest.mark.on_ucx)])
+@pytest.fixture(params=["smcuda", *(pytest.param(name, marks=pytest.mark.on_other_btl) for name in ("tcp", "ucx"))])
 def btl(request, settings):
     """Leaves out only the btls that would be preferred, so these tests also show the order of the defaults."""
     if request.param != "smcuda":

@@ -26,7 +26,7 @@ def assert_others_go_on(spawn, initiator):
     [
         *(("smcuda", moment) for moment in ("before_first_contact", "while_idle", "while_attaching")),
         *((btl, "in_mid_transfer") for btl in ("smcuda", "tcp")),
-        pytest.param("ucx", "in_mid_transfer", marks=pytest.mark.on_ucx),
+        pytest.param("ucx", "in_mid_transfer", marks=pytest.mark.on_other_btl),
     ],
     indirect=["btl"],
 )

@@ -29,7 +29,7 @@ ctypes.CDLL(None)._exit(0)  # the real UCX backend can crash at exit
 """
 
 
-@pytest.mark.on_ucx
+@pytest.mark.on_other_btl
 def test_the_wheels_hooks_still_fire_after_mcax_has_connected_through_ucx():
     def result(**env):
         printed = subprocess.check_output(

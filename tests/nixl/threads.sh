@@ -16,6 +16,7 @@ for btl in smcuda tcp ucx; do
     rounds=200
     [[ $btl != ucx ]] || rounds=50
     ((!${MCAX_TEST_FULL:-0})) || rounds=2000
+    rounds=$((rounds / ${MCAX_TEST_THINNING:-1}))
     MCAX_BTL=$btl timeout 1800 "$driver" "$folder/libplugin_MCAX.so" "$rounds" 2>&1 |
         sed '/cancelled a transfer/d' | tee "$folder/said"
     grep -qF "reaches 'target' by $btl" "$folder/said"
