@@ -93,7 +93,11 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, packet.b, size);
         if (!extent)
             return false;
-        store_in_extent(grant, extent, &(mcax_span_t){.remote = packet.b - extent->start, .size = size}, 1, data, size);
+        const mcax_span_t span = {.remote = packet.b - extent->start, .size = size};
+        if (likely(!extent->queue))
+            region_store(extent_address(extent, packet.b), data, size);
+        else
+            store_in_extent(grant, extent, &span, 1, data, size);
     }
     if (packet.detail)
         target_ack_put(peer, packet.op, packet.a);
