@@ -44,8 +44,7 @@ static void receive_parts(struct side *side)
     for (size_t i = 0; i < TRANSFERS; i++) {
         const int64_t start = now_ms();
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-        if (may_have_expired(last_start))
-            opens = IMPORT_COUNTER(side, "misses");
+        opens += may_have_expired(last_start) && IMPORT_COUNTER(side, "misses") > opens;
         last_start = start;
         EXPECT(part_has_pattern(buffer, 0, PART, 1, i));
     }
@@ -141,7 +140,7 @@ static void count_hits(struct side *side)
     for (size_t i = 0; i < COUNT_OF(order); i++)
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
     const uint64_t hits = IMPORT_COUNTER(side, "hits"), entries = IMPORT_COUNTER(side, "entries");
-    if (may_have_expired(start))
+    if (outcomes[this_case->variant].entries > 0 && may_have_expired(start))
         return;
     EXPECT_EQUAL(outcomes[this_case->variant].hits, hits);
     EXPECT_EQUAL(outcomes[this_case->variant].entries, entries);
@@ -172,8 +171,9 @@ static void use_more_than_limit(struct side *side)
         mcax_detach(remotes[i]);
     }
     OK(await(side->done));
-    EXPECT_SOON(IMPORT_COUNTER(side, "bytes") <= 10 * MIB);               /* a helper thread closes them */
-    EXPECT(IMPORT_COUNTER(side, "bytes") > 0 || may_have_expired(start)); /* the idle timer would close all */
+    const bool is_late = may_have_expired(start - 500); /* judged now, since the wait below could outlast the timer */
+    EXPECT_SOON(IMPORT_COUNTER(side, "bytes") <= 10 * MIB); /* a helper thread closes them */
+    EXPECT(IMPORT_COUNTER(side, "bytes") > 0 || is_late);   /* the idle timer would have closed all */
     for (int i = 0; i < REGIONS; i++)
         EXPECT(has_pattern(buffers[i], TARGET_SEED));
 }
