@@ -15,12 +15,6 @@ static void send_buffer(struct side *side, struct buffer *buffer, uint64_t seed)
     OK(mcax_send(side->mcax, side->peer, TAG, buffer->data, buffer->size, NULL));
 }
 
-/* The cache closes an import that has been idle for a second or more, as it may be between steps on a busy machine. */
-static bool may_have_expired(int64_t used_after)
-{
-    return now_ms() - used_after >= 1000;
-}
-
 /* ---- Hits ---- */
 
 enum { TRANSFERS = 1000, PART = 20000 };
@@ -39,20 +33,15 @@ static void send_parts(struct side *side)
 static void receive_parts(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, PART, BLANK);
-    uint64_t opens = 1;
-    int64_t last_start = now_ms();
     for (size_t i = 0; i < TRANSFERS; i++) {
-        const int64_t start = now_ms();
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-        opens += may_have_expired(last_start) && IMPORT_COUNTER(side, "misses") > opens;
-        last_start = start;
         EXPECT(part_has_pattern(buffer, 0, PART, 1, i));
     }
-    EXPECT_EQUAL(TRANSFERS - opens, IMPORT_COUNTER(side, "hits"));
-    EXPECT(!is_mock() || mock_count("cuIpcOpenMemHandle_v2") == opens);
+    EXPECT_EQUAL(TRANSFERS - 1, IMPORT_COUNTER(side, "hits"));
+    EXPECT(!is_mock() || mock_count("cuIpcOpenMemHandle_v2") == 1);
     channel_barrier(side);
     recv_pattern(side, TAG, MEDIUM, 2);
-    EXPECT_EQUAL(opens + 1, IMPORT_COUNTER(side, "misses"));
+    EXPECT_EQUAL(2, IMPORT_COUNTER(side, "misses"));
     EXPECT_SOON(IMPORT_COUNTER(side, "entries") == 0);
 }
 
@@ -82,11 +71,10 @@ static void reuse_addresses(struct side *side)
 static void receive_from_reused_addresses(struct side *side)
 {
     const size_t sizes[] = {BIG, BIG, 2 * BIG, MEDIUM, MEDIUM};
-    const int64_t start = now_ms();
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         recv_pattern(side, TAG, sizes[i], i + 1);
     EXPECT_EQUAL(0, counter_of(side, "staged_bytes"));
-    if (!is_mock() || may_have_expired(start))
+    if (!is_mock())
         return;
     EXPECT_EQUAL(2, IMPORT_COUNTER(side, "stale"));
     EXPECT_EQUAL(COUNT_OF(sizes) + 1, mock_count("cuIpcOpenMemHandle_v2"));
@@ -136,14 +124,10 @@ static void send_in_order(struct side *side)
 static void count_hits(struct side *side)
 {
     struct buffer *buffer = buffer_new(side, PART, BLANK);
-    const int64_t start = now_ms();
     for (size_t i = 0; i < COUNT_OF(order); i++)
         OK(mcax_recv(side->mcax, side->peer, TAG, buffer->data, PART, NULL, NULL));
-    const uint64_t hits = IMPORT_COUNTER(side, "hits"), entries = IMPORT_COUNTER(side, "entries");
-    if (outcomes[this_case->variant].entries > 0 && may_have_expired(start))
-        return;
-    EXPECT_EQUAL(outcomes[this_case->variant].hits, hits);
-    EXPECT_EQUAL(outcomes[this_case->variant].entries, entries);
+    EXPECT_EQUAL(outcomes[this_case->variant].hits, IMPORT_COUNTER(side, "hits"));
+    EXPECT_EQUAL(outcomes[this_case->variant].entries, IMPORT_COUNTER(side, "entries"));
 }
 
 enum { REGIONS = 5 };
@@ -164,18 +148,16 @@ static void use_more_than_limit(struct side *side)
         buffers[i] = buffer_new(side, 2 * MIB, BLANK);
     }
     EXPECT_EQUAL(REGIONS, IMPORT_COUNTER(side, "entries"));
-    const int64_t start = now_ms();
     for (int i = 0; i < REGIONS; i++) {
         OK(mcax_get(remotes[i], 0, buffers[i]->data, MIB, side->done));
         OK(mcax_get(remotes[i], MIB, buffers[i]->data + MIB, MIB, side->done));
         mcax_detach(remotes[i]);
     }
     OK(await(side->done));
-    const bool is_late = may_have_expired(start - 500); /* judged now, since the wait below could outlast the timer */
-    EXPECT_SOON(IMPORT_COUNTER(side, "bytes") <= 10 * MIB); /* a helper thread closes them */
-    EXPECT(IMPORT_COUNTER(side, "bytes") > 0 || is_late);   /* the idle timer would have closed all */
     for (int i = 0; i < REGIONS; i++)
         EXPECT(has_pattern(buffers[i], TARGET_SEED));
+    EXPECT_SOON(IMPORT_COUNTER(side, "bytes") <= 10 * MIB); /* a helper thread closes them */
+    EXPECT(IMPORT_COUNTER(side, "bytes") > 0);              /* the idle timer would have closed all */
 }
 
 /* ---- Deregistration ---- */
