@@ -75,7 +75,7 @@ bool is_full_run(void);
 bool is_remote_run(void);
 /* A loop count: `reduced` in a normal run, and ten times that in a full run. */
 unsigned rounds(unsigned reduced);
-/* MCAX_TEST_THINNING, or 1. A slow build that repeats another's tests runs only one in so many of their variants. */
+/* The N of MCAX_TEST_THINNING, or 1. Slow builds use only every Nth configuration, and inject every Nth fault. */
 unsigned thinning(void);
 /* The next number below `below` of the pseudo-random sequence whose state is *state. Any value is a valid seed. */
 uint64_t random_below(uint64_t *state, uint64_t below);

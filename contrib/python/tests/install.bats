@@ -72,7 +72,7 @@ TEXT
     git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message sources
     /usr/bin/python3 -m venv --without-pip --system-site-packages venv
     ((${MCAX_TEST_FULL:-0})) || echo with_nixl=no enable_lto=no >config.site # the other tests' wheel has both
-    PKG_CONFIG_LIBDIR=$PWD/origin CFLAGS=-O0 CONFIG_SITE=$PWD/config.site \
+    PKG_CONFIG_LIBDIR=$PWD/origin CFLAGS=-O0 CXXFLAGS=-O0 CONFIG_SITE=$PWD/config.site \
         venv/bin/python -m pip install --quiet --no-index --no-build-isolation \
         "git+file://$PWD/origin#subdirectory=contrib/python"
     [[ $(venv/bin/mcax info) != *"btl ucx"* ]]

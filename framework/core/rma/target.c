@@ -94,7 +94,7 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         if (!extent)
             return false;
         const mcax_span_t span = {.remote = packet.b - extent->start, .size = size};
-        if (likely(!extent->queue))
+        if (likely(!extent->queue)) /* host memory needs no cursor, which would slow a small put */
             region_store(extent_address(extent, packet.b), data, size);
         else
             store_in_extent(grant, extent, &span, 1, data, size);

@@ -86,7 +86,7 @@ unsigned mcax_btl_own_lane(void)
     return atomic_load_explicit(&thread->kind, memory_order_relaxed) == THREAD_OF_APPLICATION ? thread->lane : UINT_MAX;
 }
 
-/* A library thread that takes over a record must not keep alive what a btl held for the thread that has exited. */
+/* A library thread that takes over an exited thread's record leaves its lane dead, so btls can free its resources. */
 bool mcax_btl_lane_is_live(unsigned lane)
 {
     const struct block *block = &first_block;

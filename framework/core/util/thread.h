@@ -20,7 +20,10 @@ struct host_cache {
     bool has_sought_stack;
 };
 
-/* Who has a record. The library's own threads start no operation, so they have no use for its lane. */
+/*
+ * The thread that a record now belongs to, if any. The progress thread and the helper threads are the library's. They
+ * start no operation, so the lane in their record stays unused.
+ */
 enum thread_kind { THREAD_NONE, THREAD_OF_APPLICATION, THREAD_OF_LIBRARY };
 
 struct thread {

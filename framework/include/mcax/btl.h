@@ -604,8 +604,8 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
 /*
- * The calling thread's lane, or UINT_MAX in a thread of mcax's own. A thread may start a transfer for another, as when
- * a packet has released it.
+ * The calling thread's lane, or UINT_MAX in one of mcax's own threads. It can differ from a transfer's lane: a transfer
+ * that had to wait, as for an attach, is started by whichever thread ends that wait.
  */
 unsigned mcax_btl_own_lane(void);
 /*

@@ -142,9 +142,9 @@ static void fail_each_call(struct side *side)
         buffers[i] = buffer_of(side, &device_memory, i == 0 ? SMALL : SIZE, BLANK);
 
     /* Staging runs over smcuda and over tcp. Outside a full run, one takes the odd calls and the other the even. */
-    const bool is_shared = (this_case->variant & STAGED) && !is_full_run();
-    const uint64_t step = (is_shared ? 2 : 1) * thinning();
-    uint64_t nth = is_shared && strcmp(this_configuration->transport, "tcp") != 0 ? UINT64_MAX : 0;
+    const bool takes_turns = (this_case->variant & STAGED) && !is_full_run();
+    const uint64_t step = (takes_turns ? 2 : 1) * thinning();
+    uint64_t nth = takes_turns && strcmp(this_configuration->transport, "tcp") != 0 ? UINT64_MAX : 0;
     do {
         nth += step;
         set_failure_note("call %d", (int)nth);
