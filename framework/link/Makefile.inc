@@ -8,6 +8,7 @@ libmcax_la_SOURCES += \
 	framework/link/listener.c framework/link/listener.h \
 	framework/link/locator.c framework/link/locator.h \
 	framework/link/loop.c framework/link/loop.h \
+	framework/link/mapping.c framework/link/mapping.h \
 	framework/link/resolver.c framework/link/resolver.h \
 	framework/link/secret.c framework/link/secret.h \
 	framework/link/socket.c framework/link/socket.h \

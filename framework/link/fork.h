@@ -1,6 +1,6 @@
 /*
- * Descriptors and mappings that a forked child does not inherit. Peers detect a process's death when its sockets close
- * and its mappings go, so a child that kept them would make a dead parent look alive. Any thread may call these.
+ * Descriptors that a forked child does not inherit. Peers detect a process's death when its sockets close, so a child
+ * that kept them would make a dead parent look alive. Any thread may call these.
  */
 #ifndef LINK_FORK_H
 #define LINK_FORK_H
@@ -31,8 +31,5 @@ void private_fd_close(struct private_fd *file);
  */
 int private_fd_mark(int fd);
 void private_fd_unmark(int fd);
-
-/* mcax_map_shared aligns a large mapping so that its address equals its file offset modulo this size. */
-enum { HUGE_PAGE_SIZE = 2 << 20 };
 
 #endif

@@ -10,6 +10,7 @@
 #include "core/mem/registration_cache.h"
 #include "core/peer/btl_glue.h"
 #include "core/progress/wait.h"
+#include "link/mapping.h"
 
 #include <fcntl.h>
 #include <search.h>
