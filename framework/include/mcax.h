@@ -52,11 +52,13 @@ typedef enum {
 
 #define MCAX_FOREVER (-1)
 
+/* Gives the version of the library that is loaded. Returns a constant string, such as "0.1.0". */
 const char *mcax_version(void);
+/* Gives the name of a status. Returns a constant string, such as "MCAX_TIMEOUT", and never NULL. */
 const char *mcax_status_name(mcax_status_t status);
 /*
- * The error message of this thread's latest failed call: what went wrong, and what to change. It is never NULL, and
- * stays valid until the thread's next failed call.
+ * Gives the error message of this thread's latest failed call: what went wrong, and what to change. Returns a string
+ * that is never NULL, and stays valid until the thread's next failed call.
  */
 const char *mcax_last_error(void);
 
@@ -65,12 +67,15 @@ const char *mcax_last_error(void);
 /* A context owns its peers, its regions and a progress thread. One for each process is enough. */
 typedef struct mcax mcax_t;
 
-/* `settings` is NULL, or a NULL-terminated list of "name=value" parameters, which override the environment. */
+/*
+ * Opens a context. It reads the parameters, and loads and selects the components. End the context with mcax_close.
+ * `settings` is NULL, or a NULL-terminated list of "name=value" parameters, which override the environment.
+ */
 mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
 /*
- * Cancels unfinished operations, delivers completed sends, revokes every region, and frees the context with every
- * object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still access memory: keep
- * every buffer, and call it again or exit. `mcax` may be NULL.
+ * Closes a context. It cancels unfinished operations, delivers completed sends, revokes every region, and frees the
+ * context with every object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still
+ * access memory: keep every buffer, and call it again or exit. `mcax` may be NULL.
  *
  * Completed sends are lost if the peer or the network fails first. That does not fail the call; if a peer times out
  * meanwhile, a warning is logged. The same holds for mcax_disconnect. Only a reply proves that a message has arrived.
@@ -80,12 +85,12 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
  */
 mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms);
 /*
- * Does all that mcax_close does except free anything, for languages that destroy objects in any order. Every object and
- * all mcax_alloc memory stay valid until mcax_close. Every wait returns, and no new operation starts. After MCAX_OK,
- * neither the library nor any peer accesses the application's buffers.
+ * Ends a context's work without freeing it. It does all that mcax_close does except free anything, for languages that
+ * destroy objects in any order. Every object and all mcax_alloc memory stay valid until mcax_close. Every wait returns,
+ * and no new operation starts. After MCAX_OK, neither the library nor any peer accesses the application's buffers.
  */
 mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms);
-/* These give a parameter's value in effect and a counter's current value, by the names that `mcax info` lists. */
+/* Gives a parameter's value in effect, or a counter's current value. `name` is one that `mcax info` lists. */
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value);
 mcax_status_t mcax_get_counter(mcax_t *mcax, const char *name, uint64_t *value);
 
@@ -97,7 +102,10 @@ typedef struct {
     const char *remark;         /* how a selected component can run here, such as "by RDMA on mlx5_0:1"; or NULL */
 } mcax_component_info_t;
 
-/* Lists the components that were found, each framework's by falling priority. Returns NULL past the last index. */
+/*
+ * Lists the components that were found, each framework's by falling priority. Returns the component at `index`, which
+ * counts from 0, or NULL past the last.
+ */
 const mcax_component_info_t *mcax_component_info(mcax_t *mcax, size_t index);
 
 /*
@@ -115,7 +123,10 @@ typedef struct {
     const char *name, *framework, *component, *help;
 } mcax_counter_info_t;
 
-/* These list the parameters, the counters, and the parameter files that were read. Each returns NULL past the last. */
+/*
+ * Lists the parameters, the counters, or the parameter files that were read. Returns the one at `index`, which counts
+ * from 0, or NULL past the last.
+ */
 const mcax_param_info_t *mcax_param_info(mcax_t *mcax, size_t index);
 const mcax_counter_info_t *mcax_counter_info(mcax_t *mcax, size_t index);
 const char *mcax_param_file(mcax_t *mcax, size_t index);
@@ -128,8 +139,9 @@ const char *mcax_param_file(mcax_t *mcax, size_t index);
  */
 typedef struct mcax_completion mcax_completion_t;
 
+/* Makes a completion, with no operation on it. Free it with mcax_completion_destroy, or leave it to mcax_close. */
 mcax_status_t mcax_completion_create(mcax_t *mcax, mcax_completion_t **done);
-/* Returns MCAX_BUSY while an operation on `done` is unfinished. `done` may be NULL. */
+/* Frees a completion. `done` may be NULL. Returns MCAX_BUSY while an operation on it is unfinished. */
 mcax_status_t mcax_completion_destroy(mcax_completion_t *done);
 /*
  * Waits until every operation on `done` has finished, and returns the first error among them. That clears the error, so
@@ -143,44 +155,49 @@ mcax_status_t mcax_wait(mcax_completion_t *done, int timeout_ms);
  */
 mcax_status_t mcax_cancel(mcax_completion_t *done);
 /*
- * As mcax_cancel, and what is moving stops at its next chunk; any of its bytes may have moved. Call mcax_wait
- * afterwards. That wait needs no answer from the peer, unless the buffer is exposed to it (a large send that the
- * receiver may read directly) or the btl still holds it (a zero-copy send, a posted RDMA request); mcax_disconnect ends
- * the second kind. The peer stays connected.
+ * Withdraws or stops the operations on a completion. It does what mcax_cancel does, and what is moving stops at its
+ * next chunk; any of its bytes may have moved. Call mcax_wait afterwards. That wait needs no answer from the peer,
+ * unless the buffer is exposed to it (a large send that the receiver may read directly) or the btl still holds it (a
+ * zero-copy send, a posted RDMA request); mcax_disconnect ends the second kind. The peer stays connected.
  *
  * An aborted put or atomic may still reach the remote; only the owner's mcax_deregister stops that. A receive that is
  * aborted in mid-message loses that message, and its send gives MCAX_CANCELLED unless it has completed. A send that is
  * aborted in mid-message is either received whole, or the receive that has matched it gives MCAX_CANCELLED.
  */
 mcax_status_t mcax_abort(mcax_completion_t *done);
-/* mcax_abort for the puts, gets and atomics on `done`, and mcax_cancel for the rest, so that no message is lost. */
+/*
+ * Stops the one-sided operations on a completion. It is mcax_abort for the puts, gets and atomics on `done`, and
+ * mcax_cancel for the rest, so that no message is lost.
+ */
 mcax_status_t mcax_abort_one_sided(mcax_completion_t *done);
 /*
- * Makes later operations on `done` begin only after the work now queued on this CUstream has finished. It does not
- * block. After several calls, operations wait for all of those streams. A NULL `cuda_stream` is the legacy default
- * stream of the caller's current CUDA context. If the call fails, no operation begins on `done` until mcax_wait has
- * reported that.
+ * Orders later operations after a CUDA stream. Those on `done` begin only after the work now queued on this CUstream
+ * has finished. It does not block. After several calls, operations wait for all of those streams. A NULL `cuda_stream`
+ * is the legacy default stream of the caller's current CUDA context. If the call fails, no operation begins on `done`
+ * until mcax_wait has reported that.
  *
  * A direct GPU copy may be queued behind the stream at once. Nothing withdraws it then, so mcax_cancel, mcax_abort,
  * mcax_close and the owner's mcax_deregister take effect only after the stream. wait_on_gpu=false prevents that.
  */
 mcax_status_t mcax_after_stream(mcax_completion_t *done, void *cuda_stream);
 /*
- * As mcax_after_stream, for a stream of the GPU that holds `gpu_memory`. A NULL `cuda_stream` is that GPU's legacy
- * default stream, whatever the caller's current CUDA context, and even if it has none.
+ * Orders later operations after a stream of a given GPU. It is mcax_after_stream, for a stream of the GPU that holds
+ * `gpu_memory`. A NULL `cuda_stream` is that GPU's legacy default stream, whatever the caller's current CUDA context,
+ * and even if it has none.
  */
 mcax_status_t mcax_after_stream_of(mcax_completion_t *done, void *cuda_stream, const void *gpu_memory);
 /*
- * For a caller that knows `memory` to be on a device. Returns MCAX_UNSUPPORTED, with the reason, unless an accelerator
- * recognises it as GPU memory. Any other call would take it for host memory, and the process would crash. An address
- * that the driver has reserved, and at which nothing is mapped, gives MCAX_INVALID here as in every call.
+ * Checks that a pointer is GPU memory. It is for a caller that knows `memory` to be on a device. Returns
+ * MCAX_UNSUPPORTED, with the reason, unless an accelerator recognises it as GPU memory. Any other call would take it
+ * for host memory, and the process would crash. An address that the driver has reserved, and at which nothing is
+ * mapped, gives MCAX_INVALID here as in every call.
  */
 mcax_status_t mcax_check_gpu_memory(mcax_t *mcax, const void *memory);
 
 /*
- * Makes every peer close this process's GPU allocations that it keeps open after a message, and completes when all have
- * done so or are lost. Freeing such an allocation then releases its memory. One that a peer has attached, or is still
- * copying, stays open until that ends.
+ * Makes every peer close this process's idle GPU allocations: those that it keeps open after a message. It completes
+ * when all have done so or are lost. Freeing such an allocation then releases its memory. One that a peer has attached,
+ * or is still copying, stays open until that ends.
  */
 mcax_status_t mcax_evict_gpu_imports(mcax_t *mcax, mcax_completion_t *done);
 
@@ -188,19 +205,21 @@ mcax_status_t mcax_evict_gpu_imports(mcax_t *mcax, mcax_completion_t *done);
 
 typedef struct mcax_queue mcax_queue_t;
 
+/* Makes an empty completion queue. Add completions with mcax_queue_watch, and learn of them with mcax_queue_take. */
 mcax_status_t mcax_queue_create(mcax_t *mcax, mcax_queue_t **queue);
-/* Forgets its watches and its cookies. `queue` may be NULL. */
+/* Frees a completion queue, and forgets its watches and its cookies. `queue` may be NULL. */
 void mcax_queue_destroy(mcax_queue_t *queue);
 /*
- * Call it after starting the work. Once nothing on `done` is unfinished, whether it succeeded or failed, `cookie` is
- * queued, once; mcax_wait(done, 0) then gives the result. A completion has one watch at a time, so this returns
- * MCAX_BUSY until the previous cookie has been taken. Destroying the completion drops its watch, and its cookie if that
- * has not been taken.
+ * Has a queue report when a completion has finished. Call it after starting the work. Once nothing on `done` is
+ * unfinished, whether it succeeded or failed, `cookie` is queued, once; mcax_wait(done, 0) then gives the result. A
+ * completion has one watch at a time, so this returns MCAX_BUSY until the previous cookie has been taken. Destroying
+ * the completion drops its watch, and its cookie if that has not been taken.
  */
 mcax_status_t mcax_queue_watch(mcax_queue_t *queue, mcax_completion_t *done, void *cookie);
 /*
- * Takes from 1 to `capacity` cookies, oldest first, or returns MCAX_TIMEOUT with *count 0. A new cookie turns
- * mcax_arm's descriptor readable, and mcax_arm returns MCAX_BUSY while any is queued.
+ * Takes the cookies of finished completions. It takes from 1 to `capacity` cookies, oldest first, or returns
+ * MCAX_TIMEOUT with *count 0. A new cookie turns mcax_arm's descriptor readable, and mcax_arm returns MCAX_BUSY while
+ * any is queued.
  */
 mcax_status_t mcax_queue_take(mcax_queue_t *queue, void **cookies, size_t capacity, size_t *count, int timeout_ms);
 
@@ -214,42 +233,51 @@ typedef uint64_t mcax_peer_t;
 #define MCAX_ANY_PEER ((mcax_peer_t)0)
 
 /*
- * The context's address: printable ASCII without spaces, to pass to peers by any means. It contains a secret, so treat
- * it as a password.
+ * Gives the context's address. Returns printable ASCII without spaces, to pass to peers by any means. It contains a
+ * secret, so treat it as a password.
  */
 const char *mcax_address(mcax_t *mcax);
-/* The TCP port on which the context listens, as link_port has chosen it, or 0 if it listens on none. */
+/* Gives the TCP port on which the context listens. Returns the one that link_port has chosen, or 0 for none. */
 int mcax_port(mcax_t *mcax);
 /*
- * A "HOST:PORT" that leads to the context: that of link_advertise, or else its first IP address. It is "" if the
- * context listens on no port. Unlike the address, it holds no secret.
+ * Gives a "HOST:PORT" that leads to the context. Returns that of link_advertise, or else its first IP address, or "" if
+ * the context listens on no port. Unlike the address, it holds no secret.
  */
 const char *mcax_host_port(mcax_t *mcax);
 /*
- * One side connects; the other needs no call. A context may connect to itself.
+ * Connects to another context by its address, and gives its id in *peer. One side connects; the other needs no call. A
+ * context may connect to itself.
  *
  * Where the parameter `secret_file` gives both sides one secret, `address` may also be "HOST:PORT" or "[IPv6]:PORT".
  * The secret itself never crosses the network. If the peer has another secret or none, the result is MCAX_DENIED.
  */
 mcax_status_t mcax_connect(mcax_t *mcax, const char *address, mcax_peer_t *peer, mcax_completion_t *done);
 /*
- * Does not wait. Completed sends are still delivered; every other operation with this peer fails, in every thread. But
- * if the btl still holds the buffer of an aborted operation half a second later, the connection is cut, and the sends
- * that the peer has not taken by then are lost.
+ * Ends the connection to a peer. It does not wait. Completed sends are still delivered; every other operation with this
+ * peer fails, in every thread. But if the btl still holds the buffer of an aborted operation half a second later, the
+ * connection is cut, and the sends that the peer has not taken by then are lost.
  *
  * The side that disconnects drops what is still on its way to it, even if those sends have completed at the peer. The
  * same holds for mcax_close. So where both sides send, each should receive the other's last message first.
  */
 mcax_status_t mcax_disconnect(mcax_t *mcax, mcax_peer_t peer);
-/* The name of the transport (btl) that carries messages to `peer`; "" while it connects, and NULL once it is lost. */
+/*
+ * Names the transport (btl) that carries messages to a peer. Returns its name, "" while the peer connects, and NULL
+ * once it is lost.
+ */
 const char *mcax_peer_transport(mcax_t *mcax, mcax_peer_t peer);
 
 /* mcax_progress calls this once for each lost peer, after the callback for that peer's last message. */
 typedef void mcax_peer_lost_fn(void *arg, mcax_peer_t peer);
+/* Sets the callback for lost peers, which mcax_progress runs with `arg`. A NULL callback removes it. */
 mcax_status_t mcax_on_peer_lost(mcax_t *mcax, mcax_peer_lost_fn *callback, void *arg);
 
-/* Under mpirun, srun or another PMIx launcher: every process joins, then finds the others by rank. */
+/*
+ * Joins a job of mpirun, srun or another PMIx launcher. It waits until every process has joined, and gives this one's
+ * rank and the job's size. After MCAX_TIMEOUT, another call continues the wait.
+ */
 mcax_status_t mcax_join(mcax_t *mcax, uint32_t *rank, uint32_t *size, int timeout_ms);
+/* Connects to the process that has this rank. It is mcax_connect for a context that has called mcax_join. */
 mcax_status_t mcax_connect_rank(mcax_t *mcax, uint32_t rank, mcax_peer_t *peer, mcax_completion_t *done);
 
 /* ---- Messages, of any size. Those from one thread to one peer with one tag arrive in order ---- */
@@ -265,13 +293,14 @@ typedef struct {
 } mcax_message_t;
 
 /*
- * A send is complete when `data` may be reused. Whatever its size, that may be only once the peer has posted the
- * matching receive.
+ * Sends a tagged message to a peer. A send is complete when `data` may be reused. Whatever its size, that may be only
+ * once the peer has posted the matching receive.
  */
 mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
                         mcax_completion_t *done);
 /*
- * Receives the next message with this tag from `from`, and describes it in `message`, which may be NULL.
+ * Receives a tagged message. It takes the next with this tag from `from`, and describes it in `message`, which may be
+ * NULL.
  *
  * Messages that arrived before their sender was lost can still be received, as far as `leftover_budget` keeps them. If
  * the sender died, the last messages of each tag may be missing, but there is no gap before a message that is received.
@@ -285,21 +314,27 @@ mcax_status_t mcax_recv(mcax_t *mcax, mcax_peer_t from, uint64_t tag, void *data
  * so another thread may receive it first.
  */
 mcax_status_t mcax_probe(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message, int timeout_ms);
-/* mcax_probe as an operation, for event loops. It finishes once such a message is queued, and can be cancelled. */
+/*
+ * Starts a wait for a message. It is mcax_probe as an operation, for event loops. It finishes once such a message is
+ * queued, and can be cancelled.
+ */
 mcax_status_t mcax_probe_later(mcax_t *mcax, mcax_peer_t from, uint64_t tag, mcax_message_t *message,
                                mcax_completion_t *done);
-/* As mcax_probe, for the earliest queued message whose tag equals `tag` in the bits that `mask` has set. */
+/*
+ * Waits for a message whose tag matches in part. It is mcax_probe, for the earliest queued message whose tag equals
+ * `tag` in the bits that `mask` has set.
+ */
 mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, mcax_message_t *message,
                                 int timeout_ms);
 /*
- * Drops every message that is queued now and whose tag equals `tag` in the bits that `mask` has set, and frees its part
- * of `eager_budget`. Their sends succeed. `count` receives their number, and may be NULL. Neither this nor
- * mcax_probe_masked sees the messages that go to a callback.
+ * Drops queued messages by their tags. It drops every message that is queued now and whose tag equals `tag` in the bits
+ * that `mask` has set, and frees its part of `eager_budget`. Their sends succeed. `count` receives their number, and
+ * may be NULL. Neither this nor mcax_probe_masked sees the messages that go to a callback.
  */
 mcax_status_t mcax_discard(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, size_t *count);
 /*
- * Receives the message that mcax_probe described into `data`, which has `probed->size` bytes. Returns MCAX_BUSY if the
- * next message of that peer and tag is missing or has another size, as when another thread took it: probe again.
+ * Receives the message that mcax_probe described. `data` has `probed->size` bytes. Returns MCAX_BUSY if the next
+ * message of that peer and tag is missing or has another size, as when another thread took it: probe again.
  */
 mcax_status_t mcax_recv_probed(mcax_t *mcax, const mcax_message_t *probed, void *data, mcax_completion_t *done);
 /*
@@ -317,6 +352,7 @@ mcax_status_t mcax_notify(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void
  * larger than `max_callback_size`, `data` is NULL and the message waits for mcax_recv.
  */
 typedef void mcax_message_fn(void *arg, const mcax_message_t *message, const void *data);
+/* Sets the callback for the messages of one tag, which mcax_progress runs with `arg`. A NULL callback removes it. */
 mcax_status_t mcax_on_message(mcax_t *mcax, uint64_t tag, mcax_message_fn *callback, void *arg);
 
 /*
@@ -325,7 +361,10 @@ mcax_status_t mcax_on_message(mcax_t *mcax, uint64_t tag, mcax_message_fn *callb
  * as 0, and done == NULL gives MCAX_INVALID.
  */
 mcax_status_t mcax_progress(mcax_t *mcax, int timeout_ms);
-/* As mcax_progress, but it runs `limit` callbacks at most. While it has left some due, mcax_arm returns MCAX_BUSY. */
+/*
+ * Runs a limited number of pending callbacks. It is mcax_progress, but runs `limit` callbacks at most. While it has
+ * left some due, mcax_arm returns MCAX_BUSY.
+ */
 mcax_status_t mcax_progress_some(mcax_t *mcax, size_t limit, int timeout_ms);
 /*
  * Arms a descriptor for an event loop, of which a context supports one. *fd is set whatever the result, and never
@@ -343,12 +382,17 @@ enum { MCAX_READ = 1, MCAX_WRITE = 2 };
 /* Allocates zeroed host memory that peers on this machine can map. It is the fastest kind to register or send. */
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory);
 /*
- * Returns MCAX_BUSY while a region covers any part of the block. Over RDMA it waits until the block has been unpinned.
- * So it does after a GPU has copied to or from the block, and that may wait for the GPU. `memory` may be NULL.
+ * Frees a block from mcax_alloc. Returns MCAX_BUSY while a region covers any part of the block. Over RDMA it waits
+ * until the block has been unpinned. So it does after a GPU has copied to or from the block, and that may wait for the
+ * GPU. `memory` may be NULL.
  */
 mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 
-/* Makes a region with the rights in `access`. It is cheap enough to do for each request. Regions may overlap. */
+/*
+ * Makes a region of memory that peers can access. `access` holds their rights: MCAX_READ, MCAX_WRITE or both. Peers
+ * attach by mcax_region_key, and mcax_deregister ends the region. It is cheap enough to do for each request. Regions
+ * may overlap.
+ */
 mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned access, mcax_region_t **region);
 
 typedef struct {
@@ -367,8 +411,8 @@ typedef struct {
 mcax_status_t mcax_register_ranges(mcax_t *mcax, const mcax_range_t *ranges, size_t count, unsigned access,
                                    mcax_region_t **region);
 /*
- * The region's key: printable ASCII without spaces, and all that a peer needs for mcax_attach. It contains the
- * context's address, so treat it as a password too.
+ * Gives the region's key. Returns printable ASCII without spaces, which is all that a peer needs for mcax_attach. It
+ * contains the context's address, so treat it as a password too.
  */
 const char *mcax_region_key(const mcax_region_t *region);
 /*
@@ -378,10 +422,11 @@ const char *mcax_region_key(const mcax_region_t *region);
  */
 mcax_status_t mcax_region_name(mcax_region_t *region, const char *name);
 /*
- * Revokes the key. After MCAX_OK no peer reads or writes another byte through it, and `region` is freed. MCAX_TIMEOUT
- * means that some peer has not confirmed the revocation yet, that a batch still uses the region as its local side, or
- * that the GPU is still copying a peer's staged put or get: keep the memory, and call again. A peer on this machine
- * that has not used a region of host memory for two seconds need not confirm, so it may be stopped.
+ * Revokes a region's key, and frees the region. After MCAX_OK no peer reads or writes another byte through it, and
+ * `region` is freed. MCAX_TIMEOUT means that some peer has not confirmed the revocation yet, that a batch still uses
+ * the region as its local side, or that the GPU is still copying a peer's staged put or get: keep the memory, and call
+ * again. A peer on this machine that has not used a region of host memory for two seconds need not confirm, so it may
+ * be stopped.
  *
  * Over RDMA it also unpins the memory, and first waits for the puts and gets whose buffers lie in it. Once no peer is
  * left to confirm, it allows a second for that, whatever the timeout.
@@ -390,8 +435,9 @@ mcax_status_t mcax_region_name(mcax_region_t *region, const char *name);
  */
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms);
 /*
- * The wait of mcax_deregister as an operation, for event loops. It revokes the key, and finishes once mcax_deregister,
- * which must still be called, would return at once. Cancelling it ends the wait, not the revocation.
+ * Starts to revoke a region. It is the wait of mcax_deregister as an operation, for event loops. It revokes the key,
+ * and finishes once mcax_deregister, which must still be called, would return at once. Cancelling it ends the wait, not
+ * the revocation.
  */
 mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done);
 
@@ -406,10 +452,10 @@ typedef struct mcax_remote mcax_remote_t;
  */
 mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote, mcax_completion_t *done);
 /*
- * Checks the key and returns at once. Operations on the remote wait for the attach, and fail with it if it fails. The
- * key carries the size and the rights, so operations are checked at the call. The path is "" until the attach ends.
- * A remote whose attach has failed stays failed; to try again, make another. "HOST:PORT/NAME" tells neither the size
- * nor the rights, so it gives MCAX_INVALID here.
+ * Makes a remote without waiting for its owner. It checks the key and returns at once. Operations on the remote wait
+ * for the attach, and fail with it if it fails. The key carries the size and the rights, so operations are checked at
+ * the call. The path is "" until the attach ends. A remote whose attach has failed stays failed; to try again, make
+ * another. "HOST:PORT/NAME" tells neither the size nor the rights, so it gives MCAX_INVALID here.
  *
  * Nothing is sent before the first operation or mcax_remote_owner. That gives the peer's id at once, and messages may
  * be sent to and received from it while the connection is being made.
@@ -417,24 +463,42 @@ mcax_status_t mcax_attach(mcax_t *mcax, const char *key, mcax_remote_t **remote,
 mcax_status_t mcax_attach_later(mcax_t *mcax, const char *key, mcax_remote_t **remote);
 /* Releases a remote. Unfinished operations on it still complete. `remote` may be NULL. */
 void mcax_detach(mcax_remote_t *remote);
-/* If this has to start the attach, and the context is closing or out of memory, it gives MCAX_ANY_PEER and an error. */
+/*
+ * Gives the peer that owns a remote's region. Returns its id, or MCAX_ANY_PEER and an error if the call has to start
+ * the attach, and the context is closing or out of memory.
+ */
 mcax_peer_t mcax_remote_owner(const mcax_remote_t *remote);
+/* Gives the size of a remote's region. Returns the bytes of all of its ranges together. */
 size_t mcax_remote_size(const mcax_remote_t *remote);
-/* How many ranges the owner registered, and the size that all of them have, or 0 if they differ. The key has both. */
+/*
+ * Gives the number or the size of a remote's ranges. The key has both. Returns how many ranges the owner registered, or
+ * the size that all of them have, which is 0 if they differ.
+ */
 size_t mcax_remote_range_count(const mcax_remote_t *remote);
 size_t mcax_remote_range_size(const mcax_remote_t *remote);
 /*
- * How the bytes travel, as "component:method", such as "smcuda:mapped", "smcuda:cuda_ipc" or "ucx:messages". Where the
- * ranges of a region differ in that, it is the path that most of the region's bytes take.
+ * Tells how a remote's bytes travel. Returns "component:method", such as "smcuda:mapped", "smcuda:cuda_ipc" or
+ * "ucx:messages". Where the ranges of a region differ in that, it is the path that most of the region's bytes take.
  */
 const char *mcax_remote_path(const mcax_remote_t *remote);
 /*
- * Why some of the region is not reached by RDMA, or is GPU memory that has to be staged, in the words of the side that
- * found the obstacle. It is "" if there is none, or if the transport has no such path. It lasts as long as the remote.
+ * Tells why a remote has a slower path: why some of the region is not reached by RDMA, or is GPU memory that has to be
+ * staged. Returns the words of the side that found the obstacle, or "" if there is none, or if the transport has no
+ * such path. The text lasts as long as the remote.
  */
 const char *mcax_remote_path_reason(const mcax_remote_t *remote);
 
+/*
+ * Writes bytes to a peer's region. It copies `size` bytes from `data` to `offset` in the region, which needs
+ * MCAX_WRITE. The owner makes no call and is not told; mcax_notify and mcax_put_signal tell it. Returns MCAX_DENIED for
+ * an access outside the region or its rights, and MCAX_REVOKED once the owner has deregistered it.
+ */
 mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size, mcax_completion_t *done);
+/*
+ * Reads bytes from a peer's region. It copies `size` bytes from `offset` in the region, which needs MCAX_READ, to
+ * `data`. The owner makes no call. Returns MCAX_DENIED for an access outside the region or its rights, and MCAX_REVOKED
+ * once the owner has deregistered it.
+ */
 mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done);
 
 /*
@@ -446,6 +510,7 @@ typedef struct {
     uint64_t local, remote, size;
 } mcax_span_t;
 
+/* Writes or reads many blocks of a peer's region. It is mcax_put or mcax_get for each of `count` spans. */
 mcax_status_t mcax_putv(mcax_remote_t *remote, const void *base, const mcax_span_t *spans, size_t count,
                         mcax_completion_t *done);
 mcax_status_t mcax_getv(mcax_remote_t *remote, void *base, const mcax_span_t *spans, size_t count,
@@ -473,36 +538,47 @@ typedef struct {
 } mcax_batch_t;
 
 /*
- * Get and put for batches. All of them are checked before any byte moves: one that leaves its remote gives MCAX_DENIED,
- * and one that leaves its local region, or whose strides overflow, MCAX_INVALID. The lists may be reused on return.
- * Memory, time to start and bytes of description on the wire grow with the spans given, not with their repeats. The
- * remotes may have different owners. Deregistering a local region waits for the operations that use it.
+ * Reads or writes batches of strided blocks. All of them are checked before any byte moves: one that leaves its remote
+ * gives MCAX_DENIED, and one that leaves its local region, or whose strides overflow, MCAX_INVALID. The lists may be
+ * reused on return. Memory, time to start and bytes of description on the wire grow with the spans given, not with
+ * their repeats. The remotes may have different owners. Deregistering a local region waits for the operations that use
+ * it.
  */
 mcax_status_t mcax_read(const mcax_batch_t *batches, size_t count, mcax_completion_t *done);
 mcax_status_t mcax_write(const mcax_batch_t *batches, size_t count, mcax_completion_t *done);
 
-/*
- * Atomics work on an aligned word of host memory, whose `width` is 4 or 8, in a region that has both MCAX_READ and
- * MCAX_WRITE. They are sequentially consistent with every peer's atomics, whatever its transport, and with the owner's
- * C11 atomics. `old` receives the word's previous value, and may be NULL.
- */
+/* What an atomic does to its word. MCAX_SWAP replaces it. */
 typedef enum { MCAX_ADD, MCAX_AND, MCAX_OR, MCAX_XOR, MCAX_SWAP } mcax_atomic_op_t;
 
+/*
+ * Updates a word of a peer's region atomically. It applies `op` with `value` to the word at `offset`. The word is
+ * aligned host memory, its `width` is 4 or 8, and the region has both MCAX_READ and MCAX_WRITE. `old` receives the
+ * word's previous value, and may be NULL.
+ *
+ * Atomics are sequentially consistent with every peer's atomics, whatever its transport, and with the owner's C11
+ * atomics.
+ */
 mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, mcax_atomic_op_t op, uint64_t value,
                           uint64_t *old, mcax_completion_t *done);
+/*
+ * Replaces a word of a peer's region if it has the expected value. The rules of mcax_atomic hold. `old` receives the
+ * word's previous value, so the word became `value` if that equals `expected`.
+ */
 mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t width, uint64_t expected, uint64_t value,
                                 uint64_t *old, mcax_completion_t *done);
 
 /*
- * A put, and then an atomic on the 8-byte word at `signal_offset`, which nobody sees before all the bytes. It takes one
- * trip wherever the owner's side applies both. The region needs both rights, and the bytes must not cover the word.
+ * Writes bytes to a peer's region, and then signals. It is a put, and then an atomic on the 8-byte word at
+ * `signal_offset`, which nobody sees before all the bytes. It takes one trip wherever the owner's side applies both.
+ * The region needs both rights, and the bytes must not cover the word.
  */
 mcax_status_t mcax_put_signal(mcax_remote_t *remote, uint64_t offset, const void *data, size_t size,
                               uint64_t signal_offset, mcax_atomic_op_t op, uint64_t value, mcax_completion_t *done);
 /*
- * The owner waits until its 8-byte word at `offset` differs from *value, and gets the new value there. It spins briefly
- * and then sleeps. mcax_put_signal wakes it at once; any other change to the word is seen within a millisecond or two.
- * Another thread may deregister the region meanwhile, and the wait then gives MCAX_REVOKED.
+ * Waits for a word of a region to change. The owner waits until its 8-byte word at `offset` differs from *value, and
+ * gets the new value there. It spins briefly and then sleeps. mcax_put_signal wakes it at once; any other change to the
+ * word is seen within a millisecond or two. Another thread may deregister the region meanwhile, and the wait then gives
+ * MCAX_REVOKED.
  */
 mcax_status_t mcax_wait_signal(mcax_region_t *region, uint64_t offset, uint64_t *value, int timeout_ms);
 

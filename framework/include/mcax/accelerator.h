@@ -255,26 +255,30 @@ typedef struct {
     void (*free_shareable)(void *module, void *handle);
 } mcax_accelerator_ops_t;
 
+/* Tells whether GPU memory is made of mappings. Returns true if `find_mapping` applies to it. */
 static inline bool mcax_gpu_is_vmm(const mcax_accelerator_ops_t *ops, const mcax_gpu_memory_t *memory)
 {
     return memory->queue && ops->find_mapping && (memory->id & MCAX_GPU_ID_VMM);
 }
 
 /*
- * Whether the calling thread may make a driver call that can wait: it holds no context's lock, and is no progress
- * thread. It is meant for assertions in an accelerator and in its tests.
+ * Tells whether the calling thread may make a driver call that can wait. Returns true if it holds no context's lock,
+ * and is no progress thread. It is meant for assertions in an accelerator and in its tests.
  */
 bool mcax_thread_may_block(void);
 
 /* ---- GPU memory for tools and tests, so that they need no vendor's headers. Applications allocate their own ---- */
 
-/* Initialises the driver, and allocates on its first GPU. Returns MCAX_UNSUPPORTED if there is no usable GPU. */
+/*
+ * Allocates GPU memory. It initialises the driver, and allocates on its first GPU. Returns MCAX_UNSUPPORTED if there is
+ * no usable GPU.
+ */
 mcax_status_t mcax_gpu_alloc(mcax_t *mcax, size_t size, void **memory);
 /* Frees memory from mcax_gpu_alloc. `memory` may be NULL. */
 mcax_status_t mcax_gpu_free(mcax_t *mcax, void *memory);
 /*
- * Copies each span from `from` + span.remote to `to` + span.local, and waits for the end. Either side may be host or
- * GPU memory. It does not batch: each span is one call of the driver.
+ * Copies to or from GPU memory. It copies each span from `from` + span.remote to `to` + span.local, and waits for the
+ * end. Either side may be host or GPU memory. It does not batch: each span is one call of the driver.
  */
 mcax_status_t mcax_gpu_copy(mcax_t *mcax, void *to, const void *from, const mcax_span_t *spans, size_t count);
 

@@ -114,9 +114,9 @@ enum { MCAX_BTL_MIN_SEND_SIZE = 1024, MCAX_BTL_MAX_TICKET = 1000, MCAX_BTL_MAX_B
 enum { MCAX_BTL_NO_PACKET = -1, MCAX_BTL_OTHER_PACKET = -2 };
 
 /*
- * An urgent packet is one whose sender waits for an answer, such as a rendezvous request or a put, so it must wake a
- * receiver that is not polling. Any other packet can wait until the application next calls mcax. A btl may treat every
- * packet as urgent.
+ * Tells whether a packet is urgent. Returns true for one whose sender waits for an answer, such as a rendezvous request
+ * or a put, so it must wake a receiver that is not polling. Any other packet can wait until the application next calls
+ * mcax. A btl may treat every packet as urgent.
  */
 static inline bool mcax_btl_is_urgent(const mcax_btl_header_t *header)
 {
@@ -138,12 +138,15 @@ typedef struct {
 
 /*
  * Maps part of a file, shared, for reading and writing, at an address that lets huge pages back it. A forked child does
- * not inherit the mapping. Undo it with munmap. Returns NULL, with errno set, on failure.
+ * not inherit the mapping. Undo it with munmap. Returns the address, or NULL with errno set.
  */
 void *mcax_map_shared(int fd, uint64_t offset, size_t size);
-/* A duplicate of `fd` that no child inherits, by fork or exec; or -1, with errno set. Any thread may call these two. */
+/*
+ * Duplicates a descriptor so that no child inherits it, by fork or exec. Any thread may call it. Returns the duplicate,
+ * or -1 with errno set.
+ */
 int mcax_btl_dup_private(int fd);
-/* Such a duplicate must be closed with this. It accepts -1. */
+/* Closes a duplicate from mcax_btl_dup_private, which nothing else may do. It accepts -1. Any thread may call it. */
 void mcax_btl_close_private(int fd);
 
 /* Local memory that is registered with a btl, and the btl's own state for it. */
@@ -540,7 +543,8 @@ bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, co
  * in `lead`, `lead_size` and `size`, and points `pieces` at room for `count` of them. After true the core has set the
  * pieces, `count` and `owner`. The btl may write them from any thread, and then calls mcax_btl_deliver with `data` NULL
  * and the size of lead and pieces together, even after `recall`. It delivers no other packet of this peer in between.
- * After false, as for GPU memory, it receives the packet into a buffer of its own and delivers it as any other.
+ * After false, as for GPU memory, it receives the packet into a buffer of its own and delivers it as any other. Returns
+ * whether the core has set the pieces.
  */
 bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax_btl_pieces_t *data);
 /*
@@ -549,12 +553,15 @@ bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax
  * its wire-up. Returns false if the wire-up has failed on this side all the same, and the btl must then queue no task.
  */
 bool mcax_btl_note_arrival(mcax_btl_peer_t *peer);
-/* Has `flush` called. For `send`, when it holds a packet back. */
+/* Asks for a call of the btl's `flush`. It is for `send`, when it holds a packet back. */
 void mcax_btl_need_flush(mcax_btl_peer_t *peer);
 
-/* The send completion of `lend` or `gather`: the btl will not read that packet's data again. */
+/* Reports the send completion of `lend` or `gather`: the btl will not read that packet's data again. */
 void mcax_btl_return(void *loan);
-/* The same for a packet that will never be sent, because the connection has failed. Its request then fails too. */
+/*
+ * Reports that a lent packet will never be sent. It is mcax_btl_return for a connection that has failed. Its request
+ * then fails too.
+ */
 void mcax_btl_return_unsent(void *loan);
 /*
  * Reports the result of a transfer for which `transfer` returned MCAX_BUSY. Call it only when nothing, in any process
@@ -566,7 +573,7 @@ void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
 void mcax_btl_imported(mcax_btl_import_t *import, mcax_status_t status);
 /*
  * Asks whether a transfer may go on. Call it before starting each slice of the transfer; a task's `run` may call it
- * too. False means that the transfer was cancelled or aborted, its region revoked or its peer lost: start no further
+ * too. Returns false if the transfer was cancelled or aborted, its region revoked or its peer lost: start no further
  * slice, and complete it with MCAX_CANCELLED once the slices under way have ended. After the first call that returns
  * true, mcax_cancel no longer withdraws the transfer, but mcax_abort still stops it.
  */
@@ -593,9 +600,9 @@ void mcax_btl_listen_apart(mcax_btl_peer_t *peer, const mcax_btl_listen_t *where
 void mcax_btl_request_socket(mcax_btl_peer_t *peer, unsigned index);
 
 /*
- * Polls for a blob, for a btl that has no `blob` operation; the core calls `progress` after one arrives. Copies the
- * latest blob to `data`, discards it, and returns its full size, or returns 0 if none is waiting. The core keeps only
- * one blob for each peer. Bytes beyond `capacity` are lost, and so is a descriptor that came with it.
+ * Polls for a blob, for a btl that has no `blob` operation; the core calls `progress` after one arrives. It copies the
+ * latest blob to `data`, and discards it. Returns its full size, or 0 if none is waiting. The core keeps only one blob
+ * for each peer. Bytes beyond `capacity` are lost, and so is a descriptor that came with it.
  */
 size_t mcax_btl_take_blob(mcax_btl_peer_t *peer, void *data, size_t capacity);
 /* Asks for `progress` to be called soon, for new work that the descriptor from the latest `arm` may not signal. */
@@ -604,18 +611,20 @@ void mcax_btl_need_progress(mcax_btl_peer_t *peer);
 void mcax_btl_tidy_later(mcax_btl_peer_t *peer);
 
 /*
- * The calling thread's lane, or UINT_MAX in one of mcax's own threads. It can differ from a transfer's lane: a transfer
- * that had to wait, as for an attach, is started by whichever thread ends that wait.
+ * Gives the calling thread's lane. Returns the lane, or UINT_MAX in one of mcax's own threads. It can differ from a
+ * transfer's lane: a transfer that had to wait, as for an attach, is started by whichever thread ends that wait.
  */
 unsigned mcax_btl_own_lane(void);
 /*
- * Whether a live thread of the application has this lane, so that a btl can free per-lane resources. Requests that a
- * thread started may still be sent on its lane after it has exited, and a new thread may get the same number.
+ * Tells whether a lane is in use, so that a btl can free per-lane resources. Returns true while a live thread of the
+ * application has it. Requests that a thread started may still be sent on its lane after it has exited, and a new
+ * thread may get the same number.
  */
 bool mcax_btl_lane_is_live(unsigned lane);
 /*
- * Whether a local peer can still access this process's memory: it has not finished closing the connection, exited or
- * called exec. While it can, `pid` has not been reused by another process. A task's `run` may call this.
+ * Tells whether a local peer can still access this process's memory. Returns true until it has finished closing the
+ * connection, exited or called exec. Until then, `pid` has not been reused by another process. A task's `run` may call
+ * this.
  */
 bool mcax_btl_peer_lives(const mcax_btl_peer_t *peer);
 
@@ -667,15 +676,16 @@ typedef struct mcax_job {
  */
 mcax_status_t mcax_btl_offload(mcax_btl_peer_t *peer, mcax_job_t *job);
 
+typedef struct mcax_btl_mapping mcax_btl_mapping_t;
+
 /*
  * Hands the core a mapping of a peer's segment, from mcax_map_shared. The core pins it when a GPU first copies to or
- * from it. Returns NULL when out of memory, and the mapping is then still the btl's.
+ * from it. Returns a handle for mcax_btl_unmap, or NULL when out of memory, and the mapping is then still the btl's.
  */
-typedef struct mcax_btl_mapping mcax_btl_mapping_t;
 mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, size_t size);
 /*
- * In place of munmap, once no attachment refers to the mapping, and at the latest in `disconnect`. It does not block: a
- * pinned mapping is unpinned and unmapped later, in a job.
+ * Unmaps an adopted mapping. Call it in place of munmap, once no attachment refers to the mapping, and at the latest in
+ * `disconnect`. It does not block: a pinned mapping is unpinned and unmapped later, in a job.
  */
 void mcax_btl_unmap(mcax_btl_mapping_t *mapping);
 
@@ -702,14 +712,16 @@ typedef struct {
     size_t private_size, share;
 } mcax_caches_t;
 
-/* The cache sizes of this machine, for deciding when a copy is large enough to bypass them. */
+/* Gives the cache sizes of this machine. Returns those that decide when a copy is large enough to bypass them. */
 mcax_caches_t mcax_caches(void);
 /*
- * A memcpy with non-temporal stores, which bypass the caches, where the processor has them. `next` is NULL, or the
+ * Copies memory with non-temporal stores, which bypass the caches, where the processor has them. `next` is NULL, or the
  * address from which the caller will copy next. It is only prefetched, so it need not be mapped.
  */
 void mcax_stream(void *to, const void *from, size_t size, const void *next);
-/* The store fence for mcax_stream. Call it in the same thread, before telling another thread or process of the data. */
+/*
+ * Fences the stores of mcax_stream. Call it in the same thread, before telling another thread or process of the data.
+ */
 void mcax_stream_end(void);
 
 #ifdef __cplusplus

@@ -124,7 +124,7 @@ mcax_status_t mcax_add_component(const mcax_component_t *component);
 /* ---- Services; any thread may call them ---- */
 
 /*
- * Records an error message for this thread, and returns `status`. mcax_last_error() may be among the arguments, to add
+ * Records an error message for this thread. Returns `status`. mcax_last_error() may be among the arguments, to add
  * context to an earlier message.
  *
  * A component may call it freely inside an operation, even for a failure that it then recovers from, and reads its own
@@ -133,8 +133,8 @@ mcax_status_t mcax_add_component(const mcax_component_t *component);
  */
 mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...) MCAX_PRINTF(2, 3);
 /*
- * Like mcax_fail, but appends the text of errno and derives the status from it: MCAX_NO_RESOURCE if memory or
- * descriptors have run out, and MCAX_SYSTEM otherwise.
+ * Records an error message with the text of errno. It is mcax_fail, but appends that text and derives the status from
+ * errno. Returns MCAX_NO_RESOURCE if memory or descriptors have run out, and MCAX_SYSTEM otherwise.
  */
 mcax_status_t mcax_fail_errno(const char *format, ...) MCAX_PRINTF(1, 2);
 
@@ -143,14 +143,16 @@ typedef enum { MCAX_LOG_WARNING, MCAX_LOG_INFO, MCAX_LOG_DEBUG, MCAX_LOG_TRACE }
 
 /* Writes one line to stderr, prefixed with the component's name. Control characters are escaped. */
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...) MCAX_PRINTF(3, 4);
+/* Tells whether mcax_log would write a line of this level. Returns true if so. */
 bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);
 
 /*
- * Whether the user selected this component by name, as in btl=ucx. A component that would put off a costly start should
- * then make it in `open` or `query`, so that a failure is reported by mcax_open.
+ * Tells whether the user selected this component by name. Returns true after a setting such as btl=ucx. A component
+ * that would put off a costly start should then make it in `open` or `query`, so that a failure is reported by
+ * mcax_open.
  */
 bool mcax_is_named(const mcax_instance_t *instance);
-/* Only for `open` and `query`. Sets the words that follow "can run" in `mcax info`. The text is copied. */
+/* Sets the words that follow "can run" in `mcax info`. It is only for `open` and `query`. The text is copied. */
 void mcax_set_remark(mcax_instance_t *instance, const char *remark);
 
 /* The operations and the module of another component in the same context. `ops` is NULL if none was found. */
@@ -160,13 +162,16 @@ typedef struct {
 } mcax_module_t;
 
 /*
- * Finds the framework's selected component of that name or, if `name` is NULL, the one with the highest priority.
- * Frameworks open in the order accelerator, rcache, btl, launch, and close in reverse. So a component may use those of
- * an earlier framework, from its `open` until its `close`.
+ * Finds another component of the same context. Returns the framework's selected component of that name or, if `name` is
+ * NULL, the one with the highest priority. Frameworks open in the order accelerator, rcache, btl, launch, and close in
+ * reverse. So a component may use those of an earlier framework, from its `open` until its `close`.
  */
 mcax_module_t mcax_find_module(const mcax_instance_t *instance, const char *framework, const char *name);
 
-/* The component's counters, as an array in the order of its table. Change them only with the two functions below. */
+/*
+ * Gives the component's counters. Returns an array in the order of its table. Change them only with mcax_count and
+ * mcax_count_locked.
+ */
 uint64_t *mcax_counters(mcax_instance_t *instance);
 
 /* Adds to a counter atomically. */
@@ -175,7 +180,10 @@ static inline void mcax_count(uint64_t *counter, int64_t change)
     __atomic_fetch_add(counter, (uint64_t)change, __ATOMIC_RELAXED);
 }
 
-/* A cheaper mcax_count, for a counter that only one thread at a time changes, as under the context's lock. */
+/*
+ * Adds to a counter that only one thread at a time changes. It is a cheaper mcax_count, for use under the context's
+ * lock.
+ */
 static inline void mcax_count_locked(uint64_t *counter, int64_t change)
 {
     __atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + (uint64_t)change, __ATOMIC_RELAXED);

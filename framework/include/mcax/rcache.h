@@ -76,7 +76,7 @@ typedef struct {
     bool (*try_release)(void *module, const mcax_rcache_entry_t *entry);
 } mcax_rcache_ops_t;
 
-/* Finds the selected rcache of the highest priority that has this role. `ops` is NULL if there is none. */
+/* Finds an rcache by its role. Returns the selected one of the highest priority, with `ops` NULL if there is none. */
 mcax_module_t mcax_find_rcache(const mcax_instance_t *instance, mcax_rcache_role_t role);
 
 #ifdef __cplusplus
