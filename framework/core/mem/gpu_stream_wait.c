@@ -232,7 +232,7 @@ static mcax_status_t refuse_stream(mcax_completion_t *done, mcax_status_t status
 
 static mcax_status_t start_stream_wait(mcax_completion_t *done, mcax_gpu_queue_t *queue, void *stream)
 {
-    static const struct op_type stream_wait_type = {.cancel = cancel_stream_wait};
+    static const struct op_type stream_wait_type = {.name = "wait for a CUDA stream", .cancel = cancel_stream_wait};
     mcax_t *mcax = done->mcax;
     mcax_gpu_event_t *event = NULL;
     mcax_status_t status = mark_stream(mcax, queue, stream, &event);

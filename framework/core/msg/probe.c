@@ -141,9 +141,17 @@ static void cancel_probe(struct op *op)
     match_queue_free_if_idle(mcax, queue);
 }
 
+static void describe_probe(const struct op *op, struct op_description *description)
+{
+    description->tag = probe_state(op)->queue->key.tag;
+    description->has_tag = true;
+    description->is_listening = !op->peer;
+    description->awaits = "a matching send";
+}
+
 static mcax_status_t start_probe(struct call *call, mcax_peer_t from, uint64_t tag, mcax_message_t *result)
 {
-    static const struct op_type probe_type = {.cancel = cancel_probe};
+    static const struct op_type probe_type = {.name = "probe", .describe = describe_probe, .cancel = cancel_probe};
     mcax_t *mcax = call->mcax;
     const struct unexpected *found = probe_next_message(mcax, from, tag);
     if (found) {

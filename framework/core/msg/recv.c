@@ -87,8 +87,23 @@ static bool recv_follows(const struct op *op, const struct op *earlier)
     return a->tag == b->tag && (a->from == b->from || a->from == MCAX_ANY_PEER || b->from == MCAX_ANY_PEER);
 }
 
+static void describe_recv(const struct op *op, struct op_description *description)
+{
+    const struct recv_state *recv = recv_state(op);
+    description->bytes = recv->stage >= RECV_MATCHED ? recv->sent_size : op->size;
+    description->tag = recv->queue ? recv->queue->key.tag : recv->tag;
+    description->has_tag = recv->queue || recv->stage == RECV_DEFERRED;
+    description->is_listening = recv->stage == RECV_POSTED && !op->peer;
+    description->awaits = recv->stage == RECV_DEFERRED ? "a CUDA stream"
+                          : recv->stage == RECV_POSTED ? "a matching send"
+                          : recv->stage == RECV_FILLED ? "an earlier receive, or the GPU"
+                                                       : "the message's bytes";
+}
+
 /* It has no `abandon` hook, because match_on_peer_lost fails a lost peer's receives, in their order. */
-const struct op_type recv_type = {.cancel = cancel_recv,
+const struct op_type recv_type = {.name = "receive",
+                                  .describe = describe_recv,
+                                  .cancel = cancel_recv,
                                   .abort = abort_recv,
                                   .recall = btl_recall_op,
                                   .release = match_release_gpu,

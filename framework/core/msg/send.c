@@ -244,7 +244,24 @@ static bool send_follows(const struct op *op, const struct op *earlier)
     return op->peer == earlier->peer && op->lane == earlier->lane && send_state(op)->tag == send_state(earlier)->tag;
 }
 
-const struct op_type send_type = {.cancel = cancel_send,
+static void describe_send(const struct op *op, struct op_description *description)
+{
+    static const char *const awaited[] = {[SEND_AWAITING_EARLIER] = "the operations before it",
+                                          [SEND_QUEUED] = "its turn",
+                                          [SEND_EAGER_MORE] = "the peer to take its bytes",
+                                          [SEND_RTS_SENT] = "the peer to receive it",
+                                          [SEND_RKEY_REQUESTED] = "the registration of its buffer",
+                                          [SEND_CTS_RECEIVED] = "the peer to take its bytes",
+                                          [SEND_FIN_RECEIVED] = NULL};
+    description->bytes = op->size;
+    description->tag = send_state(op)->tag;
+    description->has_tag = true;
+    description->awaits = awaited[send_state(op)->stage];
+}
+
+const struct op_type send_type = {.name = "send",
+                                  .describe = describe_send,
+                                  .cancel = cancel_send,
                                   .abort = send_abort,
                                   .abandon = abandon_send,
                                   .recall = btl_recall_op,

@@ -71,7 +71,7 @@ static void finish_connect(struct op *op)
     op_finish(op);
 }
 
-static const struct op_type connect_type = {.cancel = connect_cancel, .abandon = op_fail_peer_lost};
+static const struct op_type connect_type = {.name = "connect", .cancel = connect_cancel, .abandon = op_fail_peer_lost};
 
 static mcax_status_t connect_after_lookup(struct op *lookup, const struct lookup_goal *goal, const struct key *key)
 {

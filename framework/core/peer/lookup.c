@@ -93,7 +93,7 @@ static void cancel_lookup(struct op *op)
     op_fail_cancelled(op);
 }
 
-static const struct op_type lookup_type = {.cancel = cancel_lookup};
+static const struct op_type lookup_type = {.name = "look-up", .cancel = cancel_lookup};
 
 void lookups_cancel_all(mcax_t *mcax)
 {

@@ -51,6 +51,16 @@ struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type)
     return op->id == id && op->type == type && !op->is_finished ? op : NULL;
 }
 
+struct op_description op_describe(const struct op *op)
+{
+    struct op_description description = {.name = op->type->name ? op->type->name : "operation"};
+    if (op->is_finished)
+        description.awaits = "the transport or the GPU to release its buffer";
+    else if (op->type->describe)
+        op->type->describe(op, &description);
+    return description;
+}
+
 static inline void remove_from_completion(struct op *op)
 {
     mcax_t *mcax = op->mcax;

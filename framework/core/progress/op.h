@@ -16,8 +16,21 @@ enum { OP_INDEX_BITS = 22, OP_SLAB_SIZE = 128, MAX_OPERATIONS = 1 << (OP_INDEX_B
 struct op;
 typedef void op_fn(struct op *op);
 
+/* An operation in an operator's terms, for messages and reports. Its texts are string constants. */
+struct op_description {
+    const char *name;   /* a noun, such as "send" */
+    const char *awaits; /* NULL, or what it is waiting for, such as "a matching receive" */
+    uint64_t bytes, tag;
+    bool has_tag;
+    bool is_listening; /* it waits for any peer's message, which may rightly take for ever */
+};
+
 /* How lower folders act on one protocol's operations. An operation keeps its type for life. Any hook may be NULL. */
 struct op_type {
+    const char *name; /* NULL for the core's plumbing, which reports leave out */
+    /* Adds to a description that has that name, and may replace it. Only for an operation that has not finished. */
+    void (*describe)(const struct op *op, struct op_description *description);
+
     /* These three may finish the operation now or leave it to finish later, but must not finish any other. */
     op_fn *cancel;  /* for mcax_cancel, and for mcax_abort if the next is NULL */
     op_fn *abort;   /* for mcax_abort. What the peer has yet to answer is finished in the background; see op_disown */
@@ -96,6 +109,13 @@ static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
 
 /* The unfinished operation with this id and type, or NULL. The id may come from a peer. */
 struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type);
+
+struct op_description op_describe(const struct op *op);
+
+static inline const char *op_name(const struct op *op)
+{
+    return op_describe(op).name;
+}
 
 static inline void op_dequeue(struct op *op)
 {

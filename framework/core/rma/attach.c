@@ -271,7 +271,7 @@ static void request_and_await(struct op *op)
     remote_await_attach(attach_state(op)->remote, op, report_attach);
 }
 
-static const struct op_type attach_type = {.cancel = cancel_attach, .abandon = abandon_attach};
+static const struct op_type attach_type = {.name = "attach", .cancel = cancel_attach, .abandon = abandon_attach};
 
 static void begin_attach(struct op *op, mcax_remote_t *remote, mcax_remote_t **result)
 {

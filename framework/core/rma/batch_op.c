@@ -301,10 +301,22 @@ static void advance(struct op *op)
         expand_window(batch);
 }
 
+static void describe_batch(const struct op *op, struct op_description *description)
+{
+    const struct batch_op *batch = *batch_of(op);
+    description->name = batch->is_put ? "batch of puts" : "batch of gets";
+    description->bytes = batch->bytes;
+    description->awaits = batch->group_size == 0 ? "its attach" : op->transfer ? "the copy" : "its turn";
+}
+
 bool batch_join_call(struct batch_op *batch, struct call *call)
 {
-    static const struct op_type batch_type = {
-        .cancel = cancel_batch, .abort = abort_batch, .abandon = abandon_batch, .is_one_sided = true};
+    static const struct op_type batch_type = {.name = "batch",
+                                              .describe = describe_batch,
+                                              .cancel = cancel_batch,
+                                              .abort = abort_batch,
+                                              .abandon = abandon_batch,
+                                              .is_one_sided = true};
     batch->op = peer_adopt_op(batch->parts->remote->peer, call_start(call, &batch_type));
     return batch->op != NULL;
 }

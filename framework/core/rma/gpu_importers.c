@@ -201,7 +201,8 @@ static void abandon_eviction(struct op *op)
         op_finish(op);
 }
 
-static const struct op_type eviction_type = {.cancel = op_fail_cancelled, .abandon = abandon_eviction};
+static const struct op_type eviction_type = {
+    .name = "eviction of GPU imports", .cancel = op_fail_cancelled, .abandon = abandon_eviction};
 
 /* It asks every peer that was ever given an rkey, since the table forgets allocations that have no region. */
 mcax_status_t mcax_evict_gpu_imports(mcax_t *mcax, mcax_completion_t *done)

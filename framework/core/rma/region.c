@@ -249,7 +249,7 @@ void region_revoke(mcax_region_t *region)
 
 mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)
 {
-    static const struct op_type revocation_type = {.cancel = op_fail_cancelled};
+    static const struct op_type revocation_type = {.name = "revocation", .cancel = op_fail_cancelled};
     if (!region)
         return call_refuse(done, fail_null("region"));
     if (!call_may_use(region->mcax, thread_self(), done))

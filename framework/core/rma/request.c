@@ -136,7 +136,23 @@ static void abandon_request(struct op *op)
         request_finish(op, op->peer->teardown.status, peer_reason(op->peer));
 }
 
-const struct op_type request_type = {.cancel = cancel_request,
+static void describe_request(const struct op *op, struct op_description *description)
+{
+    static const char *const names[] = {
+        [REQUEST_PUT] = "put",     [REQUEST_GET] = "get",       [REQUEST_PUT_RUN] = "put",
+        [REQUEST_GET_RUN] = "get", [REQUEST_ATOMIC] = "atomic", [REQUEST_SIGNAL] = "put with signal"};
+    const struct request *request = request_of(op);
+    description->name = names[request->kind];
+    description->bytes = op->size;
+    description->awaits = request->remote->stage != ATTACH_DONE ? "its attach"
+                          : op->transfer                        ? "the copy"
+                          : request->has_sent                   ? "the peer to serve it"
+                                                                : "its turn";
+}
+
+const struct op_type request_type = {.name = "one-sided operation",
+                                     .describe = describe_request,
+                                     .cancel = cancel_request,
                                      .abort = abort_request,
                                      .abandon = abandon_request,
                                      .recall = btl_recall_op,

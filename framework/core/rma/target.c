@@ -239,9 +239,16 @@ static void release_service(struct op *op)
     op->has_hold = false;
 }
 
+static void describe_service(const struct op *op, struct op_description *description)
+{
+    description->name = service_of(op)->is_put ? "served put" : "served get";
+    description->awaits = service_of(op)->is_put ? "the peer to send the bytes" : "the peer to take the bytes";
+}
+
 struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run)
 {
-    static const struct op_type service_type = {.abandon = service_finish, .release = release_service};
+    static const struct op_type service_type = {
+        .name = "answer", .describe = describe_service, .abandon = service_finish, .release = release_service};
     struct op *op = peer_adopt_op(grant->peer, op_create(grant->peer->mcax, &service_type));
     if (!op)
         return NULL;
