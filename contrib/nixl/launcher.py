@@ -158,7 +158,7 @@ def in_child(python: str, job: Callable[..., object], *arguments: str, env: dict
                 os.killpg(child.pid, signal.SIGKILL)
         output.seek(0)
         lines = output.read().strip().splitlines()
-        causes = [line.partition("warning: ")[2] for line in lines if re.match(r"mcax\[\d+].* warning: ", line)]
+        causes = [line.partition("warning: ")[2] for line in lines if re.search(r"mcax\[\d+].* warning: ", line)]
         if status == 0:
             for warning in dict.fromkeys(causes):
                 print(f"mcax nixl: warning: {warning}", file=sys.stderr)

@@ -96,13 +96,16 @@ close_loop:
     return status;
 }
 
-static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings)
+static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings, struct log_target log_target)
 {
     mcax_status_t status = progress_open(mcax);
     if (status == MCAX_OK)
-        status = config_open(mcax, settings);
+        status = config_open(mcax, settings, log_target);
     if (status != MCAX_OK)
         return status;
+    const struct identity *identity = &mca_log(mcax->mca)->identity;
+    memcpy(mcax->host_name, identity->host_name, sizeof mcax->host_name);
+    mcax->rank = identity->rank;
     mcax->instance = mca_core(mcax->mca);
     mcax->counters = mcax_counters(mcax->instance);
     status = btls_open(mcax);
@@ -116,6 +119,16 @@ static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings)
 
 mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax)
 {
+    return mcax_open_with_log(settings, NULL, NULL, mcax);
+}
+
+mcax_status_t mcax_on_log(mcax_t *mcax, mcax_log_fn *callback, void *arg)
+{
+    return mcax ? log_redirect(mca_log(mcax->mca), (struct log_target){callback, arg}) : fail_null("mcax");
+}
+
+mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callback, void *arg, mcax_t **mcax)
+{
     if (!mcax)
         return fail_null("mcax");
     *mcax = NULL;
@@ -124,7 +137,7 @@ mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax)
         return mcax_fail_errno("cannot create a context");
 
     mca_error_divert();
-    mcax_status_t status = mca_error_return(set_up_context(fresh, settings));
+    mcax_status_t status = mca_error_return(set_up_context(fresh, settings, (struct log_target){callback, arg}));
     if (status == MCAX_OK) {
         *mcax = fresh;
         return MCAX_OK;

@@ -72,6 +72,25 @@ typedef struct mcax mcax_t;
  * `settings` is NULL, or a NULL-terminated list of "name=value" parameters, which override the environment.
  */
 mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax);
+
+/*
+ * Takes one line of the log, as stderr would show it but with no newline; `line` is valid only during the call. `level`
+ * is 0 for a warning, and otherwise the lowest value of the parameter `verbose` that logs the line.
+ *
+ * It may run in any thread, the library's included, but in one at a time for each context. It may run with the
+ * context's lock held, so it must be brief, must not call mcax, and must not wait for anything that a caller of mcax
+ * may hold, such as an interpreter's lock.
+ */
+typedef void mcax_log_fn(void *arg, int level, const char *line);
+/*
+ * Sends this context's log to a callback instead of stderr. NULL restores stderr. Once this call, or mcax_close with
+ * MCAX_OK, has returned, the previous callback is not running and is never called again. Nor is it called in a forked
+ * child. UCX has one log for the whole process, whose lines go to the oldest open context that uses UCX.
+ */
+mcax_status_t mcax_on_log(mcax_t *mcax, mcax_log_fn *callback, void *arg);
+/* Opens a context as mcax_open does, with the log's callback in place, so that it gets the warnings of the open too. */
+mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callback, void *arg, mcax_t **mcax);
+
 /*
  * Closes a context. It cancels unfinished operations, delivers completed sends, revokes every region, and frees the
  * context with every object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still
@@ -231,6 +250,13 @@ mcax_status_t mcax_queue_take(mcax_queue_t *queue, void **cookies, size_t capaci
  */
 typedef uint64_t mcax_peer_t;
 #define MCAX_ANY_PEER ((mcax_peer_t)0)
+
+/*
+ * Gives the peer that this thread's latest failed call concerned, or MCAX_ANY_PEER. After a wait has timed out, that is
+ * the peer of the oldest unfinished operation. After a deregistration or a close has, it is the first that the message
+ * names.
+ */
+mcax_peer_t mcax_last_error_peer(void);
 
 /*
  * Gives the context's address. Returns printable ASCII without spaces, to pass to peers by any means. It contains a

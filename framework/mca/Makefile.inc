@@ -5,10 +5,13 @@ mca_sources = \
 	framework/mca/error.c \
 	framework/mca/error.h \
 	framework/mca/framework.c \
+	framework/mca/identity.c \
+	framework/mca/identity.h \
 	framework/mca/install.c \
 	framework/mca/install.h \
 	framework/mca/internal.h \
 	framework/mca/log.c \
+	framework/mca/log.h \
 	framework/mca/mca.c \
 	framework/mca/mca.h \
 	framework/mca/number.c \

@@ -22,6 +22,7 @@ struct messages {
 static pthread_key_t messages_key;
 static bool has_messages_key;
 static _Thread_local bool was_lost[AUDIENCES]; /* there was no memory to store the latest message */
+static _Thread_local mcax_peer_t concerned[AUDIENCES];
 static _Thread_local mcax_status_t latest_status;
 _Thread_local unsigned mca_error_depth;
 
@@ -75,8 +76,36 @@ const char *mcax_last_error(void)
 
 void mca_error_publish(void)
 {
-    if (mca_error_depth == 1)
-        store_message(FOR_APPLICATION, mcax_last_error());
+    if (mca_error_depth != 1)
+        return;
+    store_message(FOR_APPLICATION, mcax_last_error());
+    concerned[FOR_APPLICATION] = concerned[INTERNAL];
+}
+
+mcax_peer_t mcax_last_error_peer(void)
+{
+    return concerned[current_audience()];
+}
+
+mcax_status_t mca_error_concerns(mcax_peer_t peer, mcax_status_t status)
+{
+    concerned[current_audience()] = peer;
+    return status;
+}
+
+mcax_status_t mca_fail_joined(mcax_status_t status, mcax_peer_t peer, const char *const *parts)
+{
+    char message[TEXT_MAX_LINE];
+    size_t length = 0;
+    for (; *parts; parts++) {
+        const size_t size = strnlen(*parts, sizeof message - 1 - length);
+        memcpy(message + length, *parts, size);
+        length += size;
+    }
+    message[length] = '\0';
+    mca_error_set(message);
+    latest_status = status;
+    return mca_error_concerns(peer, status);
 }
 
 mcax_status_t mca_error_status(void)
@@ -96,7 +125,7 @@ mcax_status_t mcax_fail(mcax_status_t status, const char *format, ...)
     mca_error_set(message);
     latest_status = status;
     errno = error;
-    return status;
+    return mca_error_concerns(MCAX_ANY_PEER, status);
 }
 
 mcax_status_t mcax_fail_errno(const char *format, ...)

@@ -36,6 +36,16 @@ static inline mcax_status_t mca_error_return(mcax_status_t status)
     return status;
 }
 
+/* Names the peer for mcax_last_error_peer, which each mcax_fail clears. Pass that call as `status`, which is returned.
+ */
+mcax_status_t mca_error_concerns(mcax_peer_t peer, mcax_status_t status);
+
+/*
+ * Fails with the concatenation of `parts`, which ends with NULL. It neither formats nor escapes, so the parts must be
+ * printable. That makes it cheap enough for a call that polls, and times out, in a loop.
+ */
+mcax_status_t mca_fail_joined(mcax_status_t status, mcax_peer_t peer, const char *const *parts);
+
 /* Replaces the message that mcax_last_error gives now. */
 void mca_error_set(const char *message);
 /* The status that this thread last gave to mcax_fail. */

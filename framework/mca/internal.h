@@ -1,6 +1,6 @@
 /*
- * The types and functions that this folder's files share. Apart from the counters' values, all of this state is written
- * during mca_open and constant until mca_close.
+ * The types and functions that this folder's files share. Apart from the counters' values and the log's target, all of
+ * this state is written during mca_open and constant until mca_close.
  */
 #ifndef MCA_INTERNAL_H
 #define MCA_INTERNAL_H
@@ -34,6 +34,7 @@ struct mca {
         int verbose;
     } config;
     mcax_instance_t core; /* see mca_core */
+    struct log log;
     struct install install;
     struct sources sources;
     struct param *params;

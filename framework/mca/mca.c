@@ -58,6 +58,7 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
     if (!mca)
         return arena_failure();
     mca->core.mca = mca;
+    log_open(&mca->log, plan->log_target);
     mca->sources.arena = &mca->arena;
 
     /* A component that cannot run sets mcax_last_error. A successful open must leave the caller's unchanged. */
@@ -88,8 +89,14 @@ void mca_close(struct mca *mca)
     frameworks_close(mca);
     mca_error_set(error);
 
+    log_close(&mca->log);
     arena_free(&mca->arena);
     free(mca);
+}
+
+struct log *mca_log(struct mca *mca)
+{
+    return &mca->log;
 }
 
 mcax_instance_t *mca_core(struct mca *mca)

@@ -6,6 +6,8 @@
 #ifndef MCA_MCA_H
 #define MCA_MCA_H
 
+#include "mca/log.h"
+
 #include <mcax/component.h>
 
 struct mca;
@@ -28,6 +30,7 @@ struct mca_plan {
     const mcax_param_t *params;
     void *config; /* the struct that receives the values of `params` */
     const mcax_counter_t *counters;
+    struct log_target log_target; /* until log_redirect */
 };
 
 /* A component in one context. It is constant from mca_open to mca_close, so any thread may read it. */
@@ -45,6 +48,7 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
 /* Accepts NULL. */
 void mca_close(struct mca *mca);
 
+struct log *mca_log(struct mca *mca);
 /* The instance that the core passes to mcax_log and mcax_counters. Its counters are those of the plan. */
 mcax_instance_t *mca_core(struct mca *mca);
 /*

@@ -97,7 +97,7 @@ START_TEST(log_line_names_its_component_and_escapes_controls)
 {
     must_open(NULL);
     mcax_log(alpha_instance, MCAX_LOG_WARNING, "%s", "caf\u00e9\n\033[2J\x7f\xc2\x9b%n");
-    ck_assert_str_eq(take_log(),
+    ck_assert_str_eq(strstr(take_log(), "mcax["),
                      format("mcax[%d] btl alpha: warning: caf\u00e9\\x0a\\x1b[2J\\x7f\\xc2\\x9b%%n\n", getpid()));
 }
 END_TEST

@@ -70,6 +70,8 @@ struct mcax {
     char *address_text;
     int port; /* the TCP port that links come to, or 0 */
     pid_t pid;
+    char host_name[IDENTITY_HOST_SIZE]; /* terminated, but otherwise any bytes */
+    int rank;                           /* in a launcher's job, or NO_RANK */
     struct locator_text host_port;
 
     /* The folders' parts, which start as zeroes. */
