@@ -106,6 +106,8 @@ libmcax_la_SOURCES += \
 	framework/core/peer/state.h \
 	framework/core/peer/teardown.c \
 	framework/core/peer/teardown.h \
+	framework/core/peer/traffic.c \
+	framework/core/peer/traffic.h \
 	framework/core/peer/wire.h \
 	framework/core/progress/arm.c \
 	framework/core/progress/arm.h \

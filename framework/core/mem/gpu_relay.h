@@ -32,7 +32,7 @@ bool relay_accepts_offer(const struct peer *peer, unsigned offer);
  */
 static inline mcax_btl_attachment_t relay_attachment(uint64_t *id)
 {
-    return (mcax_btl_attachment_t){.handle = id};
+    return (mcax_btl_attachment_t){.handle = id, .method = "gpu_staged"};
 }
 
 /*

@@ -75,6 +75,20 @@ static void recycle_transfer(struct mem *mem, struct transfer *transfer)
         mem->spare_transfer = transfer;
 }
 
+/* A rendezvous counts its own traffic, since it also has to tell the sender the path. */
+static void count_moved(const struct transfer *transfer)
+{
+    struct op *op = transfer->op;
+    if (transfer->path != PATH_GPU_RELAY &&
+        !op->type->is_part_of_relay) /* inline copies count there without the lock */
+        mcax_count(&op->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)transfer->request.bytes);
+    if (!op->type->is_one_sided)
+        return;
+    const mcax_btl_attachment_t *attachment = transfer->attachments ? *transfer->attachments : transfer->attachment;
+    traffic_count_piece(traffic_by_constant(op->peer, attachment->method),
+                        transfer->request.is_put ? ACTIVITY_PUT : ACTIVITY_GET, op, transfer->request.bytes);
+}
+
 /* The transfer is recycled before its callback runs, since that may start another. */
 static void end_transfer(struct op *op)
 {
@@ -85,12 +99,11 @@ static void end_transfer(struct op *op)
     const int phase = atomic_load(&transfer->phase);
     const enum path path = transfer->path;
     const bool is_declined = (path & (PATH_BTL_TRANSFER | PATH_GPU_RELAY)) && is_btl_decline(status);
-    const bool is_relayed = path == PATH_GPU_RELAY || op->type->is_part_of_relay;
     const bool has_declined_repeats = transfer->repeats && status == MCAX_UNSUPPORTED;
     char *error = transfer->error;
 
-    if (status == MCAX_OK && !is_relayed) /* atomically, since inline copies count there without the lock */
-        mcax_count(&op->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)transfer->request.bytes);
+    if (status == MCAX_OK)
+        count_moved(transfer);
     DL_DELETE(peer_mem(peer)->transfers, transfer);
     op->transfer = NULL;
     if (transfer->cover.held)

@@ -296,6 +296,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
 {
     if (unlikely(size > packet.b || packet.b > peer->mcax->config.eager_budget))
         return false;
+    traffic_count(&peer->traffic, ACTIVITY_RECEIVE, 1, packet.b);
     struct match_queue *queue = match_queue_of(peer, packet.a);
     struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
     if (!op) {

@@ -212,6 +212,7 @@ static __attribute__((noinline)) mcax_status_t recv_blocking(mcax_t *mcax, mcax_
         return post_recv(mcax, thread, from, tag, data, capacity, message, NULL, NULL, false);
     if (message)
         *message = (mcax_message_t){from, (size_t)size, tag};
+    traffic_count(&peer->traffic, ACTIVITY_RECEIVE, 1, (size_t)size);
     flow_free_credit(peer, (size_t)size);
     return progress_leave(mcax, thread, MCAX_OK);
 }

@@ -20,6 +20,7 @@
 struct rndv_read {
     mcax_btl_attachment_t attachment;
     bool is_attached;
+    const char *method; /* of the latest read */
     mcax_span_t span;
     uint64_t send_id;            /* for the next */
     mcax_btl_attachment_t relay; /* what the relay takes in place of `attachment` */
@@ -66,9 +67,18 @@ static enum path rndv_choose_path(const struct op *op)
     return op->mcax->config.require_direct && !recv->is_internal ? PATH_REFUSED : PATH_STAGED;
 }
 
+/* Only the receiver knows how it has read a message, so the FIN names the method, for the sender's counts. */
 static void send_fin(struct op *op, mcax_status_t status)
 {
-    sendq_reply(op->peer, (struct packet){PACKET_FIN, (uint16_t)-status, .op = recv_state(op)->send_id});
+    uint64_t method[2] = {0};
+    if (status == MCAX_OK) {
+        const struct rndv_read *read = op->owned;
+        struct path_traffic *path = read ? traffic_by_constant(op->peer, read->method) : &op->peer->traffic;
+        traffic_count(path, ACTIVITY_RECEIVE, 1, wanted_size(op));
+        memcpy(method, &path->method, sizeof method);
+    }
+    sendq_reply(op->peer,
+                (struct packet){PACKET_FIN, (uint16_t)-status, recv_state(op)->send_id, method[0], method[1]});
 }
 
 /* An internal receive cannot report a failure. So if its message cannot be fetched, the peer is dropped instead. */
@@ -172,7 +182,9 @@ static void start_read(struct op *op, enum path path)
     const mcax_transfer_t request = {.base = op->data, .spans = &read->span, .count = 1, .bytes = read->span.size};
     read->send_id = recv_state(op)->send_id;
     read->relay = relay_attachment(&read->send_id);
-    zcopy_start(op, path, path == PATH_GPU_RELAY ? &read->relay : &read->attachment, &request, &callbacks);
+    const mcax_btl_attachment_t *attachment = path == PATH_GPU_RELAY ? &read->relay : &read->attachment;
+    read->method = attachment->method;
+    zcopy_start(op, path, attachment, &request, &callbacks);
 }
 
 static void on_sender_imported(void *arg, const mcax_btl_attachment_t *attachment, const char *error)
@@ -276,6 +288,9 @@ bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, siz
     context_count(peer->mcax, COUNT_PACKET_BYTES, (int64_t)size);
     if (op && size == 0 && recv_state(op)->received == wanted_size(op)) /* see ask_for_confirmation */
         send_fin(op, recv_state(op)->is_aborted ? MCAX_CANCELLED : MCAX_OK);
+    else if (op)
+        traffic_count(traffic_in_packets(peer, op->gpu || (recv_state(op)->rts_flags & RTS_IS_GPU)), ACTIVITY_RECEIVE,
+                      recv_state(op)->received == 0, size);
     return op && recv_store_next(op, wanted_size(op), data, size);
 }
 
@@ -340,6 +355,7 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
     }
     read->op = op;
     read->is_attached = false;
+    read->method = NULL;
     read->rkey_size = rkey_size;
     copy_bytes(read->rkey, rkey, rkey_size);
     op->owned = read;

@@ -290,6 +290,11 @@ bool send_on_fin(struct peer *peer, struct packet packet)
         return false;
     send_state(op)->stage = SEND_FIN_RECEIVED;
     send_state(op)->status = (int8_t)-packet.detail;
+    if (packet.detail == MCAX_OK) {
+        struct method method;
+        memcpy(&method, (uint64_t[]){packet.a, packet.b}, sizeof method);
+        traffic_count(traffic_by_method(peer, method), ACTIVITY_SEND, 1, op->size);
+    }
     op_defer(op, finish_after_fin);
     return true;
 }

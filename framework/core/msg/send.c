@@ -117,8 +117,10 @@ bool send_emit_bytes(struct op *op)
         send->stage = SEND_EAGER_MORE;
         op->emit = send_emit_bytes;
     }
-    if (is_last)
+    if (is_last) {
+        traffic_count(traffic_in_packets(op->peer, op->gpu || op->is_windowed), ACTIVITY_SEND, 1, op->size);
         op_finish(op);
+    }
     return true;
 }
 
@@ -357,6 +359,7 @@ mcax_status_t mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *
                  !btl_send(peer, thread->lane, (struct packet){.type = PACKET_EAGER, .a = tag, .b = size}, data, size)))
         return send_with_operation(mcax, to, tag, data, size, NULL, done);
     use_credit(peer, size);
+    traffic_count(&peer->traffic, ACTIVITY_SEND, 1, size);
     if (done) {
         if (unlikely(progress_has_deferred(mcax)))
             progress_run_posted(mcax, done);

@@ -108,6 +108,7 @@ mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
 void btl_prepare_fast_path(struct peer *peer)
 {
     struct transport *transport = &peer->transport;
+    peer->traffic.btl = transport->btl;
     transport->send = ops_of(peer)->send;
     transport->recv_inline = ops_of(peer)->take;
     transport->largest_copied = transport->connection.max_send_size;

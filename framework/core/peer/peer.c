@@ -55,6 +55,7 @@ static void free_peer(void *item)
 {
     struct peer *peer = item;
     progress_unschedule(&peer->handle.deferred);
+    traffic_retire(peer);
     table_remove(&peers_of(peer->mcax)->by_id, peer->id);
     if (peer->is_announced)
         remember_loss(peer);
@@ -72,6 +73,7 @@ void peer_release(struct peer *peer)
 void peers_destroy(mcax_t *mcax)
 {
     table_destroy(&peers_of(mcax)->by_id, free_peer);
+    traffic_destroy_past(mcax);
     for (size_t i = 0; i < RECENT_LOSSES; i++)
         free(peers_of(mcax)->recent_losses[i].reason);
 }

@@ -2,6 +2,7 @@
 #ifndef CORE_PEER_PEER_H
 #define CORE_PEER_PEER_H
 
+#include "core/peer/traffic.h"
 #include "core/peer/wire.h"
 #include "core/progress/call.h"
 #include "core/progress/task.h"
@@ -51,7 +52,8 @@ struct peers {
         mcax_peer_t id;
         char *reason;
     } recent_losses[16];
-    size_t loss_count; /* in all; the array is a ring */
+    size_t loss_count;                /* in all; the array is a ring */
+    struct path_traffic past_traffic; /* of the peers that have been freed. The list's first entry has no btl */
 
     struct ordered_jobs {           /* see ordered_job.c */
         mcax_ordered_job_t *queued; /* the first is running, or is about to */
@@ -111,6 +113,8 @@ struct peer {
         struct timer trim_timer;
         size_t ordered_jobs; /* that are unfinished */
     } transport;
+
+    struct path_traffic traffic; /* in packets. Its other paths follow in the list */
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
     _Alignas(uint64_t) char msg[288], mem[192], rma[192];

@@ -44,7 +44,8 @@ enum packet_type {
     PACKET_EAGER_ABORT,
     /* Sender to receiver: the next bytes of a rendezvous, after its CTS. op: the receive. */
     PACKET_DATA,
-    /* Receiver to sender: ends a rendezvous in which no CTS asked for bytes. op: the send, detail: -status. */
+    /* Receiver to sender: ends a rendezvous in which no CTS asked for bytes. op: the send, detail: -status. After a
+     * read, a and b hold its struct method. */
     PACKET_FIN,
     /* Sender to receiver: no more DATA will come. op: the receive, detail: -status. */
     PACKET_DATA_ABORT,

@@ -72,6 +72,7 @@ struct op {
     struct op **peer_list, *peer_prev, *peer_next; /* `peer_list` is NULL unless its type has `abandon` */
     bool (*emit)(struct op *op);                   /* see send_queue.h */
     unsigned lane;                                 /* of the thread that started it; 0 for an internal operation */
+    uint32_t uncounted;                            /* of a one-sided operation; see traffic_count_piece */
     bool keeps_turn;
 
     /* mem/ owns these. */

@@ -84,6 +84,7 @@ static inline __attribute__((always_inline)) mcax_status_t move_checked(mcax_rem
     if (!may_be_inline || !acquire_mapping(remote, thread))
         return initiator_move(remote, is_put, base, spans, count, gpu, done);
 
+    traffic_count_block(remote->lanes, thread->lane, is_put, bytes);
     if (bytes > MAX_INLINE_BYTES)
         mcax_count(&remote->mcax->counters[COUNT_ZERO_COPY_BYTES], (int64_t)bytes);
     if (count != 1)
@@ -117,6 +118,7 @@ mcax_status_t mcax_put(mcax_remote_t *remote, uint64_t offset, const void *data,
     uint64_t value;
     memcpy(&value, data, sizeof value);
     atomic_store_explicit(word, value, memory_order_release);
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_PUT);
     return release_mapping(NULL, thread);
 }
 
@@ -128,6 +130,7 @@ mcax_status_t mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_
     if (!word)
         return move_block(remote, offset, data, size, done, false);
     memcpy(data, &(uint64_t){atomic_load_explicit(word, memory_order_acquire)}, size);
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_GET);
     return release_mapping(NULL, thread);
 }
 
@@ -206,6 +209,7 @@ static inline __attribute__((always_inline)) mcax_status_t apply_atomic(mcax_rem
     uint64_t seen = region_atomic(flat_mapping(remote) + offset, atomic);
     if (old)
         *old = seen;
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_ATOMIC);
     return release_mapping(done, thread);
 }
 
@@ -238,6 +242,7 @@ mcax_status_t mcax_atomic(mcax_remote_t *remote, uint64_t offset, size_t width, 
         likely(op == MCAX_ADD) ? atomic_fetch_add(word, value) : apply_atomic_64((void *)word, op, value, 0);
     if (old)
         *old = seen;
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_ATOMIC);
     return release_mapping(NULL, thread);
 }
 
@@ -251,5 +256,6 @@ mcax_status_t mcax_compare_swap(mcax_remote_t *remote, uint64_t offset, size_t w
     atomic_compare_exchange_strong(word, &expected, value);
     if (old)
         *old = expected;
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_ATOMIC);
     return release_mapping(NULL, thread);
 }

@@ -143,6 +143,8 @@ static void finish_attach(mcax_remote_t *remote)
         const struct remote_range *range = remote->kinds[i].example;
         remote->is_mapped &= range->attachment.mapped && !range->attachment.gpu && range->gpu == REGION_ON_HOST;
     }
+    remote->lanes = remote->is_mapped ? traffic_open_lanes(remote->peer, remote->ranges->attachment.method) : NULL;
+    remote->is_mapped = remote->lanes != NULL; /* without them it still works, but never inline */
     remote_name_paths(remote);
     remote_set_visible(remote, true);
     dormancy_watch(remote);

@@ -117,7 +117,8 @@ static bool may_be_inline(const struct batch_call *call, const mcax_completion_t
     return true;
 }
 
-static void copy_pieces(const struct batch_call *call, const mcax_batch_t *batch)
+/* Returns how many bytes that was. */
+static uint64_t copy_pieces(const struct batch_call *call, const mcax_batch_t *batch)
 {
     struct pattern pattern = pattern_of(batch);
     pattern.outer = pattern.stride_count;
@@ -133,13 +134,15 @@ static void copy_pieces(const struct batch_call *call, const mcax_batch_t *batch
         }
         walker_step(&walker, piece.size);
     }
+    return walker.passed;
 }
 
 /* Takes the batches that it has copied off the call. It stops at a remote that has just been hidden. */
 static void copy_inline(struct batch_call *call, struct thread *thread)
 {
     for (; call->count > 0 && acquire_mapping(call->batches->remote, thread); call->batches++, call->count--) {
-        copy_pieces(call, call->batches);
+        const uint64_t bytes = copy_pieces(call, call->batches);
+        traffic_count_block(call->batches->remote->lanes, thread->lane, call->is_put, bytes);
         release_mapping(NULL, thread);
     }
 }

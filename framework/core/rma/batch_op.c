@@ -325,6 +325,7 @@ void batch_submit(struct batch_op *batch)
 {
     struct op *op = batch->op;
     *batch_of(op) = batch;
+    op->uncounted = (uint32_t)batch->part_count;
     batch->quick_windows = 2; /* the second follows a decline */
     for (struct part *part = batch->parts; part < batch->parts + batch->part_count; part++) {
         region_hold(part->region);

@@ -171,8 +171,9 @@ static void close_window(const struct filling *filling)
     window->transfer.count = filling->count;
     window->transfer.gpu = window->route.local_queue;
     if (!(window->route.path & (PATH_BTL_TRANSFER | PATH_GPU_RELAY))) {
-        window->mapping =
-            (mcax_btl_attachment_t){.mapped = (void *)filling->lowest_remote, .gpu = window->route.remote_queue};
+        window->mapping = (mcax_btl_attachment_t){.mapped = (void *)filling->lowest_remote,
+                                                  .method = window->route.method,
+                                                  .gpu = window->route.remote_queue};
         window->attachment = &window->mapping;
     }
 }

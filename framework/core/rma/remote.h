@@ -48,6 +48,7 @@ struct mcax_remote {
     atomic_bool is_visible;               /* it `is_mapped` and is awake, and `status` is MCAX_OK */
     _Atomic uint8_t excluded_paths;       /* those that the btl has declined for good */
 
+    struct lane_tally *lanes; /* where inline operations count. It is set before the remote first becomes visible */
     _Atomic(const char *) path_name; /* "", or one of the names below */
     _Atomic mcax_peer_t owner;       /* MCAX_ANY_PEER until the application may use the peer's id */
     uint64_t owner_context;
@@ -104,6 +105,13 @@ static inline bool remote_is_flat(const mcax_remote_t *remote)
 static inline const struct remote_range *remote_range_of(const mcax_remote_t *remote, const struct extent *extent)
 {
     return &remote->ranges[extent - layout_extents(&remote->layout)];
+}
+
+/* Counts an operation that has changed the word at `offset` through its mapping, under the lock. */
+static inline void remote_count_mapped_atomic(const mcax_remote_t *remote, uint64_t offset)
+{
+    const char *method = remote_range_of(remote, layout_find(&remote->layout, offset))->attachment.method;
+    traffic_count(traffic_by_constant(remote->peer, method), ACTIVITY_ATOMIC, 1, 0);
 }
 
 /* With no peer yet. NULL, with the error message set, if there is no room for it. */

@@ -161,11 +161,23 @@ const struct op_type request_type = {.name = "one-sided operation",
 
 /* ---- Answers ---- */
 
+/* A signal's bytes have been counted as they left. */
+static void count_answered(struct op *op, enum request_kind kind)
+{
+    if (kind == REQUEST_ATOMIC || kind == REQUEST_SIGNAL) {
+        traffic_count(&op->peer->traffic, ACTIVITY_ATOMIC, 1, 0);
+        return;
+    }
+    const bool is_put = kind == REQUEST_PUT || kind == REQUEST_PUT_RUN;
+    traffic_count_piece(request_packet_traffic(op), is_put ? ACTIVITY_PUT : ACTIVITY_GET, op, op->size);
+    context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
+}
+
 static void finish_answered(struct op *op)
 {
     const struct request *request = request_of(op);
-    if (request->status == MCAX_OK && request->kind != REQUEST_ATOMIC && request->kind != REQUEST_SIGNAL)
-        context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
+    if (likely(request->status == MCAX_OK))
+        count_answered(op, request->kind);
     request_finish(op, request->status, NULL);
 }
 

@@ -38,6 +38,7 @@ static inline struct op *request_init(struct op *op, mcax_remote_t *remote, enum
     if (unlikely(!peer_adopt_op(remote->peer, op)))
         return NULL;
     *request_of(op) = (struct request){.remote = remote, .kind = kind};
+    op->uncounted = 1;
     remote->ops++;
     return op;
 }
@@ -58,6 +59,12 @@ static inline void request_submit(struct op *op, op_fn *begin)
 static inline mcax_gpu_queue_t *request_queue(const struct op *op)
 {
     return op->gpu ? op->gpu->memory.queue : NULL;
+}
+
+/* Where its bytes count if they go in packets. */
+static inline struct path_traffic *request_packet_traffic(const struct op *op)
+{
+    return traffic_in_packets(op->peer, op->gpu || request_of(op)->remote->shape.gpu != REGION_ON_HOST);
 }
 
 /* Whether it can go on now. If not, it has failed with its remote, or `resume` is called once that is attached. */

@@ -87,6 +87,8 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
     op->owned = pieces;
     op->gpu = gpu;
     op->size = length;
+    op->uncounted = part->batch->op->uncounted;
+    part->batch->op->uncounted = 0;
     op->is_windowed = is_put && part->remote->shape.gpu != REGION_ON_HOST;
     op->has_hold = part->region != NULL;
     region_hold(part->region);

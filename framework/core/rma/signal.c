@@ -50,6 +50,7 @@ static void change_word(struct op *op)
         return;
     }
     region_atomic(word, atomic_of(state->op, state->value));
+    remote_count_mapped_atomic(state->request.remote, state->signal_offset);
     btl_wake_peer(op->peer, op->lane);
     request_finish(op, MCAX_OK, NULL);
 }
@@ -77,6 +78,7 @@ static bool emit_bytes(struct op *op)
     if (!payload_send(op, payload, request_header(op, PACKET_PUT, false, offset), &fragment))
         return false;
     request_on_sent(op, false, false);
+    traffic_count_piece(request_packet_traffic(op), ACTIVITY_PUT, op, fragment.size);
     context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)fragment.size);
     if (cursor_is_at_end(&payload->next) || state->request.remote->status != MCAX_OK) {
         pass_stretch(state);
@@ -213,6 +215,8 @@ mcax_status_t mcax_put_signal(mcax_remote_t *remote, uint64_t offset, const void
     }
     region_store(flat_mapping(remote) + offset, data, size);
     region_atomic(flat_mapping(remote) + signal_offset, atomic_of(op, value));
+    traffic_count_block(remote->lanes, thread->lane, true, size);
+    traffic_count_word(remote->lanes, thread->lane, ACTIVITY_ATOMIC);
     release_mapping(done, thread);
     progress_enter_as(remote->mcax, thread);
     btl_wake_peer(remote->peer, thread->lane);

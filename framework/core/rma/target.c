@@ -73,6 +73,12 @@ void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant)
         target_ack(peer, request, MCAX_OK, 0);
 }
 
+void target_count(const struct grant *grant, enum activity activity, bool is_last, uint64_t bytes)
+{
+    if (grant)
+        traffic_count(traffic_in_packets(grant->peer, grant->region->layout.has_gpu), activity, is_last, bytes);
+}
+
 static bool place_in_region(const struct grant *grant, uint64_t offset, uint64_t size, struct placement *placement)
 {
     const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, offset, size);
@@ -99,6 +105,7 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         else
             store_in_extent(grant, extent, &span, 1, data, size);
     }
+    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size);
     if (packet.detail)
         target_ack_put(peer, packet.op, packet.a);
     else
@@ -155,6 +162,7 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
         (grant->region->layout.count != 1 || packet.b == 0 ||
          !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
         return false;
+    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size - list_size);
     if (packet.detail)
         target_ack_put(peer, packet.op, packet.a);
     else
@@ -348,6 +356,7 @@ static bool emit_get_data(struct op *op)
     const struct packet header = {PACKET_GET_DATA, is_last, reply->service.request, reply->span_index, before.offset};
     if (!payload_send(op, &reply->payload, header, &fragment))
         return false;
+    target_count(grant, ACTIVITY_SERVED_GET, is_last, fragment.size);
     reply->span_index += fragment.after.span - before.span;
     if (is_last)
         service_finish(op);

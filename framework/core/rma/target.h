@@ -56,6 +56,8 @@ const struct grant *service_check_grant(struct op *op);
 /* Ends a get whose bytes could not be read. */
 void service_fail(struct op *op, const char *error);
 
+/* Counts bytes that have been served, and the request with its last. `grant` may be NULL, for refused bytes. */
+void target_count(const struct grant *grant, enum activity activity, bool is_last, uint64_t bytes);
 void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint64_t old_value);
 /* Answers a put's last packet, once its bytes are in place. The grant may have been revoked. */
 void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant);

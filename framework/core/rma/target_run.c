@@ -18,10 +18,12 @@ static bool emit_get_data(struct op *op)
     const mcax_status_t status = pieces_send(op, grant, PACKET_RUN_GET_DATA, service_of(op)->request, &is_last);
     if (status == MCAX_BUSY)
         return false;
-    if (status != MCAX_OK)
+    if (status != MCAX_OK) {
         service_fail(op, mcax_last_error());
-    else if (is_last)
+    } else if (is_last) {
+        target_count(grant, ACTIVITY_SERVED_GET, true, ((const struct pieces *)op->owned)->length);
         service_finish(op);
+    }
     return true;
 }
 
@@ -133,6 +135,7 @@ bool target_on_run_put_data(struct peer *peer, struct packet packet, const void 
         if (!store_pieces(grant, pieces, data, size) || (packet.detail != 0) != (pieces->left == 0))
             return false;
     }
+    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size);
     if (!packet.detail) {
         lease_keep_short(peer->mcax); /* more of it is on the way */
         return true;
