@@ -13,11 +13,15 @@ plugindir = $(libdir)/mcax
 # Apart from $(plugindir), where every file is a component.
 nixldir = $(libdir)/mcax-nixl
 pkgconfigdir = $(libdir)/pkgconfig
+bashcompletiondir = $(datadir)/bash-completion/completions
+zshcompletiondir = $(datadir)/zsh/site-functions
 
 include_HEADERS = framework/include/mcax.h
 pkginclude_HEADERS = framework/include/mcax/accelerator.h framework/include/mcax/btl.h \
 	framework/include/mcax/component.h framework/include/mcax/launch.h framework/include/mcax/rcache.h
 pkgconfig_DATA = mcax.pc
+dist_bashcompletion_DATA = contrib/completion/mcax
+dist_zshcompletion_DATA = contrib/completion/_mcax
 
 lib_LTLIBRARIES = libmcax.la
 libmcax_la_SOURCES =
@@ -39,7 +43,7 @@ python_dist = contrib/python/benchmark contrib/python/examples contrib/python/ex
 	contrib/python/setup.py contrib/python/src/mcax contrib/python/tests
 EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore CHANGELOG.md README.md contrib/btl-sockets contrib/check \
 	contrib/cluster-check contrib/debian contrib/gpu-check contrib/lib contrib/plot-bandwidth contrib/quickstart \
-	docs ruff.toml \
+	contrib/manual docs ruff.toml \
 	$(python_dist) \
 	framework/libmcax.map tests/abi tests/install
 CLEANFILES =
@@ -111,7 +115,7 @@ endif
 check-programs: $(check_PROGRAMS) $(check_LTLIBRARIES)
 
 clean-local:
-	rm -rf tests/home
+	rm -rf manual tests/home
 
 # ---- Installation ----
 
@@ -120,11 +124,26 @@ clean-local:
 install_plugins = install-pluginLTLIBRARIES install-nixlLTLIBRARIES
 $(install_plugins): install-libLTLIBRARIES
 
+install-data-local: install-manual install-function-pages install-examples install-site-parameters
+
+# The site's parameter file starts as the sample, which sets nothing. Once it exists it is the administrator's: it is
+# never replaced, and is removed only if it is still the sample.
+site_parameters = '$(DESTDIR)$(sysconfdir)/mcax-params.conf'
+.PHONY: install-site-parameters uninstall-site-parameters
+install-site-parameters:
+	$(MKDIR_P) '$(DESTDIR)$(sysconfdir)'
+	test -e $(site_parameters) || test -L $(site_parameters) || \
+		$(INSTALL_DATA) $(srcdir)/contrib/mcax-params.conf $(site_parameters)
+
+uninstall-site-parameters:
+	test -L $(site_parameters) || ! cmp -s $(srcdir)/contrib/mcax-params.conf $(site_parameters) || \
+		rm -f $(site_parameters)
+
 # The .la files hold absolute paths, and nothing reads them. Without them libtool cannot uninstall.
 install-data-hook:
 	rm -f '$(DESTDIR)$(libdir)/libmcax.la' '$(DESTDIR)$(nixldir)/libplugin_MCAX.la'
 	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$${la##*/}"; done
 
-uninstall-local:
+uninstall-local: uninstall-manual uninstall-function-pages uninstall-examples uninstall-site-parameters
 	rm -f '$(DESTDIR)$(libdir)'/libmcax.so* '$(DESTDIR)$(nixldir)/libplugin_MCAX.so'
 	for la in $(plugin_LTLIBRARIES); do rm -f "$(DESTDIR)$(plugindir)/$$(basename $$la .la).so"; done

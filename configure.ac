@@ -76,7 +76,8 @@ AM_CONDITIONAL([HAVE_PTXAS], [test -n "$PTXAS"])
 AM_CONDITIONAL([WITH_CUDA_TESTS], [test -n "$cuda_headers" && test "$cuda_version" -ge 13000])
 
 AC_CHECK_PROGS([LOWDOWN], [lowdown])
-AS_IF([test -n "$LOWDOWN" || test -e "$srcdir/mcax.1"], [man_pages=yes], [man_pages="no (they need lowdown)"])
+AS_IF([test -n "$LOWDOWN" || test -e "$srcdir/mcax.1"], [man_pages=yes],
+    [man_pages="only those of the functions (the others need lowdown)"])
 AM_CONDITIONAL([WITH_MAN_PAGES], [test "$man_pages" = yes])
 
 # ---- Compiler ----
@@ -97,6 +98,7 @@ AC_SUBST([LTO_CFLAGS])
 # ---- An installed tree that can be moved ----
 
 MCAX_RELATIVE_PATH([BIN_TO_LIB], [$bindir], [$libdir])
+MCAX_RELATIVE_PATH([DOC_TO_INCLUDE], [$docdir], [$includedir])
 MCAX_RELATIVE_PATH([LIB_TO_ETC], [$libdir], [$sysconfdir])
 MCAX_RELATIVE_PATH([LIB_TO_PREFIX], [$libdir], [$prefix])
 MCAX_RELATIVE_PATH([PREFIX_TO_LIB], [$prefix], [$libdir])
