@@ -1,6 +1,6 @@
-# awk -v up=UP -v headers=HEADERS -f text.awk -f installed-page.awk PAGE
+# awk -v up=UP -v headers=HEADERS [-v top=TOP] -f text.awk -f installed-page.awk PAGE
 # Prints a page of the manual as it is installed. UP leads from the page to the manual's top folder, and HEADERS from
-# there to the installed headers.
+# there to the installed headers. TOP names that folder, for a page that is read elsewhere, as a man page is.
 #
 # The paths of examples and headers become the installed ones. Any other path of the source tree is marked with SOURCE/
 # and is no longer a link. A note at the end of the page explains both kinds.
@@ -8,8 +8,10 @@
 BEGIN {
     installed["contrib/examples"] = "examples"
     installed["contrib/btl-sockets"] = "examples/btl-sockets"
+    installed["contrib/cluster-check"] = "examples/cluster-check"
     installed["contrib/mcax-params.conf"] = "examples/mcax-params.conf"
     installed["contrib/nixl/examples"] = "examples/nixl"
+    installed["contrib/plot-bandwidth"] = "examples/plot-bandwidth"
     installed["contrib/python/examples"] = "examples/python"
     SOURCE_PATH = "(components|contrib|framework|tests)/[A-Za-z]"
 }
@@ -30,7 +32,7 @@ END {
     if (names_example || names_source)
         print "\n## Paths on this page\n"
     if (names_example)
-        print "`examples` is in the folder of this manual's README. Copy an example to a folder of your own to build it."
+        print "`examples` is in the folder of this manual's README."
     if (names_source)
         print "`SOURCE` stands for a checkout or an unpacked tarball of mcax. An installation does not include it."
 }
@@ -39,7 +41,7 @@ END {
 function as_example(text,    path) {
     for (path in installed)
         if (index(text, path) == 1)
-            return installed[path] substr(text, length(path) + 1)
+            return top installed[path] substr(text, length(path) + 1)
     return ""
 }
 
@@ -64,7 +66,7 @@ function with_installed_paths(text,    done, path) {
         }
         sub(/^\.\//, "", path)
         if (as_example(path) != "") {
-            names_example = 1
+            names_example = top == ""
             text = as_example(path)
         } else {
             names_source = 1
