@@ -66,9 +66,9 @@ void Engine::deregister(RegionId id)
     requests.stop_users_of(*local);
     if (mcax_deregister(local->region, peer_wait_ms) == MCAX_TIMEOUT) {
         const std::string cause = mcax_last_error(), initiator = cause.substr(0, cause.find(';'));
-        const std::string agents = receive_queue.agents_in(cause);
-        log_warning("deregistering memory has waited 5 s" + (agents.empty() ? "" : " for agent " + agents) + ": " +
-                    initiator + "; is it stopped?");
+        const std::string agent = receive_queue.agent_of(mcax_last_error_peer());
+        log_warning("deregistering memory has waited 5 s" + (agent.empty() ? "" : " for agent " + quoted(agent)) +
+                    ": " + initiator + "; is it stopped?");
         mcax_deregister(local->region, MCAX_FOREVER);
     }
     context.wakeup.record_change();

@@ -3,12 +3,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <unistd.h>
 
 namespace mcax_nixl
 {
 
-/* A message is its Sequence and then the payload. The payload of a hello is the pid, a space and the agent's name. */
+/* A message is its Sequence and then the payload. The payload of a hello is the agent's name. */
 constexpr uint64_t tag = 1;
 
 /* A send queue counts `message_overhead` bytes of bookkeeping for each message against its limit. */
@@ -67,7 +66,7 @@ void SendQueue::reset()
     messages.clear();
     in_flight = bytes = 0;
     front = hello;
-    add(std::to_string(getpid()) + " " + context.agent);
+    add(context.agent);
 }
 
 /* ---- Receiving ---- */
@@ -117,9 +116,7 @@ void ReceiveQueue::receive(mcax_peer_t from, const char *message, size_t size)
 void ReceiveQueue::deliver(Channel &channel, std::string payload)
 {
     if (channel.next++ == hello) {
-        const size_t space = payload.find(' ');
-        channel.pid = payload.substr(0, space);
-        channel.agent = payload.substr(space + 1);
+        channel.agent = std::move(payload);
         return;
     }
 
@@ -182,16 +179,11 @@ void ReceiveQueue::collect(Notifications &notifications)
         context.wakeup.wake(Reason::work);
 }
 
-/* mcax calls a peer "(pid 12)" where it can see the process, and "(id 3 at HOST)" where it cannot. */
-std::string ReceiveQueue::agents_in(const std::string &error)
+std::string ReceiveQueue::agent_of(mcax_peer_t peer)
 {
-    std::string agents;
     std::lock_guard lock(mutex);
-    for (const auto &[peer, channel] : channels)
-        if (error.find("(pid " + channel.pid + ")") != std::string::npos ||
-            error.find("(id " + std::to_string(peer) + " at ") != std::string::npos)
-            agents.append(agents.empty() ? "" : " or ").append(quoted(channel.agent));
-    return agents;
+    const auto channel = channels.find(peer);
+    return channel == channels.end() ? "" : channel->second.agent;
 }
 
 } // namespace mcax_nixl

@@ -77,12 +77,12 @@ class ReceiveQueue
     Clock::time_point drain();
     /* Drains, and then empties the queue into `notifications`. */
     void collect(Notifications &notifications);
-    /* The quoted names of the agents that an error message from mcax refers to, or "" if none has sent its hello. */
-    std::string agents_in(const std::string &error);
+    /* The name of the agent that is this peer, or "" if it has not sent its hello. */
+    std::string agent_of(mcax_peer_t peer);
 
   private:
     struct Channel {
-        std::string agent, pid;
+        std::string agent;
         Sequence next = 0;
         std::map<Sequence, std::string> out_of_order; /* payloads that overtook message `next` */
     };

@@ -99,6 +99,8 @@ libmcax_la_SOURCES += \
 	framework/core/peer/ordered_job.c \
 	framework/core/peer/peer.c \
 	framework/core/peer/peer.h \
+	framework/core/peer/roll.c \
+	framework/core/peer/roll.h \
 	framework/core/peer/select_btl.c \
 	framework/core/peer/send_queue.c \
 	framework/core/peer/send_queue.h \

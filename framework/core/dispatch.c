@@ -235,6 +235,11 @@ struct peer_usage dispatch_peer_usage(const struct peer *peer)
                                .has_grants = peer_rma(peer)->grants != NULL};
 }
 
+struct peer_label dispatch_peer_label(const struct peer *peer)
+{
+    return peer ? (struct peer_label){peer->id, peer->name.text} : (struct peer_label){MCAX_ANY_PEER, ""};
+}
+
 const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length)
 {
     const mcax_region_t *region = region_find_by_name(mcax, name, length);

@@ -41,6 +41,13 @@ struct peer_usage {
 };
 struct peer_usage dispatch_peer_usage(const struct peer *peer);
 
+/* How an error refers to a peer. The name is printable, and lives as long as the peer. NULL gives MCAX_ANY_PEER. */
+struct peer_label {
+    mcax_peer_t id;
+    const char *name;
+};
+struct peer_label dispatch_peer_label(const struct peer *peer);
+
 /* The key of the region that has this name, or NULL. `name` need not be terminated. */
 const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length);
 

@@ -77,6 +77,15 @@ static mcax_status_t fail_no_sender(const mcax_t *mcax, mcax_peer_t from)
     return from == MCAX_ANY_PEER ? fail_closing() : peer_fail_lookup(mcax, from);
 }
 
+/* `from` may be NULL. A probe that polls comes here each time, so nothing is formatted. */
+static mcax_status_t fail_not_arrived(const struct peer *from)
+{
+    const struct peer_label peer = dispatch_peer_label(from);
+    const char *const parts[] = {"no such message has arrived yet", from ? " from the peer (" : NULL, peer.name, ")",
+                                 NULL};
+    return mca_fail_joined(MCAX_TIMEOUT, peer.id, parts);
+}
+
 static bool is_probe_over(void *arg)
 {
     struct probe *probe = arg;
@@ -97,7 +106,7 @@ mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, ui
         describe_message(found, message);
     mcax_status_t status = found     ? MCAX_OK
                            : is_over ? fail_no_sender(mcax, from)
-                                     : mcax_fail(MCAX_TIMEOUT, "no such message has arrived yet");
+                                     : fail_not_arrived(peer_find(mcax, from));
     return progress_leave(mcax, thread, status);
 }
 

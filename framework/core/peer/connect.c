@@ -12,6 +12,7 @@ static void connect_to_self(struct peer *peer)
     mcax_t *mcax = peer->mcax;
     peer->info = (mcax_btl_peer_info_t){.is_local = true, .is_leader = true, .pid = mcax->pid};
     peer->eager_budget = mcax->config.eager_budget;
+    peer_set_identity(peer, mcax->host_name, mcax->pid, mcax->rank);
     btl_connect(peer, &peers_of(mcax)->self_btl);
     peer_become_ready(peer);
 }
@@ -22,11 +23,12 @@ static mcax_status_t dial_new_peer(mcax_t *mcax, const struct address *address, 
     if (!peer)
         return mcax_fail(MCAX_NO_RESOURCE, "no memory is left for another peer");
     peer->handshake->address = *address;
+    peer_name_by_address(peer, address);
     if (peer->is_self)
         connect_to_self(peer);
     else
         dial_peer(peer);
-    return peer->state == PEER_FAILED ? mcax_fail(peer->teardown.status, "%s", peer_reason(peer)) : MCAX_OK;
+    return peer->state == PEER_FAILED ? peer_fail_call(peer, peer->teardown.status) : MCAX_OK;
 }
 
 mcax_status_t connect_find_or_dial(mcax_t *mcax, const struct address *address, struct peer **peer)

@@ -24,7 +24,10 @@ static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame
                           peer->context,
                           {listener->secret[0], listener->secret[1]},
                           .eager_budget = mcax->config.eager_budget,
-                          .peer_timeout = mcax->config.peer_timeout};
+                          .peer_timeout = mcax->config.peer_timeout,
+                          .pid = mcax->pid,
+                          .rank = mcax->rank};
+    memcpy(hello.host_name, mcax->host_name, sizeof hello.host_name);
     for (const struct btl *btl = peers_of(mcax)->btls; btl < peers_of(mcax)->btls + peers_of(mcax)->btl_count; btl++) {
         if (btl->is_left_out)
             continue;

@@ -22,6 +22,7 @@ struct peer *peer_create(mcax_t *mcax, uint64_t context)
     peer->is_self = context == mcax->address.context;
     peer->references = 1;
     peer->life.theirs = -1;
+    peer->rank = NO_RANK;
 
     peer->id = table_add(&peers->by_id, peer);
     if (peer->id == 0)
@@ -29,6 +30,7 @@ struct peer *peer_create(mcax_t *mcax, uint64_t context)
     HASH_ADD(hh, peers->by_context, context, sizeof context, peer);
     if (!HASH_WAS_ADDED(peer))
         goto remove_id;
+    snprintf(peer->name.text, sizeof peer->name.text, "id %" PRIu64, peer->id);
     peers->not_gone++;
     return peer;
 
@@ -93,7 +95,7 @@ void peer_unlist(struct peer *peer)
     HASH_DEL(peers->by_context, peer);
 }
 
-mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
+static mcax_status_t explain_lookup(const mcax_t *mcax, mcax_peer_t id)
 {
     const struct peer *peer = peer_find_any(mcax, id);
     if (peer && peer->is_announced)
@@ -109,17 +111,51 @@ mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
                      "%" PRIu64 " is not a peer of this context; use an id from mcax_connect or a message", id);
 }
 
-struct peer_name peer_name(const struct peer *peer)
+mcax_status_t peer_fail_lookup(const mcax_t *mcax, mcax_peer_t id)
 {
-    struct peer_name name;
-    if (peer->info.pid != 0)
-        snprintf(name.text, sizeof name.text, "pid %d", peer->info.pid);
+    const mcax_status_t status = explain_lookup(mcax, id);
+    return mca_error_concerns(status == MCAX_PEER_LOST ? id : MCAX_ANY_PEER, status);
+}
+
+mcax_status_t peer_fail_call(const struct peer *peer, mcax_status_t status)
+{
+    return mca_error_concerns(peer->id, mcax_fail(status, "%s", peer_reason(peer)));
+}
+
+void peer_name_by_address(struct peer *peer, const struct address *address)
+{
+    if (address->host_count > 0 || *address->host_name)
+        snprintf(peer->name.text, sizeof peer->name.text, "id %" PRIu64 " at %.190s", peer->id,
+                 locator_text_of_address(address).text);
     else
-        snprintf(name.text, sizeof name.text, "id %" PRIu64 " at %s", peer->id,
-                 peer->info.is_local     ? "this machine"
-                 : *peer->host.text != 0 ? peer->host.text
-                                         : "an address that has not answered");
-    return name;
+        snprintf(peer->name.text, sizeof peer->name.text, "id %" PRIu64 " at a Unix socket", peer->id);
+}
+
+/*
+ * An operator needs a pid that works where it is used. The peer's own works on its host or in its container. The
+ * kernel's, which only a Unix socket tells, works in this process's PID namespace.
+ */
+void peer_set_identity(struct peer *peer, const char *host_name, int pid, int rank)
+{
+    memcpy(peer->host_name, host_name, sizeof peer->host_name - 1);
+    peer->pid = pid > 0 ? pid : 0;
+    peer->rank = rank >= 0 ? rank : NO_RANK;
+
+    const struct printable_host host = identity_printable_host(peer->host_name);
+    char *text = peer->name.text;
+    const size_t size = sizeof peer->name.text;
+    int length;
+    if (!peer->info.is_local)
+        length = snprintf(text, size, "pid %d on %s at %s", peer->pid, host.text, peer->host.text);
+    else if (peer->info.pid == 0)
+        length = snprintf(text, size, "pid %d on %s, in another PID namespace", peer->pid, host.text);
+    else if (peer->info.pid != peer->pid)
+        length = snprintf(text, size, "pid %d on %s, which is pid %d in its own PID namespace", peer->info.pid,
+                          host.text, peer->pid);
+    else
+        length = snprintf(text, size, "pid %d on %s", peer->pid, host.text);
+    if (peer->rank != NO_RANK)
+        snprintf(text + length, size - (size_t)length, ", rank %d", peer->rank);
 }
 
 const char *peer_reason(const struct peer *peer)

@@ -53,6 +53,7 @@ struct peers {
         char *reason;
     } recent_losses[16];
     size_t loss_count;                /* in all; the array is a ring */
+    uint64_t latest_roll;             /* see roll.h */
     struct path_traffic past_traffic; /* of the peers that have been freed. The list's first entry has no btl */
 
     struct ordered_jobs {           /* see ordered_job.c */
@@ -80,6 +81,14 @@ struct peers {
     _Alignas(CACHE_LINE) char scratch[64 << 10]; /* where a packet is assembled for a btl that has no `reserve` */
 };
 DEFINE_PART(peers_of, struct peers, mcax_t, peers);
+
+/*
+ * How messages name a peer, such as "pid 42 on node7", or "id 3 at 10.0.0.7:4711" until it has answered. It is
+ * printable ASCII with no semicolon or parenthesis, whatever the peer has sent.
+ */
+struct peer_name {
+    char text[224];
+};
 
 struct peer {
     struct mcax_btl_peer handle; /* progress/'s part */
@@ -166,6 +175,13 @@ struct peer {
         struct timer patience;  /* after mcax_disconnect, for the buffers of aborted operations that the btl holds */
         bool is_cut_off;        /* that patience has run out */
     } teardown;
+
+    /* What it has said of itself in the handshake; until then "", 0 and NO_RANK. `info.pid` is what the kernel says. */
+    char host_name[IDENTITY_HOST_SIZE]; /* terminated, but otherwise any bytes */
+    int pid;                            /* in its own PID namespace */
+    int rank;
+    struct peer_name name;
+    uint64_t latest_roll; /* see roll.h */
 };
 
 static inline struct peer *peer_of_handle(const mcax_btl_peer_t *handle)
@@ -250,11 +266,17 @@ void peer_unlist(struct peer *peer);
 
 /* ---- Texts ---- */
 
-/* Such as "pid 42". It is returned by value, so that it can be used inside an argument list. */
-struct peer_name {
-    char text[80];
-};
-struct peer_name peer_name(const struct peer *peer);
+static inline struct peer_name peer_name(const struct peer *peer)
+{
+    return peer->name;
+}
+
+/* Names a peer that is about to be dialled. */
+void peer_name_by_address(struct peer *peer, const struct address *address);
+/* Keeps what the peer has said of itself, and names it by that. `info` is set, and `host_name` is as in a hello. */
+void peer_set_identity(struct peer *peer, const char *host_name, int pid, int rank);
+/* Sets the error message to peer_reason, as one that concerns this peer. Returns `status`. */
+mcax_status_t peer_fail_call(const struct peer *peer, mcax_status_t status) __attribute__((cold));
 /* Why it has failed or is lost. */
 const char *peer_reason(const struct peer *peer);
 

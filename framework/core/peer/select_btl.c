@@ -65,6 +65,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
         tcp_get_addresses(link->socket.fd, &peer->own_host, &peer->host);
         heartbeat_start(peer, hello->peer_timeout);
     }
+    peer_set_identity(peer, hello->host_name, hello->pid, hello->rank);
     sort_candidates(peer, hello);
 }
 

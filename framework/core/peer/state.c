@@ -8,6 +8,7 @@
 #include "core/peer/heartbeat.h"
 #include "core/peer/send_queue.h"
 #include "core/peer/teardown.h"
+#include "mca/text.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -68,10 +69,15 @@ void peer_on_link_down(struct peer *peer)
     peer_schedule(peer);
 }
 
+/* Every reason names the peer: one that does not gets a sentence more. */
 static MCAX_PRINTF(2, 0) void set_reason(struct peer *peer, const char *format, va_list arguments)
 {
+    char reason[TEXT_MAX_LINE - sizeof peer->name - 32];
+    (void)vsnprintf(reason, sizeof reason, format, arguments);
+    const bool is_named = strstr(reason, peer->name.text) != NULL;
     free(peer->teardown.reason);
-    if (vasprintf(&peer->teardown.reason, format, arguments) < 0)
+    if (asprintf(&peer->teardown.reason, "%s%s%s", reason, is_named ? "" : ". The peer is ",
+                 is_named ? "" : peer->name.text) < 0)
         peer->teardown.reason = NULL;
 }
 

@@ -5,6 +5,7 @@
 #include "core/peer/btl_glue.h"
 #include "core/peer/control.h"
 #include "core/peer/listen.h"
+#include "core/peer/roll.h"
 #include "core/peer/state.h"
 #include "core/progress/wait.h"
 
@@ -145,10 +146,20 @@ mcax_status_t teardown_await_all(mcax_t *mcax, struct thread *thread, int64_t de
 {
     if (progress_wait(mcax, thread, &(struct wait){are_all_gone, mcax, deadline, .is_for_link = true}))
         return MCAX_OK;
-    return mcax_fail(MCAX_TIMEOUT,
-                     "%zu peers have not yet confirmed the close, and may still use this process's memory; keep every "
-                     "buffer, and call again or exit",
-                     peers_of(mcax)->not_gone);
+
+    const struct table *table = &peers_of(mcax)->by_id;
+    struct roll roll;
+    roll_begin(&roll, mcax);
+    for (size_t i = 0; i < table->used; i++) {
+        struct peer *peer = table->slots[i].item;
+        if (peer && peer->state != PEER_GONE)
+            roll_add(&roll, peer);
+    }
+    mcax_fail(MCAX_TIMEOUT,
+              "%s not yet confirmed the close, and may still use this process's memory; keep every "
+              "buffer, and call again or exit",
+              roll_subject(&roll).text);
+    return mca_error_concerns(roll.first, MCAX_TIMEOUT);
 }
 
 /* ---- mcax_disconnect ---- */

@@ -10,6 +10,7 @@
 
 #include "core/util/word.h"
 #include "link/address.h"
+#include "mca/identity.h"
 
 #include <mcax/btl.h>
 
@@ -245,6 +246,11 @@ struct hello {
     uint64_t secret[2]; /* of the side that listens, in both directions */
     uint64_t eager_budget;
     int64_t peer_timeout; /* tells the other side how often to send heartbeats */
+
+    /* The sender's word for who it is. It is only ever shown, and no decision rests on it. */
+    int32_t pid, rank;
+    char host_name[IDENTITY_HOST_SIZE - 1]; /* not terminated if it fills the array */
+
     struct hello_btl {
         char name[MAX_BTL_NAME]; /* cut to fit, and so not always terminated */
         int32_t priority;
@@ -308,7 +314,7 @@ struct eviction {
     uint64_t grant, address, size;
 };
 
-_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 56 &&
+_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 128 &&
                    sizeof(struct hello_btl) == 64 && sizeof(struct attach_request) == 40 &&
                    sizeof(struct range_entry) == 16 && offsetof(struct socket_offer, targets) == 56 &&
                    sizeof(struct host_port) == 20,

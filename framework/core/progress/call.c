@@ -7,8 +7,9 @@ mcax_status_t call_refuse(mcax_completion_t *done, mcax_status_t status)
         return status;
     mcax_t *mcax = done->mcax;
     char *error = strdup(mcax_last_error());
+    const mcax_peer_t peer = mcax_last_error_peer();
     struct thread *thread = progress_enter(mcax);
-    completion_record(done, progress_next_serial(mcax), status, error);
+    completion_record(done, progress_next_serial(mcax), status, peer, error);
     progress_leave(mcax, thread, MCAX_OK); /* the application's message is set already */
     return status;
 }

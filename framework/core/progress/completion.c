@@ -50,7 +50,7 @@ void completions_destroy(mcax_t *mcax)
         free_completion(done);
 }
 
-void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t status, char *error)
+void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t status, mcax_peer_t peer, char *error)
 {
     if (done->status != MCAX_OK) {
         done->first_failed = smaller(done->first_failed, serial);
@@ -59,6 +59,7 @@ void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t s
     }
     done->status = status;
     done->error = error;
+    done->error_peer = peer;
     done->first_failed = serial;
 }
 
@@ -73,7 +74,7 @@ static mcax_status_t take_result(mcax_completion_t *done)
     done->status = MCAX_OK;
     done->streams.failed_serial = 0;
     atomic_store_explicit(&done->streams.count, 0, memory_order_relaxed);
-    return status;
+    return mca_error_concerns(done->error_peer, status);
 }
 
 static bool has_no_operations(void *done)
@@ -81,11 +82,28 @@ static bool has_no_operations(void *done)
     return !((mcax_completion_t *)done)->ops;
 }
 
+/* A wait that polls comes here each time, so nothing is formatted. */
+mcax_status_t completion_fail_unfinished(const mcax_completion_t *done, const char *opening)
+{
+    const struct op_description op = op_describe(done->ops);
+    const struct peer_label peer = op.peer ? dispatch_peer_label(op.peer) : op_peer_label(done->ops);
+    const bool has_peer = peer.id != MCAX_ANY_PEER;
+    const char *const parts[] = {opening,
+                                 op.name,
+                                 has_peer ? " with a peer (" : "",
+                                 peer.name,
+                                 has_peer ? ")" : "",
+                                 op.awaits ? ", which awaits " : "",
+                                 op.awaits,
+                                 NULL};
+    return mca_fail_joined(MCAX_TIMEOUT, peer.id, parts);
+}
+
 mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, int64_t deadline, bool is_for_link)
 {
     if (done->ops &&
         !progress_wait(done->mcax, thread, &(struct wait){has_no_operations, done, deadline, done, is_for_link}))
-        return mcax_fail(MCAX_TIMEOUT, "the operations have not finished yet; wait again");
+        return completion_fail_unfinished(done, "the operations have not finished yet; wait again. The oldest is the ");
     return take_result(done);
 }
 

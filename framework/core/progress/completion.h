@@ -16,7 +16,8 @@ struct mcax_completion {
 
     mcax_status_t status;
     char *error;
-    uint64_t first_failed; /* the lowest serial among the failed operations, if `status` is a failure */
+    mcax_peer_t error_peer; /* the peer that `error` concerns */
+    uint64_t first_failed;  /* the lowest serial among the failed operations, if `status` is a failure */
 
     /* Belongs to mem/gpu_stream_wait.c. Taking a failed result clears it. */
     struct stream_dependencies {
@@ -36,9 +37,11 @@ struct mcax_completion {
 };
 
 /* Records the failure of the operation with this serial. Takes over `error`, which is from malloc or NULL. */
-void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t status, char *error);
+void completion_record(mcax_completion_t *done, uint64_t serial, mcax_status_t status, mcax_peer_t peer, char *error);
 /* Waits, as progress_wait does, and takes the result. */
 mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, int64_t deadline, bool is_for_link);
+/* Returns MCAX_TIMEOUT. The message is `opening`, followed by the oldest unfinished operation and its peer. */
+mcax_status_t completion_fail_unfinished(const mcax_completion_t *done, const char *opening);
 void completions_destroy(mcax_t *mcax);
 
 /* Whether the polling thread's completion has finished, so that a btl may stop delivering and let the thread return. */

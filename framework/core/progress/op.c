@@ -61,6 +61,11 @@ struct op_description op_describe(const struct op *op)
     return description;
 }
 
+struct peer_label op_peer_label(const struct op *op)
+{
+    return dispatch_peer_label(op->is_finished && op->pins == op->gpu_pins ? NULL : op->peer);
+}
+
 static inline void remove_from_completion(struct op *op)
 {
     mcax_t *mcax = op->mcax;
@@ -167,7 +172,7 @@ void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
         if (op->done->status == MCAX_OK && vasprintf(&error, format, arguments) < 0)
             error = NULL;
         va_end(arguments);
-        completion_record(op->done, op->serial, status, error);
+        completion_record(op->done, op->serial, status, op_peer_label(op).id, error);
     }
     op_finish(op);
 }
@@ -180,5 +185,5 @@ void op_fail_cancelled(struct op *op)
 void op_record_failure(struct op *op, mcax_status_t status, const char *error)
 {
     if (op->done)
-        completion_record(op->done, op->serial, status, strdup(error));
+        completion_record(op->done, op->serial, status, op_peer_label(op).id, strdup(error));
 }

@@ -8,6 +8,7 @@
 #ifndef CORE_PROGRESS_OP_H
 #define CORE_PROGRESS_OP_H
 
+#include "core/dispatch.h"
 #include "core/progress/completion.h"
 
 /* The application may use half of the indexes. The other half is kept for internal operations, such as replies. */
@@ -18,8 +19,9 @@ typedef void op_fn(struct op *op);
 
 /* An operation in an operator's terms, for messages and reports. Its texts are string constants. */
 struct op_description {
-    const char *name;   /* a noun, such as "send" */
-    const char *awaits; /* NULL, or what it is waiting for, such as "a matching receive" */
+    const char *name;        /* a noun, such as "send" */
+    const char *awaits;      /* NULL, or what it is waiting for, such as "a matching receive" */
+    const struct peer *peer; /* NULL, or the peer that it waits for although it is not one of that peer's */
     uint64_t bytes, tag;
     bool has_tag;
     bool is_listening; /* it waits for any peer's message, which may rightly take for ever */
@@ -117,6 +119,9 @@ static inline const char *op_name(const struct op *op)
 {
     return op_describe(op).name;
 }
+
+/* Its peer, for errors. One that has finished and waits only for the GPU has none, since its peer may be freed. */
+struct peer_label op_peer_label(const struct op *op);
 
 static inline void op_dequeue(struct op *op)
 {

@@ -109,6 +109,14 @@ static bool is_take_over(void *arg)
     return queue->finished || queue->mcax->is_closing;
 }
 
+static mcax_status_t fail_none_finished(const mcax_queue_t *queue)
+{
+    if (!queue->watched)
+        return mcax_fail(MCAX_TIMEOUT, "no watched completion has finished yet, and none is watched now");
+    return completion_fail_unfinished(queue->watched,
+                                      "no watched completion has finished yet. The oldest watch is held up by the ");
+}
+
 mcax_status_t mcax_queue_take(mcax_queue_t *queue, void **cookies, size_t capacity, size_t *count, int timeout_ms)
 {
     if (count)
@@ -125,8 +133,6 @@ mcax_status_t mcax_queue_take(mcax_queue_t *queue, void **cookies, size_t capaci
         cookies[(*count)++] = queue->finished->watch.cookie;
         queue_forget(queue->finished);
     }
-    mcax_status_t status = *count > 0         ? MCAX_OK
-                           : mcax->is_closing ? fail_closing()
-                                              : mcax_fail(MCAX_TIMEOUT, "no watched completion has finished yet");
+    mcax_status_t status = *count > 0 ? MCAX_OK : mcax->is_closing ? fail_closing() : fail_none_finished(queue);
     return progress_leave(mcax, thread, status);
 }

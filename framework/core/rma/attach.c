@@ -405,7 +405,9 @@ mcax_status_t remote_prepare_slowly(mcax_remote_t *remote)
     if (remote->stage == ATTACH_UNSTARTED)
         return start_late_attach(remote);
     dormancy_wake(remote);
-    return remote->status == MCAX_OK ? MCAX_OK : mcax_fail(remote->status, "%s", remote_error(remote, remote->status));
+    if (remote->status == MCAX_OK)
+        return MCAX_OK;
+    return mca_error_concerns(remote->peer->id, mcax_fail(remote->status, "%s", remote_error(remote, remote->status)));
 }
 
 static __attribute__((noinline)) mcax_peer_t announce_owner(mcax_remote_t *remote)

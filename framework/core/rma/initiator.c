@@ -186,7 +186,7 @@ bool initiator_resume_inline(mcax_remote_t *remote, mcax_completion_t *done, mca
     struct thread *thread = progress_enter(mcax);
     const mcax_status_t failure = remote_prepare(remote);
     if (failure != MCAX_OK && done) {
-        completion_record(done, progress_next_serial(mcax), failure, strdup(mcax_last_error()));
+        completion_record(done, progress_next_serial(mcax), failure, mcax_last_error_peer(), strdup(mcax_last_error()));
         progress_signal_eventfd(mcax);
     }
     *status = progress_leave(mcax, thread, done ? MCAX_OK : failure);

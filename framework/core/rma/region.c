@@ -3,6 +3,7 @@
 
 #include "core/mem/gpu.h"
 #include "core/mem/heap.h"
+#include "core/peer/roll.h"
 #include "core/progress/wait.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/grant.h"
@@ -247,9 +248,22 @@ void region_revoke(mcax_region_t *region)
     grants_claim_dormant(region);
 }
 
+/* A revocation that is over is only waiting to be finished, and its region may be gone. */
+static void describe_revocation(const struct op *op, struct op_description *description)
+{
+    if (!op->queue || op->queue == &progress_of(op->mcax)->ready)
+        return;
+    const mcax_region_t *region = container_of(op->queue, mcax_region_t, revocations);
+    description->peer = region->grants ? region->grants->peer : NULL;
+    description->awaits = region->grants      ? "its confirmation"
+                          : region->holds > 0 ? "the operations that use the region"
+                                              : "the network adapter";
+}
+
 mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)
 {
-    static const struct op_type revocation_type = {.name = "revocation", .cancel = op_fail_cancelled};
+    static const struct op_type revocation_type = {
+        .name = "revocation", .describe = describe_revocation, .cancel = op_fail_cancelled};
     if (!region)
         return call_refuse(done, fail_null("region"));
     if (!call_may_use(region->mcax, thread_self(), done))
@@ -288,9 +302,14 @@ static mcax_status_t fail_in_use(const mcax_region_t *region)
         return mcax_fail(MCAX_TIMEOUT,
                          "a batch still uses the region as its local side%s; wait for that or abort it, and call again",
                          region->layout.has_gpu ? ", or the GPU has yet to finish a staged copy of it" : "");
-    return mcax_fail(MCAX_TIMEOUT, /* contrib/nixl reads the peer's name from this message */
-                     "a peer (%s) has not let go of the region yet; keep the memory, and call again",
-                     peer_name(region->grants->peer).text);
+
+    struct roll roll;
+    roll_begin(&roll, region->mcax);
+    for (const struct grant *grant = region->grants; grant; grant = grant->next)
+        roll_add(&roll, grant->peer);
+    mcax_fail(MCAX_TIMEOUT, "%s not let go of the region yet; keep the memory, and call again",
+              roll_subject(&roll).text);
+    return mca_error_concerns(roll.first, MCAX_TIMEOUT);
 }
 
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
