@@ -3,17 +3,15 @@
 
 #include "error.h"
 
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <dlfcn.h>
-#include <filesystem>
 #include <fstream>
 #include <link.h>
 
 namespace mcax_nixl
 {
-
-namespace fs = std::filesystem;
 
 /* Returns the build id in hexadecimal, or "" if this PT_NOTE segment has none. */
 static std::string build_id_in(const char *notes, size_t size, size_t alignment)
@@ -61,16 +59,22 @@ static std::string build_id_at(const void *address)
     return id;
 }
 
-static fs::path file_at(const void *address)
+static std::string file_at(const void *address)
 {
     Dl_info object;
     return dladdr(address, &object) ? object.dli_fname : "";
 }
 
-/* Returns 0 for a build that is not listed. Each line begins with a build id and its API version, or with #. */
-static int listed_api_version(const std::string &id, const fs::path &plugin)
+/* Paths are plain strings, because the libstdc++ of the oldest systems that the wheel serves has no std::filesystem. */
+static std::string sibling_of(const std::string &file, const char *name)
 {
-    std::ifstream list(plugin.parent_path() / "mcax-builds");
+    return file.substr(0, file.rfind('/') + 1) + name;
+}
+
+/* Returns 0 for a build that is not listed. Each line begins with a build id and its API version, or with #. */
+static int listed_api_version(const std::string &id, const std::string &plugin)
+{
+    std::ifstream list(sibling_of(plugin, "mcax-builds"));
     for (std::string line; !id.empty() && getline(list, line);)
         if (line.substr(0, line.find_first_of(" \t\r")) == id)
             return static_cast<int>(strtol(line.c_str() + id.size(), nullptr, 10));
@@ -78,9 +82,9 @@ static int listed_api_version(const std::string &id, const fs::path &plugin)
 }
 
 /* NIXL has no call that returns its release. In libnixl_common.so, the string after "NIXL version: " is the number. */
-static std::string release_of(const fs::path &libnixl)
+static std::string release_of(const std::string &libnixl)
 {
-    std::ifstream library(libnixl.parent_path() / "libnixl_common.so", std::ios::binary);
+    std::ifstream library(sibling_of(libnixl, "libnixl_common.so"), std::ios::binary);
     std::string text;
     while (getline(library, text, '\0') && text != "NIXL version: ")
         continue;
@@ -92,13 +96,13 @@ static std::string release_of(const fs::path &libnixl)
 int require_known_build(const void *caller)
 {
     const std::string id = build_id_at(caller);
-    const fs::path link = file_at(reinterpret_cast<const void *>(require_known_build)), libnixl = file_at(caller);
+    const std::string link = file_at(reinterpret_cast<const void *>(require_known_build)), libnixl = file_at(caller);
     if (const int version = listed_api_version(id, link))
         return version;
-    if (const int version = listed_api_version(id, fs::canonical(link)))
+    char target[PATH_MAX];
+    if (const int version = realpath(link.c_str(), target) ? listed_api_version(id, target) : 0)
         return version;
-    throw Error(Status::mismatch, release_of(libnixl) + " (" + libnixl.string() + ", build id " +
-                                      (id.empty() ? "none" : id) +
+    throw Error(Status::mismatch, release_of(libnixl) + " (" + libnixl + ", build id " + (id.empty() ? "none" : id) +
                                       ") has not been tried with it, and may have another layout; start the program "
                                       "with `mcax nixl`, which tries it, or run `mcax nixl --env` again");
 }

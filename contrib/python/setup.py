@@ -1,4 +1,8 @@
-"""Builds libmcax, its plugins and the command from the surrounding tree into the package, and then the extension."""
+"""Builds libmcax, its plugins and the command into the package, and then the extension.
+
+The library's sources are the surrounding tree in a checkout, and the folder `library` in an sdist. The wheel that this
+makes uses the machine's libltdl, libsodium and libxxhash. The script `release` makes one that carries them.
+"""
 
 import os
 import re
@@ -9,8 +13,26 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.sdist import sdist
 
-TREE = Path(__file__).resolve().parents[2]
+HERE = Path(__file__).resolve().parent
+TREE = HERE / "library" if (HERE / "library").is_dir() else HERE.parents[1]
+SOURCES = "configure.ac Makefile.am mcax.pc.in *.md components contrib docs framework m4 tests".split()
+BUILD_PRODUCTS = shutil.ignore_patterns("*.o", "*.lo", "*.la", ".libs", ".deps", ".dirstamp", "__pycache__")
+
+
+def copy_sources(folder: Path) -> None:
+    """Copies what the library's build reads. Of this package, that is only the examples, which it installs."""
+
+    def ignored(parent: str, names: list[str]) -> set[str]:
+        return set(names) - {"examples"} if Path(parent) == TREE / "contrib/python" else BUILD_PRODUCTS(parent, names)
+
+    folder.mkdir()
+    for source in (found for pattern in SOURCES for found in TREE.glob(pattern)):
+        if source.is_dir():
+            shutil.copytree(source, folder / source.name, ignore=ignored)
+        else:
+            shutil.copy2(source, folder)
 
 
 def install_library(scratch: Path) -> Path:
@@ -19,13 +41,13 @@ def install_library(scratch: Path) -> Path:
     It builds a copy of the tree, since Autotools write beside the sources and refuse paths with spaces.
     """
     sources, prefix = scratch / "sources", scratch / "prefix"
-    shutil.copytree(TREE, sources, ignore=shutil.ignore_patterns(".git", "build", "autom4te.cache", "python"))
+    copy_sources(sources)
     # The default flags would add debug information, which is slow to make and is stripped anyway.
     environment = {"CFLAGS": "-O2", "CXXFLAGS": "-O2", **os.environ}
     for command in (
         ["autoreconf", "--install"],
         ["./configure", f"--prefix={prefix}", f"--libdir={prefix}/lib", "--disable-dependency-tracking"],
-        ["make", f"--jobs={os.cpu_count()}", "install-strip", r"LDFLAGS=-Wl,-rpath,\$$ORIGIN"],
+        ["make", f"--jobs={os.cpu_count()}", "install-strip"],
     ):
         subprocess.run(command, cwd=sources, env=environment, check=True)
     return prefix
@@ -33,13 +55,11 @@ def install_library(scratch: Path) -> Path:
 
 def bundle(prefix: Path, native: Path) -> None:
     """Copies the installed files into the package. UCX, PMIx and the CUDA driver come from the user's machine."""
+    shutil.rmtree(native, ignore_errors=True)  # an earlier build may have had other plugins
     for folder in ("bin", "include", "lib/mcax", "lib/mcax-nixl"):
         if (prefix / folder).exists():  # lib/mcax-nixl is built only where there is a C++ compiler
-            shutil.copytree(prefix / folder, native / folder, dirs_exist_ok=True)
-    library = prefix / "lib/libmcax.so.0"
-    needed = subprocess.check_output(["ldd", library], text=True)
-    for path in [library, *re.findall(r"lib(?:ltdl|sodium|xxhash)\S* => (\S+)", needed)]:
-        shutil.copy(path, native / "lib")
+            shutil.copytree(prefix / folder, native / folder)
+    shutil.copy(prefix / "lib/libmcax.so.0", native / "lib")
 
 
 class BuildWithLibrary(build_ext):  # type: ignore[misc]
@@ -51,6 +71,12 @@ class BuildWithLibrary(build_ext):  # type: ignore[misc]
             extension.library_dirs.append(f"{prefix}/lib")
             self.force = True
             super().build_extension(extension)
+
+
+class SdistWithLibrary(sdist):  # type: ignore[misc]
+    def make_release_tree(self, base_dir: str, files: list[str]) -> None:
+        super().make_release_tree(base_dir, files)
+        copy_sources(Path(base_dir, "library"))
 
 
 setup(
@@ -65,6 +91,6 @@ setup(
             py_limited_api=True,
         )
     ],
-    cmdclass={"build_ext": BuildWithLibrary},
+    cmdclass={"build_ext": BuildWithLibrary, "sdist": SdistWithLibrary},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,5 +1,6 @@
 #!/usr/bin/env bats
-# Both ways to install the package. MCAX_TEST_WHEEL is the wheel that was built from MCAX_TEST_SRCDIR.
+# The ways to install the package. MCAX_TEST_WHEEL is the release wheel, which the tools in MCAX_TEST_MANYLINUX built
+# from the sdist of MCAX_TEST_SRCDIR.
 
 bats_require_minimum_version 1.5.0
 
@@ -46,22 +47,77 @@ five_lines_work() {
     five_lines_work
 }
 
-# The overlay's whiteouts hide UCX's libraries, for the commands in this mount namespace only.
-@test "the wheel reaches a peer by tcp on a machine without UCX" {
+@test "the wheel is for glibc 2.28, has the licences of what it carries, and names no folder of this machine" {
+    [[ $MCAX_TEST_WHEEL == *-cp311-abi3-manylinux_2_28_$HOSTTYPE.whl ]]
+    /usr/bin/python3 -m zipfile --extract "$MCAX_TEST_WHEEL" .
+    [[ $(find . -name 'lib*.so*' -printf '%f\n' | sed 's/[-.].*//' | sort | xargs) == \
+        "libltdl libmcax libplugin_MCAX libsodium libxxhash" ]]
+    [[ $(grep -cE '^==== (libltdl|libsodium|xxhash|uthash)' mcax-*.dist-info/licenses/NOTICE) == 4 ]]
+    grep -q 'GNU LESSER GENERAL PUBLIC LICENSE' mcax-*.dist-info/licenses/NOTICE
+    find mcax -name '*.so*' -o -path '*/bin/mcax' -o -name mcax-verify | xargs -n 1 patchelf --print-rpath >run-paths
+    grep -q ORIGIN run-paths
+    run ! grep -E '(^|:)[^$]' run-paths
+}
+
+@test "the wheel uses the machine's UCX, and loads it once" {
     /usr/bin/python3 -m venv --without-pip bare
     /usr/bin/python3 -m pip --python bare/bin/python install --quiet --no-index "$MCAX_TEST_WHEEL"
-    seq 100000 >file
-    mkdir layers
-    libraries=$(pkg-config --variable=libdir ucx) unshare --mount --map-root-user bash -euo pipefail <<'TEXT'
-mount -t tmpfs none layers
-mkdir layers/{upper,work}
-for library in "$libraries"/libuc[mpst].so*; do mknod "layers/upper/${library##*/}" c 0 0; done
-mount -t overlay -o "lowerdir=$libraries,upperdir=layers/upper,workdir=layers/work" none "$libraries"
-bare/bin/mcax info >listed
-bare/bin/mcax serve file | MCAX_BTL=^smcuda bare/bin/mcax fetch copy 2>said
+    bare/bin/python - >mapped <<TEXT
+import ctypes, mcax
+with mcax.Context({"btl": "ucx"}) as one, mcax.Context({"btl": "ucx"}) as other:
+    assert one.transport(one.connect(other.address)) == "ucx"
+    ctypes.CDLL("libucp.so.0")  # as another library in the process would
+    print(open("/proc/self/maps").read())
 TEXT
-    cmp file copy
+    [[ $(awk '/libucp/ { print $6 }' mapped | sort -u) == "$(realpath "$(pkg-config --variable=libdir ucx)/libucp.so")" ]]
+}
+
+# make_old_root: makes the folder `root`, which holds only glibc 2.28, Python, and the libraries that Python needs.
+make_old_root() {
+    local tools=$MCAX_TEST_MANYLINUX
+    mkdir -p root/{dev,proc,tmp,usr/bin,usr/lib/python3.11}
+    cp --archive "$tools/$HOSTTYPE-conda-linux-gnu/sysroot/lib64" root
+    ln -s lib64 root/lib
+    cp "$tools/bin/python3.11" root/usr/bin
+    ldd "$tools"/{bin/python3.11,lib/python3.11/lib-dynload/*.so} | awk -v tools="$tools" 'index($3, tools) { print $3 }' |
+        sed 's|.*/||' | sort -u | xargs -I{} cp "$tools/lib/{}" root/usr/lib
+}
+
+@test "the wheel installs and moves data on glibc 2.28, with no compiler, libltdl, UCX or PMIx" {
+    make_old_root
+    [[ -z $(find root -regextype egrep -regex '.*/(lib(ltdl|sodium|xxhash|uc[mpst]\.|pmix)[^/]*|[^/]*cc|ld)') ]]
+    cp "$MCAX_TEST_WHEEL" root/tmp
+    seq 100000 >root/tmp/file
+    cat >root/tmp/both.py <<TEXT
+import multiprocessing, os, mcax
+def read(key):
+    with mcax.Context() as ctx, ctx.attach(key) as remote:
+        remote.get(out := bytearray(remote.size))
+        print(os.confstr("CS_GNU_LIBC_VERSION"), remote.path.partition(":")[0], out == data)
+data = os.urandom(8 << 20)
+with mcax.Context() as ctx, ctx.register(data) as region:
+    (reader := multiprocessing.get_context("fork").Process(target=read, args=(region.key,))).start()
+    reader.join()
+TEXT
+    unshare --mount --net --map-root-user bash -euo pipefail <<'TEXT'
+ip link set lo up
+mount --rbind /dev root/dev
+mount --rbind /proc root/proc
+mount --bind "$MCAX_TEST_MANYLINUX/lib/python3.11" root/usr/lib/python3.11
+inside() { timeout 120 chroot root "$@"; }
+export TMPDIR=/tmp HOME=/tmp
+inside /usr/bin/python3.11 -m venv --without-pip /venv
+inside /usr/bin/python3.11 -m pip --python /venv/bin/python install --quiet --no-index "/tmp/${MCAX_TEST_WHEEL##*/}"
+inside /venv/bin/mcax info >listed
+inside /venv/bin/mcax verify probe_leaves_message_queued
+inside /venv/bin/python /tmp/both.py >moved 2>said
+MCAX_BTL=^smcuda inside /venv/bin/python /tmp/both.py >>moved 2>>said
+inside /venv/bin/mcax serve /tmp/file | MCAX_BTL=^smcuda inside /venv/bin/mcax fetch /tmp/copy 2>>said
+TEXT
+    [[ $(<moved) == $'glibc 2.28 smcuda True\nglibc 2.28 tcp True' ]]
+    cmp root/tmp/{file,copy}
     grep -E 'btl ucx.*not used: cannot load UCX: .*No such file' listed
+    grep 'launch pmix' listed
     [[ $(<said) == *"by tcp:messages"* && $(<said) != *warning* ]]
 }
 
