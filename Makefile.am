@@ -40,7 +40,7 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 python_dist = contrib/python/benchmark contrib/python/examples contrib/python/extension contrib/python/pyproject.toml \
-	contrib/python/setup.py contrib/python/src/mcax contrib/python/tests
+	contrib/python/MANIFEST.in contrib/python/release contrib/python/setup.py contrib/python/src/mcax contrib/python/tests
 EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore CHANGELOG.md README.md contrib/btl-sockets contrib/check \
 	contrib/cluster-check contrib/debian contrib/gpu-check contrib/lib contrib/plot-bandwidth contrib/quickstart \
 	contrib/manual docs ruff.toml \

@@ -58,8 +58,11 @@ build_release() {
     # Asking for the optional parts turns the lack of one into an error.
     echo with_{smcuda,tcp,ucx,pmix,cuda,nixl}=yes >"$draft/config.site"
 
-    quietly "$tools/bin/python" -I -m build --no-isolation --sdist --outdir "$draft" "$src/contrib/python"
-    mkdir "$draft/unpacked"
+    # setuptools writes beside the sources, so it gets a copy of the package, with a link to the rest.
+    mkdir "$draft"/{package,unpacked}
+    cp -r "$src"/contrib/python/{MANIFEST.in,extension,pyproject.toml,setup.py,src} "$draft/package"
+    ln -s "$src" "$draft/package/library"
+    quietly "$tools/bin/python" -I -m build --no-isolation --sdist --outdir "$draft" "$draft/package"
     tar --extract --file "$draft"/*.tar.gz --directory "$draft/unpacked" --strip-components=1
     cp "$tools/NOTICE" "$draft/unpacked" # setuptools puts a file of this name among the wheel's licences
     quietly env CC="$target-gcc" CXX="$target-g++" LDSHARED="$target-gcc -shared -s" CFLAGS=-O2 CXXFLAGS=-O2 \

@@ -54,7 +54,7 @@ five_lines_work() {
         "libltdl libmcax libplugin_MCAX libsodium libxxhash" ]]
     [[ $(grep -cE '^==== (libltdl|libsodium|xxhash|uthash)' mcax-*.dist-info/licenses/NOTICE) == 4 ]]
     grep -q 'GNU LESSER GENERAL PUBLIC LICENSE' mcax-*.dist-info/licenses/NOTICE
-    find mcax -name '*.so*' -o -path '*/bin/mcax' -o -name mcax-verify | xargs -n 1 patchelf --print-rpath >run-paths
+    find mcax \( -name '*.so*' -o -path '*/bin/mcax' -o -name mcax-verify \) -exec patchelf --print-rpath {} \; >run-paths
     grep -q ORIGIN run-paths
     run ! grep -E '(^|:)[^$]' run-paths
 }
