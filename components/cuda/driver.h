@@ -43,6 +43,18 @@ void driver_record_initialised(void);
 /* Turns a CUresult into a status. For an error, the message is `what` followed by the driver's name for the error. */
 mcax_status_t driver_check(const struct driver *driver, CUresult result, const char *what);
 
+static inline CUresult driver_end_guard(CUresult result)
+{
+    mcax_unguard_stdio(-1);
+    return result;
+}
+
+/*
+ * For each call that creates, maps, exports or imports something. The driver may open device files in any of those,
+ * and they must not get the numbers 0 to 2.
+ */
+#define MAY_OPEN_FILES(call) (mcax_guard_stdio(), driver_end_guard(call))
+
 static inline CUdeviceptr device_pointer(const void *pointer)
 {
     return (CUdeviceptr)(uintptr_t)pointer;

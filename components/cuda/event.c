@@ -21,8 +21,9 @@ mcax_status_t event_acquire(struct module *module, mcax_gpu_queue_t *queue, mcax
         return MCAX_OK;
 
     CUevent created;
-    mcax_status_t status = driver_check(&module->cu, module->cu.EventCreate(&created, CU_EVENT_DISABLE_TIMING),
-                                        "cannot create a CUDA event");
+    mcax_status_t status =
+        driver_check(&module->cu, MAY_OPEN_FILES(module->cu.EventCreate(&created, CU_EVENT_DISABLE_TIMING)),
+                     "cannot create a CUDA event");
     if (status != MCAX_OK)
         return status;
     *event = malloc(sizeof **event);

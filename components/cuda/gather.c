@@ -40,13 +40,13 @@ static CUresult load(const struct driver *cu, struct gather *gather)
     CUmodule kernels;
     CUfunction function;
     void *memory;
-    CUresult result = cu->ModuleLoadData(&kernels, gather_ptx);
+    CUresult result = MAY_OPEN_FILES(cu->ModuleLoadData(&kernels, gather_ptx));
     if (result != CUDA_SUCCESS)
         return result;
     gather->kernels = kernels;
-    result = cu->ModuleGetFunction(&function, kernels, "gather");
+    result = MAY_OPEN_FILES(cu->ModuleGetFunction(&function, kernels, "gather"));
     if (result == CUDA_SUCCESS) /* with unified addressing, the device uses this memory by its host address */
-        result = cu->MemHostAlloc(&memory, ALL_ARENAS, CU_MEMHOSTALLOC_DEVICEMAP);
+        result = MAY_OPEN_FILES(cu->MemHostAlloc(&memory, ALL_ARENAS, CU_MEMHOSTALLOC_DEVICEMAP));
     if (result != CUDA_SUCCESS)
         return result;
     gather->memory = memory;

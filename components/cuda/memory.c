@@ -125,9 +125,10 @@ mcax_status_t cuda_pin(void *opaque, mcax_gpu_queue_t *queue, void *base, size_t
     mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;
-    return queue_leave_and_check(
-        module, module->cu.MemHostRegister(base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-        "cannot pin host memory");
+    return queue_leave_and_check(module,
+                                 MAY_OPEN_FILES(module->cu.MemHostRegister(
+                                     base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)),
+                                 "cannot pin host memory");
 }
 
 void cuda_unpin(void *opaque, mcax_gpu_queue_t *queue, void *base)
@@ -147,9 +148,9 @@ mcax_status_t cuda_export(void *opaque, const mcax_gpu_memory_t *memory, mcax_gp
     mcax_status_t status = queue_enter(module, memory->queue);
     if (status != MCAX_OK)
         return status;
-    return queue_leave_and_check(module,
-                                 module->cu.IpcGetMemHandle((CUipcMemHandle *)handle, device_pointer(memory->base)),
-                                 "cannot make a CUDA IPC handle");
+    return queue_leave_and_check(
+        module, MAY_OPEN_FILES(module->cu.IpcGetMemHandle((CUipcMemHandle *)handle, device_pointer(memory->base))),
+        "cannot make a CUDA IPC handle");
 }
 
 mcax_status_t cuda_import(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_handle_t *handle, char **base)
@@ -161,7 +162,7 @@ mcax_status_t cuda_import(void *opaque, mcax_gpu_queue_t *queue, const mcax_gpu_
     CUipcMemHandle given;
     CUdeviceptr opened = 0;
     memcpy(&given, handle, sizeof given);
-    CUresult result = module->cu.IpcOpenMemHandle(&opened, given, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    CUresult result = MAY_OPEN_FILES(module->cu.IpcOpenMemHandle(&opened, given, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
     *base = (char *)(uintptr_t)opened;
     status = queue_leave_and_check(
         module, result, "cannot open the peer's CUDA IPC handle; its GPU may be out of this process's reach");
@@ -182,7 +183,7 @@ mcax_status_t cuda_allocate(void *opaque, size_t size, void **memory)
     struct module *module = opaque;
     const struct driver *cu = &module->cu;
     CUdevice device = 0;
-    CUresult result = cu->Init(0);
+    CUresult result = MAY_OPEN_FILES(cu->Init(0));
     if (driver_check(cu, result == CUDA_SUCCESS ? cu->DeviceGet(&device, 0) : result, "there is no usable GPU") !=
         MCAX_OK)
         return MCAX_UNSUPPORTED;
@@ -193,7 +194,7 @@ mcax_status_t cuda_allocate(void *opaque, size_t size, void **memory)
     if (status != MCAX_OK)
         return status;
     CUdeviceptr pointer = 0;
-    result = cu->MemAlloc(&pointer, size);
+    result = MAY_OPEN_FILES(cu->MemAlloc(&pointer, size));
     *memory = (void *)(uintptr_t)pointer;
     return queue_leave_and_check(module, result, "cannot allocate GPU memory");
 }

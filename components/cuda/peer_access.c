@@ -27,7 +27,7 @@ static mcax_status_t enable_for_context(const struct module *module, mcax_gpu_qu
     const mcax_status_t status = queue_enter(module, queue);
     if (status != MCAX_OK)
         return status;
-    const CUresult result = module->cu.CtxEnablePeerAccess(holder->context, 0);
+    const CUresult result = MAY_OPEN_FILES(module->cu.CtxEnablePeerAccess(holder->context, 0));
     queue_leave(module);
     return result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
                ? MCAX_OK

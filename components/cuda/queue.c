@@ -73,7 +73,7 @@ static CUresult retain_if_primary(const struct driver *cu, mcax_gpu_queue_t *que
     CUcontext primary = NULL;
     CUresult result = cu->DevicePrimaryCtxGetState(queue->device, &(unsigned){0}, &is_active);
     if (result == CUDA_SUCCESS && is_active)
-        result = cu->DevicePrimaryCtxRetain(&primary, queue->device);
+        result = MAY_OPEN_FILES(cu->DevicePrimaryCtxRetain(&primary, queue->device));
     if (result != CUDA_SUCCESS || !is_active)
         return result;
     queue->is_retained = primary == queue->context;
@@ -93,7 +93,7 @@ static CUresult create_streams(const struct driver *cu, mcax_gpu_queue_t *queue)
     CUresult result = cu->CtxGetStreamPriorityRange(&(int){0}, &greatest);
     for (size_t i = 0; i < MCAX_GPU_CHANNELS && result == CUDA_SUCCESS; i++) {
         CUstream stream;
-        result = cu->StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, greatest);
+        result = MAY_OPEN_FILES(cu->StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, greatest));
         if (result == CUDA_SUCCESS)
             queue->streams[i] = stream;
     }
@@ -166,8 +166,8 @@ mcax_status_t queue_of_primary(struct module *module, CUdevice device, mcax_gpu_
         return MCAX_OK;
 
     CUcontext context;
-    mcax_status_t status =
-        driver_check(cu, cu->DevicePrimaryCtxRetain(&context, device), "cannot use the primary CUDA context");
+    mcax_status_t status = driver_check(cu, MAY_OPEN_FILES(cu->DevicePrimaryCtxRetain(&context, device)),
+                                        "cannot use the primary CUDA context");
     if (status != MCAX_OK)
         return status;
     status = queue_of_context(module, context, queue);

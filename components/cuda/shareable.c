@@ -34,20 +34,20 @@ static CUresult create_mapping(const struct driver *cu, struct shareable *memory
         return result;
     memory->size = round_up(memory->size, granularity);
     CUmemGenericAllocationHandle physical = 0;
-    result = cu->MemCreate(&physical, memory->size, &properties, 0);
+    result = MAY_OPEN_FILES(cu->MemCreate(&physical, memory->size, &properties, 0));
     if (result != CUDA_SUCCESS)
         return result;
 
     CUdeviceptr base = 0;
-    result = cu->MemAddressReserve(&base, memory->size, 0, 0, 0);
+    result = MAY_OPEN_FILES(cu->MemAddressReserve(&base, memory->size, 0, 0, 0));
     if (result == CUDA_SUCCESS) {
         memory->base = base;
-        result = cu->MemMap(base, memory->size, 0, physical, 0);
+        result = MAY_OPEN_FILES(cu->MemMap(base, memory->size, 0, physical, 0));
         memory->is_mapped = result == CUDA_SUCCESS;
     }
     if (result == CUDA_SUCCESS)
-        result =
-            cu->MemSetAccess(base, memory->size, &(CUmemAccessDesc){device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1);
+        result = MAY_OPEN_FILES(
+            cu->MemSetAccess(base, memory->size, &(CUmemAccessDesc){device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1));
     cu->MemRelease(physical);
     return result;
 }
@@ -67,7 +67,7 @@ static CUresult allocate(const struct driver *cu, struct shareable *memory)
         return create_mapping(cu, memory);
 
     CUdeviceptr base = 0;
-    result = cu->MemAlloc(&base, round_up(memory->size, IPC_BLOCK));
+    result = MAY_OPEN_FILES(cu->MemAlloc(&base, round_up(memory->size, IPC_BLOCK)));
     if (result == CUDA_SUCCESS)
         memory->base = base;
     return result;

@@ -155,9 +155,12 @@ static mcax_status_t export_retained(const struct driver *cu, CUmemGenericAlloca
 
     *exported = (mcax_gpu_export_t){.size = mapping.size, .id = mapping.identity.id, .fd = -1};
     if (type == CU_MEM_HANDLE_TYPE_FABRIC)
-        return driver_check(cu, cu->MemExportToShareableHandle(&exported->handle, handle, type, 0),
+        return driver_check(cu, MAY_OPEN_FILES(cu->MemExportToShareableHandle(&exported->handle, handle, type, 0)),
                             "cannot export GPU memory as a fabric handle");
-    return driver_check(cu, cu->MemExportToShareableHandle(&exported->fd, handle, type, 0),
+    mcax_guard_stdio();
+    const CUresult result = cu->MemExportToShareableHandle(&exported->fd, handle, type, 0);
+    exported->fd = mcax_unguard_stdio(result == CUDA_SUCCESS ? exported->fd : -1);
+    return driver_check(cu, result == CUDA_SUCCESS && exported->fd < 0 ? CUDA_ERROR_OUT_OF_MEMORY : result,
                         "cannot export GPU memory as a descriptor (`ulimit -n` limits those)");
 }
 
@@ -186,11 +189,12 @@ static mcax_status_t import_handle(const struct driver *cu, const mcax_gpu_expor
 {
     if (exported->fd >= 0)
         return driver_check(cu,
-                            cu->MemImportFromShareableHandle(handle, (void *)(intptr_t)exported->fd,
-                                                             CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+                            MAY_OPEN_FILES(cu->MemImportFromShareableHandle(handle, (void *)(intptr_t)exported->fd,
+                                                                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)),
                             "cannot import the peer's GPU memory from its descriptor");
     mcax_gpu_handle_t fabric = exported->handle;
-    return driver_check(cu, cu->MemImportFromShareableHandle(handle, &fabric, CU_MEM_HANDLE_TYPE_FABRIC),
+    return driver_check(cu,
+                        MAY_OPEN_FILES(cu->MemImportFromShareableHandle(handle, &fabric, CU_MEM_HANDLE_TYPE_FABRIC)),
                         "cannot import the peer's GPU memory from its fabric handle; both processes need the same "
                         "IMEX channel");
 }
@@ -205,7 +209,7 @@ mcax_status_t cuda_map_export(void *opaque, mcax_gpu_queue_t *queue, char **base
         return status;
     CUdeviceptr start = device_pointer(*base);
     if (!start)
-        status = driver_check(cu, cu->MemAddressReserve(&start, size, 0, 0, 0),
+        status = driver_check(cu, MAY_OPEN_FILES(cu->MemAddressReserve(&start, size, 0, 0, 0)),
                               "cannot reserve addresses for the peer's GPU memory");
     CUmemGenericAllocationHandle handle = 0;
     if (status == MCAX_OK) {
@@ -213,7 +217,7 @@ mcax_status_t cuda_map_export(void *opaque, mcax_gpu_queue_t *queue, char **base
         status = import_handle(cu, exported, &handle);
     }
     if (status == MCAX_OK) {
-        status = driver_check(cu, cu->MemMap(start + offset, exported->size, 0, handle, 0),
+        status = driver_check(cu, MAY_OPEN_FILES(cu->MemMap(start + offset, exported->size, 0, handle, 0)),
                               "cannot map the peer's GPU memory");
         cu->MemRelease(handle);
     }
@@ -228,7 +232,7 @@ mcax_status_t cuda_allow_access(void *opaque, mcax_gpu_queue_t *queue, char *bas
     if (status != MCAX_OK)
         return status;
     const CUmemAccessDesc access = {location_of(queue), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    const CUresult result = module->cu.MemSetAccess(device_pointer(base), size, &access, 1);
+    const CUresult result = MAY_OPEN_FILES(module->cu.MemSetAccess(device_pointer(base), size, &access, 1));
     queue_leave(module);
     return driver_check(&module->cu, result,
                         "cannot get access to the peer's GPU memory; its GPU may be out of this process's reach");

@@ -79,8 +79,11 @@ static __typeof__(PMIx_Finalize) *finalize;
 
 static void disconnect_at_exit(void)
 {
-    if (connected_process == getpid())
-        finalize(NULL, 0);
+    if (connected_process != getpid())
+        return;
+    mcax_guard_stdio();
+    finalize(NULL, 0);
+    mcax_unguard_stdio(-1);
 }
 
 static void stay_connected(const struct module *module)
@@ -121,6 +124,7 @@ static void fence_release(struct fence *fence)
 static void fence_completed(pmix_status_t result, void *arg)
 {
     struct fence *fence = arg;
+    mcax_unguard_stdio(-1);
     pthread_mutex_lock(&fence->mutex);
     fence->result = result;
     fence->is_complete = true;
@@ -159,6 +163,7 @@ static mcax_status_t publish_address(struct module *module, const char *address)
     *fence = (struct fence){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .references = 2};
     module->fence = fence;
     static const pmix_info_t collect = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, .data.flag = true}};
+    mcax_guard_stdio(); /* PMIx's thread opens files for the collected data, perhaps after the join has timed out */
     result = module->pmix.Fence_nb(&module->job, 1, &collect, 1, fence_completed, fence);
     if (result != PMIX_SUCCESS)
         fence_completed(result == PMIX_OPERATION_SUCCEEDED ? PMIX_SUCCESS : result, fence);

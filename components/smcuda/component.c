@@ -81,7 +81,7 @@ static mcax_status_t smcuda_open(mcax_instance_t *instance, const void *config, 
                               .counters = mcax_counters(instance),
                               .has_barrier = barrier_enable(),
                               .gpu = gpu_find(instance),
-                              .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+                              .wake_fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
 
     void *doorbell = NULL;
     mcax_status_t status =

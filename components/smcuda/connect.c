@@ -36,7 +36,7 @@ mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base)
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) /* ftruncate would raise SIGXFSZ */
         return mcax_fail(MCAX_NO_RESOURCE, "cannot create %zu bytes of shared memory; raise `ulimit -f`", size);
-    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    *fd = MCAX_NEW_FD(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (*fd < 0)
         return mcax_fail_errno("cannot create shared memory");
 
@@ -206,7 +206,7 @@ static bool accept_wireup_blob(struct endpoint *endpoint, const struct blob *blo
         return endpoint->peer_doorbell != NULL;
     }
     if (blob->type == BLOB_WAKE_FD && endpoint->peer_wake_fd < 0) {
-        endpoint->peer_wake_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        endpoint->peer_wake_fd = MCAX_NEW_FD(fcntl(fd, F_DUPFD_CLOEXEC, 0));
         if (endpoint->peer_wake_fd < 0)
             mcax_fail(MCAX_NO_RESOURCE, "no file descriptor is left to receive a peer's eventfd; raise `ulimit -n`");
         return endpoint->peer_wake_fd >= 0;

@@ -127,7 +127,7 @@ static bool is_helper_stopped(const struct endpoint *endpoint)
 {
     char path[64], stat[128] = "";
     snprintf(path, sizeof path, "/proc/%d/task/%d/stat", endpoint->pid, atomic_load(&endpoint->out->job.helper_thread));
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    int fd = MCAX_NEW_FD(open(path, O_RDONLY | O_CLOEXEC));
     if (fd < 0)
         return false;
     /* The state follows the thread's name, which is in parentheses. */

@@ -105,7 +105,7 @@ static mcax_status_t tcp_open(mcax_instance_t *instance, const void *config, voi
     mcax_status_t status = choose_listener(module);
     if (status != MCAX_OK)
         goto free_module;
-    module->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    module->epoll_fd = MCAX_NEW_FD(epoll_create1(EPOLL_CLOEXEC));
     if (module->epoll_fd < 0) {
         status = mcax_fail_errno("cannot create the tcp btl's epoll descriptor");
         goto free_excluded;

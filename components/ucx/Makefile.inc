@@ -3,9 +3,9 @@ plugin_LTLIBRARIES += components/ucx/mcax_btl_ucx.la
 components_ucx_mcax_btl_ucx_la_SOURCES = \
 	components/ucx/bounce.c \
 	components/ucx/bounce.h \
-	components/ucx/cloexec.c \
 	components/ucx/component.c \
 	components/ucx/connect.c \
+	components/ucx/descriptors.c \
 	components/ucx/devices.c \
 	components/ucx/devices.h \
 	components/ucx/drive.c \
@@ -61,6 +61,6 @@ components_ucx_mcax_btl_ucx_la_SOURCES = \
 components_ucx_mcax_btl_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 # UCX's own headers use GNU C keywords.
 components_ucx_mcax_btl_ucx_la_CFLAGS = $(AM_CFLAGS) -std=gnu11 $(LTO_CFLAGS) -fvisibility=hidden
-# nodelete: UCX keeps pointers to our log handler and to the functions of cloexec.c until the process exits.
+# nodelete: UCX keeps pointers to our log handler and to the functions of descriptors.c until the process exits.
 components_ucx_mcax_btl_ucx_la_LDFLAGS = $(PLUGIN_LINK) $(UCX_RUNPATH) -Wl,-z,nodelete
 components_ucx_mcax_btl_ucx_la_LIBADD = libmcax.la

@@ -151,8 +151,8 @@ static mcax_status_t load_and_resolve(void)
         resolve(library) ? MCAX_OK : mcax_fail(MCAX_UNSUPPORTED, "UCX is older than 1.13, or broken: %s", dlerror());
     if (status == MCAX_OK)
         log_hook(library, is_ours);
-    if (status == MCAX_OK && is_ours)
-        make_descriptors_cloexec(library);
+    if (status == MCAX_OK)
+        redirect_descriptor_calls(library, is_ours);
     if (status == MCAX_OK)
         handle_reuse_install(library);
     dlclose(library);
@@ -198,7 +198,10 @@ ucs_status_t ucx_create_ep(ucp_worker_h worker, const void *address, ucp_err_han
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = on_error,
     };
-    return ucp.ep_create(worker, &params, ep);
+    mcax_guard_stdio(); /* for the files that UCX reads, and for what its modules open */
+    const ucs_status_t result = ucp.ep_create(worker, &params, ep);
+    mcax_unguard_stdio(-1);
+    return result;
 }
 
 void *ucx_close_ep(ucp_ep_h ep)

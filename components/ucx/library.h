@@ -56,8 +56,8 @@ void library_note_start(void);
 /* Call it with 1 before loading UCX or its modules, and with -1 after. Nor can a child that is forked in between. */
 void library_count_loading(int change);
 
-/* For library_load, when it has just loaded UCX; in cloexec.c. `libucp` is the handle from dlopen. */
-void make_descriptors_cloexec(void *libucp);
+/* For library_load; in descriptors.c. `libucp` is dlopen's handle, and `is_ours` says that mcax loaded it first. */
+void redirect_descriptor_calls(void *libucp, bool is_ours);
 
 /* Converts a UCX status. On failure, sets mcax_last_error to `what` followed by UCX's description. */
 mcax_status_t ucx_check(ucs_status_t result, const char *what);

@@ -30,11 +30,13 @@ mcax_status_t check_descriptors(size_t wanted)
     if (!fds)
         return mcax_fail_errno("cannot check that UCX has enough file descriptors");
     size_t count = 0;
+    mcax_guard_stdio();
     while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
         count++;
     bool is_enough = count == wanted;
     while (count > 0)
         close(fds[--count]);
+    mcax_unguard_stdio(-1);
     free(fds);
     return is_enough ? MCAX_OK
                      : mcax_fail(MCAX_NO_RESOURCE, "UCX needs %zu free file descriptors; raise `ulimit -n`", wanted);

@@ -186,7 +186,8 @@ static mcax_status_t begin_start(struct endpoint *endpoint, struct pool *pool)
     struct module *module = endpoint->module;
     struct start *start = malloc(sizeof *start);
     mcax_status_t status = MCAX_BUSY;
-    if (!start || (pool && module->epoll_fd < 0 && (module->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)) {
+    if (!start ||
+        (pool && module->epoll_fd < 0 && (module->epoll_fd = MCAX_NEW_FD(epoll_create1(EPOLL_CLOEXEC))) < 0)) {
         status = mcax_fail_errno("cannot start UCX");
     } else {
         *start = (struct start){

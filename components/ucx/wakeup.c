@@ -40,7 +40,7 @@ static void warn_if_silent(struct module *module)
 
 static mcax_status_t create_timer(struct module *module)
 {
-    const int fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    const int fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
     if (fd >= 0 && epoll_ctl(module->epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) == 0) {
         module->wakeup.timer_fd = fd;
         return MCAX_OK;

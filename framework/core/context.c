@@ -39,7 +39,9 @@ static void destroy_context(mcax_t *mcax)
     mem_destroy(mcax);
     peers_destroy(mcax);
     progress_destroy(mcax);
+    mcax_guard_stdio();
     mca_close(mcax->mca);
+    mcax_unguard_stdio(-1);
     free(mcax->address_text);
     lock_destroy(&mcax->lock);
     free(mcax);
@@ -137,7 +139,9 @@ mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callb
         return mcax_fail_errno("cannot create a context");
 
     mca_error_divert();
+    mcax_guard_stdio();
     mcax_status_t status = mca_error_return(set_up_context(fresh, settings, (struct log_target){callback, arg}));
+    mcax_unguard_stdio(-1);
     if (status == MCAX_OK) {
         *mcax = fresh;
         return MCAX_OK;

@@ -25,7 +25,10 @@ mcax_status_t mcax_join(mcax_t *mcax, uint32_t *rank, uint32_t *size, int timeou
     if (thread_self()->callback_depth > 0)
         timeout_ms = 0;
     mca_error_divert();
-    return mca_error_return(ops->join(module, mcax->address_text, timeout_ms, rank, size));
+    mcax_guard_stdio();
+    status = ops->join(module, mcax->address_text, timeout_ms, rank, size);
+    mcax_unguard_stdio(-1);
+    return mca_error_return(status);
 }
 
 mcax_status_t mcax_connect_rank(mcax_t *mcax, uint32_t rank, mcax_peer_t *peer, mcax_completion_t *done)
@@ -39,7 +42,9 @@ mcax_status_t mcax_connect_rank(mcax_t *mcax, uint32_t rank, mcax_peer_t *peer, 
     if (ops) {
         int timeout_ms = (int)smaller(mcax->config.connect_timeout / MILLISECOND, INT_MAX);
         mca_error_divert();
+        mcax_guard_stdio();
         status = mca_error_return(ops->look_up(module, rank, timeout_ms, &address));
+        mcax_unguard_stdio(-1);
     }
     status = status == MCAX_OK ? mcax_connect(mcax, address, peer, done) : call_refuse(done, status);
     free(address);

@@ -9,7 +9,7 @@
 
 /*
  * The mutex protects the list and the marks, and fork takes it too. It is global because a fork affects every context.
- * No other lock is taken while it is held.
+ * The only lock that is taken while it is held is that of mcax_guard_stdio.
  */
 static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct private_fd *open_files;
@@ -63,15 +63,16 @@ __attribute__((constructor)) static void register_fork_handlers(void)
 void private_fd_prepare(void)
 {
     block_forks();
+    mcax_guard_stdio();
 }
 
 bool private_fd_adopt(struct private_fd *file, int fd)
 {
-    file->fd = fd;
-    if (fd >= 0)
+    file->fd = mcax_unguard_stdio(fd);
+    if (file->fd >= 0)
         DL_APPEND(open_files, file);
     allow_forks();
-    return fd >= 0;
+    return file->fd >= 0;
 }
 
 void private_fd_move(struct private_fd *to, struct private_fd *from)
@@ -99,6 +100,7 @@ void private_fd_close(struct private_fd *file)
 
 int private_fd_mark(int fd)
 {
+    fd = mcax_unguard_stdio(fd);
     if (fd >= 0 && fd < MAX_MARKED_FD) {
         marks[fd / 64] |= mark_of(fd);
         marks_end = fd < marks_end ? marks_end : fd + 1;
@@ -118,8 +120,8 @@ void private_fd_unmark(int fd)
 
 int mcax_btl_dup_private(int fd)
 {
-    block_forks();
-    return private_fd_mark(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    private_fd_prepare();
+    return private_fd_mark(fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
 }
 
 void mcax_btl_close_private(int fd)

@@ -15,7 +15,7 @@ struct private_fd {
 
 /*
  * Call this just before creating the descriptor. It blocks fork in other threads until private_fd_adopt, so that no
- * child can inherit the descriptor before it is in the list.
+ * child can inherit the descriptor before it is in the list. It also holds a guard of mcax_guard_stdio until then.
  */
 void private_fd_prepare(void);
 /* `fd` is the result of the call that created the descriptor. Returns whether it is valid, and preserves errno. */
@@ -26,8 +26,8 @@ void private_fd_move(struct private_fd *to, struct private_fd *from);
 void private_fd_close(struct private_fd *file);
 
 /*
- * Takes the place of private_fd_adopt for a descriptor that is passed around as a number. It accepts -1, returns `fd`,
- * and preserves errno. Close the descriptor with mcax_btl_close_private, or unmark it first.
+ * Takes the place of private_fd_adopt for a descriptor that is passed around as a number. It accepts -1, and returns
+ * the number as mcax_unguard_stdio does. Close the descriptor with mcax_btl_close_private, or unmark it first.
  */
 int private_fd_mark(int fd);
 void private_fd_unmark(int fd);

@@ -16,7 +16,7 @@ enum { TOKEN_SIZE = 1 }; /* the mapping is never accessed, so the file can stay 
 mcax_status_t life_token_create(struct life *life, int *fd)
 {
     life_release(life);
-    *fd = memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    *fd = MCAX_NEW_FD(memfd_create("mcax-life", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (*fd < 0)
         return mcax_fail_errno("cannot create the shared memory for a connection's life token");
     life->ours = mcax_map_shared(*fd, 0, TOKEN_SIZE);
@@ -44,7 +44,7 @@ bool process_has_exited(int pid)
 {
     if (pid == 0)
         return false;
-    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    struct pollfd process = {MCAX_NEW_FD((int)syscall(SYS_pidfd_open, pid, 0)), POLLIN, 0};
     if (process.fd < 0)
         return kill(pid, 0) < 0 && errno == ESRCH;
     bool has_exited = poll(&process, 1, 0) > 0;

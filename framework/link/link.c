@@ -176,7 +176,7 @@ static mcax_status_t read_bytes(struct link *link, void *bytes, size_t size)
     const struct cmsghdr *first = got > 0 ? CMSG_FIRSTHDR(&message) : NULL;
     if (first && first->cmsg_level == SOL_SOCKET && first->cmsg_type == SCM_RIGHTS)
         keep_first_fd(link, first);
-    private_fd_mark(link->fd);
+    link->fd = private_fd_mark(link->fd);
 
     if (got < 0 && (errno == EAGAIN || errno == EINTR || errno == ENOMEM))
         return MCAX_BUSY;

@@ -37,10 +37,10 @@ mcax_status_t loop_open(struct loop *loop)
 {
     mcax_status_t status;
     *loop = (struct loop){
-        .epoll_fd = epoll_create1(EPOLL_CLOEXEC),
-        .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-        .timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
-        .alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK),
+        .epoll_fd = MCAX_NEW_FD(epoll_create1(EPOLL_CLOEXEC)),
+        .wake_fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+        .timer_fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
+        .alarm_fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
     };
     if (loop->epoll_fd < 0 || loop->wake_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
         status = mcax_fail_errno("cannot create the progress thread's descriptors");

@@ -89,7 +89,9 @@ static void *run_query(void *arg)
 {
     struct query *query = arg;
     pthread_setname_np(pthread_self(), "mcax-resolve");
+    mcax_guard_stdio();
     resolve(query->name, &query->resolution);
+    mcax_unguard_stdio(-1);
     atomic_store_explicit(&query->is_done, true, memory_order_release);
     eventfd_write(query->done.fd, 1);
     release_query(query);

@@ -29,6 +29,7 @@ mca_sources = \
 	framework/mca/sources.c \
 	framework/mca/sources.h \
 	framework/mca/spelling.c \
+	framework/mca/stdio_guard.c \
 	framework/mca/text.c \
 	framework/mca/text.h \
 	framework/mca/value.c \

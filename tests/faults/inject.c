@@ -76,7 +76,7 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *opaq
 }
 
 /*
- * The ucx plugin passes on UCX's own calls that make descriptors (cloexec.c). Failing those would test UCX, which
+ * The ucx plugin passes on UCX's own calls that make descriptors (descriptors.c). Failing those would test UCX, which
  * aborts. They are the ones whose caller was in turn called from one of UCX's libraries.
  */
 static bool is_made_for_ucx(const void *caller)

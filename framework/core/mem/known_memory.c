@@ -42,7 +42,10 @@ static void find_own_stack(struct host_cache *cache)
     void *lowest;
     size_t size;
     cache->has_sought_stack = true;
-    if (pthread_getattr_np(pthread_self(), &attributes) != 0)
+    mcax_guard_stdio(); /* for the main thread, glibc reads /proc/self/maps */
+    const int error = pthread_getattr_np(pthread_self(), &attributes);
+    mcax_unguard_stdio(-1);
+    if (error != 0)
         return;
     if (pthread_attr_getstack(&attributes, &lowest, &size) == 0) {
         cache->stack.size = smaller(size, MAX_KNOWN_STACK);

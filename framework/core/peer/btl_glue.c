@@ -5,6 +5,7 @@
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/state.h"
+#include "core/progress/arm.h"
 #include "core/progress/job.h"
 
 #include <stdlib.h>
@@ -40,7 +41,7 @@ mcax_status_t btls_open(mcax_t *mcax)
 {
     struct peers *peers = peers_of(mcax);
     peers->flush.run = flush_btls;
-    peers->self_btl = (struct btl){.ops = &self_btl_ops, .name = "self"}; /* it needs no polling */
+    peers->self_btl = (struct btl){.mcax = mcax, .ops = &self_btl_ops, .name = "self"}; /* it needs no polling */
     for (const mcax_instance_t *found; (found = mca_selected(mcax->mca, "btl", peers->btl_count)) != NULL;) {
         if (peers->btl_count == MAX_BTLS)
             return mcax_fail(MCAX_NO_RESOURCE, "more than %d btls can run; choose among them with the parameter btl",
@@ -54,6 +55,7 @@ mcax_status_t btls_open(mcax_t *mcax)
                        .arm = arm_btl,
                        .set_presence = {[PRESENCE_POLLING] = ops->attend, [PRESENCE_WAITING] = ops->set_waiting},
                        .is_waking_peer = ops->is_waking_peer},
+            .mcax = mcax,
             .ops = ops,
             .module = found->module,
             .name = found->info.name,
@@ -90,11 +92,23 @@ static void *endpoint_of(const struct peer *peer)
     return peer->transport.connection.endpoint;
 }
 
+/* A btl may open descriptors in any call of its wire-up, such as an accept in `progress`, so the guard spans it. */
+static void guard_wire_up(struct transport *transport, bool is_guarded)
+{
+    if (is_guarded && !transport->guards_stdio)
+        mcax_guard_stdio();
+    else if (!is_guarded && transport->guards_stdio)
+        mcax_unguard_stdio(-1);
+    transport->guards_stdio = is_guarded;
+}
+
 mcax_status_t btl_connect(struct peer *peer, struct btl *btl)
 {
+    guard_wire_up(&peer->transport, true);
     peer->transport.connection = (mcax_btl_connection_t){0};
     mcax_status_t status = btl->ops->connect(btl->module, &peer->handle, &peer->info, &peer->transport.connection);
     if (status != MCAX_OK && status != MCAX_BUSY) {
+        guard_wire_up(&peer->transport, false);
         data_sockets_close(peer);
         return status;
     }
@@ -109,6 +123,7 @@ void btl_prepare_fast_path(struct peer *peer)
 {
     struct transport *transport = &peer->transport;
     peer->traffic.btl = transport->btl;
+    guard_wire_up(transport, false);
     transport->send = ops_of(peer)->send;
     transport->recv_inline = ops_of(peer)->take;
     transport->largest_copied = transport->connection.max_send_size;
@@ -121,27 +136,39 @@ bool btl_close(struct peer *peer)
     return !peer->transport.btl || !ops_of(peer)->close_endpoint || ops_of(peer)->close_endpoint(endpoint_of(peer));
 }
 
+static void end_afterpoll(void *arg);
+
+static void begin_afterpoll(struct poller *poller)
+{
+    struct btl *btl = container_of(poller, struct btl, poller);
+    poller->is_active = true;
+    btl->afterpoll.fire = end_afterpoll;
+    btl->afterpoll.arg = btl;
+    timer_set(progress_loop(btl->mcax), &btl->afterpoll, 2 * SECOND);
+    progress_need_polling(btl->mcax);
+}
+
+/* A job that is still starting the btl may open ports, and give it a descriptor that it does not have yet. */
 static void end_afterpoll(void *arg)
 {
     struct btl *btl = arg;
-    btl->poller.is_active = btl->endpoints > 0;
+    if (btl->endpoints == 0 && (progress_of(btl->mcax)->host_jobs.unfinished > 0 ||
+                                !poller_deactivate_until_event(btl->mcax, &btl->poller, begin_afterpoll)))
+        begin_afterpoll(&btl->poller);
 }
 
 /*
  * A btl whose close takes polls may need some more when the peer's end follows, as UCX does to close a socket on which
- * that peer has sent. So it stays active for a while after its last endpoint.
+ * that peer has sent. So it stays active for a while after its last endpoint. It may also keep ports open, where anyone
+ * can connect and hang up. So every later event on its descriptor makes it active for that while again.
  */
-static void drop_endpoint(mcax_t *mcax, struct btl *btl)
+static void drop_endpoint(struct btl *btl)
 {
     if (--btl->endpoints > 0)
         return;
-    btl->poller.is_active = btl->ops->close_endpoint != NULL;
-    if (!btl->poller.is_active)
-        return;
-    btl->afterpoll.fire = end_afterpoll;
-    btl->afterpoll.arg = btl;
-    timer_set(progress_loop(mcax), &btl->afterpoll, 2 * SECOND);
-    progress_need_polling(mcax);
+    btl->poller.is_active = false;
+    if (btl->ops->close_endpoint)
+        begin_afterpoll(&btl->poller);
 }
 
 void btl_disconnect(struct peer *peer)
@@ -151,11 +178,12 @@ void btl_disconnect(struct peer *peer)
     if (!btl)
         return;
     btl->ops->disconnect(endpoint_of(peer));
+    guard_wire_up(transport, false);
     data_sockets_close(peer);
     timer_clear(progress_loop(peer->mcax), &transport->trim_timer);
     free(transport->blob);
     transport->blob = NULL;
-    drop_endpoint(peer->mcax, btl);
+    drop_endpoint(btl);
     transport->btl = NULL;
 }
 

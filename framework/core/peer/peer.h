@@ -33,6 +33,7 @@ enum peer_state {
 struct btl {
     struct poller poller;   /* active while it has endpoints, and until `afterpoll` fires */
     struct timer afterpoll; /* see drop_endpoint, in btl_glue.c */
+    mcax_t *mcax;
     const mcax_btl_ops_t *ops;
     void *module;
     size_t endpoints;
@@ -116,6 +117,7 @@ struct peer {
         struct op *placed_op; /* NULL, or the operation that a placed packet is being written into, and pins */
         bool has_arrival;     /* set by mcax_btl_note_arrival, and cleared by the deadline on the data */
         bool has_failed;
+        bool guards_stdio;     /* from `connect` until the wire-up ends; see mcax_guard_stdio */
         bool has_exported_gpu; /* the peer was given an rkey for our GPU memory */
         void *blob;            /* the latest, until a btl with no `blob` operation takes it */
         size_t blob_size;

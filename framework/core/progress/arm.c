@@ -31,23 +31,40 @@ static void on_poller_readable(void *arg)
     struct poller *poller = arg; /* the progress thread polls after every event in its loop */
     if (poller->watched_by == WATCHED_BY_LOOP)
         poller->watched_by = WATCHED_BY_NOBODY;
+    if (!poller->is_active && poller->reactivate)
+        poller->reactivate(poller);
 }
 
 /* A descriptor is watched for one event at a time, so that it wakes nobody while the application polls. */
-bool pollers_watch_in_loop(mcax_t *mcax)
+static bool watch_in_loop(struct loop *loop, struct poller *poller)
 {
     const uint32_t once = EPOLLIN | EPOLLONESHOT;
-    struct loop *loop = progress_loop(mcax);
-    for (struct poller *poller = progress_of(mcax)->pollers; poller; poller = poller->next) {
-        if (!poller->is_active || poller->fd < 0 || poller->watched_by != WATCHED_BY_NOBODY)
-            continue;
-        if (poller->is_in_loop)
-            loop_change(loop, poller->fd, once);
-        else if (loop_watch(loop, poller->fd, once, (struct watch){on_poller_readable, poller}) != MCAX_OK)
+    if (poller->is_in_loop)
+        loop_change(loop, poller->fd, once);
+    else if (loop_watch(loop, poller->fd, once, (struct watch){on_poller_readable, poller}) != MCAX_OK)
+        return false;
+    poller->is_in_loop = true;
+    poller->watched_by = WATCHED_BY_LOOP;
+    return true;
+}
+
+bool pollers_watch_in_loop(mcax_t *mcax)
+{
+    for (struct poller *poller = progress_of(mcax)->pollers; poller; poller = poller->next)
+        if (poller->is_active && poller->fd >= 0 && poller->watched_by == WATCHED_BY_NOBODY &&
+            !watch_in_loop(progress_loop(mcax), poller))
             return false;
-        poller->is_in_loop = true;
-        poller->watched_by = WATCHED_BY_LOOP;
-    }
+    return true;
+}
+
+/* A waiter that already sleeps on the descriptor is woken by the event too, once. */
+bool poller_deactivate_until_event(mcax_t *mcax, struct poller *poller, void (*reactivate)(struct poller *poller))
+{
+    if (poller->poll(poller->arg) || !poller->arm(poller, MCAX_WAKE_FOR_ALL) ||
+        (poller->fd >= 0 && !watch_in_loop(progress_loop(mcax), poller)))
+        return false;
+    poller->is_active = false;
+    poller->reactivate = reactivate;
     return true;
 }
 

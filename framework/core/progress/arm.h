@@ -22,4 +22,11 @@ size_t pollers_watch_in_waiter(mcax_t *mcax, struct pollfd fds[MAX_POLLERS]);
 /* That waiter has woken. */
 void pollers_unwatch_in_waiter(mcax_t *mcax);
 
+/*
+ * For an active poller that has nothing to do now, but may get an event all the same. Makes it inactive, so that no
+ * wait polls or arms it, and has the loop call `reactivate` at that event. Returns false, and leaves it active, if it
+ * has work.
+ */
+bool poller_deactivate_until_event(mcax_t *mcax, struct poller *poller, void (*reactivate)(struct poller *poller));
+
 #endif

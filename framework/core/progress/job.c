@@ -12,7 +12,9 @@ static void run_next_job(struct jobs *jobs, struct thread *thread)
     mcax_job_t *job = jobs->queued;
     DL_DELETE(jobs->queued, job);
     progress_unlock(mcax, thread);
+    mcax_guard_stdio();
     job->run(job);
+    mcax_unguard_stdio(-1);
     lock_take(&mcax->lock, thread);
     jobs->unfinished--; /* first, so that a job which `finish` submits needs no further thread */
     job->finish(job);

@@ -19,8 +19,8 @@ mcax_status_t progress_open(mcax_t *mcax)
     progress->host_jobs.mcax = progress->gpu_jobs.mcax = mcax;
     sem_init(&progress->host_jobs.wakeups, 0, 0);
     sem_init(&progress->gpu_jobs.wakeups, 0, 0);
-    progress->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    progress->watcher_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    progress->event_fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    progress->watcher_fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     return progress->event_fd < 0 || progress->watcher_fd < 0
                ? mcax_fail_errno("cannot create the context's event descriptors")
                : MCAX_OK;

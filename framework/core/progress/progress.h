@@ -55,6 +55,7 @@ struct poller {
     /* arm.c */
     enum { WATCHED_BY_NOBODY, WATCHED_BY_LOOP, WATCHED_BY_WAITER } watched_by;
     bool is_in_loop;
+    void (*reactivate)(struct poller *poller); /* NULL, or from poller_deactivate_until_event */
     struct poller *next;
 };
 

@@ -155,6 +155,20 @@ bool mcax_is_named(const mcax_instance_t *instance);
 /* Sets the words that follow "can run" in `mcax info`. It is only for `open` and `query`. The text is copied. */
 void mcax_set_remark(mcax_instance_t *instance, const char *remark);
 
+/*
+ * Between these two calls, no descriptor that any thread opens gets the number 0, 1 or 2, even if the application has
+ * closed those. Guards nest, and a different thread may end one. The core holds a guard during `open`, `query` and
+ * `close`, during a btl's wire-up and jobs, and during a launcher's operations.
+ *
+ * mcax_unguard_stdio takes -1, or a descriptor that was made under the guard, and returns it. If the application has
+ * closed a standard descriptor meanwhile and the new one has taken its number, it is moved first, and is then
+ * close-on-exec. Both preserve errno, unless that move fails and gives -1.
+ */
+void mcax_guard_stdio(void);
+int mcax_unguard_stdio(int fd);
+/* Evaluates a call that returns a new descriptor or -1, under a guard: `fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC))`. */
+#define MCAX_NEW_FD(call) (mcax_guard_stdio(), mcax_unguard_stdio(call))
+
 /* The operations and the module of another component in the same context. `ops` is NULL if none was found. */
 typedef struct {
     const void *ops;
