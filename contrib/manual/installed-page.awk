@@ -3,7 +3,8 @@
 # there to the installed headers. TOP names that folder, for a page that is read elsewhere, as a man page is.
 #
 # The paths of examples and headers become the installed ones. Any other path of the source tree is marked with SOURCE/
-# and is no longer a link. A note at the end of the page explains both kinds.
+# and is no longer a link. A note at the end of the page explains both kinds. The page on testing is wholly about a
+# checkout, so it says that under its title and keeps its paths.
 
 BEGIN {
     installed["contrib/examples"] = "examples"
@@ -14,6 +15,11 @@ BEGIN {
     installed["contrib/plot-bandwidth"] = "examples/plot-bandwidth"
     installed["contrib/python/examples"] = "examples/python"
     SOURCE_PATH = "(components|contrib|framework|tests)/[A-Za-z]"
+}
+
+FNR == 2 && FILENAME ~ /(^|\/)testing\.md$/ {
+    keeps_paths = 1
+    print "\nThe paths on this page are those of a checkout of mcax, which an installation does not include."
 }
 
 {
@@ -57,7 +63,7 @@ function installed_link(link,    text, target) {
 }
 
 function with_installed_paths(text,    done, path) {
-    while (match(text, "(^|[ `\"'(=[])(\\./)?" SOURCE_PATH)) {
+    while (!keeps_paths && match(text, "(^|[ `\"'(=[])(\\./)?" SOURCE_PATH)) {
         path = substr(text, RSTART)
         done = done substr(text, 1, RSTART - 1)
         if (path !~ /^[.a-z]/) {

@@ -252,9 +252,9 @@ typedef uint64_t mcax_peer_t;
 #define MCAX_ANY_PEER ((mcax_peer_t)0)
 
 /*
- * Gives the peer that this thread's latest failed call concerned, or MCAX_ANY_PEER. After a wait has timed out, that is
- * the peer of the oldest unfinished operation. After a deregistration or a close has, it is the first that the message
- * names.
+ * Gives the peer that this thread's latest failed call concerned. After a wait has timed out, that is the peer of the
+ * oldest unfinished operation. After a deregistration or a close has, it is the first that the message names. Returns
+ * the peer's id, or MCAX_ANY_PEER if there is none.
  */
 mcax_peer_t mcax_last_error_peer(void);
 

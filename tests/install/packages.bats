@@ -1,5 +1,5 @@
 #!/usr/bin/env bats
-# How mcax is distributed and used by other builds: the tarball, the Debian packages, CMake and the man pages.
+# How mcax is distributed and used by other builds: the tarball, the Debian packages and CMake.
 
 bats_require_minimum_version 1.5.0
 
@@ -21,12 +21,6 @@ TEXT
     [[ $({ ./message | ./message hello; } 2>&1) == "received: hello" ]]
 }
 
-@test "the man pages come from the docs" {
-    grep -F 'fetch' "$MCAX_TEST_PREFIX/share/man/man1/mcax.1"
-    grep -F 'mcax_register' "$MCAX_TEST_PREFIX/share/man/man3/libmcax.3"
-    grep -F 'eager_limit' "$MCAX_TEST_PREFIX/share/man/man5/mcax-params.conf.5"
-}
-
 @test "the tarball builds into Debian packages without Autotools, and only mcax-ucx depends on UCX" {
     mkdir absent
     for tool in aclocal aclocal-1.16 autoconf autoreconf automake automake-1.16 libtoolize lowdown; do
@@ -43,9 +37,14 @@ TEXT
     [[ $(dpkg-deb --field mcax-ucx_*.deb Depends) == *libucx0* ]]
     [[ $(dpkg-deb --field libmcax0_*.deb Depends Recommends) == *libsodium*mcax-tcp* ]]
 
-    for package in libmcax0 libmcax-dev mcax mcax-smcuda mcax-tcp; do
+    for package in libmcax0 libmcax-{common,dev} mcax mcax-{doc,smcuda,tcp}; do
         dpkg-deb --extract "$package"_*.deb root
     done
+    [[ $(dpkg-deb --info libmcax-common_*.deb conffiles) == /etc/mcax-params.conf ]]
+    [[ $(root/usr/bin/mcax info) == *"$PWD/root/"*etc/mcax-params.conf* ]]
+    diff -r -x changelog.gz {"$MCAX_TEST_PREFIX",root/usr}/share/doc/mcax
+    diff <(cd "$MCAX_TEST_PREFIX/share/man" && printf '%s.gz\n' ./*/*) <(cd root/usr/share/man && printf '%s\n' ./*/*)
+    ls root/usr/share/{bash-completion/completions/mcax,zsh/vendor-completions/_mcax}
     PATH=$PWD/root/usr/bin:$PATH
     seq 100000 >file
     mcax serve file | mcax fetch copy

@@ -27,10 +27,12 @@ copy_sources() {
     mcax/build/mcax/bin/mcax info
 }
 
-@test "quickstart works with spaces in the checkout's path and in the file's" {
+@test "quickstart works with spaces in the checkout's path and in the file's, and keeps the user's parameters" {
     copy_sources "my sources"
     seq 100000 >"my file"
+    mkdir -p "my sources/build/mcax/etc" && echo 'spin_time = 1us' >"my sources/build/mcax/etc/mcax-params.conf"
     run -0 "my sources/contrib/quickstart" "my file"
+    [[ $(<"my sources/build/mcax/etc/mcax-params.conf") == 'spin_time = 1us' ]]
     [[ $output == *'my\ file | mcax fetch'*"The copy is identical."* ]]
     "my sources/build/mcax/bin/mcax" info
 }
