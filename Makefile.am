@@ -7,7 +7,9 @@ AM_CFLAGS = -std=c11 -Wall -Wextra $(WERROR_CFLAGS) -pthread \
 AM_CXXFLAGS = -std=c++17 -Wall -Wextra $(WERROR_CFLAGS) -pthread -fno-plt
 # Programs and plugins find libmcax from where they lie, so that an installed tree can be moved.
 AM_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
-PLUGIN_LINK = -module -avoid-version -shared -Wl,-z,now -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/..'
+# The path is padded because glibc's loader compares whole words after the $. Were those to reach past the end of the
+# text, Valgrind would report an invalid read whenever a plugin is loaded.
+PLUGIN_LINK = -module -avoid-version -shared -Wl,-z,now -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/./././././..'
 
 plugindir = $(libdir)/mcax
 # Apart from $(plugindir), where every file is a component.
@@ -109,6 +111,7 @@ include tests/faults/Makefile.inc
 include tests/flow/Makefile.inc
 if WITH_SMCUDA
 include tests/progress/Makefile.inc
+include tests/valgrind/Makefile.inc
 endif
 
 .PHONY: check-programs

@@ -196,6 +196,8 @@ libmcax_la_SOURCES += \
 	framework/core/util/errors.c \
 	framework/core/util/errors.h \
 	framework/core/util/hash.h \
+	framework/core/util/memcheck.c \
+	framework/core/util/memcheck.h \
 	framework/core/util/nt_copy.c \
 	framework/core/util/range_tree.c \
 	framework/core/util/range_tree.h \

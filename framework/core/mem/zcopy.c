@@ -3,6 +3,7 @@
 
 #include "core/mem/gpu_relay.h"
 #include "core/mem/registration.h"
+#include "core/util/memcheck.h"
 
 #include <stdlib.h>
 
@@ -147,6 +148,8 @@ static void set_btl_result(struct transfer *transfer, mcax_status_t status)
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
 {
     struct transfer *whole = container_of(transfer, struct transfer, request);
+    if (unlikely(is_under_valgrind) && status == MCAX_OK && !transfer->is_put && !transfer->gpu)
+        memcheck_define_spans(transfer->base, transfer->spans, transfer->count); /* a helper or an adapter wrote them */
     set_btl_result(whole, status);
     transfer_end_soon(whole);
 }

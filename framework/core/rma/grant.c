@@ -9,6 +9,7 @@
 #include "core/rma/gpu_importers.h"
 #include "core/rma/remap.h"
 #include "core/rma/target.h"
+#include "core/util/memcheck.h"
 
 #include <stdlib.h>
 
@@ -97,6 +98,8 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
         memcpy(rkey, why_not.text, rkey_size);
     }
     grant->is_exposed |= has_rkey;
+    if (unlikely(is_under_valgrind) && has_rkey && !memory.gpu && (grant->region->shape.access & MCAX_WRITE))
+        memcheck_define(extent->base, size); /* nothing will tell this process of the peer's puts */
 
     const struct range_entry entry = {size,
                                       (uint32_t)rkey_size,
