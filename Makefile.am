@@ -48,6 +48,8 @@ EXTRA_DIST = .ci .clang-format .clang-tidy .gitignore CHANGELOG.md README.md con
 	contrib/manual docs ruff.toml \
 	$(python_dist) \
 	framework/libmcax.map tests/abi tests/install
+# Here, so that the tarball has them even where it is made without the NIXL plugin.
+EXTRA_DIST += contrib/nixl/examples contrib/nixl/launcher.py contrib/nixl/plugin.map
 CLEANFILES =
 
 include framework/mca/Makefile.inc

@@ -5,7 +5,7 @@
 NR == 1 { next }
 
 /^```/ { language = in_code ? "" : substr($0, 4); in_code = !in_code; print; next }
-in_code { printf "%s", language == "c" ? fold_c($0) : language == "sh" ? fold_shell($0) : $0 "\n"; next }
+in_code { printf "%s", (language == "c" ? fold_c($0) : language == "sh" ? fold_shell($0) : $0 "\n"); next }
 
 /^## / { print "# " toupper(substr($0, 4)); next }
 /^###/ { print substr($0, 2); next }

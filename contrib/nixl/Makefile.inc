@@ -38,7 +38,6 @@ contrib_nixl_libplugin_MCAX_la_LINK = $(LIBTOOL) $(AM_V_lt) --tag=CC $(LIBTOOLFL
 	$(CFLAGS) $(contrib_nixl_libplugin_MCAX_la_LDFLAGS) $(LDFLAGS) -o $@
 contrib_nixl_libplugin_MCAX_la_LIBADD = libmcax.la -lxxhash -lstdc++
 EXTRA_contrib_nixl_libplugin_MCAX_la_DEPENDENCIES = contrib/nixl/plugin.map
-EXTRA_DIST += contrib/nixl/examples contrib/nixl/launcher.py contrib/nixl/plugin.map
 
 # The launcher finds the plugin from where it lies, so that an installed tree can be moved.
 bin_SCRIPTS = contrib/nixl/mcax-nixl
