@@ -54,6 +54,12 @@ framework_verify_libcases_la_SOURCES = \
 framework_verify_libcases_la_CFLAGS = $(cases_cflags)
 
 bin_PROGRAMS += framework/tools/mcax-verify
-framework_tools_mcax_verify_SOURCES = framework/verify/main.c framework/verify/cases/all.c
+framework_tools_mcax_verify_SOURCES = \
+	framework/verify/cases/all.c \
+	framework/verify/diagnosis.c \
+	framework/verify/diagnosis.h \
+	framework/verify/main.c \
+	framework/verify/suggest.c \
+	framework/verify/suggest.h
 framework_tools_mcax_verify_CFLAGS = $(cases_cflags)
 framework_tools_mcax_verify_LDADD = framework/verify/libcases.la framework/verify/libharness.la libmcax.la

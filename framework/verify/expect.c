@@ -12,17 +12,20 @@
 #define STALE_NAME "a_name_that_only_the_stale_error_has"
 
 static char role_name[32] = "supervisor";
-static _Thread_local const char *volatile last_place = "the start";
+static _Thread_local const char *volatile last_place = "", *volatile last_step = "the start";
 static _Thread_local char latest_note[128];
 
-void mark_place(const char *place)
+void mark_step(const char *place, const char *text)
 {
     last_place = place;
+    last_step = text;
 }
 
-const char *marked_place(void)
+/* The folders are those of the machine that built the suite, and mean nothing to the user of an installation. */
+static const char *without_folders(const char *place)
 {
-    return last_place;
+    const char *slash = strrchr(place, '/');
+    return slash ? slash + 1 : place;
 }
 
 void set_failure_note(const char *format, ...)
@@ -37,7 +40,9 @@ void set_failure_note(const char *format, ...)
 static void print_last_place(int number)
 {
     (void)number;
-    const char *words[] = {last_place, ": ", role_name, " reached this line last. ", latest_note, "\n"};
+    const char *words[] = {
+        role_name, ": is still in, or has just passed, ", last_step, *latest_note ? "; at " : "", latest_note,
+        " [",      without_folders(last_place),           "]\n"};
     struct iovec parts[COUNT_OF(words)];
     for (size_t i = 0; i < COUNT_OF(words); i++)
         parts[i] = (struct iovec){(void *)words[i], strlen(words[i])};
@@ -59,9 +64,14 @@ void fail_at(const char *place, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s: %s: %s%s%s" FAILURE_MARK "%s\n", place, role_name, text, *latest_note ? "; at " : "",
-            latest_note, mcax_last_error());
+    fprintf(stderr, "%s: %s%s%s [%s]" FAILURE_MARK "%s\n", role_name, text, *latest_note ? "; at " : "", latest_note,
+            without_folders(place), mcax_last_error());
     _exit(EXIT_FAILURE);
+}
+
+void fail_after_last_step(const char *problem)
+{
+    fail_at(last_place, "%s, some time after %s", problem, last_step);
 }
 
 void skip_case(const char *reason)

@@ -31,25 +31,26 @@
 
 #define TEXT_OF(token) #token
 #define PLACE_AT(line) __FILE__ ":" TEXT_OF(line)
-/* Records the source line before evaluating `expression`, so that a thread that hangs in it can report where. */
-#define AT_THIS_LINE(expression) (mark_place(PLACE_AT(__LINE__)), (expression))
+/* Records a step's text and source line before it evaluates `expression`, so that a thread that hangs can report it. */
+#define STEP(text, expression) (mark_step(PLACE_AT(__LINE__), text), (expression))
 
-#define EXPECT(condition) (AT_THIS_LINE(condition) ? (void)0 : fail_at(PLACE_AT(__LINE__), "expected %s", #condition))
+#define EXPECT(condition) \
+    (STEP(#condition, condition) ? (void)0 : fail_at(PLACE_AT(__LINE__), "expected %s", #condition))
 #define EXPECT_EQUAL(expected, actual) \
-    expect_equal(PLACE_AT(__LINE__), #actual, (uint64_t)(expected), AT_THIS_LINE((uint64_t)(actual)))
+    expect_equal(PLACE_AT(__LINE__), #actual, (uint64_t)(expected), STEP(#actual, (uint64_t)(actual)))
 #define EXPECT_BELOW(limit, actual) \
-    expect_below(PLACE_AT(__LINE__), #actual, (int64_t)(limit), AT_THIS_LINE((int64_t)(actual)))
-#define EXPECT_TEXT(expected, actual) expect_text(PLACE_AT(__LINE__), #actual, expected, AT_THIS_LINE(actual))
+    expect_below(PLACE_AT(__LINE__), #actual, (int64_t)(limit), STEP(#actual, (int64_t)(actual)))
+#define EXPECT_TEXT(expected, actual) expect_text(PLACE_AT(__LINE__), #actual, expected, STEP(#actual, actual))
 /* These three check the status of a call, and evaluate to that status. */
-#define EXPECT_EITHER(one, other, call) expect_status(PLACE_AT(__LINE__), #call, one, other, AT_THIS_LINE(call))
-#define EXPECT_STATUS(status, call) expect_status(PLACE_AT(__LINE__), #call, status, status, AT_THIS_LINE(call))
-#define OK(call) expect_status(PLACE_AT(__LINE__), #call, MCAX_OK, MCAX_OK, AT_THIS_LINE(call))
+#define EXPECT_EITHER(one, other, call) expect_status(PLACE_AT(__LINE__), #call, one, other, STEP(#call, call))
+#define EXPECT_STATUS(status, call) expect_status(PLACE_AT(__LINE__), #call, status, status, STEP(#call, call))
+#define OK(call) expect_status(PLACE_AT(__LINE__), #call, MCAX_OK, MCAX_OK, STEP(#call, call))
 /* Like EXPECT_STATUS, and also checks that the call sets a new error message for mcax_last_error. */
 #define EXPECT_ERROR(side, status, call) \
     (plant_stale_error((side)->mcax), EXPECT_STATUS(status, call), expect_new_error(PLACE_AT(__LINE__), #call))
 
 /* Used by the macros above. `place` is a "file:line" string literal. */
-void mark_place(const char *place);
+void mark_step(const char *place, const char *text);
 _Noreturn void fail_at(const char *place, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void expect_equal(const char *place, const char *what, uint64_t expected, uint64_t actual);
 void expect_below(const char *place, const char *what, int64_t limit, int64_t actual);
@@ -92,8 +93,8 @@ int64_t now_ms(void);
 void sleep_ms(int duration);
 
 /* Polls every millisecond until `condition` is true, and fails after patience_ms(). */
-#define EXPECT_SOON(condition)                                                              \
-    for (int64_t give_up = now_ms() + patience_ms(); !AT_THIS_LINE(condition); sleep_ms(1)) \
+#define EXPECT_SOON(condition)                                                                  \
+    for (int64_t give_up = now_ms() + patience_ms(); !STEP(#condition, condition); sleep_ms(1)) \
     (now_ms() < give_up ? (void)0 : fail_at(PLACE_AT(__LINE__), "timed out waiting for %s", #condition))
 
 /* ---- Sides (side.c) ---- */

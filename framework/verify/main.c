@@ -2,9 +2,12 @@
  * `mcax verify`: runs the suite's cases on the btl that the user's parameters select.
  *
  * The suite must know which transport and path to expect. So a first case, "survey", connects two processes and reports
- * what they chose for each kind of memory. The other cases then run with that btl alone.
+ * what they chose for each kind of memory. The other cases then run with that btl alone. After the first
+ * failure, the probes of diagnosis.c look for its cause.
  */
+#include "diagnosis.h"
 #include "role.h"
+#include "suggest.h"
 
 #include <getopt.h>
 #include <stdio.h>
@@ -15,10 +18,14 @@
 
 enum { MAX_NAME = 100, MEMORY_KINDS = 3 };
 
+/* A survey that fails sooner has not hung, and its error message says why it failed. */
+enum { LONGEST_REFUSAL_MS = 10000 };
+
 static const char help[] =
     "Usage: mcax verify [OPTION]... [NAME]...\n"
     "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
     "With NAMEs, run only the cases whose names contain one of them.\n\n"
+    "  --diagnose         Only check the basic duties of the btl, such as its wake-ups, as after a failure\n"
     "  --fail-fast        Stop at the first case that fails\n"
     "  --full             Run ten times as many rounds, and add transfers past 4 GiB\n"
     "  --gpu              Check GPU memory too\n"
@@ -89,6 +96,7 @@ static bool run_survey(size_t kinds)
     char results[MEMORY_KINDS * 2 * MAX_NAME + 1] = "";
     for (size_t kind = 0; kind < kinds; kind++) {
         char *transcript;
+        const int64_t start = now_ms();
         enum case_result result = case_run(&survey, &configurations[kind], &transcript);
         const char *report = strstr(transcript, SURVEY_PREFIX);
         if (result == PASSED && report)
@@ -96,6 +104,8 @@ static bool run_survey(size_t kinds)
                     MIN(strcspn(report + strlen(SURVEY_PREFIX), "\n"), 2 * MAX_NAME));
         else
             print_outcome(&survey, configurations[kind].name, FAILED, transcript);
+        if (result != PASSED && kind == 0 && now_ms() - start >= MIN(patience_ms(), LONGEST_REFUSAL_MS))
+            diagnose(configurations);
         free(transcript);
         if (result != PASSED)
             return false;
@@ -124,6 +134,50 @@ static bool is_selected(const struct test_case *test_case, const struct selectio
     return !*selection->names;
 }
 
+static const char *case_name_at(size_t index)
+{
+    return case_at(index) ? case_at(index)->name : NULL;
+}
+
+static const char *group_name_at(size_t index)
+{
+    return group_names[index];
+}
+
+/* Reports a part of a name that no case has. `purpose` is "" or the option that it was given to. */
+static bool is_in_some_name(const char *part, const char *purpose)
+{
+    for (size_t i = 0; case_at(i); i++)
+        if (strstr(case_at(i)->name, part))
+            return true;
+    fprintf(stderr, "mcax verify: %sno case has '%s' in its name (--list shows them)", purpose, part);
+    suggest_names(part, case_name_at);
+    return false;
+}
+
+/* Reports each wrong name, and returns false if no case can be selected. The others still run after a wrong NAME. */
+static bool check_selection(const struct selection *selection, size_t kinds)
+{
+    if (selection->skipped)
+        is_in_some_name(selection->skipped, "--skip leaves out nothing, since ");
+    bool has_name = !*selection->names, has_memory = !selection->memory;
+    for (char **name = selection->names; *name; name++)
+        has_name |= is_in_some_name(*name, "");
+    for (size_t kind = 0; kind < kinds && !has_memory; kind++)
+        has_memory = strcmp(selection->memory, configurations[kind].name) == 0;
+    if (!has_memory)
+        fprintf(stderr, "mcax verify: --memory takes malloc, mcax_alloc or, with --gpu, gpu; not '%s'\n",
+                selection->memory);
+    if (!has_name || !has_memory)
+        return false;
+
+    for (size_t i = 0; case_at(i); i++)
+        if (is_selected(case_at(i), selection))
+            return true;
+    fputs("mcax verify: --group or --skip leaves out every case that was asked for\n", stderr);
+    return false;
+}
+
 /* Returns the group's table, or NULL after listing the groups. */
 static const struct test_case *find_group(const char *name)
 {
@@ -133,7 +187,7 @@ static const struct test_case *find_group(const char *name)
     fprintf(stderr, "mcax verify: there is no group '%s'; the groups are:", name);
     for (size_t i = 0; group_names[i]; i++)
         fprintf(stderr, " %s", group_names[i]);
-    fputc('\n', stderr);
+    suggest_names(name, group_name_at);
     return NULL;
 }
 
@@ -154,26 +208,27 @@ static int run_cases(size_t kinds, const struct selection *selection, bool fails
             char *transcript;
             enum case_result result = case_run(test_case, configuration, &transcript);
             print_outcome(test_case, configuration->path, result, transcript);
-            counts[result]++;
+            if (counts[result]++ == 0 && result == FAILED)
+                diagnose(configurations);
             free(transcript);
         }
     }
     printf("%u kept, %u broken, %u skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
     if (counts[PASSED] + counts[FAILED] + counts[SKIPPED] == 0)
-        fputs("mcax verify: no case has such a name, group and kind of memory; run it without them to see all\n",
+        fputs("mcax verify: none of the chosen cases applies to this run; some need --full, or do not work with "
+              "--remote\n",
               stderr);
     return counts[FAILED] == 0 && counts[PASSED] > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-/* Prints the selected cases' names, and returns the exit status. Not all of them apply to every transport. */
+/* Prints the selected cases' names. Not all of them apply to every transport. */
 static int list_cases(const struct selection *selection)
 {
-    size_t count = 0;
     const struct test_case *test_case;
     for (size_t i = 0; (test_case = case_at(i)); i++)
         if (is_selected(test_case, selection))
-            count += puts(test_case->name) >= 0;
-    return count > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+            puts(test_case->name);
+    return ferror(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 static bool set_timeout(const char *seconds)
@@ -186,18 +241,25 @@ static bool set_timeout(const char *seconds)
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"fail-fast", no_argument, NULL, 'x'},   {"full", no_argument, NULL, 'f'},
-        {"gpu", no_argument, NULL, 'g'},         {"timeout", required_argument, NULL, 't'},
-        {"group", required_argument, NULL, 'G'}, {"skip", required_argument, NULL, 's'},
-        {"list", no_argument, NULL, 'l'},        {"memory", required_argument, NULL, 'm'},
-        {"help", no_argument, NULL, 'h'},        {"remote", required_argument, NULL, 'r'},
-        {"agent", no_argument, NULL, 'a'},       {0}};
+    static const struct option options[] = {{"fail-fast", no_argument, NULL, 'x'},
+                                            {"full", no_argument, NULL, 'f'},
+                                            {"gpu", no_argument, NULL, 'g'},
+                                            {"timeout", required_argument, NULL, 't'},
+                                            {"group", required_argument, NULL, 'G'},
+                                            {"skip", required_argument, NULL, 's'},
+                                            {"list", no_argument, NULL, 'l'},
+                                            {"memory", required_argument, NULL, 'm'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"remote", required_argument, NULL, 'r'},
+                                            {"agent", no_argument, NULL, 'a'},
+                                            {"diagnose", no_argument, NULL, 'd'},
+                                            {0}};
     apply_survey(getenv(SURVEY_VARIABLE));
-    play_role_if_asked(argc, argv, &survey);
+    const struct test_case *probe = argc > 3 ? diagnosis_probe(argv[3]) : NULL;
+    play_role_if_asked(argc, argv, probe ? probe : &survey);
 
     size_t kinds = MEMORY_KINDS - 1;
-    bool fails_fast = false, only_lists = false;
+    bool fails_fast = false, only_lists = false, only_diagnoses = false;
     struct selection selection = {0};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
@@ -217,12 +279,17 @@ int main(int argc, char **argv)
             selection.memory = optarg;
         fails_fast |= option == 'x';
         only_lists |= option == 'l';
+        only_diagnoses |= option == 'd';
         kinds = option == 'g' ? MEMORY_KINDS : kinds;
         if (option == 'f')
             setenv("MCAX_TEST_FULL", "1", 1);
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     selection.names = argv + optind;
+    if (!check_selection(&selection, kinds))
+        return EXIT_FAILURE;
+    if (only_diagnoses)
+        return diagnose(configurations) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (only_lists)
         return list_cases(&selection);
     return run_survey(kinds) ? run_cases(kinds, &selection, fails_fast) : EXIT_FAILURE;

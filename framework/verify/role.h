@@ -12,7 +12,7 @@
 
 /*
  * A peer inherits its end of the channel as CHANNEL_FD. A lead that skips its case exits with EXIT_SKIPPED. When a case
- * times out, the supervisor sends REPORT_PLACE_SIGNAL to make each process print its latest source line.
+ * times out, the supervisor sends REPORT_PLACE_SIGNAL to make each process print its latest step.
  */
 enum { CHANNEL_FD = 3, EXIT_SKIPPED = 77, REPORT_PLACE_SIGNAL = SIGQUIT };
 
@@ -39,8 +39,8 @@ int run_agent(void);
 void play_lead(void);
 void play_peer(unsigned number);
 
-/* The "file:line" of the expectation that this thread reached last. */
-const char *marked_place(void);
+/* Like fail_at, for a problem that belongs to no expectation. It names the one that this thread reached last. */
+_Noreturn void fail_after_last_step(const char *problem);
 /* Sets the role that this process's failure messages show, and installs the handler for REPORT_PLACE_SIGNAL. */
 void report_as(const char *role);
 

@@ -23,14 +23,14 @@
 static void channel_write(struct side *side, const void *data, size_t size)
 {
     if (TEMP_FAILURE_RETRY(send(side->channel, data, size, MSG_NOSIGNAL)) != (ssize_t)size)
-        fail_at(marked_place(), "the other side ended too early, some time after this line");
+        fail_after_last_step("the other side ended too early");
 }
 
 static size_t channel_read(struct side *side, void *data, size_t capacity)
 {
     ssize_t size = TEMP_FAILURE_RETRY(recv(side->channel, data, capacity, MSG_TRUNC));
     if (size <= 0)
-        fail_at(marked_place(), "the other side ended too early, some time after this line");
+        fail_after_last_step("the other side ended too early");
     return (size_t)size;
 }
 
@@ -43,7 +43,7 @@ uint64_t channel_recv(struct side *side)
 {
     uint64_t value = 0;
     if (channel_read(side, &value, sizeof value) != sizeof value)
-        fail_at(marked_place(), "the two sides got out of step on the channel, some time after this line");
+        fail_after_last_step("the two sides got out of step on the channel");
     return value;
 }
 
@@ -67,7 +67,7 @@ static void exchange_word(struct side *side, uint64_t word)
 {
     channel_send(side, word);
     if (channel_recv(side) != word)
-        fail_at(marked_place(), "the two sides got out of step on the channel, some time after this line");
+        fail_after_last_step("the two sides got out of step on the channel");
 }
 
 void channel_barrier(struct side *side)

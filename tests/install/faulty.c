@@ -1,6 +1,7 @@
 /*
  * The example btl (contrib/btl-sockets) with a deliberate bug, to show that `mcax verify` detects it. MCAX_TEST_FAULT
- * selects the bug: drop, corrupt, reorder, sleep or late. Without that variable, the btl is correct.
+ * selects the bug: drop, corrupt, reorder, sleep, urgent, room, mute, loan or late. Without that variable, the btl is
+ * correct.
  */
 #define mcax_btl_sockets_component correct_component
 /* NOLINTNEXTLINE(bugprone-suspicious-include): it wraps the static functions */
@@ -16,6 +17,44 @@ static bool is_fault(const char *name)
 {
     const char *fault = getenv("MCAX_TEST_FAULT");
     return fault && strcmp(fault, name) == 0;
+}
+
+/* The endpoint that connected last. "room" needs no other, since its tests have one peer. */
+static struct endpoint *latest;
+
+/* "mute": the wire-up never begins. "loan": large packets go to faulty_lend. */
+static mcax_status_t faulty_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
+                                    mcax_btl_connection_t *connection)
+{
+    const mcax_status_t status = sockets_connect(module, peer, info, connection);
+    if (status != MCAX_BUSY)
+        return status;
+    latest = connection->endpoint;
+    connection->lend_threshold = is_fault("loan") ? MAX_DATA / 2 : SIZE_MAX;
+    if (is_fault("mute"))
+        ((struct module *)module)->uninvited = NULL;
+    return status;
+}
+
+static void faulty_disconnect(void *endpoint)
+{
+    if (latest == endpoint)
+        latest = NULL;
+    sockets_disconnect(endpoint);
+}
+
+/* "loan": sends the packet, and never calls mcax_btl_return. */
+static mcax_status_t faulty_lend(void *endpoint, unsigned lane, const mcax_btl_header_t *header, const void *data,
+                                 size_t size, void *loan)
+{
+    (void)loan;
+    return sockets_send(endpoint, lane, header, data, size);
+}
+
+/* "room": pending output is sent by the next poll, but does not make the descriptor readable. */
+static bool has_unwatched_output(void)
+{
+    return is_fault("room") && latest && latest->state == OPEN && latest->out.end > 0;
 }
 
 /* "drop" and "corrupt": loses, or flips a bit in, one of every FAULT_INTERVAL packets that carry data. */
@@ -41,6 +80,8 @@ static mcax_status_t faulty_send(void *opaque, unsigned lane, const mcax_btl_hea
 static bool faulty_progress(void *module)
 {
     struct epoll_event event;
+    if (has_unwatched_output())
+        flush_output(latest, true);
     if (!is_fault("reorder") || epoll_wait(((struct module *)module)->epoll_fd, &event, 1, 0) != 1)
         return sockets_progress(module);
     struct endpoint *endpoint = event.data.ptr;
@@ -61,6 +102,17 @@ static bool faulty_progress(void *module)
     return true;
 }
 
+/* "urgent": returns a descriptor that passes the module's events on only if it is armed for all packets. */
+static mcax_status_t arm_only_for_all(const struct module *module, mcax_btl_wake_t wake, int *fd)
+{
+    static int outer = -1;
+    const int operation = outer < 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
+    *fd = outer = outer < 0 ? epoll_create1(EPOLL_CLOEXEC) : outer;
+    epoll_ctl(outer, operation, module->epoll_fd,
+              &(struct epoll_event){.events = wake == MCAX_WAKE_FOR_ALL ? EPOLLIN : 0});
+    return MCAX_OK;
+}
+
 /*
  * "sleep": returns a descriptor that never becomes readable. It reports MCAX_BUSY for the first packets, so that the
  * processes can still connect.
@@ -68,6 +120,10 @@ static bool faulty_progress(void *module)
 static mcax_status_t faulty_arm(void *module, mcax_btl_wake_t wake, int *fd)
 {
     static int never_readable = -1;
+    if (has_unwatched_output())
+        epoll_update(latest, EPOLL_CTL_MOD, latest->fd, EPOLLIN);
+    if (is_fault("urgent"))
+        return arm_only_for_all(module, wake, fd);
     if (!is_fault("sleep"))
         return sockets_arm(module, wake, fd);
     never_readable = never_readable < 0 ? eventfd(0, EFD_CLOEXEC) : never_readable;
@@ -111,11 +167,12 @@ static void faulty_close(void *module)
 }
 
 static const mcax_btl_ops_t faulty_ops = {.size = sizeof faulty_ops,
-                                          .connect = sockets_connect,
-                                          .disconnect = sockets_disconnect,
+                                          .connect = faulty_connect,
+                                          .disconnect = faulty_disconnect,
                                           .send = faulty_send,
                                           .progress = faulty_progress,
                                           .arm = faulty_arm,
+                                          .lend = faulty_lend,
                                           .expose = faulty_register_and_pack,
                                           .attach = faulty_unpack};
 

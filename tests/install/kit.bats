@@ -32,11 +32,13 @@ verify_all() {
     flock --close "$MCAX_TEST_SRCDIR" mcax verify "$@"
 }
 
-# verify_detects FAULT CASE: that case of `mcax verify` passes on the btl of faulty.c, and fails once FAULT is on.
+# verify_detects FAULT CASE [CAUSE]: that case of `mcax verify` passes on the btl of faulty.c, and fails once FAULT is
+# on. No path of a source file is shown.
 verify_detects() {
     mcax verify --mca btl faulty "$2"
     MCAX_TEST_FAULT=$1 run -1 mcax verify --mca btl faulty --fail-fast --timeout 2 "$2"
-    [[ $output == *"BROKEN  faulty:"*"$2"*": "*".c:"*" 1 broken"* ]]
+    [[ $output == *"BROKEN  faulty:"*"$2"*": "*".c:"*$'\ncause:  '*"${3:-}"*" 1 broken"* ]]
+    [[ $output != *framework/verify* ]]
 }
 
 @test "the example is about 400 lines, and keeps every promise" {
@@ -66,11 +68,11 @@ verify_detects() {
 }
 
 @test "verify detects a dropped packet" {
-    verify_detects drop expected_message_of_any_size
+    verify_detects drop expected_message_of_any_size "Packets are lost"
 }
 
 @test "verify detects a corrupted packet" {
-    verify_detects corrupt every_size_moves
+    verify_detects corrupt every_size_moves "or changed"
 }
 
 @test "verify detects reordered packets" {
@@ -78,7 +80,30 @@ verify_detects() {
 }
 
 @test "verify detects a lost wake-up" {
-    verify_detects sleep messages_wake_sleepers
+    verify_detects sleep messages_wake_sleepers "A wake-up for a packet is missing"
+}
+
+# Each of these hangs until its timeout, so they run side by side.
+@test "verify names the duty that a btl neglects" {
+    local fault runs=()
+    for fault in room urgent mute loan; do
+        MCAX_TEST_FAULT=$fault mcax verify --mca btl faulty --diagnose --timeout 4 >"$fault" 3>&- &
+        runs+=($!)
+    done
+    for fault in "${runs[@]}"; do
+        wait "$fault" && return 1
+    done
+    grep -F "cause:  A wake-up for room is missing" room
+    grep -F "cause:  A wake-up for an urgent packet is missing" urgent
+    grep -F mcax_btl_connected mute
+    grep -F mcax_btl_return loan
+    run -0 mcax verify --mca btl faulty --diagnose
+    [[ $output == "cause:  none found"* ]]
+}
+
+@test "a hang names the call that each process is in, and its cause" {
+    MCAX_TEST_FAULT=mute run -1 mcax verify --mca btl faulty --timeout 1
+    [[ $output == *"lead: is still in, or has just passed, mcax_connect(side->mcax, "*"cause:  The connection is never"* ]]
 }
 
 @test "verify detects a write after the disconnect" {
@@ -88,6 +113,7 @@ verify_detects() {
 @test "verify fails where nothing connects, or no case has the name" {
     run -1 mcax verify --mca btl self
     [[ $output == "BROKEN "*"no transport reaches the peer"* ]]
+    [[ $output != *cause:* ]]
     run -1 mcax verify no_such_promise
     run -2 mcax verify --timeout soon
 }
@@ -100,6 +126,21 @@ verify_detects() {
     [[ $output == "ok      smcuda:mapped "*"1 kept, 0 broken, 0 skipped" ]]
     run -2 mcax verify --group transfers
     [[ $output == *"no group 'transfers'"*" revocation "* ]]
+}
+
+@test "verify lists its cases, and suggests the nearest for a wrong name" {
+    run -0 mcax verify --list every_size_m
+    [[ ${lines[0]} == every_size_moves && $output != *every_alignment* ]]
+    run -1 mcax verify Atomics-add-upp
+    [[ $output == *"no case has 'Atomics-add-upp' in its name"*"the nearest "*" atomics_add_up"* ]]
+    run -0 mcax verify --list evry_alignment atomics_add_up
+    [[ $output == *"'evry_alignment'"*" every_alignment_moves"*$'\natomics_add_up'* ]]
+    run -0 mcax verify --list --skip gigabite
+    [[ $output == *"--skip leaves out nothing"*"the nearest "*gigabytes* ]]
+    run -2 mcax verify --group revokation
+    [[ $output == *"the nearest is revocation" ]]
+    run -1 mcax verify --memory heap
+    [[ $output == *"--memory takes malloc"* ]]
 }
 
 @test "verify works with the log on" {

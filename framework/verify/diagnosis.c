@@ -1,0 +1,287 @@
+/*
+ * Most mistakes in a btl look alike from outside: some call never returns. The probes here tell them apart. Each is a
+ * small case that needs one duty of the btl more than the probes before it, so the first that fails names the duty.
+ *
+ * In the first probes, a thread in each process polls again and again, so nothing depends on the btl's `arm`. The later
+ * ones repeat the same work with one side asleep. The lead is always the judge. It ends a probe by killing the peer and
+ * exiting, since closing a context may hang too.
+ */
+#include "diagnosis.h"
+#include "role.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <sys/param.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SYMPTOM_MARK "the probe has seen its symptom"
+#define PATIENCE_VARIABLE "MCAX_TEST_PATIENCE_MS"
+
+enum { MAX_PATIENCE_MS = 5000, POLL_INTERVAL_NS = 500000 };
+enum { TAG = 1, WAKE_ROUNDS = 10, TIME_TO_FALL_ASLEEP_MS = 10 };
+
+/* The stream is larger than the kernel's buffers for a TCP connection, so that the btl runs out of room. */
+enum { STREAM_MESSAGES = 16 << 10, STREAM_MESSAGE_SIZE = 1 << 10, MESSAGES_PER_REPORT = 512 };
+#define STREAM_SETTING "eager_budget=1g" /* so that no packets with credit come back, which would wake the sender */
+
+/* A probe's variant: which side, if any, stops polling once the two are connected. */
+enum { BOTH_POLL, LEAD_SLEEPS, PEER_SLEEPS };
+
+/* ---- Polling, and the verdict ---- */
+
+static pthread_t poller;
+static atomic_bool must_poll;
+
+static void *poll_context(void *mcax)
+{
+    for (; must_poll; nanosleep(&(struct timespec){.tv_nsec = POLL_INTERVAL_NS}, NULL))
+        mcax_progress(mcax, 0);
+    return NULL;
+}
+
+static void start_polling(struct side *side)
+{
+    must_poll = true;
+    EXPECT_EQUAL(0, pthread_create(&poller, NULL, poll_context, side->mcax));
+}
+
+static void stop_polling(void)
+{
+    if (atomic_exchange(&must_poll, false))
+        EXPECT_EQUAL(0, pthread_join(poller, NULL));
+}
+
+static void connect_while_polling(struct side *side)
+{
+    start_polling(side);
+    connect_sides(side);
+    if (this_case->variant == (is_lead(side) ? LEAD_SLEEPS : PEER_SLEEPS))
+        stop_polling();
+    channel_barrier(side);
+}
+
+static _Noreturn void end_probe(struct side *side, bool has_symptom)
+{
+    if (has_symptom)
+        fputs(SYMPTOM_MARK "\n", stderr);
+    stop_polling();
+    kill_peer(side);
+    _exit(has_symptom ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
+/* In the peer. The lead sends nothing more. */
+static void await_end(struct side *side)
+{
+    channel_recv(side);
+}
+
+/* ---- The probes ---- */
+
+static void poll_until_end(struct side *side)
+{
+    start_polling(side);
+    await_end(side);
+}
+
+static void try_to_connect(struct side *side)
+{
+    if (this_case->variant == BOTH_POLL)
+        start_polling(side);
+    const int64_t give_up = now_ms() + patience_ms();
+    OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
+    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
+    end_probe(side, now_ms() >= give_up);
+}
+
+/* Message number N is the part of one pattern that begins at byte N. */
+static const char *stream_data(const struct side *side)
+{
+    return buffer_new(side, STREAM_MESSAGES + STREAM_MESSAGE_SIZE, TARGET_SEED)->data;
+}
+
+static void send_stream(struct side *side)
+{
+    connect_while_polling(side);
+    const char *data = stream_data(side);
+    stop_peer(side);
+    for (size_t i = 0; i < STREAM_MESSAGES; i++)
+        OK(mcax_send(side->mcax, side->peer, TAG, data + i, STREAM_MESSAGE_SIZE, side->done));
+    sleep_ms(MOMENT_MS);
+    resume_peer(side);
+
+    bool is_intact = true;
+    for (size_t i = 0; is_intact && i < STREAM_MESSAGES; i += MESSAGES_PER_REPORT)
+        is_intact = poll(&(struct pollfd){side->channel, POLLIN}, 1, patience_ms()) == 1 && channel_recv(side);
+    end_probe(side, !is_intact);
+}
+
+static void check_stream(struct side *side)
+{
+    const char *data = stream_data(side);
+    connect_while_polling(side);
+    bool is_intact = true;
+    for (size_t i = 0; is_intact && i < STREAM_MESSAGES; i++) {
+        char received[STREAM_MESSAGE_SIZE];
+        is_intact = mcax_recv(side->mcax, side->peer, TAG, received, sizeof received, NULL, NULL) == MCAX_OK &&
+                    memcmp(received, data + i, sizeof received) == 0;
+        if (!is_intact || (i + 1) % MESSAGES_PER_REPORT == 0)
+            channel_send(side, is_intact);
+    }
+    await_end(side);
+}
+
+static void offer_region(struct side *side)
+{
+    connect_while_polling(side);
+    own_region(side);
+    start_recv(side, TAG, LARGE);
+    await_end(side);
+}
+
+static void move_large_blocks(struct side *side)
+{
+    connect_while_polling(side);
+    mcax_remote_t *remote = attach_on_any_path(side);
+    OK(mcax_put(remote, 0, buffer_new(side, LARGE, INITIATOR_SEED)->data, LARGE, side->done));
+    OK(mcax_get(remote, 0, buffer_new(side, LARGE, BLANK)->data, LARGE, side->done));
+    start_send(side, TAG, LARGE, INITIATOR_SEED);
+    end_probe(side, EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done)) == MCAX_TIMEOUT);
+}
+
+/*
+ * A sleeper that nothing wakes still finds its packet when its wait times out, or when one of the core's timers fires.
+ * So the wake-up probes judge the time that all their rounds take.
+ */
+static void sleep_for_messages(struct side *side)
+{
+    connect_while_polling(side);
+    const int64_t give_up = now_ms() + patience_ms();
+    for (int round = 0; round < WAKE_ROUNDS && now_ms() < give_up; round++) {
+        start_recv(side, TAG, SMALL);
+        start_send(side, TAG, SMALL, INITIATOR_SEED);
+        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
+    }
+    end_probe(side, now_ms() >= give_up);
+}
+
+static void answer_sleeper(struct side *side)
+{
+    connect_while_polling(side);
+    for (;;) {
+        recv_pattern(side, TAG, SMALL, INITIATOR_SEED);
+        sleep_ms(TIME_TO_FALL_ASLEEP_MS);
+        send_pattern(side, TAG, SMALL, TARGET_SEED);
+    }
+}
+
+static void ask_idle_owner(struct side *side)
+{
+    connect_while_polling(side);
+    char key[MAX_TEXT];
+    channel_recv_text(side, key);
+    const int64_t give_up = now_ms() + patience_ms();
+    mcax_remote_t *remote = NULL;
+    OK(mcax_attach(side->mcax, key, &remote, side->done));
+    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
+    for (int round = 0; round < WAKE_ROUNDS && now_ms() < give_up; round++) {
+        sleep_ms(TIME_TO_FALL_ASLEEP_MS);
+        OK(mcax_get(remote, 0, buffer_new(side, SMALL, BLANK)->data, SMALL, side->done));
+        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
+    }
+    end_probe(side, now_ms() >= give_up);
+}
+
+/* Each description is the finding that is printed if the probe sees its symptom. */
+static const struct test_case probes[] = {
+    {"probe_wire_up",
+     "The connection is never completed, although both processes poll.\n"
+     "After `connect` has returned MCAX_BUSY, each side must call mcax_btl_connected or mcax_btl_failed.",
+     try_to_connect, poll_until_end, UNCONNECTED, BOTH_POLL},
+    {"probe_packets",
+     "Packets are lost, held back, repeated, reordered or changed, although both processes poll.\n"
+     "After MCAX_OK from `send`, the packet must arrive once and in order, with no further call but `progress`.\n"
+     "After MCAX_BUSY, the btl must have kept no part of it.",
+     send_stream,
+     check_stream,
+     UNCONNECTED,
+     BOTH_POLL,
+     {STREAM_SETTING}},
+    {"probe_completions",
+     "Small messages arrive, but a large send, put or get never finishes, although both processes poll.\n"
+     "Each `lend` that returned MCAX_OK needs mcax_btl_return, and each `transfer` that returned MCAX_BUSY needs\n"
+     "mcax_btl_complete. A packet of max_send_size bytes must fit.",
+     move_large_blocks, offer_region, UNCONNECTED, BOTH_POLL},
+    {"probe_wake_for_packet",
+     "A wake-up for a packet is missing: messages reach a process that polls, but not one that sleeps.\n"
+     "The descriptor from `arm` must turn readable when a packet arrives. If one has arrived already, `arm` must\n"
+     "return MCAX_BUSY.",
+     sleep_for_messages, answer_sleeper, UNCONNECTED, LEAD_SLEEPS},
+    {"probe_wake_for_urgent",
+     "A wake-up for an urgent packet is missing: a process that makes no call of mcax does not answer a get.\n"
+     "After `arm` with MCAX_WAKE_FOR_URGENT, the descriptor must turn readable for each packet for which\n"
+     "mcax_btl_is_urgent is true.",
+     ask_idle_owner, offer_region, UNCONNECTED, PEER_SLEEPS},
+    {"probe_wake_for_room",
+     "A wake-up for room is missing: a sender that has filled the connection goes on only if it polls.\n"
+     "After `send` has returned MCAX_BUSY, the descriptor from `arm` must turn readable when there is room again.\n"
+     "For a socket, wait for EPOLLOUT while output is pending.",
+     send_stream,
+     check_stream,
+     UNCONNECTED,
+     LEAD_SLEEPS,
+     {STREAM_SETTING}},
+    {"probe_wake_for_wire_up",
+     "A wake-up for the wire-up is missing: the connection is completed only if both processes poll.\n"
+     "The descriptor from `arm` must turn readable for each step that `progress` has to take, or else the btl must\n"
+     "call mcax_btl_need_progress.",
+     try_to_connect, await_end, UNCONNECTED, LEAD_SLEEPS},
+};
+
+const struct test_case *diagnosis_probe(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(probes); i++)
+        if (strcmp(probes[i].name, name) == 0)
+            return &probes[i];
+    return NULL;
+}
+
+/* ---- In the supervisor ---- */
+
+static void set_patience(int milliseconds)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", milliseconds);
+    EXPECT(setenv(PATIENCE_VARIABLE, text, 1) == 0);
+}
+
+static void print_lines(const char *heading, const char *text)
+{
+    for (; *text; heading = "", text += *text == '\n') {
+        const int length = (int)strcspn(text, "\n");
+        printf("%-7s %.*s\n", heading, length, text);
+        text += length;
+    }
+}
+
+bool diagnose(const struct configuration *configuration)
+{
+    const int patience = patience_ms();
+    set_patience(MIN(patience, MAX_PATIENCE_MS));
+    bool has_passed = true;
+    for (size_t i = 0; has_passed && i < COUNT_OF(probes); i++) {
+        char *transcript;
+        has_passed = case_run(&probes[i], configuration, &transcript) == PASSED;
+        if (strstr(transcript, SYMPTOM_MARK)) {
+            print_lines("cause:", probes[i].description);
+        } else if (!has_passed) {
+            printf("cause:  not found, since the check %s has failed in another way:\n", probes[i].name);
+            print_lines("", transcript);
+        }
+        free(transcript);
+    }
+    if (has_passed)
+        print_lines("cause:", "none found; the btl connects, delivers, completes and wakes as mcax/btl.h asks");
+    set_patience(patience);
+    return has_passed;
+}

@@ -1,0 +1,13 @@
+/* Suggests names for one that was mistyped on the command line of `mcax verify`. */
+#ifndef VERIFY_SUGGEST_H
+#define VERIFY_SUGGEST_H
+
+#include <stddef.h>
+
+/*
+ * Ends a line on stderr with "; the nearest is A", or with up to three names that are equally near. `name_at` returns
+ * NULL past the last name. `typed` may be any part of the name that was meant.
+ */
+void suggest_names(const char *typed, const char *(*name_at)(size_t index));
+
+#endif
