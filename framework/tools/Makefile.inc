@@ -20,15 +20,22 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/bench/turns.c \
 	framework/tools/external.c \
 	framework/tools/fetch/copy.c \
+	framework/tools/fetch/copy_folder.c \
 	framework/tools/fetch/fetch.h \
 	framework/tools/fetch/main.c \
 	framework/tools/fetch/output.c \
 	framework/tools/fetch/progress.c \
+	framework/tools/fetch/tree.c \
 	framework/tools/file_protocol.h \
 	framework/tools/info.c \
+	framework/tools/listing.c \
+	framework/tools/listing.h \
 	framework/tools/main.c \
+	framework/tools/serve/links.c \
 	framework/tools/serve/main.c \
 	framework/tools/serve/reader.c \
+	framework/tools/serve/runs.c \
+	framework/tools/serve/scan.c \
 	framework/tools/serve/serve.h \
 	framework/tools/serve/source.c \
 	framework/tools/tool.c \

@@ -51,7 +51,7 @@ START_TEST(an_output_that_cannot_be_written_is_refused_before_the_key_is_read)
     static const char *const outputs[][2] = {
         {"folder", "cannot write 'folder': Is a directory"},
         {"missing/out", "No such file"},
-        {"missing/", "No such file"},
+        {"missing/out/", "No such file"},
         {"", "No such file"},
         {"loop", "Too many levels of symbolic links"},
         {"locked/out", "Permission denied"},

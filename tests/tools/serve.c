@@ -11,14 +11,11 @@
 START_TEST(what_cannot_be_served_is_refused_with_the_cause)
 {
     static const char *const refusals[][2] = {
-        {"missing", "cannot open 'missing': No such file"},
-        {"secret", "cannot open 'secret': Permission denied"},
-        {"folder", "'folder' is a directory"},
-        {"fifo", "'fifo' is not a regular file"},
-        {"/dev/zero", "is not a regular file"},
+        {"missing", "cannot open 'missing': No such file"}, {"secret", "cannot open 'secret': Permission denied"},
+        {"fifo", "'fifo' is not a regular file"},           {"/dev/zero", "is not a regular file"},
         {"/proc/self/status", "is not a regular file"},
     };
-    expect_success("echo > secret; chmod 0 secret; mkdir folder; mkfifo fifo");
+    expect_success("echo > secret; chmod 0 secret; mkfifo fifo");
     drop_permission_override();
     for (size_t i = 0; i < sizeof refusals / sizeof *refusals; i++) {
         setenv("FILE", refusals[i][0], 1);

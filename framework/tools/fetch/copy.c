@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { COPIERS = 2, CHUNK_SIZE = COPY_WINDOW / COPIERS, RELEASE_SIZE = 16 * CHUNK_SIZE };
+enum { COPIERS = 2, CHUNK_SIZE = COPY_WINDOW / COPIERS };
 
 struct copy {
     mcax_t *mcax;

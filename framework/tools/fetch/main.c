@@ -1,4 +1,4 @@
-/* mcax fetch: copies the file that `mcax serve` has registered under a key, from standard input, or under a name. */
+/* mcax fetch: copies the file or folder that `mcax serve` offers, by a key from standard input or by a name. */
 #include "../tool.h"
 #include "fetch.h"
 
@@ -15,10 +15,11 @@ enum { KEY_INPUT_LIMIT = 16384, FIRST_ANSWER_SECONDS = 10, SECOND_CALL_MS = 4000
 static const char help[] =
     "Usage: mcax fetch [--gpu] OUTPUT\n"
     "       mcax fetch [--gpu] HOST:PORT/NAME OUTPUT\n"
-    "Read a key from standard input, and copy the file from 'mcax serve' to OUTPUT.\n"
+    "Read a key from standard input, and copy the file or folder from 'mcax serve' to OUTPUT.\n"
     "HOST:PORT/NAME takes the key's place for 'mcax serve --name NAME' with the same secret_file.\n"
     "OUTPUT appears only when the copy is complete; until then an existing OUTPUT is left as it is.\n"
-    "A device, a pipe, or - for standard output, is written in place.\n\n"
+    "A device, a pipe, or - for standard output, is written in place.\n"
+    "For a folder, OUTPUT must not exist yet.\n\n"
     "  --gpu  Fetch into GPU memory, and write OUTPUT from there\n\n"
     "Examples:\n"
     "  mcax serve FILE | mcax fetch COPY\n"
@@ -32,7 +33,9 @@ struct fetch {
     mcax_remote_t *remote;
     mcax_peer_t server;
     bool is_gpu, is_second_call;
-    void *gpu_buffer; /* COPY_WINDOW bytes with --gpu; the driver reclaims them when the context releases the GPU */
+    void *gpu_buffer;       /* with --gpu; the driver reclaims it when the context releases the GPU */
+    struct listing listing; /* empty for a single file */
+    struct folder_copy *folder_copy;
 };
 
 /*
@@ -64,22 +67,36 @@ static int read_key(char key[KEY_INPUT_LIMIT])
     return TOOL_OK;
 }
 
-static mcax_status_t ask_state(const struct fetch *fetch, int timeout_ms, struct file_state *state)
+static mcax_status_t await_state(const struct fetch *fetch, int timeout_ms)
 {
     mcax_message_t answer;
+    mcax_status_t status;
+    do
+        status = mcax_probe(fetch->mcax, fetch->server, TAG_STATE, &answer,
+                            timeout_ms == MCAX_FOREVER ? INTERRUPT_CHECK_MS : timeout_ms);
+    while (status == MCAX_TIMEOUT && timeout_ms == MCAX_FOREVER && !tree_is_interrupted());
+    return status;
+}
+
+static mcax_status_t ask_state(const struct fetch *fetch, int timeout_ms, struct file_state *state)
+{
     *state = (struct file_state){0};
 
     mcax_status_t status =
         mcax_send(fetch->mcax, fetch->server, fetch->is_second_call ? TAG_ASK_AGAIN : TAG_ASK_STATE, "", 0, NULL);
     if (status == MCAX_OK)
-        status = mcax_probe(fetch->mcax, fetch->server, TAG_STATE, &answer, timeout_ms);
+        status = await_state(fetch, timeout_ms);
     if (status == MCAX_OK)
         status = mcax_recv(fetch->mcax, fetch->server, TAG_STATE, state, sizeof *state, NULL, NULL);
     return status;
 }
 
-static int report_file_changed(void)
+static int report_file_changed(const struct fetch *fetch, const struct file_state *state)
 {
+    char buffer[PATH_MAX];
+    if (state->changed < fetch->listing.entry_count)
+        return tool_fail("the file '%s' changed, or could not be read, while it was being served",
+                         listing_path(&fetch->listing, state->changed, buffer));
     return tool_fail("the file changed, or could not be read, while it was being served");
 }
 
@@ -116,65 +133,129 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
                          FIRST_ANSWER_SECONDS);
     if (status != MCAX_OK)
         return report_server_failure(mcax_last_error());
-    return file->changed ? report_file_changed() : TOOL_OK;
+    return file->changed ? report_file_changed(fetch, file) : TOOL_OK;
 }
 
 /*
  * A file that shrinks under a socket call costs the connection, but the server lives on. So this connects again to ask.
  * Whatever it leaves unfinished ends with the context.
  */
-static bool says_changed_on_second_call(struct fetch *fetch)
+static bool says_changed_on_second_call(struct fetch *fetch, struct file_state *state)
 {
     mcax_completion_t *done;
-    struct file_state file;
     if (mcax_completion_create(fetch->mcax, &done) != MCAX_OK ||
         mcax_attach(fetch->mcax, fetch->source, &fetch->remote, done) != MCAX_OK ||
         mcax_wait(done, SECOND_CALL_MS) != MCAX_OK)
         return false;
     fetch->server = mcax_remote_owner(fetch->remote);
     fetch->is_second_call = true;
-    return ask_state(fetch, SECOND_CALL_MS, &file) == MCAX_OK && file.changed;
+    return ask_state(fetch, SECOND_CALL_MS, state) == MCAX_OK && state->changed;
 }
 
-static int copy_file(struct fetch *fetch, uint64_t size)
+/* Asks whether what was copied is valid. It does so after a failed get too: the cause may be that a file shrank. */
+static int confirm_copy(struct fetch *fetch, bool is_copied, struct copy_failure *failure)
+{
+    struct file_state state;
+    mcax_status_t status = ask_state(fetch, MCAX_FOREVER, &state);
+    if (tree_is_interrupted())
+        return TOOL_FAILED;
+    if (status != MCAX_OK && is_copied)
+        snprintf(failure->transfer_error, sizeof failure->transfer_error, "%s", mcax_last_error());
+    if (status == MCAX_OK ? state.changed : status == MCAX_PEER_LOST && says_changed_on_second_call(fetch, &state))
+        return report_file_changed(fetch, &state);
+    return status == MCAX_OK && is_copied ? TOOL_OK : report_server_failure(failure->transfer_error);
+}
+
+static int fetch_file(struct fetch *fetch, const struct file_state *file)
 {
     struct copy_failure failure;
-    bool is_copied = copy_region(fetch->mcax, fetch->remote, size, fetch->gpu_buffer, &fetch->output, &failure);
+    if (output_reserve(&fetch->output, file->size) != TOOL_OK)
+        return TOOL_FAILED;
+    bool is_copied = copy_region(fetch->mcax, fetch->remote, file->size, fetch->gpu_buffer, &fetch->output, &failure);
     if (failure.write_errno != 0)
         return tool_fail("cannot write '%s': %s", fetch->output.name, strerror(failure.write_errno));
-
-    /* Ask for the file's state after a failed get too: the real cause may be that the file shrank. */
-    struct file_state file;
-    mcax_status_t status = ask_state(fetch, MCAX_FOREVER, &file);
-    if (status != MCAX_OK && is_copied)
-        snprintf(failure.transfer_error, sizeof failure.transfer_error, "%s", mcax_last_error());
-    if (status == MCAX_OK ? file.changed : status == MCAX_PEER_LOST && says_changed_on_second_call(fetch))
-        return report_file_changed();
-    return status == MCAX_OK && is_copied ? TOOL_OK : report_server_failure(failure.transfer_error);
+    if (confirm_copy(fetch, is_copied, &failure) != TOOL_OK)
+        return TOOL_FAILED;
+    return output_commit(&fetch->output, file->permissions);
 }
 
-static int fetch_file(struct fetch *fetch)
+static int get_listing(struct fetch *fetch, const struct file_state *state)
 {
-    struct file_state file = {0};
-    if (fetch->is_gpu && mcax_gpu_alloc(fetch->mcax, COPY_WINDOW, &fetch->gpu_buffer) != MCAX_OK)
-        return tool_fail("%s", mcax_last_error());
-    if (attach_to_server(fetch, &file) != TOOL_OK)
-        return TOOL_FAILED;
+    struct listing *listing = &fetch->listing;
+    const size_t entries_size = state->entry_count * sizeof *listing->entries;
+    if (state->entry_count > MAX_ENTRIES || state->text_size > MAX_LISTING_TEXT || state->text_size == 0)
+        return tool_fail("refusing the served folder, whose listing has an impossible size");
 
-    double began = tool_now();
-    if (output_reserve(&fetch->output, file.size) != TOOL_OK || copy_file(fetch, file.size) != TOOL_OK ||
-        output_commit(&fetch->output, file.permissions) != TOOL_OK)
-        return TOOL_FAILED;
-    double seconds = tool_now() - began;
+    *listing = (struct listing){malloc(entries_size), malloc(state->text_size), state->entry_count, state->text_size};
+    if (!listing->entries || !listing->text)
+        return tool_fail("out of memory");
+    if (mcax_get(fetch->remote, 0, listing->entries, entries_size, NULL) != MCAX_OK ||
+        mcax_get(fetch->remote, entries_size, listing->text, listing->text_size, NULL) != MCAX_OK)
+        return report_server_failure(mcax_last_error());
 
-    tool_say("'%s': %s by %s in %.3f s, %s/s", fetch->output.name, tool_size_text((double)file.size).text,
-             mcax_remote_path(fetch->remote), seconds, tool_size_text((double)file.size / seconds).text);
+    const char *culprit, *fault = listing_check(listing, &culprit);
+    return fault ? tool_fail("refusing the served folder, whose listing has %s: '%s'", fault, culprit) : TOOL_OK;
+}
+
+static int fill_tree(struct fetch *fetch, struct tree *tree)
+{
+    struct copy_failure failure;
+    bool is_copied = copy_folder(fetch->mcax, fetch->remote, fetch->gpu_buffer, tree, &fetch->folder_copy, &failure);
+    if (tree_is_interrupted())
+        return TOOL_FAILED;
+    if (failure.write_errno != 0)
+        return tree_report_failure(tree, failure.entry, failure.write_errno);
+    return confirm_copy(fetch, is_copied, &failure) == TOOL_OK ? tree_commit(tree) : TOOL_FAILED;
+}
+
+static int fetch_folder(struct fetch *fetch, const struct file_state *state)
+{
+    struct tree tree;
+    if (get_listing(fetch, state) != TOOL_OK)
+        return TOOL_FAILED;
+    const int result =
+        tree_begin(&fetch->listing, &fetch->output, &tree) == TOOL_OK ? fill_tree(fetch, &tree) : TOOL_FAILED;
+    tree_close(&tree);
+    return result;
+}
+
+static void report_success(const struct fetch *fetch, const struct file_state *state, double seconds)
+{
+    uint64_t size = state->size;
+    char files[32] = "";
+    if (state->entry_count > 0) {
+        size_t count = 0;
+        size = 0;
+        for (uint32_t i = 0; i < fetch->listing.entry_count; i++) {
+            const struct listing_entry *entry = &fetch->listing.entries[i];
+            count += entry_is_file(entry) || entry->kind == ENTRY_HARD_LINK;
+            size += entry->size;
+        }
+        snprintf(files, sizeof files, "%zu file%s, ", count, count == 1 ? "" : "s");
+    }
+    tool_say("'%s': %s%s by %s in %.3f s, %s/s", fetch->output.name, files, tool_size_text((double)size).text,
+             mcax_remote_path(fetch->remote), seconds, tool_size_text((double)size / seconds).text);
+
     const char *reason = mcax_remote_path_reason(fetch->remote);
     if (strstr(reason, "the memory is read-only")) /* the library's remedy is for programmers */
         tool_say("the bytes went through the RDMA adapter in messages, with a copy on each side; that is normal for a "
                  "served file, which is mapped read-only");
     else if (*reason)
         tool_say("why not a direct path: %s", reason);
+}
+
+static int fetch_output(struct fetch *fetch)
+{
+    struct file_state state = {0};
+    if (fetch->is_gpu && mcax_gpu_alloc(fetch->mcax, GPU_BUFFER_SIZE, &fetch->gpu_buffer) != MCAX_OK)
+        return tool_fail("%s", mcax_last_error());
+    if (attach_to_server(fetch, &state) != TOOL_OK)
+        return TOOL_FAILED;
+
+    const double began = tool_now();
+    if ((state.entry_count > 0 ? fetch_folder(fetch, &state) : fetch_file(fetch, &state)) != TOOL_OK)
+        return TOOL_FAILED;
+    report_success(fetch, &state, tool_now() - began);
     /* The copy is complete, so a failure to tell the server is ignored. */
     mcax_send(fetch->mcax, fetch->server, TAG_FINISHED, "", 0, NULL);
     return TOOL_OK;
@@ -222,8 +303,10 @@ int fetch_main(int argc, char **argv, const char *const *settings)
         return TOOL_FAILED;
     /* A fetch only dials, so it must not take the port that the environment or a file gives to a server. */
     static const char *const overrides[] = {"link_port=0", "link_advertise=", NULL};
-    int result = tool_open(settings, overrides, &fetch.mcax) == TOOL_OK ? fetch_file(&fetch) : TOOL_FAILED;
+    int result = tool_open(settings, overrides, &fetch.mcax) == TOOL_OK ? fetch_output(&fetch) : TOOL_FAILED;
     output_close(&fetch.output);
     tool_close(fetch.mcax, result);
+    free(fetch.folder_copy);
+    listing_free(&fetch.listing);
     return result;
 }

@@ -74,7 +74,7 @@ static int open_beside(const char *path)
 
     if (getrandom(&unique, sizeof unique, 0) < 0)
         return -1;
-    snprintf(name, sizeof name, ".mcax-%016" PRIx64, unique);
+    snprintf(name, sizeof name, HIDDEN_PREFIX "%0*" PRIx64, HIDDEN_DIGITS, unique);
     if (!path_beside(path, name, hidden_path) || !path_beside(path, ".", folder))
         return -1;
     remove_hidden_on_signals();
@@ -114,18 +114,48 @@ static int open_for(struct output *output)
     output->is_in_place = false;
     if (output->has_existing && eaccess(output->name, W_OK) < 0)
         return -1;
-    return follow_links(output->name, output->path) ? open_beside(output->path) : -1;
+
+    char trimmed[PATH_MAX];
+    if (!path_beside("", output->name, trimmed))
+        return -1;
+    for (size_t length = strlen(trimmed); length > 1 && trimmed[length - 1] == '/'; length--) {
+        trimmed[length - 1] = '\0';
+        output->must_be_folder = true;
+    }
+    return follow_links(trimmed, output->path) ? open_beside(output->path) : -1;
 }
 
 int output_open(const char *name, struct output *output)
 {
     *output = (struct output){.name = name};
     output->fd = open_for(output);
+    if (output->fd < 0 && errno == EISDIR)
+        return tool_fail("cannot write '%s': %m; a folder is never replaced or added to, so name a new path, such as "
+                         "one inside it",
+                         name);
     return output->fd >= 0 ? TOOL_OK : tool_fail("cannot write '%s': %m", name);
+}
+
+int output_switch_to_folder(struct output *output, const char **hidden)
+{
+    if (output->is_in_place)
+        return tool_fail("a folder is being served, and cannot be written to a device or a pipe such as '%s'; name a "
+                         "path that does not exist yet",
+                         output->name);
+    if (output->has_existing)
+        return tool_fail("a folder is being served, and the file '%s' is in its way; name a path that does not exist "
+                         "yet",
+                         output->name);
+    output_close(output);
+    output->fd = -1;
+    *hidden = hidden_path;
+    return TOOL_OK;
 }
 
 int output_reserve(const struct output *output, uint64_t size)
 {
+    if (output->must_be_folder)
+        return tool_fail("a file is being served, but '%s' names a folder; leave out the last '/'", output->name);
     if (output->is_in_place || size == 0 || fallocate(output->fd, 0, 0, (off_t)size) == 0)
         return TOOL_OK;
     if (errno != ENOSPC && errno != EDQUOT && errno != EFBIG)
@@ -198,7 +228,9 @@ int output_commit(const struct output *output, mode_t permissions)
 
 void output_close(const struct output *output)
 {
-    close(output->fd);
+    if (output->fd >= 0)
+        close(output->fd);
     if (is_hidden)
         unlink(hidden_path);
+    is_hidden = false;
 }

@@ -1,4 +1,4 @@
-/* mcax serve: registers a file as a read-only region, prints its key, and answers the fetches. */
+/* mcax serve: registers a file or a folder as a read-only region, prints its key, and answers the fetches. */
 #include "../tool.h"
 #include "serve.h"
 
@@ -13,16 +13,19 @@
 enum { CHECK_INTERVAL_MS = 100, LAST_ANSWER_MS = 1000, RETURN_SECONDS = 5, LOAD_SIZE = 16 << 20 };
 
 static const char help[] =
-    "Usage: mcax serve [--gpu] [--keep] [--name NAME] FILE\n"
-    "Print a key on one line, and serve FILE until one 'mcax fetch' has finished.\n"
-    "Whoever has the key can read the file.\n\n"
-    "  --gpu        Load the file into GPU memory, and serve it from there\n"
+    "Usage: mcax serve [--gpu] [--keep] [--name NAME] [--outside-links follow|skip] FILE|FOLDER\n"
+    "Print a key on one line, and serve FILE or FOLDER until one 'mcax fetch' has finished.\n"
+    "Whoever has the key can read the file, or everything in the folder.\n\n"
+    "  --gpu        Load the file, or a folder's large files, into GPU memory, and serve from there\n"
     "  --keep       Serve any number of fetches, until interrupted\n"
     "  --name NAME  Print HOST:PORT/NAME instead of a key. Whoever has the same secret_file can\n"
-    "               fetch that; the parameter link_port chooses the port\n\n"
+    "               fetch that; the parameter link_port chooses the port\n"
+    "  --outside-links follow|skip\n"
+    "               Serve what the symbolic links that leave FOLDER lead to, or leave them out.\n"
+    "               By default they are refused, but those of a Hugging Face snapshot are followed\n\n"
     "Examples:\n"
     "  mcax serve FILE | mcax fetch COPY\n"
-    "  mcax serve --keep FILE > key &\n"
+    "  mcax serve --keep FOLDER > key &\n"
     "  mcax fetch COPY < key\n"
     "  mcax serve --mca secret_file secret --mca link_port 7000 --name weights FILE";
 
@@ -38,9 +41,10 @@ struct server {
     struct source source;
     struct reader reader;
     mcax_t *mcax;
-    /* The two possible answers to TAG_ASK_STATE. They are never modified, since unfinished sends read them. */
+    /* The two possible answers to TAG_ASK_STATE. Neither is modified once sent, since unfinished sends read them. */
     struct file_state unchanged, changed;
     mcax_completion_t *answers;
+    struct run_buffer *run_buffers;
     struct running_fetch *running;
     bool one_has_finished, saw_change, out_of_memory;
     double awaits_return_until; /* see on_peer_lost */
@@ -87,7 +91,10 @@ static bool end_fetch(struct server *server, mcax_peer_t peer)
 
 static void send_file_state(struct server *server, mcax_peer_t peer)
 {
-    server->saw_change = server->saw_change || source_has_changed(&server->source);
+    if (!server->saw_change && source_has_changed(&server->source)) {
+        server->saw_change = true;
+        server->changed.changed = server->source.changed;
+    }
 
     /* If the answer cannot be sent, disconnect, or the fetch would wait for it for ever. */
     const struct file_state *state = server->saw_change ? &server->changed : &server->unchanged;
@@ -99,6 +106,7 @@ static void on_message(void *arg, const mcax_message_t *message, const void *dat
 {
     struct server *server = arg;
     struct file_range range;
+    struct run_request request;
 
     if (message->tag == TAG_ASK_STATE || message->tag == TAG_ASK_AGAIN) {
         if (message->tag == TAG_ASK_STATE && !find_fetch(server, message->from))
@@ -107,7 +115,10 @@ static void on_message(void *arg, const mcax_message_t *message, const void *dat
     } else if (message->tag == TAG_FINISHED) {
         end_fetch(server, message->from);
         server->one_has_finished = true;
-    } else if (data && message->size == sizeof range) {
+    } else if (message->tag == TAG_ASK_RUN && data && message->size == sizeof request) {
+        memcpy(&request, data, sizeof request);
+        runs_answer(&server->run_buffers, server->mcax, message->from, &server->source, request);
+    } else if (message->tag == TAG_RANGE_READ && data && message->size == sizeof range) {
         memcpy(&range, data, sizeof range);
         source_release(&server->source, range);
     }
@@ -127,38 +138,48 @@ static void on_peer_lost(void *arg, mcax_peer_t peer)
         server->awaits_return_until = tool_now() + RETURN_SECONDS;
 }
 
-/* Copies the file into new GPU memory, which the driver reclaims when the context releases the GPU. */
-static mcax_status_t load_into_gpu(const struct server *server, void **memory)
+/* Copies the region's parts into new GPU memory, which the driver reclaims when the context releases the GPU. */
+static mcax_status_t register_on_gpu(const struct server *server, mcax_region_t **region)
 {
     const struct source *source = &server->source;
-    mcax_status_t status = mcax_gpu_alloc(server->mcax, source->memory_size, memory);
-    for (uint64_t at = 0; status == MCAX_OK && at < source->memory_size; at += LOAD_SIZE) {
-        const mcax_span_t part = {at, at, MIN(LOAD_SIZE, source->memory_size - at)};
-        status = mcax_gpu_copy(server->mcax, *memory, source->memory, &part, 1);
-        source_release(source, (struct file_range){at, part.size});
+    void *memory;
+    mcax_status_t status = mcax_gpu_alloc(server->mcax, source->region_size, &memory);
+    for (const struct part *part = source->parts; part < source->parts + source->part_count; part++) {
+        for (uint64_t at = 0; status == MCAX_OK && at < part->size; at += LOAD_SIZE) {
+            const mcax_span_t span = {.size = MIN(LOAD_SIZE, part->size - at)};
+            status = mcax_gpu_copy(server->mcax, (char *)memory + part->offset + at, part->memory + at, &span, 1);
+            source_release(source, (struct file_range){part->offset + at, span.size});
+        }
     }
-    return status;
+    return status == MCAX_OK ? mcax_register(server->mcax, memory, source->region_size, MCAX_READ, region) : status;
+}
+
+static mcax_status_t register_on_host(const struct server *server, mcax_region_t **region)
+{
+    const struct source *source = &server->source;
+    mcax_range_t ranges[MAX_PARTS];
+    for (size_t i = 0; i < source->part_count; i++)
+        ranges[i] = (mcax_range_t){source->parts[i].memory, source->parts[i].size};
+    return mcax_register_ranges(server->mcax, ranges, source->part_count, MCAX_READ, region);
 }
 
 static mcax_status_t register_source(struct server *server, mcax_region_t **region)
 {
-    static const uint64_t tags[] = {TAG_ASK_STATE, TAG_ASK_AGAIN, TAG_RANGE_READ, TAG_FINISHED};
+    static const uint64_t tags[] = {TAG_ASK_STATE, TAG_ASK_AGAIN, TAG_ASK_RUN, TAG_RANGE_READ, TAG_FINISHED};
     const struct source *source = &server->source;
 
     server->unchanged = (struct file_state){.size = (uint64_t)source->opened.st_size,
-                                            .permissions = source->opened.st_mode & ACCESSPERMS};
-    server->changed = (struct file_state){.changed = true};
+                                            .permissions = source->opened.st_mode & ACCESSPERMS,
+                                            .entry_count = source->listing.entry_count,
+                                            .text_size = source->listing.text_size};
 
     mcax_status_t status = mcax_completion_create(server->mcax, &server->answers);
     for (size_t i = 0; status == MCAX_OK && i < sizeof tags / sizeof *tags; i++)
         status = mcax_on_message(server->mcax, tags[i], on_message, server);
     if (status == MCAX_OK)
         status = mcax_on_peer_lost(server->mcax, on_peer_lost, server);
-    void *memory = source->memory;
-    if (status == MCAX_OK && server->is_gpu)
-        status = load_into_gpu(server, &memory);
     if (status == MCAX_OK)
-        status = mcax_register(server->mcax, memory, source->memory_size, MCAX_READ, region);
+        status = server->is_gpu ? register_on_gpu(server, region) : register_on_host(server, region);
     if (status == MCAX_OK && server->name)
         status = mcax_region_name(*region, server->name);
     return status;
@@ -170,8 +191,7 @@ static int answer_fetches(struct server *server)
         if (server->out_of_memory)
             return tool_fail("out of memory");
         if (server->saw_change)
-            return tool_fail("'%s' changed, or could not be read, while it was being served; serve it again",
-                             server->source.name);
+            return source_report_change(&server->source);
         if (reader_left_key_unread(&server->reader))
             return tool_fail("the program that was to receive the key closed the pipe without reading it");
         if (!server->keep && !server->running && tool_now() > server->awaits_return_until &&
@@ -246,36 +266,43 @@ static int serve_source(struct server *server)
 
 int serve_main(int argc, char **argv, const char *const *settings)
 {
-    static const struct option options[] = {{"gpu", no_argument, NULL, 'g'},
-                                            {"keep", no_argument, NULL, 'k'},
-                                            {"name", required_argument, NULL, 'n'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"gpu", no_argument, NULL, 'g'},        {"keep", no_argument, NULL, 'k'},
+        {"name", required_argument, NULL, 'n'}, {"outside-links", required_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},       {0}};
     struct server server = {0};
+    enum outside_links outside_links = OUTSIDE_REFUSE;
 
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
         if (option == 'n')
             server.name = optarg;
         else if (option == 'k' || option == 'g')
             *(option == 'k' ? &server.keep : &server.is_gpu) = true;
+        else if (option == 'l' && (strcmp(optarg, "follow") == 0 || strcmp(optarg, "skip") == 0))
+            outside_links = strcmp(optarg, "follow") == 0 ? OUTSIDE_FOLLOW : OUTSIDE_SKIP;
+        else if (option == 'l')
+            return tool_bad_usage("--outside-links takes 'follow' or 'skip', not '%s'", optarg);
         else
             return tool_help_or_bad_option(option, help);
     }
     if (argc - optind != 1)
-        return tool_bad_usage("name one FILE to serve");
+        return tool_bad_usage("name one FILE or FOLDER to serve");
 
     signal(SIGPIPE, SIG_IGN);
+    if (source_open(argv[optind], outside_links, &server.source) != TOOL_OK) {
+        source_close(&server.source);
+        return TOOL_FAILED;
+    }
     if (server.keep) {
         signal(SIGINT, on_interrupt);
         signal(SIGTERM, on_interrupt);
     }
-    if (source_open(argv[optind], &server.source) != TOOL_OK)
-        return TOOL_FAILED;
 
-    /* The file is always mapped read-only, so the user could do nothing about that warning. */
+    /* Files are always mapped read-only, so the user could do nothing about that warning. */
     static const char *const overrides[] = {"warn_unpinnable=false", NULL};
     int result = tool_open(settings, overrides, &server.mcax) == TOOL_OK ? serve_source(&server) : TOOL_FAILED;
     tool_close(server.mcax, result);
+    runs_free(server.run_buffers);
     source_close(&server.source);
     return result;
 }
