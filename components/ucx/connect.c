@@ -5,6 +5,7 @@
  * peer's address arrives, it creates an ep and sends CONTROL_HELLO through UCX. A side is connected once it has both
  * that ep and the peer's hello.
  */
+#include "resources.h"
 #include "ucx.h"
 
 #include <stdio.h>
@@ -180,6 +181,8 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
 static mcax_status_t blame_network(struct endpoint *endpoint)
 {
     const struct network *network = endpoint->pool->network;
+    if (network->has_tcp && network->rdma_ports == 0 && check_local_ports() != MCAX_OK)
+        return MCAX_NO_RESOURCE;
     if (network->lacks_auxiliary && network->rdma_ports > 0)
         return mcax_fail(MCAX_UNREACHABLE,
                          "the peer is alive, but %s; UCX_TLS has no auxiliary transport, through which "

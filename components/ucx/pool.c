@@ -172,6 +172,8 @@ static void finish_start(mcax_job_t *job)
 static mcax_status_t check_room_for_worker(const struct pool *pool)
 {
     mcax_status_t status = check_descriptors(descriptors_for_worker(pool));
+    if (status == MCAX_OK && pool->network->has_tcp)
+        status = check_local_ports();
     if (status == MCAX_OK)
         status = check_room_to_pin(pool->config, pool->network->verbs_resources);
     return status == MCAX_OK ? check_address_space(MIB_FOR_WORKER * (pool->workers.count + 1)) : status;

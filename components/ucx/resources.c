@@ -2,6 +2,7 @@
 #include "resources.h"
 
 #include <errno.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -47,6 +48,10 @@ mcax_status_t check_address_space(size_t mebibytes)
 {
     void *area =
         mmap(NULL, mebibytes << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (area == MAP_FAILED && errno == EAGAIN)
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "UCX needs %zu MiB of address space, which after mlockall counts against `ulimit -l`; raise it", mebibytes);
     if (area == MAP_FAILED)
         return mcax_fail(
             MCAX_NO_RESOURCE,
@@ -54,6 +59,20 @@ mcax_status_t check_address_space(size_t mebibytes)
             mebibytes);
     munmap(area, mebibytes << 20);
     return MCAX_OK;
+}
+
+mcax_status_t check_local_ports(void)
+{
+    const struct sockaddr_in any = {.sin_family = AF_INET};
+    const int probe = MCAX_NEW_FD(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (probe < 0)
+        return MCAX_OK;
+    const bool is_exhausted = bind(probe, (const struct sockaddr *)&any, sizeof any) < 0 && errno == EADDRINUSE;
+    close(probe);
+    return is_exhausted ? mcax_fail(MCAX_NO_RESOURCE,
+                                    "UCX's TCP transport needs a local port, and this machine has none left; widen "
+                                    "net.ipv4.ip_local_port_range")
+                        : MCAX_OK;
 }
 
 /* What RDMA adapters have pinned for this process, in bytes. The kernel holds that sum against `ulimit -l`. */
@@ -121,7 +140,7 @@ mcax_status_t check_thread(size_t mebibytes)
         return mcax_fail(
             MCAX_NO_RESOURCE,
             "UCX needs a thread, and none can be created (%s); raise `ulimit -u`, the cgroup's pids.max, or "
-            "`ulimit -v` for its stack",
+            "for its stack `ulimit -v`, and after mlockall `ulimit -l`",
             strerror(error));
     mcax_status_t status = check_address_space(MIB_FOR_ARENA + mebibytes);
     pthread_join(probe, NULL);

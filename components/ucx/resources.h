@@ -23,5 +23,7 @@ mcax_status_t check_thread(size_t mebibytes);
  * pool's network, and 0 needs nothing.
  */
 mcax_status_t check_locked_memory(size_t verbs_resources);
+/* Checks that a TCP port is free. A worker that finds none to listen on tries for ever. */
+mcax_status_t check_local_ports(void);
 
 #endif

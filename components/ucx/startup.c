@@ -72,6 +72,8 @@ static mcax_status_t create_context(struct pool *pool)
 static mcax_status_t pool_start(struct pool *pool)
 {
     mcax_status_t status = check_descriptors(descriptors_for_worker(pool));
+    if (status == MCAX_OK && pool->network->has_tcp)
+        status = check_local_ports();
     if (status == MCAX_OK)
         status = check_room_to_pin(pool->config, pool->network->verbs_resources);
     if (status == MCAX_OK)

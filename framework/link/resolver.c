@@ -159,7 +159,9 @@ static mcax_status_t start_query(struct query *query)
         query->resolver->thread_count++;
         return MCAX_OK;
     }
-    status = mcax_fail(MCAX_NO_RESOURCE, "cannot start a thread to look up a host name; see ulimit -u and ulimit -v");
+    status = mcax_fail(
+        MCAX_NO_RESOURCE,
+        "cannot start a thread to look up a host name; see ulimit -u and ulimit -v, and after mlockall ulimit -l");
     loop_unwatch(query->loop, query->done.fd);
 close_eventfd:
     private_fd_close(&query->done);

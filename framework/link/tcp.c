@@ -49,6 +49,24 @@ static bool create_tcp_socket(const struct host *host, bool is_multipath, struct
                             socket(family_of(host), SOCK_STREAM | SOCKET_FLAGS, is_multipath ? IPPROTO_MPTCP : 0));
 }
 
+/* Connecting a UDP socket sends nothing. It chooses a source address as TCP would, and has ports of its own. */
+static bool has_source_address(const union ip_sockaddr *name)
+{
+    struct private_fd probe;
+    private_fd_prepare();
+    const bool has_address = private_fd_adopt(&probe, socket(name->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)) &&
+                             connect(probe.fd, &name->any, sizeof *name) == 0;
+    private_fd_close(&probe);
+    return has_address;
+}
+
+const char *tcp_describe_dial_error(int error)
+{
+    return error == EADDRINUSE ? "this machine has no local port left; widen net.ipv4.ip_local_port_range"
+                               : strerrordesc_np(error);
+}
+
+/* connect gives EADDRNOTAVAIL for want of an address or of a port. This gives EADDRINUSE for the second. */
 int tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct private_fd *socket)
 {
     union ip_sockaddr name = sockaddr_of(host, port);
@@ -58,7 +76,8 @@ int tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct p
     if (connect(socket->fd, &name.any, sizeof name) == 0 || errno == EINPROGRESS || errno == EINTR)
         return 0;
     private_fd_close(socket);
-    return errno;
+    const int error = errno;
+    return error == EADDRNOTAVAIL && has_source_address(&name) ? EADDRINUSE : error;
 }
 
 int tcp_accept(int listener, struct private_fd *socket)
@@ -162,6 +181,11 @@ static mcax_status_t fail_to_listen(const struct tcp_plan *plan, int error)
     if (plan->is_multipath && (error == EPROTONOSUPPORT || error == ENOPROTOOPT || error == EINVAL))
         return mcax_fail(MCAX_UNSUPPORTED, "link_multipath is set, but this kernel has no MPTCP, or the sysctl "
                                            "net.mptcp.enabled is 0");
+    if (error == EADDRINUSE && plan->first_port == 0)
+        return mcax_fail(MCAX_NO_RESOURCE,
+                         "cannot listen on TCP, since this machine has no local port left; widen "
+                         "net.ipv4.ip_local_port_range, or choose a port outside it (see %s)",
+                         plan->settings);
     const char *advice =
         error == EADDRINUSE
             ? "each listener needs a port of its own, so give a range with enough of them, or 0 for any port; "

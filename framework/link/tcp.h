@@ -39,6 +39,8 @@ bool tcp_port_has_host(const struct tcp_port *port, const struct host *host);
 /* These two return 0 or an errno. tcp_dial only starts the connection, and does not wait for it. */
 int tcp_dial(const struct host *host, uint16_t port, bool is_multipath, struct private_fd *socket);
 int tcp_accept(int listener, struct private_fd *socket);
+/* The reason, for a report, behind an errno that tcp_dial has returned. */
+const char *tcp_describe_dial_error(int error);
 /*
  * Has the kernel probe the connection whenever it has been idle for about this long, so that NAT and stateful firewalls
  * do not forget it. It takes over a hundred unanswered probes to end the connection.

@@ -156,7 +156,7 @@ static mcax_status_t begin_attempt(struct socket_attempt *attempt)
     if (!link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot open a data socket to the peer");
     if (errno != 0) {
-        end_attempt(attempt, strerrordesc_np(errno));
+        end_attempt(attempt, tcp_describe_dial_error(errno));
         return MCAX_OK;
     }
     link->is_tcp = true;

@@ -213,7 +213,7 @@ static mcax_status_t begin_attempt(struct tcp_attempt *attempt)
     if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot connect to the peer");
     if (errno != 0) {
-        give_up_attempt(attempt, strerrordesc_np(errno), MAX_WIRE_ERROR);
+        give_up_attempt(attempt, tcp_describe_dial_error(errno), MAX_WIRE_ERROR);
         return MCAX_OK;
     }
     attempt->link->is_tcp = true;

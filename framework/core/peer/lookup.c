@@ -279,7 +279,7 @@ static mcax_status_t begin_attempt(struct attempt *attempt)
     if (!attempt->link || errno == ENOMEM || errno == ENOBUFS || errno == EMFILE || errno == ENFILE)
         return mcax_fail_errno("cannot connect");
     if (errno != 0) {
-        give_up(attempt, SETBACK_NO_CONNECTION, strerrordesc_np(errno), MAX_REASON);
+        give_up(attempt, SETBACK_NO_CONNECTION, tcp_describe_dial_error(errno), MAX_REASON);
         return MCAX_OK;
     }
     attempt->link->is_tcp = true;

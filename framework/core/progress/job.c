@@ -71,7 +71,9 @@ static mcax_status_t submit_to(struct jobs *jobs, unsigned max_threads, mcax_job
 {
     const bool needs_thread = jobs->unfinished >= jobs->live_threads && jobs->live_threads < max_threads;
     if (needs_thread && !start_job_thread(jobs) && jobs->live_threads == 0)
-        return mcax_fail(MCAX_NO_RESOURCE, "cannot start a helper thread; raise `ulimit -u` or `ulimit -v`");
+        return mcax_fail(
+            MCAX_NO_RESOURCE,
+            "cannot start a helper thread; raise `ulimit -u` or `ulimit -v`, or after mlockall `ulimit -l`");
     DL_APPEND(jobs->queued, job);
     jobs->unfinished++;
     sem_post(&jobs->wakeups);

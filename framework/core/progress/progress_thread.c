@@ -116,7 +116,8 @@ mcax_status_t progress_thread_start(mcax_t *mcax)
     progress_of(mcax)->thread.duty = DUTY_PARKED;
     return thread_spawn(&progress_of(mcax)->thread.id, progress_thread_main, mcax)
                ? MCAX_OK
-               : mcax_fail_errno("cannot start the progress thread");
+               : mcax_fail_errno("cannot start the progress thread (see `ulimit -u` and `ulimit -v`, and after "
+                                 "mlockall `ulimit -l`)");
 }
 
 void progress_thread_stop(mcax_t *mcax)
