@@ -111,6 +111,7 @@ include tests/cuda/Makefile.inc
 endif
 include tests/faults/Makefile.inc
 include tests/flow/Makefile.inc
+include tests/memory/Makefile.inc
 if WITH_SMCUDA
 include tests/progress/Makefile.inc
 include tests/valgrind/Makefile.inc

@@ -113,12 +113,8 @@ mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error)
 {
     if (error == 0)
         return MCAX_OK;
-    if (error == ENOMEM || !mcax_btl_peer_lives(endpoint->peer))
+    if (error == ENOMEM || error == EFAULT || !mcax_btl_peer_lives(endpoint->peer))
         return MCAX_UNSUPPORTED;
-    if (error == EFAULT)
-        return mcax_fail(MCAX_SYSTEM,
-                         "the kernel cannot access part of the local buffer or of the peer's memory; check that "
-                         "neither was freed, made read-only, or mapped from a file that has shrunk");
     if (atomic_exchange(&endpoint->in->can_cma, false))
         mcax_log(endpoint->module->instance, MCAX_LOG_INFO,
                  "pid %d: the path changes from cma to copy, because the kernel now refuses CMA: %s", endpoint->pid,

@@ -59,8 +59,8 @@ static bool helper_run(mcax_task_t *task)
     /* The initiator polls for this report until the job is overdue. It sets that flag before it looks again. */
     if (atomic_load(&job->is_overdue))
         doorbell_notify(endpoint, true);
-    /* EFAULT is the closed gate, or else the initiator, which repeats a failed chunk, will meet it and report it. */
-    if (error != 0 && error != EFAULT)
+    /* EFAULT is the closed gate, or else the initiator, which repeats a failed chunk, deals with it. */
+    if (error != EFAULT)
         cma_status_from_errno(endpoint, error);
     return true;
 }

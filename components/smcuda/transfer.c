@@ -8,6 +8,7 @@
  */
 #include "smcuda.h"
 
+#include <errno.h>
 #include <sched.h>
 #include <stdlib.h>
 
@@ -95,6 +96,17 @@ static int copy_chunk(struct endpoint *endpoint, const struct chunk *chunk, cons
         return cma_copy_chunk(endpoint, chunk, transfer, target);
     mcax_count(&endpoint->module->counters[COUNT_MAPPED_BYTES], (int64_t)mapped_copy_chunk(chunk, transfer, target));
     return 0;
+}
+
+/*
+ * EFAULT may mean that memory on either side is gone or lacks a right. It may also mean that the target's memory is
+ * sound, but of a kind that the kernel does not pin. The core's guarded packets tell the two apart.
+ */
+static mcax_status_t status_of_copy(struct endpoint *endpoint, mcax_transfer_t *transfer, int error)
+{
+    if (error == EFAULT)
+        mcax_btl_note_fault(transfer);
+    return cma_status_from_errno(endpoint, error);
 }
 
 /* ---- The target's help ---- */
@@ -254,7 +266,7 @@ static bool transfer_run(mcax_task_t *task)
 static void complete_transfer(struct chunked_transfer *chunked)
 {
     mcax_status_t status =
-        chunked->is_declined ? MCAX_UNSUPPORTED : cma_status_from_errno(chunked->endpoint, chunked->error);
+        chunked->is_declined ? MCAX_UNSUPPORTED : status_of_copy(chunked->endpoint, chunked->transfer, chunked->error);
     bool is_whole = chunked->count > 0 && chunked->next == chunked->end;
     mcax_btl_complete(chunked->transfer, status == MCAX_OK && !is_whole ? MCAX_CANCELLED : status);
     free(chunked->spans_for_helper);
@@ -367,7 +379,7 @@ static mcax_status_t start_transfer(struct endpoint *endpoint, struct target_mem
     case COPY_AT_ONCE:
         if (!target.rkey->mapped)
             wake_target_for_stream(endpoint);
-        return cma_status_from_errno(endpoint, copy_chunk(endpoint, &whole, transfer, &target));
+        return status_of_copy(endpoint, transfer, copy_chunk(endpoint, &whole, transfer, &target));
     case COPY_IN_CHUNKS:
         break;
     }

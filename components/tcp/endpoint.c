@@ -27,7 +27,8 @@ void endpoint_fail_call(struct endpoint *endpoint, int error)
                   error == END_OF_STREAM ? "closed" : "reset");
     else if (error == EFAULT)
         mcax_fail(MCAX_SYSTEM, "this process cannot access memory that it was to send or receive: it is unmapped or "
-                               "read-only, or belongs to a file that has shrunk or whose disk is full");
+                               "read-only, or belongs to a file that has shrunk or whose disk is full; reserve a "
+                               "file's space with fallocate, and do not truncate it while it is in use");
     else
         mcax_fail(MCAX_UNREACHABLE, "a data connection has failed: %s", strerrordesc_np(error));
     endpoint_fail(endpoint);

@@ -1,8 +1,10 @@
 /* A large packet's life: cutting it into slices, taking the application's memory back from it, and its end. */
 #include "tcp.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* A position in a list of pieces. */
 struct source {
@@ -97,18 +99,35 @@ static size_t bytes_left(const struct striped_packet *packet)
     return left;
 }
 
-static void move_slices_to_buffer(struct striped_packet *packet, bool is_send)
+/*
+ * The pieces may lie in a file that has shrunk since they were queued, so the kernel copies them, unless a seccomp
+ * filter forbids that. Returns false if some of them are missing.
+ */
+static bool copy_unsent(const struct slice *slice, char *to)
+{
+    const ssize_t copied =
+        process_vm_writev(getpid(), slice->pieces, slice->count, &(struct iovec){to, slice->left}, 1, 0);
+    if (copied >= 0 || errno == EFAULT)
+        return copied == (ssize_t)slice->left;
+    for (size_t i = 0; i < slice->count; i++)
+        to = mempcpy(to, slice->pieces[i].iov_base, slice->pieces[i].iov_len);
+    return true;
+}
+
+/* Returns false as copy_unsent does. */
+static bool move_slices_to_buffer(struct striped_packet *packet, bool is_send)
 {
     char *to = packet->buffer->bytes;
     for (struct slice *slice = packet->slices; slice < packet->slices + packet->slice_count; slice++) {
         if (slice->left == 0)
             continue;
-        for (size_t i = 0, at = 0; i < slice->count && is_send; at += slice->pieces[i++].iov_len)
-            memcpy(to + at, slice->pieces[i].iov_base, slice->pieces[i].iov_len);
+        if (is_send && !copy_unsent(slice, to))
+            return false;
         *slice->pieces = (struct iovec){to, slice->left};
         slice->count = 1;
         to += slice->left;
     }
+    return true;
 }
 
 /*
@@ -121,14 +140,16 @@ static void recall_packet(struct endpoint *endpoint, struct striped_packet *pack
     const bool is_broken = endpoint->has_failed || (is_send && endpoint->pending_error);
     if (left > 0 && !is_broken)
         packet->buffer = buffer_take(endpoint, left);
-    if (packet->buffer) {
-        move_slices_to_buffer(packet, is_send);
+    const bool is_moved = packet->buffer && move_slices_to_buffer(packet, is_send);
+    if (packet->buffer && !is_moved)
+        endpoint_fail_call(endpoint, EFAULT);
+    if (is_moved) {
         count(endpoint->module, COUNT_RECALLED_BYTES, (int64_t)left);
     } else {
         for (size_t i = 0; i < packet->slice_count; i++)
             packet->slices[i].count = 0; /* a round that is queued then leaves it alone */
     }
-    end_loan(packet, left == 0 || packet->buffer);
+    end_loan(packet, left == 0 || is_moved);
 }
 
 static bool is_affected(const struct striped_packet *packet, const void *owner)

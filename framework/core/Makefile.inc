@@ -31,8 +31,12 @@ libmcax_la_SOURCES += \
 	framework/core/mem/gpu_staging_write.c \
 	framework/core/mem/gpu_stream_wait.c \
 	framework/core/mem/gpu_stream_wait.h \
+	framework/core/mem/guard.c \
+	framework/core/mem/guard.h \
 	framework/core/mem/heap.c \
 	framework/core/mem/heap.h \
+	framework/core/mem/host_kind.c \
+	framework/core/mem/host_kind.h \
 	framework/core/mem/known_memory.c \
 	framework/core/mem/known_memory.h \
 	framework/core/mem/mem.c \
@@ -185,6 +189,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/target.h \
 	framework/core/rma/target_gpu.c \
 	framework/core/rma/target_gpu.h \
+	framework/core/rma/target_guard.c \
+	framework/core/rma/target_guard.h \
 	framework/core/rma/target_relay.c \
 	framework/core/rma/target_run.c \
 	framework/core/util/backoff.c \

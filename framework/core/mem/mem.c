@@ -6,6 +6,7 @@
 #include "core/mem/gpu_pin.h"
 #include "core/mem/gpu_relay.h"
 #include "core/mem/heap.h"
+#include "core/mem/host_kind.h"
 #include "core/mem/known_memory.h"
 
 #include <stdlib.h>
@@ -15,6 +16,7 @@ void mem_init(mcax_t *mcax)
     mem_of(mcax)->heap.file.fd = -1;
     pthread_mutex_init(&mem_of(mcax)->known.mutex, NULL);
     gpu_pins_init(mcax);
+    host_kinds_open(mcax);
     atomic_fetch_add(&known_memory_epoch, 1); /* a forked child has its parent's cache, but not its mcax_alloc blocks */
 }
 
@@ -27,5 +29,6 @@ void mem_destroy(mcax_t *mcax)
     heap_destroy(mcax);
     gpu_pins_destroy(mcax);
     gpu_channels_destroy(mcax);
+    host_kinds_close(mcax);
     pthread_mutex_destroy(&mem_of(mcax)->known.mutex);
 }

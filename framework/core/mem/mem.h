@@ -84,6 +84,15 @@ struct mem {
         bool has_warned;
     } relay;
 
+    /* host_kind.c. These are constant, and may be read without the lock. */
+    struct host_kinds {
+        struct private_fd file; /* /proc/self/maps if the kernel has PROCMAP_QUERY, and otherwise /proc/self/pagemap */
+        bool can_query;
+    } host_kinds;
+
+    /* guard.c */
+    bool has_warned_of_fallback;
+
     /* zcopy.c */
     struct transfer *spare_transfer;
 

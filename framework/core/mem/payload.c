@@ -43,8 +43,10 @@ static mcax_status_t pack_spans(struct op *op, const struct payload *payload, en
 
     if (staged)
         memcpy(packed + list_size, staged, bytes);
-    else
+    else if (likely(!op->is_guarded))
         cursor_gather(&fragment->after, side_of(op, payload), packed + list_size, bytes);
+    else if ((op->fault = guard_gather(&fragment->after, side_of(op, payload), packed + list_size, bytes)))
+        return mcax_fail(MCAX_SYSTEM, "%s", fault_error(op->fault, true));
     if (packing == PACK_WITH_OFFSETS) {
         fragment->entries = count;
         fragment->after = list_putv_entries(payload->next, count, bytes, packed);
@@ -93,6 +95,12 @@ static mcax_status_t gather_spans(struct op *op, const struct payload *payload, 
         return status;
 
     add_pieces(op, payload, limit_to_window(op, most), fragment);
+    for (size_t i = 0; unlikely(op->is_guarded) && i < gathered->count; i++) {
+        if (!guard_populate(gathered->pieces[i].iov_base, gathered->pieces[i].iov_len, false)) {
+            *fragment = (struct fragment){.after = payload->next}; /* the guarded copy finds out why */
+            return MCAX_UNSUPPORTED;
+        }
+    }
     if (packing == PACK_WITH_OFFSETS && gathered->count > 1) {
         fragment->entries = gathered->count;
         gathered->lead = scratch + PIECES_SIZE;
@@ -131,7 +139,7 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
         cursor_skip(&fragment->after, most);
         return MCAX_OK;
     }
-    if (cursor_is_worth_packing(next, btl_max_reserve(op->peer)))
+    if (cursor_is_worth_packing(next, btl_max_reserve(op->peer)) || (unlikely(op->is_guarded) && !staged))
         return pack_spans(op, payload, packing, staged, most, fragment);
 
     fragment->data = staged ? staged : cursor_address(next, side_of(op, payload));
@@ -183,10 +191,23 @@ mcax_status_t payload_move_to_host(struct op *op, const struct payload *payload)
     return MCAX_OK;
 }
 
+static bool store_guarded(struct sink sink, struct cursor at, const char *data, size_t size)
+{
+    uint64_t room = 0;
+    for (struct cursor ahead = at; room < size; cursor_step(&ahead, cursor_left_in_span(&ahead))) {
+        if (cursor_is_at_end(&ahead))
+            return false;
+        room += cursor_left_in_span(&ahead);
+    }
+    if (*sink.fault == FAULT_NONE)
+        *sink.fault = guard_scatter(&at, sink.side, data, size);
+    return true;
+}
+
 bool payload_store(struct sink sink, struct cursor at, const char *data, size_t size)
 {
     if (likely(!sink.queue))
-        return cursor_scatter(&at, sink.side, data, size);
+        return likely(!sink.fault) ? cursor_scatter(&at, sink.side, data, size) : store_guarded(sink, at, data, size);
     for (size_t stored = 0, part; stored < size; stored += part) {
         if (cursor_is_at_end(&at))
             return false;

@@ -7,6 +7,7 @@
 #define CORE_MEM_PAYLOAD_H
 
 #include "core/mem/gpu.h"
+#include "core/mem/guard.h"
 #include "core/peer/btl_glue.h"
 
 /* What an operation has yet to send, from `op->data`. It lives in the operation's state, and so never moves. */
@@ -49,9 +50,9 @@ struct fragment {
 };
 
 /*
- * Prepares the next packet, but does not advance. Returns MCAX_SYSTEM if GPU memory could not be read. It returns
- * MCAX_BUSY if the btl has no room now, or if the operation has stepped out of its send queue to wait for a GPU. At the
- * payload's end, as for an empty message, the fragment is empty.
+ * Prepares the next packet, but does not advance. Returns MCAX_SYSTEM if GPU memory could not be read, or guarded
+ * memory, which sets `op->fault`. It returns MCAX_BUSY if the btl has no room now, or if the operation has stepped out
+ * of its send queue to wait for a GPU. At the payload's end, as for an empty message, the fragment is empty.
  */
 mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
                            struct fragment *fragment);
@@ -69,6 +70,7 @@ struct sink {
     struct side side;
     mcax_gpu_queue_t *queue; /* NULL for host memory. Otherwise the bytes are staged; see staging_write */
     struct staging_writer *writer;
+    uint8_t *fault; /* NULL unless host memory is guarded. It gets the first enum fault, and later bytes are dropped */
 };
 
 /* Whether a read of this size would only flush the caches, and so should bypass them. */

@@ -154,6 +154,12 @@ void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status)
     transfer_end_soon(whole);
 }
 
+void mcax_btl_note_fault(mcax_transfer_t *transfer)
+{
+    mcax_btl_proceed(transfer); /* the bytes before the fault have moved, so it is too late to cancel */
+    container_of(transfer, struct transfer, request)->op->is_guarded = true;
+}
+
 static inline void pass_to_btl(struct op *op)
 {
     struct transfer *transfer = op->transfer;

@@ -7,6 +7,7 @@
 
 #include "core/mem/gpu_import.h"
 #include "core/mem/gpu_relay.h"
+#include "core/mem/guard.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/recv_data.h"
 #include "core/peer/send_queue.h"
@@ -258,8 +259,8 @@ static void send_cts(struct op *op)
     recv->stage = RECV_CTS_SENT;
     if (wanted_size(op) > LONG_OP_BYTES)
         op_note_long(op);
-    sendq_reply(op->peer,
-                (struct packet){PACKET_CTS, op->gpu ? WANTS_WINDOW : 0, recv->send_id, op->id, wanted_size(op)});
+    sendq_reply(op->peer, (struct packet){PACKET_CTS, (op->gpu ? WANTS_WINDOW : 0) | guard_flag(op), recv->send_id,
+                                          op->id, wanted_size(op)});
 }
 
 /* The receive that has asked for a packet, or NULL. */
@@ -282,6 +283,20 @@ bool rndv_place_data(struct peer *peer, struct packet packet, struct placement *
            placement_add(placement, op->data + recv_state(op)->received, size);
 }
 
+/* After a fault the receive has failed. It drops the rest, and finishes when all has come. */
+static __attribute__((cold)) void store_guarded(struct op *op, const void *data, size_t size)
+{
+    const struct recv_state *recv = recv_state(op);
+    const uint64_t left = wanted_size(op) - recv->received;
+    if (size > left || recv->is_aborted || op->fault != FAULT_NONE)
+        return;
+    op->fault = guard_store(op->data + recv->received, data, size);
+    if (op->fault != FAULT_NONE)
+        op_record_failure(op, fault_status(op->fault, true), fault_error(op->fault, true));
+    else if (size == left)
+        guard_log_fallback(op->peer);
+}
+
 bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, size_t size)
 {
     struct op *op = find_cts(peer, packet.op);
@@ -291,6 +306,10 @@ bool rndv_on_data(struct peer *peer, struct packet packet, const void *data, siz
     else if (op)
         traffic_count(traffic_in_packets(peer, op->gpu || (recv_state(op)->rts_flags & RTS_IS_GPU)), ACTIVITY_RECEIVE,
                       recv_state(op)->received == 0, size);
+    if (op && unlikely(op->is_guarded) && data && !op->gpu) {
+        store_guarded(op, data, size);
+        data = NULL;
+    }
     return op && recv_store_next(op, wanted_size(op), data, size);
 }
 
@@ -304,6 +323,10 @@ bool rndv_on_data_abort(struct peer *peer, struct packet packet)
         match_on_broken_off(op, MCAX_CANCELLED, SENDER_ABORTED_ERROR);
     else if (-packet.detail == MCAX_UNSUPPORTED)
         fail_rndv(op, MCAX_UNSUPPORTED, "the sender's require_direct refuses to stage the message");
+    else if (op->is_guarded)
+        fail_rndv(op, MCAX_SYSTEM,
+                  "the sender cannot read its buffer, which may be unmapped or in a file that has shrunk; its error "
+                  "says why");
     else
         fail_rndv(op, MCAX_SYSTEM, "the sender's GPU failed to read the message");
     return true;
@@ -338,6 +361,8 @@ static void fetch_bytes(struct op *op, const char *why_not_direct)
 void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_size)
 {
     recv_state(op)->rts_flags = rts_flags;
+    op->is_guarded = false; /* the application's receives do not pass through peer_adopt_op */
+    op->fault = FAULT_NONE;
     if (wanted_size(op) == 0) {
         send_fin(op, MCAX_OK);
         match_on_filled(op);

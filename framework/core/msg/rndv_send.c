@@ -274,6 +274,7 @@ bool send_on_cts(struct peer *peer, struct packet packet)
     struct send_state *send = send_state(op);
     send->stage = SEND_CTS_RECEIVED;
     op->is_windowed = packet.detail & WANTS_WINDOW;
+    op->is_guarded = packet.detail & WANTS_GUARD;
     send->recv_id = (uint32_t)packet.a;
     payload_init(&send->payload, &(mcax_span_t){.size = packet.b}, 1, false); /* less, if the receive truncates */
     if (unlikely(op->is_aborted) && op->done && !op->is_disown_pending)

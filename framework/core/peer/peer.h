@@ -290,7 +290,8 @@ static inline struct op *peer_adopt_op(struct peer *peer, struct op *op)
     if (unlikely(!op))
         return NULL;
     op->peer = peer;
-    op->keeps_turn = op->is_windowed = false;
+    op->keeps_turn = op->is_windowed = op->is_guarded = false;
+    op->fault = 0;
     if (op->type->abandon) {
         op->peer_list = &peer->ops;
         DL_APPEND2(peer->ops, op, peer_prev, peer_next);

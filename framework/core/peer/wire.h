@@ -29,6 +29,8 @@ enum { URGENT = 0x80 };
 enum { IN_WINDOW = 0x40, STAGING_WINDOW = 8 << 20 };
 /* In the `detail` of a CTS, a GET or a RUN: the data that answers it must carry IN_WINDOW. */
 enum { WANTS_WINDOW = 2 };
+/* In that of a CTS, GET, PUT, PUTV or RUN: a zero-copy transfer of these bytes has faulted; see mem/guard.h. */
+enum { WANTS_GUARD = 4 };
 
 /* The comments say what the fields of struct packet, and the data behind it, hold. `-status` is a negated status. */
 enum packet_type {
@@ -61,7 +63,7 @@ enum packet_type {
     PACKET_RUN_GET_DATA,
     /*
      * Target to initiator: ends a put, an atomic, a signal or a failed get; with MCAX_CANCELLED it answers a
-     * PACKET_WITHDRAW. op: that request, a: an atomic's old value, detail: -status.
+     * PACKET_WITHDRAW. op: that request, a: an atomic's old value or else an enum fault, detail: -status.
      */
     PACKET_ACK,
     /* Initiator to target: a word that it may be waiting for has changed. Only for a btl that lacks `wake_peer`. */
@@ -82,7 +84,7 @@ enum packet_type {
     PACKET_DATA_REFUSAL,
     /* The same for an eager message. `op` and `detail` are those of its first fragment. */
     PACKET_EAGER_REFUSAL,
-    /* Initiator to target: bytes for one span. op: the put, a: grant, b: offset, detail: whether it is the last. */
+    /* Initiator to target: bytes for one span. op: the put, a: grant, b: offset, detail: 1 if it is the last. */
     PACKET_PUT,
     /*
      * Like PACKET_PUT, for several spans of a flat region. b: their number, data: a struct putv_entry for each, and

@@ -79,6 +79,8 @@ struct op {
 
     /* mem/ owns these. */
     bool is_windowed;            /* its packets carry bytes for the peer's GPU memory; see gpu_staging.h */
+    bool is_guarded;             /* its host memory may fault, so its packets are copied through guard.h */
+    uint8_t fault;               /* enum fault: the first that such a copy has met in this process */
     uint8_t gpu_pins;            /* how many of `pins` are for staged copies, and not for the btl */
     struct gpu_buffer *gpu;      /* NULL unless `data` is GPU memory */
     struct transfer *transfer;   /* NULL unless a zero-copy transfer is moving its bytes */

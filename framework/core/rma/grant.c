@@ -9,6 +9,7 @@
 #include "core/rma/gpu_importers.h"
 #include "core/rma/remap.h"
 #include "core/rma/target.h"
+#include "core/rma/target_guard.h"
 #include "core/util/memcheck.h"
 
 #include <stdlib.h>
@@ -53,6 +54,7 @@ static void drop_grant(struct grant *grant)
     end_reply(grant);
     btl_recall(grant->peer, grant);
     target_end_gpu_gets(grant);
+    faulted_puts_destroy(grant);
     for (size_t i = 0; i < grant->exposure_count; i++)
         btl_unexpose(grant->peer, grant->exposures[i]);
     for (size_t i = 0; i < grant->registration_count; i++)
@@ -68,6 +70,17 @@ static void drop_grant(struct grant *grant)
 
 /* ---- Attaching ---- */
 
+/*
+ * Whether the peer must reach a range in packets, where this side guards each access. The btl `self` would load and
+ * store directly. A network adapter that has registered the range without pinning it would break the connection.
+ */
+static bool must_withhold_rkey(const struct peer *peer, enum host_kind kind, const struct registration *registration)
+{
+    if (peer->transport.btl->ops == &self_btl_ops)
+        return kind != HOST_ORDINARY;
+    return kind == HOST_RESTRICTED && registration_is_ready(registration);
+}
+
 /* Writes the extent's entry, and behind it the rkey or, if it is known, why there is none. Returns their size. */
 static size_t expose_extent(struct grant *grant, size_t index, char *to)
 {
@@ -79,12 +92,17 @@ static size_t expose_extent(struct grant *grant, size_t index, char *to)
                                       .segment = heap_segment_of(peer->mcax, extent->base, size),
                                       .gpu = extent->queue ? &grant->region->ranges[index].gpu : NULL};
     char *rkey = to + sizeof(struct range_entry);
-    size_t rkey_size;
-    void *exposure;
+    size_t rkey_size = 0;
+    void *exposure = NULL;
     struct reason why_not;
     const bool wants_reason = memory.gpu || (btl_explains_host_memory(peer) && size > 0 && !grant->has_sent_reason);
-    bool has_rkey = registration_pack_rkey(peer, grant->registrations ? grant->registrations[index] : NULL, memory,
-                                           rkey, &rkey_size, &exposure, wants_reason ? &why_not : NULL);
+    const struct registration *registration = grant->registrations ? grant->registrations[index] : NULL;
+    bool has_rkey = false;
+    if (must_withhold_rkey(peer, grant->region->ranges[index].kind, registration))
+        reason_set(&why_not, "some of its memory is not mapped, or lacks a right that the region has");
+    else
+        has_rkey = registration_pack_rkey(peer, registration, memory, rkey, &rkey_size, &exposure,
+                                          wants_reason ? &why_not : NULL);
     if (has_rkey && memory.gpu && !importers_add(peer, memory.gpu)) {
         btl_unexpose(peer, exposure);
         has_rkey = false;

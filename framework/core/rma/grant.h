@@ -16,7 +16,8 @@ struct grant {
      * packet is checked against it.
      */
     bool is_exposed;
-    bool has_failed; /* a staged write has failed. It cannot be traced to one put, so all later puts fail too */
+    bool has_failed;    /* a staged write has failed. It cannot be traced to one put, so all later puts fail too */
+    void *faulted_puts; /* target_guard.c: a tsearch tree of the puts that have met a fault, and are not answered yet */
     struct grant *prev, *next, *peer_prev, *peer_next;
     size_t extents_sent;                             /* in the attach reply */
     struct grant *unanswered_prev, *unanswered_next; /* `unanswered_prev` is NULL once that reply has ended */

@@ -35,9 +35,10 @@ static bool emit_put(struct op *op)
     /* After a revocation the put will fail anyway, so it ends early. */
     const bool is_last = cursor_is_at_end(&fragment.after) || request_of(op)->remote->status != MCAX_OK;
     const struct cursor *at = &payload->next;
+    const uint16_t detail = is_last | guard_flag(op);
     const struct packet header = fragment.entries > 0
-                                     ? request_header(op, PACKET_PUTV, is_last, fragment.entries)
-                                     : request_header(op, PACKET_PUT, is_last, at->span->remote + at->offset);
+                                     ? request_header(op, PACKET_PUTV, detail, fragment.entries)
+                                     : request_header(op, PACKET_PUT, detail, at->span->remote + at->offset);
     if (!payload_send(op, payload, header, &fragment))
         return false;
     request_on_sent(op, is_last, is_last);
@@ -58,7 +59,8 @@ static bool emit_get(struct op *op)
     size_t left = next->end - next->span;
     size_t count =
         smaller(smaller(left, MAX_GET_SPANS), op->peer->transport.connection.max_send_size / sizeof(mcax_span_t));
-    const struct packet header = request_header(op, PACKET_GET, op->gpu ? WANTS_WINDOW : 0, next->span - move->spans);
+    const struct packet header =
+        request_header(op, PACKET_GET, (op->gpu ? WANTS_WINDOW : 0) | guard_flag(op), next->span - move->spans);
     if (!btl_send(op->peer, op->lane, header, next->span, count * sizeof(mcax_span_t)))
         return false;
     next->span += count;
@@ -91,7 +93,8 @@ bool initiator_on_get_data(struct peer *peer, struct packet packet, const void *
     struct op *op = request_find(peer, packet.op, REQUEST_GET);
     if (unlikely(!op || request_of(op)->is_withdrawn))
         return op != NULL;
-    struct sink sink = {.side = {op->data, .bypasses_cache = payload_exceeds_cache(op->size)}};
+    struct sink sink = {.side = {op->data, .bypasses_cache = payload_exceeds_cache(op->size)},
+                        .fault = op->is_guarded ? &op->fault : NULL};
     if (unlikely(op->gpu)) {
         sink.queue = op->gpu->memory.queue;
         sink.writer = gpu_buffer_writer(op);

@@ -5,7 +5,7 @@ void layout_append(struct layout *layout, uint64_t size, void *base, mcax_gpu_qu
 {
     const bool is_first = layout->count == 0;
     *(layout->list ? &layout->list[layout->count] : &layout->only) =
-        (struct extent){layout->size, layout->size + size, base, queue};
+        (struct extent){layout->size, layout->size + size, base, .queue = queue};
     layout->count++;
     layout->size += size;
     layout->uniform_size = is_first || size == layout->uniform_size ? size : 0;
@@ -21,6 +21,11 @@ void layout_set_base(struct layout *layout, size_t index, void *base, mcax_gpu_q
     struct extent *extent = layout->list ? &layout->list[index] : &layout->only;
     extent->base = base;
     extent->queue = queue;
+}
+
+void layout_set_guarded(struct layout *layout, size_t index)
+{
+    (layout->list ? &layout->list[index] : &layout->only)->is_guarded = true;
 }
 
 const struct extent *layout_search(const struct layout *layout, uint64_t offset)

@@ -13,6 +13,7 @@ struct extent {
     uint64_t start, end;     /* offsets in the region */
     char *base;              /* in this process. In a remote's layout it is NULL unless the range is mapped */
     mcax_gpu_queue_t *queue; /* NULL unless `base` is GPU memory */
+    bool is_guarded;         /* in a region: a peer's access to it may fault; see mem/guard.h */
 };
 
 /* A copy by value is valid for as long as `list` is. */
@@ -30,6 +31,8 @@ struct layout {
 void layout_append(struct layout *layout, uint64_t size, void *base, mcax_gpu_queue_t *queue);
 /* For a remote's layout, whose extents are appended before they are mapped. It leaves the layout's summary alone. */
 void layout_set_base(struct layout *layout, size_t index, void *base, mcax_gpu_queue_t *queue);
+
+void layout_set_guarded(struct layout *layout, size_t index);
 
 static inline const struct extent *layout_extents(const struct layout *layout)
 {

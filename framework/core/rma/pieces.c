@@ -23,6 +23,7 @@ void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_r
     walker_init(&pieces->walker, &pattern, start);
     pieces->length = pieces->left = length;
     pieces->is_remote = is_remote;
+    pieces->guards_all = false;
     pieces->layout = *layout;
     payload_init(&pieces->payload, NULL, 0, is_remote);
 }
@@ -30,7 +31,7 @@ void pieces_select(struct pieces *pieces, const struct layout *layout, bool is_r
 /* What a list of pieces lies in. */
 struct place {
     mcax_gpu_queue_t *queue;
-    bool starts_extent;
+    bool starts_extent, is_guarded;
 };
 
 /*
@@ -54,7 +55,7 @@ static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity,
         if (unlikely(!extent_has(&extent, offset))) {
             const struct extent *next = layout_find(layout, offset);
             if (count > 0 &&
-                (next->queue != extent.queue ||
+                (next->queue != extent.queue || (is_remote && next->is_guarded != extent.is_guarded) ||
                  (next->queue && (uintptr_t)next->base - lowest == spans[count - 1].local + spans[count - 1].size)))
                 break;
             extent = *next;
@@ -67,6 +68,7 @@ static size_t expand(struct pieces *pieces, mcax_span_t *spans, size_t capacity,
         walker_step(&walker, size);
     }
     place->queue = extent.queue;
+    place->is_guarded = pieces->guards_all || (is_remote && extent.is_guarded);
     pieces->left -= walker.passed - pieces->walker.passed;
     pieces->walker = walker;
     return count;
@@ -81,6 +83,7 @@ static mcax_status_t refill_payload(struct op *op, struct pieces *pieces)
     const mcax_gpu_memory_t memory = {.queue = place.queue};
     payload_init(&pieces->payload, spans, count, pieces->is_remote);
     op->data = pieces->layout.lowest;
+    op->is_guarded = place.is_guarded;
     if (op->gpu)
         gpu_buffer_release(op);
     op->gpu = memory.queue ? gpu_buffer_create(&memory) : NULL;
@@ -106,12 +109,13 @@ mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type typ
     return MCAX_OK;
 }
 
-bool pieces_store(struct pieces *pieces, struct staging_writer *writer, const char *data, size_t size)
+bool pieces_store(struct op *op, struct staging_writer *writer, const char *data, size_t size)
 {
+    struct pieces *pieces = op->owned;
     if (size > pieces->left)
         return false;
     const bool bypasses_cache = !pieces->is_remote && payload_exceeds_cache(pieces->length);
-    struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, NULL, writer};
+    struct sink sink = {{pieces->layout.lowest, pieces->is_remote, bypasses_cache}, .writer = writer};
     for (const uint64_t left_after = pieces->left - size; pieces->left > left_after;) {
         mcax_span_t spans[STORED_AT_ONCE];
         const uint64_t left_before = pieces->left;
@@ -120,6 +124,7 @@ bool pieces_store(struct pieces *pieces, struct staging_writer *writer, const ch
         if (!data)
             continue;
         sink.queue = place.queue;
+        sink.fault = place.is_guarded ? &op->fault : NULL;
         if (place.queue)
             writer->starts_range = place.starts_extent;
         payload_store(sink, (struct cursor){spans, spans + count, 0}, data, left_before - pieces->left);
@@ -137,9 +142,12 @@ bool pieces_place(const struct pieces *pieces, struct placement *placement)
         mcax_span_t spans[STORED_AT_ONCE];
         struct place place;
         const size_t count = expand(&ahead, spans, STORED_AT_ONCE, ahead.left - left_after, &place);
-        for (size_t i = 0; i < count; i++)
-            if (place.queue || !placement_add(placement, ahead.layout.lowest + spans[i].local, spans[i].size))
+        for (size_t i = 0; i < count; i++) {
+            char *base = ahead.layout.lowest + spans[i].local;
+            if (place.queue || (place.is_guarded && !guard_populate(base, spans[i].size, true)) ||
+                !placement_add(placement, base, spans[i].size))
                 return false;
+        }
     }
     return true;
 }

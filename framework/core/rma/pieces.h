@@ -14,6 +14,7 @@ struct pieces {
     struct walker walker;
     uint64_t length, left; /* in bytes: of the run, and of what the walker has yet to pass */
     bool is_remote;
+    bool guards_all;        /* and not only the region's guarded extents. It is false after pieces_select */
     struct layout layout;   /* a copy. It may be used only while its region is known to be registered */
     struct payload payload; /* at the sending end: the pieces that have been expanded, and not yet sent */
     mcax_span_t spans[];    /* the pattern's, and at the sending end, room for those pieces */
@@ -37,16 +38,16 @@ static inline bool pieces_go_in_one_turn(const struct pieces *pieces)
 
 /*
  * Sends the next packet of the operation's own pieces, with `detail` saying whether it is the last. Returns MCAX_OK and
- * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure if GPU memory could not be read. `owner` is as in
- * struct fragment.
+ * sets *is_last, or MCAX_BUSY if the btl has no room, or a failure as payload_peek does. `owner` is as in struct
+ * fragment.
  */
 mcax_status_t pieces_send(struct op *op, const void *owner, enum packet_type type, uint32_t id, bool *is_last);
 
 /*
- * Stores the next bytes, or passes over them if `data` is NULL; see struct sink for `writer`. Returns false if the
- * pieces end first.
+ * Stores the next bytes of the operation's own pieces, or passes over them if `data` is NULL; see struct sink for
+ * `writer`. Returns false if the pieces end first. A fault in guarded memory sets `op->fault`.
  */
-bool pieces_store(struct pieces *pieces, struct staging_writer *writer, const char *data, size_t size);
+bool pieces_store(struct op *op, struct staging_writer *writer, const char *data, size_t size);
 /* Lists where pieces_store would write the placement's bytes. Returns false unless all of that is host memory. */
 bool pieces_place(const struct pieces *pieces, struct placement *placement);
 

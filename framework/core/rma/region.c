@@ -86,6 +86,38 @@ static mcax_status_t create_region(mcax_t *mcax, const mcax_range_t *ranges, siz
     return status;
 }
 
+/* ---- Finding the ranges in which a peer's access could fault ---- */
+
+/* Needs the lock. Marks the host ranges that are not from mcax_alloc as unknown, and returns whether there are any. */
+static bool mark_ranges_to_probe(mcax_region_t *region)
+{
+    bool has_any = false;
+    for (size_t i = 0; i < region->layout.count && region->shape.access != 0; i++) {
+        const struct extent *extent = &layout_extents(&region->layout)[i];
+        const size_t size = extent_size(extent);
+        if (!extent->queue && size > 0 && !heap_segment_of(region->mcax, extent->base, size)) {
+            region->ranges[i].kind = HOST_FALLIBLE;
+            has_any = true;
+        }
+    }
+    return has_any;
+}
+
+/* Without the lock. */
+static void probe_marked_ranges(mcax_region_t *region)
+{
+    struct host_probe probe = {.mcax = region->mcax};
+    for (size_t i = 0; i < region->layout.count; i++) {
+        const struct extent *extent = &layout_extents(&region->layout)[i];
+        enum host_kind *kind = &region->ranges[i].kind;
+        if (*kind != HOST_ORDINARY)
+            *kind = host_probe_range(&probe, extent->base, extent_size(extent), region->shape.access);
+        if (*kind != HOST_ORDINARY)
+            layout_set_guarded(&region->layout, i);
+    }
+    host_probe_end(&probe);
+}
+
 /* ---- Registration ---- */
 
 static void forget_ranges(mcax_region_t *region)
@@ -174,6 +206,11 @@ static mcax_status_t register_region(mcax_t *mcax, const mcax_range_t *ranges, s
     if (!region)
         return status;
     struct thread *thread = progress_enter(mcax);
+    if (mark_ranges_to_probe(region)) {
+        progress_leave(mcax, thread, MCAX_OK);
+        probe_marked_ranges(region);
+        thread = progress_enter(mcax);
+    }
     status = add_region(mcax, region);
     if (status == MCAX_OK)
         *result = region;

@@ -2,6 +2,7 @@
 #ifndef CORE_RMA_REGION_H
 #define CORE_RMA_REGION_H
 
+#include "core/mem/host_kind.h"
 #include "core/mem/known_memory.h"
 #include "core/mem/registration_cache.h"
 #include "core/rma/layout.h"
@@ -13,6 +14,7 @@ struct region_range {
     struct gpu_allocation *allocation; /* NULL for host memory, for a region with no rights, and once it is revoked */
     struct known_range known;          /* until it is revoked */
     struct registrable registrable;    /* likewise */
+    enum host_kind kind;               /* HOST_ORDINARY for GPU memory too, and in a region with no rights */
 };
 
 struct mcax_region {

@@ -2,6 +2,7 @@
 #include "core/rma/request.h"
 
 #include "core/mem/gpu.h"
+#include "core/mem/guard.h"
 #include "core/peer/send_queue.h"
 #include "core/rma/attach.h"
 #include "core/rma/batch.h"
@@ -173,9 +174,36 @@ static void count_answered(struct op *op, enum request_kind kind)
     context_count(op->mcax, COUNT_PACKET_BYTES, (int64_t)op->size);
 }
 
+/*
+ * Packets have moved the bytes on which the btl's transfer had faulted, so later ones would fault too. In a batch or a
+ * region of several ranges the fault may have been in another part, which is no reason to give up the transfers.
+ */
+static __attribute__((cold)) void note_fallback(const struct op *op)
+{
+    const struct request *request = request_of(op);
+    guard_log_fallback(op->peer);
+    if (request->kind == REQUEST_PUT_RUN || request->kind == REQUEST_GET_RUN || !remote_is_flat(request->remote))
+        return;
+    remote_keep_reason(request->remote, UNPINNABLE_REASON);
+    remote_exclude_path(request->remote, PATH_BTL_TRANSFER);
+}
+
+static __attribute__((cold)) void finish_faulted(struct op *op)
+{
+    const bool is_local = op->fault != FAULT_NONE;
+    const enum fault fault = is_local ? op->fault : request_of(op)->target_fault;
+    request_finish(op, fault_status(fault, is_local), fault_error(fault, is_local));
+}
+
 static void finish_answered(struct op *op)
 {
     const struct request *request = request_of(op);
+    if (unlikely(op->fault != FAULT_NONE || request->target_fault != FAULT_NONE)) {
+        finish_faulted(op);
+        return;
+    }
+    if (unlikely(op->is_guarded) && request->status == MCAX_OK)
+        note_fallback(op);
     if (likely(request->status == MCAX_OK))
         count_answered(op, request->kind);
     request_finish(op, request->status, NULL);
@@ -225,7 +253,9 @@ bool request_on_ack(struct peer *peer, struct packet packet)
             end_after_answer(op);
         return true;
     }
-    if (packet.detail != 0)
+    if (packet.detail != 0 && packet.a != FAULT_NONE && packet.a < FAULTS)
+        request->target_fault = packet.a;
+    else if (packet.detail != 0)
         request->status = -packet.detail == MCAX_REVOKED ? MCAX_REVOKED : MCAX_SYSTEM;
     else if (request->kind == REQUEST_ATOMIC && op->data)
         memcpy(op->data, &packet.a, sizeof packet.a);

@@ -27,6 +27,7 @@ struct request {
     bool has_begun : 1;     /* some of its bytes may have moved: too late to cancel */
     bool has_sent : 1;      /* the target has, or will get, a packet that names it */
     bool is_withdrawn : 1;
+    unsigned target_fault : 3; /* enum fault, from an ACK */
 };
 DEFINE_OP_STATE(request_of, struct request);
 

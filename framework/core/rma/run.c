@@ -53,7 +53,7 @@ static bool emit_description(struct op *op)
     memcpy(mempcpy(strides, pattern->strides, strides_size), pattern->spans, spans_size);
 
     const bool is_put = request_of(op)->kind == REQUEST_PUT_RUN;
-    const uint16_t detail = is_put ? 1 : op->gpu ? WANTS_WINDOW : 0;
+    const uint16_t detail = (is_put ? 1 : op->gpu ? WANTS_WINDOW : 0) | guard_flag(op);
     if (!btl_send(op->peer, op->lane, request_header(op, PACKET_RUN, detail, 0), data, size))
         return false;
     context_count(op->mcax, COUNT_DESCRIBED_BYTES, (int64_t)size);
@@ -84,6 +84,7 @@ bool run_start(const struct part *part, const struct walker *at, uint64_t length
     }
     request_init(op, part->remote, is_put ? REQUEST_PUT_RUN : REQUEST_GET_RUN);
     pieces_select(pieces, part->local, false, at->passed, length);
+    op->is_guarded = pieces->guards_all = part->batch->op->is_guarded;
     op->owned = pieces;
     op->gpu = gpu;
     op->size = length;
@@ -113,7 +114,7 @@ bool run_on_get_data(struct peer *peer, struct packet packet, const void *data, 
     if (unlikely(!op || request_of(op)->is_withdrawn))
         return op != NULL;
     struct pieces *pieces = op->owned;
-    if (!pieces_store(pieces, op->gpu ? gpu_buffer_writer(op) : NULL, data, size) ||
+    if (!pieces_store(op, op->gpu ? gpu_buffer_writer(op) : NULL, data, size) ||
         (packet.detail != 0) != (pieces->left == 0))
         return false;
     if (op->is_long)

@@ -75,7 +75,7 @@ static bool emit_bytes(struct op *op)
         return true;
     }
     const uint64_t offset = state->offset + payload->only_span.local + payload->next.offset;
-    if (!payload_send(op, payload, request_header(op, PACKET_PUT, false, offset), &fragment))
+    if (!payload_send(op, payload, request_header(op, PACKET_PUT, guard_flag(op), offset), &fragment))
         return false;
     request_on_sent(op, false, false);
     traffic_count_piece(request_packet_traffic(op), ACTIVITY_PUT, op, fragment.size);

@@ -6,6 +6,7 @@
 #include "core/peer/state.h"
 #include "core/progress/progress_thread.h"
 #include "core/rma/target_gpu.h"
+#include "core/rma/target_guard.h"
 
 #include <stdlib.h>
 
@@ -27,6 +28,16 @@ void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint6
     sendq_reply(peer, (struct packet){.type = PACKET_ACK, .detail = (uint16_t)-status, .op = request, .a = old_value});
 }
 
+void target_ack_fault(struct peer *peer, uint32_t request, enum fault fault)
+{
+    target_ack(peer, request, fault_status(fault, false), fault);
+}
+
+static bool needs_guard(const struct extent *extent, struct packet packet)
+{
+    return extent->is_guarded || (packet.detail & WANTS_GUARD);
+}
+
 /* An ACK has no room for a message, so the reason goes to this process's log. */
 static void ack_gpu_failure(struct peer *peer, uint32_t request, const char *error)
 {
@@ -37,10 +48,12 @@ static void ack_gpu_failure(struct peer *peer, uint32_t request, const char *err
 /* ---- Puts ---- */
 
 /* The spans' remote offsets count from the start of the extent. */
-static void store_in_extent(struct grant *grant, const struct extent *extent, const mcax_span_t *spans, size_t count,
-                            const char *data, size_t size)
+static void store_in_extent(struct grant *grant, struct packet packet, const struct extent *extent,
+                            const mcax_span_t *spans, size_t count, const char *data, size_t size)
 {
-    struct sink sink = {{extent->base, .is_remote = true}, extent->queue, NULL};
+    uint8_t fault = FAULT_NONE;
+    struct sink sink = {
+        {extent->base, .is_remote = true}, extent->queue, NULL, needs_guard(extent, packet) ? &fault : NULL};
     if (unlikely(sink.queue) && !(sink.writer = staged_puts_begin(grant)))
         return;
     if (unlikely(sink.writer))
@@ -48,20 +61,26 @@ static void store_in_extent(struct grant *grant, const struct extent *extent, co
     payload_store(sink, (struct cursor){spans, spans + count, 0}, data, size);
     if (unlikely(sink.writer))
         staged_puts_end(sink.writer);
+    else if (unlikely(fault != FAULT_NONE))
+        faulted_puts_add(grant, packet.op, fault);
 }
 
 /*
  * Returns the grant if all that the peer has put is in place, and otherwise refuses the request. Only a put's last
- * packet is answered. A revocation or a failed write is permanent, so that speaks for them all.
+ * packet is answered. A revocation or a failed write to a GPU is permanent, so that speaks for them all. A fault in
+ * host memory fails only the request that has met it.
  */
 static const struct grant *check_puts(struct peer *peer, uint32_t request, uint64_t id)
 {
-    const struct grant *grant = grant_for_request(peer, id);
+    struct grant *grant = grant_for_request(peer, id);
+    const enum fault fault = grant ? faulted_puts_take(grant, request) : FAULT_NONE;
     if (!grant)
         target_ack(peer, request, MCAX_REVOKED, 0);
+    else if (unlikely(fault != FAULT_NONE))
+        target_ack_fault(peer, request, fault);
     else if (unlikely(grant->has_failed))
         ack_gpu_failure(peer, request, staging_error(peer->mcax));
-    return grant && !grant->has_failed ? grant : NULL;
+    return grant && fault == FAULT_NONE && !grant->has_failed ? grant : NULL;
 }
 
 void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant)
@@ -79,17 +98,20 @@ void target_count(const struct grant *grant, enum activity activity, bool is_las
         traffic_count(traffic_in_packets(grant->peer, grant->region->layout.has_gpu), activity, is_last, bytes);
 }
 
-static bool place_in_region(const struct grant *grant, uint64_t offset, uint64_t size, struct placement *placement)
+static bool place_in_region(const struct grant *grant, struct packet packet, uint64_t offset, uint64_t size,
+                            struct placement *placement)
 {
     const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, offset, size);
     placement->data->owner = grant;
-    return extent && !extent->queue && placement_add(placement, extent_address(extent, offset), size);
+    return extent && !extent->queue &&
+           (!needs_guard(extent, packet) || guard_populate(extent_address(extent, offset), size, true)) &&
+           placement_add(placement, extent_address(extent, offset), size);
 }
 
 bool target_place_put(struct peer *peer, struct packet packet, struct placement *placement)
 {
     const struct grant *grant = grant_for_request(peer, packet.a);
-    return grant && place_in_region(grant, packet.b, placement->data->size, placement);
+    return grant && place_in_region(grant, packet, packet.b, placement->data->size, placement);
 }
 
 bool target_on_put(struct peer *peer, struct packet packet, const void *data, size_t size)
@@ -100,23 +122,25 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         if (!extent)
             return false;
         const mcax_span_t span = {.remote = packet.b - extent->start, .size = size};
-        if (likely(!extent->queue)) /* host memory needs no cursor, which would slow a small put */
+        if (likely(!extent->queue && !needs_guard(extent, packet))) /* a cursor would slow a small put */
             region_store(extent_address(extent, packet.b), data, size);
         else
-            store_in_extent(grant, extent, &span, 1, data, size);
+            store_in_extent(grant, packet, extent, &span, 1, data, size);
     }
     target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size);
-    if (packet.detail)
+    if (packet.detail & 1)
         target_ack_put(peer, packet.op, packet.a);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
     return true;
 }
 
-/* Stores `size` bytes at the `count` entries in `list`. Returns false if the two do not agree, or break the bounds. */
-static bool store_putv_entries(struct grant *grant, const char *list, size_t count, const char *bytes, size_t size)
+/* Stores `size` bytes at the packet's entries in `list`. Returns false if the two do not agree, or break the bounds. */
+static bool store_putv_entries(struct grant *grant, struct packet packet, const char *list, const char *bytes,
+                               size_t size)
 {
     enum { SPANS_AT_ONCE = 128 };
+    const size_t count = packet.b;
     mcax_span_t spans[SPANS_AT_ONCE];
     for (size_t first = 0; first < count; first += SPANS_AT_ONCE) {
         size_t batch = smaller(count - first, SPANS_AT_ONCE), batch_size = 0;
@@ -128,7 +152,7 @@ static bool store_putv_entries(struct grant *grant, const char *list, size_t cou
             spans[i] = (mcax_span_t){.remote = entry.offset, .size = entry.size};
             batch_size += entry.size;
         }
-        store_in_extent(grant, layout_extents(&grant->region->layout), spans, batch, bytes, batch_size);
+        store_in_extent(grant, packet, layout_extents(&grant->region->layout), spans, batch, bytes, batch_size);
         bytes += batch_size;
         size -= batch_size;
     }
@@ -146,7 +170,7 @@ bool target_place_putv(struct peer *peer, struct packet packet, struct placement
     size_t left = data->size;
     for (size_t i = 0; i < packet.b; i++, left -= entry.size) {
         memcpy(&entry, (const char *)data->lead + i * sizeof entry, sizeof entry);
-        if (entry.size > left || !place_in_region(grant, entry.offset, entry.size, placement))
+        if (entry.size > left || !place_in_region(grant, packet, entry.offset, entry.size, placement))
             return false;
     }
     return left == 0;
@@ -160,10 +184,10 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
     struct grant *grant = grant_for_request(peer, packet.a);
     if (grant && data &&
         (grant->region->layout.count != 1 || packet.b == 0 ||
-         !store_putv_entries(grant, data, packet.b, (const char *)data + list_size, size - list_size)))
+         !store_putv_entries(grant, packet, data, (const char *)data + list_size, size - list_size)))
         return false;
     target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size - list_size);
-    if (packet.detail)
+    if (packet.detail & 1)
         target_ack_put(peer, packet.op, packet.a);
     else
         lease_keep_short(peer->mcax); /* more of it is on the way */
@@ -185,7 +209,13 @@ static bool apply_atomic(const struct grant *grant, uint32_t request, uint64_t o
     const struct extent *extent = target_allowed_extent(grant->region, MCAX_READ | MCAX_WRITE, offset, atomic.width);
     if (!extent || extent->queue || (uintptr_t)extent_address(extent, offset) % atomic.width != 0)
         return false;
-    target_ack(grant->peer, request, MCAX_OK, region_atomic(extent_address(extent, offset), atomic));
+    char *word = extent_address(extent, offset);
+    const enum fault fault = unlikely(extent->is_guarded) ? guard_check_word(word, true) : FAULT_NONE;
+    if (unlikely(fault != FAULT_NONE)) {
+        target_ack_fault(grant->peer, request, fault);
+        return true;
+    }
+    target_ack(grant->peer, request, MCAX_OK, region_atomic(word, atomic));
     return true;
 }
 
@@ -305,7 +335,10 @@ void target_end_gpu_gets(const struct grant *grant)
 
 void service_fail(struct op *op, const char *error)
 {
-    ack_gpu_failure(op->peer, service_of(op)->request, error);
+    if (op->fault != FAULT_NONE)
+        target_ack_fault(op->peer, service_of(op)->request, op->fault);
+    else
+        ack_gpu_failure(op->peer, service_of(op)->request, error);
     service_finish(op);
 }
 
@@ -322,6 +355,9 @@ bool target_on_withdraw(struct peer *peer, struct packet packet)
 {
     finish_services(peer_rma(peer)->served_gets, packet.op);
     finish_services(peer_rma(peer)->served_puts, packet.op);
+    struct grant *grant = grant_for_request(peer, packet.a);
+    if (grant)
+        faulted_puts_take(grant, packet.op);
     const struct confirmation withdrawal = {CONFIRM_WITHDRAWAL, packet.op, .grant = packet.a};
     return staged_puts_defer(peer, &withdrawal) || target_confirm(peer, &withdrawal);
 }
@@ -381,6 +417,7 @@ static struct op *create_get_reply(const struct grant *grant, struct packet pack
     const mcax_span_t *copy = memcpy(count > 1 ? op->owned : &only_span, spans, count * sizeof only_span);
     op->data = layout_extents(&region->layout)->base;
     op->is_windowed = packet.detail & WANTS_WINDOW;
+    op->is_guarded = needs_guard(layout_extents(&region->layout), packet);
     get_reply_of(op)->span_index = packet.b;
     payload_init(&get_reply_of(op)->payload, copy, count, true);
     return op;

@@ -7,6 +7,7 @@
 #ifndef CORE_RMA_TARGET_H
 #define CORE_RMA_TARGET_H
 
+#include "core/mem/guard.h"
 #include "core/peer/btl_glue.h"
 #include "core/rma/grant.h"
 
@@ -53,12 +54,13 @@ struct op *service_create(const struct grant *grant, uint32_t request, bool is_p
 void service_finish(struct op *op);
 /* For the `emit` of a get: returns its grant. If that has been revoked, it answers so, finishes and returns NULL. */
 const struct grant *service_check_grant(struct op *op);
-/* Ends a get whose bytes could not be read. */
+/* Ends a get whose bytes could not be read, because of `op->fault` or else of the GPU. */
 void service_fail(struct op *op, const char *error);
 
 /* Counts bytes that have been served, and the request with its last. `grant` may be NULL, for refused bytes. */
 void target_count(const struct grant *grant, enum activity activity, bool is_last, uint64_t bytes);
 void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint64_t old_value);
+void target_ack_fault(struct peer *peer, uint32_t request, enum fault fault);
 /* Answers a put's last packet, once its bytes are in place. The grant may have been revoked. */
 void target_ack_put(struct peer *peer, uint32_t request, uint64_t grant);
 

@@ -6,6 +6,7 @@
 #include "core/progress/progress_thread.h"
 #include "core/rma/pieces.h"
 #include "core/rma/target_gpu.h"
+#include "core/rma/target_guard.h"
 
 #include <stdlib.h>
 
@@ -83,6 +84,7 @@ bool target_on_run(struct peer *peer, struct packet packet, const void *data, si
         return true;
     }
     pieces_select(pieces, &grant->region->layout, true, run.start, run.length);
+    pieces->guards_all = packet.detail & WANTS_GUARD;
     op->owned = pieces;
     op->is_windowed = packet.detail & WANTS_WINDOW;
     op->keeps_turn = !is_put && pieces_go_in_one_turn(pieces);
@@ -113,14 +115,14 @@ bool target_place_run_put_data(struct peer *peer, struct packet packet, struct p
     return placement->data->owner && pieces_place(service->op->owned, placement);
 }
 
-static bool store_pieces(struct grant *grant, struct pieces *pieces, const void *data, size_t size)
+static bool store_pieces(struct grant *grant, struct op *op, const void *data, size_t size)
 {
     if (likely(!grant->region->layout.has_gpu))
-        return pieces_store(pieces, NULL, data, size);
+        return pieces_store(op, NULL, data, size);
     struct staging_writer *writer = staged_puts_begin(grant);
     if (!writer)
         return false;
-    const bool is_stored = pieces_store(pieces, writer, data, size);
+    const bool is_stored = pieces_store(op, writer, data, size);
     staged_puts_end(writer);
     return is_stored;
 }
@@ -132,7 +134,7 @@ bool target_on_run_put_data(struct peer *peer, struct packet packet, const void 
     struct grant *grant = service ? grant_for_request(peer, grant_id) : NULL;
     if (grant) {
         struct pieces *pieces = service->op->owned;
-        if (!store_pieces(grant, pieces, data, size) || (packet.detail != 0) != (pieces->left == 0))
+        if (!store_pieces(grant, service->op, data, size) || (packet.detail != 0) != (pieces->left == 0))
             return false;
     }
     target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size);
@@ -140,6 +142,8 @@ bool target_on_run_put_data(struct peer *peer, struct packet packet, const void 
         lease_keep_short(peer->mcax); /* more of it is on the way */
         return true;
     }
+    if (grant && service->op->fault != FAULT_NONE)
+        faulted_puts_add(grant, packet.op, service->op->fault);
     if (service)
         service_finish(service->op);
     target_ack_put(peer, packet.op, grant_id);

@@ -569,6 +569,12 @@ void mcax_btl_return_unsent(void *loan);
  * message is taken from mcax_last_error.
  */
 void mcax_btl_complete(mcax_transfer_t *transfer, mcax_status_t status);
+/*
+ * Reports that the kernel could not access some of a transfer's memory, on either side. Call it just before declining
+ * the transfer with MCAX_UNSUPPORTED. The core then sends the bytes in packets, and has the kernel copy them in both
+ * processes. So memory that is really gone gives an error, and no signal.
+ */
+void mcax_btl_note_fault(mcax_transfer_t *transfer);
 /* Reports the result of an import for which `import_gpu` returned MCAX_BUSY. For an error, call mcax_fail first. */
 void mcax_btl_imported(mcax_btl_import_t *import, mcax_status_t status);
 /*
