@@ -12,6 +12,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -89,6 +90,15 @@ static int close_visibly(int fd)
 {
     return close(fd);
 }
+#else
+/* UCX reads files of /proc when its pools grow. ThreadSanitizer is spared this one, for the reason above. */
+static FILE *fopen_for_ucx(const char *path, const char *mode)
+{
+    mcax_guard_stdio();
+    FILE *file = fopen(path, mode);
+    mcax_unguard_stdio(-1);
+    return file;
+}
 #endif
 
 void redirect_descriptor_calls(void *libucp, bool is_ours)
@@ -104,6 +114,8 @@ void redirect_descriptor_calls(void *libucp, bool is_ours)
         {"shm_open", shm_open_for_ucx},
 #ifdef __SANITIZE_THREAD__
         {"close", close_visibly},
+#else
+        {"fopen", fopen_for_ucx},
 #endif
         {0},
     };

@@ -5,6 +5,8 @@ cases_cflags = $(AM_CFLAGS) -I$(srcdir)/framework -Wno-missing-field-initializer
 
 framework_verify_libharness_la_SOURCES = \
 	framework/verify/buffer.c \
+	framework/verify/closed_stdio.c \
+	framework/verify/closed_stdio.h \
 	framework/verify/expect.c \
 	framework/verify/harness.h \
 	framework/verify/plan.c \

@@ -46,7 +46,7 @@ static void print_last_place(int number)
     struct iovec parts[COUNT_OF(words)];
     for (size_t i = 0; i < COUNT_OF(words); i++)
         parts[i] = (struct iovec){(void *)words[i], strlen(words[i])};
-    if (writev(STDERR_FILENO, parts, COUNT_OF(parts)) < 0)
+    if (writev(fileno(stderr), parts, COUNT_OF(parts)) < 0)
         _exit(EXIT_FAILURE);
 }
 

@@ -15,7 +15,7 @@ const struct test_case *case_at(size_t index)
     return NULL;
 }
 
-static bool is_first_of_transport(const struct configuration *configuration)
+bool is_first_of_transport(const struct configuration *configuration)
 {
     const struct configuration *first = configurations;
     while (strcmp(first->transport, configuration->transport) != 0)

@@ -2,10 +2,12 @@
  * The life of the lead and its peers: the channel between them, their contexts, starting and ending peer processes, and
  * worker threads.
  */
+#include "closed_stdio.h"
 #include "role.h"
 
 #include <dirent.h>
 #include <errno.h>
+#include <mcax/component.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/socket.h>
@@ -79,7 +81,9 @@ void channel_barrier(struct side *side)
 static int open_channel(struct side *side)
 {
     int ends[2];
+    mcax_guard_stdio();
     EXPECT(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0);
+    mcax_unguard_stdio(-1);
     side->channel = ends[0];
     return ends[1];
 }
@@ -112,6 +116,7 @@ void open_context(struct side *side, const char *extra_setting)
         settings[count++] = this_case->settings[i];
     settings[count] = extra_setting;
     OK(mcax_open(settings, &side->mcax));
+    close_stdio_if_asked(STDIO_CLOSED_AFTER_OPEN);
     if (this_case->flags & FAR_PEERS)
         remove_socket_folder(socket_folder);
     side->done = new_completion(side);
@@ -119,7 +124,9 @@ void open_context(struct side *side, const char *extra_setting)
 
 void close_context(struct side *side)
 {
+    expect_stdio_still_closed();
     OK(mcax_close(side->mcax, patience_ms()));
+    expect_stdio_still_closed();
     side->mcax = NULL;
     side->done = NULL;
 }
@@ -143,6 +150,7 @@ void connect_sides(struct side *side)
     }
     if (this_configuration->transport)
         EXPECT_TEXT(this_configuration->transport, mcax_peer_transport(side->mcax, side->peer));
+    expect_stdio_still_closed();
     channel_barrier(side);
 }
 
@@ -166,6 +174,7 @@ struct side start_peer(const struct side *lead, unsigned number)
 
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
+    pass_on_stdio(&files);
     posix_spawn_file_actions_adddup2(&files, peer_end, CHANNEL_FD);
     side.pid = spawn_role(role, &files, NULL);
     posix_spawn_file_actions_destroy(&files);
@@ -192,6 +201,7 @@ static int reap_peer(struct side *side)
 
 void dismiss_peer(struct side *side)
 {
+    expect_stdio_still_closed();
     exchange_word(side, FINISHED_WORD);
     EXPECT_EQUAL(0, reap_peer(side));
 }
@@ -272,6 +282,7 @@ void in_threads(const struct side *side, unsigned count, void (*function)(struct
 static struct side first_side(void)
 {
     struct side side = {.memory = this_configuration->memory, .channel = -1};
+    close_stdio_if_asked(STDIO_CLOSED_AT_START);
     if (side.memory == &gpu_memory && !(this_case->flags & NO_GPU_INIT))
         start_gpu();
     if (!(this_case->flags & BARE))
@@ -317,6 +328,7 @@ void play_peer(unsigned number)
     side.channel = CHANNEL_FD;
     set_up_pair(&side);
     this_case->peer(&side);
+    expect_stdio_still_closed();
     exchange_word(&side, FINISHED_WORD);
     close_context(&side);
     stop_gpu();

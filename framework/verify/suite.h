@@ -83,6 +83,7 @@ extern const char *const group_names[];
 /* These two count through all configurations and all cases, and return NULL past the last one. */
 const struct configuration *configuration_at(size_t index);
 const struct test_case *case_at(size_t index);
+bool is_first_of_transport(const struct configuration *configuration);
 /* Whether the case's flags let it run in this configuration. */
 bool case_applies(const struct test_case *test_case, const struct configuration *configuration);
 

@@ -1,6 +1,6 @@
 # The cases of framework/verify, under Check. librunner.la has main(), which other test programs use for their cases.
 check_LTLIBRARIES += tests/behaviour/librunner.la
-tests_behaviour_librunner_la_SOURCES = tests/behaviour/runner.c
+tests_behaviour_librunner_la_SOURCES = tests/behaviour/runner.c tests/behaviour/runner.h
 tests_behaviour_librunner_la_CFLAGS = $(cases_cflags) $(CHECK_CFLAGS)
 runner_libs = tests/behaviour/librunner.la framework/verify/libharness.la libmcax.la $(CHECK_LIBS)
 
@@ -24,6 +24,13 @@ tests_behaviour_reordering_btl_SOURCES = tests/behaviour/reordering_btl.c tests/
 tests_behaviour_reordering_btl_CFLAGS = $(cases_cflags)
 tests_behaviour_reordering_btl_LDFLAGS = -no-install
 tests_behaviour_reordering_btl_LDADD = framework/verify/libcases.la $(runner_libs)
+
+check_PROGRAMS += tests/behaviour/descriptors
+TESTS += tests/behaviour/descriptors
+tests_behaviour_descriptors_SOURCES = tests/behaviour/descriptors.c tests/behaviour/health_checks.c
+tests_behaviour_descriptors_CFLAGS = $(cases_cflags) $(built_cppflags)
+tests_behaviour_descriptors_LDFLAGS = -no-install
+tests_behaviour_descriptors_LDADD = $(runner_libs)
 
 # Tells a catalogue which optional configurations this build can run.
 built_cppflags =

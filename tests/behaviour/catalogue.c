@@ -1,7 +1,16 @@
 /*
  * The configurations that `make check` runs the cases in: one for each data path of this tree's components.
  */
+#include "runner.h"
 #include "verify/harness.h"
+
+/* The sanitizers write their reports to descriptor 2 by default, so their builds keep it open. */
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+__attribute__((constructor)) static void rotate_stdio(void)
+{
+    rotates_stdio = true;
+}
+#endif
 
 struct configuration configurations[] = {
     {.name = "smcuda:mapped",

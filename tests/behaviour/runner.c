@@ -14,12 +14,17 @@
  *   MCAX_TEST_THINNING=N      runs each case in only every Nth configuration of each btl, but in at least one,
  *                             and injects a fault at only every Nth call
  *   MCAX_TEST_TURN=N          shifts by N the turns of those configurations that take turns
+ *   MCAX_TEST_STDIO=WHEN      has every process keep descriptors 0 to 2 `open`, start with them `closed`, or close them
+ *                             after mcax_open (`closed-late`). Without it, the behaviour suite takes these in turn
  *   MCAX_TEST_SHARE=I/N       runs every Nth case, starting at index I, to split the suite into N shards
  *
  * For gdb or strace -f, this runs one case's lead directly, with no supervisor and no deadline:
  *
  *   MCAX_COMPONENT_PATH=components/smcuda/.libs tests/behaviour/behaviour --role smcuda:cma CASE lead
  */
+#include "runner.h"
+
+#include "verify/closed_stdio.h"
 #include "verify/harness.h"
 
 #include <check.h>
@@ -29,8 +34,14 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-/* Check passes a loop test one number, _i. It encodes both indices, as case * MAX_CONFIGURATIONS + configuration. */
-enum { MAX_CONFIGURATIONS = 100 };
+/*
+ * Check passes a loop test one number, _i. It encodes three indices, as
+ * (case * MAX_CONFIGURATIONS + configuration) * STDIO_STATES + state.
+ */
+enum { MAX_CONFIGURATIONS = 100, STDIO_STATES = 3 };
+static const char *const stdio_states[STDIO_STATES] = {"open", STDIO_CLOSED_AT_START, STDIO_CLOSED_AFTER_OPEN};
+
+bool rotates_stdio;
 
 /* MCAX_TEST_DRIVER names the folder of the mock driver. Only configurations with GPU memory may load it. */
 static void choose_driver(const struct configuration *configuration)
@@ -58,8 +69,11 @@ static int lock_if_gigabytes(const struct test_case *test_case)
 
 START_TEST(case_passes)
 {
-    const struct test_case *test_case = case_at((size_t)_i / MAX_CONFIGURATIONS);
-    const struct configuration *configuration = configuration_at((size_t)_i % MAX_CONFIGURATIONS);
+    const struct test_case *test_case = case_at((size_t)_i / STDIO_STATES / MAX_CONFIGURATIONS);
+    const struct configuration *configuration = configuration_at((size_t)_i / STDIO_STATES % MAX_CONFIGURATIONS);
+    if (rotates_stdio)
+        setenv(STDIO_VARIABLE, stdio_states[_i % STDIO_STATES], 1);
+    const char *stdio_state = getenv(STDIO_VARIABLE);
     choose_driver(configuration);
     char *transcript = NULL;
     int lock_fd = lock_if_gigabytes(test_case);
@@ -70,7 +84,9 @@ START_TEST(case_passes)
         fprintf(stderr, "--- %s %s%s\n%s", configuration->name, test_case->name, result == SKIPPED ? " is skipped" : "",
                 transcript);
     free(transcript);
-    ck_assert_msg(result != FAILED, "%s breaks a promise: %s", configuration->name, test_case->description);
+    ck_assert_msg(result != FAILED, "%s breaks a promise%s%s: %s", configuration->name,
+                  stdio_state ? " with " STDIO_VARIABLE "=" : "", stdio_state ? stdio_state : "",
+                  test_case->description);
 }
 END_TEST
 
@@ -138,6 +154,18 @@ static bool is_run(size_t index, const struct configuration *configuration)
            (step <= 1 || is_picked(index, configuration, has_turn, step, index + index / 6));
 }
 
+/* A full run takes every state in the first configuration of each btl, in which every case runs. */
+static void add_runs(TCase *tcase, size_t index, size_t configuration_index)
+{
+    const int first = (int)((index * MAX_CONFIGURATIONS + configuration_index) * STDIO_STATES);
+    const int turn = (int)((index + configuration_index + number_from_environment("MCAX_TEST_TURN", 0)) % STDIO_STATES);
+    if (rotates_stdio && is_full_run() && is_first_of_transport(configuration_at(configuration_index)) &&
+        !(case_at(index)->flags & GIGABYTES))
+        tcase_add_loop_test(tcase, case_passes, first, first + STDIO_STATES);
+    else
+        tcase_add_loop_test(tcase, case_passes, first + turn, first + turn + 1);
+}
+
 static Suite *suite_for(size_t configuration_index)
 {
     const struct configuration *configuration = configuration_at(configuration_index);
@@ -147,8 +175,7 @@ static Suite *suite_for(size_t configuration_index)
         if (!is_run(i, configuration))
             continue;
         TCase *tcase = tcase_create(test_case->name);
-        int number = (int)(i * MAX_CONFIGURATIONS + configuration_index);
-        tcase_add_loop_test(tcase, case_passes, number, number + 1);
+        add_runs(tcase, i, configuration_index);
         if (test_case->flags & THREADED)
             tcase_set_tags(tcase, "threaded");
         suite_add_tcase(suite, tcase);
@@ -159,6 +186,7 @@ static Suite *suite_for(size_t configuration_index)
 int main(int argc, char **argv)
 {
     play_role_if_asked(argc, argv, NULL);
+    rotates_stdio &= !getenv(STDIO_VARIABLE);
 
     SRunner *runner = srunner_create(NULL);
     for (size_t i = 0; configuration_at(i); i++)

@@ -1,8 +1,10 @@
 /* Tests mcax_join and mcax_connect_rank. launch.sh runs it under mpirun, with three ranks. */
 #include <err.h>
 #include <mcax.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define EXPECT(condition) ((condition) ? (void)0 : errx(1, "line %d: %s; %s", __LINE__, #condition, mcax_last_error()))
 
@@ -14,6 +16,15 @@ static uint64_t peers_of(mcax_t *mcax)
     return count + lost;
 }
 
+/* Rank 2 runs with descriptors 0 to 2 closed, so only its exit status shows a failure. */
+static void expect_stdio_closed(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        struct pollfd stream = {.fd = fd};
+        EXPECT(poll(&stream, 1, 0) == 1 && stream.revents == POLLNVAL);
+    }
+}
+
 int main(void)
 {
     mcax_t *first, *second;
@@ -21,6 +32,8 @@ int main(void)
     uint32_t rank, size, sent;
     const char *given = getenv("PMIX_RANK");
     EXPECT(given && mcax_open(NULL, &first) == MCAX_OK && mcax_open(NULL, &second) == MCAX_OK);
+    for (int fd = STDIN_FILENO; strcmp(given, "2") == 0 && fd <= STDERR_FILENO; fd++)
+        close(fd);
     EXPECT(mcax_connect_rank(first, 0, &peer, NULL) == MCAX_INVALID && strstr(mcax_last_error(), "mcax_join"));
 
     mcax_status_t status;
@@ -46,5 +59,7 @@ int main(void)
     EXPECT(mcax_send(second, peer, 0, &rank, sizeof rank, NULL) == MCAX_OK);
     EXPECT(mcax_recv(second, MCAX_ANY_PEER, 0, &sent, sizeof sent, NULL, NULL) == MCAX_OK &&
            sent == (rank + size - 1) % size);
+    if (rank == 2)
+        expect_stdio_closed();
     EXPECT(mcax_close(first, MCAX_FOREVER) == MCAX_OK && mcax_close(second, MCAX_FOREVER) == MCAX_OK);
 }

@@ -1,4 +1,5 @@
 /* The library as a guest in an application's process: forks, signals, stdout and stderr, and seccomp filters. */
+#include "../closed_stdio.h"
 #include "../harness.h"
 
 #include <errno.h>
@@ -294,6 +295,7 @@ static void open_and_register(struct side *side)
 /* Redirects `fd` to a file in memory, and returns a duplicate of the original descriptor for end_capture. */
 static int begin_capture(int fd)
 {
+    keep_stdio_open();
     int original = dup(fd), file = memfd_create("diverted", 0);
     EXPECT(original >= 0 && file >= 0 && dup2(file, fd) == fd && close(file) == 0);
     return original;

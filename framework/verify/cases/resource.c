@@ -123,7 +123,7 @@ static void list_own_files(struct side *side)
     connect_sides(side);
     make_traffic(side);
 
-    for (int fd = 0; fd < MAX_FD; fd++)
+    for (int fd = STDERR_FILENO + 1; fd < MAX_FD; fd++)
         if (!was_open[fd] && fcntl(fd, F_GETFD) >= 0)
             send_paths_of(side, fd);
     count_shared_mappings(side);
@@ -225,7 +225,7 @@ static rlim_t limit_descriptors(rlim_t count)
 
 static rlim_t lowest_free_descriptor(void)
 {
-    int fd = dup(STDERR_FILENO);
+    int fd = fcntl(fileno(stderr), F_DUPFD, STDERR_FILENO + 1);
     EXPECT(fd >= 0 && close(fd) == 0);
     return (rlim_t)fd;
 }
