@@ -89,6 +89,7 @@ include tests/tools/Makefile.inc
 include tests/cluster/Makefile.inc
 if WITH_SMCUDA
 if WITH_TCP
+include tests/log/Makefile.inc
 include tests/names/Makefile.inc
 endif
 endif

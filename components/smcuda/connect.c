@@ -119,6 +119,7 @@ mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl
         return mcax_fail_errno("cannot allocate an smcuda endpoint");
     *endpoint = (struct endpoint){.module = module,
                                   .peer = peer,
+                                  .connection = connection,
                                   .index = index,
                                   .peer_wake_fd = -1,
                                   .pid = info->pid,
@@ -164,16 +165,19 @@ bool smcuda_trim_idle(void *opaque)
     return bulk_trim_idle(endpoint) || has_imports || endpoint->awaiting_helper;
 }
 
-/* Tests CMA by reading the peer's cookie. Returns NULL if that works, and otherwise the reason for the log. */
+#define AVOIDING_CMA \
+    "Memory from mcax_alloc does not need that. To do without this warning, set btl_smcuda_use_cma=false"
+
+/* Tests CMA by reading the peer's cookie. Returns NULL if that works, and otherwise the reason and the cure. */
 static const char *probe_cma(struct endpoint *endpoint, const struct blob *blob)
 {
-    if (!endpoint->module->config->use_cma || !blob->mailbox.allows_cma)
-        return "btl_smcuda_use_cma is false on one side or both";
     if (endpoint->pid == 0)
-        return "the peer is in another PID namespace";
+        return "the peer is in another PID namespace, so CMA cannot name it; let the two processes share one, as with "
+               "Docker's --pid or a pod's shareProcessNamespace. " AVOIDING_CMA;
     uint64_t cookie = 0;
     if (cma_read(endpoint, &cookie, blob->mailbox.cookie_address, sizeof cookie) != 0 || cookie != blob->mailbox.cookie)
-        return "the kernel refuses process_vm_readv (see kernel.yama.ptrace_scope and seccomp)";
+        return "the kernel refuses CMA (process_vm_readv); that takes CAP_SYS_PTRACE, or one user for both processes "
+               "and kernel.yama.ptrace_scope=0, and a seccomp profile that allows it. " AVOIDING_CMA;
     return NULL;
 }
 
@@ -189,7 +193,9 @@ static bool accept_mailbox(struct endpoint *endpoint, const struct blob *blob, i
     endpoint->peer_index = blob->mailbox.index;
     endpoint->has_barrier = endpoint->module->has_barrier && blob->mailbox.has_barrier;
 
-    const char *obstacle = probe_cma(endpoint, blob);
+    const bool wants_cma = endpoint->module->config->use_cma && blob->mailbox.allows_cma;
+    const char *obstacle = wants_cma ? probe_cma(endpoint, blob) : "btl_smcuda_use_cma is false on one side or both";
+    endpoint->connection->why_no_direct_access = wants_cma ? obstacle : NULL;
     atomic_store(&endpoint->in->can_cma, !obstacle);
     if (obstacle)
         mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "pid %d: the path is copy, not cma: %s", endpoint->pid,

@@ -99,9 +99,10 @@ struct module {
     const struct config *config;
     uint64_t *counters;
     int doorbell_fd;
-    int wake_fd;      /* the eventfd that `arm` returns, and that peers write */
-    bool has_barrier; /* this process has registered for membarrier */
-    uint64_t cookie;  /* a random value that peers read with CMA, to test whether CMA works */
+    int wake_fd;                   /* the eventfd that `arm` returns, and that peers write */
+    atomic_bool has_warned_of_cma; /* that the kernel has begun to refuse it */
+    bool has_barrier;              /* this process has registered for membarrier */
+    uint64_t cookie;               /* a random value that peers read with CMA, to test whether CMA works */
 
     struct gpu gpu;
     /* Where a packet is assembled when that cannot be done in the bulk buffer itself. */
@@ -143,6 +144,7 @@ struct endpoint {
     pid_t pid;            /* the peer's; 0 if it is in another PID namespace */
     bool is_this_process; /* the peer is another context of this process */
     bool has_failed;      /* a blob could not be handled, so later ones are ignored */
+    mcax_btl_connection_t *connection;
 
     /* Hash tables of this process's segments that were sent to the peer, and of the peer's that are mapped here. */
     struct segment *exported, *imported;

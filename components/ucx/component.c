@@ -55,6 +55,16 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
  * A machine that has RDMA and cannot use it deserves a warning even if this btl was not named. Its peers then never try
  * the btl, so there is no later chance.
  */
+static void warn_of_lost_rdma(const mcax_instance_t *instance)
+{
+    if (!mcax_is_named(instance)) /* otherwise mcax_open fails with the same words */
+        mcax_log(
+            instance, MCAX_LOG_WARNING,
+            "other machines will be reached by the btl tcp and not by RDMA, because %s. To do without ucx and this "
+            "warning, set btl=^ucx",
+            mcax_last_error());
+}
+
 static mcax_status_t check_can_run(struct module *module)
 {
     const mcax_instance_t *instance = module->instance;
@@ -64,12 +74,7 @@ static mcax_status_t check_can_run(struct module *module)
         module->has_warned_of_word = warn_of_unknown_word(instance, lists);
     if (status != MCAX_OK || check_room_to_pin(module->config, count_verbs_resources(lists)) == MCAX_OK)
         return status;
-    if (!mcax_is_named(instance))
-        mcax_log(
-            instance, MCAX_LOG_WARNING,
-            "other machines will be reached by the btl tcp and not by RDMA, because %s. To do without ucx and this "
-            "warning, set btl=^ucx",
-            mcax_last_error());
+    warn_of_lost_rdma(instance);
     return mcax_fail(MCAX_UNSUPPORTED, "%s", mcax_last_error());
 }
 
@@ -89,6 +94,8 @@ static void ucx_close(void *opaque)
 static mcax_status_t ucx_open(mcax_instance_t *instance, const void *config, void **opened)
 {
     mcax_status_t status = library_probe();
+    if (status != MCAX_OK && count_verbs_resources(&(struct user_lists){0}) > 0)
+        warn_of_lost_rdma(instance);
     if (status != MCAX_OK)
         return status;
     struct module *module = malloc(sizeof *module);

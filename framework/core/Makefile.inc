@@ -90,10 +90,13 @@ libmcax_la_SOURCES += \
 	framework/core/peer/data_socket_offer.c \
 	framework/core/peer/dial.c \
 	framework/core/peer/fallback.c \
+	framework/core/peer/fallback.h \
 	framework/core/peer/handshake.c \
 	framework/core/peer/handshake.h \
 	framework/core/peer/heartbeat.c \
 	framework/core/peer/heartbeat.h \
+	framework/core/peer/hello.c \
+	framework/core/peer/hello.h \
 	framework/core/peer/listen.c \
 	framework/core/peer/listen.h \
 	framework/core/peer/lookup.c \

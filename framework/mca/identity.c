@@ -1,6 +1,7 @@
 /* Finds this process's host name and rank, and makes a host name safe to print. */
 #include "mca/identity.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,9 +30,22 @@ static int rank_in(const char *variable)
     return *end == '\0' && rank <= INT_MAX ? (int)rank : NO_RANK;
 }
 
+/* The first 16 hexadecimal digits of the random UUID that the kernel makes at boot. */
+static uint64_t read_boot_id(void)
+{
+    char text[sizeof "01234567-89ab-cdef"] = "";
+    const int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    const bool is_read = read(fd, text, sizeof text - 1) == (ssize_t)sizeof text - 1;
+    close(fd);
+    return is_read ? strtoull(text, NULL, 16) << 32 | strtoull(text + 9, NULL, 16) << 16 | strtoull(text + 14, NULL, 16)
+                   : 0;
+}
+
 struct identity identity_of_process(void)
 {
-    struct identity identity = {.pid = getpid(), .rank = NO_RANK};
+    struct identity identity = {.kernel = read_boot_id(), .pid = getpid(), .rank = NO_RANK};
     (void)gethostname(identity.host_name, sizeof identity.host_name);
 
     /* srun sets both PMIX_RANK and SLURM_PROCID, so a launcher that agrees on the rank may supply the local one. */

@@ -3,11 +3,13 @@
 #define MCA_IDENTITY_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { IDENTITY_HOST_SIZE = 65, NO_RANK = -1 }; /* Linux's longest host name, with its NUL */
 
 struct identity {
     char host_name[IDENTITY_HOST_SIZE]; /* any bytes, and perhaps none */
+    uint64_t kernel; /* the same in all containers of a machine, until it boots again; 0 if unknown */
     int pid;
     int rank;
     bool is_first_on_machine; /* false if the launcher has started a lower rank here, or may have */

@@ -77,6 +77,8 @@ static bool pass_to_callback(struct log *log, mcax_log_level_t level, const char
 
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...)
 {
+    if (level == MCAX_LOG_WARNING && !instance->info.name && instance->mca->log.is_opening)
+        level = log_level_for_settings(&instance->mca->log);
     if (!mcax_log_enabled(instance, level))
         return;
 
@@ -99,7 +101,7 @@ void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const cha
 
 void log_open(struct log *log, struct log_target target)
 {
-    *log = (struct log){identity_of_process(), PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, target};
+    *log = (struct log){identity_of_process(), true, PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP, target};
 }
 
 void log_close(struct log *log)

@@ -74,6 +74,7 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
         return status;
     }
     mca_error_set(earlier_error);
+    mca->log.is_opening = false;
     *opened = mca;
     return MCAX_OK;
 }

@@ -82,7 +82,7 @@ static const struct scene scenes[] = {
                            .reader = {1},
                            .errors = {"127.0.0.1", "link_socket_dir", "!connect_timeout"}},
     [OTHER_USER] = {.owner = {.settings = {"link_socket_dir=."}},
-                    .reader = {.warning = "belongs to another user; set link_socket_dir"},
+                    .reader = {.warning = "no permission to use the socket there, which has mode 0000"},
                     .is_other_user = true,
                     .transport = "tcp"},
     [ONE_SIDED_INTERFACE] = {.owner = {0, 2, .settings = {"link_interfaces=far0"}},

@@ -10,6 +10,7 @@
 #include "core/mem/guard.h"
 #include "core/mem/zcopy.h"
 #include "core/msg/recv_data.h"
+#include "core/peer/fallback.h"
 #include "core/peer/send_queue.h"
 #include "core/peer/state.h"
 
@@ -373,6 +374,8 @@ void rndv_start(struct op *op, uint8_t rts_flags, const void *rkey, size_t rkey_
         sendq_reply(op->peer, (struct packet){.type = PACKET_RKEY_REQUEST, .op = recv_state(op)->send_id, .a = op->id});
         return;
     }
+    if (!(rts_flags & (RTS_HAS_RKEY | RTS_IS_GPU)))
+        fallback_note_copy(op->peer, wanted_size(op));
     struct rndv_read *read = (rts_flags & RTS_HAS_RKEY) || may_relay(op) ? malloc(sizeof *read + rkey_size) : NULL;
     if (!read) {
         fetch_bytes(op, NULL);

@@ -5,6 +5,7 @@
  */
 #include "core/peer/control.h"
 #include "core/peer/handshake.h"
+#include "core/peer/hello.h"
 #include "core/peer/state.h"
 #include "link/socket.h"
 #include "link/tcp.h"
@@ -17,24 +18,8 @@
 static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame_type type,
                                 const struct address *listener)
 {
-    const mcax_t *mcax = peer->mcax;
-    struct hello hello = {WIRE_VERSION,
-                          0,
-                          mcax->address.context,
-                          peer->context,
-                          {listener->secret[0], listener->secret[1]},
-                          .eager_budget = mcax->config.eager_budget,
-                          .peer_timeout = mcax->config.peer_timeout,
-                          .pid = mcax->pid,
-                          .rank = mcax->rank};
-    memcpy(hello.host_name, mcax->host_name, sizeof hello.host_name);
-    for (const struct btl *btl = peers_of(mcax)->btls; btl < peers_of(mcax)->btls + peers_of(mcax)->btl_count; btl++) {
-        if (btl->is_left_out)
-            continue;
-        memcpy(hello.btls[hello.btl_count].name, btl->name, strnlen(btl->name, MAX_BTL_NAME));
-        hello.btls[hello.btl_count++].priority = btl->priority;
-    }
-    size_t size = offsetof(struct hello, btls) + hello.btl_count * sizeof *hello.btls;
+    union hello_buffer hello;
+    const size_t size = hello_write(&hello, peer, listener);
     struct frame frame = {.type = type, .size = (uint16_t)size, .body = &hello, .fd = -1};
     if (link->is_tcp)
         return link_send(link, &frame);
@@ -46,20 +31,9 @@ static mcax_status_t send_hello(struct peer *peer, struct link *link, enum frame
     return status;
 }
 
-/* Checks a hello or a welcome. The secret is compared in constant time. */
-static bool is_valid_hello(const mcax_t *mcax, const struct frame *frame, const struct address *listener)
-{
-    const struct hello *hello = frame->body;
-    return frame->size >= offsetof(struct hello, btls) && hello->wire_version == WIRE_VERSION &&
-           hello->btl_count <= MAX_BTLS &&
-           frame->size == offsetof(struct hello, btls) + hello->btl_count * sizeof *hello->btls &&
-           hello->to == mcax->address.context && hello->from != hello->to &&
-           ((hello->secret[0] ^ listener->secret[0]) | (hello->secret[1] ^ listener->secret[1])) == 0;
-}
-
 static bool is_welcome(const struct peer *peer, const struct frame *frame)
 {
-    return frame->type == FRAME_WELCOME && is_valid_hello(peer->mcax, frame, &peer->handshake->address);
+    return frame->type == FRAME_WELCOME && hello_is_valid(peer->mcax, frame, &peer->handshake->address);
 }
 
 bool dial_on_answer(struct peer *peer, struct frame *frame)
@@ -152,6 +126,9 @@ static void check_attempts_left(struct peer *peer)
         peer_retry_later(peer, is_any_left ? begin_round : dial_peer);
     else if (is_any_left)
         return;
+    else if (handshake->unix_error == EPERM || handshake->unix_error == EACCES)
+        peer_fail(peer, MCAX_UNREACHABLE, "%s. The peer cannot be reached by TCP either%s",
+                  socket_explain_denial(&handshake->address, peer->mcax->address.socket_dir).text, handshake->report);
     else if (are_all_refused)
         peer_fail(peer, MCAX_UNREACHABLE, "the connection was refused%.*s", (int)handshake->first_report_length,
                   handshake->report);
@@ -289,15 +266,14 @@ void dial_peer(void *arg)
     } else if ((error == ECONNREFUSED || error == ENOENT || error == EPERM || error == EACCES) &&
                (address->host_count > 0 || *address->host_name)) {
         control_drop_link(peer);
-        peer->handshake->is_barred = error == EPERM || error == EACCES;
+        peer->handshake->unix_error = error;
         dial_over_tcp(peer);
     } else if (error == ECONNREFUSED || error == ENOENT) {
         peer_fail(peer, MCAX_UNREACHABLE,
                   "nobody listens at that address: its context has closed or died, or is on another machine and has no "
                   "btl that uses the network; containers that share only a volume need link_socket_dir");
     } else if (error == EPERM || error == EACCES) {
-        peer_fail(peer, MCAX_UNREACHABLE,
-                  "the peer belongs to another user; set link_socket_dir on both sides to a folder that both may use");
+        peer_fail(peer, MCAX_UNREACHABLE, "%s", socket_explain_denial(address, mcax->address.socket_dir).text);
     } else {
         errno = error;
         mcax_status_t status = error != 0 ? mcax_fail_errno("cannot connect to the peer")
@@ -336,7 +312,7 @@ static void refuse_bad_hello(struct link *link, const struct frame *first)
 void dial_on_incoming(void *arg, struct link *link, struct frame *first)
 {
     mcax_t *mcax = arg;
-    if (first->type != FRAME_HELLO || !is_valid_hello(mcax, first, &mcax->address)) {
+    if (first->type != FRAME_HELLO || !hello_is_valid(mcax, first, &mcax->address)) {
         refuse_bad_hello(link, first);
         return;
     }

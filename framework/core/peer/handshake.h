@@ -31,7 +31,7 @@ struct handshake {
     size_t attempt_count;
     size_t first_report_length; /* of the part of `report` that tells of the first attempt to end */
     bool was_hung_up_on;        /* in this round of attempts */
-    bool is_barred;             /* the peer's Unix socket is on this machine, but not for this user */
+    int unix_error;             /* why the peer's Unix socket could not be dialled, or 0 */
     bool is_incoming;           /* the link in use was dialled by the other side */
 
     /* select_btl.c */
@@ -49,6 +49,9 @@ struct handshake {
     /* fallback.c */
     const struct btl *failed_btl; /* the first that should have reached this peer and did not, or NULL */
     char failure[2 * MAX_WIRE_ERROR];
+    const struct btl *missed_btl; /* NULL, or the best that could have reached the peer, but cannot run there */
+    char missed_reason[sizeof((struct absence *)0)->reason + 1];
+    bool shares_kernel; /* the peer is on this machine, whatever the link */
 };
 
 /* ---- handshake.c ---- */
@@ -108,6 +111,8 @@ bool select_btl_on_early_packet(struct peer *peer);
 
 /* A btl has declined on this side ("here") or the other. `reason` need not be terminated within `length`. */
 void fallback_note(struct peer *peer, const struct btl *btl, const char *where, const char *reason, size_t length);
+/* One of this side's btls cannot run at the peer. */
+void fallback_note_absence(struct peer *peer, const struct btl *btl, const struct absence *absence);
 /* The peer has become ready. Warns if a better btl has failed, once for each cause. */
 void fallback_warn(struct peer *peer);
 

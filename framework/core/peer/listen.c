@@ -31,7 +31,7 @@ static mcax_status_t add_port(mcax_t *mcax, const void *purpose, const struct tc
     const bool is_new = !listener_find_port(listener, purpose);
     const mcax_status_t status = listener_add_port(listener, purpose, plan, port);
     if (status == MCAX_OK && is_new && !slice_is_empty((*port)->absent_interface))
-        mcax_log(mcax->instance, MCAX_LOG_WARNING,
+        mcax_log(mcax->instance, log_level_for_settings(mca_log(mcax->mca)),
                  "this machine has no interface \"%.*s\" (see %s); `ip -brief address` lists them",
                  SLICE_ARGS((*port)->absent_interface), plan->settings);
     return status;
@@ -65,7 +65,7 @@ static mcax_status_t listen_for_links(mcax_t *mcax)
     mcax->address.host_count = port->chosen_count;
     memcpy(mcax->address.hosts, port->hosts, port->chosen_count * sizeof *port->hosts);
     if (port->left_out_count > 0)
-        mcax_log(mcax->instance, MCAX_LOG_WARNING,
+        mcax_log(mcax->instance, log_level_for_settings(mca_log(mcax->mca)),
                  "listening on only %d of this machine's %zu IP addresses, with the default route's among them; name "
                  "the ones that peers use in link_interfaces",
                  MAX_HOSTS, MAX_HOSTS + port->left_out_count);

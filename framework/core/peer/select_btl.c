@@ -8,6 +8,7 @@
 #include "core/peer/data_socket.h"
 #include "core/peer/handshake.h"
 #include "core/peer/heartbeat.h"
+#include "core/peer/hello.h"
 #include "core/peer/state.h"
 
 #include <stdlib.h>
@@ -18,30 +19,63 @@ static int by_falling_priority(const void *left, const void *right)
     return a->priority != b->priority ? (a->priority < b->priority ? 1 : -1) : strcmp(a->btl->name, b->btl->name);
 }
 
-static void sort_candidates(struct peer *peer, const struct hello *hello)
+static const struct hello_btl *find_offered(const struct btl_offer *offer, const char *name)
 {
-    static const char absent[] = "not selected, or unable to run";
+    for (size_t i = 0; i < offer->btl_count; i++)
+        if (strncmp(offer->btls[i].name, name, MAX_BTL_NAME) == 0)
+            return &offer->btls[i];
+    return NULL;
+}
+
+static const struct absence *find_absence(const struct btl_offer *offer, const char *name)
+{
+    for (size_t i = 0; i < offer->absence_count; i++)
+        if (strncmp(offer->absences[i].name, name, MAX_BTL_NAME) == 0)
+            return &offer->absences[i];
+    return NULL;
+}
+
+/* Reports why `side` does not use a btl: each that it has found, and each that only the `other` side has. */
+static void report_absences(struct peer *peer, const char *where, const struct btl_offer *side,
+                            const struct btl_offer *other)
+{
+    for (const struct absence *at = side->absences; at < side->absences + side->absence_count; at++)
+        handshake_report(peer, at->name, where, at->reason, sizeof at->reason);
+    const char *unknown = side->absence_count < MAX_ABSENCES ? "no plugin of that name was found (see component_path)"
+                                                             : "it is unused, and `mcax info` says why";
+    for (const struct hello_btl *at = other->btls; at < other->btls + other->btl_count; at++)
+        if (!find_offered(side, at->name) && !find_absence(side, at->name))
+            handshake_report(peer, at->name, where, unknown, MAX_WIRE_ERROR);
+}
+
+static void sort_candidates(struct peer *peer, const struct btl_offer *theirs)
+{
     struct peers *peers = peers_of(peer->mcax);
     struct handshake *handshake = peer->handshake;
-    bool is_shared[MAX_BTLS] = {false};
     for (struct btl *btl = peers->btls; btl < peers->btls + peers->btl_count; btl++) {
         if (btl->is_left_out)
             continue;
-        size_t i = 0;
-        while (i < hello->btl_count && strncmp(hello->btls[i].name, btl->name, MAX_BTL_NAME) != 0)
-            i++;
-        if (i == hello->btl_count) {
-            handshake_report(peer, btl->name, "there", absent, sizeof absent);
-            continue;
-        }
-        is_shared[i] = true;
-        handshake->candidates[handshake->candidate_count++] =
-            (struct candidate){btl, (int64_t)btl->priority + hello->btls[i].priority};
+        const struct hello_btl *offered = find_offered(theirs, btl->name);
+        const struct absence *absence = find_absence(theirs, btl->name);
+        if (offered)
+            handshake->candidates[handshake->candidate_count++] =
+                (struct candidate){btl, (int64_t)btl->priority + offered->priority};
+        else if (absence && !absence->is_excluded)
+            fallback_note_absence(peer, btl, absence);
     }
-    for (size_t i = 0; i < hello->btl_count; i++)
-        if (!is_shared[i])
-            handshake_report(peer, hello->btls[i].name, "here", absent, sizeof absent);
     qsort(handshake->candidates, handshake->candidate_count, sizeof *handshake->candidates, by_falling_priority);
+}
+
+static void compare_hellos(struct peer *peer, const struct frame *frame)
+{
+    union hello_buffer own;
+    const size_t own_size = hello_write(&own, peer, &peer->mcax->address);
+    const struct btl_offer ours = hello_offer(&own, own_size), theirs = hello_offer(frame->body, frame->size);
+    peer->handshake->shares_kernel =
+        own.hello.kernel != 0 && own.hello.kernel == ((const struct hello *)frame->body)->kernel;
+    report_absences(peer, "here", &ours, &theirs);
+    report_absences(peer, "there", &theirs, &ours);
+    sort_candidates(peer, &theirs);
 }
 
 void select_btl_begin(struct peer *peer, struct frame *frame)
@@ -66,7 +100,7 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
         heartbeat_start(peer, hello->peer_timeout);
     }
     peer_set_identity(peer, hello->host_name, hello->pid, hello->rank);
-    sort_candidates(peer, hello);
+    compare_hellos(peer, frame);
 }
 
 static void drop_candidate(struct peer *peer)
@@ -84,7 +118,7 @@ void select_btl_reset(struct peer *peer)
     peer->btl_index = 0;
     peer->handshake->candidate_count = 0;
     peer->handshake->is_incoming = false;
-    peer->handshake->failed_btl = NULL;
+    peer->handshake->failed_btl = peer->handshake->missed_btl = NULL;
     *peer->handshake->report = '\0';
 }
 
@@ -222,7 +256,7 @@ void select_btl_advance(struct peer *peer)
     struct handshake *handshake = peer->handshake;
     if (peer->btl_index == handshake->candidate_count) {
         peer_fail(peer, handshake->lacks_resource ? MCAX_NO_RESOURCE : MCAX_UNREACHABLE,
-                  "no transport reaches the peer (`mcax info` on each side shows what can run)%s", handshake->report);
+                  "no transport reaches the peer (%s)%s", peer_name(peer).text, handshake->report);
     } else if (!handshake->is_trying) {
         try_candidate(peer);
     } else if (handshake->ours == BTL_PENDING && handshake->theirs == BTL_DECLINED) {

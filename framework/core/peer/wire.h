@@ -240,7 +240,7 @@ enum frame_type {
     FRAME_DENIAL,
 };
 
-enum { MAX_BTLS = 32, MAX_BTL_NAME = 60 };
+enum { MAX_BTLS = 32, MAX_BTL_NAME = 60, MAX_ABSENCES = 4 };
 
 struct hello {
     uint32_t wire_version, btl_count;
@@ -249,14 +249,22 @@ struct hello {
     uint64_t eager_budget;
     int64_t peer_timeout; /* tells the other side how often to send heartbeats */
 
-    /* The sender's word for who it is. It is only ever shown, and no decision rests on it. */
+    /* The sender's word for who it is. It serves only for messages. */
     int32_t pid, rank;
     char host_name[IDENTITY_HOST_SIZE - 1]; /* not terminated if it fills the array */
+    uint64_t kernel;                        /* as in struct identity */
 
     struct hello_btl {
         char name[MAX_BTL_NAME]; /* cut to fit, and so not always terminated */
         int32_t priority;
-    } btls[MAX_BTLS]; /* only the first `btl_count` are sent */
+    } btls[MAX_BTLS]; /* only the first `btl_count` are sent. Up to MAX_ABSENCES of the next struct follow them */
+};
+
+/* A btl that the sender has found and does not use. Neither text need be terminated. */
+struct absence {
+    char name[MAX_BTL_NAME];
+    uint8_t is_excluded; /* by the parameter btl, as opposed to being unable to run */
+    char reason[323];
 };
 
 struct heartbeat {
@@ -316,10 +324,10 @@ struct eviction {
     uint64_t grant, address, size;
 };
 
-_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 128 &&
-                   sizeof(struct hello_btl) == 64 && sizeof(struct attach_request) == 40 &&
-                   sizeof(struct range_entry) == 16 && offsetof(struct socket_offer, targets) == 56 &&
-                   sizeof(struct host_port) == 20,
+_Static_assert(sizeof(struct atomic) == 24 && sizeof(mcax_span_t) == 24 && offsetof(struct hello, btls) == 136 &&
+                   sizeof(struct absence) == 384 && sizeof(struct hello_btl) == 64 &&
+                   sizeof(struct attach_request) == 40 && sizeof(struct range_entry) == 16 &&
+                   offsetof(struct socket_offer, targets) == 56 && sizeof(struct host_port) == 20,
                "a change here needs a new WIRE_VERSION");
 
 #endif

@@ -6,11 +6,13 @@
 #include "core/mem/gpu_relay.h"
 #include "core/peer/connect.h"
 #include "core/peer/control.h"
+#include "core/peer/fallback.h"
 #include "core/peer/lookup.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/path.h"
 #include "core/rma/remote_import.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* ---- The reply ---- */
@@ -134,6 +136,15 @@ static bool accept_range(mcax_remote_t *remote, const struct range_entry *entry)
     return (!attachment.gpu || keep_rkey(remote, index, entry)) && settle_range(remote, index, &attachment, NULL);
 }
 
+static void log_path(const mcax_remote_t *remote)
+{
+    mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "attached %" PRIu64 " bytes of a peer (%s) by the path %s",
+             remote->shape.size, remote->peer->name.text, remote->path_name);
+    for (const struct range_kind *kind = remote->kinds; kind < remote->kinds + remote->kind_count; kind++)
+        if (kind->example->gpu == REGION_ON_HOST && !kind->example->has_attachment)
+            fallback_note_copy(remote->peer, kind->bytes);
+}
+
 static void finish_attach(mcax_remote_t *remote)
 {
     remote->stage = ATTACH_DONE;
@@ -146,6 +157,7 @@ static void finish_attach(mcax_remote_t *remote)
     remote->lanes = remote->is_mapped ? traffic_open_lanes(remote->peer, remote->ranges->attachment.method) : NULL;
     remote->is_mapped = remote->lanes != NULL; /* without them it still works, but never inline */
     remote_name_paths(remote);
+    log_path(remote);
     remote_set_visible(remote, true);
     dormancy_watch(remote);
     while (remote->waiting)

@@ -101,6 +101,12 @@ typedef struct {
      * would watch a local peer's end, and mcax_btl_peer_lives is always false. Final once connected.
      */
     bool is_packets_only;
+    /*
+     * NULL, or a string constant: why `attach` cannot reach this peer's ordinary host memory although it normally does,
+     * and the cure. Leave it NULL if a setting has asked for that. The core warns once, when a large region or message
+     * is affected, and clears it. Set it before the connection is reported.
+     */
+    const char *why_no_direct_access;
 } mcax_btl_connection_t;
 
 /* The core's header of a packet, which a btl carries unchanged. The first word is never 0. */
