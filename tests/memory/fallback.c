@@ -1,6 +1,7 @@
 /* Where CMA faults, the bytes go in guarded packets: sound memory moves, and memory that is gone gives an error. */
 #include "kinds.h"
 
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -66,6 +67,27 @@ static void own_secret_region(struct side *side)
     publish_parts(side, memory, PARTS, true);
 }
 
+static void read_device_page(struct side *side)
+{
+    require_cma(side);
+    mcax_remote_t *remote = attach_published(side);
+    OK(mcax_get(remote, 0, buffer_new(side, KIB, BLANK)->data, KIB, NULL));
+    EXPECT_TEXT("smcuda:copy", mcax_remote_path(remote));
+}
+
+/* The kernel's page for clock_gettime is mapped as a device's memory is, with VM_IO and VM_PFNMAP. */
+static void own_device_page(struct side *side)
+{
+    char line[MAX_TEXT];
+    FILE *maps = fopen("/proc/self/maps", "re");
+    do
+        EXPECT(maps && fgets(line, sizeof line, maps));
+    while (!strstr(line, "[vvar]"));
+    fclose(maps);
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel has listed it */
+    publish_region(side, (void *)strtoul(line, NULL, 16), KIB, MCAX_READ);
+}
+
 /* The kernel reaches the caller's own side of CMA without pinning it, so only the owner's help fails. */
 static void use_secret_buffer(struct side *side)
 {
@@ -113,7 +135,7 @@ static void access_vanished_region(struct side *side)
     mcax_remote_t *flat = attach_published(side), *list = attach_published(side);
     channel_barrier(side);
     channel_barrier(side);
-    const struct outcome unmapped = {MCAX_DENIED, "region's memory is not mapped"};
+    const struct outcome unmapped = {MCAX_SYSTEM, "region's memory is not mapped"};
     char *data = buffer_new(side, PART, BLANK)->data;
     for (int i = 0; i < 2; i++) {
         mcax_remote_t *remote = i ? list : flat;
@@ -178,6 +200,8 @@ static void send_from_broken_buffer(struct side *side)
 const struct test_case fallback_cases[] = {
     {"unpinnable_region_moves", "A region of memfd_secret memory takes the path copy, and one warning says why.",
      access_secret_region, own_secret_region, .flags = 0},
+    {"device_memory_moves", "So does a mapping that has no pages for the kernel to pin.", read_device_page,
+     own_device_page, .settings = {"verbose=-1"}},
     {"unpinnable_local_buffer_moves", "A put or get may have such memory as its local buffer.", use_secret_buffer,
      help_with_secret_buffer, .flags = 0},
     {"unpinnable_messages_move", "A large message may have it on either side, and one warning says why.",

@@ -45,7 +45,7 @@ static void publish_file(struct side *side, int file)
 
 static void access_shrunk_file(struct side *side)
 {
-    expect_missing_pages(side, "the file has shrunk");
+    expect_missing_pages(side, "file has shrunk");
 }
 
 static void own_shrunk_file(struct side *side)
@@ -82,7 +82,7 @@ static void own_full_disk(struct side *side)
     if (unshare(CLONE_NEWNS) != 0)
         channel_recv(side); /* until the lead has skipped the case */
     EXPECT(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
-    EXPECT(mount("small", "/tmp", "tmpfs", 0, "size=1m") == 0);
+    EXPECT(mount("small", "/tmp", "tmpfs", 0, "size=512k") == 0);
     const int file = open("/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     const int other = open("/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     EXPECT(umount2("/tmp", MNT_DETACH) == 0 && ftruncate(file, PART) == 0);

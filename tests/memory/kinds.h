@@ -5,7 +5,7 @@
 #include "verify/harness.h"
 
 /* A test region has several parts of this size. The first is ordinary memory, and begins with the signals' word. */
-#define PART MIB
+#define PART (512 * KIB)
 
 /* ---- accesses.c ---- */
 

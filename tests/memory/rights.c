@@ -41,10 +41,9 @@ static void expect_separate_fates(struct side *side, mcax_remote_t *remote, stru
 static void access_restricted_parts(struct side *side)
 {
     const bool is_told = this_case->variant != SANDBOXED;
-    const mcax_status_t status = is_told ? MCAX_DENIED : MCAX_SYSTEM;
-    const struct outcome unwritable = {status, "region's memory is read-only"};
-    const struct outcome unreadable = {status, is_told ? "PROT_READ" : "inaccessible"};
-    const struct outcome unmapped = {MCAX_DENIED, "region's memory is not mapped"};
+    const struct outcome unwritable = {MCAX_SYSTEM, "region's memory is read-only"};
+    const struct outcome unreadable = {MCAX_SYSTEM, is_told ? "PROT_READ" : "inaccessible"};
+    const struct outcome unmapped = {MCAX_SYSTEM, "region's memory is not mapped"};
     mcax_remote_t *remotes[2];
     for (size_t i = 0; i < COUNT_OF(remotes); i++) {
         mcax_remote_t *remote = remotes[i] = attach_on_any_path(side);

@@ -12,19 +12,14 @@
 
 /* ---- Errors ---- */
 
-mcax_status_t fault_status(enum fault fault, bool is_local)
-{
-    return is_local || fault == FAULT_IN_FILE || fault == FAULT_UNKNOWN ? MCAX_SYSTEM : MCAX_DENIED;
-}
-
-#define FILE_CAUSE "its file's disk is full, or the file has shrunk below that size"
+#define FILE_CAUSE "its file has shrunk to a smaller size, or the file's disk is full"
 #define FILE_REMEDY "reserve the file's space with fallocate, and not truncate it while it is in use"
 #define ERRORS_IN(place, who)                                                                                      \
     {                                                                                                              \
         [FAULT_UNMAPPED] = "part of " place " is not mapped; " who " must keep it mapped while it is in use",      \
         [FAULT_UNREADABLE] = "part of " place " cannot be read; " who " must map it with PROT_READ",               \
         [FAULT_READ_ONLY] = "part of " place " is read-only or inaccessible; " who " must map it with PROT_WRITE", \
-        [FAULT_IN_FILE] = "part of " place " is missing: " FILE_CAUSE "; " who " must " FILE_REMEDY,               \
+        [FAULT_IN_FILE] = "part of " place " is missing, because " FILE_CAUSE "; " who " must " FILE_REMEDY,       \
         [FAULT_UNKNOWN] = "part of " place " is read-only or inaccessible, or " FILE_CAUSE "; " who                \
                           " must map it with the rights that are used, " FILE_REMEDY,                              \
     }

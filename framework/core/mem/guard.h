@@ -22,8 +22,7 @@ enum fault {
     FAULTS
 };
 
-/* The status and the error message for a fault in the peer's region, or else in the caller's own buffer. */
-mcax_status_t fault_status(enum fault fault, bool is_local);
+/* The message, for MCAX_SYSTEM, of a fault in the peer's region, or else in the caller's own buffer. */
 const char *fault_error(enum fault fault, bool is_local);
 
 /* Whether the byte can be read, or written. It faults the page in, and changes nothing. */

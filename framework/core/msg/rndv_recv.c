@@ -293,7 +293,7 @@ static __attribute__((cold)) void store_guarded(struct op *op, const void *data,
         return;
     op->fault = guard_store(op->data + recv->received, data, size);
     if (op->fault != FAULT_NONE)
-        op_record_failure(op, fault_status(op->fault, true), fault_error(op->fault, true));
+        op_record_failure(op, MCAX_SYSTEM, fault_error(op->fault, true));
     else if (size == left)
         guard_log_fallback(op->peer);
 }

@@ -192,7 +192,7 @@ static __attribute__((cold)) void finish_faulted(struct op *op)
 {
     const bool is_local = op->fault != FAULT_NONE;
     const enum fault fault = is_local ? op->fault : request_of(op)->target_fault;
-    request_finish(op, fault_status(fault, is_local), fault_error(fault, is_local));
+    request_finish(op, MCAX_SYSTEM, fault_error(fault, is_local));
 }
 
 static void finish_answered(struct op *op)

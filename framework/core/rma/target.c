@@ -30,7 +30,7 @@ void target_ack(struct peer *peer, uint32_t request, mcax_status_t status, uint6
 
 void target_ack_fault(struct peer *peer, uint32_t request, enum fault fault)
 {
-    target_ack(peer, request, fault_status(fault, false), fault);
+    target_ack(peer, request, MCAX_SYSTEM, fault);
 }
 
 static bool needs_guard(const struct extent *extent, struct packet packet)
