@@ -184,6 +184,17 @@ plug_in near
 )
 unplug near
 
+# A UCX that cannot be loaded gets a warning, but only if there is RDMA to lose and ucx is not excluded.
+mkdir broken && touch broken/libucp.so.0
+info_says 'not used: cannot load UCX' LD_LIBRARY_PATH=broken
+is_quiet
+plug_in near
+info_says 'not used: cannot load UCX' LD_LIBRARY_PATH=broken
+grep -F 'warning: other machines will be reached by the btl tcp and not by RDMA, because cannot load UCX' said
+LD_LIBRARY_PATH=broken MCAX_BTL=^ucx mcax info >facts 2>said
+is_quiet
+unplug near
+
 # tcp warns if it passes over the interface that the user has chosen for UCX.
 moves_by tcp UCX_NET_DEVICES=near1
 grep -E 'warning: UCX_NET_DEVICES names near1, .* on near0; set btl_tcp_if_include=near1' said
