@@ -2,7 +2,9 @@
  * What mcax uses that is newer than glibc 2.28 and the headers of Linux 4.18. wheel.sh has the compiler include this
  * before every file of the release wheel; no other build sees it. The numbers are the same on x86-64 and Arm64.
  *
- * It does nothing for the probes of configure, which declare functions with prototypes of their own and do not define
+ * If the wheel fails to link for want of a function of a later glibc, add that function here.
+ *
+ * This does nothing for the probes of configure, which declare functions with prototypes of their own and do not define
  * _GNU_SOURCE, nor for C++, which needs none of it.
  */
 #include <limits.h>
@@ -20,6 +22,9 @@
 
 #define MADV_POPULATE_READ 22
 #define MADV_POPULATE_WRITE 23
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
 #ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
 #endif
@@ -35,6 +40,14 @@ static inline pid_t gettid(void)
 static inline int tgkill(pid_t process, pid_t thread, int signal)
 {
     return (int)syscall(SYS_tgkill, process, thread, signal);
+}
+
+/* Linux has had close_range since 5.9. */
+static inline void closefrom(int lowest)
+{
+    if (syscall(SYS_close_range, lowest, ~0U, 0) < 0)
+        for (int fd = getdtablesize() - 1; fd >= lowest; fd--)
+            close(fd);
 }
 
 /* The C locale is a constant of glibc's, so nothing is allocated. */

@@ -87,7 +87,8 @@ make_old_root() {
     make_old_root
     [[ -z $(find root -regextype egrep -regex '.*/(lib(ltdl|sodium|xxhash|uc[mpst]\.|pmix)[^/]*|[^/]*cc|ld)') ]]
     cp "$MCAX_TEST_WHEEL" root/tmp
-    seq 100000 >root/tmp/file
+    mkdir root/tmp/folder
+    seq 100000 >root/tmp/folder/file
     cat >root/tmp/both.py <<TEXT
 import multiprocessing, os, mcax
 def read(key):
@@ -112,10 +113,10 @@ inside /venv/bin/mcax info >listed
 inside /venv/bin/mcax verify probe_leaves_message_queued
 inside /venv/bin/python /tmp/both.py >moved 2>said
 MCAX_BTL=^smcuda inside /venv/bin/python /tmp/both.py >>moved 2>>said
-inside /venv/bin/mcax serve /tmp/file | MCAX_BTL=^smcuda inside /venv/bin/mcax fetch /tmp/copy 2>>said
+inside /venv/bin/mcax serve /tmp/folder | MCAX_BTL=^smcuda inside /venv/bin/mcax fetch /tmp/copy 2>>said
 TEXT
     [[ $(<moved) == $'glibc 2.28 smcuda True\nglibc 2.28 tcp True' ]]
-    cmp root/tmp/{file,copy}
+    cmp root/tmp/{folder,copy}/file
     grep -E 'btl ucx.*not used: cannot load UCX: .*No such file' listed
     grep 'launch pmix' listed
     [[ $(<said) == *"by tcp:messages"* && $(<said) != *warning* ]]
