@@ -2,8 +2,10 @@
 #include "error.h"
 
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdio>
+#include <ctime>
 #include <string_view>
 #include <unistd.h>
 
@@ -55,15 +57,31 @@ static void write_line(const char *line, size_t size)
     pthread_sigmask(SIG_SETMASK, &old_mask, nullptr);
 }
 
-static void log(const char *level, std::string_view text) noexcept
+/* Returns the line's new size, and leaves room for a newline. */
+static size_t append_escaped(char (&line)[longest_line], size_t size, std::string_view text) noexcept
 {
-    char line[longest_line];
-    size_t size = snprintf(line, sizeof line, "mcax[%d] nixl:%s ", getpid(), level);
     for (unsigned char byte : text) {
         if (size + sizeof "\\xff\n" > sizeof line)
             break;
         size += snprintf(line + size, sizeof line - size, byte < ' ' || byte == 0x7f ? "\\x%02x" : "%c", byte);
     }
+    return size;
+}
+
+/* The heading has the time and the host, as that of libmcax's lines does. */
+static void log(const char *level, std::string_view text) noexcept
+{
+    timespec now;
+    tm date = {};
+    char host[HOST_NAME_MAX + 1] = "?", line[longest_line];
+    clock_gettime(CLOCK_REALTIME, &now);
+    gmtime_r(&now.tv_sec, &date);
+    gethostname(host, sizeof host);
+    size_t size = strftime(line, sizeof line, "%Y-%m-%dT%H:%M:%S", &date);
+    size += snprintf(line + size, sizeof line - size, ".%06ldZ ", now.tv_nsec / 1000);
+    size = append_escaped(line, size, host);
+    size += snprintf(line + size, sizeof line - size, " mcax[%d] nixl:%s ", getpid(), level);
+    size = append_escaped(line, size, text);
     line[size++] = '\n';
     write_line(line, size);
 }

@@ -278,7 +278,7 @@ void dial_peer(void *arg)
         errno = error;
         mcax_status_t status = error != 0 ? mcax_fail_errno("cannot connect to the peer")
                                           : link_start(peer->link, (struct watch){control_receive, peer});
-        if (status == MCAX_OK)
+        if (error == 0 && status == MCAX_OK)
             status = send_hello(peer, peer->link, FRAME_HELLO, address);
         if (status != MCAX_OK)
             peer_fail(peer, status, "%s", mcax_last_error());
