@@ -8,6 +8,7 @@
 #include "imports.h"
 #include "library.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdarg.h>
@@ -91,13 +92,21 @@ static int close_visibly(int fd)
     return close(fd);
 }
 #else
-/* UCX reads files of /proc when its pools grow. ThreadSanitizer is spared this one, for the reason above. */
+/* UCX reads /proc and /sys in the middle of its work. ThreadSanitizer is spared these two, for the reason above. */
 static FILE *fopen_for_ucx(const char *path, const char *mode)
 {
     mcax_guard_stdio();
     FILE *file = fopen(path, mode);
     mcax_unguard_stdio(-1);
     return file;
+}
+
+static DIR *opendir_for_ucx(const char *path)
+{
+    mcax_guard_stdio();
+    DIR *folder = opendir(path);
+    mcax_unguard_stdio(-1);
+    return folder;
 }
 #endif
 
@@ -116,6 +125,7 @@ void redirect_descriptor_calls(void *libucp, bool is_ours)
         {"close", close_visibly},
 #else
         {"fopen", fopen_for_ucx},
+        {"opendir", opendir_for_ucx},
 #endif
         {0},
     };

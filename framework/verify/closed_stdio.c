@@ -55,29 +55,23 @@ void pass_on_stdio(posix_spawn_file_actions_t *files)
     posix_spawn_file_actions_adddup2(files, fileno(stderr), STDERR_FILENO);
 }
 
-/* Returns the lowest that is usable, or -1. The placeholders of mcax_guard_stdio are not. */
-static int first_usable(void)
+/* In any thread, glibc's malloc may read the first two for a moment. The last is a placeholder that has come since. */
+static bool is_harmless(const char *path)
 {
-    struct pollfd streams[] = {{.fd = STDIN_FILENO}, {.fd = STDOUT_FILENO}, {.fd = STDERR_FILENO}};
-    poll(streams, COUNT_OF(streams), 0);
-    for (size_t i = 0; i < COUNT_OF(streams); i++)
-        if (!(streams[i].revents & POLLNVAL))
-            return streams[i].fd;
-    return -1;
+    return strcmp(path, "/proc/sys/vm/overcommit_memory") == 0 || strcmp(path, "/sys/devices/system/cpu/online") == 0 ||
+           strcmp(path, "/") == 0;
 }
 
-bool is_stdio_unusable(void)
-{
-    return first_usable() < 0;
-}
-
+/* poll gives POLLNVAL for a closed descriptor, and for a placeholder of mcax_guard_stdio. */
 void expect_stdio_still_closed(void)
 {
-    const int fd = state == CLOSED ? first_usable() : -1;
-    if (fd < 0)
-        return;
-    char link[32], target[256] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    fail_at(PLACE_AT(__LINE__), "descriptor %d was closed, and has become %s", fd,
-            readlink(link, target, sizeof target - 1) > 0 ? target : "a file for a moment");
+    for (int fd = STDIN_FILENO; state == CLOSED && fd <= STDERR_FILENO; fd++) {
+        struct pollfd stream = {.fd = fd};
+        char link[32], path[256] = "";
+        if (poll(&stream, 1, 0) > 0 && (stream.revents & POLLNVAL))
+            continue;
+        snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+        if (readlink(link, path, sizeof path - 1) > 0 && !is_harmless(path))
+            fail_at(PLACE_AT(__LINE__), "descriptor %d was closed, and has become %s", fd, path);
+    }
 }

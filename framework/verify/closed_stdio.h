@@ -8,7 +8,6 @@
 #define VERIFY_CLOSED_STDIO_H
 
 #include <spawn.h>
-#include <stdbool.h>
 
 /* This variable says when each process closes them. With any other value, such as "open", they stay open. */
 #define STDIO_VARIABLE "MCAX_TEST_STDIO"
@@ -23,8 +22,6 @@ void keep_stdio_open(void);
 /* Adds what makes a spawned process start with all three open. Call it before adding any other action. */
 void pass_on_stdio(posix_spawn_file_actions_t *files);
 
-/* Whether reading, writing and polling fail on all three, as on a closed descriptor. */
-bool is_stdio_unusable(void);
 /* If close_stdio has closed them, checks that none has become a file since. */
 void expect_stdio_still_closed(void);
 

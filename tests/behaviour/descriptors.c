@@ -33,7 +33,7 @@ struct configuration configurations[] = {
     {0},
 };
 
-/* Stricter than is_stdio_unusable, since a placeholder does not pass. */
+/* Stricter than expect_stdio_still_closed, since a placeholder does not pass. */
 static bool are_numbers_free(void)
 {
     return fcntl(STDIN_FILENO, F_GETFD) < 0 && fcntl(STDOUT_FILENO, F_GETFD) < 0 && fcntl(STDERR_FILENO, F_GETFD) < 0;
@@ -52,7 +52,7 @@ static void open_under_guards(struct side *side)
     EXPECT(fd > STDERR_FILENO && close(fd) == 0);
     EXPECT(read(STDIN_FILENO, &(char){0}, 1) < 0 && errno == EBADF);
     EXPECT(write(STDOUT_FILENO, "", 1) < 0 && errno == EBADF);
-    EXPECT(is_stdio_unusable());
+    expect_stdio_still_closed();
 
     const pid_t child = fork();
     if (child == 0)
@@ -90,8 +90,16 @@ static void use_connection(struct side *side)
     channel_barrier(side);
 }
 
+/* The variant says that the application loads UCX itself. */
+static void load_ucx_if_asked(void)
+{
+    if (this_case->variant && strcmp(this_configuration->transport, "ucx") == 0)
+        EXPECT(setenv("UCX_MEM_EVENTS", "no", 1) == 0 && dlopen("libucp.so.0", RTLD_NOW));
+}
+
 static void serve(struct side *side)
 {
+    load_ucx_if_asked();
     close_stdio();
     open_and_connect(side, "verbose=3");
     use_connection(side);
@@ -103,18 +111,16 @@ static void print_until_stopped(struct side *side)
 {
     (void)side;
     while (!must_stop) {
-        EXPECT(is_stdio_unusable());
+        expect_stdio_still_closed();
         EXPECT(write(STDOUT_FILENO, "printed\n", 8) < 0 && errno == EBADF);
         sched_yield();
     }
 }
 
-/* The variant says that the application has loaded UCX itself. */
 static void connect_while_printing(struct side *side)
 {
     struct threads printer;
-    if (this_case->variant && strcmp(this_configuration->transport, "ucx") == 0)
-        EXPECT(setenv("UCX_MEM_EVENTS", "no", 1) == 0 && dlopen("libucp.so.0", RTLD_NOW));
+    load_ucx_if_asked();
     close_stdio();
     start_threads(&printer, side, 1, print_until_stopped);
     open_and_connect(side, "verbose=3");
