@@ -112,6 +112,7 @@ include tests/cuda/Makefile.inc
 endif
 include tests/faults/Makefile.inc
 include tests/flow/Makefile.inc
+include tests/report/Makefile.inc
 include tests/memory/Makefile.inc
 if WITH_SMCUDA
 include tests/progress/Makefile.inc

@@ -122,6 +122,8 @@ libmcax_la_SOURCES += \
 	framework/core/progress/arm.h \
 	framework/core/progress/call.c \
 	framework/core/progress/call.h \
+	framework/core/progress/coarse_clock.c \
+	framework/core/progress/coarse_clock.h \
 	framework/core/progress/completion.c \
 	framework/core/progress/completion.h \
 	framework/core/progress/job.c \
@@ -142,6 +144,18 @@ libmcax_la_SOURCES += \
 	framework/core/progress/wait.c \
 	framework/core/progress/wait.h \
 	framework/core/ranks.c \
+	framework/core/report/format.c \
+	framework/core/report/format.h \
+	framework/core/report/json.c \
+	framework/core/report/overdue.c \
+	framework/core/report/prometheus.c \
+	framework/core/report/report.c \
+	framework/core/report/report.h \
+	framework/core/report/snapshot.c \
+	framework/core/report/snapshot.h \
+	framework/core/report/status_protocol.h \
+	framework/core/report/status_server.c \
+	framework/core/report/text.c \
 	framework/core/rma/access.c \
 	framework/core/rma/access.h \
 	framework/core/rma/api.c \

@@ -79,6 +79,11 @@ static const mcax_param_t params[] = {
     {MCAX_DURATION_PARAM(struct config, peer_timeout), .default_text = "30s", .min = MILLISECOND, .level = 2,
      .help = "How long a peer whose control link is TCP may stay silent, or its data may stall, before it is lost. A "
              "peer on a Unix socket is never timed out."},
+    {MCAX_DURATION_PARAM(struct config, warn_after), .default_text = "60s", .max = SECOND * 3600 * 24 * 365, .level = 2,
+     .help = "How long an operation or a revocation may stay unfinished before a warning names it, once. A receive or "
+             "probe that waits for any peer is exempt. 0 turns the warnings off."},
+    {MCAX_PATH_PARAM(struct config, report_dir), .default_text = "", .level = 3,
+     .help = "A folder into which each context writes its report, with its counters, as JSON when it closes."},
     {MCAX_PATH_PARAM(struct config, secret_file), .default_text = "", .level = 2,
      .help = "A file with a secret of at least 16 bytes. Contexts that share the secret can reach each other as "
              "HOST:PORT, and named regions as HOST:PORT/NAME."},

@@ -12,6 +12,7 @@
 #include "core/progress/job.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/wait.h"
+#include "core/report/report.h"
 #include "core/rma/rma.h"
 
 #include <stdlib.h>
@@ -28,6 +29,7 @@ static mcax_t *allocate_context(void)
     mcax->pid = getpid();
     lock_init(&mcax->lock);
     mem_init(mcax);
+    report_init(mcax);
     return mcax;
 }
 
@@ -39,6 +41,7 @@ static void destroy_context(mcax_t *mcax)
     mem_destroy(mcax);
     peers_destroy(mcax);
     progress_destroy(mcax);
+    report_destroy(mcax);
     mcax_guard_stdio();
     mca_close(mcax->mca);
     mcax_unguard_stdio(-1);
@@ -85,6 +88,7 @@ static mcax_status_t start_serving(mcax_t *mcax)
         goto close_loop;
     if (mcax->port != 0)
         mcax->host_port = locator_text_of_address(&mcax->address);
+    status_server_start(mcax);
     mcax->address_text = address_format(&mcax->address);
     status = mcax->address_text ? progress_thread_start(mcax) : mcax_fail_errno("cannot make the context's address");
     if (status != MCAX_OK)
@@ -92,6 +96,7 @@ static mcax_status_t start_serving(mcax_t *mcax)
     return MCAX_OK;
 
 stop_listening:
+    status_server_stop(mcax);
     listen_end(mcax);
 close_loop:
     loop_close(progress_loop(mcax));
@@ -114,6 +119,8 @@ static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings, s
     gpu_open(mcax);
     if (status == MCAX_OK)
         status = lookups_open(mcax);
+    if (status == MCAX_OK)
+        status = report_open_folder(mcax);
     if (status == MCAX_OK)
         status = make_address(mcax);
     return status == MCAX_OK ? start_serving(mcax) : status;
@@ -180,6 +187,7 @@ mcax_status_t mcax_shutdown(mcax_t *mcax, int timeout_ms)
     if (mcax->pid != getpid())
         return mcax_fail(MCAX_INVALID, "the context belongs to the parent of this process; after a fork, the child "
                                        "must not use or close it");
+    report_write_file(mcax);
     struct thread *thread = progress_enter(mcax);
     return progress_leave(mcax, thread, shut_down(mcax, thread, timeout_ms));
 }
@@ -189,6 +197,7 @@ mcax_status_t mcax_close(mcax_t *mcax, int timeout_ms)
     mcax_status_t status = mcax ? mcax_shutdown(mcax, timeout_ms) : MCAX_OK;
     if (!mcax || status != MCAX_OK)
         return status;
+    status_server_stop(mcax);
     jobs_stop_threads(mcax);
     progress_thread_stop(mcax);
     resolver_close(&peers_of(mcax)->resolver);

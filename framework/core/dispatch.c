@@ -11,6 +11,7 @@
 #include "core/msg/rndv_recv.h"
 #include "core/msg/send.h"
 #include "core/progress/progress_thread.h"
+#include "core/report/report.h"
 #include "core/rma/attach.h"
 #include "core/rma/dormancy.h"
 #include "core/rma/gpu_importers.h"
@@ -238,6 +239,18 @@ struct peer_usage dispatch_peer_usage(const struct peer *peer)
 struct peer_label dispatch_peer_label(const struct peer *peer)
 {
     return peer ? (struct peer_label){peer->id, peer->name.text} : (struct peer_label){MCAX_ANY_PEER, ""};
+}
+
+void dispatch_count_failure(mcax_t *mcax, mcax_peer_t id)
+{
+    struct peer *peer = peer_find_any(mcax, id);
+    if (peer)
+        peer->failures++;
+}
+
+void dispatch_tick(mcax_t *mcax, int64_t previous)
+{
+    overdue_on_tick(mcax, previous);
 }
 
 const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length)

@@ -150,6 +150,16 @@ const mcax_param_info_t *mcax_param_info(mcax_t *mcax, size_t index);
 const mcax_counter_info_t *mcax_counter_info(mcax_t *mcax, size_t index);
 const char *mcax_param_file(mcax_t *mcax, size_t index);
 
+/*
+ * Describes the context's state now, as "json", "prometheus" or "text". Free *text with free(). It holds no secret.
+ *
+ * For each peer it has the host and pid, the transport, the operations and bytes by the path that they really took, the
+ * failures, and the number and greatest age of the unfinished operations and queued messages. For each region it has
+ * the size and the holders, which for a revoked one are those that have yet to confirm. Other threads' traffic goes on
+ * meanwhile. `mcax status` shows the same from outside the process.
+ */
+mcax_status_t mcax_report(mcax_t *mcax, const char *format, char **text);
+
 /* ---- Completions ---- */
 
 /*

@@ -38,6 +38,9 @@ framework_tools_mcax_SOURCES = \
 	framework/tools/serve/scan.c \
 	framework/tools/serve/serve.h \
 	framework/tools/serve/source.c \
+	framework/tools/status/ask.c \
+	framework/tools/status/main.c \
+	framework/tools/status/status.h \
 	framework/tools/tool.c \
 	framework/tools/tool.h
 framework_tools_mcax_LDADD = libmcax.la

@@ -14,6 +14,7 @@ static const struct command {
     const char *summary;
 } commands[] = {
     {"info", info_main, "List the components, parameters and counters"},
+    {"status", status_main, "Show what a running program's contexts are doing, or list them"},
     {"serve", serve_main, "Print a key to a file, or give it a name, and serve the file"},
     {"fetch", fetch_main, "Copy that file, by its name or with its key from standard input"},
     {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
@@ -82,7 +83,7 @@ static int extract_settings(int *argc, char **argv, char **settings)
 static int run_command(int argc, char **argv, const char *const *settings)
 {
     if (argc < 1)
-        return tool_bad_usage("name a command: info, serve, fetch, bench, verify or nixl");
+        return tool_bad_usage("name a command: info, status, serve, fetch, bench, verify or nixl");
     if (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0 || strcmp(argv[0], "help") == 0)
         return print_help();
     if (strcmp(argv[0], "--version") == 0) {

@@ -13,6 +13,7 @@ enum { TOOL_OK = 0, TOOL_FAILED = 1, TOOL_BAD_USAGE = 2 };
 
 /* argv[0] is the subcommand. Each `--mca NAME VALUE` has been moved into `settings`, ready for mcax_open. */
 int info_main(int argc, char **argv, const char *const *settings);
+int status_main(int argc, char **argv, const char *const *settings);
 int serve_main(int argc, char **argv, const char *const *settings);
 int fetch_main(int argc, char **argv, const char *const *settings);
 int bench_main(int argc, char **argv, const char *const *settings);

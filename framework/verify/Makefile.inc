@@ -9,6 +9,7 @@ framework_verify_libharness_la_SOURCES = \
 	framework/verify/closed_stdio.h \
 	framework/verify/expect.c \
 	framework/verify/harness.h \
+	framework/verify/metrics.c \
 	framework/verify/plan.c \
 	framework/verify/range_set.c \
 	framework/verify/remote.c \
@@ -47,6 +48,7 @@ framework_verify_libcases_la_SOURCES = \
 	framework/verify/cases/queue.c \
 	framework/verify/cases/ranges.c \
 	framework/verify/cases/region.c \
+	framework/verify/cases/report.c \
 	framework/verify/cases/resource.c \
 	framework/verify/cases/revocation.c \
 	framework/verify/cases/revoke.c \

@@ -341,6 +341,17 @@ bool is_one_word(const char *text);
 /* A number from /proc/self/status, such as "VmRSS" (in KiB) or "Threads". */
 int64_t process_status(const char *field);
 
+/* ---- Reports (metrics.c) ---- */
+
+/* The side's mcax_report, which the caller frees. */
+char *take_report(const struct side *side, const char *format);
+/*
+ * Takes a report, and adds up those samples of a Prometheus family whose lines contain the text that `labels_format`
+ * gives. Seconds are returned as milliseconds.
+ */
+uint64_t metric_of(const struct side *side, const char *family, const char *labels_format, ...)
+    __attribute__((format(printf, 3, 4)));
+
 /* ---- Leak checks (resource_usage.c) ---- */
 
 /* Counts of this process's open descriptors, writable shared mappings and threads. */

@@ -55,7 +55,8 @@ static void set_matched_in_order(struct op *op, struct match_queue *queue, uint6
 {
     struct recv_state *recv = recv_state(op);
     set_matched(op, queue, size);
-    *recv = (struct recv_state){.queue = queue, .sent_size = size, .send_id = send_id, .stage = RECV_MATCHED};
+    *recv = (struct recv_state){
+        .queue = queue, .sent_size = size, .send_id = send_id, .stage = RECV_MATCHED, .tag = queue->key.tag};
     push_matched(queue, op);
 }
 

@@ -45,6 +45,7 @@ struct unexpected {
      */
     struct op *internal_recv, *app_recv;
 
+    int64_t arrived_at; /* by the coarse clock */
     uint64_t size;
     char *data; /* `tail` if it is eager. For an RTS it is NULL, unless the bytes are fetched ahead of a receive */
     uint32_t send_id; /* of an RTS: the sender's operation. Of a fragmented eager message: the sender's lane */
@@ -105,7 +106,7 @@ struct recv_state {
     struct op *next_matched;
     uint64_t sent_size, received;
 
-    /* In RECV_DEFERRED, the call's other arguments. */
+    /* In RECV_DEFERRED, the call's other arguments. A matched one keeps its tag too, since it may outlive `queue`. */
     bool is_probed;
     mcax_peer_t from;
     uint64_t tag;

@@ -109,6 +109,7 @@ void unexpected_enqueue(struct match_queue *queue, struct unexpected *message)
 {
     mcax_t *mcax = queue->key.peer->mcax;
     message->queue = queue;
+    message->arrived_at = coarse_clock_now(mcax);
     message->callback.serial = progress_next_serial(mcax);
     DL_APPEND(queue->unexpected, message);
     DL_APPEND2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
@@ -145,6 +146,8 @@ void unexpected_dequeue(struct unexpected *message)
     flow_on_dequeue(message);
     DL_DELETE(queue->unexpected, message);
     DL_DELETE2(queue->wildcard->unexpected, message, wildcard_prev, wildcard_next);
+    if (unlikely(msg_of(peer->mcax)->cursor == message))
+        msg_of(peer->mcax)->cursor = message->arrival_next;
     DL_DELETE2(msg_of(peer->mcax)->arrivals, message, arrival_prev, arrival_next);
     context_count(peer->mcax, COUNT_QUEUED_MESSAGES, -1);
     if (unlikely(peer_msg(peer)->orphan_bytes > 0))

@@ -22,6 +22,7 @@ struct msg {
     unsigned blocking_recvs;     /* recv.c counts them, to poll now and then */
     struct match_queue *queues;  /* a hash table, by peer and tag */
     struct unexpected *arrivals; /* every message that is in one of them, oldest first */
+    struct unexpected *cursor;   /* NULL, or a report's place in that list. It moves on when its message leaves */
 
     /* flow.c */
     uint64_t backlog;         /* of all the tags that are being consumed */

@@ -154,7 +154,7 @@ static void describe_probe(const struct op *op, struct op_description *descripti
 {
     description->tag = probe_state(op)->queue->key.tag;
     description->has_tag = true;
-    description->is_listening = !op->peer;
+    description->may_wait_long = !op->peer;
     description->awaits = "a matching send";
 }
 

@@ -91,9 +91,9 @@ static void describe_recv(const struct op *op, struct op_description *descriptio
 {
     const struct recv_state *recv = recv_state(op);
     description->bytes = recv->stage >= RECV_MATCHED ? recv->sent_size : op->size;
-    description->tag = recv->queue ? recv->queue->key.tag : recv->tag;
-    description->has_tag = recv->queue || recv->stage == RECV_DEFERRED;
-    description->is_listening = recv->stage == RECV_POSTED && !op->peer;
+    description->tag = recv->stage == RECV_POSTED ? recv->queue->key.tag : recv->tag;
+    description->has_tag = recv->stage < RECV_MATCHED || !recv->is_internal;
+    description->may_wait_long = recv->stage == RECV_POSTED && !op->peer;
     description->awaits = recv->stage == RECV_DEFERRED ? "a CUDA stream"
                           : recv->stage == RECV_POSTED ? "a matching send"
                           : recv->stage == RECV_FILLED ? "an earlier receive, or the GPU"

@@ -520,7 +520,7 @@ void btl_abort_transfers(struct peer *peer)
         ops_of(peer)->abandon(endpoint_of(peer));
 }
 
-const char *btl_packet_method(const struct peer *peer)
+const char *btl_packet_method(const struct btl *btl)
 {
-    return ops_of(peer)->packet_method ? ops_of(peer)->packet_method : "messages";
+    return btl->ops->packet_method ? btl->ops->packet_method : "messages";
 }

@@ -187,6 +187,6 @@ void btl_abort_transfers(struct peer *peer);
 void btl_wake_peer(struct peer *peer, unsigned lane);
 
 /* The second half of mcax_remote_path when packets carry host memory. */
-const char *btl_packet_method(const struct peer *peer);
+const char *btl_packet_method(const struct btl *btl);
 
 #endif

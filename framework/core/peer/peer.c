@@ -41,8 +41,6 @@ free_block:
     return NULL;
 }
 
-enum { RECENT_LOSSES = sizeof((struct peers *)0)->recent_losses / sizeof(struct loss) };
-
 /* Takes over the peer's reason. */
 static void remember_loss(struct peer *peer)
 {

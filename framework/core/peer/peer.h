@@ -42,6 +42,8 @@ struct btl {
     bool is_left_out; /* it needs a TCP port, and the context could not open one */
 };
 
+enum { RECENT_LOSSES = 16 };
+
 /* This folder's part of the context. */
 struct peers {
     mcax_peer_t recent_id; /* peer_find's cache, with the next field; or 0 and NULL */
@@ -52,7 +54,7 @@ struct peers {
     struct loss { /* why the latest peers that have been freed were lost, for calls that still use their ids */
         mcax_peer_t id;
         char *reason;
-    } recent_losses[16];
+    } recent_losses[RECENT_LOSSES];
     size_t loss_count;                /* in all; the array is a ring */
     uint64_t latest_roll;             /* see roll.h */
     struct path_traffic past_traffic; /* of the peers that have been freed. The list's first entry has no btl */
@@ -126,6 +128,7 @@ struct peer {
     } transport;
 
     struct path_traffic traffic; /* in packets. Its other paths follow in the list */
+    uint64_t failures;           /* of operations with it */
 
     /* The parts of the higher folders, which start as zeroes; see DEFINE_PART. */
     _Alignas(uint64_t) char msg[288], mem[192], rma[192];

@@ -26,6 +26,11 @@ struct tally {
     uint64_t operations, bytes;
 };
 
+static inline bool tally_is_empty(struct tally tally)
+{
+    return tally.operations == 0 && tally.bytes == 0;
+}
+
 /* What follows the colon in a path's name, such as "cma". It is padded with zeroes, and fits a packet's header. */
 struct method {
     char text[2 * sizeof(uint64_t)];

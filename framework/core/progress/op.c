@@ -45,9 +45,9 @@ void op_pool_destroy(mcax_t *mcax)
 struct op *op_find(mcax_t *mcax, uint32_t id, const struct op_type *type)
 {
     size_t index = id % OP_INDEXES;
-    if (index / OP_SLAB_SIZE >= progress_of(mcax)->op_slab_count)
+    if (index >= op_pool_size(mcax))
         return NULL;
-    struct op *op = &progress_of(mcax)->op_slabs[index / OP_SLAB_SIZE][index % OP_SLAB_SIZE];
+    struct op *op = op_pool_at(mcax, index);
     return op->id == id && op->type == type && !op->is_finished ? op : NULL;
 }
 
@@ -157,10 +157,33 @@ struct op *op_create_sibling(struct op *op, const struct op_type *type)
         return NULL;
     progress_of(op->mcax)->unfinished++;
     sibling->serial = op->serial;
+    sibling->started_at = op->started_at;
+    sibling->failed_serial = op->failed_serial;
+    sibling->overdue_serial = op->overdue_serial;
     sibling->lane = op->lane;
     sibling->done = op->done;
     DL_APPEND_ELEM2(op->done->ops, op, sibling, done_prev, done_next);
     return sibling;
+}
+
+struct op *op_first_sibling(struct op *op)
+{
+    while (op != op->done->ops && op->done_prev->serial == op->serial)
+        op = op->done_prev;
+    return op;
+}
+
+/* Takes over `error`. An operation and its siblings count as one failure, and a cancellation as none. */
+static void record_failure(struct op *op, mcax_status_t status, char *error)
+{
+    const mcax_peer_t peer = op_peer_label(op).id;
+    completion_record(op->done, op->serial, status, peer, error);
+    if (status == MCAX_CANCELLED || op->failed_serial == op->serial)
+        return;
+    for (struct op *part = op_first_sibling(op); part && part->serial == op->serial; part = part->done_next)
+        part->failed_serial = op->serial;
+    progress_of(op->mcax)->failures++;
+    dispatch_count_failure(op->mcax, peer);
 }
 
 void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
@@ -172,7 +195,7 @@ void op_fail(struct op *op, mcax_status_t status, const char *format, ...)
         if (op->done->status == MCAX_OK && vasprintf(&error, format, arguments) < 0)
             error = NULL;
         va_end(arguments);
-        completion_record(op->done, op->serial, status, op_peer_label(op).id, error);
+        record_failure(op, status, error);
     }
     op_finish(op);
 }
@@ -185,5 +208,5 @@ void op_fail_cancelled(struct op *op)
 void op_record_failure(struct op *op, mcax_status_t status, const char *error)
 {
     if (op->done)
-        completion_record(op->done, op->serial, status, op_peer_label(op).id, strdup(error));
+        record_failure(op, status, strdup(error));
 }

@@ -9,6 +9,7 @@
 #define CORE_PROGRESS_OP_H
 
 #include "core/dispatch.h"
+#include "core/progress/coarse_clock.h"
 #include "core/progress/completion.h"
 
 /* The application may use half of the indexes. The other half is kept for internal operations, such as replies. */
@@ -24,7 +25,7 @@ struct op_description {
     const struct peer *peer; /* NULL, or the peer that it waits for although it is not one of that peer's */
     uint64_t bytes, tag;
     bool has_tag;
-    bool is_listening; /* it waits for any peer's message, which may rightly take for ever */
+    bool may_wait_long; /* warn_after passes it over: it listens to every peer, or its region is logged instead */
 };
 
 /* How lower folders act on one protocol's operations. An operation keeps its type for life. Any hook may be NULL. */
@@ -60,6 +61,9 @@ struct op {
     uint64_t serial;         /* the order of its start, among the application's operations */
     mcax_completion_t *done; /* NULL for an internal operation */
     struct op *done_prev, *done_next;
+    int64_t started_at; /* by the coarse clock */
+    /* Each equals `serial` once that has been counted or logged. So neither has to be cleared between uses. */
+    uint64_t failed_serial, overdue_serial;
 
     struct op **queue, *prev, *next; /* the one queue that it waits in, or NULL */
     op_fn *resume;                   /* continues it when it leaves the `ready` queue, or a queue that feeds that */
@@ -96,6 +100,17 @@ struct op {
 bool op_pool_grow(mcax_t *mcax);
 void op_pool_destroy(mcax_t *mcax);
 
+/* How many operations the pool has, free or not. That never falls. */
+static inline size_t op_pool_size(const mcax_t *mcax)
+{
+    return progress_of(mcax)->op_slab_count * OP_SLAB_SIZE;
+}
+
+static inline struct op *op_pool_at(const mcax_t *mcax, size_t index)
+{
+    return &progress_of(mcax)->op_slabs[index / OP_SLAB_SIZE][index % OP_SLAB_SIZE];
+}
+
 /* An internal operation with no peer, or NULL when out of memory. */
 static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
 {
@@ -109,6 +124,7 @@ static inline struct op *op_create(mcax_t *mcax, const struct op_type *type)
     op->peer = NULL;
     op->lane = 0;
     op->is_aborted = false;
+    op->started_at = coarse_clock_now(mcax);
     return op;
 }
 
@@ -184,6 +200,8 @@ void op_disown(struct op *op);
  * order. NULL when out of memory.
  */
 struct op *op_create_sibling(struct op *op, const struct op_type *type);
+/* Siblings have the same serial, and lie side by side in their completion's list. This may be `op` itself. */
+struct op *op_first_sibling(struct op *op);
 
 /* The btl has finished with one packet that lies in its buffer, or a staged copy has ended. */
 void op_unpin(struct op *op);

@@ -127,7 +127,14 @@ struct progress {
     size_t op_slab_count;
     size_t unfinished; /* operations that the application has started */
     uint64_t serial;
+    uint64_t failures; /* of operations that had started */
     mcax_completion_t *completions;
+
+    struct coarse_clock {
+        int64_t now;     /* 0 while it is stopped */
+        uint64_t serial; /* at that time */
+        struct timer timer;
+    } clock;
 
     /* Work that the application has yet to collect. mcax_arm refuses to let it sleep on either. */
     mcax_queue_t *queues;    /* queue.c */

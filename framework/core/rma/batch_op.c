@@ -67,13 +67,10 @@ void batches_halt(const mcax_remote_t *remote)
         halt(part->batch, remote->status, remote);
 }
 
-/* The operations of one batch have the same serial, and lie side by side in their completion's list. */
 void batch_mark_begun(struct op *op)
 {
     const uint64_t serial = op->serial;
-    while (op != op->done->ops && op->done_prev->serial == serial)
-        op = op->done_prev;
-    for (; op && op->serial == serial; op = op->done_next) {
+    for (op = op_first_sibling(op); op && op->serial == serial; op = op->done_next) {
         if (op->type == &request_type)
             request_of(op)->has_begun = true;
         else

@@ -233,6 +233,7 @@ static void run_atomic(struct op *op)
         return;
     }
     const uint64_t old = region_atomic(word, state->atomic);
+    remote_count_mapped_atomic(remote, state->offset);
     if (op->data)
         memcpy(op->data, &old, sizeof old);
     request_finish(op, MCAX_OK, NULL);

@@ -147,6 +147,7 @@ void region_destroy(void *item)
         forget_ranges(region);
         close_ranges(region);
     }
+    rma_of(region->mcax)->revoked_regions -= region->is_revoked;
     region_forget_names(region);
     table_remove(&rma_of(region->mcax)->regions, region->id);
     free_region(region);
@@ -260,6 +261,15 @@ static bool is_released(void *arg)
     return !region->grants && region->holds == 0 && region->owner.registrations == 0;
 }
 
+const char *region_revocation_awaits(const mcax_region_t *region)
+{
+    return !region->is_revoked               ? NULL
+           : region->grants                  ? "its holders' confirmation"
+           : region->holds > 0               ? "the operations that use the region"
+           : region->owner.registrations > 0 ? "the network adapter"
+                                             : NULL;
+}
+
 void region_check_released(mcax_region_t *region)
 {
     if (!region->is_revoked || !is_released(region))
@@ -274,6 +284,8 @@ void region_revoke(mcax_region_t *region)
 {
     if (!region->is_revoked) {
         region->is_revoked = true;
+        region->revoked_at = coarse_clock_now(region->mcax);
+        rma_of(region->mcax)->revoked_regions++;
         region_forget_names(region);
         grants_announce_revocation(region); /* before the evictions, or an initiator could import again after them */
         forget_ranges(region);              /* before any grant is dropped, so that the evictions are waited for */
@@ -288,13 +300,12 @@ void region_revoke(mcax_region_t *region)
 /* A revocation that is over is only waiting to be finished, and its region may be gone. */
 static void describe_revocation(const struct op *op, struct op_description *description)
 {
+    description->may_wait_long = true;
     if (!op->queue || op->queue == &progress_of(op->mcax)->ready)
         return;
     const mcax_region_t *region = container_of(op->queue, mcax_region_t, revocations);
     description->peer = region->grants ? region->grants->peer : NULL;
-    description->awaits = region->grants      ? "its confirmation"
-                          : region->holds > 0 ? "the operations that use the region"
-                                              : "the network adapter";
+    description->awaits = region_revocation_awaits(region);
 }
 
 mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)

@@ -37,6 +37,8 @@ struct mcax_region {
     struct registration_owner owner;
     struct op *revocations; /* each mcax_revoke that waits for that */
     int64_t grace_end;      /* 0 until an mcax_deregister has found only registrations left */
+    int64_t revoked_at;     /* by the coarse clock */
+    bool is_overdue;        /* its revocation has been logged for warn_after */
 
     struct region_range ranges[]; /* in the order of the layout's extents */
 };
@@ -48,6 +50,9 @@ void region_destroy(void *item);
 void region_revoke(mcax_region_t *region);
 /* Ends the waits of mcax_deregister and mcax_revoke if nothing is left to wait for. Safe inside a btl's call. */
 void region_check_released(mcax_region_t *region);
+
+/* What its revocation waits for, in words. NULL if it is not revoked, or nothing is left. */
+const char *region_revocation_awaits(const mcax_region_t *region);
 
 /* These two accept NULL. */
 static inline void region_hold(mcax_region_t *region)

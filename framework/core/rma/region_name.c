@@ -33,6 +33,11 @@ const mcax_region_t *region_find_by_name(mcax_t *mcax, const char *name, size_t 
     return found ? found->region : NULL;
 }
 
+const char *region_first_name(const mcax_region_t *region)
+{
+    return region->names ? region->names->key.text : NULL;
+}
+
 void region_forget_names(mcax_region_t *region)
 {
     struct region_name *name, *next;

@@ -147,7 +147,7 @@ void remote_name_paths(mcax_remote_t *remote)
     const struct remote_range *range = most_typical_range(remote);
     const char *btl = remote->peer->transport.btl->name;
     (void)snprintf(remote->packets_name, MAX_PATH_NAME, "%s:%s", btl,
-                   range->gpu == REGION_ON_HOST ? btl_packet_method(remote->peer) : "staged");
+                   range->gpu == REGION_ON_HOST ? btl_packet_method(remote->peer->transport.btl) : "staged");
     if (range->may_relay)
         (void)snprintf(remote->relay_name, MAX_PATH_NAME, "%s:gpu_staged", btl);
     if (range->has_attachment)

@@ -15,7 +15,8 @@
 /* This folder's part of the context. */
 struct rma {
     struct table regions, grants, remotes;
-    uint64_t secret_seed; /* each region's secret is a hash of its id with this */
+    size_t revoked_regions; /* that are not yet deregistered */
+    uint64_t secret_seed;   /* each region's secret is a hash of its id with this */
 
     /* region_name.c */
     struct region_name *names; /* a hash table */

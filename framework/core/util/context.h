@@ -13,12 +13,12 @@
 
 /* The core's parameters. config.c has their defaults and meanings. */
 struct config {
-    int64_t peer_timeout, connect_timeout, spin_time, progress_lease, backlog_patience;
+    int64_t peer_timeout, connect_timeout, spin_time, progress_lease, backlog_patience, warn_after;
     size_t max_callback_size, eager_budget, leftover_budget, relay_buffer_size;
     int max_operations, max_regions, link_port[2];
     bool require_direct, warn_unpinnable, alloc_huge_pages, adaptive_spin, link_multipath;
     bool alloc_pin, wait_on_gpu;
-    const char *secret_file;
+    const char *secret_file, *report_dir;
     const char *link_socket_dir, *link_interfaces, *link_advertise;
 };
 
@@ -79,6 +79,7 @@ struct mcax {
     _Alignas(CACHE_LINE) char mem[1024];
     _Alignas(CACHE_LINE) char msg[192];
     _Alignas(CACHE_LINE) char rma[512];
+    _Alignas(CACHE_LINE) char report[320];
     _Alignas(CACHE_LINE) char peers[71 << 10];
 };
 

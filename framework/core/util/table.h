@@ -26,9 +26,20 @@ void table_remove(struct table *table, uint64_t id);
 /* Calls `release` for each remaining item, and then frees the table. `release` may remove its item. */
 void table_destroy(struct table *table, void (*release)(void *item));
 
+static inline size_t table_slot_of(uint64_t id)
+{
+    return id % TABLE_MAX_SLOTS;
+}
+
+/* The item in a slot below `used`, or NULL. Slots never move or go, so a walk by slot may release the lock. */
+static inline void *table_at(const struct table *table, size_t slot)
+{
+    return table->slots[slot].item;
+}
+
 static inline void *table_find(const struct table *table, uint64_t id)
 {
-    size_t slot = id % TABLE_MAX_SLOTS;
+    size_t slot = table_slot_of(id);
     return slot < table->used && table->slots[slot].id == id ? table->slots[slot].item : NULL;
 }
 

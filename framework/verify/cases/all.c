@@ -8,7 +8,7 @@
     X(abort_eager) X(message) X(matching) X(mask) X(probe_later) X(callback) X(progress_some) \
     X(notify) X(event_loop) X(connect) X(loss) X(region) X(ranges) X(attach_later) \
     X(revocation) X(revoke) X(dormancy) X(transfer) X(batch) X(batch_property) X(atomic) \
-    X(signal) X(thread) X(process) X(resource)
+    X(signal) X(thread) X(process) X(resource) X(report)
 /* clang-format on */
 
 #define DECLARE(name) extern const struct test_case name##_cases[];

@@ -1,0 +1,111 @@
+/* warn_after. A later operation that is logged proves that an earlier one has had its chance to be logged again. */
+#include "verify/harness.h"
+
+#include <stdio.h>
+
+enum { MAX_LINES = 64, MANY = 3000 };
+
+static struct {
+    char text[MAX_LINES][512];
+    _Atomic size_t count;
+} lines;
+
+/* Such lines come only from the progress thread. */
+static void keep_line(void *arg, int level, const char *line)
+{
+    (void)arg, (void)level;
+    if (strstr(line, "unfinished") && lines.count < MAX_LINES) {
+        snprintf(lines.text[lines.count], sizeof *lines.text, "%s", line);
+        lines.count++;
+    }
+}
+
+static size_t count_lines(const char *part)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < lines.count; i++)
+        count += strstr(lines.text[i], part) != NULL;
+    return count;
+}
+
+static void await_next_scan(struct side *side, uint64_t tag)
+{
+    char part[32];
+    snprintf(part, sizeof part, "tag %d,", (int)tag);
+    start_recv(side, tag, SMALL);
+    EXPECT_SOON(count_lines(part) == 1);
+}
+
+static void log_each_once(struct side *side)
+{
+    char send[128];
+    OK(mcax_on_log(side->mcax, keep_line, NULL));
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, 1, NULL, 0, NULL, side->done));
+    start_send(side, 2, LARGE, 0);
+    snprintf(send, sizeof send, "send of %zu bytes, tag 2, with pid %d on ", LARGE, side->pid);
+    await_next_scan(side, 3);
+    await_next_scan(side, 4);
+    EXPECT_EQUAL(1, count_lines(send));
+    EXPECT_EQUAL(3, lines.count); /* a receive from any peer is not among them */
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    EXPECT_EQUAL(0, metric_of(side, "mcax_failures_total", "{"));
+}
+
+static size_t count_reported(void)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < lines.count; i++) {
+        const char *more = strstr(lines.text[i], " more have been");
+        while (more && more > lines.text[i] && more[-1] != ' ')
+            more--;
+        count += more ? strtoul(more, NULL, 10) : 1;
+    }
+    return count;
+}
+
+static void count_a_flood(struct side *side)
+{
+    OK(mcax_on_log(side->mcax, keep_line, NULL));
+    for (unsigned i = 0; i < MANY; i++)
+        OK(mcax_recv(side->mcax, side->peer, 1, NULL, 0, NULL, side->done));
+    EXPECT_SOON(count_reported() == MANY);
+    await_next_scan(side, 2);
+    EXPECT_EQUAL(MANY + 1, count_reported());
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+}
+
+static void log_revocation_once(struct side *side)
+{
+    char line[128];
+    const struct published_region published = publish_new_region(side, SMALL, READ_WRITE);
+    channel_recv(side);
+    stop_peer(side);
+    OK(mcax_on_log(side->mcax, keep_line, NULL));
+    OK(mcax_revoke(published.region, side->done));
+    snprintf(line, sizeof line, "revocation of %zu bytes, awaits pid %d on ", SMALL, side->pid);
+    EXPECT_SOON(count_lines(line) == 1);
+    await_next_scan(side, 1);
+    EXPECT_EQUAL(2, lines.count);
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+}
+
+static void put_for_ever(struct side *side)
+{
+    mcax_remote_t *remote = attach_published(side);
+    channel_send(side, 0);
+    while (mcax_put(remote, 0, "", 1, NULL) == MCAX_OK)
+        continue;
+}
+
+const struct test_case overdue_cases[] = {
+    {"overdue_is_logged_once", "An operation that stays unfinished for warn_after is logged once, with its peer.",
+     log_each_once, stand_by, THREADED, .settings = {"warn_after=20ms"}},
+    {"overdue_flood_is_counted", "Thousands of such operations give a few lines, which count each once.", count_a_flood,
+     stand_by, .settings = {"warn_after=400ms"}},
+    {"overdue_revocation_is_logged_once", "So is a revocation, with the holder that has not confirmed it.",
+     log_revocation_once, put_for_ever, .settings = {"warn_after=20ms"}},
+    {0},
+};
