@@ -198,6 +198,25 @@ static void meet_read_only_file(struct side *side)
     read_in_packets(side, "read-only", INITIATOR_SEED);
 }
 
+/* An empty file stands for one whose disk is full: the adapter cannot pin either. */
+static void own_unwritable_memory(struct side *side)
+{
+    const int file = memfd_create("empty", MFD_CLOEXEC);
+    publish_region(side, mmap(NULL, MIB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), MIB, READ_WRITE);
+    publish_region(side, mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), MIB, READ_WRITE);
+    close(file);
+}
+
+static void put_in_vain(struct side *side)
+{
+    static const char *const causes[] = {"read-only", "fallocate"};
+    const struct buffer *local = buffer_new(side, 64 * KIB, INITIATOR_SEED);
+    for (size_t i = 0; i < COUNT_OF(causes); i++) {
+        EXPECT_STATUS(MCAX_SYSTEM, mcax_put(attach_on_any_path(side), 0, local->data, local->size, NULL));
+        EXPECT(strstr(mcax_last_error(), causes[i]));
+    }
+}
+
 /* The guest's user is root, whom the limit does not bind. Threads that start later inherit this. */
 static void give_up_unlimited_pinning(void)
 {
@@ -392,6 +411,8 @@ const struct test_case verbs_registration_cases[] = {
      share_with_four_holders, read_a_little},
     {"read_only_memory_works", "Sends, puts and regions work on a read-only mapping, and say once why they are copied.",
      use_read_only_file, meet_read_only_file},
+    {"unwritable_memory_is_an_error", "A put into read-only memory or past a file's end fails, and harms nobody.",
+     put_in_vain, own_unwritable_memory, .settings = {"verbose=-1"}},
     {"memory_past_the_limit_works", "Buffers and regions past `ulimit -l` are copied, and the limit is named.",
      exceed_locked_memory, meet_limited_peer, BARE | FULL_ONLY},
     {"cut_off_holder_writes_nothing", "No byte lands after a deregistration, even with UCX_RCACHE_ENABLE=y.",
