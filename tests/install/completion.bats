@@ -10,10 +10,6 @@ setup() {
     mkdir "some folder" && touch "some file"
 }
 
-teardown() {
-    [[ -z ${server-} ]] || kill "$server"
-}
-
 # typed KEYS: types into bash, and prints the words of the command line that results, with '|' between them.
 typed() {
     # shellcheck disable=SC2016 # the other shell expands it
@@ -35,12 +31,13 @@ offered() {
     [[ $(typed 'mcax --v\t') == "mcax|--version" ]]
     [[ $(typed 'mcax bench --quick band\t') == *"|bandwidth" ]]
     [[ $(typed 'mcax info --param bt\tsm\t--pars\t') == "mcax|info|--param|btl|smcuda|--parsable" ]]
+    [[ $(typed 'mcax serve --outside-links sk\t') == *"|--outside-links|skip" ]]
     [[ $(typed 'mcax absent --\t') == "mcax|absent|--" ]]
     diff <(offered 'mcax ') <(sed -nE 's/^\| `mcax (\w+).*/\1/p' "$MCAX_TEST_SRCDIR/docs/command.md" | sort -u)
 }
 
 @test "bash offers each option that a command's usage names" {
-    for command in info serve fetch bench verify; do
+    for command in info status serve fetch bench verify; do
         offered "mcax $command -" >options
         mcax "$command" --help | grep -E '^(Usage:|       mcax|  --)' | grep -oE -- '--[a-z-]+' >named
         run -1 grep -vxFf options named
@@ -74,6 +71,23 @@ offered() {
     [[ $(typed 'mcax serve --name some\\ fi\t') == *"|some fi" ]]
     # shellcheck disable=SC2016
     [[ $(typed 'mcax serve od\t') == *'|odd$(touch ran)' && ! -e ran ]]
+}
+
+# Prints the pid of a new server, and then two completed lines.
+complete_beside_a_server() {
+    ip link set lo up
+    coproc { exec mcax serve --keep "some file"; }
+    read -r -t 60 _ <&"${COPROC[0]}"
+    echo "$COPROC_PID"
+    typed 'mcax status --wa\t\t--prom\t'
+    typed 'mcax status 1 \t'
+    kill "$COPROC_PID"
+}
+
+@test "bash completes the process for status, in a network namespace that has only one" {
+    export -f typed complete_beside_a_server
+    run -0 --separate-stderr unshare --net --map-root-user bash -c complete_beside_a_server
+    [[ ${lines[1]} == "mcax|status|--watch|${lines[0]}|--prometheus" && ${lines[2]} == "mcax|status|1" ]]
 }
 
 @test "zsh completes from the same source" {
