@@ -94,6 +94,8 @@ static void describe_recv(const struct op *op, struct op_description *descriptio
     description->tag = recv->stage == RECV_POSTED ? recv->queue->key.tag : recv->tag;
     description->has_tag = recv->stage < RECV_MATCHED || !recv->is_internal;
     description->may_wait_long = recv->stage == RECV_POSTED && !op->peer;
+    if (recv->stage == RECV_DEFERRED)
+        description->peer = peer_find_any(op->mcax, recv->from);
     description->awaits = recv->stage == RECV_DEFERRED ? "a CUDA stream"
                           : recv->stage == RECV_POSTED ? "a matching send"
                           : recv->stage == RECV_FILLED ? "an earlier receive, or the GPU"
@@ -114,10 +116,12 @@ static void post_deferred_recv(struct op *op)
     const struct recv_state *recv = recv_state(op);
     mcax_status_t status;
     struct match_queue *queue = queue_for_recv(op->mcax, recv->from, recv->tag, op->size, recv->is_probed, &status);
-    if (queue)
+    if (queue) {
         match_post(op, queue, recv->result);
-    else
-        op_fail(op, status, "%s", mcax_last_error());
+        return;
+    }
+    completion_record(op->done, op->serial, status, mcax_last_error_peer(), strdup(mcax_last_error()));
+    op_finish(op);
 }
 
 /* Returns whether the receive has to wait for a stream. It then finds its queue anew when that is over. */

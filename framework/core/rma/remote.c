@@ -137,9 +137,13 @@ static void update_path_name(mcax_remote_t *remote)
 {
     const enum path path =
         remote->has_unreachable_gpu ? PATH_STAGED : rma_reported_path(remote, most_typical_range(remote));
+    const char *previous = remote->path_name;
     remote->path_name = path == PATH_GPU_RELAY ? remote->relay_name
                         : path & PATHS_ZCOPY   ? remote->direct_name
                                                : remote->packets_name;
+    if (*previous && remote->path_name != previous)
+        mcax_log(remote->mcax->instance, MCAX_LOG_INFO, "the path to a region of a peer (%s) changes from %s to %s",
+                 remote->peer->name.text, previous, remote->path_name);
 }
 
 void remote_name_paths(mcax_remote_t *remote)
