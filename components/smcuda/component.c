@@ -62,7 +62,7 @@ static void smcuda_close(void *opaque)
 {
     struct module *module = opaque;
     if (module->doorbell) {
-        munmap(module->doorbell, sizeof *module->doorbell);
+        mcax_btl_unmap_file(module->doorbell, sizeof *module->doorbell);
         close(module->doorbell_fd);
     }
     if (module->wake_fd >= 0)

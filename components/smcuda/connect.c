@@ -24,10 +24,7 @@ void *shared_map(int fd, uint64_t offset, size_t size)
         mcax_fail(MCAX_INVALID, "a peer's shared memory file is smaller than the range that the peer asked to map");
         return NULL;
     }
-    void *base = mcax_map_shared(fd, offset, size);
-    if (!base)
-        mcax_fail_errno("cannot map %zu bytes of shared memory (`ulimit -v` and vm.max_map_count limit that)", size);
-    return base;
+    return mcax_btl_map_file(fd, offset, size);
 }
 
 /* The file is sealed, so that no peer can shrink it under this process's mapping. */
@@ -146,12 +143,10 @@ void smcuda_disconnect(void *opaque)
     segments_destroy(endpoint);
     ipc_destroy(endpoint);
     vmm_destroy_holder(endpoint);
-    if (endpoint->in)
-        munmap(endpoint->in, sizeof *endpoint->in);
+    mcax_btl_unmap_file(endpoint->in, sizeof *endpoint->in);
     if (endpoint->out)
         job_unmap_mailbox(endpoint);
-    if (endpoint->peer_doorbell)
-        munmap(endpoint->peer_doorbell, sizeof *endpoint->peer_doorbell);
+    mcax_btl_unmap_file(endpoint->peer_doorbell, sizeof *endpoint->peer_doorbell);
     if (endpoint->peer_wake_fd >= 0)
         close(endpoint->peer_wake_fd);
     free(endpoint);

@@ -176,5 +176,5 @@ void job_unmap_mailbox(struct endpoint *endpoint)
     if (endpoint->job.is_gate_closed && !has_helper_reported(endpoint) && mcax_btl_peer_lives(endpoint->peer))
         (void)mmap(endpoint->out, sizeof *endpoint->out, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     else
-        munmap(endpoint->out, sizeof *endpoint->out);
+        mcax_btl_unmap_file(endpoint->out, sizeof *endpoint->out);
 }

@@ -81,6 +81,15 @@ void segments_destroy(struct endpoint *endpoint)
         segment_remove(endpoint, &endpoint->imported, endpoint->imported->id);
 }
 
+/* A limit that stops one block stops the following ones too, so only the first failure is a warning. */
+static void log_slower_path(const struct endpoint *endpoint, bool *has_warned, const char *failure)
+{
+    mcax_log(endpoint->module->instance, *has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+             "pid %d: %s, so transfers on it take a slower path: %s%s", endpoint->pid, failure, mcax_last_error(),
+             *has_warned ? "" : "; verbose=1 shows any further such blocks");
+    *has_warned = true;
+}
+
 /* ---- At the target ---- */
 
 /* Sends the segment's file to the peer, unless it has been sent already. Returns false on failure. */
@@ -93,9 +102,8 @@ static bool segment_export(struct endpoint *endpoint, const mcax_segment_t *segm
     const struct blob blob = {.type = BLOB_SEGMENT, .segment = {segment->id, segment->offset, segment->size}};
     if (send_blob(endpoint, blob, segment->fd) == MCAX_OK)
         return true;
-    mcax_log(endpoint->module->instance, MCAX_LOG_WARNING,
-             "pid %d: cannot share an mcax_alloc block with this peer, so transfers on it take a slower path: %s",
-             endpoint->pid, mcax_last_error());
+    log_slower_path(endpoint, &endpoint->module->has_warned_of_export,
+                    "cannot share an mcax_alloc block with this peer");
     segment_remove(endpoint, &endpoint->exported, segment->id);
     return false;
 }
@@ -142,8 +150,7 @@ static bool segment_map(struct endpoint *endpoint, struct segment *segment, int 
         return false;
     segment->mapping = mcax_btl_adopt_mapping(endpoint->peer, base, segment->size);
     if (!segment->mapping) {
-        munmap(base, segment->size);
-        mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record the mapping");
+        mcax_btl_unmap_file(base, segment->size);
         return false;
     }
     segment->base = base;
@@ -161,9 +168,8 @@ void segment_import(struct endpoint *endpoint, const struct blob *blob, int fd)
     if (segment_map(endpoint, segment, fd, blob->segment.offset))
         mcax_count(&endpoint->module->counters[COUNT_MAPPINGS], 1);
     else
-        mcax_log(endpoint->module->instance, MCAX_LOG_WARNING,
-                 "pid %d: cannot map one of this peer's mcax_alloc blocks, so transfers on it take a slower path: %s",
-                 endpoint->pid, mcax_last_error());
+        log_slower_path(endpoint, &endpoint->module->has_warned_of_import,
+                        "cannot map one of this peer's mcax_alloc blocks");
 }
 
 void segment_fault_in(struct segment *segment, const char *start, size_t size)

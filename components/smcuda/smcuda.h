@@ -103,6 +103,7 @@ struct module {
     atomic_bool has_warned_of_cma; /* that the kernel has begun to refuse it */
     bool has_barrier;              /* this process has registered for membarrier */
     uint64_t cookie;               /* a random value that peers read with CMA, to test whether CMA works */
+    bool has_warned_of_export, has_warned_of_import; /* of a segment, which failed */
 
     struct gpu gpu;
     /* Where a packet is assembled when that cannot be done in the bulk buffer itself. */
@@ -191,7 +192,7 @@ enum { MICROSECOND = 1000, MILLISECOND = 1000000 };
 
 /* Creates a sealed memfd of `size` bytes and maps it. The caller owns both. */
 mcax_status_t shared_create(const char *name, size_t size, int *fd, void **base);
-/* Maps part of a shared file; a forked child does not inherit it. Returns NULL with mcax_last_error set. */
+/* Maps part of a shared file; undo that with mcax_btl_unmap_file. Returns NULL with mcax_last_error set. */
 void *shared_map(int fd, uint64_t offset, size_t size);
 mcax_status_t send_blob(struct endpoint *endpoint, struct blob blob, int fd);
 

@@ -35,6 +35,8 @@ libmcax_la_SOURCES += \
 	framework/core/mem/guard.h \
 	framework/core/mem/heap.c \
 	framework/core/mem/heap.h \
+	framework/core/mem/heap_space.c \
+	framework/core/mem/heap_space.h \
 	framework/core/mem/host_kind.c \
 	framework/core/mem/host_kind.h \
 	framework/core/mem/known_memory.c \
@@ -215,6 +217,8 @@ libmcax_la_SOURCES += \
 	framework/core/util/base.h \
 	framework/core/util/biased_lock.c \
 	framework/core/util/biased_lock.h \
+	framework/core/util/cgroup.c \
+	framework/core/util/cgroup.h \
 	framework/core/util/context.h \
 	framework/core/util/errors.c \
 	framework/core/util/errors.h \

@@ -23,7 +23,7 @@ mcax_status_t life_token_create(struct life *life, int *fd)
     if (life->ours)
         return MCAX_OK;
 
-    mcax_status_t status = mcax_fail_errno("cannot map the shared memory for a connection's life token");
+    mcax_status_t status = mcax_fail(MCAX_NO_RESOURCE, "for a connection's life token, mcax %s", mcax_last_error());
     close(*fd);
     return status;
 }

@@ -5,6 +5,7 @@ EXTRA_DIST += contrib/soak tests/faults/soak.sh tests/fuzz tests/layers tests/mo
 
 tests_faults_faults_SOURCES = \
 	tests/faults/catalogue.c \
+	tests/faults/heap.c \
 	tests/faults/inject.c \
 	tests/faults/inject.h \
 	tests/faults/inject_socket.c \

@@ -1,7 +1,8 @@
 /* The configurations and cases of the `faults` program: fault injection, limits and scale, on each btl. */
 #include "verify/harness.h"
 
-extern const struct test_case injection_cases[], socket_cases[], limit_cases[], name_cases[], scale_cases[];
+extern const struct test_case injection_cases[], socket_cases[], limit_cases[], heap_cases[], name_cases[],
+    scale_cases[];
 static const struct test_case *const only_for_tcp[] = {socket_cases, NULL};
 
 struct configuration configurations[] = {
@@ -23,5 +24,5 @@ struct configuration configurations[] = {
     {0},
 };
 
-const struct test_case *const case_tables[] = {injection_cases, socket_cases, limit_cases,
+const struct test_case *const case_tables[] = {injection_cases, socket_cases, limit_cases, heap_cases,
                                                name_cases,      scale_cases,  NULL};

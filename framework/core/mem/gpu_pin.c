@@ -3,9 +3,9 @@
 
 #include "core/mem/gpu.h"
 #include "core/progress/job.h"
+#include "link/mapping.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 static size_t size_of(const struct pinnable *mapping)
 {
@@ -107,9 +107,13 @@ struct mcax_btl_mapping {
 
 mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, size_t size)
 {
-    mcax_btl_mapping_t *mapping = malloc(sizeof *mapping);
-    if (!mapping)
+    if (mapping_check_share(SHARE_FOR_PEER_BLOCKS) != MCAX_OK)
         return NULL;
+    mcax_btl_mapping_t *mapping = malloc(sizeof *mapping);
+    if (!mapping) {
+        mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record the mapping");
+        return NULL;
+    }
     *mapping = (mcax_btl_mapping_t){.mcax = peer_of_handle(peer)->mcax, .base = base, .size = size};
     pinnable_add(mapping->mcax, &mapping->pinnable, base, size);
     return mapping;
@@ -120,7 +124,7 @@ static void unmap_all(mcax_btl_mapping_t *mappings)
     mcax_btl_mapping_t *mapping, *next;
     LL_FOREACH_SAFE(mappings, mapping, next) {
         pinnable_remove(mapping->mcax, &mapping->pinnable);
-        munmap(mapping->base, mapping->size);
+        mcax_btl_unmap_file(mapping->base, mapping->size);
         free(mapping);
     }
 }

@@ -1,8 +1,4 @@
-/*
- * mcax_alloc. Every block is a range of one sealed memfd, so that any number of them cost one descriptor. Ranges are
- * never reused: a freed one is a hole, which costs nothing, and a peer's stale mapping can never show another block's
- * bytes.
- */
+/* mcax_alloc and mcax_free, and the record of the blocks. Their memory comes from heap_space.c. */
 #include "core/mem/heap.h"
 
 #include "core/mem/gpu_pin.h"
@@ -12,11 +8,9 @@
 #include "core/progress/wait.h"
 #include "link/mapping.h"
 
-#include <fcntl.h>
 #include <search.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -24,8 +18,12 @@
 #define MADV_COLLAPSE 25
 #endif
 
+/* While a block is made resident, the memory cgroup is read again after each step of this size. */
+enum { POPULATE_STEP = 8 * HUGE_PAGE_SIZE };
+
 struct block {
     mcax_segment_t segment;
+    struct slab *slab;
     ptrdiff_t regions; /* that overlap it, and so forbid mcax_free */
     mcax_t *mcax;
     struct known_range known;
@@ -62,6 +60,18 @@ struct registrable *heap_registrable_of(mcax_t *mcax, const void *base, size_t s
     return segment ? &container_of(segment, struct block, segment)->registrable : NULL;
 }
 
+mcax_status_t heap_check_range(mcax_t *mcax, const void *base, size_t size)
+{
+    const struct block *block = find_overlap(mcax, base, smaller(size, 1));
+    const size_t left = block ? block->segment.size - ((uintptr_t)base - (uintptr_t)block->segment.base) : size;
+    if (size <= left)
+        return MCAX_OK;
+    return mcax_fail(MCAX_INVALID,
+                     "the %zu bytes at %p run %zu bytes past the end of their mcax_alloc block; to make one region of "
+                     "several blocks, give mcax_register_ranges a range for each",
+                     size, base, size - left);
+}
+
 /* The lowest block that the range overlaps. */
 static struct block *first_overlap(mcax_t *mcax, const char *base, size_t size)
 {
@@ -93,66 +103,50 @@ static mcax_status_t check_size(size_t size)
     return MCAX_OK;
 }
 
-static mcax_status_t open_heap(mcax_t *mcax)
-{
-    private_fd_prepare();
-    if (private_fd_adopt(&mem_of(mcax)->heap.file, memfd_create("mcax-heap", MFD_CLOEXEC | MFD_ALLOW_SEALING)) &&
-        fcntl(mem_of(mcax)->heap.file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0)
-        return MCAX_OK;
-    private_fd_close(&mem_of(mcax)->heap.file);
-    return mcax_fail_errno("cannot create shared memory");
-}
-
 static void on_unpinned(mcax_t *mcax, struct registration_owner *owner)
 {
     (void)owner;
     progress_wake_waiters(mcax);
 }
 
-static mcax_status_t add_block(mcax_t *mcax, size_t size, void **memory)
+static mcax_status_t add_block(mcax_t *mcax, struct block *block)
 {
-    mcax_status_t status = mem_of(mcax)->heap.file.fd < 0 ? open_heap(mcax) : MCAX_OK;
-    if (status != MCAX_OK)
-        return status;
+    mcax_segment_t *segment = &block->segment;
+    if (!tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges))
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
+    segment->id = ++mem_of(mcax)->heap.newest_id;
+    known_memory_add(mcax, &block->known, segment->base, segment->size, NULL);
+    pinnable_add(mcax, &block->pinnable, segment->base, segment->size);
+    block->owner.on_released = on_unpinned;
+    registrable_init(&block->registrable, segment->base, segment->size, NULL, &block->owner);
+    return MCAX_OK;
+}
 
-    uint64_t offset =
-        mem_of(mcax)->heap.size + (size >= HUGE_PAGE_SIZE ? -mem_of(mcax)->heap.size % HUGE_PAGE_SIZE : 0);
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + size > limit.rlim_cur) /* the kernel would raise SIGXFSZ */
-        return mcax_fail(MCAX_NO_RESOURCE, "cannot allocate %zu bytes of shared memory; raise `ulimit -f`", size);
-    void *base = ftruncate(mem_of(mcax)->heap.file.fd, (off_t)(offset + size)) == 0
-                     ? mcax_map_shared(mem_of(mcax)->heap.file.fd, offset, size)
-                     : NULL;
-    if (!base)
-        return mcax_fail_errno("cannot allocate %zu bytes of shared memory (`ulimit -v` limits them too)", size);
-    mem_of(mcax)->heap.size = offset + size;
-
-    struct block *block = malloc(sizeof *block);
-    if (block)
-        *block = (struct block){
-            .segment = {++mem_of(mcax)->heap.newest_id, offset, size, base, mem_of(mcax)->heap.file.fd}, .mcax = mcax};
-    if (block && tsearch(block, &mem_of(mcax)->heap.segments, compare_ranges)) {
-        known_memory_add(mcax, &block->known, base, size, NULL);
-        pinnable_add(mcax, &block->pinnable, base, size);
-        block->owner.on_released = on_unpinned;
-        registrable_init(&block->registrable, base, size, NULL, &block->owner);
-        *memory = base;
-        return MCAX_OK; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
-    }
+/* Without the lock. */
+static void release_block(void *item)
+{
+    struct block *block = item;
+    known_memory_remove(block->mcax, &block->known);
+    pinnable_remove(block->mcax, &block->pinnable);
+    heap_space_give_back(&mem_of(block->mcax)->heap.space, &block->segment, block->slab);
     free(block);
-    munmap(base, size);
-    return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
 }
 
 /*
  * Page walks dominate the cost of scattered reads, so huge pages pay. Few machines give them to shared memory by
- * default, but since Linux 6.1 MADV_COLLAPSE makes one from any range that has at least one page present.
+ * default, but since Linux 6.1 MADV_COLLAPSE makes one from any range that has at least one page present. This fails
+ * only if others in the memory cgroup take the room meanwhile, as when all ranks of a job allocate their pools at once.
  */
-static void use_huge_pages(char *base, size_t size)
+static mcax_status_t use_huge_pages(mcax_t *mcax, char *base, size_t size)
 {
-    for (size_t at = 0; at + HUGE_PAGE_SIZE <= size; at += HUGE_PAGE_SIZE)
+    mcax_status_t status = MCAX_OK;
+    for (size_t at = 0; status == MCAX_OK && at + HUGE_PAGE_SIZE <= size; at += HUGE_PAGE_SIZE) {
         if (madvise(base + at, 1, MADV_POPULATE_WRITE) < 0 || madvise(base + at, HUGE_PAGE_SIZE, MADV_COLLAPSE) < 0)
-            return;
+            break;
+        if (at > 0 && at % POPULATE_STEP == 0)
+            status = heap_space_check_room(&mem_of(mcax)->heap.space, size);
+    }
+    return status;
 }
 
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
@@ -163,26 +157,28 @@ mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory)
     mcax_status_t status = check_size(size);
     if (status != MCAX_OK)
         return status;
+    struct block *block = malloc(sizeof *block);
+    if (!block)
+        return mcax_fail(MCAX_NO_RESOURCE, "no memory is left to record an allocation");
+    *block = (struct block){.segment.size = size + -size % (size_t)getpagesize(), .mcax = mcax};
+    status = heap_space_take(&mem_of(mcax)->heap.space, &block->segment, &block->slab);
+    if (status != MCAX_OK) {
+        free(block);
+        return status;
+    }
 
-    size_t page = (size_t)getpagesize();
-    struct thread *thread = progress_enter(mcax);
-    status = add_block(mcax, (size + page - 1) / page * page, memory);
-    progress_leave(mcax, thread, status);
-    if (status == MCAX_OK && mcax->config.alloc_huge_pages)
-        use_huge_pages(*memory, size);
-    return status;
-}
-
-/* Without the lock. Punching the hole frees the pages even if a peer still maps them, once it has unpinned them. */
-static void release_block(void *item)
-{
-    struct block *block = item;
-    const mcax_segment_t *segment = &block->segment;
-    known_memory_remove(block->mcax, &block->known);
-    pinnable_remove(block->mcax, &block->pinnable);
-    munmap(segment->base, segment->size);
-    fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset, (off_t)segment->size);
-    free(block);
+    char *base = block->segment.base;
+    if (mcax->config.alloc_huge_pages)
+        status = use_huge_pages(mcax, base, size);
+    if (status == MCAX_OK) {
+        struct thread *thread = progress_enter(mcax);
+        status = progress_leave(mcax, thread, add_block(mcax, block));
+    }
+    if (status == MCAX_OK)
+        *memory = base;
+    else
+        release_block(block);
+    return status; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
 }
 
 static mcax_status_t remove_block(mcax_t *mcax, const void *memory, struct block **removed)
@@ -232,5 +228,5 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory)
 void heap_destroy(mcax_t *mcax)
 {
     tdestroy(mem_of(mcax)->heap.segments, release_block);
-    private_fd_close(&mem_of(mcax)->heap.file);
+    heap_space_destroy(&mem_of(mcax)->heap.space);
 }

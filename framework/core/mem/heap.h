@@ -9,6 +9,9 @@ const mcax_segment_t *heap_segment_of(mcax_t *mcax, const void *base, size_t siz
 /* The same block, for the cache of registrations. */
 struct registrable *heap_registrable_of(mcax_t *mcax, const void *base, size_t size);
 
+/* Fails with MCAX_INVALID for a range that starts in a block and runs past its last page. */
+mcax_status_t heap_check_range(mcax_t *mcax, const void *base, size_t size);
+
 static inline uint64_t heap_newest_segment(const mcax_t *mcax)
 {
     return mem_of(mcax)->heap.newest_id;

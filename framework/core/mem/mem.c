@@ -13,7 +13,7 @@
 
 void mem_init(mcax_t *mcax)
 {
-    mem_of(mcax)->heap.file.fd = -1;
+    heap_space_init(&mem_of(mcax)->heap.space);
     pthread_mutex_init(&mem_of(mcax)->known.mutex, NULL);
     gpu_pins_init(mcax);
     host_kinds_open(mcax);

@@ -6,6 +6,7 @@
 #ifndef CORE_MEM_MEM_H
 #define CORE_MEM_MEM_H
 
+#include "core/mem/heap_space.h"
 #include "core/peer/peer.h"
 #include "core/util/range_tree.h"
 
@@ -118,8 +119,8 @@ struct mem {
 
     /* heap.c */
     struct heap {
-        struct private_fd file;
-        uint64_t size, newest_id;
+        struct heap_space space;
+        uint64_t newest_id;
         void *segments; /* a tsearch tree */
     } heap;
 };

@@ -2,6 +2,7 @@
 #include "core/rma/dormancy.h"
 
 #include "core/peer/control.h"
+#include "link/mapping.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -27,17 +28,19 @@ static bool swap_word(_Atomic uint64_t *words, uint64_t grant, uint64_t expected
 /* Only the pages that are written take memory. After a failure `our_words` stays NULL, until the next tick. */
 static void share_words(struct peer *peer)
 {
+    if (WORDS_SIZE > mapping_max_file_size())
+        return;
     struct private_fd file;
     private_fd_prepare();
     if (!private_fd_adopt(&file, memfd_create("mcax-dormancy", MFD_CLOEXEC | MFD_ALLOW_SEALING)))
         return;
     bool is_sealed =
         ftruncate(file.fd, WORDS_SIZE) == 0 && fcntl(file.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0;
-    void *words = is_sealed ? mcax_map_shared(file.fd, 0, WORDS_SIZE) : NULL;
+    void *words = is_sealed ? mcax_btl_map_file(file.fd, 0, WORDS_SIZE) : NULL;
     if (words && control_send_fd(peer, FRAME_DORMANCY, file.fd))
         peer_rma(peer)->our_words = words;
-    else if (words)
-        munmap(words, WORDS_SIZE);
+    else
+        mcax_btl_unmap_file(words, WORDS_SIZE);
     private_fd_close(&file);
 }
 
@@ -52,7 +55,7 @@ bool dormancy_map_words(struct peer *peer, const struct frame *frame)
     const int seals = fcntl(frame->fd, F_GET_SEALS);
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(frame->fd, &file) < 0 || file.st_size < WORDS_SIZE)
         return false; /* a store past the file's end would raise SIGBUS */
-    peer_rma(peer)->their_words = mcax_map_shared(frame->fd, 0, WORDS_SIZE);
+    peer_rma(peer)->their_words = mcax_btl_map_file(frame->fd, 0, WORDS_SIZE);
     return true;
 }
 
@@ -64,10 +67,8 @@ bool dormancy_claim(struct peer *peer, uint64_t grant)
 void dormancy_on_peer_gone(struct peer *peer)
 {
     struct peer_rma *rma = peer_rma(peer);
-    if (rma->our_words)
-        munmap((void *)rma->our_words, WORDS_SIZE);
-    if (rma->their_words)
-        munmap((void *)rma->their_words, WORDS_SIZE);
+    mcax_btl_unmap_file((void *)rma->our_words, WORDS_SIZE);
+    mcax_btl_unmap_file((void *)rma->their_words, WORDS_SIZE);
     rma->our_words = rma->their_words = NULL;
 }
 

@@ -162,9 +162,23 @@ static void count_region(const mcax_region_t *region, int change)
     context_count(region->mcax, COUNT_REGIONS, change);
 }
 
+static mcax_status_t check_blocks(const mcax_region_t *region)
+{
+    const struct extent *extents = layout_extents(&region->layout);
+    mcax_status_t status = MCAX_OK;
+    for (size_t i = 0; status == MCAX_OK && i < region->layout.count; i++)
+        status = heap_check_range(region->mcax, extents[i].base, extents[i].end - extents[i].start);
+    return status;
+}
+
 /* Frees the region if it fails. */
 static mcax_status_t add_region(mcax_t *mcax, mcax_region_t *region)
 {
+    const mcax_status_t status = check_blocks(region);
+    if (status != MCAX_OK) {
+        free_region(region);
+        return status;
+    }
     struct rma *rma = rma_of(mcax);
     bool is_past_limit = rma->regions.count >= (size_t)mcax->config.max_regions;
     region->id = is_past_limit ? 0 : table_add(&rma->regions, region);

@@ -134,7 +134,8 @@ typedef enum { MCAX_WAKE_FOR_URGENT = 1, MCAX_WAKE_FOR_ALL = 2 } mcax_btl_wake_t
 
 /*
  * A segment: one block from mcax_alloc. It is the `size` bytes at `offset` in the file `fd`, which is sealed against
- * shrinking, and this process has it mapped at `base`. The core owns the descriptor. A context never reuses an id.
+ * shrinking, and this process has it mapped at `base`. The core owns the descriptor. A context never reuses an id,
+ * but a later segment may get the offset of one that was freed, or lie in another file.
  */
 typedef struct {
     uint64_t id, offset, size;
@@ -143,8 +144,16 @@ typedef struct {
 } mcax_segment_t;
 
 /*
- * Maps part of a file, shared, for reading and writing, at an address that lets huge pages back it. A forked child does
- * not inherit the mapping. Undo it with munmap. Returns the address, or NULL with errno set.
+ * Maps part of a file, shared, for reading and writing, at an address that lets huge pages back it. It is left out of
+ * core dumps. A forked child has inaccessible memory in its place. Any thread may call it. Returns the address, or NULL
+ * with errno set, and with mcax_last_error naming the limit that was hit.
+ */
+void *mcax_btl_map_file(int fd, uint64_t offset, size_t size);
+/* Unmaps all of a mapping from mcax_btl_map_file, for which munmap must not be used. It accepts NULL. */
+void mcax_btl_unmap_file(void *base, size_t size);
+/*
+ * Maps part of a file as mcax_btl_map_file does, but is undone with munmap. A forked child has a hole in its place,
+ * which the child's own mappings may fill. Returns the address, or NULL with errno set.
  */
 void *mcax_map_shared(int fd, uint64_t offset, size_t size);
 /*
@@ -691,13 +700,14 @@ mcax_status_t mcax_btl_offload(mcax_btl_peer_t *peer, mcax_job_t *job);
 typedef struct mcax_btl_mapping mcax_btl_mapping_t;
 
 /*
- * Hands the core a mapping of a peer's segment, from mcax_map_shared. The core pins it when a GPU first copies to or
- * from it. Returns a handle for mcax_btl_unmap, or NULL when out of memory, and the mapping is then still the btl's.
+ * Hands the core a mapping of a peer's segment, from mcax_btl_map_file or mcax_map_shared. The core pins it when a GPU
+ * first copies to or from it. Returns a handle for mcax_btl_unmap. If memory is short, or the process has too many
+ * mappings to keep this one, it returns NULL with mcax_last_error set, and the mapping is then still the btl's.
  */
 mcax_btl_mapping_t *mcax_btl_adopt_mapping(mcax_btl_peer_t *peer, void *base, size_t size);
 /*
- * Unmaps an adopted mapping. Call it in place of munmap, once no attachment refers to the mapping, and at the latest in
- * `disconnect`. It does not block: a pinned mapping is unpinned and unmapped later, in a job.
+ * Unmaps an adopted mapping. Call it in place of any other way, once no attachment refers to the mapping, and at the
+ * latest in `disconnect`. It does not block: a pinned mapping is unpinned and unmapped later, in a job.
  */
 void mcax_btl_unmap(mcax_btl_mapping_t *mapping);
 

@@ -52,22 +52,23 @@ static void expect_clean_exit(pid_t child)
     EXPECT_EQUAL(0, status);
 }
 
-/* In the child, msync fails with ENOMEM only if the mcax_alloc memory is not mapped there. */
+/* A system call fails with EFAULT where the process itself would fault. */
 static void fork_amid_work(struct side *side)
 {
     void *memory = NULL;
     OK(mcax_alloc(side->mcax, MIB, &memory));
-    char *page = (char *)memory - (uintptr_t)memory % (uintptr_t)getpagesize();
+    int ends[2];
+    EXPECT(pipe(ends) == 0);
     struct buffer *received = start_recv(side, TAG, LARGE);
     start_send(side, TAG, LARGE, 1);
 
     pid_t child = fork_child();
     if (child == 0) {
-        EXPECT(msync(page, 1, MS_ASYNC) != 0 && errno == ENOMEM);
+        EXPECT(write(ends[1], memory, 1) < 0 && errno == EFAULT);
         _exit(EXIT_SUCCESS);
     }
     expect_clean_exit(child);
-    EXPECT(msync(page, 1, MS_ASYNC) == 0);
+    EXPECT(write(ends[1], memory, 1) == 1 && close(ends[0]) == 0 && close(ends[1]) == 0);
     channel_barrier(side);
     OK(await(side->done));
     EXPECT(has_pattern(received, 2));
