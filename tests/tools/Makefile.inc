@@ -6,6 +6,8 @@ tests_tools_test_tools_SOURCES = \
 	tests/tools/command.c \
 	tests/tools/examples.c \
 	tests/tools/fetch_failures.c \
+	tests/tools/folders.c \
+	tests/tools/lying_server.c \
 	tests/tools/main.c \
 	tests/tools/names.c \
 	tests/tools/open_mpi_files.c \
@@ -17,7 +19,9 @@ tests_tools_test_tools_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/framework $(CHECK_C
 tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
 
 # A second build of the command whose transfers lose bytes (see lossy.c), to show that the benchmark detects that.
+# It also has two hooks for the tests of folders.
 tests_tools_mcax_lossy_SOURCES = $(framework_tools_mcax_SOURCES) tests/tools/lossy.c
 tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) \
-	-Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv,--wrap=mcax_read,--wrap=mcax_put_signal
+	-Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv,--wrap=mcax_read,--wrap=mcax_put_signal \
+	-Wl,--wrap=mcax_get,--wrap=mcax_close
 tests_tools_mcax_lossy_LDADD = libmcax.la

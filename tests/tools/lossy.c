@@ -1,16 +1,24 @@
 /*
  * Linked with --wrap: each of the benchmark's transfers reports success and leaves out its last byte or span.
  * The variable SPARE_MESSAGES leaves messages whole, for a group that would otherwise fail on its baseline.
+ *
+ * `serve` and `fetch` lose nothing, and get two hooks. The file that SHRINK names is emptied before each large get, and
+ * the file that COUNTERS names receives the library's counters when the context is closed.
  */
 #include "../../framework/tools/bench/bench.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 __typeof__(mcax_send) __real_mcax_send, __wrap_mcax_send;
 __typeof__(mcax_put) __real_mcax_put, __wrap_mcax_put;
 __typeof__(mcax_getv) __real_mcax_getv, __wrap_mcax_getv;
 __typeof__(mcax_read) __real_mcax_read, __wrap_mcax_read;
 __typeof__(mcax_put_signal) __real_mcax_put_signal, __wrap_mcax_put_signal;
+__typeof__(mcax_get) __real_mcax_get, __wrap_mcax_get;
+__typeof__(mcax_close) __real_mcax_close, __wrap_mcax_close;
 
 mcax_status_t __wrap_mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
                                mcax_completion_t *done)
@@ -43,4 +51,26 @@ mcax_status_t __wrap_mcax_put_signal(mcax_remote_t *remote, uint64_t offset, con
                                      mcax_completion_t *done)
 {
     return __real_mcax_put_signal(remote, offset, data, size - 1, signal_offset, op, value, done);
+}
+
+mcax_status_t __wrap_mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
+{
+    const char *path = size >= 64 << 10 ? getenv("SHRINK") : NULL;
+    if (path && truncate(path, 0) < 0)
+        abort();
+    return __real_mcax_get(remote, offset, data, size, done);
+}
+
+mcax_status_t __wrap_mcax_close(mcax_t *mcax, int timeout_ms)
+{
+    const char *path = getenv("COUNTERS");
+    FILE *file = mcax && path ? fopen(path, "w") : NULL;
+    const mcax_counter_info_t *counter;
+    uint64_t value;
+    for (size_t i = 0; file && (counter = mcax_counter_info(mcax, i)); i++)
+        if (mcax_get_counter(mcax, counter->name, &value) == MCAX_OK)
+            fprintf(file, "%s %" PRIu64 "\n", counter->name, value);
+    if (file)
+        fclose(file);
+    return __real_mcax_close(mcax, timeout_ms);
 }

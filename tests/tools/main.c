@@ -61,6 +61,8 @@ int main(void)
     add_transfer_tests(suite);
     add_serve_tests(suite);
     add_fetch_failure_tests(suite);
+    add_folder_tests(suite);
+    add_lying_server_tests(suite);
     add_name_tests(suite);
     add_open_mpi_file_tests(suite);
     add_bench_tests(suite);

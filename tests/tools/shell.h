@@ -70,6 +70,8 @@ void add_command_tests(Suite *suite);
 void add_transfer_tests(Suite *suite);
 void add_serve_tests(Suite *suite);
 void add_fetch_failure_tests(Suite *suite);
+void add_folder_tests(Suite *suite);
+void add_lying_server_tests(Suite *suite);
 void add_name_tests(Suite *suite);
 void add_open_mpi_file_tests(Suite *suite);
 void add_bench_tests(Suite *suite);
