@@ -86,6 +86,13 @@ void expect_writes(struct side *side, mcax_remote_t *remote, size_t part, struct
     expect_outcome(outcome, mcax_put_signal(remote, 0, NULL, 0, part * PART, MCAX_ADD, 0, NULL));
 }
 
+void skip_with_peer(struct side *side, const char *reason)
+{
+    if (side->pid)
+        kill_peer(side);
+    skip_case(reason);
+}
+
 char *map_parts(size_t count)
 {
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): only a hint */

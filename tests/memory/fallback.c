@@ -8,20 +8,20 @@
 
 enum { TAG = 1, ODD_PART = 1, PARTS };
 
-static void require_cma(const struct side *side)
+static void require_cma(struct side *side)
 {
     if (!has_method(side, "cma"))
-        skip_case("the kernel forbids process_vm_readv");
+        skip_with_peer(side, "the kernel forbids process_vm_readv");
 }
 
 /* ---- Memory that the kernel does not pin ---- */
 
-static void require_secret_memory(const struct side *side)
+static void require_secret_memory(struct side *side)
 {
     require_cma(side);
     const int file = (int)syscall(SYS_memfd_secret, 0);
     if (file < 0)
-        skip_case("the kernel has no memfd_secret");
+        skip_with_peer(side, "the kernel has no memfd_secret");
     close(file);
 }
 
@@ -171,6 +171,7 @@ static void use_broken_buffers(struct side *side)
     const struct outcome unwritable = {MCAX_SYSTEM, "local buffer is read-only or inaccessible"};
     const struct outcome unreadable = {MCAX_SYSTEM, "local buffer cannot be read"};
     char *broken = map_broken_buffer();
+    channel_barrier(side);
     mcax_remote_t *remote = attach_published(side);
     mcax_batch_t batch = {.remote = remote, .spans = &(mcax_span_t){.size = PART}, .span_count = 1};
     OK(mcax_register_ranges(side->mcax, &(mcax_range_t){broken, PART}, 1, 0, &batch.local));
@@ -187,6 +188,7 @@ static void use_broken_buffers(struct side *side)
 
 static void send_from_broken_buffer(struct side *side)
 {
+    channel_barrier(side);
     publish_new_region(side, PART, READ_WRITE);
     send_pattern(side, TAG, PART, TARGET_SEED);
     expect_outcome((struct outcome){MCAX_SYSTEM, "local buffer cannot be read"},

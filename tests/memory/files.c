@@ -72,7 +72,7 @@ static void own_on_kernel(struct side *side)
 static void access_full_disk(struct side *side)
 {
     if (unshare(CLONE_NEWNS) != 0)
-        skip_case("a mount namespace needs CAP_SYS_ADMIN");
+        skip_with_peer(side, "a mount namespace needs CAP_SYS_ADMIN");
     expect_missing_pages(side, "disk is full");
 }
 

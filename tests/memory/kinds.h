@@ -25,6 +25,9 @@ void expect_outcome(struct outcome outcome, mcax_status_t status);
 void expect_reads(struct side *side, mcax_remote_t *remote, size_t part, struct outcome outcome);
 void expect_writes(struct side *side, mcax_remote_t *remote, size_t part, struct outcome outcome);
 
+/* Like skip_case, but it first ends the peer, which would otherwise report that the lead has gone. */
+_Noreturn void skip_with_peer(struct side *side, const char *reason);
+
 /* Anonymous memory, far from where the kernel puts later mappings, so that a hole in it stays a hole. */
 char *map_parts(size_t count);
 /* Fills the part with TARGET_SEED. */
