@@ -73,7 +73,7 @@ static void name_stopped_reader(struct side *side)
     const struct published_region published = publish_new_region(side, LARGE, MCAX_READ);
     channel_recv(side);
     EXPECT_EQUAL(0, run_status("%d", side->pid));
-    EXPECT_EQUAL(2, count_printed("smcuda:mapped      get "));
+    EXPECT_EQUAL(1, count_printed("smcuda:mapped      get "));
     EXPECT(count_printed("B/s\n") > 0);
     stop_peer(side);
 

@@ -164,9 +164,10 @@ void format_text(FILE *out, const struct snapshot *snapshot, const struct snapsh
     put_revocations(out, snapshot);
     put_ops(out, snapshot);
     put_tags(out, snapshot);
-    if (snapshot->paths || snapshot->failures > 0)
+    if (snapshot->peer_count > 1 || snapshot->loss_count > 0) { /* else it would only repeat the one peer's */
         fprintf(out, "\nTraffic in all (%" PRIu64 " failed):\n", snapshot->failures);
-    put_paths(out, snapshot->paths, earlier ? earlier->paths : NULL, interval);
+        put_paths(out, snapshot->paths, earlier ? earlier->paths : NULL, interval);
+    }
     fprintf(out, "\nPeers: %zu\n", snapshot->peer_count);
     for (const struct peer_entry *peer = snapshot->peers; peer; peer = peer->next)
         put_peer(out, peer, earlier ? snapshot_find_peer(earlier, peer->id) : NULL, interval);
