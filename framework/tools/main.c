@@ -15,8 +15,8 @@ static const struct command {
 } commands[] = {
     {"info", info_main, "List the components, parameters and counters"},
     {"status", status_main, "Show what a running program's contexts are doing, or list them"},
-    {"serve", serve_main, "Print a key to a file, or give it a name, and serve the file"},
-    {"fetch", fetch_main, "Copy that file, by its name or with its key from standard input"},
+    {"serve", serve_main, "Print a key to a file or folder, or give it a name, and serve it"},
+    {"fetch", fetch_main, "Copy that file or folder, by its name or with its key from standard input"},
     {"bench", bench_main, "Measure latency, message rate and bandwidth between two processes"},
     {"verify", verify_main, "Check each promise of the library on the selected transport"},
     {"nixl", nixl_main, "Run a program that uses NIXL, such as vLLM, SGLang or Ray, on mcax"},

@@ -22,6 +22,12 @@ for size in 0 37000001; do
     expect_transfer smcuda:c -- --gpu
     [[ ${MCAX_COMPONENT_PATH:-/tcp/} != */tcp/* ]] || MCAX_BTL=tcp expect_transfer tcp:staged --gpu --gpu
 done
+mkdir folder
+cp file folder/large
+seq 9 >folder/small
+mcax serve --gpu folder | mcax fetch --gpu folder-copy 2>errors
+diff -r folder folder-copy
+grep -F 'by smcuda:cuda_ipc' errors
 [[ $(kv_handover --gpu | grep -cE 'by smcuda:cuda_ipc; every byte is right|no byte of the reused') == 3 ]]
 
 mcax bench --gpu --quick --tsv >table

@@ -34,10 +34,9 @@ bool tree_is_interrupted(void)
     return caught_signal != 0;
 }
 
-/* A handler runs once, so a second signal kills at once and leaves the tree to the janitor. */
 static void handle_fatal_signals(void (*handler)(int))
 {
-    const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESETHAND | SA_RESTART};
+    const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     struct sigaction old;
     for (size_t i = 0; i < sizeof fatal_signals / sizeof *fatal_signals; i++)
         if (sigaction(fatal_signals[i], NULL, &old) == 0 && old.sa_handler != SIG_IGN)
