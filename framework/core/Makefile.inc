@@ -174,6 +174,8 @@ libmcax_la_SOURCES += \
 	framework/core/rma/gpu_importers.h \
 	framework/core/rma/grant.c \
 	framework/core/rma/grant.h \
+	framework/core/rma/holders.c \
+	framework/core/rma/holders.h \
 	framework/core/rma/initiator.c \
 	framework/core/rma/initiator.h \
 	framework/core/rma/layout.c \

@@ -160,6 +160,19 @@ static void name_holders(struct side *side)
     kill_peer(&readers[READERS - 1]);
 }
 
+static void name_peer_of_batch(struct side *side)
+{
+    mcax_batch_t batch = {.remote = attach_on_any_path(side), .spans = &(mcax_span_t){0, 0, LARGE}, .span_count = 1};
+    OK(mcax_register(side->mcax, buffer_new(side, LARGE, BLANK)->data, LARGE, MCAX_READ, &batch.local));
+    stop_peer(side);
+    OK(mcax_read(&batch, 1, side->done));
+    EXPECT_NAMED(MCAX_TIMEOUT, mcax_deregister(batch.local, 1), side->peer,
+                 text_of("local side, and a peer (pid %d on %s) has", side->pid, own_host_name()));
+    resume_peer(side);
+    OK(await(side->done));
+    OK(mcax_deregister(batch.local, patience_ms()));
+}
+
 /* ---- Peers that cannot be reached ---- */
 
 static void offer_only_tcp(struct side *side)
@@ -195,6 +208,8 @@ const struct test_case naming_cases[] = {
     {"stopped_readers_are_named",
      "A deregistration, a revocation and a close name the first readers that hold them up, and count the rest.",
      name_holders, read_until_revoked, .flags = 0},
+    {"peer_of_local_batch_is_named", "A deregistration that waits for a batch names that batch's peer.",
+     name_peer_of_batch, own_region, .settings = {"btl=tcp"}},
     {"unreachable_peer_explains_each_btl", "With no btl in common, the error says why each side leaves out each one.",
      share_no_btl, offer_only_tcp, BARE},
     {0},

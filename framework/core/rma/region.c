@@ -3,10 +3,10 @@
 
 #include "core/mem/gpu.h"
 #include "core/mem/heap.h"
-#include "core/peer/roll.h"
 #include "core/progress/wait.h"
 #include "core/rma/gpu_importers.h"
 #include "core/rma/grant.h"
+#include "core/rma/holders.h"
 #include "core/rma/region_name.h"
 #include "core/rma/remap.h"
 
@@ -311,21 +311,10 @@ void region_revoke(mcax_region_t *region)
     grants_claim_dormant(region);
 }
 
-/* A revocation that is over is only waiting to be finished, and its region may be gone. */
-static void describe_revocation(const struct op *op, struct op_description *description)
-{
-    description->may_wait_long = true;
-    if (!op->queue || op->queue == &progress_of(op->mcax)->ready)
-        return;
-    const mcax_region_t *region = container_of(op->queue, mcax_region_t, revocations);
-    description->peer = region->grants ? region->grants->peer : NULL;
-    description->awaits = region_revocation_awaits(region);
-}
-
 mcax_status_t mcax_revoke(mcax_region_t *region, mcax_completion_t *done)
 {
     static const struct op_type revocation_type = {
-        .name = "revocation", .describe = describe_revocation, .cancel = op_fail_cancelled};
+        .name = "revocation", .describe = holders_describe_revocation, .cancel = op_fail_cancelled};
     if (!region)
         return call_refuse(done, fail_null("region"));
     if (!call_may_use(region->mcax, thread_self(), done))
@@ -355,25 +344,6 @@ static bool await_registrations(mcax_region_t *region, struct thread *thread)
     return now < region->grace_end && progress_wait(region->mcax, thread, &wait);
 }
 
-static mcax_status_t fail_in_use(const mcax_region_t *region)
-{
-    if (!region->grants && region->holds == 0)
-        return mcax_fail(MCAX_TIMEOUT, "the region is still registered with the network adapter, which is slow or has "
-                                       "a transfer with a buffer in the region; keep the memory, and call again");
-    if (!region->grants)
-        return mcax_fail(MCAX_TIMEOUT,
-                         "a batch still uses the region as its local side%s; wait for that or abort it, and call again",
-                         region->layout.has_gpu ? ", or the GPU has yet to finish a staged copy of it" : "");
-
-    struct roll roll;
-    roll_begin(&roll, region->mcax);
-    for (const struct grant *grant = region->grants; grant; grant = grant->next)
-        roll_add(&roll, grant->peer);
-    mcax_fail(MCAX_TIMEOUT, "%s not let go of the region yet; keep the memory, and call again",
-              roll_subject(&roll).text);
-    return mca_error_concerns(roll.first, MCAX_TIMEOUT);
-}
-
 mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
 {
     if (!region)
@@ -384,7 +354,7 @@ mcax_status_t mcax_deregister(mcax_region_t *region, int timeout_ms)
 
     const struct wait wait = {is_released, region, deadline_after(thread, timeout_ms), .is_for_link = !region->holds};
     if (!progress_wait(mcax, thread, &wait) && !await_registrations(region, thread))
-        return progress_leave(mcax, thread, fail_in_use(region));
+        return progress_leave(mcax, thread, holders_fail(region));
     while (region->revocations)
         op_finish(region->revocations);
     count_region(region, -1);
