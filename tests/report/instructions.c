@@ -1,7 +1,7 @@
 /*
  * The fastest calls, which count their bytes, execute no locked instruction and read no clock, apart from the btl's own
  * fence and doorbell. With the processor's trap flag set, each instruction raises SIGTRAP, and the handler looks at the
- * next one. That is slow, so a timer of the library's may come between, and the best of several calls is judged.
+ * next one. That is slow, so a timer of the library's may come between, and then the call is traced again.
  */
 #include "verify/harness.h"
 
@@ -10,7 +10,7 @@
 #include <signal.h>
 #include <sys/auxv.h>
 
-enum { TAG = 1, WARM_UP = 300, TRIES = 40, TRAP_FLAG = 0x100, VDSO_SIZE = 8 << 10, MAX_KEPT = 64 };
+enum { TAG = 1, WARM_UP = 300, TRAP_FLAG = 0x100, VDSO_SIZE = 8 << 10, MAX_KEPT = 64 };
 
 static volatile sig_atomic_t is_tracing, instructions, costly;
 static const void *volatile costly_code[MAX_KEPT];
@@ -52,17 +52,16 @@ static int count_costly(void (*call)(struct side *side), struct side *side)
     return outside_btl;
 }
 
-/* `prepare` may be NULL. The untraced calls bias the context's lock to this thread. */
-static int least_costly(void (*prepare)(struct side *side), void (*call)(struct side *side), struct side *side)
+/* `prepare` may be NULL. The untraced calls bias the context's lock to this thread, and the long lease keeps it so. */
+static int trace_warm_call(void (*prepare)(struct side *side), void (*call)(struct side *side), struct side *side)
 {
-    int least = INT32_MAX;
-    for (unsigned i = 0; i < TRIES * WARM_UP && least > 0; i++) {
+    for (unsigned i = 0;; i++) {
         if (prepare)
             prepare(side);
-        const int count = i % WARM_UP == WARM_UP - 1 ? count_costly(call, side) : (call(side), least);
-        least = count < least ? count : least;
+        if (i == WARM_UP)
+            return count_costly(call, side);
+        call(side);
     }
-    return least;
 }
 
 static mcax_remote_t *remote;
@@ -111,15 +110,15 @@ static void trace_fast_paths(struct side *side)
 {
     remote = attach_published(side);
     word = library_memory.allocate(side->mcax, sizeof *word);
-    EXPECT(least_costly(NULL, read_clock, side) > 0); /* these two show that the trace finds what it looks for */
-    EXPECT_EQUAL(1, least_costly(NULL, add_to_word, side));
-    EXPECT_EQUAL(0, least_costly(NULL, put_word, side));
-    EXPECT_EQUAL(0, least_costly(NULL, post_receive, side));
+    EXPECT(trace_warm_call(NULL, read_clock, side) > 0); /* these two show that the trace finds what it looks for */
+    EXPECT_SOON(trace_warm_call(NULL, add_to_word, side) == 1);
+    EXPECT_SOON(trace_warm_call(NULL, put_word, side) == 0);
+    EXPECT_SOON(trace_warm_call(NULL, post_receive, side) == 0);
     OK(mcax_cancel(side->done));
     EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
-    EXPECT_EQUAL(0, least_costly(have_echo_sent, receive_word, side));
+    EXPECT_SOON(trace_warm_call(have_echo_sent, receive_word, side) == 0);
     *word = UINT64_MAX;
-    EXPECT_EQUAL(0, least_costly(NULL, send_word, side));
+    EXPECT_SOON(trace_warm_call(NULL, send_word, side) == 0);
 }
 
 /* It stops echoing at a word of all ones. */
@@ -135,7 +134,7 @@ static void echo_words(struct side *side)
 
 const struct test_case instruction_cases[] = {
     {"counting_takes_no_locked_instruction", "Small puts, sends and receives take no locked instruction or clock read.",
-     trace_fast_paths, echo_words},
+     trace_fast_paths, echo_words, .settings = {"progress_lease=1s"}},
     {0},
 };
 #else
