@@ -10,6 +10,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -20,6 +21,8 @@
 #include <sys/socket.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
+
+enum { ACCEPT_PAUSE_MICROSECONDS = 1000 };
 
 /* If the application loaded UCX first, most of the descriptors are its own, and keep the flags that UCX gives them. */
 static atomic_bool sets_cloexec;
@@ -34,9 +37,19 @@ static int socket_for_ucx(int domain, int type, int protocol)
     return MCAX_NEW_FD(socket(domain, type | if_wanted(SOCK_CLOEXEC), protocol));
 }
 
+/*
+ * After any error but EAGAIN, UCX closes its port for good, and UCX 1.13 then aborts. A burst of connections that uses
+ * up the process's descriptors would be enough. So UCX's thread is told to try again, and paused so that it does not
+ * spin.
+ */
 static int accept_for_ucx(int listener, struct sockaddr *name, socklen_t *size)
 {
-    return MCAX_NEW_FD(accept4(listener, name, size, if_wanted(SOCK_CLOEXEC)));
+    const int fd = MCAX_NEW_FD(accept4(listener, name, size, if_wanted(SOCK_CLOEXEC)));
+    if (fd >= 0 || errno == EAGAIN || errno == EINTR || errno == EBADF || errno == EINVAL || errno == ENOTSOCK)
+        return fd;
+    usleep(ACCEPT_PAUSE_MICROSECONDS);
+    errno = EAGAIN;
+    return -1;
 }
 
 static int epoll_create_for_ucx(int size)

@@ -31,6 +31,8 @@ mcax_status_t packet_configure(struct settings *settings, const struct network *
      */
     if (status == MCAX_OK && ucp.minor == 13)
         status = settings_force(settings, "KEEPALIVE_INTERVAL", "inf", reason);
+    else if (network->rdma_ports == 0) /* UCX never stops their timer, which would go on waking an idle context */
+        settings_suggest(settings, "KEEPALIVE_INTERVAL", "inf");
     return status;
 }
 

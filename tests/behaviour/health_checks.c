@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <netinet/in.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -107,9 +108,40 @@ static void check_with_and_without_peer(struct side *side)
     channel_barrier(side);
 }
 
+/* Connections arrive while no descriptor is left to accept them with, as at the height of a scan. */
+static void check_without_descriptors(struct side *side)
+{
+    const struct ports ports = own_ports();
+    int fds[MAX_PORTS];
+    for (size_t i = 0; i < ports.count; i++)
+        fds[i] = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct rlimit usual;
+    EXPECT(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    EXPECT(setrlimit(RLIMIT_NOFILE, &(struct rlimit){STDERR_FILENO + 1, usual.rlim_max}) == 0);
+    for (size_t i = 0; i < ports.count; i++)
+        EXPECT(connect(fds[i], (const struct sockaddr *)&ports.of[i], sizeof ports.of[i]) == 0 && close(fds[i]) == 0);
+    sleep_ms(3 * MOMENT_MS);
+    EXPECT(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+
+    check_all_ports(ports.count);
+    channel_barrier(side);
+    use_peer(side);
+    channel_barrier(side);
+}
+
+static void serve_later(struct side *side)
+{
+    channel_barrier(side);
+    publish_new_region(side, MIB, READ_WRITE);
+    exchange_messages(side, LARGE);
+    channel_barrier(side);
+}
+
 const struct test_case health_check_cases[] = {
     {"health_checks_leave_nothing",
      "Connecting to any port and hanging up leaves no descriptor and no wake-ups, whether or not a peer is connected.",
      check_with_and_without_peer, serve},
+    {"ports_outlast_a_shortage", "Connections that come while descriptors have run out close no port.",
+     check_without_descriptors, serve_later},
     {0},
 };
