@@ -59,7 +59,12 @@ void warn_of_ucx_devices(struct module *module, int fd)
     format_host((struct sockaddr *)&ours, own_host);
     format_host((struct sockaddr *)&theirs, host);
     struct ifaddrs *entries;
-    if (strcmp(own_host, host) == 0 || getifaddrs(&entries) < 0) /* a peer on this machine needs no network */
+    if (strcmp(own_host, host) == 0) /* a peer on this machine needs no network */
+        return;
+    mcax_guard_stdio();
+    const bool has_entries = getifaddrs(&entries) == 0;
+    mcax_unguard_stdio(-1);
+    if (!has_entries)
         return;
 
     const char *named = NULL, *used = NULL;

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <mcax/component.h>
 #include <random>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -90,7 +91,9 @@ std::string Counters::as_json(const std::string &agent, mcax_t *mcax)
 static bool replace_file(const std::string &path, const std::string &contents)
 {
     const std::string draft = path + ".tmp";
+    mcax_guard_stdio();
     FILE *file = fopen(draft.c_str(), "we");
+    mcax_unguard_stdio(-1);
     if (!file)
         return false;
     bool is_written = fputs(contents.c_str(), file) >= 0;

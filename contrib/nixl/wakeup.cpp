@@ -2,6 +2,7 @@
 #include "wakeup.h"
 
 #include <algorithm>
+#include <mcax/component.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <system_error>
@@ -10,7 +11,7 @@
 namespace mcax_nixl
 {
 
-Wakeup::Wakeup() : fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+Wakeup::Wakeup() : fd(MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)))
 {
     if (fd < 0)
         throw std::system_error(errno, std::generic_category(), "cannot create an eventfd for the progress thread");

@@ -146,7 +146,7 @@ static void rank_hosts(struct host_list *chosen, struct selection list, const st
         add_hosts(chosen, list, all, families[i], NULL, SIZE_MAX);
 }
 
-mcax_status_t interfaces_choose(const char *interfaces, const char *settings, struct host_list *chosen)
+static mcax_status_t choose(const char *interfaces, const char *settings, struct host_list *chosen)
 {
     struct selection list;
     struct ifaddrs *all;
@@ -172,4 +172,12 @@ mcax_status_t interfaces_choose(const char *interfaces, const char *settings, st
     free(chosen->hosts);
     return mcax_fail(MCAX_INVALID, "no interface that is up matches \"%s\" (see %s); `ip -brief address` lists them",
                      interfaces, settings);
+}
+
+mcax_status_t interfaces_choose(const char *interfaces, const char *settings, struct host_list *chosen)
+{
+    mcax_guard_stdio(); /* for the netlink socket and the routing tables */
+    const mcax_status_t status = choose(interfaces, settings, chosen);
+    mcax_unguard_stdio(-1);
+    return status;
 }

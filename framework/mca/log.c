@@ -41,7 +41,10 @@ static size_t format_time(char *text, size_t size)
     struct timespec now;
     struct tm date;
     clock_gettime(CLOCK_REALTIME, &now);
-    const size_t length = gmtime_r(&now.tv_sec, &date) ? strftime(text, size, "%Y-%m-%dT%H:%M:%S", &date) : 0;
+    mcax_guard_stdio(); /* glibc's first conversion reads the time zone's file, even for UTC */
+    const bool has_date = gmtime_r(&now.tv_sec, &date) != NULL;
+    mcax_unguard_stdio(-1);
+    const size_t length = has_date ? strftime(text, size, "%Y-%m-%dT%H:%M:%S", &date) : 0;
     return length + (size_t)snprintf(text + length, size - length, ".%06dZ", (int)(now.tv_nsec / 1000));
 }
 

@@ -47,6 +47,11 @@ verify_detects() {
     [[ $output == *"ok      sockets:messages atomics_add_up: "* && ${lines[-1]} == *" kept, 0 broken, 0 skipped" ]]
 }
 
+@test "the example, which knows nothing of the guard, gets none of the descriptors 0 to 2" {
+    MCAX_BTL=sockets MCAX_TEST_STDIO=closed-late run -0 mcax verify atomics_add_up
+    [[ $output == *"ok      sockets:messages atomics_add_up: "* ]]
+}
+
 @test "the example carries GPU memory" {
     LD_LIBRARY_PATH=$MCAX_TEST_DRIVER MCAX_BTL=sockets run -0 mcax verify --gpu every_size_moves expected_message_of_any
     [[ $output == *"ok      sockets:staged "* ]]

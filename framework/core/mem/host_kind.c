@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <mcax/component.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/ioctl.h>
@@ -167,7 +168,12 @@ static bool list_next_mapping(struct host_probe *probe)
 
 static bool read_mapping(struct host_probe *probe, uintptr_t address, struct host_mapping *mapping)
 {
-    if (!probe->maps && !(probe->maps = fopen(MAPS_PATH, "re")))
+    if (!probe->maps) {
+        mcax_guard_stdio();
+        probe->maps = fopen(MAPS_PATH, "re");
+        mcax_unguard_stdio(-1);
+    }
+    if (!probe->maps)
         return false;
     while (probe->count == 0 || probe->listed[probe->count - 1].end <= address)
         if (!list_next_mapping(probe))
