@@ -195,9 +195,16 @@ static const mcax_counter_t counters[COUNTERS + 1] = {
                                                     "count, as they do for `ulimit -l`."},
 };
 
-mcax_status_t config_open(mcax_t *mcax, const char *const *settings, struct log_target log_target)
+mcax_status_t config_open(mcax_t *mcax, const char *const *settings, struct log_target log_target,
+                          struct rejections *rejections)
 {
-    return mca_open(&(struct mca_plan){frameworks, params, &mcax->config, counters, log_target}, settings, &mcax->mca);
+    return mca_open(&(struct mca_plan){frameworks, params, &mcax->config, counters, log_target, rejections}, settings,
+                    &mcax->mca);
+}
+
+mcax_status_t mcax_add_component(const mcax_component_t *component)
+{
+    return mca_add_component(frameworks, component);
 }
 
 mcax_status_t mcax_get_param(mcax_t *mcax, const char *name, const char **value)

@@ -103,11 +103,12 @@ close_loop:
     return status;
 }
 
-static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings, struct log_target log_target)
+static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings, struct log_target log_target,
+                                    struct rejections *rejections)
 {
     mcax_status_t status = progress_open(mcax);
     if (status == MCAX_OK)
-        status = config_open(mcax, settings, log_target);
+        status = config_open(mcax, settings, log_target, rejections);
     if (status != MCAX_OK)
         return status;
     const struct identity *identity = &mca_log(mcax->mca)->identity;
@@ -126,17 +127,8 @@ static mcax_status_t set_up_context(mcax_t *mcax, const char *const *settings, s
     return status == MCAX_OK ? start_serving(mcax) : status;
 }
 
-mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax)
-{
-    return mcax_open_with_log(settings, NULL, NULL, mcax);
-}
-
-mcax_status_t mcax_on_log(mcax_t *mcax, mcax_log_fn *callback, void *arg)
-{
-    return mcax ? log_redirect(mca_log(mcax->mca), (struct log_target){callback, arg}) : fail_null("mcax");
-}
-
-mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callback, void *arg, mcax_t **mcax)
+static mcax_status_t open_context(const char *const *settings, struct log_target log_target,
+                                  struct rejections *rejections, mcax_t **mcax)
 {
     if (!mcax)
         return fail_null("mcax");
@@ -147,7 +139,7 @@ mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callb
 
     mca_error_divert();
     mcax_guard_stdio();
-    mcax_status_t status = mca_error_return(set_up_context(fresh, settings, (struct log_target){callback, arg}));
+    mcax_status_t status = mca_error_return(set_up_context(fresh, settings, log_target, rejections));
     mcax_unguard_stdio(-1);
     if (status == MCAX_OK) {
         *mcax = fresh;
@@ -157,6 +149,36 @@ mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callb
     destroy_context(fresh);
     mca_error_undivert();
     return status;
+}
+
+mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callback, void *arg, mcax_t **mcax)
+{
+    return open_context(settings, (struct log_target){callback, arg}, NULL, mcax);
+}
+
+mcax_status_t mcax_open_lenient(const char *const *settings, mcax_bad_setting_fn *callback, void *arg, mcax_t **mcax)
+{
+    if (!callback)
+        return fail_null("callback");
+    struct rejections rejections = {0};
+    mcax_status_t status;
+    mca_error_divert();
+    do
+        status = open_context(settings, (struct log_target){0}, &rejections, mcax);
+    while (status != MCAX_OK && rejections_blame(&rejections));
+    mca_error_return(status);
+    rejections_report(&rejections, callback, arg);
+    return status;
+}
+
+mcax_status_t mcax_open(const char *const *settings, mcax_t **mcax)
+{
+    return mcax_open_with_log(settings, NULL, NULL, mcax);
+}
+
+mcax_status_t mcax_on_log(mcax_t *mcax, mcax_log_fn *callback, void *arg)
+{
+    return mcax ? log_redirect(mca_log(mcax->mca), (struct log_target){callback, arg}) : fail_null("mcax");
 }
 
 static mcax_status_t shut_down(mcax_t *mcax, struct thread *thread, int timeout_ms)

@@ -91,6 +91,15 @@ mcax_status_t mcax_on_log(mcax_t *mcax, mcax_log_fn *callback, void *arg);
 /* Opens a context as mcax_open does, with the log's callback in place, so that it gets the warnings of the open too. */
 mcax_status_t mcax_open_with_log(const char *const *settings, mcax_log_fn *callback, void *arg, mcax_t **mcax);
 
+/* Receives the error that one setting would have given mcax_open. The text is valid only during the call. */
+typedef void mcax_bad_setting_fn(void *arg, const char *error);
+/*
+ * Opens a context in spite of bad settings, for tools that look for them, as `mcax info` does. A bad value gives way to
+ * the default, and a bad line or file, or a component that rejects its settings, is skipped. Before this call returns,
+ * it passes each such error to `callback`, even if it then fails for another reason.
+ */
+mcax_status_t mcax_open_lenient(const char *const *settings, mcax_bad_setting_fn *callback, void *arg, mcax_t **mcax);
+
 /*
  * Closes a context. It cancels unfinished operations, delivers completed sends, revokes every region, and frees the
  * context with every object made from it. MCAX_TIMEOUT means that some peer has not confirmed the close and may still

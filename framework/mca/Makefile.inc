@@ -4,6 +4,7 @@ mca_sources = \
 	framework/mca/counters.c \
 	framework/mca/error.c \
 	framework/mca/error.h \
+	framework/mca/exclusions.c \
 	framework/mca/framework.c \
 	framework/mca/identity.c \
 	framework/mca/identity.h \
@@ -14,6 +15,7 @@ mca_sources = \
 	framework/mca/log.h \
 	framework/mca/mca.c \
 	framework/mca/mca.h \
+	framework/mca/mpirun.c \
 	framework/mca/number.c \
 	framework/mca/number.h \
 	framework/mca/open_mpi.c \
@@ -23,6 +25,8 @@ mca_sources = \
 	framework/mca/plugin.c \
 	framework/mca/plugin.h \
 	framework/mca/registry.c \
+	framework/mca/rejections.c \
+	framework/mca/rejections.h \
 	framework/mca/repository.c \
 	framework/mca/selection.c \
 	framework/mca/selection.h \

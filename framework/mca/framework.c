@@ -126,7 +126,7 @@ static mcax_status_t open_and_query(struct component *component, const void *con
     if (status != MCAX_OK)
         return *mcax_last_error() ? status : mcax_fail(status, "it gave %s and no reason", mcax_status_name(status));
 
-    if (priority_param->is_default && priority != instance->info.priority) {
+    if (!priority_param->winner && priority != instance->info.priority) {
         instance->info.priority = priority;
         priority_param->info.value = arena_printf(&instance->mca->arena, "%d", priority);
         priority_param->info.source = "component";
@@ -163,10 +163,17 @@ static mcax_status_t start_component(struct component *component)
         return status;
 
     status = open_and_query(component, config, priority_param);
-    if (status == MCAX_INVALID || status == MCAX_NO_RESOURCE)
-        return mcax_fail(status, "cannot open %s %s: %s", info->framework, info->name, mcax_last_error());
-    if (status != MCAX_OK)
-        skip_component(component, MCAX_LOG_INFO, mcax_last_error());
+    if (status == MCAX_OK)
+        return MCAX_OK;
+    const char *reason = slice_copy(&mca->arena, slice_of(mcax_last_error()));
+    if (status == MCAX_INVALID || status == MCAX_NO_RESOURCE) {
+        mcax_fail(status, "cannot open %s %s: %s%s", info->framework, info->name, reason,
+                  rejections_origin(mca->rejections, reason));
+        if ((status = rejections_absorb(mca->rejections, status)) != MCAX_OK)
+            return status;
+        instance->is_named = false; /* so that check_request does not repeat the error */
+    }
+    skip_component(component, MCAX_LOG_INFO, reason);
     return MCAX_OK;
 }
 
@@ -227,34 +234,46 @@ static const char *list_choices(const struct opening *opening)
 }
 
 /* Fails if a component that the selection list asks for by name is missing, or cannot run. */
+static mcax_status_t check_request(const struct opening *opening, struct slice name)
+{
+    struct arena *arena = &opening->mca->arena;
+    const struct component *component = find_component(opening, name);
+    const char *built_in = opening->framework->built_in;
+    if ((built_in && slice_is(name, built_in)) || (component && (component->is_open || !component->instance.is_named)))
+        return MCAX_OK;
+
+    const mcax_param_info_t *param = &opening->param->info;
+    if (component && component->is_loaded)
+        return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s cannot run: %s", param->name,
+                         param->source, SLICE_ARGS(name), component->instance.info.file,
+                         component->instance.info.unused_because);
+
+    const char *problem = "there is no such component";
+    const char *nearest = exclusions_nearest(opening->framework, opening->components, name);
+    const struct counterpart *counterpart = open_mpi_counterpart(opening->framework->name, name);
+    if (component)
+        problem = arena_printf(arena, "%s cannot load: %s", component->instance.info.file,
+                               component->instance.info.unused_because);
+    else if (counterpart)
+        problem = arena_printf(arena, "that is Open MPI's, and %s does its job here", counterpart->ours);
+    else if (strchr("!~-", *name.start))
+        problem = "there is no such component; write '^' before the names to leave out";
+    else if (strcspn(name.start, " \t;:") < slice_length(name))
+        problem = "there is no such component; put ',' between names";
+    else if (nearest && !slice_is(name, nearest))
+        problem = arena_printf(arena, "%s; the nearest is %s", problem, nearest);
+    return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s; choices: %s; folders searched: %s",
+                     param->name, param->source, SLICE_ARGS(name), problem, list_choices(opening),
+                     repository_folders(opening->mca));
+}
+
 static mcax_status_t check_requests(const struct opening *opening)
 {
+    mcax_status_t status = MCAX_OK;
     struct selection rest = opening->selection;
-    for (struct slice name; !rest.is_exclusive && selection_take(&rest, &name);) {
-        const struct component *component = find_component(opening, name);
-        const char *built_in = opening->framework->built_in;
-        if ((built_in && slice_is(name, built_in)) || (component && component->is_open))
-            continue;
-
-        const mcax_param_info_t *param = &opening->param->info;
-        if (component && component->is_loaded)
-            return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s cannot run: %s", param->name,
-                             param->source, SLICE_ARGS(name), component->instance.info.file,
-                             component->instance.info.unused_because);
-
-        const char *problem = "there is no such component";
-        const struct counterpart *counterpart = open_mpi_counterpart(opening->framework->name, name);
-        if (counterpart)
-            problem =
-                arena_printf(&opening->mca->arena, "that is Open MPI's, and %s does its job here", counterpart->ours);
-        if (component)
-            problem = arena_printf(&opening->mca->arena, "%s cannot load: %s", component->instance.info.file,
-                                   component->instance.info.unused_because);
-        return mcax_fail(MCAX_INVALID, "%s, from %s, asks for \"%.*s\", but %s; choices: %s; folders searched: %s",
-                         param->name, param->source, SLICE_ARGS(name), problem, list_choices(opening),
-                         repository_folders(opening->mca));
-    }
-    return MCAX_OK;
+    for (struct slice name; status == MCAX_OK && !rest.is_exclusive && selection_take(&rest, &name);)
+        status = rejections_absorb(opening->mca->rejections, check_request(opening, name));
+    return status;
 }
 
 static int compare_priorities(const struct component *left, const struct component *right)
@@ -290,8 +309,10 @@ mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framew
     mcax_status_t status = register_selection(&opening);
     if (status == MCAX_OK)
         status = translate_selection(&opening, *found);
-    if (status == MCAX_OK)
+    if (status == MCAX_OK) {
+        exclusions_check(mca, framework, *found, opening.param, opening.selection);
         status = start_components(&opening, found);
+    }
     if (status == MCAX_OK)
         status = check_requests(&opening);
     if (status == MCAX_OK)

@@ -7,12 +7,14 @@
 
 #include "mca/install.h"
 #include "mca/mca.h"
+#include "mca/selection.h"
 #include "mca/sources.h"
 
 /* A registered parameter. */
 struct param {
     mcax_param_info_t info;
-    bool is_default; /* no setting names it */
+    mcax_param_t row;             /* its strings may be a plugin's, and so are valid only during mca_open */
+    const struct setting *winner; /* the setting that gave the value, or NULL for the default */
     struct param *prev, *next;
 };
 
@@ -35,6 +37,7 @@ struct mca {
     } config;
     mcax_instance_t core; /* see mca_core */
     struct log log;
+    struct rejections *rejections; /* the plan's, and only during mca_open */
     struct install install;
     struct sources sources;
     struct param *params;
@@ -61,6 +64,20 @@ const char *registry_full_name(struct mca *mca, const mcax_component_info_t *own
 
 /* Fails for such a setting that was passed to mcax_open, and warns of those from files and the environment. */
 mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *frameworks);
+
+/* ---- exclusions.c: misspelt names of components ---- */
+
+/* The component that `name` is, or seems to be a mistake for, among those in `found` and those of a release. Or NULL.
+ */
+const char *exclusions_nearest(const struct mca_framework *framework, const struct component *found, struct slice name);
+/* Warns of mistakes in `selection`, the value of `param`, if it lists the components to leave out. */
+void exclusions_check(struct mca *mca, const struct mca_framework *framework, const struct component *found,
+                      const struct param *param, struct selection selection);
+
+/* ---- mpirun.c: settings that do not reach mcax ---- */
+
+/* Warns of those that seem to be meant for it. Every parameter must be registered already. */
+void mpirun_check(struct mca *mca);
 
 /* ---- counters.c ---- */
 

@@ -30,11 +30,7 @@ static mcax_status_t read_sources(struct mca *mca, const char *const *settings)
         status = registry_add(mca, &mca->core.info, &param_files, &mca->config, &named);
     if (status != MCAX_OK)
         return status;
-
-    status = sources_read_named(&mca->sources, mca->config.param_files);
-    if (status != MCAX_OK)
-        return mcax_fail(status, "%s; param_files was set by %s", mcax_last_error(), named->info.source);
-    return MCAX_OK;
+    return sources_read_named(&mca->sources, mca->config.param_files, named->info.source);
 }
 
 static mcax_status_t register_and_open(struct mca *mca, const struct mca_plan *plan)
@@ -49,7 +45,15 @@ static mcax_status_t register_and_open(struct mca *mca, const struct mca_plan *p
         status = repository_scan(mca, plan->frameworks, &found);
     for (const struct mca_framework *framework = plan->frameworks; status == MCAX_OK && framework->name; framework++)
         status = framework_open(mca, framework, &found);
-    return status == MCAX_OK ? spelling_check(mca, plan->frameworks) : status;
+    if (status != MCAX_OK)
+        return status;
+    mpirun_check(mca);
+    return spelling_check(mca, plan->frameworks);
+}
+
+static void discard_line(void *arg, int level, const char *line)
+{
+    (void)arg, (void)level, (void)line;
 }
 
 mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings, struct mca **opened)
@@ -58,8 +62,10 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
     if (!mca)
         return arena_failure();
     mca->core.mca = mca;
-    log_open(&mca->log, plan->log_target);
+    const bool is_retry = plan->rejections && plan->rejections->is_retry;
+    log_open(&mca->log, is_retry ? (struct log_target){.callback = discard_line} : plan->log_target);
     mca->sources.arena = &mca->arena;
+    mca->rejections = mca->sources.rejections = plan->rejections;
 
     /* A component that cannot run sets mcax_last_error. A successful open must leave the caller's unchanged. */
     const char *earlier_error = slice_copy(&mca->arena, slice_of(mcax_last_error()));
@@ -73,6 +79,9 @@ mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings,
         mca_close(mca);
         return status;
     }
+    mca->rejections = mca->sources.rejections = NULL;
+    if (is_retry)
+        log_redirect(&mca->log, plan->log_target);
     mca_error_set(earlier_error);
     mca->log.is_opening = false;
     *opened = mca;

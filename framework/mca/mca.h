@@ -7,6 +7,7 @@
 #define MCA_MCA_H
 
 #include "mca/log.h"
+#include "mca/rejections.h"
 
 #include <mcax/component.h>
 
@@ -30,7 +31,8 @@ struct mca_plan {
     const mcax_param_t *params;
     void *config; /* the struct that receives the values of `params` */
     const mcax_counter_t *counters;
-    struct log_target log_target; /* until log_redirect */
+    struct log_target log_target;  /* until log_redirect */
+    struct rejections *rejections; /* NULL, or the list that takes the errors of bad settings, which then do not fail */
 };
 
 /* A component in one context. It is constant from mca_open to mca_close, so any thread may read it. */
@@ -42,6 +44,9 @@ struct mcax_instance {
     uint64_t *counters;
     bool is_named; /* the selection list asks for it by name */
 };
+
+/* Implements mcax_add_component, which refuses a component whose framework is not among these. */
+mcax_status_t mca_add_component(const struct mca_framework *frameworks, const mcax_component_t *component);
 
 /* Reads every source of parameters, then loads, opens and queries the components that they allow. */
 mcax_status_t mca_open(const struct mca_plan *plan, const char *const *settings, struct mca **mca);

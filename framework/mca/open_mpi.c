@@ -45,6 +45,9 @@ static const struct {
     {"oob_tcp_*port*", "set link_port, which takes a range"},
     {"@(pml|mtl|osc)", "btl alone chooses the transports, as in btl=ucx or btl=^ucx"},
     {"ompi_mca_*", "mcax reads nothing of Open MPI's own; write MCAX_ in place of OMPI_MCA_"},
+    {"@(coll|fbtl|fcoll|fs|hwloc|io|mpool|mtl|odls|oob|osc|plm|pmix|pml|ras|rmaps|sharedfp|spml|topo)?(_*)",
+     "it is Open MPI's, and mcax has nothing like it"},
+    {"@(mpi|ompi|opal|orte|oshmem|prte)_*", "it is Open MPI's, and mcax has nothing like it"},
 };
 
 const char *open_mpi_advice(const char *name)
@@ -58,6 +61,27 @@ const char *open_mpi_advice(const char *name)
 bool open_mpi_has_btl_of(const char *name)
 {
     return fnmatch("btl_@(tcp|vader|sm|openib)_*", name, FNM_EXTMATCH) == 0;
+}
+
+bool open_mpi_has_param(const char *name)
+{
+    return fnmatch("@(accelerator|btl|rcache|rcache_rgpusm_empty_cache|"
+                   "btl_smcuda_@(eager_limit|use_cuda_ipc?(_same_gpu))|"
+                   "btl_tcp_@(links|if_include|if_exclude|port_min_v4|port_range_v4|eager_limit|max_send_size))",
+                   name, FNM_EXTMATCH) == 0;
+}
+
+bool open_mpi_has_component(const char *framework, struct slice name)
+{
+    static const char *const components[][2] = {
+        {"accelerator", "cuda,null,rocm,ze"},
+        {"btl", "gm,mx,ofi,ofud,openib,portals,portals4,scif,sctp,self,sm,smcuda,tcp,udapl,ugni,uct,usnic,vader"},
+        {"rcache", "gpusm,grdma,rgpusm,udreg,vma"},
+    };
+    for (size_t i = 0; i < sizeof components / sizeof *components; i++)
+        if (strcmp(framework, components[i][0]) == 0)
+            return text_list_find(components[i][1], name) >= 0;
+    return false;
 }
 
 const struct counterpart *open_mpi_counterpart(const char *framework, struct slice name)

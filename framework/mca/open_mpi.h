@@ -9,6 +9,11 @@ const char *open_mpi_advice(const char *name);
 /* Whether the name is of a btl that Open MPI has. Such a setting is never an error, since it is no misspelling. */
 bool open_mpi_has_btl_of(const char *name);
 
+/* Whether Open MPI has a parameter of the same name as this one of mcax's. */
+bool open_mpi_has_param(const char *name);
+/* Whether some release of Open MPI has this component. */
+bool open_mpi_has_component(const char *framework, struct slice name);
+
 /* The component that does the job of one of Open MPI's. */
 struct counterpart {
     const char *framework, *theirs, *ours;

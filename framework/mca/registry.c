@@ -1,9 +1,11 @@
 /* The registry of parameters. Each takes its value from the setting of the highest precedence that names it. */
 #include "mca/internal.h"
+#include "mca/open_mpi.h"
 #include "mca/text.h"
 #include "mca/value.h"
 
 #include <string.h>
+#include <unistd.h>
 #include <utlist.h>
 
 const char *registry_full_name(struct mca *mca, const mcax_component_info_t *owner, const char *name)
@@ -102,9 +104,9 @@ static struct claim claim_settings(struct mca *mca, const char *name, const char
     return claim;
 }
 
-static void warn_of_old_or_overridden(struct mca *mca, const mcax_param_t *row, const struct param *param,
-                                      struct claim claim)
+static void warn_of_old_or_overridden(struct mca *mca, const struct param *param, struct claim claim)
 {
+    const mcax_param_t *row = &param->row;
     const mcax_param_info_t *info = &param->info;
     if (claim.outdated)
         mcax_log(&mca->core, MCAX_LOG_WARNING, "%s, from %s, is an old name; write %s", claim.outdated->name,
@@ -119,10 +121,82 @@ static void warn_of_old_or_overridden(struct mca *mca, const mcax_param_t *row, 
 }
 
 /* Builds the full error message around the phrase that value_parse left in mcax_last_error. */
-static mcax_status_t fail_invalid_value(const struct param *param, const char *text)
+static mcax_status_t fail_invalid_value(const struct param *param, const char *text, const char *source)
 {
-    return mcax_fail(MCAX_INVALID, "%s = \"%.200s\", from %s, is %s; allowed: %s", param->info.name, text,
-                     param->info.source, mcax_last_error(), param->info.allowed);
+    return mcax_fail(MCAX_INVALID, "%s = \"%.200s\", from %s, is %s; allowed: %s", param->info.name, text, source,
+                     mcax_last_error(), param->info.allowed);
+}
+
+/* A bad value does no harm while another setting overrides it, but whoever is looking for mistakes wants to know. */
+static void warn_of_hidden_bad_values(struct mca *mca, const struct param *param, const struct setting *winner)
+{
+    const struct setting *setting;
+    DL_FOREACH(mca->sources.settings, setting) {
+        if (setting == winner || !slice_is(slice_of(setting->name), param->info.name) ||
+            value_parse(&mca->arena, &param->row, setting->value, &(struct value){0}) != MCAX_INVALID)
+            continue;
+        fail_invalid_value(param, setting->value, sources_describe(&mca->sources, setting));
+        mcax_log(&mca->core, MCAX_LOG_WARNING, "%s; it is overridden by %s", mcax_last_error(),
+                 sources_describe(&mca->sources, winner));
+    }
+}
+
+/*
+ * In "--mca NAME VALUE -x VARIABLE=1", release 0.1 took the -x option for a part of the value. This says whether that
+ * gave a context, in which case the file must keep its meaning.
+ */
+static bool takes_options_as_value(const struct param *param, const char *whole)
+{
+    const bool is_of_component = param->info.component != NULL;
+    struct selection selection;
+    switch (param->row.type) {
+    case MCAX_PARAM_LIST:
+        return selection_parse(whole, &selection) == MCAX_OK && selection.is_exclusive;
+    case MCAX_PARAM_STRING:
+        return is_of_component && !open_mpi_has_param(param->info.name);
+    case MCAX_PARAM_PATH:
+    case MCAX_PARAM_PATHS:
+        return is_of_component || strcmp(param->info.name, "component_path") == 0 || access(whole, F_OK) == 0;
+    default:
+        return false;
+    }
+}
+
+static const char *text_of_winner(struct mca *mca, const struct param *param)
+{
+    const struct setting *winner = param->winner;
+    if (!winner->value_with_options || !takes_options_as_value(param, winner->value_with_options))
+        return winner->value;
+    mcax_log(&mca->core, MCAX_LOG_WARNING,
+             "%s = \"%.200s\", from %s, includes the -x, as it did in release 0.1; put the value in quotes, or the -x "
+             "on a line of its own",
+             param->info.name, winner->value_with_options, param->info.source);
+    return winner->value_with_options;
+}
+
+/* In a lenient open, a bad value gives way to the default. */
+static mcax_status_t find_value(struct mca *mca, struct param *param, struct value *value)
+{
+    if (param->winner && !rejections_is_blamed(mca->rejections, param->info.name)) {
+        const char *text = text_of_winner(mca, param);
+        mcax_status_t status = value_parse(&mca->arena, &param->row, text, value);
+        if (status == MCAX_OK) {
+            const char *doubt = value_doubt(&mca->arena, &param->row, text);
+            if (doubt)
+                mcax_log(&mca->core, MCAX_LOG_WARNING, "%s = %s, from %s, %s", param->info.name, text,
+                         param->info.source, doubt);
+            rejections_suspect(mca->rejections, &param->info, value->text);
+            return MCAX_OK;
+        }
+        if (status == MCAX_INVALID)
+            status = rejections_absorb(mca->rejections, fail_invalid_value(param, text, param->info.source));
+        if (status != MCAX_OK)
+            return status;
+    }
+    if (param->winner)
+        param->info.source = arena_printf(&mca->arena, "default, in place of a bad value from %s", param->info.source);
+    param->winner = NULL;
+    return value_parse(&mca->arena, &param->row, param->info.default_text, value);
 }
 
 mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *row, void *config,
@@ -134,7 +208,8 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
 
     const char *name = registry_full_name(mca, owner, row->name);
     struct claim claim = claim_settings(mca, name, row->old_names);
-    param->is_default = !claim.winner;
+    param->row = *row;
+    param->winner = claim.winner;
     param->info = (mcax_param_info_t){
         .name = name,
         .framework = owner->framework,
@@ -147,17 +222,19 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
         .level = row->level >= 1 && row->level <= 9 ? row->level : 9,
     };
 
-    const char *text = claim.winner ? claim.winner->value : param->info.default_text;
     struct value value;
-    mcax_status_t status = value_parse(&mca->arena, row, text, &value);
+    mcax_status_t status = find_value(mca, param, &value);
     if (status != MCAX_OK)
-        return status == MCAX_INVALID ? fail_invalid_value(param, text) : status;
+        return status;
 
     memcpy((char *)config + row->offset, &value.field, value_size(row->type));
     param->info.value = value.text;
     DL_APPEND(mca->params, param);
-    warn_of_old_or_overridden(mca, row, param, claim);
-    if (claim.winner)
+    if (mca->rejections)
+        warn_of_hidden_bad_values(mca, param, claim.winner);
+    if (param->winner)
+        warn_of_old_or_overridden(mca, param, claim);
+    if (param->winner)
         mcax_log(&mca->core, MCAX_LOG_DEBUG, "%s = \"%s\", from %s", name, value.text, param->info.source);
     if (added)
         *added = param;

@@ -4,14 +4,15 @@
 #include "mca/text.h"
 
 #include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <utlist.h>
-
-#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyz0123456789_"
 
 /*
  * The components from mcax_add_component. Entries are pushed with compare-and-swap and never removed. The list has no
@@ -24,7 +25,7 @@ static struct linked_in {
 
 static bool is_valid_name(const char *name)
 {
-    return name && *name && name[strspn(name, NAME_LETTERS)] == '\0';
+    return name && *name && name[strspn(name, TEXT_NAME_LETTERS)] == '\0';
 }
 
 /* The checks that apply to every framework. A field is read only after `size` has shown that it exists. */
@@ -48,12 +49,37 @@ static bool has_name(const mcax_component_t *descriptor, const char *framework, 
     return strcmp(descriptor->framework, framework) == 0 && strcmp(descriptor->name, name) == 0;
 }
 
-mcax_status_t mcax_add_component(const mcax_component_t *component)
+static const struct mca_framework *find_framework(const struct mca_framework *frameworks, const char *name)
+{
+    while (frameworks->name && strcmp(frameworks->name, name) != 0)
+        frameworks++;
+    return frameworks->name ? frameworks : NULL;
+}
+
+/* Such as "accelerator, rcache, btl, launch". */
+struct framework_names {
+    char text[128];
+};
+
+static struct framework_names list_frameworks(const struct mca_framework *frameworks)
+{
+    struct framework_names names = {""};
+    for (size_t length = 0; frameworks->name; frameworks++, length = strlen(names.text))
+        snprintf(names.text + length, sizeof(names.text) - length, "%s%s", length ? ", " : "", frameworks->name);
+    return names;
+}
+
+mcax_status_t mca_add_component(const struct mca_framework *frameworks, const mcax_component_t *component)
 {
     if (!component)
         return mcax_fail(MCAX_INVALID, "mcax_add_component needs a descriptor");
     if (check_descriptor(component) != MCAX_OK)
         return mcax_fail(MCAX_INVALID, "cannot add the component: %s", mcax_last_error());
+    if (!find_framework(frameworks, component->framework))
+        return mcax_fail(
+            MCAX_INVALID,
+            "cannot add the component %s: there is no framework %s, and none can be added; the frameworks are %s",
+            component->name, component->framework, list_frameworks(frameworks).text);
 
     struct linked_in *entry = malloc(sizeof(*entry));
     if (!entry)
@@ -99,14 +125,8 @@ static mcax_status_t scan_linked_in(struct mca *mca, const struct mca_framework 
     mcax_status_t status = MCAX_OK;
     for (const struct linked_in *entry = atomic_load(&linked_in); status == MCAX_OK && entry; entry = entry->next) {
         const mcax_component_t *descriptor = entry->descriptor;
-        const struct mca_framework *framework = frameworks;
-        while (framework->name && strcmp(framework->name, descriptor->framework) != 0)
-            framework++;
-        if (framework->name)
-            status = add_found(mca, found, framework, descriptor->name, "(linked in)", descriptor);
-        else
-            mcax_log(&mca->core, MCAX_LOG_WARNING, "skipping the linked-in component %s: there is no framework %s",
-                     descriptor->name, descriptor->framework);
+        status = add_found(mca, found, find_framework(frameworks, descriptor->framework), descriptor->name,
+                           "(linked in)", descriptor);
     }
     return status;
 }
@@ -117,8 +137,72 @@ static bool is_plugin_of(const struct mca_framework *framework, const char *file
     *name = slice_of(file);
     if (!slice_take(name, "mcax_") || !slice_take(name, framework->name) || !slice_take(name, "_"))
         return false;
-    name->end = name->start + strspn(name->start, NAME_LETTERS);
+    name->end = name->start + strspn(name->start, TEXT_NAME_LETTERS);
     return !slice_is_empty(*name) && strcmp(name->end, ".so") == 0;
+}
+
+/* For a file that is no framework's plugin. Others than those that are named like one may be its libraries. */
+static void warn_if_named_like_plugin(struct mca *mca, const struct mca_framework *frameworks, const char *folder,
+                                      const char *file)
+{
+    if (fnmatch("?(lib)mcax_?*_?*.so", file, FNM_EXTMATCH) != 0)
+        return;
+    const char *start = strchr(file, '_') + 1;
+    const char *framework = arena_copy(&mca->arena, start, strcspn(start, "_"));
+    if (find_framework(frameworks, framework))
+        mcax_log(&mca->core, MCAX_LOG_WARNING,
+                 "skipping %s/%s: a plugin's file must be named mcax_%s_NAME.so, with a NAME of lower-case letters, "
+                 "digits and '_'",
+                 folder, file, framework);
+    else if (*file == 'm')
+        mcax_log(&mca->core, MCAX_LOG_WARNING,
+                 "skipping %s/%s: there is no framework %s, and none can be added; the frameworks are %s", folder, file,
+                 framework, list_frameworks(frameworks).text);
+}
+
+/* For a path whose last part does not exist: "; the nearest is PATH" if its parent holds a similar name, or else "". */
+static const char *suggest_folder(struct arena *arena, const char *path)
+{
+    const char *end = strchr(path, '\0');
+    while (end > path + 1 && end[-1] == '/')
+        end--;
+    const char *slash = memrchr(path, '/', (size_t)(end - path)), *start = slash ? slash + 1 : path;
+    const char *parent = arena_copy(arena, path, (size_t)(start - path));
+    const char *written = arena_copy(arena, start, (size_t)(end - start)), *suggestion = "";
+
+    DIR *listing = opendir(*parent ? parent : ".");
+    if (!listing)
+        return "";
+    unsigned least = UINT_MAX;
+    for (const struct dirent *file; (file = readdir(listing));) {
+        const unsigned distance = text_distance(written, file->d_name);
+        if (distance > 0 && distance < least && text_is_slip(distance, file->d_name) && file->d_type != DT_REG &&
+            *file->d_name != '.') {
+            least = distance;
+            suggestion = arena_printf(arena, "; the nearest is %s%s", parent, file->d_name);
+        }
+    }
+    closedir(listing);
+    return suggestion;
+}
+
+/* The installation's own folder may be missing, as in a build with no components. One that the user named should not.
+ */
+static mcax_status_t report_unreadable_folder(struct mca *mca, const char *folder)
+{
+    const int error = errno;
+    if (mcax_fail_errno("cannot look for plugins in %s", folder) == MCAX_NO_RESOURCE)
+        return MCAX_NO_RESOURCE;
+    if (folder == mca->install.plugins) {
+        mcax_log(&mca->core, MCAX_LOG_INFO, "%s", mcax_last_error());
+        return MCAX_OK;
+    }
+    const char *advice = error == ENOTDIR  ? "; name the folder that holds the plugin"
+                         : error == ENOENT ? suggest_folder(&mca->arena, folder)
+                                           : "";
+    mcax_log(&mca->core, MCAX_LOG_WARNING, "component_path, from %s: %s%s",
+             registry_find(mca, "component_path")->info.source, mcax_last_error(), advice);
+    return MCAX_OK;
 }
 
 static mcax_status_t scan_folder(struct mca *mca, const struct mca_framework *frameworks, const char *folder,
@@ -126,12 +210,8 @@ static mcax_status_t scan_folder(struct mca *mca, const struct mca_framework *fr
 {
     char absolute[PATH_MAX];
     DIR *listing = realpath(folder, absolute) ? opendir(absolute) : NULL;
-    if (!listing) {
-        if (mcax_fail_errno("cannot look for plugins in %s", folder) == MCAX_NO_RESOURCE)
-            return MCAX_NO_RESOURCE;
-        mcax_log(&mca->core, MCAX_LOG_INFO, "%s", mcax_last_error());
-        return MCAX_OK;
-    }
+    if (!listing)
+        return report_unreadable_folder(mca, folder);
 
     mcax_status_t status = MCAX_OK;
     for (const struct dirent *file; status == MCAX_OK && (file = readdir(listing));) {
@@ -142,6 +222,8 @@ static mcax_status_t scan_folder(struct mca *mca, const struct mca_framework *fr
         if (framework->name)
             status = add_found(mca, found, framework, slice_copy(&mca->arena, name),
                                arena_printf(&mca->arena, "%s/%s", absolute, file->d_name), NULL);
+        else
+            warn_if_named_like_plugin(mca, frameworks, absolute, file->d_name);
     }
     closedir(listing);
     return status;

@@ -21,11 +21,30 @@ static const char *usual_meaning(const char *name)
     static const char *const guesses[][2] = {{"port", "link_port"},
                                              {"mptcp", "link_multipath"},
                                              {"link_mptcp", "link_multipath"},
-                                             {"secret", "secret_file"}};
+                                             {"secret", "secret_file"},
+                                             {"btl_base_verbose", "verbose"},
+                                             {"debug", "verbose"},
+                                             {"log_level", "verbose"},
+                                             {"timeout", "connect_timeout"},
+                                             {"interface", "link_interfaces"},
+                                             {"interfaces", "link_interfaces"},
+                                             {"transport", "btl"},
+                                             {"tls", "btl"},
+                                             {"plugin_path", "component_path"},
+                                             {"mca_base_component_path", "component_path"},
+                                             {"mca_base_param_files", "param_files"}};
     for (size_t i = 0; i < sizeof guesses / sizeof *guesses; i++)
         if (strcmp(name, guesses[i][0]) == 0)
             return guesses[i][1];
     return NULL;
+}
+
+/* Whether `name` is the end of a full name, as use_cma is of btl_smcuda_use_cma. */
+static bool lacks_only_prefix(const char *name, const char *full)
+{
+    const size_t length = strlen(name), full_length = strlen(full);
+    return full_length > length && full[full_length - length - 1] == '_' &&
+           strcmp(full + full_length - length, name) == 0;
 }
 
 static const struct param *nearest_param(struct mca *mca, const char *name, unsigned *least)
@@ -33,7 +52,7 @@ static const struct param *nearest_param(struct mca *mca, const char *name, unsi
     const struct param *nearest = mca->params, *param;
     *least = UINT_MAX;
     DL_FOREACH(mca->params, param) {
-        unsigned distance = text_distance(name, param->info.name);
+        unsigned distance = lacks_only_prefix(name, param->info.name) ? 1 : text_distance(name, param->info.name);
         if (distance < *least) {
             *least = distance;
             nearest = param;
@@ -122,10 +141,14 @@ mcax_status_t spelling_check(struct mca *mca, const struct mca_framework *framew
          * Files and the environment are shared by many programs and versions, so they get only a warning. A setting
          * that was passed to this very call is an error.
          */
-        if (setting->precedence == SOURCE_CALLER && !(has_advice && open_mpi_has_btl_of(setting->name)))
-            return mcax_fail(MCAX_INVALID, "%s", unknown_setting_message(mca, setting));
-        if (++count <= MAX_WARNINGS)
+        if (setting->precedence == SOURCE_CALLER && !(has_advice && open_mpi_has_btl_of(setting->name))) {
+            mcax_fail(MCAX_INVALID, "%s", unknown_setting_message(mca, setting));
+            const mcax_status_t status = rejections_absorb(mca->rejections, MCAX_INVALID);
+            if (status != MCAX_OK)
+                return status;
+        } else if (++count <= MAX_WARNINGS) {
             mcax_log(&mca->core, MCAX_LOG_WARNING, "%s", unknown_setting_message(mca, setting));
+        }
     }
     if (count > MAX_WARNINGS)
         mcax_log(&mca->core, MCAX_LOG_WARNING, "%zu more settings name no parameter", count - MAX_WARNINGS);

@@ -18,6 +18,11 @@ char text_lower(char letter)
     return (char)(letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter);
 }
 
+char text_upper(char letter)
+{
+    return (char)(letter >= 'a' && letter <= 'z' ? letter - 'a' + 'A' : letter);
+}
+
 struct slice slice_of(const char *text)
 {
     return (struct slice){text, text + strlen(text)};
@@ -120,6 +125,11 @@ unsigned text_distance(const char *typed, const char *known)
         }
     }
     return rows[height % 3][width];
+}
+
+bool text_is_slip(unsigned distance, const char *known)
+{
+    return distance <= (strlen(known) < 5 ? 1 : 2);
 }
 
 /* Terminals also obey the C1 controls, which UTF-8 writes as C2 80 to C2 9F. */

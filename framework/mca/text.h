@@ -9,6 +9,9 @@
 
 #include <stdarg.h>
 
+/* What the names of frameworks, components and parameters are made of. */
+#define TEXT_NAME_LETTERS "abcdefghijklmnopqrstuvwxyz0123456789_"
+
 /* A view of part of a string that someone else owns. It contains no NUL, and need not be followed by one. */
 struct slice {
     const char *start, *end;
@@ -42,8 +45,11 @@ bool slice_take_item(struct slice *list, const char *separators, struct slice *i
 /* The index of `word` in a comma-separated list, or -1. */
 int text_list_find(const char *list, struct slice word);
 char text_lower(char letter);
+char text_upper(char letter);
 /* The edit distance: how many letters must be added, dropped, changed or swapped to turn one name into the other. */
 unsigned text_distance(const char *typed, const char *known);
+/* Whether a word at that distance from `known` is more likely a slip of the fingers than another name. */
+bool text_is_slip(unsigned distance, const char *known);
 
 /* The size of the longest error message or log line, including its NUL. */
 enum { TEXT_MAX_LINE = 4096 };

@@ -256,3 +256,40 @@ mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const 
     }
     return arena->ran_out ? arena_failure() : status;
 }
+
+/* The unit that the user has probably left out, or NULL if seconds are plausible. */
+static const char *likely_duration_unit(uint64_t given, uint64_t usual)
+{
+    if (usual > 0 && usual < SECOND)
+        return given < SECOND && given / 1000 < usual ? NULL : usual < SECOND / 1000 ? "us" : "ms";
+    /* Many libraries take timeouts in milliseconds. People write those as 5000, and long ones in seconds as 3600. */
+    return given >= 1000 * SECOND && given % (500 * SECOND) == 0 ? "ms" : NULL;
+}
+
+/* The same for a size. A few bytes are plausible only where the default is small too. */
+static const char *likely_size_unit(uint64_t given, uint64_t usual)
+{
+    if (usual < 64 << 10 || !((given < 1 << 10 && given <= usual >> 10) || given <= usual >> 18))
+        return NULL;
+    return given <= usual >> 28 ? "g" : given <= usual >> 16 && usual >= 1 << 20 ? "m" : "k";
+}
+
+const char *value_doubt(struct arena *arena, const mcax_param_t *param, const char *text)
+{
+    const struct type *type = &types[param->type];
+    const bool is_duration = param->type == MCAX_PARAM_DURATION;
+    struct slice bare = slice_trim(slice_of(text));
+    struct number given, usual;
+    if ((!is_duration && param->type != MCAX_PARAM_SIZE) || strspn(bare.start, "+0123456789.") != slice_length(bare) ||
+        number_parse(bare, type->units, type->bare_scale, &given) || given.magnitude == 0 ||
+        number_parse(slice_of(param->default_text), type->units, type->bare_scale, &usual))
+        return NULL;
+
+    const char *unit = (is_duration ? likely_duration_unit : likely_size_unit)(given.magnitude, usual.magnitude);
+    if (!unit)
+        return NULL;
+    return arena_printf(
+        arena, "has no unit, and so means %.*s %s, where the default is %s; write the unit, as in %.*s%s or %.*s%s",
+        SLICE_ARGS(bare), is_duration ? "seconds" : "bytes", param->default_text, SLICE_ARGS(bare), unit,
+        SLICE_ARGS(bare), is_duration ? "s" : "b");
+}

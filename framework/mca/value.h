@@ -23,6 +23,12 @@ struct value {
  */
 mcax_status_t value_parse(struct arena *arena, const mcax_param_t *param, const char *text, struct value *value);
 
+/*
+ * For a valid `text` that is a number with no unit, and far from what the parameter usually holds: a phrase that says
+ * how it was read and how to write the unit. Otherwise NULL.
+ */
+const char *value_doubt(struct arena *arena, const mcax_param_t *param, const char *text);
+
 /* The size of a field of this type, or 0 for an unknown type. The other functions require a known type. */
 size_t value_size(mcax_param_type_t type);
 const char *value_type_name(mcax_param_type_t type);

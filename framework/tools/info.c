@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -17,7 +18,8 @@ struct request {
 static const char help[] =
     "Usage: mcax info [--all | --level N] [--param FRAMEWORK [COMPONENT]] [--parsable]\n"
     "List the parameter files, components, parameters and counters that a program would get.\n"
-    "Without options, the parameters are those of levels 1 to 3, and any that are set.\n\n"
+    "Without options, the parameters are those of levels 1 to 3, and any that are set.\n"
+    "Each setting that would fail a program is reported at the end, and the exit status is then 1.\n\n"
     "Options:\n"
     "  --all                          List the parameters of every level\n"
     "  --level N                      List those of levels 1 to N, which is at most 9\n"
@@ -103,6 +105,23 @@ static bool is_wanted_param(const struct request *request, const mcax_param_info
     return request->wants_all || param->level <= DEFAULT_LEVEL || strcmp(param->source, "default") != 0;
 }
 
+/* Like mcax_component_info, with the btl that is built into the library after the other btls. */
+static const mcax_component_info_t *component_at(mcax_t *mcax, size_t index)
+{
+    static const mcax_component_info_t self = {.framework = "btl",
+                                               .name = "self",
+                                               .version = "",
+                                               .file = "(built in)",
+                                               .remark = "between a context and itself"};
+    size_t count = 0, position = 0;
+    for (const mcax_component_info_t *component; (component = mcax_component_info(mcax, count)); count++)
+        if (strcmp(component->framework, self.framework) == 0)
+            position = count + 1;
+    if (position == 0)
+        position = count;
+    return index == position ? &self : mcax_component_info(mcax, index - (index > position));
+}
+
 /*
  * Whether --param names a framework or component that exists. Every framework has a parameter, and every component is
  * listed, even if it is not loaded.
@@ -114,7 +133,7 @@ static bool request_matches_anything(mcax_t *mcax, const struct request *request
         if (is_wanted(request, param->framework, param->component))
             return true;
     const mcax_component_info_t *component;
-    for (size_t i = 0; (component = mcax_component_info(mcax, i)); i++)
+    for (size_t i = 0; (component = component_at(mcax, i)); i++)
         if (is_wanted(request, component->framework, component->name))
             return true;
     return false;
@@ -283,8 +302,8 @@ static void print_report(mcax_t *mcax, const struct request *request, const stru
         output_format->file(file);
 
     const mcax_component_info_t *component;
-    put_heading(output_format, "Components", !mcax_component_info(mcax, 0));
-    for (size_t i = 0; (component = mcax_component_info(mcax, i)); i++)
+    put_heading(output_format, "Components", false);
+    for (size_t i = 0; (component = component_at(mcax, i)); i++)
         if (is_wanted(request, component->framework, component->name))
             output_format->component(component);
 
@@ -310,6 +329,37 @@ static int report_no_match(const struct request *request)
     return tool_fail("nothing belongs to '%s'; %s", request->framework ? request->framework : request->component, hint);
 }
 
+/* Keeps the errors for the end of the report, where they are seen. `errors` is a memory stream. */
+static void keep_error(void *errors, const char *error)
+{
+    fwrite(error, 1, strlen(error) + 1, errors);
+}
+
+static int inspect(const struct request *request, const char *const *settings)
+{
+    char *errors = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&errors, &size);
+    if (!stream)
+        return tool_fail("out of memory");
+    mcax_t *mcax;
+    const mcax_status_t status = mcax_open_lenient(settings, keep_error, stream, &mcax);
+    int result = fclose(stream) == 0 ? TOOL_OK : tool_fail("out of memory");
+
+    if (status == MCAX_OK && request_matches_anything(mcax, request))
+        print_report(mcax, request, request->is_parsable ? &parsable_format : &readable_format);
+    else if (status == MCAX_OK)
+        result = report_no_match(request);
+    fflush(stdout);
+    for (size_t at = 0; errors && at < size; at += strlen(errors + at) + 1)
+        result = tool_fail("%s", errors + at);
+    free(errors);
+    if (status != MCAX_OK)
+        return tool_fail("%s", mcax_last_error());
+    tool_close(mcax, result);
+    return result;
+}
+
 int info_main(int argc, char **argv, const char *const *settings)
 {
     struct request request = {0};
@@ -320,14 +370,5 @@ int info_main(int argc, char **argv, const char *const *settings)
         puts(help);
         return TOOL_OK;
     }
-
-    mcax_t *mcax;
-    if (mcax_open(settings, &mcax) != MCAX_OK)
-        return tool_fail("%s", mcax_last_error());
-    if (request_matches_anything(mcax, &request))
-        print_report(mcax, &request, request.is_parsable ? &parsable_format : &readable_format);
-    else
-        result = report_no_match(&request);
-    tool_close(mcax, result);
-    return result;
+    return inspect(&request, settings);
 }

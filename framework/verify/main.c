@@ -152,6 +152,7 @@ static bool is_in_some_name(const char *part, const char *purpose)
             return true;
     fprintf(stderr, "mcax verify: %sno case has '%s' in its name (--list shows them)", purpose, part);
     suggest_names(part, case_name_at);
+    fputc('\n', stderr);
     return false;
 }
 
@@ -184,10 +185,12 @@ static const struct test_case *find_group(const char *name)
     for (size_t i = 0; group_names[i]; i++)
         if (strcmp(group_names[i], name) == 0)
             return case_tables[i];
-    fprintf(stderr, "mcax verify: there is no group '%s'; the groups are:", name);
+    fprintf(stderr, "mcax verify: there is no group '%s'", name);
+    suggest_names(name, group_name_at);
+    fputs("; the groups are:", stderr);
     for (size_t i = 0; group_names[i]; i++)
         fprintf(stderr, " %s", group_names[i]);
-    suggest_names(name, group_name_at);
+    fputc('\n', stderr);
     return NULL;
 }
 

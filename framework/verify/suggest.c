@@ -53,5 +53,4 @@ void suggest_names(const char *typed, const char *(*name_at)(size_t index))
     }
     for (size_t i = 0; i < count; i++)
         fprintf(stderr, "%s%s", i > 0 ? ", " : count > 1 ? "; the nearest are " : "; the nearest is ", nearest[i]);
-    fputc('\n', stderr);
 }

@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 /*
- * Ends a line on stderr with "; the nearest is A", or with up to three names that are equally near. `name_at` returns
+ * Writes "; the nearest is A" to stderr, or up to three names that are equally near. `name_at` returns
  * NULL past the last name. `typed` may be any part of the name that was meant.
  */
 void suggest_names(const char *typed, const char *(*name_at)(size_t index));

@@ -17,3 +17,22 @@ done
 launch 3 ranks
 [[ $(launch 2 mcax bench --quick --tsv latency | grep -c '^latency') == 4 ]]
 [[ $(launch 3 mcax bench 2>&1) == *'needs two ranks'* ]]
+
+# What mpirun passes on. Its --mca is never obeyed, and warns once if it seems to be meant for mcax.
+info=(mcax info --parsable --level 5)
+said=$(launch 2 --mca spin_time 5us --mca btl self,vader "${info[@]}" 2>&1)
+[[ $(grep -c ' warning: ' <<<"$said") == 1 && $said == *"OMPI_MCA_spin_time, "*"mpirun -x MCAX_SPIN_TIME=5us"* ]]
+[[ $said == *spin_time:value:200us* && $said == *btl:source:default* ]]
+[[ $(launch 1 --mca btl self "${info[@]}" 2>&1) == *"warning: OMPI_MCA_btl, "*"mpirun -x MCAX_BTL=self"* ]]
+
+# A program that has Open MPI's libraries has a use for that setting itself.
+open_mpi=$(ldd "$(command -v mpirun)" | grep -o '/[^ ]*/libopen-pal[^ ]*')
+said=$(launch 1 --mca btl self -x LD_PRELOAD="$open_mpi" -x ASAN_OPTIONS="${ASAN_OPTIONS:-}:verify_asan_link_order=0" "${info[@]}" 2>&1)
+[[ $said == *btl:source:default* && $said != *' warning: '* ]]
+
+# One tune file serves both mpirun and mcax.
+tune=$(mktemp)
+trap 'rm -f "$tune"' EXIT
+echo '-x MCAX_SPIN_TIME=5us -x SOME_VARIABLE=1 -mca btl self' >"$tune"
+said=$(launch 1 --tune "$tune" -x MCAX_PARAM_FILES="$tune" "${info[@]}" 2>&1)
+[[ $said == *spin_time:value:5us* && $said == *btl:value:self* && $said != *' warning: '* ]]

@@ -143,7 +143,7 @@ verify_detects() {
     run -0 mcax verify --list --skip gigabite
     [[ $output == *"--skip leaves out nothing"*"the nearest "*gigabytes* ]]
     run -2 mcax verify --group revokation
-    [[ $output == *"the nearest is revocation" ]]
+    [[ $output == *"the nearest is revocation;"* ]]
     run -1 mcax verify --memory heap
     [[ $output == *"--memory takes malloc"* ]]
 }

@@ -38,6 +38,19 @@ static const struct {
     {"MCAX_BTL_ALPHA_TEXT=x\n", "x"},
     {"export MCAX_BTL_ALPHA_TEXT=x\n", "x"},
     {"export MCAX_MCA_btl_alpha_text=\"x\"\n", "x"},
+    {"-x MCAX_BTL_ALPHA_TEXT=x\n", "x"},
+    {"--x MCAX_BTL_ALPHA_TEXT=\"x y\" -x HOME # a note\n", "x y"},
+    {"-x HOME -x MCAX_BTL_ALPHA_TEXT -mca btl_alpha_text x -x HOME=/ --mca verbose 0\n", "x"},
+    {"-x HOME=a b -x MCAX_MCA_btl_alpha_text=x y --mca verbose 0\r\n", "x y"},
+    {"--mca btl_alpha_text x -x HOME=/\n-x HOME\n", "x"},
+    {"--mca btl_alpha_text 'x' -x HOME=/\n", "x"},
+    {"--mca btl_alpha_text x --mca btl_alpha_count 1 -x HOME=/ -x HOME\n", "x"},
+    {"--mca btl self,alpha -x HOME=/ --mca btl_alpha_text x\n", "x"},
+    {"--mca verbose 0 -x MCAX_BTL_ALPHA_TEXT=x\n", "x"},
+    {"-x MCAX_BTL_ALPHA_TEXT=y\nbtl_alpha_text = x\n", "x"},
+    {"btl_alpha_text = a -x B=c\n", "a -x B=c"},
+    {"--mca btl_alpha_text tar -x -f a\n", "tar -x -f a"},
+    {"--mca btl_alpha_text a -x b='c\n", "a -x b='c"},
     {"", "unset"},
     {" \t\r\n\n", "unset"},
 };
@@ -60,7 +73,11 @@ static const struct {
     {"[btl]", "name = value"},
     {"; a note", "# comment"},
     {"--mca btl_alpha_text", "--mca name value"},
-    {"-x NAME=x", "name = value"},
+    {"-x", "-x NAME=value"},
+    {"-x =x", "-x NAME=value"},
+    {"-x NAME x", "-x NAME=value"},
+    {"-x NAME=\"x", "quote is not closed"},
+    {"-np 4", "name = value"},
     {"two words = %s%n", "name = value"},
     {"btl_alpha_text = \"x", "quote is not closed"},
     {"btl_alpha_text = 'x' y", "may follow a quoted value"},
@@ -71,6 +88,37 @@ START_TEST(any_other_line_fails_with_file_and_line)
     write_file(USER_FILE, format("# one\r\n\r\n%s\r\nverbose = 0\r\n", refused[_i].line));
     assert_has(must_fail_to_open(MCAX_INVALID, NULL), format("%s:3: ", in_sandbox(USER_FILE)), refused[_i].problem,
                refused[_i].line);
+}
+END_TEST
+
+static const struct {
+    const char *name, *value;
+} read_by_first_release[] = {
+    {"btl_alpha_text", "a -x HOME=/"},
+    {"btl_alpha_folder", "/a -x HOME"},
+    {"btl", "^alpha -x HOME=/"},
+};
+
+START_TEST(value_that_took_in_an_x_option_keeps_it_and_warns)
+{
+    const char *name = read_by_first_release[_i].name, *value = read_by_first_release[_i].value;
+    write_file(USER_FILE, format("--mca %s %s --mca verbose 0\n", name, value));
+    ck_assert_str_eq(value_of(must_open(NULL), name), value);
+    assert_has(take_log(), "warning", name, "params.conf:1", "includes the -x", "quotes");
+}
+END_TEST
+
+START_TEST(tune_file_sets_no_variable_and_says_so)
+{
+    write_file("job.tune", "-x MCAX_BTL_ALPHA_COUNT=2 -x MCAX_BTL_ALPHA_SIZE=2k\n-x Some_Name=1 -x OTHER -x HOME=/\n");
+    setenv("MCAX_BTL_ALPHA_SIZE", "1k", 1);
+    mcax_t *mcax = must_open(LIST("param_files=job.tune"));
+    ck_assert_str_eq(param_named(mcax, "btl_alpha_count")->source, "file (job.tune:1)");
+    ck_assert_str_eq(value_of(mcax, "btl_alpha_size"), "1024");
+    ck_assert_ptr_null(getenv("Some_Name"));
+    const char *log = take_log();
+    assert_has(log, "warning: -x Some_Name, from file (job.tune:2), has no effect", "mpirun --tune");
+    ck_assert_int_eq(occurrences(log, "\n"), 1);
 }
 END_TEST
 
@@ -185,6 +233,8 @@ void add_file_tests(Suite *suite)
     tcase_add_checked_fixture(tests, link_alpha, close_context);
     tcase_add_loop_test(tests, file_as_people_write_it_is_read, 0, COUNT(accepted));
     tcase_add_loop_test(tests, any_other_line_fails_with_file_and_line, 0, COUNT(refused));
+    tcase_add_loop_test(tests, value_that_took_in_an_x_option_keeps_it_and_warns, 0, COUNT(read_by_first_release));
+    tcase_add_test(tests, tune_file_sets_no_variable_and_says_so);
     tcase_add_test(tests, utf16_is_refused_with_the_remedy);
     tcase_add_test(tests, line_is_read_up_to_its_limit);
     tcase_add_test(tests, file_is_read_up_to_its_limit);

@@ -9,9 +9,9 @@ START_TEST(plain_form_lists_version_files_components_parameters_and_counters)
     const char *output = INFO(0, NULL);
     assert_has(output, format("mcax %s\n", PACKAGE_VERSION), in_sandbox(USER_FILE),
                "btl alpha 1.2.3, priority 30: can run", "mcax_btl_alpha.so",
-               "btl beta, priority 20: not used: the driver is away", "btl gamma", "excluded", "verbose = 0  [default]",
-               "btl = ^gamma  [file (", "btl_alpha_flag = true", "A flag.", "btl_alpha_count = 7",
-               "btl_beta_open_status = -11", "btl_alpha_apples", "Apples counted.");
+               "btl beta, priority 20: not used: the driver is away", "btl gamma", "excluded", "btl self", "(built in)",
+               "verbose = 0  [default]", "btl = ^gamma  [file (", "btl_alpha_flag = true", "A flag.",
+               "btl_alpha_count = 7", "btl_beta_open_status = -11", "btl_alpha_apples", "Apples counted.");
     assert_lacks(output, "btl_alpha_size");
     ck_assert_str_eq(take_log(), "");
 }
@@ -29,6 +29,7 @@ static const struct {
     {{"--param", "BTL", "Beta"}, "btl beta", "btl_alpha_apples"},
     {{"--param", "btl", "alpha", "--level", "3"}, "btl_alpha_count =", "btl_alpha_size"},
     {{"--param", "btl", "all"}, "btl_gamma_priority =", "verbose ="},
+    {{"--param", "btl", "self"}, "btl self, priority 0: can run", "btl alpha"},
     {{"--param", "btl", "base"}, "btl =", "btl_alpha"},
     {{"--param", "mca"}, "verbose =", "btl_alpha"},
     {{"--param", "all", "all"}, "btl_alpha_search =", "--all lists more"},
@@ -51,7 +52,7 @@ START_TEST(parsable_form_is_that_of_ompi_info)
     const char *output = INFO(0, "--parsable", "--all", "--mca", "param_files", "site.conf", "--mca", "btl", "^beta");
     assert_has(output, "mcax:version:full:" PACKAGE_VERSION "\npath:param_file:site.conf\n",
                "mca:btl:alpha:priority:30\nmca:btl:alpha:selected:true\n",
-               "mca:btl:beta:selected:false\nmca:btl:beta:unused_because:excluded",
+               "mca:btl:beta:selected:false\nmca:btl:beta:unused_because:excluded", "mca:btl:self:selected:true\n",
                "mca:mca:base:param:verbose:value:0\n", "mca:btl:base:param:btl:value:^beta\n",
                "mca:btl:alpha:param:btl_alpha_flag:value:false\n",
                "mca:btl:alpha:param:btl_alpha_size:value:8192\n"
@@ -71,8 +72,41 @@ END_TEST
 START_TEST(setting_that_would_fail_a_program_fails_the_command)
 {
     setenv("MCAX_BTL_ALPHA_SIZE", "12abc", 1);
-    ck_assert_str_eq(INFO(1, NULL), "");
+    assert_has(INFO(1, NULL), "btl_alpha_size = 16384  [default, in place of a bad value from environment (MCAX_BTL_");
     assert_has(take_log(), must_fail_to_open(MCAX_INVALID, NULL));
+}
+END_TEST
+
+START_TEST(every_bad_setting_is_shown_once_with_its_source)
+{
+    write_file(USER_FILE,
+               "verbose = loud\nno equals sign\nbtl_alpha_count = 3\nlink_socket_dir = absent\n[btl]\n"
+               "verbos = 1\nbtl = alpha,beta,delta,gama\nbtl_alpha_flag = maybe\nparam_files = gone,named\n");
+    write_file("named",
+               format("btl_beta_reason = btl_beta_open_status is wrong\nbtl_beta_open_status = %d\n", MCAX_INVALID));
+    setenv("MCAX_SPIN_TIME", "soon", 1);
+    setenv("MCAX_SECRET_FILE", "no-secret", 1);
+    const char *output = INFO(1, "--mca", "btl_alpha_szie", "1", "--mca", "btl_alpha_flag", "off");
+    assert_has(output, "btl alpha 1.2.3, priority 30: can run", "btl beta, priority 20: not used",
+               "link_socket_dir = \"\"  [default, in place of a bad value from file", "btl_alpha_count = 3  [file");
+
+    const char *log = take_log();
+    assert_has(log, "warning: btl_alpha_flag = \"maybe\"", "params.conf:8", "overridden", "warning: verbos,");
+    ck_assert_int_eq(occurrences(log, "warning"), 2);
+    assert_has(log, "params.conf:2: expected", "params.conf:5: expected", "gone", "params.conf:9", "\"loud\"",
+               "params.conf:1", "\"soon\"", "MCAX_SPIN_TIME", "cannot open btl beta", "named:2", "\"delta\"",
+               "\"gama\"", "btl_alpha_szie");
+    assert_has(log, "no-secret", "secret_file was set by environment (MCAX_SECRET_FILE)");
+    assert_has(log, "absent", "link_socket_dir was set by file", "params.conf:4");
+    ck_assert_int_eq(occurrences(log, "mcax info: "), 11);
+}
+END_TEST
+
+START_TEST(file_that_is_no_parameter_file_is_given_up)
+{
+    write_file(USER_FILE, repeat("some prose\n", 1000));
+    assert_has(INFO(1, NULL), "verbose = 0");
+    ck_assert_int_eq(occurrences(take_log(), "\n"), 20);
 }
 END_TEST
 
@@ -109,5 +143,7 @@ void add_info_tests(Suite *suite)
     tcase_add_test(tests, parsable_form_is_that_of_ompi_info);
     tcase_add_loop_test(tests, value_cannot_forge_a_line, 0, 2);
     tcase_add_test(tests, setting_that_would_fail_a_program_fails_the_command);
+    tcase_add_test(tests, every_bad_setting_is_shown_once_with_its_source);
+    tcase_add_test(tests, file_that_is_no_parameter_file_is_given_up);
     tcase_add_loop_test(tests, mistaken_option_is_named, 0, COUNT(mistakes));
 }

@@ -17,7 +17,7 @@ START_TEST(plugin_goes_through_load_open_query_close_and_unload)
 }
 END_TEST
 
-static const char *const component_paths[] = {"first:second", "first,second", "absent: first/ ,./first:second"};
+static const char *const component_paths[] = {"first:second", "first,second", " first/ ,./first:second"};
 
 START_TEST(first_plugin_of_a_name_wins)
 {
@@ -44,11 +44,49 @@ END_TEST
 START_TEST(other_files_in_the_folder_are_ignored)
 {
     for (const char *const *name = LIST("README", "mcax_btl_alpha.la", "mcax_btl_alpha.so.old", "mcax_btl_.so",
-                                        "mcax_other_alpha.so", "libalpha.so", ".mcax_btl_alpha.so");
+                                        "libmcax_my_helpers.so", "libalpha.so", ".mcax_btl_alpha.so");
          *name; name++)
         write_file(format("plugins/%s", *name), "junk");
     ck_assert_ptr_null(mcax_component_info(must_open(NULL), 0));
     ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
+static const struct {
+    const char *file, *reason;
+} misnamed[] = {
+    {"mcax_pml_ob1.so", "no framework pml, and none can be added; the frameworks are accelerator, rcache, btl, launch"},
+    {"libmcax_btl_alpha.so", "must be named mcax_btl_NAME.so"},
+    {"mcax_btl_My-Own.so", "lower-case letters"},
+};
+
+START_TEST(file_that_is_named_almost_like_a_plugin_is_reported)
+{
+    write_file(format("plugins/%s", misnamed[_i].file), "junk");
+    ck_assert_ptr_null(mcax_component_info(must_open(NULL), 0));
+    assert_has(take_log(), "warning: skipping", misnamed[_i].file, misnamed[_i].reason);
+}
+END_TEST
+
+static const struct {
+    const char *folder, *ending;
+} wrong_folders[] = {
+    {"absent", "No such file or directory\n"},
+    {"absent/deeper", "No such file or directory\n"},
+    {"plugin", "; the nearest is plugins\n"},
+    {"./plguins/", "; the nearest is ./plugins\n"},
+    {"plugins/mcax_btl_alpha.so", "; name the folder that holds the plugin\n"},
+};
+
+START_TEST(component_path_that_is_no_folder_warns_and_the_rest_is_searched)
+{
+    install_test_btl("plugins", "alpha");
+    setenv("MCAX_COMPONENT_PATH", format("%s:plugins", wrong_folders[_i].folder), 1);
+    ck_assert_str_eq(selected(must_open(NULL)), "alpha ");
+    const char *log = take_log();
+    assert_has(log, "warning: component_path", "MCAX_COMPONENT_PATH", wrong_folders[_i].folder,
+               wrong_folders[_i].ending);
+    ck_assert_int_eq(occurrences(log, "\n"), 1);
 }
 END_TEST
 
@@ -213,9 +251,10 @@ START_TEST(adding_a_component_checks_it)
     link_alpha();
     link_alpha();
     ck_assert_int_eq(mcax_add_component(&duplicate), MCAX_INVALID);
-    ck_assert_int_eq(mcax_add_component(&unknown_framework), MCAX_OK);
+    ck_assert_int_eq(mcax_add_component(&unknown_framework), MCAX_INVALID);
+    assert_has(mcax_last_error(), "ob1", "no framework pml", "accelerator, rcache, btl, launch");
     ck_assert_str_eq(selected(must_open(NULL)), "alpha ");
-    assert_has(take_log(), "warning", "ob1", "no framework pml");
+    ck_assert_str_eq(take_log(), "");
 }
 END_TEST
 
@@ -269,6 +308,9 @@ void add_loading_tests(Suite *suite)
     tcase_add_loop_test(tests, first_plugin_of_a_name_wins, 0, COUNT(component_paths));
     tcase_add_test(tests, broken_plugin_does_not_hide_a_valid_one);
     tcase_add_test(tests, other_files_in_the_folder_are_ignored);
+    tcase_add_loop_test(tests, file_that_is_named_almost_like_a_plugin_is_reported, 0, COUNT(misnamed));
+    tcase_add_loop_test(tests, component_path_that_is_no_folder_warns_and_the_rest_is_searched, 0,
+                        COUNT(wrong_folders));
     tcase_add_loop_test(tests, faulty_plugin_is_skipped_uncalled_with_its_file_and_the_reason, 0, COUNT(faulty));
     tcase_add_test(tests, junk_is_skipped_with_the_loaders_reason);
     tcase_add_test(tests, truncated_plugin_is_skipped);

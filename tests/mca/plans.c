@@ -80,7 +80,7 @@ static const struct mca_plan plan = {.frameworks = frameworks, .counters = count
 static void add_parts(void)
 {
     for (int i = 0; i < COUNT(parts); i++)
-        ck_assert_int_eq(mcax_add_component(&parts[i]), MCAX_OK);
+        ck_assert_int_eq(mca_add_component(frameworks, &parts[i]), MCAX_OK);
 }
 
 static struct mca *open_plan(const char *const *settings)
@@ -131,7 +131,7 @@ END_TEST
 START_TEST(each_failed_allocation_fails_the_open_cleanly)
 {
     write_file("home/.mcax/params.conf", "tracks = ~/c\nverbos = 1\nparam_files = named\n");
-    write_file("named", "engine = ^steam\n");
+    write_file("named", "--mca engine '^steam,disel' -x UNSET=1\n");
     write_file("plugins/mcax_wheel_junk.so", "junk");
     mcax_fail(MCAX_BUSY, "the thread now has its buffer");
 
@@ -212,16 +212,17 @@ START_TEST(child_forked_during_a_load_can_load)
 }
 END_TEST
 
-static mcax_status_t count_setting(void *count, struct slice name, struct slice value, unsigned line)
+static mcax_status_t count_setting(void *count, const struct param_file_entry *entry)
 {
-    (void)name, (void)value, (void)line;
+    (void)entry;
     ++*(int *)count;
     return MCAX_OK;
 }
 
 START_TEST(parser_reads_nothing_past_a_file_that_is_cut_anywhere)
 {
-    static const char text[] = "\ufeffexport a = 'b' # c\r\n--mca d \u201ce\u201d -mca f g\u00a0h\u00a0\ri=j#k";
+    static const char text[] =
+        "\ufeffexport a = 'b' # c\r\n--mca d \u201ce\u201d -mca f g\u00a0h\u00a0-x l='m' -x n\r-x o=p\ni=j#k";
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     ck_assert(pages != MAP_FAILED && mprotect(pages + page, page, PROT_NONE) == 0);
@@ -229,11 +230,11 @@ START_TEST(parser_reads_nothing_past_a_file_that_is_cut_anywhere)
     int count = 0;
     for (size_t size = 0; size < sizeof(text); size++) {
         count = 0;
-        mcax_status_t status =
-            param_file_parse("cut", memcpy(pages + page - size, text, size), size, count_setting, &count);
+        mcax_status_t status = param_file_parse("cut", memcpy(pages + page - size, text, size), size,
+                                                &(struct param_file_reader){count_setting, NULL, &count});
         ck_assert(status == MCAX_OK || status == MCAX_INVALID);
     }
-    ck_assert_int_eq(count, 4);
+    ck_assert_int_eq(count, 7);
 }
 END_TEST
 

@@ -146,7 +146,8 @@ const char *run(int status, const char *const *arguments)
 static void unset_parameters(void)
 {
     for (char **variable = environ; *variable;) {
-        if (strncasecmp(*variable, "MCAX_", 5) == 0 && strncmp(*variable, "MCAX_TEST_", 10) != 0)
+        if ((strncasecmp(*variable, "MCAX_", 5) == 0 && strncmp(*variable, "MCAX_TEST_", 10) != 0) ||
+            strncmp(*variable, "OMPI_", 5) == 0)
             unsetenv(format("%.*s", (int)strcspn(*variable, "="), *variable));
         else
             variable++;

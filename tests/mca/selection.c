@@ -21,7 +21,8 @@ static const struct {
     {"^alpha,^beta", "gamma "},
     {" ^ alpha , ^ beta ", "gamma "},
     {"^absent", "alpha beta gamma "},
-    {"^alph", "alpha beta gamma "},
+    {"^smcuda,tcp,UCX,sockets", "alpha beta gamma "},
+    {"^uct,openib,ofi,usnic,ugni,portals4,sctp", "alpha beta gamma "},
     {"^", "alpha beta gamma "},
 };
 
@@ -41,6 +42,30 @@ START_TEST(list_selects_and_nothing_else_is_loaded)
 }
 END_TEST
 
+static const struct {
+    const char *setting, *warning;
+} vain_exclusions[] = {
+    {"btl=^alph", "\"alph\", which is not a component; the nearest is alpha\n"},
+    {"btl=^tcp,^SMCDUA", "\"SMCDUA\", which is not a component; the nearest is smcuda\n"},
+    {"btl=^tpc", "the nearest is tcp\n"},
+    {"btl=^shm", "the nearest is smcuda\n"},
+    {"btl=^rdma", "the nearest is ucx\n"},
+    {"btl=^alpha beta", "put ',' between names\n"},
+    {"btl=^self", "cannot be left out\n"},
+    {"accelerator=^cdua", "the nearest is cuda\n"},
+    {"launch=^pmx", "the nearest is pmix\n"},
+};
+
+START_TEST(misspelt_exclusion_leaves_out_nothing_and_warns)
+{
+    write_file(USER_FILE, vain_exclusions[_i].setting);
+    ck_assert_str_eq(selected(must_open(NULL)), "alpha beta gamma ");
+    const char *log = take_log();
+    assert_has(log, "warning", "params.conf:1", vain_exclusions[_i].warning);
+    ck_assert_int_eq(occurrences(log, "\n"), 1);
+}
+END_TEST
+
 START_TEST(mixed_list_is_an_error)
 {
     assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=alpha,^beta")), "btl", "alpha,^beta", "mcax_open", "mix",
@@ -55,6 +80,9 @@ START_TEST(unknown_component_fails_with_the_choices_and_folders)
                "self, alpha, beta, gamma", in_sandbox("plugins"), "/mcax");
     assert_has(read_file("events"), "open alpha", "close alpha", "unload mcax_btl_alpha.so");
     assert_has(must_fail_to_open(MCAX_INVALID, LIST("launch=alpha")), "launch", "\"alpha\"", "no such component");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=gama")), "no such component; the nearest is gamma;");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=!gamma")), "write '^'");
+    assert_has(must_fail_to_open(MCAX_INVALID, LIST("btl=alpha gamma")), "put ','");
 }
 END_TEST
 
@@ -217,6 +245,7 @@ void add_selection_tests(Suite *suite)
     TCase *tests = sandbox_case(suite, "selection");
     tcase_add_checked_fixture(tests, install_three_btls, close_context);
     tcase_add_loop_test(tests, list_selects_and_nothing_else_is_loaded, 0, COUNT(lists));
+    tcase_add_loop_test(tests, misspelt_exclusion_leaves_out_nothing_and_warns, 0, COUNT(vain_exclusions));
     tcase_add_test(tests, mixed_list_is_an_error);
     tcase_add_test(tests, unknown_component_fails_with_the_choices_and_folders);
     tcase_add_test(tests, components_come_by_priority_then_name);

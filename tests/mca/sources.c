@@ -218,6 +218,7 @@ static const struct {
     {"port", "link_port"},
     {"link_mptcp", "link_multipath"},
     {"btl_alpha_szie", "btl_alpha_size"},
+    {"window", "btl_alpha_window"},
     {"btl-alpha-size", "btl_alpha_size"},
     {"btl_alhpa_size", "btl_alpha_size"},
 };
@@ -257,6 +258,39 @@ START_TEST(open_mpis_base_is_not_taken_for_an_absent_component)
     setenv("MCAX_MCA_btl_base_verbose", "100", 1);
     must_open(NULL);
     assert_has(take_log(), "btl_base_verbose", "not a parameter");
+}
+END_TEST
+
+static const struct {
+    const char *variable, *value;
+    bool is_under_mpirun;
+    const char *advice; /* NULL if it must not warn */
+} for_open_mpi[] = {
+    {"OMPI_MCA_spin_time", "5us", false, "MCAX_SPIN_TIME=5us`"},
+    {"OMPI_MCA_mcax_spin_time", "5us", true, "MCAX_SPIN_TIME=5us`"},
+    {"OMPI_MCA_btl_alpha_text", "a b", true, "MCAX_BTL_ALPHA_TEXT='a b'`"},
+    {"OMPI_MCA_spin_time", "0.2ms", true, NULL},
+    {"OMPI_MCA_btl", "self,alpha", false, "MCAX_BTL=self,alpha`"},
+    {"OMPI_MCA_btl", "^alpha", true, "MCAX_BTL='^alpha'`"},
+    {"OMPI_MCA_btl", "self", true, "MCAX_BTL=self`"},
+    {"OMPI_MCA_btl", "self", false, NULL},
+    {"OMPI_MCA_btl", "self,vader", true, NULL},
+    {"OMPI_MCA_btl", "^openib", true, NULL},
+    {"OMPI_MCA_pml", "ucx", true, NULL},
+};
+
+START_TEST(variable_of_open_mpi_is_never_obeyed_and_warns_if_it_is_for_mcax)
+{
+    setenv(for_open_mpi[_i].variable, for_open_mpi[_i].value, 1);
+    if (for_open_mpi[_i].is_under_mpirun)
+        setenv("OMPI_COMM_WORLD_SIZE", "1", 1);
+    mcax_t *mcax = must_open(NULL);
+    for (const char *const *name = LIST("spin_time", "btl", "btl_alpha_text"); *name; name++)
+        ck_assert_str_eq(param_named(mcax, *name)->source, "default");
+    if (for_open_mpi[_i].advice)
+        assert_has(take_log(), "warning", for_open_mpi[_i].variable, "`mpirun -x ", for_open_mpi[_i].advice);
+    else
+        ck_assert_str_eq(take_log(), "");
 }
 END_TEST
 
@@ -326,6 +360,8 @@ void add_source_tests(Suite *suite)
     tcase_add_test(tests, misspelt_name_among_the_callers_settings_is_an_error);
     tcase_add_test(tests, names_of_absent_or_unselected_components_are_quiet);
     tcase_add_test(tests, open_mpis_base_is_not_taken_for_an_absent_component);
+    tcase_add_loop_test(tests, variable_of_open_mpi_is_never_obeyed_and_warns_if_it_is_for_mcax, 0,
+                        COUNT(for_open_mpi));
     tcase_add_test(tests, many_misspellings_are_summarised);
     tcase_add_test(tests, documented_parameters_exist);
 #ifdef WITH_SMCUDA

@@ -117,6 +117,39 @@ START_TEST(bad_value_fails_with_name_value_source_and_what_is_allowed)
 }
 END_TEST
 
+static const struct {
+    const char *name, *written, *value;
+    const char *advice; /* NULL if it must not warn */
+} bare_numbers[] = {
+    {"spin_time", "50", "50s", "means 50 seconds, where the default is 200us; write the unit, as in 50us or 50s"},
+    {"spin_time", "0.5", "500ms", "0.5us"},
+    {"spin_time", "0.001", "1ms", NULL},
+    {"spin_time", "0", "0", NULL},
+    {"spin_time", "50s", "50s", NULL},
+    {"progress_lease", "1", "1s", "1ms"},
+    {"backlog_patience", "20", "20s", "20ms"},
+    {"connect_timeout", "5000", "5000s", "5000ms"},
+    {"connect_timeout", "60", "1min", NULL},
+    {"peer_timeout", "3600", "1h", NULL},
+    {"eager_budget", "64", "64", "means 64 bytes, where the default is 4m; write the unit, as in 64m or 64b"},
+    {"eager_budget", "512", "512", "512k"},
+    {"eager_budget", "64b", "64", NULL},
+    {"eager_budget", "4096", "4096", NULL},
+    {"eager_budget", "0", "0", NULL},
+};
+
+START_TEST(number_without_a_unit_keeps_its_meaning_and_warns_if_implausible)
+{
+    const char *name = bare_numbers[_i].name;
+    setenv(format("MCAX_%s", name), bare_numbers[_i].written, 1);
+    ck_assert_str_eq(value_of(must_open(NULL), name), bare_numbers[_i].value);
+    if (bare_numbers[_i].advice)
+        assert_has(take_log(), "warning", name, "environment", bare_numbers[_i].advice);
+    else
+        ck_assert_str_eq(take_log(), "");
+}
+END_TEST
+
 START_TEST(component_receives_each_type_in_its_field)
 {
     must_open(LIST("btl_alpha_flag=off", "btl_alpha_count=-5", "btl_alpha_size=5g", "btl_alpha_delay=2min",
@@ -172,6 +205,8 @@ void add_value_tests(Suite *suite)
     tcase_add_checked_fixture(tests, link_alpha, close_context);
     tcase_add_loop_test(tests, value_is_read_exactly, 0, COUNT(accepted));
     tcase_add_loop_test(tests, bad_value_fails_with_name_value_source_and_what_is_allowed, 0, COUNT(refused));
+    tcase_add_loop_test(tests, number_without_a_unit_keeps_its_meaning_and_warns_if_implausible, 0,
+                        COUNT(bare_numbers));
     tcase_add_test(tests, component_receives_each_type_in_its_field);
     tcase_add_test(tests, defaults_are_parsed_and_described_from_the_table);
     tcase_add_test(tests, tilde_is_expanded_in_every_path);

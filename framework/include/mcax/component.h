@@ -117,7 +117,8 @@ typedef struct {
 
 /*
  * Adds a component that is linked into the application, for every context that is opened from now on. It is used in
- * place of a plugin of the same name. The descriptor must stay valid as long as the process.
+ * place of a plugin of the same name. The descriptor must stay valid as long as the process. The set of frameworks is
+ * closed, so a component of any other gives MCAX_INVALID.
  */
 mcax_status_t mcax_add_component(const mcax_component_t *component);
 
