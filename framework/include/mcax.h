@@ -20,9 +20,9 @@
  *               debugger, the operations and deregistrations that need it wait until it resumes or dies.
  *   Strings     Input strings are copied. A returned string lives as long as the object that it describes. White space
  *               around an address or key is ignored; any other change gives MCAX_INVALID.
- *   Fork        A child must not use or close its parent's context, and does not inherit mcax_alloc memory. It may open
- *               a context of its own. A component that cannot survive a fork (UCX or CUDA, once the parent has started
- *               it) is left out of that context, and says so as its reason.
+ *   Fork        A child must not use or close its parent's context, and faults if it touches mcax_alloc memory. It may
+ *               open a context of its own. A component that cannot survive a fork (UCX or CUDA, once the parent has
+ *               started it) is left out of that context, and says so as its reason.
  */
 #ifndef MCAX_H
 #define MCAX_H
@@ -424,7 +424,10 @@ mcax_status_t mcax_arm(mcax_t *mcax, int *fd);
 typedef struct mcax_region mcax_region_t;
 enum { MCAX_READ = 1, MCAX_WRITE = 2 };
 
-/* Allocates zeroed host memory that peers on this machine can map. It is the fastest kind to register or send. */
+/*
+ * Allocates zeroed host memory that peers on this machine can map. It is the fastest kind to register or send. Returns
+ * MCAX_NO_RESOURCE, and changes nothing, if the block would exceed a limit of the process or of its memory cgroup.
+ */
 mcax_status_t mcax_alloc(mcax_t *mcax, size_t size, void **memory);
 /*
  * Frees a block from mcax_alloc. Returns MCAX_BUSY while a region covers any part of the block. Over RDMA it waits
@@ -436,7 +439,7 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory);
 /*
  * Makes a region of memory that peers can access. `access` holds their rights: MCAX_READ, MCAX_WRITE or both. Peers
  * attach by mcax_region_key, and mcax_deregister ends the region. It is cheap enough to do for each request. Regions
- * may overlap.
+ * may overlap. Memory that starts in a block from mcax_alloc must end in that block.
  */
 mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned access, mcax_region_t **region);
 
