@@ -315,7 +315,7 @@ const struct test_case callback_cases[] = {
      set_callback_after_receive, send_on_demand, SELF | ONCE_PER_BTL},
     {"callback_can_receive_long_message",
      "A callback may start the receive of a message that is over max_callback_size.", receive_from_inside,
-     send_on_demand, SELF, .settings = {"max_callback_size=33"}},
+     send_on_demand, SELF, .settings = {"max_callback_size=33b"}},
     {"callback_never_waits", "Inside a callback, timeouts count as 0 and done == NULL is MCAX_INVALID.",
      work_inside_callback, ask_and_get_replies, SELF},
     {"callbacks_run_one_at_a_time", "Callbacks run one at a time, however many threads call mcax_progress.",
