@@ -107,7 +107,8 @@ int cma_copy_job_chunk(struct endpoint *endpoint, const struct chunk *chunk)
 
 /*
  * No errno value proves that the peer has died, so even then the transfer is only declined. The core falls back to
- * packets, which either arrive or fail when the core finds that the peer is lost.
+ * packets, which either arrive or fail when the core finds that the peer is lost. ESRCH gets no warning, since an
+ * exiting peer gives it a moment before its life token ends.
  */
 mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error)
 {
@@ -118,7 +119,8 @@ mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error)
     if (atomic_exchange(&endpoint->in->can_cma, false))
         mcax_log(
             endpoint->module->instance,
-            atomic_exchange(&endpoint->module->has_warned_of_cma, true) ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
+            error == ESRCH || atomic_exchange(&endpoint->module->has_warned_of_cma, true) ? MCAX_LOG_INFO
+                                                                                          : MCAX_LOG_WARNING,
             "pid %d: the path changes from cma to copy, which is slower, because the kernel now refuses CMA: %s. A "
             "process may have changed its user or added a seccomp filter; memory from mcax_alloc is not affected",
             endpoint->pid, strerrordesc_np(error));
