@@ -440,6 +440,9 @@ mcax_status_t mcax_free(mcax_t *mcax, void *memory);
  * Makes a region of memory that peers can access. `access` holds their rights: MCAX_READ, MCAX_WRITE or both. Peers
  * attach by mcax_region_key, and mcax_deregister ends the region. It is cheap enough to do for each request. Regions
  * may overlap. Memory that starts in a block from mcax_alloc must end in that block.
+ *
+ * A peer's access that the mapping itself does not allow gives that peer MCAX_SYSTEM. Do not unmap the memory or change
+ * its protection while it is registered.
  */
 mcax_status_t mcax_register(mcax_t *mcax, void *memory, size_t size, unsigned access, mcax_region_t **region);
 
