@@ -17,7 +17,18 @@ from setuptools.command.sdist import sdist
 
 HERE = Path(__file__).resolve().parent
 TREE = HERE / "library" if (HERE / "library").is_dir() else HERE.parents[1]
-SOURCES = "configure.ac Makefile.am mcax.pc.in *.md components contrib docs framework m4 tests".split()
+SOURCES = [
+    "configure.ac",
+    "Makefile.am",
+    "mcax.pc.in",
+    "*.md",
+    "components",
+    "contrib",
+    "docs",
+    "framework",
+    "m4",
+    "tests",
+]
 BUILD_PRODUCTS = shutil.ignore_patterns("*.o", "*.lo", "*.la", ".libs", ".deps", ".dirstamp", "__pycache__")
 
 

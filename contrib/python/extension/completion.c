@@ -75,6 +75,7 @@ bool completion_begin_call(struct completion *completion, PyObject *keepalive)
 {
     if (!mark_in_use(completion))
         return false;
+    completion->started++;
     if (!completion->keepalives)
         completion->keepalives = PyList_New(0);
     return completion->is_in_use = completion->keepalives && PyList_Append(completion->keepalives, keepalive) == 0;
@@ -95,9 +96,19 @@ FUNCTION(wait)
     mcax_status_t status = WITHOUT_GIL(mcax_wait(completion->done, timeout_ms));
     completion->is_in_use = false;
     PyObject *result = wait_result(status);
-    if (status != MCAX_TIMEOUT)
+    if (status != MCAX_TIMEOUT) {
+        completion->started = 0;
         Py_CLEAR(completion->keepalives);
+    }
     return result;
+}
+
+/* It needs no reservation, and works in a forked child. */
+FUNCTION(started_count)
+{
+    PyObject *capsule;
+    const struct completion *completion = PyArg_ParseTuple(args, "O", &capsule) ? object_of(capsule) : NULL;
+    return completion ? PyLong_FromSize_t(completion->started) : NULL;
 }
 
 /* These three need no reservation, so one thread can end another's wait. */
@@ -146,6 +157,7 @@ FUNCTION(evict_gpu_imports)
 PyMethodDef completion_functions[] = {
     EXPORT(completion),
     EXPORT(wait),
+    EXPORT(started_count),
     EXPORT(cancel),
     EXPORT(abort),
     EXPORT(abort_one_sided),

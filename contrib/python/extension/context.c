@@ -24,6 +24,7 @@ bool is_inherited(const struct context *context)
  */
 void shut_down_at_exit(void)
 {
+    log_end();
     for (const struct context *context = open_contexts; context; context = context->next_open)
         mcax_shutdown(context->mcax, EXIT_TIMEOUT_MS);
     open_contexts = NULL;
@@ -59,7 +60,8 @@ static bool open_with(struct context *context, PyObject *list)
         return PyErr_NoMemory();
     while (i < count && PyArg_Parse(PyList_GetItem(list, i), "y", &settings[i]))
         i++;
-    mcax_status_t status = i == count ? WITHOUT_GIL(mcax_open(settings, &context->mcax)) : MCAX_OK;
+    mcax_status_t status =
+        i == count ? WITHOUT_GIL(mcax_open_with_log(settings, log_queue_line, NULL, &context->mcax)) : MCAX_OK;
     PyMem_Free((void *)settings);
     return status == MCAX_OK ? i == count : raise_status(status) != NULL;
 }
@@ -111,6 +113,20 @@ FUNCTION(shutdown)
 
 /* ---- Inspection ---- */
 
+/* Takes the capsule of any object, and tells the state of its context without calling the library. */
+FUNCTION(context_state)
+{
+    PyObject *capsule;
+    const struct object *object = PyArg_ParseTuple(args, "O", &capsule) ? object_of(capsule) : NULL;
+    if (!object)
+        return NULL;
+    const struct context *context = object->context;
+    return PyUnicode_FromString(is_inherited(context)  ? "inherited"
+                                : context->is_quiesced ? "closed"
+                                : context->is_closed   ? "closing"
+                                                       : "open");
+}
+
 /* Each of these returns the entry at an index, or None past the end of its list. */
 FUNCTION(component)
 {
@@ -158,6 +174,22 @@ FUNCTION(counter)
         Py_RETURN_NONE;
     mcax_status_t status = mcax_get_counter(context->mcax, info->name, &value);
     return status == MCAX_OK ? Py_BuildValue("yK", info->name, value) : raise_status(status);
+}
+
+/* It works on a context that is closing too, whose report says what holds that up. */
+FUNCTION(report)
+{
+    struct context *context;
+    const char *format;
+    char *text;
+    if (!PyArg_ParseTuple(args, "O&s", as_object, &context, &format))
+        return NULL;
+    mcax_status_t status = WITHOUT_GIL(mcax_report(context->mcax, format, &text));
+    if (status != MCAX_OK)
+        return raise_status(status);
+    PyObject *result = PyUnicode_FromString(text);
+    free(text);
+    return result;
 }
 
 /* ---- Peers ---- */
@@ -219,7 +251,11 @@ FUNCTION(transport)
 }
 
 PyMethodDef context_functions[] = {
-    EXPORT(open),           EXPORT(shutdown),   EXPORT(component), EXPORT(parameter),
-    EXPORT(parameter_file), EXPORT(counter),    EXPORT(connect),   EXPORT(connect_rank),
-    EXPORT(join),           EXPORT(disconnect), EXPORT(transport), {0},
+    EXPORT(open),           EXPORT(shutdown),
+    EXPORT(component),      EXPORT(parameter),
+    EXPORT(parameter_file), EXPORT(counter),
+    EXPORT(connect),        EXPORT(connect_rank),
+    EXPORT(join),           EXPORT(disconnect),
+    EXPORT(transport),      EXPORT(context_state),
+    EXPORT(report),         {0},
 };

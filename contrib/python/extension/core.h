@@ -6,7 +6,7 @@
  * the order of destruction, and the cycle collector, which cannot see into a capsule, cannot free a buffer that is in
  * use.
  *
- * The GIL guards everything that is declared here, except a context's events.
+ * The GIL guards everything that is declared here, except a context's events and the log's queue.
  */
 #ifndef MCAX_PYTHON_CORE_H
 #define MCAX_PYTHON_CORE_H
@@ -45,6 +45,7 @@ struct completion {
     struct object object;
     mcax_completion_t *done;
     PyObject *keepalives;    /* a list of the objects that its operations use */
+    size_t started;          /* how many operations have been started since a wait last found none unfinished */
     bool is_in_use;          /* a thread is calling the library with it, perhaps without the GIL */
     struct completion *next; /* in the context's `dropped` list */
 };
@@ -80,7 +81,7 @@ struct remote {
 
 /* ---- module.c ---- */
 
-/* Raise the exception class of `status`, with `text` or with mcax_last_error. Both return NULL. */
+/* Raise the exception class of `status`, with `text`, or with mcax_last_error and its peer. Both return NULL. */
 PyObject *raise_text(mcax_status_t status, const char *text);
 PyObject *raise_status(mcax_status_t status);
 /* Returns None for MCAX_OK, and otherwise raises. */
@@ -123,6 +124,15 @@ void reap_dropped_completions(struct context *context, size_t count);
  */
 bool completion_begin_call(struct completion *completion, PyObject *keepalive);
 PyObject *completion_end_call(struct completion *completion, mcax_status_t status);
+
+/* ---- log.c ---- */
+
+extern PyMethodDef log_functions[];
+/* The log's callback of every context. It needs no GIL. */
+mcax_log_fn log_queue_line;
+void log_reset_after_fork(void);
+/* Writes the queued lines, and all later ones, to stderr. It needs no GIL. */
+void log_end(void);
 
 /* ---- region.c ---- */
 

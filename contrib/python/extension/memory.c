@@ -24,6 +24,14 @@ static Py_ssize_t memory_length(PyObject *self)
     return ((struct memory *)self)->size;
 }
 
+static PyObject *memory_repr(PyObject *self)
+{
+    const struct memory *memory = (struct memory *)self;
+    return PyUnicode_FromFormat("<mcax.Memory %p: %s%zd byte%s>", self,
+                                is_inherited(memory->context) ? "inherited, " : "", memory->size,
+                                memory->size == 1 ? "" : "s");
+}
+
 static void memory_destroy(PyObject *self)
 {
     const struct memory *memory = (struct memory *)self;
@@ -42,6 +50,7 @@ PyType_Spec memory_spec = {
          "and stays valid after its context is closed."},
         {Py_bf_getbuffer, (void *)memory_export},
         {Py_sq_length, (void *)memory_length},
+        {Py_tp_repr, (void *)memory_repr},
         {Py_tp_dealloc, (void *)memory_destroy},
         {0},
     }};

@@ -19,9 +19,35 @@ PyObject *raise_text(mcax_status_t status, const char *text)
     return PyErr_Format(error_class(status), "%s", text);
 }
 
+/* The text and the peer are read before any Python code runs, since that could call the library again. */
+static PyObject *last_error(mcax_status_t status)
+{
+    const mcax_peer_t peer = mcax_last_error_peer();
+    PyObject *text = PyUnicode_FromFormat("%s", mcax_last_error());
+    PyObject *error = text ? PyObject_CallFunctionObjArgs(error_class(status), text, NULL) : NULL;
+    Py_XDECREF(text);
+    if (!error || peer == MCAX_ANY_PEER)
+        return error;
+    PyObject *id = PyLong_FromUnsignedLongLong(peer);
+    if (!id || PyObject_SetAttrString(error, "peer", id) < 0)
+        Py_CLEAR(error);
+    Py_XDECREF(id);
+    return error;
+}
+
 PyObject *raise_status(mcax_status_t status)
 {
-    return raise_text(status, mcax_last_error());
+    PyObject *error = last_error(status);
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return NULL;
+}
+
+/* Returns the exception for the wait that has just returned False in this thread. */
+FUNCTION(last_timeout)
+{
+    return PyArg_ParseTuple(args, "") ? last_error(MCAX_TIMEOUT) : NULL;
 }
 
 PyObject *none_or_raise(mcax_status_t status)
@@ -101,10 +127,12 @@ void object_free(struct object *object)
 PyMODINIT_FUNC PyInit__core(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mcax._core", .m_size = -1};
+    static PyMethodDef error_functions[] = {EXPORT(last_timeout), {0}};
     PyMethodDef *tables[] = {buffer_functions, callback_functions, completion_functions, context_functions,
-                             memory_functions, message_functions,  queue_functions,      region_functions,
-                             remote_functions, span_functions};
+                             error_functions,  log_functions,      memory_functions,     message_functions,
+                             queue_functions,  region_functions,   remote_functions,     span_functions};
     pthread_atfork(NULL, NULL, count_fork);
+    pthread_atfork(NULL, NULL, log_reset_after_fork);
     if (Py_AtExit(shut_down_at_exit) < 0)
         return PyErr_Format(PyExc_ImportError, "Python has no room for another exit function; import mcax earlier");
     PyObject *module = PyModule_Create(&definition);

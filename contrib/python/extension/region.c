@@ -75,6 +75,13 @@ FUNCTION(region_key)
                                                             : NULL;
 }
 
+FUNCTION(region_state)
+{
+    PyObject *capsule;
+    const struct region *region = PyArg_ParseTuple(args, "O", &capsule) ? object_of(capsule) : NULL;
+    return region ? PyUnicode_FromString(!region->name ? "closed" : region->is_closing ? "closing" : "open") : NULL;
+}
+
 /* The name may be None. */
 FUNCTION(region_name)
 {
@@ -148,11 +155,6 @@ FUNCTION(wait_signal)
 }
 
 PyMethodDef region_functions[] = {
-    EXPORT(register),
-    EXPORT(region_key),
-    EXPORT(region_name),
-    EXPORT(deregister),
-    EXPORT(revoke),
-    EXPORT(wait_signal),
-    {0},
+    EXPORT(register),   EXPORT(region_key), EXPORT(region_state), EXPORT(region_name),
+    EXPORT(deregister), EXPORT(revoke),     EXPORT(wait_signal),  {0},
 };

@@ -24,7 +24,8 @@ These rules hold for every call:
               and raises TimedOutError. If it was too late to cancel, its buffer stays in use until the error's
               `transfer` has finished. Transfer.wait cancels nothing.
     Errors    Each status of the C library is a subclass of Error. Using a closed context, or one that was inherited
-              through fork, raises InvalidError.
+              through fork, raises InvalidError. An error's `peer` is the peer that it concerns, or None.
+    Logging   The library's log goes to logging.getLogger("mcax"). The parameter verbose decides how much there is.
     Threads   Any thread may use a context, a region or a remote. A transfer serves one thread or task at a time.
 """
 

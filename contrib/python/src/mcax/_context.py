@@ -1,29 +1,29 @@
 """The Context class, which is the package's front door. It creates every other object."""
 
 import asyncio
-import itertools
 import os
 import re
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, cast
 
-from . import _core, _objects, _state_dict
+from . import _core, _log, _objects, _reprs, _state_dict
 from ._arguments import as_mask, as_peer, as_str, as_unsigned
 from ._buffers import buffer_ref
 from ._callbacks import Callbacks
-from ._errors import InvalidError, TimedOutError
+from ._errors import TimedOutError
 from ._event_loop import Dispatcher, may_await_at_exit, wait_in_thread
 from ._inbox import Inbox, plain_message
+from ._inspection import Inspection
 from ._queue import TransferQueue
 from ._ranges import READ, WRITE, Ranges
 from ._region import Region
 from ._remote import Remote
 from ._transfer import ENVELOPE, Transfer, read_envelope
-from ._types import ANY_PEER, EXACT_TAG, Buffer, Buffers, Component, Message, Parameter, Peer, ReceivedObject, Text
+from ._types import ANY_PEER, EXACT_TAG, Buffer, Buffers, Message, Peer, ReceivedObject, Text
 from ._waiting import SLICE_MS, check_timeout, countdown, is_interrupt_or_exit, wait_for
 
 
@@ -49,7 +49,7 @@ def _limit(limit: int | None) -> int | None:
     return None if limit is None else as_unsigned(limit, "limit")
 
 
-class Context:
+class Context(Inspection):
     """An instance of the library, with its own address, peers and regions. One for each process is enough.
 
     `settings` maps parameter names to values, and overrides the environment. A list or tuple is joined with commas. An
@@ -71,16 +71,11 @@ class Context:
         self._callbacks, self._inbox = Callbacks(), Inbox()
         self._unanswered_objects: deque[tuple[float, int]] = deque()  # when to discard a late reply, and its tag
         encoded = [_setting(*item) for item in (settings or {}).items()]
+        _log.note_new_context()
         handle, self.address, self.port, self.host_port = _core.open(encoded, self._callbacks.events.append)
-        self._open_handle: object | None = handle
+        self._open_handle = handle
         self._finalizer = weakref.finalize(self, _core.shutdown, handle, _core.EXIT_TIMEOUT_MS)
         self._finalizer.atexit = False  # the extension closes it later, once every atexit handler has run
-
-    @property
-    def _handle(self) -> object:
-        if (handle := self._open_handle) is None:
-            raise InvalidError("the context is closed")
-        return handle
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
@@ -95,14 +90,16 @@ class Context:
         """
         handle = self._open_handle
         if handle is not None and not wait_for(partial(_core.shutdown, handle), timeout):
-            raise TimedOutError("a peer has not confirmed the close yet; leave the buffers alone, and close again")
+            raise _core.last_timeout()
         self._release()
+        _log.flush(timeout)
 
     async def close_async(self) -> None:
         """Like close, as a coroutine. Cancelling it ends only the wait, as close's timeout does."""
         if (handle := self._open_handle) is not None:
             await wait_in_thread(partial(_core.shutdown, handle))
         self._release()
+        await _log.flush_async()
 
     def _release(self) -> None:
         """Drops the references to the library's context, which is freed once its other objects are gone too."""
@@ -110,6 +107,8 @@ class Context:
         self._open_handle = None
         vars(self).pop("_dispatcher", None)
         self._inbox.set_aside.clear()
+
+    __repr__ = _reprs.of_context
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Context cannot be pickled; send its `address`, and connect to that from another context")
@@ -376,8 +375,8 @@ class Context:
         """
         try:
             self._start_eviction(timeout)._wait_or_cancel(timeout)
-        except TimedOutError:
-            raise TimedOutError(f"a peer has not closed its imports within {timeout} s; it may be stopped") from None
+        except TimedOutError as error:
+            raise error._reworded(f"a peer has not closed its imports within {timeout} s; it may be stopped") from None
 
     async def evict_gpu_imports_async(self) -> None:
         """Like evict_gpu_imports, as a coroutine."""
@@ -478,29 +477,3 @@ class Context:
         It takes no name, since that does not tell the region's size.
         """
         return Remote(self, _core.attach_later(self._handle, as_str(key, "key")), is_attached=False)
-
-    # ---- Inspection ----
-
-    def _rows(self, row_at: Callable[[object, int], tuple[Any, ...] | None]) -> Iterator[list[Any]]:
-        for row in itertools.takewhile(bool, map(partial(row_at, self._handle), itertools.count())):
-            yield [os.fsdecode(field) if isinstance(field, bytes) else field for field in row or ()]
-
-    def components(self) -> list[Component]:
-        """Returns every plugin that was found, selected or not. Those of one framework come by falling priority."""
-        return [Component(*row) for row in self._rows(_core.component)]
-
-    @cached_property
-    def _accelerators(self) -> list[Component]:
-        return [found for found in self.components() if found.framework == "accelerator"]
-
-    def parameters(self) -> dict[str, Parameter]:
-        """Returns every parameter by name, with the value that is in effect."""
-        return {row[0]: Parameter(*row) for row in self._rows(_core.parameter)}
-
-    def parameter_files(self) -> list[str]:
-        """Returns the paths of the parameter files that were read."""
-        return [row[0] for row in self._rows(_core.parameter_file)]
-
-    def counters(self) -> dict[str, int]:
-        """Returns the current value of every counter by name. `mcax info` says what each one counts."""
-        return {name: count for name, count in self._rows(_core.counter)}

@@ -1,23 +1,37 @@
 """An exception class for each status of the C library. The message is that of mcax_last_error."""
 
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, Self
 
 from . import _core
 
 if TYPE_CHECKING:
     from ._transfer import Transfer
+    from ._types import Peer
 
 
 class Error(Exception):
-    """The base of mcax's exceptions. `status` is the C library's mcax_status_t."""
+    """The base of mcax's exceptions. `status` is the C library's mcax_status_t.
+
+    `peer` is the id of the peer that the error concerns, in the context that raised it, or None.
+    """
 
     status: int
+    peer: "Peer | None" = None
 
     def __init_subclass__(cls, status: int | None = None) -> None:
         if status is not None:
             cls.status = status
             cls.__module__ = "mcax"
             _core.errors[status] = cls
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
+        """Keeps `peer` and any notes, but not `transfer`, which means nothing in another process."""
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "transfer"}
+
+    def _about(self, peer: "Peer | None") -> Self:
+        self.peer = peer or None  # ANY_PEER is 0
+        return self
 
 
 class TimedOutError(Error, TimeoutError, status=-1):
@@ -29,8 +43,11 @@ class TimedOutError(Error, TimeoutError, status=-1):
 
     transfer: "Transfer | None" = None
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), self.args  # the transfer means nothing in another process
+    def _reworded(self, text: str, transfer: "Transfer | None" = None) -> Self:
+        """Replaces the library's advice, which suits only C, and keeps its account of the operation and the peer."""
+        account = re.search(r"\. The oldest is .*| from the peer \(.*", str(self))
+        self.args, self.transfer = (text + (account[0] if account else ""),), transfer
+        return self
 
 
 class InvalidError(Error, ValueError, status=-2):

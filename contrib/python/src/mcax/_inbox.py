@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from . import _batches, _core
 from ._buffers import BufferRef, buffer_ref
-from ._errors import BusyError, CancelledError, Error, PeerLostError, TimedOutError, TruncatedError
+from ._errors import BusyError, CancelledError, Error, PeerLostError, TruncatedError
 from ._event_loop import despite_cancellation
 from ._object_prefix import NOT_AS_OBJECT, PREFIX, release_sender
 from ._ranges import WRITE, Ranges
@@ -128,7 +128,9 @@ def _start_delivery(transfer: Transfer, out: Buffer, message: Message) -> _Copy:
 def _delivered(arrival: Arrival, capacity: int) -> Message:
     message = plain_message(arrival)
     if message.size > capacity:
-        raise TruncatedError(f"the message has {message.size} bytes, but `out` has room for only {capacity}")
+        raise TruncatedError(f"the message has {message.size} bytes, but `out` has room for only {capacity}")._about(
+            message.source
+        )
     return message._replace(data=None)
 
 
@@ -253,15 +255,23 @@ class Inbox:
         started: list[Arrival] = []
         try:
             if not wait_for(partial(self._match, context, started, tag, source), time_left() if time_left else timeout):
-                raise TimedOutError(f"no message with the tag {tag} arrived in {timeout} s")
+                raise (
+                    _core.last_timeout()
+                    ._reworded(f"no message with the tag {tag} arrived in {timeout} s")
+                    ._about(source)
+                )
             arrival, time_left = started[0], countdown(data_timeout)
             while wait_for(arrival.transfer._poll, time_left()):
                 if not _start_object(arrival, read_object):
                     break
             else:
-                raise TimedOutError(
-                    f"a message with the tag {tag} from peer {arrival.message.source} was incomplete after "
-                    f"{data_timeout} s; a later receive gets it"
+                raise (
+                    _core.last_timeout()
+                    ._reworded(
+                        f"a message with the tag {tag} from peer {arrival.message.source} was incomplete after "
+                        f"{data_timeout} s; a later receive gets it"
+                    )
+                    ._about(arrival.message.source)
                 )
         except BaseException:
             if started:
@@ -345,7 +355,7 @@ class Inbox:
             transfer._error = TruncatedError(
                 f"a message of {arrival.message.size} bytes was lost: it went to a recv_into_async that had room for "
                 f"only {out[2]}, and whose task was cancelled"
-            )
+            )._about(arrival.message.source)
         elif transfer._error:  # it was cancelled in time, or its sender is lost
             return
         else:

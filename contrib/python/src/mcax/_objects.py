@@ -77,7 +77,7 @@ class _Outgoing:
             yield self._reply_receive
             self._is_answered = True
             if fault := reply.rstrip(b"\0").decode(errors="replace"):
-                raise CancelledError(f"peer {self._peer} could not receive the object: {fault}")
+                raise CancelledError(f"peer {self._peer} could not receive the object: {fault}")._about(self._peer)
 
     def release(self, grace: float) -> Transfer | None:
         """Closes the region. If the receiver has not confirmed that in `grace` seconds, returns the wait for it.
@@ -102,9 +102,8 @@ def send(context: "Context", peer: Peer, value: object, tag: int, timeout: float
     except TimedOutError as cause:
         transfer = outgoing.release(CANCEL_GRACE_SECONDS)
         in_use = "; its memory is in use until this error's `transfer` has finished" if transfer else ""
-        error = TimedOutError(f"peer {peer} had not received the object after {timeout} s{in_use}")
-        error.transfer = transfer or cause.transfer
-        raise error from None
+        text = f"peer {peer} had not received the object after {timeout} s{in_use}"
+        raise cause._reworded(text, transfer or cause.transfer)._about(peer) from None
     except BaseException as error:
         if transfer := outgoing.release(CANCEL_GRACE_SECONDS):
             vars(error)["transfer"] = transfer
@@ -149,7 +148,7 @@ def _start_reading(arrival: Arrival) -> _Incoming:
             raise InvalidError(
                 f"the message from peer {source} with the tag {tag} is not from send_object, and was dropped; give "
                 "objects a tag of their own"
-            )
+            )._about(source)
         if header := pickle.load(incoming.file):
             if not context.transport(source):
                 raise RevokedError("the sender is lost, so its send has failed and nothing is left to read")

@@ -4,7 +4,7 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from . import _core
+from . import _core, _reprs
 from ._errors import BusyError
 from ._transfer import Transfer
 from ._waiting import wait_for
@@ -24,6 +24,8 @@ class TransferQueue:
         self._handle = _core.queue(context._handle)
         self._by_cookie: dict[int, Transfer] = {}
         self._finished: deque[Transfer] = deque()  # taken from the library, but not returned yet
+
+    __repr__ = _reprs.of_queue
 
     def __len__(self) -> int:
         return len(self._by_cookie) + len(self._finished)

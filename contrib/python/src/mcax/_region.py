@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from . import _core
+from . import _core, _reprs
 from ._arguments import as_str, as_unsigned, as_word
 from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
 from ._event_loop import despite_cancellation, may_await_at_exit
@@ -39,7 +39,7 @@ class Region:
     """The sum of its buffers' sizes, in bytes."""
 
     def __init__(self, context: "Context", ranges: Ranges, access: int, is_temporary: bool = False) -> None:
-        self._context = context
+        self._context, self._access = context, access
         # The extension holds the strong reference, and drops it when the region or its context has closed.
         self._weak_ranges: weakref.ref[Ranges] | None = weakref.ref(ranges)
         self._handle = ranges.register(context, access, is_temporary)
@@ -53,6 +53,8 @@ class Region:
         if writable and ranges.read_only_name:
             raise InvalidError(f"`{argument}` is a region whose {ranges.read_only_name} is read-only")
         return ranges
+
+    __repr__ = _reprs.of_region
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Region cannot be pickled; send region.key, which the peer passes to ctx.attach")
@@ -133,11 +135,15 @@ class Region:
         peer has not confirmed in time, as when it is stopped. That peer may still access the buffers, so keep them and
         call again. Closing a closed region does nothing.
         """
-        if not wait_for(self._deregister, timeout):
+        if wait_for(self._deregister, timeout):
+            return
+        try:
+            if not _core.deregister(self._handle, 0):  # the last attempt may not have reached the library
+                raise _core.last_timeout()
+        except BusyError:
             raise TimedOutError(
-                "a peer has not confirmed the revocation yet, or a transfer still uses the region; leave the buffers "
-                "alone, and close again"
-            )
+                "another thread is closing the region, or still uses it; leave the buffers alone, and close again"
+            ) from None
 
     async def close_async(self) -> None:
         """Like close, as a coroutine. Cancelling it ends only the wait, as close's timeout does."""

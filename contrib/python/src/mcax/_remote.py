@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
-from . import _core, _state_dict
+from . import _core, _reprs, _state_dict
 from ._batches import Layout
 from ._errors import InvalidError
 from ._steps import run_steps, run_steps_async
@@ -41,6 +41,8 @@ class Remote:
     def owner(self) -> Peer:
         """The peer that registered the region. After attach_later, the first use of this begins to connect."""
         return Peer(_core.remote_owner(self._attached()))
+
+    __repr__ = _reprs.of_remote
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Remote cannot be pickled; send the region's key, which the peer passes to ctx.attach")

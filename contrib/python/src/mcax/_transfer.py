@@ -18,11 +18,11 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
-from . import _batches, _core, _torch
+from . import _batches, _core, _reprs, _torch
 from ._arguments import as_int, as_peer, as_str, as_unsigned, as_word
 from ._batches import Batch, Layout
 from ._buffers import BufferRef, buffer_ref, is_collection, stream_handle, view_of
-from ._errors import BusyError, CancelledError, Error, InvalidError, TimedOutError
+from ._errors import BusyError, CancelledError, Error, InvalidError
 from ._event_loop import despite_cancellation, may_await_at_exit, poll_until
 from ._ranges import Ranges
 from ._region import Region
@@ -101,6 +101,8 @@ class Transfer:
         self._is_watched = False  # a task awaits it, or it is in a TransferQueue
         self._uses_buffers = completion is not None  # an operation may use memory that its caller can change
 
+    __repr__ = _reprs.of_transfer
+
     # ---- Waiting and cancelling ----
 
     def done(self) -> bool:
@@ -115,7 +117,7 @@ class Transfer:
         any other outcome the transfer can be reused.
         """
         if not wait_for(self._attempt, timeout):
-            raise self._timed_out("the transfer has not finished yet; wait again, or cancel it")
+            raise _core.last_timeout()._reworded("the transfer has not finished yet; wait again, or cancel it", self)
         return self._results()
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
@@ -239,11 +241,6 @@ class Transfer:
         outputs, self._outputs, self._uses_buffers = self._outputs, [], False
         return [read(output) for read, output in outputs] if outputs else []
 
-    def _timed_out(self, text: str) -> TimedOutError:
-        error = TimedOutError(text)
-        error.transfer = self
-        return error
-
     def _wait_or_cancel(
         self, timeout: float | None, *, grace: float | None = CANCEL_GRACE_SECONDS, awaited: str | None = None
     ) -> list[Any]:
@@ -255,23 +252,25 @@ class Transfer:
         try:
             if wait_for(self._attempt, timeout):
                 return self._results()
+            timed_out = _core.last_timeout()
             self.cancel()
             with suppress(CancelledError):
                 if wait_for(self._attempt, grace):
                     return self._results()
-                raise self._timed_out(
-                    f"not finished after {timeout} s; the buffer is in use until this error's `transfer` has finished"
+                raise timed_out._reworded(
+                    f"not finished after {timeout} s; the buffer is in use until this error's `transfer` has finished",
+                    self,
                 )
         except BaseException as error:
             self._cancel_if_interrupted(error)
             raise
         if awaited:
-            raise TimedOutError(
+            raise timed_out._reworded(
                 f"{awaited} did not answer within {timeout} s, so the operation was cancelled; it may be stopped, its "
                 "machine may be down, or a firewall may drop its port (with no timeout, the error at connect_timeout "
                 "says more)"
             )
-        raise TimedOutError(f"no bytes had moved after {timeout} s, so the operation was cancelled")
+        raise timed_out._reworded(f"no bytes had moved after {timeout} s, so the operation was cancelled")
 
     def _wait_or_abort(self, timeout: float | None) -> None:
         """The wait for one of several steps of a blocking method, which cannot go on after a timeout."""
@@ -281,15 +280,20 @@ class Transfer:
         except BaseException as error:
             self._cancel_if_interrupted(error)
             raise
+        timed_out = _core.last_timeout()
         _core.abort_one_sided(self._completion)
         has_finished = wait_for(self._poll, CANCEL_GRACE_SECONDS)
         if has_finished and not isinstance(self._error, CancelledError):
             self._attempt(0)
             return
         if has_finished:
-            raise TimedOutError("not finished in time, so the operation was aborted; any of its bytes may have moved")
+            raise timed_out._reworded(
+                "not finished in time, so the operation was aborted; any of its bytes may have moved"
+            )
         self._error = self._error or CancelledError("the operation was aborted at its timeout")
-        raise self._timed_out("not finished in time; the buffers are in use until this error's `transfer` has finished")
+        raise timed_out._reworded(
+            "not finished in time; the buffers are in use until this error's `transfer` has finished", self
+        )
 
     def _cancel_if_interrupted(self, error: BaseException) -> None:
         """For an exception that is not mcax's, such as KeyboardInterrupt: cancels, and sets `error.transfer`.

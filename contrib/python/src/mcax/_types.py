@@ -37,12 +37,21 @@ class Message(NamedTuple):
     data: bytes | None = None
     """The bytes, from recv and in a callback up to max_callback_size. None from probe and recv_into."""
 
+    def __repr__(self) -> str:
+        """Leaves out the bytes, which may be a key."""
+        data = None if self.data is None else "..."
+        return f"Message(source={self.source}, size={self.size}, tag={self.tag}, data={data})"
+
 
 class ReceivedObject(NamedTuple):
     """The result of Context.recv_object."""
 
     source: Peer
     value: Any
+
+    def __repr__(self) -> str:
+        """Leaves out the value, which may hold a key."""
+        return f"ReceivedObject(source={self.source}, value=<{type(self.value).__name__}>)"
 
 
 @dataclass(frozen=True, kw_only=True)
