@@ -4,12 +4,11 @@
  *
  * If the wheel fails to link for want of a function of a later glibc, add that function here.
  *
- * This does nothing for the probes of configure, which declare functions with prototypes of their own and do not define
- * _GNU_SOURCE, nor for C++, which needs none of it.
+ * This does nothing unless the command line defines _GNU_SOURCE. That leaves out the probes of configure, which declare
+ * functions with prototypes of their own, and the Python extension, where Python.h must come first. C++ needs none of
+ * it.
  */
-#include <limits.h>
-
-#if defined(_GNU_SOURCE) && !defined(__cplusplus) && __GLIBC_MINOR__ == 28
+#if defined(_GNU_SOURCE) && !defined(__cplusplus)
 
 #include <errno.h>
 #include <locale.h>
