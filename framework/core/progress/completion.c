@@ -86,7 +86,7 @@ static bool has_no_operations(void *done)
 mcax_status_t completion_fail_unfinished(const mcax_completion_t *done, const char *opening)
 {
     const struct op_description op = op_describe(done->ops);
-    const struct peer_label peer = op.peer ? dispatch_peer_label(op.peer) : op_peer_label(done->ops);
+    const struct peer_label peer = op_awaited_peer(done->ops, &op);
     const bool has_peer = peer.id != MCAX_ANY_PEER;
     const char *const parts[] = {opening,
                                  op.name,

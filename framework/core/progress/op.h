@@ -141,6 +141,12 @@ static inline const char *op_name(const struct op *op)
 /* Its peer, for errors. One that has finished and waits only for the GPU has none, since its peer may be freed. */
 struct peer_label op_peer_label(const struct op *op);
 
+/* The peer that it waits for, given its description. */
+static inline struct peer_label op_awaited_peer(const struct op *op, const struct op_description *description)
+{
+    return description->peer ? dispatch_peer_label(description->peer) : op_peer_label(op);
+}
+
 static inline void op_dequeue(struct op *op)
 {
     if (op->queue)

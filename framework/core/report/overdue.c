@@ -45,7 +45,7 @@ static void check_op(struct op *op, int64_t now)
     const struct op_description description = op_describe(op);
     if (description.may_wait_long || !has_line_left(mcax))
         return;
-    const struct peer_label peer = op_peer_label(op);
+    const struct peer_label peer = op_awaited_peer(op, &description);
     mcax_log(mcax->instance, MCAX_LOG_WARNING, "unfinished after %s s: %s; " ADVICE,
              seconds_text(now - op->started_at).text,
              op_sentence(&description, peer.id != MCAX_ANY_PEER ? peer.name : NULL).text, mcax->pid);

@@ -224,8 +224,7 @@ static void list_if_old(struct snapshot *snapshot, struct op_entry entry)
 static void copy_op(struct walk *walk, const struct op *op)
 {
     struct op_entry entry = {op_describe(op), .age = walk->now - op->started_at};
-    struct peer_entry *peer = entry.description.peer ? entry_of(walk, entry.description.peer)
-                                                     : snapshot_find_peer(walk->snapshot, op_peer_label(op).id);
+    struct peer_entry *peer = snapshot_find_peer(walk->snapshot, op_awaited_peer(op, &entry.description).id);
     entry.peer = peer;
     entry.description.peer = NULL;
     add_to_backlog(&walk->snapshot->unfinished, entry.description.bytes, entry.age);
