@@ -105,9 +105,8 @@ const char *listing_path(const struct listing *listing, uint32_t index, char buf
     for (char separator = '\0'; index != 0; index = listing->entries[index].parent, separator = '/') {
         const char *name = listing->text + listing->entries[index].name;
         const size_t length = strlen(name);
-        *--start = separator;
-        start -= length;
-        memcpy(start, name, length);
+        start -= length + 1;
+        *stpcpy(start, name) = separator;
     }
     return start;
 }

@@ -16,12 +16,13 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { COPIERS = 3, CHUNK_SIZE = 1 << 20, MAX_RUN_FILES = 128 };
+enum { COPIERS = 3, MAX_RUN_FILES = 128 };
+_Static_assert((int)COPIERS <= (int)MAX_COPIERS, "the server would refuse the last copier");
 
 struct job {
-    uint32_t first, end;          /* its entries; a run may have others between its small files */
-    uint64_t size, region_offset; /* the offset is that of a mapped file */
-    atomic_uint_least64_t next_chunk;
+    uint32_t first, end;              /* its entries; a run may have others between its small files */
+    uint64_t size, region_offset;     /* the offset is that of a mapped file */
+    atomic_uint_least64_t next_chunk; /* the first that no copier has taken; a run is one chunk */
 };
 
 struct copier {
@@ -32,14 +33,14 @@ struct copier {
     struct run_request request;
     struct file_range release;
     mcax_message_t answer;
-    _Alignas(4096) char chunk[MAX_RUN_SIZE];
+    char *chunk;
 };
 
 struct folder_copy {
     mcax_t *mcax;
     mcax_remote_t *remote;
     mcax_peer_t server;
-    char *gpu_buffer;
+    char *gpu_buffer, *chunks; /* each has MAX_RUN_SIZE bytes for each copier */
     const struct tree *tree;
     struct job *jobs;
     size_t job_count;
@@ -51,7 +52,7 @@ struct folder_copy {
     struct progress progress;
     uint64_t written;
 
-    struct copier copiers[MAX_COPIERS];
+    struct copier copiers[COPIERS];
 };
 
 /* These two record the first failure, which stops every copier. They always return false. */
@@ -100,8 +101,8 @@ static bool receive_run(struct copier *copier, const struct job *job, uint64_t o
 }
 
 /*
- * Chunks are claimed in order, so by the end of a window the other copiers have all but finished with it. What they
- * fault in again is dropped with the file's last window, or else when the server ends.
+ * After the last chunk of a window, this lets the server drop the window from its resident set. Another copier may
+ * still be reading an earlier chunk of it, whose pages the server then faults in again.
  */
 static bool get_mapped(struct copier *copier, const struct job *job, uint64_t offset, size_t size, char *destination)
 {
@@ -149,8 +150,10 @@ static void copy_run(struct copier *copier, const struct job *job)
     for (uint32_t i = job->first; i < job->end; i++) {
         const struct listing_entry *entry = &copy->tree->listing->entries[i];
         const int error = entry->kind == ENTRY_FILE ? tree_create_file(copy->tree, i, data) : 0;
-        if (error != 0 && !fail_write(copy, i, error))
+        if (error != 0) {
+            fail_write(copy, i, error);
             return;
+        }
         data += entry->size;
     }
     count_progress(copy, job->size);
@@ -159,15 +162,16 @@ static void copy_run(struct copier *copier, const struct job *job)
 static void copy_large_file(struct copier *copier, struct job *job, uint64_t chunk)
 {
     struct folder_copy *copy = copier->copy;
-    for (; chunk * CHUNK_SIZE < job->size && !must_stop(copy); chunk = job->next_chunk++) {
-        const uint64_t offset = chunk * CHUNK_SIZE;
-        const size_t size = MIN(CHUNK_SIZE, job->size - offset);
+    for (; chunk * MAX_RUN_SIZE < job->size && !must_stop(copy); chunk = job->next_chunk++) {
+        const uint64_t offset = chunk * MAX_RUN_SIZE;
+        const size_t size = MIN(MAX_RUN_SIZE, job->size - offset);
         if (!fetch_chunk(copier, job, offset, size))
             return;
         const int error = tree_write_chunk(copy->tree, job->first, offset, copier->chunk, size);
-        if (error != 0 && !fail_write(copy, job->first, error))
-            return;
-        count_progress(copy, size);
+        if (error != 0)
+            fail_write(copy, job->first, error);
+        else
+            count_progress(copy, size);
     }
 }
 
@@ -176,11 +180,13 @@ static void *run_copier(void *arg)
 {
     struct copier *copier = arg;
     struct folder_copy *copy = copier->copy;
-    const size_t start = (size_t)(copier - copy->copiers) * copy->job_count / COPIERS;
+    const size_t count = copy->job_count, start = (size_t)(copier - copy->copiers) * count / COPIERS;
+    if (count == 0)
+        return NULL;
 
-    for (size_t step = 0; step < 2 * copy->job_count && !must_stop(copy); step++) {
-        struct job *job = &copy->jobs[(start + step) % copy->job_count];
-        if (step < copy->job_count && job->next_chunk > 0)
+    for (size_t step = 0; step < 2 * count && !must_stop(copy); step++) {
+        struct job *job = &copy->jobs[(start + step) % count];
+        if (step < count && job->next_chunk > 0)
             continue;
         const uint64_t chunk = job->next_chunk++;
         if (entry_is_large(&copy->tree->listing->entries[job->first]))
@@ -222,7 +228,7 @@ static void run_copiers(struct folder_copy *copy)
     for (size_t i = 0; i < copy->job_count; i++)
         total += copy->jobs[i].size;
     for (size_t i = 0; i < COPIERS; i++) {
-        copy->copiers[i].copy = copy;
+        copy->copiers[i] = (struct copier){.copy = copy, .chunk = copy->chunks + i * MAX_RUN_SIZE};
         if (mcax_completion_create(copy->mcax, &copy->copiers[i].done) != MCAX_OK)
             fail_transfer(copy, mcax_last_error());
     }
@@ -239,31 +245,35 @@ static void run_copiers(struct folder_copy *copy)
 }
 
 bool copy_folder(mcax_t *mcax, mcax_remote_t *remote, char *gpu_buffer, const struct tree *tree,
-                 struct folder_copy **copy, struct copy_failure *failure)
+                 struct folder_copy **result, struct copy_failure *failure)
 {
-    const size_t job_count = plan_jobs(tree->listing, NULL);
-    struct job *jobs = calloc(job_count + 1, sizeof *jobs);
-    struct folder_copy *new = *copy = aligned_alloc(_Alignof(struct folder_copy), sizeof *new);
-    *failure = (struct copy_failure){.write_errno = jobs && new ? 0 : ENOMEM};
-    if (failure->write_errno != 0) {
-        free(jobs);
+    struct folder_copy *copy = *result = malloc(sizeof *copy);
+    *failure = (struct copy_failure){.write_errno = copy ? 0 : ENOMEM};
+    if (!copy)
         return false;
-    }
 
-    /* Field by field, since an initializer would touch every page of the chunks. */
-    new->mcax = mcax;
-    new->remote = remote;
-    new->server = mcax_remote_owner(remote);
-    new->gpu_buffer = gpu_buffer;
-    new->tree = tree;
-    new->jobs = jobs;
-    new->job_count = plan_jobs(tree->listing, jobs);
-    new->has_failed = false;
-    new->failure = failure;
-    new->written = 0;
-    pthread_mutex_init(&new->progress_lock, NULL);
+    const size_t job_count = plan_jobs(tree->listing, NULL);
+    *copy = (struct folder_copy){.mcax = mcax,
+                                 .remote = remote,
+                                 .server = mcax_remote_owner(remote),
+                                 .gpu_buffer = gpu_buffer,
+                                 .chunks = valloc(COPIERS * MAX_RUN_SIZE),
+                                 .tree = tree,
+                                 .jobs = calloc(job_count + 1, sizeof *copy->jobs),
+                                 .failure = failure,
+                                 .progress_lock = PTHREAD_MUTEX_INITIALIZER};
+    if (!copy->chunks || !copy->jobs)
+        return fail_write(copy, 0, ENOMEM);
+    copy->job_count = plan_jobs(tree->listing, copy->jobs);
+    run_copiers(copy);
+    return !must_stop(copy);
+}
 
-    run_copiers(new);
-    free(jobs);
-    return !must_stop(new);
+void folder_copy_free(struct folder_copy *copy)
+{
+    if (!copy)
+        return;
+    free(copy->chunks);
+    free(copy->jobs);
+    free(copy);
 }

@@ -104,10 +104,11 @@ struct folder_copy;
 
 /*
  * As copy_region, for every file of the tree. After a failure or an interrupt it does not wait for the server, and may
- * leave operations unfinished. Their buffers are in *copy, which the caller frees once the context is closed.
+ * leave operations unfinished. Their buffers are in *result, which the caller frees once the context is closed.
  */
 bool copy_folder(mcax_t *mcax, mcax_remote_t *remote, char *gpu_buffer, const struct tree *tree,
-                 struct folder_copy **copy, struct copy_failure *failure);
+                 struct folder_copy **result, struct copy_failure *failure);
+void folder_copy_free(struct folder_copy *copy);
 
 /* ---- progress.c: a bar on stderr, if that is a terminal ---- */
 

@@ -306,7 +306,7 @@ int fetch_main(int argc, char **argv, const char *const *settings)
     int result = tool_open(settings, overrides, &fetch.mcax) == TOOL_OK ? fetch_output(&fetch) : TOOL_FAILED;
     output_close(&fetch.output);
     tool_close(fetch.mcax, result);
-    free(fetch.folder_copy);
+    folder_copy_free(fetch.folder_copy);
     listing_free(&fetch.listing);
     return result;
 }
