@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <gnu/lib-names.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -111,6 +112,19 @@ static ucs_status_t query_components_and_note_user(uct_component_h **components,
     return uct.query_components(components, count);
 }
 
+/*
+ * The first backtrace loads a library, which must not happen under UCX's locks. That library is then kept for good.
+ * Otherwise glibc closes it in the clean-up that Valgrind runs after _exit, which makes the loader unload UCX's
+ * libraries too, with lists that it has already freed.
+ */
+static void load_unwinder(void)
+{
+    has_plugin_called_ucx();
+    void *unwinder = dlopen(LIBGCC_S_SO, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    if (unwinder)
+        dlclose(unwinder);
+}
+
 void log_hook(void *libucp, bool is_ours)
 {
     static const struct import replacements[] = {{"uct_query_components", query_components_and_note_user}, {0}};
@@ -119,7 +133,7 @@ void log_hook(void *libucp, bool is_ours)
     if (!push_handler || getenv("UCX_LOG_FILE") || !dladdr((void *)forward_log, &plugin))
         return;
     plugin_start = (uintptr_t)plugin.dli_fbase;
-    has_plugin_called_ucx(); /* the first backtrace loads a library, which must not happen under UCX's locks */
+    load_unwinder();
     has_other_user = !is_ours;
     if (is_ours)
         redirect_imports((void *)ucp.config_read, replacements);

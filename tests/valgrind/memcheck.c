@@ -62,6 +62,12 @@ static void expect_written_and_free(char *bytes)
     free(bytes);
 }
 
+/* With no destructor run, UCX is still loaded when Valgrind has glibc free its own memory. */
+static void skip_destructors(void)
+{
+    _exit(EXIT_SUCCESS);
+}
+
 static void take_bytes(struct side *side)
 {
     restart_under_valgrind();
@@ -87,6 +93,7 @@ static void take_bytes(struct side *side)
     expect_written_and_free(put);
     EXPECT(!is_defined(only_read));
     free(only_read);
+    EXPECT(atexit(skip_destructors) == 0);
 }
 
 /* The gets are repeated until this process, which waits meanwhile, has helped with one. */
