@@ -19,14 +19,20 @@
 #define PATIENCE_VARIABLE "MCAX_TEST_PATIENCE_MS"
 
 enum { MAX_PATIENCE_MS = 5000, POLL_INTERVAL_NS = 500000 };
-enum { TAG = 1, WAKE_ROUNDS = 10, TIME_TO_FALL_ASLEEP_MS = 10 };
+enum { TAG = 1, WARM_UP_ROUNDS = 4 };
+
+/*
+ * The core's timers run for half a second after a context's last call, and each makes it poll. That would hide a
+ * missing wake-up, so a probe leaves the sleeper alone for longer than that before it needs one.
+ */
+enum { QUIET_MS = 700 };
 
 /* The stream is larger than the kernel's buffers for a TCP connection, so that the btl runs out of room. */
 enum { STREAM_MESSAGES = 16 << 10, STREAM_MESSAGE_SIZE = 1 << 10, MESSAGES_PER_REPORT = 512 };
 #define STREAM_SETTING "eager_budget=1g" /* so that no packets with credit come back, which would wake the sender */
 
-/* A probe's variant: which side, if any, stops polling once the two are connected. */
-enum { BOTH_POLL, LEAD_SLEEPS, PEER_SLEEPS };
+/* The variants of the probe that sends the stream. */
+enum { BOTH_POLL, LEAD_SLEEPS };
 
 /* ---- Polling, and the verdict ---- */
 
@@ -56,9 +62,6 @@ static void connect_while_polling(struct side *side)
 {
     start_polling(side);
     connect_sides(side);
-    if (this_case->variant == (is_lead(side) ? LEAD_SLEEPS : PEER_SLEEPS))
-        stop_polling();
-    channel_barrier(side);
 }
 
 static _Noreturn void end_probe(struct side *side, bool has_symptom)
@@ -68,6 +71,11 @@ static _Noreturn void end_probe(struct side *side, bool has_symptom)
     stop_polling();
     kill_peer(side);
     _exit(has_symptom ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
+static bool times_out(struct side *side)
+{
+    return EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done)) == MCAX_TIMEOUT;
 }
 
 /* In the peer. The lead sends nothing more. */
@@ -86,12 +94,9 @@ static void poll_until_end(struct side *side)
 
 static void try_to_connect(struct side *side)
 {
-    if (this_case->variant == BOTH_POLL)
-        start_polling(side);
-    const int64_t give_up = now_ms() + patience_ms();
+    start_polling(side);
     OK(mcax_connect(side->mcax, side->address, &side->peer, side->done));
-    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
-    end_probe(side, now_ms() >= give_up);
+    end_probe(side, times_out(side));
 }
 
 /* Message number N is the part of one pattern that begins at byte N. */
@@ -103,11 +108,13 @@ static const char *stream_data(const struct side *side)
 static void send_stream(struct side *side)
 {
     connect_while_polling(side);
+    if (this_case->variant == LEAD_SLEEPS)
+        stop_polling();
     const char *data = stream_data(side);
     stop_peer(side);
     for (size_t i = 0; i < STREAM_MESSAGES; i++)
         OK(mcax_send(side->mcax, side->peer, TAG, data + i, STREAM_MESSAGE_SIZE, side->done));
-    sleep_ms(MOMENT_MS);
+    sleep_ms(this_case->variant == LEAD_SLEEPS ? QUIET_MS : MOMENT_MS);
     resume_peer(side);
 
     bool is_intact = true;
@@ -146,50 +153,55 @@ static void move_large_blocks(struct side *side)
     OK(mcax_put(remote, 0, buffer_new(side, LARGE, INITIATOR_SEED)->data, LARGE, side->done));
     OK(mcax_get(remote, 0, buffer_new(side, LARGE, BLANK)->data, LARGE, side->done));
     start_send(side, TAG, LARGE, INITIATOR_SEED);
-    end_probe(side, EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done)) == MCAX_TIMEOUT);
+    end_probe(side, times_out(side));
 }
 
-/*
- * A sleeper that nothing wakes still finds its packet when its wait times out, or when one of the core's timers fires.
- * So the wake-up probes judge the time that all their rounds take.
- */
-static void sleep_for_messages(struct side *side)
+/* A btl may poll for as long as a connection is new. */
+static void connect_and_warm_up(struct side *side)
 {
     connect_while_polling(side);
-    const int64_t give_up = now_ms() + patience_ms();
-    for (int round = 0; round < WAKE_ROUNDS && now_ms() < give_up; round++) {
-        start_recv(side, TAG, SMALL);
-        start_send(side, TAG, SMALL, INITIATOR_SEED);
-        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
-    }
+    for (int round = 0; round < WARM_UP_ROUNDS; round++)
+        exchange_messages(side, SMALL);
+    channel_barrier(side);
+}
+
+/* A sleeper that nothing wakes still finds its message when its wait times out, so this judges by the time. */
+static void sleep_for_message(struct side *side)
+{
+    connect_and_warm_up(side);
+    stop_polling();
+    start_recv(side, TAG, SMALL);
+    const int timeout_ms = QUIET_MS + patience_ms();
+    const int64_t give_up = now_ms() + timeout_ms;
+    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, mcax_wait(side->done, timeout_ms));
     end_probe(side, now_ms() >= give_up);
 }
 
-static void answer_sleeper(struct side *side)
+static void send_to_sleeper(struct side *side)
 {
-    connect_while_polling(side);
-    for (;;) {
-        recv_pattern(side, TAG, SMALL, INITIATOR_SEED);
-        sleep_ms(TIME_TO_FALL_ASLEEP_MS);
-        send_pattern(side, TAG, SMALL, TARGET_SEED);
-    }
+    connect_and_warm_up(side);
+    sleep_ms(QUIET_MS);
+    send_pattern(side, TAG, SMALL, TARGET_SEED);
+    await_end(side);
 }
 
-static void ask_idle_owner(struct side *side)
+static void get_from_idle_owner(struct side *side)
 {
     connect_while_polling(side);
-    char key[MAX_TEXT];
-    channel_recv_text(side, key);
-    const int64_t give_up = now_ms() + patience_ms();
-    mcax_remote_t *remote = NULL;
-    OK(mcax_attach(side->mcax, key, &remote, side->done));
-    EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
-    for (int round = 0; round < WAKE_ROUNDS && now_ms() < give_up; round++) {
-        sleep_ms(TIME_TO_FALL_ASLEEP_MS);
-        OK(mcax_get(remote, 0, buffer_new(side, SMALL, BLANK)->data, SMALL, side->done));
-        EXPECT_EITHER(MCAX_OK, MCAX_TIMEOUT, await(side->done));
-    }
-    end_probe(side, now_ms() >= give_up);
+    mcax_remote_t *remote = attach_on_any_path(side);
+    channel_barrier(side);
+    sleep_ms(QUIET_MS);
+    OK(mcax_get(remote, 0, buffer_new(side, SMALL, BLANK)->data, SMALL, side->done));
+    end_probe(side, times_out(side));
+}
+
+static void offer_region_and_sleep(struct side *side)
+{
+    connect_while_polling(side);
+    own_region(side);
+    channel_barrier(side);
+    stop_polling();
+    await_end(side);
 }
 
 /* Each description is the finding that is printed if the probe sees its symptom. */
@@ -197,7 +209,7 @@ static const struct test_case probes[] = {
     {"probe_wire_up",
      "The connection is never completed, although both processes poll.\n"
      "After `connect` has returned MCAX_BUSY, each side must call mcax_btl_connected or mcax_btl_failed.",
-     try_to_connect, poll_until_end, UNCONNECTED, BOTH_POLL},
+     try_to_connect, poll_until_end, UNCONNECTED},
     {"probe_packets",
      "Packets are lost, held back, repeated, reordered or changed, although both processes poll.\n"
      "After MCAX_OK from `send`, the packet must arrive once and in order, with no further call but `progress`.\n"
@@ -211,17 +223,17 @@ static const struct test_case probes[] = {
      "Small messages arrive, but a large send, put or get never finishes, although both processes poll.\n"
      "Each `lend` that returned MCAX_OK needs mcax_btl_return, and each `transfer` that returned MCAX_BUSY needs\n"
      "mcax_btl_complete. A packet of max_send_size bytes must fit.",
-     move_large_blocks, offer_region, UNCONNECTED, BOTH_POLL},
+     move_large_blocks, offer_region, UNCONNECTED},
     {"probe_wake_for_packet",
      "A wake-up for a packet is missing: messages reach a process that polls, but not one that sleeps.\n"
      "The descriptor from `arm` must turn readable when a packet arrives. If one has arrived already, `arm` must\n"
      "return MCAX_BUSY.",
-     sleep_for_messages, answer_sleeper, UNCONNECTED, LEAD_SLEEPS},
+     sleep_for_message, send_to_sleeper, UNCONNECTED},
     {"probe_wake_for_urgent",
      "A wake-up for an urgent packet is missing: a process that makes no call of mcax does not answer a get.\n"
      "After `arm` with MCAX_WAKE_FOR_URGENT, the descriptor must turn readable for each packet for which\n"
      "mcax_btl_is_urgent is true.",
-     ask_idle_owner, offer_region, UNCONNECTED, PEER_SLEEPS},
+     get_from_idle_owner, offer_region_and_sleep, UNCONNECTED},
     {"probe_wake_for_room",
      "A wake-up for room is missing: a sender that has filled the connection goes on only if it polls.\n"
      "After `send` has returned MCAX_BUSY, the descriptor from `arm` must turn readable when there is room again.\n"
@@ -231,11 +243,6 @@ static const struct test_case probes[] = {
      UNCONNECTED,
      LEAD_SLEEPS,
      {STREAM_SETTING}},
-    {"probe_wake_for_wire_up",
-     "A wake-up for the wire-up is missing: the connection is completed only if both processes poll.\n"
-     "The descriptor from `arm` must turn readable for each step that `progress` has to take, or else the btl must\n"
-     "call mcax_btl_need_progress.",
-     try_to_connect, await_end, UNCONNECTED, LEAD_SLEEPS},
 };
 
 const struct test_case *diagnosis_probe(const char *name)

@@ -27,7 +27,8 @@ said=$(launch 2 --mca spin_time 5us --mca btl self,vader "${info[@]}" 2>&1)
 
 # A program that has Open MPI's libraries has a use for that setting itself.
 open_mpi=$(ldd "$(command -v mpirun)" | grep -o '/[^ ]*/libopen-pal[^ ]*')
-said=$(launch 1 --mca btl self -x LD_PRELOAD="$open_mpi" -x ASAN_OPTIONS="${ASAN_OPTIONS:-}:verify_asan_link_order=0" "${info[@]}" 2>&1)
+preload=(-x LD_PRELOAD="$open_mpi" -x ASAN_OPTIONS="${ASAN_OPTIONS:-}:verify_asan_link_order=0")
+said=$(launch 1 --mca btl self "${preload[@]}" "${info[@]}" 2>&1)
 [[ $said == *btl:source:default* && $said != *' warning: '* ]]
 
 # One tune file serves both mpirun and mcax.

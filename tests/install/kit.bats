@@ -108,7 +108,8 @@ verify_detects() {
 
 @test "a hang names the call that each process is in, and its cause" {
     MCAX_TEST_FAULT=mute run -1 mcax verify --mca btl faulty --timeout 1
-    [[ $output == *"lead: is still in, or has just passed, mcax_connect(side->mcax, "*"cause:  The connection is never"* ]]
+    [[ $output == *"lead: is still in, or has just passed, mcax_connect(side->mcax, "* ]]
+    [[ $output == *"cause:  The connection is never completed"* ]]
 }
 
 @test "verify detects a write after the disconnect" {

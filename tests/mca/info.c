@@ -52,12 +52,13 @@ START_TEST(parsable_form_is_that_of_ompi_info)
     const char *output = INFO(0, "--parsable", "--all", "--mca", "param_files", "site.conf", "--mca", "btl", "^beta");
     assert_has(output, "mcax:version:full:" PACKAGE_VERSION "\npath:param_file:site.conf\n",
                "mca:btl:alpha:priority:30\nmca:btl:alpha:selected:true\n",
-               "mca:btl:beta:selected:false\nmca:btl:beta:unused_because:excluded", "mca:btl:self:selected:true\n",
+               "mca:btl:beta:selected:false\nmca:btl:beta:unused_because:excluded",
                "mca:mca:base:param:verbose:value:0\n", "mca:btl:base:param:btl:value:^beta\n",
                "mca:btl:alpha:param:btl_alpha_flag:value:false\n",
                "mca:btl:alpha:param:btl_alpha_size:value:8192\n"
                "mca:btl:alpha:param:btl_alpha_size:source:file (site.conf:3)\n",
                "mca:btl:alpha:counter:btl_alpha_pears:help:Pears counted.\n");
+    assert_has(output, "mca:btl:self:selected:true\n");
     ck_assert_int_eq(occurrences(output, "\nmca:") + 2, occurrences(output, "\n"));
 }
 END_TEST
