@@ -11,14 +11,12 @@
 
 #include <poll.h>
 #include <stdio.h>
-#include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
 
 #define SYMPTOM_MARK "the probe has seen its symptom"
-#define PATIENCE_VARIABLE "MCAX_TEST_PATIENCE_MS"
 
-enum { MAX_PATIENCE_MS = 5000, POLL_INTERVAL_NS = 500000 };
+enum { POLL_INTERVAL_NS = 500000 };
 enum { TAG = 1, WARM_UP_ROUNDS = 4 };
 
 /*
@@ -253,42 +251,17 @@ const struct test_case *diagnosis_probe(const char *name)
     return NULL;
 }
 
-/* ---- In the supervisor ---- */
-
-static void set_patience(int milliseconds)
+char *diagnose(const struct configuration *configuration)
 {
-    char text[16];
-    snprintf(text, sizeof text, "%d", milliseconds);
-    EXPECT(setenv(PATIENCE_VARIABLE, text, 1) == 0);
-}
-
-static void print_lines(const char *heading, const char *text)
-{
-    for (; *text; heading = "", text += *text == '\n') {
-        const int length = (int)strcspn(text, "\n");
-        printf("%-7s %.*s\n", heading, length, text);
-        text += length;
-    }
-}
-
-bool diagnose(const struct configuration *configuration)
-{
-    const int patience = patience_ms();
-    set_patience(MIN(patience, MAX_PATIENCE_MS));
-    bool has_passed = true;
-    for (size_t i = 0; has_passed && i < COUNT_OF(probes); i++) {
-        char *transcript;
-        has_passed = case_run(&probes[i], configuration, &transcript) == PASSED;
-        if (strstr(transcript, SYMPTOM_MARK)) {
-            print_lines("cause:", probes[i].description);
-        } else if (!has_passed) {
-            printf("cause:  not found, since the check %s has failed in another way:\n", probes[i].name);
-            print_lines("", transcript);
-        }
+    char *finding = NULL, *transcript;
+    for (size_t i = 0; !finding && i < COUNT_OF(probes); i++) {
+        const bool has_passed = case_run(&probes[i], configuration, &transcript) == PASSED;
+        if (strstr(transcript, SYMPTOM_MARK))
+            EXPECT((finding = strdup(probes[i].description)));
+        else if (!has_passed)
+            EXPECT(asprintf(&finding, "not found, since %s has failed in another way:\n%s", probes[i].name,
+                            transcript) > 0);
         free(transcript);
     }
-    if (has_passed)
-        print_lines("cause:", "none found; the btl connects, delivers, completes and wakes as mcax/btl.h asks");
-    set_patience(patience);
-    return has_passed;
+    return finding;
 }

@@ -6,7 +6,7 @@
 
 /* The probe of that name, for play_role_if_asked, or NULL. */
 const struct test_case *diagnosis_probe(const char *name);
-/* Runs the probes until one fails, and prints the finding. Returns true if all have passed. */
-bool diagnose(const struct configuration *configuration);
+/* Runs the probes until one fails. Returns NULL if all pass, or else the lines that say why, which the caller frees. */
+char *diagnose(const struct configuration *configuration);
 
 #endif

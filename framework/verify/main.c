@@ -2,8 +2,8 @@
  * `mcax verify`: runs the suite's cases on the btl that the user's parameters select.
  *
  * The suite must know which transport and path to expect. So a first case, "survey", connects two processes and reports
- * what they chose for each kind of memory. The other cases then run with that btl alone. After the first
- * failure, the probes of diagnosis.c look for its cause.
+ * what they chose for each kind of memory. The other cases then run with that btl alone. The probes of
+ * diagnosis.c run once: before the cases if all were asked for, and otherwise after the first failure.
  */
 #include "diagnosis.h"
 #include "role.h"
@@ -25,7 +25,7 @@ static const char help[] =
     "Usage: mcax verify [OPTION]... [NAME]...\n"
     "Test each promise of mcax.h between local processes, on the selected transport (btl).\n"
     "With NAMEs, run only the cases whose names contain one of them.\n\n"
-    "  --diagnose         Only check the basic duties of the btl, such as its wake-ups, as after a failure\n"
+    "  --diagnose         Only check the basic duties of the btl, such as its wake-ups\n"
     "  --fail-fast        Stop at the first case that fails\n"
     "  --full             Run ten times as many rounds, and add transfers past 4 GiB\n"
     "  --gpu              Check GPU memory too\n"
@@ -75,6 +75,29 @@ static size_t apply_survey(const char *results)
     return kind;
 }
 
+static const struct test_case basic_duties = {"basic_duties",
+                                              "The btl connects, delivers, completes and wakes as mcax/btl.h asks."};
+
+static void print_lines(const char *heading, const char *text)
+{
+    for (; *text; heading = "", text += strspn(text, "\n")) {
+        const int length = (int)strcspn(text, "\n");
+        printf("%-7s %.*s\n", heading, length, text);
+        text += length;
+    }
+}
+
+/* Returns true if no cause was found. */
+static bool print_cause(void)
+{
+    char *finding = diagnose(configurations);
+    const bool is_sound = !finding;
+    print_lines("cause:",
+                is_sound ? "none found; the btl connects, delivers, completes and wakes as mcax/btl.h asks" : finding);
+    free(finding);
+    return is_sound;
+}
+
 static void print_outcome(const struct test_case *test_case, const char *where, enum case_result result,
                           const char *transcript)
 {
@@ -83,11 +106,19 @@ static void print_outcome(const struct test_case *test_case, const char *where, 
            : result == SKIPPED ? "skipped"
                                : "BROKEN",
            where, test_case->name, test_case->description);
-    for (const char *line = transcript; result != PASSED && *line; line += strspn(line, "\n")) {
-        int length = (int)strcspn(line, "\n");
-        printf("        %.*s\n", length, line);
-        line += length;
-    }
+    if (result != PASSED)
+        print_lines("", transcript);
+}
+
+/* The core's timers can carry a btl that lacks a wake-up through every case, though slowly. So this counts as one. */
+static enum case_result check_basic_duties(void)
+{
+    char *finding = diagnose(configurations);
+    const enum case_result result = finding ? FAILED : PASSED;
+    print_outcome(&basic_duties, configurations->path, result, "");
+    print_lines("cause:", finding ? finding : "");
+    free(finding);
+    return result;
 }
 
 /* Runs the survey for the first `kinds` kinds of memory. Returns false, after printing why, if it fails. */
@@ -105,7 +136,7 @@ static bool run_survey(size_t kinds)
         else
             print_outcome(&survey, configurations[kind].name, FAILED, transcript);
         if (result != PASSED && kind == 0 && now_ms() - start >= MIN(patience_ms(), LONGEST_REFUSAL_MS))
-            diagnose(configurations);
+            print_cause();
         free(transcript);
         if (result != PASSED)
             return false;
@@ -198,6 +229,9 @@ static const struct test_case *find_group(const char *name)
 static int run_cases(size_t kinds, const struct selection *selection, bool fails_fast)
 {
     unsigned counts[SKIPPED + 1] = {0};
+    const bool checks_duties = !*selection->names && !selection->group && !is_remote_run();
+    if (checks_duties)
+        counts[check_basic_duties()]++;
     for (const struct configuration *configuration = configurations; configuration < configurations + kinds;
          configuration++) {
         if (selection->memory && strcmp(selection->memory, configuration->name) != 0)
@@ -211,8 +245,8 @@ static int run_cases(size_t kinds, const struct selection *selection, bool fails
             char *transcript;
             enum case_result result = case_run(test_case, configuration, &transcript);
             print_outcome(test_case, configuration->path, result, transcript);
-            if (counts[result]++ == 0 && result == FAILED)
-                diagnose(configurations);
+            if (counts[result]++ == 0 && result == FAILED && !checks_duties)
+                print_cause();
             free(transcript);
         }
     }
@@ -292,7 +326,7 @@ int main(int argc, char **argv)
     if (!check_selection(&selection, kinds))
         return EXIT_FAILURE;
     if (only_diagnoses)
-        return diagnose(configurations) ? EXIT_SUCCESS : EXIT_FAILURE;
+        return print_cause() ? EXIT_SUCCESS : EXIT_FAILURE;
     if (only_lists)
         return list_cases(&selection);
     return run_survey(kinds) ? run_cases(kinds, &selection, fails_fast) : EXIT_FAILURE;
