@@ -91,7 +91,7 @@ verify_detects() {
 # Each of these hangs until its timeout, so they run side by side.
 @test "verify names the duty that a btl neglects" {
     local fault runs=()
-    MCAX_TEST_FAULT=room mcax verify --mca btl faulty --fail-fast --timeout 4 >room 3>&- &
+    MCAX_TEST_FAULT=room mcax verify --mca btl faulty --fail-fast --timeout 4 >whole 3>&- &
     runs+=($!)
     for fault in urgent mute loan; do
         MCAX_TEST_FAULT=$fault mcax verify --mca btl faulty --diagnose --timeout 4 >"$fault" 3>&- &
@@ -100,7 +100,7 @@ verify_detects() {
     for fault in "${runs[@]}"; do
         wait "$fault" && return 1
     done
-    [[ $(<room) == "BROKEN "*" basic_duties: "*"cause:  A wake-up for room is missing"*"0 kept, 1 broken"* ]]
+    [[ $(<whole) == "BROKEN "*" basic_duties: "*"cause:  A wake-up for room is missing"*"0 kept, 1 broken"* ]]
     grep -F "cause:  A wake-up for an urgent packet is missing" urgent
     grep -F mcax_btl_connected mute
     grep -F mcax_btl_return loan
