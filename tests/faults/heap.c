@@ -356,6 +356,24 @@ static void map_only_one_block(struct side *side)
     channel_barrier(side);
 }
 
+/* The kernel gives pages to unused slots too after mlockall, or if it backs all shared memory with huge pages. */
+static void free_resident_slots(struct side *side)
+{
+    static struct mapping list[MAX_MAPPINGS];
+    size_t files;
+    for (int i = 0; i < MANY_BLOCKS; i++)
+        library_memory.allocate(side->mcax, PAGE);
+    const size_t before = heap_bytes(&files);
+    char *block = new_block(side, 2 * PAGE, 1);
+    for (size_t i = list_mappings(list); i-- > 0;)
+        if (list[i].start == block)
+            memset(block, 0, list[i].size);
+    EXPECT(heap_bytes(&files) > before + 2 * PAGE);
+    EXPECT(syscall(SYS_mlock, block, PAGE) == 0); /* MADV_REMOVE then fails. The sanitizers ignore mlock itself */
+    OK(mcax_free(side->mcax, block));
+    EXPECT_EQUAL(before, heap_bytes(&files));
+}
+
 static void register_past_the_end(struct side *side)
 {
     mcax_region_t *region = NULL;
@@ -453,7 +471,8 @@ static void allocate_in_cgroup(struct side *side)
 
     mock_cgroup(top, 1000, 1000, 900, 0);
     expect_refusal(side, 100 * MIB, "100 MiB are left of its limit of 1000 MiB");
-    mock_cgroup(top, 0, 0, 900, 0);
+    if (!is_v1) /* in version 1 a level's own figure is final: with use_hierarchy off, no limit above it applies */
+        mock_cgroup(top, 0, 0, 900, 0);
     mock_cgroup(job, 0, 0, 200, 0);
     mock_cgroup(task, 0, 0, 10, 0);
     library_memory.allocate(side->mcax, 1000 * MIB);
@@ -544,6 +563,8 @@ const struct test_case heap_cases[] = {
     {"small_blocks_share_mappings",
      "Many small blocks take few mappings, and a peer still maps only the one it is given.", allocate_many_blocks,
      map_only_one_block, FIRST_ONLY},
+    {"unused_slots_are_returned", "The last block of a shared mapping takes all of that mapping's pages with it.",
+     free_resident_slots, .flags = FIRST_ONLY},
     {"range_past_a_block_is_refused", "A range that runs past the end of its block gives MCAX_INVALID.",
      register_past_the_end, .flags = FIRST_ONLY},
     {"alloc_fits_cgroup_v1", "mcax_alloc refuses what any level of a version 1 memory cgroup could not hold.",

@@ -116,6 +116,11 @@ static mcax_status_t file_grow(struct heap_file *file, uint64_t size)
     return MCAX_OK;
 }
 
+static bool punch_file(int fd, uint64_t offset, uint64_t size)
+{
+    return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size) == 0;
+}
+
 /* ---- Slabs ---- */
 
 /*
@@ -164,17 +169,20 @@ static struct slab *slab_create(struct heap_space *space, size_t slot_size, size
     return NULL;
 }
 
-static void slab_destroy(struct heap_space *space, struct slab *slab)
-{
-    mcax_btl_unmap_file(slab->base, slab->size);
-    DL_DELETE(slab->file->slabs, slab);
-    file_close_if_unused(space, slab->file);
-    free(slab);
-}
-
 static bool has_many_slots(const struct slab *slab)
 {
     return slab->slot_size < slab->size;
+}
+
+/* Slots that never held a block can have pages too, as after mlockall. Those are zeroes, so a failure is harmless. */
+static void slab_destroy(struct heap_space *space, struct slab *slab)
+{
+    mcax_btl_unmap_file(slab->base, slab->size);
+    if (has_many_slots(slab))
+        punch_file(slab->file->descriptor.fd, slab->offset, slab->size);
+    DL_DELETE(slab->file->slabs, slab);
+    file_close_if_unused(space, slab->file);
+    free(slab);
 }
 
 /* The smallest class whose slots hold the size, or SLOT_CLASSES if none does. */
@@ -318,8 +326,7 @@ mcax_status_t heap_space_take(struct heap_space *space, mcax_segment_t *segment,
 static bool punch_hole(const mcax_segment_t *segment)
 {
     return madvise(segment->base, segment->size, MADV_REMOVE) == 0 ||
-           fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)segment->offset,
-                     (off_t)segment->size) == 0;
+           punch_file(segment->fd, segment->offset, segment->size);
 }
 
 void heap_space_give_back(struct heap_space *space, const mcax_segment_t *segment, struct slab *slab)

@@ -199,6 +199,8 @@ void cgroup_find_room(struct cgroup_room *room)
         const uint64_t limit = read_limit(folder, is_v1);
         if (swap > 0)
             swap = smaller(swap, swap_room_in_v2(folder));
+        if (limit >= UNLIMITED && is_v1) /* no level above binds this process, and their statistics are slow to read */
+            break;
         if (limit >= UNLIMITED)
             continue;
         const uint64_t bytes = is_v1 ? room_in_v1(folder, limit) : room_in_v2(folder, limit);
