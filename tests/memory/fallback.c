@@ -67,6 +67,24 @@ static void own_secret_region(struct side *side)
     publish_parts(side, memory, PARTS, true);
 }
 
+static void put_into_secret_region(struct side *side)
+{
+    require_secret_memory(side);
+    channel_barrier(side);
+    OK(mcax_put(attach_published(side), ODD_PART * PART, buffer_new(side, PART, BLANK)->data, PART, NULL));
+    EXPECT_EQUAL(1, metric_of(side, "mcax_operations_total", "kind=\"put\""));
+    channel_barrier(side);
+}
+
+static void count_guarded_put(struct side *side)
+{
+    channel_barrier(side);
+    publish_parts(side, map_secret_parts(side), PARTS, false);
+    channel_barrier(side);
+    EXPECT_EQUAL(PART, metric_of(side, "mcax_bytes_total", "kind=\"served_put\""));
+    EXPECT_EQUAL(1, metric_of(side, "mcax_operations_total", "kind=\"served_put\""));
+}
+
 static void read_device_page(struct side *side)
 {
     require_cma(side);
@@ -204,6 +222,8 @@ const struct test_case fallback_cases[] = {
      access_secret_region, own_secret_region, .flags = 0},
     {"device_memory_moves", "So does a mapping that has no pages for the kernel to pin.", read_device_page,
      own_device_page, .settings = {"verbose=-1"}},
+    {"guarded_put_counts_once", "A put into such memory is one operation in each side's report, whatever its packets.",
+     put_into_secret_region, count_guarded_put, .settings = {"verbose=-1"}},
     {"unpinnable_local_buffer_moves", "A put or get may have such memory as its local buffer.", use_secret_buffer,
      help_with_secret_buffer, .flags = 0},
     {"unpinnable_messages_move", "A large message may have it on either side, and one warning says why.",

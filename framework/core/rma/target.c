@@ -127,7 +127,7 @@ bool target_on_put(struct peer *peer, struct packet packet, const void *data, si
         else
             store_in_extent(grant, packet, extent, &span, 1, data, size);
     }
-    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size);
+    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail & 1, size);
     if (packet.detail & 1)
         target_ack_put(peer, packet.op, packet.a);
     else
@@ -186,7 +186,7 @@ bool target_on_putv(struct peer *peer, struct packet packet, const void *data, s
         (grant->region->layout.count != 1 || packet.b == 0 ||
          !store_putv_entries(grant, packet, data, (const char *)data + list_size, size - list_size)))
         return false;
-    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail, size - list_size);
+    target_count(grant, ACTIVITY_SERVED_PUT, packet.detail & 1, size - list_size);
     if (packet.detail & 1)
         target_ack_put(peer, packet.op, packet.a);
     else
