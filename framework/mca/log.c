@@ -88,6 +88,7 @@ void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const cha
     int error = errno;
     char line[MAX_HEADING + TEXT_MAX_LINE];
     size_t length = format_heading(line, instance, level);
+    errno = error; /* for %m */
     va_list arguments;
     va_start(arguments, format);
     length += text_format_line(line + length, format, arguments);

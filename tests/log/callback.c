@@ -1,6 +1,7 @@
 /* The log's lines, and its callback. */
 #include "lines.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -47,6 +48,19 @@ static void head_lines(struct side *side)
     const char *heading = text_of("Z a\\x20b\\x0a\\x1b\\x25s\\xff rank 12 mcax[%d]: warning: verbos,", getpid());
     EXPECT_PART(heading, line);
     EXPECT(strstr(line, heading) == rest + 6);
+}
+
+/* The first line's heading makes glibc look for the time zone's file, which sets errno if there is none. */
+static void keep_errno(struct side *side)
+{
+    char folder[] = "/tmp/mcax-log-XXXXXX";
+    setenv("TZ", ":/absent", 1);
+    EXPECT(mkdtemp(folder));
+    open_collecting(side, text_of("report_dir=%s", folder));
+    EXPECT(rmdir(folder) == 0 && close(creat(folder, 0600)) == 0);
+    close_context(side);
+    EXPECT(unlink(folder) == 0);
+    expect_one_warning("cannot write the report", "Not a directory");
 }
 
 static void warn_once_for_each_machine(struct side *side)
@@ -160,6 +174,8 @@ static void replace_while_logging(struct side *side)
 const struct test_case callback_cases[] = {
     {"line_has_time_host_and_rank", "A line begins with the time in UTC, the escaped host name, the rank and the pid.",
      head_lines, NULL, BARE},
+    {"line_has_the_callers_errno",
+     "A line gives the system's error of the call that failed, whatever its heading took.", keep_errno, NULL, BARE},
     {"settings_warn_once_for_each_machine",
      "The innermost launcher gives the rank, and only a machine's first rank warns of a setting.",
      warn_once_for_each_machine, NULL, BARE},
