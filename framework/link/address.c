@@ -117,7 +117,7 @@ static bool parse_host_name(const char **text, const char *end, struct address *
         return false;
     for (size_t i = 0; i < length; i++)
         address->host_name[i] = (char)take_hex(text, BYTE_DIGITS);
-    return strlen(address->host_name) == length;
+    return strspn(address->host_name, HOST_NAME_CHARACTERS) == length;
 }
 
 /* Parses the IP addresses and the socket folder, which reach up to `end`. Returns whether they are well formed. */

@@ -11,6 +11,8 @@ enum { WIRE_VERSION = 2 };
 enum { MAX_SOCKET_DIR = 85 };
 
 enum { MAX_HOSTS = 8, MAX_HOST_NAME = 254 };
+/* All that a host name may hold, once it is in lower case. */
+#define HOST_NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789-._"
 
 /* An IPv4 or IPv6 address. */
 struct host {

@@ -87,7 +87,7 @@ static const char *parse_host(struct slice text, bool has_brackets, struct locat
                                  : "has no IPv6 address between its brackets";
     else if (strchr(name, ':'))
         return "has several colons, so it needs brackets around an IPv6 address, as in [fd00::1]:7000";
-    else if (name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-._")] != '\0')
+    else if (name[strspn(name, HOST_NAME_CHARACTERS)] != '\0')
         return "has a host name with a character other than letters, digits, '-', '_' and '.'";
     else if (is_malformed_ipv4(name))
         return "has an IPv4 address that is not four numbers from 0 to 255";

@@ -1,8 +1,13 @@
 /* Timeouts and losses name their peer, in the message and through mcax_last_error_peer. */
 #include "lines.h"
 
+#include <inttypes.h>
+#include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 /* It fills the field of the hello, and tries to pass for the end of a name and for a terminal's escape. */
 #define HOSTILE_NAME "n);%s\033[2J\xc3xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx"
@@ -195,6 +200,23 @@ static void share_no_btl(struct side *lead)
     dismiss_peer(&side);
 }
 
+/* Until a peer answers, it is named by the host in its address, which may come from anyone. */
+static void refuse_hostile_address(struct side *side)
+{
+    enum { FIXED_LENGTH = 57, CONTEXT_DIGIT = 9 };
+    char address[MAX_TEXT];
+    EXPECT(unshare(CLONE_NEWNET | (geteuid() == 0 ? 0 : CLONE_NEWUSER)) == 0); /* no name server can be reached */
+    open_collecting(side, "btl=smcuda");
+
+    /* Another context, on port 1 of the host "a", an escape and "b". */
+    const size_t length =
+        (size_t)snprintf(address, sizeof address, "%.*sff000103611b62", FIXED_LENGTH, mcax_address(side->mcax));
+    address[CONTEXT_DIGIT] = address[CONTEXT_DIGIT] == '1' ? '2' : '1';
+    snprintf(address + length, sizeof address - length, "%016" PRIx64, (uint64_t)XXH3_64bits(address, length));
+    EXPECT_STATUS(MCAX_INVALID, mcax_connect(side->mcax, address, &(mcax_peer_t){0}, NULL));
+    EXPECT(!strstr(mcax_last_error(), "damaged"));
+}
+
 const struct test_case naming_cases[] = {
     {"waits_and_losses_name_local_peer",
      "Each timeout and loss gives the peer's id, pid, rank and host, whose name cannot pass for anything else.",
@@ -212,5 +234,7 @@ const struct test_case naming_cases[] = {
      name_peer_of_batch, own_region, .settings = {"btl=tcp"}},
     {"unreachable_peer_explains_each_btl", "With no btl in common, the error says why each side leaves out each one.",
      share_no_btl, offer_only_tcp, BARE},
+    {"hostile_address_is_refused", "An address whose host name has a terminal's escape is refused.",
+     refuse_hostile_address, NULL, BARE},
     {0},
 };
