@@ -158,6 +158,45 @@ static void refuse_bad_usage(struct side *side)
         EXPECT_EQUAL(2, run_status("%s", usages[i]));
 }
 
+/* Returns a socket with a context's kind of name, which does not listen yet. */
+static int bind_false_status_socket(void)
+{
+    const struct sockaddr_un address = {AF_UNIX, "\0mcax-status-0"};
+    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const socklen_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
+    EXPECT(bind(fd, (const struct sockaddr *)&address, length) == 0);
+    return fd;
+}
+
+/* The peer's report is several times what a socket holds. */
+static void own_many_regions(struct side *side)
+{
+    static char bytes[10000];
+    mcax_region_t *region;
+    open_context(side, NULL);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        OK(mcax_register(side->mcax, &bytes[i], 1, MCAX_READ, &region));
+    channel_barrier(side);
+    channel_barrier(side);
+}
+
+/* The command reads the answers by rising pid, so it waits for this process first. */
+static void outlast_silent_context(struct side *lead)
+{
+    if (unshare(CLONE_NEWNET) != 0)
+        skip_case("it needs root, for a network namespace");
+    struct side side = start_peer(lead, 0);
+    const int fd = bind_false_status_socket();
+    EXPECT(listen(fd, 1) == 0);
+    channel_barrier(&side);
+    run_status("--json | cut -c1-200");
+    EXPECT_EQUAL(1, count_printed("does not answer"));
+    EXPECT_EQUAL(1, count_printed("\"pid\":%d,", side.pid));
+    channel_barrier(&side);
+    dismiss_peer(&side);
+    close(fd);
+}
+
 /* ---- Who may ask ---- */
 
 /* Connects to the only status socket in this network namespace. */
@@ -211,6 +250,22 @@ static void refuse_other_users(struct side *side)
     EXPECT(seteuid(0) == 0);
 }
 
+/*
+ * A process can come to run as this user while another user keeps its socket, as when it forks and then executes a
+ * set-user-ID program. The command must not show what comes from such a socket.
+ */
+static void ignore_other_users_socket(struct side *side)
+{
+    if (unshare(CLONE_NEWNET) != 0)
+        skip_case("it needs root, for a network namespace and another user");
+    (void)side;
+    const int fd = bind_false_status_socket();
+    EXPECT(seteuid(NOBODY) == 0 && listen(fd, 1) == 0 && seteuid(0) == 0);
+    EXPECT_EQUAL(0, run_status("%s", ""));
+    EXPECT_EQUAL(1, count_printed("\n"));
+    close(fd);
+}
+
 static void close_under_silent_caller(struct side *side)
 {
     open_alone(side);
@@ -238,6 +293,10 @@ const struct test_case status_cases[] = {
     {"status_refuses_bad_usage", "Bad arguments give exit status 2.", refuse_bad_usage, NULL, BARE},
     {"status_is_for_the_own_user", "Another user gets nothing, and its list leaves the context out.",
      refuse_other_users, NULL, BARE},
+    {"status_ignores_other_users_socket", "The command does not ask a socket that another user has made.",
+     ignore_other_users_socket, NULL, BARE},
+    {"status_outlasts_a_silent_context", "A context that never answers does not cut another's long answer short.",
+     outlast_silent_context, own_many_regions, BARE | FULL_ONLY},
     {"status_callers_cost_nothing", "Callers leave nothing behind, and a silent one does not hold up the close.",
      close_under_silent_caller, NULL, BARE | THREADED},
     {0},

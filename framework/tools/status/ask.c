@@ -12,7 +12,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { PATIENCE_SECONDS = 10, LISTENING_FLAG = 0x10000 };
+enum { PATIENCE_SECONDS = 10, PAUSE_SECONDS = 2, LISTENING_FLAG = 0x10000 };
 
 /* The name of the socket on a line of /proc/net/unix, if that is a context's listening socket; or NULL. */
 static const char *listener_on_line(char *line)
@@ -61,8 +61,10 @@ static bool dial(const char *name, struct answer *answer)
         getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) < 0)
         return false;
     answer->pid = owner.pid;
-    look_at_process(answer, &owner.uid);
-    return owner.uid == geteuid();
+    uid_t user = owner.uid;
+    look_at_process(answer, &user);
+    /* Any user can hand a socket to a child and then execute a set-user-ID program, so the socket's user counts too. */
+    return user == geteuid() && (owner.uid == user || owner.uid == 0);
 }
 
 static int ask_one(const char *name, pid_t wanted, const char *request, struct answers *answers)
@@ -83,7 +85,10 @@ static int ask_one(const char *name, pid_t wanted, const char *request, struct a
     return TOOL_OK;
 }
 
-/* Copies what comes until the context hangs up. Returns false at the deadline. */
+/*
+ * Copies what comes until the context hangs up. Returns false at the deadline. A silent context may have used that up,
+ * while this one waited for room in its socket. So an answer that has begun goes on as long as it does not pause.
+ */
 static bool receive_until_hang_up(int fd, FILE *into, double deadline)
 {
     for (char bytes[1 << 16];;) {
@@ -94,6 +99,8 @@ static bool receive_until_hang_up(int fd, FILE *into, double deadline)
         if (size == 0 || (size < 0 && errno != EAGAIN))
             return true;
         fwrite(bytes, 1, size > 0 ? (size_t)size : 0, into);
+        if (size > 0 && deadline < tool_now() + PAUSE_SECONDS)
+            deadline = tool_now() + PAUSE_SECONDS;
     }
 }
 
