@@ -100,11 +100,49 @@ static void put_for_ever(struct side *side)
         continue;
 }
 
+static atomic_bool is_progress_held = true;
+
+/* The first line holds the progress thread, so that nothing is received meanwhile. */
+static void keep_line_and_hold(void *arg, int level, const char *line)
+{
+    keep_line(arg, level, line);
+    while (lines.count > 0 && is_progress_held)
+        sleep_ms(1);
+}
+
+/* The receive idles past warn_after. Then it matches a message whose sender stops before it can send the bytes. */
+static void log_matched_wildcard(struct side *side)
+{
+    char line[128];
+    OK(mcax_on_log(side->mcax, keep_line_and_hold, NULL));
+    OK(mcax_recv(side->mcax, MCAX_ANY_PEER, 1, buffer_new(side, LARGE, BLANK)->data, LARGE, NULL, side->done));
+    await_next_scan(side, 2);
+    channel_send(side, 0);
+    channel_recv(side);
+    stop_peer(side);
+    is_progress_held = false;
+    snprintf(line, sizeof line, "receive of %zu bytes, tag 1, with pid %d on ", LARGE, side->pid);
+    EXPECT_SOON(count_lines(line) == 1);
+    kill_peer(side);
+    EXPECT_STATUS(MCAX_PEER_LOST, await(side->done));
+}
+
+static void offer_message(struct side *side)
+{
+    static char bytes[LARGE];
+    channel_recv(side);
+    OK(mcax_send(side->mcax, side->peer, 1, bytes, sizeof bytes, side->done));
+    channel_send(side, 0);
+    channel_recv(side);
+}
+
 const struct test_case overdue_cases[] = {
     {"overdue_is_logged_once", "An operation that stays unfinished for warn_after is logged once, with its peer.",
      log_each_once, stand_by, THREADED, .settings = {"warn_after=20ms"}},
     {"overdue_flood_is_counted", "Thousands of such operations give a few lines, which count each once.", count_a_flood,
      stand_by, .settings = {"warn_after=400ms"}},
+    {"overdue_wildcard_is_logged_once_matched", "A receive from any peer is logged if it stalls after it has matched.",
+     log_matched_wildcard, offer_message, .settings = {"warn_after=20ms", "btl_smcuda_use_cma=false"}},
     {"overdue_revocation_is_logged_once", "So is a revocation, with the holder that has not confirmed it.",
      log_revocation_once, put_for_ever, .settings = {"warn_after=20ms"}},
     {0},

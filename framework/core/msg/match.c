@@ -50,6 +50,18 @@ static void push_matched(struct match_queue *queue, struct op *op)
     queue->last_matched = op;
 }
 
+/*
+ * Call before a posted receive is matched with a message whose bytes may have yet to come. A receive from any peer has
+ * only been idle until then, so its age starts anew, and warn_after applies to it from now on.
+ */
+static void end_idling(struct op *op)
+{
+    if (op->peer)
+        return;
+    op->started_at = coarse_clock_now(op->mcax);
+    op->overdue_serial = 0;
+}
+
 /* For a receive that cannot finish yet, or not before an earlier one. */
 static void set_matched_in_order(struct op *op, struct match_queue *queue, uint64_t size, uint32_t send_id)
 {
@@ -250,10 +262,12 @@ void match_again(struct match_queue *wildcard)
     struct unexpected *message, *next;
     DL_FOREACH_SAFE2(wildcard->unexpected, message, next, wildcard_next) {
         struct op *op = oldest_posted(message->queue, message->size);
-        if (op)
+        if (op) {
+            end_idling(op);
             match_unexpected(op, message);
-        else
+        } else {
             probes_on_message(message);
+        }
     }
 }
 
@@ -311,6 +325,7 @@ bool match_on_eager(struct peer *peer, struct packet packet, const void *data, s
         set_matched(op, queue, size);
         finish_recv(op, size);
     } else {
+        end_idling(op);
         set_matched_in_order(op, queue, packet.b, packet.op);
         if (op->gpu)
             hold_credit(op);
@@ -327,6 +342,7 @@ bool match_on_rts(struct peer *peer, struct packet packet, const void *rkey, siz
     struct match_queue *queue = match_queue_of(peer, packet.a);
     struct op *op = queue ? oldest_posted(queue, packet.b) : NULL;
     if (op) {
+        end_idling(op);
         set_matched_in_order(op, queue, packet.b, packet.op);
         flow_on_rts_matched(peer, (uint8_t)packet.detail);
         rndv_start(op, (uint8_t)packet.detail, rkey, rkey_size);
