@@ -117,12 +117,11 @@ mcax_status_t cma_status_from_errno(struct endpoint *endpoint, int error)
     if (error == ENOMEM || error == EFAULT || !mcax_btl_peer_lives(endpoint->peer))
         return MCAX_UNSUPPORTED;
     if (atomic_exchange(&endpoint->in->can_cma, false))
-        mcax_log(
-            endpoint->module->instance,
-            error == ESRCH || atomic_exchange(&endpoint->module->has_warned_of_cma, true) ? MCAX_LOG_INFO
-                                                                                          : MCAX_LOG_WARNING,
-            "pid %d: the path changes from cma to copy, which is slower, because the kernel now refuses CMA: %s. A "
-            "process may have changed its user or added a seccomp filter; memory from mcax_alloc is not affected",
-            endpoint->pid, strerrordesc_np(error));
+        mcax_log(endpoint->module->instance,
+                 error == ESRCH || atomic_exchange(&endpoint->module->has_warned_of_cma, true) ? MCAX_LOG_INFO
+                                                                                               : MCAX_LOG_WARNING,
+                 "%s: the path changes from cma to copy, which is slower, because the kernel now refuses CMA: %s. A "
+                 "process may have changed its user or added a seccomp filter; memory from mcax_alloc is not affected",
+                 endpoint->name, strerrordesc_np(error));
     return MCAX_UNREACHABLE;
 }

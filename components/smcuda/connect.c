@@ -120,6 +120,7 @@ mcax_status_t smcuda_connect(void *module, mcax_btl_peer_t *peer, const mcax_btl
                                   .index = index,
                                   .peer_wake_fd = -1,
                                   .pid = info->pid,
+                                  .name = info->name,
                                   .is_this_process = info->pid == getpid()};
 
     status = send_wireup(endpoint);
@@ -193,7 +194,7 @@ static bool accept_mailbox(struct endpoint *endpoint, const struct blob *blob, i
     endpoint->connection->why_no_direct_access = wants_cma ? obstacle : NULL;
     atomic_store(&endpoint->in->can_cma, !obstacle);
     if (obstacle)
-        mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "pid %d: the path is copy, not cma: %s", endpoint->pid,
+        mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "%s: the path is copy, not cma: %s", endpoint->name,
                  obstacle);
     mcax_btl_connected(endpoint->peer);
     return true;

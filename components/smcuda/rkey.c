@@ -85,7 +85,7 @@ void segments_destroy(struct endpoint *endpoint)
 static void log_slower_path(const struct endpoint *endpoint, bool *has_warned, const char *failure)
 {
     mcax_log(endpoint->module->instance, *has_warned ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
-             "pid %d: %s, so transfers on it take a slower path: %s%s", endpoint->pid, failure, mcax_last_error(),
+             "%s: %s, so transfers on it take a slower path: %s%s", endpoint->name, failure, mcax_last_error(),
              *has_warned ? "" : "; verbose=1 shows any further such blocks");
     *has_warned = true;
 }

@@ -143,6 +143,7 @@ struct endpoint {
     uint32_t peer_index; /* of the bit that stands for this process in the peer's doorbell */
     int peer_wake_fd;
     pid_t pid;            /* the peer's; 0 if it is in another PID namespace */
+    const char *name;     /* the peer's, for the log. The core owns it */
     bool is_this_process; /* the peer is another context of this process */
     bool has_failed;      /* a blob could not be handled, so later ones are ignored */
     mcax_btl_connection_t *connection;

@@ -103,7 +103,8 @@ static void take_stripe(struct endpoint *endpoint, unsigned number, int fd)
             return;
     }
     mcax_log(module->instance, module->has_warned_of_stripe ? MCAX_LOG_INFO : MCAX_LOG_WARNING,
-             "large transfers may be slower, with fewer connections than btl_tcp_links: %s", mcax_last_error());
+             "%s: large transfers may be slower, with fewer connections than btl_tcp_links: %s", endpoint->name,
+             mcax_last_error());
     module->has_warned_of_stripe = true;
 }
 
@@ -125,13 +126,12 @@ static void destroy_bulk(struct endpoint *endpoint)
 mcax_status_t tcp_connect(void *opaque, mcax_btl_peer_t *peer, const mcax_btl_peer_info_t *info,
                           mcax_btl_connection_t *connection)
 {
-    (void)info;
     struct module *module = opaque;
     const struct config *config = &module->config;
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return mcax_fail_errno("cannot create an endpoint");
-    *endpoint = (struct endpoint){module, peer, .primary = {.fd = -1, .endpoint = endpoint}};
+    *endpoint = (struct endpoint){module, peer, info->name, .primary = {.fd = -1, .endpoint = endpoint}};
     const mcax_status_t status = send_greeting(endpoint);
     if (status != MCAX_OK) {
         free(endpoint);

@@ -130,6 +130,7 @@ struct bulk {
 struct endpoint {
     struct module *module;
     mcax_btl_peer_t *peer;
+    const char *name; /* the peer's, for the log. The core owns it */
     struct socket primary;
     struct buffer *output, *input; /* of the primary. Each is NULL while it would be empty */
     struct bulk *bulk;

@@ -114,8 +114,9 @@ static void warn_if_rdma_is_unused(const struct endpoint *endpoint)
         return;
     module->expects_rdma = false;
     mcax_log(module->instance, MCAX_LOG_WARNING,
-             "this machine has an RDMA port, but UCX reaches a peer only by its own TCP transport; see UCX_NET_DEVICES "
-             "on both sides, or set btl=^ucx to use the btl tcp");
+             "%s: this machine has an RDMA port, but UCX reaches a peer only by its own TCP transport; see "
+             "UCX_NET_DEVICES on both sides, or set btl=^ucx to use the btl tcp",
+             endpoint->info->name);
 }
 
 /*
@@ -164,7 +165,8 @@ static mcax_status_t adapt_to_transports(struct endpoint *endpoint)
     /* settings.c has protected revocation only if it knew of an RDMA port. */
     const bool has_keys = endpoint->transports.has_keys && pool->network->rdma_ports > 0;
     endpoint->uses_native_rma = pool->config->rma == RMA_NATIVE || (pool->config->rma == RMA_AUTO && has_keys);
-    mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "UCX reaches the peer through %s%s", endpoint->transports.names,
+    mcax_log(endpoint->module->instance, MCAX_LOG_INFO, "%s: UCX reaches the peer through %s%s", endpoint->info->name,
+             endpoint->transports.names,
              endpoint->uses_native_rma || pool->config->rma == RMA_MESSAGES
                  ? ""
                  : "; puts and gets go in messages, since no adapter would check all of their keys");

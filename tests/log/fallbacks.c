@@ -105,6 +105,21 @@ static void serve_container(struct side *lead)
     dismiss_peer(&side);
 }
 
+static void connect_quietly(struct side *side)
+{
+    open_collecting(side, "btl_smcuda_use_cma=false");
+    connect_sides(side);
+}
+
+static void read_btl_line(struct side *lead)
+{
+    open_collecting(lead, "verbose=1");
+    struct side side = start_peer(lead, 0);
+    connect_sides(&side);
+    EXPECT_PART(text_of("btl smcuda: pid %d on %s: the path is copy", side.pid, own_host_name()), take_lines());
+    dismiss_peer(&side);
+}
+
 /* ---- Two users and one folder ---- */
 
 enum { OPEN_FOLDER, CLOSED_FOLDER, CLOSED_FOLDER_AND_NO_TCP };
@@ -207,6 +222,7 @@ const struct test_case fallback_cases[] = {
      BARE, BY_MESSAGE},
     {"chosen_copy_does_not_warn", "With btl_smcuda_use_cma=false nothing warns.", serve_container,
      live_in_pid_namespace, BARE, BY_CHOICE},
+    {"btl_names_the_peer", "A btl's own line names the peer as the core does.", read_btl_line, connect_quietly, BARE},
     {"open_folder_admits_other_user",
      "Two users share memory through a folder that is open to both, whatever the umask.", read_as_other_user, serve,
      BARE, OPEN_FOLDER},

@@ -10,7 +10,7 @@
 static void connect_to_self(struct peer *peer)
 {
     mcax_t *mcax = peer->mcax;
-    peer->info = (mcax_btl_peer_info_t){.is_local = true, .is_leader = true, .pid = mcax->pid};
+    peer->info = (mcax_btl_peer_info_t){.is_local = true, .is_leader = true, .pid = mcax->pid, .name = peer->name.text};
     peer->eager_budget = mcax->config.eager_budget;
     peer_set_identity(peer, mcax->host_name, mcax->pid, mcax->rank);
     btl_connect(peer, &peers_of(mcax)->self_btl);

@@ -92,7 +92,8 @@ void select_btl_begin(struct peer *peer, struct frame *frame)
                                         .is_leader = peer->mcax->address.context < peer->context,
                                         .pid = link->pid,
                                         .host = peer->host.text,
-                                        .own_host = peer->own_host.text};
+                                        .own_host = peer->own_host.text,
+                                        .name = peer->name.text};
     peer->host = peer->own_host = (struct host_text){"127.0.0.1"};
     peer->eager_budget = hello->eager_budget;
     if (link->is_tcp) {

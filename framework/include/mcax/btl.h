@@ -61,6 +61,8 @@ typedef struct {
     int pid;        /* the peer's pid; 0 if it is on another machine or in another PID namespace */
     /* The peer's and this side's end of the control link, as numeric IP addresses; loopback for a local peer. */
     const char *host, *own_host;
+    /* What the core's messages call the peer, such as "pid 42 on node7", for the btl's own log lines. */
+    const char *name;
 } mcax_btl_peer_info_t;
 
 /*
