@@ -107,6 +107,17 @@ static uint64_t bytes_by_method(const struct side *side, const char *method, con
     return metric_of(side, "mcax_bytes_total", ":%s\",kind=\"%s\"", method, kind);
 }
 
+/* The sender stays outside the library, since smcuda prefers its ring to CMA for the message of one that waits. */
+static void move_large_unattended(struct side *side)
+{
+    if (is_lead(side))
+        start_send(side, TAG, LARGE, 0);
+    else
+        recv_pattern(side, TAG, LARGE, 0);
+    channel_barrier(side);
+    OK(await(side->done));
+}
+
 static void count_messages(struct side *side)
 {
     void (*const move)(struct side *, uint64_t, size_t, uint64_t) = is_lead(side) ? send_pattern : recv_pattern;
@@ -116,7 +127,7 @@ static void count_messages(struct side *side)
     const uint64_t operations = operations_of(side, kind) + COUNT_OF(sizes) + 2;
     channel_barrier(side);
     move(side, TAG, 0, 0);
-    move(side, TAG, LARGE, 0);
+    move_large_unattended(side);
     for (const size_t *size = sizes; size < sizes + COUNT_OF(sizes); bytes += *size++)
         move(side, TAG, *size, 0);
     EXPECT_EQUAL(bytes, bytes_of(side, kind));
