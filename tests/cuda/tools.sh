@@ -28,6 +28,15 @@ seq 9 >folder/small
 mcax serve --gpu folder | mcax fetch --gpu folder-copy 2>errors
 diff -r folder folder-copy
 grep -F 'by smcuda:cuda_ipc' errors
+
+# A file that shrinks while it is being loaded raises SIGBUS, which the server must survive. Only a build has mcax_lossy.
+if [[ -n ${MCAX_TEST_BUILDDIR:-} ]]; then
+    { SHRINK=folder/large "$MCAX_TEST_BUILDDIR/tests/tools/mcax_lossy" serve --gpu folder | mcax fetch shrunk; } \
+        2>errors && exit 1
+    grep -F "'folder/large' changed" errors
+    [[ ! -e shrunk ]]
+fi
+
 [[ $(kv_handover --gpu | grep -cE 'by smcuda:cuda_ipc; every byte is right|no byte of the reused') == 3 ]]
 
 mcax bench --gpu --quick --tsv >table

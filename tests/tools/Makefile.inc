@@ -23,5 +23,5 @@ tests_tools_test_tools_LDADD = libmcax.la $(CHECK_LIBS)
 tests_tools_mcax_lossy_SOURCES = $(framework_tools_mcax_SOURCES) tests/tools/lossy.c
 tests_tools_mcax_lossy_LDFLAGS = $(AM_LDFLAGS) \
 	-Wl,--wrap=mcax_send,--wrap=mcax_put,--wrap=mcax_getv,--wrap=mcax_read,--wrap=mcax_put_signal \
-	-Wl,--wrap=mcax_get,--wrap=mcax_close
+	-Wl,--wrap=mcax_get,--wrap=mcax_gpu_copy,--wrap=mcax_close
 tests_tools_mcax_lossy_LDADD = libmcax.la

@@ -3,6 +3,7 @@
 #include "shell.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <signal.h>
@@ -14,6 +15,7 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #define PIPELINE "mcax $MCA serve in | mcax $MCA fetch out"
 #define MAKE_FOLDER "mkdir -p in/sub; seq 9 > in/small; head -c 5M /dev/urandom > in/sub/large; "
@@ -54,6 +56,35 @@ START_TEST(every_kind_of_entry_arrives_identical)
     expect_text(expect(PIPELINE, 0, "'out': 17 files, 20.1 MiB by ")->err, path);
     expect_identical();
     expect_output("chmod -R u+w in out; ls -A", "in\nout\n", "");
+}
+END_TEST
+
+START_TEST(permissions_do_not_depend_on_the_umask)
+{
+    expect_success(MAKE_FOLDER "chmod 777 in in/small; chmod 577 in/sub; chmod 466 in/sub/large");
+    drop_permission_override();
+    expect_success("mcax serve in | (umask 277; mcax fetch out)");
+    expect_identical();
+    expect_success("chmod -R u+w in out");
+}
+END_TEST
+
+START_TEST(a_terminal_gets_one_bar_for_the_whole_folder)
+{
+    const int terminal = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+    ck_assert(terminal >= 0 && grantpt(terminal) == 0 && unlockpt(terminal) == 0);
+    setenv("TERMINAL", ptsname(terminal), 1);
+    expect_success("mkdir -p in/sub; truncate -s 2M in/a in/sub/b; truncate -s 512K in/c in/sub/d; " PIPELINE
+                   " 2> $TERMINAL");
+
+    static char shown[65536];
+    for (ssize_t length = 0, more; (more = read(terminal, shown + length, sizeof shown - 1 - (size_t)length)) > 0;)
+        length += more;
+    setenv("SHOWN", shown, 1);
+    /* Each drawing replaces the last on the same line, and the bar is erased only once, for the closing message. */
+    expect_success("bar=$'\\r''\\[[#-]+] +[0-9]+% of 5 MiB +[0-9.]+ [A-Za-z]+/s'$'\\e''\\[K'; "
+                   "end=$'\\r\\e'\"\\[Kmcax fetch: 'out': 4 files, 5 MiB by \"; "
+                   "[[ $SHOWN =~ ^($bar)+$end ]] || { cat -v <<< $SHOWN >&2; false; }");
 }
 END_TEST
 
@@ -318,6 +349,8 @@ void add_folder_tests(Suite *suite)
 {
     TCase *tests = add_case(suite, "folders");
     tcase_add_loop_test(tests, every_kind_of_entry_arrives_identical, 0, PATHS);
+    tcase_add_test(tests, permissions_do_not_depend_on_the_umask);
+    tcase_add_test(tests, a_terminal_gets_one_bar_for_the_whole_folder);
     tcase_add_test(tests, an_empty_folder_arrives_under_the_name_that_the_fetch_chose);
     tcase_add_loop_test(tests, many_small_files_need_no_message_or_descriptor_each, 0, PATHS);
     tcase_add_loop_test(tests, a_hugging_face_snapshot_arrives_as_files, 0, PATHS);

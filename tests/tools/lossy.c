@@ -2,12 +2,13 @@
  * Linked with --wrap: each of the benchmark's transfers reports success and leaves out its last byte or span.
  * The variable SPARE_MESSAGES leaves messages whole, for a group that would otherwise fail on its baseline.
  *
- * `serve` and `fetch` lose nothing, and get two hooks. The file that SHRINK names is emptied before each large get, and
- * the file that COUNTERS names receives the library's counters when the context is closed.
+ * `serve` and `fetch` lose nothing, and get two hooks. The file that SHRINK names is emptied before each large get or
+ * GPU copy, and the file that COUNTERS names receives the library's counters when the context is closed.
  */
 #include "../../framework/tools/bench/bench.h"
 
 #include <inttypes.h>
+#include <mcax/accelerator.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -18,6 +19,7 @@ __typeof__(mcax_getv) __real_mcax_getv, __wrap_mcax_getv;
 __typeof__(mcax_read) __real_mcax_read, __wrap_mcax_read;
 __typeof__(mcax_put_signal) __real_mcax_put_signal, __wrap_mcax_put_signal;
 __typeof__(mcax_get) __real_mcax_get, __wrap_mcax_get;
+__typeof__(mcax_gpu_copy) __real_mcax_gpu_copy, __wrap_mcax_gpu_copy;
 __typeof__(mcax_close) __real_mcax_close, __wrap_mcax_close;
 
 mcax_status_t __wrap_mcax_send(mcax_t *mcax, mcax_peer_t to, uint64_t tag, const void *data, size_t size,
@@ -53,12 +55,23 @@ mcax_status_t __wrap_mcax_put_signal(mcax_remote_t *remote, uint64_t offset, con
     return __real_mcax_put_signal(remote, offset, data, size - 1, signal_offset, op, value, done);
 }
 
-mcax_status_t __wrap_mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
+static void shrink_before_copy(size_t size)
 {
     const char *path = size >= 64 << 10 ? getenv("SHRINK") : NULL;
     if (path && truncate(path, 0) < 0)
         abort();
+}
+
+mcax_status_t __wrap_mcax_get(mcax_remote_t *remote, uint64_t offset, void *data, size_t size, mcax_completion_t *done)
+{
+    shrink_before_copy(size);
     return __real_mcax_get(remote, offset, data, size, done);
+}
+
+mcax_status_t __wrap_mcax_gpu_copy(mcax_t *mcax, void *to, const void *from, const mcax_span_t *spans, size_t count)
+{
+    shrink_before_copy(spans->size);
+    return __real_mcax_gpu_copy(mcax, to, from, spans, count);
 }
 
 mcax_status_t __wrap_mcax_close(mcax_t *mcax, int timeout_ms)

@@ -228,7 +228,7 @@ START_TEST(special_mode_bits_and_the_name_of_the_top_are_ignored)
     expect_output("stat -c %a at/.mcax-*; test ! -e at/out", "700\n", "");
     send_state();
     expect_end(&server.fetch, 0, "2 files");
-    expect_output("stat -c %a at/out at/out/*; chmod -R u+rwx at/out; rm -r at/out", "755\n0\n755\n755\n", "");
+    expect_output("stat -c %a at/out at/out/*; chmod -R u+rwx at/out; rm -r at/out", "777\n0\n777\n777\n", "");
     expect_nothing_written();
 }
 END_TEST

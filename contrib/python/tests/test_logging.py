@@ -112,6 +112,7 @@ def test_a_stuck_handler_holds_up_nothing_and_the_excess_is_counted(recorder, so
     recorder.may_go_on.clear()
     for _ in range(opens):
         mcax.Context(settings).close(timeout=0)
+        soon(lambda: recorder.records)  # the handler must have taken its line before the queue is full
     for name, value in WARNED.items():
         monkeypatch.setenv(name, value)
     mcax.Context().close(timeout=0)

@@ -48,7 +48,6 @@ struct tree {
     const struct output *output;
     const char *hidden_path; /* where the tree is built */
     int fd;
-    mode_t umask;
     bool is_hidden; /* the tree exists at `hidden_path` */
     pid_t janitor;
     int janitor_pipe;
@@ -60,7 +59,10 @@ static inline bool entry_is_large(const struct listing_entry *entry)
     return entry->size > MAX_RUN_SIZE;
 }
 
-/* Makes every folder and every large file. The caller calls tree_close whatever the result. */
+/*
+ * Makes every folder and every large file. It clears the process's umask, so that each entry is created with its own
+ * permissions and needs no further system call. The caller calls tree_close whatever the result.
+ */
 int tree_begin(const struct listing *listing, struct output *output, struct tree *tree);
 /* Any thread may call these two. Each returns 0 or an errno, and reports nothing. */
 int tree_create_file(const struct tree *tree, uint32_t entry, const char *data);

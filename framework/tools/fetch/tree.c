@@ -52,7 +52,6 @@ static bool remove_tree(const struct tree *tree)
     if (fd < 0)
         return errno == ENOENT;
 
-    chmod(tree->hidden_path, S_IRWXU);
     for (uint32_t i = 1; i < listing->entry_count; i++)
         if (listing->entries[i].kind == ENTRY_FOLDER && (listing->entries[i].permissions & S_IRWXU) != S_IRWXU)
             fchmodat(fd, listing_path(listing, i, buffer), S_IRWXU, 0);
@@ -212,8 +211,8 @@ static int for_each_entry(const struct tree *tree, int (*step)(const struct tree
 
 int tree_begin(const struct listing *listing, struct output *output, struct tree *tree)
 {
-    *tree = (struct tree){.listing = listing, .output = output, .fd = -1, .umask = umask(0), .janitor_pipe = -1};
-    umask(tree->umask);
+    *tree = (struct tree){.listing = listing, .output = output, .fd = -1, .janitor_pipe = -1};
+    umask(0);
     if (output_switch_to_folder(output, &tree->hidden_path) != TOOL_OK)
         return TOOL_FAILED;
     if (!start_janitor(tree))
@@ -242,12 +241,19 @@ int tree_commit(struct tree *tree)
     for (uint32_t i = tree->listing->entry_count - 1; i > 0; i--)
         restrict_entry(tree, i);
 
-    /* A set-group-ID bit here is inherited from the output's parent, and stays. */
+    if (!rename_into_place(tree))
+        return tree_report_failure(tree, 0, errno);
+    tree->is_hidden = false;
+
+    /*
+     * The top opens to other users only now, when the tree can no longer have to be removed. Otherwise they could swap
+     * a writable folder in it for a link, and lead remove_tree outside. A set-group-ID bit here is inherited from the
+     * output's parent, and stays.
+     */
     struct stat top;
     if (fstat(tree->fd, &top) == 0)
-        fchmod(tree->fd, (top.st_mode & S_ISGID) | (permissions_of(tree, 0) & ~tree->umask));
-    tree->is_hidden = !rename_into_place(tree);
-    return tree->is_hidden ? tree_report_failure(tree, 0, errno) : TOOL_OK;
+        fchmod(tree->fd, (top.st_mode & S_ISGID) | permissions_of(tree, 0));
+    return TOOL_OK;
 }
 
 void tree_close(struct tree *tree)

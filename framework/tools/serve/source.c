@@ -23,8 +23,9 @@ static const struct part *_Atomic faulted_part;
 
 /*
  * The SIGBUS handler. Reading a page past the end of a truncated file, or one that the disk cannot read, raises SIGBUS
- * in whichever thread is copying. The handler maps zero pages over the whole file so that the copy can finish.
- * source_has_changed then returns true, and the fetch discards what it has read.
+ * in whichever thread is copying. The library guards most of its reads of a region, but not the load into GPU memory,
+ * nor the cases that docs/limits.md lists under "Memory that can fault". The handler maps zero pages over the whole
+ * file so that the copy can finish. source_has_changed then returns true, and the fetch discards what it has read.
  */
 static void replace_with_zeros(int number, siginfo_t *fault, void *context)
 {
