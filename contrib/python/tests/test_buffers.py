@@ -1,6 +1,7 @@
 """Which objects are accepted as buffers, and how long the package keeps them alive."""
 
 import array
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -112,6 +113,20 @@ def test_a_buffer_in_use_cannot_be_resized(ctx):
     with pytest.raises(mcax.CancelledError):
         transfer.wait()
     out.clear()
+
+
+def test_a_timeout_leaves_no_cycle_that_keeps_the_buffer(ctx):
+    def time_out(out):
+        with contextlib.suppress(mcax.TimedOutError):
+            ctx.recv_into(out, timeout=0)
+        return weakref.ref(out)
+
+    gc.disable()
+    try:
+        alive = time_out(np.zeros(8))
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_transfer_in_a_garbage_cycle_keeps_its_buffer(ctx, me):

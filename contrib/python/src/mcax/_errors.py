@@ -44,10 +44,14 @@ class TimedOutError(Error, TimeoutError, status=-1):
     transfer: "Transfer | None" = None
 
     def _reworded(self, text: str, transfer: "Transfer | None" = None) -> Self:
-        """Replaces the library's advice, which suits only C, and keeps its account of the operation and the peer."""
+        """Returns a copy with `text` for the library's advice, which suits only C. Its account and its peer are kept.
+
+        Raising the original would make a cycle with a frame that refers to it, and keep the callers' buffers alive.
+        """
         account = re.search(r"\. The oldest is .*| from the peer \(.*", str(self))
-        self.args, self.transfer = (text + (account[0] if account else ""),), transfer
-        return self
+        error = type(self)(text + (account[0] if account else ""))
+        error.transfer = transfer
+        return error._about(self.peer)
 
 
 class InvalidError(Error, ValueError, status=-2):

@@ -233,8 +233,10 @@ class Transfer:
         """Like _poll, but once all have finished it raises the stored error, and resets the transfer."""
         has_finished = self._poll(timeout_ms)
         if has_finished and self._error:
-            first, self._error, self._outputs = self._error, None, []
-            raise first
+            try:
+                raise self._error  # a local variable for it would make a cycle with its traceback
+            finally:
+                self._error, self._outputs = None, []
         return has_finished
 
     def _results(self) -> list[Any]:
