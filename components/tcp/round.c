@@ -80,6 +80,8 @@ static void settle_receive(struct endpoint *endpoint, const struct socket_call *
     call->stripe->socket.can_read |= call->error != EAGAIN;
     if (call->error == 0)
         mcax_btl_note_arrival(endpoint->peer);
+    else if (call->error == EFAULT)
+        packet_on_fault(endpoint, call->slice);
     else if (call->error != EAGAIN && !is_transient(call->error))
         endpoint_fail_call(endpoint, call->error);
     if (call->slice->left > 0)

@@ -152,6 +152,23 @@ static void recall_packet(struct endpoint *endpoint, struct striped_packet *pack
     end_loan(packet, left == 0 || is_moved);
 }
 
+/*
+ * The socket keeps the bytes that it could not store, so the rest of the packet can still be read into a buffer. One
+ * that has a buffer by now was recalled after the call, or has faulted in another slice too. No round is running.
+ */
+void packet_on_fault(struct endpoint *endpoint, const struct slice *slice)
+{
+    struct striped_packet *packet = slice->packet;
+    if (!packet->owner)
+        return;
+    const mcax_btl_pieces_t rest = {
+        .pieces = slice->pieces, .count = slice->count, .size = slice->left, .owner = packet->owner};
+    if (mcax_btl_note_place_fault(endpoint->peer, &packet->header, &rest))
+        recall_packet(endpoint, packet, false);
+    else
+        endpoint_fail_call(endpoint, EFAULT);
+}
+
 static bool is_affected(const struct striped_packet *packet, const void *owner)
 {
     return packet && packet->owner && (!owner || packet->owner == owner);

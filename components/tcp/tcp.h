@@ -293,6 +293,8 @@ struct striped_packet *packet_start(struct endpoint *endpoint, bool is_send, str
                                     const mcax_btl_pieces_t *data);
 /* Ends the loan, and frees the packet. Its slices must be finished, or never be looked at again. */
 void packet_finish(struct endpoint *endpoint, struct striped_packet *packet);
+/* Receiving this slice has given EFAULT. */
+void packet_on_fault(struct endpoint *endpoint, const struct slice *slice);
 void tcp_recall(void *opaque, const void *owner, bool is_over);
 
 /* ---- round.c ---- */

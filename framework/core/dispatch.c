@@ -21,6 +21,7 @@
 #include "core/rma/request.h"
 #include "core/rma/run.h"
 #include "core/rma/target.h"
+#include "core/rma/target_guard.h"
 
 #include <string.h>
 
@@ -168,6 +169,11 @@ bool dispatch_place(struct peer *peer, struct packet packet, struct placement *p
     default:
         return false;
     }
+}
+
+void dispatch_place_fault(struct packet packet, const mcax_btl_pieces_t *rest)
+{
+    target_on_place_fault(packet, rest);
 }
 
 bool dispatch_frame(struct peer *peer, const struct frame *frame)

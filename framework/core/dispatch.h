@@ -25,6 +25,8 @@ bool dispatch_frame(struct peer *peer, const struct frame *frame);
  * if the packet is in any way wrong, which its handler then finds. It runs inside a btl's call too.
  */
 bool dispatch_place(struct peer *peer, struct packet packet, struct placement *placement);
+/* The btl could not write to the region in which such a packet was placed; see mcax_btl_note_place_fault. */
+void dispatch_place_fault(struct packet packet, const mcax_btl_pieces_t *rest);
 
 /* Its link may have sent all the frames that were queued. */
 void dispatch_link_drained(struct peer *peer);

@@ -2,10 +2,13 @@
 #include "kinds.h"
 
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -189,7 +192,62 @@ static void stop_in_mid_get(struct side *side)
     EXPECT(await(side->done) != MCAX_OK);
 }
 
+/* ---- A slow disk, which userfaultfd imitates. tcp must not wait for it under the lock ---- */
+
+/* The variant says whether the peer writes. */
+static void own_slow_file(struct side *side)
+{
+    const int faults = (int)syscall(SYS_userfaultfd, O_CLOEXEC);
+    if (faults < 0)
+        skip_with_peer(side, "userfaultfd needs CAP_SYS_PTRACE");
+    const int file = create_file(PART);
+    char *memory = map_parts(PARTS), *slow = memory + FILE_PART * PART;
+    map_file_at(slow, file);
+    close(file);
+    mcax_region_t *region = publish_parts(side, memory, PARTS, false);
+    while (counter_of(side, "btl_tcp_gathered_bytes") == 0 || counter_of(side, "btl_tcp_placed_bytes") == 0) {
+        channel_send(side, true); /* the stripes take a moment to open */
+        channel_barrier(side);
+    }
+    struct uffdio_register watch = {{(uintptr_t)slow, PART}, .mode = UFFDIO_REGISTER_MODE_MISSING};
+    EXPECT(ioctl(faults, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}) == 0);
+    EXPECT(ioctl(faults, UFFDIO_REGISTER, &watch) == 0);
+    if (this_case->variant)
+        forbid_guarded_writes();
+    channel_send(side, false);
+
+    struct uffd_msg fault;
+    EXPECT(read(faults, &fault, sizeof fault) == sizeof fault);
+    mcax_region_t *other;
+    OK(mcax_register(side->mcax, memory, PART, MCAX_READ, &other)); /* this needs the lock */
+    if (!this_case->variant)
+        EXPECT_STATUS(MCAX_TIMEOUT, mcax_deregister(region, 0)); /* its pages are still being touched */
+    close(faults);
+    channel_barrier(side);
+    OK(mcax_deregister(region, patience_ms()));
+}
+
+static void access_slow_file(struct side *side)
+{
+    mcax_remote_t *remote = attach_published(side);
+    char *data = buffer_new(side, PART, BLANK)->data;
+    while (channel_recv(side)) {
+        OK(mcax_get(remote, 0, data, PART, NULL));
+        OK(mcax_put(remote, 0, data, PART, NULL));
+        channel_barrier(side);
+    }
+    if (this_case->variant)
+        OK(mcax_put(remote, FILE_PART * PART, data, PART, NULL));
+    else
+        EXPECT_STATUS(MCAX_REVOKED, mcax_get(remote, FILE_PART * PART, data, PART, NULL));
+    channel_barrier(side);
+}
+
 const struct test_case recall_cases[] = {
+    {"slow_read_leaves_the_lock_free", "The owner's calls go on while a get waits for a file's page.", own_slow_file,
+     access_slow_file, .variant = false},
+    {"slow_write_leaves_the_lock_free", "The same for a put, which needs none of the guard's system calls.",
+     own_slow_file, access_slow_file, .variant = true},
     {"shrunk_file_can_be_deregistered", "A file may shrink while tcp has its pages queued for a stopped reader.",
      deregister_shrunk_file, stop_in_mid_get, .settings = {"verbose=-1"}},
     {0},

@@ -46,6 +46,13 @@ static void imitate_kernel(enum kernel kernel)
     filter_call(SYS_mremap, 3, 0, SECCOMP_RET_ERRNO | ENOSYS);
 }
 
+void forbid_guarded_writes(void)
+{
+    filter_call(SYS_process_vm_readv, 0, (uint32_t)getpid(), SECCOMP_RET_KILL_PROCESS);
+    filter_call(SYS_futex, 1, FUTEX_WAKE_OP_PRIVATE, SECCOMP_RET_KILL_PROCESS);
+    filter_call(SYS_madvise, 2, MADV_POPULATE_WRITE, SECCOMP_RET_KILL_PROCESS);
+}
+
 void connect_on_kernel(struct side *side)
 {
     if (is_lead(side))
@@ -84,10 +91,14 @@ static void register_among_many_mappings(struct side *side)
     EXPECT(sparse != MAP_FAILED && madvise(sparse + PART, sparse_size - PART, MADV_DONTDUMP) == 0);
     void *block;
     OK(mcax_alloc(side->mcax, PART, &block));
+    const int file = memfd_create("file", MFD_CLOEXEC);
+    EXPECT(ftruncate(file, PART) == 0);
+    char *shared = mmap(NULL, PART, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    EXPECT(shared != MAP_FAILED && close(file) == 0);
     add_mappings(MAPPINGS);
 
-    mcax_range_t ranges[RANGES] = {{sparse, sparse_size}, {&ranges, sizeof ranges}};
-    for (size_t i = 2; i < RANGES; i++)
+    mcax_range_t ranges[RANGES] = {{sparse, sparse_size}, {&ranges, sizeof ranges}, {shared + PART / 3, KIB}};
+    for (size_t i = 3; i < RANGES; i++)
         ranges[i] = (mcax_range_t){buffer_new(side, KIB, BLANK)->data, KIB};
     mcax_region_t *region;
     const int64_t resident = process_status("VmRSS");
@@ -99,6 +110,44 @@ static void register_among_many_mappings(struct side *side)
     OK(mcax_register_ranges(side->mcax, ranges, RANGES, READ_WRITE, &region));
     EXPECT_BELOW(this_case->variant == SANDBOXED ? 3 * MAPPINGS * LINE_SIZE : 2 * KIB, count_bytes_read() - before);
     EXPECT_BELOW(8 * KIB, process_status("VmRSS") - resident);
+}
+
+/* The ranges go outwards from the middle of one mapping. Only the first needs a look at one of its pages. */
+static void register_neighbours(struct side *side)
+{
+    enum { RANGES = 256 };
+    const size_t page = (size_t)getpagesize();
+    imitate_kernel(BEFORE_6_11);
+    open_context(side, NULL);
+    char *memory = map_parts(RANGES * page / PART);
+    madvise(memory, RANGES * page, MADV_NOHUGEPAGE);
+    mcax_range_t ranges[RANGES];
+    for (size_t i = 0; i < RANGES; i++)
+        ranges[i] = (mcax_range_t){memory + (i % 2 ? RANGES / 2 - 1 - i / 2 : RANGES / 2 + i / 2) * page, page};
+    mcax_region_t *region;
+    OK(mcax_register_ranges(side->mcax, ranges, RANGES, READ_WRITE, &region));
+
+    unsigned char pages[RANGES];
+    size_t touched = 0;
+    EXPECT(mincore(memory, RANGES * page, pages) == 0);
+    for (size_t i = 0; i < RANGES; i++)
+        touched += pages[i] & 1;
+    EXPECT_BELOW(2, touched);
+}
+
+/* A write to the page, even one that changes nothing, would cut it off from its file. */
+static void register_private_view(struct side *side)
+{
+    imitate_kernel(BEFORE_6_11);
+    open_context(side, NULL);
+    const int file = memfd_create("file", MFD_CLOEXEC);
+    EXPECT(ftruncate(file, PART) == 0);
+    char *view = mmap(NULL, PART, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+    mcax_region_t *region;
+    EXPECT(view != MAP_FAILED);
+    OK(mcax_register(side->mcax, view, PART, READ_WRITE, &region));
+    EXPECT(write(file, "x", 1) == 1 && close(file) == 0);
+    EXPECT_EQUAL('x', *view);
 }
 
 /* ---- Transfers ---- */
@@ -139,12 +188,16 @@ static void own_ordinary_parts(struct side *side)
 #define IN_PACKETS .settings = {"btl_smcuda_use_cma=false"}
 
 const struct test_case cost_cases[] = {
-    {"registration_is_cheap", "Registering ordinary memory reads no list of mappings, and leaves it sparse.",
+    {"registration_is_cheap", "Registering memory or a memfd reads no list of mappings, and leaves it sparse.",
      register_among_many_mappings, NULL, BARE | FIRST_ONLY, .variant = THIS_KERNEL},
     {"registration_is_cheap_before_linux_6_11", "The same without PROCMAP_QUERY.", register_among_many_mappings, NULL,
      BARE | FIRST_ONLY, .variant = BEFORE_6_11},
     {"registration_reads_mappings_once", "Where that list has to be read, it is read once for all the ranges.",
      register_among_many_mappings, NULL, BARE | FIRST_ONLY, .variant = SANDBOXED},
+    {"neighbouring_ranges_are_cheap", "Without PROCMAP_QUERY, the ranges of one mapping share one touched page.",
+     register_neighbours, NULL, .flags = BARE | FIRST_ONLY},
+    {"registration_copies_no_page", "A private mapping of a file goes on showing that file.", register_private_view,
+     NULL, .flags = BARE | FIRST_ONLY},
     {"ordinary_memory_is_not_guarded", "Transfers on anonymous memory make none of the guard's system calls.",
      access_ordinary_parts, own_ordinary_parts, BARE | ONCE_PER_BTL, THIS_KERNEL, IN_PACKETS},
     {"ordinary_memory_before_linux_6_11", "The same without PROCMAP_QUERY.", access_ordinary_parts, own_ordinary_parts,

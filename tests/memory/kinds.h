@@ -45,6 +45,9 @@ enum kernel {
     SANDBOXED,   /* nor MADV_POPULATE_*, process_vm_*, or an mremap that tells anything */
 };
 
+/* From now on this process is killed if it makes one of the guard's system calls for writing. */
+void forbid_guarded_writes(void);
+
 /* For a BARE case, whose variant is the kernel. Both sides call it. */
 void connect_on_kernel(struct side *side);
 

@@ -73,6 +73,34 @@ static void own_on_kernel(struct side *side)
     own_restricted_parts(side);
 }
 
+/* ---- A signal whose first bytes fault in packets, and which is aborted while the rest go through a mapping ---- */
+
+#define MAPPED_SIZE (64 * MIB)
+enum { OPERATIONS_UNTIL_AN_ID_RECURS = 1 << 10 };
+
+static void own_read_only_and_mapped(struct side *side)
+{
+    char *memory = map_parts(2);
+    void *block;
+    EXPECT(mprotect(memory + PART, PART, PROT_READ) == 0);
+    OK(mcax_alloc(side->mcax, MAPPED_SIZE, &block));
+    const mcax_range_t ranges[] = {{memory, KIB}, {memory + PART, KIB}, {block, MAPPED_SIZE}};
+    mcax_region_t *region;
+    OK(mcax_register_ranges(side->mcax, ranges, COUNT_OF(ranges), READ_WRITE, &region));
+    channel_send_text(side, mcax_region_key(region));
+}
+
+static void abort_faulted_signal(struct side *side)
+{
+    mcax_remote_t *remote = attach_on_any_path(side);
+    const char *data = map_parts(MAPPED_SIZE / PART);
+    OK(mcax_put_signal(remote, KIB, data, MAPPED_SIZE, 0, MCAX_ADD, 1, side->done));
+    mcax_abort(side->done);
+    EXPECT_EITHER(MCAX_CANCELLED, MCAX_SYSTEM, await(side->done));
+    for (int i = 0; i < OPERATIONS_UNTIL_AN_ID_RECURS; i++)
+        OK(mcax_put_signal(remote, 0, NULL, 0, 0, MCAX_ADD, 1, NULL));
+}
+
 /* FIRST_ONLY would take cma, on which the kernel finds most faults whether or not the owner has foreseen them. */
 #define IN_PACKETS .settings = {"btl_smcuda_use_cma=false"}
 
@@ -83,5 +111,7 @@ const struct test_case rights_cases[] = {
      BARE | FIRST_ONLY, BEFORE_6_11, IN_PACKETS},
     {"missing_rights_in_a_sandbox", "The same where the kernel offers only /proc/self/maps and futexes.",
      access_on_kernel, own_on_kernel, BARE | FIRST_ONLY, SANDBOXED, IN_PACKETS},
+    {"aborted_signal_leaves_no_fault", "An aborted signal's fault does not fail the operation that inherits its id.",
+     abort_faulted_signal, own_read_only_and_mapped, FIRST_ONLY, IN_PACKETS},
     {0},
 };

@@ -84,11 +84,6 @@ enum fault guard_check_word(void *address, bool is_write)
     return guard_can_touch(address, is_write) ? FAULT_NONE : find_cause(address, is_write);
 }
 
-bool guard_populate(void *base, size_t size, bool is_write)
-{
-    return populate(base, size, is_write) == 0;
-}
-
 /* ---- Copying ---- */
 
 /*
@@ -110,9 +105,19 @@ static enum fault copy_by_pages(char *guarded, char *plain, size_t size, bool is
     return FAULT_NONE;
 }
 
-/* The kernel has stopped after `copied` bytes. If every page is there now, a file has shrunk and grown again. */
-static __attribute__((cold)) enum fault find_fault(const struct iovec *blocks, size_t count, size_t copied,
-                                                   bool is_write)
+/* EINVAL may mean only that the advice does not suit this kernel or this kind of memory. */
+bool guard_populate(const struct iovec *blocks, size_t count)
+{
+    for (const struct iovec *block = blocks; block < blocks + count; block++) {
+        const int error = populate(block->iov_base, block->iov_len, false);
+        if (error != 0 && (error != EINVAL || copy_by_pages(block->iov_base, NULL, block->iov_len, false)))
+            return false;
+    }
+    return true;
+}
+
+/* If every page is there now, a file has shrunk and grown again. */
+enum fault guard_find_fault(const struct iovec *blocks, size_t count, size_t copied, bool is_write)
 {
     for (const struct iovec *block = blocks; block < blocks + count; block++) {
         const size_t skipped = smaller(copied, block->iov_len);
@@ -139,7 +144,7 @@ static enum fault copy_blocks(const struct iovec *blocks, size_t count, char *pl
     if (copied == (ssize_t)size)
         return FAULT_NONE;
     if (copied >= 0 || errno == EFAULT)
-        return find_fault(blocks, count, copied > 0 ? (size_t)copied : 0, is_write);
+        return guard_find_fault(blocks, count, copied > 0 ? (size_t)copied : 0, is_write);
     enum fault fault = FAULT_NONE;
     for (size_t i = 0; i < count && fault == FAULT_NONE; plain += blocks[i++].iov_len)
         fault = copy_by_pages(blocks[i].iov_base, plain, blocks[i].iov_len, is_write);
@@ -152,9 +157,23 @@ static bool is_word(struct iovec block)
     return (block.iov_len == 4 || block.iov_len == 8) && (uintptr_t)block.iov_base % block.iov_len == 0;
 }
 
+/* `*tested` is the page of the previous word, so that a list of words costs a system call only for each page. */
+static enum fault copy_word(struct iovec word, char *plain, const char **tested, bool is_write)
+{
+    const char *page = page_of(word.iov_base);
+    const enum fault fault = page && page == *tested ? FAULT_NONE : guard_check_word(word.iov_base, is_write);
+    *tested = page;
+    if (fault == FAULT_NONE && is_write)
+        region_store(word.iov_base, plain, word.iov_len);
+    else if (fault == FAULT_NONE)
+        region_load(plain, word.iov_base, word.iov_len);
+    return fault;
+}
+
 static enum fault copy_spans(struct cursor *cursor, struct side side, char *plain, size_t size, bool is_write)
 {
     enum fault fault = FAULT_NONE;
+    const char *tested = NULL;
     while (size > 0 && fault == FAULT_NONE) {
         struct iovec blocks[BLOCKS_AT_ONCE];
         size_t count = 0, bytes = 0;
@@ -166,7 +185,7 @@ static enum fault copy_spans(struct cursor *cursor, struct side side, char *plai
             bytes += blocks[count].iov_len;
             size -= blocks[count++].iov_len;
         } while (size > 0 && count < BLOCKS_AT_ONCE && !is_word(*blocks));
-        fault = is_word(*blocks) ? copy_by_pages(blocks->iov_base, plain, bytes, is_write)
+        fault = is_word(*blocks) ? copy_word(*blocks, plain, &tested, is_write)
                                  : copy_blocks(blocks, count, plain, bytes, is_write);
         plain += bytes;
     }

@@ -30,10 +30,13 @@ bool guard_can_touch(void *address, bool is_write);
 /* The same with the cause, for a word that is then accessed atomically. */
 enum fault guard_check_word(void *address, bool is_write);
 /*
- * Faults the pages in, and returns whether a btl may pass them to a socket. If one of them goes missing afterwards, the
- * socket's call fails, and that costs the connection.
+ * Faults the blocks' pages in, and returns whether all of them can be read. That may take a disk's time, so call it
+ * without the lock.
  */
-bool guard_populate(void *base, size_t size, bool is_write);
+bool guard_populate(const struct iovec *blocks, size_t count);
+/* The cause of an EFAULT that a system call has met in these blocks, after it had copied `copied` bytes of them. */
+enum fault guard_find_fault(const struct iovec *blocks, size_t count, size_t copied, bool is_write)
+    __attribute__((cold));
 
 /* Like region_store. Any of the bytes may have been written before a fault. */
 enum fault guard_store(void *target, const void *data, size_t size);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <mcax/component.h>
 #include <stdlib.h>
@@ -18,17 +19,24 @@
 /* Stands for the mapping behind the last one. */
 static const struct host_mapping no_mapping = {UINTPTR_MAX, UINTPTR_MAX, .access = 0};
 
+static bool has_prefix(const char *name, const char *prefix)
+{
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
 /*
  * Shared anonymous memory, System V segments and anonymous huge pages are files to the kernel, under these names. None
  * of them can shrink, or has a disk.
  */
+static bool is_anonymous_file(const char *name)
+{
+    return has_prefix(name, "/dev/zero") || has_prefix(name, "[anon_shmem:") || has_prefix(name, "/SYSV") ||
+           has_prefix(name, "/anon_hugepage");
+}
+
 static bool is_anonymous(uint64_t inode, const char *name)
 {
-    static const char *const prefixes[] = {"/dev/zero", "[anon_shmem:", "/SYSV", "/anon_hugepage"};
-    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
-        if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
-            return true;
-    return inode == 0;
+    return inode == 0 || is_anonymous_file(name);
 }
 
 /* ---- PROCMAP_QUERY. The headers of most distributions are older than it ---- */
@@ -80,7 +88,7 @@ void host_kinds_close(mcax_t *mcax)
     private_fd_close(&mem_of(mcax)->host_kinds.file);
 }
 
-/* ---- Showing that memory is ordinary, on an older kernel ---- */
+/* ---- Sampling a mapping, on an older kernel ---- */
 
 /*
  * Whether these pages lie in one mapping, and that is not a device's. mremap checks just that before it tries to grow a
@@ -108,26 +116,79 @@ static uintptr_t find_end_of_mapping(uintptr_t start, uintptr_t end, uintptr_t p
     return inside;
 }
 
-/* The page is read first, since pagemap describes only those that are present. A file's page is never written. */
-static bool is_page_ordinary(int pagemap, uintptr_t address, unsigned access, uintptr_t page_size)
+/* Widens a part of a mapping to the whole. The steps double until one passes the mapping's edge, and then halve. */
+static void widen_to_edge(struct host_mapping *mapping, bool is_upwards, uintptr_t page_size)
+{
+    bool has_passed_edge = false;
+    for (uintptr_t step = page_size; step >= page_size; step = has_passed_edge ? step / 2 : step * 2) {
+        const uintptr_t start = mapping->start - (is_upwards ? 0 : step), end = mapping->end + (is_upwards ? step : 0);
+        if (start <= mapping->start && is_one_mapping(start, end)) {
+            mapping->start = start;
+            mapping->end = end;
+        } else {
+            has_passed_edge = true;
+        }
+    }
+}
+
+/*
+ * An old size of 0 asks mremap for a second view of a mapping. For a private one that is invalid, which the kernel logs
+ * once. For a shared one it fails only for lack of room, since the view may not move.
+ */
+static bool is_shared(uintptr_t start, uintptr_t page_size)
+{
+    return syscall(SYS_mremap, start, 0L, page_size, 0L) < 0 && errno == ENOMEM;
+}
+
+/*
+ * For shared memory or a file. /proc/self/map_files has its name, under the mapping's exact bounds. Returns false if
+ * that is not there, or if testing the right to write would dirty a page that has a disk, or make a private copy of
+ * one.
+ */
+static bool identify_file(struct host_mapping *mapping, uintptr_t page_size)
+{
+    char path[64], name[32] = "";
+    widen_to_edge(mapping, false, page_size);
+    widen_to_edge(mapping, true, page_size);
+    (void)snprintf(path, sizeof path, "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR, mapping->start, mapping->end);
+    if (readlink(path, name, sizeof name - 1) < 0)
+        return false;
+    mapping->is_anonymous = is_anonymous_file(name);
+    return !(mapping->access & MCAX_WRITE) || mapping->is_anonymous ||
+           ((has_prefix(name, "/memfd:") || has_prefix(name, "/dev/shm/")) && is_shared(mapping->start, page_size));
+}
+
+/*
+ * Tells the kind of a mapping from its page at `address`, and returns whether it has the rights that are asked for. The
+ * page is read first, since pagemap describes only those that are present.
+ */
+static bool sample_page(int pagemap, uintptr_t address, struct host_mapping *mapping, uintptr_t page_size)
 {
     const uint64_t is_present = (uint64_t)1 << 63, is_file_or_shared = (uint64_t)1 << 61;
     uint64_t entry;
     return guard_can_touch((void *)address, false) &&
            pread(pagemap, &entry, sizeof entry, (off_t)(address / page_size * sizeof entry)) == sizeof entry &&
-           (entry & (is_present | is_file_or_shared)) == is_present &&
-           (!(access & MCAX_WRITE) || guard_can_touch((void *)address, true));
+           (entry & is_present) && (!(entry & is_file_or_shared) || identify_file(mapping, page_size)) &&
+           (!(mapping->access & MCAX_WRITE) || guard_can_touch((void *)address, true));
 }
 
-/* Finds what is mapped from `address` up to at most `end`, if that is ordinary memory with these rights. */
-static bool sample_mapping(int pagemap, uintptr_t address, uintptr_t end, unsigned access, struct host_mapping *mapping)
+/*
+ * Finds the mapping at `address`, or as much of it as lies before `end`, if it has these rights. `known` is
+ * empty, or was found so before. If the two lie in one mapping, a single call shows that, and no page is touched.
+ */
+static bool sample_mapping(int pagemap, uintptr_t address, uintptr_t end, unsigned access, struct host_mapping known,
+                           struct host_mapping *mapping)
 {
     const uintptr_t page_size = (uintptr_t)getpagesize(), start = address / page_size * page_size;
     if (pagemap < 0 || end > UINTPTR_MAX - page_size)
         return false;
-    end = find_end_of_mapping(start, (end + page_size - 1) / page_size * page_size, page_size);
+    end = (end + page_size - 1) / page_size * page_size;
+    *mapping = (struct host_mapping){smaller(start, known.start), larger(end, known.end), access, known.is_anonymous};
+    if (known.end > 0 && is_one_mapping(mapping->start, mapping->end))
+        return true;
+    end = find_end_of_mapping(start, end, page_size);
     *mapping = (struct host_mapping){start, end, access, .is_anonymous = true};
-    return end > start && is_page_ordinary(pagemap, address, access, page_size);
+    return end > start && sample_page(pagemap, address, mapping, page_size);
 }
 
 /* ---- Reading /proc/self/maps ---- */
@@ -199,9 +260,9 @@ static bool find_mapping(struct host_probe *probe, uintptr_t address, uintptr_t 
     struct host_mapping found;
     if (address >= probe->latest.start && address < probe->latest.end)
         return true;
-    const bool is_found = kinds->can_query
-                              ? query_mapping(kinds->file.fd, address, &found)
-                              : !probe->maps && sample_mapping(kinds->file.fd, address, end, access, &found);
+    const bool is_found =
+        kinds->can_query ? query_mapping(kinds->file.fd, address, &found)
+                         : !probe->maps && sample_mapping(kinds->file.fd, address, end, access, probe->latest, &found);
     if (!is_found && !read_mapping(probe, address, &found))
         return false;
     probe->latest = found;

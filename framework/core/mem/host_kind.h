@@ -5,8 +5,8 @@
  *
  * The kernel is asked in one of three ways:
  *   - From Linux 6.11, the ioctl PROCMAP_QUERY describes the mapping at an address. That is one call for each mapping.
- *   - An older kernel can still show in a few calls that a range is private anonymous memory. That touches one page of
- *     each of its mappings.
+ *   - An older kernel can still tell most kinds of memory in a few calls, if one page of each mapping is touched. A
+ *     range in the same mapping as the previous one needs one call at most.
  *   - Otherwise, as on gVisor, /proc/self/maps is read as far as the range, once for all the ranges of a probe.
  */
 #ifndef CORE_MEM_HOST_KIND_H

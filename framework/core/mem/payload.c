@@ -2,6 +2,8 @@
 #include "core/mem/payload.h"
 
 #include "core/peer/btl_glue.h"
+#include "core/peer/send_queue.h"
+#include "core/progress/task.h"
 
 #include <stdlib.h>
 
@@ -71,11 +73,69 @@ static void add_pieces(const struct op *op, const struct payload *payload, size_
     }
 }
 
+/* A task that faults in the pieces of one packet. It pins the operation, which in turn holds the region. */
+struct population {
+    mcax_task_t task;
+    struct op *op;
+    struct payload *payload;
+    bool is_whole;
+    size_t size, count;
+    struct iovec pieces[];
+};
+
+static bool run_population(mcax_task_t *task)
+{
+    struct population *population = container_of(task, struct population, task);
+    population->is_whole = guard_populate(population->pieces, population->count);
+    return false;
+}
+
+static void finish_population(mcax_task_t *task)
+{
+    struct population *population = container_of(task, struct population, task);
+    struct op *op = population->op;
+    population->payload->has_missing_page = !population->is_whole;
+    population->payload->populated = (uint32_t)population->size;
+    free(population);
+    if (!op->is_finished)
+        sendq_push_interleaved(op, op->emit);
+    op_unpin(op);
+}
+
+/*
+ * A btl cannot take back a packet that it has begun, so a missing page among its pieces would cost the connection.
+ * Guarded pieces are therefore faulted in first. That may need the disk, so a task does it, and the operation leaves
+ * its send queue meanwhile. Returns MCAX_BUSY, or MCAX_UNSUPPORTED if memory is short.
+ */
+static mcax_status_t start_populating(struct op *op, struct payload *payload, const mcax_btl_pieces_t *gathered)
+{
+    const size_t list_size = gathered->count * sizeof *gathered->pieces;
+    struct population *population = malloc(sizeof *population + list_size);
+    if (!population)
+        return MCAX_UNSUPPORTED;
+    *population = (struct population){{.run = run_population, .finish = finish_population},
+                                      op,
+                                      payload,
+                                      .size = gathered->size,
+                                      .count = gathered->count};
+    memcpy(population->pieces, gathered->pieces, list_size);
+    op->pins++;
+    op_dequeue(op);
+    task_submit(op->mcax, &op->peer->handle, &population->task);
+    return MCAX_BUSY;
+}
+
+static bool may_gather(const struct op *op, const struct payload *payload)
+{
+    return btl_has_gather(op->peer) && !op->gpu &&
+           (likely(!op->is_guarded) || (payload->is_region && op->has_hold && !payload->has_missing_page));
+}
+
 /*
  * Lists the next large blocks, for a btl that sends them from where they lie. Returns MCAX_UNSUPPORTED if they are too
  * few, or the btl cannot do that now. Both lists are made in the context's scratch space.
  */
-static mcax_status_t gather_spans(struct op *op, const struct payload *payload, enum packing packing,
+static mcax_status_t gather_spans(struct op *op, struct payload *payload, enum packing packing,
                                   struct fragment *fragment)
 {
     enum { PIECES_SIZE = MCAX_BTL_MAX_PIECES * sizeof(struct iovec) };
@@ -94,12 +154,13 @@ static mcax_status_t gather_spans(struct op *op, const struct payload *payload, 
     if (status != MCAX_OK)
         return status;
 
+    if (unlikely(op->is_guarded))
+        most = smaller(most, payload->populated > 0 ? payload->populated : UINT32_MAX);
     add_pieces(op, payload, limit_to_window(op, most), fragment);
-    for (size_t i = 0; unlikely(op->is_guarded) && i < gathered->count; i++) {
-        if (!guard_populate(gathered->pieces[i].iov_base, gathered->pieces[i].iov_len, false)) {
-            *fragment = (struct fragment){.after = payload->next}; /* the guarded copy finds out why */
-            return MCAX_UNSUPPORTED;
-        }
+    if (unlikely(op->is_guarded) && payload->populated == 0) {
+        const mcax_status_t outcome = start_populating(op, payload, gathered);
+        *fragment = (struct fragment){.after = payload->next};
+        return outcome;
     }
     if (packing == PACK_WITH_OFFSETS && gathered->count > 1) {
         fragment->entries = gathered->count;
@@ -111,8 +172,7 @@ static mcax_status_t gather_spans(struct op *op, const struct payload *payload, 
     return MCAX_OK;
 }
 
-mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
-                           struct fragment *fragment)
+mcax_status_t payload_peek(struct op *op, struct payload *payload, enum packing packing, struct fragment *fragment)
 {
     const struct cursor *next = &payload->next;
     *fragment = (struct fragment){.after = *next};
@@ -120,7 +180,7 @@ mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum pa
         return MCAX_OK;
     if (unlikely(op->is_windowed) && !window_admits(op))
         return MCAX_BUSY;
-    if (btl_has_gather(op->peer) && !op->gpu) {
+    if (may_gather(op, payload)) {
         const mcax_status_t status = gather_spans(op, payload, packing, fragment);
         if (status != MCAX_UNSUPPORTED)
             return status;
@@ -169,6 +229,7 @@ bool payload_send(struct op *op, struct payload *payload, struct packet header, 
     if (!send_fragment(op, header, fragment))
         return false;
     payload->next = fragment->after;
+    payload->populated = 0;
     if (unlikely(op->is_windowed))
         window_on_sent(op->peer, fragment->size);
     if (unlikely(op->gpu))

@@ -15,6 +15,9 @@ struct payload {
     struct cursor next;
     mcax_span_t only_span; /* what `next` points to if there is just one, which saves an allocation */
     bool is_region;        /* `op->data` is a region's base, so each span's `remote` counts, not its `local` */
+    /* Only for a guarded region whose bytes are gathered; see start_populating. */
+    bool has_missing_page; /* so the rest is copied, which finds out why */
+    uint32_t populated;    /* how many bytes from `next` on have been faulted in for the next packet */
 };
 
 /* A list of more than one span must last as long as the operation. No span is empty. */
@@ -26,6 +29,10 @@ static inline void payload_init(struct payload *payload, const mcax_span_t *span
         spans = &payload->only_span;
     payload->next = (struct cursor){spans, spans + count, 0};
     payload->is_region = is_region;
+    if (is_region) {
+        payload->has_missing_page = false;
+        payload->populated = 0;
+    }
 }
 
 /* How a packet carries bytes of several spans. */
@@ -52,10 +59,10 @@ struct fragment {
 /*
  * Prepares the next packet, but does not advance. Returns MCAX_SYSTEM if GPU memory could not be read, or guarded
  * memory, which sets `op->fault`. It returns MCAX_BUSY if the btl has no room now, or if the operation has stepped out
- * of its send queue to wait for a GPU. At the payload's end, as for an empty message, the fragment is empty.
+ * of its send queue to wait for a GPU or for a file's pages. At the payload's end, as for an empty message, the
+ * fragment is empty.
  */
-mcax_status_t payload_peek(struct op *op, const struct payload *payload, enum packing packing,
-                           struct fragment *fragment);
+mcax_status_t payload_peek(struct op *op, struct payload *payload, enum packing packing, struct fragment *fragment);
 /* Sends the fragment and advances, or returns false as btl_send does. */
 bool payload_send(struct op *op, struct payload *payload, struct packet header, const struct fragment *fragment);
 

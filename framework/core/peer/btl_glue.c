@@ -391,6 +391,14 @@ bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax
     return true;
 }
 
+bool mcax_btl_note_place_fault(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const mcax_btl_pieces_t *rest)
+{
+    if (peer_of_handle(peer)->transport.placed_op)
+        return false;
+    dispatch_place_fault(packet_decode(header), rest);
+    return true;
+}
+
 void btl_recall(struct peer *peer, const void *owner)
 {
     if (!peer->transport.btl || !ops_of(peer)->recall)

@@ -53,7 +53,7 @@ static void drop_grant(struct grant *grant)
     mcax_region_t *region = grant->region;
     end_reply(grant);
     btl_recall(grant->peer, grant);
-    target_end_gpu_gets(grant);
+    target_end_holding_gets(grant);
     faulted_puts_destroy(grant);
     for (size_t i = 0; i < grant->exposure_count; i++)
         btl_unexpose(grant->peer, grant->exposures[i]);
@@ -308,7 +308,7 @@ void grants_revoke(mcax_region_t *region)
     DL_FOREACH_SAFE(region->grants, grant, next) {
         end_reply(grant);
         if (grant->is_exposed)
-            target_end_gpu_gets(grant);
+            target_end_holding_gets(grant);
         else
             drop_grant(grant);
     }

@@ -26,6 +26,7 @@ void layout_set_base(struct layout *layout, size_t index, void *base, mcax_gpu_q
 void layout_set_guarded(struct layout *layout, size_t index)
 {
     (layout->list ? &layout->list[index] : &layout->only)->is_guarded = true;
+    layout->has_guarded = true;
 }
 
 const struct extent *layout_search(const struct layout *layout, uint64_t offset)

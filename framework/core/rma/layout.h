@@ -25,7 +25,7 @@ struct layout {
     uint64_t uniform_size;   /* of every extent, or 0 if they differ */
     char *lowest;            /* the lowest base */
     mcax_gpu_queue_t *queue; /* of the latest extent that is on a GPU */
-    bool has_host, has_gpu, has_several_queues;
+    bool has_host, has_gpu, has_several_queues, has_guarded;
 };
 
 void layout_append(struct layout *layout, uint64_t size, void *base, mcax_gpu_queue_t *queue);

@@ -142,12 +142,9 @@ bool pieces_place(const struct pieces *pieces, struct placement *placement)
         mcax_span_t spans[STORED_AT_ONCE];
         struct place place;
         const size_t count = expand(&ahead, spans, STORED_AT_ONCE, ahead.left - left_after, &place);
-        for (size_t i = 0; i < count; i++) {
-            char *base = ahead.layout.lowest + spans[i].local;
-            if (place.queue || (place.is_guarded && !guard_populate(base, spans[i].size, true)) ||
-                !placement_add(placement, base, spans[i].size))
+        for (size_t i = 0; i < count; i++)
+            if (place.queue || !placement_add(placement, ahead.layout.lowest + spans[i].local, spans[i].size))
                 return false;
-        }
     }
     return true;
 }

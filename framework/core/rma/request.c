@@ -24,7 +24,7 @@ bool request_may_proceed(struct op *op, op_fn *resume)
 {
     const struct request *request = request_of(op);
     if (unlikely(op->is_aborted || request->remote->status != MCAX_OK)) {
-        request_finish(op, op->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
+        request_give_up(op, op->is_aborted ? MCAX_CANCELLED : request->remote->status, NULL);
         return false;
     }
     return !remote_await_attach(request->remote, op, resume) &&
@@ -102,10 +102,15 @@ static void withdraw(struct op *op, mcax_status_t status, const char *error)
 
 void request_give_up(struct op *op, mcax_status_t status, const char *error)
 {
-    if (request_of(op)->has_sent)
-        withdraw(op, status, error);
-    else
+    const struct request *request = request_of(op);
+    if (!request->has_sent || peer_is_lost(op->peer) || (!error && request->remote->status != MCAX_OK)) {
         request_finish(op, status, error);
+    } else if (op->is_aborted) {
+        withdraw(op, MCAX_CANCELLED, ABORTED_ERROR);
+        op_disown(op);
+    } else {
+        withdraw(op, status, error ? error : remote_error(request->remote, status));
+    }
 }
 
 static void cancel_request(struct op *op)

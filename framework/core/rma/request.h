@@ -73,7 +73,10 @@ bool request_may_proceed(struct op *op, op_fn *resume);
 
 /* With `error` NULL, the message follows from the status. Not inside a btl's call. */
 void request_finish(struct op *op, mcax_status_t status, const char *error);
-/* Fails a request from its `emit`, once nothing that it has sent can reach the region any more. */
+/*
+ * Fails a request once nothing that it has sent can reach the region any more, and the target has forgotten it. `error`
+ * is as above. Call it from the request's `emit`, or between two of its steps.
+ */
 void request_give_up(struct op *op, mcax_status_t status, const char *error);
 
 /* ---- Packets ---- */

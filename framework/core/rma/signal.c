@@ -91,7 +91,7 @@ static void on_transfer_ended(struct op *op, mcax_status_t status, const char *e
 {
     request_end_transfer(op, NULL);
     if (status != MCAX_OK) {
-        request_finish(op, status, error);
+        request_give_up(op, status, error);
         return;
     }
     pass_stretch(signal_state(op));
@@ -127,7 +127,7 @@ static void move_stretch(struct op *op)
     if (path & PATHS_ZCOPY) {
         request_start_transfer(op, path, range, &transfer, &callbacks);
     } else if (path == PATH_REFUSED) {
-        request_finish(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
+        request_give_up(op, MCAX_UNSUPPORTED, rma_word_refusal(remote, &(struct reason){0}));
     } else {
         rma_log_staging(remote, op->gpu != NULL);
         op->is_windowed = range->gpu != REGION_ON_HOST;

@@ -98,20 +98,17 @@ void target_count(const struct grant *grant, enum activity activity, bool is_las
         traffic_count(traffic_in_packets(grant->peer, grant->region->layout.has_gpu), activity, is_last, bytes);
 }
 
-static bool place_in_region(const struct grant *grant, struct packet packet, uint64_t offset, uint64_t size,
-                            struct placement *placement)
+static bool place_in_region(const struct grant *grant, uint64_t offset, uint64_t size, struct placement *placement)
 {
     const struct extent *extent = target_allowed_extent(grant->region, MCAX_WRITE, offset, size);
     placement->data->owner = grant;
-    return extent && !extent->queue &&
-           (!needs_guard(extent, packet) || guard_populate(extent_address(extent, offset), size, true)) &&
-           placement_add(placement, extent_address(extent, offset), size);
+    return extent && !extent->queue && placement_add(placement, extent_address(extent, offset), size);
 }
 
 bool target_place_put(struct peer *peer, struct packet packet, struct placement *placement)
 {
     const struct grant *grant = grant_for_request(peer, packet.a);
-    return grant && place_in_region(grant, packet, packet.b, placement->data->size, placement);
+    return grant && place_in_region(grant, packet.b, placement->data->size, placement);
 }
 
 bool target_on_put(struct peer *peer, struct packet packet, const void *data, size_t size)
@@ -170,7 +167,7 @@ bool target_place_putv(struct peer *peer, struct packet packet, struct placement
     size_t left = data->size;
     for (size_t i = 0; i < packet.b; i++, left -= entry.size) {
         memcpy(&entry, (const char *)data->lead + i * sizeof entry, sizeof entry);
-        if (entry.size > left || !place_in_region(grant, packet, entry.offset, entry.size, placement))
+        if (entry.size > left || !place_in_region(grant, entry.offset, entry.size, placement))
             return false;
     }
     return left == 0;
@@ -283,6 +280,13 @@ static void describe_service(const struct op *op, struct op_description *descrip
     description->awaits = service_of(op)->is_put ? "the peer to send the bytes" : "the peer to take the bytes";
 }
 
+/* Whether a get may read the region outside the lock: in a GPU's copy, or to fault in the pages that the btl gathers.
+ */
+static bool gets_hold_region(const struct grant *grant)
+{
+    return grant->region->layout.has_gpu || (grant->region->layout.has_guarded && btl_has_gather(grant->peer));
+}
+
 struct op *service_create(const struct grant *grant, uint32_t request, bool is_put, bool is_run)
 {
     static const struct op_type service_type = {
@@ -292,7 +296,7 @@ struct op *service_create(const struct grant *grant, uint32_t request, bool is_p
         return NULL;
     struct service *service = service_of(op);
     *service = (struct service){op, grant->id, grant->region, request, is_put, .is_run = is_run};
-    op->has_hold = !is_put && grant->region->layout.has_gpu;
+    op->has_hold = !is_put && gets_hold_region(grant);
     if (op->has_hold)
         region_hold(grant->region);
     DL_APPEND(*list_of(service), service);
@@ -320,9 +324,9 @@ const struct grant *service_check_grant(struct op *op)
     return NULL;
 }
 
-void target_end_gpu_gets(const struct grant *grant)
+void target_end_holding_gets(const struct grant *grant)
 {
-    if (!grant->region->layout.has_gpu)
+    if (!peer_rma(grant->peer)->served_gets || !gets_hold_region(grant))
         return;
     struct service *service, *next;
     DL_FOREACH_SAFE(peer_rma(grant->peer)->served_gets, service, next) {

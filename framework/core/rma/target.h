@@ -26,8 +26,8 @@ bool target_place_put(struct peer *peer, struct packet packet, struct placement 
 bool target_place_putv(struct peer *peer, struct packet packet, struct placement *placement);
 bool target_place_run_put_data(struct peer *peer, struct packet packet, struct placement *placement);
 
-/* The grant has been revoked, or is about to be dropped. Ends its gets from GPU memory, since they hold the region. */
-void target_end_gpu_gets(const struct grant *grant);
+/* The grant has been revoked, or is about to be dropped. Ends those of its gets that hold the region. */
+void target_end_holding_gets(const struct grant *grant);
 
 /* ---- What target.c shares with the other target_*.c ---- */
 
@@ -42,7 +42,7 @@ const struct extent *target_allowed_extent(const mcax_region_t *region, unsigned
 struct service {
     struct op *op;
     uint64_t grant;
-    mcax_region_t *region; /* held while `op->has_hold`, as it is by a get from GPU memory */
+    mcax_region_t *region; /* held while `op->has_hold`, if the get reads it outside the lock */
     uint32_t request;      /* the initiator's id */
     bool is_put, is_run;
     struct service *prev, *next; /* in one of the peer's two lists */

@@ -32,6 +32,11 @@ void faulted_puts_add(struct grant *grant, uint32_t request, enum fault fault)
     }
 }
 
+void target_on_place_fault(struct packet packet, const mcax_btl_pieces_t *rest)
+{
+    faulted_puts_add((struct grant *)rest->owner, packet.op, guard_find_fault(rest->pieces, rest->count, 0, true));
+}
+
 enum fault faulted_puts_remove(struct grant *grant, uint32_t request)
 {
     const struct faulted_put wanted = {.request = request};

@@ -13,6 +13,9 @@ void faulted_puts_add(struct grant *grant, uint32_t request, enum fault fault) _
 enum fault faulted_puts_remove(struct grant *grant, uint32_t request) __attribute__((cold));
 void faulted_puts_destroy(struct grant *grant);
 
+/* See mcax_btl_note_place_fault. The owner of `rest` is a grant. */
+void target_on_place_fault(struct packet packet, const mcax_btl_pieces_t *rest) __attribute__((cold));
+
 /* Returns the request's fault or FAULT_NONE, and forgets it. */
 static inline enum fault faulted_puts_take(struct grant *grant, uint32_t request)
 {

@@ -565,6 +565,12 @@ bool mcax_btl_deliver(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, co
  */
 bool mcax_btl_place(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, mcax_btl_pieces_t *data);
 /*
+ * Reports that the kernel could not write to a placed packet's memory. `rest` has the packet's owner, and lists pieces
+ * from where the write stopped. Returns whether the core fails just that operation; the btl then discards the bytes
+ * that are left, and delivers the packet as usual. After false it must fail the connection.
+ */
+bool mcax_btl_note_place_fault(mcax_btl_peer_t *peer, const mcax_btl_header_t *header, const mcax_btl_pieces_t *rest);
+/*
  * Reports that part of a packet has arrived. A peer whose packets make no headway for peer_timeout is lost, and one
  * large packet can take longer than that on a slow network. Like a whole packet, it shows that the peer has finished
  * its wire-up. Returns false if the wire-up has failed on this side all the same, and the btl must then queue no task.
