@@ -83,6 +83,7 @@ static mcax_status_t start_serving(mcax_t *mcax)
     mcax_status_t status = loop_open(progress_loop(mcax));
     if (status != MCAX_OK)
         return status;
+    coarse_clock_init(mcax);
     status = listen_begin(mcax);
     if (status != MCAX_OK)
         goto close_loop;

@@ -254,9 +254,9 @@ void dispatch_count_failure(mcax_t *mcax, mcax_peer_t id)
         peer->failures++;
 }
 
-void dispatch_tick(mcax_t *mcax, int64_t previous)
+void dispatch_clock_started(mcax_t *mcax, int64_t now)
 {
-    overdue_on_tick(mcax, previous);
+    overdue_on_clock_started(mcax, now);
 }
 
 const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length)

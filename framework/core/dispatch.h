@@ -51,8 +51,8 @@ struct peer_label {
 struct peer_label dispatch_peer_label(const struct peer *peer);
 /* An operation with this peer has failed. The id may be MCAX_ANY_PEER. */
 void dispatch_count_failure(mcax_t *mcax, mcax_peer_t id);
-/* The coarse clock is about to advance from `previous`. */
-void dispatch_tick(mcax_t *mcax, int64_t previous);
+/* The coarse clock was stopped, and runs again from `now`. */
+void dispatch_clock_started(mcax_t *mcax, int64_t now);
 
 /* The key of the region that has this name, or NULL. `name` need not be terminated. */
 const char *dispatch_key_of_name(mcax_t *mcax, const char *name, size_t length);

@@ -41,8 +41,9 @@ mcax_status_t loop_open(struct loop *loop)
         .wake_fd = MCAX_NEW_FD(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
         .timer_fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
         .alarm_fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
+        .tick_fd = MCAX_NEW_FD(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)),
     };
-    if (loop->epoll_fd < 0 || loop->wake_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0)
+    if (loop->epoll_fd < 0 || loop->wake_fd < 0 || loop->timer_fd < 0 || loop->alarm_fd < 0 || loop->tick_fd < 0)
         status = mcax_fail_errno("cannot create the progress thread's descriptors");
     else
         status = loop_watch(loop, loop->wake_fd, EPOLLIN, (struct watch){drain_wake_fd, loop});
@@ -50,6 +51,8 @@ mcax_status_t loop_open(struct loop *loop)
         status = loop_watch(loop, loop->timer_fd, EPOLLIN, (struct watch){fire_timers, loop});
     if (status == MCAX_OK)
         status = loop_watch(loop, loop->alarm_fd, EPOLLIN | EPOLLET, (struct watch){0});
+    if (status == MCAX_OK)
+        status = loop_watch(loop, loop->tick_fd, EPOLLIN | EPOLLET, (struct watch){0});
     if (status != MCAX_OK)
         loop_close(loop);
     return status;
@@ -57,7 +60,7 @@ mcax_status_t loop_open(struct loop *loop)
 
 void loop_close(struct loop *loop)
 {
-    const int fds[] = {loop->alarm_fd, loop->timer_fd, loop->wake_fd, loop->epoll_fd};
+    const int fds[] = {loop->tick_fd, loop->alarm_fd, loop->timer_fd, loop->wake_fd, loop->epoll_fd};
     for (size_t i = 0; i < sizeof fds / sizeof *fds; i++)
         if (fds[i] >= 0)
             close(fds[i]);
@@ -115,16 +118,36 @@ void timer_clear(struct loop *loop, struct timer *timer)
     timer->when = 0;
 }
 
+/* Takes the tick out of the events, and runs it. Returns whether it was among them. */
+static bool run_tick(struct loop *loop)
+{
+    for (int i = 0; i < loop->event_count; i++) {
+        if (loop->events[i].data.fd == loop->tick_fd) {
+            loop->events[i] = loop->events[--loop->event_count];
+            loop->on_tick.ready(loop->on_tick.arg);
+            return true;
+        }
+    }
+    return false;
+}
+
 bool loop_sleep(struct loop *loop, int timeout_ms)
 {
-    loop->event_count =
-        epoll_wait(loop->epoll_fd, loop->events, sizeof loop->events / sizeof *loop->events, timeout_ms);
+    do
+        loop->event_count =
+            epoll_wait(loop->epoll_fd, loop->events, sizeof loop->events / sizeof *loop->events, timeout_ms);
+    while (run_tick(loop) && loop->event_count == 0 && timeout_ms < 0);
     return loop->event_count > 1 || (loop->event_count == 1 && loop->events[0].data.fd != loop->alarm_fd);
 }
 
 void loop_set_alarm(struct loop *loop, int64_t when)
 {
     timerfd_settime(loop->alarm_fd, TFD_TIMER_ABSTIME, &(struct itimerspec){.it_value = timespec_of(when)}, NULL);
+}
+
+void loop_set_tick(struct loop *loop, int64_t delay)
+{
+    timerfd_settime(loop->tick_fd, 0, &(struct itimerspec){.it_value = timespec_of(delay)}, NULL);
 }
 
 void loop_dispatch(struct loop *loop)

@@ -1,8 +1,8 @@
 /*
  * The epoll loop on which the progress thread sleeps: it watches descriptors and runs timers.
  *
- * Callers hold the context's lock, and callbacks run under it, in loop_dispatch. Only loop_sleep, loop_set_alarm and
- * loop_wake may be called without it. All times are nanoseconds of CLOCK_MONOTONIC.
+ * Callers hold the context's lock, and callbacks run under it, in loop_dispatch. Only loop_sleep, loop_set_alarm,
+ * loop_set_tick and loop_wake may be called without it. All times are nanoseconds of CLOCK_MONOTONIC.
  */
 #ifndef LINK_LOOP_H
 #define LINK_LOOP_H
@@ -38,6 +38,8 @@ struct loop {
     int wake_fd;           /* an eventfd, for loop_wake */
     int timer_fd;          /* a timerfd, for the first of `timers` */
     int alarm_fd;          /* a timerfd, for loop_set_alarm */
+    int tick_fd;           /* a timerfd, for loop_set_tick */
+    struct watch on_tick;  /* its owner sets this before the first loop_sleep */
     struct watch *watches; /* indexed by descriptor */
     size_t capacity;
     struct timer *timers; /* soonest first */
@@ -78,6 +80,11 @@ bool loop_sleep(struct loop *loop, int timeout_ms);
  * callback and needs no lock.
  */
 void loop_set_alarm(struct loop *loop, int64_t when);
+/*
+ * Has `on_tick` called once, after `delay`. It runs inside loop_sleep, without the lock, and does not end that sleep.
+ * So a tick never leads to a poll, which would disturb the application, and hide a wake-up that a btl has missed.
+ */
+void loop_set_tick(struct loop *loop, int64_t delay);
 /* Wakes the thread that is in loop_sleep, or makes its next call return at once. */
 void loop_wake(struct loop *loop);
 

@@ -130,10 +130,10 @@ struct progress {
     uint64_t failures; /* of operations that had started */
     mcax_completion_t *completions;
 
+    /* The progress thread uses this without the lock. */
     struct coarse_clock {
-        int64_t now;     /* 0 while it is stopped */
-        uint64_t serial; /* at that time */
-        struct timer timer;
+        _Atomic int64_t now;  /* 0 while it is stopped */
+        atomic_bool was_read; /* since the latest tick */
     } clock;
 
     /* Work that the application has yet to collect. mcax_arm refuses to let it sleep on either. */

@@ -1,9 +1,8 @@
 /*
  * warn_after: logs each operation, and each revocation, that has stayed unfinished for that long, once.
  *
- * Starting an operation costs nothing here. A tick of the coarse clock sets one timer, if anything is unfinished. When
- * that fires, a scan goes over all operations and regions, a slice for each firing, and sets the timer for the oldest
- * that is left.
+ * Starting an operation costs nothing here. One timer is set when the coarse clock starts. When that fires, a scan goes
+ * over all operations and regions, a slice for each firing, and sets the timer again unless the context is idle.
  */
 #include "core/report/format.h"
 #include "core/report/report.h"
@@ -22,12 +21,19 @@ static int64_t due_at(const mcax_t *mcax, int64_t started_at)
     return started_at + coarse_clock_tick(mcax) + mcax->config.warn_after;
 }
 
+/* What has started at this time needs another scan. */
+static void leave_for_later(struct overdue_scan *scan, int64_t started_at)
+{
+    if (started_at < scan->oldest_left)
+        scan->oldest_left = started_at;
+}
+
 static bool is_overdue(mcax_t *mcax, int64_t started_at, int64_t now)
 {
-    struct overdue_scan *scan = &report_of(mcax)->scan;
-    if (due_at(mcax, started_at) > now && started_at < scan->oldest_left)
-        scan->oldest_left = started_at;
-    return due_at(mcax, started_at) <= now;
+    if (due_at(mcax, started_at) <= now)
+        return true;
+    leave_for_later(&report_of(mcax)->scan, started_at);
+    return false;
 }
 
 static bool has_line_left(mcax_t *mcax)
@@ -86,6 +92,9 @@ static void scan_slice(void *arg)
     struct overdue_scan *scan = &report_of(mcax)->scan;
     const struct table *regions = &rma_of(mcax)->regions;
     const int64_t now = clock_now();
+    const int64_t next_start = coarse_clock_peek(mcax);
+    if (next_start != 0) /* while it runs, operations start without notice, perhaps behind the scan */
+        leave_for_later(scan, next_start);
     size_t left = SLICE;
     for (; left > 0 && scan->next_op < op_pool_size(mcax); left--)
         check_op(op_pool_at(mcax, scan->next_op++), now);
@@ -97,16 +106,15 @@ static void scan_slice(void *arg)
         end_scan(mcax, now);
 }
 
-/* What has started since the previous tick may lie behind a scan that is under way, which must then not be the last. */
-void overdue_on_tick(mcax_t *mcax, int64_t previous_tick)
+void overdue_on_clock_started(mcax_t *mcax, int64_t now)
 {
     struct overdue_scan *scan = &report_of(mcax)->scan;
-    if (mcax->config.warn_after == 0 || (progress_of(mcax)->unfinished == 0 && rma_of(mcax)->revoked_regions == 0))
+    if (mcax->config.warn_after == 0)
         return;
     if (scan->timer.when == 0) {
         *scan = (struct overdue_scan){.timer = {.fire = scan_slice, .arg = mcax}, .oldest_left = NEVER};
-        timer_set(progress_loop(mcax), &scan->timer, mcax->config.warn_after);
-    } else if (scan->next_op + scan->next_region > 0 && previous_tick < scan->oldest_left) {
-        scan->oldest_left = previous_tick;
+        timer_set(progress_loop(mcax), &scan->timer, due_at(mcax, now) - now);
+    } else if (scan->next_op + scan->next_region > 0) {
+        leave_for_later(scan, now);
     }
 }

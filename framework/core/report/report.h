@@ -48,7 +48,7 @@ void status_server_start(mcax_t *mcax);
 /* Call without the lock, before the loop is closed. */
 void status_server_stop(mcax_t *mcax);
 
-/* For each tick of the coarse clock. */
-void overdue_on_tick(mcax_t *mcax, int64_t previous_tick);
+/* The coarse clock was stopped, and something starts now. */
+void overdue_on_clock_started(mcax_t *mcax, int64_t now);
 
 #endif
