@@ -20,8 +20,8 @@ enum { POLL_INTERVAL_NS = 500000 };
 enum { TAG = 1, WARM_UP_ROUNDS = 4 };
 
 /*
- * The core's timers run for half a second after a context's last call, and each makes it poll. That would hide a
- * missing wake-up, so a probe leaves the sleeper alone for longer than that before it needs one.
+ * A context goes on polling for a while after its last call, and for longer on a busy machine. That would hide a
+ * missing wake-up, so a probe leaves the sleeper alone for this long before it needs one.
  */
 enum { QUIET_MS = 700 };
 

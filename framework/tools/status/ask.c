@@ -41,7 +41,7 @@ static void look_at_process(struct answer *answer, uid_t *user)
     if (!status)
         return;
     while (fgets(line, sizeof line, status)) {
-        if (strncasecmp(line, "State:\tT", strlen("State:\tT")) == 0)
+        if (strncmp(line, "State:\tT", strlen("State:\tT")) == 0) /* not "t", which under strace passes at once */
             answer->silence = "is stopped, and cannot answer";
         if (strncmp(line, "Uid:\t", strlen("Uid:\t")) == 0) /* the real one, and then the effective one */
             *user = (uid_t)strtoul(strchrnul(line + strlen("Uid:\t"), '\t'), NULL, 10);
@@ -57,8 +57,11 @@ static bool dial(const char *name, struct answer *answer)
     const size_t length = strnlen(name, sizeof address.sun_path - 1);
     memcpy(address.sun_path + 1, name, length);
     struct ucred owner;
-    if (connect(fd, (struct sockaddr *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length) < 0 ||
-        getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) < 0)
+    const bool is_connected =
+        connect(fd, (struct sockaddr *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length) == 0;
+    if (!is_connected && errno == EAGAIN)
+        tool_say("a context is left out, since it takes no more callers; its process has been stopped for long");
+    if (!is_connected || getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) < 0)
         return false;
     answer->pid = owner.pid;
     uid_t user = owner.uid;
@@ -116,7 +119,7 @@ static int receive_answer(struct answer *answer, double deadline)
     if (size > 0 && answer->text[size - 1] == '\0')
         return TOOL_OK;
     answer->silence = is_in_time ? "hung up without an answer; it is closing, or short of memory or threads"
-                                 : "does not answer; it is frozen, or has no descriptor left";
+                                 : "does not answer; it is frozen or in a debugger, or has no descriptor left";
     free(answer->text);
     answer->text = NULL;
     return TOOL_OK;
