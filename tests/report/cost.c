@@ -66,7 +66,7 @@ static void report_many_peers(struct side *side)
     raise_descriptor_limit();
     publish_new_region(side, SMALL, READ_WRITE);
     channel_barrier(side);
-    EXPECT_SOON(counter_of(side, "queued_messages") == peer_count());
+    EXPECT_SOON(metric_of(side, "mcax_queued_messages", "{") == peer_count());
     EXPECT_EQUAL(peer_count() + 1, metric_of(side, "mcax_peer_info", "state=\"connected\""));
     EXPECT_EQUAL(peer_count() * SMALL, metric_of(side, "mcax_peer_queued_bytes", "{"));
     const uint64_t microseconds = expect_slices(side, peer_count() / MAX_PEERS_PER_SLICE);
@@ -99,7 +99,7 @@ static void report_many_objects(struct side *side)
         OK(mcax_recv(side->mcax, side->peer, 0, NULL, 0, NULL, side->done));
         OK(mcax_register(side->mcax, &bytes[i], 1, MCAX_READ, &regions[i]));
     }
-    EXPECT_SOON(counter_of(side, "queued_messages") == MANY);
+    await_arrival(side, TAG + MANY - 1);
     EXPECT_EQUAL(MANY, metric_of(side, "mcax_peer_queued_messages", "{"));
     EXPECT_EQUAL(MANY, metric_of(side, "mcax_peer_unfinished_operations", "{"));
     expect_slices(side, 3 * MANY / MAX_ITEMS_PER_SLICE);

@@ -33,6 +33,10 @@ mcax_status_t mcax_report(mcax_t *mcax, const char *format, char **text)
     if (!format_by_name(format))
         return mcax_fail(MCAX_INVALID, "a report's format is \"json\", \"prometheus\" or \"text\", not \"%.40s\"",
                          format);
+    /* A small message wakes no thread, so it stays in the btl until someone polls. `mcax status` wakes one itself. */
+    struct thread *thread = progress_enter(mcax);
+    progress_poll(mcax);
+    progress_leave(mcax, thread, MCAX_OK);
     return format_report(mcax, format_by_name(format), NULL, text);
 }
 
