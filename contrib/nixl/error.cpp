@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdio>
 #include <ctime>
+#include <mcax/component.h>
 #include <string_view>
 #include <unistd.h>
 
@@ -75,7 +76,9 @@ static void log(const char *level, std::string_view text) noexcept
     tm date = {};
     char host[HOST_NAME_MAX + 1] = "?", line[longest_line];
     clock_gettime(CLOCK_REALTIME, &now);
+    mcax_guard_stdio(); /* glibc's first conversion reads the time zone's file, even for UTC */
     gmtime_r(&now.tv_sec, &date);
+    mcax_unguard_stdio(-1);
     gethostname(host, sizeof host);
     size_t size = strftime(line, sizeof line, "%Y-%m-%dT%H:%M:%S", &date);
     size += snprintf(line + size, sizeof line - size, ".%06ldZ ", now.tv_nsec / 1000);

@@ -21,6 +21,7 @@ enum { STDIO_COUNT = STDERR_FILENO + 1, PLACEHOLDER_FLAGS = O_PATH | O_DIRECTORY
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static unsigned guards;
 static bool has_placeholder[STDIO_COUNT];
+static int holders_cancel_state;
 
 /* poll gives POLLNVAL for a placeholder too. Asking it first makes the usual case one system call. */
 static void add_placeholders(void)
@@ -38,7 +39,10 @@ static void add_placeholders(void)
     }
 }
 
-/* The application may have put a file of its own in a placeholder's place, as with dup2. That one stays. */
+/*
+ * The application may have put a file of its own in a placeholder's place, as with dup2. That one stays, unless it
+ * arrives between the test and the close. Linux has no call that does both at once, so docs/limits.md names that risk.
+ */
 static void remove_placeholders(void)
 {
     for (int fd = 0; fd < STDIO_COUNT; fd++) {
@@ -49,13 +53,16 @@ static void remove_placeholders(void)
     }
 }
 
+/* poll, open and close are cancellation points, and a cancelled thread would keep the mutex from every later fork. */
 static void lock(void)
 {
     pthread_mutex_lock(&mutex);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &holders_cancel_state);
 }
 
 static void unlock(void)
 {
+    pthread_setcancelstate(holders_cancel_state, NULL);
     pthread_mutex_unlock(&mutex);
 }
 

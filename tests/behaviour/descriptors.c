@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <mcax/component.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -78,6 +79,26 @@ static void change_stdio_under_guard(struct side *side)
     EXPECT(dup2(moved, STDOUT_FILENO) == STDOUT_FILENO);
     mcax_unguard_stdio(-1);
     EXPECT(eventfd_write(STDOUT_FILENO, 1) == 0 && close(STDOUT_FILENO) == 0 && are_numbers_free());
+}
+
+static void *guard_while_cancelled(void *has_returned)
+{
+    pthread_cancel(pthread_self());
+    mcax_guard_stdio();
+    mcax_unguard_stdio(-1);
+    *(bool *)has_returned = true;
+    return NULL;
+}
+
+/* A thread that ended inside the guard would keep its mutex, and every later fork in the process would hang. */
+static void cancel_under_guard(struct side *side)
+{
+    open_context(side, NULL);
+    close_stdio();
+    pthread_t thread;
+    bool has_returned = false;
+    EXPECT(pthread_create(&thread, NULL, guard_while_cancelled, &has_returned) == 0 && pthread_join(thread, NULL) == 0);
+    EXPECT(has_returned && are_numbers_free());
 }
 
 /* ---- Daemons ---- */
@@ -167,6 +188,7 @@ static const struct test_case stdio_cases[] = {
      open_under_guards, NULL, BARE | FIRST_ONLY},
     {"guard_allows_changes", "The application may close or replace 0 to 2 while a guard is held.",
      change_stdio_under_guard, NULL, BARE | FIRST_ONLY},
+    {"guard_is_not_cancelled", "The guard has no cancellation point.", cancel_under_guard, NULL, BARE | FIRST_ONLY},
     {"printing_reaches_nothing", "A thread that prints to a closed stdout never reaches a descriptor of the library's.",
      connect_while_printing, serve, BARE},
     {"printing_with_own_ucx", "The same holds if the application has loaded UCX first.", connect_while_printing, serve,
