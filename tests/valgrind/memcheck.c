@@ -6,6 +6,7 @@
 
 #include <limits.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 struct configuration configurations[] = {
@@ -68,10 +69,37 @@ static void skip_destructors(void)
     _exit(EXIT_SUCCESS);
 }
 
+/*
+ * A file may shrink, so the context has the kernel copy from it, with a call whose writes memcheck does not follow. The
+ * put first leaves undefined bytes in the buffer that packets are assembled in.
+ */
+static void get_from_own_file(struct side *side)
+{
+    enum { FILE_SIZE = 4096 };
+    FILE *file = tmpfile();
+    EXPECT(file && ftruncate(fileno(file), FILE_SIZE) == 0);
+    char *mapped = mmap(NULL, FILE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fileno(file), 0), *got = new_undefined();
+    EXPECT(mapped != MAP_FAILED && fclose(file) == 0);
+    mcax_region_t *region;
+    mcax_remote_t *remote;
+    OK(mcax_register(side->mcax, mapped, FILE_SIZE, READ_WRITE, &region));
+    OK(mcax_attach(side->mcax, mcax_region_key(region), &remote, NULL));
+    EXPECT(strcmp(mcax_remote_path(remote), "self:messages") == 0);
+    const mcax_span_t spans[] = {{.size = 100}, {.local = 200, .remote = 200, .size = 100}};
+    OK(mcax_putv(remote, got, spans, COUNT_OF(spans), NULL));
+    OK(mcax_get(remote, 0, got, FILE_SIZE, NULL));
+    EXPECT_EQUAL(0, VALGRIND_CHECK_MEM_IS_DEFINED(got, FILE_SIZE));
+    mcax_detach(remote);
+    OK(mcax_deregister(region, patience_ms()));
+    EXPECT(munmap(mapped, FILE_SIZE) == 0);
+    free(got);
+}
+
 static void take_bytes(struct side *side)
 {
     restart_under_valgrind();
     open_and_connect(side, NULL);
+    get_from_own_file(side);
     mcax_remote_t *remote = attach_on_any_path(side);
     do {
         char *got = new_undefined();

@@ -2,6 +2,7 @@
 #include "core/mem/guard.h"
 
 #include "core/mem/mem.h"
+#include "core/util/memcheck.h"
 #include "core/util/word.h"
 
 #include <errno.h>
@@ -141,6 +142,8 @@ static enum fault copy_blocks(const struct iovec *blocks, size_t count, char *pl
 {
     const struct iovec whole = {plain, size};
     const ssize_t copied = (is_write ? process_vm_readv : process_vm_writev)(getpid(), blocks, count, &whole, 1, 0);
+    if (unlikely(is_under_valgrind) && !is_write && copied > 0)
+        memcheck_define(plain, (size_t)copied); /* memcheck takes the remote side for another process's memory */
     if (copied == (ssize_t)size)
         return FAULT_NONE;
     if (copied >= 0 || errno == EFAULT)
