@@ -81,6 +81,9 @@ static mcax_status_t choose_listener(struct module *module)
     if (*config->if_exclude && asprintf(&module->excluded, "^%s", config->if_exclude) < 0)
         return mcax_fail_errno("cannot open the tcp btl");
     listen->interfaces = *config->if_include ? config->if_include : module->excluded;
+    if (listen->interfaces)
+        mcax_btl_check_interfaces(module->instance, listen->interfaces,
+                                  *config->if_include ? "btl_tcp_if_include" : "btl_tcp_if_exclude");
 
     if (config->port_min_v4 > 0 || config->port_range_v4 > 0) {
         listen->first_port = config->port_min_v4 > 0 ? config->port_min_v4 : FIRST_UNPRIVILEGED_PORT;

@@ -5,6 +5,7 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <limits.h>
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -81,16 +82,90 @@ static mcax_status_t check_subnets(struct selection list, const char *settings)
     return MCAX_OK;
 }
 
-static struct slice find_absent_interface(struct selection list, const struct ifaddrs *all)
+/* ---- Names that match nothing ---- */
+
+static bool is_present(struct slice name, const struct ifaddrs *all)
 {
-    for (struct slice item; !list.is_exclusive && selection_take(&list, &item);) {
-        const struct ifaddrs *next = all;
-        while (next && !slice_is(item, next->ifa_name))
-            next = next->ifa_next;
-        if (!next && !parse_subnet(item, &(struct subnet){0}))
-            return item;
+    while (all && !slice_is(name, all->ifa_name))
+        all = all->ifa_next;
+    return all != NULL;
+}
+
+/* Whether an exclusive list leaves out the interface, by its name or by one of its addresses. */
+static bool is_excluded(struct selection list, const char *name, const struct ifaddrs *all)
+{
+    for (; all; all = all->ifa_next) {
+        const int family = all->ifa_addr ? all->ifa_addr->sa_family : AF_UNSPEC;
+        const struct host host = family == AF_INET || family == AF_INET6 ? host_of(all->ifa_addr) : (struct host){0};
+        if (strcmp(all->ifa_name, name) == 0 && is_listed(list, name, &host))
+            return true;
     }
-    return slice_of("");
+    return false;
+}
+
+/* As eth1 and eth0 do, or enp3s0 and enp12s0. */
+static bool differ_only_in_numbers(const char *left, const char *right)
+{
+    static const char digits[] = "0123456789";
+    while (*left && *right) {
+        const size_t left_digits = strspn(left, digits), right_digits = strspn(right, digits);
+        const bool are_numbers = left_digits > 0 && right_digits > 0;
+        if (!are_numbers && *left != *right)
+            return false;
+        left += are_numbers ? left_digits : 1;
+        right += are_numbers ? right_digits : 1;
+    }
+    return *left == *right;
+}
+
+/* The interface that an absent name in an exclusive list was probably meant to leave out, or NULL. */
+static const char *find_meant_interface(struct slice name, struct selection list, const struct ifaddrs *all)
+{
+    char written[2 * IF_NAMESIZE];
+    snprintf(written, sizeof written, "%.*s", SLICE_ARGS(name));
+    const char *nearest = NULL;
+    unsigned least = UINT_MAX;
+    for (const struct ifaddrs *next = all; next; next = next->ifa_next) {
+        const unsigned distance = text_distance(written, next->ifa_name);
+        if (distance < least && text_is_slip(distance, next->ifa_name) && !(next->ifa_flags & IFF_LOOPBACK) &&
+            !differ_only_in_numbers(written, next->ifa_name) && !is_excluded(list, next->ifa_name, all)) {
+            nearest = next->ifa_name;
+            least = distance;
+        }
+    }
+    return nearest;
+}
+
+void interfaces_warn_of_absent(const mcax_instance_t *instance, mcax_log_level_t level, const char *interfaces,
+                               const char *settings)
+{
+    enum { MAX_WARNINGS = 8 };
+    struct selection list;
+    struct ifaddrs *all;
+    if (!*interfaces || selection_parse(interfaces, &list) != MCAX_OK)
+        return;
+    mcax_guard_stdio(); /* for the netlink socket */
+    const bool has_interfaces = getifaddrs(&all) == 0;
+    mcax_unguard_stdio(-1);
+    if (!has_interfaces)
+        return;
+
+    unsigned count = 0;
+    struct selection rest = list;
+    for (struct slice name; count < MAX_WARNINGS && selection_take(&rest, &name);) {
+        if (is_present(name, all) || parse_subnet(name, &(struct subnet){0}))
+            continue;
+        const char *meant = list.is_exclusive ? find_meant_interface(name, list, all) : NULL;
+        if (meant)
+            mcax_log(instance, level,
+                     "%s leaves out \"%.*s\", which is no interface of this machine; the nearest is %s", settings,
+                     SLICE_ARGS(name), meant);
+        else if (!list.is_exclusive)
+            mcax_log(instance, level, "this machine has no interface \"%.*s\" (see %s); `ip -brief address` lists them",
+                     SLICE_ARGS(name), settings);
+        count += meant || !list.is_exclusive;
+    }
+    freeifaddrs(all);
 }
 
 /* ---- Ranking ---- */
@@ -161,7 +236,7 @@ static mcax_status_t choose(const char *interfaces, const char *settings, struct
     size_t capacity = 1;
     for (const struct ifaddrs *next = all; next; next = next->ifa_next)
         capacity++;
-    *chosen = (struct host_list){calloc(capacity, sizeof *chosen->hosts), 0, find_absent_interface(list, all)};
+    *chosen = (struct host_list){calloc(capacity, sizeof *chosen->hosts), 0};
     if (chosen->hosts)
         rank_hosts(chosen, list, all);
     else

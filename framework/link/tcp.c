@@ -213,7 +213,6 @@ mcax_status_t tcp_listen(const struct tcp_plan *plan, struct tcp_port *port)
         *port = (struct tcp_port){.number = (uint16_t)(plan->first_port == 0 ? 0 : plan->first_port + i)};
         error = listen_on_chosen(plan, &chosen, port);
     }
-    port->absent_interface = chosen.absent_interface;
     free(chosen.hosts);
     return error == 0 ? MCAX_OK : fail_to_listen(plan, error);
 }

@@ -24,9 +24,8 @@ struct tcp_plan {
 struct tcp_port {
     uint16_t number;
     uint8_t host_count;
-    uint8_t chosen_count;          /* the first so many hosts come from the plan's `interfaces`. At most MAX_HOSTS */
-    size_t left_out_count;         /* how many more the plan allows, which did not fit */
-    struct slice absent_interface; /* as in struct host_list */
+    uint8_t chosen_count;  /* the first so many hosts come from the plan's `interfaces`. At most MAX_HOSTS */
+    size_t left_out_count; /* how many more the plan allows, which did not fit */
     struct host hosts[MAX_HOSTS + 2];
     struct private_fd sockets[MAX_HOSTS + 2];
 };

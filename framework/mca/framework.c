@@ -22,17 +22,23 @@ struct opening {
     const struct mca_framework *framework;
     struct param *param; /* the selection parameter, such as `btl` */
     struct selection selection;
+    bool uses_default;            /* a lenient open has found the selection bad, and so allows every component */
     struct component *components; /* sorted by name, until select_components sorts them by priority */
 };
+
+static bool is_installed(const struct opening *opening, const struct component *found, struct slice name)
+{
+    for (; found; found = found->next)
+        if (found->framework == opening->framework && slice_is(name, found->instance.info.name))
+            return true;
+    return false;
+}
 
 /* NULL if a component of that very name was found. */
 static const struct counterpart *counterpart_of(const struct opening *opening, const struct component *found,
                                                 struct slice name)
 {
-    for (; found; found = found->next)
-        if (found->framework == opening->framework && slice_is(name, found->instance.info.name))
-            return NULL;
-    return open_mpi_counterpart(opening->framework->name, name);
+    return is_installed(opening, found, name) ? NULL : open_mpi_counterpart(opening->framework->name, name);
 }
 
 /*
@@ -187,6 +193,17 @@ static const struct component *find_component(const struct opening *opening, str
     return first;
 }
 
+/* Whether the selection list asks for a component that is not installed. */
+static bool asks_for_unknown(const struct opening *opening, const struct component *found)
+{
+    const char *built_in = opening->framework->built_in;
+    struct selection rest = opening->selection;
+    for (struct slice name; !rest.is_exclusive && selection_take(&rest, &name);)
+        if (!(built_in && slice_is(name, built_in)) && !is_installed(opening, found, name))
+            return true;
+    return false;
+}
+
 /* Of several components with one name, the first that loads is used. Those after it are left out of the list. */
 static mcax_status_t start_components(struct opening *opening, struct component **found)
 {
@@ -198,7 +215,8 @@ static mcax_status_t start_components(struct opening *opening, struct component 
 
         const mcax_component_info_t *info = &component->instance.info;
         const struct component *same_name = find_component(opening, slice_of(info->name));
-        bool is_allowed = selection_allows(opening->selection, info->name);
+        const bool is_selected = selection_allows(opening->selection, info->name);
+        const bool is_allowed = is_selected || opening->uses_default;
         if (same_name && (same_name->is_loaded || !is_allowed)) {
             mcax_log(&opening->mca->core, MCAX_LOG_INFO, "%s is hidden by %s", info->file,
                      same_name->instance.info.file);
@@ -212,7 +230,7 @@ static mcax_status_t start_components(struct opening *opening, struct component 
                                         opening->param->info.value, opening->param->info.source));
             continue;
         }
-        component->instance.is_named = selection_names_some(opening->selection);
+        component->instance.is_named = is_selected && selection_names_some(opening->selection);
         mcax_status_t status = start_component(component);
         if (status != MCAX_OK)
             return status;
@@ -311,10 +329,13 @@ mcax_status_t framework_open(struct mca *mca, const struct mca_framework *framew
         status = translate_selection(&opening, *found);
     if (status == MCAX_OK) {
         exclusions_check(mca, framework, *found, opening.param, opening.selection);
+        opening.uses_default = mca->rejections && asks_for_unknown(&opening, *found);
         status = start_components(&opening, found);
     }
     if (status == MCAX_OK)
         status = check_requests(&opening);
+    if (opening.uses_default) /* only now, since the errors of check_requests give the list's source */
+        registry_show_default(mca, opening.param);
     if (status == MCAX_OK)
         select_components(&opening);
 

@@ -57,6 +57,8 @@ mcax_status_t registry_add(struct mca *mca, const mcax_component_info_t *owner, 
 mcax_status_t registry_add_all(struct mca *mca, const mcax_component_info_t *owner, const mcax_param_t *table,
                                void *config);
 struct param *registry_find(struct mca *mca, const char *name);
+/* Lists the parameter with its default, and says in its source that this stands in for a bad value, if one was set. */
+void registry_show_default(struct mca *mca, struct param *param);
 /* Returns <framework>_<component>_<name> if the owner is a component, and otherwise `name`. */
 const char *registry_full_name(struct mca *mca, const mcax_component_info_t *owner, const char *name);
 

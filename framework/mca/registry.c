@@ -174,6 +174,14 @@ static const char *text_of_winner(struct mca *mca, const struct param *param)
     return winner->value_with_options;
 }
 
+void registry_show_default(struct mca *mca, struct param *param)
+{
+    if (param->winner)
+        param->info.source = arena_printf(&mca->arena, "default, in place of a bad value from %s", param->info.source);
+    param->info.value = param->info.default_text;
+    param->winner = NULL;
+}
+
 /* In a lenient open, a bad value gives way to the default. */
 static mcax_status_t find_value(struct mca *mca, struct param *param, struct value *value)
 {
@@ -193,9 +201,7 @@ static mcax_status_t find_value(struct mca *mca, struct param *param, struct val
         if (status != MCAX_OK)
             return status;
     }
-    if (param->winner)
-        param->info.source = arena_printf(&mca->arena, "default, in place of a bad value from %s", param->info.source);
-    param->winner = NULL;
+    registry_show_default(mca, param);
     return value_parse(&mca->arena, &param->row, param->info.default_text, value);
 }
 

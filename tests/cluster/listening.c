@@ -343,9 +343,17 @@ static void check_interface_lists(struct side *side)
 {
     static const char *const values[][2] = {
         {"link_interfaces=lo,near0", NULL},
-        {"link_interfaces=^naer1", NULL},
+        {"link_interfaces=^near1,near12,docker0,l0", NULL},
+        {"link_interfaces=^naer0",
+         "link_interfaces leaves out \"naer0\", which is no interface of this machine; the nearest is near0"},
+        {"link_interfaces=^near", "the nearest is near0"},
         {"link_interfaces=near0,10.99.0.0/16", NULL},
         {"link_interfaces=near0,naer1", "no interface \"naer1\""},
+        {"btl_tcp_if_include=near0,naer1", "no interface \"naer1\" (see btl_tcp_if_include)"},
+        {"btl_tcp_if_include=naer0", "no interface that is up matches \"naer0\" (see btl_tcp_if_include)"},
+        {"btl_tcp_if_exclude=naer0", "btl_tcp_if_exclude leaves out \"naer0\""},
+        {"btl_tcp_if_exclude=naer0,near0", NULL},
+        {"btl_tcp_if_exclude=naer0,10.77.0.0/24", NULL},
     };
     (void)side;
     create_network(1);
@@ -454,7 +462,7 @@ const struct test_case listening_cases[] = {
      dial_again, BARE},
     {"missing_route_is_named", "A data socket with no route blames no firewall.", listen_out_of_reach,
      dial_without_route, BARE},
-    {"absent_interface_warns", "An included name that is no interface warns, and mcax_host_port avoids loopback.",
+    {"absent_interface_warns", "A misspelt interface warns at the open, and mcax_host_port avoids loopback.",
      check_interface_lists, .flags = BARE},
     {"failure_to_listen_warns", "An owner that cannot listen for data warns once. A stale address gets one cause.",
      listen_amiss, dial_amiss, BARE},

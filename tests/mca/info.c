@@ -103,6 +103,25 @@ START_TEST(every_bad_setting_is_shown_once_with_its_source)
 }
 END_TEST
 
+START_TEST(misspelt_component_hides_no_bad_value_of_another)
+{
+    setenv("MCAX_BTL", "aplha", 1);
+    setenv("MCAX_BTL_ALPHA_SIZE", "12abc", 1);
+    assert_has(INFO(1, NULL), "btl = \"\"  [default, in place of a bad value from environment (MCAX_BTL)]");
+    const char *log = take_log();
+    assert_has(log, "btl_alpha_size = \"12abc\"", "btl, from environment (MCAX_BTL), asks for \"aplha\"");
+    ck_assert_int_eq(occurrences(log, "mcax info: "), 2);
+}
+END_TEST
+
+START_TEST(setting_that_only_warns_does_not_fail_the_command)
+{
+    setenv("MCAX_VERBOS", "1", 1);
+    INFO(0, NULL);
+    assert_has(take_log(), "warning", "the nearest is verbose");
+}
+END_TEST
+
 START_TEST(file_that_is_no_parameter_file_is_given_up)
 {
     write_file(USER_FILE, repeat("some prose\n", 1000));
@@ -145,6 +164,8 @@ void add_info_tests(Suite *suite)
     tcase_add_loop_test(tests, value_cannot_forge_a_line, 0, 2);
     tcase_add_test(tests, setting_that_would_fail_a_program_fails_the_command);
     tcase_add_test(tests, every_bad_setting_is_shown_once_with_its_source);
+    tcase_add_test(tests, misspelt_component_hides_no_bad_value_of_another);
+    tcase_add_test(tests, setting_that_only_warns_does_not_fail_the_command);
     tcase_add_test(tests, file_that_is_no_parameter_file_is_given_up);
     tcase_add_loop_test(tests, mistaken_option_is_named, 0, COUNT(mistakes));
 }

@@ -9,6 +9,7 @@
 #include <mcax.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -39,10 +40,23 @@ START_TEST(a_missing_or_damaged_key_is_refused)
     start_server(&server, "seq 9 > in; exec mcax serve in > key");
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
         setenv("INPUT", inputs[i][0], 1);
-        expect("eval \"mcax fetch folder/out $INPUT\"", 1, inputs[i][1]);
+        ck_assert(!strstr(expect("eval \"mcax fetch folder/out $INPUT\"", 1, inputs[i][1])->err, "mcax_region_key"));
         expect_only_the_existing_output();
     }
     ck_assert(is_running(&server));
+}
+END_TEST
+
+START_TEST(a_key_among_the_arguments_is_refused_and_never_shown)
+{
+    static const char *const scripts[] = {"mcax fetch $(< key) out", "mcax fetch out $(< key)", "mcax fetch $(< key)",
+                                          "mcax fetch --key=$(< key) out"};
+    struct job server;
+    start_server(&server, "seq 9 > in; exec mcax serve in > key");
+    expect("mcax fetch key out", 2, "write 'mcax fetch out < key'");
+    for (size_t i = 0; i < sizeof scripts / sizeof *scripts; i++)
+        ck_assert(!strstr(expect(scripts[i], 2, "write 'mcax fetch OUTPUT < key'")->err, "mcax-k-"));
+    expect_output("ls -A", "in\nkey\n", "");
 }
 END_TEST
 
@@ -50,6 +64,8 @@ START_TEST(an_output_that_cannot_be_written_is_refused_before_the_key_is_read)
 {
     static const char *const outputs[][2] = {
         {"folder", "cannot write 'folder': Is a directory"},
+        {"folder", "such as 'folder/NAME'"},
+        {"folder/", "such as 'folder/NAME'"},
         {"missing/out", "No such file"},
         {"missing/out/", "No such file"},
         {"", "No such file"},
@@ -225,6 +241,7 @@ void add_fetch_failure_tests(Suite *suite)
 {
     TCase *tests = add_case(suite, "fetch_failures");
     tcase_add_test(tests, a_missing_or_damaged_key_is_refused);
+    tcase_add_test(tests, a_key_among_the_arguments_is_refused_and_never_shown);
     tcase_add_test(tests, an_output_that_cannot_be_written_is_refused_before_the_key_is_read);
     tcase_add_loop_test(tests, an_output_with_no_room_is_refused, 0, PATHS);
     tcase_add_loop_test(tests, a_server_that_is_killed_fails_the_fetch, 0, PATHS);

@@ -194,6 +194,10 @@ START_TEST(a_link_that_leads_outside_is_served_only_on_request)
                   "the links that lead outside 'in', 3 in all, are served");
     expect("ln -s .. in/up; mcax serve --outside-links follow in", 1, "'in/up/in' leads back to a folder");
     expect("mcax serve --outside-links keep in", 2, "takes 'follow' or 'skip'");
+    expect_output(
+        "mkdir in/sub; for name in 1 2 3 4; do ln -s ../../secret in/sub/$name; done; "
+        "mcax serve in 2> said; echo $?; grep -o \"link 'in/[^']*\\|and .* in all\" said",
+        "1\nlink 'in/a\nlink 'in/b\nlink 'in/c\nlink 'in/up\nlink 'in/sub/1\nand 3 more, 8 such links in all\n", "");
 }
 END_TEST
 

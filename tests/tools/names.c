@@ -68,7 +68,7 @@ START_TEST(a_fetch_by_name_that_fails_says_why)
     start_server(&server, MAKE_SECRET "exec mcax serve" SECRET "--name a in > key");
     expect("seq 20 > other; mcax fetch --mca secret_file other $(< key) out", 1, "has another secret");
     expect("mcax fetch $(< key) out", 1, "this side has none; set secret_file");
-    expect("mcax fetch out < key", 1, "this side has none; set secret_file");
+    expect("mcax fetch out < key", 1, "on both sides, or pass on standard input the key that 'mcax serve' printed");
     expect("mcax fetch" SECRET "$(< key)b out", 1, "/ab: the owner has no region of that name");
     expect("mcax fetch" SECRET "$(cut -d/ -f1 key) out", 1, "/NAME");
     expect("mcax fetch --mca secret_file absent $(< key) out", 1, "cannot read secret_file, absent");
@@ -82,6 +82,9 @@ START_TEST(a_fetch_by_name_that_fails_says_why)
     ck_assert(is_running(&server));
     expect_success("mcax info --all" SECRET
                    "--mca verbose 100 &> said && grep secret_file said && ! grep -Ff secret said");
+    expect_success("mcax fetch" SECRET "out < key");
+    expect_end(&server, 0, "");
+    expect("mcax fetch" SECRET "out < key", 1, "fetch: 'mcax serve' has probably exited, or has not started");
 }
 END_TEST
 #endif

@@ -28,12 +28,13 @@ START_TEST(a_key_in_a_file_serves_one_fetch)
 {
     struct job server;
     use_path(_i);
-    start_server(&server, MAKE_FILE "exec mcax $MCA serve in > key");
+    start_server(&server, MAKE_FILE "exec mcax $MCA --mca link_interfaces lo serve in > key");
     expect_success("mcax $MCA fetch out < key && cmp in out");
     expect_end(&server, 0, "");
     ck_assert_str_eq(server.err, "");
     expect_output("wc -lw < key | xargs", "1 1\n", "");
-    expect("mcax $MCA fetch again < key", 1, "(it may have exited, since without --keep it ends after one fetch)");
+    expect_output("mcax $MCA fetch again < key 2> said; echo $?; head -1 said; grep -c NAT said; true",
+                  "1\nmcax fetch: 'mcax serve' has probably exited; without --keep it ends after one fetch\n0\n", "");
 }
 END_TEST
 

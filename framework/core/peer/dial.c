@@ -70,12 +70,21 @@ static void give_up_attempt(struct tcp_attempt *attempt, const char *reason, siz
     attempt->link = NULL;
 }
 
+static bool has_only_loopback(const struct address *address)
+{
+    for (const struct host *host = address->hosts; host < address->hosts + address->host_count; host++)
+        if (memcmp(host, &LOOPBACK_HOST, sizeof *host) != 0 && memcmp(host, &LOOPBACK_HOST_V6, sizeof *host) != 0)
+            return false;
+    return address->host_count > 0;
+}
+
 static const char *advice_on_hosts(const struct address *address)
 {
     return address->host_count == MAX_HOSTS
                ? ". The address is full, so it may lack the right one; see the peer's link_interfaces"
-           : address->is_redirected ? ""
-                                    : ". Behind NAT, the peer's link_advertise must give the forwarded host and port";
+           : address->is_redirected || has_only_loopback(address)
+               ? ""
+               : ". Behind NAT, the peer's link_advertise must give the forwarded host and port";
 }
 
 void dial_on_timeout(struct peer *peer, double seconds)

@@ -6,7 +6,10 @@
 #include "core/peer/handshake.h"
 #include "core/peer/lookup.h"
 #include "link/advertise.h"
+#include "link/interfaces.h"
 #include "mca/selection.h"
+
+#include <stdlib.h>
 
 static void on_first_frame(void *mcax, struct link *link, struct frame *first)
 {
@@ -21,20 +24,6 @@ static void on_first_frame(void *mcax, struct link *link, struct frame *first)
 const struct tcp_port *listen_link_port(const mcax_t *mcax)
 {
     return listener_find_port(&peers_of(mcax)->listener, mcax);
-}
-
-/* A name that matches nothing only warns, since a file may be shared by machines with different interfaces. */
-static mcax_status_t add_port(mcax_t *mcax, const void *purpose, const struct tcp_plan *plan,
-                              const struct tcp_port **port)
-{
-    struct listener *listener = &peers_of(mcax)->listener;
-    const bool is_new = !listener_find_port(listener, purpose);
-    const mcax_status_t status = listener_add_port(listener, purpose, plan, port);
-    if (status == MCAX_OK && is_new && !slice_is_empty((*port)->absent_interface))
-        mcax_log(mcax->instance, log_level_for_settings(mca_log(mcax->mca)),
-                 "this machine has no interface \"%.*s\" (see %s); `ip -brief address` lists them",
-                 SLICE_ARGS((*port)->absent_interface), plan->settings);
-    return status;
 }
 
 static mcax_status_t listen_for_links(mcax_t *mcax)
@@ -57,9 +46,11 @@ static mcax_status_t listen_for_links(mcax_t *mcax)
                                   .adds_loopback = *config->secret_file && !selection_names_some(interfaces) &&
                                                    selection_allows(interfaces, "lo")};
     const struct tcp_port *port;
-    status = add_port(mcax, mcax, &plan, &port);
+    status = listener_add_port(&peers_of(mcax)->listener, mcax, &plan, &port);
     if (status != MCAX_OK)
         return status;
+    interfaces_warn_of_absent(mcax->instance, log_level_for_settings(mca_log(mcax->mca)), config->link_interfaces,
+                              "link_interfaces");
     mcax->port = port->host_count > 0 ? port->number : 0;
     mcax->address.port = port->number;
     mcax->address.host_count = port->chosen_count;
@@ -153,5 +144,18 @@ mcax_status_t listen_apart(mcax_t *mcax, const mcax_btl_listen_t *where, const s
     const struct tcp_plan plan = {where->interfaces ? where->interfaces : mcax->config.link_interfaces,
                                   where->first_port, where->port_count, mcax->config.link_multipath,
                                   .settings = where->settings};
-    return add_port(mcax, where, &plan, port);
+    return listener_add_port(&peers_of(mcax)->listener, where, &plan, port);
+}
+
+void mcax_btl_check_interfaces(const mcax_instance_t *instance, const char *interfaces, const char *setting)
+{
+    const mcax_log_level_t level = log_level_for_settings(mca_log(instance->mca));
+    struct host_list chosen;
+    const mcax_status_t status = interfaces_choose(interfaces, setting, &chosen);
+    if (status == MCAX_INVALID)
+        mcax_log(instance, level, "%s", mcax_last_error());
+    if (status != MCAX_OK)
+        return;
+    free(chosen.hosts);
+    interfaces_warn_of_absent(instance, level, interfaces, setting);
 }

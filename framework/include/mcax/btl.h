@@ -622,6 +622,12 @@ mcax_status_t mcax_btl_send_blob(mcax_btl_peer_t *peer, const void *data, size_t
  */
 void mcax_btl_listen_apart(mcax_btl_peer_t *peer, const mcax_btl_listen_t *where);
 /*
+ * Logs a warning for each likely mistake in a list of interfaces, such as a name that this machine lacks. The listener
+ * of mcax_btl_listen_apart opens only when a peer needs it, so call this in the component's `open` to tell the user
+ * early. `setting` is the name of the parameter that the list comes from.
+ */
+void mcax_btl_check_interfaces(const mcax_instance_t *instance, const char *interfaces, const char *setting);
+/*
  * Asks for the data socket with this index, which is below MCAX_BTL_MAX_SOCKETS. Either side may ask, or both, and from
  * `connect` on; a repeated request does nothing. The side that dialled the control link dials the socket too, so it
  * passes wherever that link has passed. `take_socket` follows, but never during this call.

@@ -142,7 +142,10 @@ mcax_status_t mcax_fail_errno(const char *format, ...) MCAX_PRINTF(1, 2);
 /* A line is written when its level is at most the parameter `verbose`. */
 typedef enum { MCAX_LOG_WARNING, MCAX_LOG_INFO, MCAX_LOG_DEBUG, MCAX_LOG_TRACE } mcax_log_level_t;
 
-/* Writes one line to stderr, prefixed with the component's name. Control characters are escaped. */
+/*
+ * Logs one line, prefixed with the component's name. The line goes to the context's log callback if the application has
+ * set one, with mcax_on_log or mcax_open_with_log, and otherwise to stderr. Control characters are escaped.
+ */
 void mcax_log(const mcax_instance_t *instance, mcax_log_level_t level, const char *format, ...) MCAX_PRINTF(3, 4);
 /* Tells whether mcax_log would write a line of this level. Returns true if so. */
 bool mcax_log_enabled(const mcax_instance_t *instance, mcax_log_level_t level);

@@ -105,6 +105,43 @@ static int report_server_failure(const char *cause)
     return tool_fail("cannot get the file from 'mcax serve': %s", cause);
 }
 
+/* The library's errors are written for programmers. This names the command where they name the function. */
+static int report_bad_source(const char *introduction)
+{
+    static const char function[] = "the text that mcax_region_key returned";
+    const char *error = mcax_last_error(), *found = strstr(error, function);
+    if (!found)
+        return tool_fail("%s%s", introduction, error);
+    return tool_fail("%s%.*son standard input the key that 'mcax serve' printed%s", introduction, (int)(found - error),
+                     error, found + strlen(function));
+}
+
+/* Whether the latest attach failed because nobody listens. No status tells that from other ways to be unreachable. */
+static bool is_nobody_listening(void)
+{
+    static const char *const signs[] = {"nobody listens at that address", "cannot connect to any host",
+                                        "the connection was refused", "no mcax answers there"};
+    for (size_t i = 0; i < sizeof signs / sizeof *signs; i++)
+        if (strstr(mcax_last_error(), signs[i]))
+            return true;
+    return false;
+}
+
+static int report_attach_failure(mcax_status_t status, bool is_named)
+{
+    if (status == MCAX_UNREACHABLE && is_nobody_listening()) {
+        tool_say(is_named
+                     ? "'mcax serve' has probably exited, or has not started; without --keep it ends after one fetch"
+                     : "'mcax serve' has probably exited; without --keep it ends after one fetch");
+        return tool_fail("if it is running: %s", mcax_last_error());
+    }
+    if (is_named)
+        return report_bad_source("");
+    if (status == MCAX_INVALID)
+        return report_bad_source("standard input does not hold a whole key from 'mcax serve': ");
+    return tool_fail("cannot reach 'mcax serve': %s", mcax_last_error());
+}
+
 static int attach_to_server(struct fetch *fetch, struct file_state *file)
 {
     if (!fetch->source && read_key(fetch->input) != TOOL_OK)
@@ -113,14 +150,8 @@ static int attach_to_server(struct fetch *fetch, struct file_state *file)
     fetch->source = fetch->source ? fetch->source : fetch->input;
 
     mcax_status_t status = mcax_attach(fetch->mcax, fetch->source, &fetch->remote, NULL);
-    if (status != MCAX_OK && is_named)
-        return tool_fail("%s", mcax_last_error());
-    if (status == MCAX_INVALID)
-        return tool_fail("standard input does not hold a whole key from 'mcax serve': %s", mcax_last_error());
     if (status != MCAX_OK)
-        return tool_fail(
-            "cannot reach 'mcax serve': %s (it may have exited, since without --keep it ends after one fetch)",
-            mcax_last_error());
+        return report_attach_failure(status, is_named);
     fetch->server = mcax_remote_owner(fetch->remote);
 
     status = ask_state(fetch, FIRST_ANSWER_SECONDS * 1000, file);
@@ -270,21 +301,43 @@ static bool is_name_not_path(const char *path)
     return sscanf(strrchr(folder, ':'), ":%5[0-9]", port) == 1 && access(folder, F_OK) != 0;
 }
 
+/* Whether an argument holds a key, or enough of one that it must not be shown. */
+static bool holds_key(const char *argument)
+{
+    enum { FEWEST_DIGITS = 32 };
+    static const char prefix[] = "mcax-k-";
+    const char *key = strstr(argument, prefix);
+    return key && strspn(key + strlen(prefix), "0123456789abcdef") >= FEWEST_DIGITS;
+}
+
+static bool is_regular_file(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode);
+}
+
 int fetch_main(int argc, char **argv, const char *const *settings)
 {
     static const struct option options[] = {{"gpu", no_argument, NULL, 'g'}, {"help", no_argument, NULL, 'h'}, {0}};
     struct fetch fetch = {0};
+    /* This comes first, since other errors quote their argument. */
+    for (int i = 1; i < argc; i++)
+        if (holds_key(argv[i]))
+            return tool_bad_usage("a key is never taken as an argument, where other users can read it; save it in a "
+                                  "file, and write 'mcax fetch OUTPUT < key'");
     for (int option; (option = tool_next_option(argc, argv, options)) != -1;) {
         if (option != 'g')
             return tool_help_or_bad_option(option, help);
         fetch.is_gpu = true;
     }
-    /* A key is not taken here, since other users could read it from the command line. */
     if (argc - optind == 2 && strchr(argv[optind], ':'))
         fetch.source = argv[optind++];
     else if (argc - optind == 2 && strchr(argv[optind], '/') && !strchr(argv[optind + 1], ':') &&
              access(argv[optind], F_OK) != 0)
         return tool_bad_usage("the port is missing from HOST:PORT/NAME, or else there is more than one OUTPUT");
+    else if (argc - optind == 2 && is_regular_file(argv[optind]) && !strchr(argv[optind + 1], ':'))
+        return tool_bad_usage("the key comes from standard input; if it is in '%s', write 'mcax fetch %s < %s'",
+                              argv[optind], argv[optind + 1], argv[optind]);
     else if (argc - optind == 1 && is_name_not_path(argv[optind]))
         return tool_bad_usage("name an OUTPUT after HOST:PORT/NAME");
     if (argc - optind != 1)

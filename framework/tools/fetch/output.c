@@ -131,8 +131,8 @@ int output_open(const char *name, struct output *output)
     output->fd = open_for(output);
     if (output->fd < 0 && errno == EISDIR)
         return tool_fail("cannot write '%s': %m; a folder is never replaced or added to, so name a new path, such as "
-                         "one inside it",
-                         name);
+                         "'%s%sNAME'",
+                         name, name, name[strlen(name) - 1] == '/' ? "" : "/");
     return output->fd >= 0 ? TOOL_OK : tool_fail("cannot write '%s': %m", name);
 }
 

@@ -15,7 +15,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { MAX_OMISSIONS_NAMED = 10 };
+enum { MAX_OMISSIONS_NAMED = 10, MAX_REFUSALS_NAMED = 5 };
 
 /* A file with several names, and the entry of the first. */
 struct linked_file {
@@ -34,6 +34,7 @@ struct scan {
     bool *is_followed;  /* for each entry: it stands for a link that leads outside */
     void *linked_files; /* a tsearch tree of struct linked_file */
     size_t omissions, blobs, followed;
+    size_t refusals; /* links that lead outside, or might. They fail the scan at its end, so that all are counted */
 
     /* The folder that is being read, and the path from the top of the name that is being examined in it. */
     uint32_t folder;
@@ -190,6 +191,27 @@ static int add_contents(struct scan *scan, const char *name, const struct stat *
     return leave_out(scan, "is a socket, a FIFO or a device");
 }
 
+/* For a link that dangles, errno says why. */
+static int refuse_link(struct scan *scan, enum link_end end, const char *target)
+{
+    if (scan->refusals++ >= MAX_REFUSALS_NAMED)
+        return TOOL_OK;
+    if (end == LINK_DANGLES)
+        tool_say("cannot follow the link '%s/%s' to '%s', which may be outside the folder: %m", scan->source->name,
+                 scan->path, target);
+    else
+        tool_say("the link '%s/%s' leads outside the folder, to '%s'", scan->source->name, scan->path, target);
+    return TOOL_OK;
+}
+
+static int report_refusals(const struct scan *scan)
+{
+    if (scan->refusals > MAX_REFUSALS_NAMED)
+        tool_say("and %zu more, %zu such links in all", scan->refusals - MAX_REFUSALS_NAMED, scan->refusals);
+    return tool_fail("mend such links, leave them out with '--outside-links skip', or serve what they lead to with "
+                     "'--outside-links follow'");
+}
+
 static int add_link(struct scan *scan, const char *name, const struct stat *status)
 {
     char target[PATH_MAX];
@@ -205,18 +227,12 @@ static int add_link(struct scan *scan, const char *name, const struct stat *stat
     if (end == LINK_INSIDE)
         return add_entry(scan, name, status, relative, false);
 
-    if (end == LINK_DANGLES && scan->outside_links == OUTSIDE_REFUSE)
-        return tool_fail("cannot follow the link '%s/%s' to '%s', which may be outside the folder: %m; mend it, or "
-                         "leave it out with '--outside-links skip'",
-                         scan->source->name, scan->path, target);
+    if (end != LINK_TO_BLOB && scan->outside_links == OUTSIDE_REFUSE)
+        return refuse_link(scan, end, target);
     if (end == LINK_DANGLES)
         return leave_out(scan, "is a link that cannot be followed");
     if (scan->outside_links == OUTSIDE_SKIP)
         return leave_out(scan, "is a link that leads outside the folder");
-    if (end == LINK_OUTSIDE && scan->outside_links == OUTSIDE_REFUSE)
-        return tool_fail("the link '%s/%s' leads outside the folder, to '%s'; serve what such links lead to with "
-                         "'--outside-links follow', or leave them out with '--outside-links skip'",
-                         scan->source->name, scan->path, target);
 
     struct stat followed;
     if (fstatat(scan->folder_fd, name, &followed, 0) < 0)
@@ -324,6 +340,8 @@ int scan_folder(struct source *source, enum outside_links outside_links)
     for (uint32_t i = 0; result == TOOL_OK && i < source->listing.entry_count; i++)
         if (source->listing.entries[i].kind == ENTRY_FOLDER)
             result = read_folder(&scan, i);
+    if (result == TOOL_OK && scan.refusals > 0)
+        result = report_refusals(&scan);
     if (result == TOOL_OK)
         report_totals(&scan);
     tdestroy(scan.linked_files, free);
