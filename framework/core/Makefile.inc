@@ -133,6 +133,8 @@ libmcax_la_SOURCES += \
 	framework/core/progress/lease.c \
 	framework/core/progress/linger.c \
 	framework/core/progress/linger.h \
+	framework/core/progress/listed_wait.c \
+	framework/core/progress/listed_wait.h \
 	framework/core/progress/op.c \
 	framework/core/progress/op.h \
 	framework/core/progress/progress.c \

@@ -169,6 +169,16 @@ const char *mcax_param_file(mcax_t *mcax, size_t index);
  */
 mcax_status_t mcax_report(mcax_t *mcax, const char *format, char **text);
 
+typedef struct mcax_sliced_wait mcax_sliced_wait_t;
+/*
+ * Makes several timeouts one wait, in reports and for warn_after. It is for a thread that cuts a long probe or signal
+ * wait into short calls, as to handle signals. The next such call that blocks in this thread, and all its repetitions,
+ * count as one wait that began `waited_ms` ago. It stays listed between them. So call this after the first timeout.
+ */
+mcax_status_t mcax_sliced_wait_begin(mcax_t *mcax, int waited_ms, mcax_sliced_wait_t **wait);
+/* Ends a sliced wait, and frees it. Accepts NULL. mcax_close frees those that are left. */
+void mcax_sliced_wait_end(mcax_sliced_wait_t *wait);
+
 /* ---- Completions ---- */
 
 /*

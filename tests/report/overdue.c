@@ -136,6 +136,104 @@ static void offer_message(struct side *side)
     channel_recv(side);
 }
 
+/* ---- Blocking calls that are no operations ---- */
+
+enum { MASKED_TAG = 0x20, WHOLE_TAG = 0x30, WILDCARD_TAG = 0x40 };
+
+static struct {
+    mcax_region_t *region;
+    _Atomic uint64_t word;
+} signal_target;
+
+static void block_in_call(struct side *side)
+{
+    if (side->thread == 0)
+        OK(mcax_probe(side->mcax, side->peer, WHOLE_TAG, NULL, MCAX_FOREVER));
+    else if (side->thread == 1)
+        OK(mcax_probe_masked(side->mcax, side->peer, MASKED_TAG, ~(uint64_t)1, NULL, MCAX_FOREVER));
+    else if (side->thread == 2)
+        OK(mcax_probe(side->mcax, MCAX_ANY_PEER, WILDCARD_TAG, NULL, MCAX_FOREVER));
+    else
+        OK(mcax_wait_signal(signal_target.region, 0, &(uint64_t){0}, MCAX_FOREVER));
+}
+
+static uint64_t count_unfinished(const struct side *side)
+{
+    return metric_of(side, "mcax_unfinished_operations", "{");
+}
+
+static void list_and_log_blocking_calls(struct side *side)
+{
+    char whole[128];
+    struct threads threads;
+    OK(mcax_on_log(side->mcax, keep_line, NULL));
+    OK(mcax_register(side->mcax, (void *)&signal_target.word, sizeof signal_target.word, READ_WRITE,
+                     &signal_target.region));
+    start_threads(&threads, side, 4, block_in_call);
+    EXPECT_SOON(lines.count == 2 && count_unfinished(side) == 4);
+    EXPECT_EQUAL(2, metric_of(side, "mcax_peer_unfinished_operations", "{"));
+    char *report = take_report(side, "text");
+    EXPECT(strstr(report, "probe, tag 64, awaits") && strstr(report, "signal wait, awaits"));
+    free(report);
+
+    await_next_scan(side, 1);
+    await_next_scan(side, 2);
+    snprintf(whole, sizeof whole, "probe, tag %d, with pid %d on ", WHOLE_TAG, side->pid);
+    EXPECT_EQUAL(1, count_lines(whole));
+    EXPECT_EQUAL(1, count_lines("awaits a send that its mask matches"));
+    EXPECT_EQUAL(4, lines.count);
+
+    channel_send(side, 0);
+    signal_target.word = 1;
+    join_threads(&threads);
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    EXPECT_EQUAL(0, count_unfinished(side));
+    OK(mcax_deregister(signal_target.region, patience_ms()));
+    channel_send(side, 0);
+}
+
+static void end_blocking_calls(struct side *side)
+{
+    channel_recv(side);
+    send_pattern(side, WHOLE_TAG, SMALL, 0);
+    send_pattern(side, MASKED_TAG + 1, SMALL, 0);
+    send_pattern(side, WILDCARD_TAG, SMALL, 0);
+    channel_recv(side);
+}
+
+static bool probe_for_a_slice(struct side *side, uint64_t tag)
+{
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, tag, NULL, 5));
+    return true;
+}
+
+static void join_slices(struct side *side)
+{
+    enum { WAITED_MS = 100 * 1000 };
+    mcax_sliced_wait_t *wait = NULL;
+    EXPECT_STATUS(MCAX_INVALID, mcax_sliced_wait_begin(NULL, 0, &wait));
+    EXPECT_STATUS(MCAX_INVALID, mcax_sliced_wait_begin(side->mcax, 0, NULL));
+    EXPECT_STATUS(MCAX_INVALID, mcax_sliced_wait_begin(side->mcax, -1, &wait));
+    mcax_sliced_wait_end(wait);
+
+    OK(mcax_on_log(side->mcax, keep_line, NULL));
+    OK(mcax_sliced_wait_begin(side->mcax, WAITED_MS, &wait));
+    EXPECT_STATUS(MCAX_TIMEOUT, mcax_probe(side->mcax, side->peer, MASKED_TAG, NULL, 0));
+    EXPECT_EQUAL(0, count_unfinished(side));
+    EXPECT_SOON(probe_for_a_slice(side, WHOLE_TAG) && count_lines("probe, tag 48,") == 1);
+    EXPECT_EQUAL(1, count_unfinished(side));
+    EXPECT(metric_of(side, "mcax_oldest_operation_seconds", "{") >= WAITED_MS);
+    start_recv(side, 1, SMALL);
+    EXPECT_SOON(probe_for_a_slice(side, WHOLE_TAG) && count_lines("tag 1,") == 1);
+    EXPECT_EQUAL(2, lines.count);
+    mcax_sliced_wait_end(wait);
+    OK(mcax_cancel(side->done));
+    EXPECT_STATUS(MCAX_CANCELLED, await(side->done));
+    EXPECT_EQUAL(0, count_unfinished(side));
+    OK(mcax_sliced_wait_begin(side->mcax, 0, &wait)); /* the close frees it */
+}
+
 const struct test_case overdue_cases[] = {
     {"overdue_is_logged_once", "An operation that stays unfinished for warn_after is logged once, with its peer.",
      log_each_once, stand_by, THREADED, .settings = {"warn_after=20ms"}},
@@ -145,5 +243,9 @@ const struct test_case overdue_cases[] = {
      log_matched_wildcard, offer_message, .settings = {"warn_after=20ms", "btl_smcuda_use_cma=false"}},
     {"overdue_revocation_is_logged_once", "So is a revocation, with the holder that has not confirmed it.",
      log_revocation_once, put_for_ever, .settings = {"warn_after=20ms"}},
+    {"overdue_blocking_calls", "Blocking probes and signal waits are listed, and a probe of one peer is logged once.",
+     list_and_log_blocking_calls, end_blocking_calls, THREADED, .settings = {"warn_after=20ms"}},
+    {"overdue_sliced_wait", "The slices of a sliced wait are listed and logged as one, with its whole age.",
+     join_slices, stand_by, .settings = {"warn_after=20ms"}},
     {0},
 };

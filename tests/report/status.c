@@ -75,7 +75,14 @@ static void name_stopped_reader(struct side *side)
     EXPECT_EQUAL(0, run_status("%d", side->pid));
     EXPECT_EQUAL(1, count_printed("smcuda:mapped      get "));
     EXPECT(count_printed("B/s\n") > 0);
+    EXPECT_EQUAL(0, count_printed("stopped"));
+    EXPECT_EQUAL(0, run_status("--json %d", getpid()));
+    EXPECT_EQUAL(
+        1, count_printed("\"ip_address\":null,\"transport\":\"smcuda\",\"state\":\"connected\",\"stopped\":false"));
     stop_peer(side);
+    EXPECT_EQUAL(0, run_status("%d", getpid()));
+    EXPECT_EQUAL(1,
+                 count_printed("  peer %llu, %s: connected but stopped, by", (unsigned long long)side->peer, reader));
 
     EXPECT_STATUS(MCAX_TIMEOUT, mcax_deregister(published.region, MOMENT_MS));
     EXPECT(strstr(mcax_last_error(), reader));
@@ -83,11 +90,14 @@ static void name_stopped_reader(struct side *side)
     EXPECT_EQUAL(1, count_printed("%s\n", reader));
     EXPECT_EQUAL(0, run_status("--json %d", getpid()));
     EXPECT_EQUAL(1, count_printed("\"state\":\"revoking\""));
+    EXPECT_EQUAL(1, count_printed("\"stopped\":true"));
     EXPECT_EQUAL(1, count_printed("\"host\":\"%s\",\"pid\":%d}]", host, side->pid));
     EXPECT(metric_of(side, "mcax_unconfirmed_revocation_seconds", "peer_pid=\"%d\"", side->pid) >= MOMENT_MS - 1);
 
     EXPECT_EQUAL(1, run_status("%s", ""));
     EXPECT_EQUAL(1, count_printed("process %d is stopped", side->pid));
+    EXPECT_EQUAL(
+        1, count_printed(" %d      -          -          -        -       -        -  report (stopped)\n", side->pid));
     EXPECT_EQUAL(1, count_printed(" %d      1 ", getpid()));
     resume_peer(side);
     OK(mcax_deregister(published.region, patience_ms()));

@@ -4,6 +4,7 @@
 #include <glob.h>
 #include <sched.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define FFFD "\xef\xbf\xbd"
@@ -65,6 +66,9 @@ static void write_report_at_close(struct side *side)
     FILE *file = fopen(found.gl_pathv[0], "re");
     EXPECT(file && fgets(text, sizeof text, file));
     expect_in(text, "\"state\":\"connected\"");
+    expect_in(text, "\"ip_address\":null,");
+    struct stat kind;
+    EXPECT(fstat(fileno(file), &kind) == 0 && (kind.st_mode & ALLPERMS) == 0600);
     expect_in(text, "\"counters\":{\"peers\":1,");
     EXPECT(fclose(file) == 0 && unlink(found.gl_pathv[0]) == 0 && rmdir(folder) == 0);
     globfree(&found);

@@ -176,6 +176,37 @@ FUNCTION(counter)
     return status == MCAX_OK ? Py_BuildValue("yK", info->name, value) : raise_status(status);
 }
 
+struct sliced_wait {
+    struct object object;
+    mcax_sliced_wait_t *wait;
+};
+
+static void sliced_wait_destroy(PyObject *capsule)
+{
+    struct sliced_wait *sliced = object_of(capsule);
+    if (!is_inherited(sliced->object.context))
+        mcax_sliced_wait_end(sliced->wait);
+    object_free(&sliced->object);
+}
+
+/* Takes the capsule of any object of the context. The wait ends when the capsule that this returns is dropped. */
+FUNCTION(sliced_wait)
+{
+    struct object *object;
+    int waited_ms;
+    if (!PyArg_ParseTuple(args, "O&i", as_object, &object, &waited_ms))
+        return NULL;
+    PyObject *capsule = capsule_new(object->context, sizeof(struct sliced_wait), sliced_wait_destroy);
+    if (!capsule)
+        return NULL;
+    struct sliced_wait *sliced = object_of(capsule);
+    mcax_status_t status = mcax_sliced_wait_begin(object->context->mcax, waited_ms, &sliced->wait);
+    if (status == MCAX_OK)
+        return capsule;
+    Py_DECREF(capsule);
+    return raise_status(status);
+}
+
 /* It works on a context that is closing too, whose report says what holds that up. */
 FUNCTION(report)
 {
@@ -251,11 +282,7 @@ FUNCTION(transport)
 }
 
 PyMethodDef context_functions[] = {
-    EXPORT(open),           EXPORT(shutdown),
-    EXPORT(component),      EXPORT(parameter),
-    EXPORT(parameter_file), EXPORT(counter),
-    EXPORT(connect),        EXPORT(connect_rank),
-    EXPORT(join),           EXPORT(disconnect),
-    EXPORT(transport),      EXPORT(context_state),
-    EXPORT(report),         {0},
+    EXPORT(open),      EXPORT(shutdown),      EXPORT(component),    EXPORT(parameter),   EXPORT(parameter_file),
+    EXPORT(counter),   EXPORT(connect),       EXPORT(connect_rank), EXPORT(join),        EXPORT(disconnect),
+    EXPORT(transport), EXPORT(context_state), EXPORT(report),       EXPORT(sliced_wait), {0},
 };

@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -39,6 +40,7 @@ def test_both_formats_count_the_bytes_that_moved(ctx, start):
     remote.put(bytes(1000))
     (peer,) = ctx.report()["peers"]
     assert (peer["id"], peer["pid"], peer["transport"]) == (child.peer, child.process.pid, ctx.transport(child.peer))
+    assert peer["ip_address"] == ("127.0.0.1" if peer["transport"] == "tcp" else None)
     counted = samples(ctx.prometheus_text(), "mcax_peer_bytes_total")
     for kind, size in ("get", 8 * WORDS), ("put", 1000):
         assert sum(path[kind]["bytes"] for path in peer["paths"].values() if kind in path) == size
@@ -58,6 +60,35 @@ def test_it_shows_what_another_thread_waits_for_and_no_secret(ctx, me, soon):
     shown = json.dumps(ctx.report()) + ctx.prometheus_text()
     for secret in region.key, ctx.address:
         assert not any(secret[at : at + 16] in shown for at in range(len(secret) - 15))
+
+
+def test_a_blocked_call_is_one_wait_in_the_report_and_in_the_log(caplog, soon):
+    def operations():
+        return ctx.report()["operations"]
+
+    def logged(tag):
+        return sum("unfinished after" in line and f"tag {tag}," in line for line in caplog.messages)
+
+    with ThreadPoolExecutor(5) as threads, mcax.Context({"warn_after": "20ms"}) as ctx:
+        me, region, began = ctx.connect(ctx.address), ctx.register(bytearray(8), writable=True), time.monotonic()
+        threads.submit(ctx.recv, 1, me)
+        threads.submit(ctx.recv_object, 2, me)
+        threads.submit(ctx.probe, 3, me, timeout=None)
+        threads.submit(ctx.recv, 4)
+        threads.submit(region.wait_signal, 0, 0)
+        soon(lambda: sum(each["seconds"] > 0.3 for each in operations()) == 5 and logged(1) and logged(2) and logged(3))
+        assert sorted((each["kind"], each["tag"], each["peer"] and each["peer"]["id"]) for each in operations()) == [
+            *(("probe", tag, me) for tag in (1, 2, 3)),
+            ("probe", 4, None),
+            ("signal wait", None, None),
+        ]
+        assert operations()[0]["seconds"] <= time.monotonic() - began
+
+        with pytest.raises(mcax.TimedOutError) as kept:
+            ctx.recv(5, me, timeout=0.15)
+        assert "tag 5" in str(kept.value) and len(operations()) == 5
+        assert [logged(tag) for tag in (1, 2, 3, 4)] == [1, 1, 1, 0]
+        assert not any("signal wait" in line for line in caplog.messages)
 
 
 def test_it_names_the_reader_that_holds_up_a_close(ctx, start):

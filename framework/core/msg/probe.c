@@ -92,6 +92,19 @@ static bool is_probe_over(void *arg)
     return find_sought(probe) || !may_still_arrive(probe->mcax, probe->from);
 }
 
+static struct wait_subject describe_blocking_probe(const void *arg)
+{
+    const struct probe *probe = arg;
+    return (struct wait_subject){
+        {.name = "probe",
+         .awaits = probe->mask == UINT64_MAX ? "a matching send" : "a send that its mask matches",
+         .tag = probe->tag,
+         .has_tag = true,
+         .may_wait_long = probe->from == MCAX_ANY_PEER},
+        probe->from,
+        probe->mask};
+}
+
 mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, uint64_t mask, mcax_message_t *message,
                                 int timeout_ms)
 {
@@ -99,7 +112,8 @@ mcax_status_t mcax_probe_masked(mcax_t *mcax, mcax_peer_t from, uint64_t tag, ui
         return fail_null("mcax");
     struct probe probe = {mcax, from, tag, .mask = mask};
     struct thread *thread = progress_enter(mcax);
-    const struct wait wait = {is_probe_over, &probe, .deadline = deadline_after(thread, timeout_ms)};
+    const struct wait wait = {is_probe_over, &probe, .deadline = deadline_after(thread, timeout_ms),
+                              .describe = describe_blocking_probe};
     bool is_over = progress_wait(mcax, thread, &wait);
     const struct unexpected *found = find_sought(&probe);
     if (found)

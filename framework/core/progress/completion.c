@@ -102,7 +102,8 @@ mcax_status_t completion_fail_unfinished(const mcax_completion_t *done, const ch
 mcax_status_t completion_wait(mcax_completion_t *done, struct thread *thread, int64_t deadline, bool is_for_link)
 {
     if (done->ops &&
-        !progress_wait(done->mcax, thread, &(struct wait){has_no_operations, done, deadline, done, is_for_link}))
+        !progress_wait(done->mcax, thread,
+                       &(struct wait){has_no_operations, done, deadline, done, .is_for_link = is_for_link}))
         return completion_fail_unfinished(done, "the operations have not finished yet; wait again. The oldest is the ");
     return take_result(done);
 }

@@ -1,6 +1,7 @@
 /* Deferred work, and polling. */
 #include "core/progress/progress.h"
 
+#include "core/progress/listed_wait.h"
 #include "core/progress/op.h"
 #include "core/progress/progress_thread.h"
 #include "core/progress/queue.h"
@@ -31,6 +32,7 @@ void progress_destroy(mcax_t *mcax)
     queues_destroy(mcax);
     completions_destroy(mcax);
     op_pool_destroy(mcax);
+    listed_waits_destroy(mcax);
     sem_destroy(&progress_of(mcax)->host_jobs.wakeups);
     sem_destroy(&progress_of(mcax)->gpu_jobs.wakeups);
     if (progress_of(mcax)->event_fd >= 0)

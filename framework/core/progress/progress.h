@@ -122,6 +122,8 @@ struct progress {
         struct timer timer;
     } drivers;
 
+    struct listed_wait *listed_waits; /* listed_wait.c; the newest comes first */
+
     /* op.c and completion.c */
     struct op *free_ops, **op_slabs;
     size_t op_slab_count;

@@ -25,6 +25,9 @@ enum { POLLS_PER_CLOCK_READ = 32 };
 /* Waiters count as stuck in a btl's `drive` when none has come back from it for this long. */
 #define LONGEST_DRIVE (5 * MILLISECOND)
 
+/* A wait that has not slept is left out of reports for this long, so that a prompt answer finds nothing to undo. */
+#define LONGEST_UNLISTED_WAIT MILLISECOND
+
 /* One call of progress_wait. */
 struct waiter {
     mcax_t *mcax;
@@ -35,6 +38,8 @@ struct waiter {
     int64_t clock_read_at;
     bool has_slept;
     bool is_present[PRESENCES];
+    enum { WAIT_UNTIMED, WAIT_TIMED, WAIT_LISTED, WAIT_IS_SLICE } listing;
+    struct listed_wait *entry; /* uninitialised while it is WAIT_UNTIMED */
 };
 
 /* On the sleeping thread's stack. */
@@ -258,6 +263,21 @@ static enum backoff_step choose_step(struct waiter *waiter, int64_t now)
     return backoff_next_step(backoff, waiter->idle_since, now, config->spin_time);
 }
 
+/* For a wait that has `describe`. */
+static void list_if_long(struct waiter *waiter, int64_t now, bool will_sleep)
+{
+    struct listed_wait *entry = waiter->entry;
+    if (waiter->listing == WAIT_UNTIMED) {
+        entry->started_at = now;
+        waiter->listing = WAIT_TIMED;
+    }
+    if (waiter->listing != WAIT_TIMED || (!will_sleep && now - entry->started_at < LONGEST_UNLISTED_WAIT))
+        return;
+    *entry = (struct listed_wait){waiter->wait->describe(waiter->wait->arg), waiter->thread,
+                                  .started_at = entry->started_at};
+    waiter->listing = listed_wait_add(waiter->mcax, entry) ? WAIT_LISTED : WAIT_IS_SLICE;
+}
+
 /* Spins, yields or sleeps after a poll in which nothing happened. Returns false once the deadline has passed. */
 static bool back_off(struct waiter *waiter)
 {
@@ -278,6 +298,8 @@ static bool back_off(struct waiter *waiter)
     lease_renew(waiter->mcax, now);
 
     enum backoff_step step = choose_step(waiter, now);
+    if (waiter->wait->describe)
+        list_if_long(waiter, now, step == BACKOFF_SLEEP);
     set_presence(waiter, PRESENCE_WAITING, backoff_usually_has_core(&thread->backoff));
     set_presence(waiter, PRESENCE_POLLING, backoff_has_own_core(&thread->backoff) && step != BACKOFF_SLEEP);
     if (step == BACKOFF_SPIN)
@@ -353,7 +375,8 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
     if (wait->deadline == 0)
         return look(mcax, thread, wait);
 
-    struct waiter waiter = {.mcax = mcax, .thread = thread, .wait = wait};
+    struct listed_wait entry;
+    struct waiter waiter = {.mcax = mcax, .thread = thread, .wait = wait, .entry = &entry};
     bool is_over;
     count_awake(mcax, 1);
     for (;;) {
@@ -377,9 +400,13 @@ bool progress_wait(mcax_t *mcax, struct thread *thread, const struct wait *wait)
         is_over = wait->is_over(wait->arg);
         if (is_over || !has_time)
             break;
+        if (has_moved && wait->describe && waiter.listing < WAIT_LISTED) /* other traffic may never let it back off */
+            list_if_long(&waiter, clock_now(), false);
         if (likely(!progress->needs_driving)) /* or else progress_drive does this */
             let_others_in(mcax, thread);
     }
+    if (unlikely(waiter.listing == WAIT_LISTED))
+        listed_wait_remove(mcax, thread, &entry);
     count_awake(mcax, -1);
     set_presence(&waiter, PRESENCE_POLLING, false);
     set_presence(&waiter, PRESENCE_WAITING, false);

@@ -2,7 +2,7 @@
 #ifndef CORE_PROGRESS_WAIT_H
 #define CORE_PROGRESS_WAIT_H
 
-#include "core/progress/progress.h"
+#include "core/progress/listed_wait.h"
 
 struct wait {
     bool (*is_over)(void *arg); /* the condition. Any thread that holds the lock may evaluate it */
@@ -11,6 +11,8 @@ struct wait {
     const mcax_completion_t *done; /* NULL, or the completion that `is_over` asks about */
     /* It ends with a frame on the link, which only the progress thread reads, so spinning is futile. */
     bool is_for_link;
+    /* NULL, or what reports show if the wait lasts. It is for a wait that no operation stands for. */
+    struct wait_subject (*describe)(const void *arg);
 };
 
 /* A deadline of 0 means a look: poll once. Inside a callback every timeout counts as that. */

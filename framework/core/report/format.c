@@ -27,6 +27,8 @@ mcax_status_t format_report(mcax_t *mcax, format_fn *format, const struct snapsh
     size_t size;
     *text = NULL;
     struct snapshot *snapshot = snapshot_take(mcax);
+    if (snapshot && (format == format_json || format == format_text)) /* the others do not show it */
+        snapshot_find_stopped_peers(snapshot);
     FILE *out = snapshot ? open_memstream(text, &size) : NULL;
     if (out)
         format(out, snapshot, earlier);

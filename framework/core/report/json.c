@@ -132,6 +132,10 @@ static void put_peer(struct json *json, const struct peer_entry *peer)
     put_text(json, "ip_address", peer->ip_address);
     put_text(json, "transport", peer->transport);
     put_text(json, "state", peer->state);
+    put_literal(json, "stopped",
+                peer->process == PROCESS_UNKNOWN   ? "null"
+                : peer->process == PROCESS_STOPPED ? "true"
+                                                   : "false");
     put_text(json, "lost_because", peer->reason);
     put_paths(json, peer->paths);
     put_number(json, "failures", peer->failures);

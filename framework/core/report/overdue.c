@@ -1,9 +1,10 @@
 /*
- * warn_after: logs each operation, and each revocation, that has stayed unfinished for that long, once.
+ * warn_after: logs each operation, blocking probe and revocation that has stayed unfinished for that long, once.
  *
  * Starting an operation costs nothing here. One timer is set when the coarse clock starts. When that fires, a scan goes
  * over all operations and regions, a slice for each firing, and sets the timer again unless the context is idle.
  */
+#include "core/progress/listed_wait.h"
 #include "core/report/format.h"
 #include "core/report/report.h"
 #include "core/rma/grant.h"
@@ -41,6 +42,13 @@ static bool has_line_left(mcax_t *mcax)
     return ++report_of(mcax)->scan.found <= MAX_LINES_PER_SCAN;
 }
 
+static void log_overdue(mcax_t *mcax, const struct op_description *description, struct peer_label peer, int64_t age)
+{
+    if (has_line_left(mcax))
+        mcax_log(mcax->instance, MCAX_LOG_WARNING, "unfinished after %s s: %s; " ADVICE, seconds_text(age).text,
+                 op_sentence(description, peer.id != MCAX_ANY_PEER ? peer.name : NULL).text, mcax->pid);
+}
+
 static void check_op(struct op *op, int64_t now)
 {
     mcax_t *mcax = op->mcax;
@@ -49,12 +57,22 @@ static void check_op(struct op *op, int64_t now)
     for (struct op *part = op_first_sibling(op); part && part->serial == op->serial; part = part->done_next)
         part->overdue_serial = op->serial;
     const struct op_description description = op_describe(op);
-    if (description.may_wait_long || !has_line_left(mcax))
-        return;
-    const struct peer_label peer = op_awaited_peer(op, &description);
-    mcax_log(mcax->instance, MCAX_LOG_WARNING, "unfinished after %s s: %s; " ADVICE,
-             seconds_text(now - op->started_at).text,
-             op_sentence(&description, peer.id != MCAX_ANY_PEER ? peer.name : NULL).text, mcax->pid);
+    if (!description.may_wait_long)
+        log_overdue(mcax, &description, op_awaited_peer(op, &description), now - op->started_at);
+}
+
+/* There is about one for each thread, so they need no slices. */
+static void check_waits(mcax_t *mcax, int64_t now)
+{
+    for (struct listed_wait *wait = progress_of(mcax)->listed_waits; wait; wait = wait->next) {
+        const struct op_description *description = &wait->subject.description;
+        if (!description->name || description->may_wait_long || wait->is_overdue ||
+            !is_overdue(mcax, wait->started_at, now))
+            continue;
+        wait->is_overdue = true;
+        log_overdue(mcax, description, dispatch_peer_label(peer_find_any(mcax, wait->subject.peer)),
+                    now - wait->started_at);
+    }
 }
 
 static void check_region(mcax_region_t *region, int64_t now)
@@ -75,6 +93,7 @@ static void check_region(mcax_region_t *region, int64_t now)
 static void end_scan(mcax_t *mcax, int64_t now)
 {
     struct overdue_scan *scan = &report_of(mcax)->scan;
+    check_waits(mcax, now);
     if (scan->found > MAX_LINES_PER_SCAN)
         mcax_log(mcax->instance, MCAX_LOG_WARNING, "%zu more have been unfinished for as long",
                  scan->found - MAX_LINES_PER_SCAN);

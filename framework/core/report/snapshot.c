@@ -6,13 +6,16 @@
 
 #include "core/msg/match.h"
 #include "core/peer/btl_glue.h"
+#include "core/progress/listed_wait.h"
 #include "core/report/report.h"
 #include "core/rma/grant.h"
 #include "core/rma/region_name.h"
 #include "core/rma/remote.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* The work of a slice and of its steps, in rough cache misses. A slice takes some tens of microseconds. */
 enum { SLICE_COST = 512, ENTRY_COST = 16, LANES_COST = PRIVATE_LANES + SHARED_LANES };
@@ -149,6 +152,12 @@ static const char *state_name(const struct peer *peer)
                                        : "lost";
 }
 
+/* Btls are given a loopback address for any peer on this machine, but only those with data sockets dial it. */
+static const char *ip_address_of(const struct peer *peer)
+{
+    return !peer->is_self && (!peer->info.is_local || peer->data_sockets) ? peer->host.text : NULL;
+}
+
 static struct peer_entry *copy_peer(struct walk *walk, const struct peer *peer)
 {
     struct peer_entry *entry = new_entry(walk, sizeof *entry);
@@ -157,12 +166,13 @@ static struct peer_entry *copy_peer(struct walk *walk, const struct peer *peer)
     *entry = (struct peer_entry){.id = peer->id,
                                  .name = copy_text(walk, peer_name(peer).text),
                                  .host = copy_text(walk, peer->host_name),
-                                 .ip_address = copy_text(walk, peer->host.text),
+                                 .ip_address = copy_text(walk, ip_address_of(peer)),
                                  .transport = peer->traffic.btl ? peer->traffic.btl->name : "",
                                  .state = state_name(peer),
                                  .reason = copy_text(walk, peer->state >= PEER_FAILED ? peer_reason(peer) : NULL),
                                  .pid = peer->pid,
                                  .rank = peer->rank,
+                                 .visible_pid = peer->state < PEER_GONE ? peer->info.pid : 0,
                                  .failures = peer->failures};
     copy_traffic(walk, &entry->paths, &peer->traffic);
     DL_APPEND(walk->snapshot->peers, entry);
@@ -207,6 +217,42 @@ static void add_up_peers(struct walk *walk)
             add_to_path(walk, &walk->snapshot->paths, path->name, path->tallies);
 }
 
+/* A process that has entered a PID namespace may still have the outer one's /proc, where pids name other processes. */
+static bool is_proc_of_own_namespace(void)
+{
+    char self[16] = "";
+    return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
+}
+
+/* The letter by which /proc gives a process's state, or 0. It follows the name, which may itself hold a ')'. */
+static char read_process_state(int pid)
+{
+    char path[32], text[128] = "";
+    (void)snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    struct private_fd file;
+    private_fd_prepare();
+    const bool is_read =
+        private_fd_adopt(&file, open(path, O_RDONLY | O_CLOEXEC)) && read(file.fd, text, sizeof text - 3) > 0;
+    private_fd_close(&file);
+    const char *name_end = is_read ? strrchr(text, ')') : NULL;
+    if (!name_end)
+        return 0;
+    return name_end[2];
+}
+
+/* The state 't' does not count, since a process under strace is in it at every system call. */
+void snapshot_find_stopped_peers(struct snapshot *snapshot)
+{
+    if (!is_proc_of_own_namespace())
+        return;
+    for (struct peer_entry *peer = snapshot->peers; peer; peer = peer->next) {
+        if (peer->visible_pid == 0)
+            continue;
+        const char state = read_process_state(peer->visible_pid);
+        peer->process = state == 0 ? PROCESS_UNKNOWN : state == 'T' ? PROCESS_STOPPED : PROCESS_RUNS;
+    }
+}
+
 /* ---- Operations ---- */
 
 static void list_if_old(struct snapshot *snapshot, struct op_entry entry)
@@ -221,11 +267,11 @@ static void list_if_old(struct snapshot *snapshot, struct op_entry entry)
     snapshot->ops[place] = entry;
 }
 
-static void copy_op(struct walk *walk, const struct op *op)
+static void add_unfinished(struct walk *walk, const struct op_description *description, mcax_peer_t awaited,
+                           int64_t started_at)
 {
-    struct op_entry entry = {op_describe(op), .age = walk->now - op->started_at};
-    struct peer_entry *peer = snapshot_find_peer(walk->snapshot, op_awaited_peer(op, &entry.description).id);
-    entry.peer = peer;
+    struct peer_entry *peer = snapshot_find_peer(walk->snapshot, awaited);
+    struct op_entry entry = {*description, peer, walk->now - started_at};
     entry.description.peer = NULL;
     add_to_backlog(&walk->snapshot->unfinished, entry.description.bytes, entry.age);
     if (peer)
@@ -239,9 +285,19 @@ static void copy_ops(struct walk *walk)
     const size_t count = op_pool_size(walk->mcax);
     for (size_t index = 0; index < count; index++, step(walk)) {
         const struct op *op = op_pool_at(walk->mcax, index);
-        if (op->type && op->type->name)
-            copy_op(walk, op);
+        if (!op->type || !op->type->name)
+            continue;
+        const struct op_description description = op_describe(op);
+        add_unfinished(walk, &description, op_awaited_peer(op, &description).id, op->started_at);
     }
+}
+
+/* In one slice, since an entry may be on a thread's stack. There is about one for each thread. */
+static void copy_waits(struct walk *walk)
+{
+    for (const struct listed_wait *wait = progress_of(walk->mcax)->listed_waits; wait; wait = wait->next)
+        if (wait->subject.description.name)
+            add_unfinished(walk, &wait->subject.description, wait->subject.peer, wait->started_at);
 }
 
 /* ---- Queued messages ---- */
@@ -386,6 +442,7 @@ static void copy_context(struct walk *walk)
     copy_peers(walk);
     copy_past_peers(walk);
     copy_ops(walk);
+    copy_waits(walk);
     copy_messages(walk);
     copy_one_sided(walk);
     end_slice(walk);

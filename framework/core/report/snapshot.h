@@ -48,6 +48,8 @@ struct peer_entry {
     const char *transport, *state; /* the first may be "" */
     const char *reason;            /* why it is lost, or "" */
     int pid, rank;                 /* 0 and NO_RANK if they are not known */
+    int visible_pid;               /* in this PID namespace; 0 if it has none, or the peer is lost */
+    enum { PROCESS_UNKNOWN, PROCESS_RUNS, PROCESS_STOPPED } process; /* see snapshot_find_stopped_peers */
     uint64_t failures;
     struct backlog unfinished, queued;
     struct path_entry *paths;
@@ -122,6 +124,8 @@ struct snapshot {
 
 /* Call without the lock. Returns NULL, with the error message set, when out of memory. */
 struct snapshot *snapshot_take(mcax_t *mcax);
+/* Sets each peer's `process`. Call without the lock, since it reads a file of /proc for each peer on this machine. */
+void snapshot_find_stopped_peers(struct snapshot *snapshot);
 /* Accepts NULL. */
 void snapshot_free(struct snapshot *snapshot);
 

@@ -116,7 +116,8 @@ static void put_paths(FILE *out, const struct path_entry *path, struct path_entr
 
 static void put_peer(FILE *out, const struct peer_entry *peer, const struct peer_entry *earlier, int64_t interval)
 {
-    fprintf(out, "  %s: %s%s%s", peer->name, peer->state, *peer->transport ? ", by " : "", peer->transport);
+    fprintf(out, "  peer %" PRIu64 ", %s: %s%s%s%s", peer->id, peer->name, peer->state,
+            peer->process == PROCESS_STOPPED ? " but stopped" : "", *peer->transport ? ", by " : "", peer->transport);
     if (peer->unfinished.count > 0)
         fprintf(out, ", %" PRIu64 " unfinished for up to %s", peer->unfinished.count,
                 age_of(peer->unfinished.greatest_age).text);

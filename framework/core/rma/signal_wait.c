@@ -33,6 +33,15 @@ static bool is_wait_over(void *arg)
     return waiter->seen != waiter->old || waiter->region->is_revoked || waiter->region->mcax->is_closing;
 }
 
+/* Any peer may signal, so warn_after passes it over. */
+static struct wait_subject describe_wait(const void *arg)
+{
+    const struct signal_waiter *waiter = arg;
+    return (struct wait_subject){{.name = "signal wait", .awaits = "a change of its word", .may_wait_long = true},
+                                 MCAX_ANY_PEER,
+                                 (uintptr_t)waiter->word};
+}
+
 /* ---- The poller ---- */
 
 static bool poll_words(void *arg)
@@ -99,8 +108,9 @@ static mcax_status_t wait_for_change(mcax_region_t *region, struct signal_waiter
     region_hold(region);
     DL_APPEND(signals->waiters, waiter);
     signals->poller.is_active = true;
-    const bool is_over = progress_wait(
-        mcax, thread, &(struct wait){is_wait_over, waiter, .deadline = deadline_after(thread, timeout_ms)});
+    const struct wait wait = {is_wait_over, waiter, .deadline = deadline_after(thread, timeout_ms),
+                              .describe = describe_wait};
+    const bool is_over = progress_wait(mcax, thread, &wait);
     DL_DELETE(signals->waiters, waiter);
     signals->poller.is_active = signals->waiters != NULL;
     region_release(region);

@@ -46,6 +46,7 @@ struct thread {
     struct backoff backoff;
     bool has_slept_long;              /* its latest sleep outlasted a lease */
     int64_t looking_since, looked_at; /* the start and the end so far of a run of looks; see wait.c */
+    int64_t overdue_wait_ended_at;    /* of its latest call that warn_after has logged, or 0; see listed_wait.c */
 };
 
 /* NULL until the thread's first thread_self. */

@@ -29,6 +29,14 @@ static const char *listener_on_line(char *line)
     return is_listening && strncmp(fields[PATH_FIELD], prefix, sizeof prefix - 1) == 0 ? fields[PATH_FIELD] + 1 : NULL;
 }
 
+static void set_program(struct answer *answer, const char *name)
+{
+    snprintf(answer->program, sizeof answer->program, "%.*s", (int)strcspn(name, "\n"), name);
+    for (char *at = answer->program; *at; at++)
+        if (*at < ' ' || *at > '~')
+            *at = '?';
+}
+
 /*
  * A socket keeps the user that it was made by, so one that has dropped its privileges since is found only in /proc. A
  * stopped process will not answer, and waiting for it would only delay the others' lines.
@@ -41,12 +49,16 @@ static void look_at_process(struct answer *answer, uid_t *user)
     if (!status)
         return;
     while (fgets(line, sizeof line, status)) {
+        if (strncmp(line, "Name:\t", strlen("Name:\t")) == 0)
+            set_program(answer, line + strlen("Name:\t"));
         if (strncmp(line, "State:\tT", strlen("State:\tT")) == 0) /* not "t", which under strace passes at once */
-            answer->silence = "is stopped, and cannot answer";
+            answer->is_stopped = true;
         if (strncmp(line, "Uid:\t", strlen("Uid:\t")) == 0) /* the real one, and then the effective one */
             *user = (uid_t)strtoul(strchrnul(line + strlen("Uid:\t"), '\t'), NULL, 10);
     }
     fclose(status);
+    if (answer->is_stopped)
+        answer->silence = "is stopped, and cannot answer";
 }
 
 /* Returns false unless the context is still there, and is this user's. */

@@ -10,6 +10,9 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Goes under STATUS_COLUMNS, up to the program. */
+#define STATUS_UNKNOWN_COLUMNS "     -          -          -        -       -        -  "
+
 static const char help[] =
     "Usage: mcax status [PID] [--watch] [--json | --prometheus]\n"
     "List this user's live contexts, or show those of one process: their peers, paths and rates, oldest\n"
@@ -43,12 +46,15 @@ static void show_paragraphs(const struct answers *answers)
             printf("%s%s", i > 0 ? "\n" : "", answers->list[i].text);
 }
 
+/* A stopped process has one row, however many contexts it has. */
 static void show_list(const struct answers *answers)
 {
     printf("%8s %s\n", "PID", STATUS_COLUMNS);
     for (const struct answer *answer = answers->list; answer < answers->list + answers->count; answer++)
         if (answer->text)
             printf("%8d %s", answer->pid, answer->text);
+        else if (answer->is_stopped && (answer == answers->list || answer[-1].pid != answer->pid))
+            printf("%8d %s%s (stopped)\n", answer->pid, STATUS_UNKNOWN_COLUMNS, answer->program);
 }
 
 /* The samples of the family with this heading, which is its first line; or NULL. */

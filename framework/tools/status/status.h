@@ -11,6 +11,8 @@ struct answer {
     pid_t pid;           /* 0 if the process is outside this PID namespace */
     char *text;          /* from malloc; or NULL, and then `silence` says why */
     const char *silence; /* such as "is stopped" */
+    bool is_stopped;
+    char program[16]; /* as /proc has it, in printable ASCII; or "" */
     int fd;
 };
 

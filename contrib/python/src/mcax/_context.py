@@ -281,7 +281,7 @@ class Context(Inspection):
         if none arrives within `timeout`, which is 0 by default. Raises PeerLostError if `source` is lost and has no
         such message queued.
         """
-        found: Any = wait_for(partial(self._inbox.probe, self, *_wanted(tag, source), as_mask(mask)), timeout)
+        found: Any = wait_for(partial(self._inbox.probe, self, *_wanted(tag, source), as_mask(mask)), timeout, self)
         return found or None
 
     async def probe_async(self, tag: int = 0, source: Peer = ANY_PEER, *, mask: int = EXACT_TAG) -> Message:

@@ -254,7 +254,8 @@ class Inbox:
         check_timeout(data_timeout)
         started: list[Arrival] = []
         try:
-            if not wait_for(partial(self._match, context, started, tag, source), time_left() if time_left else timeout):
+            match = partial(self._match, context, started, tag, source)
+            if not wait_for(match, time_left() if time_left else timeout, context):
                 raise (
                     _core.last_timeout()
                     ._reworded(f"no message with the tag {tag} arrived in {timeout} s")

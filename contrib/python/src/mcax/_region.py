@@ -98,7 +98,7 @@ class Region:
         Closing the region ends it with RevokedError.
         """
         offset, value = self._signal_arguments(offset, value)
-        changed = wait_for(partial(_core.wait_signal, self._handle, offset, value), timeout)
+        changed = wait_for(partial(_core.wait_signal, self._handle, offset, value), timeout, self)
         if not isinstance(changed, tuple):
             raise TimedOutError(f"the word at offset {offset} still held {value} after {timeout} s")
         return int(changed[0])

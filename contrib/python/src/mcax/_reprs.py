@@ -1,7 +1,8 @@
 """The repr of each object.
 
-A repr ends up in logs, tracebacks and debuggers. So it holds no address or key, nor any content, which could be one. It
-takes no lock of the library's, and works on an object that is closed, was inherited through fork, or failed to open.
+A repr ends up in logs, tracebacks and debuggers. So it holds no Context.address or key, which are secrets, nor any
+content, which could be one. It takes no lock of the library's, and works on an object that is closed, was inherited
+through fork, or failed to open.
 """
 
 from collections.abc import Callable

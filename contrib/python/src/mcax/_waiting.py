@@ -3,9 +3,14 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
+from . import _core
 from ._errors import InvalidError
+
+if TYPE_CHECKING:
+    from ._context import Context
+    from ._region import Region
 
 T = TypeVar("T")
 # A function that waits for up to the given milliseconds, and returns its result, or False if the time ran out.
@@ -17,6 +22,7 @@ TimeLeft: TypeAlias = Callable[[], float | None]
 SLICE_MS = 50
 # How long a timed-out call waits for its cancellation, which the peer may have to confirm.
 CANCEL_GRACE_SECONDS = 0.1
+_LARGEST_C_INT = 2**31 - 1
 
 
 def is_interrupt_or_exit(kind: type[BaseException] | None) -> bool:
@@ -36,15 +42,22 @@ def countdown(timeout: float | None) -> TimeLeft:
     return lambda: None if timeout is None else max(began + float(timeout) - time.monotonic(), 0)
 
 
-def wait_for(attempt: Attempt[T], timeout: float | None) -> T | Literal[False]:
+def wait_for(attempt: Attempt[T], timeout: float | None, owner: "Context | Region | None" = None) -> T | Literal[False]:
     """Calls `attempt` repeatedly and returns its result, or False after `timeout` seconds.
 
-    An attempt may return False before its time is up.
+    An attempt may return False before its time is up. If it is a probe or a signal wait, pass its `owner`, so that
+    reports and warn_after take all the attempts as one wait.
     """
     check_timeout(timeout)
-    deadline = math.inf if timeout is None else time.monotonic() + float(timeout)
-    while True:
-        left_ms = 1000 * max(deadline - time.monotonic(), 0)
-        result = attempt(math.ceil(min(left_ms, SLICE_MS)))
-        if result is not False or time.monotonic() >= deadline:
-            return result
+    began = now = time.monotonic()
+    deadline = math.inf if timeout is None else began + float(timeout)
+    sliced = None
+    try:
+        while True:
+            result = attempt(math.ceil(min(1000 * (deadline - now), SLICE_MS)))
+            if result is not False or (now := time.monotonic()) >= deadline:
+                return result
+            if sliced is None and owner is not None:
+                sliced = _core.sliced_wait(owner._handle, min(int(1000 * (now - began)), _LARGEST_C_INT))
+    finally:
+        sliced = None  # ends it, though a traceback may keep this frame
