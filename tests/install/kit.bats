@@ -170,7 +170,7 @@ verify_detects() {
 @test "different selections agree on a btl, or each side's reason is given" {
     moves_by sockets smcuda,sockets ^smcuda
     run ! moves_by nothing smcuda sockets
-    grep -E 'sockets, there: not selected.*smcuda, here: not selected' stderr.txt
+    grep -E 'smcuda, here: excluded by btl = "sockets".*sockets, there: excluded by btl = "smcuda"' stderr.txt
 }
 
 # Builds the example of release 0.1, whose name is tcp, against that release's headers, in the folder `old`.

@@ -145,7 +145,7 @@ const struct test_case file_cases[] = {
     {"full_disk_is_an_error", "Every call on a sparse file whose disk is full gives an error that advises fallocate.",
      access_full_disk_and_release, own_full_disk, .flags = SELF},
     {"file_may_shrink_during_a_copy", "The owner survives a file that is truncated while its bytes move.",
-     access_changing_file, own_changing_file, .flags = SELF, .settings = {"verbose=-1"}},
+     access_changing_file, own_changing_file, .flags = SELF | THREADED, .settings = {"verbose=-1"}},
     {0},
 };
 
@@ -245,9 +245,9 @@ static void access_slow_file(struct side *side)
 
 const struct test_case recall_cases[] = {
     {"slow_read_leaves_the_lock_free", "The owner's calls go on while a get waits for a file's page.", own_slow_file,
-     access_slow_file, .variant = false},
+     access_slow_file, THREADED, .variant = false},
     {"slow_write_leaves_the_lock_free", "The same for a put, which needs none of the guard's system calls.",
-     own_slow_file, access_slow_file, .variant = true},
+     own_slow_file, access_slow_file, THREADED, .variant = true},
     {"shrunk_file_can_be_deregistered", "A file may shrink while tcp has its pages queued for a stopped reader.",
      deregister_shrunk_file, stop_in_mid_get, .settings = {"verbose=-1"}},
     {0},
