@@ -37,9 +37,11 @@ struct path_traffic *traffic_by_method(struct peer *peer, struct method method)
 
 struct path_traffic *traffic_by_constant(struct peer *peer, const char *method)
 {
-    for (struct path_traffic *path = &peer->traffic; path; path = path->next)
-        if (path->constant == method)
-            return path;
+    struct path_traffic *known = &peer->traffic;
+    do {
+        if (known->constant == method)
+            return known;
+    } while ((known = known->next) != NULL);
     struct path_traffic *path = find_path(&peer->traffic, peer->traffic.btl, method_of(method));
     if (path != &peer->traffic)
         path->constant = method;
